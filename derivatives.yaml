@@ -1,0 +1,19 @@
+# A remainder is self - quotient * other, and the quotient is constant between jumps.
+# `//` is exact, whereas self / other can round up to the next integer: 1 / 0.1 gives
+# 10, but 0.1 fits into 1 only nine times.
+- name: remainder.Tensor
+  self: grad
+  other: -grad * (self // other)
+
+- name: fmod.Tensor
+  self: grad
+  other: -grad * copysign(abs(self) // abs(other), self * other)
+
+- name: digamma
+  self: grad * trigamma(self)
+
+- name: trigamma
+  self: grad * polygamma(2, self)
+
+- name: polygamma
+  self: grad * polygamma(n + 1, self)
