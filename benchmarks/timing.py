@@ -1,0 +1,89 @@
+"""Clocks and memory gauges for each device."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeAlias
+
+import torch
+
+Call: TypeAlias = Callable[[], object]
+
+ROUNDS = 21
+SAMPLE_SECONDS = 2e-3
+WARM_UP_CALLS = 3
+
+
+class Meter(Protocol):
+    def seconds(self, call: Call, repeats: int) -> float:
+        """The mean time of `repeats` calls in a row."""
+
+    def peak_bytes(self, call: Call) -> int:
+        """The most that torch's allocator holds for one call, its result included."""
+
+    def copy_rate(self) -> float | None:
+        """Bytes read plus bytes written a second, where a copy is the yardstick."""
+
+
+class CpuMeter:
+    def seconds(self, call: Call, repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - start) / repeats
+
+    def peak_bytes(self, call: Call) -> int:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            call()
+        assert profile.kineto_results is not None
+        events = sorted(profile.kineto_results.events(), key=lambda e: e.start_ns())
+        changes = (event.nbytes() for event in events if event.name() == "[memory]")
+        return int(max(itertools.accumulate(changes, initial=0)))
+
+    def copy_rate(self) -> None:
+        return None
+
+
+class CudaMeter:
+    def __init__(self) -> None:
+        self.source = torch.rand(2**28, device="cuda")
+        self.destination = torch.empty_like(self.source)
+
+    def copy(self) -> None:
+        self.destination.copy_(self.source)
+
+    def seconds(self, call: Call, repeats: int) -> float:
+        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+        # The copy flushes the cache, and keeps the GPU busy while the host queues the
+        # calls, so the events see no launch overhead.
+        self.copy()
+        start.record()
+        for _ in range(repeats):
+            call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / repeats
+
+    def peak_bytes(self, call: Call) -> int:
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+
+    def copy_rate(self) -> float:
+        return 2 * self.source.nbytes / median_times(self, {"copy": self.copy})["copy"]
+
+
+def median_times(meter: Meter, calls: Mapping[str, Call]) -> dict[str, float]:
+    """Each call's warm time. They take turns, so that drift affects them all alike."""
+    repeats = {}
+    for name, call in calls.items():
+        meter.seconds(call, WARM_UP_CALLS)
+        repeats[name] = math.ceil(SAMPLE_SECONDS / meter.seconds(call, WARM_UP_CALLS))
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            samples[name].append(meter.seconds(call, repeats[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
