@@ -34,7 +34,9 @@ def python(*arguments: str, folder: Path) -> str:
     # A compiler cache would make the cold build warm.
     environment = os.environ | {"CCACHE_DISABLE": "1"}
     command = [sys.executable, *arguments]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True)
+    done = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, check=False
+    )
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr).decode()}")
     return done.stdout.decode()
