@@ -1,0 +1,7 @@
+"""`python -m opforge`."""
+
+import sys
+
+from opforge.cli import main
+
+sys.exit(main())

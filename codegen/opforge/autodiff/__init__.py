@@ -1,0 +1,1 @@
+"""Derivatives as IR, from the formulas of derivatives.yaml."""

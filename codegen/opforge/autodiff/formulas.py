@@ -1,0 +1,204 @@
+"""Turns an op's formulas into the kernels that autograd runs.
+
+Note [The arguments of a derivative]
+Every derivative of an op takes, in this order: the op's arguments, its results, the
+seeds (a gradient for each result, or a tangent for each tensor argument), and a list
+of flags that says which of its own results are wanted. A tensor that no wanted formula
+names is not saved, and arrives as None. Such a tensor reads as zeros, as does a seed
+that autograd left undefined.
+"""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, replace
+
+from opforge.lang import builder as build
+from opforge.lang import ir, syntax, variants
+from opforge.lang.environment import Environment
+from opforge.lang.expressions import Context
+from opforge.lang.frames import run_code
+from opforge.lang.syntax import Code
+from opforge.lang.values import Literal, Namespace, Value, number
+from opforge.lang.variants import Kernel
+from opforge.spec.declarations import Formula, Op
+from opforge.spec.diagnostics import Report
+from opforge.spec.dtypes import DType
+from opforge.spec.schema import Parameter
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """How one input gets its gradient. Positions count arguments, then results."""
+
+    position: int
+    saves: tuple[int, ...]
+    passes: int | None
+    """The result whose gradient this is, unchanged. No kernel runs for it."""
+
+
+@dataclass(frozen=True)
+class Derivatives:
+    gradients: tuple[Gradient, ...]
+    constant_results: tuple[int, ...]
+    fused: Kernel
+    """Every gradient, in one pass over the data."""
+    recorded: Kernel
+    """The same, with the library's ops left as calls, to run as tensor ops."""
+    tangents: Kernel | None
+    """Forward-mode formulas. Other results take their tangents from the gradients."""
+
+
+@dataclass(frozen=True)
+class _Parsed:
+    targets: tuple[Parameter, ...]
+    code: Code
+    reads: frozenset[str]
+
+
+def differentiate(environment: Environment, op: Op, report: Report) -> Derivatives | None:
+    entry = environment.library.derivatives.get(op)
+    if entry is None or not entry.gradients:
+        return None
+    schema = op.schema
+    values = [parameter.name for parameter in schema.arguments + schema.results]
+    own = {name: name for name in values}
+    if len(schema.results) == 1:
+        own.setdefault("result", schema.results[0].name)
+
+    grads = [f"grad_{result.name}" for result in schema.results]
+    reverse = _Mode(environment, op, report, grads, {"grad": grads[0], **own})
+    parsed = reverse.parse(entry.gradients, extra=["grads"])
+    gradients = tuple(
+        Gradient(
+            values.index(target.name),
+            tuple(
+                position
+                for position, parameter in enumerate(schema.arguments + schema.results)
+                if parameter.is_tensor and parameter.name in formula.reads
+            ),
+            reverse.passed_seed(formula),
+        )
+        for formula in parsed
+        for target in formula.targets
+    )
+
+    tangents = [f"{tensor.name}_t" for tensor in schema.tensors]
+    primals = {f"{tensor.name}_p": tensor.name for tensor in schema.tensors}
+    forward = _Mode(environment, op, report, tangents, primals | own)
+    return Derivatives(
+        gradients,
+        tuple(i for i, r in enumerate(schema.results) if r.name in entry.constant_results),
+        reverse.kernel(parsed, "grad_{}", inline_ops=True),
+        reverse.kernel(parsed, "grad_{}", inline_ops=False),
+        (
+            forward.kernel(forward.parse(entry.tangents), "{}", inline_ops=False)
+            if entry.tangents
+            else None
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class _Mode:
+    """Reverse or forward mode: its seeds, and the parameter that each name means."""
+
+    environment: Environment
+    op: Op
+    report: Report
+    seeds: list[str]
+    names: dict[str, str]
+
+    @property
+    def _meanings(self) -> dict[str, str]:
+        return {seed: seed for seed in self.seeds} | self.names
+
+    def parse(
+        self, formulas: tuple[Formula, ...], extra: list[str] | None = None
+    ) -> list[_Parsed]:
+        meanings = self._meanings
+        given = {*meanings, *(extra or ()), "torch", self.op.types[0].name}
+        parsed = []
+        for formula in formulas:
+            with self.report.recovering():
+                code = syntax.parse_formula(formula.text)
+                self.environment.check_names(code, given, self.report)
+                reads = frozenset(
+                    meanings[node.id]
+                    for statement in code.statements
+                    for node in ast.walk(statement)
+                    if isinstance(node, ast.Name) and node.id in meanings
+                )
+                parsed.append(_Parsed(formula.targets, code, reads))
+        return parsed
+
+    def passed_seed(self, formula: _Parsed) -> int | None:
+        match formula.code.statements:
+            case [ast.Return(ast.Name(name))] if self._meanings.get(name) in self.seeds:
+                return self.seeds.index(self._meanings[name])
+        return None
+
+    def kernel(self, formulas: list[_Parsed], pattern: str, inline_ops: bool) -> Kernel:
+        """See Note [The arguments of a derivative]."""
+        op, schema = self.op, self.op.schema
+        seeds = (replace(schema.results[0], name=f"<{seed}>") for seed in self.seeds)
+        parameters = (*schema.arguments, *schema.results, *seeds)
+
+        def lower(context: Context, values: dict[str, Value]) -> tuple[ir.Expr, ...]:
+            context.inline_ops = inline_ops
+            seeded = {seed: values[f"<{seed}>"] for seed in self.seeds} | values
+            names: dict[str, Value] = {
+                "torch": Namespace(),
+                "grads": tuple(seeded[seed] for seed in self.seeds),
+                **{name: seeded[meant] for name, meant in self._meanings.items()},
+            }
+            results: list[ir.Expr] = []
+            for formula in formulas:
+                flags = [
+                    ir.Read(len(parameters), f"wants_{t.name}", DType.bool, ir.Field.ITEM, i)
+                    for i, t in enumerate(formula.targets, start=len(results))
+                ]
+                results += _when_wanted(context, formula, names, flags, pattern)
+            return tuple(results)
+
+        floats = [dtype for dtype in op.types[0].dtypes if dtype.is_float]
+        read = {name for formula in formulas for name in formula.reads}
+        every = variants.cases(op, floats, read)
+        return Kernel(
+            op,
+            tuple(pattern.format(t.name) for f in formulas for t in f.targets),
+            variants.lower_cases(
+                self.environment, op, parameters, every, lower, self.report
+            ),
+        )
+
+
+def _when_wanted(
+    context: Context,
+    formula: _Parsed,
+    names: dict[str, Value],
+    flags: list[ir.Read],
+    pattern: str,
+) -> list[ir.Expr]:
+    """A formula's values, computed only if one of its flags is set."""
+    arithmetic = context.arithmetic
+    dtype, targets = arithmetic.dtype, formula.targets
+    name = pattern.format(targets[0].name)
+    values: tuple[Value, ...] = (Literal(0.0),) * len(targets)
+    absent = all(names[t.name] is None and t.name in formula.reads for t in targets)
+    with arithmetic.builder.block() as statements, context.report.recovering():
+        if not absent:
+            subject = f"the formula for '{', '.join(t.name for t in targets)}'"
+            values = run_code(
+                context, formula.code, names, name, len(targets), dtype, subject
+            )
+    wanted: ir.Expr = ir.FALSE
+    for flag in flags:
+        wanted = build.select(flag, ir.TRUE, wanted)
+    results = tuple(ir.Var(name, dtype.compute) for _ in targets)
+    yields = tuple(arithmetic.coerce(number(value), dtype.compute) for value in values)
+    skipped = ir.Block((), tuple(ir.Undefined(dtype.compute) for _ in targets))
+    arithmetic.builder.emit(
+        ir.If(wanted, ir.Block(tuple(statements), yields), skipped, results)
+    )
+    return list(results)

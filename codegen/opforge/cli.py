@@ -1,0 +1,59 @@
+"""The `opforge` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from opforge import project
+from opforge.spec.diagnostics import Mistake, UserError, count
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        _run(options.command, options.folder, getattr(options, "check", False))
+    except (UserError, Mistake) as error:
+        print(error, file=sys.stderr)
+        return 1
+    except OSError as error:
+        print(f"opforge: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _run(command: str, folder: Path, only_check: bool) -> None:
+    if not (folder / "ops.yaml").is_file():
+        raise UserError(f"opforge: error: there is no ops.yaml in {folder.absolute()}")
+    package, changes = project.generate(folder)
+    stale = [f"{path}: {state}" for path, state in changes.describe()]
+    if only_check and stale:
+        raise UserError("\n".join([*stale, "run 'opforge generate' to update these"]))
+    changes.apply()
+    state = f"{count(len(stale), 'file')} updated" if stale else "up to date"
+    print(f"{package}: {state}", flush=True)
+    if command == "build":
+        project.build(package)
+        print(f"{package}: built; import it with {package.parent} on the path")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="opforge", description="Turns ops.yaml and derivatives.yaml into PyTorch ops."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    generate = commands.add_parser("generate", help="write DIR/generated/<library>/")
+    generate.add_argument(
+        "--check", action="store_true", help="write nothing; exit 1 if it is stale"
+    )
+    build = commands.add_parser("build", help="generate, then compile")
+    for command in (generate, build):
+        command.add_argument(
+            "folder", nargs="?", type=Path, default=Path(), metavar="DIR",
+            help="the folder with ops.yaml (default: the current one)",
+        )
+    return parser

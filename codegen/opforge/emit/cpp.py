@@ -1,0 +1,95 @@
+"""C++ spellings of names, types and literals. Users' text stays text."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from opforge.lang import numbers
+from opforge.spec.dtypes import DType
+
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t
+    char16_t char32_t class co_await co_return co_yield compl concept const const_cast
+    consteval constexpr constinit continue decltype default delete do double dynamic_cast
+    else enum explicit export extern false float for friend goto if inline int long
+    mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected
+    public register reinterpret_cast requires return short signed sizeof static
+    static_assert static_cast struct switch template this thread_local throw true try
+    typedef typeid typename typeof union unsigned using virtual void volatile wchar_t
+    while xor xor_eq
+"""
+_MACROS = "errno linux unix stdin stdout stderr math_errhandling"
+_TEMPLATE_NAMES = "at body call cpu cuda formulas of std threadIdx blockIdx"
+_RESERVED = frozenset(f"{_KEYWORDS} {_MACROS} {_TEMPLATE_NAMES}".split())
+
+# Macros and types start with a capital; these are the C library's families of others.
+_RISKY = re.compile(r"[A-Z].*|.*_t|(sa|si|st|sigev|sched|cuda)_.*|cuda[A-Z].*")
+
+_TYPES = {DType.f32: "float", DType.f64: "double", DType.bool: "bool"}
+_CUDA_HALVES = {DType.f16: "__half", DType.bf16: "__nv_bfloat16"}
+
+
+class Names:
+    """Hands out identifiers that are valid, distinct, and close to what was asked for."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._next: dict[str, int] = {}
+
+    def fresh(self, wanted: str) -> str:
+        base = re.sub(r"[^\x00-\x7f]", lambda found: f"u{ord(found[0]):04x}", wanted)
+        base = re.sub(r"[\W_]+", "_", base).strip("_") or "value"
+        name = f"{base}_" if base in _RESERVED or _RISKY.fullmatch(base) else base
+        while name in self._taken:
+            self._next[base] = self._next.get(base, 1) + 1
+            name = f"{base}_{self._next[base]}"
+        self._taken.add(name)
+        return name
+
+
+def type_name(dtype: DType) -> str:
+    return _TYPES.get(dtype.compute) or f"{dtype.torch_name}_t"
+
+
+def cuda_storage(dtype: DType) -> str:
+    return _CUDA_HALVES.get(dtype) or type_name(dtype)
+
+
+def dtype_name(dtype: DType) -> str:
+    return "of::boolean" if dtype is DType.bool else f"of::{dtype}"
+
+
+def float_literal(value: float, dtype: DType) -> str:
+    """The shortest literal that reads back as this value, in its own precision."""
+    if not math.isfinite(value):
+        sign = "-" * (math.copysign(1, value) < 0 and not math.isnan(value))
+        return f"{sign}of::k{'Nan' if math.isnan(value) else 'Infinity'}<{type_name(dtype)}>"
+    if dtype is DType.f64:
+        return repr(value)
+    rounded = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return f"{next(r for r in rounded if numbers.convert(r, dtype) == value)!r}f"
+
+
+def integer_literal(value: int) -> str:
+    return "INT64_MIN" if value == -(2**63) else str(value)
+
+
+def literal(value: object) -> str:
+    match value:
+        case None:
+            return "std::nullopt"
+        case bool():
+            return str(value).lower()
+        case int():
+            return integer_literal(value)
+        case float():
+            return float_literal(value, DType.f64)
+        case DType():
+            return dtype_name(value)
+        case tuple() | list():
+            return f"{{{', '.join(map(literal, value))}}}"
+    encoded = str(value).encode(errors="backslashreplace")
+    escaped = re.sub(rb'["\\]|(?<=\?)\?', rb"\\\g<0>", encoded)
+    printable = re.sub(rb"[^ -~]", lambda byte: b"\\%03o" % byte[0][0], escaped)
+    return f'"{printable.decode()}"'

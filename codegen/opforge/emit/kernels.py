@@ -1,0 +1,141 @@
+"""What the templates need of a kernel: its functions, and which call goes to which."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from opforge.emit import cpp
+from opforge.emit.printer import Printer
+from opforge.lang import ir
+from opforge.lang.builtins import Target
+from opforge.lang.variants import Case, Choice, Kernel, Presence
+from opforge.schedule.pointwise import plan
+from opforge.spec.declarations import Op, Promotion
+from opforge.spec.dtypes import DType
+
+
+@dataclass(frozen=True)
+class FunctionView:
+    prologue: str
+    parameters: str
+    body: str
+    inputs: tuple[int, ...]
+    results: tuple[str, ...]
+    can_fail: bool
+    grain: int
+    is_inlined: bool
+    name: str = ""
+    summary: str = ""
+
+
+@dataclass(frozen=True)
+class Route:
+    condition: str
+    function: str
+    type: str
+
+
+@dataclass(frozen=True)
+class Refusal:
+    condition: str
+    position: int
+    allowed: str
+
+
+@dataclass(frozen=True)
+class KernelView:
+    name: str
+    returns_bool: bool
+    functions: list[FunctionView]
+    refusals: list[Refusal]
+    routes: list[Route]
+
+
+def view(
+    kernel: Kernel, target: Target, name: str, library: str, names: cpp.Names
+) -> KernelView:
+    """Cases whose code is the same, once the dtype is called T, share one function."""
+    groups: dict[FunctionView, list[Case]] = {}
+    for variant in kernel.variants:
+        function = _function(kernel, variant.function, target, library)
+        groups.setdefault(function, []).append(variant.case)
+
+    functions, called = [], {}
+    for function, cases in groups.items():
+        dtypes = list(dict.fromkeys(case.dtype for case in cases))
+        label = "int" if len(dtypes) > 1 and dtypes[0].is_int else str(dtypes[-1])
+        own = names.fresh(f"{name.removesuffix('_kernel')}_{label}")
+        summary = f"{kernel.op.name}: {', '.join(kernel.results)} for {', '.join(map(str, dtypes))}."
+        functions.append(replace(function, name=own, summary=summary))
+        called.update(dict.fromkeys(cases, own))
+
+    type_of = cpp.cuda_storage if target is Target.CUDA else cpp.type_name
+    merged: dict[tuple[str, str, str], list[DType]] = {}
+    # A route for a fixed value must come before the one that takes any value.
+    for case in sorted(called, key=lambda case: -_fixed_values(case)):
+        tests = "".join(f" && {_holds(*choice)}" for choice in case.choices)
+        merged.setdefault((tests, called[case], type_of(case.dtype)), []).append(case.dtype)
+    routes = [
+        Route(f"call.is({', '.join(map(cpp.dtype_name, dtypes))}){tests}", function, type_)
+        for (tests, function, type_), dtypes in merged.items()
+    ]
+    returns_bool = kernel.op.promotion is Promotion.ALWAYS_BOOL
+    return KernelView(name, returns_bool, functions, _refusals(kernel.op), routes)
+
+
+def _function(
+    kernel: Kernel, function: ir.Function, target: Target, library: str
+) -> FunctionView:
+    planned = plan(function, target)
+    printer = Printer(planned, target, library)
+    inputs = [
+        f"const {printer.type(var.type, True)} {printer.name(var)}"
+        for var in planned.inputs.values()
+    ]
+    if target is Target.TENSOR:
+        stores = [f"call.store({index}, {{}});" for index in range(len(kernel.results))]
+        prologue, body = printer.function(stores)
+        loads = [
+            f"{declaration} = call.input({position});"
+            for declaration, position in zip(inputs, planned.inputs, strict=True)
+        ]
+        return FunctionView(prologue, "", "\n".join([*loads, body]), (), (), False, 0, True)
+
+    results = [
+        ir.Var(name, value.type)
+        for name, value in zip(kernel.results, planned.body.yields, strict=True)
+    ]
+    outputs = [f"{printer.type(var.type, True)}& {printer.name(var)}" for var in results]
+    prologue, body = printer.function([f"{printer.name(var)} = {{}};" for var in results])
+    return FunctionView(
+        prologue,
+        ", ".join(inputs + outputs),
+        body,
+        tuple(planned.inputs),
+        kernel.results,
+        planned.can_fail,
+        planned.grain,
+        planned.is_inlined,
+    )
+
+
+def _fixed_values(case: Case) -> int:
+    return sum(not isinstance(choice, Presence) for _, choice in case.choices)
+
+
+def _holds(position: int, choice: Choice) -> str:
+    argument = f"call[{position}]"
+    if isinstance(choice, Presence):
+        return f"{'!' * (choice is Presence.ABSENT)}{argument}.present"
+    method = {str: "is_text", float: "is_float"}.get(type(choice), "is_integer")
+    return f"{argument}.{method}({cpp.literal(choice)})"
+
+
+def _refusals(op: Op) -> list[Refusal]:
+    refusals = []
+    for static in (static for static in op.statics if not static.others):
+        position = [argument.name for argument in op.schema.arguments].index(static.name)
+        others = "".join(f" && !{_holds(position, value)}" for value in static.values)
+        allowed = ", ".join(map(repr, static.values))
+        refusals.append(Refusal(f"call[{position}].present{others}", position, allowed))
+    return refusals

@@ -1,0 +1,124 @@
+"""What the dispatcher is told about each op. Nothing here depends on a body."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from opforge.autodiff.formulas import Derivatives, Gradient
+from opforge.emit import cpp
+from opforge.spec import forms
+from opforge.spec.declarations import Op, Promotion
+from opforge.spec.dtypes import DType
+from opforge.spec.schema import Schema
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """The C++ names of one op's functions."""
+
+    describer: str
+    kernel: str
+    backward: str
+    tangents: str
+
+    @staticmethod
+    def of(op: Op, names: cpp.Names) -> Symbols:
+        suffixes = ("op", "kernel", "backward", "tangents")
+        return Symbols(*(names.fresh(f"{op.name}_{suffix}") for suffix in suffixes))
+
+
+@dataclass(frozen=True)
+class FormView:
+    schema: str
+    mode: str
+    functional: int
+    backward: str | None
+
+
+@dataclass(frozen=True)
+class DerivativeView:
+    node_name: str
+    gradients: tuple[Gradient, ...]
+    constant_results: tuple[int, ...]
+    backward: str
+    tangents: str | None
+    tangent_results: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class OpView:
+    name: str
+    describer: str
+    kernel: str
+    arguments: int
+    results: int
+    operands: tuple[int, ...]
+    target: int
+    dtypes: tuple[DType, ...]
+    promotion: str
+    autocast: str
+    forms: tuple[FormView, ...]
+    derivative: DerivativeView | None
+
+
+def view(op: Op, derivatives: Derivatives | None, symbols: Symbols) -> OpView:
+    schema, every = op.schema, forms.forms(op)
+    schemas = [form.schema for form in every]
+    return OpView(
+        schema.name,
+        symbols.describer,
+        symbols.kernel,
+        len(schema.arguments),
+        len(schema.results),
+        tuple(map(schema.arguments.index, schema.tensors)),
+        schema.arguments.index(forms.target(schema)),
+        op.types[0].dtypes,
+        "standard" if op.promotion is Promotion.DEFAULT else op.promotion.value,
+        op.autocast.value if op.autocast else "none",
+        tuple(
+            FormView(
+                str(form.schema),
+                form.mode.value,
+                schemas.index(form.functional),
+                _backward_schema(form.schema)
+                if derivatives and form.mode is forms.Mode.FUNCTIONAL
+                else None,
+            )
+            for form in every
+        ),
+        derivatives and _derivative(op, derivatives, symbols),
+    )
+
+
+def _derivative(op: Op, derivatives: Derivatives, symbols: Symbols) -> DerivativeView:
+    results = [result.name for result in op.schema.results]
+    tangents = derivatives.tangents
+    return DerivativeView(
+        "".join(w[:1].upper() + w[1:] for w in op.schema.name.split("_")) + "Backward",
+        derivatives.gradients,
+        derivatives.constant_results,
+        symbols.backward,
+        symbols.tangents if tangents else None,
+        tuple(map(results.index, tangents.results)) if tangents else (),
+    )
+
+
+def _backward_schema(schema: Schema) -> str:
+    """See Note [The arguments of a derivative]."""
+    taken = {parameter.name for parameter in schema.arguments + schema.results}
+
+    def unused(name: str) -> str:
+        return unused(f"{name}_") if name in taken else name
+
+    values = [
+        replace(p, optional=p.optional or p.is_tensor, has_default=False, named=True)
+        for p in schema.arguments + schema.results
+    ]
+    arguments = [
+        *map(str, values),
+        *(f"Tensor? {unused(f'grad_{result.name}')}" for result in schema.results),
+        f"bool[] {unused('wanted')}",
+        f"ScalarType {unused('dtype')}",
+    ]
+    name = replace(schema, name=forms.backward_name(schema)).full_name
+    return f"{name}({', '.join(arguments)}) -> Tensor[]"

@@ -1,0 +1,1 @@
+"""Bodies and formulas to typed IR; the built-ins; an interpreter."""

@@ -1,0 +1,136 @@
+"""Collects statements as they are lowered, and builds expressions with constants folded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opforge.lang import builtins, ir, numbers
+from opforge.lang.builtins import Builtin
+from opforge.spec.dtypes import DType
+
+# Inlining and unrolling multiply a body's size. Past this, a compiler would take hours.
+MAX_STEPS = 50_000
+
+
+class TooLarge(Exception):
+    """A body has passed `MAX_STEPS`."""
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.statements: list[ir.Statement] = []
+        self.hint = "value"
+        """The name of what is being computed, for the temporaries that it needs."""
+        self._steps = 0
+
+    def step(self) -> None:
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            raise TooLarge
+
+    def emit(self, statement: ir.Statement) -> None:
+        self.statements.append(statement)
+
+    def bind(self, value: ir.Expr, name: str | None = None) -> ir.Expr:
+        """The same value, as an expression that costs nothing to use again."""
+        if not ir.operands(value):
+            return value
+        var = ir.Var(name or self.hint, value.type)
+        self.emit(ir.Let(var, value))
+        return var
+
+    def check(self, condition: ir.Expr, message: str) -> None:
+        if known(condition) is not True:
+            self.emit(ir.Check(condition, message))
+
+    @contextmanager
+    def block(self) -> Iterator[list[ir.Statement]]:
+        """Diverts statements to a new list."""
+        outer, self.statements = self.statements, []
+        try:
+            yield self.statements
+        finally:
+            self.statements = outer
+
+    @contextmanager
+    def naming(self, hint: str) -> Iterator[None]:
+        outer, self.hint = self.hint, hint
+        try:
+            yield
+        finally:
+            self.hint = outer
+
+
+def known(condition: object) -> bool | None:
+    """A condition's value, if it is decided while generating."""
+    return bool(condition.value) if isinstance(condition, ir.Const) else None
+
+
+def constant(value: numbers.Number, dtype: DType) -> ir.Const:
+    return ir.Const(numbers.convert(value, dtype), dtype.compute)
+
+
+def call(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
+    expr = ir.Call(builtin, operands)
+    values = [operand.value for operand in operands if isinstance(operand, ir.Const)]
+    if len(values) == len(operands):
+        return ir.Const(builtin.evaluate(values, operands[0].type), expr.type)
+    return expr
+
+
+def cast(value: ir.Expr, to: DType) -> ir.Expr:
+    if value.type is to:
+        return value
+    if isinstance(value, ir.Const):
+        return constant(value.value, to)
+    if to is DType.bool:
+        return call(builtins.NOT_EQUAL, value, constant(0, value.type))
+    if to is not to.compute:
+        value = cast(value, to.compute)
+    return ir.Cast(value, to)
+
+
+def negation(condition: ir.Expr) -> ir.Expr:
+    if isinstance(condition, ir.Call) and condition.builtin is builtins.INVERT:
+        return condition.operands[0]
+    return call(builtins.INVERT, condition)
+
+
+def conjunction(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return select(a, b, ir.FALSE)
+
+
+def select(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
+    if (decided := known(condition)) is not None:
+        return then if decided else otherwise
+    if isinstance(then, ir.Undefined) or then is otherwise:
+        return otherwise
+    if isinstance(otherwise, ir.Undefined):
+        return then
+    if then.type is not DType.bool:
+        return ir.Select(condition, then, otherwise)
+    match known(then), known(otherwise):
+        case (True, False):
+            return condition
+        case (False, True):
+            return negation(condition)
+        case (True, True) | (False, False):
+            return then
+        case (True, None):
+            return call(builtins.OR, condition, otherwise)
+        case (False, None):
+            return call(builtins.AND, negation(condition), otherwise)
+        case (None, True):
+            return call(builtins.OR, negation(condition), then)
+        case (None, False):
+            return call(builtins.AND, condition, then)
+    return ir.Select(condition, then, otherwise)
+
+
+def cost(*roots: ir.Expr) -> int:
+    return sum(
+        expr.builtin.cost if isinstance(expr, ir.Call) else 1
+        for expr in ir.subexpressions(*roots)
+        if ir.operands(expr)
+    )

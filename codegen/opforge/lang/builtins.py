@@ -1,0 +1,320 @@
+"""The operators and built-in functions, one record each.
+
+A record says what the built-in takes, what it means (a Python reference, which the
+interpreter and constant folding run), and how each back end spells it for each kind
+of operand. Float spellings name their precision, so an f32 never reaches a double
+function. In a spelling, `{0}` is an operand and `{T}` is the operands' scalar type.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from fractions import Fraction
+from typing import Any
+
+from opforge.lang import numbers
+from opforge.lang.numbers import Number
+from opforge.spec.dtypes import DType
+
+
+class Target(Enum):
+    HOST = auto()
+    CUDA = auto()
+    SIMD = auto()
+    TENSOR = auto()
+
+
+class Domain(Enum):
+    """The operands that a built-in takes."""
+
+    FLOATS = auto()  # Integers and bools become floats.
+    NUMBERS = auto()  # Bools become integers.
+    INTEGERS = auto()  # Bools become integers; floats are a type error.
+    BITS = auto()  # Floats are a type error.
+    ANY = auto()
+
+
+@dataclass(frozen=True)
+class Spelling:
+    f32: str
+    f64: str
+    integer: str
+    boolean: str
+
+    def of(self, dtype: DType) -> str:
+        if dtype.is_float:
+            return self.f64 if dtype is DType.f64 else self.f32
+        return self.integer if dtype.is_int else self.boolean
+
+
+@dataclass(frozen=True, eq=False)
+class Builtin:
+    name: str
+    arity: int
+    domain: Domain
+    reference: Callable[..., Number | Fraction]
+    spellings: Mapping[Target, Spelling]
+    cost: int = 1
+    """Roughly, instructions. Schedules weigh skipping a block against testing it."""
+    is_predicate: bool = False
+    wraps: bool = False
+    """Whether wrapping an integer operand first gives the same wrapped result."""
+    divides: bool = False
+    """Whether an integer zero as the second operand is an error."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def evaluate(self, values: list[Number], dtype: DType) -> Number:
+        """The result for operands of one type."""
+        try:
+            result = self.reference(*values)
+        except ValueError:
+            result = math.nan
+        except OverflowError:
+            result = math.inf
+        return numbers.convert(result, DType.bool if self.is_predicate else dtype)
+
+
+def _spell(
+    f32: str, f64: str | None = None, *, integer: str = "", boolean: str = ""
+) -> Spelling:
+    return Spelling(f32, f64 or f32, integer or f32, boolean or integer or f32)
+
+
+def _targets(
+    scalar: str | Spelling,
+    simd: str | Spelling | None = None,
+    tensor: str | Spelling | None = None,
+    cuda: str | Spelling | None = None,
+) -> dict[Target, Spelling]:
+    """A back end that is not given spells it as scalar code does."""
+    given = {
+        Target.HOST: scalar,
+        Target.SIMD: simd,
+        Target.TENSOR: tensor,
+        Target.CUDA: cuda,
+    }
+    chosen = {target: text or scalar for target, text in given.items()}
+    return {t: _spell(s) if isinstance(s, str) else s for t, s in chosen.items()}
+
+
+def _operands(arity: int) -> str:
+    return ", ".join(f"{{{position}}}" for position in range(arity))
+
+
+def runtime_function(name: str, arity: int) -> dict[Target, Spelling]:
+    """A function that the runtime defines for every back end and type."""
+    return _targets(f"of::{name}({_operands(arity)})")
+
+
+def _libm(
+    name: str, arity: int = 1, *, vec: str = "", libm: str = ""
+) -> dict[Target, Spelling]:
+    """A function of C's maths library that `at::vec` and tensors have as a method.
+
+    `vec` names the runtime's replacement where the method of `at::vec` will not do.
+    """
+    operands, libm = _operands(arity), libm or name
+    method = [f"of::vectorized<&of::{p}::{name}>({operands})" for p in ("F32", "F64")]
+    return _targets(
+        _spell(f"::{libm}f({operands})", f"::{libm}({operands})"),
+        simd=f"of::{vec}({operands})" if vec else _spell(*method),
+        tensor=f"{{0}}.{name}({'{1}' if arity == 2 else ''})",
+    )
+
+
+def _arithmetic(symbol: str, name: str, reference: Callable[..., Any]) -> Builtin:
+    # Scalar C++ widens small integers, and CUDA has no -fwrapv.
+    infix = f"{{0}} {symbol} {{1}}"
+    scalar = _spell(infix, integer=f"of::{name}({{0}}, {{1}})")
+    spellings = _targets(scalar, infix, infix)
+    return Builtin(symbol, 2, Domain.NUMBERS, reference, spellings, wraps=True)
+
+
+def _bitwise(symbol: str, logical: str, reference: Callable[..., Any]) -> Builtin:
+    infix = f"{{0}} {symbol} {{1}}"
+    scalar = _spell(f"{{T}}({infix})", boolean=f"{{0}} {logical} {{1}}")
+    spellings = _targets(scalar, infix, infix)
+    return Builtin(symbol, 2, Domain.BITS, reference, spellings, wraps=True)
+
+
+def _comparison(symbol: str, reference: Callable[..., Any]) -> Builtin:
+    spellings = _targets(f"{{0}} {symbol} {{1}}")
+    return Builtin(symbol, 2, Domain.NUMBERS, reference, spellings, is_predicate=True)
+
+
+def _division(name: str, runtime: str, reference: Callable[..., Any]) -> Builtin:
+    spellings = runtime_function(runtime, 2)
+    return Builtin(name, 2, Domain.NUMBERS, reference, spellings, 30, divides=True)
+
+
+def _rounding(name: str, reference: Callable[[float], int], libm: str = "") -> Builtin:
+    def rounded(x: float) -> float:
+        return math.copysign(reference(x), x) if math.isfinite(x) else x
+
+    return Builtin(name, 1, Domain.FLOATS, rounded, _libm(name, libm=libm))
+
+
+def _maths(name: str, reference: Callable[..., Any], *, vec: str = "") -> Builtin:
+    return Builtin(name, 1, Domain.FLOATS, reference, _libm(name, vec=vec), cost=30)
+
+
+def _pole(reference: Callable[[float], float], at: float) -> Callable[[float], float]:
+    return lambda x: -math.inf if x == at else reference(x)
+
+
+def _lgamma(x: float) -> float:
+    return math.inf if x <= 0 and x % 1 == 0 else math.lgamma(x)
+
+
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x)) if x > 0 else math.exp(x) / (1 + math.exp(x))
+
+
+ADD = _arithmetic("+", "add", operator.add)
+SUBTRACT = _arithmetic("-", "subtract", operator.sub)
+MULTIPLY = _arithmetic("*", "multiply", operator.mul)
+DIVIDE = Builtin("/", 2, Domain.FLOATS, numbers.divide, _targets("{0} / {1}"), cost=8)
+FLOOR_DIVIDE = _division("//", "floor_divide", numbers.floor_divide)
+MODULO = _division("%", "floor_modulo", numbers.floor_modulo)
+POWER = Builtin(
+    "**",
+    2,
+    Domain.NUMBERS,
+    numbers.power,
+    {
+        target: _spell(floats.f32, floats.f64, integer="of::power({0}, {1})")
+        for target, floats in _libm("pow", 2).items()
+    },
+    cost=80,
+)
+NEGATE = Builtin(
+    "-",
+    1,
+    Domain.NUMBERS,
+    operator.neg,
+    _targets(_spell("-{0}", integer="of::negate({0})"), "-{0}", "-{0}"),
+    wraps=True,
+)
+
+AND = _bitwise("&", "&&", operator.and_)
+OR = _bitwise("|", "||", operator.or_)
+XOR = _bitwise("^", "!=", operator.xor)
+INVERT = Builtin(
+    "~",
+    1,
+    Domain.BITS,
+    lambda x: not x if isinstance(x, bool) else ~x,
+    _targets(_spell("{T}(~{0})", boolean="!{0}"), "~{0}", "~{0}"),
+    wraps=True,
+)
+SHIFT_LEFT = Builtin(
+    "<<", 2, Domain.INTEGERS, numbers.shift_left, runtime_function("shift_left", 2)
+)
+SHIFT_RIGHT = Builtin(
+    ">>", 2, Domain.INTEGERS, numbers.shift_right, runtime_function("shift_right", 2)
+)
+
+EQUAL = _comparison("==", operator.eq)
+NOT_EQUAL = _comparison("!=", operator.ne)
+LESS = _comparison("<", operator.lt)
+LESS_EQUAL = _comparison("<=", operator.le)
+GREATER = _comparison(">", operator.gt)
+GREATER_EQUAL = _comparison(">=", operator.ge)
+
+SQRT = Builtin("sqrt", 1, Domain.FLOATS, math.sqrt, _libm("sqrt"), cost=8)
+MIN = Builtin(
+    "min", 2, Domain.ANY, lambda a, b: b if b < a or b != b else a, runtime_function("min", 2)
+)
+MAX = Builtin(
+    "max", 2, Domain.ANY, lambda a, b: b if b > a or b != b else a, runtime_function("max", 2)
+)
+ROUNDINGS = (
+    _rounding("round", round, libm="rint"),
+    _rounding("floor", math.floor),
+    _rounding("ceil", math.ceil),
+    _rounding("trunc", math.trunc),
+)
+
+_FUNCTIONS = (
+    MIN,
+    MAX,
+    SQRT,
+    *ROUNDINGS,
+    Builtin("abs", 1, Domain.NUMBERS, abs, runtime_function("abs", 1)),
+    Builtin(
+        "rsqrt",
+        1,
+        Domain.FLOATS,
+        lambda x: numbers.divide(1.0, math.sqrt(x)),
+        _libm("rsqrt") | {Target.HOST: _spell("of::rsqrt({0})")},
+        cost=12,
+    ),
+    _maths("exp", math.exp),
+    _maths("expm1", math.expm1),
+    _maths("log", _pole(math.log, 0)),
+    _maths("log1p", _pole(math.log1p, -1)),
+    _maths("log2", _pole(math.log2, 0)),
+    _maths("sin", math.sin, vec="sin"),
+    _maths("cos", math.cos, vec="cos"),
+    _maths("tan", math.tan, vec="tan"),
+    _maths("tanh", math.tanh),
+    _maths("erf", math.erf, vec="erf"),
+    _maths("erfc", math.erfc),
+    _maths("lgamma", _lgamma),
+    Builtin("atan2", 2, Domain.FLOATS, math.atan2, _libm("atan2", 2), cost=50),
+    Builtin(
+        "sinpi",
+        1,
+        Domain.FLOATS,
+        numbers.sinpi,
+        _targets("of::sinpi({0})", cuda=_spell("::sinpif({0})", "::sinpi({0})")),
+        cost=40,
+    ),
+    Builtin(
+        "cospi",
+        1,
+        Domain.FLOATS,
+        numbers.cospi,
+        _targets("of::cospi({0})", cuda=_spell("::cospif({0})", "::cospi({0})")),
+        cost=40,
+    ),
+    Builtin(
+        "sigmoid",
+        1,
+        Domain.FLOATS,
+        _sigmoid,
+        _targets("of::sigmoid({0})", tensor="{0}.sigmoid()"),
+        cost=40,
+    ),
+    _division("fmod", "fmod", numbers.truncated_modulo),
+    Builtin("fma", 3, Domain.NUMBERS, numbers.fused_multiply_add, runtime_function("fma", 3)),
+    Builtin(
+        "copysign",
+        2,
+        Domain.FLOATS,
+        math.copysign,
+        _libm("copysign", 2, vec="copysign"),
+    ),
+    Builtin(
+        "isnan", 1, Domain.FLOATS, math.isnan, runtime_function("is_nan", 1), is_predicate=True
+    ),
+    Builtin(
+        "isinf", 1, Domain.FLOATS, math.isinf, runtime_function("is_inf", 1), is_predicate=True
+    ),
+    Builtin(
+        "grad_as",
+        2,
+        Domain.FLOATS,
+        lambda value, proxy: value,
+        _targets("of::grad_as({0}, {1})"),
+    ),
+)
+
+FUNCTIONS = {builtin.name: builtin for builtin in _FUNCTIONS}
+CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}

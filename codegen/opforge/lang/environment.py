@@ -1,0 +1,125 @@
+"""The names that every body of a library can see: helpers, ops and built-ins."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+
+from opforge.lang import builtins, syntax
+from opforge.lang.syntax import Code
+from opforge.lang.values import Closure, Literal, Special, Value
+from opforge.spec import dtypes
+from opforge.spec.declarations import Library, Op
+from opforge.spec.diagnostics import Report, Source, Span, suggestion
+from opforge.spec.text import Text
+
+_SPECIALS = (
+    *("check", "is_int", "type", "pow", "sum", "prod"),
+    *("range", "len", "reversed", "enumerate", "zip", "tuple"),
+)
+
+BUILT_IN: dict[str, Value] = {
+    **builtins.FUNCTIONS,
+    **{name: Literal(value) for name, value in builtins.CONSTANTS.items()},
+    **dtypes.BY_NAME,
+    **{name: Special(name) for name in _SPECIALS},
+}
+
+_HINTS = {
+    "float": "; cast with f32(x), f64(x) or the op's dtype variable",
+    "int": "; cast with i64(x) or i32(x)",
+    "math": "; call maths functions by their bare names, as in exp(x)",
+    "torch": "; a body works on single numbers, with built-ins such as exp(x)",
+    "true": "; did you mean 'True'?",
+    "false": "; did you mean 'False'?",
+}
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An assignment in `helpers`. It may read the op's dtype, so each op evaluates it."""
+
+    node: ast.Assign
+    code: Code
+
+
+@dataclass
+class Environment:
+    library: Library
+    helpers: dict[str, Closure | Constant] = field(default_factory=dict)
+    bodies: dict[Op, Code] = field(default_factory=dict)
+    complete: bool = True
+    """False if some helpers could not be parsed, so that any name may be one of them."""
+
+    def check_names(self, code: Code, given: Collection[str], report: Report) -> None:
+        """Reports unknown names, also in branches and functions that no dtype reaches."""
+        library = self.library
+        tables = (given, self.helpers, BUILT_IN, library.overloads, library.broken)
+        for name, bound in syntax.free_names(code.statements) if self.complete else ():
+            if not any(name.id in table for table in tables):
+                known = [word for table in (bound, *tables) for word in table]
+                hint = _HINTS.get(name.id) or suggestion(name.id, known)
+                report.add(code.span(name), f"unknown name '{name.id}'{hint}")
+
+
+def environment(library: Library, report: Report) -> Environment:
+    """Parses the library's code, and checks the names in it."""
+    found = Environment(library)
+    parsed: list[Code] = []
+    for text in library.helpers:
+        with report.recovering():
+            parsed.append(syntax.parse(text))
+            _add_helpers(found.helpers, parsed[-1], report)
+    found.complete = len(parsed) == len(library.helpers)
+    variables = {"T", *(variable.name for op in library.ops for variable in op.types)}
+    for code in parsed:
+        found.check_names(code, variables, report)
+    for op in library.ops:
+        with report.recovering():
+            found.bodies[op] = syntax.parse(op.body)
+            found.check_names(found.bodies[op], names_of(op), report)
+        with report.recovering():
+            if op.reference:
+                syntax.parse(op.reference)
+    return found
+
+
+def names_of(op: Op) -> list[str]:
+    named: Iterable[str] = (argument.name for argument in op.schema.arguments)
+    return [*named, *(variable.name for variable in op.types)]
+
+
+def _add_helpers(
+    helpers: dict[str, Closure | Constant], code: Code, report: Report
+) -> None:
+    for node in code.statements:
+        helper: Closure | Constant
+        match node:
+            case ast.FunctionDef():
+                helper = Closure(node, code, None)
+            case ast.Assign():
+                helper = Constant(node, code)
+            case ast.Expr(ast.Constant(str())):
+                continue
+            case _:
+                report.add(code.span(node), "helpers hold only functions and constants")
+                continue
+        for name in syntax.bound_names([node]):
+            if helpers.setdefault(name, helper) is not helper:
+                report.add(code.span(node), f"the helper '{name}' is already defined")
+
+
+@cache
+def torch_functions() -> dict[str, Closure]:
+    """The elementwise torch functions that a formula may call, written in the language."""
+    text = resources.files(__package__).joinpath("torch_functions.txt").read_text()
+    source = Source("<torch>", text)
+    code = Code(Text(text, Span(source, 0, len(text))), ast.parse(text).body, True)
+    return {
+        node.name.removeprefix("torch_"): Closure(node, code, None)
+        for node in code.statements
+        if isinstance(node, ast.FunctionDef)
+    }

@@ -1,0 +1,273 @@
+"""Lowers expressions, and resolves the names in them."""
+
+from __future__ import annotations
+
+import ast
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import reduce
+
+from opforge.lang import builder as build
+from opforge.lang import builtins, ir, sequences
+from opforge.lang.arithmetic import Arithmetic
+from opforge.lang.branches import Branch
+from opforge.lang.environment import BUILT_IN, Constant, Environment, torch_functions
+from opforge.lang.syntax import Code
+from opforge.lang.values import (
+    Closure,
+    Literal,
+    Method,
+    Misuse,
+    Namespace,
+    Numeric,
+    OpName,
+    Scope,
+    TextArgument,
+    Unusable,
+    Value,
+    describe,
+    number,
+)
+from opforge.spec import dtypes
+from opforge.spec.diagnostics import AlreadyReported, Mistake, Report, suggestion
+from opforge.spec.dtypes import DType
+
+OPERATORS: dict[type[ast.AST], builtins.Builtin] = {
+    ast.Add: builtins.ADD,
+    ast.Sub: builtins.SUBTRACT,
+    ast.Mult: builtins.MULTIPLY,
+    ast.Div: builtins.DIVIDE,
+    ast.FloorDiv: builtins.FLOOR_DIVIDE,
+    ast.Mod: builtins.MODULO,
+    ast.Pow: builtins.POWER,
+    ast.BitAnd: builtins.AND,
+    ast.BitOr: builtins.OR,
+    ast.BitXor: builtins.XOR,
+    ast.LShift: builtins.SHIFT_LEFT,
+    ast.RShift: builtins.SHIFT_RIGHT,
+    ast.USub: builtins.NEGATE,
+    ast.Invert: builtins.INVERT,
+    ast.Eq: builtins.EQUAL,
+    ast.NotEq: builtins.NOT_EQUAL,
+    ast.Lt: builtins.LESS,
+    ast.LtE: builtins.LESS_EQUAL,
+    ast.Gt: builtins.GREATER,
+    ast.GtE: builtins.GREATER_EQUAL,
+}
+
+
+@dataclass
+class Context:
+    """What stays the same through one op's body, at one dtype, and all that it inlines."""
+
+    environment: Environment
+    arithmetic: Arithmetic
+    types: dict[str, DType]
+    report: Report
+    inline_ops: bool = True
+    stack: tuple[object, ...] = ()
+    """What is being inlined, outermost first."""
+    constants: Scope = field(default_factory=Scope)
+
+
+class Expressions(ABC):
+    """The part of a running function that evaluates expressions."""
+
+    def __init__(self, context: Context, code: Code, scope: Scope) -> None:
+        self.context = context
+        self.arithmetic = context.arithmetic
+        self.builder = context.arithmetic.builder
+        self.code = code
+        self.scope = scope
+
+    @abstractmethod
+    def call(self, node: ast.Call) -> Value: ...
+
+    @abstractmethod
+    def define(self, constant: Constant) -> None:
+        """Evaluates a constant of `helpers` into `context.constants`."""
+
+    def evaluate(self, node: ast.expr) -> Value:
+        self.builder.step()
+        try:
+            return self._evaluate(node)
+        except Misuse as misuse:
+            raise Mistake(self.code.span(node), str(misuse)) from None
+
+    def condition(self, node: ast.expr) -> ir.Expr:
+        try:
+            return self.arithmetic.truth(self.evaluate(node))
+        except Misuse as misuse:
+            raise Mistake(self.code.span(node), str(misuse)) from None
+
+    def choose(
+        self, condition: ir.Expr, then: Callable[[], Value], orelse: Callable[[], Value]
+    ) -> Value:
+        """A conditional expression. Only the side that is taken runs."""
+        if (decided := build.known(condition)) is not None:
+            return then() if decided else orelse()
+        with self.builder.block() as first:
+            a = then()
+        with self.builder.block() as second:
+            b = orelse()
+        branch = Branch(self.arithmetic, condition, first, second)
+        value = usable(branch.join(a, b, self.builder.hint), "this")
+        branch.emit()
+        return value
+
+    def lookup(self, name: str) -> Value:
+        scope: Scope | None = self.scope
+        while scope and name not in scope.names and name not in scope.local:
+            scope = scope.parent
+        if scope is None:
+            return self._global(name)
+        unassigned = Unusable("may be read before it is assigned")
+        return usable(scope.names.get(name, unassigned), f"'{name}'")
+
+    def _global(self, name: str) -> Value:
+        context, environment = self.context, self.context.environment
+        if self.code.is_builtin:
+            return BUILT_IN[name]
+        if name in context.types:
+            return context.types[name]
+        if helper := environment.helpers.get(name):
+            if isinstance(helper, Closure):
+                return helper
+            if name not in context.constants.names:
+                self.define(helper)
+            return usable(context.constants.names[name], f"'{name}'")
+        if name in BUILT_IN:
+            return BUILT_IN[name]
+        if name in environment.library.overloads:
+            return OpName(name)
+        if name in environment.library.broken or not environment.complete:
+            raise AlreadyReported
+        raise Misuse(f"unknown name '{name}'")
+
+    def _evaluate(self, node: ast.expr) -> Value:
+        match node:
+            case ast.Constant(bool() as value):
+                return ir.TRUE if value else ir.FALSE
+            case ast.Constant(int() | float() as value):
+                return Literal(value)
+            case ast.Constant(str() | None as value):
+                return value
+            case ast.Name(name):
+                return self.lookup(name)
+            case ast.Tuple(items) | ast.List(items):
+                return tuple(self.evaluate_all(items))
+            case ast.UnaryOp(ast.Not(), operand):
+                return build.negation(self.condition(operand))
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return number(self.evaluate(operand))
+            case ast.UnaryOp(op, operand):
+                return self.arithmetic.apply(OPERATORS[type(op)], self.evaluate(operand))
+            case ast.BinOp(left, op, right):
+                return self.binary(op, self.evaluate(left), self.evaluate(right))
+            case ast.BoolOp(op, operands):
+                return self._short_circuit(op, operands)
+            case ast.Compare(left, ops, rights):
+                return self._chain(self.evaluate(left), ops, rights)
+            case ast.IfExp(test, then, orelse):
+                return self.choose(
+                    self.condition(test),
+                    lambda: self.evaluate(then),
+                    lambda: self.evaluate(orelse),
+                )
+            case ast.Subscript(base, ast.Slice(lower, upper, step)):
+                parts = [part and self.evaluate(part) for part in (lower, upper, step)]
+                return sequences.sliced(self.evaluate(base), parts)
+            case ast.Subscript(base, index):
+                sequence = self.evaluate(base)
+                return sequences.item(self.arithmetic, sequence, self.evaluate(index))
+            case ast.Attribute(base, name):
+                return self._attribute(self.evaluate(base), name)
+            case ast.Call():
+                return self.call(node)
+        raise Misuse("the language has no such expression")
+
+    def evaluate_all(self, nodes: list[ast.expr]) -> list[Value]:
+        values: list[Value] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                values += sequences.items(self.evaluate(node.value))
+            else:
+                values.append(self.evaluate(node))
+        return values
+
+    def binary(self, op: ast.operator, a: Value, b: Value) -> Value:
+        if isinstance(op, ast.Add) and isinstance(a, tuple) and isinstance(b, tuple):
+            return a + b
+        if type(op) not in OPERATORS:
+            raise Misuse("the language has no such operator")
+        return self.arithmetic.apply(OPERATORS[type(op)], a, b)
+
+    def _short_circuit(self, op: ast.boolop, operands: list[ast.expr]) -> Value:
+        first = self.evaluate(operands[0])
+        if len(operands) == 1:
+            return first
+        is_bool = isinstance(first, ir.Expr) and first.type is DType.bool
+        if not is_bool:
+            first = self.arithmetic.name(first, self.builder.hint)
+        truth = self.arithmetic.truth(first)
+
+        def rest() -> Value:
+            return self._short_circuit(op, operands[1:])
+
+        if isinstance(op, ast.And):
+            return self.choose(truth, rest, lambda: ir.FALSE if is_bool else first)
+        return self.choose(truth, lambda: ir.TRUE if is_bool else first, rest)
+
+    def _chain(self, left: Value, ops: list[ast.cmpop], rights: list[ast.expr]) -> Value:
+        right = self.evaluate(rights[0])
+        if len(ops) == 1:
+            return self._compare(ops[0], left, right)
+        right = self.arithmetic.name(right, "middle")
+        return self.choose(
+            self._compare(ops[0], left, right),
+            lambda: self._chain(right, ops[1:], rights[1:]),
+            lambda: ir.FALSE,
+        )
+
+    def _compare(self, op: ast.cmpop, a: Value, b: Value) -> ir.Expr:
+        if isinstance(a, Numeric) and isinstance(b, Numeric) and type(op) in OPERATORS:
+            return self.arithmetic.truth(self.arithmetic.apply(OPERATORS[type(op)], a, b))
+        match op:
+            case ast.NotEq():
+                return build.negation(self._compare(ast.Eq(), a, b))
+            case ast.IsNot():
+                return build.negation(self._compare(ast.Is(), a, b))
+            case ast.NotIn():
+                return build.negation(self._compare(ast.In(), a, b))
+            case ast.In():
+                a = self.arithmetic.name(a, "candidate")
+                tests = [self._compare(ast.Eq(), a, item) for item in sequences.items(b)]
+                return reduce(lambda x, y: build.select(x, ir.TRUE, y), tests, ir.FALSE)
+        if isinstance(op, ast.Eq | ast.Is):
+            if a is None or b is None or (type(a) is type(b) and type(a) in (DType, str)):
+                return ir.TRUE if a == b else ir.FALSE
+            for argument, text in ((a, b), (b, a)):
+                if isinstance(argument, TextArgument) and isinstance(text, str):
+                    position, name = argument.position, argument.name
+                    return ir.Read(position, name, DType.bool, ir.Field.EQUALS, text)
+        raise Misuse(f"cannot compare {describe(a)} with {describe(b)} like this")
+
+    def _attribute(self, base: Value, name: str) -> Value:
+        if isinstance(base, Numeric) and name == "dtype":
+            return self.arithmetic.default(base)
+        if not isinstance(base, Numeric | Namespace):
+            raise Misuse(f"{describe(base)} has no attributes")
+        if isinstance(base, Namespace) and name in dtypes.BY_NAME:
+            return dtypes.BY_NAME[name]
+        known: dict[str, Value] = {**builtins.FUNCTIONS, **torch_functions()}
+        if name not in known:
+            hint = suggestion(name, known)
+            raise Misuse(f"'{name}' is not an elementwise function that opforge has{hint}")
+        return known[name] if isinstance(base, Namespace) else Method(known[name], base)
+
+
+def usable(value: Value, subject: str) -> Value:
+    if not isinstance(value, Unusable):
+        return value
+    raise Misuse(f"{subject} {value.reason}") if value.reason else AlreadyReported

@@ -1,0 +1,222 @@
+"""A running function, and how it calls others: helpers and ops are inlined."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from dataclasses import replace
+
+from opforge.lang import ir, loops, op_calls, specials, syntax
+from opforge.lang.arithmetic import Arithmetic
+from opforge.lang.builtins import Builtin
+from opforge.lang.environment import Constant
+from opforge.lang.expressions import Context
+from opforge.lang.statements import Statements
+from opforge.lang.syntax import Code
+from opforge.lang.values import (
+    Closure,
+    Method,
+    Misuse,
+    OpName,
+    Scope,
+    Special,
+    Unusable,
+    Value,
+    describe,
+    number,
+)
+from opforge.spec.declarations import Op, Promotion
+from opforge.spec.diagnostics import AlreadyReported, Mistake, count
+from opforge.spec.dtypes import DType
+
+_ACCUMULATORS = {"sum": (0, ast.Add()), "prod": (1, ast.Mult())}
+
+
+class Frame(Statements):
+    def loop(self, node: ast.While | ast.For) -> None:
+        loops.lower(self, node)
+
+    def define(self, constant: Constant) -> None:
+        names = syntax.bound_names([constant.node])
+        known = self.context.constants.names
+        known.update(dict.fromkeys(names, Unusable("is defined in terms of itself")))
+        frame = Frame(self.context, constant.code, Scope())
+        with self.builder.block() as statements:
+            frame.run([constant.node])
+        if statements:
+            span = constant.code.span(constant.node)
+            raise Mistake(span, "this constant cannot be worked out while generating")
+        known.update({name: frame.scope.names[name] for name in names})
+
+    def call(self, node: ast.Call) -> Value:
+        function = self.evaluate(node.func)
+        match function, node.args:
+            case Special("sum" | "prod" as name), [ast.GeneratorExp() as generator]:
+                return self._accumulate(name, generator)
+        arguments = self.evaluate_all(node.args)
+        keywords = {word.arg or "**": self.evaluate(word.value) for word in node.keywords}
+        if isinstance(function, Method):
+            function, arguments = function.function, [function.receiver, *arguments]
+        match function:
+            case Closure():
+                return self._inline(function, arguments, keywords)
+            case OpName(name):
+                overloads = self.context.environment.library.overloads[name]
+                return self._call_op(node, *op_calls.bind(overloads, arguments, keywords))
+            case Builtin() | Special() | DType() if keywords:
+                raise Misuse("a built-in takes no keyword arguments")
+            case Builtin():
+                return specials.call_builtin(self.arithmetic, function, arguments)
+            case Special(name):
+                return specials.call_special(self.arithmetic, name, arguments)
+            case DType():
+                return specials.call_cast(self.arithmetic, function, arguments)
+        raise Misuse(f"cannot call {describe(function)}")
+
+    def _accumulate(self, name: str, generator: ast.GeneratorExp) -> Value:
+        """Runs `sum(e for ...)` as the loop that it abbreviates."""
+        start, operator = _ACCUMULATORS[name]
+        total = f"<{self.builder.hint}>"
+        body: ast.stmt = ast.AugAssign(ast.Name(total, ast.Store()), operator, generator.elt)
+        for clause in reversed(generator.generators):
+            for test in reversed(clause.ifs):
+                body = ast.If(test, [body], [])
+            body = ast.For(clause.target, clause.iter, [body], [])
+        statements: list[ast.stmt] = [
+            ast.Assign([ast.Name(total, ast.Store())], ast.Constant(start)),
+            body,
+            ast.Return(ast.Name(total, ast.Load())),
+        ]
+        for statement in statements:
+            ast.fix_missing_locations(ast.copy_location(statement, generator))
+        frame = Frame(self.context, self.code, Scope(self.scope))
+        return frame.run_function(statements, f"this {name}")
+
+    def _inline(
+        self, closure: Closure, arguments: list[Value], keywords: dict[str, Value]
+    ) -> Value:
+        node = closure.node
+        if node.args.vararg or node.args.kwarg or node.decorator_list:
+            message = "a function takes no decorators, *args or **kwargs"
+            raise Mistake(closure.code.span(node), message)
+        try:
+            given = _signature(node).bind(*arguments, **keywords)
+        except TypeError as error:
+            raise Misuse(f"{node.name}(): {error}") from None
+        given.apply_defaults()
+        context = self._entering(node, node.name)
+        local = frozenset(syntax.bound_names(node.body))
+        frame = Frame(context, closure.code, Scope(closure.scope, local))
+        frame.result_name = node.name
+        for name, value in given.arguments.items():
+            value = frame.evaluate(value) if isinstance(value, ast.expr) else value
+            frame.scope.names[name] = self.arithmetic.name(value, name)
+        try:
+            return frame.run_function(node.body, f"'{node.name}'")
+        except Mistake as mistake:
+            if closure.code.is_builtin:
+                raise Misuse(mistake.message) from None
+            raise
+
+    def _call_op(self, node: ast.Call, op: Op, given: dict[str, Value]) -> Value:
+        dtype = op_calls.dtype(self.arithmetic, op, given)
+        arithmetic = Arithmetic(self.builder, dtype)
+        values = op_calls.convert(arithmetic, op, given)
+        if op not in self.context.environment.bodies:
+            raise AlreadyReported
+        if self.context.inline_ops:
+            context = replace(
+                self._entering(op, op.name),
+                arithmetic=arithmetic,
+                types={op.types[0].name: dtype},
+                constants=Scope(),
+            )
+            results = tuple(
+                arithmetic.coerce(result, result_dtype(op, dtype))
+                for result in run_op(context, op, values, op.schema.name)
+            )
+        else:
+            span, kind = self.code.span(node), result_dtype(op, dtype).compute
+            results = op_calls.invoke(arithmetic, op, values, kind, span)
+        return results if len(results) > 1 else results[0]
+
+    def _entering(self, function: object, name: str) -> Context:
+        if function in self.context.stack:
+            raise Misuse(f"'{name}' calls itself; the language has no recursion")
+        return replace(self.context, stack=(*self.context.stack, function))
+
+
+def result_dtype(op: Op, dtype: DType) -> DType:
+    return DType.bool if op.promotion is Promotion.ALWAYS_BOOL else dtype
+
+
+def run_op(
+    context: Context, op: Op, arguments: dict[str, Value], name: str
+) -> tuple[ir.Expr, ...]:
+    """The results of an op's body, not yet rounded to a half type."""
+    dtype = result_dtype(op, context.arithmetic.dtype)
+    code = context.environment.bodies[op]
+    wanted = len(op.schema.results)
+    return run_code(context, code, arguments, name, wanted, dtype, f"'{op.name}'")
+
+
+def run_code(
+    context: Context,
+    code: Code,
+    names: dict[str, Value],
+    name: str,
+    wanted: int,
+    dtype: DType,
+    subject: str,
+) -> tuple[ir.Expr, ...]:
+    """Runs a body or a formula, which must return `wanted` numbers for `dtype`."""
+    arithmetic = context.arithmetic
+
+    def convert(value: Value) -> ir.Expr:
+        numeric = number(value)
+        if arithmetic.default(numeric).is_float and not dtype.is_float:
+            raise Misuse(
+                f"a float is returned where the result is {dtype}; "
+                "cast it, or give the op 'promote: int_to_float'"
+                if dtype is arithmetic.dtype
+                else "a float is returned where the result is bool; compare it"
+            )
+        if isinstance(numeric, ir.Cast) and numeric.to is dtype is not dtype.compute:
+            return numeric.operand  # The store rounds.
+        return arithmetic.coerce(numeric, dtype.compute)
+
+    def finish(value: Value) -> Value:
+        values = value if isinstance(value, tuple) else (value,)
+        if value is None or len(values) != wanted:
+            wanted_text = count(wanted, "value")
+            raise Misuse(f"{subject} returns {wanted_text}, not {describe(value)}")
+        return tuple(map(convert, values))
+
+    local = frozenset(syntax.bound_names(code.statements))
+    frame = Frame(context, code, Scope(None, local, dict(names)))
+    frame.result_name, frame.finish = name, finish
+    returned = frame.run_function(code.statements, subject)
+    if not isinstance(returned, tuple):
+        span = code.span(code.statements[-1]) if code.statements else code.text.span
+        raise Mistake(span, f"missing return: {subject} returns nothing")
+    return tuple(arithmetic.settle(number(item)) for item in returned)
+
+
+def _signature(node: ast.FunctionDef) -> inspect.Signature:
+    """A function's signature, whose defaults are still syntax."""
+    kinds = inspect.Parameter
+    positional = [*node.args.posonlyargs, *node.args.args]
+    padding = [None] * (len(positional) - len(node.args.defaults))
+    defaults = [*padding, *node.args.defaults, *node.args.kw_defaults]
+    parameters = [
+        inspect.Parameter(
+            parameter.arg,
+            kinds.POSITIONAL_OR_KEYWORD if parameter in positional else kinds.KEYWORD_ONLY,
+            default=default or kinds.empty,
+        )
+        for parameter, default in zip(syntax.parameters(node), defaults, strict=True)
+    ]
+    try:
+        return inspect.Signature(parameters)
+    except ValueError as error:
+        raise TypeError(error) from None

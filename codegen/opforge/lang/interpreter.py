@@ -1,0 +1,87 @@
+"""Runs the IR on Python numbers, one element at a time. It defines what the IR means."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from opforge.lang import ir, numbers
+from opforge.lang.numbers import Number
+
+
+class CheckFailed(Exception):
+    """The element fails a `Check`, whose message this carries."""
+
+
+def run(function: ir.Function, arguments: Sequence[Any]) -> tuple[Number, ...]:
+    """The results for arguments in schema order, with a number for each tensor."""
+    values = {
+        var: numbers.convert(arguments[position], function.dtype)
+        for position, var in function.inputs.items()
+    }
+    results = _Machine(arguments, values).block(function.body)
+    return tuple(
+        numbers.convert(result, function.dtype) if isinstance(result, float) else result
+        for result in results
+    )
+
+
+class _Machine:
+    def __init__(self, arguments: Sequence[Any], values: dict[ir.Var, Number]) -> None:
+        self._arguments = arguments
+        self._values = values
+
+    def block(self, block: ir.Block) -> list[Number]:
+        for statement in block.statements:
+            self._statement(statement)
+        return [self._evaluate(expr) for expr in block.yields]
+
+    def _statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Let(var, value):
+                self._values[var] = self._evaluate(value)
+            case ir.Check(condition, message):
+                if not self._evaluate(condition):
+                    raise CheckFailed(message)
+            case ir.If(condition, then, otherwise, results):
+                taken = then if self._evaluate(condition) else otherwise
+                self._assign(results, self.block(taken))
+            case ir.Loop(carried, initial, test, body):
+                self._assign(carried, [self._evaluate(expr) for expr in initial])
+                while self.block(test)[0]:
+                    self._assign(carried, self.block(body))
+            case ir.Invoke():
+                raise ValueError("only code whose calls are inlined can be interpreted")
+
+    def _assign(self, variables: tuple[ir.Var, ...], values: list[Number]) -> None:
+        self._values.update(zip(variables, values, strict=True))
+
+    def _evaluate(self, expr: ir.Expr) -> Number:
+        match expr:
+            case ir.Var():
+                return self._values[expr]
+            case ir.Const(value):
+                return value
+            case ir.Undefined(dtype):
+                return numbers.convert(0, dtype)
+            case ir.Read():
+                return numbers.convert(self._read(expr), expr.type)
+            case ir.Call(builtin, operands):
+                values = [self._evaluate(operand) for operand in operands]
+                return builtin.evaluate(values, operands[-1].type)
+            case ir.Cast(operand, to):
+                return numbers.convert(self._evaluate(operand), to)
+            case ir.Select(condition, then, otherwise):
+                return self._evaluate(then if self._evaluate(condition) else otherwise)
+
+    def _read(self, read: ir.Read) -> Any:
+        argument = self._arguments[read.position]
+        match read.field:
+            case ir.Field.VALUE:
+                return argument
+            case ir.Field.ITEM:
+                return argument[read.detail]
+            case ir.Field.LENGTH:
+                return len(argument)
+            case ir.Field.EQUALS:
+                return argument == read.detail

@@ -1,0 +1,297 @@
+"""Lowers `while` and `for`. See Note [Jumps are flags]."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+from opforge.lang import builder as build
+from opforge.lang import builtins, ir, sequences, syntax
+from opforge.lang.arithmetic import integers
+from opforge.lang.expressions import usable
+from opforge.lang.statements import FLAGS, RETURNED, SKIP, STOP, VALUE, Statements
+from opforge.lang.values import (
+    Literal,
+    Misuse,
+    Numeric,
+    Range,
+    Unusable,
+    Value,
+    Weak,
+    describe,
+    number,
+)
+from opforge.spec.diagnostics import Report
+from opforge.spec.dtypes import DType
+
+
+def lower(frame: Statements, node: ast.While | ast.For) -> None:
+    if node.orelse:
+        raise Misuse("a loop takes no 'else'")
+    outer, frame.partial = frame.partial, set()
+    try:
+        if isinstance(node, ast.While):
+            _while(frame, node)
+        else:
+            _for(frame, node, frame.evaluate(node.iter))
+    finally:
+        frame.partial = outer
+        names = frame.scope.names
+        names[SKIP] = names[STOP] = names[RETURNED]
+
+
+def _while(frame: Statements, node: ast.While) -> None:
+    with frame.builder.block():
+        entered = build.known(frame.condition(node.test))
+    if entered is False:
+        return
+    _Loop(
+        frame,
+        syntax.bound_names(node.body),
+        partial(frame.condition, node.test),
+        partial(_pass, frame, node.body),
+        runs_once=bool(entered),
+    ).lower()
+    if entered and isinstance(node.test, ast.Constant) and not syntax.breaks(node.body):
+        frame.scope.names[RETURNED] = ir.TRUE
+
+
+def _for(frame: Statements, node: ast.For, iterated: Value) -> None:
+    indices = sequences.constant_range(iterated)
+    if isinstance(iterated, Range) and (
+        indices is None or (indices and not _indexes_a_tuple(frame, node))
+    ):
+        _counted(frame, node, iterated, runs_once=bool(indices))
+        return
+
+    def one_pass(item: Value) -> None:
+        frame.assign(node.target, item)
+        _pass(frame, node.body)
+
+    for item in sequences.items(iterated):
+        frame.unless(STOP, partial(one_pass, item))
+
+
+def _indexes_a_tuple(frame: Statements, node: ast.For) -> bool:
+    """Such a loop is unrolled, since a tuple's items exist only while generating."""
+    targets = syntax.bound_names([node.target])
+    return any(index in targets for _, index in syntax.subscript_names(node.body))
+
+
+def _pass(frame: Statements, body: list[ast.stmt]) -> None:
+    frame.run(body)
+    for name in frame.partial or ():
+        frame.scope.names[name] = Unusable("is not assigned if a pass ends early")
+    frame.partial = set()
+
+
+def _counted(frame: Statements, node: ast.For, over: Range, runs_once: bool) -> None:
+    arithmetic, builder = frame.arithmetic, frame.builder
+    start, stop, step = (
+        builder.bind(arithmetic.coerce(number(value), DType.i64), name)
+        for name, value in vars(over).items()
+    )
+    zero = build.constant(0, DType.i64)
+    builder.check(build.call(builtins.NOT_EQUAL, step, zero), "range() step is zero")
+    rising = build.call(builtins.GREATER, step, zero)
+    counter = f"<{'_'.join(syntax.bound_names([node.target]))}{' ' * node.col_offset}>"
+
+    def test() -> ir.Expr:
+        index = arithmetic.settle(number(frame.scope.names[counter]))
+        below, above = (
+            build.call(compare, index, stop)
+            for compare in (builtins.LESS, builtins.GREATER)
+        )
+        return build.select(rising, below, above)
+
+    def one_pass() -> None:
+        index = frame.scope.names[counter]
+        frame.assign(node.target, index)
+        _pass(frame, node.body)
+        frame.scope.names[counter] = arithmetic.apply(builtins.ADD, index, step)
+
+    frame.scope.names[counter] = start
+    assigned = [counter, *syntax.bound_names([node.target, *node.body])]
+    _Loop(frame, assigned, test, one_pass, runs_once).lower()
+    del frame.scope.names[counter]
+
+
+# The types of a carried value. `Literal(0)` and `Literal(0.0)` stand for an integer
+# and a float that have met nothing yet.
+_Shape: TypeAlias = "DType | Literal | tuple[_Shape, ...]"
+
+
+@dataclass
+class _Loop:
+    """A run-time loop.
+
+    A carried name takes the type in which its first value and its later ones meet, so
+    `total = 0` followed by `total += x` is a float. Later values depend on that type,
+    so the body is lowered on trial until no type changes.
+    """
+
+    frame: Statements
+    assigned: list[str]
+    test: Callable[[], ir.Expr]
+    one_pass: Callable[[], None]
+    runs_once: bool
+
+    def lower(self) -> None:
+        frame = self.frame
+        before = frame.scope.names
+        shapes = self._infer(before)
+        carried = {name: self._variables(name, shape) for name, shape in shapes.items()}
+        variables = tuple(var for value in carried.values() for var in _leaves(value))
+        initial = self._values(carried, before)
+
+        frame.scope.names = before | {n: v for n, v in carried.items() if n in before}
+        with frame.builder.block() as test:
+            condition = self._condition()
+        with frame.builder.block() as body:
+            after = self._run()
+            for name in carried:
+                usable(after[name], f"'{name}', which this loop carries,")
+            yields = self._values(carried, after)
+        blocks = ir.Block(tuple(test), (condition,)), ir.Block(tuple(body), yields)
+        frame.builder.emit(ir.Loop(variables, initial, *blocks))
+
+        unassigned = Unusable("is not assigned if the loop does not run")
+        lost = {
+            name: after[name] if isinstance(after[name], Unusable | None) else unassigned
+            for name in (*self.assigned, VALUE)
+            if name in after and after[name] is not before.get(name, unassigned)
+        }
+        frame.scope.names = before | lost | carried
+
+    def _condition(self) -> ir.Expr:
+        frame = self.frame
+        going = build.negation(frame.arithmetic.truth(frame.scope.names[STOP]))
+        with frame.builder.naming("again"):
+            return frame.arithmetic.truth(frame.choose(going, self.test, lambda: ir.FALSE))
+
+    def _run(self) -> dict[str, Value]:
+        self.frame.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
+        self.one_pass()
+        return self.frame.scope.names
+
+    def _infer(self, before: dict[str, Value]) -> dict[str, _Shape]:
+        shapes = {
+            name: shape
+            for name in self.assigned
+            if name in before and (shape := self._shape(before[name])) is not None
+        }
+        while True:
+            after = self._trial(before, shapes)
+            widened = dict(shapes)
+            for name in (*self.assigned, STOP, RETURNED, VALUE):
+                if self._is_carried(name, before, after):
+                    widened[name] = self._widen(name, shapes.get(name), before, after)
+            if repr(widened) == repr(shapes):
+                widened = {name: self._settle(shape) for name, shape in shapes.items()}
+            if repr(widened) == repr(shapes):
+                return shapes
+            shapes = widened
+
+    def _trial(
+        self, before: dict[str, Value], shapes: dict[str, _Shape]
+    ) -> dict[str, Value]:
+        frame = self.frame
+        report, frame.context.report = frame.context.report, Report()
+        frame.scope.names = before | {
+            name: self._variables(name, shape)
+            for name, shape in shapes.items()
+            if name in before
+        }
+        try:
+            with frame.builder.block():
+                return self._run()
+        finally:
+            frame.context.report, frame.scope.names = report, before
+
+    def _is_carried(
+        self, name: str, before: dict[str, Value], after: dict[str, Value]
+    ) -> bool:
+        if name in FLAGS:
+            return build.known(after[name]) is not False
+        if name not in after or isinstance(after[name], Unusable):
+            return False
+        if name in before and not isinstance(before[name], Unusable):
+            return after[name] is not before[name]
+        wanted = name == VALUE or self.runs_once
+        return wanted and self._shape(after[name]) is not None
+
+    def _widen(
+        self,
+        name: str,
+        shape: _Shape | None,
+        before: dict[str, Value],
+        after: dict[str, Value],
+    ) -> _Shape:
+        def meet(a: _Shape | None, b: _Shape | None) -> _Shape:
+            if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+                return tuple(map(meet, a, b))
+            if isinstance(a, tuple | None) or isinstance(b, tuple | None):
+                raise Misuse(
+                    f"'{name}' is {describe(before.get(name))} before this loop and "
+                    f"{describe(after[name])} after a pass; a loop carries only numbers"
+                )
+            if isinstance(a, Literal) and isinstance(b, Literal):
+                return a if isinstance(a.value, float) else b
+            values = [s if isinstance(s, Literal) else ir.Undefined(s) for s in (a, b)]
+            return self.frame.arithmetic.common(values)
+
+        later = self._shape(after[name])
+        is_new = isinstance(before.get(name, Unusable()), Unusable) or name in FLAGS
+        return meet(later if is_new and shape is None else shape, later)
+
+    def _shape(self, value: Value) -> _Shape | None:
+        if isinstance(value, tuple):
+            items = [self._shape(item) for item in value]
+            return None if None in items else tuple(s for s in items if s is not None)
+        if not isinstance(value, Numeric):
+            return None
+        dtype = self.frame.arithmetic.default(value)
+        if isinstance(value, ir.Expr) or not (dtype.is_float or integers(value)):
+            return dtype
+        return Literal(0.0 if dtype.is_float else 0)
+
+    def _settle(self, shape: _Shape) -> _Shape:
+        if isinstance(shape, tuple):
+            return tuple(map(self._settle, shape))
+        return shape if isinstance(shape, DType) else self.frame.arithmetic.default(shape)
+
+    def _variables(self, name: str, shape: _Shape) -> Value:
+        name = self.frame.result_name if name == VALUE else name.strip("<> ")
+        if isinstance(shape, tuple):
+            return tuple(self._variables(name, item) for item in shape)
+        if isinstance(shape, DType):
+            return ir.Var(name, shape)
+        default = self.frame.arithmetic.default(shape)
+        return Weak(default, partial(ir.Var, name), integers(shape) or None)
+
+    def _values(
+        self, carried: dict[str, Value], names: dict[str, Value]
+    ) -> tuple[ir.Expr, ...]:
+        """What each carried variable takes from the names, in the variable's type."""
+
+        def flatten(variables: Value, value: Value) -> Iterator[ir.Expr]:
+            if isinstance(variables, tuple):
+                for index, inner in enumerate(variables):
+                    yield from flatten(inner, value[index] if isinstance(value, tuple) else None)
+            elif isinstance(variables, ir.Var) and isinstance(value, Numeric):
+                yield self.frame.arithmetic.coerce(value, variables.type)
+            elif isinstance(variables, ir.Var):
+                yield ir.Undefined(variables.type)
+
+        return tuple(e for n, v in carried.items() for e in flatten(v, names.get(n)))
+
+
+def _leaves(value: Value) -> Iterator[ir.Var]:
+    if isinstance(value, ir.Var):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _leaves(item)

@@ -1,0 +1,114 @@
+"""What each dtype's numbers are, and exact arithmetic on them in Python."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import TypeAlias
+
+from opforge.spec.dtypes import DType
+
+Number: TypeAlias = bool | int | float
+
+# Significant bits, and the exponent of the first power of two that overflows.
+_FORMATS = {
+    DType.f16: (11, 16),
+    DType.bf16: (8, 128),
+    DType.f32: (24, 128),
+    DType.f64: (53, 1024),
+}
+
+
+def convert(value: Number | Fraction, dtype: DType) -> Number:
+    """A cast: floats round to even, integers wrap, and floats to integers saturate."""
+    if dtype is DType.bool:
+        return value != 0
+    if dtype.is_float:
+        return _round(value, dtype)
+    values = dtype.range
+    if isinstance(value, float):
+        clamped = min(max(value, values.start), values.stop - 1)
+        return 0 if math.isnan(value) else int(clamped)
+    return (int(value) - values.start) % (1 << dtype.bits) + values.start
+
+
+def _round(value: Number | Fraction, dtype: DType) -> float:
+    if isinstance(value, float) and (
+        dtype is DType.f64 or value == 0 or not math.isfinite(value)
+    ):
+        return value
+    digits, limit = _FORMATS[dtype]
+    sign = -1.0 if value < 0 else 1.0
+    if abs(value) >= 2**limit - 2 ** (limit - digits - 1):
+        return sign * math.inf
+    unit = max(math.frexp(value)[1], 3 - limit) - digits
+    if isinstance(value, float):
+        steps = round(math.ldexp(value, -unit))
+    else:
+        steps = round(Fraction(value) / Fraction(2) ** unit)
+    return math.copysign(math.ldexp(steps, unit), sign)
+
+
+def divide(a: float, b: float) -> float:
+    if b != 0:
+        return a / b
+    return a * math.copysign(math.inf, b)
+
+
+def floor_divide(a: Number, b: Number) -> Number | Fraction:
+    if isinstance(a, int):
+        return a // b if b else 0
+    if b == 0:
+        return divide(a, b)
+    if a == 0 or not (math.isfinite(a) and math.isfinite(b)):
+        return a // b
+    return Fraction(Fraction(a) // Fraction(b)) or 0.0
+
+
+def floor_modulo(a: Number, b: Number) -> Number:
+    if b == 0:
+        return 0 if isinstance(a, int) else math.nan
+    return a % b
+
+
+def truncated_modulo(a: Number, b: Number) -> Number:
+    if isinstance(a, int):
+        return floor_modulo(abs(a), abs(b)) * (-1 if a < 0 else 1)
+    return math.fmod(a, b)
+
+
+def fused_multiply_add(a: Number, b: Number, c: Number) -> Number | Fraction:
+    if isinstance(a, int) or not (math.isfinite(a) and math.isfinite(b)):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    return Fraction(a) * Fraction(b) + Fraction(c) or a * b + c
+
+
+def power(a: Number, b: Number) -> Number:
+    if isinstance(a, int) and isinstance(b, int):
+        return pow(a, abs(b), 1 << 64) if b >= 0 or abs(a) == 1 else 0
+    try:
+        return math.pow(a, b)
+    except (OverflowError, ValueError):
+        if a < 0 and b != math.floor(b):
+            return math.nan
+        return math.copysign(math.inf, a if b % 2 == 1 else 1)
+
+
+def shift_left(a: int, count: int) -> int:
+    return a << count if 0 <= count < 64 else 0
+
+
+def shift_right(a: int, count: int) -> int:
+    return a >> (count if 0 <= count < 64 else 64)
+
+
+def sinpi(x: float) -> float:
+    turn = math.remainder(x, 2)
+    folded = math.sin(math.pi * min(abs(turn), 1 - abs(turn)))
+    return math.copysign(folded, turn if folded else x)
+
+
+def cospi(x: float) -> float:
+    return math.sin(math.pi * (0.5 - abs(math.remainder(x, 2))))

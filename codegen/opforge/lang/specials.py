@@ -1,0 +1,109 @@
+"""The built-in functions that exist only while generating, and the casts."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from opforge.lang import builtins, ir, sequences
+from opforge.lang.arithmetic import Arithmetic
+from opforge.lang.builtins import Builtin
+from opforge.lang.values import (
+    Literal,
+    Misuse,
+    Range,
+    Value,
+    constant_integer,
+    describe,
+    number,
+)
+from opforge.spec.diagnostics import count
+from opforge.spec.dtypes import DType
+
+_USAGE = {
+    "check": 'check(condition, "message")',
+    "is_int": "is_int(dtype)",
+    "type": "type(number)",
+    "pow": "pow(base, exponent)",
+    "sum": "sum(numbers)",
+    "prod": "prod(numbers)",
+    "range": "range(stop) or range(start, stop[, step])",
+    "len": "len(tuple)",
+    "reversed": "reversed(tuple)",
+    "enumerate": "enumerate(tuple[, start])",
+    "zip": "zip(tuples...)",
+    "tuple": "tuple(items)",
+}
+
+
+def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> Value:
+    match name, arguments:
+        case "check", [condition, str() as message]:
+            arithmetic.builder.check(arithmetic.truth(condition), message)
+            return None
+        case "is_int", [DType() as dtype]:
+            return ir.TRUE if dtype.is_int else ir.FALSE
+        case "type", [value]:
+            return arithmetic.default(number(value))
+        case "pow", [base, exponent]:
+            return arithmetic.apply(builtins.POWER, base, exponent)
+        case "sum", [values]:
+            return _fold(arithmetic, builtins.ADD, values, Literal(0))
+        case "prod", [values]:
+            return _fold(arithmetic, builtins.MULTIPLY, values, Literal(1))
+        case "range", [stop]:
+            return _range(arithmetic, Literal(0), stop)
+        case "range", [_, _] | [_, _, _]:
+            return _range(arithmetic, *arguments)
+        case "len", [sequence]:
+            return sequences.length(sequence)
+        case "reversed", [Range(start, stop, step)] if constant_integer(step) == 1:
+            last, end = (
+                arithmetic.apply(builtins.SUBTRACT, bound, Literal(1))
+                for bound in (stop, start)
+            )
+            return Range(last, end, Literal(-1))
+        case "reversed", [sequence]:
+            return sequences.items(sequence)[::-1]
+        case "enumerate", [sequence] | [sequence, Literal(int())]:
+            first = constant_integer(arguments[-1]) or 0
+            pairs = enumerate(sequences.items(sequence), first)
+            return tuple((Literal(index), item) for index, item in pairs)
+        case "zip", [_, *_]:
+            return tuple(zip(*map(sequences.items, arguments), strict=False))
+        case "tuple", [sequence]:
+            return sequences.items(sequence)
+    raise Misuse(f"expected {_USAGE[name]}")
+
+
+def call_builtin(arithmetic: Arithmetic, builtin: Builtin, given: list[Value]) -> Value:
+    if builtin in (builtins.MIN, builtins.MAX):
+        if len(given) == 1 and isinstance(given[0], tuple) and given[0]:
+            return _fold(arithmetic, builtin, given[0], None)
+        if len(given) > 2:
+            return _fold(arithmetic, builtin, tuple(given), None)
+    if len(given) != builtin.arity:
+        wanted = count(builtin.arity, "argument")
+        raise Misuse(f"{builtin.name}() takes {wanted}, not {len(given)}")
+    return arithmetic.apply(builtin, *given)
+
+
+def call_cast(arithmetic: Arithmetic, dtype: DType, given: list[Value]) -> Value:
+    if len(given) != 1:
+        raise Misuse(f"a cast takes 1 argument, not {len(given)}")
+    return arithmetic.coerce(number(given[0]), dtype)
+
+
+def _fold(arithmetic: Arithmetic, builtin: Builtin, values: Value, empty: Value) -> Value:
+    items = sequences.items(values) or (empty,)
+    return reduce(lambda a, b: arithmetic.apply(builtin, a, b), items)
+
+
+def _range(
+    arithmetic: Arithmetic, start: Value, stop: Value, step: Value = Literal(1)
+) -> Range:
+    for bound in (start, stop, step):
+        if arithmetic.default(number(bound)).is_float:
+            raise Misuse(f"range() takes integers, not {describe(bound)}")
+    if constant_integer(step) == 0:
+        raise Misuse("range() step is zero")
+    return Range(start, stop, step)

@@ -1,0 +1,228 @@
+"""Lowers statements, turning assignments and jumps into single assignments and flags.
+
+Note [Jumps are flags]
+A running function keeps three flags among its names. `continue` sets SKIP, `break`
+sets SKIP and STOP, and `return` sets all three and VALUE. They are joined after a
+branch like any other name, so they stay constants until a jump depends on a run-time
+condition. Statements then run under `if not SKIP`, and a loop tests `not STOP`.
+"""
+
+from __future__ import annotations
+
+import ast
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from opforge.lang import builder as build
+from opforge.lang import ir, sequences, syntax
+from opforge.lang.branches import UNREACHED, Branch
+from opforge.lang.expressions import Context, Expressions, usable
+from opforge.lang.syntax import Code
+from opforge.lang.values import Closure, Misuse, Scope, Unusable, Value
+from opforge.spec.diagnostics import AlreadyReported, Mistake
+from opforge.spec.dtypes import DType
+
+SKIP, STOP, RETURNED, VALUE = "<skip>", "<stop>", "<returned>", "<value>"
+FLAGS = (SKIP, STOP, RETURNED)
+
+
+class Statements(Expressions):
+    """The part of a running function that carries out statements."""
+
+    def __init__(self, context: Context, code: Code, scope: Scope) -> None:
+        super().__init__(context, code, scope)
+        self.partial: set[str] | None = None
+        """In a loop, the names that a pass has not assigned if it ended early."""
+        self.result_name = "result"
+        self.finish: Callable[[Value], Value] = lambda value: value
+        """Checks and converts each returned value."""
+        scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
+
+    @abstractmethod
+    def loop(self, node: ast.While | ast.For) -> None: ...
+
+    def run_function(self, statements: list[ast.stmt], subject: str) -> Value:
+        """What a function's statements return."""
+        self.run(statements)
+        names = self.scope.names
+        if VALUE not in names and not syntax.returns_a_value(statements):
+            return None
+        if names.get(VALUE) == Unusable():
+            raise AlreadyReported
+        span = self.code.span(statements[-1])
+        if not build.known(names[RETURNED]):
+            raise Mistake(span, f"missing return: {subject} can end without one")
+        try:
+            return usable(names[VALUE], f"what {subject} returns")
+        except Misuse as misuse:
+            raise Mistake(span, str(misuse)) from None
+
+    def run(self, statements: list[ast.stmt]) -> None:
+        for position, statement in enumerate(statements):
+            rest = statements[position + 1 :]
+            if isinstance(statement, ast.If) and self._if(statement, rest):
+                return
+            if not isinstance(statement, ast.If):
+                with self.recovering(statement):
+                    self.statement(statement)
+            if build.known(self.scope.names[SKIP]) is not False:
+                if rest:
+                    self.unless(SKIP, partial(self.run, rest))
+                return
+
+    @contextmanager
+    def recovering(self, node: ast.stmt | ast.expr) -> Iterator[None]:
+        """Reports a mistake, and marks what the statement would have assigned."""
+        try:
+            try:
+                yield
+            except Misuse as misuse:
+                raise Mistake(self.code.span(node), str(misuse)) from None
+        except (Mistake, AlreadyReported) as error:
+            if self.code.is_builtin:
+                raise
+            if isinstance(error, Mistake):
+                self.context.report.add(error.span, error.message)
+            names = self.scope.names
+            names.update(dict.fromkeys(syntax.bound_names([node]), Unusable()))
+            if isinstance(node, ast.stmt) and syntax.returns_a_value([node]):
+                names[VALUE] = Unusable()
+            if isinstance(node, ast.Return):
+                names.update(dict.fromkeys(FLAGS, ir.TRUE))
+
+    def statement(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Assign(targets, value):
+                hint = "_".join(syntax.bound_names(targets[:1]))
+                with self.builder.naming(hint):
+                    assigned = self.evaluate(value)
+                for target in targets:
+                    self.assign(target, assigned)
+            case ast.AugAssign(ast.Name(name) as target, op, value):
+                with self.builder.naming(name):
+                    updated = self.binary(op, self.lookup(name), self.evaluate(value))
+                self.assign(target, updated)
+            case ast.Return(value):
+                with self.builder.naming(self.result_name):
+                    returned = self.finish(value and self.evaluate(value))
+                self.scope.names[VALUE] = returned
+                self.scope.names.update(dict.fromkeys(FLAGS, ir.TRUE))
+            case ast.Break() | ast.Continue() if self.partial is None:
+                raise Misuse("this is not inside a loop")
+            case ast.Break():
+                self.scope.names.update({SKIP: ir.TRUE, STOP: ir.TRUE})
+            case ast.Continue():
+                self.scope.names[SKIP] = ir.TRUE
+            case ast.While() | ast.For():
+                self.loop(node)
+            case ast.FunctionDef(name):
+                self.scope.names[name] = Closure(node, self.code, self.scope)
+            case ast.Expr(value):
+                if not isinstance(self.evaluate(value), str | None):
+                    self.scope.names[VALUE] = Unusable()
+                    raise Misuse("this value is not used; is a 'return' missing?")
+            case ast.Pass():
+                pass
+            case ast.Assert() | ast.Raise():
+                raise Misuse('to raise an error, write check(condition, "message")')
+            case _:
+                raise Misuse("the language has no such statement")
+
+    def assign(self, target: ast.expr, value: Value) -> None:
+        match target:
+            case ast.Name(name):
+                self.scope.names[name] = self.arithmetic.name(value, name)
+            case ast.Tuple(targets) | ast.List(targets):
+                items = self._unpack(targets, value)
+                for inner, item in zip(targets, items, strict=True):
+                    self.assign(inner, item)
+            case ast.Starred(inner):
+                self.assign(inner, value)
+            case _:
+                raise Mistake(self.code.span(target), "only a name can be assigned to")
+
+    def _unpack(self, targets: list[ast.expr], value: Value) -> tuple[Value, ...]:
+        for star, target in enumerate(targets):
+            if isinstance(target, ast.Starred):
+                items = sequences.items(value)
+                end = max(star, len(items) - (len(targets) - star - 1))
+                value = (*items[:star], items[star:end], *items[end:])
+                break
+        return sequences.unpack(self.arithmetic, value, len(targets))
+
+    def _if(self, node: ast.If, rest: list[ast.stmt]) -> bool:
+        """Lowers an `if`, and says whether the statements after it went into it."""
+        condition: ir.Expr = ir.Var("unknown", DType.bool)
+        with self.recovering(node.test), self.builder.naming("condition"):
+            condition = self.condition(node.test)
+        then, orelse, absorbed = node.body, node.orelse, True
+        if build.known(condition) is not None:
+            absorbed = False
+        elif syntax.always_exits(then):
+            orelse = orelse + rest
+        elif syntax.always_exits(orelse):
+            then = then + rest
+        else:
+            absorbed = False
+        self.branch(condition, partial(self.run, then), partial(self.run, orelse))
+        return absorbed
+
+    def unless(self, flag: str, action: Callable[[], None]) -> None:
+        """Runs `action` where the flag is not set."""
+
+        def jumped() -> None:
+            implied = FLAGS if self.partial is None else (SKIP, flag)
+            self.scope.names.update(dict.fromkeys(implied, ir.TRUE))
+
+        def running() -> None:
+            self.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
+            action()
+
+        clear = build.negation(self.arithmetic.truth(self.scope.names[flag]))
+        self.branch(clear, running, jumped)
+
+    def branch(
+        self, condition: ir.Expr, then: Callable[[], None], orelse: Callable[[], None]
+    ) -> None:
+        if (decided := build.known(condition)) is not None:
+            (then if decided else orelse)()
+            return
+        before = self.scope.names
+        blocks, sides = [], []
+        for action in (then, orelse):
+            self.scope.names = dict(before)
+            with self.builder.block() as statements:
+                action()
+            blocks.append(statements)
+            sides.append(self.scope.names)
+        branch = Branch(self.arithmetic, condition, blocks[0], blocks[1])
+        joined = {
+            name: branch.join(
+                self._reaching(sides[0], name),
+                self._reaching(sides[1], name),
+                self.result_name if name == VALUE else name,
+            )
+            for name in sides[0] | sides[1]
+        }
+        branch.emit()
+        self.scope.names = {
+            name: (
+                value
+                if value is before.get(name) or name == VALUE
+                else self.arithmetic.name(value, name.strip("<>"))
+            )
+            for name, value in joined.items()
+        }
+
+    def _reaching(self, names: dict[str, Value], name: str) -> Value:
+        """The value that one side of a branch hands on."""
+        if name == VALUE or name in FLAGS:
+            return names.get(name, UNREACHED)
+        if build.known(names[RETURNED]):
+            return UNREACHED
+        if name not in names and build.known(names[SKIP]) and self.partial is not None:
+            self.partial.add(name)
+            return UNREACHED
+        return names.get(name, Unusable("is not assigned on every path to here"))

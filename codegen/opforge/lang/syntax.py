@@ -1,0 +1,146 @@
+"""Parses the Python in a YAML scalar, and finds the names that it reads and binds."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from opforge.spec.diagnostics import Mistake, Span
+from opforge.spec.text import Text
+
+_COMPREHENSIONS = (ast.GeneratorExp, ast.ListComp)
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """Parsed statements. They are only ever read, never executed."""
+
+    text: Text
+    statements: list[ast.stmt]
+    is_builtin: bool = False
+    """Whether opforge wrote it, so that its mistakes are those of the caller."""
+
+    def span(self, node: ast.expr | ast.stmt | ast.arg | ast.keyword) -> Span:
+        start = self._offset(node.lineno, node.col_offset)
+        end = self._offset(node.end_lineno or node.lineno, node.end_col_offset or 0)
+        return self.text.part(start, end)
+
+    @cached_property
+    def _lines(self) -> list[tuple[int, bytes]]:
+        lines = self.text.value.split("\n")
+        starts = accumulate((len(line) + 1 for line in lines), initial=0)
+        return [(at, line.encode()) for at, line in zip(starts, lines, strict=False)]
+
+    def _offset(self, line: int, byte: int) -> int:
+        start, encoded = self._lines[min(line, len(self._lines)) - 1]
+        return start + len(encoded[:byte].decode())
+
+
+def parse(text: Text) -> Code:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return Code(text, ast.parse(text.value).body)
+    except SyntaxError as error:
+        lines = text.value.split("\n")[: (error.lineno or 1) - 1]
+        at = sum(len(line) + 1 for line in lines) + max((error.offset or 1) - 1, 0)
+        raise Mistake(text.part(at, at + 1), _explain(error)) from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise Mistake(text.span, f"this cannot be parsed: {error}") from None
+
+
+def _explain(error: SyntaxError) -> str:
+    problem = error.msg.removeprefix("invalid syntax").lstrip(". ")
+    if any(mark in (error.text or "") for mark in ("::", "->", "&&", "||", "?")):
+        problem = "this looks like C++, and the language has Python's syntax"
+    return f"invalid syntax: {problem}" if problem else "invalid syntax"
+
+
+def parse_formula(text: Text) -> Code:
+    """A formula is an expression, or statements that return."""
+    code = parse(text)
+    match code.statements:
+        case [*before, ast.Expr(value) as last]:
+            return Code(text, [*before, ast.copy_location(ast.Return(value), last)])
+    return code
+
+
+def _in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Nodes at any depth, without the insides of functions and comprehensions."""
+    pending = list(nodes)[::-1]
+    while pending:
+        node = pending.pop()
+        yield node
+        if not isinstance(node, (ast.FunctionDef, *_COMPREHENSIONS)):
+            pending += list(ast.iter_child_nodes(node))[::-1]
+
+
+def bound_names(nodes: Iterable[ast.AST]) -> list[str]:
+    names = [
+        node.name if isinstance(node, ast.FunctionDef) else node.id
+        for node in _in_scope(nodes)
+        if isinstance(node, ast.FunctionDef)
+        or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    ]
+    return list(dict.fromkeys(names))
+
+
+def parameters(function: ast.FunctionDef) -> list[ast.arg]:
+    arguments = function.args
+    return [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
+
+
+def free_names(
+    nodes: Iterable[ast.AST], bound: frozenset[str] = frozenset()
+) -> Iterator[tuple[ast.Name, frozenset[str]]]:
+    """Each read of a name that the code does not bind, with the names bound there."""
+    nodes = list(nodes)
+    bound |= frozenset(bound_names(nodes))
+    for node in _in_scope(nodes):
+        if isinstance(node, ast.Name) and node.id not in bound:
+            yield node, bound
+        elif isinstance(node, ast.FunctionDef):
+            defaults = filter(None, node.args.defaults + node.args.kw_defaults)
+            yield from free_names(defaults, bound)
+            own = frozenset(parameter.arg for parameter in parameters(node))
+            yield from free_names(node.body, bound | own)
+        elif isinstance(node, _COMPREHENSIONS):
+            yield from free_names(ast.iter_child_nodes(node), bound)
+
+
+def returns_a_value(statements: list[ast.stmt]) -> bool:
+    return any(isinstance(n, ast.Return) and n.value for n in _in_scope(statements))
+
+
+def always_exits(statements: list[ast.stmt]) -> bool:
+    """Whether every path ends in `return`, `break` or `continue`."""
+    match statements:
+        case [*_, ast.Return() | ast.Break() | ast.Continue()]:
+            return True
+        case [*_, ast.If(body=body, orelse=orelse)]:
+            return always_exits(body) and always_exits(orelse)
+    return False
+
+
+def breaks(statements: list[ast.stmt]) -> bool:
+    """Whether a loop with this body has a `break` of its own."""
+    return any(
+        isinstance(s, ast.Break) or (isinstance(s, ast.If) and breaks(s.body + s.orelse))
+        for s in statements
+    )
+
+
+def subscript_names(statements: list[ast.stmt]) -> set[tuple[str, str]]:
+    """The pairs (a, i) for which the code has `a[... i ...]`."""
+    return {
+        (base.id, index.id)
+        for statement in statements
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Subscript)
+        for base in ast.walk(node.value)
+        for index in ast.walk(node.slice)
+        if isinstance(base, ast.Name) and isinstance(index, ast.Name)
+    }

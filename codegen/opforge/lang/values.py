@@ -1,0 +1,157 @@
+"""What a name or an expression can stand for while a body is lowered.
+
+Only an `ir.Expr` exists at run time. Tuples, strings, dtypes, functions and `None`
+are resolved here, and leave no trace in the IR.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from opforge.lang import ir
+from opforge.lang.builtins import Builtin
+from opforge.lang.syntax import Code
+from opforge.spec.dtypes import DType
+
+
+class Misuse(Exception):
+    """A type error. The code that is lowering the expression knows where it stands."""
+
+
+@dataclass(frozen=True)
+class Literal:
+    """A number written in the source, or folded from such. It has no type yet."""
+
+    value: int | float
+
+
+@dataclass(frozen=True, eq=False)
+class Weak:
+    """A run-time number that, like a literal, takes the type of what it meets.
+
+    A `float` or `Scalar` argument is one, as is arithmetic on such, and a choice
+    between literals. `build` gives the expression in the type that is settled on.
+    """
+
+    default: DType
+    build: Callable[[DType], ir.Expr]
+    integers: tuple[int, ...] | None = None
+    """For a choice between integer literals, the literals."""
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class TextArgument:
+    position: int
+    name: str
+
+
+@dataclass(frozen=True)
+class ListArgument:
+    position: int
+    name: str
+    item: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    start: Value
+    stop: Value
+    step: Value
+
+
+@dataclass(eq=False)
+class Scope:
+    """The names of one running function, inside those of the one that defined it."""
+
+    parent: Scope | None = None
+    local: frozenset[str] = frozenset()
+    names: dict[str, Value] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    node: ast.FunctionDef
+    code: Code
+    scope: Scope | None
+
+
+@dataclass(frozen=True)
+class Special:
+    """A function that lowering itself carries out, such as `len` or `check`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class OpName:
+    name: str
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """`torch`, in a formula."""
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """`x.exp`, which calls `function` with `x` first."""
+
+    function: Value
+    receiver: Value
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A name that is a mistake to read. With no reason, the mistake is reported."""
+
+    reason: str | None = None
+
+
+Numeric: TypeAlias = ir.Expr | Literal | Weak
+Value: TypeAlias = (
+    "Numeric | tuple[Value, ...] | str | None | DType | TextArgument | ListArgument"
+    " | Range | Closure | Builtin | Special | OpName | Namespace | Method | Unusable"
+)
+
+
+def describe(value: Value) -> str:
+    """A value's type, as a message names it."""
+    match value:
+        case Literal(int()):
+            return "an integer"
+        case Literal():
+            return "a float"
+        case Weak():
+            return "a float" if value.default.is_float else "an integer"
+        case tuple():
+            return f"a tuple of {len(value)}"
+        case str() | TextArgument():
+            return "a string"
+        case None:
+            return "None"
+        case DType():
+            return "a dtype"
+        case ListArgument():
+            return "a list"
+        case Range():
+            return "a range"
+        case Namespace():
+            return "a module"
+    return str(value.type) if isinstance(value, ir.Expr) else "a function"
+
+
+def number(value: Value) -> Numeric:
+    if isinstance(value, Numeric):
+        return value
+    hint = "; test it with 'is None' first" if value is None else ""
+    raise Misuse(f"expected a number, not {describe(value)}{hint}")
+
+
+def constant_integer(value: Value) -> int | None:
+    if isinstance(value, Literal | ir.Const) and type(value.value) is int:
+        return value.value
+    return None

@@ -1,0 +1,158 @@
+"""Lowers code once for each case that it is specialised on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import product
+from typing import TypeAlias
+
+from opforge.lang import builder as build
+from opforge.lang import ir, op_calls, sequences
+from opforge.lang.arithmetic import Arithmetic
+from opforge.lang.environment import Environment
+from opforge.lang.expressions import Context
+from opforge.lang.frames import run_op
+from opforge.lang.values import ListArgument, TextArgument, Value, Weak
+from opforge.spec.declarations import Op
+from opforge.spec.diagnostics import Mistake, Report
+from opforge.spec.dtypes import DType
+from opforge.spec.schema import Kind, Parameter
+
+MAX_VARIANTS = 1024
+
+_ITEM_TYPES = {Kind.FLOAT: DType.f64, Kind.BOOL: DType.bool}
+
+
+class Presence(Enum):
+    ABSENT = auto()
+    PRESENT = auto()
+
+
+Choice: TypeAlias = Presence | bool | int | float | str
+
+
+@dataclass(frozen=True)
+class Case:
+    """A dtype, and what is fixed about the arguments at some positions."""
+
+    dtype: DType
+    choices: tuple[tuple[int, Choice], ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    case: Case
+    function: ir.Function
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Elementwise code for an op. The first variant that matches a call is its own."""
+
+    op: Op
+    results: tuple[str, ...]
+    variants: tuple[Variant, ...]
+
+
+Lowering: TypeAlias = Callable[[Context, dict[str, Value]], tuple[ir.Expr, ...]]
+
+
+def lower_op(environment: Environment, op: Op, report: Report) -> Kernel:
+    """The kernel of an op's body."""
+
+    def lower(context: Context, arguments: dict[str, Value]) -> tuple[ir.Expr, ...]:
+        context.stack = (op,)
+        return run_op(context, op, arguments, "value")
+
+    arguments = op.schema.arguments
+    dtypes = op.types[0].dtypes if op in environment.bodies else ()
+    every = cases(op, dtypes, [argument.name for argument in arguments])
+    variants = lower_cases(environment, op, arguments, every, lower, report)
+    return Kernel(op, tuple(result.name for result in op.schema.results), variants)
+
+
+def cases(op: Op, dtypes: Iterable[DType], names: Collection[str]) -> list[Case]:
+    """Each dtype, with each choice for the static and optional arguments in `names`."""
+    statics = {static.name: static for static in op.statics}
+    axes: list[list[tuple[int, Choice]]] = []
+    for position, argument in enumerate(op.schema.arguments):
+        static = statics.get(argument.name)
+        if argument.name in names and (static or argument.optional):
+            choices: list[Choice] = [Presence.ABSENT] if argument.optional else []
+            choices += static.values if static else []
+            choices += [Presence.PRESENT] if not static or static.others else []
+            axes.append([(position, choice) for choice in choices])
+    dtypes = list(dtypes)
+    if (total := len(dtypes) * math.prod(map(len, axes))) > MAX_VARIANTS:
+        message = (
+            f"the dtypes, static values and optional arguments of '{op.name}' "
+            f"make {total} kernels; the limit is {MAX_VARIANTS}"
+        )
+        raise Mistake(op.schema.span, message)
+    return [Case(dtype, choices) for dtype in dtypes for choices in product(*axes)]
+
+
+def lower_cases(
+    environment: Environment,
+    op: Op,
+    parameters: tuple[Parameter, ...],
+    every: list[Case],
+    lower: Lowering,
+    report: Report,
+) -> tuple[Variant, ...]:
+    """Calls `lower` for each case, with the values of `parameters` by name."""
+    variants = []
+    for case in every:
+        arithmetic = Arithmetic(build.Builder(), case.dtype)
+        found = Report()
+        context = Context(environment, arithmetic, {op.types[0].name: case.dtype}, found)
+        choices = dict(case.choices)
+        values = {
+            p.name: _value(arithmetic, position, p, choices.get(position, Presence.PRESENT))
+            for position, p in enumerate(parameters)
+        }
+        inputs = {
+            position: value
+            for position, value in enumerate(values.values())
+            if isinstance(value, ir.Var)
+        }
+        try:
+            with found.recovering():
+                results = lower(context, values)
+                body = ir.Block(tuple(arithmetic.builder.statements), results)
+                variants.append(Variant(case, ir.Function(case.dtype, inputs, body)))
+        except (build.TooLarge, RecursionError):
+            message = f"'{op.name}' is too large once inlined and unrolled"
+            raise Mistake(op.schema.span, message) from None
+        for mistake in found:
+            report.add(mistake.span, mistake.message)
+    return tuple(variants)
+
+
+def _value(
+    arithmetic: Arithmetic, position: int, parameter: Parameter, choice: Choice
+) -> Value:
+    name, kind = parameter.name, parameter.kind
+    if choice is Presence.ABSENT:
+        return None
+    if not isinstance(choice, Presence):
+        fixed = op_calls.constant(choice)
+        return build.constant(choice, DType.i64) if type(choice) is int else fixed
+    if parameter.is_list:
+        listed = ListArgument(position, name, _ITEM_TYPES.get(kind, DType.i64))
+        if parameter.length is None:
+            return listed
+        return sequences.unpack(arithmetic, listed, parameter.length)
+    if kind is Kind.TENSOR:
+        return ir.Var(name, arithmetic.dtype.compute)
+    if kind is Kind.STR:
+        return TextArgument(position, name)
+    if kind in (Kind.FLOAT, Kind.SCALAR):
+        own = arithmetic.dtype if arithmetic.dtype.is_int else DType.i64
+        is_real = kind is Kind.FLOAT or arithmetic.dtype.is_float
+        default = arithmetic.real if is_real else own
+        return Weak(default, lambda dtype: ir.Read(position, name, dtype))
+    return ir.Read(position, name, _ITEM_TYPES.get(kind, DType.i64))

@@ -1,0 +1,50 @@
+"""Takes a project's folder through the stages."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+from opforge.autodiff.formulas import differentiate
+from opforge.emit import output, package
+from opforge.emit.package import CheckedOp
+from opforge.lang.environment import environment
+from opforge.lang.variants import lower_op
+from opforge.spec.declarations import Library
+from opforge.spec.diagnostics import Report, UserError
+from opforge.spec.loader import load
+
+
+def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
+    """The project's ops as IR, or a `UserError` with every mistake in it."""
+    report = Report()
+    library = load(folder, report)
+    names = environment(library, report)
+    ops = []
+    for op in library.ops:
+        with report.recovering():
+            ops.append(CheckedOp(lower_op(names, op, report), differentiate(names, op, report)))
+    report.raise_if_any()
+    return library, ops
+
+
+def generate(folder: Path) -> tuple[Path, output.Changes]:
+    """The package's folder, and the changes that would bring it up to date."""
+    library, ops = check(folder)
+    root = folder / "generated"
+    files = package.render(library, ops)
+    return root / library.name, output.compare(root, library.name, files)
+
+
+def build(package_folder: Path) -> None:
+    """Compiles a generated package with its own builder, without loading its ops."""
+    name, runtime = f"_opforge_runtime_{id(package_folder)}", package_folder / "_runtime"
+    spec = importlib.util.spec_from_file_location(name, runtime / "__init__.py")
+    assert spec is not None
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        importlib.import_module(f"{name}.loader").build()
+    except ImportError as error:
+        raise UserError(f"opforge: error: {error}") from None

@@ -1,0 +1,1 @@
+"""IR to plan: what the host computes, and how branches and loops run."""

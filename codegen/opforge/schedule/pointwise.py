@@ -1,0 +1,75 @@
+"""Plans elementwise code for each back end."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from opforge.lang import ir
+from opforge.lang.builtins import Target
+from opforge.schedule.cost import block_cost
+from opforge.schedule.hoist import hoist
+from opforge.schedule.masks import Masking, mask
+from opforge.schedule.prune import prune
+from opforge.schedule.uniformity import Uniformity
+from opforge.spec.diagnostics import Mistake
+from opforge.spec.dtypes import DType
+
+_MASKINGS = {
+    # Below this cost, a mispredicted test would take longer than the side itself.
+    Target.SIMD: Masking(skip_above=12, gates=False),
+    # Testing a tensor waits for its device, so only a loop does.
+    Target.TENSOR: Masking(skip_above=math.inf, gates=True),
+}
+
+# Instructions that make a thread worth waking.
+_THREAD_COST = 1 << 17
+
+# A CUDA thread handles several elements. Above this cost they share one copy of the body.
+_INLINE_COST = 400
+
+
+@dataclass(frozen=True)
+class Plan:
+    dtype: DType
+    prologue: ir.Block
+    """Runs on the host, once."""
+    inputs: dict[int, ir.Var]
+    """The tensors that are read, by argument position."""
+    body: ir.Block
+    uniformity: Uniformity
+    can_fail: bool
+    grain: int
+    """The fewest elements that a CPU thread is given."""
+    is_inlined: bool
+
+
+def plan(function: ir.Function, target: Target) -> Plan:
+    prologue, body = hoist(function)
+    cost = block_cost(body)
+    if target in _MASKINGS:
+        uniformity = Uniformity(body, function.inputs.values())
+        _check_calls(body, uniformity)
+        body = prune(mask(body, uniformity, _MASKINGS[target]))
+    read = set(ir.free_variables(body))
+    return Plan(
+        function.dtype,
+        prologue,
+        {position: var for position, var in function.inputs.items() if var in read},
+        body,
+        Uniformity(body, function.inputs.values()),
+        can_fail=any(isinstance(statement, ir.Check) for statement in ir.walk(body)),
+        grain=max(256, _THREAD_COST >> max(cost, 4).bit_length() - 1),
+        is_inlined=cost <= _INLINE_COST,
+    )
+
+
+def _check_calls(body: ir.Block, uniformity: Uniformity) -> None:
+    for call in ir.walk(body):
+        if isinstance(call, ir.Invoke):
+            for parameter, operand in zip(call.op.schema.arguments, call.operands, strict=True):
+                items = operand if isinstance(operand, tuple) else (operand,)
+                exprs = [item for item in items if isinstance(item, ir.Expr)]
+                if not parameter.is_tensor and any(map(uniformity.varies, exprs)):
+                    message = f"'{parameter.name}' is not a tensor, so it cannot take one"
+                    raise Mistake(call.span, message)

@@ -1,0 +1,61 @@
+"""Removes what no result and no check depends on."""
+
+from __future__ import annotations
+
+from itertools import compress
+
+from opforge.lang import builder as build
+from opforge.lang import ir
+
+
+def prune(block: ir.Block) -> ir.Block:
+    return _block(block, [True] * len(block.yields), set())
+
+
+def _block(block: ir.Block, keep: list[bool], live: set[ir.Var]) -> ir.Block:
+    """Keeps the flagged yields, and adds to `live` the variables that remain read."""
+    yields = tuple(compress(block.yields, keep))
+    live.update(ir.variables(*yields))
+    kept: list[ir.Statement] = []
+    for statement in reversed(block.statements):
+        for pruned in _statement(statement, live):
+            live.update(ir.variables(*ir.expressions(pruned)))
+            kept.append(pruned)
+    return ir.Block(tuple(reversed(kept)), yields)
+
+
+def _statement(statement: ir.Statement, live: set[ir.Var]) -> list[ir.Statement]:
+    if isinstance(statement, ir.If):
+        return _if(statement, live)
+    if isinstance(statement, ir.Loop):
+        return _loop(statement, live)
+    is_read = not live.isdisjoint(ir.defined(statement))
+    return [statement] if is_read or isinstance(statement, ir.Check) else []
+
+
+def _if(statement: ir.If, live: set[ir.Var]) -> list[ir.Statement]:
+    keep = [result in live for result in statement.results]
+    results = tuple(compress(statement.results, keep))
+    then, otherwise = (_block(side, keep, live) for side in ir.blocks(statement))
+    if then.statements or otherwise.statements or build.cost(*then.yields, *otherwise.yields):
+        return [ir.If(statement.condition, then, otherwise, results)]
+    return [
+        ir.Let(result, build.select(statement.condition, a, b))
+        for result, a, b in zip(results, then.yields, otherwise.yields, strict=True)
+    ]
+
+
+def _loop(loop: ir.Loop, live: set[ir.Var]) -> list[ir.Statement]:
+    checks = any(
+        isinstance(inner, ir.Check) for block in ir.blocks(loop) for inner in ir.walk(block)
+    )
+    if not checks and live.isdisjoint(loop.carried):
+        return []
+    while True:
+        keep = [var in live for var in loop.carried]
+        body = _block(loop.body, keep, live)
+        test = _block(loop.test, [True], live)
+        if keep == [var in live for var in loop.carried]:
+            break
+    carried, initial = compress(loop.carried, keep), compress(loop.initial, keep)
+    return [ir.Loop(tuple(carried), tuple(initial), test, body)]

@@ -1,0 +1,54 @@
+"""Finds which values differ between elements. The others are uniform."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from opforge.lang import ir
+from opforge.schedule.intrinsics import ANY
+
+
+class Uniformity:
+    def __init__(self, block: ir.Block, inputs: Iterable[ir.Var]) -> None:
+        self._varying = set(inputs)
+        self._escaping = _read_after_their_loop(block)
+        size = -1
+        while size != len(self._varying):
+            size = len(self._varying)
+            for statement in ir.walk(block):
+                self._varying.update(self._varying_results(statement))
+
+    def varies(self, expr: ir.Expr) -> bool:
+        if isinstance(expr, ir.Call) and expr.builtin is ANY:
+            return False
+        return expr in self._varying or any(map(self.varies, ir.operands(expr)))
+
+    def _varying_results(self, statement: ir.Statement) -> Iterable[ir.Var]:
+        match statement:
+            case ir.Let(var, value) if self.varies(value):
+                yield var
+            case ir.Invoke():
+                yield from statement.results
+            case ir.If(condition, then, otherwise, results):
+                for var, a, b in zip(results, then.yields, otherwise.yields, strict=True):
+                    if self.varies(ir.Select(condition, a, b)):
+                        yield var
+            case ir.Loop(carried, initial, test, body):
+                # Elements that are still in a loop agree on its counter. They disagree
+                # only after it, having left at different times.
+                uneven = self.varies(test.yields[0])
+                for var, first, later in zip(carried, initial, body.yields, strict=True):
+                    escapes = uneven and var in self._escaping
+                    if escapes or self.varies(first) or self.varies(later):
+                        yield var
+
+
+def _read_after_their_loop(block: ir.Block) -> set[ir.Var]:
+    found: set[ir.Var] = set()
+    for position, statement in enumerate(block.statements):
+        for inner in ir.blocks(statement):
+            found |= _read_after_their_loop(inner)
+        if isinstance(statement, ir.Loop):
+            rest = ir.Block(block.statements[position + 1 :], block.yields)
+            found |= set(statement.carried) & set(ir.free_variables(rest))
+    return found

@@ -1,0 +1,1 @@
+"""YAML and schemas to frozen declarations that carry source spans."""

@@ -1,0 +1,108 @@
+"""The schemas that an op is registered under: its own, and those that `autogen` adds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from opforge.spec.declarations import Autogen, Op
+from opforge.spec.schema import Kind, Parameter, Schema
+
+
+class Mode(Enum):
+    FUNCTIONAL = "functional"
+    INPLACE = "inplace"
+    OUT = "out"
+
+
+@dataclass(frozen=True)
+class Form:
+    schema: Schema
+    mode: Mode
+    functional: Schema
+    """The form with the same arguments that returns fresh tensors."""
+    number: Parameter | None
+    """The tensor that a Python number stands for."""
+
+
+def forms(op: Op) -> tuple[Form, ...]:
+    numbers: list[Parameter | None] = [None]
+    if Autogen.SCALAR in op.autogen:
+        numbers += required_tensors(op.schema)
+    found = []
+    for number in numbers:
+        base = _with_number(op.schema, number) if number else op.schema
+        found.append(Form(base, Mode.FUNCTIONAL, base, number))
+        if Autogen.INPLACE in op.autogen and number != target(op.schema):
+            found.append(Form(_inplace(base, op.schema), Mode.INPLACE, base, number))
+        if Autogen.OUT in op.autogen:
+            found.append(Form(_out(base), Mode.OUT, base, number))
+    return tuple(found)
+
+
+def required_tensors(schema: Schema) -> list[Parameter]:
+    return [tensor for tensor in schema.tensors if not tensor.optional]
+
+
+def target(schema: Schema) -> Parameter:
+    """The tensor that the in-place form overwrites."""
+    tensors = required_tensors(schema)
+    return next((tensor for tensor in tensors if tensor.name == "self"), tensors[0])
+
+
+BACKWARD_SUFFIX = "_fused_backward"
+
+
+def backward_name(schema: Schema) -> str:
+    """The private op that runs an op's fused backward kernel."""
+    return f"_{schema.name}{BACKWARD_SUFFIX}"
+
+
+def out_names(schema: Schema) -> tuple[str, ...]:
+    if len(schema.results) == 1:
+        return ("out",)
+    return tuple(
+        result.name if result.named else f"out{position}"
+        for position, result in enumerate(schema.results)
+    )
+
+
+def _with_number(schema: Schema, number: Parameter) -> Schema:
+    """Overloads are named as ATen's are: `Scalar`, `Scalar_Tensor` and so on."""
+    kinds = ["Scalar" if t == number else "Tensor" for t in required_tensors(schema)]
+    if kinds == ["Tensor", "Scalar"]:
+        kinds = ["Scalar"]
+    if schema.overload not in ("", "Tensor"):
+        kinds.insert(0, schema.overload)
+    arguments = tuple(
+        replace(a, kind=Kind.SCALAR) if a == number else a for a in schema.arguments
+    )
+    return replace(schema, overload="_".join(kinds), arguments=arguments)
+
+
+def _inplace(schema: Schema, declared: Schema) -> Schema:
+    first = target(declared)
+    rest = [argument for argument in schema.arguments if argument != first]
+    return replace(
+        schema,
+        name=f"{schema.name}_",
+        arguments=(replace(first, alias="a!", keyword_only=False), *rest),
+        results=(replace(schema.results[0], alias="a!", named=False),),
+    )
+
+
+def _out(schema: Schema) -> Schema:
+    results = tuple(
+        replace(result, alias=f"{chr(ord('a') + position)}!", named=False)
+        for position, result in enumerate(schema.results)
+    )
+    outs = tuple(
+        replace(result, name=name, named=True, keyword_only=True)
+        for result, name in zip(results, out_names(schema), strict=True)
+    )
+    return replace(
+        schema,
+        overload=f"{schema.overload}_out" if schema.overload else "out",
+        arguments=schema.arguments + outs,
+        results=results,
+    )

@@ -1,0 +1,122 @@
+"""The first stage: a project's folder in, its declarations out."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from opforge.spec import document, forms, op_entries
+from opforge.spec import schema as schemas
+from opforge.spec.declarations import Library, Op
+from opforge.spec.derivative_entries import read_derivatives
+from opforge.spec.diagnostics import Mistake, Report
+from opforge.spec.document import Field, Node
+from opforge.spec.text import Text
+
+_INCLUDED_KEYS = ("include", "helpers", "ops")
+_TAKEN_NAMES = {"aten", "prim", "prims", "torch", "torchgen", "opforge"}
+
+
+def load(folder: Path, report: Report) -> Library:
+    """Reads what can be read, and reports the rest."""
+    contents = _Contents(folder, report)
+    name = ""
+    with report.recovering():
+        root = document.read(folder / "ops.yaml", "ops.yaml", report)
+        fields = root.fields("ops.yaml", ("library", *_INCLUDED_KEYS))
+        contents.add(fields, (folder / "ops.yaml",))
+        name = _library_name(root, fields)
+    library = Library(
+        name, tuple(contents.helpers), tuple(contents.ops), {}, frozenset(contents.broken)
+    )
+    with report.recovering():
+        path = folder / "derivatives.yaml"
+        entries = []
+        if path.exists():
+            entries = document.read(path, path.name, report).items(path.name)
+        if contents.complete:
+            derivatives = read_derivatives(entries, library, report)
+            library = replace(library, derivatives=derivatives)
+    return library
+
+
+def _library_name(root: Node, fields: dict[str, Field]) -> str:
+    if "library" not in fields:
+        raise Mistake(root.span, "ops.yaml needs a name for the package: 'library: NAME'")
+    name = fields["library"].value.text("'library'")
+    if not schemas.is_name(name.value):
+        raise Mistake(name.span, f"'{name.value}' cannot name a Python package")
+    if name.value in _TAKEN_NAMES | sys.stdlib_module_names:
+        raise Mistake(name.span, f"Python or torch already uses the name '{name.value}'")
+    return name.value
+
+
+@dataclass
+class _Contents:
+    """The helpers and ops of ops.yaml and of the files that it includes."""
+
+    folder: Path
+    report: Report
+    helpers: list[Text] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    broken: set[str] = field(default_factory=set)
+    _registered: dict[str, Op] = field(default_factory=dict)
+    _included: set[Path] = field(default_factory=set)
+    _unread: int = 1
+
+    @property
+    def complete(self) -> bool:
+        """Whether every file could be read, so that an op not seen does not exist."""
+        return self._unread == 0
+
+    def add(self, fields: dict[str, Field], chain: tuple[Path, ...]) -> None:
+        """Adds the file at the end of a chain of includes."""
+        if "include" in fields:
+            for item in fields["include"].value.one_or_more():
+                with self.report.recovering():
+                    self._include(item.text("an include"), chain)
+        if "helpers" in fields:
+            with self.report.recovering():
+                self.helpers.append(fields["helpers"].value.text("'helpers'"))
+        for entry in fields["ops"].value.items("'ops'") if "ops" in fields else ():
+            with self.report.recovering():
+                self._add_op(entry)
+        self._unread -= 1
+
+    def _include(self, name: Text, chain: tuple[Path, ...]) -> None:
+        path = chain[-1].parent / name.value
+        if path.resolve() in (link.resolve() for link in chain):
+            cycle = " -> ".join(link.name for link in (*chain, path))
+            raise Mistake(name.span, f"these files include each other: {cycle}")
+        if path.resolve() in self._included:
+            return
+        self._included.add(path.resolve())
+        self._unread += 1
+        if not path.is_file():
+            raise Mistake(name.span, f"there is no file '{name.value}' to include")
+        shown = os.path.relpath(path, self.folder)
+        root = document.read(path, shown, self.report)
+        fields = {} if root.is_empty else root.fields(shown, _INCLUDED_KEYS)
+        self.add(fields, (*chain, path))
+
+    def _add_op(self, entry: Node) -> None:
+        fields = entry.fields("an op", op_entries.KEYS)
+        if "func" not in fields:
+            raise Mistake(entry.span, "this op has no schema; give it one under 'func'")
+        func = fields["func"].value.text("a schema")
+        try:
+            op = op_entries.read_op(schemas.parse(func), fields, self.report)
+        except Exception:
+            self.broken.update(re.findall(r"^\w+", func.value))
+            raise
+        for form in forms.forms(op):
+            other = self._registered.setdefault(form.schema.full_name, op)
+            if other is not op:
+                line, _, _ = other.schema.span.locate()
+                place = f"{other.schema.span.source.name}:{line}"
+                message = f"'{form.schema.full_name}' is already declared by {place}"
+                raise Mistake(op.schema.span, message)
+        self.ops.append(op)

@@ -1,0 +1,211 @@
+"""Reads one entry of the `ops` list."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from enum import Enum
+from typing import TypeVar
+
+from opforge.spec import forms
+from opforge.spec.declarations import (
+    Autocast,
+    Autogen,
+    Op,
+    Promotion,
+    Static,
+    TypeVariable,
+)
+from opforge.spec.diagnostics import (
+    AlreadyReported,
+    Mistake,
+    Report,
+    choices,
+    suggestion,
+)
+from opforge.spec.document import Field, Node
+from opforge.spec.dtypes import FLOATS, GROUPS, DType
+from opforge.spec.schema import Kind, Parameter, Schema, is_name
+
+KEYS = (
+    *("func", "doc", "types", "pointwise", "promote"),
+    *("autogen", "static", "autocast", "reference"),
+)
+
+# A CUDA kernel's parameters hold every tensor's strides, and have a fixed size.
+MAX_TENSORS = 12
+
+# The generated package, or torch.ops, gives these names another meaning.
+_RESERVED_NAMES = (
+    *("synchronize", "name", "torch", "Tensor", "annotations"),
+    *("_builtins", "_typing", "_Library", "_library", "_runtime", "_dir"),
+)
+_RESERVED_OVERLOADS = ("default", "op", "overloads")
+
+_T = TypeVar("_T")
+_E = TypeVar("_E", bound=Enum)
+
+
+def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
+    """The op of an entry. A key with a mistake counts as absent, where it can."""
+
+    def optional(key: str, read: Callable[[Node], _T], default: _T) -> _T:
+        if key in fields:
+            with report.recovering():
+                return read(fields[key].value)
+        return default
+
+    floats = (TypeVariable("T", FLOATS, schema.span),)
+    types = optional("types", _types, () if "types" in fields else floats)
+    promotion = optional(
+        "promote", lambda node: _member(Promotion, node, "promotion"), Promotion.DEFAULT
+    )
+    autocast = optional(
+        "autocast", lambda node: _member(Autocast, node, "autocast policy"), None
+    )
+    doc = optional("doc", lambda node: node.text("'doc'").value.strip(), "")
+    reference = optional("reference", lambda node: node.text("'reference'"), None)
+    statics = optional("static", lambda node: _statics(node, schema), ())
+    _check_name(schema)
+    _check_pointwise(schema, types)
+    autogen = optional("autogen", lambda node: _autogen(node, schema), frozenset())
+    if "pointwise" not in fields:
+        message = f"'{schema.full_name}' has no body; give it one under 'pointwise'"
+        raise Mistake(schema.span, message)
+    body = fields["pointwise"].value.text("a body")
+    if not types:
+        raise AlreadyReported
+    op = Op(schema, doc, types, body, promotion, autogen, statics, autocast, reference)
+    if promotion is Promotion.INT_TO_FLOAT and not op.can_be_differentiated:
+        message = "int_to_float needs a float among the op's types"
+        report.add(fields["promote"].value.span, message)
+    return op
+
+
+def _member(enum: type[_E], node: Node, what: str) -> _E:
+    return enum(node.word(what, [member.value for member in enum]))
+
+
+def _check_name(schema: Schema) -> None:
+    if schema.name.endswith("_"):
+        message = "a name that ends in '_' is an in-place form; use 'autogen: [inplace]'"
+        raise Mistake(schema.span, message)
+    if (
+        schema.name in _RESERVED_NAMES
+        or schema.name.endswith(forms.BACKWARD_SUFFIX)
+        or schema.overload in _RESERVED_OVERLOADS
+        or schema.overload.startswith("_")
+    ):
+        raise Mistake(schema.span, f"the name '{schema.full_name}' is reserved")
+
+
+def _check_pointwise(schema: Schema, types: tuple[TypeVariable, ...]) -> None:
+    if len(types) > 1:
+        message = "a pointwise op has one dtype variable, which all inputs promote to"
+        raise Mistake(types[1].span, message)
+    for parameter in schema.arguments + schema.results:
+        if parameter.alias:
+            message = (
+                "a pointwise op returns fresh tensors; "
+                "'autogen: [inplace, out]' adds the forms that write to arguments"
+            )
+            raise Mistake(parameter.span, message)
+        if parameter.is_tensor and parameter.is_list:
+            raise Mistake(parameter.span, "a pointwise op has no lists of tensors")
+        if types and parameter.name == types[0].name:
+            message = f"'{parameter.name}' is already the op's dtype variable"
+            raise Mistake(parameter.span, message)
+    for result in schema.results:
+        if not result.is_tensor or result.optional:
+            raise Mistake(result.span, "each result of a pointwise op is a Tensor")
+    if not forms.required_tensors(schema) or not schema.results:
+        message = "a pointwise op takes at least one Tensor and returns at least one"
+        raise Mistake(schema.span, message)
+    if len(schema.tensors + schema.results) > MAX_TENSORS:
+        message = f"an op has at most {MAX_TENSORS} tensors, its results included"
+        raise Mistake(schema.span, message)
+
+
+def _types(node: Node) -> tuple[TypeVariable, ...]:
+    variables: dict[str, TypeVariable] = {}
+    for name, field in node.fields("'types'").items():
+        if not is_name(name) or name in GROUPS:
+            raise Mistake(field.key.span, f"'{name}' cannot name a dtype variable")
+        dtypes: set[DType] = set()
+        for item in field.value.one_or_more():
+            word = item.text("a dtype").value.removeprefix("torch.")
+            if word in variables:
+                dtypes.update(variables[word].dtypes)
+            elif word in GROUPS:
+                dtypes.update(GROUPS[word])
+            else:
+                listed = ["floats", "ints", *map(str, DType)]
+                hint = suggestion(word, GROUPS) or choices(word, listed)
+                raise Mistake(item.span, f"unknown dtype '{word}'{hint}")
+        if not dtypes:
+            raise Mistake(field.value.span, f"'{name}' needs at least one dtype")
+        ordered = tuple(dtype for dtype in DType if dtype in dtypes)
+        variables[name] = TypeVariable(name, ordered, field.key.span)
+    if not variables:
+        raise Mistake(node.span, "'types' needs a variable, such as {T: floats}")
+    return tuple(variables.values())
+
+
+def _autogen(node: Node, schema: Schema) -> frozenset[Autogen]:
+    wanted = {_member(Autogen, item, "form"): item for item in node.one_or_more()}
+    if Autogen.INPLACE in wanted and len(schema.results) != 1:
+        message = "only an op with one result has an in-place form"
+        raise Mistake(wanted[Autogen.INPLACE].span, message)
+    if Autogen.SCALAR in wanted and len(forms.required_tensors(schema)) < 2:
+        message = "'scalar' needs two or more tensors, so that one remains"
+        raise Mistake(wanted[Autogen.SCALAR].span, message)
+    for argument in schema.arguments:
+        if Autogen.OUT in wanted and argument.name in ("out", *forms.out_names(schema)):
+            message = f"the out= form needs the name '{argument.name}'; rename this"
+            raise Mistake(argument.span, message)
+    return frozenset(wanted)
+
+
+def _statics(node: Node, schema: Schema) -> tuple[Static, ...]:
+    arguments = {argument.name: argument for argument in schema.arguments}
+    statics = []
+    for name, field in node.fields("'static'").items():
+        if name not in arguments:
+            hint = suggestion(name, arguments)
+            message = f"'{schema.full_name}' has no argument '{name}'{hint}"
+            raise Mistake(field.key.span, message)
+        argument = arguments[name]
+        if argument.is_list or argument.kind in (Kind.TENSOR, Kind.SCALAR):
+            message = "only an int, float, bool or str argument can be static"
+            raise Mistake(field.key.span, message)
+        items = field.value.one_or_more()
+        if not items:
+            raise Mistake(field.value.span, f"'{name}' needs at least one value")
+        fixed = [item for item in items if not _is_any(item)]
+        values = dict.fromkeys(_static_value(item, argument) for item in fixed)
+        statics.append(Static(name, tuple(values), len(fixed) < len(items)))
+    return tuple(statics)
+
+
+def _is_any(node: Node) -> bool:
+    """A quoted "any" is the string."""
+    text = node.text("a static value")
+    return text.value == "any" and text.style is None
+
+
+def _static_value(node: Node, argument: Parameter) -> bool | int | float | str:
+    word = node.text("a static value").value
+    try:
+        match argument.kind:
+            case Kind.BOOL:
+                return {"true": True, "false": False}[word.lower()]
+            case Kind.FLOAT if math.isfinite(float(word)):
+                return float(word)
+            case Kind.INT | Kind.SYMINT if argument.accepts(int(word, 0)):
+                return int(word, 0)
+            case Kind.STR:
+                return word
+    except (KeyError, ValueError):
+        pass
+    message = f"'{word}' is not a value of {argument.kind.value} {argument.name}"
+    raise Mistake(node.span, message)

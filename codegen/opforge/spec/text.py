@@ -1,0 +1,58 @@
+"""YAML scalars that know where each of their characters stands in the file."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from opforge.spec.diagnostics import Span
+
+_ESCAPE = re.compile(r"\\(x..|u.{4}|U.{8}|.)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Text:
+    """A scalar's value, its span with any quotes or block header, and its style."""
+
+    value: str
+    span: Span
+    style: str | None = None
+
+    def part(self, start: int, end: int) -> Span:
+        """Where `value[start:end]` stands in the file."""
+        positions = self._positions
+        if not positions:
+            return self.span
+        last = len(positions) - 1
+        first, final = min(start, last), min(max(start, end - 1), last)
+        return Span(self.span.source, positions[first], positions[final] + 1)
+
+    @cached_property
+    def _positions(self) -> list[int]:
+        # Every style of scalar changes only white space and escapes, so the visible
+        # characters of the value and of the file pair off in order.
+        visible = iter(self._visible_in_file())
+        positions: list[int] = []
+        at = self.span.start - 1
+        for character in self.value.rstrip():
+            at = at + 1 if character.isspace() else next(visible, at)
+            positions.append(min(at, self.span.end))
+        return positions
+
+    def _visible_in_file(self) -> list[int]:
+        text = self.span.source.text
+        header = re.compile(r"([&!]\S*\s+)*([|>][^\r\n]*|['\"])?")
+        opening = header.match(text, self.span.start)
+        assert opening is not None
+        at, found = opening.end(), []
+        while at < self.span.end:
+            width, blank = 1, text[at].isspace()
+            if self.style == '"' and (escape := _ESCAPE.match(text, at)):
+                width, blank = len(escape[0]), escape[1] in " nrt\t\r\n"
+            elif self.style == "'" and text[at] == "'":
+                width = 2
+            if not blank:
+                found.append(at)
+            at += width
+        return found

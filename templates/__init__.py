@@ -1,0 +1,1 @@
+"""The templates of generated files, and the runtime that is copied beside them."""

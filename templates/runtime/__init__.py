@@ -1,0 +1,1 @@
+"""Builds and loads the package's compiled code. This needs torch, never opforge."""

@@ -1,0 +1,134 @@
+// What the torch glue hands to a kernel. Kernels see none of torch's tensor headers, so
+// they compile in seconds, and nvcc compiles them without a CUDA build of torch.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#if defined(__CUDACC__)
+#define OF_INLINE __host__ __device__ __forceinline__
+#else
+#define OF_INLINE [[gnu::always_inline]] inline
+#endif
+
+// CPU kernels live in a shared library of their own, one for each instruction set.
+#define OF_EXPORT [[gnu::visibility("default")]]
+
+namespace of {
+
+enum DType : uint8_t { boolean, u8, i8, i16, i32, i64, f16, bf16, f32, f64 };
+
+// The most tensors in one kernel: a backward has each of its op's, and a gradient of each.
+constexpr int kMaxOperands = 24;
+
+constexpr int size_of(DType dtype) {
+  constexpr int kSizes[] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8};
+  return kSizes[dtype];
+}
+
+// The type that a dtype's values have once loaded.
+constexpr DType compute_dtype(DType dtype) {
+  return dtype == f16 || dtype == bf16 ? f32 : dtype;
+}
+
+// Fails a call with "op: message". Python sees a RuntimeError.
+[[noreturn]] void fail(const char* op, const std::string& message);
+
+// A number in every precision, so that an f32 kernel never converts a double.
+struct Number {
+  double f64 = 0;
+  float f32 = 0;
+  int64_t i64 = 0;
+  bool is_integer = true;
+
+  template <class T>
+  T as() const {
+    if constexpr (std::is_same_v<T, double>) return f64;
+    else if constexpr (std::is_same_v<T, float>) return f32;
+    else return static_cast<T>(i64);
+  }
+
+  template <class T>
+  bool fits() const {
+    return is_integer && int64_t{as<T>()} == i64;
+  }
+
+  std::string str() const;
+};
+
+struct Argument {
+  const char* op = nullptr;
+  const char* name = nullptr;
+  bool present = false;
+
+  // A tensor. Sizes and strides are in elements, and not yet broadcast.
+  void* data = nullptr;
+  int rank = 0;
+  const int64_t* sizes = nullptr;
+  const int64_t* strides = nullptr;
+  // One element that stands for the whole tensor, where `data` is null.
+  alignas(8) unsigned char constant[8] = {};
+
+  Number number;
+  std::string_view text;
+  const Number* items = nullptr;
+  int64_t length = 0;
+
+  template <class T>
+  T as() const {
+    if constexpr (std::is_integral_v<T>) {
+      if (!number.fits<T>()) refuse_number();
+    }
+    return number.as<T>();
+  }
+
+  // Total, like every expression: the body checks the length where it matters.
+  template <class T>
+  T item(int64_t index) const {
+    index += index < 0 ? length : 0;
+    return 0 <= index && index < length ? items[index].as<T>() : T{};
+  }
+
+  bool is_text(std::string_view value) const { return present && text == value; }
+  bool is_integer(int64_t value) const { return present && number.i64 == value; }
+  bool is_float(double value) const { return present && number.f64 == value; }
+
+  [[noreturn]] void refuse_number() const;
+  [[noreturn]] void refuse_choice(const char* allowed) const;
+};
+
+struct Call {
+  const char* op = nullptr;
+  // The dtype that every input has been promoted to.
+  DType dtype = f32;
+  const Argument* arguments = nullptr;
+  // A result that is not wanted has no data.
+  const Argument* results = nullptr;
+  // Whether the results are new tensors, with nothing in them to lose.
+  bool is_fresh = true;
+  // With no elements, a call still runs the checks on its scalar arguments.
+  int64_t count = 0;
+  void* stream = nullptr;
+
+  const Argument& operator[](int position) const { return arguments[position]; }
+
+  template <class... DTypes>
+  bool is(DTypes... dtypes) const {
+    return ((dtype == dtypes) || ...);
+  }
+
+  void require(bool condition, const char* message) const {
+    if (!condition) fail(op, message);
+  }
+};
+
+using Kernel = void (*)(const Call&);
+
+// "message (self = 7, other = 0)", given one element of each named input.
+std::string describe_fault(const char* message, DType dtype, int count,
+                           const char* const* names, const void* const* values);
+
+}  // namespace of

@@ -1,0 +1,141 @@
+// The built-ins that are made of primitives. `V` is a single number or a SIMD vector, so
+// that the host, the CPU and CUDA share one statement of each rule.
+#pragma once
+
+#include "runtime/core/scalar.h"
+
+namespace of {
+
+template <class V>
+OF_INLINE V constant(LaneOf<V> value) { return V(value); }
+
+template <class V>
+OF_INLINE auto is_negative(V x) {
+  if constexpr (std::is_signed_v<LaneOf<V>>) return x < constant<V>(0);
+  else return x != x;
+}
+
+template <class V>
+OF_INLINE V abs(V x) {
+  if constexpr (kIsFloat<V>) return float_abs(x);
+  else return where(is_negative(x), negate(x), x);
+}
+
+template <class V>
+OF_INLINE auto is_nan(V x) { return x != x; }
+
+template <class V>
+OF_INLINE auto is_inf(V x) { return float_abs(x) == V(kInfinity<LaneOf<V>>); }
+
+template <class V>
+OF_INLINE V min(V a, V b) { return where((b < a) | is_nan(b), b, a); }
+
+template <class V>
+OF_INLINE V max(V a, V b) { return where((b > a) | is_nan(b), b, a); }
+
+template <class V>
+OF_INLINE V grad_as(V value, V /*proxy*/) { return value; }
+
+template <class V>
+OF_INLINE V fma(V a, V b, V c) {
+  if constexpr (kIsFloat<V>) return float_fma(a, b, c);
+  else return add(multiply(a, b), c);
+}
+
+template <class V>
+OF_INLINE V fmod(V a, V b) {
+  if constexpr (kIsFloat<V>) return float_fmod(a, b);
+  else return subtract(a, multiply(quotient(a, b), b));
+}
+
+// Whether a truncated remainder is on the other side of zero from its divisor.
+template <class V>
+OF_INLINE auto overshoots(V remainder, V divisor) {
+  return (remainder != constant<V>(0)) & (is_negative(remainder) ^ is_negative(divisor));
+}
+
+template <class V>
+OF_INLINE V floor_modulo(V a, V b) {
+  const V r = of::fmod(a, b);
+  if constexpr (kIsFloat<V>) return copysign(where(overshoots(r, b), r + b, r), b);
+  else return where(overshoots(r, b), add(r, b), r);
+}
+
+template <class V>
+OF_INLINE V floor_divide(V a, V b) {
+  const V zero = constant<V>(0), one = constant<V>(1);
+  if constexpr (kIsFloat<V>) {
+    // The rounded quotient is the exact one's floor, or one more. The residual's sign
+    // says which, and fma gets that sign right.
+    const V q = float_floor(a / b);
+    const V residual = where(q == zero, a, float_fma(-q, b, a));
+    const auto high = ((residual < zero) & (b > zero)) | ((residual > zero) & (b < zero));
+    return where(is_inf(a) & (b != zero), a - a, where(high, q - one, q));
+  } else {
+    const V q = quotient(a, b);
+    return where(overshoots(subtract(a, multiply(q, b)), b), subtract(q, one), q);
+  }
+}
+
+template <class V>
+OF_INLINE auto shifts_out(V count) {
+  return is_negative(count) | (count >= constant<V>(8 * sizeof(LaneOf<V>)));
+}
+
+template <class V>
+OF_INLINE V shift_left(V a, V count) {
+  const V zero = constant<V>(0);
+  return where(shifts_out(count), zero, bits_left(a, where(shifts_out(count), zero, count)));
+}
+
+template <class V>
+OF_INLINE V shift_right(V a, V count) {
+  const V zero = constant<V>(0);
+  const V sign = where(is_negative(a), negate(constant<V>(1)), zero);
+  return where(shifts_out(count), sign, bits_right(a, where(shifts_out(count), zero, count)));
+}
+
+// An integer power. A negative exponent gives the true value rounded toward zero.
+template <class V>
+OF_INLINE V power(V base, V exponent) {
+  const V zero = constant<V>(0), one = constant<V>(1);
+  const auto inverse = is_negative(exponent);
+  V result = where(inverse & (of::abs(base) != one), zero, one);
+  for (V bits = where(inverse, V(exponent & one), exponent); any(bits != zero);
+       bits = bits_right(bits, one)) {
+    result = where(V(bits & one) != zero, multiply(result, base), result);
+    base = multiply(base, base);
+  }
+  return result;
+}
+
+template <class V>
+OF_INLINE V rsqrt(V x) { return constant<V>(1) / float_sqrt(x); }
+
+template <class V>
+OF_INLINE V sigmoid(V x) { return constant<V>(1) / (constant<V>(1) + exponential(-x)); }
+
+// x less the nearest even integer, exactly.
+template <class V>
+OF_INLINE V half_turns(V x) {
+  return x - constant<V>(2) * float_round(constant<V>(0.5) * x);
+}
+
+template <class V>
+OF_INLINE V sin_of_half_turns(V x) {
+  return sin(constant<V>(3.141592653589793) * x);
+}
+
+template <class V>
+OF_INLINE V sinpi(V x) {
+  const V r = half_turns(x), size = float_abs(r);
+  const V value = sin_of_half_turns(of::min(size, constant<V>(1) - size));
+  return copysign(value, where(value == constant<V>(0), x, r));
+}
+
+template <class V>
+OF_INLINE V cospi(V x) {
+  return sin_of_half_turns(constant<V>(0.5) - float_abs(half_turns(x)));
+}
+
+}  // namespace of

@@ -1,0 +1,48 @@
+#include "runtime/core/iteration.h"
+
+#include <algorithm>
+
+namespace of {
+namespace {
+
+// The stride along an axis counted from the last, which is 0 where it is broadcast.
+int64_t broadcast_stride(const Argument& tensor, int from_last) {
+  const int axis = tensor.rank - 1 - from_last;
+  return tensor.data && axis >= 0 && tensor.sizes[axis] != 1 ? tensor.strides[axis] : 0;
+}
+
+}  // namespace
+
+Iteration::Iteration(const Call& call, const int* input_positions, int inputs, int results)
+    : inputs(inputs), operands(inputs + results), axes(0) {
+  for (int i = 0; i < inputs; ++i) arguments[i] = &call[input_positions[i]];
+  for (int i = 0; i < results; ++i) arguments[inputs + i] = &call.results[i];
+  const Argument& lead = *std::find_if(call.results, call.results + results,
+                                       [](const Argument& result) { return result.data; });
+
+  int order[kMaxAxes];
+  int count = 0;
+  for (int axis = 0; axis < lead.rank; ++axis) {
+    if (lead.sizes[lead.rank - 1 - axis] != 1) order[count++] = axis;
+  }
+  std::sort(order, order + count, [&](int a, int b) {
+    return broadcast_stride(lead, a) < broadcast_stride(lead, b);
+  });
+
+  for (int k = 0; k < count; ++k) {
+    bool continues = axes > 0;
+    for (int i = 0; i < operands; ++i) {
+      strides[axes][i] = broadcast_stride(*arguments[i], order[k]);
+      continues = continues && strides[axes][i] == strides[axes - 1][i] * sizes[axes - 1];
+    }
+    const int64_t size = lead.sizes[lead.rank - 1 - order[k]];
+    if (continues) sizes[axes - 1] *= size;
+    else sizes[axes++] = size;
+  }
+  if (axes == 0) {
+    sizes[axes++] = 1;
+    for (int i = 0; i < operands; ++i) strides[0][i] = arguments[i]->data != nullptr;
+  }
+}
+
+}  // namespace of

@@ -1,0 +1,114 @@
+// The primitives of the language on single numbers, for the host and for CUDA.
+// None traps or is undefined: a zero divisor has been checked for, and gives anything.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "runtime/core/call.h"
+
+namespace of {
+
+// The type of one lane. For a single number, that is its own type.
+template <class V>
+struct Lane {
+  using type = V;
+};
+
+template <class V>
+using LaneOf = typename Lane<V>::type;
+
+template <class V>
+constexpr bool kIsFloat = std::is_floating_point_v<LaneOf<V>>;
+
+template <class T>
+constexpr T kInfinity = std::numeric_limits<T>::infinity();
+template <class T>
+constexpr T kNan = std::numeric_limits<T>::quiet_NaN();
+template <class T>
+constexpr T kLowest = std::numeric_limits<T>::lowest();
+template <class T>
+constexpr T kHighest = std::numeric_limits<T>::max();
+
+// Integer arithmetic in this type wraps, and is not promoted to a signed one.
+template <class T>
+using Wrapping = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+
+template <class T>
+OF_INLINE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
+
+template <class T>
+OF_INLINE T subtract(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
+
+template <class T>
+OF_INLINE T multiply(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+
+template <class T>
+OF_INLINE T negate(T a) { return subtract(T{0}, a); }
+
+template <class T>
+OF_INLINE T where(bool condition, T a, T b) { return condition ? a : b; }
+
+OF_INLINE bool any(bool condition) { return condition; }
+
+#define OF_LIBM(name, function)                                                  \
+  template <class... Floats>                                                     \
+  OF_INLINE float name(float x, Floats... rest) { return ::function##f(x, rest...); } \
+  template <class... Doubles>                                                    \
+  OF_INLINE double name(double x, Doubles... rest) { return ::function(x, rest...); }
+
+OF_LIBM(copysign, copysign)
+OF_LIBM(exponential, exp)
+OF_LIBM(float_abs, fabs)
+OF_LIBM(float_floor, floor)
+OF_LIBM(float_fma, fma)
+OF_LIBM(float_fmod, fmod)
+OF_LIBM(float_round, rint)
+OF_LIBM(float_sqrt, sqrt)
+OF_LIBM(sin, sin)
+#undef OF_LIBM
+
+// Integer division toward zero.
+template <class T>
+OF_INLINE T quotient(T a, T b) {
+  if (b == 0) return 0;
+  if (std::is_signed_v<T> && b == T(-1)) return negate(a);
+  return T(a / b);
+}
+
+// For a count that is in range.
+template <class T>
+OF_INLINE T bits_left(T a, T count) { return T(Wrapping<T>(a) << count); }
+
+template <class T>
+OF_INLINE T bits_right(T a, T count) { return T(a >> count); }
+
+// A float becomes the nearest integer toward zero that the type has; NaN becomes 0.
+template <class To, class From>
+OF_INLINE To cast(From x) {
+  if constexpr (kIsFloat<From> && !kIsFloat<To>) {
+    if (x != x) return 0;
+    if (x <= From(kLowest<To>)) return kLowest<To>;
+    if (x >= From(kHighest<To>)) return kHighest<To>;
+  }
+  return static_cast<To>(x);
+}
+
+// The nearest f32 that a half type also has.
+template <DType kHalf>
+OF_INLINE float round_to(float x) {
+  constexpr int kDropped = kHalf == f16 ? 13 : 16;
+  constexpr float kOverflow = kHalf == f16 ? 65520.0f : 0x1.ffp127f;
+  const float size = float_abs(x);
+  if (!(size < kOverflow)) return x * kInfinity<float>;
+  // Below 2**-14, f16 has a fixed spacing, which adding a half rounds to.
+  if (kHalf == f16 && size < 0x1p-14f) return copysign((size + 0.5f) - 0.5f, x);
+  uint32_t bits;
+  ::memcpy(&bits, &x, sizeof bits);
+  bits += (1u << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
+  bits = bits >> kDropped << kDropped;
+  ::memcpy(&x, &bits, sizeof bits);
+  return x;
+}
+
+}  // namespace of

@@ -1,0 +1,42 @@
+// Conversions between f32 and the half types.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+
+#include "runtime/cpu/vec.h"
+
+namespace of {
+
+template <DType kHalf>
+using Half = std::conditional_t<kHalf == f16, c10::Half, c10::BFloat16>;
+
+// The conversions work on this many elements at a time.
+constexpr int kHalfStep = at::vec::Vectorized<c10::Half>::size();
+
+template <class H>
+OF_INLINE void widen(const H* from, float* to) {
+  const auto [low, high] = at::vec::convert_to_float(at::vec::Vectorized<H>::loadu(from));
+  low.store(to);
+  high.store(to + kHalfStep / 2);
+}
+
+template <class H>
+OF_INLINE void narrow(const float* from, H* to) {
+  using Floats = at::vec::Vectorized<float>;
+  at::vec::convert_from_float<H>(Floats::loadu(from), Floats::loadu(from + kHalfStep / 2))
+      .store(to);
+}
+
+template <DType kHalf, class T>
+OF_INLINE Vec<float, T> round_to(Vec<float, T> x) {
+  float lanes[std::max(kLanes<T>, kHalfStep)] = {};
+  x.store(lanes);
+  for (int i = 0; i < kLanes<T>; i += kHalfStep) {
+    Half<kHalf> halves[kHalfStep];
+    narrow(lanes + i, halves);
+    widen(halves, lanes + i);
+  }
+  return Vec<float, T>::load(lanes);
+}
+
+}  // namespace of

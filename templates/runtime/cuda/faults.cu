@@ -1,0 +1,109 @@
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+#include <stdexcept>
+
+#include "runtime/cuda/faults.h"
+
+namespace of::cuda {
+namespace {
+
+// Atomics on host memory are atomic only within one device, so each has its own record.
+constexpr int kMaxDevices = 64;
+// Whole pages, since registering memory pins the pages that it lies in.
+struct alignas(4096) {
+  FaultRecord of[kMaxDevices];
+} records;
+std::atomic<uint64_t> devices_in_use{0};
+std::mutex mutex;
+
+void check(cudaError_t error, const char* op) {
+  if (error != cudaSuccess) fail(op, std::string("CUDA error: ") + cudaGetErrorString(error));
+}
+
+int state_of(int device) { return __atomic_load_n(&records.of[device].state, __ATOMIC_ACQUIRE); }
+
+void wait_for(int device) {
+  int previous = device;
+  cudaGetDevice(&previous);
+  cudaSetDevice(device);
+  const cudaError_t error = cudaDeviceSynchronize();
+  cudaSetDevice(previous);
+  cudaGetLastError();
+  check(error, "synchronize");
+}
+
+std::string describe(const FaultRecord& record) {
+  const void* values[kMaxOperands];
+  for (int i = 0; i < record.count; ++i) values[i] = &record.values[i];
+  return record.op + (": " + describe_fault(record.message, record.dtype, record.count, record.names, values));
+}
+
+[[noreturn]] void refuse_architecture(const char* op) {
+  int device = 0, major = 0, minor = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+  std::string built;
+  for (const int architecture : {__CUDA_ARCH_LIST__}) {
+    built += (built.empty() ? "sm_" : ", sm_") + std::to_string(architecture / 10);
+  }
+  const std::string listed = std::to_string(major) + "." + std::to_string(minor);
+  fail(op, "this GPU is sm_" + std::to_string(10 * major + minor) + ", but the library was built for " +
+               built + "; rebuild it with TORCH_CUDA_ARCH_LIST=" + listed);
+}
+
+}  // namespace
+
+FaultRecord* fault_record(const char* op) {
+  int device = 0;
+  check(cudaGetDevice(&device), op);
+  if (device >= kMaxDevices) fail(op, "only the first 64 CUDA devices can be used");
+  if (!(devices_in_use >> device & 1)) {
+    const std::lock_guard lock(mutex);
+    if (devices_in_use == 0) {
+      // The first call may come during graph capture, which forbids this unless relaxed.
+      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+      cudaThreadExchangeStreamCaptureMode(&mode);
+      const cudaError_t error =
+          cudaHostRegister(&records, sizeof records, cudaHostRegisterPortable | cudaHostRegisterMapped);
+      cudaThreadExchangeStreamCaptureMode(&mode);
+      check(error, op);
+    }
+    devices_in_use |= uint64_t{1} << device;
+  }
+  void* mapped = nullptr;
+  check(cudaHostGetDevicePointer(&mapped, &records, 0), op);
+  return static_cast<FaultRecord*>(mapped) + device;
+}
+
+std::string take_fault(bool wait) {
+  for (uint64_t left = devices_in_use; left; left &= left - 1) {
+    const int device = __builtin_ctzll(left);
+    if (!wait && state_of(device) != FaultRecord::kWritten) continue;
+    // A kernel that is still running would report its next bad element as a second fault.
+    wait_for(device);
+    const std::lock_guard lock(mutex);
+    if (state_of(device) == FaultRecord::kWritten) {
+      const std::string description = describe(records.of[device]);
+      __atomic_store_n(&records.of[device].state, FaultRecord::kEmpty, __ATOMIC_RELEASE);
+      return description;
+    }
+  }
+  return {};
+}
+
+void check_launch(const char* op) {
+  const cudaError_t error = cudaGetLastError();
+  if (error == cudaErrorNoKernelImageForDevice) refuse_architecture(op);
+  check(error, op);
+  static const char* const blocking = std::getenv("CUDA_LAUNCH_BLOCKING");
+  if (blocking && std::atoi(blocking)) {
+    const std::string fault = take_fault(/*wait=*/false);
+    if (!fault.empty()) throw std::runtime_error(fault);
+  }
+}
+
+}  // namespace of::cuda

@@ -1,0 +1,242 @@
+// The kernel around a pointwise body on CUDA.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <array>
+#include <utility>
+
+#include "runtime/core/formulas.h"
+#include "runtime/cuda/faults.h"
+#include "runtime/cuda/indexers.h"
+
+namespace of {
+
+// What a body returns: nothing, or the message of the check that failed.
+struct Status {
+  const char* message = nullptr;
+  bool failed = false;
+};
+
+// A check's message. It is made on the host, so that it points to the host's text.
+class Fault {
+ public:
+  explicit Fault(const char* message) : message_(message) {}
+  __device__ operator Status() const { return {message_, true}; }
+
+ private:
+  const char* message_;
+};
+
+// The type that a stored element has once loaded.
+template <class Storage>
+using Compute = std::conditional_t<std::is_arithmetic_v<Storage>, Storage, float>;
+
+namespace cuda {
+
+template <class Element, int kWidth>
+struct alignas(sizeof(Element) * kWidth) Pack {
+  Element lanes[kWidth];
+};
+
+template <class Storage, int kInputs, int kResults>
+struct Operands {
+  // Null for an input that is a constant, and for a result that is not wanted.
+  char* data[kInputs + kResults];
+  bool is_packed[kInputs + kResults];
+  Storage constants[kInputs + 1];
+};
+
+template <int kInputs>
+struct FaultContext {
+  FaultRecord* record;
+  const char* op;
+  const char* names[kInputs + 1];
+  DType dtype;
+  bool is_fresh;
+};
+
+template <class T, int kInputs>
+__device__ void report(const FaultContext<kInputs>& context, const char* message, const T* inputs) {
+  FaultRecord* record = context.record;
+  volatile int& state = record->state;
+  if (state != FaultRecord::kEmpty) return;
+  if (atomicCAS(&record->state, FaultRecord::kEmpty, FaultRecord::kClaimed) != FaultRecord::kEmpty) return;
+  record->op = context.op;
+  record->message = message;
+  record->dtype = context.dtype;
+  record->count = kInputs;
+#pragma unroll
+  for (int i = 0; i < kInputs; ++i) {
+    record->names[i] = context.names[i];
+    *reinterpret_cast<T*>(&record->values[i]) = inputs[i];
+  }
+  __threadfence_system();
+  state = FaultRecord::kWritten;
+}
+
+template <class T, class Result, int kInputs, int kResults>
+struct Element {
+  T inputs[kInputs + 1];
+  Result results[kResults];
+  Status status;
+
+  template <class Body, size_t... kIn, size_t... kOut>
+  __device__ __forceinline__ void run(const Body& body, std::index_sequence<kIn...>, std::index_sequence<kOut...>) {
+    status = body(inputs[kIn]..., results[kOut]...);
+  }
+};
+
+template <class Element, class Body>
+__device__ __forceinline__ Element run_inline(Element element, const Body& body) {
+  constexpr size_t kInputs = std::extent_v<decltype(element.inputs)> - 1;
+  constexpr size_t kResults = std::extent_v<decltype(element.results)>;
+  element.run(body, std::make_index_sequence<kInputs>(), std::make_index_sequence<kResults>());
+  return element;
+}
+
+template <class Element, class Body>
+__device__ __noinline__ Element run_outlined(Element element, Body body) {
+  return run_inline(element, body);
+}
+
+// Loads a point. Lanes past the end of a row repeat its last element.
+template <int kWidth, class Storage, class Index>
+__device__ __forceinline__ Pack<Storage, kWidth> load(const Storage* at, Index step, int count, bool is_packed) {
+  if (is_packed && count == kWidth) return *reinterpret_cast<const Pack<Storage, kWidth>*>(at);
+  Pack<Storage, kWidth> pack;
+#pragma unroll
+  for (int lane = 0; lane < kWidth; ++lane) pack.lanes[lane] = at[(lane < count ? lane : count - 1) * step];
+  return pack;
+}
+
+// Each thread loads kPoints points before it computes any, to keep memory busy.
+template <class Loop, int kWidth, int kPoints, class Indexer, class Body>
+__global__ void __launch_bounds__(kThreads)
+    pointwise_kernel(const typename Loop::Operands operands, const Indexer indexer,
+                     const typename Loop::FaultContext faults, const Body body) {
+  using Index = typename Indexer::Index;
+  using Storage = typename Loop::Storage;
+  using Result = typename Loop::Result;
+  constexpr int kInputs = Loop::kInputs, kResults = Loop::kResults;
+
+  const Index stride = Index{gridDim.x} * kThreads * kPoints;
+  Index first = Index{blockIdx.x} * kThreads * kPoints + threadIdx.x;
+  for (bool has_reported = false; first < indexer.points; first += stride) {
+    Place<Index, kInputs + kResults> places[kPoints];
+    Pack<Storage, kWidth> inputs[kPoints][kInputs + 1];
+#pragma unroll
+    for (int p = 0; p < kPoints; ++p) {
+      const Index point = first + p * kThreads;
+      places[p] = indexer.locate(point);
+      if (p > 0 && point >= indexer.points) places[p].count = 0;
+      if (places[p].count == 0) continue;
+#pragma unroll
+      for (int i = 0; i < kInputs; ++i) {
+        if (const auto* data = reinterpret_cast<const Storage*>(operands.data[i])) {
+          inputs[p][i] = load<kWidth>(data + places[p].offsets[i], indexer.steps[i], places[p].count,
+                                      kWidth == 1 || operands.is_packed[i]);
+        } else {
+#pragma unroll
+          for (int lane = 0; lane < kWidth; ++lane) inputs[p][i].lanes[lane] = operands.constants[i];
+        }
+      }
+    }
+
+#pragma unroll
+    for (int p = 0; p < kPoints; ++p) {
+      if (places[p].count == 0) continue;
+      Pack<Result, kWidth> results[kResults];
+      unsigned skipped = ~0u << places[p].count;
+#pragma unroll
+      for (int lane = 0; lane < kWidth; ++lane) {
+        Element<Compute<Storage>, Compute<Result>, kInputs, kResults> element;
+#pragma unroll
+        for (int i = 0; i < kInputs; ++i) element.inputs[i] = Compute<Storage>(inputs[p][i].lanes[lane]);
+        if constexpr (Loop::kIsInlined) element = run_inline(element, body);
+        else element = run_outlined(element, body);
+        const bool failed = Loop::kCanFail && element.status.failed;
+        if (failed) {
+          if (!has_reported) report(faults, element.status.message, element.inputs);
+          has_reported = true;
+          skipped |= unsigned{!faults.is_fresh} << lane;
+        }
+#pragma unroll
+        for (int r = 0; r < kResults; ++r) {
+          results[r].lanes[lane] = Result(failed ? Compute<Result>{} : element.results[r]);
+        }
+      }
+
+#pragma unroll
+      for (int r = 0; r < kResults; ++r) {
+        auto* data = reinterpret_cast<Result*>(operands.data[kInputs + r]);
+        if (kResults > 1 && !data) continue;
+        data += places[p].offsets[kInputs + r];
+        if (skipped == ~0u << kWidth) {
+          *reinterpret_cast<Pack<Result, kWidth>*>(data) = results[r];
+        } else {
+#pragma unroll
+          for (int lane = 0; lane < kWidth; ++lane) {
+            if (!(skipped >> lane & 1)) data[lane] = results[r].lanes[lane];
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace cuda
+
+// `Body` takes an element of each input, then a reference to an element of each result.
+template <class StorageType, class ResultType, int kInputCount, int kResultCount, bool kFallible, bool kInlined>
+struct Pointwise {
+  using Storage = StorageType;
+  using Result = ResultType;
+  static constexpr int kInputs = kInputCount, kResults = kResultCount, kOperands = kInputs + kResults;
+  static constexpr bool kCanFail = kFallible, kIsInlined = kInlined;
+  using Operands = cuda::Operands<Storage, kInputs, kResults>;
+  using FaultContext = cuda::FaultContext<kInputs>;
+
+  template <class Body>
+  static void run(const Call& call, std::array<int, kInputs> inputs, const Body& body) {
+    if (call.count == 0) return;
+    const Iteration iteration(call, inputs.data(), kInputs, kResults);
+    const cuda::Limits limits = cuda::Limits::current();
+    Operands operands{};
+    FaultContext faults{kCanFail ? cuda::fault_record(call.op) : nullptr, call.op, {}, call.dtype, call.is_fresh};
+    for (int i = 0; i < kInputs; ++i) {
+      ::memcpy(static_cast<void*>(&operands.constants[i]), iteration.arguments[i]->constant, sizeof(Storage));
+      faults.names[i] = iteration.arguments[i]->name;
+    }
+
+    cuda::for_each_geometry(iteration, sizeof(Storage), sizeof(Result), limits, [&](const cuda::Geometry& geometry) {
+      for (int i = 0; i < kOperands; ++i) {
+        operands.data[i] = geometry.data[i];
+        operands.is_packed[i] = geometry.is_packed[i];
+      }
+      const auto launch = [&](auto indexer, auto width, auto points) {
+        const unsigned blocks = cuda::grid_size(geometry.points, cuda::kThreads * points, limits);
+        cuda::pointwise_kernel<Pointwise, decltype(width)::value, decltype(points)::value>
+            <<<blocks, cuda::kThreads, 0, static_cast<cudaStream_t>(call.stream)>>>(operands, indexer, faults, body);
+      };
+      constexpr int kWide = cuda::kVectorBytes / sizeof(Storage);
+      if (geometry.is_flat) {
+        launch(cuda::FlatIndexer<kOperands, kWide>(geometry), Int<kWide>(), Int<1>());
+      } else if (geometry.width > 1) {
+        launch(cuda::NestedIndexer<uint32_t, kOperands, kWide>(geometry), Int<kWide>(), Int<1>());
+      } else if (geometry.fits_32bit) {
+        launch(cuda::NestedIndexer<uint32_t, kOperands, 1>(geometry), Int<1>(), Int<4>());
+      } else {
+        launch(cuda::NestedIndexer<uint64_t, kOperands, 1>(geometry), Int<1>(), Int<1>());
+      }
+      cuda::check_launch(call.op);
+    });
+  }
+
+ private:
+  template <int kValue>
+  using Int = std::integral_constant<int, kValue>;
+};
+
+}  // namespace of

@@ -1,0 +1,80 @@
+"""Finds a package's binaries, compiling them first if need be, and loads them."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from . import toolchain
+from .builder import Binaries, Package
+
+_PACKAGE = Package(Path(__file__).resolve().parent.parent)
+
+
+def _beside_sources() -> Binaries:
+    return Binaries(_PACKAGE, _PACKAGE.folder / "_build" / toolchain.torch_tag())
+
+
+def _in_cache() -> Binaries:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    cache = Path(os.environ.get("OPFORGE_CACHE") or Path(home, "opforge"))
+    place = hashlib.sha256(os.fsencode(_PACKAGE.folder)).hexdigest()[:12]
+    return Binaries(_PACKAGE, cache / f"{_PACKAGE.name}-{place}" / toolchain.torch_tag())
+
+
+def build(capabilities: Iterable[str] | None = None) -> Path:
+    """Compiles into the package itself, by default for this processor only."""
+    binaries = _beside_sources()
+    with binaries.locked() as lock:
+        binaries.build(capabilities or [toolchain.capability()], lock)
+    return binaries.folder
+
+
+def _text_function(function: Any) -> Callable[[], bytes]:
+    function.restype = ctypes.c_char_p
+    return cast(Callable[[], bytes], function)
+
+
+class Library:
+    """The loaded binaries, whose ops are registered."""
+
+    def __init__(self) -> None:
+        capability, own = toolchain.capability(), _beside_sources()
+        if own.serve(capability):
+            self._open(own, capability)
+        else:
+            # Where `opforge build` has left its objects, only what changed is compiled.
+            is_workshop = os.access(own.folder / "work", os.W_OK)
+            binaries = own if is_workshop else _in_cache()
+            with binaries.locked() as lock:
+                if not binaries.serve(capability):
+                    binaries.build([capability], lock)
+                self._open(binaries, capability)
+        self._process = os.getpid()
+        atexit.register(self._report_at_exit)
+
+    def _open(self, binaries: Binaries, capability: str) -> None:
+        ctypes.CDLL(str(binaries.kernels(capability)))
+        glue = ctypes.CDLL(str(binaries.glue))
+        if error := _text_function(glue.opforge_define_ops)():
+            raise ImportError(f"{_PACKAGE.name} cannot register its ops: {error.decode()}")
+        self._take_fault = _text_function(glue.opforge_take_fault)
+
+    def synchronize(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            if fault := self._take_fault():
+                raise RuntimeError(fault.decode())
+
+    def _report_at_exit(self) -> None:
+        if os.getpid() == self._process and (fault := self._take_fault()):
+            message = f"{_PACKAGE.name}: a CUDA error was never collected: {fault.decode()}"
+            print(message, file=sys.stderr)

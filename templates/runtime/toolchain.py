@@ -1,0 +1,124 @@
+"""What a build depends on besides its sources: torch, the compilers and the processor."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+from pathlib import Path
+
+import torch
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq")
+
+# From the plainest to the widest, under torch's names for them.
+CAPABILITIES: dict[str, tuple[str, ...]] = {
+    "DEFAULT": (),
+    **({"AVX2": _AVX2, "AVX512": _AVX512} if platform.machine() == "x86_64" else {}),
+}
+
+_TORCH = Path(torch.__file__).parent
+
+
+class BuildError(ImportError):
+    """The package cannot be compiled. The message says why."""
+
+
+def capability() -> str:
+    """The instruction set that torch has chosen, which ATEN_CPU_CAPABILITY can lower."""
+    chosen = torch.backends.cpu.get_cpu_capability()
+    return chosen if chosen in CAPABILITIES else "DEFAULT"
+
+
+def torch_tag() -> str:
+    """Binaries work only with the build of torch that they were compiled against."""
+    return f"torch-{torch.__version__}-{platform.machine()}"
+
+
+def find_nvcc() -> str | None:
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return shutil.which("nvcc", path=Path(home, "bin"))
+    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+
+
+def can_build_cuda() -> bool:
+    return torch.version.cuda is not None and find_nvcc() is not None
+
+
+def compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(command[0]):
+        raise BuildError(
+            f"the C++ compiler '{command[0]}' was not found; install g++ 12 or newer "
+            "(on Debian and Ubuntu: apt install g++), or name a compiler in CXX"
+        )
+    return command
+
+
+def ninja() -> str:
+    try:
+        from ninja import BIN_DIR
+    except ImportError:
+        BIN_DIR = ""
+    found = shutil.which("ninja", path=BIN_DIR) or shutil.which("ninja")
+    if not found:
+        raise BuildError("ninja was not found; install it with: pip install ninja")
+    return found
+
+
+def launcher() -> list[str]:
+    """A program that wraps each compiler run, such as ccache."""
+    return shlex.split(os.environ.get("OPFORGE_COMPILER_LAUNCHER", ""))
+
+
+def host_flags() -> list[str]:
+    return [
+        *("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-DNDEBUG"),
+        # Results must not depend on what the compiler fuses, nor overflow be undefined.
+        *("-ffp-contract=off", "-fwrapv", "-fno-math-errno"),
+        # Without this, at::parallel_for is serial.
+        "-fopenmp",
+        # Vectors cross only inlined calls, whose ABI does not matter.
+        "-Wno-psabi",
+        *("-DAT_PER_OPERATOR_HEADERS", "-Isrc", "-isystem", str(_TORCH / "include")),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *shlex.split(os.environ.get("CXXFLAGS", "")),
+    ]
+
+
+def capability_flags(name: str) -> list[str]:
+    return [f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}", *CAPABILITIES[name]]
+
+
+def device_flags() -> list[str]:
+    """nvcc's flags, without the architectures."""
+    return [
+        *("-std=c++17", "-O2", "-fmad=false", "--extended-lambda"),
+        "-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off,-fwrapv",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+    ]
+
+
+def architecture_flags() -> list[str]:
+    """For TORCH_CUDA_ARCH_LIST, or else the visible GPUs, or else most GPUs through PTX."""
+    if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
+        return ["-gencode=arch=compute_75,code=[sm_75,compute_75]"]
+    from torch.utils import cpp_extension  # Slow to import, so only for a build.
+
+    return cpp_extension._get_cuda_arch_flags()
+
+
+def torch_libraries() -> list[str]:
+    return [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-fopenmp"]
+
+
+def cuda_libraries() -> list[str]:
+    """The runtime is linked in, so that its version need not be that of torch's."""
+    from torch.utils import cpp_extension
+
+    nvcc = Path(find_nvcc() or "").resolve()
+    homes = dict.fromkeys(filter(None, [str(nvcc.parent.parent), cpp_extension.CUDA_HOME]))
+    folders = [f"-L{home}/{name}" for home in homes for name in ("lib64", "lib")]
+    return [*folders, "-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"]

@@ -1,0 +1,99 @@
+#include "runtime/torch/arguments.h"
+
+#include <ATen/Dispatch.h>
+#include <ATen/native/TypeProperties.h>
+#include <c10/core/DefaultDtype.h>
+
+namespace of {
+namespace {
+
+constexpr at::ScalarType kScalarTypes[] = {at::kBool, at::kByte, at::kChar,     at::kShort, at::kInt,
+                                           at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
+
+Number to_number(const char* op, const at::Scalar& value) {
+  TORCH_CHECK_TYPE(!value.isComplex(), op, ": complex numbers are not supported");
+  if (value.isFloatingPoint() || value.type() == at::kUInt64) {
+    const double real = value.toDouble();
+    const bool is_integer = real == std::trunc(real) && std::abs(real) < 0x1p63;
+    return {real, static_cast<float>(real), is_integer ? static_cast<int64_t>(real) : 0, is_integer};
+  }
+  const int64_t integer = value.toLong();
+  return {static_cast<double>(integer), static_cast<float>(integer), integer, true};
+}
+
+at::ScalarType common_type(const Frame& frame) {
+  if (frame.overload.is_backward) return frame[frame.overload.arguments() - 1].toScalarType();
+  at::native::ResultTypeState state;
+  for (const int position : frame.op.operands) {
+    if (const Tensor* tensor = frame.tensor(position)) {
+      state = at::native::update_result_type_state(*tensor, state);
+    } else if (frame[position].isScalar()) {
+      state = at::native::update_result_type_state(frame[position].toScalar(), state);
+    }
+  }
+  const at::ScalarType type = at::native::result_type(state);
+  const bool to_float = frame.op.promotion == Promotion::int_to_float && at::isIntegralType(type, true);
+  return to_float ? c10::get_default_dtype_as_scalartype() : type;
+}
+
+}  // namespace
+
+at::ScalarType scalar_type(DType dtype) { return kScalarTypes[dtype]; }
+
+std::string dtype_name(at::ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
+
+DType promoted_dtype(const Frame& frame) {
+  const at::ScalarType type = common_type(frame);
+  for (const DType dtype : frame.op.dtypes) {
+    if (scalar_type(dtype) == type) return dtype;
+  }
+  std::string taken;
+  for (const DType dtype : frame.op.dtypes) taken += (taken.empty() ? "" : ", ") + dtype_name(scalar_type(dtype));
+  TORCH_CHECK_NOT_IMPLEMENTED(false, frame.op.name, ": not implemented for ", dtype_name(type), "; it takes ", taken);
+}
+
+at::ScalarType result_type(const Op& op, DType dtype) {
+  return op.promotion == Promotion::always_bool ? at::kBool : scalar_type(dtype);
+}
+
+Arguments::Arguments(const Frame& frame) {
+  for (int position = 0; position < frame.overload.arguments(); ++position) {
+    add(frame.op.name, frame.overload.names[position], frame[position]);
+  }
+}
+
+Arguments::Arguments(const char* op, c10::ArrayRef<IValue> values, c10::ArrayRef<const char*> names) {
+  for (size_t i = 0; i < values.size(); ++i) add(op, i < names.size() ? names[i] : "", values[i]);
+}
+
+void Arguments::add(const char* op, const char* name, const IValue& value) {
+  Argument& argument = arguments_.emplace_back();
+  argument.op = op;
+  argument.name = name;
+  argument.present = value.isTensor() ? value.toTensor().defined() : !value.isNone();
+  if (value.isScalar()) {
+    argument.number = to_number(op, value.toScalar());
+  } else if (value.isString()) {
+    argument.text = value.toStringRef();
+  } else if (value.isList()) {
+    std::vector<Number>& items = lists_.emplace_back();
+    for (const IValue& item : value.toListRef()) items.push_back(to_number(op, item.toScalar()));
+    argument.items = items.data();
+    argument.length = items.size();
+  }
+}
+
+void set_constant(Argument& operand, const at::Scalar& value, DType dtype, bool must_fit) {
+  const Number number = to_number(operand.op, value);
+  AT_DISPATCH_ALL_TYPES_AND3(at::kBool, at::kHalf, at::kBFloat16, scalar_type(dtype), "constant", [&] {
+    if constexpr (std::is_integral_v<scalar_t>) {
+      TORCH_CHECK(!must_fit || number.fits<scalar_t>(), operand.op, ": ", operand.name, " = ", number.str(),
+                  " does not fit in ", dtype_name(scalar_type(dtype)));
+    }
+    using Loaded = std::conditional_t<std::is_arithmetic_v<scalar_t>, scalar_t, float>;
+    const scalar_t element = number.as<Loaded>();
+    std::memcpy(operand.constant, &element, sizeof element);
+  });
+}
+
+}  // namespace of

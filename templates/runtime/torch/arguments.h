@@ -1,0 +1,38 @@
+// From torch's values to the plain ones that kernels take.
+#pragma once
+
+#include "runtime/torch/overload.h"
+
+namespace of {
+
+at::ScalarType scalar_type(DType dtype);
+
+// "float32", as Python spells it.
+std::string dtype_name(at::ScalarType type);
+
+// The dtype that a call computes in, by torch's promotion and the op's `promote`.
+DType promoted_dtype(const Frame& frame);
+
+at::ScalarType result_type(const Op& op, DType dtype);
+
+// Owns what a Call points to.
+class Arguments {
+ public:
+  // Reads everything but the tensors' data. A symbolic number becomes concrete.
+  explicit Arguments(const Frame& frame);
+  Arguments(const char* op, c10::ArrayRef<IValue> values, c10::ArrayRef<const char*> names);
+
+  Argument& operator[](int position) { return arguments_[position]; }
+  const Argument* data() const { return arguments_.data(); }
+
+ private:
+  void add(const char* op, const char* name, const IValue& value);
+
+  c10::SmallVector<Argument, 6> arguments_;
+  std::vector<std::vector<Number>> lists_;
+};
+
+// Makes an operand the constant `value`. A Python integer must fit; a tensor's wraps.
+void set_constant(Argument& operand, const at::Scalar& value, DType dtype, bool must_fit);
+
+}  // namespace of

@@ -1,0 +1,22 @@
+// The shape and the memory layout of a pointwise result, by torch's rules. The code runs on
+// symbolic sizes too, so a compiled graph predicts exactly what an eager call returns.
+#pragma once
+
+#include "runtime/torch/overload.h"
+
+namespace of {
+
+struct Layout {
+  c10::SymDimVector sizes;
+  c10::SymDimVector strides;
+};
+
+Layout broadcast_layout(const Frame& frame);
+
+// The operand whose sizes and strides a result simply takes, if there is one.
+const Tensor* plain_layout(const Frame& frame);
+
+// Whether two sizes are equal. A symbolic size whose value is unknown counts as unequal.
+bool is_same(const c10::SymInt& a, const c10::SymInt& b);
+
+}  // namespace of

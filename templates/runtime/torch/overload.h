@@ -1,0 +1,119 @@
+// A registered schema, and a boxed call to it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "runtime/torch/op.h"
+
+namespace of {
+
+using at::Tensor;
+using c10::IValue;
+using torch::jit::Stack;
+using Tensors = c10::SmallVector<Tensor, 2>;
+
+struct Overload {
+  const Op& op;
+  Mode mode;
+  c10::OperatorHandle handle;
+  // Whether this is the private op behind a derivative. It takes the arguments that
+  // Note [The arguments of a derivative] lists, then the dtype, and returns a list.
+  bool is_backward;
+  // The positions of the arguments that broadcast.
+  std::vector<int> operands;
+  // The arguments' names, in the declared order.
+  std::vector<const char*> names;
+  const Overload* functional = nullptr;
+  const Overload* backward = nullptr;
+
+  int arguments() const { return names.size(); }
+};
+
+// A call's arguments on the stack, by their positions in the op's declaration.
+class Frame {
+ public:
+  Frame(const Overload& overload, Stack& stack)
+      : overload(overload), op(overload.op), stack_(stack),
+        base_(stack.size() - overload.handle.schema().arguments().size()) {}
+
+  IValue& operator[](int position) const {
+    if (overload.mode == Mode::inplace && position <= op.target) {
+      position = position == op.target ? 0 : position + 1;
+    }
+    return stack_[base_ + position];
+  }
+
+  // The tensor at a position, or null if it is None or a number.
+  const Tensor* tensor(int position) const {
+    const IValue& value = (*this)[position];
+    return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
+  }
+
+  // The positions of the tensors that the call overwrites.
+  c10::SmallVector<int, 2> targets() const {
+    if (overload.mode == Mode::inplace) return {op.target};
+    c10::SmallVector<int, 2> positions;
+    for (int i = 0; overload.mode == Mode::out && i < op.results; ++i) positions.push_back(op.arguments + i);
+    return positions;
+  }
+
+  Tensors target_tensors() const {
+    Tensors tensors;
+    for (const int position : targets()) tensors.push_back((*this)[position].toTensor());
+    return tensors;
+  }
+
+  // Whether some operand or target satisfies a predicate.
+  template <class Predicate>
+  bool any_tensor(Predicate predicate) const {
+    const auto holds = [&](int position) { return tensor(position) && predicate(*tensor(position)); };
+    return std::ranges::any_of(overload.operands, holds) || std::ranges::any_of(targets(), holds);
+  }
+
+  // The op's own arguments, as the functional form takes them.
+  Stack declared() const {
+    Stack arguments;
+    for (int position = 0; position < op.arguments; ++position) arguments.push_back((*this)[position]);
+    return arguments;
+  }
+
+  // Replaces the arguments with the results.
+  void finish(Tensors results) const {
+    stack_.erase(stack_.begin() + base_, stack_.end());
+    if (overload.is_backward) {
+      stack_.emplace_back(std::vector<Tensor>(results.begin(), results.end()));
+    } else {
+      for (Tensor& result : results) stack_.emplace_back(std::move(result));
+    }
+  }
+
+  // Passes the call on to the kernel for the given keys, which leaves its results.
+  void redispatch(c10::DispatchKeySet keys) const { overload.handle.redispatchBoxed(keys, &stack_); }
+
+  // Starts the call again from the top of the dispatcher.
+  void dispatch() const { overload.handle.callBoxed(&stack_); }
+
+  // A result, once the call has been passed on.
+  Tensor& result(int index) const { return stack_[base_ + index].toTensor(); }
+
+  const Overload& overload;
+  const Op& op;
+
+ private:
+  Stack& stack_;
+  const size_t base_;
+};
+
+// The kernels that every op shares, one for each dispatch key.
+void run_pointwise(const Frame& frame, c10::DispatchKeySet keys);
+void run_autograd(const Frame& frame, c10::DispatchKeySet keys);
+void bump_versions(const Frame& frame, c10::DispatchKeySet keys);
+void functionalize(const Frame& frame, c10::DispatchKeySet keys);
+void run_batched(const Frame& frame, c10::DispatchKeySet keys);
+void run_autocast(const Frame& frame, c10::DispatchKeySet keys);
+
+// Carries out an in-place or out= call as the functional form and a copy.
+void write_through_functional(const Frame& frame, Stack arguments);
+
+}  // namespace of

@@ -1,0 +1,155 @@
+// A pointwise call on the CPU, on CUDA or on meta tensors: from tensors to a kernel.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "runtime/cuda/faults.h"
+#include "runtime/torch/arguments.h"
+#include "runtime/torch/layout.h"
+#include "runtime/torch/targets.h"
+
+namespace of {
+namespace {
+
+// As in torch, a 0-d CPU tensor is a number, and goes with tensors on any device.
+bool is_host_number(const Tensor& tensor) { return tensor.is_cpu() && tensor.dim() == 0; }
+
+at::Device common_device(const Frame& frame) {
+  std::optional<int> first;
+  const auto visit = [&](int position) {
+    first = first.value_or(position);
+    const at::Device expected = frame.tensor(*first)->device(), found = frame.tensor(position)->device();
+    TORCH_CHECK(found == expected, frame.op.name, ": Expected all tensors to be on the same device, but ",
+                frame.overload.names[*first], " is on ", expected, " and ", frame.overload.names[position],
+                " is on ", found);
+  };
+  for (const int position : frame.overload.operands) {
+    if (frame.tensor(position) && !is_host_number(*frame.tensor(position))) visit(position);
+  }
+  for (const int position : frame.targets()) visit(position);
+  return first ? frame.tensor(*first)->device() : at::Device(at::kCPU);
+}
+
+void point_at(Argument& argument, const Tensor& tensor, const void* data) {
+  argument.data = const_cast<void*>(data);
+  argument.rank = tensor.dim();
+  argument.sizes = tensor.sizes().data();
+  argument.strides = tensor.strides().data();
+}
+
+bool is_symbolic(const IValue& value) {
+  if (value.isList()) return std::ranges::any_of(value.toListRef(), is_symbolic);
+  return value.isSymInt() || value.isSymFloat() || value.isSymBool();
+}
+
+class PointwiseCall {
+ public:
+  explicit PointwiseCall(const Frame& frame)
+      : frame_(frame), device_(common_device(frame)), dtype_(promoted_dtype(frame)),
+        type_(result_type(frame.op, dtype_)), targets_(frame.target_tensors()) {}
+
+  Tensors run() {
+    const c10::OptionalDeviceGuard guard(device_.is_cuda() ? std::optional(device_) : std::nullopt);
+    plain_ = targets_.empty() ? plain_layout(frame_) : nullptr;
+    if (!plain_) layout_ = broadcast_layout(frame_);
+    for (const int position : frame_.targets()) {
+      prepare_target(frame_, position, type_, layout_.sizes, layout_.strides);
+    }
+    for (const int position : frame_.targets()) check_overlap(frame_, position);
+
+    // An unwanted gradient stays undefined. A target of another dtype is written by a copy.
+    Tensors results;
+    if (frame_.overload.is_backward) {
+      for (const bool is_wanted : frame_[frame_.overload.arguments() - 2].toBoolList()) {
+        results.push_back(is_wanted ? allocate() : Tensor());
+      }
+    } else {
+      for (int i = 0; i < frame_.op.results; ++i) {
+        results.push_back(!targets_.empty() && targets_[i].scalar_type() == type_ ? targets_[i] : allocate());
+      }
+    }
+    if (!device_.is_meta() || has_concrete_scalars()) launch(results);
+
+    for (size_t i = 0; i < targets_.size(); ++i) {
+      if (!targets_[i].is_same(results[i]) && !device_.is_meta()) targets_[i].copy_(results[i]);
+    }
+    results.erase(std::remove_if(results.begin(), results.end(), [](const Tensor& t) { return !t.defined(); }),
+                  results.end());
+    return targets_.empty() ? std::move(results) : std::move(targets_);
+  }
+
+ private:
+  Tensor allocate() const {
+    if (plain_ && device_.is_cpu()) return at::detail::empty_strided_cpu(plain_->sizes(), plain_->strides(), type_);
+    const auto options = at::TensorOptions(type_).device(device_);
+    if (plain_) return at::empty_strided(plain_->sizes(), plain_->strides(), options);
+    return at::empty_strided_symint(layout_.sizes, layout_.strides, options);
+  }
+
+  bool has_concrete_scalars() const {
+    for (int position = 0; position < frame_.overload.arguments(); ++position) {
+      if (is_symbolic(frame_[position])) return false;
+    }
+    return true;
+  }
+
+  // On meta tensors, the CPU kernel is run on no elements for its checks of scalars.
+  void launch(const Tensors& results) const {
+    Arguments arguments(frame_);
+    Tensors copies;
+    for (const int position : frame_.overload.operands) {
+      const Tensor* tensor = frame_.tensor(position);
+      if (frame_[position].isScalar()) {
+        set_constant(arguments[position], frame_[position].toScalar(), dtype_, /*must_fit=*/true);
+      } else if (!tensor || device_.is_meta()) {
+        continue;
+      } else if (is_host_number(*tensor)) {
+        set_constant(arguments[position], tensor->item(), dtype_, /*must_fit=*/false);
+      } else {
+        const auto clobbers = [&](const Tensor& target) { return might_clobber(target, *tensor); };
+        if (tensor->scalar_type() != scalar_type(dtype_) || std::ranges::any_of(targets_, clobbers)) {
+          tensor = &copies.emplace_back(tensor->to(scalar_type(dtype_), /*non_blocking=*/false, /*copy=*/true));
+        }
+        point_at(arguments[position], *tensor, tensor->const_data_ptr());
+      }
+    }
+
+    Call call{frame_.op.name, dtype_, arguments.data()};
+    c10::SmallVector<Argument, 2> outputs(results.size());
+    for (size_t i = 0; i < results.size() && !device_.is_meta(); ++i) {
+      if (!results[i].defined()) continue;
+      point_at(outputs[i], results[i], results[i].mutable_data_ptr());
+      call.count = results[i].numel();
+    }
+    call.results = outputs.data();
+    call.is_fresh = std::ranges::none_of(targets_, [&](const Tensor& t) { return t.scalar_type() == type_; });
+
+    const Kernels& kernels = frame_.overload.is_backward ? frame_.op.derivative->fused : frame_.op.kernels;
+    if (!device_.is_cuda()) return kernels.cpu(call);
+    TORCH_CHECK(kernels.cuda, frame_.op.name, ": this library was built without CUDA kernels, as nvcc was not "
+                "found; install the CUDA toolkit, or set CUDA_HOME, and import the library again");
+    const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
+    call.stream = cuda.getStreamNativeHandle(cuda.getStream(device_));
+    kernels.cuda(call);
+  }
+
+  const Frame& frame_;
+  const at::Device device_;
+  const DType dtype_;
+  const at::ScalarType type_;
+  Tensors targets_;
+  const Tensor* plain_ = nullptr;
+  Layout layout_;
+};
+
+}  // namespace
+
+void run_pointwise(const Frame& frame, c10::DispatchKeySet keys) {
+  if (cuda::take_fault && !keys.has_backend(c10::BackendComponent::MetaBit)) {
+    const std::string fault = cuda::take_fault(/*wait=*/false);
+    TORCH_CHECK(fault.empty(), fault, ", in an earlier CUDA call; CUDA_LAUNCH_BLOCKING=1 raises in that call");
+  }
+  frame.finish(PointwiseCall(frame).run());
+}
+
+}  // namespace of

@@ -1,0 +1,112 @@
+// Puts ops into the dispatcher.
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include "runtime/cuda/faults.h"
+#include "runtime/torch/overload.h"
+
+namespace of {
+namespace {
+
+using c10::DispatchKey;
+using Handler = void (*)(const Frame&, c10::DispatchKeySet);
+
+class BoxedKernel final : public c10::OperatorKernel {
+ public:
+  BoxedKernel(const Overload& overload, Handler handler) : overload_(overload), handler_(handler) {}
+
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, Stack* stack) {
+    handler_(Frame(overload_, *stack), keys);
+  }
+
+ private:
+  const Overload& overload_;
+  const Handler handler_;
+};
+
+// What is allocated here is never freed: autograd nodes and fault records point into it,
+// and may outlive static destructors.
+Overload& define_overload(torch::Library& library, const char* space, const Op& op, const char* text,
+                          Mode mode, bool is_backward) {
+  c10::FunctionSchema schema = torch::schema(text);
+  const c10::OperatorName local = schema.operator_name();
+  const std::string name = c10::toString(local);
+  std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
+  if (mode == Mode::functional && !is_backward) tags.push_back(at::Tag::pointwise);
+  library.def(std::move(schema), tags);
+
+  const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(
+      (space + ("::" + local.name)).c_str(), local.overload_name.c_str());
+  Overload& overload = *new Overload{op, mode, handle, is_backward, op.operands};
+  for (const c10::Argument& argument : handle.schema().arguments()) {
+    overload.names.push_back(argument.name().c_str());
+  }
+  if (mode == Mode::inplace) {
+    std::rotate(overload.names.begin(), overload.names.begin() + 1, overload.names.begin() + op.target + 1);
+  }
+  for (int i = 0; is_backward && i < 2 * op.results; ++i) overload.operands.push_back(op.arguments + i);
+
+  const auto handle_with = [&](DispatchKey key, Handler handler) {
+    auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(overload, handler));
+    library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
+  };
+  for (const auto key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::Meta}) handle_with(key, run_pointwise);
+  if (is_backward) {
+    library.impl(name.c_str(),
+                 torch::dispatch(DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback()));
+    return overload;
+  }
+  handle_with(DispatchKey::Autograd, run_autograd);
+  handle_with(DispatchKey::FuncTorchBatched, run_batched);
+  if (mode != Mode::functional) {
+    handle_with(DispatchKey::ADInplaceOrView, bump_versions);
+    handle_with(DispatchKey::Functionalize, functionalize);
+  } else if (op.autocast != Autocast::none) {
+    handle_with(DispatchKey::AutocastCPU, run_autocast);
+    handle_with(DispatchKey::AutocastCUDA, run_autocast);
+  }
+  return overload;
+}
+
+// No exception may cross into ctypes.
+template <class Function>
+std::string error_of(Function function) {
+  try {
+    return function();
+  } catch (const c10::Error& error) {
+    return error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+
+void define(const char* space, Op description) {
+  static auto& library = *new torch::Library(torch::Library::DEF, space, std::nullopt, __FILE__, __LINE__);
+  const Op& op = *new Op(std::move(description));
+  std::vector<Overload*> overloads;
+  for (const Form& form : op.forms) {
+    Overload& overload = define_overload(library, space, op, form.schema, form.mode, false);
+    overloads.push_back(&overload);
+    overload.functional = overloads[form.functional];
+    if (form.backward_schema) {
+      overload.backward = &define_overload(library, space, op, form.backward_schema, Mode::functional, true);
+    }
+  }
+}
+
+}  // namespace of
+
+// The Python package calls these two. Each returns what went wrong, or an empty text.
+
+extern "C" OF_EXPORT const char* opforge_define_ops() {
+  static const std::string error = of::error_of([] { return of::define_ops(), ""; });
+  return error.c_str();
+}
+
+extern "C" OF_EXPORT const char* opforge_take_fault() {
+  thread_local std::string fault;
+  fault = of::error_of([] { return of::cuda::take_fault ? of::cuda::take_fault(/*wait=*/true) : ""; });
+  return fault.c_str();
+}

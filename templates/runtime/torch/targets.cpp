@@ -1,0 +1,94 @@
+#include "runtime/torch/targets.h"
+
+#include <ATen/FunctionalTensorWrapper.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/native/Resize.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "runtime/torch/arguments.h"
+#include "runtime/torch/layout.h"
+
+namespace of {
+namespace {
+
+// The bytes from a tensor's first element to just past its last.
+std::pair<const char*, const char*> extent(const Tensor& tensor) {
+  int64_t last = 0;
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) last += (tensor.size(axis) - 1) * tensor.stride(axis);
+  const auto* first = static_cast<const char*>(tensor.const_data_ptr());
+  return {first, first + (last + 1) * tensor.element_size()};
+}
+
+}  // namespace
+
+void prepare_target(const Frame& frame, int position, at::ScalarType type, c10::SymIntArrayRef sizes,
+                    c10::SymIntArrayRef strides) {
+  const Tensor& target = frame[position].toTensor();
+  TORCH_CHECK(at::canCast(type, target.scalar_type()), frame.op.name, ": result type ", type,
+              " can't be cast to the desired output type ", target.scalar_type());
+  if (std::ranges::equal(target.sym_sizes(), sizes, is_same)) return;
+  const bool is_read = std::ranges::any_of(frame.op.operands, [&](int operand) {
+    return frame.tensor(operand) && frame.tensor(operand)->is_same(target);
+  });
+  TORCH_CHECK(!is_read, frame.op.name, ": output with shape ", target.sym_sizes(),
+              " doesn't match the broadcast shape ", sizes);
+  at::native::resize_output_symint(target, sizes);
+  if (!strides.empty()) target.as_strided__symint(sizes, strides);
+}
+
+void check_overlap(const Frame& frame, int position) {
+  const Tensor& target = frame[position].toTensor();
+  at::assert_no_internal_overlap(target);
+  if (target.is_meta()) return;
+  for (const int operand : frame.op.operands) {
+    if (const Tensor* input = frame.tensor(operand)) at::assert_no_partial_overlap(target, *input);
+  }
+  for (const int other : frame.targets()) {
+    if (other != position) at::assert_no_overlap(target, frame[other].toTensor());
+  }
+}
+
+bool might_clobber(const Tensor& target, const Tensor& input) {
+  const auto [target_begin, target_end] = extent(target);
+  const auto [input_begin, input_end] = extent(input);
+  const bool is_identical = target_begin == input_begin && target.itemsize() == input.itemsize() &&
+                            target.sizes() == input.sizes() && target.strides() == input.strides();
+  return !is_identical && target_begin < input_end && input_begin < target_end;
+}
+
+void bump_versions(const Frame& frame, c10::DispatchKeySet keys) {
+  const Tensors targets = frame.target_tensors();
+  for (const Tensor& target : targets) {
+    // Refused here, since bumping the version would refuse only after the write.
+    TORCH_CHECK(!target.is_inference() || c10::InferenceMode::is_enabled(), frame.op.name,
+                ": Inplace update to inference tensor outside InferenceMode is not allowed");
+  }
+  {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    frame.redispatch(keys & c10::after_ADInplaceOrView_keyset);
+  }
+  for (const Tensor& target : targets) torch::autograd::impl::bump_version(target);
+}
+
+void write_through_functional(const Frame& frame, Stack arguments) {
+  frame.overload.functional->handle.callBoxed(arguments);
+  int index = 0;
+  for (const int position : frame.targets()) {
+    const Tensor& result = arguments[index++].toTensor();
+    prepare_target(frame, position, result.scalar_type(), result.sym_sizes(), /*strides=*/{});
+    frame[position].toTensor().copy_(result);
+  }
+  frame.finish(frame.target_tensors());
+}
+
+void functionalize(const Frame& frame, c10::DispatchKeySet keys) {
+  if (frame.any_tensor([](const Tensor& t) { return at::functionalization::impl::isFunctionalTensor(t); })) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return write_through_functional(frame, frame.declared());
+  }
+  const at::AutoDispatchSkipFunctionalize guard;
+  frame.dispatch();
+}
+
+}  // namespace of

@@ -1,0 +1,20 @@
+// torch's rules for a tensor that an in-place or out= call writes to.
+#pragma once
+
+#include "runtime/torch/overload.h"
+
+namespace of {
+
+// Checks that a result of this type and shape can be written to the target at a position,
+// and resizes an out= tensor, giving it `strides`.
+void prepare_target(const Frame& frame, int position, at::ScalarType type, c10::SymIntArrayRef sizes,
+                    c10::SymIntArrayRef strides);
+
+// Refuses a target that overlaps itself, an operand or another target in part.
+void check_overlap(const Frame& frame, int position);
+
+// Whether writing `target` might change an element of `input` before it is read. This is
+// the overlap that torch calls too hard to tell, and lets pass.
+bool might_clobber(const Tensor& target, const Tensor& input);
+
+}  // namespace of

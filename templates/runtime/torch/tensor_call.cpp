@@ -1,0 +1,109 @@
+#include "runtime/torch/tensor_call.h"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/where.h>
+
+#include <numbers>
+
+#include "runtime/torch/arguments.h"
+
+namespace of {
+namespace {
+
+// An element that a check or a branch has ruled out may still hold a zero divisor.
+Tensor nonzero(const Tensor& divisor) {
+  return divisor.is_floating_point() ? divisor : divisor.masked_fill(divisor == 0, 1);
+}
+
+Tensor half_turns(const Tensor& x) { return x - 2 * (0.5 * x).round(); }
+
+}  // namespace
+
+Tensor TensorCall::input(int position) const {
+  const IValue& value = values_[position];
+  const at::ScalarType type = scalar_type(dtype);
+  const Tensor stored = value.isTensor() && value.toTensor().defined()
+                            ? value.toTensor().to(device_, type)
+                            : full(value.isScalar() ? value.toScalar() : 0, at::kDouble).to(type);
+  return stored.to(scalar_type(compute_dtype(dtype)));
+}
+
+Tensor TensorCall::full(const at::Scalar& value, at::ScalarType type) const {
+  return at::scalar_tensor(value, at::TensorOptions(type).device(device_));
+}
+
+std::vector<Tensor> TensorCall::invoke(const char* name, const char* overload, DType operand_dtype,
+                                       std::vector<IValue> stack) const {
+  for (IValue& argument : stack) {
+    if (argument.isTensor()) argument = argument.toTensor().to(scalar_type(operand_dtype));
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, overload).callBoxed(stack);
+  std::vector<Tensor> tensors;
+  for (const IValue& result : stack) {
+    const Tensor& tensor = result.toTensor();
+    tensors.push_back(tensor.is_floating_point() ? tensor.to(scalar_type(compute_dtype(operand_dtype))) : tensor);
+  }
+  return tensors;
+}
+
+void TensorCall::require(const Tensor& holds, const char* message) const { require(!of::any(~holds), message); }
+
+template <class To>
+Tensor cast(const Tensor& x) {
+  constexpr at::ScalarType kType = c10::CppTypeToScalarType<To>::value;
+  if (kIsFloat<To> || !x.is_floating_point()) return x.to(kType);
+  const Tensor low = x <= kLowest<To>, high = x >= kHighest<To>;
+  const Tensor inside = x.masked_fill(low | high | x.isnan(), 0).to(kType);
+  return inside.masked_fill(low, kLowest<To>).masked_fill(high, kHighest<To>);
+}
+
+template Tensor cast<uint8_t>(const Tensor&);
+template Tensor cast<int8_t>(const Tensor&);
+template Tensor cast<int16_t>(const Tensor&);
+template Tensor cast<int32_t>(const Tensor&);
+template Tensor cast<int64_t>(const Tensor&);
+template Tensor cast<float>(const Tensor&);
+template Tensor cast<double>(const Tensor&);
+
+// Unlike `any`, this looks across the batch under vmap, and so gives one answer.
+bool any(Tensor mask) { return mask._is_any_true().item<bool>(); }
+
+Tensor where(Tensor condition, Tensor a, Tensor b) { return at::where(condition, a, b); }
+
+Tensor gate(Tensor mask, Tensor x) { return at::where(mask, x, x.detach()); }
+
+Tensor grad_as(Tensor value, Tensor proxy) {
+  return value.detach() + at::where(proxy.isfinite(), proxy - proxy.detach(), 0);
+}
+
+Tensor abs(Tensor x) { return x.abs(); }
+Tensor is_nan(Tensor x) { return x.isnan(); }
+Tensor is_inf(Tensor x) { return x.isinf(); }
+Tensor min(Tensor a, Tensor b) { return at::where((b < a) | b.isnan(), b, a); }
+Tensor max(Tensor a, Tensor b) { return at::where((b > a) | b.isnan(), b, a); }
+Tensor fma(Tensor a, Tensor b, Tensor c) { return c.addcmul(a, b); }
+Tensor fmod(Tensor a, Tensor b) { return a.fmod(nonzero(b)); }
+Tensor floor_modulo(Tensor a, Tensor b) { return a.remainder(nonzero(b)); }
+Tensor shift_left(Tensor a, Tensor count) { return a.bitwise_left_shift(count); }
+Tensor shift_right(Tensor a, Tensor count) { return a.bitwise_right_shift(count); }
+Tensor power(Tensor base, Tensor exponent) { return base.pow(exponent); }
+
+Tensor floor_divide(Tensor a, Tensor b) {
+  if (a.is_floating_point()) return a.div(b, "floor");
+  // The lowest integer over -1 would trap.
+  const Tensor flips = b.dtype() == at::kByte ? b != b : b == -1;
+  return at::where(flips, -a, a.div(nonzero(b).masked_fill(flips, 1), "floor"));
+}
+
+Tensor sinpi(Tensor x) {
+  const Tensor r = half_turns(x);
+  return (std::numbers::pi * at::where(r.abs() > 0.5, r.sign() - r, r)).sin();
+}
+
+Tensor cospi(Tensor x) {
+  const Tensor r = half_turns(x);
+  return (std::numbers::pi * at::where(r < 0, 0.5 + r, 0.5 - r)).sin();
+}
+
+}  // namespace of

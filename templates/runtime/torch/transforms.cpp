@@ -1,0 +1,62 @@
+// The kernels that rewrite a call's arguments and start it again: vmap and autocast.
+#include <ATen/autocast_mode.h>
+#include <ATen/functorch/PlumbingHelper.h>
+
+#include "runtime/torch/arguments.h"
+
+namespace of {
+
+void run_batched(const Frame& frame, c10::DispatchKeySet) {
+  namespace functorch = at::functorch;
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
+  const auto layer = functorch::maybeCurrentDynamicLayer();
+  TORCH_CHECK(layer, frame.op.name, ": a tensor has escaped from the function that vmap was applied to");
+  const int64_t level = layer->layerId();
+  const auto is_batched = [&](const Tensor& tensor) { return functorch::isBatchedAtLevel(tensor, level); };
+  if (!frame.any_tensor(is_batched)) return frame.dispatch();
+  if (frame.overload.mode == Mode::out) return write_through_functional(frame, frame.declared());
+
+  const Tensors targets = frame.target_tensors();
+  int64_t rank = 0;
+  frame.any_tensor([&](const Tensor& tensor) { return rank = std::max(rank, tensor.dim()), false; });
+  for (const Tensor& target : targets) {
+    TORCH_CHECK(is_batched(target), "vmap: ", frame.op.name,
+                " cannot write in place to a tensor that is not batched when another argument is");
+    TORCH_CHECK(target.dim() == rank, frame.op.name, ": output with shape ", target.sym_sizes(),
+                " doesn't match the broadcast shape");
+  }
+
+  // A 0-d tensor counts for less in promotion, and its batch axis would hide that it is one.
+  const at::ScalarType type = scalar_type(promoted_dtype(frame));
+  const bool promotes = frame.any_tensor([&](const Tensor& t) { return is_batched(t) && t.dim() == 0; });
+  for (const int position : frame.op.operands) {
+    if (!frame.tensor(position)) continue;
+    auto [tensor, axis] = functorch::unwrapTensorAtLevel(*frame.tensor(position), level);
+    if (axis) tensor = tensor.movedim(*axis, 0);
+    while (axis && tensor.dim() <= rank) tensor = tensor.unsqueeze(1);
+    const bool is_target = !targets.empty() && position == frame.op.target;
+    frame[position] = promotes && !is_target ? tensor.to(type) : tensor;
+  }
+  frame.dispatch();
+  for (int i = 0; i < frame.op.results; ++i) {
+    frame.result(i) = targets.empty() ? functorch::makeBatched(frame.result(i), std::optional<int64_t>(0), level) : targets[i];
+  }
+}
+
+void run_autocast(const Frame& frame, c10::DispatchKeySet keys) {
+  const c10::DispatchKey key = keys.highestPriorityTypeId();
+  const c10::DeviceType device = key == c10::DispatchKey::AutocastCUDA ? at::kCUDA : at::kCPU;
+  const c10::impl::ExcludeDispatchKeyGuard guard(key);
+  const auto is_f32 = [&](const Tensor& tensor) {
+    return at::autocast::is_eligible(tensor, device) && tensor.scalar_type() == at::kFloat;
+  };
+  const bool widens = frame.op.autocast == Autocast::float32 ||
+                      (frame.op.autocast == Autocast::promote && frame.any_tensor(is_f32));
+  const at::ScalarType type = widens ? at::kFloat : at::autocast::get_autocast_dtype(device);
+  for (const int position : frame.op.operands) {
+    if (const Tensor* tensor = frame.tensor(position)) frame[position] = at::autocast::cached_cast(type, *tensor, device);
+  }
+  frame.dispatch();
+}
+
+}  // namespace of
