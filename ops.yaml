@@ -242,4 +242,4 @@ ops:
         if r < 0 and not odd:
             whole = -whole
         total = whole if isinf(whole) else whole - (total if odd else -total)
-    return T(total if odd else -total)
+    return total if odd else -total

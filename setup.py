@@ -51,9 +51,9 @@ setup(
     package_data={
         "opforge": ["py.typed"],
         "opforge.lang": ["*.txt"],
-        "opforge.templates": ["*/*.jinja", "runtime/*.py", "runtime/*/*"],
+        "opforge.templates": ["*/*.jinja", "runtime/*.py", "runtime/**/*"],
         LIBRARY: ["py.typed", "csrc/*/*"],
-        f"{LIBRARY}._runtime": ["*/*"],
+        f"{LIBRARY}._runtime": ["**/*"],
     },
     exclude_package_data={"": ["*.pyc"]},
     include_package_data=False,

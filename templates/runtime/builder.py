@@ -24,7 +24,7 @@ from . import toolchain
 from .toolchain import BuildError
 
 _STAMP = "stamp.json"
-_SOURCE_SUFFIXES = (".h", ".cuh", ".cpp", ".cu")
+_SOURCE_SUFFIXES = (".h", ".hpp", ".cuh", ".cpp", ".cu")
 
 
 @dataclass(frozen=True)

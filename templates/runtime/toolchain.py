@@ -83,6 +83,7 @@ def host_flags() -> list[str]:
         # Vectors cross only inlined calls, whose ABI does not matter.
         "-Wno-psabi",
         *("-DAT_PER_OPERATOR_HEADERS", "-Isrc", "-isystem", str(_TORCH / "include")),
+        *("-idirafter", "src/runtime/torch"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *shlex.split(os.environ.get("CXXFLAGS", "")),
     ]

@@ -56,14 +56,17 @@ def view(
 ) -> KernelView:
     """Cases whose code is the same, once the dtype is called T, share one function."""
     groups: dict[FunctionView, list[Case]] = {}
+    printed: dict[ir.Block, FunctionView] = {}
     for variant in kernel.variants:
-        function = _function(kernel, variant.function, target, library)
-        groups.setdefault(function, []).append(variant.case)
+        if (body := variant.function.body) not in printed:
+            printed[body] = _function(kernel, variant.function, target, library)
+        groups.setdefault(printed[body], []).append(variant.case)
 
     functions, called = [], {}
     for function, cases in groups.items():
         dtypes = list(dict.fromkeys(case.dtype for case in cases))
-        label = "int" if len(dtypes) > 1 and dtypes[0].is_int else str(dtypes[-1])
+        widths = {dtype.compute for dtype in dtypes}
+        label = dtypes[-1] if len(widths) == 1 else "float" if dtypes[0].is_float else "int"
         own = names.fresh(f"{name.removesuffix('_kernel')}_{label}")
         summary = f"{kernel.op.name}: {', '.join(kernel.results)} for {', '.join(map(str, dtypes))}."
         functions.append(replace(function, name=own, summary=summary))

@@ -66,6 +66,7 @@ class Arithmetic:
 
     def coerce(self, value: Numeric, dtype: DType) -> ir.Expr:
         """A value as an expression of the given type."""
+        self.builder.depends_on_half |= dtype is not dtype.compute
         if isinstance(value, Literal):
             return build.constant(value.value, dtype)
         if isinstance(value, Weak):

@@ -22,6 +22,8 @@ class Builder:
         self.statements: list[ir.Statement] = []
         self.hint = "value"
         """The name of what is being computed, for the temporaries that it needs."""
+        self.depends_on_half = False
+        """Whether the code would differ if its dtype were another that loads as f32."""
         self._steps = 0
 
     def step(self) -> None:

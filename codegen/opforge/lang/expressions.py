@@ -244,6 +244,8 @@ class Expressions(ABC):
                 a = self.arithmetic.name(a, "candidate")
                 tests = [self._compare(ast.Eq(), a, item) for item in sequences.items(b)]
                 return reduce(lambda x, y: build.select(x, ir.TRUE, y), tests, ir.FALSE)
+        if isinstance(a, DType) and isinstance(b, DType) and a.compute is b.compute:
+            self.builder.depends_on_half |= self.arithmetic.dtype in (a, b)
         if isinstance(op, ast.Eq | ast.Is):
             if a is None or b is None or (type(a) is type(b) and type(a) in (DType, str)):
                 return ir.TRUE if a == b else ir.FALSE

@@ -65,7 +65,7 @@ def dtype(caller: Arithmetic, op: Op, given: dict[str, Value]) -> DType:
         met = caller.real
     taken = op.types[0].dtypes
     if met not in taken and met is caller.dtype.compute:
-        met = caller.dtype
+        met, caller.builder.depends_on_half = caller.dtype, True
     if met not in taken:
         raise Misuse(f"'{op.name}' takes {', '.join(map(str, taken))}, not {met}")
     return met

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import product
 from typing import TypeAlias
@@ -105,31 +105,41 @@ def lower_cases(
 ) -> tuple[Variant, ...]:
     """Calls `lower` for each case, with the values of `parameters` by name."""
     variants = []
+    # The dtypes that load as f32 mostly have the same code, so the first stands for all.
+    shared: dict[Case, ir.Function] = {}
     for case in every:
-        arithmetic = Arithmetic(build.Builder(), case.dtype)
-        found = Report()
-        context = Context(environment, arithmetic, {op.types[0].name: case.dtype}, found)
-        choices = dict(case.choices)
-        values = {
-            p.name: _value(arithmetic, position, p, choices.get(position, Presence.PRESENT))
-            for position, p in enumerate(parameters)
-        }
-        inputs = {
-            position: value
-            for position, value in enumerate(values.values())
-            if isinstance(value, ir.Var)
-        }
+        loaded = replace(case, dtype=case.dtype.compute)
+        if loaded in shared:
+            variants.append(Variant(case, replace(shared[loaded], dtype=case.dtype)))
+            continue
+        builder, mistakes = build.Builder(), Report()
+        types = {op.types[0].name: case.dtype}
+        context = Context(environment, Arithmetic(builder, case.dtype), types, mistakes)
         try:
-            with found.recovering():
-                results = lower(context, values)
-                body = ir.Block(tuple(arithmetic.builder.statements), results)
-                variants.append(Variant(case, ir.Function(case.dtype, inputs, body)))
+            with mistakes.recovering():
+                variants.append(Variant(case, _function(context, case, parameters, lower)))
+                if loaded != case and not builder.depends_on_half:
+                    shared[loaded] = variants[-1].function
         except (build.TooLarge, RecursionError):
             message = f"'{op.name}' is too large once inlined and unrolled"
             raise Mistake(op.schema.span, message) from None
-        for mistake in found:
+        for mistake in mistakes:
             report.add(mistake.span, mistake.message)
     return tuple(variants)
+
+
+def _function(
+    context: Context, case: Case, parameters: tuple[Parameter, ...], lower: Lowering
+) -> ir.Function:
+    choices = dict(case.choices)
+    values = [
+        _value(context.arithmetic, position, p, choices.get(position, Presence.PRESENT))
+        for position, p in enumerate(parameters)
+    ]
+    results = lower(context, {p.name: v for p, v in zip(parameters, values, strict=True)})
+    inputs = {at: value for at, value in enumerate(values) if isinstance(value, ir.Var)}
+    statements = tuple(context.arithmetic.builder.statements)
+    return ir.Function(case.dtype, inputs, ir.Block(statements, results))
 
 
 def _value(

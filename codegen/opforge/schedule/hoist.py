@@ -25,8 +25,9 @@ def hoist(function: ir.Function) -> tuple[ir.Block, ir.Block]:
     body = prune(ir.Block(tuple(filter(None, rest)), body.yields))
     body = speculation.block(body)
     captured = [var for var in ir.free_variables(body) if var in speculation.hoisted]
-    statements = prune(ir.Block(tuple(speculation.prologue), tuple(captured))).statements
-    return ir.Block(statements), body
+    prologue = prune(ir.Block(tuple(speculation.prologue), tuple(captured)))
+    renamed = dict(zip(captured, prologue.yields, strict=True))
+    return ir.Block(prologue.statements), ir.substitute(body, renamed)
 
 
 def _is_uniform(statement: ir.Statement, uniformity: Uniformity) -> bool:

@@ -9,7 +9,27 @@ from opforge.lang import ir
 
 
 def prune(block: ir.Block) -> ir.Block:
-    return _block(block, [True] * len(block.yields), set())
+    return _without_copies(_block(block, [True] * len(block.yields), set()))
+
+
+def _without_copies(block: ir.Block) -> ir.Block:
+    """Drops the variables that only rename a value, which would clutter the output."""
+    copies: dict[ir.Var, ir.Expr] = {}
+
+    def expr(value: ir.Expr) -> ir.Expr:
+        return copies.get(value, value) if isinstance(value, ir.Var) else ir.map_operands(value, expr)
+
+    def visit(inner: ir.Block) -> ir.Block:
+        statements = []
+        for statement in inner.statements:
+            match changed := ir.map_statement(statement, expr, visit):
+                case ir.Let(var, ir.Var() as original):
+                    copies[var] = original
+                case _:
+                    statements.append(changed)
+        return ir.Block(tuple(statements), tuple(map(expr, inner.yields)))
+
+    return visit(block)
 
 
 def _block(block: ir.Block, keep: list[bool], live: set[ir.Var]) -> ir.Block:

@@ -33,7 +33,7 @@ Overload& define_overload(torch::Library& library, const char* space, const Op& 
   const std::string name = c10::toString(local);
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
   if (mode == Mode::functional && !is_backward) tags.push_back(at::Tag::pointwise);
-  library.def(std::move(schema), tags);
+  library.def(std::move(schema), std::as_const(tags));
 
   const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(
       (space + ("::" + local.name)).c_str(), local.overload_name.c_str());

@@ -1,0 +1,30 @@
+import hypothesis
+import pytest
+import torch
+from support import load_library
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None)
+hypothesis.settings.load_profile("seeded")
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=needs_gpu)])
+def cuda(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """The ops of samples/ops.yaml. All share one library, as each costs half a minute."""
+    return load_library("samples")

@@ -1,0 +1,69 @@
+"""Helpers that tests of several stages share."""
+
+import fcntl
+import importlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+from opforge import project
+
+ROOT = Path(__file__).resolve().parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+# Kept between runs, so that only what has changed is compiled again.
+BUILT = ROOT / "tests" / ".built"
+
+
+def write_project(folder, ops, derivatives=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "ops.yaml").write_text(textwrap.dedent(ops).lstrip("\n"))
+    if derivatives is not None:
+        text = textwrap.dedent(derivatives).lstrip("\n")
+        (folder / "derivatives.yaml").write_text(text)
+    return folder
+
+
+def generate_library(name):
+    """Generates a project of tests/fixtures, and returns the package's folder."""
+    folder = BUILT / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for source in (FIXTURES / name).glob("*.yaml"):
+            (folder / source.name).write_bytes(source.read_bytes())
+        package, changes = project.generate(folder)
+        changes.apply()
+    return package
+
+
+def load_library(name):
+    package = generate_library(name)
+    project.build(package)
+    sys.path.insert(0, str(package.parent))
+    return importlib.import_module(package.name)
+
+
+def run_python(code, *, path=(), env=None, check=True, **options):
+    """Runs code in a new interpreter, with folders added to its path."""
+    folders = [*map(str, path), *filter(None, [os.environ.get("PYTHONPATH")])]
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(folders), **(env or {})},
+        capture_output=True,
+        text=True,
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def assert_identical(actual, expected):
+    """The same values, NaNs and signs of zero."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    if actual.is_floating_point():
+        numbers = ~expected.isnan()
+        assert torch.equal(actual.signbit()[numbers], expected.signbit()[numbers])
