@@ -18,9 +18,7 @@ LIBRARY = "opforge_ops"
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 # Importing the package itself would load its ops, so only its builder is imported.
-COMPILE = (
-    "from _runtime import loader, toolchain; print(loader.build(toolchain.CAPABILITIES))"
-)
+COMPILE = "from _runtime import loader, toolchain; print(loader.build(toolchain.CAPABILITIES))"
 
 
 class BuildWithBinaries(build_py):
@@ -29,7 +27,9 @@ class BuildWithBinaries(build_py):
         if HAS_TORCH and not self.editable_mode:
             source = Path("generated", LIBRARY)
             command = [sys.executable, "-c", COMPILE]
-            built = Path(subprocess.check_output(command, cwd=source, text=True).strip())
+            built = Path(
+                subprocess.check_output(command, cwd=source, text=True).strip()
+            )
             target = Path(self.build_lib, LIBRARY, "_build")
             shutil.rmtree(target, ignore_errors=True)
             leftovers = shutil.ignore_patterns("work", "lock")
@@ -47,7 +47,12 @@ setup(
         "opforge.templates": "templates",
         LIBRARY: f"generated/{LIBRARY}",
     },
-    packages=[*find_packages("codegen"), "opforge.templates", LIBRARY, f"{LIBRARY}._runtime"],
+    packages=[
+        *find_packages("codegen"),
+        "opforge.templates",
+        LIBRARY,
+        f"{LIBRARY}._runtime",
+    ],
     package_data={
         "opforge": ["py.typed"],
         "opforge.lang": ["*.txt"],

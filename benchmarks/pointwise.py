@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-import opforge_ops
 import torch
 
+import opforge_ops
 from benchmarks.row import Inputs, Row, Target
 
 DTYPES = {

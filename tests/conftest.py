@@ -1,6 +1,7 @@
 import hypothesis
 import pytest
 import torch
+
 from support import load_library
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None)
@@ -26,5 +27,9 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def samples():
-    """The ops of samples/ops.yaml. All share one library, as each costs half a minute."""
     return load_library("samples")
+
+
+@pytest.fixture(scope="session")
+def scalar_code():
+    return load_library("scalar_code")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+import builtin_cases
 from opforge import project
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -35,6 +36,7 @@ def generate_library(name):
         fcntl.flock(lock, fcntl.LOCK_EX)
         for source in (FIXTURES / name).glob("*.yaml"):
             (folder / source.name).write_bytes(source.read_bytes())
+        (folder / "builtins.yaml").write_text(builtin_cases.helpers_yaml())
         package, changes = project.generate(folder)
         changes.apply()
     return package

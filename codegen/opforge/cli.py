@@ -43,7 +43,8 @@ def _run(command: str, folder: Path, only_check: bool) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="opforge", description="Turns ops.yaml and derivatives.yaml into PyTorch ops."
+        prog="opforge",
+        description="Turns ops.yaml and derivatives.yaml into PyTorch ops.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
     generate = commands.add_parser("generate", help="write DIR/generated/<library>/")
@@ -53,7 +54,11 @@ def _parser() -> argparse.ArgumentParser:
     build = commands.add_parser("build", help="generate, then compile")
     for command in (generate, build):
         command.add_argument(
-            "folder", nargs="?", type=Path, default=Path(), metavar="DIR",
+            "folder",
+            nargs="?",
+            type=Path,
+            default=Path(),
+            metavar="DIR",
             help="the folder with ops.yaml (default: the current one)",
         )
     return parser

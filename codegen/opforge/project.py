@@ -25,7 +25,9 @@ def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
     ops = []
     for op in library.ops:
         with report.recovering():
-            ops.append(CheckedOp(lower_op(names, op, report), differentiate(names, op, report)))
+            ops.append(
+                CheckedOp(lower_op(names, op, report), differentiate(names, op, report))
+            )
     report.raise_if_any()
     return library, ops
 
@@ -40,7 +42,10 @@ def generate(folder: Path) -> tuple[Path, output.Changes]:
 
 def build(package_folder: Path) -> None:
     """Compiles a generated package with its own builder, without loading its ops."""
-    name, runtime = f"_opforge_runtime_{id(package_folder)}", package_folder / "_runtime"
+    name, runtime = (
+        f"_opforge_runtime_{id(package_folder)}",
+        package_folder / "_runtime",
+    )
     spec = importlib.util.spec_from_file_location(name, runtime / "__init__.py")
     assert spec is not None
     sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -8,8 +8,10 @@ import typing as _typing
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling as _tracing
 
 from ._runtime.loader import Library as _Library
+from ._runtime.loader import callers as _callers
 
 __all__ = [
     "remainder",
@@ -28,31 +30,33 @@ __all__ = [
 _library = _Library()
 
 # Looking an overload up costs as much as a small call, so each is looked up once.
-_remainder_Scalar_Tensor_out = torch.ops.opforge_ops.remainder.Scalar_Tensor_out
-_remainder_Scalar_out = torch.ops.opforge_ops.remainder.Scalar_out
-_remainder_Scalar_Tensor = torch.ops.opforge_ops.remainder.Scalar_Tensor
-_remainder_Scalar = torch.ops.opforge_ops.remainder.Scalar
-_remainder_Tensor_out = torch.ops.opforge_ops.remainder.Tensor_out
-_remainder_Tensor = torch.ops.opforge_ops.remainder.Tensor
-_remainder__Scalar = torch.ops.opforge_ops.remainder_.Scalar
-_remainder__Tensor = torch.ops.opforge_ops.remainder_.Tensor
-_fmod_Scalar_Tensor_out = torch.ops.opforge_ops.fmod.Scalar_Tensor_out
-_fmod_Scalar_out = torch.ops.opforge_ops.fmod.Scalar_out
-_fmod_Scalar_Tensor = torch.ops.opforge_ops.fmod.Scalar_Tensor
-_fmod_Scalar = torch.ops.opforge_ops.fmod.Scalar
-_fmod_Tensor_out = torch.ops.opforge_ops.fmod.Tensor_out
-_fmod_Tensor = torch.ops.opforge_ops.fmod.Tensor
-_fmod__Scalar = torch.ops.opforge_ops.fmod_.Scalar
-_fmod__Tensor = torch.ops.opforge_ops.fmod_.Tensor
-_digamma_out = torch.ops.opforge_ops.digamma.out
-_digamma_default = torch.ops.opforge_ops.digamma.default
-_digamma__default = torch.ops.opforge_ops.digamma_.default
-_trigamma_out = torch.ops.opforge_ops.trigamma.out
-_trigamma_default = torch.ops.opforge_ops.trigamma.default
-_trigamma__default = torch.ops.opforge_ops.trigamma_.default
-_polygamma_out = torch.ops.opforge_ops.polygamma.out
-_polygamma_default = torch.ops.opforge_ops.polygamma.default
-_polygamma__default = torch.ops.opforge_ops.polygamma_.default
+_remainder_Scalar_Tensor_out = _callers(
+    torch.ops.opforge_ops.remainder.Scalar_Tensor_out
+)
+_remainder_Scalar_out = _callers(torch.ops.opforge_ops.remainder.Scalar_out)
+_remainder_Scalar_Tensor = _callers(torch.ops.opforge_ops.remainder.Scalar_Tensor)
+_remainder_Scalar = _callers(torch.ops.opforge_ops.remainder.Scalar)
+_remainder_Tensor_out = _callers(torch.ops.opforge_ops.remainder.Tensor_out)
+_remainder_Tensor = _callers(torch.ops.opforge_ops.remainder.Tensor)
+_remainder__Scalar = _callers(torch.ops.opforge_ops.remainder_.Scalar)
+_remainder__Tensor = _callers(torch.ops.opforge_ops.remainder_.Tensor)
+_fmod_Scalar_Tensor_out = _callers(torch.ops.opforge_ops.fmod.Scalar_Tensor_out)
+_fmod_Scalar_out = _callers(torch.ops.opforge_ops.fmod.Scalar_out)
+_fmod_Scalar_Tensor = _callers(torch.ops.opforge_ops.fmod.Scalar_Tensor)
+_fmod_Scalar = _callers(torch.ops.opforge_ops.fmod.Scalar)
+_fmod_Tensor_out = _callers(torch.ops.opforge_ops.fmod.Tensor_out)
+_fmod_Tensor = _callers(torch.ops.opforge_ops.fmod.Tensor)
+_fmod__Scalar = _callers(torch.ops.opforge_ops.fmod_.Scalar)
+_fmod__Tensor = _callers(torch.ops.opforge_ops.fmod_.Tensor)
+_digamma_out = _callers(torch.ops.opforge_ops.digamma.out)
+_digamma_default = _callers(torch.ops.opforge_ops.digamma.default)
+_digamma__default = _callers(torch.ops.opforge_ops.digamma_.default)
+_trigamma_out = _callers(torch.ops.opforge_ops.trigamma.out)
+_trigamma_default = _callers(torch.ops.opforge_ops.trigamma.default)
+_trigamma__default = _callers(torch.ops.opforge_ops.trigamma_.default)
+_polygamma_out = _callers(torch.ops.opforge_ops.polygamma.out)
+_polygamma_default = _callers(torch.ops.opforge_ops.polygamma.default)
+_polygamma__default = _callers(torch.ops.opforge_ops.polygamma_.default)
 
 
 def synchronize() -> None:
@@ -75,16 +79,16 @@ def remainder(
     bfloat16, float32, float64.
     """
     if not isinstance(input, Tensor) and out is not None:
-        return _remainder_Scalar_Tensor_out(input, other, out=out)
+        return _remainder_Scalar_Tensor_out[_tracing()](input, other, out=out)
     if not isinstance(other, Tensor) and out is not None:
-        return _remainder_Scalar_out(input, other, out=out)
+        return _remainder_Scalar_out[_tracing()](input, other, out=out)
     if not isinstance(input, Tensor):
-        return _remainder_Scalar_Tensor(input, other)
+        return _remainder_Scalar_Tensor[_tracing()](input, other)
     if not isinstance(other, Tensor):
-        return _remainder_Scalar(input, other)
+        return _remainder_Scalar[_tracing()](input, other)
     if out is not None:
-        return _remainder_Tensor_out(input, other, out=out)
-    return _remainder_Tensor(input, other)
+        return _remainder_Tensor_out[_tracing()](input, other, out=out)
+    return _remainder_Tensor[_tracing()](input, other)
 
 
 def remainder_(input: Tensor, other: Tensor | bool | int | float) -> Tensor:
@@ -94,8 +98,8 @@ def remainder_(input: Tensor, other: Tensor | bool | int | float) -> Tensor:
     bfloat16, float32, float64.
     """
     if not isinstance(other, Tensor):
-        return _remainder__Scalar(input, other)
-    return _remainder__Tensor(input, other)
+        return _remainder__Scalar[_tracing()](input, other)
+    return _remainder__Tensor[_tracing()](input, other)
 
 
 def fmod(
@@ -113,16 +117,16 @@ def fmod(
     bfloat16, float32, float64.
     """
     if not isinstance(input, Tensor) and out is not None:
-        return _fmod_Scalar_Tensor_out(input, other, out=out)
+        return _fmod_Scalar_Tensor_out[_tracing()](input, other, out=out)
     if not isinstance(other, Tensor) and out is not None:
-        return _fmod_Scalar_out(input, other, out=out)
+        return _fmod_Scalar_out[_tracing()](input, other, out=out)
     if not isinstance(input, Tensor):
-        return _fmod_Scalar_Tensor(input, other)
+        return _fmod_Scalar_Tensor[_tracing()](input, other)
     if not isinstance(other, Tensor):
-        return _fmod_Scalar(input, other)
+        return _fmod_Scalar[_tracing()](input, other)
     if out is not None:
-        return _fmod_Tensor_out(input, other, out=out)
-    return _fmod_Tensor(input, other)
+        return _fmod_Tensor_out[_tracing()](input, other, out=out)
+    return _fmod_Tensor[_tracing()](input, other)
 
 
 def fmod_(input: Tensor, other: Tensor | bool | int | float) -> Tensor:
@@ -132,8 +136,8 @@ def fmod_(input: Tensor, other: Tensor | bool | int | float) -> Tensor:
     bfloat16, float32, float64.
     """
     if not isinstance(other, Tensor):
-        return _fmod__Scalar(input, other)
-    return _fmod__Tensor(input, other)
+        return _fmod__Scalar[_tracing()](input, other)
+    return _fmod__Tensor[_tracing()](input, other)
 
 
 def digamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -147,8 +151,8 @@ def digamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     Integers become the default float dtype.
     """
     if out is not None:
-        return _digamma_out(input, out=out)
-    return _digamma_default(input)
+        return _digamma_out[_tracing()](input, out=out)
+    return _digamma_default[_tracing()](input)
 
 
 def digamma_(input: Tensor) -> Tensor:
@@ -157,7 +161,7 @@ def digamma_(input: Tensor) -> Tensor:
     Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
     Integers become the default float dtype.
     """
-    return _digamma__default(input)
+    return _digamma__default[_tracing()](input)
 
 
 def trigamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -169,8 +173,8 @@ def trigamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     Integers become the default float dtype.
     """
     if out is not None:
-        return _trigamma_out(input, out=out)
-    return _trigamma_default(input)
+        return _trigamma_out[_tracing()](input, out=out)
+    return _trigamma_default[_tracing()](input)
 
 
 def trigamma_(input: Tensor) -> Tensor:
@@ -179,7 +183,7 @@ def trigamma_(input: Tensor) -> Tensor:
     Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
     Integers become the default float dtype.
     """
-    return _trigamma__default(input)
+    return _trigamma__default[_tracing()](input)
 
 
 def polygamma(n: int, input: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -194,8 +198,8 @@ def polygamma(n: int, input: Tensor, *, out: Tensor | None = None) -> Tensor:
     Integers become the default float dtype.
     """
     if out is not None:
-        return _polygamma_out(n, input, out=out)
-    return _polygamma_default(n, input)
+        return _polygamma_out[_tracing()](n, input, out=out)
+    return _polygamma_default[_tracing()](n, input)
 
 
 def polygamma_(input: Tensor, n: int) -> Tensor:
@@ -204,4 +208,4 @@ def polygamma_(input: Tensor, n: int) -> Tensor:
     Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
     Integers become the default float dtype.
     """
-    return _polygamma__default(input, n)
+    return _polygamma__default[_tracing()](input, n)

@@ -40,7 +40,10 @@ class Package:
         """By the paths that they include each other with."""
         return {
             f"{prefix}{path.relative_to(root)}": path.read_bytes()
-            for prefix, root in (("", self.folder / "csrc"), ("runtime/", self.folder / "_runtime"))
+            for prefix, root in (
+                ("", self.folder / "csrc"),
+                ("runtime/", self.folder / "_runtime"),
+            )
             for path in sorted(root.rglob("*"))
             if path.suffix in _SOURCE_SUFFIXES
         }
@@ -102,7 +105,9 @@ class Binaries:
         (self.folder / _STAMP).unlink(missing_ok=True)
         # ninja goes by times, and a checkout or a copy can set those to anything. A copy
         # that is rewritten only when its content changes has times that mean what it needs.
-        glue = "".join(f'#include "{s}"\n' for s in self.package.named("runtime/torch/", ".cpp"))
+        glue = "".join(
+            f'#include "{s}"\n' for s in self.package.named("runtime/torch/", ".cpp")
+        )
         files = {**self.package.sources, "runtime.cpp": glue.encode()}
         for name, content in files.items():
             _write_if_changed(work / "src" / name, content)
@@ -133,10 +138,16 @@ class _Manifest:
         compile_cxx = [*toolchain.launcher(), *compiler, *toolchain.host_flags()]
         lines = [
             *_rule("cxx", compile_cxx, "$flags -MD -MF $out.d -c $in -o $out"),
-            *_rule("link", [*compiler, "-shared"], "$in $flags -o $out"),
+            *_rule(
+                "link",
+                [*compiler, "-shared", "-Wl,--no-undefined"],
+                "$in $flags -o $out",
+            ),
         ]
 
-        def objects(rule: str, folder: str, sources: list[str], flags: list[str]) -> list[str]:
+        def objects(
+            rule: str, folder: str, sources: list[str], flags: list[str]
+        ) -> list[str]:
             outputs = [f"{folder}/{source}.o" for source in sources]
             for source, output in zip(sources, outputs, strict=True):
                 lines.extend(_edge(rule, output, [f"src/{source}"], flags, source))
@@ -144,12 +155,23 @@ class _Manifest:
 
         # The slowest files come first, so that no core waits for them at the end.
         core = package.named("runtime/core/", ".cpp")
-        glue = objects("cxx", "glue", ["runtime.cpp", *package.named("torch/", ".cpp"), *core], [])
+        glue = objects(
+            "cxx", "glue", ["runtime.cpp", *package.named("torch/", ".cpp"), *core], []
+        )
         libraries = toolchain.torch_libraries()
         soname = f"-Wl,-soname,lib{package.name}_kernels.so"
         for capability in self.capabilities:
-            sources = [*package.named("cpu/", ".cpp"), *package.named("runtime/cpu/", ".cpp"), *core]
-            kernels = objects("cxx", capability.lower(), sources, toolchain.capability_flags(capability))
+            sources = [
+                *package.named("cpu/", ".cpp"),
+                *package.named("runtime/cpu/", ".cpp"),
+                *core,
+            ]
+            kernels = objects(
+                "cxx",
+                capability.lower(),
+                sources,
+                toolchain.capability_flags(capability),
+            )
             name = self.binaries.kernels(capability).name
             lines += _edge("link", name, kernels, [soname, *libraries], name)
         if self.cuda:
@@ -174,7 +196,9 @@ def _rule(name: str, command: list[str], tail: str) -> list[str]:
     return lines + (["  depfile = $out.d", "  deps = gcc"] if "-MD" in tail else [])
 
 
-def _edge(rule: str, output: str, inputs: list[str], flags: list[str], shown: str) -> list[str]:
+def _edge(
+    rule: str, output: str, inputs: list[str], flags: list[str], shown: str
+) -> list[str]:
     return [
         f"build {output}: {rule} {' '.join(inputs)}",
         f"  flags = {_quoted(flags)}",

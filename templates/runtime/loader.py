@@ -7,6 +7,7 @@ import ctypes
 import hashlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, cast
@@ -27,7 +28,9 @@ def _in_cache() -> Binaries:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     cache = Path(os.environ.get("OPFORGE_CACHE") or Path(home, "opforge"))
     place = hashlib.sha256(os.fsencode(_PACKAGE.folder)).hexdigest()[:12]
-    return Binaries(_PACKAGE, cache / f"{_PACKAGE.name}-{place}" / toolchain.torch_tag())
+    return Binaries(
+        _PACKAGE, cache / f"{_PACKAGE.name}-{place}" / toolchain.torch_tag()
+    )
 
 
 def build(capabilities: Iterable[str] | None = None) -> Path:
@@ -38,9 +41,28 @@ def build(capabilities: Iterable[str] | None = None) -> Path:
     return binaries.folder
 
 
+def callers(overload: Any) -> tuple[Any, Any]:
+    """What to call in eager mode, and what under torch.compile.
+
+    The first skips a Python frame, which is a tenth of a small call. Only the second
+    can be traced.
+    """
+    return overload.op, overload
+
+
 def _text_function(function: Any) -> Callable[[], bytes]:
     function.restype = ctypes.c_char_p
     return cast(Callable[[], bytes], function)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
+def _warn(message: bytes) -> bool:
+    """Issues a warning for C++, and says whether it must become an error."""
+    try:
+        warnings.warn(message.decode(), UserWarning, stacklevel=3)
+    except UserWarning:
+        return True
+    return False
 
 
 class Library:
@@ -65,7 +87,10 @@ class Library:
         ctypes.CDLL(str(binaries.kernels(capability)))
         glue = ctypes.CDLL(str(binaries.glue))
         if error := _text_function(glue.opforge_define_ops)():
-            raise ImportError(f"{_PACKAGE.name} cannot register its ops: {error.decode()}")
+            raise ImportError(
+                f"{_PACKAGE.name} cannot register its ops: {error.decode()}"
+            )
+        glue.opforge_set_warn(_warn)
         self._take_fault = _text_function(glue.opforge_take_fault)
 
     def synchronize(self) -> None:
@@ -76,5 +101,7 @@ class Library:
 
     def _report_at_exit(self) -> None:
         if os.getpid() == self._process and (fault := self._take_fault()):
-            message = f"{_PACKAGE.name}: a CUDA error was never collected: {fault.decode()}"
+            message = (
+                f"{_PACKAGE.name}: a CUDA error was never collected: {fault.decode()}"
+            )
             print(message, file=sys.stderr)

@@ -120,6 +120,8 @@ def cuda_libraries() -> list[str]:
     from torch.utils import cpp_extension
 
     nvcc = Path(find_nvcc() or "").resolve()
-    homes = dict.fromkeys(filter(None, [str(nvcc.parent.parent), cpp_extension.CUDA_HOME]))
+    homes = dict.fromkeys(
+        filter(None, [str(nvcc.parent.parent), cpp_extension.CUDA_HOME])
+    )
     folders = [f"-L{home}/{name}" for home in homes for name in ("lib64", "lib")]
     return [*folders, "-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"]

@@ -2,7 +2,6 @@
 
 import math
 
-import opforge_ops
 import pytest
 import torch
 from gamma_oracle import (
@@ -18,6 +17,8 @@ from gamma_oracle import (
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from mpmath import mp
+
+import opforge_ops
 
 INF, NAN = math.inf, math.nan
 ROOT = 1.4616321449683623

@@ -2,12 +2,13 @@
 
 import math
 
-import opforge_ops
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from remainder_oracle import FLOATS, INTS, assert_exact
+
+import opforge_ops
 
 INF, NAN = math.inf, math.nan
 

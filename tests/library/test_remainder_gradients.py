@@ -1,10 +1,11 @@
 """The derivatives of remainder and fmod."""
 
-import opforge_ops
 import pytest
 import torch
 from remainder_oracle import FLOATS, quotient
 from torch.autograd import gradcheck, gradgradcheck
+
+import opforge_ops
 
 both_ops = pytest.mark.parametrize("name", ["remainder", "fmod"])
 fused_and_not = pytest.mark.parametrize("create_graph", [False, True])

@@ -56,7 +56,9 @@ class _Parsed:
     reads: frozenset[str]
 
 
-def differentiate(environment: Environment, op: Op, report: Report) -> Derivatives | None:
+def differentiate(
+    environment: Environment, op: Op, report: Report
+) -> Derivatives | None:
     entry = environment.library.derivatives.get(op)
     if entry is None or not entry.gradients:
         return None
@@ -88,7 +90,9 @@ def differentiate(environment: Environment, op: Op, report: Report) -> Derivativ
     forward = _Mode(environment, op, report, tangents, primals | own)
     return Derivatives(
         gradients,
-        tuple(i for i, r in enumerate(schema.results) if r.name in entry.constant_results),
+        tuple(
+            i for i, r in enumerate(schema.results) if r.name in entry.constant_results
+        ),
         reverse.kernel(parsed, "grad_{}", inline_ops=True),
         reverse.kernel(parsed, "grad_{}", inline_ops=False),
         (
@@ -136,6 +140,10 @@ class _Mode:
         match formula.code.statements:
             case [ast.Return(ast.Name(name))] if self._meanings.get(name) in self.seeds:
                 return self.seeds.index(self._meanings[name])
+            case [
+                ast.Return(ast.Subscript(ast.Name("grads"), ast.Constant(int(index))))
+            ]:
+                return index
         return None
 
     def kernel(self, formulas: list[_Parsed], pattern: str, inline_ops: bool) -> Kernel:
@@ -155,7 +163,9 @@ class _Mode:
             results: list[ir.Expr] = []
             for formula in formulas:
                 flags = [
-                    ir.Read(len(parameters), f"wants_{t.name}", DType.bool, ir.Field.ITEM, i)
+                    ir.Read(
+                        len(parameters), f"wants_{t.name}", DType.bool, ir.Field.ITEM, i
+                    )
                     for i, t in enumerate(formula.targets, start=len(results))
                 ]
                 results += _when_wanted(context, formula, names, flags, pattern)

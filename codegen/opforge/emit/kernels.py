@@ -66,7 +66,9 @@ def view(
     for function, cases in groups.items():
         dtypes = list(dict.fromkeys(case.dtype for case in cases))
         widths = {dtype.compute for dtype in dtypes}
-        label = dtypes[-1] if len(widths) == 1 else "float" if dtypes[0].is_float else "int"
+        label = (
+            dtypes[-1] if len(widths) == 1 else "float" if dtypes[0].is_float else "int"
+        )
         own = names.fresh(f"{name.removesuffix('_kernel')}_{label}")
         summary = f"{kernel.op.name}: {', '.join(kernel.results)} for {', '.join(map(str, dtypes))}."
         functions.append(replace(function, name=own, summary=summary))
@@ -77,9 +79,13 @@ def view(
     # A route for a fixed value must come before the one that takes any value.
     for case in sorted(called, key=lambda case: -_fixed_values(case)):
         tests = "".join(f" && {_holds(*choice)}" for choice in case.choices)
-        merged.setdefault((tests, called[case], type_of(case.dtype)), []).append(case.dtype)
+        merged.setdefault((tests, called[case], type_of(case.dtype)), []).append(
+            case.dtype
+        )
     routes = [
-        Route(f"call.is({', '.join(map(cpp.dtype_name, dtypes))}){tests}", function, type_)
+        Route(
+            f"call.is({', '.join(map(cpp.dtype_name, dtypes))}){tests}", function, type_
+        )
         for (tests, function, type_), dtypes in merged.items()
     ]
     returns_bool = kernel.op.promotion is Promotion.ALWAYS_BOOL
@@ -102,14 +108,20 @@ def _function(
             f"{declaration} = call.input({position});"
             for declaration, position in zip(inputs, planned.inputs, strict=True)
         ]
-        return FunctionView(prologue, "", "\n".join([*loads, body]), (), (), False, 0, True)
+        return FunctionView(
+            prologue, "", "\n".join([*loads, body]), (), (), False, 0, True
+        )
 
     results = [
         ir.Var(name, value.type)
         for name, value in zip(kernel.results, planned.body.yields, strict=True)
     ]
-    outputs = [f"{printer.type(var.type, True)}& {printer.name(var)}" for var in results]
-    prologue, body = printer.function([f"{printer.name(var)} = {{}};" for var in results])
+    outputs = [
+        f"{printer.type(var.type, True)}& {printer.name(var)}" for var in results
+    ]
+    prologue, body = printer.function(
+        [f"{printer.name(var)} = {{}};" for var in results]
+    )
     return FunctionView(
         prologue,
         ", ".join(inputs + outputs),
@@ -137,7 +149,9 @@ def _holds(position: int, choice: Choice) -> str:
 def _refusals(op: Op) -> list[Refusal]:
     refusals = []
     for static in (static for static in op.statics if not static.others):
-        position = [argument.name for argument in op.schema.arguments].index(static.name)
+        position = [argument.name for argument in op.schema.arguments].index(
+            static.name
+        )
         others = "".join(f" && !{_holds(position, value)}" for value in static.values)
         allowed = ", ".join(map(repr, static.values))
         refusals.append(Refusal(f"call[{position}].present{others}", position, allowed))

@@ -26,7 +26,9 @@ class Changes:
 
     def apply(self) -> None:
         """Nothing is replaced until everything has been written."""
-        drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in self.writes}
+        drafts = {
+            path: path.with_name(f".{path.name}.{os.getpid()}") for path in self.writes
+        }
         try:
             for path, draft in drafts.items():
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +53,9 @@ def compare(root: Path, package: str, files: dict[str, str]) -> Changes:
         for path, content in wanted.items()
         if not path.is_file() or path.read_bytes() != content
     }
-    return Changes(root, writes, [path for path in _generated(root) if path not in wanted])
+    return Changes(
+        root, writes, [path for path in _generated(root) if path not in wanted]
+    )
 
 
 def _generated(root: Path) -> Iterator[Path]:
@@ -59,7 +63,9 @@ def _generated(root: Path) -> Iterator[Path]:
     openings = tuple(f"{comment} {BANNER} ".encode() for comment in ("#", "//"))
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(set(subfolders).difference(_NEVER_GENERATED))
-        for path in filter(Path.is_file, (Path(folder, name) for name in sorted(names))):
+        for path in filter(
+            Path.is_file, (Path(folder, name) for name in sorted(names))
+        ):
             with path.open("rb") as file:
                 if file.read(64).startswith(openings):
                     yield path

@@ -43,7 +43,10 @@ def render(library: Library, ops: Sequence[CheckedOp]) -> dict[str, str]:
         compiled = {own.kernel: op.forward}
         if op.derivatives:
             compiled[own.backward] = op.derivatives.fused
-            recorded = {own.backward: op.derivatives.recorded, own.tangents: op.derivatives.tangents}
+            recorded = {
+                own.backward: op.derivatives.recorded,
+                own.tangents: op.derivatives.tangents,
+            }
             formulas += [
                 kernels.view(kernel, Target.TENSOR, name, library.name, formula_names)
                 for name, kernel in recorded.items()
@@ -55,12 +58,17 @@ def render(library: Library, ops: Sequence[CheckedOp]) -> dict[str, str]:
             sources[f"csrc/{folder}/{op.forward.op.name}.{suffix}"] = _render(
                 f"{folder}/kernels.{suffix}.jinja",
                 namespace=f"{library.name}_{folder}",
-                kernels=[kernels.view(k, target, n, library.name, local) for n, k in compiled.items()],
+                kernels=[
+                    kernels.view(k, target, n, library.name, local)
+                    for n, k in compiled.items()
+                ],
             )
 
     if formulas:
         sources["csrc/torch/formulas.cpp"] = _render(
-            "torch/formulas.cpp.jinja", namespace=f"{library.name}_formulas", kernels=formulas
+            "torch/formulas.cpp.jinja",
+            namespace=f"{library.name}_formulas",
+            kernels=formulas,
         )
     sources["csrc/torch/library.cpp"] = _render(
         "torch/library.cpp.jinja",
@@ -99,7 +107,9 @@ def _runtime(folder: Traversable, path: str) -> Iterator[tuple[str, str]]:
         if entry.is_dir():
             yield from _runtime(entry, inner)
         elif entry.name.endswith(_RUNTIME_SUFFIXES):
-            yield f"_{inner}", _banner(inner, f"templates/{inner}") + entry.read_text("utf-8")
+            yield f"_{inner}", _banner(inner, f"templates/{inner}") + entry.read_text(
+                "utf-8"
+            )
 
 
 def _banner(name: str, origin: str) -> str:
@@ -115,7 +125,9 @@ def _render(template: str, **values: object) -> str:
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: (_TEMPLATES / name).read_text("utf-8")),
+        loader=jinja2.FunctionLoader(
+            lambda name: (_TEMPLATES / name).read_text("utf-8")
+        ),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

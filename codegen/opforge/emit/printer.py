@@ -136,7 +136,9 @@ class Printer:
         yield from self._assign(loop.carried, loop.body.yields)
         yield "}"
 
-    def _assign(self, variables: Sequence[ir.Var], values: Sequence[ir.Expr]) -> Iterator[str]:
+    def _assign(
+        self, variables: Sequence[ir.Var], values: Sequence[ir.Expr]
+    ) -> Iterator[str]:
         """Assigns all at once: a variable that a later value reads is assigned last."""
         deferred = []
         for position, (var, value) in enumerate(zip(variables, values, strict=True)):
@@ -165,7 +167,9 @@ class Printer:
                 operands.append(self._value(operand, parameter.is_tensor).text)
             else:
                 operands.append(cpp.literal(operand))
-        target = cpp.literal(f"{self._library}::{schema.name}"), cpp.literal(schema.overload)
+        target = cpp.literal(f"{self._library}::{schema.name}"), cpp.literal(
+            schema.overload
+        )
         arguments = [*target, cpp.dtype_name(call.dtype), f"{{{', '.join(operands)}}}"]
         results = f"call.invoke({', '.join(arguments)})"
         if len(call.results) > 1:
@@ -201,7 +205,9 @@ class Printer:
                 return _Code(f"of::cast<{scalar}>({self._expr(operand).text})")
             case ir.Select(condition, then, otherwise):
                 test = self._expr(condition)
-                a, b = (self._value(side, self._varies(expr)) for side in (then, otherwise))
+                a, b = (
+                    self._value(side, self._varies(expr)) for side in (then, otherwise)
+                )
                 if self._varies(condition) and self._target is not Target.CUDA:
                     return _Code(f"of::where({test.text}, {a.text}, {b.text})")
                 parts = (code.within(_LOGIC) for code in (test, a, b))

@@ -51,24 +51,31 @@ class Module:
         self.functions: list[Function] = []
         for overloads in library.overloads.values():
             for is_inplace in (False, True):
-                ops = [o for o in overloads if Autogen.INPLACE in o.autogen or not is_inplace]
+                ops = [
+                    o
+                    for o in overloads
+                    if Autogen.INPLACE in o.autogen or not is_inplace
+                ]
                 if len(ops) == 1:
                     self.functions.append(self._function(ops[0], is_inplace))
                 elif ops:
                     self.functions.append(self._overloaded(ops, is_inplace))
 
     def _handle(self, *path: str) -> str:
+        """An expression for the function that calls an overload."""
         name = "_".join(["", *path])
         while name in self._taken or name.startswith("__"):
             name = f"_op{name}"
         self._taken.add(name)
         self.handles.append(Handle(name, ".".join(path)))
-        return name
+        return f"{name}[_tracing()]"
 
     def _unshadowed(self, code: str) -> str:
         """Code in which built-ins are still themselves, whatever the library has named."""
         return _BUILTINS.sub(
-            lambda found: f"_builtins.{found[0]}" if found[0] in self._words else found[0],
+            lambda found: (
+                f"_builtins.{found[0]}" if found[0] in self._words else found[0]
+            ),
             code,
         )
 
@@ -81,15 +88,21 @@ class Module:
             tests = ["out is not None"] if form.mode is Mode.OUT else []
             if form.number:
                 is_tensor = self._unshadowed("isinstance")
-                tests.insert(0, f"not {is_tensor}({_name(op.schema, form.number)}, Tensor)")
+                tests.insert(
+                    0, f"not {is_tensor}({_name(op.schema, form.number)}, Tensor)"
+                )
             branches.append(Branch(" and ".join(tests), self._call(op, form)))
         signature = self._signature(op, is_inplace)
-        return Function(every[0].schema.name, signature, _docstring([op], is_inplace), branches)
+        return Function(
+            every[0].schema.name, signature, _docstring([op], is_inplace), branches
+        )
 
     def _overloaded(self, ops: list[Op], is_inplace: bool) -> Function:
         """Several declarations of one name. torch picks among them."""
         name = _forms(ops[0], is_inplace)[0].schema.name
-        renames = any(_name(op.schema, p) != p.name for op in ops for p in op.schema.tensors)
+        renames = any(
+            _name(op.schema, p) != p.name for op in ops for p in op.schema.tensors
+        )
         keywords = '"self" if key == "input" else key' if renames else "key"
         kept = '{%s: value for key, value in kwargs.items() if key != "out" or value is not None}'
         return Function(
@@ -134,7 +147,9 @@ class Module:
 
 
 def _forms(op: Op, is_inplace: bool) -> list[Form]:
-    return [form for form in forms.forms(op) if (form.mode is Mode.INPLACE) == is_inplace]
+    return [
+        form for form in forms.forms(op) if (form.mode is Mode.INPLACE) == is_inplace
+    ]
 
 
 def _name(schema: Schema, argument: Parameter) -> str:
@@ -148,14 +163,20 @@ def _docstring(ops: list[Op], is_inplace: bool) -> str:
     for op in ops:
         target = _name(op.schema, forms.target(op.schema))
         inplace = f"`{op.schema.name}`, written into `{target}`."
-        parts.append(inplace if is_inplace else op.doc or f"The pointwise op `{op.name}`.")
+        parts.append(
+            inplace if is_inplace else op.doc or f"The pointwise op `{op.name}`."
+        )
         dtypes = ", ".join(dtype.torch_name for dtype in op.types[0].dtypes)
         note = {
             Promotion.DEFAULT: "",
             Promotion.INT_TO_FLOAT: " Integers become the default float dtype.",
             Promotion.ALWAYS_BOOL: " The result is bool.",
         }[op.promotion]
-        parts.append(textwrap.fill(f"Tensors broadcast, and promote to one of {dtypes}.{note}", 84))
+        parts.append(
+            textwrap.fill(
+                f"Tensors broadcast, and promote to one of {dtypes}.{note}", 84
+            )
+        )
     text = re.sub(r'\\|"(?=""|$)', r"\\\g<0>", "\n\n".join(parts))
     text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     return '"""' + textwrap.indent(text, "    ").lstrip() + '\n    """'

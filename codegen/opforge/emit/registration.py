@@ -80,9 +80,11 @@ def view(op: Op, derivatives: Derivatives | None, symbols: Symbols) -> OpView:
                 str(form.schema),
                 form.mode.value,
                 schemas.index(form.functional),
-                _backward_schema(form.schema)
-                if derivatives and form.mode is forms.Mode.FUNCTIONAL
-                else None,
+                (
+                    _backward_schema(form.schema)
+                    if derivatives and form.mode is forms.Mode.FUNCTIONAL
+                    else None
+                ),
             )
             for form in every
         ),

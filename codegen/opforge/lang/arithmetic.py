@@ -113,23 +113,30 @@ class Arithmetic:
         elif dtype is DType.bool and builtin.domain not in (Domain.BITS, Domain.ANY):
             dtype = DType.i64
         if self._stays_weak(builtin, values, dtype):
-            inner = [replace(v, name=None) if isinstance(v, Weak) else v for v in values]
+            inner = [
+                replace(v, name=None) if isinstance(v, Weak) else v for v in values
+            ]
             return Weak(
-                dtype, lambda t: build.call(builtin, *(self.coerce(v, t) for v in inner))
+                dtype,
+                lambda t: build.call(builtin, *(self.coerce(v, t) for v in inner)),
             )
         operands = [self.coerce(value, dtype) for value in values]
         if dtype.is_int and (builtin.divides or builtin is builtins.POWER):
             operands = self._guard_division(builtin, *operands)
         return build.call(builtin, *operands)
 
-    def _stays_weak(self, builtin: Builtin, values: list[Numeric], dtype: DType) -> bool:
+    def _stays_weak(
+        self, builtin: Builtin, values: list[Numeric], dtype: DType
+    ) -> bool:
         if builtin.is_predicate or any(isinstance(v, ir.Expr) for v in values):
             return False
         from_scalar = any(isinstance(v, Weak) and not v.integers for v in values)
         ring = builtin.wraps and builtin.domain is Domain.NUMBERS
         return dtype.is_float or (from_scalar and ring)
 
-    def _guard_division(self, builtin: Builtin, a: ir.Expr, b: ir.Expr) -> list[ir.Expr]:
+    def _guard_division(
+        self, builtin: Builtin, a: ir.Expr, b: ir.Expr
+    ) -> list[ir.Expr]:
         zero = build.constant(0, b.type)
         b = self.builder.bind(b, "divisor" if builtin.divides else "exponent")
         if builtin.divides:

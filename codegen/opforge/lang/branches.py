@@ -99,7 +99,9 @@ class Branch:
         dtype = arithmetic.common([x, y])
         typed = [value for value in (x, y) if isinstance(value, ir.Expr)]
         if not typed:
-            literals = integers(x) + integers(y) if integers(x) and integers(y) else None
+            literals = (
+                integers(x) + integers(y) if integers(x) and integers(y) else None
+            )
             return Weak(dtype, choice, literals)
         # A float that is computed on one side stays in a branch, where the slope of
         # the side not taken cannot reach a derivative.

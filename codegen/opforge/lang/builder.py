@@ -78,6 +78,15 @@ def call(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
     values = [operand.value for operand in operands if isinstance(operand, ir.Const)]
     if len(values) == len(operands):
         return ir.Const(builtin.evaluate(values, operands[0].type), expr.type)
+    match operands:
+        case [a, ir.Const(int(b), dtype)] if b > 0 and b.bit_count() == 1:
+            # No back end has vector division, and floor division is what bits do.
+            if builtin is builtins.MODULO:
+                return call(builtins.AND, a, constant(b - 1, dtype))
+            if builtin is builtins.FLOOR_DIVIDE:
+                return call(
+                    builtins.SHIFT_RIGHT, a, constant(b.bit_length() - 1, dtype)
+                )
     return expr
 
 

@@ -229,10 +229,18 @@ GREATER_EQUAL = _comparison(">=", operator.ge)
 
 SQRT = Builtin("sqrt", 1, Domain.FLOATS, math.sqrt, _libm("sqrt"), cost=8)
 MIN = Builtin(
-    "min", 2, Domain.ANY, lambda a, b: b if b < a or b != b else a, runtime_function("min", 2)
+    "min",
+    2,
+    Domain.ANY,
+    lambda a, b: b if b < a or b != b else a,
+    runtime_function("min", 2),
 )
 MAX = Builtin(
-    "max", 2, Domain.ANY, lambda a, b: b if b > a or b != b else a, runtime_function("max", 2)
+    "max",
+    2,
+    Domain.ANY,
+    lambda a, b: b if b > a or b != b else a,
+    runtime_function("max", 2),
 )
 ROUNDINGS = (
     _rounding("round", round, libm="rint"),
@@ -293,7 +301,9 @@ _FUNCTIONS = (
         cost=40,
     ),
     _division("fmod", "fmod", numbers.truncated_modulo),
-    Builtin("fma", 3, Domain.NUMBERS, numbers.fused_multiply_add, runtime_function("fma", 3)),
+    Builtin(
+        "fma", 3, Domain.NUMBERS, numbers.fused_multiply_add, runtime_function("fma", 3)
+    ),
     Builtin(
         "copysign",
         2,
@@ -302,10 +312,20 @@ _FUNCTIONS = (
         _libm("copysign", 2, vec="copysign"),
     ),
     Builtin(
-        "isnan", 1, Domain.FLOATS, math.isnan, runtime_function("is_nan", 1), is_predicate=True
+        "isnan",
+        1,
+        Domain.FLOATS,
+        math.isnan,
+        runtime_function("is_nan", 1),
+        is_predicate=True,
     ),
     Builtin(
-        "isinf", 1, Domain.FLOATS, math.isinf, runtime_function("is_inf", 1), is_predicate=True
+        "isinf",
+        1,
+        Domain.FLOATS,
+        math.isinf,
+        runtime_function("is_inf", 1),
+        is_predicate=True,
     ),
     Builtin(
         "grad_as",

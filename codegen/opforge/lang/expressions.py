@@ -162,7 +162,9 @@ class Expressions(ABC):
             case ast.UnaryOp(ast.UAdd(), operand):
                 return number(self.evaluate(operand))
             case ast.UnaryOp(op, operand):
-                return self.arithmetic.apply(OPERATORS[type(op)], self.evaluate(operand))
+                return self.arithmetic.apply(
+                    OPERATORS[type(op)], self.evaluate(operand)
+                )
             case ast.BinOp(left, op, right):
                 return self.binary(op, self.evaluate(left), self.evaluate(right))
             case ast.BoolOp(op, operands):
@@ -219,7 +221,9 @@ class Expressions(ABC):
             return self.choose(truth, rest, lambda: ir.FALSE if is_bool else first)
         return self.choose(truth, lambda: ir.TRUE if is_bool else first, rest)
 
-    def _chain(self, left: Value, ops: list[ast.cmpop], rights: list[ast.expr]) -> Value:
+    def _chain(
+        self, left: Value, ops: list[ast.cmpop], rights: list[ast.expr]
+    ) -> Value:
         right = self.evaluate(rights[0])
         if len(ops) == 1:
             return self._compare(ops[0], left, right)
@@ -232,7 +236,9 @@ class Expressions(ABC):
 
     def _compare(self, op: ast.cmpop, a: Value, b: Value) -> ir.Expr:
         if isinstance(a, Numeric) and isinstance(b, Numeric) and type(op) in OPERATORS:
-            return self.arithmetic.truth(self.arithmetic.apply(OPERATORS[type(op)], a, b))
+            return self.arithmetic.truth(
+                self.arithmetic.apply(OPERATORS[type(op)], a, b)
+            )
         match op:
             case ast.NotEq():
                 return build.negation(self._compare(ast.Eq(), a, b))
@@ -242,12 +248,18 @@ class Expressions(ABC):
                 return build.negation(self._compare(ast.In(), a, b))
             case ast.In():
                 a = self.arithmetic.name(a, "candidate")
-                tests = [self._compare(ast.Eq(), a, item) for item in sequences.items(b)]
+                tests = [
+                    self._compare(ast.Eq(), a, item) for item in sequences.items(b)
+                ]
                 return reduce(lambda x, y: build.select(x, ir.TRUE, y), tests, ir.FALSE)
         if isinstance(a, DType) and isinstance(b, DType) and a.compute is b.compute:
             self.builder.depends_on_half |= self.arithmetic.dtype in (a, b)
         if isinstance(op, ast.Eq | ast.Is):
-            if a is None or b is None or (type(a) is type(b) and type(a) in (DType, str)):
+            if (
+                a is None
+                or b is None
+                or (type(a) is type(b) and type(a) in (DType, str))
+            ):
                 return ir.TRUE if a == b else ir.FALSE
             for argument, text in ((a, b), (b, a)):
                 if isinstance(argument, TextArgument) and isinstance(text, str):
@@ -265,7 +277,9 @@ class Expressions(ABC):
         known: dict[str, Value] = {**builtins.FUNCTIONS, **torch_functions()}
         if name not in known:
             hint = suggestion(name, known)
-            raise Misuse(f"'{name}' is not an elementwise function that opforge has{hint}")
+            raise Misuse(
+                f"'{name}' is not an elementwise function that opforge has{hint}"
+            )
         return known[name] if isinstance(base, Namespace) else Method(known[name], base)
 
 

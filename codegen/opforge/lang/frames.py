@@ -54,7 +54,9 @@ class Frame(Statements):
             case Special("sum" | "prod" as name), [ast.GeneratorExp() as generator]:
                 return self._accumulate(name, generator)
         arguments = self.evaluate_all(node.args)
-        keywords = {word.arg or "**": self.evaluate(word.value) for word in node.keywords}
+        keywords = {
+            word.arg or "**": self.evaluate(word.value) for word in node.keywords
+        }
         if isinstance(function, Method):
             function, arguments = function.function, [function.receiver, *arguments]
         match function:
@@ -62,7 +64,9 @@ class Frame(Statements):
                 return self._inline(function, arguments, keywords)
             case OpName(name):
                 overloads = self.context.environment.library.overloads[name]
-                return self._call_op(node, *op_calls.bind(overloads, arguments, keywords))
+                return self._call_op(
+                    node, *op_calls.bind(overloads, arguments, keywords)
+                )
             case Builtin() | Special() | DType() if keywords:
                 raise Misuse("a built-in takes no keyword arguments")
             case Builtin():
@@ -77,7 +81,9 @@ class Frame(Statements):
         """Runs `sum(e for ...)` as the loop that it abbreviates."""
         start, operator = _ACCUMULATORS[name]
         total = f"<{self.builder.hint}>"
-        body: ast.stmt = ast.AugAssign(ast.Name(total, ast.Store()), operator, generator.elt)
+        body: ast.stmt = ast.AugAssign(
+            ast.Name(total, ast.Store()), operator, generator.elt
+        )
         for clause in reversed(generator.generators):
             for test in reversed(clause.ifs):
                 body = ast.If(test, [body], [])
@@ -211,7 +217,11 @@ def _signature(node: ast.FunctionDef) -> inspect.Signature:
     parameters = [
         inspect.Parameter(
             parameter.arg,
-            kinds.POSITIONAL_OR_KEYWORD if parameter in positional else kinds.KEYWORD_ONLY,
+            (
+                kinds.POSITIONAL_OR_KEYWORD
+                if parameter in positional
+                else kinds.KEYWORD_ONLY
+            ),
             default=default or kinds.empty,
         )
         for parameter, default in zip(syntax.parameters(node), defaults, strict=True)

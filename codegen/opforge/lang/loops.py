@@ -160,7 +160,9 @@ class _Loop:
 
         unassigned = Unusable("is not assigned if the loop does not run")
         lost = {
-            name: after[name] if isinstance(after[name], Unusable | None) else unassigned
+            name: (
+                after[name] if isinstance(after[name], Unusable | None) else unassigned
+            )
             for name in (*self.assigned, VALUE)
             if name in after and after[name] is not before.get(name, unassigned)
         }
@@ -170,7 +172,9 @@ class _Loop:
         frame = self.frame
         going = build.negation(frame.arithmetic.truth(frame.scope.names[STOP]))
         with frame.builder.naming("again"):
-            return frame.arithmetic.truth(frame.choose(going, self.test, lambda: ir.FALSE))
+            return frame.arithmetic.truth(
+                frame.choose(going, self.test, lambda: ir.FALSE)
+            )
 
     def _run(self) -> dict[str, Value]:
         self.frame.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
@@ -261,7 +265,9 @@ class _Loop:
     def _settle(self, shape: _Shape) -> _Shape:
         if isinstance(shape, tuple):
             return tuple(map(self._settle, shape))
-        return shape if isinstance(shape, DType) else self.frame.arithmetic.default(shape)
+        return (
+            shape if isinstance(shape, DType) else self.frame.arithmetic.default(shape)
+        )
 
     def _variables(self, name: str, shape: _Shape) -> Value:
         name = self.frame.result_name if name == VALUE else name.strip("<> ")
@@ -280,7 +286,9 @@ class _Loop:
         def flatten(variables: Value, value: Value) -> Iterator[ir.Expr]:
             if isinstance(variables, tuple):
                 for index, inner in enumerate(variables):
-                    yield from flatten(inner, value[index] if isinstance(value, tuple) else None)
+                    yield from flatten(
+                        inner, value[index] if isinstance(value, tuple) else None
+                    )
             elif isinstance(variables, ir.Var) and isinstance(value, Numeric):
                 yield self.frame.arithmetic.coerce(value, variables.type)
             elif isinstance(variables, ir.Var):

@@ -41,7 +41,11 @@ def bind(
             [
                 inspect.Parameter(
                     p.name,
-                    kinds.KEYWORD_ONLY if p.keyword_only else kinds.POSITIONAL_OR_KEYWORD,
+                    (
+                        kinds.KEYWORD_ONLY
+                        if p.keyword_only
+                        else kinds.POSITIONAL_OR_KEYWORD
+                    ),
                     default=constant(p.default) if p.has_default else kinds.empty,
                 )
                 for p in op.schema.arguments
@@ -121,8 +125,14 @@ def invoke(
 
     def scalar(value: Value) -> ir.Expr:
         numeric = number(value)
-        keeps_digits = callee.default(numeric).is_float and not isinstance(value, ir.Expr)
-        return callee.coerce(numeric, DType.f64) if keeps_digits else callee.settle(numeric)
+        keeps_digits = callee.default(numeric).is_float and not isinstance(
+            value, ir.Expr
+        )
+        return (
+            callee.coerce(numeric, DType.f64)
+            if keeps_digits
+            else callee.settle(numeric)
+        )
 
     def operand(value: Value) -> ir.Operand:
         if isinstance(value, TextArgument | ListArgument):

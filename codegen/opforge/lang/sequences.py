@@ -28,7 +28,9 @@ def constant_range(value: Value) -> range | None:
     if not isinstance(value, Range):
         return None
     start, stop, step = map(constant_integer, (value.start, value.stop, value.step))
-    return None if start is None or stop is None or not step else range(start, stop, step)
+    return (
+        None if start is None or stop is None or not step else range(start, stop, step)
+    )
 
 
 def items(value: Value) -> tuple[Value, ...]:
@@ -82,7 +84,9 @@ def item(arithmetic: Arithmetic, value: Value, index: Value) -> Value:
         if position is None:
             raise Misuse(f"a subscript of '{value.name}' must be a constant")
         needed = position + 1 if position >= 0 else -position
-        enough = arithmetic.apply(builtins.GREATER_EQUAL, length(value), Literal(needed))
+        enough = arithmetic.apply(
+            builtins.GREATER_EQUAL, length(value), Literal(needed)
+        )
         message = f"{value.name} must have at least {count(needed, 'item')}"
         arithmetic.builder.check(arithmetic.truth(enough), message)
         return _list_item(arithmetic, value, position)
@@ -101,7 +105,9 @@ def _list_item(arithmetic: Arithmetic, value: ListArgument, index: int) -> Value
     return Weak(arithmetic.real, read) if value.item.is_float else read(value.item)
 
 
-def _chosen_item(arithmetic: Arithmetic, value: tuple[Value, ...], index: Value) -> Value:
+def _chosen_item(
+    arithmetic: Arithmetic, value: tuple[Value, ...], index: Value
+) -> Value:
     """The item at a run-time position, as a chain of choices."""
 
     def test(builtin: builtins.Builtin, position: int) -> ir.Expr:

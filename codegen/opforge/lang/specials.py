@@ -93,7 +93,9 @@ def call_cast(arithmetic: Arithmetic, dtype: DType, given: list[Value]) -> Value
     return arithmetic.coerce(number(given[0]), dtype)
 
 
-def _fold(arithmetic: Arithmetic, builtin: Builtin, values: Value, empty: Value) -> Value:
+def _fold(
+    arithmetic: Arithmetic, builtin: Builtin, values: Value, empty: Value
+) -> Value:
     items = sequences.items(values) or (empty,)
     return reduce(lambda a, b: arithmetic.apply(builtin, a, b), items)
 

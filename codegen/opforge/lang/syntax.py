@@ -128,7 +128,8 @@ def always_exits(statements: list[ast.stmt]) -> bool:
 def breaks(statements: list[ast.stmt]) -> bool:
     """Whether a loop with this body has a `break` of its own."""
     return any(
-        isinstance(s, ast.Break) or (isinstance(s, ast.If) and breaks(s.body + s.orelse))
+        isinstance(s, ast.Break)
+        or (isinstance(s, ast.If) and breaks(s.body + s.orelse))
         for s in statements
     )
 

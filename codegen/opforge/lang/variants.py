@@ -117,7 +117,9 @@ def lower_cases(
         context = Context(environment, Arithmetic(builder, case.dtype), types, mistakes)
         try:
             with mistakes.recovering():
-                variants.append(Variant(case, _function(context, case, parameters, lower)))
+                variants.append(
+                    Variant(case, _function(context, case, parameters, lower))
+                )
                 if loaded != case and not builder.depends_on_half:
                     shared[loaded] = variants[-1].function
         except (build.TooLarge, RecursionError):
@@ -136,7 +138,9 @@ def _function(
         _value(context.arithmetic, position, p, choices.get(position, Presence.PRESENT))
         for position, p in enumerate(parameters)
     ]
-    results = lower(context, {p.name: v for p, v in zip(parameters, values, strict=True)})
+    results = lower(
+        context, {p.name: v for p, v in zip(parameters, values, strict=True)}
+    )
     inputs = {at: value for at, value in enumerate(values) if isinstance(value, ir.Var)}
     statements = tuple(context.arithmetic.builder.statements)
     return ir.Function(case.dtype, inputs, ir.Block(statements, results))

@@ -20,7 +20,8 @@ def hoist(function: ir.Function) -> tuple[ir.Block, ir.Block]:
     uniformity = Uniformity(body, function.inputs.values())
     speculation = _Speculation(_uniform_part(body, uniformity))
     rest = [
-        _varying_part(statement, uniformity, is_top=True) for statement in body.statements
+        _varying_part(statement, uniformity, is_top=True)
+        for statement in body.statements
     ]
     body = prune(ir.Block(tuple(filter(None, rest)), body.yields))
     body = speculation.block(body)
@@ -51,9 +52,13 @@ def _uniform_part(block: ir.Block, uniformity: Uniformity) -> list[ir.Statement]
     for statement in block.statements:
         if _is_uniform(statement, uniformity):
             found.append(statement)
-        elif isinstance(statement, ir.If) and not uniformity.varies(statement.condition):
+        elif isinstance(statement, ir.If) and not uniformity.varies(
+            statement.condition
+        ):
             keep = [not uniformity.varies(result) for result in statement.results]
-            found.append(_slice(statement, keep, lambda b: _uniform_part(b, uniformity)))
+            found.append(
+                _slice(statement, keep, lambda b: _uniform_part(b, uniformity))
+            )
     return found
 
 
@@ -61,7 +66,9 @@ def _varying_part(
     statement: ir.Statement, uniformity: Uniformity, is_top: bool
 ) -> ir.Statement | None:
     """A statement without what the prologue has done. Only top-level values carry over."""
-    if _is_uniform(statement, uniformity) and (is_top or isinstance(statement, ir.Check)):
+    if _is_uniform(statement, uniformity) and (
+        is_top or isinstance(statement, ir.Check)
+    ):
         return None
     if not isinstance(statement, ir.If) or uniformity.varies(statement.condition):
         return statement

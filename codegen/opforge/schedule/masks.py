@@ -36,10 +36,14 @@ class _Masker:
     masking: Masking
 
     def block(self, block: ir.Block, active: ir.Expr) -> ir.Block:
-        statements = [new for s in block.statements for new in self._statement(s, active)]
+        statements = [
+            new for s in block.statements for new in self._statement(s, active)
+        ]
         return ir.Block(tuple(statements), block.yields)
 
-    def _statement(self, statement: ir.Statement, active: ir.Expr) -> list[ir.Statement]:
+    def _statement(
+        self, statement: ir.Statement, active: ir.Expr
+    ) -> list[ir.Statement]:
         match statement:
             case ir.Check(condition, message):
                 return [ir.Check(build.select(active, condition, ir.TRUE), message)]
@@ -47,7 +51,9 @@ class _Masker:
                 return self._branch(statement, active)
             case ir.Loop(test=test) if self.uniformity.varies(test.yields[0]):
                 return [self._loop(statement, active)]
-        return [ir.map_statement(statement, lambda e: e, lambda b: self.block(b, active))]
+        return [
+            ir.map_statement(statement, lambda e: e, lambda b: self.block(b, active))
+        ]
 
     def _branch(self, branch: ir.If, active: ir.Expr) -> list[ir.Statement]:
         builder = build.Builder()
@@ -99,6 +105,10 @@ class _Masker:
         return ir.Block((*lets, *masked.statements), masked.yields)
 
 
-def _defined(results: tuple[ir.Var, ...], yields: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+def _defined(
+    results: tuple[ir.Var, ...], yields: tuple[ir.Expr, ...]
+) -> tuple[ir.Expr, ...]:
     pairs = zip(results, yields, strict=True)
-    return tuple(value if isinstance(value, ir.Undefined) else var for var, value in pairs)
+    return tuple(
+        value if isinstance(value, ir.Undefined) else var for var, value in pairs
+    )

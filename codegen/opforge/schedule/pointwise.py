@@ -67,9 +67,13 @@ def plan(function: ir.Function, target: Target) -> Plan:
 def _check_calls(body: ir.Block, uniformity: Uniformity) -> None:
     for call in ir.walk(body):
         if isinstance(call, ir.Invoke):
-            for parameter, operand in zip(call.op.schema.arguments, call.operands, strict=True):
+            for parameter, operand in zip(
+                call.op.schema.arguments, call.operands, strict=True
+            ):
                 items = operand if isinstance(operand, tuple) else (operand,)
                 exprs = [item for item in items if isinstance(item, ir.Expr)]
                 if not parameter.is_tensor and any(map(uniformity.varies, exprs)):
-                    message = f"'{parameter.name}' is not a tensor, so it cannot take one"
+                    message = (
+                        f"'{parameter.name}' is not a tensor, so it cannot take one"
+                    )
                     raise Mistake(call.span, message)

@@ -17,7 +17,11 @@ def _without_copies(block: ir.Block) -> ir.Block:
     copies: dict[ir.Var, ir.Expr] = {}
 
     def expr(value: ir.Expr) -> ir.Expr:
-        return copies.get(value, value) if isinstance(value, ir.Var) else ir.map_operands(value, expr)
+        return (
+            copies.get(value, value)
+            if isinstance(value, ir.Var)
+            else ir.map_operands(value, expr)
+        )
 
     def visit(inner: ir.Block) -> ir.Block:
         statements = []
@@ -57,7 +61,11 @@ def _if(statement: ir.If, live: set[ir.Var]) -> list[ir.Statement]:
     keep = [result in live for result in statement.results]
     results = tuple(compress(statement.results, keep))
     then, otherwise = (_block(side, keep, live) for side in ir.blocks(statement))
-    if then.statements or otherwise.statements or build.cost(*then.yields, *otherwise.yields):
+    if (
+        then.statements
+        or otherwise.statements
+        or build.cost(*then.yields, *otherwise.yields)
+    ):
         return [ir.If(statement.condition, then, otherwise, results)]
     return [
         ir.Let(result, build.select(statement.condition, a, b))
@@ -67,7 +75,9 @@ def _if(statement: ir.If, live: set[ir.Var]) -> list[ir.Statement]:
 
 def _loop(loop: ir.Loop, live: set[ir.Var]) -> list[ir.Statement]:
     checks = any(
-        isinstance(inner, ir.Check) for block in ir.blocks(loop) for inner in ir.walk(block)
+        isinstance(inner, ir.Check)
+        for block in ir.blocks(loop)
+        for inner in ir.walk(block)
     )
     if not checks and live.isdisjoint(loop.carried):
         return []

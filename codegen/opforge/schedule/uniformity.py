@@ -30,14 +30,18 @@ class Uniformity:
             case ir.Invoke():
                 yield from statement.results
             case ir.If(condition, then, otherwise, results):
-                for var, a, b in zip(results, then.yields, otherwise.yields, strict=True):
+                for var, a, b in zip(
+                    results, then.yields, otherwise.yields, strict=True
+                ):
                     if self.varies(ir.Select(condition, a, b)):
                         yield var
             case ir.Loop(carried, initial, test, body):
                 # Elements that are still in a loop agree on its counter. They disagree
                 # only after it, having left at different times.
                 uneven = self.varies(test.yields[0])
-                for var, first, later in zip(carried, initial, body.yields, strict=True):
+                for var, first, later in zip(
+                    carried, initial, body.yields, strict=True
+                ):
                     escapes = uneven and var in self._escaping
                     if escapes or self.varies(first) or self.varies(later):
                         yield var

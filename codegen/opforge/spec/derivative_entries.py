@@ -56,14 +56,18 @@ def _find(name: Text, library: Library, meant: set[str]) -> Op:
         matches = overloads
     try:
         if not matches:
-            hint = suggestion(wanted, [*library.overloads, *(o.name for o in overloads)])
+            hint = suggestion(
+                wanted, [*library.overloads, *(o.name for o in overloads)]
+            )
             meant.update(re.findall(r"'(\w+)", hint))
             raise Mistake(name.span, f"ops.yaml declares no op '{wanted}'{hint}")
         if len(matches) > 1:
             listed = ", ".join(op.name for op in matches)
             raise Mistake(name.span, f"'{wanted}' has overloads; name one of {listed}")
         if "(" in name.value and schemas.parse(name) != matches[0].schema:
-            message = f"this schema differs from the one in ops.yaml: {matches[0].schema}"
+            message = (
+                f"this schema differs from the one in ops.yaml: {matches[0].schema}"
+            )
             raise Mistake(name.span, message)
     except Mistake:
         meant.add(base)

@@ -48,7 +48,9 @@ class Node:
         if self.is_empty:
             return []
         if not isinstance(self._node, yaml.SequenceNode):
-            raise Mistake(self.span, f"{what} must be a list, with '-' before each item")
+            raise Mistake(
+                self.span, f"{what} must be a list, with '-' before each item"
+            )
         return [self._child(node) for node in self._node.value]
 
     def one_or_more(self) -> list[Node]:

@@ -30,7 +30,11 @@ def load(folder: Path, report: Report) -> Library:
         contents.add(fields, (folder / "ops.yaml",))
         name = _library_name(root, fields)
     library = Library(
-        name, tuple(contents.helpers), tuple(contents.ops), {}, frozenset(contents.broken)
+        name,
+        tuple(contents.helpers),
+        tuple(contents.ops),
+        {},
+        frozenset(contents.broken),
     )
     with report.recovering():
         path = folder / "derivatives.yaml"
@@ -45,12 +49,16 @@ def load(folder: Path, report: Report) -> Library:
 
 def _library_name(root: Node, fields: dict[str, Field]) -> str:
     if "library" not in fields:
-        raise Mistake(root.span, "ops.yaml needs a name for the package: 'library: NAME'")
+        raise Mistake(
+            root.span, "ops.yaml needs a name for the package: 'library: NAME'"
+        )
     name = fields["library"].value.text("'library'")
     if not schemas.is_name(name.value):
         raise Mistake(name.span, f"'{name.value}' cannot name a Python package")
     if name.value in _TAKEN_NAMES | sys.stdlib_module_names:
-        raise Mistake(name.span, f"Python or torch already uses the name '{name.value}'")
+        raise Mistake(
+            name.span, f"Python or torch already uses the name '{name.value}'"
+        )
     return name.value
 
 

@@ -39,6 +39,7 @@ MAX_TENSORS = 12
 _RESERVED_NAMES = (
     *("synchronize", "name", "torch", "Tensor", "annotations"),
     *("_builtins", "_typing", "_Library", "_library", "_runtime", "_dir"),
+    *("_callers", "_tracing"),
 )
 _RESERVED_OVERLOADS = ("default", "op", "overloads")
 
@@ -88,7 +89,9 @@ def _member(enum: type[_E], node: Node, what: str) -> _E:
 
 def _check_name(schema: Schema) -> None:
     if schema.name.endswith("_"):
-        message = "a name that ends in '_' is an in-place form; use 'autogen: [inplace]'"
+        message = (
+            "a name that ends in '_' is an in-place form; use 'autogen: [inplace]'"
+        )
         raise Mistake(schema.span, message)
     if (
         schema.name in _RESERVED_NAMES

@@ -145,7 +145,9 @@ def parse(text: Text) -> Schema:
     if source[end:].strip():
         raise Mistake(text.part(end, len(source)), "bad schema: text after the results")
 
-    arguments, results = _arguments(text, argument_pieces), _results(text, result_pieces)
+    arguments, results = _arguments(text, argument_pieces), _results(
+        text, result_pieces
+    )
     seen: set[str] = set()
     for parameter in arguments + results:
         if parameter.name in seen:

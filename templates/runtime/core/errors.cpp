@@ -18,14 +18,22 @@ std::string show(const void* value) {
 
 std::string show(DType dtype, const void* value) {
   switch (compute_dtype(dtype)) {
-    case boolean: return *static_cast<const uint8_t*>(value) ? "True" : "False";
-    case u8: return show<uint8_t>(value);
-    case i8: return show<int8_t>(value);
-    case i16: return show<int16_t>(value);
-    case i32: return show<int32_t>(value);
-    case i64: return show<int64_t>(value);
-    case f64: return show<double>(value);
-    default: return show<float>(value);
+    case boolean:
+      return *static_cast<const uint8_t*>(value) ? "True" : "False";
+    case u8:
+      return show<uint8_t>(value);
+    case i8:
+      return show<int8_t>(value);
+    case i16:
+      return show<int16_t>(value);
+    case i32:
+      return show<int32_t>(value);
+    case i64:
+      return show<int64_t>(value);
+    case f64:
+      return show<double>(value);
+    default:
+      return show<float>(value);
   }
 }
 
@@ -35,9 +43,7 @@ void fail(const char* op, const std::string& message) {
   throw std::runtime_error(op + (": " + message));
 }
 
-std::string Number::str() const {
-  return is_integer ? show<int64_t>(&i64) : show<double>(&f64);
-}
+std::string Number::str() const { return is_integer ? show<int64_t>(&i64) : show<double>(&f64); }
 
 void Argument::refuse_number() const {
   fail(op, name + (" = " + number.str()) + " does not fit the inputs' integer dtype");
@@ -48,8 +54,8 @@ void Argument::refuse_choice(const char* allowed) const {
   fail(op, name + (" must be one of " + std::string(allowed)) + ", not " + given);
 }
 
-std::string describe_fault(const char* message, DType dtype, int count,
-                           const char* const* names, const void* const* values) {
+std::string describe_fault(const char* message, DType dtype, int count, const char* const* names,
+                           const void* const* values) {
   std::string text = message;
   for (int i = 0; i < count; ++i) {
     text += (i ? ", " : " (") + std::string(names[i]) + " = " + show(dtype, values[i]);

@@ -25,9 +25,8 @@ Iteration::Iteration(const Call& call, const int* input_positions, int inputs, i
   for (int axis = 0; axis < lead.rank; ++axis) {
     if (lead.sizes[lead.rank - 1 - axis] != 1) order[count++] = axis;
   }
-  std::sort(order, order + count, [&](int a, int b) {
-    return broadcast_stride(lead, a) < broadcast_stride(lead, b);
-  });
+  std::sort(order, order + count,
+            [&](int a, int b) { return broadcast_stride(lead, a) < broadcast_stride(lead, b); });
 
   for (int k = 0; k < count; ++k) {
     bool continues = axes > 0;
@@ -36,8 +35,10 @@ Iteration::Iteration(const Call& call, const int* input_positions, int inputs, i
       continues = continues && strides[axes][i] == strides[axes - 1][i] * sizes[axes - 1];
     }
     const int64_t size = lead.sizes[lead.rank - 1 - order[k]];
-    if (continues) sizes[axes - 1] *= size;
-    else sizes[axes++] = size;
+    if (continues)
+      sizes[axes - 1] *= size;
+    else
+      sizes[axes++] = size;
   }
   if (axes == 0) {
     sizes[axes++] = 1;

@@ -35,36 +35,50 @@ template <class T>
 using Wrapping = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
 
 template <class T>
-OF_INLINE T add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
+OF_INLINE T add(T a, T b) {
+  return T(Wrapping<T>(a) + Wrapping<T>(b));
+}
 
 template <class T>
-OF_INLINE T subtract(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
+OF_INLINE T subtract(T a, T b) {
+  return T(Wrapping<T>(a) - Wrapping<T>(b));
+}
 
 template <class T>
-OF_INLINE T multiply(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
+OF_INLINE T multiply(T a, T b) {
+  return T(Wrapping<T>(a) * Wrapping<T>(b));
+}
 
 template <class T>
-OF_INLINE T negate(T a) { return subtract(T{0}, a); }
+OF_INLINE T negate(T a) {
+  return subtract(T{0}, a);
+}
 
 template <class T>
-OF_INLINE T where(bool condition, T a, T b) { return condition ? a : b; }
+OF_INLINE T where(bool condition, T a, T b) {
+  return condition ? a : b;
+}
 
 OF_INLINE bool any(bool condition) { return condition; }
 
-#define OF_LIBM(name, function)                                                  \
-  template <class... Floats>                                                     \
-  OF_INLINE float name(float x, Floats... rest) { return ::function##f(x, rest...); } \
-  template <class... Doubles>                                                    \
-  OF_INLINE double name(double x, Doubles... rest) { return ::function(x, rest...); }
+#define OF_LIBM(name, function)                      \
+  template <class... Floats>                         \
+  OF_INLINE float name(float x, Floats... rest) {    \
+    return ::function##f(x, rest...);                \
+  }                                                  \
+  template <class... Doubles>                        \
+  OF_INLINE double name(double x, Doubles... rest) { \
+    return ::function(x, rest...);                   \
+  }
 
 OF_LIBM(copysign, copysign)
 OF_LIBM(exponential, exp)
 OF_LIBM(float_abs, fabs)
 OF_LIBM(float_floor, floor)
 OF_LIBM(float_fma, fma)
-OF_LIBM(float_fmod, fmod)
 OF_LIBM(float_round, rint)
 OF_LIBM(float_sqrt, sqrt)
+OF_LIBM(positive_fmod, fmod)
 OF_LIBM(sin, sin)
 #undef OF_LIBM
 
@@ -76,12 +90,27 @@ OF_INLINE T quotient(T a, T b) {
   return T(a / b);
 }
 
+template <class T>
+OF_INLINE T truncated_remainder(T a, T b) {
+  return b == 0 || (std::is_signed_v<T> && b == T(-1)) ? T{0} : T(a % b);
+}
+
+// Of floats. A zero may count as either sign.
+template <class T>
+OF_INLINE bool signs_differ(T a, T b) {
+  return (a < 0) != (b < 0);
+}
+
 // For a count that is in range.
 template <class T>
-OF_INLINE T bits_left(T a, T count) { return T(Wrapping<T>(a) << count); }
+OF_INLINE T bits_left(T a, T count) {
+  return T(Wrapping<T>(a) << count);
+}
 
 template <class T>
-OF_INLINE T bits_right(T a, T count) { return T(a >> count); }
+OF_INLINE T bits_right(T a, T count) {
+  return T(a >> count);
+}
 
 // A float becomes the nearest integer toward zero that the type has; NaN becomes 0.
 template <class To, class From>

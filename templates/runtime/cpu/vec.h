@@ -63,6 +63,13 @@ struct Vec {
 
   Vec() = default;
 
+  // The default copy is a block move, which g++ does in 16-byte pieces through the stack.
+  OF_INLINE Vec(const Vec& other) { *this = other; }
+  OF_INLINE Vec& operator=(const Vec& other) {
+    OF_FOR(i, kParts) parts[i] = other.parts[i];
+    return *this;
+  }
+
   OF_INLINE Vec(U value) {
     // Subtracting zero spreads a scalar, and keeps the sign of -0.0.
     OF_FOR(i, kParts) parts[i] = Element(kIsMask ? -value : value) - Part{};
@@ -114,18 +121,18 @@ struct Vec {
     }
   }
 
-#define OF_OPERATOR(op)                                        \
-  OF_INLINE friend Vec operator op(Vec a, Vec b) {             \
-    OF_FOR(i, kParts) a.parts[i] = a.parts[i] op b.parts[i];   \
-    return a;                                                  \
+#define OF_OPERATOR(op)                                      \
+  OF_INLINE friend Vec operator op(Vec a, Vec b) {           \
+    OF_FOR(i, kParts) a.parts[i] = a.parts[i] op b.parts[i]; \
+    return a;                                                \
   }
-#define OF_COMPARISON(op)                                                          \
-  OF_INLINE friend Mask operator op(Vec a, Vec b) {                                \
-    Bits holds;                                                                    \
-    OF_FOR(i, kParts) {                                                            \
+#define OF_COMPARISON(op)                                                             \
+  OF_INLINE friend Mask operator op(Vec a, Vec b) {                                   \
+    Bits holds;                                                                       \
+    OF_FOR(i, kParts) {                                                               \
       holds.parts[i] = kIsMask ? b.parts[i] op a.parts[i] : a.parts[i] op b.parts[i]; \
-    }                                                                              \
-    return holds.template convert<Integer<sizeof(T)>>().template as<bool>();       \
+    }                                                                                 \
+    return holds.template convert<Integer<sizeof(T)>>().template as<bool>();          \
   }
 
   // clang-format off
@@ -138,7 +145,7 @@ struct Vec {
 #undef OF_OPERATOR
 #undef OF_COMPARISON
 
-  OF_INLINE friend Vec operator-(Vec a) {
+              OF_INLINE friend Vec operator-(Vec a) {
     OF_FOR(i, kParts) a.parts[i] = -a.parts[i];
     return a;
   }
@@ -174,14 +181,11 @@ OF_INLINE bool any(Vec<bool, T> mask) {
 // Applies a function of single numbers, for what has no vector instruction.
 template <class U, class T, class Function, class... Rest>
 OF_INLINE Vec<U, T> each_lane(Function function, Vec<U, T> first, Rest... rest) {
-  U lanes[1 + sizeof...(rest)][kLanes<T>];
-  int row = 0;
-  first.store(lanes[row]);
-  (rest.store(lanes[++row]), ...);
-  [&]<size_t... kRows>(std::index_sequence<kRows...>) {
-    for (int i = 0; i < kLanes<T>; ++i) lanes[0][i] = function(lanes[kRows][i]...);
-  }(std::make_index_sequence<1 + sizeof...(rest)>());
-  return Vec<U, T>::load(lanes[0]);
+  OF_FOR(i, first.kParts) {
+    OF_FOR(lane, first.kWidth)
+      first.parts[i][lane] = function(first.parts[i][lane], rest.parts[i][lane]...);
+  }
+  return first;
 }
 
 template <class To, class U, class T>

@@ -17,8 +17,11 @@ int64_t divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 class Planner {
  public:
   Planner(const Iteration& iteration, int input_size, int result_size, const Limits& limits)
-      : it_(iteration), axes_(std::min(iteration.axes, kPlainAxes)), input_size_(input_size),
-        result_size_(result_size), limits_(limits) {}
+      : it_(iteration),
+        axes_(std::min(iteration.axes, kPlainAxes)),
+        input_size_(input_size),
+        result_size_(result_size),
+        limits_(limits) {}
 
   int element_size(int operand) const { return operand < it_.inputs ? input_size_ : result_size_; }
 
@@ -29,7 +32,8 @@ class Planner {
       is_wide = is_wide && (!data[i] || is_packed(data[i], i, width));
     }
     const Geometry geometry = plan(data, is_wide ? width : 1);
-    return geometry.width == 1 || geometry.is_flat || geometry.fits_32bit ? geometry : plan(data, 1);
+    return geometry.width == 1 || geometry.is_flat || geometry.fits_32bit ? geometry
+                                                                          : plan(data, 1);
   }
 
  private:
@@ -55,7 +59,8 @@ class Planner {
     g.extents[0] = it_.sizes[0];
     g.extents[1] = across ? it_.sizes[across] : 1;
     if (across) {
-      const int64_t along = std::min(kTileBytes / input_size_ / width, divide_up(g.extents[0], width));
+      const int64_t along =
+          std::min(kTileBytes / input_size_ / width, divide_up(g.extents[0], width));
       const int64_t tall = std::min(std::max(kThreads / along, kMinTileAcross), g.extents[1]);
       add(0, along, width);
       add(across, tall, 1);
@@ -73,7 +78,8 @@ class Planner {
     int64_t largest = g.points;
     for (int i = 0; i < it_.operands + 2; ++i) {
       int64_t reach = i < it_.operands ? (width - 1) * g.steps[i] : width;
-      for (int axis = 0; axis < g.axes; ++axis) reach += (g.axis[axis].size - 1) * g.axis[axis].strides[i];
+      for (int axis = 0; axis < g.axes; ++axis)
+        reach += (g.axis[axis].size - 1) * g.axis[axis].strides[i];
       largest = std::max(largest, reach);
     }
     g.fits_32bit = !limits_.force_64bit && largest <= INT32_MAX;
@@ -82,7 +88,8 @@ class Planner {
 
   bool is_packed(const char* data, int operand, int width) const {
     bool aligned = reinterpret_cast<uintptr_t>(data) % (width * element_size(operand)) == 0;
-    for (int axis = 1; axis < axes_; ++axis) aligned = aligned && it_.strides[axis][operand] % width == 0;
+    for (int axis = 1; axis < axes_; ++axis)
+      aligned = aligned && it_.strides[axis][operand] % width == 0;
     return aligned && it_.strides[0][operand] == 1;
   }
 

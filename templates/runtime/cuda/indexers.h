@@ -40,7 +40,8 @@ template <int kOperands, int kWidth>
 struct FlatIndexer {
   using Index = uint64_t;
 
-  explicit FlatIndexer(const Geometry& geometry) : points(geometry.points), extent(geometry.extents[0]) {
+  explicit FlatIndexer(const Geometry& geometry)
+      : points(geometry.points), extent(geometry.extents[0]) {
     for (int i = 0; i < kOperands; ++i) steps[i] = geometry.steps[i];
   }
 
@@ -60,7 +61,8 @@ struct NestedIndexer {
   using Index = IndexType;
 
   explicit NestedIndexer(const Geometry& geometry)
-      : points(geometry.points), extents{Index(geometry.extents[0]), Index(geometry.extents[1])},
+      : points(geometry.points),
+        extents{Index(geometry.extents[0]), Index(geometry.extents[1])},
         axes(geometry.axes) {
     for (int i = 0; i < kOperands; ++i) steps[i] = geometry.steps[i];
     for (int axis = 0; axis < axes; ++axis) {

@@ -34,7 +34,9 @@ struct Overload {
 class Frame {
  public:
   Frame(const Overload& overload, Stack& stack)
-      : overload(overload), op(overload.op), stack_(stack),
+      : overload(overload),
+        op(overload.op),
+        stack_(stack),
         base_(stack.size() - overload.handle.schema().arguments().size()) {}
 
   IValue& operator[](int position) const {
@@ -54,7 +56,8 @@ class Frame {
   c10::SmallVector<int, 2> targets() const {
     if (overload.mode == Mode::inplace) return {op.target};
     c10::SmallVector<int, 2> positions;
-    for (int i = 0; overload.mode == Mode::out && i < op.results; ++i) positions.push_back(op.arguments + i);
+    for (int i = 0; overload.mode == Mode::out && i < op.results; ++i)
+      positions.push_back(op.arguments + i);
     return positions;
   }
 
@@ -67,14 +70,17 @@ class Frame {
   // Whether some operand or target satisfies a predicate.
   template <class Predicate>
   bool any_tensor(Predicate predicate) const {
-    const auto holds = [&](int position) { return tensor(position) && predicate(*tensor(position)); };
+    const auto holds = [&](int position) {
+      return tensor(position) && predicate(*tensor(position));
+    };
     return std::ranges::any_of(overload.operands, holds) || std::ranges::any_of(targets(), holds);
   }
 
   // The op's own arguments, as the functional form takes them.
   Stack declared() const {
     Stack arguments;
-    for (int position = 0; position < op.arguments; ++position) arguments.push_back((*this)[position]);
+    for (int position = 0; position < op.arguments; ++position)
+      arguments.push_back((*this)[position]);
     return arguments;
   }
 
@@ -89,7 +95,9 @@ class Frame {
   }
 
   // Passes the call on to the kernel for the given keys, which leaves its results.
-  void redispatch(c10::DispatchKeySet keys) const { overload.handle.redispatchBoxed(keys, &stack_); }
+  void redispatch(c10::DispatchKeySet keys) const {
+    overload.handle.redispatchBoxed(keys, &stack_);
+  }
 
   // Starts the call again from the top of the dispatcher.
   void dispatch() const { overload.handle.callBoxed(&stack_); }

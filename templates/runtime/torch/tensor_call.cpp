@@ -42,12 +42,15 @@ std::vector<Tensor> TensorCall::invoke(const char* name, const char* overload, D
   std::vector<Tensor> tensors;
   for (const IValue& result : stack) {
     const Tensor& tensor = result.toTensor();
-    tensors.push_back(tensor.is_floating_point() ? tensor.to(scalar_type(compute_dtype(operand_dtype))) : tensor);
+    tensors.push_back(
+        tensor.is_floating_point() ? tensor.to(scalar_type(compute_dtype(operand_dtype))) : tensor);
   }
   return tensors;
 }
 
-void TensorCall::require(const Tensor& holds, const char* message) const { require(!of::any(~holds), message); }
+void TensorCall::require(const Tensor& holds, const char* message) const {
+  require(!of::any(~holds), message);
+}
 
 template <class To>
 Tensor cast(const Tensor& x) {

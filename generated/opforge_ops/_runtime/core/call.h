@@ -31,9 +31,7 @@ constexpr int size_of(DType dtype) {
 }
 
 // The type that a dtype's values have once loaded.
-constexpr DType compute_dtype(DType dtype) {
-  return dtype == f16 || dtype == bf16 ? f32 : dtype;
-}
+constexpr DType compute_dtype(DType dtype) { return dtype == f16 || dtype == bf16 ? f32 : dtype; }
 
 // Fails a call with "op: message". Python sees a RuntimeError.
 [[noreturn]] void fail(const char* op, const std::string& message);
@@ -47,9 +45,12 @@ struct Number {
 
   template <class T>
   T as() const {
-    if constexpr (std::is_same_v<T, double>) return f64;
-    else if constexpr (std::is_same_v<T, float>) return f32;
-    else return static_cast<T>(i64);
+    if constexpr (std::is_same_v<T, double>)
+      return f64;
+    else if constexpr (std::is_same_v<T, float>)
+      return f32;
+    else
+      return static_cast<T>(i64);
   }
 
   template <class T>
@@ -129,7 +130,7 @@ struct Call {
 using Kernel = void (*)(const Call&);
 
 // "message (self = 7, other = 0)", given one element of each named input.
-std::string describe_fault(const char* message, DType dtype, int count,
-                           const char* const* names, const void* const* values);
+std::string describe_fault(const char* message, DType dtype, int count, const char* const* names,
+                           const void* const* values);
 
 }  // namespace of

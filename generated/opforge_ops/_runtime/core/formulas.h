@@ -8,58 +8,82 @@
 namespace of {
 
 template <class V>
-OF_INLINE V constant(LaneOf<V> value) { return V(value); }
+OF_INLINE V constant(LaneOf<V> value) {
+  return V(value);
+}
 
 template <class V>
 OF_INLINE auto is_negative(V x) {
-  if constexpr (std::is_signed_v<LaneOf<V>>) return x < constant<V>(0);
-  else return x != x;
+  if constexpr (std::is_signed_v<LaneOf<V>>)
+    return x < constant<V>(0);
+  else
+    return x != x;
 }
 
 template <class V>
 OF_INLINE V abs(V x) {
-  if constexpr (kIsFloat<V>) return float_abs(x);
-  else return where(is_negative(x), negate(x), x);
+  if constexpr (kIsFloat<V>)
+    return float_abs(x);
+  else
+    return where(is_negative(x), negate(x), x);
 }
 
 template <class V>
-OF_INLINE auto is_nan(V x) { return x != x; }
+OF_INLINE auto is_nan(V x) {
+  return x != x;
+}
 
 template <class V>
-OF_INLINE auto is_inf(V x) { return float_abs(x) == V(kInfinity<LaneOf<V>>); }
+OF_INLINE auto is_inf(V x) {
+  return float_abs(x) == V(kInfinity<LaneOf<V>>);
+}
 
 template <class V>
-OF_INLINE V min(V a, V b) { return where((b < a) | is_nan(b), b, a); }
+OF_INLINE V min(V a, V b) {
+  return where((b < a) | is_nan(b), b, a);
+}
 
 template <class V>
-OF_INLINE V max(V a, V b) { return where((b > a) | is_nan(b), b, a); }
+OF_INLINE V max(V a, V b) {
+  return where((b > a) | is_nan(b), b, a);
+}
 
 template <class V>
-OF_INLINE V grad_as(V value, V /*proxy*/) { return value; }
+OF_INLINE V grad_as(V value, V /*proxy*/) {
+  return value;
+}
 
 template <class V>
 OF_INLINE V fma(V a, V b, V c) {
-  if constexpr (kIsFloat<V>) return float_fma(a, b, c);
-  else return add(multiply(a, b), c);
+  if constexpr (kIsFloat<V>)
+    return float_fma(a, b, c);
+  else
+    return add(multiply(a, b), c);
 }
 
 template <class V>
 OF_INLINE V fmod(V a, V b) {
-  if constexpr (kIsFloat<V>) return float_fmod(a, b);
-  else return subtract(a, multiply(quotient(a, b), b));
+  if constexpr (kIsFloat<V>)
+    return copysign(positive_fmod(float_abs(a), float_abs(b)), a);
+  else
+    return truncated_remainder(a, b);
 }
 
 // Whether a truncated remainder is on the other side of zero from its divisor.
 template <class V>
 OF_INLINE auto overshoots(V remainder, V divisor) {
-  return (remainder != constant<V>(0)) & (is_negative(remainder) ^ is_negative(divisor));
+  return (remainder != constant<V>(0)) & is_negative(V(remainder ^ divisor));
 }
 
 template <class V>
 OF_INLINE V floor_modulo(V a, V b) {
-  const V r = of::fmod(a, b);
-  if constexpr (kIsFloat<V>) return copysign(where(overshoots(r, b), r + b, r), b);
-  else return where(overshoots(r, b), add(r, b), r);
+  if constexpr (kIsFloat<V>) {
+    const V size = float_abs(b), r = positive_fmod(float_abs(a), size);
+    return copysign(where(signs_differ(a, b) & (r > constant<V>(0)), size - r, r), b);
+  } else {
+    const V r = truncated_remainder(a, b);
+    return where(overshoots(r, b), add(r, b), r);
+  }
 }
 
 template <class V>
@@ -111,10 +135,14 @@ OF_INLINE V power(V base, V exponent) {
 }
 
 template <class V>
-OF_INLINE V rsqrt(V x) { return constant<V>(1) / float_sqrt(x); }
+OF_INLINE V rsqrt(V x) {
+  return constant<V>(1) / float_sqrt(x);
+}
 
 template <class V>
-OF_INLINE V sigmoid(V x) { return constant<V>(1) / (constant<V>(1) + exponential(-x)); }
+OF_INLINE V sigmoid(V x) {
+  return constant<V>(1) / (constant<V>(1) + exponential(-x));
+}
 
 // x less the nearest even integer, exactly.
 template <class V>

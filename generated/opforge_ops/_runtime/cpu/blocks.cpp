@@ -10,7 +10,7 @@ namespace of {
 namespace {
 
 // All of a thread's buffers together, sized to stay in the first-level cache.
-constexpr int64_t kBufferBytes = 16384;
+constexpr unsigned kBufferBytes = 16384;
 // Buffers hold a multiple of this many elements, which every lane count divides.
 constexpr int64_t kBufferStep = 64;
 // Shorter rows are gathered several to a block.
@@ -33,10 +33,14 @@ void copy_words(char* to, int64_t to_step, const char* from, int64_t from_step, 
 
 void copy(int size, char* to, int64_t to_step, const char* from, int64_t from_step, int64_t count) {
   switch (size) {
-    case 1: return copy_words<uint8_t>(to, to_step, from, from_step, count);
-    case 2: return copy_words<uint16_t>(to, to_step, from, from_step, count);
-    case 4: return copy_words<uint32_t>(to, to_step, from, from_step, count);
-    default: return copy_words<uint64_t>(to, to_step, from, from_step, count);
+    case 1:
+      return copy_words<uint8_t>(to, to_step, from, from_step, count);
+    case 2:
+      return copy_words<uint16_t>(to, to_step, from, from_step, count);
+    case 4:
+      return copy_words<uint32_t>(to, to_step, from, from_step, count);
+    default:
+      return copy_words<uint64_t>(to, to_step, from, from_step, count);
   }
 }
 
@@ -52,43 +56,53 @@ void convert_halves(bool is_load, char* halves, char* floats, int64_t count) {
 class Walk {
  public:
   Walk(const Call& call, const BlockKernel& kernel, const Iteration& iteration, bool stores)
-      : call_(call), kernel_(kernel), iteration_(iteration), stores_(stores),
+      : call_(call),
+        kernel_(kernel),
+        iteration_(iteration),
+        stores_(stores),
         operands_(stores ? iteration.operands : iteration.inputs),
         step_(std::max(kernel.lanes, call.is(f16, bf16) ? kHalfStep : 1)) {
-    const int64_t width = size_of(compute_dtype(call.dtype));
-    const int64_t fitting = kBufferBytes / (width * (iteration.operands + 1));
-    capacity_ = fitting / kBufferStep * kBufferStep;
+    const unsigned width = size_of(compute_dtype(call.dtype));
+    capacity_ = kBufferBytes / (width * (iteration.operands + 1)) & -kBufferStep;
     pitch_ = capacity_ * width;
   }
 
   void run(int64_t begin, int64_t end) {
     const int64_t row = iteration_.sizes[0];
-    for (int64_t rest = begin, axis = 0; axis < iteration_.axes; ++axis) {
-      index_[axis] = rest % iteration_.sizes[axis];
-      rest /= iteration_.sizes[axis];
-    }
+    std::fill_n(index_, iteration_.axes, 0);
+    advance(begin);
     while (begin < end) {
       int64_t count = std::min(capacity_, end - begin);
       if (row >= kLongRow) count = std::min(count, row - index_[0]);
-      if (count > step_) count -= count % step_;
+      if (count > step_) count &= -step_;
       run_block(count);
+      advance(count);
       begin += count;
-      index_[0] += count;
-      for (int axis = 0; axis + 1 < iteration_.axes && index_[axis] >= iteration_.sizes[axis]; ++axis) {
-        index_[axis + 1] += index_[axis] / iteration_.sizes[axis];
-        index_[axis] %= iteration_.sizes[axis];
-      }
     }
   }
 
  private:
+  void advance(int64_t count) {
+    index_[0] += count;
+    for (int axis = 0; axis + 1 < iteration_.axes && index_[axis] >= iteration_.sizes[axis];
+         ++axis) {
+      index_[axis + 1] += index_[axis] / iteration_.sizes[axis];
+      index_[axis] %= iteration_.sizes[axis];
+    }
+  }
+
   void run_block(int64_t count) {
     const int64_t padded = std::max(count, step_);
-    void* data[kMaxOperands] = {};
+    void* data[kMaxOperands];
     for (int i = 0; i < operands_; ++i) {
-      if (i < iteration_.inputs) data[i] = load(i, count, padded);
-      else if (iteration_.arguments[i]->data) data[i] = is_half(i) ? buffer(i) : place(i, count, padded);
+      if (i < iteration_.inputs)
+        data[i] = load(i, count, padded);
+      else if (!iteration_.arguments[i]->data)
+        data[i] = nullptr;
+      else
+        data[i] = is_half(i) ? buffer(i) : place(i, count, padded);
     }
+    filled_ = std::max(filled_, padded);
     try {
       (stores_ ? kernel_.run : kernel_.validate)(kernel_.body, data, padded);
     } catch (const ElementFault& fault) {
@@ -100,9 +114,8 @@ class Walk {
   }
 
   char* load(int i, int64_t count, int64_t padded) {
-    const bool is_constant = iteration_.arguments[i]->rank == 0;
-    if (is_constant && filled_[i] >= padded) return buffer(i);
-    filled_[i] = padded;
+    // A constant's buffer still holds it from the block before.
+    if (iteration_.arguments[i]->rank == 0 && filled_ >= padded) return buffer(i);
     char* elements = place(i, count, padded);
     if (elements == staging(i)) {
       transfer(i, count, /*is_load=*/true);
@@ -140,8 +153,10 @@ class Walk {
     char *staged = staging(i), *memory = address(i);
     while (true) {
       const int64_t run = std::min(count, iteration_.sizes[0] - index[0]);
-      if (is_load) copy(size, staged, 1, memory, step, run);
-      else copy(size, memory, step, staged, 1, run);
+      if (is_load)
+        copy(size, staged, 1, memory, step, run);
+      else
+        copy(size, memory, step, staged, 1, run);
       if ((count -= run) == 0) return;
       staged += run * size;
       int axis = 0;
@@ -155,7 +170,8 @@ class Walk {
   }
 
   void convert(bool is_load, char* halves, char* floats, int64_t count) const {
-    (call_.is(f16) ? convert_halves<c10::Half> : convert_halves<c10::BFloat16>)(is_load, halves, floats, count);
+    (call_.is(f16) ? convert_halves<c10::Half> : convert_halves<c10::BFloat16>)(is_load, halves,
+                                                                                floats, count);
   }
 
   [[noreturn]] void raise(const ElementFault& fault, void* const* data) const {
@@ -172,11 +188,14 @@ class Walk {
     const Argument& tensor = *iteration_.arguments[i];
     if (!tensor.data) return reinterpret_cast<char*>(const_cast<unsigned char*>(tensor.constant));
     int64_t offset = 0;
-    for (int axis = 0; axis < iteration_.axes; ++axis) offset += index_[axis] * iteration_.strides[axis][i];
+    for (int axis = 0; axis < iteration_.axes; ++axis)
+      offset += index_[axis] * iteration_.strides[axis][i];
     return static_cast<char*>(tensor.data) + offset * size_of(dtype(i));
   }
 
-  DType dtype(int i) const { return i >= iteration_.inputs && kernel_.returns_bool ? boolean : call_.dtype; }
+  DType dtype(int i) const {
+    return i >= iteration_.inputs && kernel_.returns_bool ? boolean : call_.dtype;
+  }
   bool is_half(int i) const { return dtype(i) != compute_dtype(dtype(i)); }
   char* buffer(int i) { return buffers_ + i * pitch_; }
   // Halves are converted as soon as they are staged, so they all share the last buffer.
@@ -191,8 +210,7 @@ class Walk {
   int64_t capacity_;
   int64_t pitch_;
   int64_t index_[kMaxAxes];
-  // How much of each input's buffer is filled. A constant's need not be filled again.
-  int64_t filled_[kMaxOperands] = {};
+  int64_t filled_ = 0;
   alignas(64) char buffers_[kBufferBytes];
 };
 

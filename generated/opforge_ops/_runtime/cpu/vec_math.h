@@ -19,16 +19,18 @@ OF_INLINE Vec<U, T> vectorized(Vec<U, T> first, Rest... rest) {
   constexpr int kStep = std::min<int>(Native::size(), kLanes<T>);
   constexpr int kParts = kStep / Vec<U, T>::kWidth;
   OF_FOR(i, kLanes<T> / kStep) {
-    const auto native = [i](const Vec<U, T>& v) { return Native::loadu(&v.parts[i * kParts], kStep); };
+    const auto native = [i](const Vec<U, T>& v) {
+      return Native::loadu(&v.parts[i * kParts], kStep);
+    };
     std::invoke(kFunction, native(first), native(rest)...).store(&first.parts[i * kParts], kStep);
   }
   return first;
 }
 
-#define OF_VECTORIZED(name, method)                                  \
-  template <class U, class T>                                        \
-  OF_INLINE Vec<U, T> name(Vec<U, T> x) {                            \
-    return vectorized<&at::vec::Vectorized<U>::method>(x);           \
+#define OF_VECTORIZED(name, method)                        \
+  template <class U, class T>                              \
+  OF_INLINE Vec<U, T> name(Vec<U, T> x) {                  \
+    return vectorized<&at::vec::Vectorized<U>::method>(x); \
   }
 
 OF_VECTORIZED(exponential, exp)
@@ -38,48 +40,53 @@ OF_VECTORIZED(float_sqrt, sqrt)
 OF_VECTORIZED(float_trunc, trunc)
 #undef OF_VECTORIZED
 
-// at::vec's sin, cos and tan reduce every lane by the method that the largest lane needs,
-// and its erf has only absolute accuracy. SLEEF's "finz" functions have neither fault.
-#if defined(CPU_CAPABILITY_AVX512)
-#define OF_SLEEF_F32(name) Sleef_finz_##name##f16_u10avx512f
-#define OF_SLEEF_F64(name) Sleef_finz_##name##d8_u10avx512f
-#elif defined(CPU_CAPABILITY_AVX2)
-#define OF_SLEEF_F32(name) Sleef_finz_##name##f8_u10avx2
-#define OF_SLEEF_F64(name) Sleef_finz_##name##d4_u10avx2
-#endif
-
-#if defined(OF_SLEEF_F32)
-#define OF_SLEEF(name)                                                          \
-  inline F32 name##_f32(F32 x) { return OF_SLEEF_F32(name)(x); }                \
-  inline F64 name##_f64(F64 x) { return OF_SLEEF_F64(name)(x); }
-#else
-#define OF_SLEEF(name)                                                          \
-  inline F32 name##_f32(F32 x) { return x.map(::name##f); }                     \
-  inline F64 name##_f64(F64 x) { return x.map(::name); }
-#endif
-
-#define OF_LANEWISE(name)                                                       \
-  OF_SLEEF(name)                                                                \
-  template <class U, class T>                                                   \
-  OF_INLINE Vec<U, T> name(Vec<U, T> x) {                                       \
-    if constexpr (sizeof(U) == 4) return vectorized<name##_f32>(x);             \
-    else return vectorized<name##_f64>(x);                                      \
-  }
-
-OF_LANEWISE(sin)
-OF_LANEWISE(cos)
-OF_LANEWISE(tan)
-OF_LANEWISE(erf)
-#undef OF_LANEWISE
-#undef OF_SLEEF
-#undef OF_SLEEF_F32
-#undef OF_SLEEF_F64
-
 template <class U, class T>
 OF_INLINE Vec<U, T> float_abs(Vec<U, T> x) {
   using Bits = Integer<sizeof(U)>;
   return (x.template as<Bits>() & kHighest<Bits>).template as<U>();
 }
+
+// SLEEF reduces the angles of a whole vector by the method that the largest needs, which
+// changes last bits. So lanes go to it in groups, split where it changes its method.
+template <auto kFunction, class U, class T>
+OF_INLINE Vec<U, T> by_magnitude(Vec<U, T> x) {
+  const auto size = float_abs(x);
+  const auto small = size < U(sizeof(U) == 4 ? 125 : 15);
+  Vec<U, T> result = vectorized<kFunction>(where(small, x, Vec<U, T>(0)));
+  if (!any(~small)) return result;
+  const auto medium = ~small & (size < U(1e14));
+  for (const auto& group : {medium, ~(small | medium)}) {
+    if (any(group))
+      result = where(group, vectorized<kFunction>(where(group, x, Vec<U, T>(0))), result);
+  }
+  return result;
+}
+
+// at::vec's f32 sin and cos are 3.5 ULP off, and its erf has only absolute accuracy.
+#if defined(CPU_CAPABILITY_AVX512)
+#define OF_ACCURATE(name, x) Sleef_##name##f16_u10(x)
+#elif defined(CPU_CAPABILITY_AVX2)
+#define OF_ACCURATE(name, x) Sleef_##name##f8_u10(x)
+#else
+#define OF_ACCURATE(name, x) x.map(::name##f)
+#endif
+
+#define OF_MATHS(name, apply)                                   \
+  inline F32 name##_f32(F32 x) { return OF_ACCURATE(name, x); } \
+  template <class U, class T>                                   \
+  OF_INLINE Vec<U, T> name(Vec<U, T> x) {                       \
+    if constexpr (sizeof(U) == 4)                               \
+      return apply<name##_f32>(x);                              \
+    else                                                        \
+      return apply<&F64::name>(x);                              \
+  }
+
+OF_MATHS(sin, by_magnitude)
+OF_MATHS(cos, by_magnitude)
+OF_MATHS(tan, by_magnitude)
+OF_MATHS(erf, vectorized)
+#undef OF_MATHS
+#undef OF_ACCURATE
 
 template <class U, class T>
 OF_INLINE Vec<U, T> copysign(Vec<U, T> x, Vec<U, T> sign) {
@@ -120,7 +127,7 @@ template <class U, class T>
 [[gnu::noinline]] Vec<U, T> long_fmod(Vec<U, T> a, Vec<U, T> b) {
   using V = Vec<U, T>;
   constexpr U kUp = kExactQuotient<U>, kDown = 1 / kUp;
-  const auto valid = (a < kInfinity<U>) & (b > U(0));
+  const auto valid = (a < kInfinity<U>)&(b > U(0));
   const auto divides = valid & (a >= b);
   V r = where(divides, a, V(0)), divisor = where(divides, b, V(1)), scaled = divisor;
   for (auto low = r / scaled >= kUp; any(low); low = r / scaled >= kUp) {
@@ -134,56 +141,102 @@ template <class U, class T>
 }
 
 template <class U, class T>
-OF_INLINE Vec<U, T> float_fmod(Vec<U, T> a, Vec<U, T> b) {
-  const auto x = float_abs(a), y = float_abs(b), ratio = x / y;
-  if (any(~(ratio < kExactQuotient<U>) | (y == kInfinity<U>))) [[unlikely]] {
-    return copysign(long_fmod(x, y), a);
-  }
-  return copysign(reduce_once(x, y, ratio), a);
+OF_INLINE Vec<U, T> positive_fmod(Vec<U, T> a, Vec<U, T> b) {
+  const auto ratio = a / b, r = reduce_once(a, b, ratio);
+  // A zero or infinite divisor has made r NaN.
+  if (any((ratio >= kExactQuotient<U>) | (r != r))) [[unlikely]]
+    return long_fmod(a, b);
+  return r;
 }
 
 template <class U, class T>
-OF_INLINE Vec<U, T> add(Vec<U, T> a, Vec<U, T> b) { return a + b; }
+OF_INLINE Vec<bool, T> signs_differ(Vec<U, T> a, Vec<U, T> b) {
+  using Bits = Integer<sizeof(U)>;
+  return (a.template as<Bits>() ^ b.template as<Bits>()) < 0;
+}
 
 template <class U, class T>
-OF_INLINE Vec<U, T> subtract(Vec<U, T> a, Vec<U, T> b) { return a - b; }
+OF_INLINE Vec<U, T> add(Vec<U, T> a, Vec<U, T> b) {
+  return a + b;
+}
 
 template <class U, class T>
-OF_INLINE Vec<U, T> multiply(Vec<U, T> a, Vec<U, T> b) { return a * b; }
+OF_INLINE Vec<U, T> subtract(Vec<U, T> a, Vec<U, T> b) {
+  return a - b;
+}
 
 template <class U, class T>
-OF_INLINE Vec<U, T> negate(Vec<U, T> a) { return -a; }
+OF_INLINE Vec<U, T> multiply(Vec<U, T> a, Vec<U, T> b) {
+  return a * b;
+}
 
 template <class U, class T>
-OF_INLINE Vec<U, T> bits_left(Vec<U, T> a, Vec<U, T> count) { return a << count; }
+OF_INLINE Vec<U, T> negate(Vec<U, T> a) {
+  return -a;
+}
 
 template <class U, class T>
-OF_INLINE Vec<U, T> bits_right(Vec<U, T> a, Vec<U, T> count) { return a >> count; }
+OF_INLINE Vec<U, T> bits_left(Vec<U, T> a, Vec<U, T> count) {
+  return a << count;
+}
 
-// Integer division toward zero. There is no vector instruction for it, but a float type
-// with more digits than the operands gives a quotient that truncates to the right value.
 template <class U, class T>
-OF_INLINE Vec<U, T> quotient(Vec<U, T> a, Vec<U, T> b) {
+OF_INLINE Vec<U, T> bits_right(Vec<U, T> a, Vec<U, T> count) {
+  return a >> count;
+}
+
+// Integer division toward zero, or its remainder. There is no vector instruction, but in a
+// float type with more digits than the operands the quotient truncates to the right value.
+template <bool kRemainder, class U, class T>
+OF_INLINE Vec<U, T> divide_integers(Vec<U, T> a, Vec<U, T> b) {
+  using V = Vec<U, T>;
   constexpr bool kMayUseDoubles = !std::is_same_v<T, float>;
+  if constexpr (sizeof(U) == 8 && kMayUseDoubles) {
+    // Most int64 data fits int32. Its lowest value is left out, as negating it overflows.
+    constexpr U kHalf = U{1} << 31;
+    const V high = ((a + kHalf) | (b + kHalf)) & ~(2 * kHalf - 1);
+    if (!any((high != 0) | (a == -kHalf))) {
+      return divide_integers<kRemainder>(a.template convert<int32_t>(),
+                                         b.template convert<int32_t>())
+          .template convert<U>();
+    }
+  }
+  const auto flips = std::is_signed_v<U> ? b == U(-1) : Vec<bool, T>(false);
+  const V divisor = where(flips | (b == 0), V(1), b);
   if constexpr (sizeof(U) <= 2 || (sizeof(U) == 4 && kMayUseDoubles)) {
     using Real = std::conditional_t<sizeof(U) <= 2, float, double>;
-    const auto flips = std::is_signed_v<U> ? b == U(-1) : Vec<bool, T>(false);
-    const auto divisor = where(flips | (b == U(0)), Vec<U, T>(1), b);
-    const auto ratio = a.template convert<Real>() / divisor.template convert<Real>();
-    const auto q = ratio.template convert<U>();
-    return where(flips, -q, q);
+    const V q =
+        (a.template convert<Real>() / divisor.template convert<Real>()).template convert<U>();
+    return kRemainder ? a - q * divisor : where(flips, -q, q);
+  } else if constexpr (kRemainder) {
+    return each_lane([](U x, U y) { return x % y; }, a, divisor);
   } else {
-    if constexpr (sizeof(U) == 8 && kMayUseDoubles) {
-      // Most int64 data fits int32. Its lowest value is left out, as negating it overflows.
-      constexpr U kHalf = U{1} << 31;
-      const auto high = ((a + kHalf) | (b + kHalf)) & ~(2 * kHalf - 1);
-      if (!any((high != U(0)) | (a == -kHalf))) {
-        const auto q = quotient(a.template convert<int32_t>(), b.template convert<int32_t>());
-        return q.template convert<U>();
-      }
-    }
-    return each_lane([](U x, U y) { return quotient(x, y); }, a, b);
+    return each_lane([](U x, U y) { return x / y; }, where(flips, -a, a), divisor);
   }
+}
+
+// Lanes wider than the kernel's own fill many registers, which is too much code to inline.
+template <bool kRemainder, class U, class T>
+[[gnu::noinline]] Vec<U, T> divide_wide_integers(Vec<U, T> a, Vec<U, T> b) {
+  return divide_integers<kRemainder>(a, b);
+}
+
+template <bool kRemainder, class U, class T>
+OF_INLINE Vec<U, T> divide(Vec<U, T> a, Vec<U, T> b) {
+  if constexpr (sizeof(U) > sizeof(T))
+    return divide_wide_integers<kRemainder>(a, b);
+  else
+    return divide_integers<kRemainder>(a, b);
+}
+
+template <class U, class T>
+OF_INLINE Vec<U, T> quotient(Vec<U, T> a, Vec<U, T> b) {
+  return divide</*kRemainder=*/false>(a, b);
+}
+
+template <class U, class T>
+OF_INLINE Vec<U, T> truncated_remainder(Vec<U, T> a, Vec<U, T> b) {
+  return divide</*kRemainder=*/true>(a, b);
 }
 
 }  // namespace of

@@ -39,7 +39,8 @@ void wait_for(int device) {
 std::string describe(const FaultRecord& record) {
   const void* values[kMaxOperands];
   for (int i = 0; i < record.count; ++i) values[i] = &record.values[i];
-  return record.op + (": " + describe_fault(record.message, record.dtype, record.count, record.names, values));
+  return record.op +
+         (": " + describe_fault(record.message, record.dtype, record.count, record.names, values));
 }
 
 [[noreturn]] void refuse_architecture(const char* op) {
@@ -52,8 +53,9 @@ std::string describe(const FaultRecord& record) {
     built += (built.empty() ? "sm_" : ", sm_") + std::to_string(architecture / 10);
   }
   const std::string listed = std::to_string(major) + "." + std::to_string(minor);
-  fail(op, "this GPU is sm_" + std::to_string(10 * major + minor) + ", but the library was built for " +
-               built + "; rebuild it with TORCH_CUDA_ARCH_LIST=" + listed);
+  fail(op, "this GPU is sm_" + std::to_string(10 * major + minor) +
+               ", but the library was built for " + built +
+               "; rebuild it with TORCH_CUDA_ARCH_LIST=" + listed);
 }
 
 }  // namespace
@@ -68,8 +70,8 @@ FaultRecord* fault_record(const char* op) {
       // The first call may come during graph capture, which forbids this unless relaxed.
       cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
       cudaThreadExchangeStreamCaptureMode(&mode);
-      const cudaError_t error =
-          cudaHostRegister(&records, sizeof records, cudaHostRegisterPortable | cudaHostRegisterMapped);
+      const cudaError_t error = cudaHostRegister(&records, sizeof records,
+                                                 cudaHostRegisterPortable | cudaHostRegisterMapped);
       cudaThreadExchangeStreamCaptureMode(&mode);
       check(error, op);
     }

@@ -63,7 +63,8 @@ __device__ void report(const FaultContext<kInputs>& context, const char* message
   FaultRecord* record = context.record;
   volatile int& state = record->state;
   if (state != FaultRecord::kEmpty) return;
-  if (atomicCAS(&record->state, FaultRecord::kEmpty, FaultRecord::kClaimed) != FaultRecord::kEmpty) return;
+  if (atomicCAS(&record->state, FaultRecord::kEmpty, FaultRecord::kClaimed) != FaultRecord::kEmpty)
+    return;
   record->op = context.op;
   record->message = message;
   record->dtype = context.dtype;
@@ -84,7 +85,8 @@ struct Element {
   Status status;
 
   template <class Body, size_t... kIn, size_t... kOut>
-  __device__ __forceinline__ void run(const Body& body, std::index_sequence<kIn...>, std::index_sequence<kOut...>) {
+  __device__ __forceinline__ void run(const Body& body, std::index_sequence<kIn...>,
+                                      std::index_sequence<kOut...>) {
     status = body(inputs[kIn]..., results[kOut]...);
   }
 };
@@ -104,11 +106,13 @@ __device__ __noinline__ Element run_outlined(Element element, Body body) {
 
 // Loads a point. Lanes past the end of a row repeat its last element.
 template <int kWidth, class Storage, class Index>
-__device__ __forceinline__ Pack<Storage, kWidth> load(const Storage* at, Index step, int count, bool is_packed) {
+__device__ __forceinline__ Pack<Storage, kWidth> load(const Storage* at, Index step, int count,
+                                                      bool is_packed) {
   if (is_packed && count == kWidth) return *reinterpret_cast<const Pack<Storage, kWidth>*>(at);
   Pack<Storage, kWidth> pack;
 #pragma unroll
-  for (int lane = 0; lane < kWidth; ++lane) pack.lanes[lane] = at[(lane < count ? lane : count - 1) * step];
+  for (int lane = 0; lane < kWidth; ++lane)
+    pack.lanes[lane] = at[(lane < count ? lane : count - 1) * step];
   return pack;
 }
 
@@ -136,11 +140,12 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int i = 0; i < kInputs; ++i) {
         if (const auto* data = reinterpret_cast<const Storage*>(operands.data[i])) {
-          inputs[p][i] = load<kWidth>(data + places[p].offsets[i], indexer.steps[i], places[p].count,
-                                      kWidth == 1 || operands.is_packed[i]);
+          inputs[p][i] = load<kWidth>(data + places[p].offsets[i], indexer.steps[i],
+                                      places[p].count, kWidth == 1 || operands.is_packed[i]);
         } else {
 #pragma unroll
-          for (int lane = 0; lane < kWidth; ++lane) inputs[p][i].lanes[lane] = operands.constants[i];
+          for (int lane = 0; lane < kWidth; ++lane)
+            inputs[p][i].lanes[lane] = operands.constants[i];
         }
       }
     }
@@ -154,9 +159,12 @@ __global__ void __launch_bounds__(kThreads)
       for (int lane = 0; lane < kWidth; ++lane) {
         Element<Compute<Storage>, Compute<Result>, kInputs, kResults> element;
 #pragma unroll
-        for (int i = 0; i < kInputs; ++i) element.inputs[i] = Compute<Storage>(inputs[p][i].lanes[lane]);
-        if constexpr (Loop::kIsInlined) element = run_inline(element, body);
-        else element = run_outlined(element, body);
+        for (int i = 0; i < kInputs; ++i)
+          element.inputs[i] = Compute<Storage>(inputs[p][i].lanes[lane]);
+        if constexpr (Loop::kIsInlined)
+          element = run_inline(element, body);
+        else
+          element = run_outlined(element, body);
         const bool failed = Loop::kCanFail && element.status.failed;
         if (failed) {
           if (!has_reported) report(faults, element.status.message, element.inputs);
@@ -190,11 +198,13 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace cuda
 
 // `Body` takes an element of each input, then a reference to an element of each result.
-template <class StorageType, class ResultType, int kInputCount, int kResultCount, bool kFallible, bool kInlined>
+template <class StorageType, class ResultType, int kInputCount, int kResultCount, bool kFallible,
+          bool kInlined>
 struct Pointwise {
   using Storage = StorageType;
   using Result = ResultType;
-  static constexpr int kInputs = kInputCount, kResults = kResultCount, kOperands = kInputs + kResults;
+  static constexpr int kInputs = kInputCount, kResults = kResultCount,
+                       kOperands = kInputs + kResults;
   static constexpr bool kCanFail = kFallible, kIsInlined = kInlined;
   using Operands = cuda::Operands<Storage, kInputs, kResults>;
   using FaultContext = cuda::FaultContext<kInputs>;
@@ -205,34 +215,40 @@ struct Pointwise {
     const Iteration iteration(call, inputs.data(), kInputs, kResults);
     const cuda::Limits limits = cuda::Limits::current();
     Operands operands{};
-    FaultContext faults{kCanFail ? cuda::fault_record(call.op) : nullptr, call.op, {}, call.dtype, call.is_fresh};
+    FaultContext faults{
+        kCanFail ? cuda::fault_record(call.op) : nullptr, call.op, {}, call.dtype, call.is_fresh};
     for (int i = 0; i < kInputs; ++i) {
-      ::memcpy(static_cast<void*>(&operands.constants[i]), iteration.arguments[i]->constant, sizeof(Storage));
+      ::memcpy(static_cast<void*>(&operands.constants[i]), iteration.arguments[i]->constant,
+               sizeof(Storage));
       faults.names[i] = iteration.arguments[i]->name;
     }
 
-    cuda::for_each_geometry(iteration, sizeof(Storage), sizeof(Result), limits, [&](const cuda::Geometry& geometry) {
-      for (int i = 0; i < kOperands; ++i) {
-        operands.data[i] = geometry.data[i];
-        operands.is_packed[i] = geometry.is_packed[i];
-      }
-      const auto launch = [&](auto indexer, auto width, auto points) {
-        const unsigned blocks = cuda::grid_size(geometry.points, cuda::kThreads * points, limits);
-        cuda::pointwise_kernel<Pointwise, decltype(width)::value, decltype(points)::value>
-            <<<blocks, cuda::kThreads, 0, static_cast<cudaStream_t>(call.stream)>>>(operands, indexer, faults, body);
-      };
-      constexpr int kWide = cuda::kVectorBytes / sizeof(Storage);
-      if (geometry.is_flat) {
-        launch(cuda::FlatIndexer<kOperands, kWide>(geometry), Int<kWide>(), Int<1>());
-      } else if (geometry.width > 1) {
-        launch(cuda::NestedIndexer<uint32_t, kOperands, kWide>(geometry), Int<kWide>(), Int<1>());
-      } else if (geometry.fits_32bit) {
-        launch(cuda::NestedIndexer<uint32_t, kOperands, 1>(geometry), Int<1>(), Int<4>());
-      } else {
-        launch(cuda::NestedIndexer<uint64_t, kOperands, 1>(geometry), Int<1>(), Int<1>());
-      }
-      cuda::check_launch(call.op);
-    });
+    cuda::for_each_geometry(
+        iteration, sizeof(Storage), sizeof(Result), limits, [&](const cuda::Geometry& geometry) {
+          for (int i = 0; i < kOperands; ++i) {
+            operands.data[i] = geometry.data[i];
+            operands.is_packed[i] = geometry.is_packed[i];
+          }
+          const auto launch = [&](auto indexer, auto width, auto points) {
+            const unsigned blocks =
+                cuda::grid_size(geometry.points, cuda::kThreads * points, limits);
+            cuda::pointwise_kernel<Pointwise, decltype(width)::value, decltype(points)::value>
+                <<<blocks, cuda::kThreads, 0, static_cast<cudaStream_t>(call.stream)>>>(
+                    operands, indexer, faults, body);
+          };
+          constexpr int kWide = cuda::kVectorBytes / sizeof(Storage);
+          if (geometry.is_flat) {
+            launch(cuda::FlatIndexer<kOperands, kWide>(geometry), Int<kWide>(), Int<1>());
+          } else if (geometry.width > 1) {
+            launch(cuda::NestedIndexer<uint32_t, kOperands, kWide>(geometry), Int<kWide>(),
+                   Int<1>());
+          } else if (geometry.fits_32bit) {
+            launch(cuda::NestedIndexer<uint32_t, kOperands, 1>(geometry), Int<1>(), Int<4>());
+          } else {
+            launch(cuda::NestedIndexer<uint64_t, kOperands, 1>(geometry), Int<1>(), Int<1>());
+          }
+          cuda::check_launch(call.op);
+        });
   }
 
  private:

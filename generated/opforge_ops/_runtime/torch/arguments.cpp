@@ -8,22 +8,24 @@
 namespace of {
 namespace {
 
-constexpr at::ScalarType kScalarTypes[] = {at::kBool, at::kByte, at::kChar,     at::kShort, at::kInt,
-                                           at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
+constexpr at::ScalarType kScalarTypes[] = {at::kBool,  at::kByte,  at::kChar, at::kShort,
+                                           at::kInt,   at::kLong,  at::kHalf, at::kBFloat16,
+                                           at::kFloat, at::kDouble};
 
 Number to_number(const char* op, const at::Scalar& value) {
   TORCH_CHECK_TYPE(!value.isComplex(), op, ": complex numbers are not supported");
   if (value.isFloatingPoint() || value.type() == at::kUInt64) {
     const double real = value.toDouble();
     const bool is_integer = real == std::trunc(real) && std::abs(real) < 0x1p63;
-    return {real, static_cast<float>(real), is_integer ? static_cast<int64_t>(real) : 0, is_integer};
+    return {real, static_cast<float>(real), is_integer ? static_cast<int64_t>(real) : 0,
+            is_integer};
   }
   const int64_t integer = value.toLong();
   return {static_cast<double>(integer), static_cast<float>(integer), integer, true};
 }
 
-at::ScalarType common_type(const Frame& frame) {
-  if (frame.overload.is_backward) return frame[frame.overload.arguments() - 1].toScalarType();
+at::ScalarType promote_operands(const Frame& frame) {
+  if (frame.op.operands.size() == 1) return frame[frame.op.operands[0]].toTensor().scalar_type();
   at::native::ResultTypeState state;
   for (const int position : frame.op.operands) {
     if (const Tensor* tensor = frame.tensor(position)) {
@@ -32,8 +34,14 @@ at::ScalarType common_type(const Frame& frame) {
       state = at::native::update_result_type_state(frame[position].toScalar(), state);
     }
   }
-  const at::ScalarType type = at::native::result_type(state);
-  const bool to_float = frame.op.promotion == Promotion::int_to_float && at::isIntegralType(type, true);
+  return at::native::result_type(state);
+}
+
+at::ScalarType common_type(const Frame& frame) {
+  if (frame.overload.is_backward) return frame[frame.overload.arguments() - 1].toScalarType();
+  const at::ScalarType type = promote_operands(frame);
+  const bool to_float =
+      frame.op.promotion == Promotion::int_to_float && at::isIntegralType(type, true);
   return to_float ? c10::get_default_dtype_as_scalartype() : type;
 }
 
@@ -49,8 +57,10 @@ DType promoted_dtype(const Frame& frame) {
     if (scalar_type(dtype) == type) return dtype;
   }
   std::string taken;
-  for (const DType dtype : frame.op.dtypes) taken += (taken.empty() ? "" : ", ") + dtype_name(scalar_type(dtype));
-  TORCH_CHECK_NOT_IMPLEMENTED(false, frame.op.name, ": not implemented for ", dtype_name(type), "; it takes ", taken);
+  for (const DType dtype : frame.op.dtypes)
+    taken += (taken.empty() ? "" : ", ") + dtype_name(scalar_type(dtype));
+  TORCH_CHECK_NOT_IMPLEMENTED(false, frame.op.name, ": not implemented for ", dtype_name(type),
+                              "; it takes ", taken);
 }
 
 at::ScalarType result_type(const Op& op, DType dtype) {
@@ -63,7 +73,8 @@ Arguments::Arguments(const Frame& frame) {
   }
 }
 
-Arguments::Arguments(const char* op, c10::ArrayRef<IValue> values, c10::ArrayRef<const char*> names) {
+Arguments::Arguments(const char* op, c10::ArrayRef<IValue> values,
+                     c10::ArrayRef<const char*> names) {
   for (size_t i = 0; i < values.size(); ++i) add(op, i < names.size() ? names[i] : "", values[i]);
 }
 
@@ -86,15 +97,16 @@ void Arguments::add(const char* op, const char* name, const IValue& value) {
 
 void set_constant(Argument& operand, const at::Scalar& value, DType dtype, bool must_fit) {
   const Number number = to_number(operand.op, value);
-  AT_DISPATCH_ALL_TYPES_AND3(at::kBool, at::kHalf, at::kBFloat16, scalar_type(dtype), "constant", [&] {
-    if constexpr (std::is_integral_v<scalar_t>) {
-      TORCH_CHECK(!must_fit || number.fits<scalar_t>(), operand.op, ": ", operand.name, " = ", number.str(),
-                  " does not fit in ", dtype_name(scalar_type(dtype)));
-    }
-    using Loaded = std::conditional_t<std::is_arithmetic_v<scalar_t>, scalar_t, float>;
-    const scalar_t element = number.as<Loaded>();
-    std::memcpy(operand.constant, &element, sizeof element);
-  });
+  AT_DISPATCH_ALL_TYPES_AND3(
+      at::kBool, at::kHalf, at::kBFloat16, scalar_type(dtype), "constant", [&] {
+        if constexpr (std::is_integral_v<scalar_t>) {
+          TORCH_CHECK(!must_fit || number.fits<scalar_t>(), operand.op, ": ", operand.name, " = ",
+                      number.str(), " does not fit in ", dtype_name(scalar_type(dtype)));
+        }
+        using Loaded = std::conditional_t<std::is_arithmetic_v<scalar_t>, scalar_t, float>;
+        const scalar_t element = number.as<Loaded>();
+        std::memcpy(operand.constant, &element, sizeof element);
+      });
 }
 
 }  // namespace of

@@ -10,15 +10,18 @@
 namespace of {
 namespace {
 
-bool needs_grad(const Tensor& tensor) { return tensor.requires_grad() && at::GradMode::is_enabled(); }
+bool needs_grad(const Tensor& tensor) {
+  return tensor.requires_grad() && at::GradMode::is_enabled();
+}
 
 // Whether some input that has a gradient formula satisfies a predicate.
 bool any_differentiable(const Frame& frame, bool (*predicate)(const Tensor&)) {
-  return frame.op.derivative &&
-         std::ranges::any_of(frame.op.derivative->gradients, [&](const Derivative::Gradient& gradient) {
-           const Tensor* input = frame.tensor(gradient.position);
-           return input && predicate(*input);
-         });
+  return frame.op.derivative && std::ranges::any_of(frame.op.derivative->gradients,
+                                                    [&](const Derivative::Gradient& gradient) {
+                                                      const Tensor* input =
+                                                          frame.tensor(gradient.position);
+                                                      return input && predicate(*input);
+                                                    });
 }
 
 void run_functional(const Frame& frame, c10::DispatchKeySet below) {
@@ -40,7 +43,8 @@ void run_functional(const Frame& frame, c10::DispatchKeySet below) {
     for (int i = 0; i < op.results; ++i) values.emplace_back(frame.result(i));
     const Tensors tangents = result_tangents(frame.overload, dtype, std::move(values));
     for (int i = 0; i < op.results; ++i) {
-      if (tangents[i].defined()) frame.result(i)._set_fw_grad(tangents[i], /*level=*/0, /*is_inplace_op=*/false);
+      if (tangents[i].defined())
+        frame.result(i)._set_fw_grad(tangents[i], /*level=*/0, /*is_inplace_op=*/false);
     }
   }
   if (node) node->save_results(frame, /*is_inplace_on_view=*/false);
@@ -54,8 +58,9 @@ void run_inplace(const Frame& frame, c10::DispatchKeySet below) {
 
   // A tangent, or a history that ends here, is left to `copy_`, which knows how to
   // overwrite both in a view and its base.
-  const bool has_formula = op.derivative && !is_constant_result(op, 0) &&
-                           std::ranges::count(op.derivative->gradients, op.target, &Derivative::Gradient::position);
+  const bool has_formula =
+      op.derivative && !is_constant_result(op, 0) &&
+      std::ranges::count(op.derivative->gradients, op.target, &Derivative::Gradient::position);
   if ((records && !has_formula) || frame.any_tensor(has_tangent)) {
     Stack arguments = frame.declared();
     for (const int position : op.operands) {
@@ -83,8 +88,9 @@ void run_out(const Frame& frame, c10::DispatchKeySet below) {
   if (any_differentiable(frame, needs_grad) || std::ranges::any_of(targets, needs_grad)) {
     torch::autograd::throw_error_out_requires_grad(frame.op.name);
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(!any_differentiable(frame, has_tangent) && std::ranges::none_of(targets, has_tangent),
-                              frame.op.name, ": forward-mode differentiation does not support out= arguments");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !any_differentiable(frame, has_tangent) && std::ranges::none_of(targets, has_tangent),
+      frame.op.name, ": forward-mode differentiation does not support out= arguments");
   {
     const at::AutoDispatchBelowAutograd guard;
     frame.redispatch(below);
@@ -97,9 +103,12 @@ void run_out(const Frame& frame, c10::DispatchKeySet below) {
 void run_autograd(const Frame& frame, c10::DispatchKeySet keys) {
   const c10::DispatchKeySet below = keys & c10::after_autograd_keyset;
   switch (frame.overload.mode) {
-    case Mode::functional: return run_functional(frame, below);
-    case Mode::inplace: return run_inplace(frame, below);
-    case Mode::out: return run_out(frame, below);
+    case Mode::functional:
+      return run_functional(frame, below);
+    case Mode::inplace:
+      return run_inplace(frame, below);
+    case Mode::out:
+      return run_out(frame, below);
   }
 }
 

@@ -13,18 +13,20 @@ bool is_watched(const IValue& value) {
   if (!value.isTensor() || !value.toTensor().defined()) return false;
   const Tensor& tensor = value.toTensor();
   const c10::DispatchKeySet keys = tensor.key_set();
-  return keys.has(c10::DispatchKey::FuncTorchGradWrapper) || keys.has(c10::DispatchKey::FuncTorchBatched) ||
-         keys.has(c10::DispatchKey::Batched) || has_tangent(tensor) ||
-         (tensor.requires_grad() && at::GradMode::is_enabled());
+  return keys.has(c10::DispatchKey::FuncTorchGradWrapper) ||
+         keys.has(c10::DispatchKey::FuncTorchBatched) || keys.has(c10::DispatchKey::Batched) ||
+         has_tangent(tensor) || (tensor.requires_grad() && at::GradMode::is_enabled());
 }
 
 IValue or_none(Tensor tensor) { return tensor.defined() ? IValue(std::move(tensor)) : IValue(); }
 
 // Runs formulas as tensor ops. Each wanted value is returned with the sizes of `like`.
 variable_list run_recorded(const Overload& functional, TensorFunction function, DType dtype,
-                           const Stack& values, const std::vector<bool>& wanted, const Tensor& like) {
+                           const Stack& values, const std::vector<bool>& wanted,
+                           const Tensor& like) {
   const Arguments arguments(functional.op.name, values, functional.names);
-  TensorCall call({functional.op.name, dtype, arguments.data()}, values.data(), like.device(), wanted.size());
+  TensorCall call({functional.op.name, dtype, arguments.data()}, values.data(), like.device(),
+                  wanted.size());
   function(call);
   variable_list results(wanted.size());
   for (size_t i = 0; i < wanted.size(); ++i) {
@@ -45,8 +47,8 @@ c10::List<bool> flags(const std::vector<bool>& wanted) {
 
 }  // namespace
 
-variable_list input_gradients(const Overload& functional, DType dtype, Stack values, variable_list grads,
-                              const std::vector<bool>& wanted) {
+variable_list input_gradients(const Overload& functional, DType dtype, Stack values,
+                              variable_list grads, const std::vector<bool>& wanted) {
   const Derivative& derivative = *functional.op.derivative;
   variable_list gradients(wanted.size());
   Tensor like;
@@ -87,7 +89,8 @@ Tensors result_tangents(const Overload& functional, DType dtype, Stack values) {
   for (const int position : op.operands) {
     if (!values[position].isTensor() || !values[position].toTensor().defined()) continue;
     given[position] = values[position].toTensor()._fw_grad(/*level=*/0);
-    if (given[position].defined()) values[position] = values[position].toTensor()._fw_primal(/*level=*/0);
+    if (given[position].defined())
+      values[position] = values[position].toTensor()._fw_primal(/*level=*/0);
   }
   const Tensor like = values[op.arguments].toTensor();
 
@@ -97,8 +100,10 @@ Tensors result_tangents(const Overload& functional, DType dtype, Stack values) {
     for (const int position : op.operands) seeded.push_back(or_none(given[position]));
     const std::vector<bool> wanted(derivative.tangent_results.size(), true);
     seeded.emplace_back(flags(wanted));
-    const variable_list results = run_recorded(functional, derivative.tangents, dtype, seeded, wanted, like);
-    for (size_t i = 0; i < results.size(); ++i) tangents[derivative.tangent_results[i]] = results[i];
+    const variable_list results =
+        run_recorded(functional, derivative.tangents, dtype, seeded, wanted, like);
+    for (size_t i = 0; i < results.size(); ++i)
+      tangents[derivative.tangent_results[i]] = results[i];
   }
 
   // A pointwise Jacobian is diagonal, so an input's gradient formula, seeded with that
@@ -113,13 +118,15 @@ Tensors result_tangents(const Overload& functional, DType dtype, Stack values) {
       std::vector<bool> wanted(derivative.gradients.size());
       wanted[i] = true;
       const Tensor share = input_gradients(functional, dtype, values, std::move(seeds), wanted)[i];
-      if (share.defined()) tangents[result] = tangents[result].defined() ? tangents[result].add(share) : share;
+      if (share.defined())
+        tangents[result] = tangents[result].defined() ? tangents[result].add(share) : share;
     }
   }
 
   // A formula may hand back a seed itself, and a later in-place op must not write to that.
   for (Tensor& tangent : tangents) {
-    if (tangent.defined() && (tangent.is_view() || tangent.use_count() > 1)) tangent = tangent.clone();
+    if (tangent.defined() && (tangent.is_view() || tangent.use_count() > 1))
+      tangent = tangent.clone();
   }
   return tangents;
 }

@@ -15,8 +15,8 @@ inline bool has_tangent(const Tensor& tensor) { return tensor._fw_grad(/*level=*
 // The gradient of each input that is wanted, in the order of Derivative::gradients. It has
 // the results' shape and dtype; the engine sums and casts it to the input's. `values` are
 // the op's arguments and results, with None for a tensor that no wanted formula names.
-variable_list input_gradients(const Overload& functional, DType dtype, Stack values, variable_list grads,
-                              const std::vector<bool>& wanted);
+variable_list input_gradients(const Overload& functional, DType dtype, Stack values,
+                              variable_list grads, const std::vector<bool>& wanted);
 
 // The tangent of each result, given the op's arguments, which carry theirs, and results.
 Tensors result_tangents(const Overload& functional, DType dtype, Stack values);

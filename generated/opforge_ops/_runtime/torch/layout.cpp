@@ -26,10 +26,11 @@ c10::SymDimVector broadcast_sizes(const Frame& frame) {
         givers[axis] = position;
       } else if (!is_same(size, 1)) {
         const auto& names = frame.overload.names;
-        TORCH_SYM_CHECK(size.sym_eq(sizes[axis]), frame.op.name, ": the size of ", names[givers[axis]], " (",
-                        sizes[axis], ") must match the size of ", names[position], " (", size,
-                        ") at dimension ", axis, "; shapes ", frame.tensor(givers[axis])->sym_sizes(),
-                        " and ", tensor->sym_sizes(), " do not broadcast");
+        TORCH_SYM_CHECK(size.sym_eq(sizes[axis]), frame.op.name, ": the size of ",
+                        names[givers[axis]], " (", sizes[axis], ") must match the size of ",
+                        names[position], " (", size, ") at dimension ", axis, "; shapes ",
+                        frame.tensor(givers[axis])->sym_sizes(), " and ", tensor->sym_sizes(),
+                        " do not broadcast");
       }
       ++axis;
     }
@@ -45,7 +46,8 @@ int compare_axes(const Frame& frame, const c10::SymDimVector& sizes, int64_t a, 
     if (!tensor) continue;
     const auto stride = [&](int64_t axis) -> SymInt {
       const int64_t own = axis - (std::ssize(sizes) - tensor->dim());
-      const bool is_broadcast = own < 0 || (is_same(tensor->sym_size(own), 1) && !is_same(sizes[axis], 1));
+      const bool is_broadcast =
+          own < 0 || (is_same(tensor->sym_size(own), 1) && !is_same(sizes[axis], 1));
       return is_broadcast ? 0 : tensor->sym_stride(own);
     };
     const SymInt along_a = stride(a), along_b = stride(b);
@@ -56,29 +58,54 @@ int compare_axes(const Frame& frame, const c10::SymDimVector& sizes, int64_t a, 
   return 0;
 }
 
+bool is_symbolic(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
+// Whether every operand is a tensor of the result's own sizes, in a memory format.
+bool all_have_format(const Frame& frame, const c10::SymDimVector& sizes, at::MemoryFormat format) {
+  return std::ranges::all_of(frame.overload.operands, [&](int position) {
+    const Tensor* tensor = frame.tensor(position);
+    if (!tensor) return !frame[position].isScalar();
+    return !is_symbolic(*tensor) && std::ranges::equal(tensor->sym_sizes(), sizes, is_same) &&
+           tensor->is_contiguous(format);
+  });
+}
+
+// The result's axes, innermost first.
+c10::DimVector axis_order(const Frame& frame, const c10::SymDimVector& sizes) {
+  const int64_t rank = sizes.size();
+  c10::DimVector order(rank);
+  std::iota(order.rbegin(), order.rend(), 0);
+  // These two only settle the strides of axes of length 1, which tell convolutions what
+  // format a tensor is meant to have.
+  if (all_have_format(frame, sizes, at::MemoryFormat::Contiguous)) return order;
+  if (all_have_format(frame, sizes, at::MemoryFormat::ChannelsLast)) return {1, 3, 2, 0};
+
+  // The comparison is only a partial order, so the way of sorting matters: each axis
+  // sinks inward, past undecided axes, until an operand objects.
+  for (int64_t next = 1; next < rank; ++next) {
+    for (int64_t moving = next, inner = next - 1; inner >= 0; --inner) {
+      const int verdict = compare_axes(frame, sizes, order[inner], order[moving]);
+      if (verdict < 0) break;
+      if (verdict > 0) {
+        std::swap(order[inner], order[moving]);
+        moving = inner;
+      }
+    }
+  }
+  return order;
+}
+
 }  // namespace
 
 bool is_same(const SymInt& a, const SymInt& b) { return TORCH_GUARD_OR_FALSE(a.sym_eq(b)); }
 
 Layout broadcast_layout(const Frame& frame) {
   Layout layout{broadcast_sizes(frame)};
-  const int64_t rank = layout.sizes.size();
-
-  // Innermost first. The comparison is only a partial order, so the way of sorting
-  // matters: each axis sinks inward, past undecided axes, until an operand objects.
-  c10::DimVector order(rank);
-  std::iota(order.rbegin(), order.rend(), 0);
-  for (int64_t next = 1; next < rank; ++next) {
-    for (int64_t moving = next, inner = next - 1; inner >= 0; --inner) {
-      const int verdict = compare_axes(frame, layout.sizes, order[inner], order[moving]);
-      if (verdict < 0) break;
-      if (verdict > 0) std::swap(order[inner], order[std::exchange(moving, inner)]);
-    }
-  }
-
-  layout.strides.resize(rank);
+  layout.strides.resize(layout.sizes.size());
   SymInt stride = 1;
-  for (const int64_t axis : order) {
+  for (const int64_t axis : axis_order(frame, layout.sizes)) {
     layout.strides[axis] = stride;
     stride *= layout.sizes[axis].max(1);
   }
@@ -90,12 +117,13 @@ const Tensor* plain_layout(const Frame& frame) {
   for (const int position : frame.overload.operands) {
     const Tensor* tensor = frame.tensor(position);
     if (!tensor) continue;
-    if (tensor->unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return nullptr;
+    if (is_symbolic(*tensor)) return nullptr;
     first = first ? first : tensor;
     if (tensor->sizes() != first->sizes() || tensor->strides() != first->strides()) return nullptr;
   }
   // An axis of length 1 may have any stride, which the general rule tidies up.
-  const bool is_unambiguous = std::ranges::all_of(first->sizes(), [](int64_t size) { return size > 1; });
+  const bool is_unambiguous =
+      std::ranges::all_of(first->sizes(), [](int64_t size) { return size > 1; });
   return is_unambiguous && first->is_non_overlapping_and_dense() ? first : nullptr;
 }
 

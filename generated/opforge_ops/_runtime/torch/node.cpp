@@ -9,11 +9,14 @@ namespace of {
 namespace {
 
 // Converts between an edge's index and its gradient's, in either direction.
-size_t swap_first(size_t index, size_t first) { return index == 0 ? first : index == first ? 0 : index; }
+size_t swap_first(size_t index, size_t first) {
+  return index == 0 ? first : index == first ? 0 : index;
+}
 
 variable_list edge_gradients(const Overload& functional, DType dtype, size_t first, Stack values,
                              variable_list grads, const std::vector<bool>& wanted) {
-  variable_list gradients = input_gradients(functional, dtype, std::move(values), std::move(grads), wanted);
+  variable_list gradients =
+      input_gradients(functional, dtype, std::move(values), std::move(grads), wanted);
   std::swap(gradients[0], gradients[first]);
   return gradients;
 }
@@ -56,22 +59,26 @@ BackwardNode::BackwardNode(const Frame& frame)
 void BackwardNode::save_results(const Frame& frame, bool is_inplace_on_view) {
   const Op& op = frame.op;
   for (int i = 0; i < op.results; ++i) {
-    if (needs(op.arguments + i, [&](size_t k) { return should_compute_output(swap_first(k, first_)); })) {
-      saved_.push_back({op.arguments + i, {frame.result(i), /*is_output=*/true, is_inplace_on_view}});
+    if (needs(op.arguments + i,
+              [&](size_t k) { return should_compute_output(swap_first(k, first_)); })) {
+      saved_.push_back(
+          {op.arguments + i, {frame.result(i), /*is_output=*/true, is_inplace_on_view}});
     }
   }
 }
 
 std::vector<bool> BackwardNode::wanted_now() const {
   std::vector<bool> wanted(num_outputs());
-  for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(swap_first(i, first_));
+  for (size_t i = 0; i < wanted.size(); ++i)
+    wanted[i] = task_should_compute_output(swap_first(i, first_));
   return wanted;
 }
 
 Stack BackwardNode::unpack(const std::vector<bool>& wanted) {
   Stack values = values_;
   for (const auto& [position, variable] : saved_) {
-    if (needs(position, [&](size_t i) { return wanted[i]; })) values[position] = variable.unpack(getptr());
+    if (needs(position, [&](size_t i) { return wanted[i]; }))
+      values[position] = variable.unpack(getptr());
   }
   return values;
 }
@@ -94,7 +101,8 @@ void BackwardNode::compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args
   args.collect(static_cast<uint64_t>(first_));
   for (const bool is_wanted : wanted_now()) args.collect(is_wanted);
   for (const IValue& value : values_) args.collect(value, /*nested=*/true);
-  for (const auto& [position, variable] : saved_) args.collect(variable, position >= functional_.op.arguments);
+  for (const auto& [position, variable] : saved_)
+    args.collect(variable, position >= functional_.op.arguments);
 }
 
 variable_list BackwardNode::apply_with_saved(const variable_list& grads,
@@ -114,7 +122,8 @@ variable_list BackwardNode::apply_with_saved(const variable_list& grads,
     }
     ++position;
   }
-  const auto function = [&functional = functional_, dtype = dtype_, first = first_, scalars = values_, positions,
+  const auto function = [&functional = functional_, dtype = dtype_, first = first_,
+                         scalars = values_, positions,
                          wanted](const variable_list& seeds, const Stack& inputs) {
     Stack values = scalars;
     for (size_t i = 0; i < positions.size(); ++i) values[positions[i]] = inputs[i];
@@ -122,13 +131,15 @@ variable_list BackwardNode::apply_with_saved(const variable_list& grads,
   };
 
   const auto& compiler = dynamo::getPyCompilerInterface();
-  const std::string bound = compiler->bind_function(swap.get_py_compiler(), name(), function,
-                                                    std::vector<at::TypePtr>(tensors.size(), at::TensorType::get()),
-                                                    /*is_custom_function=*/true);
-  const IValue metadata = dynamo::IValuePacker<std::vector<std::optional<torch::autograd::InputMetadata>>>::pack(
-      dynamo::get_input_metadata(next_edges()));
-  variable_list gradients =
-      compiler->call_function(swap.get_py_compiler(), "apply_functional", bound, grads, tensors, metadata);
+  const std::string bound =
+      compiler->bind_function(swap.get_py_compiler(), name(), function,
+                              std::vector<at::TypePtr>(tensors.size(), at::TensorType::get()),
+                              /*is_custom_function=*/true);
+  const IValue metadata =
+      dynamo::IValuePacker<std::vector<std::optional<torch::autograd::InputMetadata>>>::pack(
+          dynamo::get_input_metadata(next_edges()));
+  variable_list gradients = compiler->call_function(swap.get_py_compiler(), "apply_functional",
+                                                    bound, grads, tensors, metadata);
   for (Saved& saved : saved_) swap.after(saved.variable);
   return gradients;
 }

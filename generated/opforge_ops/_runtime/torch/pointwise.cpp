@@ -19,10 +19,12 @@ at::Device common_device(const Frame& frame) {
   std::optional<int> first;
   const auto visit = [&](int position) {
     first = first.value_or(position);
-    const at::Device expected = frame.tensor(*first)->device(), found = frame.tensor(position)->device();
-    TORCH_CHECK(found == expected, frame.op.name, ": Expected all tensors to be on the same device, but ",
-                frame.overload.names[*first], " is on ", expected, " and ", frame.overload.names[position],
-                " is on ", found);
+    const at::Device expected = frame.tensor(*first)->device(),
+                     found = frame.tensor(position)->device();
+    TORCH_CHECK(found == expected, frame.op.name,
+                ": Expected all tensors to be on the same device, but ",
+                frame.overload.names[*first], " is on ", expected, " and ",
+                frame.overload.names[position], " is on ", found);
   };
   for (const int position : frame.overload.operands) {
     if (frame.tensor(position) && !is_host_number(*frame.tensor(position))) visit(position);
@@ -38,16 +40,19 @@ void point_at(Argument& argument, const Tensor& tensor, const void* data) {
   argument.strides = tensor.strides().data();
 }
 
-bool is_symbolic(const IValue& value) {
-  if (value.isList()) return std::ranges::any_of(value.toListRef(), is_symbolic);
+bool is_symbolic_number(const IValue& value) {
+  if (value.isList()) return std::ranges::any_of(value.toListRef(), is_symbolic_number);
   return value.isSymInt() || value.isSymFloat() || value.isSymBool();
 }
 
 class PointwiseCall {
  public:
   explicit PointwiseCall(const Frame& frame)
-      : frame_(frame), device_(common_device(frame)), dtype_(promoted_dtype(frame)),
-        type_(result_type(frame.op, dtype_)), targets_(frame.target_tensors()) {}
+      : frame_(frame),
+        device_(common_device(frame)),
+        dtype_(promoted_dtype(frame)),
+        type_(result_type(frame.op, dtype_)),
+        targets_(frame.target_tensors()) {}
 
   Tensors run() {
     const c10::OptionalDeviceGuard guard(device_.is_cuda() ? std::optional(device_) : std::nullopt);
@@ -66,7 +71,8 @@ class PointwiseCall {
       }
     } else {
       for (int i = 0; i < frame_.op.results; ++i) {
-        results.push_back(!targets_.empty() && targets_[i].scalar_type() == type_ ? targets_[i] : allocate());
+        results.push_back(!targets_.empty() && targets_[i].scalar_type() == type_ ? targets_[i]
+                                                                                  : allocate());
       }
     }
     if (!device_.is_meta() || has_concrete_scalars()) launch(results);
@@ -74,14 +80,16 @@ class PointwiseCall {
     for (size_t i = 0; i < targets_.size(); ++i) {
       if (!targets_[i].is_same(results[i]) && !device_.is_meta()) targets_[i].copy_(results[i]);
     }
-    results.erase(std::remove_if(results.begin(), results.end(), [](const Tensor& t) { return !t.defined(); }),
+    results.erase(std::remove_if(results.begin(), results.end(),
+                                 [](const Tensor& t) { return !t.defined(); }),
                   results.end());
     return targets_.empty() ? std::move(results) : std::move(targets_);
   }
 
  private:
   Tensor allocate() const {
-    if (plain_ && device_.is_cpu()) return at::detail::empty_strided_cpu(plain_->sizes(), plain_->strides(), type_);
+    if (plain_ && device_.is_cpu())
+      return at::detail::empty_strided_cpu(plain_->sizes(), plain_->strides(), type_);
     const auto options = at::TensorOptions(type_).device(device_);
     if (plain_) return at::empty_strided(plain_->sizes(), plain_->strides(), options);
     return at::empty_strided_symint(layout_.sizes, layout_.strides, options);
@@ -89,7 +97,7 @@ class PointwiseCall {
 
   bool has_concrete_scalars() const {
     for (int position = 0; position < frame_.overload.arguments(); ++position) {
-      if (is_symbolic(frame_[position])) return false;
+      if (is_symbolic_number(frame_[position])) return false;
     }
     return true;
   }
@@ -108,26 +116,32 @@ class PointwiseCall {
         set_constant(arguments[position], tensor->item(), dtype_, /*must_fit=*/false);
       } else {
         const auto clobbers = [&](const Tensor& target) { return might_clobber(target, *tensor); };
-        if (tensor->scalar_type() != scalar_type(dtype_) || std::ranges::any_of(targets_, clobbers)) {
-          tensor = &copies.emplace_back(tensor->to(scalar_type(dtype_), /*non_blocking=*/false, /*copy=*/true));
+        if (tensor->scalar_type() != scalar_type(dtype_) ||
+            std::ranges::any_of(targets_, clobbers)) {
+          tensor = &copies.emplace_back(
+              tensor->to(scalar_type(dtype_), /*non_blocking=*/false, /*copy=*/true));
         }
         point_at(arguments[position], *tensor, tensor->const_data_ptr());
       }
     }
 
     Call call{frame_.op.name, dtype_, arguments.data()};
-    c10::SmallVector<Argument, 2> outputs(results.size());
-    for (size_t i = 0; i < results.size() && !device_.is_meta(); ++i) {
-      if (!results[i].defined()) continue;
-      point_at(outputs[i], results[i], results[i].mutable_data_ptr());
-      call.count = results[i].numel();
+    c10::SmallVector<Argument, 2> outputs;
+    for (const Tensor& result : results) {
+      Argument& output = outputs.emplace_back();
+      if (!result.defined() || device_.is_meta()) continue;
+      point_at(output, result, result.mutable_data_ptr());
+      call.count = result.numel();
     }
     call.results = outputs.data();
-    call.is_fresh = std::ranges::none_of(targets_, [&](const Tensor& t) { return t.scalar_type() == type_; });
+    call.is_fresh =
+        std::ranges::none_of(targets_, [&](const Tensor& t) { return t.scalar_type() == type_; });
 
-    const Kernels& kernels = frame_.overload.is_backward ? frame_.op.derivative->fused : frame_.op.kernels;
+    const Kernels& kernels =
+        frame_.overload.is_backward ? frame_.op.derivative->fused : frame_.op.kernels;
     if (!device_.is_cuda()) return kernels.cpu(call);
-    TORCH_CHECK(kernels.cuda, frame_.op.name, ": this library was built without CUDA kernels, as nvcc was not "
+    TORCH_CHECK(kernels.cuda, frame_.op.name,
+                ": this library was built without CUDA kernels, as nvcc was not "
                 "found; install the CUDA toolkit, or set CUDA_HOME, and import the library again");
     const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
     call.stream = cuda.getStreamNativeHandle(cuda.getStream(device_));
@@ -148,7 +162,8 @@ class PointwiseCall {
 void run_pointwise(const Frame& frame, c10::DispatchKeySet keys) {
   if (cuda::take_fault && !keys.has_backend(c10::BackendComponent::MetaBit)) {
     const std::string fault = cuda::take_fault(/*wait=*/false);
-    TORCH_CHECK(fault.empty(), fault, ", in an earlier CUDA call; CUDA_LAUNCH_BLOCKING=1 raises in that call");
+    TORCH_CHECK(fault.empty(), fault,
+                ", in an earlier CUDA call; CUDA_LAUNCH_BLOCKING=1 raises in that call");
   }
   frame.finish(PointwiseCall(frame).run());
 }

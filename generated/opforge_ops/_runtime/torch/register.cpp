@@ -27,8 +27,8 @@ class BoxedKernel final : public c10::OperatorKernel {
 
 // What is allocated here is never freed: autograd nodes and fault records point into it,
 // and may outlive static destructors.
-Overload& define_overload(torch::Library& library, const char* space, const Op& op, const char* text,
-                          Mode mode, bool is_backward) {
+Overload& define_overload(torch::Library& library, const char* space, const Op& op,
+                          const char* text, Mode mode, bool is_backward) {
   c10::FunctionSchema schema = torch::schema(text);
   const c10::OperatorName local = schema.operator_name();
   const std::string name = c10::toString(local);
@@ -43,18 +43,22 @@ Overload& define_overload(torch::Library& library, const char* space, const Op& 
     overload.names.push_back(argument.name().c_str());
   }
   if (mode == Mode::inplace) {
-    std::rotate(overload.names.begin(), overload.names.begin() + 1, overload.names.begin() + op.target + 1);
+    std::rotate(overload.names.begin(), overload.names.begin() + 1,
+                overload.names.begin() + op.target + 1);
   }
-  for (int i = 0; is_backward && i < 2 * op.results; ++i) overload.operands.push_back(op.arguments + i);
+  for (int i = 0; is_backward && i < 2 * op.results; ++i)
+    overload.operands.push_back(op.arguments + i);
 
   const auto handle_with = [&](DispatchKey key, Handler handler) {
-    auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(overload, handler));
+    auto kernel =
+        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(overload, handler));
     library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
   };
-  for (const auto key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::Meta}) handle_with(key, run_pointwise);
+  for (const auto key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::Meta})
+    handle_with(key, run_pointwise);
   if (is_backward) {
-    library.impl(name.c_str(),
-                 torch::dispatch(DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback()));
+    library.impl(name.c_str(), torch::dispatch(DispatchKey::Autograd,
+                                               torch::autograd::autogradNotImplementedFallback()));
     return overload;
   }
   handle_with(DispatchKey::Autograd, run_autograd);
@@ -84,7 +88,8 @@ std::string error_of(Function function) {
 }  // namespace
 
 void define(const char* space, Op description) {
-  static auto& library = *new torch::Library(torch::Library::DEF, space, std::nullopt, __FILE__, __LINE__);
+  static auto& library =
+      *new torch::Library(torch::Library::DEF, space, std::nullopt, __FILE__, __LINE__);
   const Op& op = *new Op(std::move(description));
   std::vector<Overload*> overloads;
   for (const Form& form : op.forms) {
@@ -92,7 +97,8 @@ void define(const char* space, Op description) {
     overloads.push_back(&overload);
     overload.functional = overloads[form.functional];
     if (form.backward_schema) {
-      overload.backward = &define_overload(library, space, op, form.backward_schema, Mode::functional, true);
+      overload.backward =
+          &define_overload(library, space, op, form.backward_schema, Mode::functional, true);
     }
   }
 }
@@ -108,6 +114,7 @@ extern "C" OF_EXPORT const char* opforge_define_ops() {
 
 extern "C" OF_EXPORT const char* opforge_take_fault() {
   thread_local std::string fault;
-  fault = of::error_of([] { return of::cuda::take_fault ? of::cuda::take_fault(/*wait=*/true) : ""; });
+  fault =
+      of::error_of([] { return of::cuda::take_fault ? of::cuda::take_fault(/*wait=*/true) : ""; });
   return fault.c_str();
 }

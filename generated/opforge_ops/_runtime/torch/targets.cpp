@@ -16,15 +16,36 @@ namespace {
 // The bytes from a tensor's first element to just past its last.
 std::pair<const char*, const char*> extent(const Tensor& tensor) {
   int64_t last = 0;
-  for (int64_t axis = 0; axis < tensor.dim(); ++axis) last += (tensor.size(axis) - 1) * tensor.stride(axis);
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis)
+    last += (tensor.size(axis) - 1) * tensor.stride(axis);
   const auto* first = static_cast<const char*>(tensor.const_data_ptr());
   return {first, first + (last + 1) * tensor.element_size()};
 }
 
+// torch.ops, unlike torch's own functions, leaves warnings on stderr, where Python's
+// filters cannot reach them. While this lives, they go to Python instead.
+class PythonWarnings final : public c10::WarningHandler {
+ public:
+  // Returns whether the filters make the warning an error.
+  static inline bool (*warn)(const char* message) = nullptr;
+
+  void process(const c10::Warning& warning) override {
+    TORCH_CHECK(!warn(warning.msg().c_str()), warning.msg());
+  }
+
+ private:
+  const c10::WarningUtils::WarningHandlerGuard guard_{
+      warn ? this : c10::WarningUtils::get_warning_handler()};
+};
+
 }  // namespace
 
-void prepare_target(const Frame& frame, int position, at::ScalarType type, c10::SymIntArrayRef sizes,
-                    c10::SymIntArrayRef strides) {
+extern "C" OF_EXPORT void opforge_set_warn(bool (*warn)(const char*)) {
+  PythonWarnings::warn = warn;
+}
+
+void prepare_target(const Frame& frame, int position, at::ScalarType type,
+                    c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides) {
   const Tensor& target = frame[position].toTensor();
   TORCH_CHECK(at::canCast(type, target.scalar_type()), frame.op.name, ": result type ", type,
               " can't be cast to the desired output type ", target.scalar_type());
@@ -34,6 +55,7 @@ void prepare_target(const Frame& frame, int position, at::ScalarType type, c10::
   });
   TORCH_CHECK(!is_read, frame.op.name, ": output with shape ", target.sym_sizes(),
               " doesn't match the broadcast shape ", sizes);
+  PythonWarnings warnings;
   at::native::resize_output_symint(target, sizes);
   if (!strides.empty()) target.as_strided__symint(sizes, strides);
 }
@@ -84,7 +106,8 @@ void write_through_functional(const Frame& frame, Stack arguments) {
 }
 
 void functionalize(const Frame& frame, c10::DispatchKeySet keys) {
-  if (frame.any_tensor([](const Tensor& t) { return at::functionalization::impl::isFunctionalTensor(t); })) {
+  if (frame.any_tensor(
+          [](const Tensor& t) { return at::functionalization::impl::isFunctionalTensor(t); })) {
     const at::AutoDispatchBelowADInplaceOrView guard;
     return write_through_functional(frame, frame.declared());
   }

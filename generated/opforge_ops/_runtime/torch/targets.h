@@ -8,8 +8,8 @@ namespace of {
 
 // Checks that a result of this type and shape can be written to the target at a position,
 // and resizes an out= tensor, giving it `strides`.
-void prepare_target(const Frame& frame, int position, at::ScalarType type, c10::SymIntArrayRef sizes,
-                    c10::SymIntArrayRef strides);
+void prepare_target(const Frame& frame, int position, at::ScalarType type,
+                    c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides);
 
 // Refuses a target that overlaps itself, an operand or another target in part.
 void check_overlap(const Frame& frame, int position);

@@ -11,15 +11,19 @@ void run_batched(const Frame& frame, c10::DispatchKeySet) {
   namespace functorch = at::functorch;
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
   const auto layer = functorch::maybeCurrentDynamicLayer();
-  TORCH_CHECK(layer, frame.op.name, ": a tensor has escaped from the function that vmap was applied to");
+  TORCH_CHECK(layer, frame.op.name,
+              ": a tensor has escaped from the function that vmap was applied to");
   const int64_t level = layer->layerId();
-  const auto is_batched = [&](const Tensor& tensor) { return functorch::isBatchedAtLevel(tensor, level); };
+  const auto is_batched = [&](const Tensor& tensor) {
+    return functorch::isBatchedAtLevel(tensor, level);
+  };
   if (!frame.any_tensor(is_batched)) return frame.dispatch();
   if (frame.overload.mode == Mode::out) return write_through_functional(frame, frame.declared());
 
   const Tensors targets = frame.target_tensors();
   int64_t rank = 0;
-  frame.any_tensor([&](const Tensor& tensor) { return rank = std::max(rank, tensor.dim()), false; });
+  frame.any_tensor(
+      [&](const Tensor& tensor) { return rank = std::max(rank, tensor.dim()), false; });
   for (const Tensor& target : targets) {
     TORCH_CHECK(is_batched(target), "vmap: ", frame.op.name,
                 " cannot write in place to a tensor that is not batched when another argument is");
@@ -29,7 +33,8 @@ void run_batched(const Frame& frame, c10::DispatchKeySet) {
 
   // A 0-d tensor counts for less in promotion, and its batch axis would hide that it is one.
   const at::ScalarType type = scalar_type(promoted_dtype(frame));
-  const bool promotes = frame.any_tensor([&](const Tensor& t) { return is_batched(t) && t.dim() == 0; });
+  const bool promotes =
+      frame.any_tensor([&](const Tensor& t) { return is_batched(t) && t.dim() == 0; });
   for (const int position : frame.op.operands) {
     if (!frame.tensor(position)) continue;
     auto [tensor, axis] = functorch::unwrapTensorAtLevel(*frame.tensor(position), level);
@@ -40,7 +45,9 @@ void run_batched(const Frame& frame, c10::DispatchKeySet) {
   }
   frame.dispatch();
   for (int i = 0; i < frame.op.results; ++i) {
-    frame.result(i) = targets.empty() ? functorch::makeBatched(frame.result(i), std::optional<int64_t>(0), level) : targets[i];
+    frame.result(i) =
+        targets.empty() ? functorch::makeBatched(frame.result(i), std::optional<int64_t>(0), level)
+                        : targets[i];
   }
 }
 
@@ -55,7 +62,8 @@ void run_autocast(const Frame& frame, c10::DispatchKeySet keys) {
                       (frame.op.autocast == Autocast::promote && frame.any_tensor(is_f32));
   const at::ScalarType type = widens ? at::kFloat : at::autocast::get_autocast_dtype(device);
   for (const int position : frame.op.operands) {
-    if (const Tensor* tensor = frame.tensor(position)) frame[position] = at::autocast::cached_cast(type, *tensor, device);
+    if (const Tensor* tensor = frame.tensor(position))
+      frame[position] = at::autocast::cached_cast(type, *tensor, device);
   }
   frame.dispatch();
 }
