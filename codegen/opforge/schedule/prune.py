@@ -54,6 +54,7 @@ def _statement(statement: ir.Statement, live: set[ir.Var]) -> list[ir.Statement]
     if isinstance(statement, ir.Loop):
         return _loop(statement, live)
     is_read = not live.isdisjoint(ir.defined(statement))
+    live.difference_update(ir.defined(statement))
     return [statement] if is_read or isinstance(statement, ir.Check) else []
 
 

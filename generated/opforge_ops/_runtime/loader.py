@@ -16,7 +16,8 @@ from typing import Any, cast
 import torch
 
 from . import toolchain
-from .builder import Binaries, Package
+from .builder import Binaries
+from .package import Package
 
 _PACKAGE = Package(Path(__file__).resolve().parent.parent)
 

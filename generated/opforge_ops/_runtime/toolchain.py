@@ -98,6 +98,8 @@ def device_flags() -> list[str]:
     """nvcc's flags, without the architectures."""
     return [
         *("-std=c++17", "-O2", "-fmad=false", "--extended-lambda"),
+        # One body serves signed and unsigned types, so it may compare the latter with 0.
+        "-diag-suppress=186",
         "-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off,-fwrapv",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     ]
@@ -113,16 +115,16 @@ def architecture_flags() -> list[str]:
 
 
 def torch_libraries() -> list[str]:
-    return [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-fopenmp"]
+    return [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
 
 
-def cuda_libraries() -> list[str]:
-    """The runtime is linked in, so that its version need not be that of torch's."""
-    from torch.utils import cpp_extension
+def nvcc() -> list[str]:
+    return [find_nvcc() or "nvcc", f"-ccbin={compiler()[0]}"]
 
-    nvcc = Path(find_nvcc() or "").resolve()
-    homes = dict.fromkeys(
-        filter(None, [str(nvcc.parent.parent), cpp_extension.CUDA_HOME])
-    )
-    folders = [f"-L{home}/{name}" for home in homes for name in ("lib64", "lib")]
-    return [*folders, "-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"]
+
+def linker(cuda: bool) -> list[str]:
+    """nvcc links CUDA's runtime in, so that its version need not be that of torch's."""
+    if cuda:
+        linking = "-Xlinker=--no-undefined,--exclude-libs,ALL"
+        return [*nvcc(), "-shared", "--no-device-link", "-Xcompiler=-fopenmp", linking]
+    return [*compiler(), "-shared", "-fopenmp", "-Wl,--no-undefined"]

@@ -4,6 +4,8 @@
 
 #include <ATen/cpu/vec/vec.h>
 
+#include <functional>
+
 #include "runtime/cpu/vec.h"
 
 namespace of {
@@ -11,17 +13,26 @@ namespace of {
 using F32 = at::vec::Vectorized<float>;
 using F64 = at::vec::Vectorized<double>;
 
+constexpr bool kHasNativeRegisters = kRegisterBytes > 16;
+
 // Applies a function of at::vec vectors, or one of their methods.
 template <auto kFunction, class U, class T, class... Rest>
 OF_INLINE Vec<U, T> vectorized(Vec<U, T> first, Rest... rest) {
   using Native = at::vec::Vectorized<U>;
-  constexpr int kStep = std::min<int>(Native::size(), kLanes<T>);
-  constexpr int kParts = kStep / Vec<U, T>::kWidth;
-  OF_FOR(i, kLanes<T> / kStep) {
-    const auto native = [i](const Vec<U, T>& v) {
-      return Native::loadu(&v.parts[i * kParts], kStep);
+  using Part = typename Vec<U, T>::Part;
+  if constexpr (kHasNativeRegisters && sizeof(Native) == sizeof(Part)) {
+    const auto apply = [&](int i) __attribute__((always_inline)) {
+      return Part(std::invoke(kFunction, Native(first.parts[i]), Native(rest.parts[i])...));
     };
-    std::invoke(kFunction, native(first), native(rest)...).store(&first.parts[i * kParts], kStep);
+    OF_REPEAT(i, (Vec<U, T>::kParts), first.parts[i] = apply(i));
+  } else {
+    // The baseline's at::vec is an array, of another length than a register's.
+    constexpr int kStep = std::min<int>(Native::size(), kLanes<T>);
+    for (int i = 0; i < first.kParts; i += kStep / first.kWidth) {
+      std::invoke(kFunction, Native::loadu(&first.parts[i], kStep),
+                  Native::loadu(&rest.parts[i], kStep)...)
+          .store(&first.parts[i], kStep);
+    }
   }
   return first;
 }
@@ -102,12 +113,12 @@ OF_INLINE at::vec::Vectorized<U> fmadd(at::vec::Vectorized<U> a, at::vec::Vector
 
 template <class U, class T>
 OF_INLINE Vec<U, T> float_fma(Vec<U, T> a, Vec<U, T> b, Vec<U, T> c) {
-#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-  return vectorized<&of::fmadd<U>>(a, b, c);
-#else
-  // at::vec's baseline fmadd rounds twice.
-  return each_lane([](U x, U y, U z) { return float_fma(x, y, z); }, a, b, c);
-#endif
+  if constexpr (kHasNativeRegisters) {
+    return vectorized<&of::fmadd<U>>(a, b, c);
+  } else {
+    // at::vec's baseline fmadd rounds twice.
+    return each_lane([](U x, U y, U z) { return float_fma(x, y, z); }, a, b, c);
+  }
 }
 
 // a mod b for 0 <= a < b * kExactQuotient. The rounded quotient is the true one or one

@@ -12,11 +12,16 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "runtime/core/scalar.h"
 
-// Registers must be indexed by constants, or they end up in memory.
-#define OF_FOR(i, count) _Pragma("GCC unroll 64") for (int i = 0; i < (count); ++i)
+// Repeats a statement for constant values of `i`. Unlike a loop, which g++ unrolls late,
+// this lets it keep registers out of memory from the start, and compile several times faster.
+#define OF_REPEAT(i, count, ...)                                                   \
+  [&]<int... i>(std::integer_sequence<int, i...>) __attribute__((always_inline)) { \
+    ((__VA_ARGS__), ...);                                                          \
+  }(std::make_integer_sequence<int, (count)>())
 
 namespace of {
 
@@ -67,27 +72,26 @@ struct Vec {
   // The default copy is a block move, which g++ does in 16-byte pieces through the stack.
   OF_INLINE Vec(const Vec& other) { *this = other; }
   OF_INLINE Vec& operator=(const Vec& other) {
-    OF_FOR(i, kParts) parts[i] = other.parts[i];
+    OF_REPEAT(i, kParts, parts[i] = other.parts[i]);
     return *this;
   }
 
   OF_INLINE Vec(U value) {
     // Subtracting zero spreads a scalar, and keeps the sign of -0.0.
-    OF_FOR(i, kParts) parts[i] = Element(kIsMask ? -value : value) - Part{};
+    OF_REPEAT(i, kParts, parts[i] = Element(kIsMask ? -value : value) - Part{});
   }
 
   OF_INLINE static Vec load(const void* source) {
     Vec v;
-    OF_FOR(i, kParts) {
-      std::memcpy(&v.parts[i], static_cast<const char*>(source) + i * sizeof(Part), sizeof(Part));
-    }
+    OF_REPEAT(i, kParts,
+              std::memcpy(&v.parts[i], static_cast<const char*>(source) + i * sizeof(Part),
+                          sizeof(Part)));
     return v;
   }
 
   OF_INLINE void store(void* target) const {
-    OF_FOR(i, kParts) {
-      std::memcpy(static_cast<char*>(target) + i * sizeof(Part), &parts[i], sizeof(Part));
-    }
+    OF_REPEAT(i, kParts,
+              std::memcpy(static_cast<char*>(target) + i * sizeof(Part), &parts[i], sizeof(Part)));
   }
 
   Element operator[](int lane) const { return parts[lane / kWidth][lane % kWidth]; }
@@ -96,7 +100,7 @@ struct Vec {
   template <class To>
   OF_INLINE Vec<To, T> as() const {
     Vec<To, T> v;
-    OF_FOR(i, kParts) v.parts[i] = reinterpret_cast<typename Vec<To, T>::Part>(parts[i]);
+    OF_REPEAT(i, kParts, v.parts[i] = reinterpret_cast<typename Vec<To, T>::Part>(parts[i]));
     return v;
   }
 
@@ -112,28 +116,28 @@ struct Vec {
     } else {
       constexpr int kStep = std::max(kWidth, Vec<To, T>::kWidth);
       Vec<To, T> v;
-      OF_FOR(i, kLanes<T> / kStep) {
+      const auto step = [&](int i) __attribute__((always_inline)) {
         Register<U, kStep> from;
         std::memcpy(&from, &parts[i * kStep / kWidth], sizeof from);
         const auto to = __builtin_convertvector(from, Register<To, kStep>);
         std::memcpy(&v.parts[i * kStep / v.kWidth], &to, sizeof to);
-      }
+      };
+      OF_REPEAT(i, kLanes<T> / kStep, step(i));
       return v;
     }
   }
 
-#define OF_OPERATOR(op)                                      \
-  OF_INLINE friend Vec operator op(Vec a, Vec b) {           \
-    OF_FOR(i, kParts) a.parts[i] = a.parts[i] op b.parts[i]; \
-    return a;                                                \
+#define OF_OPERATOR(op)                                          \
+  OF_INLINE friend Vec operator op(Vec a, Vec b) {               \
+    OF_REPEAT(i, kParts, a.parts[i] = a.parts[i] op b.parts[i]); \
+    return a;                                                    \
   }
-#define OF_COMPARISON(op)                                                             \
-  OF_INLINE friend Mask operator op(Vec a, Vec b) {                                   \
-    Bits holds;                                                                       \
-    OF_FOR(i, kParts) {                                                               \
-      holds.parts[i] = kIsMask ? b.parts[i] op a.parts[i] : a.parts[i] op b.parts[i]; \
-    }                                                                                 \
-    return holds.template convert<Integer<sizeof(T)>>().template as<bool>();          \
+#define OF_COMPARISON(op)                                                                      \
+  OF_INLINE friend Mask operator op(Vec a, Vec b) {                                            \
+    Bits holds;                                                                                \
+    OF_REPEAT(i, kParts,                                                                       \
+              holds.parts[i] = kIsMask ? b.parts[i] op a.parts[i] : a.parts[i] op b.parts[i]); \
+    return holds.template convert<Integer<sizeof(T)>>().template as<bool>();                   \
   }
 
   // clang-format off
@@ -147,12 +151,12 @@ struct Vec {
 #undef OF_COMPARISON
 
               OF_INLINE friend Vec operator-(Vec a) {
-    OF_FOR(i, kParts) a.parts[i] = -a.parts[i];
+    OF_REPEAT(i, kParts, a.parts[i] = -a.parts[i]);
     return a;
   }
 
   OF_INLINE friend Vec operator~(Vec a) {
-    OF_FOR(i, kParts) a.parts[i] = ~a.parts[i];
+    OF_REPEAT(i, kParts, a.parts[i] = ~a.parts[i]);
     return a;
   }
 };
@@ -161,14 +165,14 @@ template <class U, class T>
 OF_INLINE Vec<U, T> where(Vec<bool, T> mask, Vec<U, T> a, Vec<U, T> b) {
   using Bits = Integer<sizeof(typename Vec<U, T>::Element)>;
   const auto wide = mask.template as<Integer<sizeof(T)>>().template convert<Bits>();
-  OF_FOR(i, a.kParts) a.parts[i] = wide.parts[i] < 0 ? a.parts[i] : b.parts[i];
+  OF_REPEAT(i, (Vec<U, T>::kParts), a.parts[i] = wide.parts[i] < 0 ? a.parts[i] : b.parts[i]);
   return a;
 }
 
 template <class T>
 OF_INLINE bool any(Vec<bool, T> mask) {
   auto joined = mask.parts[0];
-  OF_FOR(i, mask.kParts) joined |= mask.parts[i];
+  OF_REPEAT(i, (Vec<bool, T>::kParts), joined |= mask.parts[i]);
 #if defined(CPU_CAPABILITY_AVX512)
   return _mm512_test_epi32_mask(__m512i(joined), __m512i(joined));
 #elif defined(CPU_CAPABILITY_AVX2)
@@ -182,10 +186,11 @@ OF_INLINE bool any(Vec<bool, T> mask) {
 // Applies a function of single numbers, for what has no vector instruction.
 template <class U, class T, class Function, class... Rest>
 OF_INLINE Vec<U, T> each_lane(Function function, Vec<U, T> first, Rest... rest) {
-  OF_FOR(i, first.kParts) {
-    OF_FOR(lane, first.kWidth)
-      first.parts[i][lane] = function(first.parts[i][lane], rest.parts[i][lane]...);
-  }
+  constexpr int kWidth = Vec<U, T>::kWidth;
+  const auto apply = [&](int part, int lane) __attribute__((always_inline)) {
+    first.parts[part][lane] = function(first.parts[part][lane], rest.parts[part][lane]...);
+  };
+  OF_REPEAT(i, kLanes<T>, apply(i / kWidth, i % kWidth));
   return first;
 }
 

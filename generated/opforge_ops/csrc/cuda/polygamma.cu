@@ -10,12 +10,6 @@ void polygamma_f32(const of::Call& call) {
   call.require(call[0].as<int64_t>() >= 0, "the order n must not be negative");
   const double scale = ::exp(::lgamma(of::cast<double>(call[0].as<int64_t>()) + 1.0) /
                              (of::cast<double>(call[0].as<int64_t>()) + 1.0));
-  if (!(call[0].as<int64_t>() == 0)) {
-    if (!(call[0].as<int64_t>() == 1)) {
-      const bool odd = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
-      const double far = (of::cast<double>(call[0].as<int64_t>()) + 8.0) * 0.5;
-    }
-  }
   const bool uniform = call[0].as<int64_t>() == 0;
   const bool uniform_2 = call[0].as<int64_t>() == 1;
   const bool odd = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
@@ -680,12 +674,6 @@ void polygamma_f64(const of::Call& call) {
   call.require(call[0].as<int64_t>() >= 0, "the order n must not be negative");
   const T scale = ::exp(::lgamma(of::cast<T>(call[0].as<int64_t>()) + 1.0) /
                         (of::cast<T>(call[0].as<int64_t>()) + 1.0));
-  if (!(call[0].as<int64_t>() == 0)) {
-    if (!(call[0].as<int64_t>() == 1)) {
-      const bool odd = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
-      const T far = (of::cast<T>(call[0].as<int64_t>()) + 8.0) * 1.2;
-    }
-  }
   const bool uniform = call[0].as<int64_t>() == 0;
   const bool uniform_2 = call[0].as<int64_t>() == 1;
   const bool odd = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
@@ -1379,13 +1367,6 @@ void polygamma_backward_f32(const of::Call& call) {
   if (call[4].item<bool>(0)) {
     const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
     call.require(n >= 0, "the order n must not be negative");
-    const double scale = ::exp(::lgamma(of::cast<double>(n) + 1.0) / (of::cast<double>(n) + 1.0));
-    if (!(n == 0)) {
-      if (!(n == 1)) {
-        const bool odd = int64_t(n & int64_t{1}) == 1;
-        const double far = (of::cast<double>(n) + 8.0) * 0.5;
-      }
-    }
   }
   const bool wants_self = call[4].item<bool>(0);
   const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
@@ -2057,13 +2038,6 @@ void polygamma_backward_f64(const of::Call& call) {
   if (call[4].item<bool>(0)) {
     const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
     call.require(n >= 0, "the order n must not be negative");
-    const T scale = ::exp(::lgamma(of::cast<T>(n) + 1.0) / (of::cast<T>(n) + 1.0));
-    if (!(n == 0)) {
-      if (!(n == 1)) {
-        const bool odd = int64_t(n & int64_t{1}) == 1;
-        const T far = (of::cast<T>(n) + 8.0) * 1.2;
-      }
-    }
   }
   const bool wants_self = call[4].item<bool>(0);
   const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});

@@ -98,9 +98,6 @@ void trigamma_backward_f64(of::TensorCall& call) {
 // polygamma: grad_self for f16, bf16, f32.
 template <class T>
 void polygamma_backward_f32(of::TensorCall& call) {
-  if (call[4].item<bool>(0)) {
-    const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
-  }
   const bool wants_self = call[4].item<bool>(0);
   const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
   const Tensor self = call.input(1);
@@ -116,9 +113,6 @@ void polygamma_backward_f32(of::TensorCall& call) {
 // polygamma: grad_self for f64.
 template <class T>
 void polygamma_backward_f64(of::TensorCall& call) {
-  if (call[4].item<bool>(0)) {
-    const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
-  }
   const bool wants_self = call[4].item<bool>(0);
   const int64_t n = of::add(call[0].as<int64_t>(), int64_t{1});
   const Tensor self = call.input(1);
