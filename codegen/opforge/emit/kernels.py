@@ -23,7 +23,7 @@ class FunctionView:
     results: tuple[str, ...]
     can_fail: bool
     grain: int
-    is_inlined: bool
+    is_heavy: bool
     name: str = ""
     summary: str = ""
 
@@ -109,7 +109,7 @@ def _function(
             for declaration, position in zip(inputs, planned.inputs, strict=True)
         ]
         return FunctionView(
-            prologue, "", "\n".join([*loads, body]), (), (), False, 0, True
+            prologue, "", "\n".join([*loads, body]), (), (), False, 0, False
         )
 
     results = [
@@ -130,7 +130,7 @@ def _function(
         kernel.results,
         planned.can_fail,
         planned.grain,
-        planned.is_inlined,
+        planned.is_heavy,
     )
 
 

@@ -25,8 +25,8 @@ _MASKINGS = {
 # Instructions that make a thread worth waking.
 _THREAD_COST = 1 << 17
 
-# A CUDA thread handles several elements. Above this cost they share one copy of the body.
-_INLINE_COST = 400
+# A CUDA thread handles several elements. Above this cost, it loops over them.
+_HEAVY_COST = 400
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Plan:
     can_fail: bool
     grain: int
     """The fewest elements that a CPU thread is given."""
-    is_inlined: bool
+    is_heavy: bool
 
 
 def plan(function: ir.Function, target: Target) -> Plan:
@@ -60,7 +60,7 @@ def plan(function: ir.Function, target: Target) -> Plan:
         Uniformity(body, function.inputs.values()),
         can_fail=any(isinstance(statement, ir.Check) for statement in ir.walk(body)),
         grain=max(256, _THREAD_COST >> max(cost, 4).bit_length() - 1),
-        is_inlined=cost <= _INLINE_COST,
+        is_heavy=cost > _HEAVY_COST,
     )
 
 

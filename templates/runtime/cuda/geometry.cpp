@@ -27,7 +27,7 @@ class Planner {
 
   Geometry plan(char* const* data) const {
     const int width = kVectorBytes / input_size_;
-    bool is_wide = !limits_.force_64bit && (axes_ == 1 || it_.sizes[0] >= width);
+    bool is_wide = axes_ == 1 || it_.sizes[0] >= width;
     for (int i = it_.inputs; i < it_.operands; ++i) {
       is_wide = is_wide && (!data[i] || is_packed(data[i], i, width));
     }
@@ -82,7 +82,7 @@ class Planner {
         reach += (g.axis[axis].size - 1) * g.axis[axis].strides[i];
       largest = std::max(largest, reach);
     }
-    g.fits_32bit = !limits_.force_64bit && largest <= INT32_MAX;
+    g.fits_32bit = limits_.allows_32bit && largest <= INT32_MAX;
     return g;
   }
 
@@ -119,7 +119,7 @@ Limits Limits::current() {
     limits.max_blocks = std::clamp<int64_t>(std::atoll(blocks), 1, limits.max_blocks);
   }
   const char* wide = std::getenv("OPFORGE_CUDA_FORCE_64BIT");
-  limits.force_64bit = wide && std::atoi(wide);
+  limits.allows_32bit = !wide || !std::atoi(wide);
   return limits;
 }
 

@@ -18,7 +18,7 @@ constexpr int kKernelAxes = 10;
 // Settings with which small tests reach the code that huge tensors need.
 struct Limits {
   int64_t max_blocks = 0x7fffffff;
-  bool force_64bit = false;
+  bool allows_32bit = true;
 
   // From OPFORGE_CUDA_MAX_BLOCKS and OPFORGE_CUDA_FORCE_64BIT.
   static Limits current();
@@ -36,7 +36,7 @@ struct Geometry {
 
   int width;
   bool fits_32bit;
-  // Whether the points lie along one axis, and are wide.
+  // Whether the points lie along one axis, and are wide. Their offsets are always 64-bit.
   bool is_flat;
   int64_t points;
   int axes;

@@ -79,9 +79,24 @@ OF_LIBM(float_floor, floor)
 OF_LIBM(float_fma, fma)
 OF_LIBM(float_round, rint)
 OF_LIBM(float_sqrt, sqrt)
-OF_LIBM(positive_fmod, fmod)
 OF_LIBM(sin, sin)
 #undef OF_LIBM
+
+// a mod b, exactly, for a and b that are not negative.
+OF_INLINE double positive_fmod(double a, double b) { return ::fmod(a, b); }
+
+OF_INLINE float positive_fmod(float a, float b) {
+#if defined(__CUDA_ARCH__)
+  // The quick quotient is within 2 ULP. Nudged upward, it truncates to the true quotient or
+  // one more, and either way the fused residual is exact.
+  const float ratio = __fdividef(a, b) * (1 + 0x1p-21f);
+  if (ratio < 0x1p19f && b < 0x1p126f) {
+    const float r = ::fmaf(-::truncf(ratio), b, a);
+    return r < 0 ? r + b : r;
+  }
+#endif
+  return ::fmodf(a, b);
+}
 
 // Integer division toward zero.
 template <class T>

@@ -78,30 +78,10 @@ __device__ void report(const FaultContext<kInputs>& context, const char* message
   state = FaultRecord::kWritten;
 }
 
-template <class T, class Result, int kInputs, int kResults>
-struct Element {
-  T inputs[kInputs + 1];
-  Result results[kResults];
-  Status status;
-
-  template <class Body, size_t... kIn, size_t... kOut>
-  __device__ __forceinline__ void run(const Body& body, std::index_sequence<kIn...>,
-                                      std::index_sequence<kOut...>) {
-    status = body(inputs[kIn]..., results[kOut]...);
-  }
-};
-
-template <class Element, class Body>
-__device__ __forceinline__ Element run_inline(Element element, const Body& body) {
-  constexpr size_t kInputs = std::extent_v<decltype(element.inputs)> - 1;
-  constexpr size_t kResults = std::extent_v<decltype(element.results)>;
-  element.run(body, std::make_index_sequence<kInputs>(), std::make_index_sequence<kResults>());
-  return element;
-}
-
-template <class Element, class Body>
-__device__ __noinline__ Element run_outlined(Element element, Body body) {
-  return run_inline(element, body);
+template <class Body, class T, class Result, size_t... kIn, size_t... kOut>
+__device__ __forceinline__ Status apply(const Body& body, const T* inputs, Result* results,
+                                        std::index_sequence<kIn...>, std::index_sequence<kOut...>) {
+  return body(inputs[kIn]..., results[kOut]...);
 }
 
 // Loads a point. Lanes past the end of a row repeat its last element.
@@ -155,26 +135,23 @@ __global__ void __launch_bounds__(kThreads)
       if (places[p].count == 0) continue;
       Pack<Result, kWidth> results[kResults];
       unsigned skipped = ~0u << places[p].count;
-#pragma unroll
+#pragma unroll(Loop::kIsHeavy ? 1 : kWidth)
       for (int lane = 0; lane < kWidth; ++lane) {
-        Element<Compute<Storage>, Compute<Result>, kInputs, kResults> element;
+        Compute<Storage> in[kInputs + 1];
+        Compute<Result> out[kResults];
 #pragma unroll
-        for (int i = 0; i < kInputs; ++i)
-          element.inputs[i] = Compute<Storage>(inputs[p][i].lanes[lane]);
-        if constexpr (Loop::kIsInlined)
-          element = run_inline(element, body);
-        else
-          element = run_outlined(element, body);
-        const bool failed = Loop::kCanFail && element.status.failed;
+        for (int i = 0; i < kInputs; ++i) in[i] = Compute<Storage>(inputs[p][i].lanes[lane]);
+        const Status status = apply(body, in, out, std::make_index_sequence<kInputs>(),
+                                    std::make_index_sequence<kResults>());
+        const bool failed = Loop::kCanFail && status.failed;
         if (failed) {
-          if (!has_reported) report(faults, element.status.message, element.inputs);
+          if (!has_reported) report(faults, status.message, in);
           has_reported = true;
           skipped |= unsigned{!faults.is_fresh} << lane;
         }
 #pragma unroll
-        for (int r = 0; r < kResults; ++r) {
-          results[r].lanes[lane] = Result(failed ? Compute<Result>{} : element.results[r]);
-        }
+        for (int r = 0; r < kResults; ++r)
+          results[r].lanes[lane] = Result(failed ? Compute<Result>{} : out[r]);
       }
 
 #pragma unroll
@@ -198,14 +175,16 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace cuda
 
 // `Body` takes an element of each input, then a reference to an element of each result.
+// A heavy body dwarfs the cost of indexing, so it is compiled into two kernels, not four, and
+// is not unrolled.
 template <class StorageType, class ResultType, int kInputCount, int kResultCount, bool kFallible,
-          bool kInlined>
+          bool kHeavy>
 struct Pointwise {
   using Storage = StorageType;
   using Result = ResultType;
   static constexpr int kInputs = kInputCount, kResults = kResultCount,
                        kOperands = kInputs + kResults;
-  static constexpr bool kCanFail = kFallible, kIsInlined = kInlined;
+  static constexpr bool kCanFail = kFallible, kIsHeavy = kHeavy;
   using Operands = cuda::Operands<Storage, kInputs, kResults>;
   using FaultContext = cuda::FaultContext<kInputs>;
 
@@ -213,7 +192,8 @@ struct Pointwise {
   static void run(const Call& call, std::array<int, kInputs> inputs, const Body& body) {
     if (call.count == 0) return;
     const Iteration iteration(call, inputs.data(), kInputs, kResults);
-    const cuda::Limits limits = cuda::Limits::current();
+    cuda::Limits limits = cuda::Limits::current();
+    limits.allows_32bit = limits.allows_32bit && !kIsHeavy;
     Operands operands{};
     FaultContext faults{
         kCanFail ? cuda::fault_record(call.op) : nullptr, call.op, {}, call.dtype, call.is_fresh};
@@ -238,14 +218,17 @@ struct Pointwise {
           };
           constexpr int kWide = cuda::kVectorBytes / sizeof(Storage);
           if (geometry.is_flat) {
-            launch(cuda::FlatIndexer<kOperands, kWide>(geometry), Int<kWide>(), Int<1>());
-          } else if (geometry.width > 1) {
-            launch(cuda::NestedIndexer<uint32_t, kOperands, kWide>(geometry), Int<kWide>(),
-                   Int<1>());
-          } else if (geometry.fits_32bit) {
-            launch(cuda::NestedIndexer<uint32_t, kOperands, 1>(geometry), Int<1>(), Int<4>());
-          } else {
+            launch(cuda::FlatIndexer<kOperands, kWide>(geometry), Int<kWide>(),
+                   Int<(kWide == 2 && !kIsHeavy ? 2 : 1)>());
+          } else if (!geometry.fits_32bit) {
             launch(cuda::NestedIndexer<uint64_t, kOperands, 1>(geometry), Int<1>(), Int<1>());
+          } else if constexpr (!kIsHeavy) {
+            if (geometry.width > 1) {
+              launch(cuda::NestedIndexer<uint32_t, kOperands, kWide>(geometry), Int<kWide>(),
+                     Int<1>());
+            } else {
+              launch(cuda::NestedIndexer<uint32_t, kOperands, 1>(geometry), Int<1>(), Int<4>());
+            }
           }
           cuda::check_launch(call.op);
         });

@@ -9,7 +9,7 @@ void digamma_f32(const of::Call& call) {
   using T = of::Compute<Storage>;
 
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/true>;
+                             /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     const bool reflect = self < 0.0f;
     T value{};
@@ -73,7 +73,7 @@ void digamma_f64(const of::Call& call) {
   using T = of::Compute<Storage>;
 
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/true>;
+                             /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     const bool reflect = self < 0.0;
     T value{};
@@ -157,7 +157,7 @@ void digamma_backward_f32(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_self = call[3].item<bool>(0);
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/true>;
+                             /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {
@@ -206,7 +206,7 @@ void digamma_backward_f64(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_self = call[3].item<bool>(0);
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/true>;
+                             /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {

@@ -63,7 +63,7 @@ void polygamma_f32(const of::Call& call) {
   const double uniform_35 = scale / order_4;
   const bool uniform_36 = !odd;
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/false>;
+                             /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     T value{};
     if (uniform) {
@@ -727,7 +727,7 @@ void polygamma_f64(const of::Call& call) {
   const T uniform_35 = scale / order_4;
   const bool uniform_36 = !odd;
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/false>;
+                             /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     T value{};
     if (uniform) {
@@ -1423,7 +1423,7 @@ void polygamma_backward_f32(const of::Call& call) {
   const double uniform_35 = scale / order_4;
   const bool uniform_36 = !odd;
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/false>;
+                             /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {
@@ -2094,7 +2094,7 @@ void polygamma_backward_f64(const of::Call& call) {
   const T uniform_35 = scale / order_4;
   const bool uniform_36 = !odd;
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/false>;
+                             /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {

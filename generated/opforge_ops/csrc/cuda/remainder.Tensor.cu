@@ -9,7 +9,7 @@ void remainder_Tensor_int(const of::Call& call) {
   using T = of::Compute<Storage>;
   const of::Fault fault("ZeroDivisionError: integer division or modulo by zero");
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/true,
-                             /*kIsInlined=*/true>;
+                             /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T other, T& result) -> of::Status {
     if (!(other != 0)) return fault;
     result = of::floor_modulo(self, other);
@@ -24,7 +24,7 @@ void remainder_Tensor_float(const of::Call& call) {
   using T = of::Compute<Storage>;
 
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/true>;
+                             /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T other, T& result) -> of::Status {
     result = of::floor_modulo(self, other);
     return {};
@@ -38,7 +38,7 @@ void remainder_Tensor_backward_float(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_other = call[4].item<bool>(1);
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/2, /*kCanFail=*/false,
-                             /*kIsInlined=*/true>;
+                             /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T other, const T grad_result, T& grad_self,
                                    T& grad_other) -> of::Status {
     T grad_other_2{};

@@ -9,7 +9,7 @@ void trigamma_f32(const of::Call& call) {
   using T = of::Compute<Storage>;
 
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/true>;
+                             /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     T value{};
     if (self < 0.0f) {
@@ -54,7 +54,7 @@ void trigamma_f64(const of::Call& call) {
   using T = of::Compute<Storage>;
 
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/true>;
+                             /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     T value{};
     if (self < 0.0) {
@@ -115,7 +115,7 @@ void trigamma_backward_f32(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_self = call[3].item<bool>(0);
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/false>;
+                             /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {
@@ -608,7 +608,7 @@ void trigamma_backward_f64(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_self = call[3].item<bool>(0);
   using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsInlined=*/false>;
+                             /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {
