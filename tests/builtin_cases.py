@@ -1,9 +1,12 @@
 """An expression for every built-in, taken from the records, and helpers that pick one."""
 
+import textwrap
+
 import yaml
 
 from opforge.lang import builtins
 from opforge.lang.builtins import Builtin, Domain
+from programs import COMPILED_PROGRAMS, random_program
 
 
 def _expression(builtin):
@@ -32,4 +35,11 @@ def helpers_yaml():
         for position, case in enumerate(cases):
             lines.append(f"    if which == {position}: return type(a)({case})")
         lines.append("    return a")
+    lines.append("def pick_program(which, x, y, n):")
+    for seed in COMPILED_PROGRAMS:
+        lines += [
+            f"    if which == {seed}:",
+            textwrap.indent(random_program(seed), " " * 8),
+        ]
+    lines.append("    return x")
     return yaml.safe_dump({"helpers": "\n".join(lines)})

@@ -33,3 +33,9 @@ def samples():
 @pytest.fixture(scope="session")
 def scalar_code():
     return load_library("scalar_code")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("runtime", "library"):
+            item.add_marker(pytest.mark.compiled)

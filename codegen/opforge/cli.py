@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opforge import project
-from opforge.spec.diagnostics import Mistake, UserError, count
+from opforge.spec.diagnostics import UserError, count
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         _run(options.command, options.folder, getattr(options, "check", False))
-    except (UserError, Mistake) as error:
+    except UserError as error:
         print(error, file=sys.stderr)
         return 1
     except OSError as error:

@@ -12,6 +12,7 @@ from opforge.emit import output, package
 from opforge.emit.package import CheckedOp
 from opforge.lang.environment import environment
 from opforge.lang.variants import lower_op
+from opforge.schedule.uniformity import check_calls
 from opforge.spec.declarations import Library
 from opforge.spec.diagnostics import Report, UserError
 from opforge.spec.loader import load
@@ -25,9 +26,12 @@ def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
     ops = []
     for op in library.ops:
         with report.recovering():
-            ops.append(
-                CheckedOp(lower_op(names, op, report), differentiate(names, op, report))
-            )
+            forward = lower_op(names, op, report)
+            derivatives = differentiate(names, op, report)
+            ops.append(CheckedOp(forward, derivatives))
+            for kernel in derivatives.as_tensor_ops if derivatives else ():
+                for variant in kernel.variants:
+                    check_calls(variant.function)
     report.raise_if_any()
     return library, ops
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from oracle import interpret
+from programs import COMPILED_PROGRAMS, random_program, run_as_python
 from support import assert_identical
 
 
@@ -73,6 +74,23 @@ def test_jumps_leave_nested_loops(scalar_code, device, dtype, rows):
     assert scalar_code.nested(x, rows).tolist() == [
         nested(n, rows) for n in range(-3, 40)
     ]
+
+
+@pytest.mark.parametrize("seed", COMPILED_PROGRAMS)
+@pytest.mark.parametrize("n", [-2, 1, 5])
+def test_a_random_program_does_what_python_does(scalar_code, device, seed, n):
+    body = random_program(seed)
+    pairs = torch.randint(-9, 10, (200, 2))
+    expected = [run_as_python(body, x, y, n) for x, y in pairs.tolist()]
+    valid = torch.tensor([value is not None for value in expected])
+    if valid.any():
+        actual = scalar_code.program(seed, *pairs[valid].to(device).t(), n)
+        scalar_code.synchronize()
+        assert actual.tolist() == [value for value in expected if value is not None]
+    if not valid.all():
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            scalar_code.program(seed, *pairs.to(device).t(), n)
+            scalar_code.synchronize()
 
 
 def assert_interpreted(scalar_code, device, op, *arguments):

@@ -48,6 +48,10 @@ class Derivatives:
     tangents: Kernel | None
     """Forward-mode formulas. Other results take their tangents from the gradients."""
 
+    @property
+    def as_tensor_ops(self) -> list[Kernel]:
+        return [self.recorded, self.tangents] if self.tangents else [self.recorded]
+
 
 @dataclass(frozen=True)
 class _Parsed:

@@ -225,12 +225,13 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return (statement.condition,)
         case Loop():
             return statement.initial
-    return tuple(
-        item
-        for operand in statement.operands
-        for item in (operand if isinstance(operand, tuple) else (operand,))
-        if isinstance(item, Expr)
-    )
+    return tuple(item for operand in statement.operands for item in items_of(operand))
+
+
+def items_of(operand: Operand) -> tuple[Expr, ...]:
+    if isinstance(operand, tuple):
+        return operand
+    return (operand,) if isinstance(operand, Expr) else ()
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:

@@ -38,6 +38,8 @@ class Statements(Expressions):
         self.result_name = "result"
         self.finish: Callable[[Value], Value] = lambda value: value
         """Checks and converts each returned value."""
+        self._may_have_returned = False
+        """Whether a statement with a mistake was meant to, so that none is missing."""
         scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
 
     @abstractmethod
@@ -47,10 +49,10 @@ class Statements(Expressions):
         """What a function's statements return."""
         self.run(statements)
         names = self.scope.names
+        if self._may_have_returned:
+            raise AlreadyReported
         if VALUE not in names and not syntax.returns_a_value(statements):
             return None
-        if names.get(VALUE) == Unusable():
-            raise AlreadyReported
         span = self.code.span(statements[-1])
         if not build.known(names[RETURNED]):
             raise Mistake(span, f"missing return: {subject} can end without one")
@@ -87,10 +89,10 @@ class Statements(Expressions):
                 self.context.report.add(error.span, error.message)
             names = self.scope.names
             names.update(dict.fromkeys(syntax.bound_names([node]), Unusable()))
-            if isinstance(node, ast.stmt) and syntax.returns_a_value([node]):
-                names[VALUE] = Unusable()
             if isinstance(node, ast.Return):
-                names.update(dict.fromkeys(FLAGS, ir.TRUE))
+                names.update(dict.fromkeys(FLAGS, ir.TRUE) | {VALUE: Unusable()})
+            elif isinstance(node, ast.stmt) and syntax.returns_a_value([node]):
+                self._may_have_returned = True
 
     def statement(self, node: ast.stmt) -> None:
         match node:
@@ -121,7 +123,7 @@ class Statements(Expressions):
                 self.scope.names[name] = Closure(node, self.code, self.scope)
             case ast.Expr(value):
                 if not isinstance(self.evaluate(value), str | None):
-                    self.scope.names[VALUE] = Unusable()
+                    self._may_have_returned = True
                     raise Misuse("this value is not used; is a 'return' missing?")
             case ast.Pass():
                 pass
@@ -178,6 +180,7 @@ class Statements(Expressions):
 
         def running() -> None:
             self.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
+            self.scope.names.pop(VALUE, None)
             action()
 
         clear = build.negation(self.arithmetic.truth(self.scope.names[flag]))

@@ -12,7 +12,6 @@ from opforge.schedule.hoist import hoist
 from opforge.schedule.masks import Masking, mask
 from opforge.schedule.prune import prune
 from opforge.schedule.uniformity import Uniformity
-from opforge.spec.diagnostics import Mistake
 from opforge.spec.dtypes import DType
 
 _MASKINGS = {
@@ -49,7 +48,6 @@ def plan(function: ir.Function, target: Target) -> Plan:
     cost = block_cost(body)
     if target in _MASKINGS:
         uniformity = Uniformity(body, function.inputs.values())
-        _check_calls(body, uniformity)
         body = prune(mask(body, uniformity, _MASKINGS[target]))
     read = set(ir.free_variables(body))
     return Plan(
@@ -62,18 +60,3 @@ def plan(function: ir.Function, target: Target) -> Plan:
         grain=max(256, _THREAD_COST >> max(cost, 4).bit_length() - 1),
         is_heavy=cost > _HEAVY_COST,
     )
-
-
-def _check_calls(body: ir.Block, uniformity: Uniformity) -> None:
-    for call in ir.walk(body):
-        if isinstance(call, ir.Invoke):
-            for parameter, operand in zip(
-                call.op.schema.arguments, call.operands, strict=True
-            ):
-                items = operand if isinstance(operand, tuple) else (operand,)
-                exprs = [item for item in items if isinstance(item, ir.Expr)]
-                if not parameter.is_tensor and any(map(uniformity.varies, exprs)):
-                    message = (
-                        f"'{parameter.name}' is not a tensor, so it cannot take one"
-                    )
-                    raise Mistake(call.span, message)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from opforge.lang import ir
 from opforge.schedule.intrinsics import ANY
+from opforge.spec.diagnostics import Mistake
 
 
 class Uniformity:
@@ -56,3 +57,15 @@ def _read_after_their_loop(block: ir.Block) -> set[ir.Var]:
             rest = ir.Block(block.statements[position + 1 :], block.yields)
             found |= set(statement.carried) & set(ir.free_variables(rest))
     return found
+
+
+def check_calls(function: ir.Function) -> None:
+    """Refuses a call of an op that passes a varying value where it takes a number."""
+    varies = Uniformity(function.body, function.inputs.values()).varies
+    for call in (s for s in ir.walk(function.body) if isinstance(s, ir.Invoke)):
+        for parameter, operand in zip(
+            call.op.schema.arguments, call.operands, strict=True
+        ):
+            if not parameter.is_tensor and any(map(varies, ir.items_of(operand))):
+                message = f"'{parameter.name}' is not a tensor, so it cannot take one"
+                raise Mistake(call.span, message)
