@@ -18,7 +18,10 @@ LIBRARY = "opforge_ops"
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 # Importing the package itself would load its ops, so only its builder is imported.
-COMPILE = "from _runtime import loader, toolchain; print(loader.build(toolchain.CAPABILITIES))"
+COMPILE = """
+from _runtime import loader, toolchain
+print(loader.build(toolchain.CAPABILITIES))
+"""
 
 
 class BuildWithBinaries(build_py):

@@ -1,4 +1,4 @@
-"""An expression for every built-in, taken from the records, and helpers that pick one."""
+"""An expression for every built-in's record, and helpers that pick one."""
 
 import textwrap
 

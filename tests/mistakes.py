@@ -27,6 +27,7 @@ def mistakes(folder, ops, derivatives=None):
 def one_op(body, func="f(Tensor x) -> Tensor", types="i32", helpers="pass_ = 0"):
     """An ops.yaml whose helpers start on line 3, and whose body does on line 8."""
     return (
-        f"library: lib\nhelpers: |\n{textwrap.indent(helpers, '  ')}\nops:\n- func: {func}\n"
+        f"library: lib\nhelpers: |\n{textwrap.indent(helpers, '  ')}\n"
+        f"ops:\n- func: {func}\n"
         f"  types: {{T: {types}}}\n  pointwise: |\n{textwrap.indent(body, '    ')}\n"
     )

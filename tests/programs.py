@@ -1,4 +1,4 @@
-"""Random integer bodies, with nested branches, loops, jumps and divisions that can fail."""
+"""Random integer bodies, with nested branches, loops, jumps and failing divisions."""
 
 import random
 import textwrap
@@ -29,7 +29,8 @@ def random_program(seed):
         )
 
     def test(names, depth=1):
-        simple = f"{value(names, depth)} {draw.choice(['<', '>=', '!='])} {value(names, depth)}"
+        a, operator = value(names, depth), draw.choice(["<", ">=", "!="])
+        simple = f"{a} {operator} {value(names, depth)}"
         if depth and draw.random() < 0.3:
             return f"{simple} {draw.choice(['and', 'or'])} not ({test(names, 0)})"
         return draw.choice([simple, simple, f"n > {draw.randint(-3, 3)}"])

@@ -1,4 +1,4 @@
-"""Compiles the package with ninja. `opforge build`, setup.py and import all come here."""
+"""Compiles the package with ninja, for `opforge build`, setup.py and import alike."""
 
 from __future__ import annotations
 
@@ -66,8 +66,8 @@ class Binaries:
         manifest = Manifest(self.package, capabilities, cuda)
         rules = manifest.text()
         (self.folder / _STAMP).unlink(missing_ok=True)
-        # ninja goes by times, and a checkout or a copy can set those to anything. A copy
-        # that is rewritten only when its content changes has times that mean what it needs.
+        # ninja goes by times, which a checkout or a copy can set to anything. So it
+        # compiles copies, whose times change exactly when their contents do.
         for name, content in (self.package.sources | manifest.units()).items():
             _write_if_changed(work / "src" / name, content)
         _write_if_changed(work / "build.ninja", rules.encode())

@@ -1,4 +1,4 @@
-"""What a build depends on besides its sources: torch, the compilers and the processor."""
+"""What a build depends on besides its sources: torch, compilers, the processor."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class BuildError(ImportError):
 
 
 def capability() -> str:
-    """The instruction set that torch has chosen, which ATEN_CPU_CAPABILITY can lower."""
+    """The instruction set that torch chose, which ATEN_CPU_CAPABILITY can lower."""
     chosen = torch.backends.cpu.get_cpu_capability()
     return chosen if chosen in CAPABILITIES else "DEFAULT"
 
@@ -97,7 +97,7 @@ def device_flags() -> list[str]:
     """nvcc's flags, without the architectures."""
     return [
         *("-std=c++17", "-O2", "-fmad=false", "--extended-lambda"),
-        # One body serves signed and unsigned types, so it may compare the latter with 0.
+        # One body serves signed and unsigned types, and may ask if either is negative.
         "-diag-suppress=186",
         "-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off,-fwrapv",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
@@ -105,7 +105,7 @@ def device_flags() -> list[str]:
 
 
 def architecture_flags() -> list[str]:
-    """For TORCH_CUDA_ARCH_LIST, or else the visible GPUs, or else most GPUs through PTX."""
+    """For TORCH_CUDA_ARCH_LIST, or the visible GPUs, or else most GPUs through PTX."""
     if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
         return ["-gencode=arch=compute_75,code=[sm_75,compute_75]"]
     from torch.utils import cpp_extension  # Slow to import, so only for a build.

@@ -25,7 +25,8 @@ ops:
   types: {{T: [f16, bf16, f32]}}
   pointwise: |
     total = {" + ".join(CALLS)}
-    total += x**y + x**2.5 + x // y + x % 0.3 + pi * a / n + s + log(a) + exp(n) + T(x * 0.1)
+    total += x**y + x**2.5 + x // y + x % 0.3 + T(x * 0.1)
+    total += pi * a / n + s + log(a) + exp(n)
     return total + i32(x) % i32(y) + i64(x) // i64(y) + (0.1 if x > 1e-3 else inf)
 - func: asking(Tensor x) -> Tensor
   types: {{T: f32}}
@@ -40,7 +41,8 @@ X86_DOUBLES = re.compile(
     r"\tv?(?:(?:add|sub|mul|div|sqrt|min|max|round|rndscale|u?comi|f\w+\d{3})[sp]d|cvt\w*[sp]d\w*)\b"
 )
 DOUBLE_CALLS = re.compile(
-    r" U (?:exp|expm1|log|log1p|log2|pow|sin|cos|tan|tanh|erfc?|lgamma|atan2|fmod|fma|sqrt"
+    r" U (?:exp|expm1|log|log1p|log2|pow|sin|cos|tan|tanh|erfc?|lgamma|atan2"
+    r"|fmod|fma|sqrt"
     r"|floor|ceil|trunc|rint|nearbyint|Sleef_\w+d\d+\w*)$",
     re.M,
 )

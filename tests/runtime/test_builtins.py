@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from support import assert_identical
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.0, 3.0, 0.1, 1e-30, 7e5, -3e9]
 SPECIAL += [1e-40, 2e38, math.inf, -math.inf, math.nan]
 INTS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-APPROXIMATE = "rsqrt exp log sin cos tan erf lgamma atan2 sigmoid **".split()
+APPROXIMATE = re.compile(r"rsqrt|exp|log|sin|cos|tan|erf|lgamma|sigmoid|\*\*")
 
 
 def float_operands(dtype):
@@ -28,7 +29,7 @@ def float_operands(dtype):
 def int_operands(dtype, case):
     info = torch.iinfo(dtype)
     edges = [info.min, info.min + 1, -7, -2, -1, 0, 1, 2, 3, 7, 8, 31, 63, 64, info.max]
-    edges = [edge for edge in edges + [-(2**31), 2**31] if info.min <= edge <= info.max]
+    edges = [edge for edge in [*edges, -(2**31), 2**31] if info.min <= edge <= info.max]
     drawn = torch.empty(200, 2, dtype=dtype).random_(info.min, None)
     drawn[:100] >>= info.bits // 2 + 1
     a, b = torch.cat(
@@ -41,7 +42,7 @@ def int_operands(dtype, case):
 
 
 def assert_accurate(case, actual, expected):
-    if not any(name in case for name in APPROXIMATE):
+    if not APPROXIMATE.search(case):
         return assert_identical(actual, expected)
     info = torch.finfo(expected.dtype)
     # lgamma has roots, where every library's error is absolute.

@@ -1,4 +1,4 @@
-"""Shapes, strides, dtypes and devices behave as they do for torch's own pointwise ops."""
+"""Shapes, strides, dtypes and devices behave as for torch's own pointwise ops."""
 
 import itertools
 

@@ -47,7 +47,7 @@ def test_the_result_is_computed_in_the_promoted_dtype_and_then_cast(samples, x):
 
 def test_a_float_result_cannot_go_into_integers(samples, x):
     with pytest.raises(
-        RuntimeError, match="result type Float can't be cast to .* Long"
+        RuntimeError, match=r"result type Float can't be cast to .* Long"
     ):
         samples.grow_(x.long())
     with pytest.raises(RuntimeError, match="can't be cast"):

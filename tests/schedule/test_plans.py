@@ -24,7 +24,7 @@ def kinds(block):
 
 
 @pytest.mark.parametrize("target", [Target.SIMD, Target.CUDA, Target.TENSOR])
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), 157, 199, 237])
 def test_a_plan_does_what_python_does(tmp_path, seed, target):
     body, draw = random_program(seed), random.Random(seed)
     found = planned(tmp_path, body, target)
@@ -43,7 +43,10 @@ def test_a_plan_does_what_python_does(tmp_path, seed, target):
 
 
 def test_the_host_runs_what_needs_only_scalars(tmp_path):
-    body = "k = prod(i + 1 for i in range(n))\nif n > 3:\n    check(k > 0, 'overflow')\n    x += 1\nreturn x * k"
+    body = (
+        "k = prod(i + 1 for i in range(n))\n"
+        "if n > 3:\n    check(k > 0, 'overflow')\n    x += 1\nreturn x * k"
+    )
     found = planned(tmp_path, body, Target.CUDA)
     assert {ir.Loop, ir.Check} <= set(kinds(found.prologue))
     assert not {ir.Loop, ir.Check} & set(kinds(found.body))

@@ -145,7 +145,7 @@ def test_every_mistake_is_reported_in_one_run(tmp_path):
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_place_is_found_inside_any_style_of_scalar(tmp_path, scalar, newline):
-    ops = f"library: lib\nops:\n- func: f(Tensor x) -> Tensor\n  types: {{T: i32}}\n  pointwise: {scalar}\n"
+    ops = one_op("").replace("pointwise: |\n\n", f"pointwise: {scalar}\n")
     found = only(mistakes(tmp_path, ops.replace("\n", newline)))
     assert found[1:3] == (ops.count("\n"), "oops")
 
@@ -153,7 +153,8 @@ def test_a_place_is_found_inside_any_style_of_scalar(tmp_path, scalar, newline):
 def test_two_ops_cannot_share_a_form(tmp_path):
     ops = (
         one_op("return x")
-        + "  autogen: out\n- func: f.out(Tensor x) -> Tensor\n  types: {T: i32}\n  pointwise: return x\n"
+        + "  autogen: out\n- func: f.out(Tensor x) -> Tensor\n"
+        + "  types: {T: i32}\n  pointwise: return x\n"
     )
     assert (
         "'f.out' is already declared by ops.yaml:5" in only(mistakes(tmp_path, ops))[3]
@@ -176,8 +177,10 @@ def test_autogen_names_forms_as_aten_does(tmp_path):
     schemas = [str(form.schema) for form in forms.forms(op)]
     assert schemas[:3] == [
         'f.Tensor(int n, Tensor self, Tensor other, *, str s="a, b=") -> Tensor',
-        'f_.Tensor(Tensor(a!) self, int n, Tensor other, *, str s="a, b=") -> Tensor(a!)',
-        'f.Tensor_out(int n, Tensor self, Tensor other, *, str s="a, b=", Tensor(a!) out) -> Tensor(a!)',
+        'f_.Tensor(Tensor(a!) self, int n, Tensor other, *, str s="a, b=")'
+        " -> Tensor(a!)",
+        'f.Tensor_out(int n, Tensor self, Tensor other, *, str s="a, b=",'
+        " Tensor(a!) out) -> Tensor(a!)",
     ]
     assert [schema.partition("(")[0] for schema in schemas[3:]] == [
         *(

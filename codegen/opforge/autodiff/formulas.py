@@ -206,9 +206,7 @@ def _when_wanted(
             values = run_code(
                 context, formula.code, names, name, len(targets), dtype, subject
             )
-    wanted: ir.Expr = ir.FALSE
-    for flag in flags:
-        wanted = build.select(flag, ir.TRUE, wanted)
+    wanted = build.disjunction(flags)
     results = tuple(ir.Var(name, dtype.compute) for _ in targets)
     yields = tuple(arithmetic.coerce(number(value), dtype.compute) for value in values)
     skipped = ir.Block((), tuple(ir.Undefined(dtype.compute) for _ in targets))

@@ -9,15 +9,15 @@ from opforge.lang import numbers
 from opforge.spec.dtypes import DType
 
 _KEYWORDS = """
-    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t
-    char16_t char32_t class co_await co_return co_yield compl concept const const_cast
-    consteval constexpr constinit continue decltype default delete do double dynamic_cast
-    else enum explicit export extern false float for friend goto if inline int long
-    mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected
-    public register reinterpret_cast requires return short signed sizeof static
-    static_assert static_cast struct switch template this thread_local throw true try
-    typedef typeid typename typeof union unsigned using virtual void volatile wchar_t
-    while xor xor_eq
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char
+    char8_t char16_t char32_t class co_await co_return co_yield compl concept const
+    const_cast consteval constexpr constinit continue decltype default delete do
+    double dynamic_cast else enum explicit export extern false float for friend goto
+    if inline int long mutable namespace new noexcept not not_eq nullptr operator or
+    or_eq private protected public register reinterpret_cast requires return short
+    signed sizeof static static_assert static_cast struct switch template this
+    thread_local throw true try typedef typeid typename typeof union unsigned using
+    virtual void volatile wchar_t while xor xor_eq
 """
 _MACROS = "errno linux unix stdin stdout stderr math_errhandling"
 _TEMPLATE_NAMES = "at body call cpu cuda formulas of std threadIdx blockIdx"
@@ -31,7 +31,7 @@ _CUDA_HALVES = {DType.f16: "__half", DType.bf16: "__nv_bfloat16"}
 
 
 class Names:
-    """Hands out identifiers that are valid, distinct, and close to what was asked for."""
+    """Hands out identifiers that are valid, distinct and close to the wanted ones."""
 
     def __init__(self) -> None:
         self._taken: set[str] = set()
@@ -63,8 +63,8 @@ def dtype_name(dtype: DType) -> str:
 def float_literal(value: float, dtype: DType) -> str:
     """The shortest literal that reads back as this value, in its own precision."""
     if not math.isfinite(value):
-        sign = "-" * (math.copysign(1, value) < 0 and not math.isnan(value))
-        return f"{sign}of::k{'Nan' if math.isnan(value) else 'Infinity'}<{type_name(dtype)}>"
+        name = "Nan" if math.isnan(value) else "Infinity"
+        return f"{'-' * (value < 0)}of::k{name}<{type_name(dtype)}>"
     if dtype is DType.f64:
         return repr(value)
     rounded = (float(f"{value:.{digits}g}") for digits in range(1, 10))

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import black
 import clang_format
+from black.mode import TargetVersion
 
 CPP_STYLE = "{BasedOnStyle: Google, ColumnLimit: 100, BreakStringLiterals: false}"
 
 
 def format_python(source: str) -> str:
-    return black.format_str(source, mode=black.Mode({black.TargetVersion.PY311}))
+    return black.format_str(source, mode=black.Mode({TargetVersion.PY311}))
 
 
 def format_cpp(files: dict[str, str]) -> dict[str, str]:

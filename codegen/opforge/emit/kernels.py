@@ -70,7 +70,8 @@ def view(
             dtypes[-1] if len(widths) == 1 else "float" if dtypes[0].is_float else "int"
         )
         own = names.fresh(f"{name.removesuffix('_kernel')}_{label}")
-        summary = f"{kernel.op.name}: {', '.join(kernel.results)} for {', '.join(map(str, dtypes))}."
+        listed = ", ".join(map(str, dtypes))
+        summary = f"{kernel.op.name}: {', '.join(kernel.results)} for {listed}."
         functions.append(replace(function, name=own, summary=summary))
         called.update(dict.fromkeys(cases, own))
 

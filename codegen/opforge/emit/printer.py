@@ -126,7 +126,8 @@ class Printer:
 
     def _loop(self, loop: ir.Loop) -> Iterator[str]:
         for var, first in zip(loop.carried, loop.initial, strict=True):
-            yield f"{self._declaration(var)} = {self._value(first, self._varies(var)).text};"
+            text = self._value(first, self._varies(var)).text
+            yield f"{self._declaration(var)} = {text};"
         test = list(self._statements(loop.test))
         condition = self._expr(loop.test.yields[0])
         yield f"while ({'true' if test else condition.text}) {{"
@@ -147,7 +148,8 @@ class Printer:
             text = self._value(value, self._varies(var)).text
             if var in ir.variables(*values[position + 1 :]):
                 later = self._names.fresh(f"next_{var.name}")
-                yield f"const {self.type(var.type, self._varies(var))} {later} = {text};"
+                kind = self.type(var.type, self._varies(var))
+                yield f"const {kind} {later} = {text};"
                 deferred.append(f"{self.name(var)} = {later};")
             else:
                 yield f"{self.name(var)} = {text};"

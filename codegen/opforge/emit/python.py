@@ -71,7 +71,7 @@ class Module:
         return f"{name}[_tracing()]"
 
     def _unshadowed(self, code: str) -> str:
-        """Code in which built-ins are still themselves, whatever the library has named."""
+        """Code in which built-ins are themselves, whatever the library has named."""
         return _BUILTINS.sub(
             lambda found: (
                 f"_builtins.{found[0]}" if found[0] in self._words else found[0]
@@ -104,12 +104,13 @@ class Module:
             _name(op.schema, p) != p.name for op in ops for p in op.schema.tensors
         )
         keywords = '"self" if key == "input" else key' if renames else "key"
-        kept = '{%s: value for key, value in kwargs.items() if key != "out" or value is not None}'
+        is_given = 'key != "out" or value is not None'
+        kwargs = f"{{{keywords}: value for key, value in kwargs.items() if {is_given}}}"
         return Function(
             name,
             "(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any",
             _docstring(ops, is_inplace),
-            [Branch("", f"{self._handle(name)}(*args, **{kept % keywords})")],
+            [Branch("", f"{self._handle(name)}(*args, **{kwargs})")],
             [self._signature(op, is_inplace) for op in ops],
         )
 
@@ -129,7 +130,8 @@ class Module:
         numbers = [form.number for form in every]
         tensors = ", ".join("Tensor" for _ in op.schema.results)
         returned = self._unshadowed(f"tuple[{tensors}]" if "," in tensors else tensors)
-        positional, keywords = [], []
+        positional: list[str] = []
+        keywords: list[str] = []
         for argument in every[0].schema.arguments:
             annotation = _ANNOTATIONS.get(argument.kind, argument.kind.value)
             if argument.is_list:
@@ -143,7 +145,8 @@ class Module:
             (keywords if argument.keyword_only else positional).append(text)
         if any(form.mode is Mode.OUT for form in every):
             keywords.append(f"out: {returned} | None = None")
-        return f"({', '.join(positional + ['*'] * bool(keywords) + keywords)}) -> {returned}"
+        words = [*positional, "*", *keywords] if keywords else positional
+        return f"({', '.join(words)}) -> {returned}"
 
 
 def _forms(op: Op, is_inplace: bool) -> list[Form]:

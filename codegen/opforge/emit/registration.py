@@ -88,7 +88,7 @@ def view(op: Op, derivatives: Derivatives | None, symbols: Symbols) -> OpView:
             )
             for form in every
         ),
-        derivatives and _derivative(op, derivatives, symbols),
+        _derivative(op, derivatives, symbols) if derivatives else None,
     )
 
 

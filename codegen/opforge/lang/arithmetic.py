@@ -1,4 +1,4 @@
-"""The typing rules of numbers: which type operands meet in, and what an operator gives."""
+"""The typing rules: which type operands meet in, and what an operator gives."""
 
 from __future__ import annotations
 
@@ -175,13 +175,11 @@ class Arithmetic:
             return None
         if exponent.value == 0.5:
             return self.apply(builtins.SQRT, base)
-        if isinstance(exponent.value, float) or exponent.value < 0:
-            if not self.default(base).is_float:
-                base = self.coerce(base, self.real)
+        is_real = isinstance(exponent.value, float) or exponent.value < 0
+        if is_real and not self.default(base).is_float:
+            return self.apply(builtins.POWER, self.coerce(base, self.real), exponent)
         if exponent.value not in (-2, -1, 1, 2, 3, 4):
-            changed = exponent.value < 0 and isinstance(exponent.value, int)
-            real = Literal(float(exponent.value)) if changed else None
-            return real and self.apply(builtins.POWER, base, real)
+            return None
         if exponent.value < 0:
             positive = self.apply(builtins.POWER, base, Literal(-exponent.value))
             return self.apply(builtins.DIVIDE, Literal(1), positive)

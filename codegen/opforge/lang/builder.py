@@ -1,8 +1,8 @@
-"""Collects statements as they are lowered, and builds expressions with constants folded."""
+"""Collects lowered statements, and builds expressions with constants folded."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from opforge.lang import builtins, ir, numbers
@@ -110,6 +110,13 @@ def negation(condition: ir.Expr) -> ir.Expr:
 
 def conjunction(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return select(a, b, ir.FALSE)
+
+
+def disjunction(conditions: Iterable[ir.Expr]) -> ir.Expr:
+    either: ir.Expr = ir.FALSE
+    for condition in conditions:
+        either = select(either, ir.TRUE, condition)
+    return either
 
 
 def select(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:

@@ -40,7 +40,7 @@ _HINTS = {
 
 @dataclass(frozen=True)
 class Constant:
-    """An assignment in `helpers`. It may read the op's dtype, so each op evaluates it."""
+    """An assignment in `helpers`. It may read the dtype, so each op evaluates it."""
 
     node: ast.Assign
     code: Code
@@ -52,10 +52,10 @@ class Environment:
     helpers: dict[str, Closure | Constant] = field(default_factory=dict)
     bodies: dict[Op, Code] = field(default_factory=dict)
     complete: bool = True
-    """False if some helpers could not be parsed, so that any name may be one of them."""
+    """False if some helpers could not be parsed, so that any name may be one."""
 
     def check_names(self, code: Code, given: Collection[str], report: Report) -> None:
-        """Reports unknown names, also in branches and functions that no dtype reaches."""
+        """Reports unknown names, also in code that no dtype reaches."""
         library = self.library
         tables = (given, self.helpers, BUILT_IN, library.overloads, library.broken)
         for name, bound in syntax.free_names(code.statements) if self.complete else ():
@@ -114,7 +114,7 @@ def _add_helpers(
 
 @cache
 def torch_functions() -> dict[str, Closure]:
-    """The elementwise torch functions that a formula may call, written in the language."""
+    """The torch functions that a formula may call, written in the language."""
     text = resources.files(__package__).joinpath("torch_functions.txt").read_text()
     source = Source("<torch>", text)
     code = Code(Text(text, Span(source, 0, len(text))), ast.parse(text).body, True)

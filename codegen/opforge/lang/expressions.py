@@ -6,7 +6,6 @@ import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import reduce
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir, sequences
@@ -59,7 +58,7 @@ OPERATORS: dict[type[ast.AST], builtins.Builtin] = {
 
 @dataclass
 class Context:
-    """What stays the same through one op's body, at one dtype, and all that it inlines."""
+    """What stays the same through one body at one dtype, and all that it inlines."""
 
     environment: Environment
     arithmetic: Arithmetic
@@ -178,7 +177,10 @@ class Expressions(ABC):
                     lambda: self.evaluate(orelse),
                 )
             case ast.Subscript(base, ast.Slice(lower, upper, step)):
-                parts = [part and self.evaluate(part) for part in (lower, upper, step)]
+                parts = [
+                    self.evaluate(part) if part else None
+                    for part in (lower, upper, step)
+                ]
                 return sequences.sliced(self.evaluate(base), parts)
             case ast.Subscript(base, index):
                 sequence = self.evaluate(base)
@@ -251,7 +253,7 @@ class Expressions(ABC):
                 tests = [
                     self._compare(ast.Eq(), a, item) for item in sequences.items(b)
                 ]
-                return reduce(lambda x, y: build.select(x, ir.TRUE, y), tests, ir.FALSE)
+                return build.disjunction(tests)
         if isinstance(a, DType) and isinstance(b, DType) and a.compute is b.compute:
             self.builder.depends_on_half |= self.arithmetic.dtype in (a, b)
         if isinstance(op, ast.Eq | ast.Is):

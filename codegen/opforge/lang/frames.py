@@ -51,14 +51,15 @@ class Frame(Statements):
     def call(self, node: ast.Call) -> Value:
         function = self.evaluate(node.func)
         match function, node.args:
-            case Special("sum" | "prod" as name), [ast.GeneratorExp() as generator]:
-                return self._accumulate(name, generator)
+            case Special("sum" | "prod" as kind), [ast.GeneratorExp() as generator]:
+                return self._accumulate(kind, generator)
         arguments = self.evaluate_all(node.args)
         keywords = {
             word.arg or "**": self.evaluate(word.value) for word in node.keywords
         }
         if isinstance(function, Method):
-            function, arguments = function.function, [function.receiver, *arguments]
+            arguments.insert(0, function.receiver)
+            function = function.function
         match function:
             case Closure():
                 return self._inline(function, arguments, keywords)
@@ -80,7 +81,7 @@ class Frame(Statements):
     def _accumulate(self, name: str, generator: ast.GeneratorExp) -> Value:
         """Runs `sum(e for ...)` as the loop that it abbreviates."""
         start, operator = _ACCUMULATORS[name]
-        total = f"<{self.builder.hint}>"
+        total = f"<{name}>"
         body: ast.stmt = ast.AugAssign(
             ast.Name(total, ast.Store()), operator, generator.elt
         )

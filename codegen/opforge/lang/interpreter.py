@@ -1,4 +1,4 @@
-"""Runs the IR on Python numbers, one element at a time. It defines what the IR means."""
+"""Runs the IR on Python numbers, one element at a time. This is what it means."""
 
 from __future__ import annotations
 

@@ -156,7 +156,7 @@ class Forwarded:
     position: int
 
 
-Operand: TypeAlias = Expr | Forwarded | str | None | tuple[Expr, ...]
+Operand: TypeAlias = Expr | Forwarded | str | tuple[Expr, ...] | None
 
 
 @dataclass(frozen=True, eq=False)

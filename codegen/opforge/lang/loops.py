@@ -11,6 +11,7 @@ from typing import TypeAlias
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir, sequences, syntax
 from opforge.lang.arithmetic import integers
+from opforge.lang.branches import UNREACHED
 from opforge.lang.expressions import usable
 from opforge.lang.statements import FLAGS, RETURNED, SKIP, STOP, VALUE, Statements
 from opforge.lang.values import (
@@ -97,7 +98,9 @@ def _counted(frame: Statements, node: ast.For, over: Range, runs_once: bool) -> 
     zero = build.constant(0, DType.i64)
     builder.check(build.call(builtins.NOT_EQUAL, step, zero), "range() step is zero")
     rising = build.call(builtins.GREATER, step, zero)
-    counter = f"<{'_'.join(syntax.bound_names([node.target]))}{' ' * node.col_offset}>"
+    counter = (
+        f"<{'_'.join(syntax.bound_names([node.target]))}{' ' * (node.col_offset + 1)}>"
+    )
 
     def test() -> ir.Expr:
         index = arithmetic.settle(number(frame.scope.names[counter]))
@@ -152,7 +155,7 @@ class _Loop:
             condition = self._condition()
         with frame.builder.block() as body:
             after = self._run()
-            for name in carried:
+            for name in (name for name in carried if after[name] is not UNREACHED):
                 usable(after[name], f"'{name}', which this loop carries,")
             yields = self._values(carried, after)
         blocks = ir.Block(tuple(test), (condition,)), ir.Block(tuple(body), yields)

@@ -51,9 +51,11 @@ def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> V
         case "prod", [values]:
             return _fold(arithmetic, builtins.MULTIPLY, values, Literal(1))
         case "range", [stop]:
-            return _range(arithmetic, Literal(0), stop)
-        case "range", [_, _] | [_, _, _]:
-            return _range(arithmetic, *arguments)
+            return _range(arithmetic, Literal(0), stop, Literal(1))
+        case "range", [start, stop]:
+            return _range(arithmetic, start, stop, Literal(1))
+        case "range", [start, stop, step]:
+            return _range(arithmetic, start, stop, step)
         case "len", [sequence]:
             return sequences.length(sequence)
         case "reversed", [Range(start, stop, step)] if constant_integer(step) == 1:
@@ -100,9 +102,7 @@ def _fold(
     return reduce(lambda a, b: arithmetic.apply(builtin, a, b), items)
 
 
-def _range(
-    arithmetic: Arithmetic, start: Value, stop: Value, step: Value = Literal(1)
-) -> Range:
+def _range(arithmetic: Arithmetic, start: Value, stop: Value, step: Value) -> Range:
     for bound in (start, stop, step):
         if arithmetic.default(number(bound)).is_float:
             raise Misuse(f"range() takes integers, not {describe(bound)}")

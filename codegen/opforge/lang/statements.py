@@ -108,7 +108,7 @@ class Statements(Expressions):
                 self.assign(target, updated)
             case ast.Return(value):
                 with self.builder.naming(self.result_name):
-                    returned = self.finish(value and self.evaluate(value))
+                    returned = self.finish(self.evaluate(value) if value else None)
                 self.scope.names[VALUE] = returned
                 self.scope.names.update(dict.fromkeys(FLAGS, ir.TRUE))
             case ast.Break() | ast.Continue() if self.partial is None:

@@ -113,8 +113,9 @@ class Unusable:
 
 Numeric: TypeAlias = ir.Expr | Literal | Weak
 Value: TypeAlias = (
-    "Numeric | tuple[Value, ...] | str | None | DType | TextArgument | ListArgument"
+    "Numeric | tuple[Value, ...] | str | DType | TextArgument | ListArgument"
     " | Range | Closure | Builtin | Special | OpName | Namespace | Method | Unusable"
+    " | None"
 )
 
 

@@ -105,7 +105,7 @@ def lower_cases(
 ) -> tuple[Variant, ...]:
     """Calls `lower` for each case, with the values of `parameters` by name."""
     variants = []
-    # The dtypes that load as f32 mostly have the same code, so the first stands for all.
+    # The dtypes that load as f32 mostly have the same code, so one stands for all.
     shared: dict[Case, ir.Function] = {}
     for case in every:
         loaded = replace(case, dtype=case.dtype.compute)

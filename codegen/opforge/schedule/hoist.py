@@ -1,7 +1,7 @@
 """Splits a body into a prologue, which the host runs once, and what each element runs.
 
 The prologue has every check that depends on scalars alone, so such a check raises in
-the call itself on any device. It also has whatever is uniform and safe to compute early.
+the call itself on any device. It also has what is uniform and safe to compute early.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from opforge.schedule.uniformity import Uniformity
 def hoist(function: ir.Function) -> tuple[ir.Block, ir.Block]:
     """The prologue, and the body that reads its variables."""
     body = prune(function.body)
-    uniformity = Uniformity(body, function.inputs.values())
+    uniformity = _on_host(body, set(function.inputs.values()))
     speculation = _Speculation(_uniform_part(body, uniformity))
     rest = [
         _varying_part(statement, uniformity, is_top=True)
@@ -29,6 +29,18 @@ def hoist(function: ir.Function) -> tuple[ir.Block, ir.Block]:
     prologue = prune(ir.Block(tuple(speculation.prologue), tuple(captured)))
     renamed = dict(zip(captured, prologue.yields, strict=True))
     return ir.Block(prologue.statements), ir.substitute(body, renamed)
+
+
+def _on_host(body: ir.Block, varying: set[ir.Var]) -> Uniformity:
+    """Uniformity in which nothing that the kernel's own loops carry is uniform."""
+    uniformity = Uniformity(body, varying)
+    carried = {
+        var
+        for loop in ir.walk(body)
+        if isinstance(loop, ir.Loop) and not _is_uniform(loop, uniformity)
+        for var in loop.carried
+    }
+    return uniformity if carried <= varying else _on_host(body, varying | carried)
 
 
 def _is_uniform(statement: ir.Statement, uniformity: Uniformity) -> bool:
@@ -65,7 +77,7 @@ def _uniform_part(block: ir.Block, uniformity: Uniformity) -> list[ir.Statement]
 def _varying_part(
     statement: ir.Statement, uniformity: Uniformity, is_top: bool
 ) -> ir.Statement | None:
-    """A statement without what the prologue has done. Only top-level values carry over."""
+    """A statement without the prologue's work. Only top-level values carry over."""
     if _is_uniform(statement, uniformity) and (
         is_top or isinstance(statement, ir.Check)
     ):

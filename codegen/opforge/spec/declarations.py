@@ -81,7 +81,7 @@ class Formula:
 
 @dataclass(frozen=True)
 class Derivative:
-    """An entry of derivatives.yaml. Tensors that no formula targets have no gradient."""
+    """An entry of derivatives.yaml. A tensor without a formula has no gradient."""
 
     gradients: tuple[Formula, ...]
     tangents: tuple[Formula, ...]

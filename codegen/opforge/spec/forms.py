@@ -1,4 +1,4 @@
-"""The schemas that an op is registered under: its own, and those that `autogen` adds."""
+"""The schemas of an op: its own, and those that `autogen` adds."""
 
 from __future__ import annotations
 

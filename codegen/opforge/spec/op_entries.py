@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from enum import Enum
+from functools import partial
 from typing import TypeVar
 
 from opforge.spec import forms
@@ -50,26 +51,23 @@ _E = TypeVar("_E", bound=Enum)
 def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
     """The op of an entry. A key with a mistake counts as absent, where it can."""
 
-    def optional(key: str, read: Callable[[Node], _T], default: _T) -> _T:
+    def optional(key: str, read: Callable[[Node], _T]) -> _T | None:
         if key in fields:
             with report.recovering():
                 return read(fields[key].value)
-        return default
+        return None
 
     floats = (TypeVariable("T", FLOATS, schema.span),)
-    types = optional("types", _types, () if "types" in fields else floats)
-    promotion = optional(
-        "promote", lambda node: _member(Promotion, node, "promotion"), Promotion.DEFAULT
-    )
-    autocast = optional(
-        "autocast", lambda node: _member(Autocast, node, "autocast policy"), None
-    )
-    doc = optional("doc", lambda node: node.text("'doc'").value.strip(), "")
-    reference = optional("reference", lambda node: node.text("'reference'"), None)
-    statics = optional("static", lambda node: _statics(node, schema), ())
+    types = (optional("types", _types) or ()) if "types" in fields else floats
+    promote = optional("promote", partial(_member, Promotion, "promotion"))
+    promotion = promote or Promotion.DEFAULT
+    autocast = optional("autocast", partial(_member, Autocast, "autocast policy"))
+    doc = optional("doc", lambda node: node.text("'doc'").value.strip()) or ""
+    reference = optional("reference", lambda node: node.text("'reference'"))
+    statics = optional("static", lambda node: _statics(node, schema)) or ()
     _check_name(schema)
     _check_pointwise(schema, types)
-    autogen = optional("autogen", lambda node: _autogen(node, schema), frozenset())
+    autogen = optional("autogen", lambda node: _autogen(node, schema)) or frozenset()
     if "pointwise" not in fields:
         message = f"'{schema.full_name}' has no body; give it one under 'pointwise'"
         raise Mistake(schema.span, message)
@@ -83,7 +81,7 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
     return op
 
 
-def _member(enum: type[_E], node: Node, what: str) -> _E:
+def _member(enum: type[_E], what: str, node: Node) -> _E:
     return enum(node.word(what, [member.value for member in enum]))
 
 
@@ -155,7 +153,7 @@ def _types(node: Node) -> tuple[TypeVariable, ...]:
 
 
 def _autogen(node: Node, schema: Schema) -> frozenset[Autogen]:
-    wanted = {_member(Autogen, item, "form"): item for item in node.one_or_more()}
+    wanted = {_member(Autogen, "form", item): item for item in node.one_or_more()}
     if Autogen.INPLACE in wanted and len(schema.results) != 1:
         message = "only an op with one result has an in-place form"
         raise Mistake(wanted[Autogen.INPLACE].span, message)

@@ -20,7 +20,7 @@ from torchgen import model
 from opforge.spec.diagnostics import Mistake, Span, choices
 from opforge.spec.text import Text
 
-Default: TypeAlias = bool | int | float | str | None | tuple[bool | int | float, ...]
+Default: TypeAlias = bool | int | float | str | tuple[bool | int | float, ...] | None
 
 _SHAPE = re.compile(r"\s*(?P<name>[^(\s]+)\s*(?=\()")
 _TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\S""")

@@ -43,13 +43,12 @@ def build(capabilities: Iterable[str] | None = None) -> Path:
     return binaries.folder
 
 
-def callers(overload: Any) -> tuple[Any, Any]:
-    """What to call in eager mode, and what under torch.compile.
+def callers(overload: Any) -> dict[bool, Any]:
+    """What to call, by whether torch.compile is tracing.
 
-    The first skips a Python frame, which is a tenth of a small call. Only the second
-    can be traced.
+    The eager one skips a Python frame, which is a tenth of a small call.
     """
-    return overload.op, overload
+    return {False: overload.op, True: overload}
 
 
 def _text_function(function: Any) -> Callable[[], bytes]:
@@ -57,7 +56,6 @@ def _text_function(function: Any) -> Callable[[], bytes]:
     return cast(Callable[[], bytes], function)
 
 
-@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)
 def _warn(message: bytes) -> bool:
     """Issues a warning for C++, and says whether it must become an error."""
     try:
@@ -92,11 +90,12 @@ class Library:
             raise ImportError(
                 f"{_PACKAGE.name} cannot register its ops: {error.decode()}"
             )
-        glue.opforge_set_warn(_warn)
+        self._warn = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)(_warn)
+        glue.opforge_set_warn(self._warn)
         self._take_fault = _text_function(glue.opforge_take_fault)
 
     def synchronize(self) -> None:
-        if torch.cuda.is_initialized():
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             torch.cuda.synchronize()
             if fault := self._take_fault():
                 raise RuntimeError(fault.decode())

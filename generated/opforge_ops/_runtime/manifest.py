@@ -75,7 +75,7 @@ class Manifest:
             header = f"{folder}/kernels.h"
             yield from _edge("cxx", f"{header}.gch", "src/kernels.h", flags, "headers")
             sources = [*named("cpu/", ".cpp"), *named("runtime/cpu/", ".cpp"), *core]
-            # The precompiled header is found first; a compiler that rejects it reads on.
+            # A compiler that rejects the precompiled header finds the plain one next.
             flags = [*flags, f"-iquote{folder}", "-include", "kernels.h"]
             for source in sources:
                 inputs = f"src/{source} | {header}.gch"

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CPP := $(shell find templates/runtime -name '*.h' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cu*')
+
+.PHONY: demo build test quick lint format benchmark
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+build: $(VENV)/installed
+	$(BIN)/opforge build
+
+# It does not regenerate, so that a stale generated/ fails a test instead of being mended.
+test: $(VENV)/installed
+	$(BIN)/pytest
+
+# The generator's tests, which compile nothing.
+quick: $(VENV)/installed
+	$(BIN)/pytest -m "not compiled" --ignore tests/library --ignore tests/runtime
+
+lint: $(VENV)/installed
+	$(BIN)/black --check --quiet .
+	$(BIN)/ruff check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/mypy
+	$(BIN)/opforge generate --check
+
+format: $(VENV)/installed
+	$(BIN)/ruff check --fix-only --quiet --exclude generated .
+	$(BIN)/black --quiet .
+	$(BIN)/clang-format -i $(CPP)
+	$(BIN)/opforge generate
+
+benchmark: build
+	$(BIN)/python -m benchmarks
+
+$(VENV)/installed: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
