@@ -69,6 +69,10 @@ class Printer:
             prologue.append(f"const of::Fault {name}({cpp.literal(message)});")
         return "\n".join(prologue), "\n".join(body)
 
+    @property
+    def _in_cuda_kernel(self) -> bool:
+        return self._target is Target.CUDA and not self._on_host
+
     def _varies(self, expr: ir.Expr) -> bool:
         return not self._on_host and self._plan.uniformity.varies(expr)
 
@@ -221,6 +225,8 @@ class Printer:
         value = constant.value
         if isinstance(value, float):
             text = cpp.float_literal(value, constant.type)
+            if self._in_cuda_kernel and repr(value) == "-0.0":
+                text = f"of::negative_zero<{cpp.type_name(constant.type)}>"
         elif isinstance(value, bool) or is_bare:
             text = cpp.literal(value)
         else:
@@ -241,8 +247,7 @@ class Printer:
 
     def _call(self, call: ir.Call) -> _Code:
         varies = any(map(self._varies, call.operands))
-        in_kernel = self._target is Target.CUDA and not self._on_host
-        target = self._target if varies or in_kernel else Target.HOST
+        target = self._target if varies or self._in_cuda_kernel else Target.HOST
         dtype = call.operands[-1].type
         spelling = call.builtin.spellings[target].of(dtype)
 

@@ -84,17 +84,23 @@ OF_LIBM(sin, sin)
 // a mod b, exactly, for a and b that are not negative.
 OF_INLINE double positive_fmod(double a, double b) { return ::fmod(a, b); }
 
+#if defined(__CUDA_ARCH__)
+__device__ __noinline__ inline float long_fmod(float a, float b) { return ::fmodf(a, b); }
+#endif
+
 OF_INLINE float positive_fmod(float a, float b) {
 #if defined(__CUDA_ARCH__)
-  // The quick quotient is within 2 ULP. Nudged upward, it truncates to the true quotient or
-  // one more, and either way the fused residual is exact.
-  const float ratio = __fdividef(a, b) * (1 + 0x1p-21f);
-  if (ratio < 0x1p19f && b < 0x1p126f) {
-    const float r = ::fmaf(-::truncf(ratio), b, a);
-    return r < 0 ? r + b : r;
-  }
-#endif
+  // The quick quotient is within 2 ULP, unless the reciprocal is out of range. Nudged upward,
+  // it truncates to the true quotient or one more, and either way the fused residual is exact.
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
+  const float ratio = a * reciprocal * (1 + 0x1p-21f);
+  const float r = ::fmaf(-::truncf(ratio), b, a);
+  if (!(ratio < 0x1p19f && reciprocal > 0)) return long_fmod(a, b);
+  return r < 0 ? r + b : r;
+#else
   return ::fmodf(a, b);
+#endif
 }
 
 // Integer division toward zero.

@@ -45,7 +45,8 @@ class Planner {
     for (int i = 0; i < it_.operands; ++i) {
       g.data[i] = data[i];
       g.steps[i] = it_.strides[0][i];
-      g.is_packed[i] = data[i] && is_packed(data[i], i, width);
+      g.is_packed[i] = data[i] && (width == 1 || is_packed(data[i], i, width));
+      g.is_flat = g.is_flat && (!data[i] || g.steps[i] == 1);
     }
 
     const int across = transposed_axis();

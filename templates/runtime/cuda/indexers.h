@@ -41,19 +41,19 @@ struct FlatIndexer {
   using Index = uint64_t;
 
   explicit FlatIndexer(const Geometry& geometry)
-      : points(geometry.points), extent(geometry.extents[0]) {
-    for (int i = 0; i < kOperands; ++i) steps[i] = geometry.steps[i];
-  }
+      : points(geometry.points), extent(geometry.extents[0]) {}
+
+  OF_INLINE Index step(int) const { return 1; }
 
   OF_INLINE Place<Index, kOperands> locate(Index point) const {
     Place<Index, kOperands> place;
     const Index first = point * kWidth;
-    for (int i = 0; i < kOperands; ++i) place.offsets[i] = first * steps[i];
+    for (int i = 0; i < kOperands; ++i) place.offsets[i] = first;
     place.count = point + 1 < points ? kWidth : int(extent - first);
     return place;
   }
 
-  Index points, extent, steps[kOperands];
+  Index points, extent;
 };
 
 template <class IndexType, int kOperands, int kWidth>
@@ -70,6 +70,8 @@ struct NestedIndexer {
       for (int i = 0; i < kOperands + 2; ++i) strides[axis][i] = geometry.axis[axis].strides[i];
     }
   }
+
+  OF_INLINE Index step(int operand) const { return steps[operand]; }
 
   OF_INLINE Place<Index, kOperands> locate(Index point) const {
     Index sums[kOperands + 2] = {};

@@ -33,6 +33,10 @@ class Fault {
 template <class Storage>
 using Compute = std::conditional_t<std::is_arithmetic_v<Storage>, Storage, float>;
 
+// ptxas compiles `c ? 1.0f : -0.0f` as if the zero were positive. It cannot see into this.
+template <class T>
+__constant__ T negative_zero = T(-0.0);
+
 namespace cuda {
 
 template <class Element, int kWidth>
@@ -83,16 +87,39 @@ __device__ __forceinline__ Status apply(const Body& body, const T* inputs, Resul
   return body(inputs[kIn]..., results[kOut]...);
 }
 
-// Loads a point. Lanes past the end of a row repeat its last element.
+// A pack as it travels, in whole registers. Taking it apart any sooner would make each load
+// wait for the one before.
+template <class Element, int kWidth>
+using Loaded = std::conditional_t<(kWidth > 1), uint4, Element>;
+
+template <class To, class From>
+__device__ __forceinline__ To same_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  ::memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+
+// Loads a point of an input. Lanes past the end of a row repeat its last element.
 template <int kWidth, class Storage, class Index>
-__device__ __forceinline__ Pack<Storage, kWidth> load(const Storage* at, Index step, int count,
-                                                      bool is_packed) {
-  if (is_packed && count == kWidth) return *reinterpret_cast<const Pack<Storage, kWidth>*>(at);
+__device__ __forceinline__ Loaded<Storage, kWidth> load(const char* data, Storage constant,
+                                                        Index offset, Index step, int count,
+                                                        bool is_packed) {
+  const Storage* at = reinterpret_cast<const Storage*>(data) + offset;
+  if (is_packed && count == kWidth) return *reinterpret_cast<const Loaded<Storage, kWidth>*>(at);
   Pack<Storage, kWidth> pack;
+  if (!data || step == 0) {
+    const Storage element = data ? *at : constant;
 #pragma unroll
-  for (int lane = 0; lane < kWidth; ++lane)
-    pack.lanes[lane] = at[(lane < count ? lane : count - 1) * step];
-  return pack;
+    for (int lane = 0; lane < kWidth; ++lane) pack.lanes[lane] = element;
+  } else {
+#pragma unroll
+    for (int lane = 0; lane < kWidth; ++lane) {
+      pack.lanes[lane] = *at;
+      if (lane + 1 < count) at += step;
+    }
+  }
+  return same_bits<Loaded<Storage, kWidth>>(pack);
 }
 
 // Each thread loads kPoints points before it computes any, to keep memory busy.
@@ -109,7 +136,7 @@ __global__ void __launch_bounds__(kThreads)
   Index first = Index{blockIdx.x} * kThreads * kPoints + threadIdx.x;
   for (bool has_reported = false; first < indexer.points; first += stride) {
     Place<Index, kInputs + kResults> places[kPoints];
-    Pack<Storage, kWidth> inputs[kPoints][kInputs + 1];
+    Loaded<Storage, kWidth> loaded[kPoints][kInputs + 1];
 #pragma unroll
     for (int p = 0; p < kPoints; ++p) {
       const Index point = first + p * kThreads;
@@ -118,20 +145,17 @@ __global__ void __launch_bounds__(kThreads)
       if (places[p].count == 0) continue;
 #pragma unroll
       for (int i = 0; i < kInputs; ++i) {
-        if (const auto* data = reinterpret_cast<const Storage*>(operands.data[i])) {
-          inputs[p][i] = load<kWidth>(data + places[p].offsets[i], indexer.steps[i],
-                                      places[p].count, kWidth == 1 || operands.is_packed[i]);
-        } else {
-#pragma unroll
-          for (int lane = 0; lane < kWidth; ++lane)
-            inputs[p][i].lanes[lane] = operands.constants[i];
-        }
+        loaded[p][i] = load<kWidth>(operands.data[i], operands.constants[i], places[p].offsets[i],
+                                    indexer.step(i), places[p].count, operands.is_packed[i]);
       }
     }
 
 #pragma unroll
     for (int p = 0; p < kPoints; ++p) {
       if (places[p].count == 0) continue;
+      Pack<Storage, kWidth> inputs[kInputs + 1];
+#pragma unroll
+      for (int i = 0; i < kInputs; ++i) inputs[i] = same_bits<Pack<Storage, kWidth>>(loaded[p][i]);
       Pack<Result, kWidth> results[kResults];
       unsigned skipped = ~0u << places[p].count;
 #pragma unroll(Loop::kIsHeavy ? 1 : kWidth)
@@ -139,7 +163,7 @@ __global__ void __launch_bounds__(kThreads)
         Compute<Storage> in[kInputs + 1];
         Compute<Result> out[kResults];
 #pragma unroll
-        for (int i = 0; i < kInputs; ++i) in[i] = Compute<Storage>(inputs[p][i].lanes[lane]);
+        for (int i = 0; i < kInputs; ++i) in[i] = Compute<Storage>(inputs[i].lanes[lane]);
         const Status status = apply(body, in, out, std::make_index_sequence<kInputs>(),
                                     std::make_index_sequence<kResults>());
         const bool failed = Loop::kCanFail && status.failed;

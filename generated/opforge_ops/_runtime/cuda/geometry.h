@@ -37,7 +37,7 @@ struct Geometry {
 
   int width;
   bool fits_32bit;
-  // Whether the points lie along one axis, and are wide. Their offsets are always 64-bit.
+  // Whether the points are wide, and every tensor is one dense run. Offsets are then 64-bit.
   bool is_flat;
   int64_t points;
   int axes;

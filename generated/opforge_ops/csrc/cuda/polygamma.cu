@@ -74,7 +74,7 @@ void polygamma_f32(const of::Call& call) {
       } else {
         value_2 = self;
       }
-      const T shift = reflect ? 1.0f : -0.0f;
+      const T shift = reflect ? 1.0f : of::negative_zero<float>;
       const T x = value_2 + shift;
       T shifted_digamma{};
       if (x < 12.0f) {
@@ -88,9 +88,10 @@ void polygamma_f32(const of::Call& call) {
         const T total_8 = of::fma(total_7, x, 4089.8523f);
         const T total_9 = of::fma(total_8, x, 5410.3096f);
         const T total_10 = of::fma(total_9, x, 1812.2003f);
-        shifted_digamma = of::fma(value_2 - (1.4616321f - (reflect ? 1.0f : -0.0f)), total_10,
-                                  -1.243815e-08f * total_10) /
-                          (x * of::fma(0.25f, total_10, total_5));
+        shifted_digamma =
+            of::fma(value_2 - (1.4616321f - (reflect ? 1.0f : of::negative_zero<float>)), total_10,
+                    -1.243815e-08f * total_10) /
+            (x * of::fma(0.25f, total_10, total_5));
       } else {
         const T t = 1.0f / x;
         const T x_2 = t * t;
@@ -738,7 +739,7 @@ void polygamma_f64(const of::Call& call) {
       } else {
         value_2 = self;
       }
-      const T shift = reflect ? 1.0 : -0.0;
+      const T shift = reflect ? 1.0 : of::negative_zero<double>;
       const T x = value_2 + shift;
       T shifted_digamma{};
       if (x < 12.0) {
@@ -760,9 +761,10 @@ void polygamma_f64(const of::Call& call) {
         const T total_16 = of::fma(total_15, x, 458633537.6159698);
         const T total_17 = of::fma(total_16, x, 393035606.18726134);
         const T total_18 = of::fma(total_17, x, 108943592.52519614);
-        shifted_digamma = of::fma(value_2 - (1.4616321449683622 - (reflect ? 1.0 : -0.0)), total_18,
-                                  -9.549995429965697e-17 * total_18) /
-                          (x * of::fma(0.25, total_18, total_9));
+        shifted_digamma =
+            of::fma(value_2 - (1.4616321449683622 - (reflect ? 1.0 : of::negative_zero<double>)),
+                    total_18, -9.549995429965697e-17 * total_18) /
+            (x * of::fma(0.25, total_18, total_9));
       } else {
         const T t = 1.0 / x;
         const T x_2 = t * t;
@@ -1436,7 +1438,7 @@ void polygamma_backward_f32(const of::Call& call) {
         } else {
           value = self;
         }
-        const T shift = reflect ? 1.0f : -0.0f;
+        const T shift = reflect ? 1.0f : of::negative_zero<float>;
         const T x = value + shift;
         T shifted_digamma{};
         if (x < 12.0f) {
@@ -1450,9 +1452,10 @@ void polygamma_backward_f32(const of::Call& call) {
           const T total_8 = of::fma(total_7, x, 4089.8523f);
           const T total_9 = of::fma(total_8, x, 5410.3096f);
           const T total_10 = of::fma(total_9, x, 1812.2003f);
-          shifted_digamma = of::fma(value - (1.4616321f - (reflect ? 1.0f : -0.0f)), total_10,
-                                    -1.243815e-08f * total_10) /
-                            (x * of::fma(0.25f, total_10, total_5));
+          shifted_digamma =
+              of::fma(value - (1.4616321f - (reflect ? 1.0f : of::negative_zero<float>)), total_10,
+                      -1.243815e-08f * total_10) /
+              (x * of::fma(0.25f, total_10, total_5));
         } else {
           const T t = 1.0f / x;
           const T x_2 = t * t;
@@ -2107,7 +2110,7 @@ void polygamma_backward_f64(const of::Call& call) {
         } else {
           value = self;
         }
-        const T shift = reflect ? 1.0 : -0.0;
+        const T shift = reflect ? 1.0 : of::negative_zero<double>;
         const T x = value + shift;
         T shifted_digamma{};
         if (x < 12.0) {
@@ -2129,9 +2132,10 @@ void polygamma_backward_f64(const of::Call& call) {
           const T total_16 = of::fma(total_15, x, 458633537.6159698);
           const T total_17 = of::fma(total_16, x, 393035606.18726134);
           const T total_18 = of::fma(total_17, x, 108943592.52519614);
-          shifted_digamma = of::fma(value - (1.4616321449683622 - (reflect ? 1.0 : -0.0)), total_18,
-                                    -9.549995429965697e-17 * total_18) /
-                            (x * of::fma(0.25, total_18, total_9));
+          shifted_digamma =
+              of::fma(value - (1.4616321449683622 - (reflect ? 1.0 : of::negative_zero<double>)),
+                      total_18, -9.549995429965697e-17 * total_18) /
+              (x * of::fma(0.25, total_18, total_9));
         } else {
           const T t = 1.0 / x;
           const T x_2 = t * t;
