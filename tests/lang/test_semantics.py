@@ -48,6 +48,7 @@ def lower(folder, body, dtype, arguments="Tensor x"):
             44,
         ),
         ("i64", "a, *rest = (x, 2, 3)\nreturn a + len(rest) + max(rest)", 10, 15),
+        ("i64", "return max(x * c for c in [-k for k in range(4) if k != 3])", -2, 4),
         ("f32", "return x + 0.1 - x", 1, f32(f32(1.1) - 1)),
         ("f32", "return f64(x) + 1e-10 - x", 1, f32(1 + 1e-10 - 1)),
         ("f32", "return x // 0.1", 1, 9),

@@ -85,6 +85,12 @@ def test_vmap_writes_in_place_only_to_a_batched_tensor(samples, device):
         func.vmap(samples.blend_, (None, 0))(a[0], b)
 
 
+def test_vmap_writes_to_a_batched_out(samples, device):
+    a, out = torch.randint(9, (2, 3, 4), device=device).float()
+    func.vmap(lambda x, y: samples.square(x, out=y))(a, out)
+    assert_identical(out, a * a)
+
+
 def test_autocast_follows_each_ops_policy(samples, device):
     single = torch.rand(4, device=device, requires_grad=True)
     half = single.bfloat16()

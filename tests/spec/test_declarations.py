@@ -102,6 +102,12 @@ def test_a_bad_derivative(tmp_path, entry, line, underlined, message):
     assert found[:3] == ("derivatives.yaml", line, underlined) and message in found[3]
 
 
+def test_an_argument_called_grad_is_not_taken_for_the_gradient(tmp_path):
+    ops = one_op("return grad", "f(Tensor grad) -> Tensor", "floats")
+    found = only(mistakes(tmp_path, ops, "- name: f\n  grad: 2 * grad"))
+    assert found[:3] == ("derivatives.yaml", 2, "grad") and "another name" in found[3]
+
+
 def test_a_float_input_needs_a_derivative(tmp_path):
     assert only(mistakes(tmp_path, FLOAT_OP))[:3] == ("ops.yaml", 5, "f")
 

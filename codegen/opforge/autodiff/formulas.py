@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from opforge.lang import builder as build
 from opforge.lang import ir, syntax, variants
@@ -22,7 +23,7 @@ from opforge.lang.syntax import Code
 from opforge.lang.values import Literal, Namespace, Value, number
 from opforge.lang.variants import Kernel
 from opforge.spec.declarations import Formula, Op
-from opforge.spec.diagnostics import Report
+from opforge.spec.diagnostics import Mistake, Report
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Parameter
 
@@ -68,13 +69,11 @@ def differentiate(
         return None
     schema = op.schema
     values = [parameter.name for parameter in schema.arguments + schema.results]
-    own = {name: name for name in values}
-    if len(schema.results) == 1:
-        own.setdefault("result", schema.results[0].name)
-
     grads = [f"grad_{result.name}" for result in schema.results]
-    reverse = _Mode(environment, op, report, grads, {"grad": grads[0], **own})
-    parsed = reverse.parse(entry.gradients, extra=["grads"])
+    reverse = _Mode(
+        environment, op, report, grads, {"grad": grads[0], "grads": "grads"}
+    )
+    parsed = reverse.parse(entry.gradients)
     gradients = tuple(
         Gradient(
             values.index(target.name),
@@ -91,7 +90,7 @@ def differentiate(
 
     tangents = [f"{tensor.name}_t" for tensor in schema.tensors]
     primals = {f"{tensor.name}_p": tensor.name for tensor in schema.tensors}
-    forward = _Mode(environment, op, report, tangents, primals | own)
+    forward = _Mode(environment, op, report, tangents, primals)
     return Derivatives(
         gradients,
         tuple(
@@ -109,34 +108,47 @@ def differentiate(
 
 @dataclass(frozen=True)
 class _Mode:
-    """Reverse or forward mode: its seeds, and the parameter that each name means."""
+    """Reverse or forward mode."""
 
     environment: Environment
     op: Op
     report: Report
     seeds: list[str]
-    names: dict[str, str]
+    aliases: dict[str, str]
+    """Further names that its formulas have, with what each means."""
 
-    @property
+    @cached_property
+    def _declared(self) -> list[str]:
+        return [p.name for p in self.op.schema.arguments + self.op.schema.results]
+
+    @cached_property
     def _meanings(self) -> dict[str, str]:
-        return {seed: seed for seed in self.seeds} | self.names
+        results = self.op.schema.results
+        only = {"result": results[0].name} if len(results) == 1 else {}
+        return (
+            only | {name: name for name in self._declared + self.seeds} | self.aliases
+        )
 
-    def parse(
-        self, formulas: tuple[Formula, ...], extra: list[str] | None = None
-    ) -> list[_Parsed]:
+    def parse(self, formulas: tuple[Formula, ...]) -> list[_Parsed]:
         meanings = self._meanings
-        given = {*meanings, *(extra or ()), "torch", self.op.types[0].name}
+        given = {*meanings, "torch", self.op.types[0].name}
+        ambiguous = {*self.seeds, *self.aliases}.intersection(self._declared)
         parsed = []
         for formula in formulas:
             with self.report.recovering():
                 code = syntax.parse_formula(formula.text)
                 self.environment.check_names(code, given, self.report)
-                reads = frozenset(
-                    meanings[node.id]
-                    for statement in code.statements
-                    for node in ast.walk(statement)
-                    if isinstance(node, ast.Name) and node.id in meanings
-                )
+                nodes = [n for s in code.statements for n in ast.walk(s)]
+                names = [
+                    n for n in nodes if isinstance(n, ast.Name) and n.id in meanings
+                ]
+                for name in (name for name in names if name.id in ambiguous):
+                    message = (
+                        f"'{name.id}' has a meaning of its own in a formula; "
+                        "give the op's argument another name"
+                    )
+                    raise Mistake(code.span(name), message)
+                reads = frozenset(meanings[name.id] for name in names)
                 parsed.append(_Parsed(formula.targets, code, reads))
         return parsed
 
@@ -158,12 +170,14 @@ class _Mode:
 
         def lower(context: Context, values: dict[str, Value]) -> tuple[ir.Expr, ...]:
             context.inline_ops = inline_ops
-            seeded = {seed: values[f"<{seed}>"] for seed in self.seeds} | values
-            names: dict[str, Value] = {
-                "torch": Namespace(),
-                "grads": tuple(seeded[seed] for seed in self.seeds),
-                **{name: seeded[meant] for name, meant in self._meanings.items()},
+            seeded = {seed: values[f"<{seed}>"] for seed in self.seeds}
+            known: dict[str, Value] = {
+                **values,
+                **seeded,
+                "grads": tuple(seeded.values()),
             }
+            names: dict[str, Value] = {"torch": Namespace()}
+            names |= {name: known[meant] for name, meant in self._meanings.items()}
             results: list[ir.Expr] = []
             for formula in formulas:
                 flags = [

@@ -84,6 +84,11 @@ class Expressions(ABC):
     def call(self, node: ast.Call) -> Value: ...
 
     @abstractmethod
+    def comprehend(
+        self, item: ast.expr, clauses: list[ast.comprehension]
+    ) -> tuple[Value, ...]: ...
+
+    @abstractmethod
     def define(self, constant: Constant) -> None:
         """Evaluates a constant of `helpers` into `context.constants`."""
 
@@ -187,6 +192,8 @@ class Expressions(ABC):
                 return sequences.item(self.arithmetic, sequence, self.evaluate(index))
             case ast.Attribute(base, name):
                 return self._attribute(self.evaluate(base), name)
+            case ast.GeneratorExp(item, clauses) | ast.ListComp(item, clauses):
+                return self.comprehend(item, clauses)
             case ast.Call():
                 return self.call(node)
         raise Misuse("the language has no such expression")
@@ -274,8 +281,11 @@ class Expressions(ABC):
             return self.arithmetic.default(base)
         if not isinstance(base, Numeric | Namespace):
             raise Misuse(f"{describe(base)} has no attributes")
-        if isinstance(base, Namespace) and name in dtypes.BY_NAME:
-            return dtypes.BY_NAME[name]
+        if isinstance(base, Namespace) and name in (
+            *dtypes.BY_NAME,
+            *builtins.CONSTANTS,
+        ):
+            return BUILT_IN[name]
         known: dict[str, Value] = {**builtins.FUNCTIONS, **torch_functions()}
         if name not in known:
             hint = suggestion(name, known)

@@ -6,7 +6,8 @@ import ast
 import inspect
 from dataclasses import replace
 
-from opforge.lang import ir, loops, op_calls, specials, syntax
+from opforge.lang import builder as build
+from opforge.lang import ir, loops, op_calls, sequences, specials, syntax
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.builtins import Builtin
 from opforge.lang.environment import Constant
@@ -77,6 +78,22 @@ class Frame(Statements):
             case DType():
                 return specials.call_cast(self.arithmetic, function, arguments)
         raise Misuse(f"cannot call {describe(function)}")
+
+    def comprehend(
+        self, item: ast.expr, clauses: list[ast.comprehension]
+    ) -> tuple[Value, ...]:
+        """The tuple that a comprehension makes. Its length is known while generating."""
+        if not clauses:
+            return (self.evaluate(item),)
+        values: list[Value] = []
+        for value in sequences.items(self.evaluate(clauses[0].iter)):
+            frame = Frame(self.context, self.code, Scope(self.scope))
+            frame.assign(clauses[0].target, value)
+            tests = [build.known(frame.condition(test)) for test in clauses[0].ifs]
+            if None in tests:
+                raise Misuse("only sum() and prod() take an 'if' on run-time values")
+            values += frame.comprehend(item, clauses[1:]) if all(tests) else ()
+        return tuple(values)
 
     def _accumulate(self, name: str, generator: ast.GeneratorExp) -> Value:
         """Runs `sum(e for ...)` as the loop that it abbreviates."""

@@ -46,6 +46,8 @@ def items(value: Value) -> tuple[Value, ...]:
             f"the length of '{value.name}' is not known while generating; "
             f"unpack it, as in 'a, b = {value.name}'"
         )
+    if isinstance(value, Range):
+        raise Misuse("here a range must have bounds that are known while generating")
     raise Misuse(f"expected a tuple, not {describe(value)}")
 
 

@@ -8,7 +8,6 @@ namespace of {
 
 void run_batched(const Frame& frame, c10::DispatchKeySet) {
   namespace functorch = at::functorch;
-  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
   const auto layer = functorch::maybeCurrentDynamicLayer();
   TORCH_CHECK(layer, frame.op.name,
               ": a tensor has escaped from the function that vmap was applied to");
@@ -16,8 +15,11 @@ void run_batched(const Frame& frame, c10::DispatchKeySet) {
   const auto is_batched = [&](const Tensor& tensor) {
     return functorch::isBatchedAtLevel(tensor, level);
   };
-  if (!frame.any_tensor(is_batched)) return frame.dispatch();
-  if (frame.overload.mode == Mode::out) return write_through_functional(frame, frame.declared());
+  const bool participates = frame.any_tensor(is_batched);
+  if (participates && frame.overload.mode == Mode::out)
+    return write_through_functional(frame, frame.declared());
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
+  if (!participates) return frame.dispatch();
 
   const Tensors targets = frame.target_tensors();
   int64_t rank = 0;
