@@ -13,7 +13,7 @@ build: $(VENV)/installed
 
 # It does not regenerate, so that a stale generated/ fails a test instead of being mended.
 test: $(VENV)/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 # The generator's tests, which compile nothing.
 quick: $(VENV)/installed

@@ -30,8 +30,10 @@ def int_operands(dtype, case):
     info = torch.iinfo(dtype)
     edges = [info.min, info.min + 1, -7, -2, -1, 0, 1, 2, 3, 7, 8, 31, 63, 64, info.max]
     edges = [edge for edge in [*edges, -(2**31), 2**31] if info.min <= edge <= info.max]
-    drawn = torch.empty(200, 2, dtype=dtype).random_(info.min, None)
+    drawn = torch.empty(500, 2, dtype=dtype).random_(info.min, None)
+    # Whole vectors of small operands, and of small divisors, take quicker ways.
     drawn[:100] >>= info.bits // 2 + 1
+    drawn[100:400, 1] >>= torch.randint(info.bits // 4 - 2, info.bits, [300]).to(dtype)
     a, b = torch.cat(
         [torch.tensor(list(itertools.product(edges, edges)), dtype=dtype), drawn]
     ).t()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
-import tempfile
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import black
 import clang_format
 from black.mode import TargetVersion
 
-CPP_STYLE = "{BasedOnStyle: Google, ColumnLimit: 100, BreakStringLiterals: false}"
+_CPP_STYLE = "{BasedOnStyle: Google, ColumnLimit: 100, BreakStringLiterals: false}"
 
 
 def format_python(source: str) -> str:
@@ -18,19 +18,10 @@ def format_python(source: str) -> str:
 
 
 def format_cpp(files: dict[str, str]) -> dict[str, str]:
-    """One run for all the files, since starting the formatter is most of its time."""
-    with tempfile.TemporaryDirectory() as folder:
-        paths = {
-            name: Path(folder, f"{n}{Path(name).suffix}")
-            for n, name in enumerate(files)
-        }
-        for name, path in paths.items():
-            path.write_bytes(files[name].encode())
-        names = [path.name for path in paths.values()]
-        command = [
-            clang_format.get_executable("clang-format"),
-            "-i",
-            f"--style={CPP_STYLE}",
-        ]
-        subprocess.run([*command, *names], cwd=folder, check=True)
-        return {name: path.read_bytes().decode() for name, path in paths.items()}
+    command = [clang_format.get_executable("clang-format"), f"--style={_CPP_STYLE}"]
+
+    def format_one(source: str) -> str:
+        return subprocess.check_output(command, input=source, encoding="utf-8")
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(files, pool.map(format_one, files.values()), strict=True))

@@ -40,29 +40,21 @@ def render(library: Library, ops: Sequence[CheckedOp]) -> dict[str, str]:
     formula_names = cpp.Names()
 
     for op, own in zip(ops, symbols, strict=True):
-        compiled = {own.kernel: op.forward}
+        # A file for each kernel, so that forward and backward compile side by side.
+        stem = op.forward.op.name
+        compiled = [(stem, own.kernel, op.forward)]
         if op.derivatives:
-            compiled[own.backward] = op.derivatives.fused
-            recorded = {
-                own.backward: op.derivatives.recorded,
-                own.tangents: op.derivatives.tangents,
-            }
+            compiled.append((f"{stem}-backward", own.backward, op.derivatives.fused))
+            recorded = zip(
+                (own.backward, own.tangents), op.derivatives.as_tensor_ops, strict=False
+            )
             formulas += [
                 kernels.view(kernel, Target.TENSOR, name, library.name, formula_names)
-                for name, kernel in recorded.items()
-                if kernel
+                for name, kernel in recorded
             ]
-        kernel_names += compiled
-        for target, (folder, suffix) in _BACK_ENDS.items():
-            local = cpp.Names()
-            sources[f"csrc/{folder}/{op.forward.op.name}.{suffix}"] = _render(
-                f"{folder}/kernels.{suffix}.jinja",
-                namespace=f"{library.name}_{folder}",
-                kernels=[
-                    kernels.view(k, target, n, library.name, local)
-                    for n, k in compiled.items()
-                ],
-            )
+        for stem, name, kernel in compiled:
+            kernel_names.append(name)
+            sources |= _kernel_sources(library.name, stem, name, kernel)
 
     if formulas:
         sources["csrc/torch/formulas.cpp"] = _render(
@@ -86,6 +78,19 @@ def render(library: Library, ops: Sequence[CheckedOp]) -> dict[str, str]:
         ".gitignore": _banner(".gitignore", "ops.yaml") + "_build/\n__pycache__/\n",
         **formatting.format_cpp(sources),
         **dict(_runtime(_TEMPLATES / "runtime", "runtime")),
+    }
+
+
+def _kernel_sources(
+    library: str, stem: str, name: str, kernel: Kernel
+) -> dict[str, str]:
+    return {
+        f"csrc/{folder}/{stem}.{suffix}": _render(
+            f"{folder}/kernel.{suffix}.jinja",
+            namespace=f"{library}_{folder}",
+            kernel=kernels.view(kernel, target, name, library, cpp.Names()),
+        )
+        for target, (folder, suffix) in _BACK_ENDS.items()
     }
 
 

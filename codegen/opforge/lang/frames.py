@@ -82,7 +82,7 @@ class Frame(Statements):
     def comprehend(
         self, item: ast.expr, clauses: list[ast.comprehension]
     ) -> tuple[Value, ...]:
-        """The tuple that a comprehension makes. Its length is known while generating."""
+        """The tuple that a comprehension makes, which is unrolled."""
         if not clauses:
             return (self.evaluate(item),)
         values: list[Value] = []
@@ -129,7 +129,7 @@ class Frame(Statements):
             raise Misuse(f"{node.name}(): {error}") from None
         given.apply_defaults()
         context = self._entering(node, node.name)
-        local = frozenset(syntax.bound_names(node.body))
+        local = syntax.local_names(node)
         frame = Frame(context, closure.code, Scope(closure.scope, local))
         frame.result_name = node.name
         for name, value in given.arguments.items():

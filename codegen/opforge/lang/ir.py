@@ -213,7 +213,13 @@ def subexpressions(*roots: Expr) -> Iterator[Expr]:
 
 
 def variables(*roots: Expr) -> list[Var]:
-    return [expr for expr in subexpressions(*roots) if isinstance(expr, Var)]
+    found: list[Var] = []
+    for expr in roots:
+        if isinstance(expr, Var):
+            found.append(expr)
+        elif inner := operands(expr):
+            found += variables(*inner)
+    return found
 
 
 def expressions(statement: Statement) -> tuple[Expr, ...]:

@@ -127,6 +127,17 @@ def _counted(frame: Statements, node: ast.For, over: Range, runs_once: bool) -> 
 _Shape: TypeAlias = "DType | Literal | tuple[_Shape, ...]"
 
 
+@dataclass(frozen=True)
+class _Trial:
+    """A loop lowered with one guess at the types of what it carries."""
+
+    carried: dict[str, Value]
+    test: ir.Block
+    body: list[ir.Statement]
+    after: dict[str, Value]
+    report: Report
+
+
 @dataclass
 class _Loop:
     """A run-time loop.
@@ -145,21 +156,19 @@ class _Loop:
     def lower(self) -> None:
         frame = self.frame
         before = frame.scope.names
-        shapes = self._infer(before)
-        carried = {name: self._variables(name, shape) for name, shape in shapes.items()}
+        trial = self._infer(before)
+        carried, after = trial.carried, trial.after
+        for mistake in trial.report:
+            frame.context.report.add(mistake.span, mistake.message)
+        for name in (name for name in carried if after[name] is not UNREACHED):
+            usable(after[name], f"'{name}', which this loop carries,")
+
         variables = tuple(var for value in carried.values() for var in _leaves(value))
         initial = self._values(carried, before)
-
-        frame.scope.names = before | {n: v for n, v in carried.items() if n in before}
-        with frame.builder.block() as test:
-            condition = self._condition()
-        with frame.builder.block() as body:
-            after = self._run()
-            for name in (name for name in carried if after[name] is not UNREACHED):
-                usable(after[name], f"'{name}', which this loop carries,")
+        with frame.builder.block() as last:
             yields = self._values(carried, after)
-        blocks = ir.Block(tuple(test), (condition,)), ir.Block(tuple(body), yields)
-        frame.builder.emit(ir.Loop(variables, initial, *blocks))
+        body = ir.Block((*trial.body, *last), yields)
+        frame.builder.emit(ir.Loop(variables, initial, trial.test, body))
 
         unassigned = Unusable("is not assigned if the loop does not run")
         lost = {
@@ -179,42 +188,41 @@ class _Loop:
                 frame.choose(going, self.test, lambda: ir.FALSE)
             )
 
-    def _run(self) -> dict[str, Value]:
-        self.frame.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
-        self.one_pass()
-        return self.frame.scope.names
-
-    def _infer(self, before: dict[str, Value]) -> dict[str, _Shape]:
+    def _infer(self, before: dict[str, Value]) -> _Trial:
         shapes = {
             name: shape
             for name in self.assigned
             if name in before and (shape := self._shape(before[name])) is not None
         }
         while True:
-            after = self._trial(before, shapes)
-            widened = dict(shapes)
+            trial = self._trial(before, shapes)
+            after, widened = trial.after, dict(shapes)
             for name in (*self.assigned, STOP, RETURNED, VALUE):
                 if self._is_carried(name, before, after):
                     widened[name] = self._widen(name, shapes.get(name), before, after)
             if repr(widened) == repr(shapes):
                 widened = {name: self._settle(shape) for name, shape in shapes.items()}
             if repr(widened) == repr(shapes):
-                return shapes
+                return trial
             shapes = widened
 
-    def _trial(
-        self, before: dict[str, Value], shapes: dict[str, _Shape]
-    ) -> dict[str, Value]:
-        frame = self.frame
-        report, frame.context.report = frame.context.report, Report()
+    def _trial(self, before: dict[str, Value], shapes: dict[str, _Shape]) -> _Trial:
+        frame, found = self.frame, Report()
+        carried = {name: self._variables(name, shape) for name, shape in shapes.items()}
+        report, frame.context.report = frame.context.report, found
         frame.scope.names = before | {
-            name: self._variables(name, shape)
-            for name, shape in shapes.items()
-            if name in before
+            name: variables
+            for name, variables in carried.items()
+            if not isinstance(before.get(name, UNREACHED), Unusable)
         }
         try:
-            with frame.builder.block():
-                return self._run()
+            with frame.builder.block() as statements:
+                condition = self._condition()
+            frame.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
+            with frame.builder.block() as body:
+                self.one_pass()
+            test = ir.Block(tuple(statements), (condition,))
+            return _Trial(carried, test, body, frame.scope.names, found)
         finally:
             frame.context.report, frame.scope.names = report, before
 

@@ -6,7 +6,7 @@ import ast
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 
 from opforge.spec.diagnostics import Mistake, Span
@@ -86,6 +86,11 @@ def bound_names(nodes: Iterable[ast.AST]) -> list[str]:
         or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     ]
     return list(dict.fromkeys(names))
+
+
+@lru_cache(maxsize=1024)
+def local_names(function: ast.FunctionDef) -> frozenset[str]:
+    return frozenset(bound_names(function.body))
 
 
 def parameters(function: ast.FunctionDef) -> list[ast.arg]:

@@ -7,6 +7,7 @@ the call itself on any device. It also has what is uniform and safe to compute e
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import compress
 
 from opforge.lang import ir
@@ -14,6 +15,8 @@ from opforge.schedule.prune import prune
 from opforge.schedule.uniformity import Uniformity
 
 
+# Every back end starts from the same split, and they ask for it one after another.
+@lru_cache(maxsize=32)
 def hoist(function: ir.Function) -> tuple[ir.Block, ir.Block]:
     """The prologue, and the body that reads its variables."""
     body = prune(function.body)

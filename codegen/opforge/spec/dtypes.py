@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cache
 
 
 class DType(Enum):
@@ -59,6 +60,7 @@ GROUPS: dict[str, tuple[DType, ...]] = {
 }
 
 
+@cache
 def promote(a: DType, b: DType) -> DType:
     """The type in which two compute types meet."""
     if {a, b} == {DType.u8, DType.i8}:

@@ -4,8 +4,11 @@
 
 #include <ATen/cpu/vec/vec.h>
 
+#include <bit>
+#include <concepts>
 #include <functional>
 
+#include "runtime/core/formulas.h"
 #include "runtime/cpu/vec.h"
 
 namespace of {
@@ -195,13 +198,47 @@ OF_INLINE Vec<U, T> bits_right(Vec<U, T> a, Vec<U, T> count) {
   return a >> count;
 }
 
+// Nearly always, the rounded quotient has the true one's floor, and the fused residual is then
+// the remainder, rounded once. Otherwise the residual has the wrong sign.
+template <std::floating_point U, class T>
+OF_INLINE Vec<U, T> floor_modulo(Vec<U, T> a, Vec<U, T> b) {
+  using Bits = Integer<sizeof(U)>;
+  const auto q = float_floor(a / b), r = float_fma(-q, b, a);
+  const auto sign = b.template as<Bits>() & kLowest<Bits>;
+  const auto size = (r.template as<Bits>() ^ sign).template as<U>();
+  if (any(~((size >= U(0)) & (float_abs(q) < kExactQuotient<U>)))) [[unlikely]] {
+    return float_floor_modulo(a, b);
+  }
+  return (float_abs(size).template as<Bits>() | sign).template as<U>();
+}
+
+// The truncated remainder of any int64 by one below 2**50, in exact steps on doubles.
+template <class T>
+OF_INLINE Vec<int64_t, T> remainder_by_small(Vec<int64_t, T> a, Vec<int64_t, T> b) {
+  // An integer below 2**51, added to the bits of this number, is added to its value.
+  constexpr double kAnchor = 0x1.8p52;
+  constexpr int64_t kAnchorBits = std::bit_cast<int64_t>(kAnchor);
+  const auto to_double = [](Vec<int64_t, T> n) {
+    return (n + kAnchorBits).template as<double>() - kAnchor;
+  };
+  const auto divisor = to_double(b), high = to_double(a >> 32) * 0x1p32;
+  const auto rest =
+      float_fma(-float_trunc(high / divisor), divisor, high) + to_double(a & 0xffffffff);
+  const auto floored = float_fma(-float_floor(rest / divisor), divisor, rest);
+  const auto r = (floored + kAnchor).template as<int64_t>() - kAnchorBits;
+  return where((r != 0) & ((a ^ b) < 0), r - b, r);
+}
+
 // Integer division toward zero, or its remainder. There is no vector instruction, but in a
 // float type with more digits than the operands the quotient truncates to the right value.
 template <bool kRemainder, class U, class T>
 OF_INLINE Vec<U, T> divide_integers(Vec<U, T> a, Vec<U, T> b) {
   using V = Vec<U, T>;
   constexpr bool kMayUseDoubles = !std::is_same_v<T, float>;
-  if constexpr (sizeof(U) == 8 && kMayUseDoubles) {
+  if constexpr (sizeof(U) == 8 && kMayUseDoubles && kRemainder) {
+    constexpr U kLimit = U{1} << 50;
+    if (!any((b >= kLimit) | (b <= -kLimit))) return remainder_by_small(a, b);
+  } else if constexpr (sizeof(U) == 8 && kMayUseDoubles) {
     // Most int64 data fits int32. Its lowest value is left out, as negating it overflows.
     constexpr U kHalf = U{1} << 31;
     const V high = ((a + kHalf) | (b + kHalf)) & ~(2 * kHalf - 1);

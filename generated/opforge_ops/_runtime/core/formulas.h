@@ -76,10 +76,15 @@ OF_INLINE auto overshoots(V remainder, V divisor) {
 }
 
 template <class V>
+OF_INLINE V float_floor_modulo(V a, V b) {
+  const V size = float_abs(b), r = positive_fmod(float_abs(a), size);
+  return copysign(where(signs_differ(a, b) & (r > constant<V>(0)), size - r, r), b);
+}
+
+template <class V>
 OF_INLINE V floor_modulo(V a, V b) {
   if constexpr (kIsFloat<V>) {
-    const V size = float_abs(b), r = positive_fmod(float_abs(a), size);
-    return copysign(where(signs_differ(a, b) & (r > constant<V>(0)), size - r, r), b);
+    return float_floor_modulo(a, b);
   } else {
     const V r = truncated_remainder(a, b);
     return where(overshoots(r, b), add(r, b), r);
