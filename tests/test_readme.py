@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from support import ROOT, run_python, write_project
 
 from opforge.cli import main
+from support import ROOT, run_python, write_project
 
 
 @pytest.mark.compiled

@@ -28,6 +28,7 @@ from mistakes import mistakes, one_op
         ("x + 1", "x + 1", "is a 'return' missing?"),
         ("if x:\n    return x", "if x:", "missing return"),
         ("while x:\n    return x", "while x:", "missing return"),
+        ("while True:\n    x += 1\nreturn x", "while True:", "never ends"),
         ("if x:\n    y = 1\nreturn y", "y", "not assigned on every path"),
         ("for i in range(x):\n    y = i\nreturn y", "y", "if the loop does not run"),
         ("y = None if x else 1\nreturn y", "None if x else 1", "None on one path"),

@@ -57,6 +57,8 @@ def _while(frame: Statements, node: ast.While) -> None:
         runs_once=bool(entered),
     ).lower()
     if entered and isinstance(node.test, ast.Constant) and not syntax.breaks(node.body):
+        if build.known(frame.scope.names[RETURNED]) is False:
+            raise Misuse("this loop never ends; it needs a 'break' or a 'return'")
         frame.scope.names[RETURNED] = ir.TRUE
 
 

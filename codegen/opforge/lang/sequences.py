@@ -78,7 +78,7 @@ def sliced(value: Value, parts: Sequence[Value]) -> Value:
 
 def item(arithmetic: Arithmetic, value: Value, index: Value) -> Value:
     if not isinstance(value, tuple | ListArgument):
-        raise Misuse(f"cannot subscript {describe(value)}; it is a single number here")
+        raise Misuse(f"cannot subscript {describe(value)}")
     if not arithmetic.default(number(index)).is_int:
         raise Misuse(f"a subscript is an integer, not {describe(index)}")
     position = constant_integer(index)
