@@ -267,7 +267,7 @@ _FUNCTIONS = (
     _maths("expm1", math.expm1),
     _maths("log", _pole(math.log, 0)),
     _maths("log1p", _pole(math.log1p, -1)),
-    _maths("log2", _pole(math.log2, 0)),
+    _maths("log2", _pole(math.log2, 0), vec="log2"),
     _maths("sin", math.sin, vec="sin"),
     _maths("cos", math.cos, vec="cos"),
     _maths("tan", math.tan, vec="tan"),

@@ -79,6 +79,8 @@ def host_flags() -> list[str]:
         *("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-DNDEBUG"),
         # Results must not depend on what the compiler fuses, nor overflow be undefined.
         *("-ffp-contract=off", "-fwrapv", "-fno-math-errno"),
+        # The code is vectorised already, and this pass crashes g++ 12 on AVX-512.
+        "-fno-tree-slp-vectorize",
         # Without this, at::parallel_for is serial.
         "-fopenmp",
         # Vectors cross only inlined calls, whose ABI does not matter.

@@ -140,17 +140,26 @@ struct Vec {
     return holds.template convert<Integer<sizeof(T)>>().template as<bool>();                   \
   }
 
-  // clang-format off
-  OF_OPERATOR(+) OF_OPERATOR(-) OF_OPERATOR(*) OF_OPERATOR(/)
-  OF_OPERATOR(&) OF_OPERATOR(|) OF_OPERATOR(^) OF_OPERATOR(<<) OF_OPERATOR(>>)
+  OF_OPERATOR(+);
+  OF_OPERATOR(-);
+  OF_OPERATOR(*);
+  OF_OPERATOR(/);
+  OF_OPERATOR(&);
+  OF_OPERATOR(|);
+  OF_OPERATOR(^);
+  OF_OPERATOR(<<);
+  OF_OPERATOR(>>);
   // A true mask is -1, which is why masks compare with their operands swapped.
-  OF_COMPARISON(==) OF_COMPARISON(!=) OF_COMPARISON(<)
-  OF_COMPARISON(<=) OF_COMPARISON(>) OF_COMPARISON(>=)
-  // clang-format on
+  OF_COMPARISON(==);
+  OF_COMPARISON(!=);
+  OF_COMPARISON(<);
+  OF_COMPARISON(<=);
+  OF_COMPARISON(>);
+  OF_COMPARISON(>=);
 #undef OF_OPERATOR
 #undef OF_COMPARISON
 
-              OF_INLINE friend Vec operator-(Vec a) {
+  OF_INLINE friend Vec operator-(Vec a) {
     OF_REPEAT(i, kParts, a.parts[i] = -a.parts[i]);
     return a;
   }

@@ -87,18 +87,20 @@ OF_INLINE Vec<U, T> by_magnitude(Vec<U, T> x) {
 
 #define OF_MATHS(name, apply)                                   \
   inline F32 name##_f32(F32 x) { return OF_ACCURATE(name, x); } \
+  inline F64 name##_f64(F64 x) { return x.name(); }             \
   template <class U, class T>                                   \
   OF_INLINE Vec<U, T> name(Vec<U, T> x) {                       \
     if constexpr (sizeof(U) == 4)                               \
       return apply<name##_f32>(x);                              \
     else                                                        \
-      return apply<&F64::name>(x);                              \
+      return apply<name##_f64>(x);                              \
   }
 
 OF_MATHS(sin, by_magnitude)
 OF_MATHS(cos, by_magnitude)
 OF_MATHS(tan, by_magnitude)
 OF_MATHS(erf, vectorized)
+OF_MATHS(log2, vectorized)  // The baseline's method is a template, which has no address.
 #undef OF_MATHS
 #undef OF_ACCURATE
 
