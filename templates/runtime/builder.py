@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import toolchain
 from .manifest import Manifest
@@ -37,19 +38,23 @@ class Binaries:
 
     def serve(self, capability: str) -> bool:
         """Whether they are the sources' own, and have all that a build here would."""
-        try:
-            stamp = json.loads((self.folder / _STAMP).read_bytes())
-        except (OSError, ValueError):
-            return False
+        stamp = self._current_stamp()
         listed = os.environ.get("TORCH_CUDA_ARCH_LIST")
-        has_cuda = stamp["cuda"] and listed in (None, stamp["architectures"])
+        has_cuda = stamp.get("cuda") and listed in (None, stamp["architectures"])
         return (
-            stamp["sources"] == self.package.fingerprint
-            and capability in stamp["capabilities"]
+            capability in stamp.get("capabilities", ())
             and self.glue.exists()
             and self.kernels(capability).exists()
             and (has_cuda or not toolchain.can_build_cuda())
         )
+
+    def _current_stamp(self) -> dict[str, Any]:
+        """What was last built, or nothing if the sources have changed since."""
+        try:
+            stamp: dict[str, Any] = json.loads((self.folder / _STAMP).read_bytes())
+        except (OSError, ValueError):
+            return {}
+        return stamp if stamp["sources"] == self.package.fingerprint else {}
 
     @contextmanager
     def locked(self) -> Iterator[int]:
@@ -65,6 +70,7 @@ class Binaries:
         work = self.folder / "work"
         manifest = Manifest(self.package, capabilities, cuda)
         rules = manifest.text()
+        still_good = self._current_stamp().get("capabilities", [])
         (self.folder / _STAMP).unlink(missing_ok=True)
         # ninja goes by times, which a checkout or a copy can set to anything. So it
         # compiles copies, whose times change exactly when their contents do.
@@ -79,7 +85,7 @@ class Binaries:
             os.replace(work / "publishing", binary)
         stamp = {
             "sources": self.package.fingerprint,
-            "capabilities": capabilities,
+            "capabilities": sorted({*capabilities, *still_good}),
             "cuda": cuda,
             "architectures": os.environ.get("TORCH_CUDA_ARCH_LIST"),
         }
