@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import builtin_cases
-from opforge import project
+from opforge import compiling, project
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -44,7 +44,8 @@ def generate_library(name):
 
 def load_library(name):
     package = generate_library(name)
-    project.build(package)
+    with compiling.compiler() as compile_package:
+        compile_package(package)
     sys.path.insert(0, str(package.parent))
     return importlib.import_module(package.name)
 

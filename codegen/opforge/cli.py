@@ -7,14 +7,17 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from opforge import project
+from opforge import compiling, project
 from opforge.spec.diagnostics import UserError, count
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        _run(options.command, options.folder, getattr(options, "check", False))
+        if options.command == "build":
+            _build(options.folder)
+        else:
+            _generate(options.folder, options.check)
     except UserError as error:
         print(error, file=sys.stderr)
         return 1
@@ -26,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(command: str, folder: Path, only_check: bool) -> None:
+def _generate(folder: Path, only_check: bool) -> Path:
     if not (folder / "ops.yaml").is_file():
         raise UserError(f"opforge: error: there is no ops.yaml in {folder.absolute()}")
     package, changes = project.generate(folder)
@@ -36,9 +39,14 @@ def _run(command: str, folder: Path, only_check: bool) -> None:
     changes.apply()
     state = f"{count(len(stale), 'file')} updated" if stale else "up to date"
     print(f"{package}: {state}", flush=True)
-    if command == "build":
-        project.build(package)
-        print(f"{package}: built; import it with {package.parent} on the path")
+    return package
+
+
+def _build(folder: Path) -> None:
+    with compiling.compiler() as compile_package:
+        package = _generate(folder, only_check=False)
+        compile_package(package)
+    print(f"{package}: built; import it with {package.parent} on the path")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
-import sys
 from pathlib import Path
 
 from opforge.autodiff.formulas import differentiate
@@ -14,7 +11,7 @@ from opforge.lang.environment import environment
 from opforge.lang.variants import lower_op
 from opforge.schedule.uniformity import check_calls
 from opforge.spec.declarations import Library
-from opforge.spec.diagnostics import Report, UserError
+from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
 
 
@@ -42,18 +39,3 @@ def generate(folder: Path) -> tuple[Path, output.Changes]:
     root = folder / "generated"
     files = package.render(library, ops)
     return root / library.name, output.compare(root, library.name, files)
-
-
-def build(package_folder: Path) -> None:
-    """Compiles a generated package with its own builder, without loading its ops."""
-    name, runtime = (
-        f"_opforge_runtime_{id(package_folder)}",
-        package_folder / "_runtime",
-    )
-    spec = importlib.util.spec_from_file_location(name, runtime / "__init__.py")
-    assert spec is not None
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        importlib.import_module(f"{name}.loader").build()
-    except ImportError as error:
-        raise UserError(f"opforge: error: {error}") from None

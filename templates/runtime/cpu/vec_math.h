@@ -6,7 +6,6 @@
 
 #include <bit>
 #include <concepts>
-#include <functional>
 
 #include "runtime/core/formulas.h"
 #include "runtime/cpu/vec.h"
@@ -18,6 +17,15 @@ using F64 = at::vec::Vectorized<double>;
 
 constexpr bool kHasNativeRegisters = kRegisterBytes > 16;
 
+// Through std::invoke, g++ sees a pointer until it is too late to inline.
+template <auto kFunction, class Native, class... Rest>
+OF_INLINE Native direct(const Native& first, const Rest&... rest) {
+  if constexpr (std::is_member_pointer_v<decltype(kFunction)>)
+    return (first.*kFunction)(rest...);
+  else
+    return kFunction(first, rest...);
+}
+
 // Applies a function of at::vec vectors, or one of their methods.
 template <auto kFunction, class U, class T, class... Rest>
 OF_INLINE Vec<U, T> vectorized(Vec<U, T> first, Rest... rest) {
@@ -25,15 +33,15 @@ OF_INLINE Vec<U, T> vectorized(Vec<U, T> first, Rest... rest) {
   using Part = typename Vec<U, T>::Part;
   if constexpr (kHasNativeRegisters && sizeof(Native) == sizeof(Part)) {
     const auto apply = [&](int i) __attribute__((always_inline)) {
-      return Part(std::invoke(kFunction, Native(first.parts[i]), Native(rest.parts[i])...));
+      return Part(direct<kFunction>(Native(first.parts[i]), Native(rest.parts[i])...));
     };
     OF_REPEAT(i, (Vec<U, T>::kParts), first.parts[i] = apply(i));
   } else {
     // The baseline's at::vec is an array, of another length than a register's.
     constexpr int kStep = std::min<int>(Native::size(), kLanes<T>);
     for (int i = 0; i < first.kParts; i += kStep / first.kWidth) {
-      std::invoke(kFunction, Native::loadu(&first.parts[i], kStep),
-                  Native::loadu(&rest.parts[i], kStep)...)
+      direct<kFunction>(Native::loadu(&first.parts[i], kStep),
+                        Native::loadu(&rest.parts[i], kStep)...)
           .store(&first.parts[i], kStep);
     }
   }
