@@ -48,6 +48,7 @@ class DerivativeView:
 @dataclass(frozen=True)
 class OpView:
     name: str
+    body: str
     describer: str
     kernel: str
     arguments: int
@@ -66,6 +67,7 @@ def view(op: Op, derivatives: Derivatives | None, symbols: Symbols) -> OpView:
     schemas = [form.schema for form in every]
     return OpView(
         schema.name,
+        op.kind.value,
         symbols.describer,
         symbols.kernel,
         len(schema.arguments),

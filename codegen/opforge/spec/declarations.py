@@ -13,6 +13,12 @@ from opforge.spec.schema import Parameter, Schema
 from opforge.spec.text import Text
 
 
+class BodyKind(Enum):
+    POINTWISE = "pointwise"
+    KERNEL = "kernel"
+    COMPOSITE = "composite"
+
+
 class Promotion(Enum):
     DEFAULT = "default"
     INT_TO_FLOAT = "int_to_float"
@@ -35,16 +41,26 @@ class Autogen(Enum):
 class TypeVariable:
     name: str
     dtypes: tuple[DType, ...]
+    """Every dtype that it can be."""
     span: Span
+    follows: tuple[str, ...] = ()
+    """Earlier variables whose dtype in the same call is one of its choices."""
+    listed: tuple[DType, ...] = ()
+    """Its other choices, where it follows some."""
+
+    def choices(self, earlier: Mapping[str, DType]) -> list[DType]:
+        taken = {*self.listed, *(earlier[name] for name in self.follows)}
+        return [dtype for dtype in self.dtypes if dtype in taken or not self.follows]
 
 
 @dataclass(frozen=True)
 class Static:
-    """The values that an argument is specialised on, and whether others are taken."""
+    """The values that an argument or a size is specialised on, and if others are."""
 
     name: str
     values: tuple[bool | int | float | str, ...]
     others: bool
+    span: Span
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +68,15 @@ class Op:
     schema: Schema
     doc: str
     types: tuple[TypeVariable, ...]
+    kind: BodyKind
     body: Text
     promotion: Promotion
     autogen: frozenset[Autogen]
     statics: tuple[Static, ...]
     autocast: Autocast | None
     reference: Text | None
+    layouts: Mapping[str, str]
+    """For some results, the argument whose stride order they take."""
 
     @property
     def name(self) -> str:

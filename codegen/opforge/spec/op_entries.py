@@ -12,6 +12,7 @@ from opforge.spec import forms
 from opforge.spec.declarations import (
     Autocast,
     Autogen,
+    BodyKind,
     Op,
     Promotion,
     Static,
@@ -29,9 +30,16 @@ from opforge.spec.dtypes import FLOATS, GROUPS, DType
 from opforge.spec.schema import Kind, Parameter, Schema, is_name
 
 KEYS = (
-    *("func", "doc", "types", "pointwise", "promote"),
-    *("autogen", "static", "autocast", "reference"),
+    *("func", "doc", "types", *(kind.value for kind in BodyKind), "promote"),
+    *("autogen", "static", "layout", "autocast", "reference"),
 )
+
+# The keys that only some kinds of body have a use for.
+_KINDS_OF_KEY = {
+    "promote": (BodyKind.POINTWISE,),
+    "layout": (BodyKind.KERNEL,),
+    "static": (BodyKind.POINTWISE, BodyKind.KERNEL),
+}
 
 # A CUDA kernel's parameters hold every tensor's strides, and have a fixed size.
 MAX_TENSORS = 12
@@ -57,6 +65,7 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
                 return read(fields[key].value)
         return None
 
+    kind = _body_kind(schema, fields, report)
     floats = (TypeVariable("T", FLOATS, schema.span),)
     types = (optional("types", _types) or ()) if "types" in fields else floats
     promote = optional("promote", partial(_member, Promotion, "promotion"))
@@ -64,21 +73,41 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
     autocast = optional("autocast", partial(_member, Autocast, "autocast policy"))
     doc = optional("doc", lambda node: node.text("'doc'").value.strip()) or ""
     reference = optional("reference", lambda node: node.text("'reference'"))
-    statics = optional("static", lambda node: _statics(node, schema)) or ()
+    statics = optional("static", lambda node: _statics(node, schema, kind)) or ()
+    layouts = optional("layout", lambda node: _layouts(node, schema)) or {}
     _check_name(schema)
-    _check_pointwise(schema, types)
-    autogen = optional("autogen", lambda node: _autogen(node, schema)) or frozenset()
-    if "pointwise" not in fields:
-        message = f"'{schema.full_name}' has no body; give it one under 'pointwise'"
+    if kind is not BodyKind.COMPOSITE:
+        _check_compiled(schema, types, kind)
+    autogen = optional("autogen", lambda n: _autogen(n, schema, kind)) or frozenset()
+    if kind.value not in fields:
+        message = (
+            f"'{schema.full_name}' has no body; "
+            "give it one under 'pointwise', 'kernel' or 'composite'"
+        )
         raise Mistake(schema.span, message)
-    body = fields["pointwise"].value.text("a body")
+    body = fields[kind.value].value.text("a body")
     if not types:
         raise AlreadyReported
-    op = Op(schema, doc, types, body, promotion, autogen, statics, autocast, reference)
+    op = Op(
+        *(schema, doc, types, kind, body, promotion, autogen),
+        *(statics, autocast, reference, layouts),
+    )
     if promotion is Promotion.INT_TO_FLOAT and not op.can_be_differentiated:
         message = "int_to_float needs a float among the op's types"
         report.add(fields["promote"].value.span, message)
     return op
+
+
+def _body_kind(schema: Schema, fields: dict[str, Field], report: Report) -> BodyKind:
+    given = [BodyKind(key) for key in fields if key in {k.value for k in BodyKind}]
+    if len(given) > 1:
+        message = f"'{schema.full_name}' already has a body, under '{given[0].value}'"
+        raise Mistake(fields[given[1].value].key.span, message)
+    for key, kinds in _KINDS_OF_KEY.items():
+        if given and key in fields and given[0] not in kinds:
+            message = f"'{key}' does not apply to a {given[0].value} op"
+            report.add(fields[key].key.span, message)
+    return given[0] if given else BodyKind.POINTWISE
 
 
 def _member(enum: type[_E], what: str, node: Node) -> _E:
@@ -100,27 +129,31 @@ def _check_name(schema: Schema) -> None:
         raise Mistake(schema.span, f"the name '{schema.full_name}' is reserved")
 
 
-def _check_pointwise(schema: Schema, types: tuple[TypeVariable, ...]) -> None:
-    if len(types) > 1:
+def _check_compiled(
+    schema: Schema, types: tuple[TypeVariable, ...], kind: BodyKind
+) -> None:
+    """What pointwise and kernel ops ask of their schemas."""
+    subject = f"a {kind.value} op"
+    if len(types) > 1 and kind is BodyKind.POINTWISE:
         message = "a pointwise op has one dtype variable, which all inputs promote to"
         raise Mistake(types[1].span, message)
     for parameter in schema.arguments + schema.results:
         if parameter.alias:
             message = (
-                "a pointwise op returns fresh tensors; "
+                f"{subject} returns fresh tensors; "
                 "'autogen: [inplace, out]' adds the forms that write to arguments"
             )
             raise Mistake(parameter.span, message)
         if parameter.is_tensor and parameter.is_list:
-            raise Mistake(parameter.span, "a pointwise op has no lists of tensors")
-        if types and parameter.name == types[0].name:
+            raise Mistake(parameter.span, f"{subject} has no lists of tensors")
+        if any(parameter.name == variable.name for variable in types):
             message = f"'{parameter.name}' is already the op's dtype variable"
             raise Mistake(parameter.span, message)
     for result in schema.results:
         if not result.is_tensor or result.optional:
-            raise Mistake(result.span, "each result of a pointwise op is a Tensor")
+            raise Mistake(result.span, f"each result of {subject} is a Tensor")
     if not forms.required_tensors(schema) or not schema.results:
-        message = "a pointwise op takes at least one Tensor and returns at least one"
+        message = f"{subject} takes at least one Tensor and returns at least one"
         raise Mistake(schema.span, message)
     if len(schema.tensors + schema.results) > MAX_TENSORS:
         message = f"an op has at most {MAX_TENSORS} tensors, its results included"
@@ -133,30 +166,38 @@ def _types(node: Node) -> tuple[TypeVariable, ...]:
         if not is_name(name) or name in GROUPS:
             raise Mistake(field.key.span, f"'{name}' cannot name a dtype variable")
         dtypes: set[DType] = set()
+        follows: list[str] = []
         for item in field.value.one_or_more():
             word = item.text("a dtype").value.removeprefix("torch.")
             if word in variables:
-                dtypes.update(variables[word].dtypes)
+                follows.append(word)
             elif word in GROUPS:
                 dtypes.update(GROUPS[word])
             else:
                 listed = ["floats", "ints", *map(str, DType)]
                 hint = suggestion(word, GROUPS) or choices(word, listed)
                 raise Mistake(item.span, f"unknown dtype '{word}'{hint}")
+        listed_dtypes = tuple(dtypes)
+        dtypes.update(*(variables[word].dtypes for word in follows))
         if not dtypes:
             raise Mistake(field.value.span, f"'{name}' needs at least one dtype")
         ordered = tuple(dtype for dtype in DType if dtype in dtypes)
-        variables[name] = TypeVariable(name, ordered, field.key.span)
+        variables[name] = TypeVariable(
+            name, ordered, field.key.span, tuple(follows), listed_dtypes
+        )
     if not variables:
         raise Mistake(node.span, "'types' needs a variable, such as {T: floats}")
     return tuple(variables.values())
 
 
-def _autogen(node: Node, schema: Schema) -> frozenset[Autogen]:
+def _autogen(node: Node, schema: Schema, kind: BodyKind) -> frozenset[Autogen]:
     wanted = {_member(Autogen, "form", item): item for item in node.one_or_more()}
     if Autogen.INPLACE in wanted and len(schema.results) != 1:
         message = "only an op with one result has an in-place form"
         raise Mistake(wanted[Autogen.INPLACE].span, message)
+    if Autogen.SCALAR in wanted and kind is not BodyKind.POINTWISE:
+        message = "only a pointwise op has 'scalar' forms"
+        raise Mistake(wanted[Autogen.SCALAR].span, message)
     if Autogen.SCALAR in wanted and len(forms.required_tensors(schema)) < 2:
         message = "'scalar' needs two or more tensors, so that one remains"
         raise Mistake(wanted[Autogen.SCALAR].span, message)
@@ -167,15 +208,25 @@ def _autogen(node: Node, schema: Schema) -> frozenset[Autogen]:
     return frozenset(wanted)
 
 
-def _statics(node: Node, schema: Schema) -> tuple[Static, ...]:
+def _layouts(node: Node, schema: Schema) -> dict[str, str]:
+    results = [result.name for result in schema.results]
+    tensors = [tensor.name for tensor in schema.tensors]
+    fields = node.fields("'layout'", results)
+    return {
+        name: f.value.word("tensor argument", tensors) for name, f in fields.items()
+    }
+
+
+def _statics(node: Node, schema: Schema, kind: BodyKind) -> tuple[Static, ...]:
     arguments = {argument.name: argument for argument in schema.arguments}
     statics = []
     for name, field in node.fields("'static'").items():
-        if name not in arguments:
+        if name not in arguments and kind is not BodyKind.KERNEL:
             hint = suggestion(name, arguments)
             message = f"'{schema.full_name}' has no argument '{name}'{hint}"
             raise Mistake(field.key.span, message)
-        argument = arguments[name]
+        # Whether a kernel has a size of this name is known once its body is read.
+        argument = arguments.get(name, Parameter(name, Kind.INT, field.key.span))
         if argument.is_list or argument.kind in (Kind.TENSOR, Kind.SCALAR):
             message = "only an int, float, bool or str argument can be static"
             raise Mistake(field.key.span, message)
@@ -184,7 +235,8 @@ def _statics(node: Node, schema: Schema) -> tuple[Static, ...]:
             raise Mistake(field.value.span, f"'{name}' needs at least one value")
         fixed = [item for item in items if not _is_any(item)]
         values = dict.fromkeys(_static_value(item, argument) for item in fixed)
-        statics.append(Static(name, tuple(values), len(fixed) < len(items)))
+        others = len(fixed) < len(items)
+        statics.append(Static(name, tuple(values), others, field.key.span))
     return tuple(statics)
 
 

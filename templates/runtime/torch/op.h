@@ -15,6 +15,7 @@ namespace of {
 class TensorCall;
 using TensorFunction = void (*)(TensorCall&);
 
+enum class Body { pointwise, kernel, composite };
 enum class Promotion { standard, int_to_float, always_bool };
 enum class Autocast { none, float32, lower, promote };
 enum class Mode { functional, inplace, out };
@@ -56,6 +57,7 @@ struct Form {
 
 struct Op {
   const char* name;
+  Body body;
   int arguments;
   int results;
   // The arguments that broadcast. In a scalar form, one of them is a number.

@@ -45,6 +45,7 @@ namespace formulas = opforge_ops_formulas;
 of::Op remainder_Tensor_op() {
   return {
       .name = "remainder",
+      .body = of::Body::pointwise,
       .arguments = 2,
       .results = 1,
       .operands = {0, 1},
@@ -93,6 +94,7 @@ of::Op remainder_Tensor_op() {
 of::Op fmod_Tensor_op() {
   return {
       .name = "fmod",
+      .body = of::Body::pointwise,
       .arguments = 2,
       .results = 1,
       .operands = {0, 1},
@@ -141,6 +143,7 @@ of::Op fmod_Tensor_op() {
 of::Op digamma_op() {
   return {
       .name = "digamma",
+      .body = of::Body::pointwise,
       .arguments = 1,
       .results = 1,
       .operands = {0},
@@ -174,6 +177,7 @@ of::Op digamma_op() {
 of::Op trigamma_op() {
   return {
       .name = "trigamma",
+      .body = of::Body::pointwise,
       .arguments = 1,
       .results = 1,
       .operands = {0},
@@ -207,6 +211,7 @@ of::Op trigamma_op() {
 of::Op polygamma_op() {
   return {
       .name = "polygamma",
+      .body = of::Body::pointwise,
       .arguments = 2,
       .results = 1,
       .operands = {1},
