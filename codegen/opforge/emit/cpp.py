@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 
 from opforge.lang import numbers
 from opforge.spec.dtypes import DType
@@ -33,9 +34,13 @@ _CUDA_HALVES = {DType.f16: "__half", DType.bf16: "__nv_bfloat16"}
 class Names:
     """Hands out identifiers that are valid, distinct and close to the wanted ones."""
 
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
         self._next: dict[str, int] = {}
+
+    def inner(self) -> Names:
+        """For a scope whose names are free again after it."""
+        return Names(self._taken)
 
     def fresh(self, wanted: str) -> str:
         base = re.sub(r"[^\x00-\x7f]", lambda found: f"u{ord(found[0]):04x}", wanted)

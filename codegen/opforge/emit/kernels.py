@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from opforge.emit import cpp
-from opforge.emit.printer import Printer
+from opforge.emit.pointwise_printer import PointwisePrinter
 from opforge.lang import ir
 from opforge.lang.builtins import Target
 from opforge.lang.variants import Case, Choice, Kernel, Presence
@@ -78,8 +78,8 @@ def view(
     type_of = cpp.cuda_storage if target is Target.CUDA else cpp.type_name
     merged: dict[tuple[str, str, str], list[DType]] = {}
     # A route for a fixed value must come before the one that takes any value.
-    for case in sorted(called, key=lambda case: -_fixed_values(case)):
-        tests = "".join(f" && {_holds(*choice)}" for choice in case.choices)
+    for case in sorted(called, key=lambda case: -fixed_values(case.choices)):
+        tests = "".join(f" && {holds(*choice)}" for choice in case.choices)
         merged.setdefault((tests, called[case], type_of(case.dtype)), []).append(
             case.dtype
         )
@@ -90,14 +90,14 @@ def view(
         for (tests, function, type_), dtypes in merged.items()
     ]
     returns_bool = kernel.op.promotion is Promotion.ALWAYS_BOOL
-    return KernelView(name, returns_bool, functions, _refusals(kernel.op), routes)
+    return KernelView(name, returns_bool, functions, refusals(kernel.op), routes)
 
 
 def _function(
     kernel: Kernel, function: ir.Function, target: Target, library: str
 ) -> FunctionView:
     planned = plan(function, target)
-    printer = Printer(planned, target, library)
+    printer = PointwisePrinter(planned, target, library)
     inputs = [
         f"const {printer.type(var.type, True)} {printer.name(var)}"
         for var in planned.inputs.values()
@@ -135,11 +135,11 @@ def _function(
     )
 
 
-def _fixed_values(case: Case) -> int:
-    return sum(not isinstance(choice, Presence) for _, choice in case.choices)
+def fixed_values(choices: tuple[tuple[int, Choice], ...]) -> int:
+    return sum(not isinstance(choice, Presence) for _, choice in choices)
 
 
-def _holds(position: int, choice: Choice) -> str:
+def holds(position: int, choice: Choice) -> str:
     argument = f"call[{position}]"
     if isinstance(choice, Presence):
         return f"{'!' * (choice is Presence.ABSENT)}{argument}.present"
@@ -147,13 +147,11 @@ def _holds(position: int, choice: Choice) -> str:
     return f"{argument}.{method}({cpp.literal(choice)})"
 
 
-def _refusals(op: Op) -> list[Refusal]:
-    refusals = []
-    for static in (static for static in op.statics if not static.others):
-        position = [argument.name for argument in op.schema.arguments].index(
-            static.name
-        )
-        others = "".join(f" && !{_holds(position, value)}" for value in static.values)
+def refusals(op: Op) -> list[Refusal]:
+    found, names = [], [argument.name for argument in op.schema.arguments]
+    for static in (s for s in op.statics if not s.others and s.name in names):
+        position = names.index(static.name)
+        others = "".join(f" && !{holds(position, value)}" for value in static.values)
         allowed = ", ".join(map(repr, static.values))
-        refusals.append(Refusal(f"call[{position}].present{others}", position, allowed))
-    return refusals
+        found.append(Refusal(f"call[{position}].present{others}", position, allowed))
+    return found

@@ -24,6 +24,8 @@ class Builder:
         """The name of what is being computed, for the temporaries that it needs."""
         self.depends_on_half = False
         """Whether the code would differ if its dtype were another that loads as f32."""
+        self.presence: dict[ir.Expr, bool] = {}
+        """What the enclosing branches say of whether optional arguments are given."""
         self._steps = 0
 
     def step(self) -> None:
@@ -42,9 +44,9 @@ class Builder:
         self.emit(ir.Let(var, value))
         return var
 
-    def check(self, condition: ir.Expr, message: str) -> None:
+    def check(self, condition: ir.Expr, message: str, *values: ir.Expr) -> None:
         if known(condition) is not True:
-            self.emit(ir.Check(condition, message))
+            self.emit(ir.Check(condition, message, values))
 
     @contextmanager
     def block(self) -> Iterator[list[ir.Statement]]:
@@ -54,6 +56,17 @@ class Builder:
             yield self.statements
         finally:
             self.statements = outer
+
+    @contextmanager
+    def side(self, condition: ir.Expr, holds: bool) -> Iterator[list[ir.Statement]]:
+        """Diverts the statements of one side of a branch."""
+        outer = self.presence
+        self.presence = outer | dict(implied(condition, holds))
+        try:
+            with self.block() as statements:
+                yield statements
+        finally:
+            self.presence = outer
 
     @contextmanager
     def naming(self, hint: str) -> Iterator[None]:
@@ -67,6 +80,18 @@ class Builder:
 def known(condition: object) -> bool | None:
     """A condition's value, if it is decided while generating."""
     return bool(condition.value) if isinstance(condition, ir.Const) else None
+
+
+def implied(condition: ir.Expr, holds: bool) -> Iterator[tuple[ir.Expr, bool]]:
+    """The simplest conditions that follow from one, each with whether it holds."""
+    builtin = condition.builtin if isinstance(condition, ir.Call) else None
+    if builtin is builtins.INVERT or builtin is (
+        builtins.AND if holds else builtins.OR
+    ):
+        for operand in ir.operands(condition):
+            yield from implied(operand, holds != (builtin is builtins.INVERT))
+    else:
+        yield condition, holds
 
 
 def constant(value: numbers.Number, dtype: DType) -> ir.Const:

@@ -107,6 +107,11 @@ def _operands(arity: int) -> str:
     return ", ".join(f"{{{position}}}" for position in range(arity))
 
 
+def spelt(text: str, cuda: str | None = None) -> dict[Target, Spelling]:
+    """One spelling for every type."""
+    return _targets(text, cuda=cuda)
+
+
 def runtime_function(name: str, arity: int) -> dict[Target, Spelling]:
     """A function that the runtime defines for every back end and type."""
     return _targets(f"of::{name}({_operands(arity)})")
@@ -335,6 +340,18 @@ _FUNCTIONS = (
         _targets("of::grad_as({0}, {1})"),
     ),
 )
+
+
+def identity(combine: Builtin, dtype: DType) -> Number:
+    """The value that a reduction starts from."""
+    if combine not in (MIN, MAX):
+        return int(combine is MULTIPLY)
+    if dtype.is_int:
+        return dtype.range[-1 if combine is MIN else 0]
+    if dtype is DType.bool:
+        return combine is MIN
+    return math.inf if combine is MIN else -math.inf
+
 
 FUNCTIONS = {builtin.name: builtin for builtin in _FUNCTIONS}
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}

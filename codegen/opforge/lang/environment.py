@@ -12,7 +12,7 @@ from opforge.lang import builtins, syntax
 from opforge.lang.syntax import Code
 from opforge.lang.values import Closure, Literal, Special, Value
 from opforge.spec import dtypes
-from opforge.spec.declarations import Library, Op
+from opforge.spec.declarations import BodyKind, Library, Op
 from opforge.spec.diagnostics import Report, Source, Span, suggestion
 from opforge.spec.text import Text
 
@@ -74,7 +74,11 @@ def environment(library: Library, report: Report) -> Environment:
             parsed.append(syntax.parse(text))
             _add_helpers(found.helpers, parsed[-1], report)
     found.complete = len(parsed) == len(library.helpers)
-    variables = {"T", *(variable.name for op in library.ops for variable in op.types)}
+    variables = {
+        "T",
+        "grid",
+        *(variable.name for op in library.ops for variable in op.types),
+    }
     for code in parsed:
         found.check_names(code, variables, report)
     for op in library.ops:
@@ -89,7 +93,8 @@ def environment(library: Library, report: Report) -> Environment:
 
 def names_of(op: Op) -> list[str]:
     named: Iterable[str] = (argument.name for argument in op.schema.arguments)
-    return [*named, *(variable.name for variable in op.types)]
+    own = ["grid"] if op.kind is BodyKind.KERNEL else []
+    return [*named, *(variable.name for variable in op.types), *own]
 
 
 def _add_helpers(

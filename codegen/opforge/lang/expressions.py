@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from opforge.lang import accesses, builtins, ir, sequences
 from opforge.lang import builder as build
-from opforge.lang import builtins, ir, sequences
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.branches import Branch
 from opforge.lang.environment import BUILT_IN, Constant, Environment, torch_functions
@@ -21,7 +21,9 @@ from opforge.lang.values import (
     Namespace,
     Numeric,
     OpName,
+    OptionalArgument,
     Scope,
+    Special,
     TextArgument,
     Unusable,
     Value,
@@ -68,6 +70,8 @@ class Context:
     stack: tuple[object, ...] = ()
     """What is being inlined, outermost first."""
     constants: Scope = field(default_factory=Scope)
+    tensors: accesses.Tensors | None = None
+    """In a shaped kernel."""
 
 
 class Expressions(ABC):
@@ -111,9 +115,9 @@ class Expressions(ABC):
         """A conditional expression. Only the side that is taken runs."""
         if (decided := build.known(condition)) is not None:
             return then() if decided else orelse()
-        with self.builder.block() as first:
+        with self.builder.side(condition, True) as first:
             a = then()
-        with self.builder.block() as second:
+        with self.builder.side(condition, False) as second:
             b = orelse()
         branch = Branch(self.arithmetic, condition, first, second)
         value = usable(branch.join(a, b, self.builder.hint), "this")
@@ -127,7 +131,13 @@ class Expressions(ABC):
         if scope is None:
             return self._global(name)
         unassigned = Unusable("may be read before it is assigned")
-        return usable(scope.names.get(name, unassigned), f"'{name}'")
+        value = usable(scope.names.get(name, unassigned), f"'{name}'")
+        if (
+            isinstance(value, OptionalArgument)
+            and value.present in self.builder.presence
+        ):
+            return value.value if self.builder.presence[value.present] else None
+        return value
 
     def _global(self, name: str) -> Value:
         context, environment = self.context, self.context.environment
@@ -145,6 +155,8 @@ class Expressions(ABC):
             return BUILT_IN[name]
         if name in environment.library.overloads:
             return OpName(name)
+        if name == "grid" and context.tensors:
+            return Special(name)
         if name in environment.library.broken or not environment.complete:
             raise AlreadyReported
         raise Misuse(f"unknown name '{name}'")
@@ -188,8 +200,10 @@ class Expressions(ABC):
                 ]
                 return sequences.sliced(self.evaluate(base), parts)
             case ast.Subscript(base, index):
-                sequence = self.evaluate(base)
-                return sequences.item(self.arithmetic, sequence, self.evaluate(index))
+                whole, at = self.evaluate(base), self.evaluate(index)
+                if isinstance(whole, ir.Buffer) and self.context.tensors:
+                    return self.context.tensors.load(self.arithmetic, whole, at)
+                return sequences.item(self.arithmetic, whole, at)
             case ast.Attribute(base, name):
                 return self._attribute(self.evaluate(base), name)
             case ast.GeneratorExp(item, clauses) | ast.ListComp(item, clauses):
@@ -261,8 +275,17 @@ class Expressions(ABC):
                     self._compare(ast.Eq(), a, item) for item in sequences.items(b)
                 ]
                 return build.disjunction(tests)
+        if isinstance(a, ir.Group) and isinstance(b, ir.Group):
+            return accesses.compare_groups(op, a, b)
         if isinstance(a, DType) and isinstance(b, DType) and a.compute is b.compute:
-            self.builder.depends_on_half |= self.arithmetic.dtype in (a, b)
+            self.builder.depends_on_half |= not {a, b}.isdisjoint(
+                self.context.types.values()
+            )
+        for optional, other in ((a, b), (b, a)):
+            if isinstance(optional, OptionalArgument):
+                if other is not None or not isinstance(op, ast.Eq | ast.Is):
+                    raise Misuse("this may be None")
+                return build.negation(optional.present)
         if isinstance(op, ast.Eq | ast.Is):
             if (
                 a is None
@@ -279,6 +302,10 @@ class Expressions(ABC):
     def _attribute(self, base: Value, name: str) -> Value:
         if isinstance(base, Numeric) and name == "dtype":
             return self.arithmetic.default(base)
+        if isinstance(base, ir.Buffer):
+            raise Misuse(
+                "a tensor has no attributes here; its declaration names its sizes"
+            )
         if not isinstance(base, Numeric | Namespace):
             raise Misuse(f"{describe(base)} has no attributes")
         if isinstance(base, Namespace) and name in (

@@ -7,7 +7,16 @@ import inspect
 from dataclasses import replace
 
 from opforge.lang import builder as build
-from opforge.lang import ir, loops, op_calls, sequences, specials, syntax
+from opforge.lang import (
+    ir,
+    loops,
+    op_calls,
+    reductions,
+    sequences,
+    shapes,
+    specials,
+    syntax,
+)
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.builtins import Builtin
 from opforge.lang.environment import Constant
@@ -37,6 +46,12 @@ class Frame(Statements):
     def loop(self, node: ast.While | ast.For) -> None:
         loops.lower(self, node)
 
+    def declare(self, node: ast.AnnAssign) -> None:
+        shapes.declare(self, node)
+
+    def child(self) -> Frame:
+        return Frame(self.context, self.code, Scope(self.scope))
+
     def define(self, constant: Constant) -> None:
         names = syntax.bound_names([constant.node])
         known = self.context.constants.names
@@ -51,6 +66,8 @@ class Frame(Statements):
 
     def call(self, node: ast.Call) -> Value:
         function = self.evaluate(node.func)
+        if self.context.tensors and (combine := reductions.called(function, node)):
+            return reductions.lower(self, combine, node)
         match function, node.args:
             case Special("sum" | "prod" as kind), [ast.GeneratorExp() as generator]:
                 return self._accumulate(kind, generator)
@@ -73,6 +90,8 @@ class Frame(Statements):
                 raise Misuse("a built-in takes no keyword arguments")
             case Builtin():
                 return specials.call_builtin(self.arithmetic, function, arguments)
+            case Special("check") if self.context.tensors:
+                return specials.check_with_values(self.arithmetic, arguments)
             case Special(name):
                 return specials.call_special(self.arithmetic, name, arguments)
             case DType():
@@ -87,7 +106,7 @@ class Frame(Statements):
             return (self.evaluate(item),)
         values: list[Value] = []
         for value in sequences.items(self.evaluate(clauses[0].iter)):
-            frame = Frame(self.context, self.code, Scope(self.scope))
+            frame = self.child()
             frame.assign(clauses[0].target, value)
             tests = [build.known(frame.condition(test)) for test in clauses[0].ifs]
             if None in tests:
@@ -113,8 +132,7 @@ class Frame(Statements):
         ]
         for statement in statements:
             ast.fix_missing_locations(ast.copy_location(statement, generator))
-        frame = Frame(self.context, self.code, Scope(self.scope))
-        return frame.run_function(statements, f"this {name}")
+        return self.child().run_function(statements, f"this {name}")
 
     def _inline(
         self, closure: Closure, arguments: list[Value], keywords: dict[str, Value]

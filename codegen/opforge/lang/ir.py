@@ -6,12 +6,13 @@ Note [The shape of the IR]
   - Expressions are pure and total. They cannot fail or trap on any operand, so a pass
     may move, repeat or drop one freely. What can fail is a `Check` ahead of it.
   - The operands of a `Call` or a `Select` have one type. Every conversion is a `Cast`.
+  - Memory is reached only by `Load` and `Store`, whose subscripts must be in range.
   - Types are concrete: a body is lowered once for each dtype and static value.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import TypeAlias
@@ -49,11 +50,19 @@ class Field(Enum):
     ITEM = auto()
     LENGTH = auto()
     EQUALS = auto()
+    PRESENT = auto()
+    SIZE = auto()
+    """Of the declared axis `detail` of the tensor in slot `position`."""
+    STRIDE = auto()
+    WITHIN = auto()
+    """Whether group `position` is nowhere longer than group `detail`."""
+    OVERWRITTEN = auto()
+    """Whether a result is being written straight into this argument."""
 
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    """A fact about an argument that is not a tensor. Only the host can evaluate it.
+    """A fact about an argument, other than a tensor's elements. Only the host can evaluate it.
 
     Reading a `Scalar` as an integer type that cannot hold it fails the call.
     """
@@ -120,10 +129,19 @@ class Let:
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """Fails the call unless the condition holds."""
+    """Fails the call unless the condition holds.
+
+    With `values`, the message has a `{}` for each, and its own `{` are doubled.
+    """
 
     condition: Expr
     message: str
+    values: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Assumption(Check):
+    """Unless it holds, the call belongs to another variant."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +188,144 @@ class Invoke:
     span: Span
 
 
-Statement: TypeAlias = Let | Check | If | Loop | Invoke
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Any number of axes, which the IR sees as one of length `count`."""
+
+    name: str
+    number: int
+    count: Var
+
+
+class Role(Enum):
+    ARGUMENT = auto()
+    RESULT = auto()
+    TEMPORARY = auto()
+    SCRATCH = auto()
+    """Made by a schedule, so the shape function does not know it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor of a shaped kernel. Slots count arguments, results, then the rest."""
+
+    name: str
+    role: Role
+    element: DType | str
+    """Its dtype, or the name of the variable that gives it."""
+    type: DType
+    """What an element loads as."""
+    shape: tuple[Expr, ...]
+    groups: tuple[Group | None, ...]
+    slot: int = -1
+    base: Buffer | None = None
+    """The tensor of which this is the leading corner, with shorter groups."""
+    limit: Expr | None = None
+    """For a table of positions: each is between zero and this."""
+
+    @property
+    def root(self) -> Buffer:
+        return self.base or self
+
+
+@dataclass(frozen=True, eq=False)
+class Declare:
+    """Matches an argument with its axes, or makes a tensor that starts as `start`."""
+
+    buffer: Buffer
+    sizes: tuple[Expr, ...]
+    """The lengths of a new tensor's axes."""
+    places: tuple[Expr | None, ...] = ()
+    """For each axis, the position that `@` gives it."""
+    start: Expr | Buffer | None = None
+    text: str = ""
+    span: Span | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """Touches no memory unless `where` holds."""
+
+    var: Var
+    buffer: Buffer
+    subscripts: tuple[Expr, ...]
+    where: Expr = TRUE
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Writes a cell, or with `combine` accumulates into it."""
+
+    buffer: Buffer
+    subscripts: tuple[Expr, ...]
+    value: Expr
+    combine: Builtin | None = None
+    span: Span | None = None
+    where: Expr = TRUE
+    is_safe: bool = False
+    """Whether the cell is in range even at a point that has failed a check."""
+
+
+class Order(Enum):
+    SEQUENTIAL = auto()
+    ANY = auto()
+    LANES = auto()
+    """A schedule runs several passes at once, and `index` is that of the first."""
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    """Runs `body` for each index from `start` up to `stop`, carrying as `Loop` does.
+
+    With `combine` it is a reduction: the one carried value starts as the identity, and
+    is combined with what each pass yields.
+    """
+
+    index: Var
+    start: Expr
+    stop: Expr
+    body: Block
+    order: Order = Order.SEQUENTIAL
+    carried: tuple[Var, ...] = ()
+    initial: tuple[Expr, ...] = ()
+    combine: Builtin | None = None
+
+    @property
+    def is_grid(self) -> bool:
+        return self.order is Order.ANY and not self.carried
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One launch: `body` at every point of a grid. What is outside runs on the host."""
+
+    indices: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    body: Block
+    hints: tuple[Expr, ...] = ()
+    """What a schedule wants the launcher to know."""
+
+
+@dataclass(frozen=True, eq=False)
+class Inverse:
+    """The positions at which `keys` holds each value. See runtime/core/inverse.h."""
+
+    keys: Buffer
+    starts: Buffer
+    order: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Invert:
+    inverses: tuple[Inverse, ...]
+
+
+Access: TypeAlias = Load | Store
+Statement: TypeAlias = (
+    Let | Check | If | Loop | Invoke | Declare | Load | Store | For | Stage | Invert
+)
+Effect: TypeAlias = Check | Declare | Store | Invert
+"""A statement that matters even if nothing reads a variable of its."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,10 +382,25 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
     match statement:
         case Let():
             return (statement.value,)
-        case Check() | If():
+        case Check():
+            return (statement.condition, *statement.values)
+        case If():
             return (statement.condition,)
         case Loop():
             return statement.initial
+        case For():
+            return (statement.start, statement.stop, *statement.initial)
+        case Load():
+            return (*statement.subscripts, statement.where)
+        case Store():
+            return (*statement.subscripts, statement.value, statement.where)
+        case Stage():
+            return statement.extents + statement.hints
+        case Declare():
+            given = (*statement.sizes, *statement.places, statement.start)
+            return tuple(item for item in given if isinstance(item, Expr))
+        case Invert():
+            return ()
     return tuple(item for operand in statement.operands for item in items_of(operand))
 
 
@@ -246,19 +416,28 @@ def blocks(statement: Statement) -> tuple[Block, ...]:
             return (statement.then, statement.otherwise)
         case Loop():
             return (statement.test, statement.body)
+        case For() | Stage():
+            return (statement.body,)
     return ()
 
 
 def defined(statement: Statement) -> tuple[Var, ...]:
     """The variables that a statement leaves to those after it."""
     match statement:
-        case Let():
+        case Let() | Load():
             return (statement.var,)
         case If() | Invoke():
             return statement.results
-        case Loop():
+        case Loop() | For():
             return statement.carried
     return ()
+
+
+def introduced(statement: Statement) -> tuple[Var, ...]:
+    """Those that it defines, and those that only its own blocks see."""
+    if isinstance(statement, For):
+        return (statement.index, *statement.carried)
+    return statement.indices if isinstance(statement, Stage) else defined(statement)
 
 
 def walk(block: Block) -> Iterator[Statement]:
@@ -266,6 +445,11 @@ def walk(block: Block) -> Iterator[Statement]:
         yield statement
         for inner in blocks(statement):
             yield from walk(inner)
+
+
+def within(*statements: Statement) -> Iterator[Statement]:
+    """Some statements, and all that they hold."""
+    return walk(Block(statements))
 
 
 def all_expressions(block: Block) -> Iterator[Expr]:
@@ -278,7 +462,7 @@ def all_expressions(block: Block) -> Iterator[Expr]:
 
 
 def free_variables(block: Block) -> list[Var]:
-    local = {var for statement in walk(block) for var in defined(statement)}
+    local = {var for statement in walk(block) for var in introduced(statement)}
     used = dict.fromkeys(variables(*all_expressions(block)))
     return [var for var in used if var not in local]
 
@@ -293,7 +477,8 @@ def map_statement(
         case Let():
             return replace(statement, value=expr(statement.value))
         case Check():
-            return replace(statement, condition=expr(statement.condition))
+            condition, *values = map(expr, expressions(statement))
+            return replace(statement, condition=condition, values=tuple(values))
         case If():
             condition = expr(statement.condition)
             return If(
@@ -306,6 +491,31 @@ def map_statement(
             initial = tuple(map(expr, statement.initial))
             test = block(statement.test)
             return Loop(statement.carried, initial, test, block(statement.body))
+        case For():
+            start, stop, *first = map(expr, expressions(statement))
+            body = block(statement.body)
+            return replace(
+                statement, start=start, stop=stop, initial=tuple(first), body=body
+            )
+        case Load():
+            *at, where = map(expr, expressions(statement))
+            return Load(statement.var, statement.buffer, tuple(at), where)
+        case Store():
+            *at, value, where = map(expr, expressions(statement))
+            return replace(statement, subscripts=tuple(at), value=value, where=where)
+        case Stage():
+            extents = tuple(map(expr, statement.extents))
+            hints, body = tuple(map(expr, statement.hints)), block(statement.body)
+            return replace(statement, extents=extents, body=body, hints=hints)
+        case Declare(sizes=sizes, places=places, start=begins):
+            return replace(
+                statement,
+                sizes=tuple(map(expr, sizes)),
+                places=tuple(place and expr(place) for place in places),
+                start=expr(begins) if isinstance(begins, Expr) else begins,
+            )
+        case Invert():
+            return statement
 
     def operand(item: Operand) -> Operand:
         if isinstance(item, tuple):
@@ -331,3 +541,17 @@ def substitute(block: Block, values: dict[Var, Expr]) -> Block:
         return map_operands(expr, change)
 
     return map_expressions(block, change) if values else block
+
+
+def rewrite(block: Block, change: Callable[[Statement], Iterable[Statement]]) -> Block:
+    """A block with each statement, at any depth, replaced. Inner ones go first."""
+    statements: list[Statement] = []
+    for statement in block.statements:
+        if blocks(statement):
+            statement = map_blocks(statement, lambda inner: rewrite(inner, change))
+        statements += change(statement)
+    return Block(tuple(statements), block.yields)
+
+
+def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    return map_statement(statement, lambda expr: expr, change)

@@ -9,12 +9,13 @@ from functools import partial
 from typing import TypeAlias
 
 from opforge.lang import builder as build
-from opforge.lang import builtins, ir, sequences, syntax
+from opforge.lang import builtins, grids, ir, sequences, syntax
 from opforge.lang.arithmetic import integers
 from opforge.lang.branches import UNREACHED
 from opforge.lang.expressions import usable
 from opforge.lang.statements import FLAGS, RETURNED, SKIP, STOP, VALUE, Statements
 from opforge.lang.values import (
+    Grid,
     Literal,
     Misuse,
     Numeric,
@@ -63,9 +64,13 @@ def _while(frame: Statements, node: ast.While) -> None:
 
 
 def _for(frame: Statements, node: ast.For, iterated: Value) -> None:
+    if isinstance(iterated, Grid):
+        grids.lower(frame, node, iterated, partial(_pass, frame, node.body))
+        return
     indices = sequences.constant_range(iterated)
     if isinstance(iterated, Range) and (
-        indices is None or (indices and not _indexes_a_tuple(frame, node))
+        indices is None
+        or (indices and not grids.indexes_a_tuple(frame, node.target, node.body))
     ):
         _counted(frame, node, iterated, runs_once=bool(indices))
         return
@@ -76,12 +81,6 @@ def _for(frame: Statements, node: ast.For, iterated: Value) -> None:
 
     for item in sequences.items(iterated):
         frame.unless(STOP, partial(one_pass, item))
-
-
-def _indexes_a_tuple(frame: Statements, node: ast.For) -> bool:
-    """Such a loop is unrolled, since a tuple's items exist only while generating."""
-    targets = syntax.bound_names([node.target])
-    return any(index in targets for _, index in syntax.subscript_names(node.body))
 
 
 def _pass(frame: Statements, body: list[ast.stmt]) -> None:
@@ -122,6 +121,25 @@ def _counted(frame: Statements, node: ast.For, over: Range, runs_once: bool) -> 
     assigned = [counter, *syntax.bound_names([node.target, *node.body])]
     _Loop(frame, assigned, test, one_pass, runs_once).lower()
     del frame.scope.names[counter]
+    if frame.context.tensors and not (
+        syntax.breaks(node.body) or syntax.returns(node.body)
+    ):
+        _make_counted(frame, Range(start, stop, step))
+
+
+def _make_counted(frame: Statements, over: Range) -> None:
+    """Restates the loop just emitted as a `For`, whose index a schedule can reason on."""
+    loop = frame.builder.statements.pop()
+    assert isinstance(loop, ir.Loop)
+    counter, *carried = loop.carried
+    span = grids.counted(frame.arithmetic, over, counter.name)
+    body = ir.Block(
+        (ir.Let(counter, span.value), *loop.body.statements), loop.body.yields[1:]
+    )
+    order, initial = ir.Order.SEQUENTIAL, loop.initial[1:]
+    frame.builder.emit(
+        ir.For(span.index, span.start, span.stop, body, order, tuple(carried), initial)
+    )
 
 
 # The types of a carried value. `Literal(0)` and `Literal(0.0)` stand for an integer

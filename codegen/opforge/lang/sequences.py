@@ -70,6 +70,8 @@ def unpack(arithmetic: Arithmetic, value: Value, wanted: int) -> tuple[Value, ..
 
 
 def sliced(value: Value, parts: Sequence[Value]) -> Value:
+    if isinstance(value, ir.Buffer):
+        raise Misuse("a tensor is read one element at a time, so it takes no slice")
     bounds = [constant_integer(part) for part in parts]
     if bounds.count(None) != sum(part is None for part in parts) or bounds[2] == 0:
         raise Misuse("a slice takes integers that are known while generating")
@@ -78,7 +80,8 @@ def sliced(value: Value, parts: Sequence[Value]) -> Value:
 
 def item(arithmetic: Arithmetic, value: Value, index: Value) -> Value:
     if not isinstance(value, tuple | ListArgument):
-        raise Misuse(f"cannot subscript {describe(value)}")
+        hint = "; test it with 'is None' first" if value is None else ""
+        raise Misuse(f"cannot subscript {describe(value)}{hint}")
     if not arithmetic.default(number(index)).is_int:
         raise Misuse(f"a subscript is an integer, not {describe(index)}")
     position = constant_integer(index)

@@ -8,6 +8,7 @@ from opforge.lang import builtins, ir, sequences
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.builtins import Builtin
 from opforge.lang.values import (
+    Grid,
     Literal,
     Misuse,
     Range,
@@ -18,6 +19,8 @@ from opforge.lang.values import (
 )
 from opforge.spec.diagnostics import count
 from opforge.spec.dtypes import DType
+
+_MAX_SHOWN = 4
 
 _USAGE = {
     "check": 'check(condition, "message")',
@@ -32,6 +35,7 @@ _USAGE = {
     "enumerate": "enumerate(tuple[, start])",
     "zip": "zip(tuples...)",
     "tuple": "tuple(items)",
+    "grid": "grid(sizes...)",
 }
 
 
@@ -48,6 +52,10 @@ def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> V
             return arithmetic.apply(builtins.POWER, base, exponent)
         case "sum", [values]:
             return _fold(arithmetic, builtins.ADD, values, Literal(0))
+        case "prod", [ir.Group() as group]:
+            return group.count
+        case "grid", [_, *_]:
+            return Grid(tuple(_grid_axis(arithmetic, axis) for axis in arguments))
         case "prod", [values]:
             return _fold(arithmetic, builtins.MULTIPLY, values, Literal(1))
         case "range", [stop]:
@@ -75,6 +83,26 @@ def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> V
         case "tuple", [sequence]:
             return sequences.items(sequence)
     raise Misuse(f"expected {_USAGE[name]}")
+
+
+def check_with_values(arithmetic: Arithmetic, arguments: list[Value]) -> Value:
+    """In a shaped kernel, a failed check shows the numbers that it compared."""
+    match arguments:
+        case [condition, str() as message]:
+            holds = arithmetic.truth(condition)
+        case _:
+            raise Misuse(f"expected {_USAGE['check']}")
+    named = {
+        expr.name: expr
+        for expr in ir.subexpressions(holds)
+        if isinstance(expr, ir.Var | ir.Read) and expr.type is not DType.bool
+    }
+    shown = list(named)[:_MAX_SHOWN]
+    if shown:
+        listed = ", ".join(f"{name} = {{}}" for name in shown)
+        message = f"{message.replace('{', '{{')} ({listed})"
+    arithmetic.builder.check(holds, message, *(named[name] for name in shown))
+    return None
 
 
 def call_builtin(arithmetic: Arithmetic, builtin: Builtin, given: list[Value]) -> Value:
@@ -109,3 +137,11 @@ def _range(arithmetic: Arithmetic, start: Value, stop: Value, step: Value) -> Ra
     if constant_integer(step) == 0:
         raise Misuse("range() step is zero")
     return Range(start, stop, step)
+
+
+def _grid_axis(arithmetic: Arithmetic, axis: Value) -> ir.Group | Range:
+    if isinstance(axis, ir.Group | Range):
+        return axis
+    if not arithmetic.default(number(axis)).is_int:
+        raise Misuse(f"grid() takes sizes, not {describe(axis)}")
+    return Range(Literal(0), axis, Literal(1))

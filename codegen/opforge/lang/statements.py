@@ -16,9 +16,10 @@ from contextlib import contextmanager
 from functools import partial
 
 from opforge.lang import builder as build
-from opforge.lang import ir, sequences, syntax
+from opforge.lang import builtins, ir, sequences, syntax
 from opforge.lang.branches import UNREACHED, Branch
-from opforge.lang.expressions import Context, Expressions, usable
+from opforge.lang.builtins import Builtin
+from opforge.lang.expressions import OPERATORS, Context, Expressions, usable
 from opforge.lang.syntax import Code
 from opforge.lang.values import Closure, Misuse, Scope, Unusable, Value
 from opforge.spec.diagnostics import AlreadyReported, Mistake
@@ -44,6 +45,13 @@ class Statements(Expressions):
 
     @abstractmethod
     def loop(self, node: ast.While | ast.For) -> None: ...
+
+    @abstractmethod
+    def declare(self, node: ast.AnnAssign) -> None: ...
+
+    @abstractmethod
+    def child(self) -> Statements:
+        """A function that sees this one's names."""
 
     def run_function(self, statements: list[ast.stmt], subject: str) -> Value:
         """What a function's statements return."""
@@ -89,6 +97,9 @@ class Statements(Expressions):
                 self.context.report.add(error.span, error.message)
             names = self.scope.names
             names.update(dict.fromkeys(syntax.bound_names([node]), Unusable()))
+            if isinstance(node, ast.AnnAssign):
+                sizes = syntax.size_names([node])
+                names.update({name: Unusable() for name in sizes if name not in names})
             if isinstance(node, ast.Return):
                 names.update(dict.fromkeys(FLAGS, ir.TRUE) | {VALUE: Unusable()})
             elif isinstance(node, ast.stmt) and syntax.returns_a_value([node]):
@@ -96,6 +107,10 @@ class Statements(Expressions):
 
     def statement(self, node: ast.stmt) -> None:
         match node:
+            case ast.Assign() | ast.AugAssign() if update := syntax.update(node):
+                self._update(*update)
+            case ast.AnnAssign():
+                self.declare(node)
             case ast.Assign(targets, value):
                 hint = "_".join(syntax.bound_names(targets[:1]))
                 with self.builder.naming(hint):
@@ -143,7 +158,30 @@ class Statements(Expressions):
             case ast.Starred(inner):
                 self.assign(inner, value)
             case _:
-                raise Mistake(self.code.span(target), "only a name can be assigned to")
+                self._store(target, value, None)
+
+    def _update(
+        self, target: ast.Subscript, op: ast.operator | str, by: ast.expr
+    ) -> None:
+        value = self.evaluate(by)
+        if isinstance(op, ast.Sub):
+            op, value = ast.Add(), self.arithmetic.apply(builtins.NEGATE, value)
+        if isinstance(op, str):
+            self._store(target, value, builtins.FUNCTIONS[op])
+        elif isinstance(op, ast.Add | ast.Mult):
+            self._store(target, value, OPERATORS[type(op)])
+        else:
+            self._store(target, self.binary(op, self.evaluate(target), value), None)
+
+    def _store(self, target: ast.expr, value: Value, combine: Builtin | None) -> None:
+        span, tensors = self.code.span(target), self.context.tensors
+        if not tensors or not isinstance(target, ast.Subscript):
+            raise Mistake(span, "only a name can be assigned to")
+        whole, at = self.evaluate(target.value), self.evaluate(target.slice)
+        try:
+            tensors.store(self.arithmetic, whole, at, value, combine, span)
+        except Misuse as misuse:
+            raise Mistake(span, str(misuse)) from None
 
     def _unpack(self, targets: list[ast.expr], value: Value) -> tuple[Value, ...]:
         for star, target in enumerate(targets):
@@ -196,7 +234,7 @@ class Statements(Expressions):
         blocks, sides = [], []
         for action in (then, orelse):
             self.scope.names = dict(before)
-            with self.builder.block() as statements:
+            with self.builder.side(condition, action is then) as statements:
                 action()
             blocks.append(statements)
             sides.append(self.scope.names)

@@ -88,6 +88,39 @@ def bound_names(nodes: Iterable[ast.AST]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def size_names(nodes: Iterable[ast.AST]) -> list[str]:
+    """The names in the shapes of declarations. A first use of one binds it."""
+    return [
+        name.id
+        for node in _in_scope(nodes)
+        if isinstance(node, ast.AnnAssign)
+        and isinstance(node.annotation, ast.Subscript)
+        for name in ast.walk(node.annotation.slice)
+        if isinstance(name, ast.Name)
+    ]
+
+
+def update(
+    node: ast.Assign | ast.AugAssign,
+) -> tuple[ast.Subscript, ast.operator | str, ast.expr] | None:
+    """The cell, operation and operand of `t[i] += e` or `t[i] = max(t[i], e)`."""
+    op: ast.operator | str
+    match node:
+        case ast.AugAssign(ast.Subscript() as cell, operator, value):
+            return cell, operator, value
+        case ast.Assign([ast.Subscript() as cell], ast.BinOp(a, ast.Add() as op, b)):
+            pass
+        case ast.Assign(
+            [ast.Subscript() as cell],
+            ast.Call(ast.Name("max" | "min" as op), [a, b], []),
+        ):
+            pass
+        case _:
+            return None
+    others = [side for side in (a, b) if ast.unparse(side) != ast.unparse(cell)]
+    return (cell, op, others[0]) if len(others) == 1 else None
+
+
 @lru_cache(maxsize=1024)
 def local_names(function: ast.FunctionDef) -> frozenset[str]:
     return frozenset(bound_names(function.body))
@@ -103,7 +136,7 @@ def free_names(
 ) -> Iterator[tuple[ast.Name, frozenset[str]]]:
     """Each read of a name that the code does not bind, with the names bound there."""
     nodes = list(nodes)
-    bound |= frozenset(bound_names(nodes))
+    bound |= frozenset(bound_names(nodes) + size_names(nodes))
     for node in _in_scope(nodes):
         if isinstance(node, ast.Name) and node.id not in bound:
             yield node, bound
@@ -117,7 +150,11 @@ def free_names(
 
 
 def returns_a_value(statements: list[ast.stmt]) -> bool:
-    return any(isinstance(n, ast.Return) and n.value for n in _in_scope(statements))
+    return any(node.value for node in returns(statements))
+
+
+def returns(statements: list[ast.stmt]) -> list[ast.Return]:
+    return [node for node in _in_scope(statements) if isinstance(node, ast.Return)]
 
 
 def always_exits(statements: list[ast.stmt]) -> bool:
@@ -139,12 +176,12 @@ def breaks(statements: list[ast.stmt]) -> bool:
     )
 
 
-def subscript_names(statements: list[ast.stmt]) -> set[tuple[str, str]]:
+def subscript_names(nodes: Iterable[ast.AST]) -> set[tuple[str, str]]:
     """The pairs (a, i) for which the code has `a[... i ...]`."""
     return {
         (base.id, index.id)
-        for statement in statements
-        for node in ast.walk(statement)
+        for outer in nodes
+        for node in ast.walk(outer)
         if isinstance(node, ast.Subscript)
         for base in ast.walk(node.value)
         for index in ast.walk(node.slice)

@@ -57,6 +57,34 @@ class ListArgument:
 
 
 @dataclass(frozen=True, eq=False)
+class OptionalArgument:
+    """A number that may be None at run time. A test of that reveals its value."""
+
+    present: ir.Read
+    value: Value
+
+
+@dataclass(frozen=True)
+class Undeclared:
+    """A tensor of the schema, ahead of its declaration."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class GroupIndex:
+    """A position in a group of axes. It is good only as a subscript."""
+
+    index: ir.Var
+    group: ir.Group
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    axes: tuple[ir.Group | Range, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Range:
     start: Value
     stop: Value
@@ -115,7 +143,8 @@ Numeric: TypeAlias = ir.Expr | Literal | Weak
 Value: TypeAlias = (
     "Numeric | tuple[Value, ...] | str | DType | TextArgument | ListArgument"
     " | Range | Closure | Builtin | Special | OpName | Namespace | Method | Unusable"
-    " | None"
+    " | ir.Buffer | ir.Group | GroupIndex | Grid | OptionalArgument"
+    " | Undeclared | None"
 )
 
 
@@ -142,13 +171,30 @@ def describe(value: Value) -> str:
             return "a range"
         case Namespace():
             return "a module"
+        case ir.Buffer():
+            return f"the tensor '{value.name}'"
+        case Undeclared():
+            return f"'{value.name}' ahead of its declaration"
+        case ir.Group():
+            return f"the group of axes '{value.name}'"
+        case GroupIndex():
+            return f"a position in the group '{value.group.name}'"
+        case Grid():
+            return "a grid"
     return str(value.type) if isinstance(value, ir.Expr) else "a function"
+
+
+_HINTS = {
+    type(None): "; test it with 'is None' first",
+    ir.Buffer: "; subscript it",
+    ir.Group: "; prod() gives its number of elements",
+}
 
 
 def number(value: Value) -> Numeric:
     if isinstance(value, Numeric):
         return value
-    hint = "; test it with 'is None' first" if value is None else ""
+    hint = _HINTS.get(type(value), "")
     raise Misuse(f"expected a number, not {describe(value)}{hint}")
 
 

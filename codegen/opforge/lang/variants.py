@@ -76,6 +76,13 @@ def lower_op(environment: Environment, op: Op, report: Report) -> Kernel:
 
 def cases(op: Op, dtypes: Iterable[DType], names: Collection[str]) -> list[Case]:
     """Each dtype, with each choice for the static and optional arguments in `names`."""
+    dtypes = list(dtypes)
+    axes = choice_axes(op, names)
+    check_count(op, len(dtypes) * math.prod(map(len, axes)))
+    return [Case(dtype, choices) for dtype in dtypes for choices in product(*axes)]
+
+
+def choice_axes(op: Op, names: Collection[str]) -> list[list[tuple[int, Choice]]]:
     statics = {static.name: static for static in op.statics}
     axes: list[list[tuple[int, Choice]]] = []
     for position, argument in enumerate(op.schema.arguments):
@@ -85,14 +92,16 @@ def cases(op: Op, dtypes: Iterable[DType], names: Collection[str]) -> list[Case]
             choices += static.values if static else []
             choices += [Presence.PRESENT] if not static or static.others else []
             axes.append([(position, choice) for choice in choices])
-    dtypes = list(dtypes)
-    if (total := len(dtypes) * math.prod(map(len, axes))) > MAX_VARIANTS:
+    return axes
+
+
+def check_count(op: Op, total: int) -> None:
+    if total > MAX_VARIANTS:
         message = (
             f"the dtypes, static values and optional arguments of '{op.name}' "
             f"make {total} kernels; the limit is {MAX_VARIANTS}"
         )
         raise Mistake(op.schema.span, message)
-    return [Case(dtype, choices) for dtype in dtypes for choices in product(*axes)]
 
 
 def lower_cases(
@@ -135,7 +144,9 @@ def _function(
 ) -> ir.Function:
     choices = dict(case.choices)
     values = [
-        _value(context.arithmetic, position, p, choices.get(position, Presence.PRESENT))
+        argument_value(
+            context.arithmetic, position, p, choices.get(position, Presence.PRESENT)
+        )
         for position, p in enumerate(parameters)
     ]
     results = lower(
@@ -146,7 +157,7 @@ def _function(
     return ir.Function(case.dtype, inputs, ir.Block(statements, results))
 
 
-def _value(
+def argument_value(
     arithmetic: Arithmetic, position: int, parameter: Parameter, choice: Choice
 ) -> Value:
     name, kind = parameter.name, parameter.kind

@@ -4,16 +4,18 @@ from opforge.lang import builder as build
 from opforge.lang import ir
 
 _ASSUMED_PASSES = 8
+_ACCESS_COST = 3
 
 
-def block_cost(block: ir.Block) -> int:
+def block_cost(block: ir.Block, passes: int = _ASSUMED_PASSES) -> int:
     total = build.cost(*block.yields)
     for statement in block.statements:
-        inner = sum(map(block_cost, ir.blocks(statement)))
-        passes = _ASSUMED_PASSES if isinstance(statement, ir.Loop) else 1
-        total += build.cost(*ir.expressions(statement)) + passes * inner
+        inner = sum(block_cost(part, passes) for part in ir.blocks(statement))
+        times = passes if isinstance(statement, ir.Loop | ir.For) else 1
+        total += build.cost(*ir.expressions(statement)) + times * inner
+        total += _ACCESS_COST * isinstance(statement, ir.Access)
     return total
 
 
 def has_loop(block: ir.Block) -> bool:
-    return any(isinstance(statement, ir.Loop) for statement in ir.walk(block))
+    return any(isinstance(statement, ir.Loop | ir.For) for statement in ir.walk(block))

@@ -6,7 +6,7 @@ the call itself on any device. It also has what is uniform and safe to compute e
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import compress
 
@@ -18,10 +18,16 @@ from opforge.schedule.uniformity import Uniformity
 # Every back end starts from the same split, and they ask for it one after another.
 @lru_cache(maxsize=32)
 def hoist(function: ir.Function) -> tuple[ir.Block, ir.Block]:
-    """The prologue, and the body that reads its variables."""
-    body = prune(function.body)
-    uniformity = _on_host(body, set(function.inputs.values()))
-    speculation = _Speculation(_uniform_part(body, uniformity))
+    return hoist_block(function.body, function.inputs.values())
+
+
+def hoist_block(block: ir.Block, inputs: Iterable[ir.Var]) -> tuple[ir.Block, ir.Block]:
+    """The prologue, and the body that reads its variables and the host's others."""
+    body = prune(block)
+    varying = {*inputs, *(s.var for s in ir.walk(body) if isinstance(s, ir.Load))}
+    uniformity = _on_host(body, varying)
+    given = set(ir.free_variables(body)) - varying
+    speculation = _Speculation(_uniform_part(body, uniformity), given)
     rest = [
         _varying_part(statement, uniformity, is_top=True)
         for statement in body.statements
@@ -40,13 +46,15 @@ def _on_host(body: ir.Block, varying: set[ir.Var]) -> Uniformity:
     carried = {
         var
         for loop in ir.walk(body)
-        if isinstance(loop, ir.Loop) and not _is_uniform(loop, uniformity)
-        for var in loop.carried
+        if isinstance(loop, ir.Loop | ir.For) and not _is_uniform(loop, uniformity)
+        for var in ir.introduced(loop)
     }
     return uniformity if carried <= varying else _on_host(body, varying | carried)
 
 
 def _is_uniform(statement: ir.Statement, uniformity: Uniformity) -> bool:
+    if any(isinstance(inner, ir.Access) for inner in ir.within(statement)):
+        return False
     whole = ir.Block((statement,), ir.defined(statement))
     return not any(map(uniformity.varies, ir.all_expressions(whole)))
 
@@ -99,9 +107,9 @@ def _varying_part(
 class _Speculation:
     """Moves to the prologue each expression, at any depth, that reads only from it."""
 
-    def __init__(self, prologue: list[ir.Statement]) -> None:
+    def __init__(self, prologue: list[ir.Statement], given: set[ir.Var]) -> None:
         self.prologue = prologue
-        self.hoisted = {var for statement in prologue for var in ir.defined(statement)}
+        self.hoisted = given.union(*map(ir.defined, prologue))
         self._named: dict[str, ir.Var] = {}
 
     def block(self, block: ir.Block) -> ir.Block:

@@ -1,9 +1,68 @@
 """Built-ins that only schedules use, once a value stands for many elements."""
 
-from opforge.lang.builtins import Builtin, Domain, runtime_function
+from opforge.lang import builtins
+from opforge.lang.builtins import Builtin, Domain, runtime_function, spelt
 
 ANY = Builtin("any", 1, Domain.BITS, bool, runtime_function("any", 1))
 """Whether a mask holds for some element."""
 
 GATE = Builtin("gate", 2, Domain.ANY, lambda mask, x: x, runtime_function("gate", 2))
 """Its second operand, through which derivatives flow only where the mask holds."""
+
+INDICES = Builtin(
+    "indices",
+    1,
+    Domain.INTEGERS,
+    lambda first: first,
+    spelt("lanes.indices({0})", cuda="lanes.index({0}, lane)"),
+)
+"""The index of each lane of a loop, given that of the first."""
+
+TAIL = Builtin(
+    "tail",
+    1,
+    Domain.INTEGERS,
+    lambda first: True,
+    spelt("lanes.mask()", cuda="lanes.has(lane)"),
+    is_predicate=True,
+)
+"""The lanes that the loop over an index has elements for."""
+
+RAMP = Builtin(
+    "ramp", 2, Domain.INTEGERS, lambda first, step: first, runtime_function("ramp", 2)
+)
+"""A subscript that is `first` in lane 0, and rises by `step` with the loop's index."""
+
+LEADS = Builtin(
+    "leads", 1, Domain.BITS, bool, spelt("point.leads({0})"), is_predicate=True
+)
+"""Its operand in one of the threads that share a point, and false in the others."""
+
+ACROSS = {
+    combine: Builtin(
+        name, 1, Domain.ANY, lambda x: x, spelt(f"point.across(of::{name}(), {{0}})")
+    )
+    for combine, name in (
+        (builtins.ADD, "Sum"),
+        (builtins.MULTIPLY, "Product"),
+        (builtins.MAX, "Largest"),
+        (builtins.MIN, "Smallest"),
+    )
+}
+"""Combines the lanes of all the threads that share a point."""
+
+CHUNKS = Builtin(
+    "chunks", 3, Domain.INTEGERS, lambda *_: 1, runtime_function("chunks", 3)
+)
+"""The pieces to cut reductions into, given the points, their length and their stride."""
+
+CONCRETE = Builtin(
+    "concrete", 1, Domain.ANY, lambda x: x, runtime_function("concrete", 1)
+)
+"""The value of a symbolic size, on which the compiled program then depends."""
+
+SPREADS = frozenset({INDICES, TAIL, RAMP})
+"""These differ between elements, whatever their operands."""
+
+COLLAPSES = frozenset({ANY, CONCRETE, *ACROSS.values()})
+"""These never do."""

@@ -3,17 +3,17 @@
 Afterwards every `If` and `Loop` has a uniform condition. Where elements disagreed, both
 sides run and a `Select` picks; a loop runs until its last element is done. Running a
 side for an element that did not take it is harmless, since expressions are total and
-each `Check` is weakened to the elements that reach it.
+each check, load and store is confined to the elements that reach it.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opforge.lang import builder as build
-from opforge.lang import ir
+from opforge.lang import builtins, ir
 from opforge.schedule.cost import block_cost, has_loop
-from opforge.schedule.intrinsics import ANY, GATE
+from opforge.schedule.intrinsics import ANY, GATE, TAIL
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
 
@@ -34,6 +34,8 @@ def mask(block: ir.Block, uniformity: Uniformity, masking: Masking) -> ir.Block:
 class _Masker:
     uniformity: Uniformity
     masking: Masking
+    tail: ir.Expr = ir.TRUE
+    """The lanes that the enclosing loop has elements for, which accesses know already."""
 
     def block(self, block: ir.Block, active: ir.Expr) -> ir.Block:
         statements = [
@@ -45,8 +47,19 @@ class _Masker:
         self, statement: ir.Statement, active: ir.Expr
     ) -> list[ir.Statement]:
         match statement:
-            case ir.Check(condition, message):
-                return [ir.Check(build.select(active, condition, ir.TRUE), message)]
+            case ir.Check(
+                condition
+            ) if active is not self.tail or self.uniformity.varies(condition):
+                weakened = build.select(active, condition, ir.TRUE)
+                return [replace(statement, condition=weakened)]
+            case ir.Load() | ir.Store():
+                return [self._access(statement, active)]
+            case ir.For(order=ir.Order.LANES):
+                return [self._lanes(statement)]
+            case ir.For(_, start, stop) if any(
+                map(self.uniformity.varies, (start, stop))
+            ):
+                return [self._loop(as_loop(statement), active)]
             case ir.If(condition) if self.uniformity.varies(condition):
                 return self._branch(statement, active)
             case ir.Loop(test=test) if self.uniformity.varies(test.yields[0]):
@@ -54,6 +67,27 @@ class _Masker:
         return [
             ir.map_statement(statement, lambda e: e, lambda b: self.block(b, active))
         ]
+
+    def _access(self, access: ir.Access, active: ir.Expr) -> ir.Access:
+        where, is_masked = access.where, active is not self.tail
+        is_shared = isinstance(access, ir.Load) and not self.uniformity.varies(
+            access.var
+        )
+        if is_shared and (is_masked or self.uniformity.varies(where)):
+            where = ir.Call(ANY, (build.conjunction(active, where),))
+        elif is_masked:
+            where = build.conjunction(active, where)
+        return replace(access, where=where)
+
+    def _lanes(self, loop: ir.For) -> ir.For:
+        tail = ir.Var("exists", DType.bool)
+        body = replace(self, tail=tail).block(loop.body, tail)
+        yields = tuple(
+            build.select(tail, later, var)
+            for var, later in zip(loop.carried, body.yields, strict=True)
+        )
+        statements = (ir.Let(tail, ir.Call(TAIL, (loop.index,))), *body.statements)
+        return replace(loop, body=ir.Block(statements, yields))
 
     def _branch(self, branch: ir.If, active: ir.Expr) -> list[ir.Statement]:
         builder = build.Builder()
@@ -103,6 +137,21 @@ class _Masker:
                 lets.append(ir.Let(inner, ir.Call(GATE, (lanes, var))))
         masked = ir.substitute(masked, gated)
         return ir.Block((*lets, *masked.statements), masked.yields)
+
+
+def as_loop(loop: ir.For) -> ir.Loop:
+    index, body = loop.index, loop.body
+    test = ir.Block((), (ir.Call(builtins.LESS, (index, loop.stop)),))
+    following = ir.Call(builtins.ADD, (index, build.constant(1, index.type)))
+    yields = body.yields
+    if loop.combine:
+        yields = (ir.Call(loop.combine, (*loop.carried, *yields)),)
+    return ir.Loop(
+        (index, *loop.carried),
+        (loop.start, *loop.initial),
+        test,
+        ir.Block(body.statements, (following, *yields)),
+    )
 
 
 def _defined(

@@ -1,7 +1,8 @@
-"""Removes what no result and no check depends on."""
+"""Removes what no result, store or check depends on."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import compress
 
 from opforge.lang import builder as build
@@ -53,9 +54,14 @@ def _statement(statement: ir.Statement, live: set[ir.Var]) -> list[ir.Statement]
         return _if(statement, live)
     if isinstance(statement, ir.Loop):
         return _loop(statement, live)
+    if isinstance(statement, ir.For):
+        return _for(statement, live)
+    if isinstance(statement, ir.Stage):
+        body = _block(statement.body, [], live)
+        return [replace(statement, body=body)] if body.statements else []
     is_read = not live.isdisjoint(ir.defined(statement))
     live.difference_update(ir.defined(statement))
-    return [statement] if is_read or isinstance(statement, ir.Check) else []
+    return [statement] if is_read or isinstance(statement, ir.Effect) else []
 
 
 def _if(statement: ir.If, live: set[ir.Var]) -> list[ir.Statement]:
@@ -75,12 +81,7 @@ def _if(statement: ir.If, live: set[ir.Var]) -> list[ir.Statement]:
 
 
 def _loop(loop: ir.Loop, live: set[ir.Var]) -> list[ir.Statement]:
-    checks = any(
-        isinstance(inner, ir.Check)
-        for block in ir.blocks(loop)
-        for inner in ir.walk(block)
-    )
-    if not checks and live.isdisjoint(loop.carried):
+    if not _matters(loop, live):
         return []
     while True:
         keep = [var in live for var in loop.carried]
@@ -90,3 +91,23 @@ def _loop(loop: ir.Loop, live: set[ir.Var]) -> list[ir.Statement]:
             break
     carried, initial = compress(loop.carried, keep), compress(loop.initial, keep)
     return [ir.Loop(tuple(carried), tuple(initial), test, body)]
+
+
+def _for(loop: ir.For, live: set[ir.Var]) -> list[ir.Statement]:
+    if not _matters(loop, live):
+        return []
+    while True:
+        keep = [var in live for var in loop.carried]
+        body = _block(loop.body, keep, live)
+        if keep == [var in live for var in loop.carried]:
+            break
+    carried = tuple(compress(loop.carried, keep))
+    initial = tuple(compress(loop.initial, keep))
+    combine = loop.combine if carried else None
+    return [replace(loop, body=body, carried=carried, initial=initial, combine=combine)]
+
+
+def _matters(loop: ir.Loop | ir.For, live: set[ir.Var]) -> bool:
+    return not live.isdisjoint(loop.carried) or any(
+        isinstance(inner, ir.Effect) for inner in ir.within(loop)
+    )

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from opforge.lang import ir
-from opforge.schedule.intrinsics import ANY
+from opforge.schedule.intrinsics import COLLAPSES, SPREADS
 from opforge.spec.diagnostics import Mistake
+
+_DECIDED = COLLAPSES | SPREADS
 
 
 class Uniformity:
@@ -20,14 +22,25 @@ class Uniformity:
                 self._varying.update(self._varying_results(statement))
 
     def varies(self, expr: ir.Expr) -> bool:
-        if isinstance(expr, ir.Call) and expr.builtin is ANY:
-            return False
+        if isinstance(expr, ir.Call) and expr.builtin in _DECIDED:
+            return expr.builtin in SPREADS
         return expr in self._varying or any(map(self.varies, ir.operands(expr)))
 
     def _varying_results(self, statement: ir.Statement) -> Iterable[ir.Var]:
         match statement:
             case ir.Let(var, value) if self.varies(value):
                 yield var
+            case ir.Load(var, _, subscripts) if any(map(self.varies, subscripts)):
+                yield var
+            case ir.For(index, start, stop, body, _, carried, initial):
+                if self.varies(start):
+                    yield index
+                uneven = self.varies(start) or self.varies(stop)
+                for var, first, later in zip(
+                    carried, initial, body.yields, strict=True
+                ):
+                    if uneven or self.varies(first) or self.varies(later):
+                        yield var
             case ir.Invoke():
                 yield from statement.results
             case ir.If(condition, then, otherwise, results):

@@ -175,12 +175,13 @@ class Walk {
 
   [[noreturn]] void raise(const ElementFault& fault, void* const* data) const {
     const char* names[kMaxOperands];
-    const void* values[kMaxOperands];
+    Shown values[kMaxOperands];
     for (int i = 0; i < iteration_.inputs; ++i) {
       names[i] = iteration_.arguments[i]->name;
-      values[i] = static_cast<char*>(data[i]) + fault.index * size_of(compute_dtype(call_.dtype));
+      const int64_t offset = fault.index * size_of(compute_dtype(call_.dtype));
+      values[i] = Shown(call_.dtype, static_cast<char*>(data[i]) + offset);
     }
-    fail(call_.op, describe_fault(fault.message, call_.dtype, iteration_.inputs, names, values));
+    fail(call_.op, describe_fault(fault.message, iteration_.inputs, names, values));
   }
 
   char* address(int i) const {

@@ -1,4 +1,4 @@
-// The shape and the memory layout of a pointwise result, by torch's rules. The code runs on
+// The shape and the memory layout of a result, by torch's rules. The code runs on
 // symbolic sizes too, so a compiled graph predicts exactly what an eager call returns.
 #pragma once
 
@@ -12,6 +12,9 @@ struct Layout {
 };
 
 Layout broadcast_layout(const Frame& frame);
+
+// Dense strides in the order of another tensor's, or contiguous if it is null or of another rank.
+c10::SymDimVector strides_like(const Tensor* like, c10::SymIntArrayRef sizes);
 
 // The operand whose sizes and strides a result simply takes, if there is one.
 const Tensor* plain_layout(const Frame& frame);

@@ -1,0 +1,120 @@
+"""What the templates need of a shaped kernel, and of its shape function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from opforge.emit import cpp, kernels
+from opforge.emit.shape_printer import ShapePrinter
+from opforge.emit.stage_printer import StagePrinter
+from opforge.lang.builtins import Target
+from opforge.lang.programs import Program, ShapedKernel, ShapedVariant
+from opforge.schedule.shaped.plan import ShapedPlan
+from opforge.spec.dtypes import DType
+
+Plans = Mapping[Program, ShapedPlan]
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    body: str
+    summary: str = ""
+    own: str | None = None
+    """The template parameter whose type the body calls T."""
+    can_fail: bool = False
+    can_overwrite: bool = False
+
+
+@dataclass(frozen=True)
+class KernelView:
+    name: str
+    parameters: tuple[str, ...]
+    functions: list[Function]
+    variants: list[str]
+    """What to call for each, in the order of their numbers."""
+
+
+@dataclass(frozen=True)
+class ShapesView:
+    name: str
+    functions: list[Function]
+    refusals: list[kernels.Refusal]
+    routes: list[str]
+
+
+def kernel_view(
+    kernel: ShapedKernel, plans: Plans, target: Target, name: str
+) -> KernelView:
+    """Variants whose code is the same, but for their dtypes, share one function."""
+    names, op = cpp.Names(), kernel.op
+    parameters = {
+        variable.name: names.fresh(f"k{variable.name}") for variable in op.types
+    }
+    printed: dict[Program, Function] = {}
+    for variant in kernel.variants:
+        if variant.program not in printed:
+            plan, own = plans[variant.program], _own_variable(variant)
+            dtype = variant.types[own].compute if own else None
+            body = StagePrinter(plan, dtype, target, parameters).function()
+            own = parameters[own] if own else None
+            printed[variant.program] = Function(
+                "", body, "", own, plan.can_fail, plan.can_overwrite
+            )
+
+    functions: dict[Function, Function] = {}
+    for function in dict.fromkeys(printed.values()):
+        users = [v for v in kernel.variants if printed[v.program] == function]
+        dtypes = "; ".join(
+            f"{variable} in {', '.join(dict.fromkeys(str(v.types[variable]) for v in users))}"
+            for variable in parameters
+        )
+        label = names.fresh(f"{name.removesuffix('_kernel')}_stages")
+        functions[function] = replace(
+            function, name=label, summary=f"{op.name}, for {dtypes}."
+        )
+    variants = [
+        f"{functions[printed[v.program]].name}<{', '.join(map(cpp.dtype_name, v.types.values()))}>"
+        for v in kernel.variants
+    ]
+    return KernelView(
+        name, tuple(parameters.values()), list(functions.values()), variants
+    )
+
+
+def _own_variable(variant: ShapedVariant) -> str | None:
+    """Index types keep their names, or the indices would be called T too."""
+    fitting = (
+        name
+        for name, dtype in variant.types.items()
+        if dtype not in (DType.bool, DType.i32, DType.i64)
+    )
+    return next(fitting, None)
+
+
+def shapes_view(
+    kernel: ShapedKernel, plans: Plans, name: str, names: cpp.Names
+) -> ShapesView:
+    bodies = {
+        p: ShapePrinter(kernel.op, plan.shapes).function() for p, plan in plans.items()
+    }
+    functions = {
+        body: names.fresh(f"{name}_rule") for body in dict.fromkeys(bodies.values())
+    }
+    routes = []
+    # A route for a fixed value must come before the one that takes any value.
+    numbered = sorted(
+        enumerate(kernel.variants), key=lambda v: -kernels.fixed_values(v[1].choices)
+    )
+    for number, variant in numbered:
+        declared = (buffer for buffer in variant.program.buffers if not buffer.base)
+        dtypes = [(buffer.slot, variant.dtype(buffer)) for buffer in declared]
+        tests = [
+            *(kernels.holds(*choice) for choice in variant.choices),
+            f"call.takes({number}, {cpp.literal(dtypes)})",
+            f"{functions[bodies[variant.program]]}(call)",
+        ]
+        routes.append(" && ".join(tests))
+    listed = [Function(label, body) for body, label in functions.items()]
+    return ShapesView(name, listed, kernels.refusals(kernel.op), routes)

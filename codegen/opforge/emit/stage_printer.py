@@ -1,0 +1,248 @@
+"""Prints a shaped kernel: the host's code, with a lambda for each form of each stage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from opforge.emit import cpp
+from opforge.emit.printer import LOGIC, Code, Printer
+from opforge.lang import builder as build
+from opforge.lang import builtins, ir
+from opforge.lang.builtins import Target
+from opforge.schedule.cost import block_cost
+from opforge.schedule.intrinsics import COLLAPSES, SPREADS
+from opforge.schedule.shaped.forms import Form, forms
+from opforge.schedule.shaped.plan import ShapedPlan
+from opforge.schedule.shaped.ramps import is_ramp
+from opforge.schedule.shaped.sites import can_fail
+from opforge.schedule.shaped.survey import Surveyed
+from opforge.schedule.uniformity import Uniformity
+from opforge.spec.dtypes import DType
+
+_RESERVED = ("stage", "form", "point", "lanes", "lane")
+
+
+class StagePrinter(Printer):
+    def __init__(
+        self,
+        plan: ShapedPlan,
+        own: DType | None,
+        target: Target,
+        variables: Mapping[str, str],
+    ) -> None:
+        """`variables` has the template parameter for each dtype variable."""
+        super().__init__(own, target, Uniformity(ir.Block(), ()))
+        self._plan = plan
+        self._dtype_variables = variables
+        self._names = cpp.Names([*_RESERVED, *variables.values()])
+        self._buffers: dict[ir.Buffer, str] = {}
+        self._scratch: dict[ir.Buffer, int] = {}
+        self._messages: dict[str, str] = {}
+        self._form: Form | None = None
+        self._in_lanes = False
+
+    def function(self) -> str:
+        for access in ir.walk(self._plan.host):
+            if isinstance(access, ir.Access):
+                self._buffer(access.buffer)
+        return "\n".join(self._statements(self._plan.host))
+
+    def type(self, dtype: DType, varies: bool) -> str:
+        scalar = super().type(dtype, False)
+        return f"Vec<{scalar}, Tile>" if varies else scalar
+
+    def _buffer(self, buffer: ir.Buffer) -> str:
+        if buffer not in self._buffers:
+            self._buffers[buffer] = self._names.fresh(buffer.name)
+        return self._buffers[buffer]
+
+    def _dtype(self, buffer: ir.Buffer) -> str:
+        if buffer.root in self._plan.widened:
+            return cpp.dtype_name(DType.f32)
+        if isinstance(buffer.element, str):
+            return self._dtype_variables[buffer.element]
+        return (
+            "of::kDType<T>"
+            if buffer.element is self._own
+            else cpp.dtype_name(buffer.element)
+        )
+
+    def _listed(self, values: tuple[ir.Expr, ...]) -> str:
+        return ", ".join(self._whole(value, self._varies(value)) for value in values)
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        outer = self._names, self._variables
+        self._names, self._variables = self._names.inner(), dict(self._variables)
+        yield
+        self._names, self._variables = outer
+
+    def _statement(self, statement: ir.Statement) -> Iterator[str]:
+        match statement:
+            case Surveyed():
+                with self._scope():
+                    yield from self._stage(statement)
+            case ir.Declare(buffer, sizes):
+                number = self._scratch.setdefault(buffer, len(self._scratch))
+                made = f"of::scratch<{self._dtype(buffer)}, {len(sizes)}>"
+                yield f"const auto {self._buffer(buffer)} = {made}(call, {number}, {{{self._listed(sizes)}}});"
+            case ir.Invert(inverses):
+                tables = ((i.keys, i.starts, i.order) for i in inverses)
+                listed = (
+                    f"{{{', '.join(map(self._buffer, three))}}}" for three in tables
+                )
+                yield f"of::invert(call, {{{', '.join(listed)}}});"
+            case ir.Check(condition, message, values) if self._on_host:
+                given = [
+                    self._listed((condition,)),
+                    cpp.literal(message),
+                    self._listed(values),
+                ]
+                yield f"call.require({', '.join(filter(None, given))});"
+            case ir.Check(condition, message, values):
+                holds = self._whole(
+                    condition, any(map(self._varies, (condition, *values)))
+                )
+                given = [holds, self._messages[message], self._listed(values)]
+                yield f"point.require({', '.join(filter(None, given))});"
+            case ir.Load():
+                yield self._load(statement)
+            case ir.Store():
+                yield self._store(statement)
+            case _:
+                yield from super()._statement(statement)
+
+    def _stage(self, stage: Surveyed) -> Iterator[str]:
+        inner, guides = list(ir.walk(stage.body)), stage.survey.guides
+        used = dict.fromkeys(s.buffer for s in inner if isinstance(s, ir.Access))
+        yield "{"
+        for buffer in (buffer for buffer in used if buffer.role is not ir.Role.SCRATCH):
+            opened = f"of::open<{self._dtype(buffer)}, {len(buffer.shape)}>"
+            yield f"const auto {self._buffer(buffer)} = {opened}(call, {buffer.slot});"
+        messages = dict.fromkeys(s.message for s in inner if isinstance(s, ir.Check))
+        self._messages = {message: self._names.fresh("fault") for message in messages}
+        for message, name in self._messages.items():
+            yield f"const char* {name} = {cpp.literal(message)};"
+
+        widest = guides[0].buffer if guides else next(iter(used), None)
+        yield f"using Tile = of::Tile<{self._dtype(widest) if widest else 'of::f32'}>;"
+        length, stride, fits = (self._listed((hint,)) for hint in stage.hints)
+        yield (
+            f"of::Stage<{len(stage.indices)}, Tile> stage(call, {{{self._listed(stage.extents)}}}, "
+            f"/*inner_length=*/{length}, /*cost=*/{block_cost(stage.body, passes=1)}, "
+            f"/*can_fail=*/{cpp.literal(can_fail(stage))});"
+        )
+        for guide in (guide for guide in guides if guide.buffer in used):
+            axes = [guide.axes.get(index, -1) for index in stage.indices]
+            yield f"stage.follow({self._buffer(guide.buffer)}, {cpp.literal(axes)});"
+
+        found = forms(stage, self._target, self._plan.fresh)
+        offers = [(str(form.axis), form) for form in found.along]
+        offers += [("of::kRows", found.rows)] if found.rows else []
+        if offers:
+            yield f"stage.narrow({', '.join([fits, *map(self._buffer, used)])});"
+            pairs = (f"{{{at}, {cpp.literal(form.is_regular)}}}" for at, form in offers)
+            listed = f"{{{', '.join(pairs)}}}, /*row_stride=*/{stride}"
+            yield f"const int form = stage.choose({listed});"
+        for label, form in offers:
+            yield f"if (form == {label}) {{"
+            yield from self._run(label, form)
+            yield "} else"
+        yield from ["{"] * bool(offers)
+        yield from self._run("of::kScalar", found.scalar)
+        yield from ["}"] * (1 + bool(offers))
+
+    def _run(self, label: str, form: Form) -> Iterator[str]:
+        with self._scope():
+            yield from self._statements(form.prologue)
+            space = "__device__" if self._target is Target.CUDA else ""
+            point = f"of::Point<{len(form.indices)}, Tile, {label}>"
+            yield f"stage.template run<{label}>([=] {space}(const {point}& point) {{"
+            self._on_host, self._uniformity, self._form = False, form.uniformity, form
+            used = ir.free_variables(form.body)
+            for axis, index in enumerate(form.indices):
+                if index in used:
+                    yield f"const {self._declaration(index)} = point[{axis}];"
+            yield from self._statements(form.body)
+            self._on_host = True
+            yield "});"
+
+    def _for(self, loop: ir.For) -> Iterator[str]:
+        outer = self._in_lanes
+        self._in_lanes |= loop.order is ir.Order.LANES
+        yield from super()._for(loop)
+        self._in_lanes = outer
+
+    def _for_header(self, loop: ir.For) -> Iterator[str]:
+        if loop.order is not ir.Order.LANES:
+            yield from super()._for_header(loop)
+            return
+        is_inner = self._form is not None and self._form.axis is None
+        bounds = self._listed((loop.start, loop.stop)) if is_inner else ""
+        yield f"for (const auto lanes : point.lanes({bounds})) {{"
+        yield f"const {self._declaration(loop.index)} = lanes.first;"
+
+    def _subscripts(self, access: ir.Access) -> list[str]:
+        return [
+            self._expr(at).text if is_ramp(at) else self._whole(at, self._varies(at))
+            for at in access.subscripts
+        ]
+
+    def _load(self, load: ir.Load) -> str:
+        buffer, subscripts = self._buffer(load.buffer), self._subscripts(load)
+        if self._varies(load.var):
+            given = ", ".join(["lanes", self._listed((load.where,)), *subscripts])
+            kind = f"<{self.type(load.var.type, False)}>" * (
+                load.var.type is not load.buffer.type
+            )
+            return (
+                f"const auto {self.name(load.var)} = of::load{kind}({buffer}, {given});"
+            )
+        value = f"{buffer}.get({', '.join(subscripts)})"
+        if not build.known(load.where):
+            value = f"{self._expr(load.where).within(LOGIC)} ? {value} : 0"
+        return f"const {self._declaration(load.var)} = {value};"
+
+    def _store(self, store: ir.Store) -> str:
+        buffer, subscripts = self._buffer(store.buffer), self._subscripts(store)
+        value, where = self._whole(store.value, self._in_lanes), self._listed(
+            (store.where,)
+        )
+        if self._in_lanes:
+            return (
+                f"of::store({', '.join([buffer, 'lanes', where, value, *subscripts])});"
+            )
+        test = "" if build.known(store.where) else f"if ({where}) "
+        return f"{test}{buffer}.set({', '.join([value, *subscripts])});"
+
+    def _whole(self, expr: ir.Expr, varies: bool) -> str:
+        """A CUDA thread's lanes are an array, and an expression is written for one of them."""
+        if not varies or self._target is not Target.CUDA:
+            return super()._whole(expr, varies)
+        if isinstance(expr, ir.Var) and self._varies(expr):
+            return self.name(expr)
+        return f"OF_LANES({self.type(expr.type, False)}, {self._expr(expr).text})"
+
+    def _expr(self, expr: ir.Expr) -> Code:
+        if isinstance(expr, ir.Var) and self._in_cuda_kernel and self._varies(expr):
+            return Code(f"{self.name(expr)}[lane]")
+        return super()._expr(expr)
+
+    def _call(self, call: ir.Call) -> Code:
+        builtin = call.builtin
+        if builtin in COLLAPSES:
+            spelling = builtin.spellings[self._target].of(call.type)
+            return Code(spelling.format(self._whole(call.operands[0], varies=True)))
+        is_maths = builtin.domain is builtins.Domain.FLOATS or builtin is builtins.POWER
+        if self._on_host or self._target is Target.CUDA or builtin in SPREADS:
+            return super()._call(call)
+        if (
+            is_maths
+            and call.type.is_float
+            and builtin.cost >= 30
+            and not self._varies(call)
+        ):
+            # The C library rounds otherwise, and a value must not depend on the form.
+            return Code(f"{self._applied(call, varies=True).text}[0]")
+        return super()._call(call)

@@ -1,0 +1,105 @@
+"""Lowers `for ... in grid(...)`, and counts the passes of a range."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from opforge.lang import builder as build
+from opforge.lang import builtins, ir, syntax
+from opforge.lang.arithmetic import Arithmetic
+from opforge.lang.statements import Statements
+from opforge.lang.values import Grid, GroupIndex, Misuse, Range, Unusable, Value, number
+from opforge.spec.dtypes import DType
+
+_ZERO = build.constant(0, DType.i64)
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A loop as `index` rising by one, and the `value` that the author's name takes."""
+
+    index: ir.Var
+    start: ir.Expr
+    stop: ir.Expr
+    value: ir.Expr
+
+
+def counted(arithmetic: Arithmetic, over: Range, name: str) -> Counted:
+    builder, call = arithmetic.builder, build.call
+    start, stop, step = (
+        builder.bind(arithmetic.coerce(number(value), DType.i64), label)
+        for label, value in vars(over).items()
+    )
+    fixed = step.value if isinstance(step, ir.Const) else None
+    if fixed == 1:
+        index = ir.Var(name, DType.i64)
+        return Counted(index, start, stop, index)
+    index = ir.Var(f"{name}_pass", DType.i64)
+    if fixed == -1:
+        passes = builder.bind(call(builtins.SUBTRACT, start, stop), "passes")
+        return Counted(index, _ZERO, passes, call(builtins.SUBTRACT, start, index))
+    builder.check(call(builtins.NOT_EQUAL, step, _ZERO), "range() step is zero")
+    behind = call(builtins.FLOOR_DIVIDE, call(builtins.SUBTRACT, start, stop), step)
+    passes = builder.bind(call(builtins.NEGATE, behind), "passes")
+    value = call(builtins.ADD, start, call(builtins.MULTIPLY, step, index))
+    return Counted(index, _ZERO, passes, value)
+
+
+def axes_of(
+    frame: Statements, target: ast.expr, over: Grid | Range
+) -> tuple[list[Counted], Value]:
+    """The loops of a grid or a range, outermost first, and what the target takes."""
+    axes = over.axes if isinstance(over, Grid) else (over,)
+    names = syntax.bound_names([target])
+    loops: list[Counted] = []
+    values: list[Value] = []
+    for position, axis in enumerate(axes):
+        name = names[position] if len(names) == len(axes) else "index"
+        if isinstance(axis, Range):
+            loops.append(counted(frame.arithmetic, axis, name))
+            values.append(loops[-1].value)
+        else:
+            index = ir.Var(name, DType.i64)
+            loops.append(Counted(index, _ZERO, axis.count, index))
+            values.append(GroupIndex(index, axis))
+    is_single = len(values) == 1 and isinstance(target, ast.Name)
+    return loops, values[0] if is_single else tuple(values)
+
+
+def lower(
+    frame: Statements, node: ast.For, over: Grid, run: Callable[[], None]
+) -> None:
+    if syntax.breaks(node.body) or syntax.returns(node.body):
+        raise Misuse("a grid runs in any order, so it takes no 'break' or 'return'")
+    loops, value = axes_of(frame, node.target, over)
+    reason = (
+        "is assigned in a grid loop, which carries nothing between its passes or out "
+        "of them; use sum(...), or a loop over range()"
+    )
+    assigned = syntax.bound_names([node.target, *node.body])
+    outside = frame.scope.names | dict.fromkeys(assigned, Unusable(reason))
+    frame.scope.names = dict(outside)
+    try:
+        with frame.builder.block() as statements:
+            frame.assign(node.target, value)
+            run()
+    finally:
+        frame.scope.names = outside
+    for loop in reversed(loops):
+        body = ir.Block(tuple(statements))
+        statements = [ir.For(loop.index, loop.start, loop.stop, body, ir.Order.ANY)]
+    frame.builder.emit(statements[0])
+
+
+def indexes_a_tuple(
+    frame: Statements, target: ast.expr, body: Iterable[ast.AST]
+) -> bool:
+    """Such a loop is unrolled, since a tuple's items exist only while generating."""
+    targets, tensors = syntax.bound_names([target]), frame.context.tensors
+    declared = [buffer.name for buffer in tensors.buffers] if tensors else []
+    return any(
+        index in targets and base not in declared
+        for base, index in syntax.subscript_names(body)
+    )

@@ -1,0 +1,173 @@
+"""The forms that a stage is compiled in, of which the launcher picks one at each call.
+
+One takes a point at a time, with 64-bit indices, and serves any call. In each of the
+others some loops run as lanes, and indices are narrow.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from opforge.lang import ir
+from opforge.lang.builtins import Target
+from opforge.schedule.intrinsics import ACROSS, LEADS
+from opforge.schedule.masks import Masking, mask
+from opforge.schedule.prune import prune
+from opforge.schedule.shaped import faults, ramps
+from opforge.schedule.shaped.indices import ZERO
+from opforge.schedule.shaped.narrow import Narrowing
+from opforge.schedule.shaped.sites import ranges, stores
+from opforge.schedule.shaped.survey import Surveyed
+from opforge.schedule.uniformity import Uniformity
+
+_MASKING = Masking(skip_above=12, gates=False)
+
+
+@dataclass(frozen=True)
+class Form:
+    axis: int | None
+    """The stage's axis that the lanes run along, if it is not an inner loop."""
+    prologue: ir.Block
+    indices: tuple[ir.Var, ...]
+    body: ir.Block
+    uniformity: Uniformity
+    is_regular: bool = True
+    """Whether all lanes take the same passes, and step evenly through memory."""
+
+
+@dataclass(frozen=True)
+class Forms:
+    along: tuple[Form, ...]
+    rows: Form | None
+    scalar: Form
+
+
+def forms(stage: Surveyed, target: Target, fresh: frozenset[ir.Buffer]) -> Forms:
+    survey = stage.survey
+
+    def prepared(rows: frozenset[ir.Var]) -> ir.Block:
+        body = ir.rewrite(stage.body, lambda s: _as_lanes(s, rows))
+        if target is Target.CUDA:
+            body = faults.tolerant(replace(stage, body=body), fresh)
+        return prune(ir.rewrite(body, _spelt_out))
+
+    plain = prepared(frozenset())
+    along = [_along(stage, plain, index) for index in survey.dense]
+    if target is Target.CUDA and not all(form.is_regular for form in along):
+        # Neighbouring threads follow the dense axis anyway. So a thread's own lanes can
+        # take an axis along which they share all the index arithmetic.
+        others = [
+            index for index in survey.guides[-1].axes if index not in survey.dense
+        ]
+        tried = along + [_along(stage, plain, index) for index in others[:2]]
+        along = [form for form in tried if form.is_regular] or along
+    rows = None
+    if survey.rows:
+        body = prepared(survey.rows)
+        rows = _vectorized(stage, _led(body) if target is Target.CUDA else body, None)
+    scalar = Form(None, ir.Block(), stage.indices, plain, Uniformity(ir.Block(), ()))
+    return Forms(tuple(along), rows, scalar)
+
+
+def _as_lanes(statement: ir.Statement, rows: frozenset[ir.Var]) -> list[ir.Statement]:
+    if isinstance(statement, ir.For) and statement.index in rows:
+        return [replace(statement, order=ir.Order.LANES)]
+    return [statement]
+
+
+def _spelt_out(statement: ir.Statement) -> list[ir.Statement]:
+    """Accumulations and reductions, as the arithmetic that they stand for."""
+    match statement:
+        case ir.Store(buffer, cell, value, combine) if combine:
+            old = ir.Load(
+                ir.Var(f"old_{buffer.name}", buffer.type), buffer, cell, statement.where
+            )
+            total = ir.Call(combine, (old.var, value))
+            return [old, replace(statement, value=total, combine=None)]
+        case ir.For(body=body, carried=(total,), combine=combine) if combine:
+            is_lanes = statement.order is ir.Order.LANES
+            own = ir.Var(f"{total.name}_lanes", total.type) if is_lanes else total
+            body = replace(body, yields=(ir.Call(combine, (own, *body.yields)),))
+            loop = replace(statement, body=body, carried=(own,), combine=None)
+            return [loop, *[ir.Let(total, ir.Call(ACROSS[combine], (own,)))] * is_lanes]
+    return [statement]
+
+
+def _led(block: ir.Block) -> ir.Block:
+    """Leaves the stores outside the shared loops to one thread."""
+
+    def change(statement: ir.Statement) -> ir.Statement:
+        if isinstance(statement, ir.Store):
+            return replace(statement, where=ir.Call(LEADS, (statement.where,)))
+        is_shared = isinstance(statement, ir.For) and statement.order is ir.Order.LANES
+        return statement if is_shared else ir.map_blocks(statement, _led)
+
+    return ir.Block(tuple(map(change, block.statements)), block.yields)
+
+
+def _along(stage: ir.Stage, body: ir.Block, index: ir.Var) -> Form:
+    axis = stage.indices.index(index)
+    ahead, rest = _invariant(body, index)
+    loop = ir.For(index, ZERO, stage.extents[axis], ir.Block(rest), ir.Order.LANES)
+    return _vectorized(stage, ir.Block((*ahead, loop)), axis)
+
+
+def _invariant(
+    body: ir.Block, index: ir.Var
+) -> tuple[tuple[ir.Statement, ...], tuple[ir.Statement, ...]]:
+    """The statements that can run once for all values of an index, and the others."""
+    written = {store.buffer.root for store in stores(*body.statements)}
+    inside = {index}
+    ahead: list[ir.Statement] = []
+    rest: list[ir.Statement] = []
+    is_guarded = False
+    for statement in body.statements:
+        inner = list(ir.within(statement))
+        stays = (
+            not inside.isdisjoint(ir.free_variables(ir.Block((statement,))))
+            or any(isinstance(s, ir.Access) and s.buffer.root in written for s in inner)
+            or (is_guarded and not isinstance(statement, ir.Let))
+        )
+        (rest if stays else ahead).append(statement)
+        if stays:
+            inside.update(ir.defined(statement))
+            # What follows a check may rest on it.
+            is_guarded |= any(isinstance(s, ir.Check) for s in inner)
+    return tuple(ahead), tuple(rest)
+
+
+def _vectorized(stage: ir.Stage, body: ir.Block, axis: int | None) -> Form:
+    def ramped(statement: ir.Statement) -> list[ir.Statement]:
+        if isinstance(statement, ir.For) and statement.order is ir.Order.LANES:
+            return [ramps.ramped(statement)]
+        return [statement]
+
+    body = prune(ir.rewrite(body, ramped))
+    own = [loop for at, loop in enumerate(ranges(stage)) if at != axis]
+    outer = ir.Stage(tuple(r.index for r in own), tuple(r.stop for r in own), body)
+    narrowing = Narrowing(outer)
+    body = narrowing.applied(body)
+    uniformity = Uniformity(body, ())
+    is_regular = not any(_is_irregular(s, uniformity) for s in ir.walk(body))
+    body = prune(mask(body, uniformity, _MASKING))
+    read = tuple(ir.free_variables(body))
+    prologue = prune(ir.Block(tuple(narrowing.host_twins()), read))
+    twins = tuple(map(narrowing.twin, stage.indices))
+    return Form(
+        axis,
+        ir.Block(prologue.statements),
+        twins,
+        body,
+        Uniformity(body, ()),
+        is_regular,
+    )
+
+
+def _is_irregular(statement: ir.Statement, uniformity: Uniformity) -> bool:
+    if isinstance(statement, ir.Access):
+        return any(
+            uniformity.varies(s) and not ramps.is_ramp(s) for s in statement.subscripts
+        )
+    return isinstance(statement, ir.For) and any(
+        map(uniformity.varies, (statement.start, statement.stop))
+    )

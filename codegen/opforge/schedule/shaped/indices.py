@@ -1,0 +1,91 @@
+"""Shorthands for the index arithmetic that passes add to a body."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import reduce
+
+from opforge.lang import builder as build
+from opforge.lang import builtins, ir
+from opforge.spec.dtypes import DType
+
+
+def integer(value: int) -> ir.Const:
+    return build.constant(value, DType.i64)
+
+
+ZERO, ONE = integer(0), integer(1)
+
+
+def is_number(value: ir.Expr, number: int) -> bool:
+    return isinstance(value, ir.Const) and value.value == number
+
+
+def add(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    if is_number(a, 0) or is_number(b, 0):
+        return b if is_number(a, 0) else a
+    return build.call(builtins.ADD, a, b)
+
+
+def subtract(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return a if is_number(b, 0) else build.call(builtins.SUBTRACT, a, b)
+
+
+def multiply(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    if is_number(a, 0) or is_number(b, 1):
+        return a
+    return (
+        b if is_number(a, 1) or is_number(b, 0) else build.call(builtins.MULTIPLY, a, b)
+    )
+
+
+def product(factors: Iterable[ir.Expr]) -> ir.Expr:
+    every_factor: list[ir.Expr] = [ONE, *factors]
+    return reduce(multiply, every_factor)
+
+
+def smaller(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return build.call(builtins.MIN, a, b)
+
+
+def larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return build.call(builtins.MAX, a, b)
+
+
+def less(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return build.call(builtins.LESS, a, b)
+
+
+def equal(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return build.call(builtins.EQUAL, a, b)
+
+
+def in_range(value: ir.Expr, start: ir.Expr, stop: ir.Expr) -> ir.Expr:
+    reaches = build.call(builtins.GREATER_EQUAL, value, start)
+    return build.conjunction(reaches, less(value, stop))
+
+
+def passes(start: ir.Expr, stop: ir.Expr) -> ir.Expr:
+    return larger(subtract(stop, start), ZERO)
+
+
+def every(conditions: Iterable[ir.Expr]) -> ir.Expr:
+    found: ir.Expr = ir.TRUE
+    for condition in conditions:
+        found = build.conjunction(found, condition)
+    return found
+
+
+def when(condition: ir.Expr, *statements: ir.Statement) -> list[ir.Statement]:
+    if build.known(condition):
+        return list(statements)
+    return [ir.If(condition, ir.Block(statements), ir.Block(), ())]
+
+
+def scratch(
+    name: str, dtype: DType, shape: Iterable[ir.Expr], limit: ir.Expr | None = None
+) -> ir.Declare:
+    sizes = tuple(shape)
+    groups = (None,) * len(sizes)
+    buffer = ir.Buffer(name, ir.Role.SCRATCH, dtype, dtype, sizes, groups, limit=limit)
+    return ir.Declare(buffer, sizes)

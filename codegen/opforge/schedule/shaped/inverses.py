@@ -1,0 +1,210 @@
+"""Finds, for a cell of a tensor, the points of a loop nest whose subscripts reach it.
+
+An affine subscript is solved for one of its indices. Any other function of indices is
+evaluated at all of them, and the table is inverted, so that the inverse is exact whatever
+the function rounds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from opforge.lang import builder as build
+from opforge.lang import builtins, ir
+from opforge.schedule.shaped import indices as at
+from opforge.schedule.shaped.algebra import Algebra
+from opforge.schedule.shaped.indices import ONE, ZERO
+from opforge.schedule.shaped.sites import Dependence, Range, Step
+from opforge.schedule.shaped.slices import computing
+from opforge.spec.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Guard:
+    condition: ir.Expr
+
+
+Layer = ir.Statement | Guard | Range
+"""One step into a gather: a statement to run, a test to pass, or a loop to sum over."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """The stage that evaluates a function, and the tensors that hold its inverse."""
+
+    declared: tuple[ir.Declare, ...]
+    evaluation: ir.Stage
+    inverse: ir.Inverse
+
+
+@dataclass
+class Preimage:
+    layers: list[Layer] = field(default_factory=list)
+    """They define the indices in `solved`."""
+    solved: set[ir.Var] = field(default_factory=set)
+    unchecked: set[ir.Var] = field(default_factory=set)
+    """Solved indices that may lie outside their loops."""
+    tables: list[Table] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Solver:
+    algebra: Algebra
+    dependence: Dependence
+    steps: Sequence[Step]
+    """From the stage to the store."""
+    store: ir.Store
+    loops: Sequence[Range]
+    cell: Sequence[ir.Var]
+
+    def preimage(self) -> Preimage | None:
+        subscripts, found = self.store.subscripts, Preimage()
+        if self.dependence.is_data(*subscripts):
+            return None
+        for axes in self._coupled():
+            used = self.dependence.sources(*(subscripts[axis] for axis in axes))
+            loops = [loop for loop in self.loops if loop.index in used]
+            if not loops:
+                fixed = self._evaluated(found, subscripts[axes[0]], {})
+                found.layers.append(Guard(at.equal(self.cell[axes[0]], fixed)))
+            elif len(axes) > 1 or not self._solve(found, axes[0], loops):
+                if not all(self.dependence.is_fixed(loop.index) for loop in loops):
+                    return None
+                self._tabulate(found, axes, loops)
+            found.solved.update(used)
+        return found
+
+    def _coupled(self) -> list[list[int]]:
+        """The axes, gathered so that no two sets share an index."""
+        sets: list[tuple[list[int], frozenset[ir.Var]]] = []
+        for axis, subscript in enumerate(self.store.subscripts):
+            axes, used = [axis], self.dependence.sources(subscript)
+            for other in [other for other in sets if other[1] & used]:
+                sets.remove(other)
+                axes, used = other[0] + axes, other[1] | used
+            sets.append((axes, used))
+        return [axes for axes, _ in sets]
+
+    def _evaluated(
+        self, found: Preimage, value: ir.Expr, indices: dict[ir.Var, ir.Expr]
+    ) -> ir.Expr:
+        block = computing(self.steps, [value], indices)
+        found.layers += block.statements
+        return block.yields[0]
+
+    def _slope(self, subscript: ir.Expr, index: ir.Var) -> int | None:
+        here, there = self.algebra, self.algebra.elsewhere([index])
+        step = here.value(index) - there.value(index)
+        change = here.value(subscript) - there.value(subscript)
+        parts = change.split(max(here.value(index).atoms))
+        return parts[0].constant if parts and change == parts[0] * step else None
+
+    def _solve(self, found: Preimage, axis: int, loops: list[Range]) -> bool:
+        """Solves for the outermost index, or for one whose bounds the host lacks."""
+        subscript, is_fixed = self.store.subscripts[axis], self.dependence.is_fixed
+        pivot = next((loop for loop in loops if not is_fixed(loop.index)), loops[0])
+        others = [loop for loop in loops if loop is not pivot]
+        slope = self._slope(subscript, pivot.index)
+        if not slope or not all(is_fixed(loop.index) for loop in others):
+            return False
+        if others and abs(slope) != 1:
+            return False
+        found.layers += others[:-1]
+        if others:
+            found.layers.append(self._shortened(found, axis, pivot, others[-1], slope))
+        rest = self._evaluated(found, subscript, {pivot.index: ZERO})
+        gap = at.subtract(*(self.cell[axis], rest)[:: 1 if slope > 0 else -1])
+        if abs(slope) != 1:
+            size = at.integer(abs(slope))
+            found.layers.append(
+                Guard(at.equal(build.call(builtins.MODULO, gap, size), ZERO))
+            )
+            gap = build.call(builtins.FLOOR_DIVIDE, gap, size)
+        found.layers.append(ir.Let(pivot.index, gap))
+        found.unchecked.add(pivot.index)
+        return True
+
+    def _shortened(
+        self, found: Preimage, axis: int, pivot: Range, loop: Range, slope: int
+    ) -> Range:
+        """A grid's axis may be long, so it keeps only the part that the pivot can match.
+
+        A short loop is better left whole: all lanes then take the same passes.
+        """
+        subscript, stage = self.store.subscripts[axis], self.steps[0].statement
+        own = self._slope(subscript, loop.index)
+        if loop.index not in ir.introduced(stage) or own not in (1, -1):
+            return loop
+        if not self.dependence.is_fixed(pivot.index):
+            return loop
+        ends = (pivot.start, at.subtract(pivot.stop, ONE))[:: -own * slope]
+        rests = (
+            self._evaluated(found, subscript, {pivot.index: end, loop.index: ZERO})
+            for end in ends
+        )
+        low, high = (at.subtract(*(self.cell[axis], rest)[::own]) for rest in rests)
+        start, stop = ir.Var("start", DType.i64), ir.Var("stop", DType.i64)
+        found.layers.append(ir.Let(start, at.larger(loop.start, low)))
+        found.layers.append(ir.Let(stop, at.smaller(loop.stop, at.add(high, ONE))))
+        return Range(loop.index, start, stop)
+
+    def _tabulate(self, found: Preimage, axes: list[int], loops: list[Range]) -> None:
+        shape = [self.store.buffer.shape[axis] for axis in axes]
+        cells, name = at.product(shape), loops[0].index.name
+        count = at.product(at.passes(loop.start, loop.stop) for loop in loops)
+        declared = (
+            at.scratch(f"{name}_targets", DType.i64, [count]),
+            at.scratch(
+                f"{name}_starts", DType.i64, [at.add(cells, at.integer(2))], count
+            ),
+            at.scratch(f"{name}_order", DType.i64, [count], at.subtract(count, ONE)),
+        )
+        keys, starts, order = (declaration.buffer for declaration in declared)
+
+        point = ir.Var(name, DType.i64)
+        subscripts = [self.store.subscripts[axis] for axis in axes]
+        block = computing(self.steps, subscripts, _digits(point, loops))
+        key = _number(block.yields, shape)
+        if len(axes) > 1:
+            inside = at.every(map(at.in_range, block.yields, [ZERO] * len(axes), shape))
+            key = build.select(inside, key, cells)
+        evaluation = ir.Block((*block.statements, ir.Store(keys, (point,), key)))
+        stage = ir.Stage((point,), (count,), evaluation)
+        found.tables.append(Table(declared, stage, ir.Inverse(keys, starts, order)))
+
+        own = _number([self.cell[axis] for axis in axes], shape)
+        first, last, is_shuffled, rank, listed, source = (
+            ir.Var(f"{name}_{part}", DType.i64)
+            for part in ("first", "last", "is_shuffled", "rank", "listed", "source")
+        )
+        lookup = ir.Block((ir.Load(listed, order, (rank,)),), (listed,))
+        found.layers += [
+            ir.Load(first, starts, (own,)),
+            ir.Load(last, starts, (at.add(own, ONE),)),
+            ir.Load(is_shuffled, starts, (at.add(cells, ONE),)),
+            Range(rank, first, last),
+            ir.If(
+                at.equal(is_shuffled, ZERO), ir.Block((), (rank,)), lookup, (source,)
+            ),
+            *(ir.Let(*pair) for pair in _digits(source, loops).items()),
+        ]
+        found.unchecked.update(loop.index for loop in loops)
+
+
+def _number(digits: Sequence[ir.Expr], sizes: Sequence[ir.Expr]) -> ir.Expr:
+    number: ir.Expr = ZERO
+    for digit, size in zip(digits, sizes, strict=True):
+        number = at.add(at.multiply(number, size), digit)
+    return number
+
+
+def _digits(number: ir.Expr, loops: Sequence[Range]) -> dict[ir.Var, ir.Expr]:
+    digits = {}
+    for loop in reversed(loops[1:]):
+        size = at.subtract(loop.stop, loop.start)
+        digits[loop.index] = at.add(
+            loop.start, build.call(builtins.MODULO, number, size)
+        )
+        number = build.call(builtins.FLOOR_DIVIDE, number, size)
+    return digits | {loops[0].index: at.add(loops[0].start, number)}

@@ -1,0 +1,145 @@
+"""Works out when two accesses to one tensor can meet in a cell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations_with_replacement
+
+from opforge.lang import builtins, ir
+from opforge.schedule.shaped.algebra import Algebra
+from opforge.schedule.shaped.polynomials import Polynomial
+from opforge.schedule.shaped.proofs import Facts
+from opforge.schedule.shaped.sites import Site, ranges
+
+# Each run-time flag that a subscript depends on doubles the cases to try.
+_MAX_FLAGS = 4
+
+
+def shared_indices(
+    algebra: Algebra, a: Site, b: Site, scope: Iterable[ir.Statement]
+) -> frozenset[ir.Var] | None:
+    """The indices that must agree for the two to meet, or None if they never do.
+
+    The variables of `scope` may differ between the two, and all others are the same.
+    """
+    inner = {var for s in ir.within(*scope) for var in ir.introduced(s)}
+    if a.access.buffer is not b.access.buffer:
+        return frozenset()
+    common = {r.index for r in a.ranges} & {r.index for r in b.ranges} & inner
+    pairs = zip(a.access.subscripts, b.access.subscripts, strict=True)
+    plain = frozenset(x for x, y in pairs if x is y and x in common)
+    if plain == common and a.access is b.access:
+        return frozenset(common)
+    return _Pair(a, b, inner, common).solve(algebra, frozenset(common & plain), 0)
+
+
+def never_meet(algebra: Algebra, found: Sequence[Site]) -> bool:
+    """Whether no cell is reached twice by these accesses, in any order of events."""
+    for a, b in combinations_with_replacement(found, 2):
+        loops = [
+            step.statement for step in (*a.path, *b.path) if ranges(step.statement)
+        ]
+        if any(isinstance(step.statement, ir.Loop) for step in a.path):
+            return False
+        shared = shared_indices(algebra, a, b, loops)
+        if shared is None:
+            continue
+        if not shared.issuperset(r.index for r in a.ranges + b.ranges):
+            return False
+        if a is not b and not _are_alternatives(a, b):
+            return False
+    return True
+
+
+def _are_alternatives(a: Site, b: Site) -> bool:
+    steps = zip(a.path, b.path, strict=False)
+    return any(x.statement is y.statement and x.side != y.side for x, y in steps)
+
+
+class _Pair:
+    def __init__(
+        self, a: Site, b: Site, inner: set[ir.Var], common: set[ir.Var]
+    ) -> None:
+        self._a, self._b, self._inner = a, b, inner
+        self._common = [r.index for r in a.ranges if r.index in common]
+
+    def solve(
+        self, here: Algebra, known: frozenset[ir.Var], flags: int
+    ) -> frozenset[ir.Var] | None:
+        there = here.elsewhere(self._inner - known)
+        pairs = zip(self._a.access.subscripts, self._b.access.subscripts, strict=True)
+        zeros = [here.value(x) - there.value(y) for x, y in pairs]
+        if flags < _MAX_FLAGS and (flag := next(_flags(here, there, zeros), None)):
+            cases = (
+                self.solve(here.choosing(flag, x), known, flags + 1)
+                for x in (True, False)
+            )
+            met = [case for case in cases if case is not None]
+            return frozenset.intersection(*met) if met else None
+        if any(zero.is_never_zero for zero in zeros):
+            return None
+
+        facts = Facts(here).given(*self._a.conditions)
+        facts |= Facts(there).given(*self._b.conditions)
+        zeros += _undivided(facts, zeros)
+        if facts.is_contradictory or any(
+            facts.is_natural(gap - 1) for zero in zeros for gap in (zero, -zero)
+        ):
+            return None
+        found = {
+            index
+            for index in self._common
+            if index not in known
+            and _is_pinned(facts, zeros, here.value(index), there.value(index))
+        }
+        return self.solve(here, known | found, flags) if found else known
+
+
+def _flags(
+    here: Algebra, there: Algebra, zeros: list[Polynomial]
+) -> Iterator[Polynomial]:
+    """The conditions that subscripts choose by, and that are the same at both points."""
+    for atom in sorted(atom for zero in zeros for atom in zero.atoms):
+        if choice := here.meanings[atom].condition:
+            if (value := here.value(choice[1])) == there.value(choice[1]):
+                yield value
+
+
+def _undivided(facts: Facts, zeros: list[Polynomial]) -> list[Polynomial]:
+    """Equal remainders have equal dividends, if those are close or have equal quotients."""
+    divisions = []
+    for zero in zeros:
+        match zero.terms:
+            case ((a,), slope), ((b,), other) if slope == -other:
+                x, y = facts.algebra.meanings[a], facts.algebra.meanings[b]
+                if x.operation and (x.operation, x.operands[1]) == (
+                    y.operation,
+                    *y.operands[1:],
+                ):
+                    gap = x.operands[0] - y.operands[0]
+                    divisions.append((x.operation, gap, x.operands[1]))
+    return [
+        gap
+        for operation, gap, divisor in divisions
+        if operation is builtins.MODULO
+        and (
+            any((builtins.FLOOR_DIVIDE, g, divisor) in divisions for g in (gap, -gap))
+            or _is_below(facts, gap, divisor)
+        )
+    ]
+
+
+def _is_pinned(
+    facts: Facts, zeros: list[Polynomial], x: Polynomial, y: Polynomial
+) -> bool:
+    """Whether x and y are equal: a step between them is more than the rest can undo."""
+    for zero in zeros:
+        if (parts := zero.split(max(x.atoms))) and parts[0].terms:
+            step, rest = parts[0], zero - parts[0] * (x - y)
+            if any(_is_below(facts, rest, size) for size in (step, -step)):
+                return True
+    return _is_below(facts, x - y, Polynomial.number(1))
+
+
+def _is_below(facts: Facts, value: Polynomial, bound: Polynomial) -> bool:
+    return facts.is_natural(bound - 1 - value) and facts.is_natural(bound - 1 + value)

@@ -1,0 +1,112 @@
+"""Finds the stores that points of a grid may aim at one cell, and keeps them apart.
+
+A plain store of that kind is a mistake. An accumulation becomes a gather if its
+subscripts can be inverted. Otherwise the loops that it collides along run in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from opforge.lang import ir
+from opforge.schedule.shaped import gathers, stages
+from opforge.schedule.shaped.algebra import Algebra
+from opforge.schedule.shaped.indices import ZERO
+from opforge.schedule.shaped.overlap import shared_indices
+from opforge.schedule.shaped.sites import Site, ranges, sites
+from opforge.spec.diagnostics import Mistake
+
+
+@dataclass(frozen=True)
+class Collision:
+    store: Site
+    other: Site
+    indices: tuple[ir.Var, ...]
+    """Those in which the two points may differ."""
+
+
+def resolved(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+    algebra, everywhere = Algebra.of(body, sizes, wraps=True), list(sites(body))
+
+    def resolve(stage: ir.Stage) -> list[ir.Statement]:
+        own = [site for site in everywhere if site.is_inside(stage)]
+        found = list(collisions(algebra, stage, own))
+        for collision in found:
+            _refuse_race(collision)
+        gathered: list[gathers.Gather] = []
+        for buffer in dict.fromkeys(c.store.access.buffer.root for c in found):
+            accesses = [site for site in own if site.access.buffer.root is buffer]
+            if gather := gathers.gather(algebra, stage, accesses):
+                gathered.append(gather)
+                found = [c for c in found if c.store not in accesses]
+        ordered = {index for collision in found for index in collision.indices}
+        return [
+            *(statement for gather in gathered for statement in gather.ahead),
+            _in_order(gathers.remainder(stage, gathered), ordered),
+            *(gather.stage for gather in gathered),
+        ]
+
+    return stages.each(body, resolve)
+
+
+def collisions(
+    algebra: Algebra, stage: ir.Stage, own: list[Site]
+) -> Iterator[Collision]:
+    grids: list[ir.Statement] = [
+        s for s in ir.within(stage) if isinstance(s, ir.For) and s.order is ir.Order.ANY
+    ]
+    for grid in [stage, *grids]:
+        inside = [site for site in own if site.is_inside(grid)]
+        for position, store in enumerate(inside):
+            if not isinstance(store.access, ir.Store) or not ranges(grid):
+                continue
+            for at, other in enumerate(inside):
+                is_new = at >= position or isinstance(other.access, ir.Load)
+                if is_new and other.access.buffer.root is store.access.buffer.root:
+                    shared = shared_indices(algebra, store, other, [grid])
+                    loose = [
+                        r.index
+                        for r in ranges(grid)
+                        if shared is not None and r.index not in shared
+                    ]
+                    if loose:
+                        yield Collision(store, other, tuple(loose))
+
+
+def _refuse_race(collision: Collision) -> None:
+    store, other = collision.store.access, collision.other.access
+    assert isinstance(store, ir.Store) and store.span
+    if isinstance(other, ir.Store) and store.combine and store.combine is other.combine:
+        return
+    name = store.buffer.name
+    points = f"points that differ in '{collision.indices[0].name}'"
+    if isinstance(other, ir.Load):
+        message = (
+            f"{points} may write and read one element of '{name}', in any order; "
+            "read it in a later loop, or loop over range()"
+        )
+    elif store.combine and other.combine:
+        message = f"{points} may accumulate into one element of '{name}' in two ways"
+    else:
+        store = other if store.combine and other.span else store
+        message = (
+            f"{points} may store into one element of '{name}', which is a race; "
+            "accumulate with '+=', or loop over range()"
+        )
+    assert store.span
+    raise Mistake(store.span, message)
+
+
+def _in_order(stage: ir.Stage, ordered: set[ir.Var]) -> ir.Stage:
+    def sequential(statement: ir.Statement) -> list[ir.Statement]:
+        if isinstance(statement, ir.For) and statement.index in ordered:
+            return [replace(statement, order=ir.Order.SEQUENTIAL)]
+        return [statement]
+
+    body = ir.rewrite(stage.body, sequential)
+    for loop in reversed(ranges(stage)):
+        if loop.index in ordered:
+            body = ir.Block((ir.For(loop.index, ZERO, loop.stop, body),))
+    kept = [loop for loop in ranges(stage) if loop.index not in ordered]
+    return ir.Stage(tuple(r.index for r in kept), tuple(r.stop for r in kept), body)

@@ -1,0 +1,76 @@
+#include "runtime/core/nest.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace of {
+
+Nest::Nest(const Call& call, int axes, const int64_t* given, int width, int64_t inner_length,
+           int cost)
+    : call(call),
+      axes(axes),
+      width(width),
+      inner_length(std::max<int64_t>(inner_length, 1)),
+      cost(std::max(cost, 1)) {
+  for (int axis = 0; axis < axes; ++axis) extents[axis] = std::max<int64_t>(given[axis], 0);
+}
+
+void Nest::follow(const void* data, int element_size, int rank, const int64_t* tensor_strides,
+                  const int* moves) {
+  for (int axis = 0; axis < axes; ++axis) {
+    if (moves[axis] >= 0 && strides[axis] == 0) strides[axis] = tensor_strides[moves[axis]];
+  }
+  is_aligned = is_aligned && reinterpret_cast<uintptr_t>(data) % (width * element_size) == 0;
+  for (int axis = 0; axis < rank; ++axis)
+    is_aligned = is_aligned && (tensor_strides[axis] == 1 || tensor_strides[axis] % width == 0);
+}
+
+int64_t Nest::points() const {
+  if (std::count(extents, extents + axes, 0)) return 0;
+  int64_t count = 1;
+  for (int axis = 0; axis < axes; ++axis) {
+    call.require(!__builtin_mul_overflow(count, extents[axis], &count),
+                 "a grid has more than 2**63 points");
+  }
+  return count;
+}
+
+bool Nest::is_dense(int axis) const {
+  for (int other = 0; other < axes; ++other) {
+    const bool is_closer = strides[other] && (strides[other] < strides[axis] || !strides[axis]);
+    if (extents[other] > 1 && is_closer) return false;
+  }
+  return true;
+}
+
+void Nest::order(int* sorted) const {
+  // An axis that moves through no tensor goes outside. Among equals, the later goes inside.
+  const auto key = [&](int axis) { return std::pair(uint64_t(strides[axis] - 1), -axis); };
+  std::iota(sorted, sorted + axes, 0);
+  std::sort(sorted, sorted + axes, [&](int a, int b) { return key(a) < key(b); });
+}
+
+int Nest::best(std::initializer_list<Offer> offers, int64_t row_stride, const Taste& taste) const {
+  if (!is_narrow || points() == 0) return kScalar;
+  int form = kScalar;
+  double top = taste.scalar / width;
+  for (const Offer& offer : offers) {
+    if (!offer.is_regular && !has_narrow_spans) continue;
+    const bool is_rows = offer.form == kRows;
+    const int64_t length = is_rows ? inner_length : extents[offer.form];
+    double score = double(length) / double(divide_up(length, width) * width);
+    if (is_rows) {
+      // A dense row beats any axis, of which none can then be dense.
+      score *= row_stride > 1 ? taste.strided / 2 : length < taste.short_row ? taste.strided : 4;
+    } else {
+      score *= is_dense(offer.form) && (inner_length == 1 || strides[offer.form] <= 1)
+                   ? 1
+                   : taste.strided;
+    }
+    score *= offer.is_regular ? 1 : taste.irregular;
+    if (score > top) form = offer.form, top = score;
+  }
+  return form;
+}
+
+}  // namespace of

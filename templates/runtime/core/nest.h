@@ -1,0 +1,76 @@
+// The loops of a stage as its launcher sees them, and the choice among its forms.
+#pragma once
+
+#include <initializer_list>
+
+#include "runtime/core/views.h"
+
+namespace of {
+
+// A form is the axis that its lanes run along, or one of these.
+constexpr int kScalar = -1;
+constexpr int kRows = -2;
+
+struct Offer {
+  int form;
+  // Whether all lanes take the same passes, and step evenly through memory.
+  bool is_regular;
+};
+
+// How a device values the forms. A form's score is the share of its lanes that have work,
+// times the factors that apply.
+struct Taste {
+  double strided, irregular;
+  // The score of the scalar form, times the number of lanes.
+  double scalar;
+  // Inner loops that are shorter than this are not worth running as lanes.
+  int64_t short_row;
+};
+
+struct Nest {
+  Nest(const Call& call, int axes, const int64_t* extents, int width, int64_t inner_length,
+       int cost);
+
+  // Takes the strides that are still unknown from a tensor. `moves` has, for each axis of the
+  // stage, the tensor's axis that it moves along, or -1.
+  template <DType kType, int kRank>
+  void follow(const View<kType, kRank>& view, std::initializer_list<int> moves) {
+    follow(view.data, size_of(kType), kRank, view.strides, moves.begin());
+  }
+
+  // The forms with lanes have 32-bit indices, so they need all of this to hold.
+  template <class... Views>
+  void narrow(bool indices_fit, const Views&... views) {
+    is_narrow = indices_fit && (views.footprint.is_narrow && ...);
+    has_narrow_spans = ((views.footprint.span <= INT32_MAX) && ...);
+  }
+
+  int best(std::initializer_list<Offer> offers, int64_t row_stride, const Taste& taste) const;
+
+  // The axes, from the one with the smallest stride.
+  void order(int* axes_out) const;
+
+  int64_t points() const;
+  bool is_dense(int axis) const;
+
+  const Call& call;
+  int axes;
+  // The lanes of a vector.
+  int width;
+  int64_t extents[kMaxLoops];
+  // In elements. Zero where no tensor has told.
+  int64_t strides[kMaxLoops] = {};
+  int64_t inner_length;
+  // Roughly, the instructions of one pass.
+  int cost;
+  bool is_narrow = false;
+  bool has_narrow_spans = false;
+  // Whether every row of the tensors followed starts at a whole vector.
+  bool is_aligned = true;
+
+ private:
+  void follow(const void* data, int element_size, int rank, const int64_t* tensor_strides,
+              const int* moves);
+};
+
+}  // namespace of

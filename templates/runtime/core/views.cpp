@@ -1,0 +1,29 @@
+#include "runtime/core/views.h"
+
+namespace of {
+
+Footprint::Footprint(const Strided& tensor, int rank) : span(1), is_narrow(true) {
+  bool is_empty = false;
+  for (int axis = 0; axis < rank; ++axis) {
+    const int64_t size = tensor.sizes[axis], stride = size > 1 ? tensor.strides[axis] : 0;
+    is_empty = is_empty || size == 0;
+    is_narrow = is_narrow && size < (1 << 30) && stride <= INT32_MAX;
+    span += (size - 1) * stride;
+  }
+  if (is_empty) span = 0;
+}
+
+Strided allocate(const Call& call, int number, DType dtype, int rank, const int64_t* sizes) {
+  Strided tensor;
+  int64_t count = 1;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    tensor.sizes[axis] = sizes[axis];
+    tensor.strides[axis] = count;
+    call.require(!__builtin_mul_overflow(count, sizes[axis], &count) && count < INT64_MAX / 8,
+                 "a temporary would have too many elements");
+  }
+  tensor.data = call.tensors->scratch(number, count * size_of(dtype));
+  return tensor;
+}
+
+}  // namespace of

@@ -1,0 +1,154 @@
+// The tensors of a shaped kernel, as its stages see them: a pointer and strides.
+#pragma once
+
+#include <array>
+#include <tuple>
+
+#include "runtime/core/formulas.h"
+#include "runtime/core/workspace.h"
+
+namespace of {
+
+// What an element loads as, and what it is in memory. Halves travel as their bits.
+template <DType kType>
+using Loaded = std::tuple_element_t<kType, std::tuple<bool, uint8_t, int8_t, int16_t, int32_t,
+                                                      int64_t, float, float, float, double>>;
+template <DType kType>
+using Stored = std::conditional_t<compute_dtype(kType) != kType, uint16_t,
+                                  std::conditional_t<kType == boolean, uint8_t, Loaded<kType>>>;
+
+template <DType kType>
+constexpr bool kIsHalf = kType == f16 || kType == bf16;
+
+// Each back end defines these.
+template <DType kHalf>
+OF_INLINE float from_half(uint16_t bits);
+template <DType kHalf>
+OF_INLINE uint16_t to_half(float value);
+
+template <DType kType>
+OF_INLINE Loaded<kType> unpacked(Stored<kType> element) {
+  if constexpr (kIsHalf<kType>)
+    return from_half<kType>(element);
+  else
+    return element;
+}
+
+template <DType kType>
+OF_INLINE Stored<kType> packed(Loaded<kType> value) {
+  if constexpr (kIsHalf<kType>)
+    return to_half<kType>(value);
+  else
+    return value;
+}
+
+// A subscript that is `first` in lane 0, and rises by `step` with the loop's index.
+template <class Index>
+struct Ramp {
+  Index first, step;
+};
+
+template <class Index>
+OF_INLINE Ramp<Index> ramp(Index first, Index step) {
+  return {first, step};
+}
+
+// Offsets are 64-bit. Narrow subscripts go with narrow strides, which makes the product one
+// instruction on a GPU.
+template <class Index>
+OF_INLINE int64_t scaled(Index subscript, int64_t stride) {
+  return multiply(int64_t{subscript}, int64_t{static_cast<Index>(stride)});
+}
+
+// What a launcher needs to know about a tensor.
+struct Footprint {
+  // One more than the largest offset.
+  int64_t span;
+  // Whether subscripts and strides fit 32 bits, with room to spare.
+  bool is_narrow;
+
+  Footprint(const Strided& tensor, int rank);
+};
+
+template <DType kType, int kRank>
+struct View {
+  Stored<kType>* data;
+  // Zero along an axis of length 1.
+  int64_t strides[kRank + !kRank];
+  Footprint footprint;
+
+  explicit View(const Strided& tensor)
+      : data(static_cast<Stored<kType>*>(tensor.data)), footprint(tensor, kRank) {
+    for (int axis = 0; axis < kRank; ++axis)
+      strides[axis] = tensor.sizes[axis] == 1 ? 0 : tensor.strides[axis];
+  }
+
+  template <class... Indices>
+  OF_INLINE Loaded<kType> get(Indices... subscripts) const {
+    return unpacked<kType>(*at(subscripts...));
+  }
+
+  template <class... Indices>
+  OF_INLINE void set(Loaded<kType> value, Indices... subscripts) const {
+    *at(subscripts...) = packed<kType>(value);
+  }
+
+ private:
+  template <class... Indices>
+  OF_INLINE Stored<kType>* at(Indices... subscripts) const {
+    [[maybe_unused]] int axis = 0;
+    int64_t offset = 0;
+    ((offset += scaled(subscripts, strides[axis++])), ...);
+    return data + offset;
+  }
+};
+
+template <DType kType, int kRank>
+View<kType, kRank> open(const Call& call, int slot) {
+  return View<kType, kRank>(call.tensors->open(slot, kType));
+}
+
+Strided allocate(const Call& call, int number, DType dtype, int rank, const int64_t* sizes);
+
+template <DType kType, int kRank>
+View<kType, kRank> scratch(const Call& call, int number, std::array<int64_t, kRank> sizes) {
+  return View<kType, kRank>(allocate(call, number, kType, kRank, sizes.data()));
+}
+
+// The ways in which a reduction combines two values.
+
+struct Sum {
+  template <class T>
+  OF_INLINE T operator()(T a, T b) const {
+    if constexpr (kIsFloat<T>)
+      return a + b;
+    else
+      return add(a, b);
+  }
+};
+
+struct Product {
+  template <class T>
+  OF_INLINE T operator()(T a, T b) const {
+    if constexpr (kIsFloat<T>)
+      return a * b;
+    else
+      return multiply(a, b);
+  }
+};
+
+struct Largest {
+  template <class T>
+  OF_INLINE T operator()(T a, T b) const {
+    return of::max(a, b);
+  }
+};
+
+struct Smallest {
+  template <class T>
+  OF_INLINE T operator()(T a, T b) const {
+    return of::min(a, b);
+  }
+};
+
+}  // namespace of

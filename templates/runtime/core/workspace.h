@@ -1,0 +1,44 @@
+// How a shaped kernel reaches its tensors. The torch glue implements this.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/core/call.h"
+
+namespace of {
+
+// The most axes in a declaration, and in a stage with its axis of chunks.
+constexpr int kMaxLoops = 13;
+
+// A tensor with one stride for each declared axis. A group of axes counts as one.
+struct Strided {
+  void* data;
+  int64_t sizes[kMaxLoops];
+  int64_t strides[kMaxLoops];
+};
+
+// Slots count the op's arguments, then its results, then the body's other tensors.
+class Workspace {
+ public:
+  // Settles where the results go: into the caller's tensors, if nothing can be lost.
+  virtual void begin(bool can_fail, bool can_overwrite) = 0;
+
+  virtual int64_t size(int slot, int axis) const = 0;
+  virtual int64_t stride(int slot, int axis) = 0;
+  // Whether one group of axes is nowhere longer than another.
+  virtual bool within(int inner, int outer) const = 0;
+  // Whether the result is being written straight into this argument.
+  virtual bool overwritten(int slot) const = 0;
+
+  // The tensor, or a copy if a group's axes do not merge or the dtype is another. What is
+  // written to a copy reaches the tensor before anything else can read it.
+  virtual Strided open(int slot, DType dtype) = 0;
+
+  // Memory that lasts to the end of the call, or until this number is asked for again.
+  virtual void* scratch(int number, int64_t bytes) = 0;
+
+ protected:
+  ~Workspace() = default;
+};
+
+}  // namespace of

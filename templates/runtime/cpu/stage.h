@@ -1,0 +1,101 @@
+// The loops around a stage's body on the CPU.
+#pragma once
+
+#include "runtime/core/inverse.h"
+#include "runtime/cpu/lanes.h"
+#include "runtime/cpu/walk.h"
+
+namespace of {
+
+// The passes of a loop that runs as lanes, for a range-based `for`.
+template <class Index, class T>
+struct Passes {
+  Index at, stop;
+
+  OF_INLINE Passes begin() const { return *this; }
+  OF_INLINE Index end() const { return stop; }
+  OF_INLINE bool operator!=(Index) const { return at < stop; }
+  OF_INLINE void operator++() { at += kLanes<T>; }
+  OF_INLINE Lanes<Index, T> operator*() const {
+    return {at, int(std::min<Index>(stop - at, kLanes<T>))};
+  }
+};
+
+// What a body knows about the point that it computes.
+template <int kAxes, class T, int kForm>
+struct Point {
+  using Index = std::conditional_t<kForm == kScalar, int64_t, int32_t>;
+
+  const Walk& walk;
+
+  OF_INLINE Index operator[](int axis) const { return walk.at[axis]; }
+
+  // A stretch of the stage's own axis, or all of an inner loop.
+  OF_INLINE Passes<Index, T> lanes() const { return {Index(walk.at[kForm]), Index(walk.stop())}; }
+  template <class Bound>
+  OF_INLINE Passes<Bound, T> lanes(Bound start, std::type_identity_t<Bound> stop) const {
+    return {start, stop};
+  }
+
+  template <class Combine, class U>
+  OF_INLINE U across(Combine combine, Vec<U, T> lanes) const {
+    constexpr int kWidth = Vec<U, T>::kWidth;
+    // A binary tree, leaves first.
+    U tree[2 * kLanes<T> - 1];
+    OF_REPEAT(i, kLanes<T>, tree[i] = U(lanes.parts[i / kWidth][i % kWidth]));
+    OF_REPEAT(i, kLanes<T> - 1, tree[kLanes<T> + i] = combine(tree[2 * i], tree[2 * i + 1]));
+    return tree[2 * kLanes<T> - 2];
+  }
+
+  template <class... Values>
+  OF_INLINE void require(bool holds, const char* message, Values... values) const {
+    if (!holds) [[unlikely]]
+      fail(walk.op, message, {Shown(values)...});
+  }
+
+  template <class... Values>
+  OF_INLINE void require(Vec<bool, T> holds, const char* message, Values... values) const {
+    if (any(~holds)) [[unlikely]]
+      fail_first(walk.op, holds, message, values...);
+  }
+
+ private:
+  template <class... Values>
+  [[noreturn, gnu::cold, gnu::noinline]] static void fail_first(const char* op, Vec<bool, T> holds,
+                                                                const char* message,
+                                                                Values... values) {
+    int lane = 0;
+    while (holds[lane]) ++lane;
+    fail(op, message, {Shown(LaneOf<Values>(Vec<LaneOf<Values>, T>(values)[lane]))...});
+  }
+};
+
+template <int kAxes, class T>
+class Stage : public Nest {
+ public:
+  Stage(const Call& call, std::array<int64_t, kAxes> extents, int64_t inner_length, int cost,
+        bool /*can_fail*/)
+      : Nest(call, kAxes, extents.data(), kLanes<T>, inner_length, cost) {}
+
+  int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
+    return best(offers, row_stride, kTaste);
+  }
+
+  template <int kForm, class Body>
+  void run(const Body& body) const {
+    run_walks(*this, kForm, &body, visit<kForm, Body>);
+  }
+
+ private:
+  // A gather costs about as much as moving its lanes one by one, but arithmetic still gains.
+  static constexpr Taste kTaste = {.strided = 0.3, .irregular = 0.9, .scalar = 0.5, .short_row = 6};
+
+  template <int kForm, class Body>
+  [[gnu::flatten]] static void visit(const void* erased, Walk& walk, int64_t steps) {
+    // A local copy cannot alias the results, so it stays in registers.
+    const Body body = *static_cast<const Body*>(erased);
+    for (; steps > 0; --steps, walk.advance()) body(Point<kAxes, T, kForm>{walk});
+  }
+};
+
+}  // namespace of

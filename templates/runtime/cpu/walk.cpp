@@ -1,0 +1,52 @@
+#include "runtime/cpu/walk.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+
+namespace of {
+namespace {
+
+// Instructions that make a thread worth waking.
+constexpr double kThreadCost = 1 << 17;
+
+}  // namespace
+
+void run_walks(const Nest& nest, int form, const void* body, Visit visit) {
+  if (nest.points() == 0) return;
+  int order[kMaxLoops];
+  nest.order(order);
+  if (form >= 0) std::stable_partition(order, order + nest.axes, [&](int a) { return a == form; });
+
+  Walk start{.op = nest.call.op, .axes = nest.axes};
+  double cost = double(nest.cost) * double(nest.inner_length);
+  int64_t steps = 1;
+  for (int i = 0; i < nest.axes; ++i) {
+    Walk::Digit& digit = start.digits[i] = {order[i], 1, nest.extents[order[i]]};
+    if (digit.axis == form) {
+      digit.step = std::max<int64_t>(kThreadCost / cost / nest.width, 4) * nest.width;
+      cost *= std::min(digit.step, digit.extent);
+    }
+    steps *= divide_up(digit.extent, digit.step);
+    start.first_moving += steps == 1;
+  }
+  at::parallel_for(0, steps, 1 + int64_t(kThreadCost / cost), [&](int64_t begin, int64_t end) {
+    Walk walk = start;
+    for (int64_t i = 0, rest = begin; rest > 0; ++i) {
+      const auto [axis, step, extent] = walk.digits[i];
+      walk.at[axis] = rest % divide_up(extent, step) * step;
+      rest /= divide_up(extent, step);
+    }
+    visit(body, walk, end - begin);
+  });
+}
+
+int64_t chunks(int64_t points, int64_t length, int64_t stride) {
+  if (points <= 0) return 1;
+  // A dense row is cut only to give threads work. A column is cut so that the next columns
+  // find its rows still in the cache.
+  if (stride <= 1) return points < 32 && length >= (1 << 16) ? length >> 14 : 1;
+  return length < 1024 ? 1 : std::max<int64_t>(std::min(length >> 7, (1 << 22) / points), 1);
+}
+
+}  // namespace of

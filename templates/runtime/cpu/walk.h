@@ -1,0 +1,42 @@
+// Shares a stage's points among threads, in the order of memory.
+#pragma once
+
+#include "runtime/core/nest.h"
+
+namespace of {
+
+// One thread's place in a stage. Along the axis of the lanes, a step is a stretch of points.
+struct Walk {
+  struct Digit {
+    int axis;
+    int64_t step, extent;
+  };
+
+  OF_INLINE int64_t stop() const {
+    const int64_t end = at[digits[0].axis] + digits[0].step;
+    return end < digits[0].extent ? end : digits[0].extent;
+  }
+
+  OF_INLINE void advance() {
+    for (const Digit* digit = digits + first_moving; digit < digits + axes; ++digit) {
+      if ((at[digit->axis] += digit->step) < digit->extent) return;
+      at[digit->axis] = 0;
+    }
+  }
+
+  const char* op;
+  int axes;
+  // Innermost first. Those before `first_moving` take a single step.
+  Digit digits[kMaxLoops];
+  int first_moving;
+  int64_t at[kMaxLoops];
+};
+
+using Visit = void (*)(const void* body, Walk& walk, int64_t steps);
+
+void run_walks(const Nest& nest, int form, const void* body, Visit visit);
+
+// The pieces to cut reductions into. `stride` is that of their loops.
+int64_t chunks(int64_t points, int64_t length, int64_t stride);
+
+}  // namespace of

@@ -1,0 +1,37 @@
+// The device's side of faults.h.
+#pragma once
+
+#include "runtime/cuda/faults.h"
+
+namespace of::cuda {
+
+struct Reporter {
+  FaultRecord* record;
+  const char* op;
+  // The record is across the bus, so a thread looks at it only once.
+  bool has_reported = false;
+
+  // Records a fault, if it is the first. Without `names`, the values go into the message.
+  template <int kCount>
+  __device__ __forceinline__ void report(const char* message, const Shown* values,
+                                         const char* const* names = nullptr) {
+    volatile int& state = record->state;
+    const bool is_first = !has_reported && state == FaultRecord::kEmpty &&
+                          atomicCAS(&record->state, FaultRecord::kEmpty, FaultRecord::kClaimed) ==
+                              FaultRecord::kEmpty;
+    has_reported = true;
+    if (!is_first) return;
+    record->op = op;
+    record->message = message;
+    record->count = kCount;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      record->names[i] = names ? names[i] : nullptr;
+      record->values[i] = values[i];
+    }
+    __threadfence_system();
+    state = FaultRecord::kWritten;
+  }
+};
+
+}  // namespace of::cuda

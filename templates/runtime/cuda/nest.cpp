@@ -1,0 +1,63 @@
+#include "runtime/cuda/nest.h"
+
+#include <algorithm>
+
+namespace of {
+namespace {
+
+// About as many threads as a large GPU runs at once.
+constexpr int64_t kManyThreads = 1 << 18;
+
+// Neighbouring threads follow the dense axis whatever the form, so strided lanes cost little.
+constexpr Taste kTaste = {.strided = 0.7, .irregular = 0.5, .scalar = 1, .short_row = 16};
+
+// The vectors that a thread takes of a row, if there are rows enough.
+constexpr int kPassesOfRow = 4;
+
+}  // namespace
+
+int64_t chunks(int64_t points, int64_t length, int64_t stride) {
+  if (points <= 0) return 1;
+  if (stride <= 1)
+    return points >= 512 || length < (1 << 14) ? 1 : std::min(length >> 12, 2048 / points);
+  return length < 256 ? 1 : std::clamp<int64_t>(4 * kManyThreads / points, 1, length >> 5);
+}
+
+namespace cuda {
+
+int choose_form(const Nest& nest, std::initializer_list<Offer> offers, int64_t row_stride,
+                const Limits& limits) {
+  Nest judged = nest;
+  judged.has_narrow_spans = true;  // Even a gather's offsets are 64-bit here.
+  const int form = limits.allows_32bit ? judged.best(offers, row_stride, kTaste) : kScalar;
+  return form == kScalar || plan_launch(nest, form, limits).points <= INT32_MAX ? form : kScalar;
+}
+
+Launch plan_launch(const Nest& nest, int form, const Limits& limits) {
+  Launch launch{.points = 1, .threads = kThreads};
+  int order[kMaxLoops];
+  nest.order(order);
+  for (int i = 0; i < nest.axes; ++i) {
+    const int axis = order[i];
+    launch.divisors[axis] = launch.points;
+    launch.sizes[axis] = divide_up(nest.extents[axis], axis == form ? nest.width : 1);
+    launch.points *= launch.sizes[axis];
+  }
+  launch.is_spaced = form >= 0
+                         ? nest.is_dense(form) && !(nest.is_aligned && nest.strides[form] <= 1)
+                         : !nest.is_aligned;
+  if (form == kRows) {
+    const int64_t vectors = divide_up(nest.inner_length, nest.width);
+    int team = 1;
+    for (; team < kThreads && team < vectors; team *= 2, ++launch.team_bits) {
+      const bool fills_sectors = team >= 8, fills_device = launch.points * team >= kManyThreads;
+      if (fills_sectors && fills_device && team * kPassesOfRow >= vectors) break;
+    }
+    if (team > kWarp) launch.threads = team;
+  }
+  launch.blocks = grid_size(launch.points, launch.threads >> launch.team_bits, limits);
+  return launch;
+}
+
+}  // namespace cuda
+}  // namespace of

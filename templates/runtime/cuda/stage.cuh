@@ -1,0 +1,111 @@
+// The kernel around a stage's body on CUDA.
+#pragma once
+
+#include "runtime/core/inverse.h"
+#include "runtime/cuda/faults.cuh"
+#include "runtime/cuda/lanes.cuh"
+
+namespace of {
+
+// What a body knows about the point that it computes.
+template <int kAxes, class T, int kForm>
+struct Point {
+  using Mapping = cuda::Mapping<kAxes, T::kLanes, kForm>;
+
+  const Mapping& mapping;
+  typename Mapping::Number number;
+  int rank;
+  cuda::Reporter& reporter;
+
+  __device__ __forceinline__ auto operator[](int axis) const { return mapping.place(number, axis); }
+
+  // This thread's vector of the stage's own axis, or its share of an inner loop.
+  __device__ __forceinline__ auto lanes() const { return mapping.along(number); }
+  template <class Bound>
+  __device__ __forceinline__ auto lanes(Bound start, Bound stop) const {
+    return mapping.row(start, stop, rank);
+  }
+
+  __device__ __forceinline__ bool leads(bool condition) const { return condition && rank == 0; }
+
+  // Every thread of the team must call this, and each gets the result.
+  template <class Combine, class U>
+  __device__ __forceinline__ U across(Combine combine, const Vec<U, T>& lanes) const {
+    U value = lanes[0];
+#pragma unroll
+    for (int lane = 1; lane < T::kLanes; ++lane) value = combine(value, lanes[lane]);
+    const int team = 1 << mapping.team_bits, in_warp = team < cuda::kWarp ? team : cuda::kWarp;
+    const unsigned peers = ~0u >> (cuda::kWarp - in_warp) << (threadIdx.x % cuda::kWarp & -in_warp);
+    for (int distance = 1; distance < in_warp; distance *= 2) {
+      // In one order for both partners, since max and min keep the first of equals.
+      const U other = U(__shfl_xor_sync(peers, +value, distance));
+      value = rank & distance ? combine(other, value) : combine(value, other);
+    }
+    if (team <= cuda::kWarp) return value;
+    __shared__ U of_warps[cuda::kThreads / cuda::kWarp];
+    if (rank % cuda::kWarp == 0) of_warps[rank / cuda::kWarp] = value;
+    __syncthreads();
+    value = of_warps[0];
+    for (int warp = 1; warp < team / cuda::kWarp; ++warp) value = combine(value, of_warps[warp]);
+    __syncthreads();
+    return value;
+  }
+
+  // Records a failure and returns. The body skips what depends on the check.
+  template <class Holds, class... Values>
+  __device__ __forceinline__ void require(const Holds& holds, const char* message,
+                                          const Values&... values) const {
+    bool all = true;
+#pragma unroll
+    for (int lane = 0; lane < T::kLanes; ++lane) all &= lane_of(holds, lane);
+    if (all) return;
+    Shown shown[sizeof...(Values) + 1];
+#pragma unroll
+    for (int lane = T::kLanes - 1; lane >= 0; --lane) {
+      [[maybe_unused]] int at = 0;
+      if (!lane_of(holds, lane)) ((shown[at++] = Shown(lane_of(values, lane))), ...);
+    }
+    reporter.template report<sizeof...(Values)>(message, shown);
+  }
+};
+
+namespace cuda {
+
+template <class Point, class Body>
+__global__ void __launch_bounds__(kThreads)
+    stage_kernel(const typename Point::Mapping mapping, Reporter reporter, const Body body) {
+  mapping.for_each(blockIdx.x, gridDim.x, threadIdx.x, blockDim.x,
+                   [&](auto number, int rank) { body(Point{mapping, number, rank, reporter}); });
+}
+
+}  // namespace cuda
+
+template <int kAxes, class T>
+class Stage : public Nest {
+ public:
+  Stage(const Call& call, std::array<int64_t, kAxes> extents, int64_t inner_length, int cost,
+        bool can_fail)
+      : Nest(call, kAxes, extents.data(), T::kLanes, inner_length, cost), can_fail_(can_fail) {}
+
+  int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
+    return cuda::choose_form(*this, offers, row_stride, limits_);
+  }
+
+  template <int kForm, class Body>
+  void run(const Body& body) const {
+    if (points() == 0) return;
+    using Own = Point<kAxes, T, kForm>;
+    const cuda::Launch launch = cuda::plan_launch(*this, kForm, limits_);
+    const cuda::Reporter reporter{can_fail_ ? cuda::fault_record(call.op) : nullptr, call.op};
+    cuda::stage_kernel<Own>
+        <<<launch.blocks, launch.threads, 0, static_cast<cudaStream_t>(call.stream)>>>(
+            typename Own::Mapping(*this, launch), reporter, body);
+    cuda::check_launch(call.op);
+  }
+
+ private:
+  const bool can_fail_;
+  const cuda::Limits limits_ = cuda::Limits::current();
+};
+
+}  // namespace of

@@ -1,0 +1,55 @@
+// A call of a shaped kernel on the CPU, on CUDA or on meta tensors.
+#include <ATen/MemoryOverlap.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "runtime/torch/devices.h"
+#include "runtime/torch/targets.h"
+#include "runtime/torch/workspace.h"
+
+namespace of {
+namespace {
+
+void prepare_targets(const Frame& frame, const Shapes& shapes) {
+  int slot = frame.op.arguments;
+  for (const int position : frame.targets()) {
+    const at::ScalarType type = scalar_type(shapes.slots()[slot].dtype);
+    const at::ScalarType given = frame[position].toTensor().scalar_type();
+    TORCH_CHECK(given == type, frame.op.name, ": ", frame.overload.names[position], " must be ",
+                dtype_name(type), ", as the result is, not ", dtype_name(given));
+    prepare_target(frame, position, type, shapes.slots()[slot].sizes, shapes.strides(slot));
+    ++slot;
+  }
+  for (const int position : frame.targets()) check_overlap(frame, position);
+  if (frame.overload.mode != Mode::inplace) return;
+  // Unlike a pointwise op, this one may read any element of one input for any of another.
+  const Tensor& target = frame[frame.op.target].toTensor();
+  for (const int position : frame.op.operands) {
+    if (position != frame.op.target && frame.tensor(position) && !target.is_meta())
+      at::assert_no_overlap(target, *frame.tensor(position));
+  }
+}
+
+}  // namespace
+
+void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
+  raise_earlier_fault(keys);
+  const at::Device device = common_device(frame);
+  const c10::OptionalDeviceGuard guard(device.is_cuda() ? std::optional(device) : std::nullopt);
+  const Shapes shapes(frame);
+  prepare_targets(frame, shapes);
+
+  TensorWorkspace workspace(frame, shapes, device);
+  if (!device.is_meta()) {
+    Call call{.op = frame.op.name, .arguments = shapes.arguments()};
+    call.tensors = &workspace;
+    call.variant = shapes.variant();
+    launch(frame.op.kernels, call, device);
+  }
+  const Tensors results = workspace.finish(), targets = frame.target_tensors();
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if (!targets[i].is_same(results[i]) && !device.is_meta()) targets[i].copy_(results[i]);
+  }
+  frame.finish(targets.empty() ? results : targets);
+}
+
+}  // namespace of

@@ -1,0 +1,135 @@
+#include "runtime/torch/workspace.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include "runtime/torch/targets.h"
+
+namespace of {
+namespace {
+
+// Gives each declared axis one stride, if every group's dimensions merge.
+bool merge_groups(const Slot& slot, const Tensor& tensor, bool is_permuted, Strided& merged) {
+  bool all_merge = true;
+  for (size_t at = 0; at < slot.axes.size(); ++at) {
+    int64_t &size = merged.sizes[at] = 1, &stride = merged.strides[at] = 0;
+    for (int i = slot.axes[at].first + slot.axes[at].count - 1; i >= slot.axes[at].first; --i) {
+      const int64_t dimension = is_permuted ? i : slot.dimensions[i];
+      if (tensor.size(dimension) == 1) continue;
+      if (size == 1) stride = tensor.stride(dimension);
+      all_merge = all_merge && tensor.stride(dimension) == size * stride;
+      size *= tensor.size(dimension);
+    }
+  }
+  return all_merge || tensor.numel() == 0;
+}
+
+}  // namespace
+
+TensorWorkspace::TensorWorkspace(const Frame& frame, const Shapes& shapes, at::Device device)
+    : frame_(frame), shapes_(shapes), device_(device), held_(shapes.slots().size()) {
+  for (const int position : frame.op.operands) {
+    const Tensor* given = frame.tensor(position);
+    if (!given) continue;
+    held_[position].has_values = true;
+    held_[position].tensor =
+        given->device() == device || device.is_meta()
+            ? *given
+            : at::scalar_tensor(given->item(), given->options().device(device));
+  }
+}
+
+void TensorWorkspace::begin(bool can_fail, bool can_overwrite) {
+  // A call that fails on the CPU must leave the caller's tensors as they were.
+  if (can_fail && device_.is_cpu()) return;
+  const bool is_inplace = frame_.overload.mode == Mode::inplace;
+  int slot = frame_.op.arguments;
+  for (const Tensor& target : frame_.target_tensors()) {
+    const auto is_at_risk = [&](int position) {
+      if (is_inplace && position == frame_.op.target) return !can_overwrite;
+      return frame_.tensor(position) && might_overlap(target, *frame_.tensor(position));
+    };
+    if (std::ranges::none_of(frame_.op.operands, is_at_risk))
+      held_[slot] = {target, Tensor(), is_inplace};
+    ++slot;
+  }
+}
+
+bool TensorWorkspace::overwritten(int slot) const {
+  return held_[frame_.op.arguments].tensor.is_same(held_[slot].tensor);
+}
+
+const Tensor& TensorWorkspace::tensor(int slot) {
+  Tensor& held = held_[slot].tensor;
+  if (held.defined()) return held;
+  const Slot& declared = shapes_.slots()[slot];
+  if (declared.base >= 0) {
+    const Tensor& whole = tensor(declared.base);
+    return held = whole.as_strided_symint(declared.sizes, whole.sym_strides());
+  }
+  const auto options = at::TensorOptions(scalar_type(declared.dtype)).device(device_);
+  return held = at::empty_strided_symint(declared.sizes, shapes_.strides(slot), options);
+}
+
+int64_t TensorWorkspace::stride(int slot, int axis) {
+  const Slot& declared = shapes_.slots()[slot];
+  Strided merged;
+  if (merge_groups(declared, tensor(slot), /*is_permuted=*/false, merged))
+    return merged.strides[axis];
+  int64_t stride = 1;
+  for (size_t later = axis + 1; later < declared.axes.size(); ++later)
+    stride *= merged.sizes[later];
+  return stride;
+}
+
+void TensorWorkspace::write_back(int slot) {
+  Held& held = held_[slot];
+  if (!held.copy.defined() || root(slot) < frame_.op.arguments) return;
+  held.tensor.permute(shapes_.slots()[slot].dimensions).copy_(held.copy);
+  retired_.push_back(std::exchange(held.copy, Tensor()));
+}
+
+Strided TensorWorkspace::open(int slot, DType dtype) {
+  for (int other = 0; other < std::ssize(held_); ++other) {
+    if (other != slot && root(other) == root(slot)) write_back(other);
+  }
+  const Slot& declared = shapes_.slots()[slot];
+  const Tensor& own = tensor(slot);
+  const bool has_values = std::exchange(held_[root(slot)].has_values, true);
+  Tensor& copy = held_[slot].copy;
+  Strided merged;
+  if (!merge_groups(declared, own, /*is_permuted=*/false, merged) || dtype != declared.dtype) {
+    if (!copy.defined()) {
+      const Tensor permuted = own.permute(declared.dimensions);
+      copy = at::empty(permuted.sizes(), own.options().dtype(scalar_type(dtype)));
+      if (has_values) copy.copy_(permuted);
+    }
+    merge_groups(declared, copy, /*is_permuted=*/true, merged);
+  }
+  const Tensor& opened = copy.defined() ? copy : own;
+  merged.data = root(slot) < frame_.op.arguments ? const_cast<void*>(opened.const_data_ptr())
+                                                 : opened.mutable_data_ptr();
+  return merged;
+}
+
+void* TensorWorkspace::scratch(int number, int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  scratch_.resize(std::max<size_t>(scratch_.size(), number + 1));
+  scratch_[number].reset();
+  scratch_[number] = at::empty({bytes}, at::TensorOptions(at::kByte).device(device_));
+  return scratch_[number].mutable_data_ptr();
+}
+
+Tensors TensorWorkspace::finish() {
+  const int first = frame_.op.arguments, end = first + frame_.op.results;
+  for (int slot = first; slot < std::ssize(held_); ++slot) {
+    if (root(slot) < end) write_back(slot);
+  }
+  Tensors results;
+  for (int slot = first; slot < end; ++slot) results.push_back(tensor(slot));
+  return results;
+}
+
+}  // namespace of

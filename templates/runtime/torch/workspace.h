@@ -1,0 +1,49 @@
+// The tensors behind one call of a shaped kernel.
+#pragma once
+
+#include "runtime/core/workspace.h"
+#include "runtime/torch/shapes.h"
+
+namespace of {
+
+class TensorWorkspace final : public Workspace {
+ public:
+  TensorWorkspace(const Frame& frame, const Shapes& shapes, at::Device device);
+
+  // The results, with all that the kernel has written.
+  Tensors finish();
+
+  void begin(bool can_fail, bool can_overwrite) override;
+  int64_t size(int slot, int axis) const override { return concrete(shapes_.size(slot, axis)); }
+  int64_t stride(int slot, int axis) override;
+  bool within(int inner, int outer) const override {
+    return concrete(shapes_.within(inner, outer));
+  }
+  bool overwritten(int slot) const override;
+  Strided open(int slot, DType dtype) override;
+  void* scratch(int number, int64_t bytes) override;
+
+ private:
+  struct Held {
+    Tensor tensor;
+    // A contiguous stand-in, with its dimensions in the declared order.
+    Tensor copy;
+    bool has_values = false;
+  };
+
+  int root(int slot) const {
+    return shapes_.slots()[slot].base < 0 ? slot : shapes_.slots()[slot].base;
+  }
+  const Tensor& tensor(int slot);
+  void write_back(int slot);
+
+  const Frame& frame_;
+  const Shapes& shapes_;
+  const at::Device device_;
+  c10::SmallVector<Held, 6> held_;
+  c10::SmallVector<Tensor, 4> scratch_;
+  // Copies that a stage may still be reading.
+  Tensors retired_;
+};
+
+}  // namespace of
