@@ -10,9 +10,23 @@ hypothesis.settings.load_profile("seeded")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
-    return request.param
+# These send small tensors down the paths of huge ones. Each launch reads them.
+CUDA_SETTINGS = {
+    "cuda": {},
+    "cuda-few-blocks": {"OPFORGE_CUDA_MAX_BLOCKS": "3"},
+    "cuda-64-bit": {"OPFORGE_CUDA_FORCE_64BIT": "1"},
+}
+
+
+@pytest.fixture(
+    params=["cpu", *(pytest.param(name, marks=needs_gpu) for name in CUDA_SETTINGS)]
+)
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        return "cpu"
+    for variable, value in CUDA_SETTINGS[request.param].items():
+        monkeypatch.setenv(variable, value)
+    return "cuda"
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=needs_gpu)])
@@ -33,6 +47,11 @@ def samples():
 @pytest.fixture(scope="session")
 def scalar_code():
     return load_library("scalar_code")
+
+
+@pytest.fixture(scope="session")
+def shaped():
+    return load_library("shaped")
 
 
 def pytest_collection_modifyitems(items):
