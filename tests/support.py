@@ -8,6 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
 import builtin_cases
@@ -70,3 +71,10 @@ def assert_identical(actual, expected):
     if actual.is_floating_point():
         numbers = ~expected.isnan()
         assert torch.equal(actual.signbit()[numbers], expected.signbit()[numbers])
+
+
+def needs_free_memory(gibibytes):
+    """Skips the test unless the GPU has that much to spare."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gibibytes << 30:
+        pytest.skip(f"this needs {gibibytes} GiB of free GPU memory")

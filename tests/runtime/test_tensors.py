@@ -55,20 +55,11 @@ def operand_pairs(draw):
     return draw(layouts(shape)), draw(layouts(shape))
 
 
-@pytest.fixture(params=["plain", "few blocks", "64-bit offsets"])
-def any_launch(request, device, monkeypatch):
-    """The device, with the launcher made to take the paths of huge tensors."""
-    settings = {"few blocks": "MAX_BLOCKS", "64-bit offsets": "FORCE_64BIT"}
-    if request.param != "plain":
-        monkeypatch.setenv(f"OPFORGE_CUDA_{settings[request.param]}", "2")
-    return device
-
-
-def test_any_strides_give_torchs_values_and_layout(samples, any_launch):
+def test_any_strides_give_torchs_values_and_layout(samples, device):
     @settings(max_examples=150, database=None)
     @given(operand_pairs(), st.sampled_from(DTYPES))
     def check(makers, dtype):
-        a, b = (make(dtype=dtype, device=any_launch) for make in makers)
+        a, b = (make(dtype=dtype, device=device) for make in makers)
         result = samples.blend(a, b)
         assert_identical(result, blend(a, b))
         meta = samples.blend(
@@ -83,8 +74,8 @@ def test_any_strides_give_torchs_values_and_layout(samples, any_launch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_length_and_alignment_is_covered(samples, any_launch, dtype):
-    a, b = small(2, 9000, dtype=dtype, device=any_launch)
+def test_every_length_and_alignment_is_covered(samples, device, dtype):
+    a, b = small(2, 9000, dtype=dtype, device=device)
     for length, start in itertools.product(
         [*range(70), 1023, 1024, 1025, 8990], (0, 1)
     ):
@@ -99,14 +90,14 @@ def test_every_length_and_alignment_is_covered(samples, any_launch, dtype):
     "shape", [(8, 8), (64, 256), (300, 72), (129, 67), (3, 40, 24)], ids=str
 )
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64], ids=str)
-def test_a_transposed_operand_is_right(samples, any_launch, dtype, shape):
-    a = small(*shape, dtype=dtype, device=any_launch)
-    b = small(*shape, dtype=dtype, device=any_launch).mT.contiguous().mT
+def test_a_transposed_operand_is_right(samples, device, dtype, shape):
+    a = small(*shape, dtype=dtype, device=device)
+    b = small(*shape, dtype=dtype, device=device).mT.contiguous().mT
     assert_identical(samples.blend(a, b), blend(a, b))
 
 
-def test_many_axes_that_do_not_merge_are_right(samples, any_launch):
-    a, b = small(2, *[2] * 12, device=any_launch)
+def test_many_axes_that_do_not_merge_are_right(samples, device):
+    a, b = small(2, *[2] * 12, device=device)
     b = b.permute(*reversed(range(12)))
     assert_identical(samples.blend(a, b), blend(a, b))
 

@@ -1,0 +1,86 @@
+"""Runs every kernel on small odd inputs, for compute-sanitizer to watch.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck \\
+        python tests/runtime/sanitize_cases.py
+
+Without that variable, a stray access may land in memory that torch's allocator holds.
+"""
+
+import argparse
+import contextlib
+import importlib
+import sys
+from pathlib import Path
+
+import torch
+
+TESTS = Path(__file__).resolve().parent.parent
+sys.path[:0] = map(
+    str, [TESTS, TESTS.parent / "generated", TESTS / ".built" / "shaped" / "generated"]
+)
+
+import strided  # noqa: E402
+from shaped_cases import CASES, on_tensors  # noqa: E402
+
+
+def run_shaped(shaped, device):
+    for case in CASES:
+        op = getattr(shaped, case.op)
+        op(*case.arguments(device, (3, 37, 1)))
+        op(*on_tensors(strided.transposed, case.arguments(device, (5, 67, 35))))
+        if case.op in ("softmax", "total", "margins", "layer_norm", "unit_row_sum"):
+            op(*case.arguments(device, (1, 70_001, 1)))
+        if in_place := getattr(shaped, f"{case.op}_", None):
+            in_place(*on_tensors(strided.misaligned, case.arguments(device)))
+    shaped.synchronize()
+
+
+def run_bad_indices(shaped, device):
+    x = torch.ones(5, 7, device=device)
+    index = torch.tensor([-1, 2, 7, 2**40], device=device)
+    for op, *arguments in (
+        (shaped.take, 0, index),
+        (shaped.pick, 1, index.expand(5, 4)),
+        (shaped.segments, index[:3]),
+    ):
+        with contextlib.suppress(RuntimeError, IndexError):
+            op(x, *arguments)
+            shaped.synchronize()
+            sys.exit(f"{op.__name__} accepted a bad index")
+
+
+def run_upsampling(library, device):
+    for sizes, output in (
+        ([37], [74]),
+        ([5, 8], [10, 16]),
+        ([7, 13], [11, 5]),
+        ([3, 5, 7], [4, 11, 9]),
+    ):
+        op = getattr(library, f"upsample_nearest{len(sizes)}d")
+        for dtype, channels in ((torch.float32, 3), (torch.bfloat16, 8)):
+            for arrange in (torch.clone, strided.channels_last, strided.misaligned):
+                x = arrange(torch.ones(3, channels, *sizes, dtype=dtype, device=device))
+                for scale in (None, 1.3):
+                    y = op(x.requires_grad_(), output, *[scale] * len(sizes))
+                    torch.autograd.grad(y, x, arrange(y.detach()))
+    library.synchronize()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", default="cuda")
+    device = parser.parse_args().device
+    torch.manual_seed(0)
+    try:
+        # The copy that the tests have built, since generating it again takes a while.
+        shaped = importlib.import_module("shaped")
+    except ModuleNotFoundError:
+        shaped = importlib.import_module("support").load_library("shaped")
+    run_shaped(shaped, device)
+    run_bad_indices(shaped, device)
+    run_upsampling(importlib.import_module("opforge_ops"), device)
+    print("ran every case")
+
+
+if __name__ == "__main__":
+    main()
