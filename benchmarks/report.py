@@ -27,12 +27,12 @@ def ratio(speedup: float | None) -> str:
     return "-" if speedup is None else f"{speedup:.2f}x"
 
 
-def verdict(measurement: Measurement) -> str:
+def verdict(measurement: Measurement, share: float | None) -> str:
     target = measurement.row.target
     if target is None:
         return ""
     goal = f"{ratio(target.speedup)} {target.peer}"
-    speedup = measurement.speedup(target.peer)
+    speedup = share if target.peer == "copy" else measurement.speedup(target.peer)
     if speedup is None:
         return f"{goal}: not run"
     return f"{goal}: {'met' if speedup >= target.speedup else 'MISSED'}"
@@ -40,14 +40,15 @@ def verdict(measurement: Measurement) -> str:
 
 def line(measurement: Measurement, copy_rate: float | None) -> str:
     rate = measurement.moved_bytes / measurement.seconds["ours"]
+    share = None if copy_rate is None else rate / copy_rate
     return LINE.format(
         measurement.row.name,
         *(duration(measurement.seconds.get(n)) for n in ("ours", "eager", "compile")),
         ratio(measurement.speedup("eager")),
         ratio(measurement.speedup("compile")),
-        "-" if copy_rate is None else f"{rate / copy_rate:.0%}",
+        "-" if share is None else f"{share:.0%}",
         f"{measurement.extra_bytes} B",
-        verdict(measurement),
+        verdict(measurement, share),
     ).rstrip()
 
 

@@ -12,10 +12,10 @@ Inputs: TypeAlias = Callable[[], tuple[torch.Tensor, ...]]
 
 @dataclass(frozen=True)
 class Target:
-    """The least acceptable speed, as a multiple of a peer's."""
+    """The least acceptable speed, as a multiple of a peer's or of the copy rate."""
 
     speedup: float
-    peer: Literal["eager", "compile"] = "eager"
+    peer: Literal["eager", "compile", "copy"] = "eager"
 
 
 @dataclass(frozen=True)
