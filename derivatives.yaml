@@ -17,3 +17,11 @@
 
 - name: polygamma
   self: grad * polygamma(n + 1, self)
+
+- name: unbind.int
+  self: stack(grads, dim)
+  result: auto_linear
+
+- name: stack
+  tensors: unbind(grad, dim)
+  result: auto_linear

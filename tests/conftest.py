@@ -35,6 +35,11 @@ def scalar_code():
     return load_library("scalar_code")
 
 
+@pytest.fixture(scope="session")
+def composites():
+    return load_library("composites")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("runtime", "library"):

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 import builtin_cases
+import tensor_cases
 from opforge import compiling, project
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -37,6 +38,7 @@ def generate_library(name):
         for source in (FIXTURES / name).glob("*.yaml"):
             (folder / source.name).write_bytes(source.read_bytes())
         (folder / "builtins.yaml").write_text(builtin_cases.helpers_yaml())
+        (folder / "tensor_cases.yaml").write_text(tensor_cases.ops_yaml())
         package, changes = project.generate(folder)
         changes.apply()
     return package

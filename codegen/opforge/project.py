@@ -5,32 +5,45 @@ from __future__ import annotations
 from pathlib import Path
 
 from opforge.autodiff.formulas import differentiate
+from opforge.autodiff.tensor_formulas import differentiate_composite
 from opforge.emit import output, package
-from opforge.emit.package import CheckedOp
-from opforge.lang.environment import environment
+from opforge.emit.package import AnyOp, CheckedOp, CompositeOp
+from opforge.lang.environment import Environment, environment
+from opforge.lang.tensors.programs import Programs
 from opforge.lang.variants import lower_op
 from opforge.schedule.uniformity import check_calls
-from opforge.spec.declarations import Library
+from opforge.spec.declarations import BodyKind, Library, Op
 from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
 
 
-def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
+def check(folder: Path) -> tuple[Library, list[AnyOp]]:
     """The project's ops as IR, or a `UserError` with every mistake in it."""
     report = Report()
     library = load(folder, report)
     names = environment(library, report)
-    ops = []
+    programs = Programs(names, report)
+    ops: list[AnyOp] = []
     for op in library.ops:
         with report.recovering():
-            forward = lower_op(names, op, report)
-            derivatives = differentiate(names, op, report)
-            ops.append(CheckedOp(forward, derivatives))
-            for kernel in derivatives.as_tensor_ops if derivatives else ():
-                for variant in kernel.variants:
-                    check_calls(variant.function)
+            match op.kind:
+                case BodyKind.POINTWISE:
+                    ops.append(_check_pointwise(names, op, report))
+                case BodyKind.COMPOSITE:
+                    body = programs.composite(op)
+                    formulas = differentiate_composite(programs, op)
+                    ops.append(CompositeOp(op, body, formulas))
     report.raise_if_any()
     return library, ops
+
+
+def _check_pointwise(names: Environment, op: Op, report: Report) -> CheckedOp:
+    forward = lower_op(names, op, report)
+    derivatives = differentiate(names, op, report)
+    for kernel in derivatives.as_tensor_ops if derivatives else ():
+        for variant in kernel.variants:
+            check_calls(variant.function)
+    return CheckedOp(forward, derivatives)
 
 
 def generate(folder: Path) -> tuple[Path, output.Changes]:

@@ -24,6 +24,8 @@ __all__ = [
     "trigamma_",
     "polygamma",
     "polygamma_",
+    "unbind",
+    "stack",
     "synchronize",
 ]
 
@@ -57,6 +59,9 @@ _trigamma__default = _callers(torch.ops.opforge_ops.trigamma_.default)
 _polygamma_out = _callers(torch.ops.opforge_ops.polygamma.out)
 _polygamma_default = _callers(torch.ops.opforge_ops.polygamma.default)
 _polygamma__default = _callers(torch.ops.opforge_ops.polygamma_.default)
+_unbind_int = _callers(torch.ops.opforge_ops.unbind.int)
+_stack_out = _callers(torch.ops.opforge_ops.stack.out)
+_stack_default = _callers(torch.ops.opforge_ops.stack.default)
 
 
 def synchronize() -> None:
@@ -209,3 +214,22 @@ def polygamma_(input: Tensor, n: int) -> Tensor:
     Integers become the default float dtype.
     """
     return _polygamma__default[_tracing()](input, n)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """The slices of `input` along `dim`, as views without that axis.
+
+    One autograd node serves them all, so the backward is linear in the input's size.
+
+    What it returns shares memory with `input`.
+    """
+    return tuple(_unbind_int[_tracing()](input, dim))
+
+
+def stack(
+    tensors: _typing.Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None
+) -> Tensor:
+    """Joins tensors of one shape along a new axis `dim`. Their dtypes are promoted."""
+    if out is not None:
+        return _stack_out[_tracing()](tensors, dim, out=out)
+    return _stack_default[_tracing()](tensors, dim)

@@ -33,7 +33,7 @@ def sample_arguments(overload, device):
 OVERLOADS = [
     getattr(packet, overload)
     for name in opforge_ops.__all__
-    if name != "synchronize"
+    if name not in ("synchronize", "unbind", "stack")
     for packet in [getattr(torch.ops.opforge_ops, name)]
     for overload in packet.overloads()
 ]

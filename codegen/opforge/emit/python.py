@@ -7,7 +7,8 @@ import textwrap
 from dataclasses import dataclass, field
 
 from opforge.spec import forms
-from opforge.spec.declarations import Autogen, Library, Op, Promotion
+from opforge.spec.declarations import Autogen, BodyKind, Library, Op, Promotion
+from opforge.spec.dtypes import DType
 from opforge.spec.forms import Form, Mode
 from opforge.spec.schema import Kind, Parameter, Schema
 
@@ -16,7 +17,7 @@ _ANNOTATIONS = {
     Kind.SCALAR: "bool | int | float",
     Kind.SYMINT: "int",
 }
-_BUILTINS = re.compile(r"\b(bool|int|float|str|tuple|isinstance)\b")
+_BUILTINS = re.compile(r"\b(bool|int|float|str|list|tuple|isinstance)\b")
 
 
 @dataclass(frozen=True)
@@ -123,13 +124,15 @@ class Module:
                 value = "out" if len(outs) == 1 else f"out[{outs.index(argument.name)}]"
             words.append(f"{argument.name}={value}" if argument.keyword_only else value)
         handle = self._handle(form.schema.name, form.schema.overload or "default")
-        return f"{handle}({', '.join(words)})"
+        call = f"{handle}({', '.join(words)})"
+        # torch.ops returns a list where torch's own functions return a tuple.
+        is_list = len(op.schema.results) == 1 and op.schema.results[0].is_list
+        return f"{self._unshadowed('tuple')}({call})" if is_list else call
 
     def _signature(self, op: Op, is_inplace: bool) -> str:
         every = _forms(op, is_inplace)
         numbers = [form.number for form in every]
-        tensors = ", ".join("Tensor" for _ in op.schema.results)
-        returned = self._unshadowed(f"tuple[{tensors}]" if "," in tensors else tensors)
+        returned = self._unshadowed(_returned(op.schema))
         positional: list[str] = []
         keywords: list[str] = []
         for argument in every[0].schema.arguments:
@@ -155,10 +158,45 @@ def _forms(op: Op, is_inplace: bool) -> list[Form]:
     ]
 
 
+def _returned(schema: Schema) -> str:
+    if len(schema.results) == 1:
+        return "tuple[Tensor, ...]" if schema.results[0].is_list else "Tensor"
+    results = ("list[Tensor]" if r.is_list else "Tensor" for r in schema.results)
+    return f"tuple[{', '.join(results)}]"
+
+
 def _name(schema: Schema, argument: Parameter) -> str:
     """`self` is spelt `input`, as in torch, unless another argument has that name."""
     is_free = all(other.name != "input" for other in schema.arguments)
     return "input" if argument.name == "self" and is_free else argument.name
+
+
+def _notes(op: Op) -> list[str]:
+    """What a docstring says that the author need not."""
+    schema = op.schema
+    dtypes = ", ".join(dtype.torch_name for dtype in op.types[0].dtypes)
+    if op.kind is BodyKind.POINTWISE:
+        note = {
+            Promotion.DEFAULT: "",
+            Promotion.INT_TO_FLOAT: " Integers become the default float dtype.",
+            Promotion.ALWAYS_BOOL: " The result is bool.",
+        }[op.promotion]
+        return [f"Tensors broadcast, and promote to one of {dtypes}.{note}"]
+    if op.kind is BodyKind.KERNEL:
+        every = [d for d in DType if any(d in variable.dtypes for variable in op.types)]
+        return [
+            f"Its tensors' dtypes are among {', '.join(d.torch_name for d in every)}."
+        ]
+    notes = [
+        f"What it returns shares memory with `{_name(schema, argument)}`."
+        for argument in schema.arguments
+        if argument.alias
+    ]
+    if op.declares_types:
+        notes.append(
+            f"The dtype of `{_name(schema, schema.tensors[0])}` is one of {dtypes}."
+        )
+    return notes
 
 
 def _docstring(ops: list[Op], is_inplace: bool) -> str:
@@ -167,19 +205,9 @@ def _docstring(ops: list[Op], is_inplace: bool) -> str:
         target = _name(op.schema, forms.target(op.schema))
         inplace = f"`{op.schema.name}`, written into `{target}`."
         parts.append(
-            inplace if is_inplace else op.doc or f"The pointwise op `{op.name}`."
+            inplace if is_inplace else op.doc or f"The {op.kind.value} op `{op.name}`."
         )
-        dtypes = ", ".join(dtype.torch_name for dtype in op.types[0].dtypes)
-        note = {
-            Promotion.DEFAULT: "",
-            Promotion.INT_TO_FLOAT: " Integers become the default float dtype.",
-            Promotion.ALWAYS_BOOL: " The result is bool.",
-        }[op.promotion]
-        parts.append(
-            textwrap.fill(
-                f"Tensors broadcast, and promote to one of {dtypes}.{note}", 84
-            )
-        )
+        parts += [textwrap.fill(note, 84) for note in _notes(op)]
     text = re.sub(r'\\|"(?=""|$)', r"\\\g<0>", "\n\n".join(parts))
     text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     return '"""' + textwrap.indent(text, "    ").lstrip() + '\n    """'

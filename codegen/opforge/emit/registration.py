@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from opforge.autodiff.formulas import Derivatives, Gradient
+from opforge.autodiff.tensor_formulas import TensorDerivatives
 from opforge.emit import cpp
 from opforge.spec import forms
 from opforge.spec.declarations import Op, Promotion
@@ -46,6 +47,23 @@ class DerivativeView:
 
 
 @dataclass(frozen=True)
+class FormulaView:
+    function: str
+    targets: tuple[int, ...]
+    saves: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class FormulasView:
+    """The derivative of an op that is not pointwise."""
+
+    node_name: str
+    backward: tuple[FormulaView, ...]
+    forward: tuple[FormulaView, ...]
+    rules: TensorDerivatives
+
+
+@dataclass(frozen=True)
 class OpView:
     name: str
     body: str
@@ -60,9 +78,16 @@ class OpView:
     autocast: str
     forms: tuple[FormView, ...]
     derivative: DerivativeView | None
+    formulas: FormulasView | None
+    bases: tuple[int | None, ...]
 
 
-def view(op: Op, derivatives: Derivatives | None, symbols: Symbols) -> OpView:
+def view(
+    op: Op,
+    derivatives: Derivatives | None,
+    symbols: Symbols,
+    formulas: FormulasView | None = None,
+) -> OpView:
     schema, every = op.schema, forms.forms(op)
     schemas = [form.schema for form in every]
     return OpView(
@@ -91,6 +116,14 @@ def view(op: Op, derivatives: Derivatives | None, symbols: Symbols) -> OpView:
             for form in every
         ),
         _derivative(op, derivatives, symbols) if derivatives else None,
+        formulas,
+        forms.bases(schema) if any(r.alias for r in schema.results) else (),
+    )
+
+
+def node_name(op: Op) -> str:
+    return (
+        "".join(w[:1].upper() + w[1:] for w in op.schema.name.split("_")) + "Backward"
     )
 
 
@@ -98,7 +131,7 @@ def _derivative(op: Op, derivatives: Derivatives, symbols: Symbols) -> Derivativ
     results = [result.name for result in op.schema.results]
     tangents = derivatives.tangents
     return DerivativeView(
-        "".join(w[:1].upper() + w[1:] for w in op.schema.name.split("_")) + "Backward",
+        node_name(op),
         derivatives.gradients,
         derivatives.constant_results,
         symbols.backward,

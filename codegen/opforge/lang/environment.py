@@ -12,7 +12,7 @@ from opforge.lang import builtins, syntax
 from opforge.lang.syntax import Code
 from opforge.lang.values import Closure, Literal, Special, Value
 from opforge.spec import dtypes
-from opforge.spec.declarations import Library, Op
+from opforge.spec.declarations import BodyKind, Library, Op
 from opforge.spec.diagnostics import Report, Source, Span, suggestion
 from opforge.spec.text import Text
 
@@ -27,6 +27,9 @@ BUILT_IN: dict[str, Value] = {
     **dtypes.BY_NAME,
     **{name: Special(name) for name in _SPECIALS},
 }
+
+# What composite bodies and tensor-level formulas have besides.
+TENSOR_NAMES = ("torch", "int", "float", "list", "sorted", "all", "any")
 
 _HINTS = {
     "float": "; cast with f32(x), f64(x) or the op's dtype variable",
@@ -75,6 +78,8 @@ def environment(library: Library, report: Report) -> Environment:
             _add_helpers(found.helpers, parsed[-1], report)
     found.complete = len(parsed) == len(library.helpers)
     variables = {"T", *(variable.name for op in library.ops for variable in op.types)}
+    if any(op.kind is not BodyKind.POINTWISE for op in library.ops):
+        variables.update(TENSOR_NAMES)
     for code in parsed:
         found.check_names(code, variables, report)
     for op in library.ops:
@@ -89,7 +94,8 @@ def environment(library: Library, report: Report) -> Environment:
 
 def names_of(op: Op) -> list[str]:
     named: Iterable[str] = (argument.name for argument in op.schema.arguments)
-    return [*named, *(variable.name for variable in op.types)]
+    extra = TENSOR_NAMES if op.kind is BodyKind.COMPOSITE else ()
+    return [*named, *(variable.name for variable in op.types), *extra]
 
 
 def _add_helpers(

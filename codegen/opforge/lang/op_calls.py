@@ -16,7 +16,7 @@ from opforge.lang.values import (
     describe,
     number,
 )
-from opforge.spec.declarations import Op, Promotion
+from opforge.spec.declarations import BodyKind, Op, Promotion
 from opforge.spec.diagnostics import Span
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Default, Kind, Parameter
@@ -36,7 +36,11 @@ def bind(
 ) -> tuple[Op, dict[str, Value]]:
     """The first overload that takes the arguments, with them by name."""
     kinds = inspect.Parameter
-    for op in overloads:
+    problem = (
+        f"'{overloads[0].schema.name}' is a {overloads[0].kind.value} op, "
+        "and code for single elements can call only pointwise ops"
+    )
+    for op in (op for op in overloads if op.kind is BodyKind.POINTWISE):
         signature = inspect.Signature(
             [
                 inspect.Parameter(

@@ -77,6 +77,8 @@ class Op:
     reference: Text | None
     layouts: Mapping[str, str]
     """For some results, the argument whose stride order they take."""
+    declares_types: bool
+    """Whether it has the key `types`. A composite op without it takes every dtype."""
 
     @property
     def name(self) -> str:
@@ -105,6 +107,10 @@ class Derivative:
     gradients: tuple[Formula, ...]
     tangents: tuple[Formula, ...]
     constant_results: frozenset[str]
+    linear_results: frozenset[str]
+    unstated: tuple[Parameter, ...]
+    """The tensor arguments that have no key."""
+    span: Span
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,8 @@ class Library:
     derivatives: Mapping[Op, Derivative]
     broken: frozenset[str]
     """Ops whose declarations have mistakes. What mentions them reports nothing more."""
+    misnamed: frozenset[str] = frozenset()
+    """Ops whose entries in derivatives.yaml may be among those that were not read."""
 
     @cached_property
     def overloads(self) -> Mapping[str, list[Op]]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from opforge.spec import schema as schemas
-from opforge.spec.declarations import Derivative, Formula, Library, Op
+from opforge.spec.declarations import BodyKind, Derivative, Formula, Library, Op
 from opforge.spec.diagnostics import (
     AlreadyReported,
     Mistake,
@@ -19,13 +20,13 @@ from opforge.spec.schema import Parameter
 from opforge.spec.text import Text
 
 _NONE = "non_differentiable"
-_AUTOMATIC = ("auto_linear", "auto_element_wise")
+_LINEAR = "auto_linear"
+_AUTOMATIC = (_LINEAR, "auto_element_wise")
 _MASK = "output_differentiability"
 
 
-def read_derivatives(
-    entries: list[Node], library: Library, report: Report
-) -> dict[Op, Derivative]:
+def read_derivatives(entries: list[Node], library: Library, report: Report) -> Library:
+    """Which tensors of a kernel or a composite need a formula is left to its body."""
     derivatives: dict[Op, Derivative] = {}
     meant: set[str] = set()
     for entry in entries:
@@ -39,9 +40,13 @@ def read_derivatives(
                 raise Mistake(name.span, f"'{op.name}' already has an entry")
             derivatives[op] = _derivative(op, name.span, fields, report)
     for op in library.ops:
-        if op not in derivatives and op.schema.name not in meant:
-            _report_missing(op, op.schema.tensors, op.schema.span, report)
-    return derivatives
+        if op not in derivatives and op.schema.name not in meant and _needs_all(op):
+            report_missing(op, op.schema.tensors, op.schema.span, report)
+    return replace(library, derivatives=derivatives, misnamed=frozenset(meant))
+
+
+def _needs_all(op: Op) -> bool:
+    return op.kind is BodyKind.POINTWISE and op.can_be_differentiated
 
 
 def _find(name: Text, library: Library, meant: set[str]) -> Op:
@@ -81,6 +86,7 @@ def _derivative(
     gradients, tangents = [], []
     covered: set[str] = set()
     constant: set[str] = set()
+    linear: set[str] = set()
     readable = 0
     for field in fields.values():
         with report.recovering():
@@ -95,6 +101,8 @@ def _derivative(
             if targets[0] in op.schema.results:
                 if word == _NONE:
                     constant.update(target.name for target in targets)
+                elif word == _LINEAR:
+                    linear.update(target.name for target in targets)
                 elif word not in _AUTOMATIC:
                     tangents.append(Formula(targets, text))
             elif word in _AUTOMATIC:
@@ -102,13 +110,22 @@ def _derivative(
                 raise Mistake(text.span, message)
             elif word != _NONE:
                 gradients.append(Formula(targets, text))
-    if readable == len(fields):  # A misspelt key is one mistake, not two.
-        missing = tuple(t for t in op.schema.tensors if t.name not in covered)
-        _report_missing(op, missing, span, report)
-    if (gradients or tangents) and not op.can_be_differentiated:
+    missing = tuple(t for t in op.schema.tensors if t.name not in covered)
+    if readable < len(fields):  # A misspelt key is one mistake, not two.
+        missing = ()
+    if _needs_all(op):
+        report_missing(op, missing, span, report)
+    elif (gradients or tangents) and op.kind is BodyKind.POINTWISE:
         report.add(span, f"'{op.name}' never returns floats, so it has no derivative")
         gradients = tangents = []
-    return Derivative(tuple(gradients), tuple(tangents), frozenset(constant))
+    return Derivative(
+        tuple(gradients),
+        tuple(tangents),
+        frozenset(constant),
+        frozenset(linear),
+        missing,
+        span,
+    )
 
 
 def _targets(op: Op, key: Text, covered: set[str]) -> tuple[Parameter, ...]:
@@ -139,10 +156,10 @@ def _masked_results(op: Op, node: Node) -> set[str]:
     return {r.name for r, flag in zip(results, flags, strict=True) if flag == "false"}
 
 
-def _report_missing(
+def report_missing(
     op: Op, tensors: tuple[Parameter, ...], span: Span, report: Report
 ) -> None:
-    if tensors and op.can_be_differentiated:
+    if tensors:
         names = ", ".join(f"'{tensor.name}'" for tensor in tensors)
         message = (
             f"'{op.name}' has no derivative for {names}; "

@@ -50,6 +50,15 @@ def target(schema: Schema) -> Parameter:
     return next((tensor for tensor in tensors if tensor.name == "self"), tensors[0])
 
 
+def bases(schema: Schema) -> tuple[int | None, ...]:
+    """For each result, the position of the argument that it is a view of."""
+    marks = [a.alias.split()[0] if a.alias else "" for a in schema.arguments]
+    return tuple(
+        marks.index(result.alias) if result.alias and result.alias in marks else None
+        for result in schema.results
+    )
+
+
 BACKWARD_SUFFIX = "_fused_backward"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from opforge.spec import document, forms, op_entries
@@ -35,6 +35,7 @@ def load(folder: Path, report: Report) -> Library:
         tuple(contents.ops),
         {},
         frozenset(contents.broken),
+        misnamed=frozenset(op.schema.name for op in contents.ops),
     )
     with report.recovering():
         path = folder / "derivatives.yaml"
@@ -42,8 +43,7 @@ def load(folder: Path, report: Report) -> Library:
         if path.exists():
             entries = document.read(path, path.name, report).items(path.name)
         if contents.complete:
-            derivatives = read_derivatives(entries, library, report)
-            library = replace(library, derivatives=derivatives)
+            library = read_derivatives(entries, library, report)
     return library
 
 

@@ -76,7 +76,9 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
     statics = optional("static", lambda node: _statics(node, schema, kind)) or ()
     layouts = optional("layout", lambda node: _layouts(node, schema)) or {}
     _check_name(schema)
-    if kind is not BodyKind.COMPOSITE:
+    if kind is BodyKind.COMPOSITE:
+        _check_composite(schema)
+    else:
         _check_compiled(schema, types, kind)
     autogen = optional("autogen", lambda n: _autogen(n, schema, kind)) or frozenset()
     if kind.value not in fields:
@@ -90,7 +92,7 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
         raise AlreadyReported
     op = Op(
         *(schema, doc, types, kind, body, promotion, autogen),
-        *(statics, autocast, reference, layouts),
+        *(statics, autocast, reference, layouts, "types" in fields),
     )
     if promotion is Promotion.INT_TO_FLOAT and not op.can_be_differentiated:
         message = "int_to_float needs a float among the op's types"
@@ -160,6 +162,43 @@ def _check_compiled(
         raise Mistake(schema.span, message)
 
 
+def _check_composite(schema: Schema) -> None:
+    for parameter in schema.arguments + schema.results:
+        if "!" in (parameter.alias or ""):
+            message = (
+                "a composite op does not write to its arguments; "
+                "'autogen: [inplace, out]' adds the forms that do"
+            )
+            raise Mistake(parameter.span, message)
+        if (
+            parameter.is_tensor
+            and parameter.is_list
+            and (parameter.optional or parameter.length)
+        ):
+            raise Mistake(parameter.span, "a list of tensors is a plain Tensor[]")
+    bases = forms.bases(schema)
+    for result, base in zip(schema.results, bases, strict=True):
+        if not result.is_tensor or result.optional:
+            message = "each result of a composite op is a Tensor or a Tensor[]"
+            raise Mistake(result.span, message)
+        if result.alias and base is None:
+            message = (
+                f"no argument is marked Tensor({result.alias}) for this to be a view of"
+            )
+            raise Mistake(result.span, message)
+    for position, argument in enumerate(schema.arguments):
+        if argument.alias and (
+            position not in bases or argument.is_list or argument.optional
+        ):
+            message = (
+                "only one plain Tensor, of which a result is a view, has each mark"
+            )
+            raise Mistake(argument.span, message)
+    if not forms.required_tensors(schema) or not schema.results:
+        message = "a composite op takes at least one Tensor and returns at least one"
+        raise Mistake(schema.span, message)
+
+
 def _types(node: Node) -> tuple[TypeVariable, ...]:
     variables: dict[str, TypeVariable] = {}
     for name, field in node.fields("'types'").items():
@@ -194,6 +233,13 @@ def _autogen(node: Node, schema: Schema, kind: BodyKind) -> frozenset[Autogen]:
     wanted = {_member(Autogen, "form", item): item for item in node.one_or_more()}
     if Autogen.INPLACE in wanted and len(schema.results) != 1:
         message = "only an op with one result has an in-place form"
+        raise Mistake(wanted[Autogen.INPLACE].span, message)
+    for form in (form for form in wanted if form is not Autogen.SCALAR):
+        if any(result.alias or result.is_list for result in schema.results):
+            message = f"an op that returns a view or a list has no '{form.value}' form"
+            raise Mistake(wanted[form].span, message)
+    if Autogen.INPLACE in wanted and forms.target(schema).is_list:
+        message = "the in-place form overwrites one tensor, not a list"
         raise Mistake(wanted[Autogen.INPLACE].span, message)
     if Autogen.SCALAR in wanted and kind is not BodyKind.POINTWISE:
         message = "only a pointwise op has 'scalar' forms"

@@ -22,6 +22,23 @@ variable_list edge_gradients(const Overload& functional, DType dtype, size_t fir
 
 }  // namespace
 
+variable_list add_to_compiled_graph(const torch::autograd::Node& node,
+                                    torch::dynamo::autograd::SwapSavedVariables& swap,
+                                    GradientFunction function, const variable_list& grads,
+                                    const Stack& tensors) {
+  namespace dynamo = torch::dynamo::autograd;
+  const auto& compiler = dynamo::getPyCompilerInterface();
+  const std::string bound =
+      compiler->bind_function(swap.get_py_compiler(), node.name(), std::move(function),
+                              std::vector<at::TypePtr>(tensors.size(), at::TensorType::get()),
+                              /*is_custom_function=*/true);
+  const IValue metadata =
+      dynamo::IValuePacker<std::vector<std::optional<torch::autograd::InputMetadata>>>::pack(
+          dynamo::get_input_metadata(node.next_edges()));
+  return compiler->call_function(swap.get_py_compiler(), "apply_functional", bound, grads, tensors,
+                                 metadata);
+}
+
 template <class Predicate>
 bool BackwardNode::needs(int position, Predicate is_wanted) const {
   const auto& gradients = functional_.op.derivative->gradients;
@@ -106,7 +123,6 @@ void BackwardNode::compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args
 
 variable_list BackwardNode::apply_with_saved(const variable_list& grads,
                                              torch::dynamo::autograd::SwapSavedVariables& swap) {
-  namespace dynamo = torch::dynamo::autograd;
   for (Saved& saved : saved_) swap.before(saved.variable);
   const std::vector<bool> wanted = wanted_now();
 
@@ -129,16 +145,7 @@ variable_list BackwardNode::apply_with_saved(const variable_list& grads,
     return edge_gradients(functional, dtype, first, std::move(values), seeds, wanted);
   };
 
-  const auto& compiler = dynamo::getPyCompilerInterface();
-  const std::string bound =
-      compiler->bind_function(swap.get_py_compiler(), name(), function,
-                              std::vector<at::TypePtr>(tensors.size(), at::TensorType::get()),
-                              /*is_custom_function=*/true);
-  const IValue metadata =
-      dynamo::IValuePacker<std::vector<std::optional<torch::autograd::InputMetadata>>>::pack(
-          dynamo::get_input_metadata(next_edges()));
-  variable_list gradients = compiler->call_function(swap.get_py_compiler(), "apply_functional",
-                                                    bound, grads, tensors, metadata);
+  variable_list gradients = add_to_compiled_graph(*this, swap, function, grads, tensors);
   for (Saved& saved : saved_) swap.after(saved.variable);
   return gradients;
 }

@@ -1,4 +1,4 @@
-// The autograd node of every op: one node a call, whatever the number of inputs.
+// The autograd node of a pointwise op: one node a call, whatever the number of inputs.
 #pragma once
 
 #include <torch/csrc/autograd/saved_variable.h>
@@ -7,6 +7,13 @@
 #include "runtime/torch/derivatives.h"
 
 namespace of {
+
+// For compiled autograd: traces a node's gradients, as a function of `grads` and `tensors`.
+using GradientFunction = std::function<variable_list(const variable_list&, const Stack&)>;
+variable_list add_to_compiled_graph(const torch::autograd::Node& node,
+                                    torch::dynamo::autograd::SwapSavedVariables& swap,
+                                    GradientFunction function, const variable_list& grads,
+                                    const Stack& tensors);
 
 class BackwardNode final : public torch::autograd::TraceableFunction {
  public:

@@ -4,6 +4,8 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <map>
+
 #include "runtime/torch/op.h"
 
 namespace of {
@@ -20,7 +22,7 @@ struct Overload {
   // Whether this is the private op behind a derivative. It takes the arguments that
   // Note [The arguments of a derivative] lists, then the dtype, and returns a list.
   bool is_backward;
-  // The positions of the arguments that broadcast.
+  // The positions of the arguments that hold tensors.
   std::vector<int> operands;
   // The arguments' names, in the declared order.
   std::vector<const char*> names;
@@ -67,12 +69,19 @@ class Frame {
     return tensors;
   }
 
+  // Whether the tensor at a position, or one in the list there, satisfies a predicate.
+  template <class Predicate>
+  bool any_at(int position, Predicate predicate) const {
+    if (const Tensor* single = tensor(position)) return predicate(*single);
+    return (*this)[position].isList() &&
+           std::ranges::any_of((*this)[position].toListRef(),
+                               [&](const IValue& item) { return predicate(item.toTensor()); });
+  }
+
   // Whether some operand or target satisfies a predicate.
   template <class Predicate>
   bool any_tensor(Predicate predicate) const {
-    const auto holds = [&](int position) {
-      return tensor(position) && predicate(*tensor(position));
-    };
+    const auto holds = [&](int position) { return any_at(position, predicate); };
     return std::ranges::any_of(overload.operands, holds) || std::ranges::any_of(targets(), holds);
   }
 
@@ -94,6 +103,12 @@ class Frame {
     }
   }
 
+  // The same, for results that may be lists.
+  void finish_with(Stack results) const {
+    stack_.erase(stack_.begin() + base_, stack_.end());
+    for (IValue& result : results) stack_.push_back(std::move(result));
+  }
+
   // Passes the call on to the kernel for the given keys, which leaves its results.
   void redispatch(c10::DispatchKeySet keys) const {
     overload.handle.redispatchBoxed(keys, &stack_);
@@ -103,7 +118,8 @@ class Frame {
   void dispatch() const { overload.handle.callBoxed(&stack_); }
 
   // A result, once the call has been passed on.
-  Tensor& result(int index) const { return stack_[base_ + index].toTensor(); }
+  Tensor& result(int index) const { return returned(index).toTensor(); }
+  IValue& returned(int index) const { return stack_[base_ + index]; }
 
   const Overload& overload;
   const Op& op;
@@ -113,6 +129,22 @@ class Frame {
   const size_t base_;
 };
 
+// Replaces a tensor, or each one of a list. The caller's own list is left as it is.
+template <class Function>
+void replace_tensors(IValue& value, Function function) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    value = function(value.toTensor());
+  } else if (value.isTensorList()) {
+    c10::List<Tensor> replaced;
+    for (const IValue& item : value.toListRef()) replaced.push_back(function(item.toTensor()));
+    value = std::move(replaced);
+  }
+}
+
+using Handler = void (*)(const Frame&, c10::DispatchKeySet);
+// Highest key first: see Note [How a composite is registered].
+using Handlers = std::map<c10::DispatchKey, Handler, std::greater<>>;
+
 // The kernels that every op shares, one for each dispatch key.
 void run_pointwise(const Frame& frame, c10::DispatchKeySet keys);
 void run_autograd(const Frame& frame, c10::DispatchKeySet keys);
@@ -120,6 +152,10 @@ void bump_versions(const Frame& frame, c10::DispatchKeySet keys);
 void functionalize(const Frame& frame, c10::DispatchKeySet keys);
 void run_batched(const Frame& frame, c10::DispatchKeySet keys);
 void run_autocast(const Frame& frame, c10::DispatchKeySet keys);
+
+// From tensors/, which a library of pointwise ops does without.
+OF_OPTIONAL void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);
+OF_OPTIONAL Handlers composite_handlers(const Overload& overload);
 
 // Carries out an in-place or out= call as the functional form and a copy.
 void write_through_functional(const Frame& frame, Stack arguments);

@@ -63,8 +63,9 @@ void run_autocast(const Frame& frame, c10::DispatchKeySet keys) {
                       (frame.op.autocast == Autocast::promote && frame.any_tensor(is_f32));
   const at::ScalarType type = widens ? at::kFloat : at::autocast::get_autocast_dtype(device);
   for (const int position : frame.op.operands) {
-    if (const Tensor* tensor = frame.tensor(position))
-      frame[position] = at::autocast::cached_cast(type, *tensor, device);
+    replace_tensors(frame[position], [&](const Tensor& tensor) {
+      return at::autocast::cached_cast(type, tensor, device);
+    });
   }
   frame.dispatch();
 }

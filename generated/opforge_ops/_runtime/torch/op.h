@@ -8,13 +8,18 @@
 
 #include "runtime/core/call.h"
 
-// A CUDA kernel is null in a build without nvcc.
+// Null where a build leaves it out: a CUDA kernel without nvcc, or code that no op needs.
 #define OF_OPTIONAL [[gnu::weak]]
 
 namespace of {
 
 class TensorCall;
 using TensorFunction = void (*)(TensorCall&);
+
+// A composite body, or a formula of an op that is not pointwise.
+class Values;
+struct Results;
+using TensorCode = Results (*)(const Values&);
 
 enum class Body { pointwise, kernel, composite };
 enum class Promotion { standard, int_to_float, always_bool };
@@ -36,14 +41,32 @@ struct Derivative {
     std::optional<int> passes;
   };
 
+  // Gives the gradients of some arguments, or the tangents of some results.
+  struct Formula {
+    TensorCode code;
+    std::vector<int> targets;
+  };
+
   const char* node_name;
   std::vector<Gradient> gradients;
   std::vector<int> constant_results;
+
+  // For a pointwise op.
   Kernels fused;
-  TensorFunction recorded;
+  TensorFunction recorded = nullptr;
   // Forward-mode formulas, and the results that they are for.
   TensorFunction tangents = nullptr;
   std::vector<int> tangent_results;
+
+  // For any other. See Note [The values of a tensor formula] in autodiff/tensor_formulas.py.
+  std::vector<Formula> backward;
+  std::vector<Formula> forward;
+  // The results whose tangent is the op itself, applied to the arguments' tangents.
+  std::vector<int> linear_results;
+  // Whether the gradients can be differentiated by their seeds, which gives any tangent.
+  bool is_transposable = false;
+  // Arguments that were taken for integers, and so were not asked for a formula.
+  std::vector<int> unstated;
 };
 
 // One schema of an op.
@@ -61,7 +84,7 @@ struct Op {
   Body body;
   int arguments;
   int results;
-  // The arguments that broadcast. In a scalar form, one of them is a number.
+  // The tensors and lists of tensors. In a scalar form, one of them is a number.
   std::vector<int> operands;
   // The one that the in-place form overwrites, and takes first.
   int target;
@@ -69,6 +92,9 @@ struct Op {
   Promotion promotion;
   Autocast autocast;
   Kernels kernels;
+  TensorCode composite = nullptr;
+  // For each result, the argument that it is a view of. Empty if none is a view.
+  std::vector<std::optional<int>> bases;
   std::vector<Form> forms;
   std::optional<Derivative> derivative;
 };

@@ -10,7 +10,6 @@ namespace of {
 namespace {
 
 using c10::DispatchKey;
-using Handler = void (*)(const Frame&, c10::DispatchKeySet);
 
 class BoxedKernel final : public c10::OperatorKernel {
  public:
@@ -25,6 +24,41 @@ class BoxedKernel final : public c10::OperatorKernel {
   const Handler handler_;
 };
 
+Handlers on_every_device(Handler handler) {
+  return {{DispatchKey::CPU, handler}, {DispatchKey::CUDA, handler}, {DispatchKey::Meta, handler}};
+}
+
+// The kernels that depend on the kind of body.
+Handlers body_handlers(const Overload& overload) {
+  Handlers handlers;
+  switch (overload.op.body) {
+    case Body::pointwise:
+      handlers = on_every_device(run_pointwise);
+      handlers[DispatchKey::Autograd] = run_autograd;
+      handlers[DispatchKey::FuncTorchBatched] = run_batched;
+      break;
+    case Body::kernel:
+      handlers[DispatchKey::Autograd] = run_tensor_autograd;
+      break;
+    case Body::composite:
+      handlers = composite_handlers(overload);
+      break;
+  }
+  return handlers;
+}
+
+Handlers all_handlers(const Overload& overload) {
+  if (overload.is_backward) return on_every_device(run_pointwise);
+  Handlers handlers = body_handlers(overload);
+  if (overload.mode != Mode::functional) {
+    handlers[DispatchKey::ADInplaceOrView] = bump_versions;
+    handlers[DispatchKey::Functionalize] = functionalize;
+  } else if (overload.op.autocast != Autocast::none) {
+    handlers[DispatchKey::AutocastCPU] = handlers[DispatchKey::AutocastCUDA] = run_autocast;
+  }
+  return handlers;
+}
+
 // What is allocated here is never freed: autograd nodes and fault records point into it,
 // and may outlive static destructors.
 Overload& define_overload(torch::Library& library, const char* space, const Op& op,
@@ -33,7 +67,8 @@ Overload& define_overload(torch::Library& library, const char* space, const Op& 
   const c10::OperatorName local = schema.operator_name();
   const std::string name = c10::toString(local);
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
-  if (mode == Mode::functional && !is_backward) tags.push_back(at::Tag::pointwise);
+  if (op.body == Body::pointwise && mode == Mode::functional && !is_backward)
+    tags.push_back(at::Tag::pointwise);
   library.def(std::move(schema), std::as_const(tags));
 
   const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(
@@ -49,26 +84,14 @@ Overload& define_overload(torch::Library& library, const char* space, const Op& 
   for (int i = 0; is_backward && i < 2 * op.results; ++i)
     overload.operands.push_back(op.arguments + i);
 
-  const auto handle_with = [&](DispatchKey key, Handler handler) {
+  for (const auto& [key, handler] : all_handlers(overload)) {
     auto kernel =
         torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(overload, handler));
     library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
-  };
-  for (const auto key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::Meta})
-    handle_with(key, run_pointwise);
+  }
   if (is_backward) {
     library.impl(name.c_str(), torch::dispatch(DispatchKey::Autograd,
                                                torch::autograd::autogradNotImplementedFallback()));
-    return overload;
-  }
-  handle_with(DispatchKey::Autograd, run_autograd);
-  handle_with(DispatchKey::FuncTorchBatched, run_batched);
-  if (mode != Mode::functional) {
-    handle_with(DispatchKey::ADInplaceOrView, bump_versions);
-    handle_with(DispatchKey::Functionalize, functionalize);
-  } else if (op.autocast != Autocast::none) {
-    handle_with(DispatchKey::AutocastCPU, run_autocast);
-    handle_with(DispatchKey::AutocastCUDA, run_autocast);
   }
   return overload;
 }

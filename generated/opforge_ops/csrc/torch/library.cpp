@@ -34,6 +34,10 @@ void fmod_Tensor_backward(of::TensorCall&);
 void digamma_backward(of::TensorCall&);
 void trigamma_backward(of::TensorCall&);
 void polygamma_backward(of::TensorCall&);
+of::Results unbind_int_kernel(const of::Values&);
+of::Results unbind_int_self_gradient(const of::Values&);
+of::Results stack_kernel(const of::Values&);
+of::Results stack_tensors_gradient(const of::Values&);
 }  // namespace opforge_ops_formulas
 
 namespace {
@@ -243,6 +247,84 @@ of::Op polygamma_op() {
   };
 }
 
+of::Op unbind_int_op() {
+  return {
+      .name = "unbind",
+      .body = of::Body::composite,
+      .arguments = 2,
+      .results = 1,
+      .operands = {0},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .composite = formulas::unbind_int_kernel,
+      .bases = {0},
+      .forms =
+          {
+              {"unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]", of::Mode::functional,
+               /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "UnbindBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::unbind_int_self_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {},
+          },
+  };
+}
+
+of::Op stack_op() {
+  return {
+      .name = "stack",
+      .body = of::Body::composite,
+      .arguments = 2,
+      .results = 1,
+      .operands = {0},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .composite = formulas::stack_kernel,
+      .bases = {},
+      .forms =
+          {
+              {"stack(Tensor[] tensors, int dim=0) -> Tensor", of::Mode::functional,
+               /*functional=*/0},
+              {"stack.out(Tensor[] tensors, int dim=0, *, Tensor(a!) out) -> Tensor(a!)",
+               of::Mode::out, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "StackBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::stack_tensors_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {},
+          },
+  };
+}
+
 }  // namespace
 
 void of::define_ops() {
@@ -251,4 +333,6 @@ void of::define_ops() {
   of::define("opforge_ops", digamma_op());
   of::define("opforge_ops", trigamma_op());
   of::define("opforge_ops", polygamma_op());
+  of::define("opforge_ops", unbind_int_op());
+  of::define("opforge_ops", stack_op());
 }

@@ -1,0 +1,180 @@
+"""Lowers the formulas of the ops that are not pointwise, to run as tensor ops.
+
+Note [The values of a tensor formula]
+A formula takes, in this order: the op's arguments, its results, and the seeds (a
+gradient for each result, or a tangent for each tensor argument). A gradient's formula
+then takes a flag for each of its targets, which says whether that one is wanted. Every
+tensor comes with its sizes, dtype and device, but with data only if some wanted formula
+reads that. A seed that autograd left undefined reads as zeros.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from opforge.lang import syntax
+from opforge.lang.environment import TENSOR_NAMES
+from opforge.lang.tensors import ir, types
+from opforge.lang.tensors.context import Program, Value
+from opforge.lang.tensors.programs import Programs, as_derivative, read_input
+from opforge.spec.declarations import BodyKind, Derivative, Formula, Op
+from opforge.spec.derivative_entries import report_missing
+from opforge.spec.diagnostics import Mistake
+from opforge.spec.schema import Kind, Parameter
+
+_MASK = "grad_input_mask"
+
+
+@dataclass(frozen=True)
+class TensorFormula:
+    """Positions count the op's arguments, then its results."""
+
+    targets: tuple[int, ...]
+    saves: tuple[int, ...]
+    program: Program
+
+
+@dataclass(frozen=True)
+class TensorDerivatives:
+    gradients: tuple[TensorFormula, ...]
+    tangents: tuple[TensorFormula, ...]
+    constant_results: tuple[int, ...]
+    linear_results: tuple[int, ...]
+    is_transposable: bool
+    """Whether no gradient detaches its seed, so that tangents follow from gradients."""
+    unstated: tuple[int, ...]
+    """Arguments with no key. If one needs a gradient after all, the call raises."""
+
+
+def differentiate_composite(programs: Programs, op: Op) -> TensorDerivatives | None:
+    """With no entry, autograd follows the calls inside.
+
+    A composite does not declare its tensors' dtypes, so an argument that it uses as an
+    index or a mask is taken not to be a float.
+    """
+    if op not in programs.environment.library.derivatives:
+        return None
+    names = frozenset(p.name for p in op.schema.arguments + op.schema.results)
+    integers = set(programs.composite(op).uses.indices)
+    if not any(dtype.is_float for dtype in op.types[0].dtypes):
+        integers.add(op.schema.tensors[0].name)
+    return differentiate_tensors(programs, op, names - integers)
+
+
+def differentiate_tensors(
+    programs: Programs, op: Op, floats: frozenset[str]
+) -> TensorDerivatives | None:
+    """`floats` names the arguments and the results that can be floats."""
+    schema, library = op.schema, programs.environment.library
+    entry = library.derivatives.get(op)
+    unstated = entry.unstated if entry else schema.tensors
+    if any(result.name in floats for result in schema.results):
+        if entry or schema.name not in library.misnamed:
+            missing = tuple(tensor for tensor in unstated if tensor.name in floats)
+            span = entry.span if entry else schema.span
+            report_missing(op, missing, span, programs.report)
+    elif entry and (entry.gradients or entry.tangents):
+        message = f"'{op.name}' never returns floats, so it has no derivative"
+        raise Mistake(entry.span, message)
+    if entry is None or (not entry.gradients and op.kind is not BodyKind.COMPOSITE):
+        return None
+    return _derivatives(programs, op, entry)
+
+
+def _derivatives(programs: Programs, op: Op, entry: Derivative) -> TensorDerivatives:
+    schema = op.schema
+    grads = [replace(result, name=f"grad_{result.name}") for result in schema.results]
+    mask = Parameter(_MASK, Kind.BOOL, schema.span, is_list=True)
+    tangents = [replace(tensor, name=f"{tensor.name}_t") for tensor in schema.tensors]
+    primals = {f"{tensor.name}_p": tensor.name for tensor in schema.tensors}
+    listed = tuple(seed.name for seed in grads)
+    is_one_list = len(grads) == 1 and grads[0].is_list
+    aliases = {"grad": listed[0], "grads": listed[0] if is_one_list else listed}
+
+    gradients = _Mode(programs, op, [*grads, mask], aliases).lower(entry.gradients)
+    results = [result.name for result in schema.results]
+    return TensorDerivatives(
+        gradients,
+        _Mode(programs, op, tangents, primals).lower(entry.tangents),
+        tuple(i for i, name in enumerate(results) if name in entry.constant_results),
+        tuple(i for i, name in enumerate(results) if name in entry.linear_results),
+        all(each.program.uses.detached.isdisjoint(listed) for each in gradients),
+        tuple(map(schema.arguments.index, entry.unstated)),
+    )
+
+
+@dataclass(frozen=True)
+class _Mode:
+    """Reverse or forward mode. See Note [The values of a tensor formula]."""
+
+    programs: Programs
+    op: Op
+    seeds: list[Parameter]
+    aliases: Mapping[str, str | tuple[str, ...]]
+    """Further names that its formulas have, with the values that each means."""
+
+    def lower(self, formulas: tuple[Formula, ...]) -> tuple[TensorFormula, ...]:
+        lowered = []
+        for formula in formulas:
+            with self.programs.report.recovering():
+                lowered.append(self._lower(formula))
+        return tuple(lowered)
+
+    def _lower(self, formula: Formula) -> TensorFormula:
+        op, programs = self.op, self.programs
+        declared = op.schema.arguments + op.schema.results
+        inputs = [
+            read_input(parameter, position, types.DESCRIBED)
+            for position, parameter in enumerate([*declared, *self.seeds])
+        ]
+        names = self._names(inputs, formula.targets)
+        code = syntax.parse_formula(formula.text)
+        given = {*names, *TENSOR_NAMES, *(variable.name for variable in op.types)}
+        programs.environment.check_names(code, given, programs.report)
+        self._refuse_ambiguous(code)
+        program = programs.lower(
+            op,
+            code,
+            inputs,
+            names,
+            f"the formula for '{', '.join(target.name for target in formula.targets)}'",
+            [types.of_parameter(replace(t, optional=False)) for t in formula.targets],
+            as_derivative,
+        )
+        return TensorFormula(
+            tuple(map(declared.index, formula.targets)),
+            tuple(i for i, p in enumerate(declared) if p.name in program.read),
+            program,
+        )
+
+    def _names(
+        self, inputs: list[ir.Let], targets: tuple[Parameter, ...]
+    ) -> dict[str, Value]:
+        values: dict[str, ir.Expr] = {each.var.name: each.var for each in inputs}
+        if len(targets) == 1 and targets[0].optional:
+            # A gradient is wanted only for a tensor that was given.
+            name = targets[0].name
+            values[name] = ir.call("*{0}", types.DESCRIBED, values[name])
+        if len(self.op.schema.results) == 1:
+            values.setdefault("result", values[self.op.schema.results[0].name])
+        for alias, meant in self.aliases.items():
+            is_one = isinstance(meant, str)
+            items = [
+                values[name] for name in ([meant] if isinstance(meant, str) else meant)
+            ]
+            values[alias] = items[0] if is_one else ir.pack(*items)
+        return dict(values)
+
+    def _refuse_ambiguous(self, code: syntax.Code) -> None:
+        schema = self.op.schema
+        own = {*(seed.name for seed in self.seeds), *self.aliases}
+        ambiguous = own.intersection(p.name for p in schema.arguments + schema.results)
+        for node in (node for each in code.statements for node in ast.walk(each)):
+            if isinstance(node, ast.Name) and node.id in ambiguous:
+                message = (
+                    f"'{node.id}' has a meaning of its own in a formula; "
+                    "give the op's argument another name"
+                )
+                raise Mistake(code.span(node), message)

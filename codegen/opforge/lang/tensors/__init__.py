@@ -1,0 +1,1 @@
+"""Composite bodies and tensor-level formulas, from Python's syntax to a typed IR."""

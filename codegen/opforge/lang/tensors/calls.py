@@ -1,0 +1,99 @@
+"""Calls of torch's functions and of the library's ops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from opforge.lang.tensors import ir, signatures, table, types
+from opforge.lang.tensors.context import Context
+from opforge.lang.tensors.records import TorchFunction
+from opforge.lang.tensors.signatures import Argument
+from opforge.lang.values import Misuse
+from opforge.spec import forms
+from opforge.spec.declarations import BodyKind, Op
+from opforge.spec.diagnostics import suggestion
+from opforge.spec.schema import Parameter
+
+
+def overloads(name: str, as_method: bool) -> list[TorchFunction]:
+    found = [f for f in table.FUNCTIONS.get(name, []) if f.is_method or not as_method]
+    if found:
+        return found
+    hint = suggestion(name, table.FUNCTIONS)
+    if name in table.FUNCTIONS:
+        hint = f"; call it as torch.{name}(...)"
+    elif name.endswith("_"):
+        hint = "; tensors cannot be changed in place here" + hint
+    elif name in ("item", "tolist"):
+        hint = "; a tensor's values cannot become numbers here"
+    what = "tensor method" if as_method else "torch function"
+    raise Misuse(f"'{name}' is not a {what} that opforge has{hint}")
+
+
+def call_torch(
+    context: Context,
+    functions: Sequence[TorchFunction],
+    arguments: Sequence[Argument],
+    keywords: Mapping[str, ir.Expr],
+) -> ir.Expr:
+    function, values = signatures.choose(
+        context.converter,
+        functions[0].name,
+        ((function, function.slots) for function in functions),
+        arguments,
+        keywords,
+    )
+    context.uses.functions.append(function)
+    for annotation, value in zip(function.annotations, values, strict=True):
+        if annotation == "Index":
+            context.uses.indices |= ir.origins(value)
+    if function.name == "detach":
+        context.uses.detached |= ir.origins(*values)
+    return ir.Call(function.spelling, tuple(values), function.result)
+
+
+def call_op(
+    context: Context,
+    name: str,
+    arguments: Sequence[Argument],
+    keywords: Mapping[str, ir.Expr],
+) -> ir.Expr:
+    (op, schema), values = signatures.choose(
+        context.converter,
+        name,
+        (
+            ((op, form.schema), signatures.slots_of(form.schema))
+            for op in context.environment.library.overloads[name]
+            for form in forms.forms(op)
+            if form.mode is forms.Mode.FUNCTIONAL
+        ),
+        arguments,
+        keywords,
+    )
+    context.uses.ops.append(op)
+    for parameter, value in zip(op.schema.arguments, values, strict=True):
+        if parameter.is_tensor:
+            _note_use(context, op, parameter, ir.origins(value))
+    results = tuple(map(types.of_parameter, schema.results))
+    returned = results[0] if len(results) == 1 else types.TupleOf(results)
+    return ir.Invoke(schema, tuple(values), returned)
+
+
+def _note_use(
+    context: Context, op: Op, parameter: Parameter, origins: frozenset[str]
+) -> None:
+    entry = context.environment.library.derivatives.get(op)
+    has_gradient = entry is not None and any(
+        parameter in formula.targets for formula in entry.gradients
+    )
+    is_index = not has_gradient and op.kind is not BodyKind.POINTWISE
+    is_detached = not has_gradient or (entry is not None and entry.constant_results)
+    if op.kind is BodyKind.COMPOSITE:
+        inside = context.composite(op).uses
+        is_index = parameter.name in inside.indices
+        if entry is None:
+            is_detached = parameter.name in inside.detached
+    if is_index:
+        context.uses.indices |= origins
+    if is_detached:
+        context.uses.detached |= origins

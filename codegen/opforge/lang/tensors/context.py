@@ -1,0 +1,89 @@
+"""What is known while one body or formula is lowered, and what comes of it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from opforge.lang.environment import Environment
+from opforge.lang.syntax import Code
+from opforge.lang.tensors import ir
+from opforge.lang.tensors.conversions import Converter
+from opforge.lang.tensors.records import TorchFunction
+from opforge.spec.declarations import Op
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    node: ast.FunctionDef
+    code: Code
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class Global:
+    """A built-in, one of the library's ops, or both."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class TorchName:
+    """`torch` or one of its modules, `torch.name`, or `receiver.name`."""
+
+    name: str = ""
+    receiver: ir.Expr | None = None
+
+
+@dataclass(frozen=True)
+class Unusable:
+    reason: str
+
+
+Value: TypeAlias = ir.Expr | Function | Global | TorchName | Unusable
+
+
+@dataclass(eq=False)
+class Scope:
+    parent: Scope | None = None
+    names: dict[str, Value] = field(default_factory=dict)
+    local: frozenset[str] = frozenset()
+    borrowed: frozenset[str] = frozenset()
+    """A function's parameters. Python would show the caller a change to such a list."""
+
+
+@dataclass
+class Uses:
+    """What some code does, for autograd and for what is said about determinism."""
+
+    ops: list[Op] = field(default_factory=list)
+    functions: list[TorchFunction] = field(default_factory=list)
+    indices: set[str] = field(default_factory=set)
+    """The inputs that reach a place where an integer or a bool tensor may belong."""
+    detached: set[str] = field(default_factory=set)
+    """The inputs that reach a place where no gradient comes back."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """A body or a formula. Each of its returns is a tuple, with an item a result."""
+
+    inputs: tuple[ir.Let, ...]
+    body: ir.Block
+    read: frozenset[str]
+    """In a formula, the inputs whose data it reads."""
+    uses: Uses
+
+
+@dataclass
+class Context:
+    environment: Environment
+    op: Op
+    composite: Callable[[Op], Program]
+    """The body of a composite op that this code calls."""
+    globals: Scope = field(default_factory=Scope)
+    converter: Converter = field(default_factory=Converter)
+    uses: Uses = field(default_factory=Uses)
+    entered: list[ast.AST] = field(default_factory=list)

@@ -1,0 +1,170 @@
+"""A running function, and what it can call."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opforge.lang import builtins as scalar
+from opforge.lang import frames, syntax
+from opforge.lang.environment import BUILT_IN, TENSOR_NAMES, Constant
+from opforge.lang.tensors import (
+    builtins,
+    calls,
+    ir,
+    iteration,
+    signatures,
+    table,
+    types,
+)
+from opforge.lang.tensors.context import Function, Global, Scope, TorchName, Value
+from opforge.lang.tensors.conversions import append
+from opforge.lang.tensors.signatures import Argument, Starred
+from opforge.lang.tensors.statements import Statements
+from opforge.lang.values import Closure, Misuse
+from opforge.spec.diagnostics import AlreadyReported, Mistake, suggestion
+
+
+class Frame(Statements):
+    def global_name(self, name: str) -> Value:
+        environment = self.context.environment
+        match environment.helpers.get(name):
+            case Closure(node, code):
+                return Function(node, code, self.context.globals)
+            case Constant(node, code):
+                frame = Frame(self.context, code, Scope(self.context.globals))
+                with self._entering(node, f"'{name}' is defined in terms of itself"):
+                    frame.run([node])
+                value = frame.scope.names[name]
+                assert isinstance(value, ir.Expr)
+                return ir.inline(frame.block, value)
+        if name in scalar.CONSTANTS:
+            return ir.constant(scalar.CONSTANTS[name])
+        if name == "torch":
+            return TorchName()
+        known = [*BUILT_IN, *TENSOR_NAMES, *environment.library.overloads]
+        if name in environment.library.broken or not environment.complete:
+            raise AlreadyReported
+        if name not in known:
+            raise Misuse(f"unknown name '{name}'{suggestion(name, known)}")
+        return Global(name)
+
+    def call(self, node: ast.Call) -> ir.Expr:
+        function = self.evaluate(node.func)
+        if isinstance(function, Global) and function.name in iteration.NAMES:
+            return self._listed(node)
+        arguments = self.arguments(node.args)
+        keywords = {
+            word.arg or "**": self.expression(word.value) for word in node.keywords
+        }
+        match function:
+            case Function():
+                return self._inline(function, signatures.plain(arguments), keywords)
+            case TorchName(name, receiver) if name:
+                overloads = calls.overloads(name, as_method=receiver is not None)
+                given = [receiver, *arguments] if receiver else arguments
+                return calls.call_torch(self.context, overloads, given, keywords)
+            case Global(name) if self._means_op(name, arguments):
+                return calls.call_op(self.context, name, arguments, keywords)
+            case Global("check"):
+                raise Misuse("check() is a statement, and has no value")
+            case Global() if keywords:
+                raise Misuse("a built-in takes no keyword arguments")
+            case Global(name):
+                return builtins.call(self.context, name, signatures.plain(arguments))
+            case ir.Var(type=types.DTYPE) | ir.Call(type=types.DTYPE):
+                given = [*arguments, function]
+                return calls.call_torch(
+                    self.context, table.FUNCTIONS["to"], given, keywords
+                )
+        raise Misuse("this is not a function")
+
+    def _means_op(self, name: str, arguments: list[Argument]) -> bool:
+        """A built-in's name is the op's only for tensors, and outside the op itself."""
+        if name not in BUILT_IN and name not in TENSOR_NAMES:
+            return True
+        return (
+            name in self.context.environment.library.overloads
+            and name != self.context.op.schema.name
+            and any(
+                not isinstance(each, Starred) and types.holds_tensors(each.type)
+                for each in arguments
+            )
+        )
+
+    def _listed(self, node: ast.Call) -> ir.Expr:
+        """`range(n)` and the like, outside a `for`."""
+        item = ast.copy_location(ast.Name("<item>"), node)
+        return self.comprehend(item, [ast.comprehension(item, node, [], 0)])
+
+    def comprehend(self, item: ast.expr, clauses: list[ast.comprehension]) -> ir.Expr:
+        frame = Frame(self.context, self.code, Scope(self.scope))
+        whole = frame.block
+        for clause in clauses:
+            over = iteration.iterate(frame, frame.block, clause.iter)
+            name = clause.target.id if isinstance(clause.target, ast.Name) else "i"
+            is_range = over.item(index := ir.Var(name, types.INT)) is index
+            index = index if is_range else ir.Var("i", types.INT)
+            loop = ir.Loop([], index, over.count)
+            frame.block.append(loop)
+            frame.block = loop.body
+            frame.assign(clause.target, over.item(index))
+            for node in clause.ifs:
+                test = frame.condition(node)
+                frame.block.append(branch := ir.If(test.value, []))
+                frame.block = branch.then
+                frame.scope.names |= test.holds
+        value = frame.expression(item)
+        items = ir.Var("items", types.ListOf(value.type), is_mutable=True)
+        frame.block.append(append(items, value))
+        return ir.inline([ir.Let(items, None), *whole], items)
+
+    @contextmanager
+    def _entering(self, node: ast.AST, message: str) -> Iterator[None]:
+        if node in self.context.entered:
+            raise Misuse(message)
+        self.context.entered.append(node)
+        try:
+            yield
+        finally:
+            self.context.entered.pop()
+
+    def _inline(
+        self, function: Function, arguments: list[ir.Expr], keywords: dict[str, ir.Expr]
+    ) -> ir.Expr:
+        node = function.node
+        if node.args.vararg or node.args.kwarg or node.decorator_list:
+            message = "a function takes no decorators, *args or **kwargs"
+            raise Mistake(function.code.span(node), message)
+        try:
+            given = frames._signature(node).bind(*arguments, **keywords)
+        except TypeError as error:
+            raise Misuse(f"{node.name}(): {error}") from None
+        given.apply_defaults()
+        scope = Scope(
+            function.scope, {}, syntax.local_names(node), frozenset(given.arguments)
+        )
+        frame = Frame(self.context, function.code, scope)
+        outside = Frame(self.context, function.code, function.scope)
+        with self._entering(
+            node, f"'{node.name}' calls itself; the language has no recursion"
+        ):
+            for name, value in given.arguments.items():
+                value = (
+                    outside.expression(value) if isinstance(value, ast.expr) else value
+                )
+                scope.names[name] = ir.let(frame.block, name, value)
+            if frame.run(node.body):
+                frame.returns.append(ir.Return(ir.NONE))
+                frame.block.append(frame.returns[-1])
+        if not frame.returns:
+            raise Misuse(f"'{node.name}' never returns")
+        kind = types.join_all(each.value.type for each in frame.returns)
+        for each in frame.returns:
+            each.value = self.converter.widen(each.value, kind)
+        match frame.block:
+            case [ir.Return(only)]:
+                return only
+        origins = ir.origins(*(each.value for each in frame.returns))
+        return ir.Inline(frame.block, kind, origins)

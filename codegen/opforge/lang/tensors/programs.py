@@ -1,0 +1,165 @@
+"""Lowers a whole body or formula: its inputs, its statements and what it returns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from opforge.lang import syntax
+from opforge.lang.environment import Environment
+from opforge.lang.syntax import Code
+from opforge.lang.tensors import builtins, ir, types
+from opforge.lang.tensors.context import Context, Program, Scope, Unusable, Value
+from opforge.lang.tensors.conversions import Converter, fits, mismatch, unpacked
+from opforge.lang.tensors.frames import Frame
+from opforge.lang.tensors.types import ListOf, Maybe, TupleOf, Type
+from opforge.lang.values import Misuse
+from opforge.spec.declarations import BodyKind, Op
+from opforge.spec.diagnostics import AlreadyReported, Mistake, Report, count
+from opforge.spec.schema import Parameter
+
+
+def read_input(parameter: Parameter, position: int, tensor: types.Base) -> ir.Let:
+    """The value at a position of the call."""
+    kind = types.of_parameter(parameter, tensor)
+    value = ir.call(f"call.get<{{T}}>({position})", kind)
+    if parameter.length and not parameter.optional and not parameter.is_tensor:
+        name, length = ir.constant(parameter.name), ir.constant(parameter.length)
+        value = ir.call(
+            "of::py::of_length({op}, {0}, {1}, {2})", kind, name, value, length
+        )
+    return ir.Let(ir.Var(parameter.name, kind, frozenset([parameter.name])), value)
+
+
+def dtype_variables(op: Op, inputs: Sequence[ir.Let]) -> dict[str, Value]:
+    """The first variable is the dtype of the first tensor. Nothing binds the others."""
+    unbound = Unusable("is not known here; take a tensor's dtype, as in x.dtype")
+    found: dict[str, Value] = {variable.name: unbound for variable in op.types}
+    first = inputs[op.schema.arguments.index(op.schema.tensors[0])].var
+    if first.type in types.TENSORS and _first_tensor_has_first_dtype(op):
+        found[op.types[0].name] = ir.call("{0}.scalar_type()", types.DTYPE, first)
+    return found
+
+
+def _first_tensor_has_first_dtype(op: Op) -> bool:
+    """A kernel says for itself which tensor has which dtype."""
+    if op.kind is BodyKind.COMPOSITE:
+        return True
+    name, variable = op.schema.tensors[0].name, op.types[0].name
+    return bool(re.search(rf"^\s*{name}\s*:\s*{variable}\s*\[", op.body.value, re.M))
+
+
+@dataclass
+class Programs:
+    """Lowers the library's tensor-level code, and each composite body only once."""
+
+    environment: Environment
+    report: Report
+    _bodies: dict[Op, Program | None] = field(default_factory=dict)
+    _entered: list[Op] = field(default_factory=list)
+
+    def composite(self, op: Op) -> Program:
+        if op in self._entered:
+            cycle = " -> ".join(
+                o.name for o in [*self._entered[self._entered.index(op) :], op]
+            )
+            raise Misuse(f"the language has no recursion: {cycle}")
+        if op not in self._bodies:
+            self._bodies[op] = None
+            self._entered.append(op)
+            with self.report.recovering():
+                self._bodies[op] = self._composite(op)
+            self._entered.pop()
+        if program := self._bodies[op]:
+            return program
+        raise AlreadyReported
+
+    def _composite(self, op: Op) -> Program:
+        if op not in self.environment.bodies:
+            raise AlreadyReported
+        inputs = [
+            read_input(parameter, position, types.TENSOR)
+            for position, parameter in enumerate(op.schema.arguments)
+        ]
+        results = [types.of_parameter(result) for result in op.schema.results]
+        program = self.lower(
+            op,
+            self.environment.bodies[op],
+            inputs,
+            {each.var.name: each.var for each in inputs},
+            f"'{op.name}'",
+            results,
+            Converter.expect,
+        )
+        return replace(program, body=_dtype_checks(op) + program.body)
+
+    def lower(
+        self,
+        op: Op,
+        code: Code,
+        inputs: Sequence[ir.Let],
+        names: Mapping[str, Value],
+        subject: str,
+        results: Sequence[Type],
+        convert: Callable[[Converter, ir.Expr, Type], ir.Expr],
+    ) -> Program:
+        context = Context(self.environment, op, self.composite)
+        context.globals.names |= dtype_variables(op, inputs)
+        local = frozenset(syntax.bound_names(code.statements))
+        frame = Frame(context, code, Scope(context.globals, dict(names), local))
+
+        def finish(value: ir.Expr) -> ir.Expr:
+            items = _returned_items(frame, value, len(results), subject)
+            pairs = zip(items, results, strict=True)
+            return ir.pack(*(convert(context.converter, *pair) for pair in pairs))
+
+        frame.finish = finish
+        try:
+            falls_through = frame.run(code.statements)
+        except RecursionError:
+            raise Mistake(code.text.span, f"{subject} is nested too deeply") from None
+        if falls_through:
+            span = code.span(code.statements[-1]) if code.statements else code.text.span
+            raise Mistake(span, f"missing return: {subject} can end without a value")
+        read = frozenset(context.converter.read)
+        return Program(tuple(inputs), frame.block, read, context.uses)
+
+
+def _returned_items(
+    frame: Frame, value: ir.Expr, wanted: int, subject: str
+) -> Sequence[ir.Expr]:
+    if wanted == 1:
+        return [value]
+    if isinstance(value.type, TupleOf) and len(value.type.items) == wanted:
+        return unpacked(frame.block, value)
+    if isinstance(value.type, ListOf):
+        return frame.unpack(value, [False] * wanted)
+    given = types.describe(value.type)
+    raise Misuse(f"{subject} returns {count(wanted, 'value')}, not {given}")
+
+
+def as_derivative(converter: Converter, value: ir.Expr, wanted: Type) -> ir.Expr:
+    """A gradient or a tangent may also be None, or a number for all its elements."""
+    if value.type in types.NUMBERS and wanted is types.TENSOR:
+        exact = converter.widen(value, types.SCALAR)
+        return ir.call("at::scalar_tensor({0}, at::kDouble)", wanted, exact)
+    for kind in (wanted, Maybe(wanted)):
+        if fits(value.type, kind):
+            return converter.widen(value, kind)
+    raise mismatch(value.type, types.describe(wanted))
+
+
+def _dtype_checks(op: Op) -> ir.Block:
+    """The first tensor has a dtype of the first variable. See `dtype_variables`."""
+    if not op.declares_types:
+        return []
+    first = op.schema.tensors[0]
+    dtypes = ir.Pack(
+        tuple(map(builtins.dtype, op.types[0].dtypes)), ListOf(types.DTYPE)
+    )
+    position = ir.constant(op.schema.arguments.index(first))
+    spelling = "call.require_dtype({0}, {1}, {2})"
+    return [
+        ir.Do(ir.call(spelling, types.NONE, position, ir.constant(first.name), dtypes))
+    ]

@@ -1,0 +1,96 @@
+"""The record of one overload of a torch function."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+from opforge.lang.tensors import signatures, types
+from opforge.lang.tensors.signatures import Slot
+from opforge.lang.tensors.types import ListOf, Maybe, Type
+
+_ANNOTATIONS: dict[str, Type] = {
+    "Tensor": types.TENSOR,
+    "Index": types.TENSOR,  # Never a float.
+    "Like": types.TENSOR,  # Only its sizes, dtype and device are read.
+    "Described": types.DESCRIBED,
+    "Tensors": ListOf(types.TENSOR),
+    "Scalar": types.SCALAR,
+    "bool": types.BOOL,
+    "int": types.INT,
+    "ints": ListOf(types.INT),
+    "size": types.SYMINT,
+    "sizes": ListOf(types.SYMINT),
+    "float": types.FLOAT,
+    "str": types.STR,
+    "dtype": types.DTYPE,
+    "device": types.DEVICE,
+}
+
+
+class Determinism(Enum):
+    """Whether equal inputs give equal bits, on every device."""
+
+    REPRODUCIBLE = auto()
+    FORWARD_ONLY = auto()  # torch's own derivative of it may vary.
+    UNKNOWN = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class TorchFunction:
+    name: str
+    signature: str
+    """Python's syntax. A parameter with no annotation is a Tensor."""
+    spelling: str
+    """C++, with `{0}` for the first parameter."""
+    result: Type
+    determinism: Determinism
+    is_method: bool
+    """Whether `x.f(...)` may stand for `torch.f(x, ...)`."""
+
+    @cached_property
+    def _parameters(self) -> list[tuple[ast.arg, ast.expr | None]]:
+        function = self._arguments
+        padding = [None] * (len(function.args) - len(function.defaults))
+        return [
+            *zip(function.args, [*padding, *function.defaults], strict=True),
+            *([(function.vararg, None)] if function.vararg else []),
+            *zip(function.kwonlyargs, function.kw_defaults, strict=True),
+        ]
+
+    @cached_property
+    def _arguments(self) -> ast.arguments:
+        [function] = ast.parse(f"def f({self.signature}): pass").body
+        assert isinstance(function, ast.FunctionDef)
+        return function.args
+
+    @cached_property
+    def annotations(self) -> list[str]:
+        return [
+            ast.unparse(parameter.annotation) if parameter.annotation else "Tensor"
+            for parameter, _ in self._parameters
+        ]
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """A default of None makes a parameter optional."""
+        found = []
+        for (parameter, given), word in zip(
+            self._parameters, self.annotations, strict=True
+        ):
+            default = signatures.constant(ast.literal_eval(given)) if given else None
+            kind, is_variadic = _ANNOTATIONS[word], parameter is self._arguments.vararg
+            found.append(
+                Slot(
+                    parameter.arg,
+                    Maybe(kind) if default and default.type is types.NONE else kind,
+                    default,
+                    keyword_only=parameter in self._arguments.kwonlyargs,
+                    repeats=1 if word in ("ints", "sizes") or is_variadic else None,
+                    is_variadic=is_variadic,
+                    reads_data=word != "Like",
+                )
+            )
+        return tuple(found)

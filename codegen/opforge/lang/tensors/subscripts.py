@@ -1,0 +1,113 @@
+"""`x[...]`, for tensors and for lists."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import TypeAlias
+
+from opforge.lang.tensors import calls, ir, table, types
+from opforge.lang.tensors.context import Context
+from opforge.lang.tensors.conversions import Converter, mismatch, unpacked
+from opforge.lang.tensors.types import INT, ListOf, Maybe, TupleOf
+from opforge.lang.values import Misuse
+from opforge.spec.diagnostics import count
+
+
+@dataclass(frozen=True)
+class Slice:
+    start: ir.Expr
+    stop: ir.Expr
+    step: ir.Expr
+
+
+Index: TypeAlias = ir.Expr | Slice | EllipsisType
+
+_WHOLE = Slice(ir.NONE, ir.NONE, ir.constant(1))
+
+
+def subscript(context: Context, base: ir.Expr, indices: Sequence[Index]) -> ir.Expr:
+    if base.type in types.TENSORS:
+        return _of_tensor(context, context.converter.widen(base, types.TENSOR), indices)
+    if not isinstance(base.type, ListOf | TupleOf):
+        raise mismatch(base.type, "a tensor or a list before '['")
+    if len(indices) != 1 or isinstance(indices[0], EllipsisType):
+        raise Misuse("a list takes one index or one slice")
+    if isinstance(indices[0], Slice):
+        return sliced(context.converter, base, indices[0])
+    return item(context.converter, base, indices[0])
+
+
+def item(converter: Converter, items: ir.Expr, index: ir.Expr) -> ir.Expr:
+    index = converter.expect(index, INT)
+    match items, index:
+        case _, ir.Const(int(position)) if isinstance(items.type, TupleOf):
+            block: ir.Block = []
+            known = unpacked(block, items)
+            if not -len(known) <= position < len(known):
+                size = count(len(known), "item")
+                raise Misuse(f"index {position} is out of range for {size}")
+            return ir.inline(block, known[position])
+        case ir.Call("{0}.sym_sizes().vec()", (tensor,)), _:
+            return ir.call("{0}.sym_size({1})", types.SYMINT, tensor, index)
+    listed, kind = converter.as_list(items)
+    return ir.call("of::py::item({op}, {0}, {1})", kind, listed, index)
+
+
+def sliced(converter: Converter, items: ir.Expr, part: Slice) -> ir.Expr:
+    match items, part:
+        case ir.Pack(known, TupleOf()), Slice(
+            ir.Const(int() | None as start),
+            ir.Const(int() | None as stop),
+            ir.Const(int(step)),
+        ) if step:
+            return ir.pack(*known[start:stop:step])
+    listed, _ = converter.as_list(items)
+    return ir.call(
+        "of::py::slice({op}, {0}, {1}, {2}, {3})",
+        listed.type,
+        listed,
+        converter.expect(part.start, Maybe(INT)),
+        converter.expect(part.stop, Maybe(INT)),
+        converter.expect(part.step, INT),
+    )
+
+
+def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> ir.Expr:
+    """As in torch, numbers and slices are applied first, and index tensors last."""
+
+    def apply(name: str, *arguments: ir.Expr) -> ir.Expr:
+        return calls.call_torch(
+            context, table.FUNCTIONS[name], [tensor, *arguments], {}
+        )
+
+    if indices.count(...) > 1:
+        raise Misuse("a subscript has at most one '...'")
+    split = indices.index(...) if ... in indices else len(indices)
+    by_tensor: list[tuple[int, ir.Expr]] = []
+    # Axes after the '...' are counted from the end.
+    for part, axis, step in ((indices[:split], 0, 1), (indices[:split:-1], -1, -1)):
+        for index in part:
+            assert not isinstance(index, EllipsisType)
+            at = ir.constant(axis)
+            if isinstance(index, Slice):
+                if index != _WHOLE:
+                    tensor = apply("slice", at, index.start, index.stop, index.step)
+            elif index.type in (INT, types.SYMINT):
+                tensor = apply("select", at, index)
+                continue
+            elif index.type is types.NONE:
+                tensor = apply("unsqueeze", at)
+            elif index.type in types.TENSORS:
+                by_tensor.append((axis, index))
+            else:
+                raise mismatch(index.type, "an int, a slice, None or a tensor as index")
+            axis += step
+    if not by_tensor:
+        return tensor
+    by_tensor.sort(key=lambda found: (found[0] < 0, found[0]))
+    axes = ir.pack(*(ir.constant(axis) for axis, _ in by_tensor))
+    tensors = ir.pack(*(index for _, index in by_tensor))
+    context.uses.indices |= ir.origins(tensors)
+    return calls.call_torch(context, [table.INDEX], [tensor, axes, tensors], {})

@@ -1,0 +1,198 @@
+// The dispatcher kernels of a composite op.
+//
+// Note [How a composite is registered]
+// The body is always the CompositeImplicitAutograd kernel, which is what tells fake tensors
+// and torch.compile to trace through it. If nothing else is registered, autograd does too.
+// An op with formulas also has it as the CompositeExplicitAutograd kernel; the dispatcher
+// then prefers the op's own Autograd kernel, provided that the explicit one came first.
+#include <ATen/FunctionalTensorWrapper.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/functorch/DynamicLayer.h>
+#include <ATen/functorch/PlumbingHelper.h>
+#include <ATen/ops/stack.h>
+
+#include "runtime/torch/autograd.h"
+#include "runtime/torch/targets.h"
+#include "runtime/torch/tensors/groups.h"
+#include "runtime/torch/tensors/values.h"
+
+namespace of {
+namespace {
+
+void run_composite(const Frame& frame, c10::DispatchKeySet) {
+  const Op& op = frame.op;
+  // Formulas are written for the dtypes of the arguments, so the body must keep to those.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(op.derivative ? c10::autocast_dispatch_keyset
+                                                                     : c10::DispatchKeySet());
+  Groups results = op.composite(Values(op.name, &frame[0])).groups;
+  Groups arguments(op.arguments);
+  for (const int position : op.operands) arguments[position] = tensors_in(frame[position]);
+  unshare(op, arguments, results);
+  for (int i = 0; op.derivative && i < op.results; ++i) {
+    if (!base_of(op, i)) continue;
+    // Each view is about to get a history of its own, so no two may be one object.
+    for (Tensor& view : results[i]) {
+      if (view.is_same(arguments[*base_of(op, i)][0]) || view.use_count() > 1) view = view.alias();
+    }
+  }
+  frame.finish_with(boxed_results(frame.overload, std::move(results)));
+}
+
+void write_composite(const Frame& frame, c10::DispatchKeySet) {
+  const bool has_data = !frame.any_tensor([](const Tensor& tensor) {
+    return tensor.is_meta() || tensor.key_set().has(c10::DispatchKey::Python);
+  });
+  for (const int position : has_data ? frame.targets() : c10::SmallVector<int, 2>()) {
+    check_overlap(frame, position);
+    frame.any_tensor([&](const Tensor& input) {
+      return at::assert_no_partial_overlap(*frame.tensor(position), input), false;
+    });
+  }
+  write_through_functional(frame, frame.declared());
+}
+
+void write_batched_composite(const Frame& frame, c10::DispatchKeySet) {
+  Stack arguments = frame.declared();
+  // Autograd runs below vmap, and may save the tensor that is about to be overwritten.
+  if (frame.overload.mode == Mode::inplace)
+    arguments[frame.op.target] = frame.tensor(frame.op.target)->clone();
+  write_through_functional(frame, std::move(arguments));
+}
+
+bool has_several_views(const Overload& overload) {
+  return !overload.op.bases.empty() &&
+         (overload.op.results > 1 ||
+          overload.handle.schema().returns()[0].type()->kind() == c10::ListType::Kind);
+}
+
+void track_views(const Frame& frame, c10::DispatchKeySet keys) {
+  using torch::autograd::CreationMeta;
+  const Stack arguments = frame.declared();
+  {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    frame.redispatch(keys & c10::after_ADInplaceOrView_keyset);
+  }
+  const CreationMeta creation = c10::InferenceMode::is_enabled() ? CreationMeta::INFERENCE_MODE
+                                : !at::GradMode::is_enabled()    ? CreationMeta::NO_GRAD_MODE
+                                : has_several_views(frame.overload)
+                                    ? CreationMeta::MULTI_OUTPUT_NODE
+                                    : CreationMeta::DEFAULT;
+  for (int i = 0; i < frame.op.results; ++i) {
+    if (!base_of(frame.op, i)) continue;
+    const Tensor& base = arguments[*base_of(frame.op, i)].toTensor();
+    const void* memory = memory_of(base);
+    const bool is_differentiable = !is_constant_result(frame.op, i);
+    replace_tensors(frame.returned(i), [&](const Tensor& result) {
+      // Like reshape, a body may copy where it cannot make a view.
+      if (memory_of(result) != memory) return result;
+      return torch::autograd::as_view(base, result, is_differentiable, is_differentiable, nullptr,
+                                      nullptr,
+                                      is_differentiable ? creation : CreationMeta::DEFAULT);
+    });
+  }
+}
+
+// Whether autograd, at any level of torch.func, follows what is computed from a tensor.
+bool is_followed(const Tensor& tensor) {
+  return any_layer(tensor, needs_grad) || any_layer(tensor, has_tangent);
+}
+
+// Running the body on batched tensors would hide the op, and so its formulas, from a
+// differentiation around the vmap. Where there is one, the op is called for each sample.
+void batch_composite(const Frame& frame, c10::DispatchKeySet keys) {
+  namespace functorch = at::functorch;
+  const auto layer = functorch::maybeCurrentDynamicLayer();
+  if (!layer || !any_differentiable(frame, is_followed)) return run_composite(frame, keys);
+  const int64_t level = layer->layerId();
+  if (!frame.any_tensor([&](const Tensor& t) { return functorch::isBatchedAtLevel(t, level); })) {
+    const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
+    return frame.dispatch();
+  }
+  if (layer->batchSize() == 0) return run_composite(frame, keys);
+
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
+  std::vector<Stack> calls(layer->batchSize().guard_int(__FILE__, __LINE__), frame.declared());
+  for (const int position : frame.op.operands) {
+    Groups samples;
+    for (const Tensor& batched : tensors_in(frame[position])) {
+      const auto [tensor, axis] = functorch::unwrapTensorAtLevel(batched, level);
+      samples.push_back(axis ? tensor.unbind(*axis) : Group(calls.size(), tensor));
+    }
+    for (size_t sample = 0; sample < calls.size(); ++sample) {
+      size_t item = 0;
+      replace_tensors(calls[sample][position],
+                      [&](const Tensor&) { return samples[item++][sample]; });
+    }
+  }
+  for (Stack& call : calls) frame.overload.handle.callBoxed(call);
+
+  Stack results = calls[0];
+  for (int i = 0; i < frame.op.results; ++i) {
+    size_t item = 0;
+    replace_tensors(results[i], [&](const Tensor&) {
+      Group samples;
+      for (const Stack& call : calls)
+        samples.push_back((call[i].isList() ? call[i].toListRef()[item] : call[i]).toTensor());
+      ++item;
+      return functorch::makeBatched(at::stack(samples), std::optional<int64_t>(0), level);
+    });
+  }
+  frame.finish_with(std::move(results));
+}
+
+// torch.compile has recorded the op's node by now, and does best with the calls inside.
+// Under torch.func.functionalize autograd is still to come, and must see the op itself.
+void functionalize_composite(const Frame& frame, c10::DispatchKeySet keys) {
+  namespace functional = at::functionalization::impl;
+  const auto layer = at::functorch::maybeCurrentDynamicLayer();
+  if (!layer || layer->key() != at::functorch::TransformType::Functionalize ||
+      !any_differentiable(frame, is_followed))
+    return run_composite(frame, keys);
+  bool wraps = false;
+  for (const int position : frame.op.operands) {
+    replace_tensors(frame[position], [&](const Tensor& tensor) {
+      if (!functional::isFunctionalTensor(tensor)) return tensor;
+      wraps = true;
+      functional::sync(tensor);
+      return functional::from_functional_tensor(tensor);
+    });
+  }
+  {
+    const at::AutoDispatchSkipFunctionalize guard;
+    frame.dispatch();
+  }
+  for (int i = 0; wraps && i < frame.op.results; ++i) {
+    replace_tensors(frame.returned(i),
+                    [](const Tensor& tensor) { return functional::to_functional_tensor(tensor); });
+  }
+}
+
+}  // namespace
+
+// See Note [How a composite is registered].
+Handlers composite_handlers(const Overload& overload) {
+  using c10::DispatchKey;
+  if (overload.mode != Mode::functional) {
+    return {{DispatchKey::CompositeImplicitAutograd, write_composite},
+            {DispatchKey::CompositeExplicitAutograd, write_composite},
+            {DispatchKey::Autograd, run_tensor_autograd},
+            {DispatchKey::FuncTorchBatched, write_batched_composite}};
+  }
+  Handlers handlers = {{DispatchKey::CompositeImplicitAutograd, run_composite},
+                       {DispatchKey::Functionalize, run_composite},
+                       {DispatchKey::FuncTorchBatched, run_composite},
+                       {DispatchKey::Batched, run_composite}};
+  if (!overload.op.derivative) return handlers;
+  handlers[DispatchKey::CompositeExplicitAutograd] = run_composite;
+  handlers[DispatchKey::Autograd] = run_tensor_autograd;
+  if (!overload.op.bases.empty()) handlers[DispatchKey::ADInplaceOrView] = track_views;
+  // Where autograd follows, these two return a view's values and lose its link to the base.
+  // That would also lose torch's refusal to modify one of several views.
+  if (!has_several_views(overload)) {
+    handlers[DispatchKey::FuncTorchBatched] = batch_composite;
+    handlers[DispatchKey::Functionalize] = functionalize_composite;
+  }
+  return handlers;
+}
+
+}  // namespace of

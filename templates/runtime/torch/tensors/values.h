@@ -1,0 +1,157 @@
+// What a composite body or a tensor-level formula takes and returns.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <mutex>
+
+#include "runtime/torch/op.h"
+
+namespace c10 {
+class OperatorHandle;
+}
+
+namespace of {
+
+using at::Tensor;
+
+// A tensor as a formula sees it. Its data is kept only if the formula reads that, and the
+// methods have Tensor's names, so that generated code treats the two alike.
+class Described {
+ public:
+  Described() = default;
+  explicit Described(const Tensor& like) : sizes_(like.sym_sizes()), options_(like.options()) {}
+
+  c10::SymIntArrayRef sym_sizes() const { return sizes_; }
+  c10::SymInt sym_size(int64_t axis) const {
+    return sizes_[c10::maybe_wrap_dim(axis, dim(), /*wrap_scalar=*/false)];
+  }
+  c10::SymInt sym_numel() const;
+  int64_t dim() const { return sizes_.size(); }
+  at::TensorOptions options() const { return options_; }
+  at::ScalarType scalar_type() const { return options_.dtype().toScalarType(); }
+  at::Device device() const { return options_.device(); }
+
+  // A gradient or a tangent that is undefined reads as zeros.
+  Tensor tensor() const;
+
+  Tensor data;
+
+ private:
+  c10::SymDimVector sizes_;
+  at::TensorOptions options_;
+};
+
+std::vector<Tensor> tensors(const std::vector<Described>& list);
+
+template <class T>
+constexpr bool kIsOptional = false;
+template <class T>
+constexpr bool kIsOptional<std::optional<T>> = true;
+template <class T>
+constexpr bool kIsList = false;
+template <class T>
+constexpr bool kIsList<std::vector<T>> = true;
+
+// IValue::to refuses a symbolic number for a plain one, and lists of the other kind.
+template <class T>
+T unbox(const c10::IValue& value) {
+  if constexpr (kIsOptional<T>) {
+    if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) return std::nullopt;
+    return unbox<typename T::value_type>(value);
+  } else if constexpr (kIsList<T>) {
+    T list;
+    list.reserve(value.toListRef().size());
+    for (const c10::IValue& item : value.toListRef())
+      list.push_back(unbox<typename T::value_type>(item));
+    return list;
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    return value.toScalar().to<T>();
+  } else {
+    return value.to<T>();
+  }
+}
+
+class Values {
+ public:
+  Values(const char* op, const c10::IValue* plain, const std::vector<Described>* described = {})
+      : op(op), plain_(plain), described_(described) {}
+
+  template <class T>
+  T get(int position) const {
+    if constexpr (std::is_same_v<T, std::vector<Described>>) {
+      return described_[position];
+    } else if constexpr (std::is_same_v<T, Described>) {
+      return described_[position].at(0);
+    } else if constexpr (std::is_same_v<T, std::optional<Described>>) {
+      return described_[position].empty() ? T() : T(described_[position][0]);
+    } else {
+      return unbox<T>(plain_[position]);
+    }
+  }
+
+  // Checks an argument against the op's `types`.
+  void require_dtype(int position, const std::string& name,
+                     c10::ArrayRef<at::ScalarType> taken) const;
+
+  const char* const op;
+
+ private:
+  const c10::IValue* plain_;
+  const std::vector<Described>* described_;
+};
+
+// The tensors of each result: one, a list, or none for None.
+struct Results {
+  template <class... Types>
+  explicit Results(Types... results) {
+    (add(std::move(results)), ...);
+  }
+
+  std::vector<std::vector<Tensor>> groups;
+
+ private:
+  void add(Tensor tensor) { groups.emplace_back().push_back(std::move(tensor)); }
+  void add(std::vector<Tensor> list) { groups.push_back(std::move(list)); }
+  template <class T>
+  void add(std::optional<T> result) {
+    result ? add(std::move(*result)) : add(std::vector<Tensor>());
+  }
+};
+
+// An op of the library. It is looked up on its first call, when all have been defined.
+class Callee {
+ public:
+  constexpr Callee(const char* name, const char* overload) : name_(name), overload_(overload) {}
+
+  template <class Returned, class... Arguments>
+  Returned call(Arguments&&... arguments) {
+    std::vector<c10::IValue> stack;
+    stack.reserve(sizeof...(arguments));
+    (stack.emplace_back(std::forward<Arguments>(arguments)), ...);
+    call_boxed(stack);
+    Returned returned;
+    take(stack.data(), returned);
+    return returned;
+  }
+
+ private:
+  void call_boxed(std::vector<c10::IValue>& stack);
+
+  template <class T>
+  static void take(const c10::IValue* value, T& result) {
+    result = unbox<T>(*value);
+  }
+  template <class... Types>
+  static void take(const c10::IValue* values, std::tuple<Types...>& results) {
+    std::apply([&](auto&... result) { (take(values++, result), ...); }, results);
+  }
+
+  const char* name_;
+  const char* overload_;
+  std::once_flag found_;
+  const c10::OperatorHandle* handle_ = nullptr;
+};
+
+}  // namespace of

@@ -1,0 +1,102 @@
+"""A composite body gives what the same text gives when Python runs it."""
+
+import math
+import textwrap
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.testing import assert_close
+
+from tensor_cases import BODIES
+
+CASES = [
+    pytest.param(name, number, body, id=f"{name}{number}")
+    for name, bodies in BODIES.items()
+    for number, body in enumerate(bodies)
+]
+
+
+def arguments(device, s):
+    x, y, z = 0.1 + 0.8 * torch.rand(3, 3, 4, dtype=torch.float64, device=device)
+    return {
+        **{"x": x, "y": y, "index": torch.tensor([2, 0, 2], device=device)},
+        **{"mask": z > 0.5, "xs": [y, z], "n": 1, "k": 2, "f": 0.75, "s": s},
+        **{"flag": True, "mode": "sum", "dims": [0, -1], "sizes": [2, 6]},
+        **{"no_int": None, "some_int": 3, "no_tensor": None, "some_tensor": z},
+    }
+
+
+def in_python(body, values):
+    names = {"torch": torch}
+    exec(f"def f({', '.join(values)}):\n{textwrap.indent(body, '  ')}", names)
+    return names["f"](**values)
+
+
+@pytest.mark.parametrize("s", [3, -1.5])
+@pytest.mark.parametrize(("name", "number", "body"), CASES)
+def test_a_body_means_what_python_does(composites, device, name, number, body, s):
+    values = arguments(device, s)
+    actual = getattr(composites, name)(number, **values)
+    assert_close(list(actual), in_python(body, values), equal_nan=True)
+
+
+def test_fake_tensors_predict_shapes_and_dtypes(composites):
+    values = arguments("cpu", 3)
+    for number in range(len(BODIES["statements"])):
+        real = composites.statements(number, **values)
+        with FakeTensorMode() as mode:
+            fakes = torch.utils._pytree.tree_map_only(
+                torch.Tensor, mode.from_tensor, values
+            )
+            fake = composites.statements(number, **fakes)
+        assert [(t.shape, t.dtype) for t in fake] == [(t.shape, t.dtype) for t in real]
+
+
+def test_maths_names_apply_to_tensors_and_numbers(composites, device):
+    x = torch.rand(5, dtype=torch.float64, device=device)
+    expected = [
+        *((math.pi * x).sin(), 3 * x, x.clamp(max=0.4), x.clamp(min=0.5)),
+        *(torch.atan2(torch.ones_like(x), x), x.float(), (9 * x).long()),
+        *(x * math.exp(0.4) * 3 * math.pi, x.round(), -x),
+    ]
+    assert_close(list(composites.maths(x, 0.4)), expected)
+
+
+def test_helpers_and_library_ops_are_called(composites, device):
+    x, weight = torch.randn(2, 3, 4, device=device)
+    unit = x / (x.square().sum(0, keepdim=True) + 2**-10).sqrt()
+    assert_close(composites.normalize(x, 0), 2 * unit)
+    assert_close(composites.normalize(x, -2, weight=weight), weight * unit)
+
+
+def test_bad_arguments_are_named(composites):
+    x = torch.ones(3, 4)
+    with pytest.raises(
+        RuntimeError, match="normalize: dim 2 is out of range for 2 axes"
+    ):
+        composites.normalize(x, 2)
+    with pytest.raises(NotImplementedError, match="self of int64; it takes float16"):
+        composites.normalize(x.long())
+    with pytest.raises(
+        RuntimeError, match="expected at least 2 values to unpack, not 1"
+    ):
+        composites.resized(x[0], 1)
+    with pytest.raises(RuntimeError, match="step must have 2 items, not 3"):
+        composites.resized(x, [1, 1, 1])
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        composites.numbers(4, **arguments("cpu", 0))
+    with pytest.raises(IndexError, match="index 7 is out of range for a list of 2"):
+        composites.numbers(len(BODIES["numbers"]) - 3, **arguments("cpu", 1) | {"n": 7})
+    values = arguments("cpu", 1) | {"index": torch.tensor([0, 1, 5])}
+    sparse = next(i for i, body in enumerate(BODIES["table"]) if "sparse_coo" in body)
+    with pytest.raises(IndexError, match="out of range for axis 0 of size 5"):
+        composites.table(sparse, **values)
+
+
+def test_results_share_memory_only_as_the_schema_says(composites, device):
+    x = torch.zeros(2, 4, device=device)
+    results = composites.same_twice(x)
+    assert len({t.untyped_storage().data_ptr() for t in (x, *results)}) == 4
+    composites.halves(x)[1].fill_(1)
+    assert x.tolist() == [[0, 0, 1, 1]] * 2
