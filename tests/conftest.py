@@ -54,6 +54,11 @@ def shaped():
     return load_library("shaped")
 
 
+@pytest.fixture(scope="session")
+def composites():
+    return load_library("composites")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("runtime", "library"):

@@ -12,23 +12,13 @@ from opforge.schedule.intrinsics import CONCRETE
 from opforge.schedule.shaped.symbolic import Symbols
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
-from opforge.spec.schema import Kind
-
-
-def symbolic_arguments(op: Op) -> tuple[int, ...]:
-    statics = {static.name for static in op.statics}
-    return tuple(
-        position
-        for position, argument in enumerate(op.schema.arguments)
-        if argument.kind is Kind.SYMINT and argument.name not in statics
-    )
 
 
 class ShapePrinter(Printer):
     _SHAPES = "call."
 
     def __init__(self, op: Op, body: ir.Block) -> None:
-        super().__init__(None, Target.HOST, Symbols(body, symbolic_arguments(op)))
+        super().__init__(None, Target.HOST, Symbols(body, op.symbolic_arguments))
         self._op, self._body, self._on_host = op, body, False
 
     def function(self) -> str:

@@ -28,6 +28,9 @@ BUILT_IN: dict[str, Value] = {
     **{name: Special(name) for name in _SPECIALS},
 }
 
+# What composite bodies and tensor-level formulas have besides.
+TENSOR_NAMES = ("torch", "int", "float", "list", "sorted", "all", "any")
+
 _HINTS = {
     "float": "; cast with f32(x), f64(x) or the op's dtype variable",
     "int": "; cast with i64(x) or i32(x)",
@@ -74,11 +77,9 @@ def environment(library: Library, report: Report) -> Environment:
             parsed.append(syntax.parse(text))
             _add_helpers(found.helpers, parsed[-1], report)
     found.complete = len(parsed) == len(library.helpers)
-    variables = {
-        "T",
-        "grid",
-        *(variable.name for op in library.ops for variable in op.types),
-    }
+    variables = {"T", *(variable.name for op in library.ops for variable in op.types)}
+    if any(op.kind is not BodyKind.POINTWISE for op in library.ops):
+        variables.update(TENSOR_NAMES, ["grid"])
     for code in parsed:
         found.check_names(code, variables, report)
     for op in library.ops:
@@ -93,8 +94,8 @@ def environment(library: Library, report: Report) -> Environment:
 
 def names_of(op: Op) -> list[str]:
     named: Iterable[str] = (argument.name for argument in op.schema.arguments)
-    own = ["grid"] if op.kind is BodyKind.KERNEL else []
-    return [*named, *(variable.name for variable in op.types), *own]
+    own = {BodyKind.KERNEL: ["grid"], BodyKind.COMPOSITE: [*TENSOR_NAMES]}
+    return [*named, *(variable.name for variable in op.types), *own.get(op.kind, [])]
 
 
 def _add_helpers(

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from opforge.spec.diagnostics import Span
 from opforge.spec.dtypes import DType
-from opforge.spec.schema import Parameter, Schema
+from opforge.spec.schema import Kind, Parameter, Schema
 from opforge.spec.text import Text
 
 
@@ -77,10 +77,22 @@ class Op:
     reference: Text | None
     layouts: Mapping[str, str]
     """For some results, the argument whose stride order they take."""
+    declares_types: bool
+    """Whether it has the key `types`. A composite op without it takes every dtype."""
 
     @property
     def name(self) -> str:
         return self.schema.full_name
+
+    @property
+    def symbolic_arguments(self) -> tuple[int, ...]:
+        """The positions of those that a compiled program need not know the value of."""
+        statics = {static.name for static in self.statics}
+        return tuple(
+            position
+            for position, argument in enumerate(self.schema.arguments)
+            if argument.kind is Kind.SYMINT and argument.name not in statics
+        )
 
     @property
     def can_be_differentiated(self) -> bool:
@@ -105,6 +117,10 @@ class Derivative:
     gradients: tuple[Formula, ...]
     tangents: tuple[Formula, ...]
     constant_results: frozenset[str]
+    linear_results: frozenset[str]
+    unstated: tuple[Parameter, ...]
+    """The tensor arguments that have no key."""
+    span: Span
 
 
 @dataclass(frozen=True)
@@ -115,6 +131,8 @@ class Library:
     derivatives: Mapping[Op, Derivative]
     broken: frozenset[str]
     """Ops whose declarations have mistakes. What mentions them reports nothing more."""
+    misnamed: frozenset[str] = frozenset()
+    """Ops whose entries in derivatives.yaml may be among those that were not read."""
 
     @cached_property
     def overloads(self) -> Mapping[str, list[Op]]:

@@ -6,12 +6,16 @@
 
 namespace of {
 
-void run_batched(const Frame& frame, c10::DispatchKeySet) {
-  namespace functorch = at::functorch;
-  const auto layer = functorch::maybeCurrentDynamicLayer();
+int64_t vmap_level(const Frame& frame) {
+  const auto layer = at::functorch::maybeCurrentDynamicLayer();
   TORCH_CHECK(layer, frame.op.name,
               ": a tensor has escaped from the function that vmap was applied to");
-  const int64_t level = layer->layerId();
+  return layer->layerId();
+}
+
+void run_batched(const Frame& frame, c10::DispatchKeySet) {
+  namespace functorch = at::functorch;
+  const int64_t level = vmap_level(frame);
   const auto is_batched = [&](const Tensor& tensor) {
     return functorch::isBatchedAtLevel(tensor, level);
   };
@@ -63,8 +67,9 @@ void run_autocast(const Frame& frame, c10::DispatchKeySet keys) {
                       (frame.op.autocast == Autocast::promote && frame.any_tensor(is_f32));
   const at::ScalarType type = widens ? at::kFloat : at::autocast::get_autocast_dtype(device);
   for (const int position : frame.op.operands) {
-    if (const Tensor* tensor = frame.tensor(position))
-      frame[position] = at::autocast::cached_cast(type, *tensor, device);
+    replace_tensors(frame[position], [&](const Tensor& tensor) {
+      return at::autocast::cached_cast(type, tensor, device);
+    });
   }
   frame.dispatch();
 }

@@ -1,4 +1,4 @@
-#include "runtime/torch/sizes.h"
+#include "runtime/torch/shaped/sizes.h"
 
 namespace of {
 namespace {

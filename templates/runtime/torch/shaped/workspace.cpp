@@ -1,4 +1,4 @@
-#include "runtime/torch/workspace.h"
+#include "runtime/torch/shaped/workspace.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>

@@ -3,8 +3,8 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "runtime/torch/devices.h"
+#include "runtime/torch/shaped/workspace.h"
 #include "runtime/torch/targets.h"
-#include "runtime/torch/workspace.h"
 
 namespace of {
 namespace {

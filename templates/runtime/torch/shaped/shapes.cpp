@@ -1,4 +1,4 @@
-#include "runtime/torch/shapes.h"
+#include "runtime/torch/shaped/shapes.h"
 
 #include <numeric>
 

@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <optional>
 
-#include "runtime/torch/sizes.h"
+#include "runtime/torch/shaped/sizes.h"
 
 namespace of {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/core/workspace.h"
-#include "runtime/torch/shapes.h"
+#include "runtime/torch/shaped/shapes.h"
 
 namespace of {
 

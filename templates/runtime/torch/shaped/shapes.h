@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/torch/arguments.h"
-#include "runtime/torch/shape_call.h"
+#include "runtime/torch/shaped/shape_call.h"
 
 namespace of {
 

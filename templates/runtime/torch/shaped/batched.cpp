@@ -1,0 +1,59 @@
+// vmap of a shaped kernel: one call for each member of the batch.
+#include <ATen/functorch/PlumbingHelper.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
+
+#include "runtime/torch/overload.h"
+
+namespace of {
+
+void run_kernel_batched(const Frame& frame, c10::DispatchKeySet) {
+  namespace functorch = at::functorch;
+  const int64_t level = vmap_level(frame);
+  const auto is_batched = [&](const Tensor& t) { return functorch::isBatchedAtLevel(t, level); };
+  const bool participates = frame.any_tensor(is_batched);
+  if (participates && frame.overload.mode != Mode::functional)
+    return write_through_functional(frame, frame.declared());
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
+  if (!participates) return frame.dispatch();
+
+  Stack arguments = frame.declared();
+  std::map<int, std::vector<Tensor>> members;
+  Tensor batch;
+  for (const int position : frame.op.operands) {
+    if (!frame.tensor(position) || !is_batched(*frame.tensor(position))) continue;
+    const auto [whole, axis] = functorch::unwrapTensorAtLevel(*frame.tensor(position), level);
+    batch = whole.movedim(*axis, 0);
+    members[position] = batch.unbind();
+    // An empty batch has no member to take the results' shapes from.
+    if (batch.size(0) == 0)
+      arguments[position] = at::empty_symint(batch.sym_sizes().slice(1), batch.options());
+  }
+
+  Tensors results;
+  if (batch.size(0) == 0) {
+    for (const int position : frame.op.operands)
+      replace_tensors(arguments[position], [](const Tensor& t) { return t.to(at::kMeta); });
+    frame.overload.handle.callBoxed(arguments);
+    for (const IValue& result : arguments) {
+      c10::SymDimVector sizes{0};
+      sizes.append(result.toTensor().sym_sizes().begin(), result.toTensor().sym_sizes().end());
+      results.push_back(
+          at::empty_symint(sizes, result.toTensor().options().device(batch.device())));
+    }
+  } else {
+    std::vector<std::vector<Tensor>> parts(frame.op.results);
+    for (int64_t member = 0; member < batch.size(0); ++member) {
+      Stack stack = arguments;
+      for (const auto& [position, tensors] : members) stack[position] = tensors[member];
+      frame.overload.handle.callBoxed(stack);
+      for (int i = 0; i < frame.op.results; ++i) parts[i].push_back(stack[i].toTensor());
+    }
+    for (const auto& tensors : parts) results.push_back(at::stack(tensors));
+  }
+  for (Tensor& result : results)
+    result = functorch::makeBatched(result, std::optional<int64_t>(0), level);
+  frame.finish(std::move(results));
+}
+
+}  // namespace of
