@@ -26,6 +26,9 @@ __all__ = [
     "polygamma_",
     "unbind",
     "stack",
+    "upsample_nearest1d",
+    "upsample_nearest2d",
+    "upsample_nearest3d",
     "synchronize",
 ]
 
@@ -62,6 +65,21 @@ _polygamma__default = _callers(torch.ops.opforge_ops.polygamma_.default)
 _unbind_int = _callers(torch.ops.opforge_ops.unbind.int)
 _stack_out = _callers(torch.ops.opforge_ops.stack.out)
 _stack_default = _callers(torch.ops.opforge_ops.stack.default)
+_upsample_nearest1d_out = _callers(torch.ops.opforge_ops.upsample_nearest1d.out)
+_upsample_nearest1d_default = _callers(torch.ops.opforge_ops.upsample_nearest1d.default)
+_op__upsample_nearest1d_backward_default = _callers(
+    torch.ops.opforge_ops._upsample_nearest1d_backward.default
+)
+_upsample_nearest2d_out = _callers(torch.ops.opforge_ops.upsample_nearest2d.out)
+_upsample_nearest2d_default = _callers(torch.ops.opforge_ops.upsample_nearest2d.default)
+_op__upsample_nearest2d_backward_default = _callers(
+    torch.ops.opforge_ops._upsample_nearest2d_backward.default
+)
+_upsample_nearest3d_out = _callers(torch.ops.opforge_ops.upsample_nearest3d.out)
+_upsample_nearest3d_default = _callers(torch.ops.opforge_ops.upsample_nearest3d.default)
+_op__upsample_nearest3d_backward_default = _callers(
+    torch.ops.opforge_ops._upsample_nearest3d_backward.default
+)
 
 
 def synchronize() -> None:
@@ -233,3 +251,115 @@ def stack(
     if out is not None:
         return _stack_out[_tracing()](tensors, dim, out=out)
     return _stack_default[_tracing()](tensors, dim)
+
+
+def upsample_nearest1d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    scales: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Resizes the last axis of an (N, C, W) tensor, by nearest neighbour.
+
+    Position `o` of the result reads position `o * W // OW` or, given a positive scale,
+    `min(floor(o / scale), W - 1)` in float64. The result has the input's memory format.
+    The gradient is the exact transpose, and has the same bits on every run.
+
+    Its tensors' dtypes are among uint8, float16, bfloat16, float32, float64.
+    """
+    if out is not None:
+        return _upsample_nearest1d_out[_tracing()](input, output_size, scales, out=out)
+    return _upsample_nearest1d_default[_tracing()](input, output_size, scales)
+
+
+def _upsample_nearest1d_backward(
+    grad_output: Tensor,
+    output_size: int | _typing.Sequence[int],
+    input_size: int | _typing.Sequence[int],
+    scales: float | None = None,
+) -> Tensor:
+    """The kernel op `_upsample_nearest1d_backward`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+    """
+    return _op__upsample_nearest1d_backward_default[_tracing()](
+        grad_output, output_size, input_size, scales
+    )
+
+
+def upsample_nearest2d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Resizes the last two axes of an (N, C, H, W) tensor, each as `upsample_nearest1d` does.
+
+    Its tensors' dtypes are among uint8, float16, bfloat16, float32, float64.
+    """
+    if out is not None:
+        return _upsample_nearest2d_out[_tracing()](
+            input, output_size, scales_h, scales_w, out=out
+        )
+    return _upsample_nearest2d_default[_tracing()](
+        input, output_size, scales_h, scales_w
+    )
+
+
+def _upsample_nearest2d_backward(
+    grad_output: Tensor,
+    output_size: int | _typing.Sequence[int],
+    input_size: int | _typing.Sequence[int],
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> Tensor:
+    """The kernel op `_upsample_nearest2d_backward`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+    """
+    return _op__upsample_nearest2d_backward_default[_tracing()](
+        grad_output, output_size, input_size, scales_h, scales_w
+    )
+
+
+def upsample_nearest3d(
+    input: Tensor,
+    output_size: int | _typing.Sequence[int],
+    scales_d: float | None = None,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Resizes the last three axes of an (N, C, D, H, W) tensor, each as `upsample_nearest1d`
+    does.
+
+    Its tensors' dtypes are among uint8, float16, bfloat16, float32, float64.
+    """
+    if out is not None:
+        return _upsample_nearest3d_out[_tracing()](
+            input, output_size, scales_d, scales_h, scales_w, out=out
+        )
+    return _upsample_nearest3d_default[_tracing()](
+        input, output_size, scales_d, scales_h, scales_w
+    )
+
+
+def _upsample_nearest3d_backward(
+    grad_output: Tensor,
+    output_size: int | _typing.Sequence[int],
+    input_size: int | _typing.Sequence[int],
+    scales_d: float | None = None,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> Tensor:
+    """The kernel op `_upsample_nearest3d_backward`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+    """
+    return _op__upsample_nearest3d_backward_default[_tracing()](
+        grad_output, output_size, input_size, scales_d, scales_h, scales_w
+    )

@@ -127,7 +127,7 @@ class StagePrinter(Printer):
 
         widest = guides[0].buffer if guides else next(iter(used), None)
         yield f"using Tile = of::Tile<{self._dtype(widest) if widest else 'of::f32'}>;"
-        length, stride, fits = (self._listed((hint,)) for hint in stage.hints)
+        length, stride, *terms = (self._listed((hint,)) for hint in stage.hints)
         yield (
             f"of::Stage<{len(stage.indices)}, Tile> stage(call, {{{self._listed(stage.extents)}}}, "
             f"/*inner_length=*/{length}, /*cost=*/{block_cost(stage.body, passes=1)}, "
@@ -141,7 +141,8 @@ class StagePrinter(Printer):
         offers = [(str(form.axis), form) for form in found.along]
         offers += [("of::kRows", found.rows)] if found.rows else []
         if offers:
-            yield f"stage.narrow({', '.join([fits, *map(self._buffer, used)])});"
+            bound = f"{{{', '.join(terms)}}}"
+            yield f"stage.narrow({', '.join([bound, *map(self._buffer, used)])});"
             pairs = (f"{{{at}, {cpp.literal(form.is_regular)}}}" for at, form in offers)
             listed = f"{{{', '.join(pairs)}}}, /*row_stride=*/{stride}"
             yield f"const int form = stage.choose({listed});"

@@ -18,7 +18,8 @@ class TooLarge(Exception):
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, *, binds_reads: bool = False) -> None:
+        self._binds_reads = binds_reads
         self.statements: list[ir.Statement] = []
         self.hint = "value"
         """The name of what is being computed, for the temporaries that it needs."""
@@ -38,7 +39,8 @@ class Builder:
 
     def bind(self, value: ir.Expr, name: str | None = None) -> ir.Expr:
         """The same value, as an expression that costs nothing to use again."""
-        if not ir.operands(value):
+        is_read = self._binds_reads and isinstance(value, ir.Read)
+        if not ir.operands(value) and not is_read:
             return value
         var = ir.Var(name or self.hint, value.type)
         self.emit(ir.Let(var, value))

@@ -130,7 +130,7 @@ class _Lowering:
         self, types: dict[str, DType], choices: dict[int, Choice], fixed: dict[str, int]
     ) -> tuple[Program, bool]:
         """The program, and whether other dtypes that load alike would give the same."""
-        op, builder = self.op, build.Builder()
+        op, builder = self.op, build.Builder(binds_reads=True)
         code = self.environment.bodies[op]
         own = next((dtype for dtype in types.values() if dtype.is_float), None)
         arithmetic = Arithmetic(builder, own or types[op.types[0].name])
@@ -183,6 +183,8 @@ class _Lowering:
         for position, argument in enumerate(self.op.schema.arguments):
             choice, name = choices.get(position, Presence.PRESENT), argument.name
             value = variants.argument_value(arithmetic, position, argument, choice)
+            if isinstance(value, ir.Read):
+                value = arithmetic.name(value, name)
             if name in self.late:
                 given = ir.Read(position, f"has_{name}", DType.bool, ir.Field.PRESENT)
                 value = OptionalArgument(given, value)

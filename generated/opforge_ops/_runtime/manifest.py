@@ -33,7 +33,7 @@ class Manifest:
         """
         includes = {
             "runtime.cpp": self.package.named("runtime/torch/", ".cpp"),
-            "kernels.h": ["runtime/cpu/pointwise.h"],
+            "kernels.h": ["runtime/cpu/pointwise.h", "runtime/cpu/stage.h"],
         }
         return {
             name: "".join(f'#include "{file}"\n' for file in files).encode()

@@ -25,6 +25,12 @@ void Nest::follow(const void* data, int element_size, int rank, const int64_t* t
     is_aligned = is_aligned && (tensor_strides[axis] == 1 || tensor_strides[axis] % width == 0);
 }
 
+bool Nest::fits(std::initializer_list<int64_t> terms) {
+  int64_t total = 0;
+  for (const int64_t term : terms) total += std::abs(std::clamp(term, -kNarrowLimit, kNarrowLimit));
+  return total < kNarrowLimit;
+}
+
 int64_t Nest::points() const {
   if (std::count(extents, extents + axes, 0)) return 0;
   int64_t count = 1;

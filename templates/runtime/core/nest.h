@@ -38,10 +38,10 @@ struct Nest {
     follow(view.data, size_of(kType), kRank, view.strides, moves.begin());
   }
 
-  // The forms with lanes have 32-bit indices, so they need all of this to hold.
+  // The forms with lanes have 32-bit indices. None of those is larger than the sum of `terms`.
   template <class... Views>
-  void narrow(bool indices_fit, const Views&... views) {
-    is_narrow = indices_fit && (views.footprint.is_narrow && ...);
+  void narrow(std::initializer_list<int64_t> terms, const Views&... views) {
+    is_narrow = fits(terms) && (views.footprint.is_narrow && ...);
     has_narrow_spans = ((views.footprint.span <= INT32_MAX) && ...);
   }
 
@@ -69,6 +69,7 @@ struct Nest {
   bool is_aligned = true;
 
  private:
+  static bool fits(std::initializer_list<int64_t> terms);
   void follow(const void* data, int element_size, int rank, const int64_t* tensor_strides,
               const int* moves);
 };

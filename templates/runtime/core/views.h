@@ -60,6 +60,9 @@ OF_INLINE int64_t scaled(Index subscript, int64_t stride) {
   return multiply(int64_t{subscript}, int64_t{static_cast<Index>(stride)});
 }
 
+// Half of what fits 32 bits, which leaves room for the lanes past the end of a loop.
+constexpr int64_t kNarrowLimit = 1 << 30;
+
 // What a launcher needs to know about a tensor.
 struct Footprint {
   // One more than the largest offset.

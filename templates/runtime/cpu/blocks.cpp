@@ -52,9 +52,9 @@ void convert_halves(bool is_load, char* halves, char* floats, int64_t count) {
 }
 
 // One thread's walk over a range of elements.
-class Walk {
+class BlockWalk {
  public:
-  Walk(const Call& call, const BlockKernel& kernel, const Iteration& iteration, bool stores)
+  BlockWalk(const Call& call, const BlockKernel& kernel, const Iteration& iteration, bool stores)
       : call_(call),
         kernel_(kernel),
         iteration_(iteration),
@@ -221,7 +221,7 @@ void run_blocks(const Call& call, const BlockKernel& kernel) {
   const Iteration iteration(call, kernel.input_positions, kernel.inputs, kernel.results);
   const auto pass = [&](bool stores) {
     at::parallel_for(0, call.count, kernel.grain, [&](int64_t begin, int64_t end) {
-      Walk(call, kernel, iteration, stores).run(begin, end);
+      BlockWalk(call, kernel, iteration, stores).run(begin, end);
     });
   };
   // A call that fails must leave the caller's tensors as they were.

@@ -179,10 +179,12 @@ class Solver:
             for part in ("first", "last", "is_shuffled", "rank", "listed", "source")
         )
         lookup = ir.Block((ir.Load(listed, order, (rank,)),), (listed,))
-        found.layers += [
+        found.layers[:0] = [
             ir.Load(first, starts, (own,)),
             ir.Load(last, starts, (at.add(own, ONE),)),
             ir.Load(is_shuffled, starts, (at.add(cells, ONE),)),
+        ]
+        found.layers += [
             Range(rank, first, last),
             ir.If(
                 at.equal(is_shuffled, ZERO), ir.Block((), (rank,)), lookup, (source,)

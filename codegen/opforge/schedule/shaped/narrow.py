@@ -12,11 +12,12 @@ from functools import reduce
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.schedule.intrinsics import INDICES, RAMP
+from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.polynomials import Monomial, Polynomial
 from opforge.schedule.shaped.sites import ranges
 from opforge.spec.dtypes import DType
 
-# Half of what fits, which leaves room for the lanes past the end of a loop.
+# The launcher takes no larger bound. It is kNarrowLimit in runtime/core/views.h.
 _LIMIT = 2**30
 
 _ABS = builtins.FUNCTIONS["abs"]
@@ -40,20 +41,24 @@ class Narrowing:
         self._twins: dict[ir.Var, ir.Var] = {}
         self._visit(stage)
 
-    def fits(self) -> ir.Expr:
-        """The host's test that no narrow value overflows."""
+    def terms(self) -> list[ir.Expr]:
+        """Host values whose magnitudes add up to a bound on every narrow value.
+
+        A product's factors are terms too, so that one which has wrapped cannot pass.
+        """
         largest: dict[Monomial, int] = {}
         for bound in filter(None, self._bounds.values()):
             for monomial, coefficient in bound.terms:
                 largest[monomial] = max(coefficient, largest.get(monomial, 0))
-        sizes = [build.call(_ABS, build.cast(host, DType.f32)) for host in self._hosts]
-        total: ir.Expr = build.constant(largest.pop((), 0), DType.f32)
+                largest.update({(atom,): largest.get((atom,), 1) for atom in monomial})
+        hosts = list(self._hosts)
+        found: list[ir.Expr] = []
         for monomial, coefficient in largest.items():
-            factors = [sizes[atom] for atom in monomial]
-            factors += [build.constant(coefficient, DType.f32)] * (coefficient > 1)
-            term = reduce(lambda a, b: build.call(builtins.MULTIPLY, a, b), factors)
-            total = build.call(builtins.ADD, total, term)
-        return build.call(builtins.LESS, total, build.constant(_LIMIT, DType.f32))
+            plain = at.product(hosts[atom] for atom in monomial)
+            found += [plain] * bool(monomial)
+            if scale := min(coefficient - bool(monomial), _LIMIT):
+                found.append(at.multiply(at.integer(scale), plain))
+        return found
 
     def host_twins(self) -> list[ir.Statement]:
         """Defines the narrow forms of the host's variables that have been used."""

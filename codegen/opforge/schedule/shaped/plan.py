@@ -34,7 +34,7 @@ class ShapedPlan:
     shapes: ir.Block
     """The checks and declarations, which also run on meta tensors."""
     host: ir.Block
-    """What launches the stages. Each has a last hint: whether its indices are narrow."""
+    """What launches the stages. Their hints end with the terms of `Narrowing`."""
     fresh: frozenset[ir.Buffer]
     """The tensors that start with no value."""
     widened: frozenset[ir.Buffer]
@@ -47,7 +47,7 @@ class ShapedPlan:
 def plan(op: Op, program: Program) -> ShapedPlan:
     sizes = program.sizes
     body = stages.divide(program.body)
-    shapes = symbolic.shape_function(body)
+    shapes = symbolic.shape_function(body, sizes)
     body = coverage.filled(body, sizes)
     body = races.resolved(body, sizes)
     widened = _accumulated_in_memory(body, sizes)
@@ -113,8 +113,8 @@ def _overwriting(op: Op, program: Program, body: ir.Block) -> ir.Block | None:
 
 
 def _with_fit(stage: ir.Stage) -> list[ir.Statement]:
-    builder = build.Builder()
+    builder = build.Builder(binds_reads=True)
     extents = tuple(builder.bind(extent, "extent") for extent in stage.extents)
     stage = replace(stage, extents=extents)
-    fits = Narrowing(stage).fits()
-    return [*builder.statements, replace(stage, hints=(*stage.hints, fits))]
+    terms = Narrowing(stage).terms()
+    return [*builder.statements, replace(stage, hints=(*stage.hints, *terms))]

@@ -9,6 +9,7 @@ from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.schedule.intrinsics import CONCRETE
 from opforge.schedule.prune import prune
+from opforge.schedule.shaped import bounds
 from opforge.schedule.shaped.slices import without
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
@@ -37,12 +38,13 @@ class Symbols(Uniformity):
         return expr.field in (ir.Field.SIZE, ir.Field.WITHIN)
 
 
-def shape_function(host: ir.Block) -> ir.Block:
+def shape_function(host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     def kept(statement: ir.Statement) -> list[ir.Statement]:
         is_scratch = isinstance(statement, ir.Declare) and statement.buffer.slot < 0
         return [] if is_scratch else [statement]
 
-    body = prune(ir.rewrite(ir.Block(without(host.statements, ir.Stage)), kept))
+    body = ir.rewrite(ir.Block(without(host.statements, ir.Stage)), kept)
+    body = prune(bounds.checked(body, sizes))
     return ir.rewrite(ir.map_expressions(body, _expr), _statement)
 
 

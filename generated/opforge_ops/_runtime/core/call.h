@@ -4,10 +4,13 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+#include <initializer_list>
 #include <limits>
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 #if defined(__CUDACC__)
 #define OF_INLINE __host__ __device__ __forceinline__
@@ -30,11 +33,48 @@ constexpr int size_of(DType dtype) {
   return kSizes[dtype];
 }
 
+constexpr int64_t divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+
 // The type that a dtype's values have once loaded.
 constexpr DType compute_dtype(DType dtype) { return dtype == f16 || dtype == bf16 ? f32 : dtype; }
 
+template <class T>
+constexpr DType kDType = std::is_same_v<T, bool>      ? boolean
+                         : std::is_same_v<T, uint8_t> ? u8
+                         : std::is_same_v<T, float>   ? f32
+                         : std::is_same_v<T, double>  ? f64
+                         : sizeof(T) == 1             ? i8
+                         : sizeof(T) == 2             ? i16
+                         : sizeof(T) == 4             ? i32
+                                                      : i64;
+
+// A number of any type, on its way into a message.
+struct Shown {
+  Shown() = default;
+  template <class T>
+  OF_INLINE explicit Shown(T value) : bits(0), dtype(kDType<T>) {
+    ::memcpy(&bits, &value, sizeof value);
+  }
+  // From an element that has been loaded.
+  Shown(DType dtype, const void* value);
+
+  std::string str() const;
+
+  uint64_t bits;
+  DType dtype;
+};
+
+// A message with a value for each `{}`, and `{` for each `{{`. With no values, it is as given.
+std::string filled_in(std::string_view message, const std::vector<std::string>& values);
+
+// "message (self = 7, other = 0)", or without names, the message filled in.
+std::string describe_fault(const char* message, int count, const char* const* names,
+                           const Shown* values);
+
 // Fails a call with "op: message". Python sees a RuntimeError.
 [[noreturn]] void fail(const char* op, const std::string& message);
+[[noreturn, gnu::cold]] void fail(const char* op, const char* message,
+                                  std::initializer_list<Shown> values);
 
 // A number in every precision, so that an f32 kernel never converts a double.
 struct Number {
@@ -102,6 +142,8 @@ struct Argument {
   [[noreturn]] void refuse_choice(const char* allowed) const;
 };
 
+class Workspace;
+
 struct Call {
   const char* op = nullptr;
   // The dtype that every input has been promoted to.
@@ -114,6 +156,9 @@ struct Call {
   // With no elements, a call still runs the checks on its scalar arguments.
   int64_t count = 0;
   void* stream = nullptr;
+  // A shaped kernel has these instead of `dtype`, `results` and `count`.
+  Workspace* tensors = nullptr;
+  int variant = 0;
 
   const Argument& operator[](int position) const { return arguments[position]; }
 
@@ -122,15 +167,12 @@ struct Call {
     return ((dtype == dtypes) || ...);
   }
 
-  void require(bool condition, const char* message) const {
-    if (!condition) fail(op, message);
+  template <class... Values>
+  void require(bool condition, const char* message, Values... values) const {
+    if (!condition) fail(op, message, {Shown(values)...});
   }
 };
 
 using Kernel = void (*)(const Call&);
-
-// "message (self = 7, other = 0)", given one element of each named input.
-std::string describe_fault(const char* message, DType dtype, int count, const char* const* names,
-                           const void* const* values);
 
 }  // namespace of

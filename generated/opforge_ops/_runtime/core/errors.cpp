@@ -17,8 +17,15 @@ std::string show(const void* value) {
   return {text, std::to_chars(text, text + sizeof text, number).ptr};
 }
 
-std::string show(DType dtype, const void* value) {
-  switch (compute_dtype(dtype)) {
+}  // namespace
+
+Shown::Shown(DType given, const void* value) : bits(0), dtype(compute_dtype(given)) {
+  std::memcpy(&bits, value, size_of(dtype));
+}
+
+std::string Shown::str() const {
+  const void* value = &bits;
+  switch (dtype) {
     case boolean:
       return *static_cast<const uint8_t*>(value) ? "True" : "False";
     case u8:
@@ -38,7 +45,9 @@ std::string show(DType dtype, const void* value) {
   }
 }
 
-}  // namespace
+void fail(const char* op, const char* message, std::initializer_list<Shown> values) {
+  fail(op, describe_fault(message, values.size(), nullptr, values.begin()));
+}
 
 void fail(const char* op, const std::string& message) {
   throw std::runtime_error(op + (": " + message));
@@ -55,13 +64,26 @@ void Argument::refuse_choice(const char* allowed) const {
   fail(op, name + (" must be one of " + std::string(allowed)) + ", not " + given);
 }
 
-std::string describe_fault(const char* message, DType dtype, int count, const char* const* names,
-                           const void* const* values) {
-  std::string text = message;
-  for (int i = 0; i < count; ++i) {
-    text += (i ? ", " : " (") + std::string(names[i]) + " = " + show(dtype, values[i]);
+std::string filled_in(std::string_view message, const std::vector<std::string>& values) {
+  std::string text;
+  for (size_t at = 0, next = 0; at < message.size(); ++at) {
+    const bool is_marked = !values.empty() && message[at] == '{';
+    if (is_marked && message[++at] == '}')
+      text += values[next++];
+    else
+      text += message[at];
   }
-  return count ? text + ")" : text;
+  return text;
+}
+
+std::string describe_fault(const char* message, int count, const char* const* names,
+                           const Shown* values) {
+  std::vector<std::string> texts;
+  for (int i = 0; i < count; ++i) texts.push_back(values[i].str());
+  if (count == 0 || !names || !names[0]) return filled_in(message, texts);
+  std::string text = message;
+  for (int i = 0; i < count; ++i) text += (i ? ", " : " (") + (names[i] + (" = " + texts[i]));
+  return text + ")";
 }
 
 }  // namespace of

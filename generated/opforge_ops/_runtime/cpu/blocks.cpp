@@ -53,9 +53,9 @@ void convert_halves(bool is_load, char* halves, char* floats, int64_t count) {
 }
 
 // One thread's walk over a range of elements.
-class Walk {
+class BlockWalk {
  public:
-  Walk(const Call& call, const BlockKernel& kernel, const Iteration& iteration, bool stores)
+  BlockWalk(const Call& call, const BlockKernel& kernel, const Iteration& iteration, bool stores)
       : call_(call),
         kernel_(kernel),
         iteration_(iteration),
@@ -176,12 +176,13 @@ class Walk {
 
   [[noreturn]] void raise(const ElementFault& fault, void* const* data) const {
     const char* names[kMaxOperands];
-    const void* values[kMaxOperands];
+    Shown values[kMaxOperands];
     for (int i = 0; i < iteration_.inputs; ++i) {
       names[i] = iteration_.arguments[i]->name;
-      values[i] = static_cast<char*>(data[i]) + fault.index * size_of(compute_dtype(call_.dtype));
+      const int64_t offset = fault.index * size_of(compute_dtype(call_.dtype));
+      values[i] = Shown(call_.dtype, static_cast<char*>(data[i]) + offset);
     }
-    fail(call_.op, describe_fault(fault.message, call_.dtype, iteration_.inputs, names, values));
+    fail(call_.op, describe_fault(fault.message, iteration_.inputs, names, values));
   }
 
   char* address(int i) const {
@@ -221,7 +222,7 @@ void run_blocks(const Call& call, const BlockKernel& kernel) {
   const Iteration iteration(call, kernel.input_positions, kernel.inputs, kernel.results);
   const auto pass = [&](bool stores) {
     at::parallel_for(0, call.count, kernel.grain, [&](int64_t begin, int64_t end) {
-      Walk(call, kernel, iteration, stores).run(begin, end);
+      BlockWalk(call, kernel, iteration, stores).run(begin, end);
     });
   };
   // A call that fails must leave the caller's tensors as they were.

@@ -28,6 +28,25 @@ OF_INLINE void narrow(const float* from, H* to) {
       .store(to);
 }
 
+// The same for one Vec, whose lanes may be fewer than a step.
+template <class T>
+OF_INLINE Vec<float, T> widen_f16(const uint16_t* from) {
+  c10::Half halves[std::max(kLanes<T>, kHalfStep)] = {};
+  float lanes[std::max(kLanes<T>, kHalfStep)];
+  std::memcpy(static_cast<void*>(halves), from, kLanes<T> * sizeof *from);
+  widen(halves, lanes);
+  return Vec<float, T>::load(lanes);
+}
+
+template <class T>
+OF_INLINE void narrow_f16(Vec<float, T> x, uint16_t* to) {
+  float lanes[std::max(kLanes<T>, kHalfStep)] = {};
+  c10::Half halves[std::max(kLanes<T>, kHalfStep)];
+  x.store(lanes);
+  narrow(lanes, halves);
+  std::memcpy(to, halves, kLanes<T> * sizeof *to);
+}
+
 template <DType kHalf, class T>
 OF_INLINE Vec<float, T> round_to(Vec<float, T> x) {
   float lanes[std::max(kLanes<T>, kHalfStep)] = {};

@@ -107,7 +107,9 @@ struct Vec {
   // Each lane converted as C++ would. Compilers vectorise only a step of one width.
   template <class To>
   OF_INLINE Vec<To, T> convert() const {
-    if constexpr (sizeof(To) > 2 * sizeof(U) || (kIsFloat<To> && sizeof(U) < 4)) {
+    if constexpr (std::is_same_v<To, U>) {
+      return *this;
+    } else if constexpr (sizeof(To) > 2 * sizeof(U) || (kIsFloat<To> && sizeof(U) < 4)) {
       return convert<Integer<2 * sizeof(U)>>().template convert<To>();
     } else if constexpr (kIsFloat<U> && sizeof(To) < 4) {
       return convert<int32_t>().template convert<To>();
@@ -189,6 +191,20 @@ OF_INLINE bool any(Vec<bool, T> mask) {
 #else
   const auto halves = reinterpret_cast<Register<int64_t, 2>>(joined);
   return halves[0] | halves[1];
+#endif
+}
+
+// The lanes of two registers that `picks` names, counting on from the first into the second.
+template <class Part, class Picks>
+OF_INLINE Part permute(Part low, Part high, Picks picks) {
+#if defined(__clang__)
+  constexpr int kWidth = sizeof(Part) / sizeof(low[0]);
+  Part picked;
+  for (int i = 0; i < kWidth; ++i)
+    picked[i] = (picks[i] & kWidth ? high : low)[picks[i] & (kWidth - 1)];
+  return picked;
+#else
+  return __builtin_shuffle(low, high, picks);
 #endif
 }
 

@@ -37,10 +37,8 @@ void wait_for(int device) {
 }
 
 std::string describe(const FaultRecord& record) {
-  const void* values[kMaxOperands];
-  for (int i = 0; i < record.count; ++i) values[i] = &record.values[i];
   return record.op +
-         (": " + describe_fault(record.message, record.dtype, record.count, record.names, values));
+         (": " + describe_fault(record.message, record.count, record.names, record.values));
 }
 
 [[noreturn]] void refuse_architecture(const char* op) {

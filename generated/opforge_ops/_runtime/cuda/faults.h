@@ -18,9 +18,8 @@ struct FaultRecord {
   const char* op;
   const char* message;
   const char* names[kMaxOperands];
-  DType dtype;
   int count;
-  uint64_t values[kMaxOperands];
+  Shown values[kMaxOperands];
 };
 
 // The current device's record, at the address that the device knows it by.

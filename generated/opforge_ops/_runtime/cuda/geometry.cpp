@@ -13,8 +13,6 @@ constexpr int kPlainAxes = kKernelAxes - 2;
 constexpr int64_t kTileBytes = 64;
 constexpr int64_t kMinTileAcross = 8;
 
-int64_t divide_up(int64_t a, int64_t b) { return a / b + (a % b != 0); }
-
 class Planner {
  public:
   Planner(const Iteration& iteration, int input_size, int result_size, const Limits& limits)

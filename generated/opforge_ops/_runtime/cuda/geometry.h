@@ -12,6 +12,7 @@
 namespace of::cuda {
 
 constexpr int kThreads = 256;
+constexpr int kWarp = 32;
 constexpr int kVectorBytes = 16;
 // The axes that a kernel's parameters have room for. The host loops over any others.
 constexpr int kKernelAxes = 10;

@@ -2,14 +2,11 @@
 // The kernel around a pointwise body on CUDA.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <array>
 #include <utility>
 
-#include "runtime/core/formulas.h"
-#include "runtime/cuda/faults.h"
+#include "runtime/cuda/elements.cuh"
+#include "runtime/cuda/faults.cuh"
 #include "runtime/cuda/indexers.h"
 
 namespace of {
@@ -34,16 +31,7 @@ class Fault {
 template <class Storage>
 using Compute = std::conditional_t<std::is_arithmetic_v<Storage>, Storage, float>;
 
-// ptxas compiles `c ? 1.0f : -0.0f` as if the zero were positive. It cannot see into this.
-template <class T>
-__constant__ T negative_zero = T(-0.0);
-
 namespace cuda {
-
-template <class Element, int kWidth>
-struct alignas(sizeof(Element) * kWidth) Pack {
-  Element lanes[kWidth];
-};
 
 template <class Storage, int kInputs, int kResults>
 struct Operands {
@@ -55,31 +43,17 @@ struct Operands {
 
 template <int kInputs>
 struct FaultContext {
-  FaultRecord* record;
-  const char* op;
+  Reporter reporter;
   const char* names[kInputs + 1];
-  DType dtype;
   bool is_fresh;
 };
 
 template <class T, int kInputs>
 __device__ void report(const FaultContext<kInputs>& context, const char* message, const T* inputs) {
-  FaultRecord* record = context.record;
-  volatile int& state = record->state;
-  if (state != FaultRecord::kEmpty) return;
-  if (atomicCAS(&record->state, FaultRecord::kEmpty, FaultRecord::kClaimed) != FaultRecord::kEmpty)
-    return;
-  record->op = context.op;
-  record->message = message;
-  record->dtype = context.dtype;
-  record->count = kInputs;
+  Shown values[kInputs + 1];
 #pragma unroll
-  for (int i = 0; i < kInputs; ++i) {
-    record->names[i] = context.names[i];
-    *reinterpret_cast<T*>(&record->values[i]) = inputs[i];
-  }
-  __threadfence_system();
-  state = FaultRecord::kWritten;
+  for (int i = 0; i < kInputs; ++i) values[i] = Shown(inputs[i]);
+  Reporter(context.reporter).report<kInputs>(message, values, context.names);
 }
 
 template <class Body, class T, class Result, size_t... kIn, size_t... kOut>
@@ -92,14 +66,6 @@ __device__ __forceinline__ Status apply(const Body& body, const T* inputs, Resul
 // wait for the one before.
 template <class Element, int kWidth>
 using Loaded = std::conditional_t<(kWidth > 1), uint4, Element>;
-
-template <class To, class From>
-__device__ __forceinline__ To same_bits(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  ::memcpy(static_cast<void*>(&to), &from, sizeof to);
-  return to;
-}
 
 // Loads a point of an input. Lanes past the end of a row repeat its last element.
 template <int kWidth, class Storage, class Index>
@@ -220,7 +186,7 @@ struct Pointwise {
     limits.allows_32bit = limits.allows_32bit && !kIsHeavy;
     Operands operands{};
     FaultContext faults{
-        kCanFail ? cuda::fault_record(call.op) : nullptr, call.op, {}, call.dtype, call.is_fresh};
+        {kCanFail ? cuda::fault_record(call.op) : nullptr, call.op}, {}, call.is_fresh};
     for (int i = 0; i < kInputs; ++i) {
       ::memcpy(static_cast<void*>(&operands.constants[i]), iteration.arguments[i]->constant,
                sizeof(Storage));

@@ -40,9 +40,9 @@ c10::SymDimVector broadcast_sizes(const Frame& frame) {
 
 // Positive if axis `a` belongs outside axis `b`, negative if inside, and 0 if no operand
 // has a view. The first operand that steps along both axes decides.
-int compare_axes(const Frame& frame, const c10::SymDimVector& sizes, int64_t a, int64_t b) {
-  for (const int position : frame.overload.operands) {
-    const Tensor* tensor = frame.tensor(position);
+int compare_axes(c10::ArrayRef<const Tensor*> operands, c10::SymIntArrayRef sizes, int64_t a,
+                 int64_t b) {
+  for (const Tensor* tensor : operands) {
     if (!tensor) continue;
     const auto stride = [&](int64_t axis) -> SymInt {
       const int64_t own = axis - (std::ssize(sizes) - tensor->dim());
@@ -72,21 +72,16 @@ bool all_have_format(const Frame& frame, const c10::SymDimVector& sizes, at::Mem
   });
 }
 
-// The result's axes, innermost first.
-c10::DimVector axis_order(const Frame& frame, const c10::SymDimVector& sizes) {
+// The axes of a result, innermost first. With no operands, it is contiguous.
+c10::DimVector axis_order(c10::ArrayRef<const Tensor*> operands, c10::SymIntArrayRef sizes) {
   const int64_t rank = sizes.size();
   c10::DimVector order(rank);
   std::iota(order.rbegin(), order.rend(), 0);
-  // These two only settle the strides of axes of length 1, which tell convolutions what
-  // format a tensor is meant to have.
-  if (all_have_format(frame, sizes, at::MemoryFormat::Contiguous)) return order;
-  if (all_have_format(frame, sizes, at::MemoryFormat::ChannelsLast)) return {1, 3, 2, 0};
-
   // The comparison is only a partial order, so the way of sorting matters: each axis
   // sinks inward, past undecided axes, until an operand objects.
   for (int64_t next = 1; next < rank; ++next) {
     for (int64_t moving = next, inner = next - 1; inner >= 0; --inner) {
-      const int verdict = compare_axes(frame, sizes, order[inner], order[moving]);
+      const int verdict = compare_axes(operands, sizes, order[inner], order[moving]);
       if (verdict < 0) break;
       if (verdict > 0) {
         std::swap(order[inner], order[moving]);
@@ -97,19 +92,41 @@ c10::DimVector axis_order(const Frame& frame, const c10::SymDimVector& sizes) {
   return order;
 }
 
+c10::DimVector axis_order(const Frame& frame, const c10::SymDimVector& sizes) {
+  // These two only settle the strides of axes of length 1, which tell convolutions what
+  // format a tensor is meant to have.
+  c10::SmallVector<const Tensor*, 4> operands;
+  if (all_have_format(frame, sizes, at::MemoryFormat::Contiguous))
+    return axis_order(operands, sizes);
+  if (all_have_format(frame, sizes, at::MemoryFormat::ChannelsLast)) return {1, 3, 2, 0};
+  for (const int position : frame.overload.operands) operands.push_back(frame.tensor(position));
+  return axis_order(operands, sizes);
+}
+
+c10::SymDimVector dense_strides(c10::IntArrayRef order, c10::SymIntArrayRef sizes) {
+  c10::SymDimVector strides(sizes.size());
+  SymInt stride = 1;
+  for (const int64_t axis : order) {
+    strides[axis] = stride;
+    stride *= sizes[axis].max(1);
+  }
+  return strides;
+}
+
 }  // namespace
 
 bool is_same(const SymInt& a, const SymInt& b) { return TORCH_GUARD_OR_FALSE(a.sym_eq(b)); }
 
 Layout broadcast_layout(const Frame& frame) {
   Layout layout{broadcast_sizes(frame)};
-  layout.strides.resize(layout.sizes.size());
-  SymInt stride = 1;
-  for (const int64_t axis : axis_order(frame, layout.sizes)) {
-    layout.strides[axis] = stride;
-    stride *= layout.sizes[axis].max(1);
-  }
+  layout.strides = dense_strides(axis_order(frame, layout.sizes), layout.sizes);
   return layout;
+}
+
+c10::SymDimVector strides_like(const Tensor* like, c10::SymIntArrayRef sizes) {
+  if (!like || like->dim() != std::ssize(sizes))
+    return dense_strides(axis_order(c10::ArrayRef<const Tensor*>(), sizes), sizes);
+  return dense_strides(axis_order({like}, like->sym_sizes()), sizes);
 }
 
 const Tensor* plain_layout(const Frame& frame) {

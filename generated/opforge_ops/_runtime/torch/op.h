@@ -13,6 +13,9 @@
 
 namespace of {
 
+class ShapeCall;
+using ShapeFunction = void (*)(ShapeCall&);
+
 class TensorCall;
 using TensorFunction = void (*)(TensorCall&);
 
@@ -92,6 +95,9 @@ struct Op {
   Promotion promotion;
   Autocast autocast;
   Kernels kernels;
+  ShapeFunction shapes = nullptr;
+  // The arguments that the shape function reads without settling their values.
+  std::vector<int> symbolic;
   TensorCode composite = nullptr;
   // For each result, the argument that it is a view of. Empty if none is a view.
   std::vector<std::optional<int>> bases;

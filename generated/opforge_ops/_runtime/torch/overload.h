@@ -154,6 +154,13 @@ void functionalize(const Frame& frame, c10::DispatchKeySet keys);
 void run_batched(const Frame& frame, c10::DispatchKeySet keys);
 void run_autocast(const Frame& frame, c10::DispatchKeySet keys);
 
+// The level of the vmap that has brought a call to its batching kernel.
+int64_t vmap_level(const Frame& frame);
+
+// From shaped/, which a library with no shaped kernel does without.
+OF_OPTIONAL void run_kernel(const Frame& frame, c10::DispatchKeySet keys);
+OF_OPTIONAL void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys);
+
 // From tensors/, which a library of pointwise ops does without.
 OF_OPTIONAL void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);
 OF_OPTIONAL Handlers composite_handlers(const Overload& overload);

@@ -4,34 +4,13 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "runtime/cuda/faults.h"
 #include "runtime/torch/arguments.h"
+#include "runtime/torch/devices.h"
 #include "runtime/torch/layout.h"
 #include "runtime/torch/targets.h"
 
 namespace of {
 namespace {
-
-// As in torch, a 0-d CPU tensor is a number, and goes with tensors on any device.
-bool is_host_number(const Tensor& tensor) { return tensor.is_cpu() && tensor.dim() == 0; }
-
-at::Device common_device(const Frame& frame) {
-  std::optional<int> first;
-  const auto visit = [&](int position) {
-    first = first.value_or(position);
-    const at::Device expected = frame.tensor(*first)->device(),
-                     found = frame.tensor(position)->device();
-    TORCH_CHECK(found == expected, frame.op.name,
-                ": Expected all tensors to be on the same device, but ",
-                frame.overload.names[*first], " is on ", expected, " and ",
-                frame.overload.names[position], " is on ", found);
-  };
-  for (const int position : frame.overload.operands) {
-    if (frame.tensor(position) && !is_host_number(*frame.tensor(position))) visit(position);
-  }
-  for (const int position : frame.targets()) visit(position);
-  return first ? frame.tensor(*first)->device() : at::Device(at::kCPU);
-}
 
 void point_at(Argument& argument, const Tensor& tensor, const void* data) {
   argument.data = const_cast<void*>(data);
@@ -139,13 +118,7 @@ class PointwiseCall {
 
     const Kernels& kernels =
         frame_.overload.is_backward ? frame_.op.derivative->fused : frame_.op.kernels;
-    if (!device_.is_cuda()) return kernels.cpu(call);
-    TORCH_CHECK(kernels.cuda, frame_.op.name,
-                ": this library was built without CUDA kernels, as nvcc was not "
-                "found; install the CUDA toolkit, or set CUDA_HOME, and import the library again");
-    const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
-    call.stream = cuda.getStreamNativeHandle(cuda.getStream(device_));
-    kernels.cuda(call);
+    of::launch(kernels, call, device_);
   }
 
   const Frame& frame_;
@@ -160,11 +133,7 @@ class PointwiseCall {
 }  // namespace
 
 void run_pointwise(const Frame& frame, c10::DispatchKeySet keys) {
-  if (cuda::take_fault && !keys.has_backend(c10::BackendComponent::MetaBit)) {
-    const std::string fault = cuda::take_fault(/*wait=*/false);
-    TORCH_CHECK(fault.empty(), fault,
-                ", in an earlier CUDA call; CUDA_LAUNCH_BLOCKING=1 raises in that call");
-  }
+  raise_earlier_fault(keys);
   frame.finish(PointwiseCall(frame).run());
 }
 

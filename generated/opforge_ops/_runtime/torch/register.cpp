@@ -38,7 +38,9 @@ Handlers body_handlers(const Overload& overload) {
       handlers[DispatchKey::FuncTorchBatched] = run_batched;
       break;
     case Body::kernel:
+      handlers = on_every_device(run_kernel);
       handlers[DispatchKey::Autograd] = run_tensor_autograd;
+      handlers[DispatchKey::FuncTorchBatched] = run_kernel_batched;
       break;
     case Body::composite:
       handlers = composite_handlers(overload);

@@ -54,7 +54,8 @@ void prepare_target(const Frame& frame, int position, at::ScalarType type,
     return frame.tensor(operand) && frame.tensor(operand)->is_same(target);
   });
   TORCH_CHECK(!is_read, frame.op.name, ": output with shape ", target.sym_sizes(),
-              " doesn't match the broadcast shape ", sizes);
+              " doesn't match the ", frame.op.body == Body::pointwise ? "broadcast" : "result's",
+              " shape ", sizes);
   PythonWarnings warnings;
   at::native::resize_output_symint(target, sizes);
   if (!strides.empty()) target.as_strided__symint(sizes, strides);
@@ -72,12 +73,17 @@ void check_overlap(const Frame& frame, int position) {
   }
 }
 
+bool might_overlap(const Tensor& a, const Tensor& b) {
+  const auto [a_begin, a_end] = extent(a);
+  const auto [b_begin, b_end] = extent(b);
+  return a_begin < b_end && b_begin < a_end;
+}
+
 bool might_clobber(const Tensor& target, const Tensor& input) {
-  const auto [target_begin, target_end] = extent(target);
-  const auto [input_begin, input_end] = extent(input);
-  const bool is_identical = target_begin == input_begin && target.itemsize() == input.itemsize() &&
+  const bool is_identical = target.const_data_ptr() == input.const_data_ptr() &&
+                            target.itemsize() == input.itemsize() &&
                             target.sizes() == input.sizes() && target.strides() == input.strides();
-  return !is_identical && target_begin < input_end && input_begin < target_end;
+  return !is_identical && might_overlap(target, input);
 }
 
 void bump_versions(const Frame& frame, c10::DispatchKeySet keys) {

@@ -14,6 +14,9 @@ void prepare_target(const Frame& frame, int position, at::ScalarType type,
 // Refuses a target that overlaps itself, an operand or another target in part.
 void check_overlap(const Frame& frame, int position);
 
+// Whether two tensors lie partly in the same stretch of memory.
+bool might_overlap(const Tensor& a, const Tensor& b);
+
 // Whether writing `target` might change an element of `input` before it is read. This is
 // the overlap that torch calls too hard to tell, and lets pass.
 bool might_clobber(const Tensor& target, const Tensor& input);

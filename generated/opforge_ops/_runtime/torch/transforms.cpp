@@ -7,12 +7,16 @@
 
 namespace of {
 
-void run_batched(const Frame& frame, c10::DispatchKeySet) {
-  namespace functorch = at::functorch;
-  const auto layer = functorch::maybeCurrentDynamicLayer();
+int64_t vmap_level(const Frame& frame) {
+  const auto layer = at::functorch::maybeCurrentDynamicLayer();
   TORCH_CHECK(layer, frame.op.name,
               ": a tensor has escaped from the function that vmap was applied to");
-  const int64_t level = layer->layerId();
+  return layer->layerId();
+}
+
+void run_batched(const Frame& frame, c10::DispatchKeySet) {
+  namespace functorch = at::functorch;
+  const int64_t level = vmap_level(frame);
   const auto is_batched = [&](const Tensor& tensor) {
     return functorch::isBatchedAtLevel(tensor, level);
   };

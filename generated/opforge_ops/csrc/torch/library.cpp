@@ -13,6 +13,12 @@ OF_EXPORT void trigamma_kernel(const of::Call&);
 OF_EXPORT void trigamma_backward(const of::Call&);
 OF_EXPORT void polygamma_kernel(const of::Call&);
 OF_EXPORT void polygamma_backward(const of::Call&);
+OF_EXPORT void upsample_nearest1d_kernel(const of::Call&);
+OF_EXPORT void upsample_nearest1d_backward_kernel(const of::Call&);
+OF_EXPORT void upsample_nearest2d_kernel(const of::Call&);
+OF_EXPORT void upsample_nearest2d_backward_kernel(const of::Call&);
+OF_EXPORT void upsample_nearest3d_kernel(const of::Call&);
+OF_EXPORT void upsample_nearest3d_backward_kernel(const of::Call&);
 }  // namespace opforge_ops_cpu
 
 namespace opforge_ops_cuda {
@@ -26,6 +32,12 @@ OF_OPTIONAL void trigamma_kernel(const of::Call&);
 OF_OPTIONAL void trigamma_backward(const of::Call&);
 OF_OPTIONAL void polygamma_kernel(const of::Call&);
 OF_OPTIONAL void polygamma_backward(const of::Call&);
+OF_OPTIONAL void upsample_nearest1d_kernel(const of::Call&);
+OF_OPTIONAL void upsample_nearest1d_backward_kernel(const of::Call&);
+OF_OPTIONAL void upsample_nearest2d_kernel(const of::Call&);
+OF_OPTIONAL void upsample_nearest2d_backward_kernel(const of::Call&);
+OF_OPTIONAL void upsample_nearest3d_kernel(const of::Call&);
+OF_OPTIONAL void upsample_nearest3d_backward_kernel(const of::Call&);
 }  // namespace opforge_ops_cuda
 
 namespace opforge_ops_formulas {
@@ -34,10 +46,22 @@ void fmod_Tensor_backward(of::TensorCall&);
 void digamma_backward(of::TensorCall&);
 void trigamma_backward(of::TensorCall&);
 void polygamma_backward(of::TensorCall&);
+void upsample_nearest1d_shapes(of::ShapeCall&);
+void upsample_nearest1d_backward_shapes(of::ShapeCall&);
+void upsample_nearest2d_shapes(of::ShapeCall&);
+void upsample_nearest2d_backward_shapes(of::ShapeCall&);
+void upsample_nearest3d_shapes(of::ShapeCall&);
+void upsample_nearest3d_backward_shapes(of::ShapeCall&);
 of::Results unbind_int_kernel(const of::Values&);
 of::Results unbind_int_self_gradient(const of::Values&);
 of::Results stack_kernel(const of::Values&);
 of::Results stack_tensors_gradient(const of::Values&);
+of::Results upsample_nearest1d_self_gradient(const of::Values&);
+of::Results upsample_nearest1d_backward_grad_output_gradient(const of::Values&);
+of::Results upsample_nearest2d_self_gradient(const of::Values&);
+of::Results upsample_nearest2d_backward_grad_output_gradient(const of::Values&);
+of::Results upsample_nearest3d_self_gradient(const of::Values&);
+of::Results upsample_nearest3d_backward_grad_output_gradient(const of::Values&);
 }  // namespace opforge_ops_formulas
 
 namespace {
@@ -325,6 +349,249 @@ of::Op stack_op() {
   };
 }
 
+of::Op upsample_nearest1d_op() {
+  return {
+      .name = "upsample_nearest1d",
+      .body = of::Body::kernel,
+      .arguments = 3,
+      .results = 1,
+      .operands = {0},
+      .target = 0,
+      .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::upsample_nearest1d_kernel, cuda::upsample_nearest1d_kernel},
+      .shapes = formulas::upsample_nearest1d_shapes,
+      .symbolic = {1},
+      .forms =
+          {
+              {"upsample_nearest1d(Tensor self, SymInt[1] output_size, float? scales=None) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+              {"upsample_nearest1d.out(Tensor self, SymInt[1] output_size, float? scales=None, *, Tensor(a!) out) -> Tensor(a!)",
+               of::Mode::out, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "UpsampleNearest1dBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::upsample_nearest1d_self_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {},
+          },
+  };
+}
+
+of::Op upsample_nearest1d_backward_op() {
+  return {
+      .name = "_upsample_nearest1d_backward",
+      .body = of::Body::kernel,
+      .arguments = 4,
+      .results = 1,
+      .operands = {0},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::upsample_nearest1d_backward_kernel,
+                  cuda::upsample_nearest1d_backward_kernel},
+      .shapes = formulas::upsample_nearest1d_backward_shapes,
+      .symbolic = {1, 2},
+      .forms =
+          {
+              {"_upsample_nearest1d_backward(Tensor grad_output, SymInt[1] output_size, SymInt[3] input_size, float? scales=None) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "UpsampleNearest1dBackwardBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::upsample_nearest1d_backward_grad_output_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {},
+          },
+  };
+}
+
+of::Op upsample_nearest2d_op() {
+  return {
+      .name = "upsample_nearest2d",
+      .body = of::Body::kernel,
+      .arguments = 4,
+      .results = 1,
+      .operands = {0},
+      .target = 0,
+      .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::upsample_nearest2d_kernel, cuda::upsample_nearest2d_kernel},
+      .shapes = formulas::upsample_nearest2d_shapes,
+      .symbolic = {1},
+      .forms =
+          {
+              {"upsample_nearest2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+              {"upsample_nearest2d.out(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
+               of::Mode::out, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "UpsampleNearest2dBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::upsample_nearest2d_self_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {},
+          },
+  };
+}
+
+of::Op upsample_nearest2d_backward_op() {
+  return {
+      .name = "_upsample_nearest2d_backward",
+      .body = of::Body::kernel,
+      .arguments = 5,
+      .results = 1,
+      .operands = {0},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::upsample_nearest2d_backward_kernel,
+                  cuda::upsample_nearest2d_backward_kernel},
+      .shapes = formulas::upsample_nearest2d_backward_shapes,
+      .symbolic = {1, 2},
+      .forms =
+          {
+              {"_upsample_nearest2d_backward(Tensor grad_output, SymInt[2] output_size, SymInt[4] input_size, float? scales_h=None, float? scales_w=None) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "UpsampleNearest2dBackwardBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::upsample_nearest2d_backward_grad_output_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {},
+          },
+  };
+}
+
+of::Op upsample_nearest3d_op() {
+  return {
+      .name = "upsample_nearest3d",
+      .body = of::Body::kernel,
+      .arguments = 5,
+      .results = 1,
+      .operands = {0},
+      .target = 0,
+      .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::upsample_nearest3d_kernel, cuda::upsample_nearest3d_kernel},
+      .shapes = formulas::upsample_nearest3d_shapes,
+      .symbolic = {1},
+      .forms =
+          {
+              {"upsample_nearest3d(Tensor self, SymInt[3] output_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+              {"upsample_nearest3d.out(Tensor self, SymInt[3] output_size, float? scales_d=None, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
+               of::Mode::out, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "UpsampleNearest3dBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::upsample_nearest3d_self_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {},
+          },
+  };
+}
+
+of::Op upsample_nearest3d_backward_op() {
+  return {
+      .name = "_upsample_nearest3d_backward",
+      .body = of::Body::kernel,
+      .arguments = 6,
+      .results = 1,
+      .operands = {0},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::upsample_nearest3d_backward_kernel,
+                  cuda::upsample_nearest3d_backward_kernel},
+      .shapes = formulas::upsample_nearest3d_backward_shapes,
+      .symbolic = {1, 2},
+      .forms =
+          {
+              {"_upsample_nearest3d_backward(Tensor grad_output, SymInt[3] output_size, SymInt[5] input_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "UpsampleNearest3dBackwardBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::upsample_nearest3d_backward_grad_output_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {},
+          },
+  };
+}
+
 }  // namespace
 
 void of::define_ops() {
@@ -335,4 +602,10 @@ void of::define_ops() {
   of::define("opforge_ops", polygamma_op());
   of::define("opforge_ops", unbind_int_op());
   of::define("opforge_ops", stack_op());
+  of::define("opforge_ops", upsample_nearest1d_op());
+  of::define("opforge_ops", upsample_nearest1d_backward_op());
+  of::define("opforge_ops", upsample_nearest2d_op());
+  of::define("opforge_ops", upsample_nearest2d_backward_op());
+  of::define("opforge_ops", upsample_nearest3d_op());
+  of::define("opforge_ops", upsample_nearest3d_backward_op());
 }

@@ -12,6 +12,12 @@ using namespace std::string_literals;
 namespace ops {
 of::Callee stack_op("opforge_ops::stack", "");
 of::Callee unbind_int_op("opforge_ops::unbind", "int");
+of::Callee upsample_nearest1d_backward_op("opforge_ops::_upsample_nearest1d_backward", "");
+of::Callee upsample_nearest1d_op("opforge_ops::upsample_nearest1d", "");
+of::Callee upsample_nearest2d_backward_op("opforge_ops::_upsample_nearest2d_backward", "");
+of::Callee upsample_nearest2d_op("opforge_ops::upsample_nearest2d", "");
+of::Callee upsample_nearest3d_backward_op("opforge_ops::_upsample_nearest3d_backward", "");
+of::Callee upsample_nearest3d_op("opforge_ops::upsample_nearest3d", "");
 }  // namespace ops
 
 }  // namespace
@@ -73,6 +79,81 @@ of::Results stack_tensors_gradient(const of::Values& call) {
   const int64_t dim = call.get<int64_t>(1);
   const of::Described grad_result = call.get<of::Described>(3);
   return of::Results(ops::unbind_int_op.call<std::vector<Tensor>>(grad_result.tensor(), dim));
+}
+
+// The gradient of self in upsample_nearest1d.
+of::Results upsample_nearest1d_self_gradient(const of::Values& call) {
+  const of::Described self = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 1);
+  const std::optional<double> scales = call.get<std::optional<double>>(2);
+  const of::Described grad_result = call.get<of::Described>(4);
+  return of::Results(ops::upsample_nearest1d_backward_op.call<Tensor>(
+      grad_result.tensor(), output_size, self.sym_sizes().vec(), scales));
+}
+
+// The gradient of grad_output in _upsample_nearest1d_backward.
+of::Results upsample_nearest1d_backward_grad_output_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 1);
+  const std::vector<c10::SymInt> input_size =
+      of::py::of_length(call.op, "input_size"s, call.get<std::vector<c10::SymInt>>(2), 3);
+  const std::optional<double> scales = call.get<std::optional<double>>(3);
+  const of::Described grad_result = call.get<of::Described>(5);
+  return of::Results(
+      ops::upsample_nearest1d_op.call<Tensor>(grad_result.tensor(), output_size, scales));
+}
+
+// The gradient of self in upsample_nearest2d.
+of::Results upsample_nearest2d_self_gradient(const of::Values& call) {
+  const of::Described self = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(2);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(3);
+  const of::Described grad_result = call.get<of::Described>(5);
+  return of::Results(ops::upsample_nearest2d_backward_op.call<Tensor>(
+      grad_result.tensor(), output_size, self.sym_sizes().vec(), scales_h, scales_w));
+}
+
+// The gradient of grad_output in _upsample_nearest2d_backward.
+of::Results upsample_nearest2d_backward_grad_output_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 2);
+  const std::vector<c10::SymInt> input_size =
+      of::py::of_length(call.op, "input_size"s, call.get<std::vector<c10::SymInt>>(2), 4);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(4);
+  const of::Described grad_result = call.get<of::Described>(6);
+  return of::Results(ops::upsample_nearest2d_op.call<Tensor>(grad_result.tensor(), output_size,
+                                                             scales_h, scales_w));
+}
+
+// The gradient of self in upsample_nearest3d.
+of::Results upsample_nearest3d_self_gradient(const of::Values& call) {
+  const of::Described self = call.get<of::Described>(0);
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const std::optional<double> scales_d = call.get<std::optional<double>>(2);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(4);
+  const of::Described grad_result = call.get<of::Described>(6);
+  return of::Results(ops::upsample_nearest3d_backward_op.call<Tensor>(
+      grad_result.tensor(), output_size, self.sym_sizes().vec(), scales_d, scales_h, scales_w));
+}
+
+// The gradient of grad_output in _upsample_nearest3d_backward.
+of::Results upsample_nearest3d_backward_grad_output_gradient(const of::Values& call) {
+  const std::vector<c10::SymInt> output_size =
+      of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 3);
+  const std::vector<c10::SymInt> input_size =
+      of::py::of_length(call.op, "input_size"s, call.get<std::vector<c10::SymInt>>(2), 5);
+  const std::optional<double> scales_d = call.get<std::optional<double>>(3);
+  const std::optional<double> scales_h = call.get<std::optional<double>>(4);
+  const std::optional<double> scales_w = call.get<std::optional<double>>(5);
+  const of::Described grad_result = call.get<of::Described>(7);
+  return of::Results(ops::upsample_nearest3d_op.call<Tensor>(grad_result.tensor(), output_size,
+                                                             scales_d, scales_h, scales_w));
 }
 
 }  // namespace opforge_ops_formulas
