@@ -153,7 +153,7 @@ helpers: |
 
   def nearest(position, length, outputs, scale):
       # The position of the input that one of the output reads.
-      if scale is not None and scale > 0:
+      if scale is not None and f64(scale) > 0:
           source = i64(floor(f64(position) / f64(scale)))
       else:
           # position * length // outputs, in two steps, so that no product overflows.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from opforge.emit import cpp
-from opforge.emit.printer import UNARY, Code, Printer
+from opforge.emit.printer import Code, Printer
 from opforge.lang import ir
 from opforge.lang.builtins import Target
 from opforge.schedule.intrinsics import CONCRETE
@@ -32,7 +32,7 @@ class ShapePrinter(Printer):
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         match statement:
             case ir.Assumption(condition):
-                yield f"if (!{self._expr(condition).within(UNARY)}) return false;"
+                yield f"if (!of::is_evident({self._expr(condition).text})) return false;"
             case ir.Check(condition, message, values):
                 first, *shown = (self._expr(expr).text for expr in (condition, *values))
                 yield f"call.require({', '.join([first, cpp.literal(message), *shown])});"

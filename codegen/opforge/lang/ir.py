@@ -143,6 +143,9 @@ class Check:
 class Assumption(Check):
     """Unless it holds, the call belongs to another variant."""
 
+    has_general: bool = False
+    """Whether one serves every value, so that a symbolic size need not be settled."""
+
 
 @dataclass(frozen=True, eq=False)
 class If:

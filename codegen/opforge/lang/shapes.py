@@ -226,15 +226,15 @@ class _Declaration:
             assert isinstance(choice, int)
             return build.call(builtins.EQUAL, var, build.constant(choice, DType.i64))
 
-        for static in self.tensors.op.statics:
-            if static.name == name and not static.others:
+        for static in (s for s in self.tensors.op.statics if s.name == name):
+            if not static.others:
                 listed = ", ".join(map(str, static.values))
                 message = f"the size {name} of {self.name} must be one of {listed}"
                 allowed = build.disjunction(map(equals, static.values))
                 builder.check(allowed, message + ", not {}", var)
-        if (fixed := self.tensors.fixed.get(name)) is not None:
-            builder.emit(ir.Assumption(equals(fixed), ""))
-            names[name] = build.constant(fixed, DType.i64)
+            if (fixed := self.tensors.fixed.get(name)) is not None:
+                builder.emit(ir.Assumption(equals(fixed), "", (), static.others))
+                names[name] = build.constant(fixed, DType.i64)
 
     def _expect(
         self, condition: ir.Expr, item: ast.expr, demand: str, *values: ir.Expr

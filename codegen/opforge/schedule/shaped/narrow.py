@@ -7,7 +7,6 @@ arithmetic on them. Each such value is at most a polynomial in the host's intege
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir

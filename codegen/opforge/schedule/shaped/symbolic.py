@@ -82,7 +82,7 @@ def _statement(statement: ir.Statement) -> list[ir.Statement]:
     match statement:
         case ir.Loop() | ir.For():
             return [ir.map_statement(statement, _concrete, settled)]
-        case ir.If() | ir.Assumption():
+        case ir.If() | ir.Assumption(has_general=False):
             return [replace(statement, condition=_concrete(statement.condition))]
         case ir.Declare(places=places):
             return [

@@ -14,7 +14,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   const int64_t N_ = call[2].item<int64_t>(0);
   const int64_t C_ = call[2].item<int64_t>(1);
   const int64_t W_ = call[2].item<int64_t>(2);
-  const bool uniform = call[3].present && (call[3].as<T>() > 0.0f);
+  const bool uniform = call[3].present && (call[3].as<double>() > 0.0);
   const double scales = call[3].as<double>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});

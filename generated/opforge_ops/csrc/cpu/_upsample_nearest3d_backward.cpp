@@ -18,13 +18,13 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   const int64_t D_ = call[2].item<int64_t>(2);
   const int64_t H_ = call[2].item<int64_t>(3);
   const int64_t W_ = call[2].item<int64_t>(4);
-  const bool uniform = call[3].present && (call[3].as<T>() > 0.0f);
+  const bool uniform = call[3].present && (call[3].as<double>() > 0.0);
   const double scales_d = call[3].as<double>();
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
-  const bool uniform_3 = call[4].present && (call[4].as<T>() > 0.0f);
+  const bool uniform_3 = call[4].present && (call[4].as<double>() > 0.0);
   const double scales_h = call[4].as<double>();
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
-  const bool uniform_5 = call[5].present && (call[5].as<T>() > 0.0f);
+  const bool uniform_5 = call[5].present && (call[5].as<double>() > 0.0);
   const double scales_w = call[5].as<double>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});

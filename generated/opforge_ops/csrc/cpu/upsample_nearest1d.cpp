@@ -5,7 +5,7 @@ namespace {
 
 using of::Vec;
 
-// upsample_nearest1d, for T in u8.
+// upsample_nearest1d, for T in u8, f16, bf16, f32.
 template <of::DType kT>
 void upsample_nearest1d_stages(const of::Call& call) {
   using T = of::Loaded<kT>;
@@ -14,92 +14,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
   const int64_t C_ = call.tensors->size(0, 1);
   const int64_t W_ = call.tensors->size(0, 2);
   const int64_t OW_ = call[1].item<int64_t>(0);
-  const bool uniform = call[2].present && (call[2].as<float>() > 0.0f);
-  const double scales = call[2].as<double>();
-  const int64_t uniform_2 = of::subtract(W_, int64_t{1});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
-  const int64_t extent = of::max(OW_, int64_t{0});
-  {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114,
-                             /*can_fail=*/false);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t w = point[0];
-      int64_t source{};
-      if (uniform) {
-        const int64_t source_2 = of::cast<int64_t>(::floor(of::cast<double>(w) / scales));
-        source = source_2;
-      } else {
-        const int64_t high = of::multiply(of::shift_right(w, int64_t{20}), W_);
-        const int64_t low = of::multiply(int64_t(w & int64_t{1048575}), W_);
-        const int64_t source_3 = of::add(
-            of::shift_left(of::floor_divide(high, OW_), int64_t{20}),
-            of::floor_divide(of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low),
-                             OW_));
-        source = source_3;
-      }
-      const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
-      self_at_w.set(from_w, w);
-    });
-  }
-  {
-    const auto self = of::open<kT, 3>(call, 0);
-    const auto result = of::open<kT, 3>(call, 3);
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/9,
-                             /*can_fail=*/false);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);
-    const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const auto from_w =
-              of::load<int32_t>(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-          const auto self_value = of::load(self, lanes, true, n, c, from_w);
-          of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
-        }
-      });
-    } else if (form == 1) {
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t w = point[2];
-        const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_w);
-          of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), w);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t w = point[2];
-        const int64_t from_w = self_at_w.get(w);
-        const T self_value = self.get(n, c, from_w);
-        result.set(self_value, n, c, w);
-      });
-    }
-  }
-}
-
-// upsample_nearest1d, for T in f16, bf16, f32.
-template <of::DType kT>
-void upsample_nearest1d_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 0);
-  const int64_t C_ = call.tensors->size(0, 1);
-  const int64_t W_ = call.tensors->size(0, 2);
-  const int64_t OW_ = call[1].item<int64_t>(0);
-  const bool uniform = call[2].present && (call[2].as<T>() > 0.0f);
+  const bool uniform = call[2].present && (call[2].as<double>() > 0.0);
   const double scales = call[2].as<double>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto self_at_w = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
@@ -177,7 +92,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
 
 // upsample_nearest1d, for T in f64.
 template <of::DType kT>
-void upsample_nearest1d_stages_3(const of::Call& call) {
+void upsample_nearest1d_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
   const int64_t N_ = call.tensors->size(0, 0);
@@ -266,9 +181,9 @@ namespace opforge_ops_cpu {
 
 OF_EXPORT void upsample_nearest1d_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      upsample_nearest1d_stages<of::u8>, upsample_nearest1d_stages_2<of::f16>,
-      upsample_nearest1d_stages_2<of::bf16>, upsample_nearest1d_stages_2<of::f32>,
-      upsample_nearest1d_stages_3<of::f64>};
+      upsample_nearest1d_stages<of::u8>, upsample_nearest1d_stages<of::f16>,
+      upsample_nearest1d_stages<of::bf16>, upsample_nearest1d_stages<of::f32>,
+      upsample_nearest1d_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

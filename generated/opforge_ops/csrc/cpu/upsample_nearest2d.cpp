@@ -5,7 +5,7 @@ namespace {
 
 using of::Vec;
 
-// upsample_nearest2d, for T in u8.
+// upsample_nearest2d, for T in u8, f16, bf16, f32.
 template <of::DType kT>
 void upsample_nearest2d_stages(const of::Call& call) {
   using T = of::Loaded<kT>;
@@ -16,130 +16,10 @@ void upsample_nearest2d_stages(const of::Call& call) {
   const int64_t W_ = call.tensors->size(0, 3);
   const int64_t OH_ = call[1].item<int64_t>(0);
   const int64_t OW_ = call[1].item<int64_t>(1);
-  const bool uniform = call[2].present && (call[2].as<float>() > 0.0f);
+  const bool uniform = call[2].present && (call[2].as<double>() > 0.0);
   const double scales_h = call[2].as<double>();
   const int64_t uniform_2 = of::subtract(H_, int64_t{1});
-  const bool uniform_3 = call[3].present && (call[3].as<float>() > 0.0f);
-  const double scales_w = call[3].as<double>();
-  const int64_t uniform_4 = of::subtract(W_, int64_t{1});
-  const auto self_at_h = of::scratch<of::i64, 1>(call, 0, {of::max(OH_, int64_t{0})});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
-  const int64_t uniform_5 = of::max(OH_, int64_t{0});
-  const int64_t uniform_6 = of::max(OW_, int64_t{0});
-  const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
-  {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230,
-                             /*can_fail=*/false);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t entry = point[0];
-      if (entry < uniform_5) {
-        int64_t source{};
-        if (uniform) {
-          const int64_t source_2 = of::cast<int64_t>(::floor(of::cast<double>(entry) / scales_h));
-          source = source_2;
-        } else {
-          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), H_);
-          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), H_);
-          const int64_t source_3 = of::add(
-              of::shift_left(of::floor_divide(high, OH_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high, OH_), int64_t{20}), low), OH_));
-          source = source_3;
-        }
-        const int64_t from_h = of::max(of::min(source, uniform_2), int64_t{0});
-        self_at_h.set(from_h, entry);
-      }
-      if (entry < uniform_6) {
-        int64_t source_4{};
-        if (uniform_3) {
-          const int64_t source_5 = of::cast<int64_t>(::floor(of::cast<double>(entry) / scales_w));
-          source_4 = source_5;
-        } else {
-          const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
-          const int64_t low_2 = of::multiply(int64_t(entry & int64_t{1048575}), W_);
-          const int64_t source_6 = of::add(
-              of::shift_left(of::floor_divide(high_2, OW_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_2, OW_), int64_t{20}), low_2), OW_));
-          source_4 = source_6;
-        }
-        const int64_t from_w = of::max(of::min(source_4, uniform_4), int64_t{0});
-        self_at_w.set(from_w, entry);
-      }
-    });
-  }
-  {
-    const auto self = of::open<kT, 4>(call, 0);
-    const auto result = of::open<kT, 4>(call, 4);
-    using Tile = of::Tile<kT>;
-    of::Stage<4, Tile> stage(call, {N_, C_, OH_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/12,
-                             /*can_fail=*/false);
-    stage.follow(result, {0, 1, 2, 3});
-    stage.narrow(
-        {N_, int64_t{1}, C_, OH_, OW_, of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
-        self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 3) {
-      const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<3>([=](const of::Point<4, Tile, 3>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t h = point[2];
-        const int32_t from_h = self_at_h.get(h);
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const auto from_w =
-              of::load<int32_t>(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-          const auto self_value = of::load(self, lanes, true, n, c, from_h, from_w);
-          of::store(result, lanes, true, self_value, n, c, h, of::ramp(w_first, int32_t{1}));
-        }
-      });
-    } else if (form == 1) {
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t h = point[2];
-        const int32_t w = point[3];
-        const int32_t from_h = self_at_h.get(h);
-        const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_h, from_w);
-          of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), h, w);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t h = point[2];
-        const int64_t w = point[3];
-        const int64_t from_h = self_at_h.get(h);
-        const int64_t from_w = self_at_w.get(w);
-        const T self_value = self.get(n, c, from_h, from_w);
-        result.set(self_value, n, c, h, w);
-      });
-    }
-  }
-}
-
-// upsample_nearest2d, for T in f16, bf16, f32.
-template <of::DType kT>
-void upsample_nearest2d_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 0);
-  const int64_t C_ = call.tensors->size(0, 1);
-  const int64_t H_ = call.tensors->size(0, 2);
-  const int64_t W_ = call.tensors->size(0, 3);
-  const int64_t OH_ = call[1].item<int64_t>(0);
-  const int64_t OW_ = call[1].item<int64_t>(1);
-  const bool uniform = call[2].present && (call[2].as<T>() > 0.0f);
-  const double scales_h = call[2].as<double>();
-  const int64_t uniform_2 = of::subtract(H_, int64_t{1});
-  const bool uniform_3 = call[3].present && (call[3].as<T>() > 0.0f);
+  const bool uniform_3 = call[3].present && (call[3].as<double>() > 0.0);
   const double scales_w = call[3].as<double>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   const auto self_at_h = of::scratch<of::i64, 1>(call, 0, {of::max(OH_, int64_t{0})});
@@ -247,7 +127,7 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
 
 // upsample_nearest2d, for T in f64.
 template <of::DType kT>
-void upsample_nearest2d_stages_3(const of::Call& call) {
+void upsample_nearest2d_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
   const int64_t N_ = call.tensors->size(0, 0);
@@ -371,9 +251,9 @@ namespace opforge_ops_cpu {
 
 OF_EXPORT void upsample_nearest2d_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      upsample_nearest2d_stages<of::u8>, upsample_nearest2d_stages_2<of::f16>,
-      upsample_nearest2d_stages_2<of::bf16>, upsample_nearest2d_stages_2<of::f32>,
-      upsample_nearest2d_stages_3<of::f64>};
+      upsample_nearest2d_stages<of::u8>, upsample_nearest2d_stages<of::f16>,
+      upsample_nearest2d_stages<of::bf16>, upsample_nearest2d_stages<of::f32>,
+      upsample_nearest2d_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -5,7 +5,7 @@ namespace {
 
 using of::Vec;
 
-// upsample_nearest3d, for T in u8.
+// upsample_nearest3d, for T in u8, f16, bf16, f32.
 template <of::DType kT>
 void upsample_nearest3d_stages(const of::Call& call) {
   using T = of::Loaded<kT>;
@@ -18,164 +18,13 @@ void upsample_nearest3d_stages(const of::Call& call) {
   const int64_t OD_ = call[1].item<int64_t>(0);
   const int64_t OH_ = call[1].item<int64_t>(1);
   const int64_t OW_ = call[1].item<int64_t>(2);
-  const bool uniform = call[2].present && (call[2].as<float>() > 0.0f);
+  const bool uniform = call[2].present && (call[2].as<double>() > 0.0);
   const double scales_d = call[2].as<double>();
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
-  const bool uniform_3 = call[3].present && (call[3].as<float>() > 0.0f);
+  const bool uniform_3 = call[3].present && (call[3].as<double>() > 0.0);
   const double scales_h = call[3].as<double>();
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
-  const bool uniform_5 = call[4].present && (call[4].as<float>() > 0.0f);
-  const double scales_w = call[4].as<double>();
-  const int64_t uniform_6 = of::subtract(W_, int64_t{1});
-  const auto self_at_d = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto self_at_h = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 2, {of::max(OW_, int64_t{0})});
-  const int64_t uniform_7 = of::max(OD_, int64_t{0});
-  const int64_t uniform_8 = of::max(OH_, int64_t{0});
-  const int64_t uniform_9 = of::max(OW_, int64_t{0});
-  const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
-                                 of::max(OW_, int64_t{0}));
-  {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345,
-                             /*can_fail=*/false);
-    stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-      const int64_t entry = point[0];
-      if (entry < uniform_7) {
-        int64_t source{};
-        if (uniform) {
-          const int64_t source_2 = of::cast<int64_t>(::floor(of::cast<double>(entry) / scales_d));
-          source = source_2;
-        } else {
-          const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), D_);
-          const int64_t low = of::multiply(int64_t(entry & int64_t{1048575}), D_);
-          const int64_t source_3 = of::add(
-              of::shift_left(of::floor_divide(high, OD_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high, OD_), int64_t{20}), low), OD_));
-          source = source_3;
-        }
-        const int64_t from_d = of::max(of::min(source, uniform_2), int64_t{0});
-        self_at_d.set(from_d, entry);
-      }
-      if (entry < uniform_8) {
-        int64_t source_4{};
-        if (uniform_3) {
-          const int64_t source_5 = of::cast<int64_t>(::floor(of::cast<double>(entry) / scales_h));
-          source_4 = source_5;
-        } else {
-          const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), H_);
-          const int64_t low_2 = of::multiply(int64_t(entry & int64_t{1048575}), H_);
-          const int64_t source_6 = of::add(
-              of::shift_left(of::floor_divide(high_2, OH_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_2, OH_), int64_t{20}), low_2), OH_));
-          source_4 = source_6;
-        }
-        const int64_t from_h = of::max(of::min(source_4, uniform_4), int64_t{0});
-        self_at_h.set(from_h, entry);
-      }
-      if (entry < uniform_9) {
-        int64_t source_7{};
-        if (uniform_5) {
-          const int64_t source_8 = of::cast<int64_t>(::floor(of::cast<double>(entry) / scales_w));
-          source_7 = source_8;
-        } else {
-          const int64_t high_3 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
-          const int64_t low_3 = of::multiply(int64_t(entry & int64_t{1048575}), W_);
-          const int64_t source_9 = of::add(
-              of::shift_left(of::floor_divide(high_3, OW_), int64_t{20}),
-              of::floor_divide(
-                  of::add(of::shift_left(of::floor_modulo(high_3, OW_), int64_t{20}), low_3), OW_));
-          source_7 = source_9;
-        }
-        const int64_t from_w = of::max(of::min(source_7, uniform_6), int64_t{0});
-        self_at_w.set(from_w, entry);
-      }
-    });
-  }
-  {
-    const auto self = of::open<kT, 5>(call, 0);
-    const auto result = of::open<kT, 5>(call, 5);
-    using Tile = of::Tile<kT>;
-    of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
-                             /*cost=*/15, /*can_fail=*/false);
-    stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow({N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
-                  of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
-                 self_at_d, self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t C_2 = of::cast<int32_t>(C_);
-      stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
-        const int32_t n = point[0];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t w = point[4];
-        const int32_t from_d = self_at_d.get(d);
-        const int32_t from_h = self_at_h.get(h);
-        const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t c_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
-          of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), d, h, w);
-        }
-      });
-    } else if (form == 0) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t w = point[4];
-        const int32_t from_d = self_at_d.get(d);
-        const int32_t from_h = self_at_h.get(h);
-        const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t n_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, of::ramp(n_first, int32_t{1}), c, from_d, from_h, from_w);
-          of::store(result, lanes, true, self_value, of::ramp(n_first, int32_t{1}), c, d, h, w);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<5, Tile, of::kScalar>& point) {
-        const int64_t n = point[0];
-        const int64_t c = point[1];
-        const int64_t d = point[2];
-        const int64_t h = point[3];
-        const int64_t w = point[4];
-        const int64_t from_d = self_at_d.get(d);
-        const int64_t from_h = self_at_h.get(h);
-        const int64_t from_w = self_at_w.get(w);
-        const T self_value = self.get(n, c, from_d, from_h, from_w);
-        result.set(self_value, n, c, d, h, w);
-      });
-    }
-  }
-}
-
-// upsample_nearest3d, for T in f16, bf16, f32.
-template <of::DType kT>
-void upsample_nearest3d_stages_2(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 0);
-  const int64_t C_ = call.tensors->size(0, 1);
-  const int64_t D_ = call.tensors->size(0, 2);
-  const int64_t H_ = call.tensors->size(0, 3);
-  const int64_t W_ = call.tensors->size(0, 4);
-  const int64_t OD_ = call[1].item<int64_t>(0);
-  const int64_t OH_ = call[1].item<int64_t>(1);
-  const int64_t OW_ = call[1].item<int64_t>(2);
-  const bool uniform = call[2].present && (call[2].as<T>() > 0.0f);
-  const double scales_d = call[2].as<double>();
-  const int64_t uniform_2 = of::subtract(D_, int64_t{1});
-  const bool uniform_3 = call[3].present && (call[3].as<T>() > 0.0f);
-  const double scales_h = call[3].as<double>();
-  const int64_t uniform_4 = of::subtract(H_, int64_t{1});
-  const bool uniform_5 = call[4].present && (call[4].as<T>() > 0.0f);
+  const bool uniform_5 = call[4].present && (call[4].as<double>() > 0.0);
   const double scales_w = call[4].as<double>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto self_at_d = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
@@ -309,7 +158,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
 
 // upsample_nearest3d, for T in f64.
 template <of::DType kT>
-void upsample_nearest3d_stages_3(const of::Call& call) {
+void upsample_nearest3d_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/false);
   const int64_t N_ = call.tensors->size(0, 0);
@@ -464,9 +313,9 @@ namespace opforge_ops_cuda {
 
 void upsample_nearest3d_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      upsample_nearest3d_stages<of::u8>, upsample_nearest3d_stages_2<of::f16>,
-      upsample_nearest3d_stages_2<of::bf16>, upsample_nearest3d_stages_2<of::f32>,
-      upsample_nearest3d_stages_3<of::f64>};
+      upsample_nearest3d_stages<of::u8>, upsample_nearest3d_stages<of::f16>,
+      upsample_nearest3d_stages<of::bf16>, upsample_nearest3d_stages<of::f32>,
+      upsample_nearest3d_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -26,6 +26,9 @@ struct Size {
 bool concrete(const Truth& truth);
 int64_t concrete(const Size& size);
 
+// Whether it holds whatever the symbols stand for.
+inline bool is_evident(const Truth& truth) { return truth.value.maybe_as_bool().value_or(false); }
+
 Truth operator!(const Truth& a);
 Truth operator&&(const Truth& a, const Truth& b);
 Truth operator||(const Truth& a, const Truth& b);

@@ -15,8 +15,9 @@ void prepare_targets(const Frame& frame, const Shapes& shapes) {
   for (const int position : frame.targets()) {
     const at::ScalarType type = scalar_type(shapes.slots()[slot].dtype);
     const at::ScalarType given = frame[position].toTensor().scalar_type();
-    TORCH_CHECK(given == type, frame.op.name, ": ", frame.overload.names[position], " must be ",
-                dtype_name(type), ", as the result is, not ", dtype_name(given));
+    TORCH_CHECK(given == type, frame.op.name, ": ", frame.overload.names[position],
+                " must have dtype ", dtype_name(type), ", as the result is, not ",
+                dtype_name(given));
     prepare_target(frame, position, type, shapes.slots()[slot].sizes, shapes.strides(slot));
     ++slot;
   }
