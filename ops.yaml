@@ -267,4 +267,6 @@ ops:
             f"expects each tensor to be equal size, but got {shape} at entry 0 "
             f"and {tensor.shape} at entry {i}",
         )
+    if 0 <= dim < len(shape):  # This needs no view of each tensor.
+        return torch.cat(tensors, dim).view(*shape[:dim], len(tensors), *shape[dim:])
     return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)

@@ -12,9 +12,12 @@ from benchmarks.timing import CpuMeter, CudaMeter, Meter
 
 def run_ops(device: str, threads: list[int], only: str, with_compile: bool) -> None:
     # Importing the rows loads the library, which the build timings have no need of.
-    from benchmarks import pointwise
+    from benchmarks import pointwise, views
 
-    rows = [row for row in pointwise.rows(device) if only in row.name]
+    families = (pointwise, views)
+    rows = [
+        row for family in families for row in family.rows(device) if only in row.name
+    ]
     if not rows:
         raise SystemExit(f"no row's name holds '{only}'")
 

@@ -1,15 +1,16 @@
 """Mistakes in composite ops and tensor-level formulas are reported where they stand."""
 
+import re
 import textwrap
 
 import pytest
 
 import tensor_cases
-from mistakes import mistakes
+from mistakes import mistakes, one_op
 from opforge import project
 from opforge.emit import package
 from opforge.lang.tensors import table
-from support import FIXTURES, write_project
+from support import FIXTURES, ROOT, write_project
 
 FUNC = "f(Tensor x, Tensor y, int n=1, Tensor? w=None) -> Tensor"
 
@@ -131,7 +132,13 @@ def test_every_record_of_the_table_is_in_the_compiled_tests(tmp_path):
 
 
 def test_a_pointwise_library_compiles_none_of_the_tensor_runtime(tmp_path):
-    ops = "library: lib\nops:\n- func: f(Tensor x) -> Tensor\n  types: {T: i32}\n  BODY: return x"
+    ops = one_op("return x")
     for kind, expected in (("pointwise", False), ("composite", True)):
-        checked = project.check(write_project(tmp_path, ops.replace("BODY", kind)))
+        checked = project.check(write_project(tmp_path, ops.replace("pointwise", kind)))
         assert any("/tensors/" in path for path in package.render(*checked)) == expected
+
+
+def test_the_manual_lists_the_table():
+    manual = (ROOT / "docs" / "composite.md").read_text()
+    rows = manual.partition("| Family |")[2].partition("\n\n")[0]
+    assert set(" ".join(re.findall("`(.*)`", rows)).split()) == set(table.FUNCTIONS)

@@ -70,6 +70,10 @@ def test_helpers_and_library_ops_are_called(composites, device):
     assert_close(composites.normalize(x, -2, weight=weight), weight * unit)
 
 
+def case_with(name, text):
+    return next(i for i, body in enumerate(BODIES[name]) if text in body)
+
+
 def test_bad_arguments_are_named(composites):
     x = torch.ones(3, 4)
     with pytest.raises(
@@ -85,13 +89,14 @@ def test_bad_arguments_are_named(composites):
     with pytest.raises(RuntimeError, match="step must have 2 items, not 3"):
         composites.resized(x, [1, 1, 1])
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        composites.numbers(4, **arguments("cpu", 0))
+        composites.numbers(case_with("numbers", "n // s"), **arguments("cpu", 0))
     with pytest.raises(IndexError, match="index 7 is out of range for a list of 2"):
-        composites.numbers(len(BODIES["numbers"]) - 3, **arguments("cpu", 1) | {"n": 7})
+        composites.numbers(
+            case_with("numbers", "(n, k)[n]"), **arguments("cpu", 1) | {"n": 7}
+        )
     values = arguments("cpu", 1) | {"index": torch.tensor([0, 1, 5])}
-    sparse = next(i for i, body in enumerate(BODIES["table"]) if "sparse_coo" in body)
     with pytest.raises(IndexError, match="out of range for axis 0 of size 5"):
-        composites.table(sparse, **values)
+        composites.table(case_with("table", "sparse_coo"), **values)
 
 
 def test_results_share_memory_only_as_the_schema_says(composites, device):

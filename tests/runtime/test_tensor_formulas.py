@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
@@ -29,8 +28,8 @@ CASES = {
     ),
     "grown": (lambda c, r, x: c.grown(r, x), lambda r, x: x * r.exp(), [(4,), (3, 4)]),
     "grown_": (
-        lambda c, r, x: c.grown_(x * r, r),
-        lambda r, x: x * r * r.exp(),
+        lambda c, r, x: c.grown_(x * r * r, r),
+        lambda r, x: x * r * r * r.exp(),
         [(4,), (3, 4)],
     ),
     "normalize_": (
@@ -161,14 +160,14 @@ def test_opcheck_passes(composites, device):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_dynamic_graph_serves_every_size(composites, device, backend):
     def function(x, weight):
         y = composites.affine(composites.resized(x, [2, 1]), weight)
         return composites.joined([composites.normalize(y), y], -1)
 
     torch.compiler.reset()
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
     for h, w, n in ((6, 5, 7), (10, 8, 3), (13, 4, 9)):
         inputs = random(h, w, device=device), random(n, w, device=device)
         actual, expected = compiled(*inputs), function(*inputs)
@@ -176,7 +175,6 @@ def test_one_dynamic_graph_serves_every_size(composites, device, backend):
         assert_close(
             *(torch.autograd.grad(y.sum(), inputs) for y in (actual, expected))
         )
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -250,7 +248,8 @@ def test_in_place_on_a_view_reaches_its_base(composites, device):
         composites.grown_(base[1], rate)
         return base
 
-    assert gradcheck(function, (random(3, 4, device=device), random(4, device=device)))
+    inputs = random(3, 4, device=device), random(4, device=device)
+    assert gradcheck(function, inputs, check_forward_ad=True)
 
 
 def test_writes_follow_torchs_rules(composites, device):

@@ -18,7 +18,12 @@ from opforge.lang import syntax
 from opforge.lang.environment import TENSOR_NAMES
 from opforge.lang.tensors import ir, types
 from opforge.lang.tensors.context import Program, Value
-from opforge.lang.tensors.programs import Programs, as_derivative, read_input
+from opforge.lang.tensors.programs import (
+    Programs,
+    as_derivative,
+    composite_carriers,
+    read_input,
+)
 from opforge.spec.declarations import BodyKind, Derivative, Formula, Op
 from opforge.spec.derivative_entries import report_missing
 from opforge.spec.diagnostics import Mistake
@@ -60,13 +65,16 @@ def differentiate_composite(programs: Programs, op: Op) -> TensorDerivatives | N
     integers = set(programs.composite(op).uses.indices)
     if not any(dtype.is_float for dtype in op.types[0].dtypes):
         integers.add(op.schema.tensors[0].name)
-    return differentiate_tensors(programs, op, names - integers)
+    return differentiate_tensors(programs, op, names - integers, composite_carriers(op))
 
 
 def differentiate_tensors(
-    programs: Programs, op: Op, floats: frozenset[str]
+    programs: Programs, op: Op, floats: frozenset[str], carriers: Mapping[str, str]
 ) -> TensorDerivatives | None:
-    """`floats` names the arguments and the results that can be floats."""
+    """`floats` names the arguments and the results that can be floats.
+
+    `carriers` names, for each dtype variable, an argument or a result of that dtype.
+    """
     schema, library = op.schema, programs.environment.library
     entry = library.derivatives.get(op)
     unstated = entry.unstated if entry else schema.tensors
@@ -80,10 +88,12 @@ def differentiate_tensors(
         raise Mistake(entry.span, message)
     if entry is None or (not entry.gradients and op.kind is not BodyKind.COMPOSITE):
         return None
-    return _derivatives(programs, op, entry)
+    return _derivatives(programs, op, entry, carriers)
 
 
-def _derivatives(programs: Programs, op: Op, entry: Derivative) -> TensorDerivatives:
+def _derivatives(
+    programs: Programs, op: Op, entry: Derivative, carriers: Mapping[str, str]
+) -> TensorDerivatives:
     schema = op.schema
     grads = [replace(result, name=f"grad_{result.name}") for result in schema.results]
     mask = Parameter(_MASK, Kind.BOOL, schema.span, is_list=True)
@@ -93,13 +103,17 @@ def _derivatives(programs: Programs, op: Op, entry: Derivative) -> TensorDerivat
     is_one_list = len(grads) == 1 and grads[0].is_list
     aliases = {"grad": listed[0], "grads": listed[0] if is_one_list else listed}
 
-    gradients = _Mode(programs, op, [*grads, mask], aliases).lower(entry.gradients)
+    gradients = _Mode(programs, op, carriers, [*grads, mask], aliases).lower(
+        entry.gradients
+    )
     results = [result.name for result in schema.results]
+    # A view is linear, and only a view of the tangent lets a write reach the base's.
+    linear = entry.linear_results | {r.name for r in schema.results if r.alias}
     return TensorDerivatives(
         gradients,
-        _Mode(programs, op, tangents, primals).lower(entry.tangents),
+        _Mode(programs, op, carriers, tangents, primals).lower(entry.tangents),
         tuple(i for i, name in enumerate(results) if name in entry.constant_results),
-        tuple(i for i, name in enumerate(results) if name in entry.linear_results),
+        tuple(i for i, name in enumerate(results) if name in linear),
         all(each.program.uses.detached.isdisjoint(listed) for each in gradients),
         tuple(map(schema.arguments.index, entry.unstated)),
     )
@@ -111,6 +125,7 @@ class _Mode:
 
     programs: Programs
     op: Op
+    carriers: Mapping[str, str]
     seeds: list[Parameter]
     aliases: Mapping[str, str | tuple[str, ...]]
     """Further names that its formulas have, with the values that each means."""
@@ -138,6 +153,7 @@ class _Mode:
             op,
             code,
             inputs,
+            self.carriers,
             names,
             f"the formula for '{', '.join(target.name for target in formula.targets)}'",
             [types.of_parameter(replace(t, optional=False)) for t in formula.targets],

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opforge.lang import builtins as scalar
-from opforge.lang import frames, syntax
+from opforge.lang import syntax
 from opforge.lang.environment import BUILT_IN, TENSOR_NAMES, Constant
 from opforge.lang.tensors import (
     builtins,
@@ -130,6 +130,25 @@ class Frame(Statements):
         finally:
             self.context.entered.pop()
 
+    def _bind(
+        self, function: Function, arguments: list[ir.Expr], keywords: dict[str, ir.Expr]
+    ) -> dict[str, ir.Expr]:
+        declared = function.node.args
+        outside = Frame(self.context, function.code, function.scope)
+        slots = [
+            signatures.Slot(
+                parameter.arg,
+                types.NONE,
+                outside.expression(default) if default else None,
+                keyword_only=parameter in declared.kwonlyargs,
+            )
+            for parameter, default in signatures.with_defaults(declared)
+        ]
+        try:
+            return signatures.match(self.converter, slots, arguments, keywords)
+        except Misuse as misuse:
+            raise Misuse(f"{function.node.name}(): {misuse}") from None
+
     def _inline(
         self, function: Function, arguments: list[ir.Expr], keywords: dict[str, ir.Expr]
     ) -> ir.Expr:
@@ -137,23 +156,13 @@ class Frame(Statements):
         if node.args.vararg or node.args.kwarg or node.decorator_list:
             message = "a function takes no decorators, *args or **kwargs"
             raise Mistake(function.code.span(node), message)
-        try:
-            given = frames._signature(node).bind(*arguments, **keywords)
-        except TypeError as error:
-            raise Misuse(f"{node.name}(): {error}") from None
-        given.apply_defaults()
-        scope = Scope(
-            function.scope, {}, syntax.local_names(node), frozenset(given.arguments)
-        )
+        given = self._bind(function, arguments, keywords)
+        scope = Scope(function.scope, {}, syntax.local_names(node), frozenset(given))
         frame = Frame(self.context, function.code, scope)
-        outside = Frame(self.context, function.code, function.scope)
         with self._entering(
             node, f"'{node.name}' calls itself; the language has no recursion"
         ):
-            for name, value in given.arguments.items():
-                value = (
-                    outside.expression(value) if isinstance(value, ast.expr) else value
-                )
+            for name, value in given.items():
                 scope.names[name] = ir.let(frame.block, name, value)
             if frame.run(node.body):
                 frame.returns.append(ir.Return(ir.NONE))

@@ -41,7 +41,7 @@ def iterate(frame: Expressions, block: ir.Block, node: ast.expr) -> Iteration:
 def _built_in(
     frame: Expressions, block: ir.Block, name: str, node: ast.Call
 ) -> Iteration:
-    def arithmetic(op: ast.operator, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    def arithmetic(op: ast.AST, a: ir.Expr, b: ir.Expr) -> ir.Expr:
         return operators.binary(frame.converter, op, a, b)
 
     is_strict = False

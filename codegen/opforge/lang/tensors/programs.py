@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -15,7 +14,7 @@ from opforge.lang.tensors.conversions import Converter, fits, mismatch, unpacked
 from opforge.lang.tensors.frames import Frame
 from opforge.lang.tensors.types import ListOf, Maybe, TupleOf, Type
 from opforge.lang.values import Misuse
-from opforge.spec.declarations import BodyKind, Op
+from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Mistake, Report, count
 from opforge.spec.schema import Parameter
 
@@ -32,22 +31,22 @@ def read_input(parameter: Parameter, position: int, tensor: types.Base) -> ir.Le
     return ir.Let(ir.Var(parameter.name, kind, frozenset([parameter.name])), value)
 
 
-def dtype_variables(op: Op, inputs: Sequence[ir.Let]) -> dict[str, Value]:
-    """The first variable is the dtype of the first tensor. Nothing binds the others."""
+def composite_carriers(op: Op) -> dict[str, str]:
+    """In a composite op, the first dtype variable is the first tensor's dtype."""
+    return {op.types[0].name: op.schema.tensors[0].name}
+
+
+def dtype_variables(
+    op: Op, inputs: Sequence[ir.Let], carriers: Mapping[str, str]
+) -> dict[str, Value]:
+    """`carriers` names, for some variables, a tensor that has that dtype."""
     unbound = Unusable("is not known here; take a tensor's dtype, as in x.dtype")
     found: dict[str, Value] = {variable.name: unbound for variable in op.types}
-    first = inputs[op.schema.arguments.index(op.schema.tensors[0])].var
-    if first.type in types.TENSORS and _first_tensor_has_first_dtype(op):
-        found[op.types[0].name] = ir.call("{0}.scalar_type()", types.DTYPE, first)
+    tensors = {e.var.name: e.var for e in inputs if e.var.type in types.TENSORS}
+    for variable, name in carriers.items():
+        if name in tensors:
+            found[variable] = ir.call("{0}.scalar_type()", types.DTYPE, tensors[name])
     return found
-
-
-def _first_tensor_has_first_dtype(op: Op) -> bool:
-    """A kernel says for itself which tensor has which dtype."""
-    if op.kind is BodyKind.COMPOSITE:
-        return True
-    name, variable = op.schema.tensors[0].name, op.types[0].name
-    return bool(re.search(rf"^\s*{name}\s*:\s*{variable}\s*\[", op.body.value, re.M))
 
 
 @dataclass
@@ -87,6 +86,7 @@ class Programs:
             op,
             self.environment.bodies[op],
             inputs,
+            composite_carriers(op),
             {each.var.name: each.var for each in inputs},
             f"'{op.name}'",
             results,
@@ -99,13 +99,14 @@ class Programs:
         op: Op,
         code: Code,
         inputs: Sequence[ir.Let],
+        carriers: Mapping[str, str],
         names: Mapping[str, Value],
         subject: str,
         results: Sequence[Type],
         convert: Callable[[Converter, ir.Expr, Type], ir.Expr],
     ) -> Program:
         context = Context(self.environment, op, self.composite)
-        context.globals.names |= dtype_variables(op, inputs)
+        context.globals.names |= dtype_variables(op, inputs, carriers)
         local = frozenset(syntax.bound_names(code.statements))
         frame = Frame(context, code, Scope(context.globals, dict(names), local))
 
@@ -151,7 +152,7 @@ def as_derivative(converter: Converter, value: ir.Expr, wanted: Type) -> ir.Expr
 
 
 def _dtype_checks(op: Op) -> ir.Block:
-    """The first tensor has a dtype of the first variable. See `dtype_variables`."""
+    """The first tensor has a dtype of the first variable."""
     if not op.declares_types:
         return []
     first = op.schema.tensors[0]

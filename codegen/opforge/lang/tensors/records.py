@@ -52,13 +52,7 @@ class TorchFunction:
 
     @cached_property
     def _parameters(self) -> list[tuple[ast.arg, ast.expr | None]]:
-        function = self._arguments
-        padding = [None] * (len(function.args) - len(function.defaults))
-        return [
-            *zip(function.args, [*padding, *function.defaults], strict=True),
-            *([(function.vararg, None)] if function.vararg else []),
-            *zip(function.kwonlyargs, function.kw_defaults, strict=True),
-        ]
+        return signatures.with_defaults(self._arguments)
 
     @cached_property
     def _arguments(self) -> ast.arguments:

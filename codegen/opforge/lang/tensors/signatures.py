@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -47,6 +48,16 @@ def constant(value: Default) -> ir.Expr:
     if isinstance(value, tuple):
         return ir.pack(*map(ir.constant, value))
     return ir.constant(value)
+
+
+def with_defaults(declared: ast.arguments) -> list[tuple[ast.arg, ast.expr | None]]:
+    positional = [*declared.posonlyargs, *declared.args]
+    padding = [None] * (len(positional) - len(declared.defaults))
+    return [
+        *zip(positional, [*padding, *declared.defaults], strict=True),
+        *([(declared.vararg, None)] if declared.vararg else []),
+        *zip(declared.kwonlyargs, declared.kw_defaults, strict=True),
+    ]
 
 
 def slots_of(schema: Schema) -> tuple[Slot, ...]:
@@ -100,7 +111,7 @@ def choose(
     for overload, slots in overloads:
         values: list[ir.Expr] = []
         try:
-            given = _match(converter, slots, arguments, keywords)
+            given = match(converter, slots, arguments, keywords)
             for slot in slots:
                 values.append(_checked(slot, given[slot.name]))
         except Misuse as problem:
@@ -113,12 +124,13 @@ def choose(
     raise Misuse(f"{name}(): {max(problems, key=lambda found: found[0])[1]}")
 
 
-def _match(
+def match(
     converter: Converter,
     slots: Sequence[Slot],
     arguments: Sequence[Argument],
     keywords: Mapping[str, ir.Expr],
 ) -> dict[str, ir.Expr]:
+    """The value of each parameter, whatever its type."""
     positional = [slot for slot in slots if not slot.keyword_only]
     last = len(positional) - 1
     if positional and positional[last].is_variadic:

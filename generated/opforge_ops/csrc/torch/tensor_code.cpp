@@ -56,6 +56,16 @@ of::Results stack_kernel(const of::Values& call) {
                                              of::py::str(i))));
     }
   }
+  if ((0 <= dim) && (dim < of::py::len(shape))) {
+    return of::Results(
+        at::cat(tensors, dim)
+            .view_symint(of::py::concatenate(
+                of::py::slice(call.op, shape, std::optional<int64_t>(), std::optional<int64_t>(dim),
+                              1),
+                of::py::concatenate(std::vector<c10::SymInt>{c10::SymInt(of::py::len(tensors))},
+                                    of::py::slice(call.op, shape, std::optional<int64_t>(dim),
+                                                  std::optional<int64_t>(), 1)))));
+  }
   return of::Results(at::cat(
       [&]() -> std::vector<Tensor> {
         std::vector<Tensor> items;

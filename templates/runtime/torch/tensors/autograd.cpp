@@ -1,12 +1,20 @@
 // The Autograd kernel of the ops that are not pointwise.
 #include "runtime/torch/autograd.h"
 
+#include <ATen/ops/_new_zeros_with_same_feature_meta.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include "runtime/torch/tensors/node.h"
 
 namespace of {
 namespace {
+
+void set_tangent(const Tensor& result, Tensor tangent) {
+  // torch lays a tangent out as its primal is, but for a view it asserts that this is done.
+  if (result.is_view() && !torch::autograd::utils::has_same_meta(tangent, result))
+    tangent = at::_new_zeros_with_same_feature_meta(tangent, result).copy_(tangent);
+  result._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
+}
 
 void record_functional(const Frame& frame, c10::DispatchKeySet below) {
   const Op& op = frame.op;
@@ -35,8 +43,7 @@ void record_functional(const Frame& frame, c10::DispatchKeySet below) {
                                              boxed_results(frame.overload, results));
     for (int i = 0; i < op.results; ++i) {
       for (size_t item = 0; item < tangents[i].size(); ++item) {
-        if (tangents[i][item].defined())
-          results[i][item]._set_fw_grad(tangents[i][item], /*level=*/0, /*is_inplace_op=*/false);
+        if (tangents[i][item].defined()) set_tangent(results[i][item], tangents[i][item]);
       }
     }
   }

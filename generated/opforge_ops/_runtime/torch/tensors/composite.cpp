@@ -95,8 +95,7 @@ void track_views(const Frame& frame, c10::DispatchKeySet keys) {
 
 // Whether autograd, at any level of torch.func, follows what is computed from a tensor.
 bool is_followed(const Tensor& tensor) {
-  const Tensor* inner = wrapped_by_transform(tensor);
-  return needs_grad(tensor) || has_tangent(tensor) || (inner && is_followed(*inner));
+  return any_layer(tensor, needs_grad) || any_layer(tensor, has_tangent);
 }
 
 // Running the body on batched tensors would hide the op, and so its formulas, from a
@@ -147,7 +146,8 @@ void batch_composite(const Frame& frame, c10::DispatchKeySet keys) {
 void functionalize_composite(const Frame& frame, c10::DispatchKeySet keys) {
   namespace functional = at::functionalization::impl;
   const auto layer = at::functorch::maybeCurrentDynamicLayer();
-  if (!layer || layer->key() != at::functorch::TransformType::Functionalize)
+  if (!layer || layer->key() != at::functorch::TransformType::Functionalize ||
+      !any_differentiable(frame, is_followed))
     return run_composite(frame, keys);
   bool wraps = false;
   for (const int position : frame.op.operands) {
@@ -186,11 +186,12 @@ Handlers composite_handlers(const Overload& overload) {
   if (!overload.op.derivative) return handlers;
   handlers[DispatchKey::CompositeExplicitAutograd] = run_composite;
   handlers[DispatchKey::Autograd] = run_tensor_autograd;
-  if (!has_several_views(overload)) handlers[DispatchKey::FuncTorchBatched] = batch_composite;
-  if (overload.op.bases.empty()) {
+  if (!overload.op.bases.empty()) handlers[DispatchKey::ADInplaceOrView] = track_views;
+  // Where autograd follows, these two return a view's values and lose its link to the base.
+  // That would also lose torch's refusal to modify one of several views.
+  if (!has_several_views(overload)) {
+    handlers[DispatchKey::FuncTorchBatched] = batch_composite;
     handlers[DispatchKey::Functionalize] = functionalize_composite;
-  } else {
-    handlers[DispatchKey::ADInplaceOrView] = track_views;
   }
   return handlers;
 }

@@ -45,13 +45,14 @@ Groups transposed_gradients(const Op& op, const FormulaValues& values, const Gro
       "the gradient formulas cannot be differentiated");
   bool records = false;
   for (size_t position = 0; position < values.described.size(); ++position) {
-    for (const Described& item : values.described[position]) records |= needs_grad(item.data);
+    for (const Described& item : values.described[position])
+      records |= any_layer(item.data, needs_grad);
   }
   std::vector<bool> wanted(op.arguments);
   for (int position = 0; position < op.arguments; ++position) {
     for (const Tensor& tangent : given[position]) {
       wanted[position] = wanted[position] || tangent.defined();
-      records |= tangent.defined() && needs_grad(tangent);
+      records |= any_layer(tangent, needs_grad);
     }
   }
 

@@ -21,8 +21,8 @@ inline std::optional<int> base_of(const Op& op, int result) {
   return op.bases.empty() ? std::nullopt : op.bases[result];
 }
 
-// What a transform of torch.func has wrapped, or null for any other tensor.
-const Tensor* wrapped_by_transform(const Tensor& tensor);
+// Whether a tensor, or one that torch.func has wrapped in it, satisfies a predicate.
+bool any_layer(const Tensor& tensor, bool (*predicate)(const Tensor&));
 
 // The same for two tensors just if they share memory.
 const void* memory_of(const Tensor& tensor);

@@ -80,6 +80,22 @@ c10::SymFloat power(const c10::SymFloat& base, const c10::SymFloat& exponent) {
   return c10::SymFloat(node->float_pow(node->wrap_float(concrete(exponent))));
 }
 
+at::Scalar scalar_floor_divide(const char* op, const at::Scalar& a, const at::Scalar& b) {
+  if (a.isIntegral(true) && b.isIntegral(true)) return floor_divide(op, integer(a), integer(b));
+  return of::floor_divide<double>(a.toDouble(), b.toDouble());
+}
+
+at::Scalar scalar_modulo(const char* op, const at::Scalar& a, const at::Scalar& b) {
+  if (a.isIntegral(true) && b.isIntegral(true)) return modulo(op, integer(a), integer(b));
+  return of::floor_modulo<double>(a.toDouble(), b.toDouble());
+}
+
+at::Scalar scalar_power(const char* op, const at::Scalar& a, const at::Scalar& b) {
+  if (a.isIntegral(true) && b.isIntegral(true) && b.toLong() >= 0)
+    return integer_power(op, integer(a), b.toLong());
+  return power(real(a), real(b));
+}
+
 Tensor as_tensor(const at::Scalar& x) { return at::native::wrapped_scalar_tensor(x); }
 
 Tensor number_beside(const at::Scalar& x, const Tensor& other) {

@@ -38,6 +38,10 @@ at::Scalar combine(const at::Scalar& a, const at::Scalar& b, Function function) 
   return function(real(a), real(b));
 }
 
+at::Scalar scalar_floor_divide(const char* op, const at::Scalar& a, const at::Scalar& b);
+at::Scalar scalar_modulo(const char* op, const at::Scalar& a, const at::Scalar& b);
+at::Scalar scalar_power(const char* op, const at::Scalar& a, const at::Scalar& b);
+
 // A number where a tensor is needed. It promotes as a Python number does.
 Tensor as_tensor(const at::Scalar& x);
 
@@ -121,7 +125,8 @@ bool contains(const std::vector<T>& list, const std::type_identity_t<T>& value) 
 
 // An argument such as `int[2]`, which torch lets a caller give any length.
 template <class T>
-std::vector<T> of_length(const char* op, const std::string& name, std::vector<T> list, int64_t length) {
+std::vector<T> of_length(const char* op, const std::string& name, std::vector<T> list,
+                         int64_t length) {
   TORCH_CHECK(len(list) == length, op, ": ", name, " must have ", length, " items, not ",
               len(list));
   return list;

@@ -93,7 +93,8 @@ class Values {
   }
 
   // Checks an argument against the op's `types`.
-  void require_dtype(int position, const std::string& name, c10::ArrayRef<at::ScalarType> taken) const;
+  void require_dtype(int position, const std::string& name,
+                     c10::ArrayRef<at::ScalarType> taken) const;
 
   const char* const op;
 
