@@ -55,7 +55,7 @@ def _check_pointwise(names: Environment, op: Op, report: Report) -> CheckedOp:
 
 def _check_shaped(programs: Programs, op: Op, report: Report) -> ShapedOp:
     kernel = lower_kernel(programs.environment, op, report)
-    derivatives = differentiate_tensors(programs, op, kernel.floats)
+    derivatives = differentiate_tensors(programs, op, kernel.floats, kernel.carriers)
     distinct = dict.fromkeys(variant.program for variant in kernel.variants)
     return ShapedOp(kernel, {each: plan(op, each) for each in distinct}, derivatives)
 

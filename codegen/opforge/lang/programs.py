@@ -59,6 +59,19 @@ class ShapedKernel:
             if buffer.type.is_float and buffer.role is not ir.Role.TEMPORARY
         )
 
+    @property
+    def carriers(self) -> dict[str, str]:
+        """For some dtype variables, an argument or a result that always has that dtype."""
+        each = [
+            {
+                (b.element, b.name)
+                for b in variant.program.buffers
+                if b.role is not ir.Role.TEMPORARY and isinstance(b.element, str)
+            }
+            for variant in self.variants
+        ]
+        return dict(sorted(set.intersection(*each)))
+
 
 def lower_kernel(environment: Environment, op: Op, report: Report) -> ShapedKernel:
     """An optional number stays a run-time choice, unless the body needs it fixed."""
