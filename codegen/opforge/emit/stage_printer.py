@@ -15,7 +15,7 @@ from opforge.schedule.intrinsics import COLLAPSES, SPREADS
 from opforge.schedule.shaped.forms import Form, forms
 from opforge.schedule.shaped.plan import ShapedPlan
 from opforge.schedule.shaped.ramps import is_ramp
-from opforge.schedule.shaped.sites import can_fail
+from opforge.schedule.shaped.sites import can_fail, loads
 from opforge.schedule.shaped.survey import Surveyed
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
@@ -83,6 +83,10 @@ class StagePrinter(Printer):
             case Surveyed():
                 with self._scope():
                     yield from self._stage(statement)
+            case ir.Declare(buffer, sizes) if buffer.limit:
+                number = self._scratch.setdefault(buffer, len(self._scratch))
+                made = f"of::table(call, {number}, {self._listed(sizes)})"
+                yield f"const auto {self._buffer(buffer)} = {made};"
             case ir.Declare(buffer, sizes):
                 number = self._scratch.setdefault(buffer, len(self._scratch))
                 made = f"of::scratch<{self._dtype(buffer)}, {len(sizes)}>"
@@ -126,13 +130,18 @@ class StagePrinter(Printer):
             yield f"const char* {name} = {cpp.literal(message)};"
 
         widest = guides[0].buffer if guides else next(iter(used), None)
-        yield f"using Tile = of::Tile<{self._dtype(widest) if widest else 'of::f32'}>;"
+        dtype = self._dtype(widest) if widest else "of::f32"
         length, stride, *terms = (self._listed((hint,)) for hint in stage.hints)
-        yield (
-            f"of::Stage<{len(stage.indices)}, Tile> stage(call, {{{self._listed(stage.extents)}}}, "
-            f"/*inner_length=*/{length}, /*cost=*/{block_cost(stage.body, passes=1)}, "
-            f"/*can_fail=*/{cpp.literal(can_fail(stage))});"
-        )
+        cost = f"/*cost=*/{block_cost(stage.body, passes=1)}"
+        given = [f"{{{self._listed(stage.extents)}}}", f"/*inner_length=*/{length}"]
+        if self._target is Target.CUDA:
+            count = sum(not load.buffer.limit for load in loads(stage))
+            yield f"using Tile = of::Tile<{dtype}, {cost}, /*loads=*/{count}>;"
+            given.append(f"/*can_fail=*/{cpp.literal(can_fail(stage))}")
+        else:
+            yield f"using Tile = of::Tile<{dtype}>;"
+            given.append(cost)
+        yield f"of::Stage<{len(stage.indices)}, Tile> stage(call, {', '.join(given)});"
         for guide in (guide for guide in guides if guide.buffer in used):
             axes = [guide.axes.get(index, -1) for index in stage.indices]
             yield f"stage.follow({self._buffer(guide.buffer)}, {cpp.literal(axes)});"
@@ -194,12 +203,7 @@ class StagePrinter(Printer):
         buffer, subscripts = self._buffer(load.buffer), self._subscripts(load)
         if self._varies(load.var):
             given = ", ".join(["lanes", self._listed((load.where,)), *subscripts])
-            kind = f"<{self.type(load.var.type, False)}>" * (
-                load.var.type is not load.buffer.type
-            )
-            return (
-                f"const auto {self.name(load.var)} = of::load{kind}({buffer}, {given});"
-            )
+            return f"const auto {self.name(load.var)} = of::load({buffer}, {given});"
         value = f"{buffer}.get({', '.join(subscripts)})"
         if not build.known(load.where):
             value = f"{self._expr(load.where).within(LOGIC)} ? {value} : 0"

@@ -237,7 +237,7 @@ class Declare:
 
     buffer: Buffer
     sizes: tuple[Expr, ...]
-    """The lengths of a new tensor's axes."""
+    """The lengths of a new tensor's axes, followed for a table by its limit."""
     places: tuple[Expr | None, ...] = ()
     """For each axis, the position that `@` gives it."""
     start: Expr | Buffer | None = None

@@ -3,7 +3,7 @@
 
 #include <initializer_list>
 
-#include "runtime/core/views.h"
+#include "runtime/core/table.h"
 
 namespace of {
 
@@ -11,22 +11,13 @@ namespace of {
 // rise. `starts` has one more entry, after the one for the last key's end. If that is zero,
 // the keys were sorted already: `order` is then the identity, and is left unwritten.
 struct Inverse {
-  using Table = View<i64, 1>;
-
-  Inverse(const Table& keys, const Table& starts, const Table& order)
-      : keys(keys.data),
-        starts(starts.data),
-        order(order.data),
-        count(keys.footprint.span),
-        cells(starts.footprint.span - 2) {}
-  Inverse() = default;
+  OF_INLINE int64_t count() const { return keys.footprint.span; }
+  OF_INLINE int64_t cells() const { return starts.footprint.span - 2; }
 
   // Those outside [0, cells) belong to no cell.
-  const int64_t* keys;
-  int64_t* starts;
-  int64_t* order;
-  int64_t count;
-  int64_t cells;
+  View<i64, 1> keys;
+  Table starts;
+  Table order;
 };
 
 // Fills `starts` and `order`. Each back end defines this.

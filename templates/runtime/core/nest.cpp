@@ -20,9 +20,10 @@ void Nest::follow(const void* data, int element_size, int rank, const int64_t* t
   for (int axis = 0; axis < axes; ++axis) {
     if (moves[axis] >= 0 && strides[axis] == 0) strides[axis] = tensor_strides[moves[axis]];
   }
-  is_aligned = is_aligned && reinterpret_cast<uintptr_t>(data) % (width * element_size) == 0;
+  const int packet = std::min(width, 16 / element_size);
+  is_aligned = is_aligned && reinterpret_cast<uintptr_t>(data) % (packet * element_size) == 0;
   for (int axis = 0; axis < rank; ++axis)
-    is_aligned = is_aligned && (tensor_strides[axis] == 1 || tensor_strides[axis] % width == 0);
+    is_aligned = is_aligned && (tensor_strides[axis] == 1 || tensor_strides[axis] % packet == 0);
 }
 
 bool Nest::fits(std::initializer_list<int64_t> terms) {
@@ -73,7 +74,9 @@ int Nest::best(std::initializer_list<Offer> offers, int64_t row_stride, const Ta
                    ? 1
                    : taste.strided;
     }
-    score *= offer.is_regular ? 1 : taste.irregular;
+    if (!is_rows && !is_aligned && is_dense(offer.form) && length < 32 * width)
+      score *= taste.ragged;
+    score *= offer.is_regular ? 1 : is_aligned ? taste.irregular : taste.irregular_and_unaligned;
     if (score > top) form = offer.form, top = score;
   }
   return form;

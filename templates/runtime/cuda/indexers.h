@@ -21,16 +21,21 @@ struct Divider {
   Index divisor;
 };
 
-// Division of a number below 2**31 as a multiplication and a shift.
+// Division of a number below 2**31 as a multiplication and a shift. Doubling the number lets a
+// divisor of 1 have a multiplier that fits.
 template <>
 struct Divider<uint32_t> {
   Divider() = default;
   explicit Divider(int64_t by) : divisor(by), shift(0) {
     while ((int64_t{1} << shift) < by) ++shift;
-    multiplier = (((uint64_t{1} << shift) - by) << 32) / by + 1;
+    multiplier = divide_up(int64_t{1} << (31 + shift), by);
   }
   OF_INLINE uint32_t divide(uint32_t n) const {
-    return (uint32_t(uint64_t{n} * multiplier >> 32) + n) >> shift;
+#if defined(__CUDA_ARCH__)
+    return __umulhi(2 * n, multiplier) >> shift;
+#else
+    return uint64_t{2 * n} * multiplier >> 32 >> shift;
+#endif
   }
 
   uint32_t divisor, multiplier, shift;

@@ -9,7 +9,12 @@ namespace {
 constexpr int64_t kManyThreads = 1 << 18;
 
 // Neighbouring threads follow the dense axis whatever the form, so strided lanes cost little.
-constexpr Taste kTaste = {.strided = 0.7, .irregular = 0.5, .scalar = 1, .short_row = 16};
+constexpr Taste kTaste = {.strided = 0.7,
+                          .irregular = 0.9,
+                          .irregular_and_unaligned = 0.5,
+                          .ragged = 0.3,
+                          .scalar = 1,
+                          .short_row = 16};
 
 // The vectors that a thread takes of a row, if there are rows enough.
 constexpr int kPassesOfRow = 4;
@@ -35,6 +40,9 @@ int choose_form(const Nest& nest, std::initializer_list<Offer> offers, int64_t r
 
 Launch plan_launch(const Nest& nest, int form, const Limits& limits) {
   Launch launch{.points = 1, .threads = kThreads};
+  launch.is_spaced = form >= 0
+                         ? nest.is_dense(form) && !(nest.is_aligned && nest.strides[form] <= 1)
+                         : !nest.is_aligned;
   int order[kMaxLoops];
   nest.order(order);
   for (int i = 0; i < nest.axes; ++i) {
@@ -43,9 +51,6 @@ Launch plan_launch(const Nest& nest, int form, const Limits& limits) {
     launch.sizes[axis] = divide_up(nest.extents[axis], axis == form ? nest.width : 1);
     launch.points *= launch.sizes[axis];
   }
-  launch.is_spaced = form >= 0
-                         ? nest.is_dense(form) && !(nest.is_aligned && nest.strides[form] <= 1)
-                         : !nest.is_aligned;
   if (form == kRows) {
     const int64_t vectors = divide_up(nest.inner_length, nest.width);
     int team = 1;

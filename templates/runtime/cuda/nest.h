@@ -12,39 +12,37 @@ namespace of {
 // The pieces to cut reductions into. `stride` is that of their loops.
 int64_t chunks(int64_t points, int64_t length, int64_t stride);
 
-// One pass of a loop that runs as lanes.
-template <class Index, int kWidth>
+// One pass of a loop that runs as lanes. `T` gives their number, and how many make a packet,
+// which one instruction can move. Between a thread's packets lie those of its neighbours.
+template <class Index, class T>
 struct Lanes {
   Index first;
-  // Lanes are neighbours if one access can move them all. If not, they are spaced out, and
-  // the neighbours are in neighbouring threads.
+  // Within a packet. It is 1, unless the packets are not aligned in memory: lanes are then
+  // spaced out, so that neighbouring threads still touch neighbouring elements.
   int32_t spacing;
-  // The lanes that have an element: all but at the end of the loop.
-  int count;
+  // From one packet to the next.
+  int32_t gap;
+  // What is left of the loop, from the first lane on.
+  Index left;
 
-  OF_INLINE Index index(Index from, int lane) const { return from + lane * spacing; }
-  OF_INLINE bool has(int lane) const { return lane < count; }
+  OF_INLINE int32_t offset(int lane) const {
+    return lane % T::kPacket * spacing + lane / T::kPacket * gap;
+  }
+  OF_INLINE Index index(Index from, int lane) const { return from + offset(lane); }
+  OF_INLINE bool has(int lane) const { return lane == 0 || offset(lane) < left; }
 };
 
-// The passes that one thread makes, for a range-based `for`. A `stride` of 0 means one pass.
-template <class Index, int kWidth>
+// The passes that one thread makes, for a range-based `for`.
+template <class Index, class T>
 struct Passes {
   Index at, stop;
-  int32_t spacing, stride;
-  bool is_done = false;
+  int32_t spacing, gap;
 
   OF_INLINE Passes begin() const { return *this; }
   OF_INLINE Index end() const { return stop; }
-  OF_INLINE bool operator!=(Index) const { return stride ? at < stop : !is_done; }
-  OF_INLINE void operator++() { at += stride, is_done = true; }
-  OF_INLINE Lanes<Index, kWidth> operator*() const {
-    int count = kWidth;
-    if (stop - at <= (kWidth - 1) * spacing) {
-      count = 1;
-      for (int lane = 1; lane < kWidth - 1; ++lane) count += lane * spacing < stop - at;
-    }
-    return {at, spacing, count};
-  }
+  OF_INLINE bool operator!=(Index) const { return at < stop; }
+  OF_INLINE void operator++() { at += gap * (T::kLanes / T::kPacket); }
+  OF_INLINE Lanes<Index, T> operator*() const { return {at, spacing, gap, stop - at}; }
 };
 
 namespace cuda {
@@ -52,7 +50,7 @@ namespace cuda {
 struct Launch {
   int64_t points;
   // A point's place along an axis is its number over the divisor, modulo the size. Along the
-  // axis of the lanes, that counts vectors.
+  // axis of the lanes, that is its rank among the threads that share the axis.
   int64_t divisors[kMaxLoops], sizes[kMaxLoops];
   // A team has 2**team_bits threads. One that is larger than a warp has a block to itself.
   int team_bits;
@@ -67,7 +65,7 @@ int choose_form(const Nest& nest, std::initializer_list<Offer> offers, int64_t r
 Launch plan_launch(const Nest& nest, int form, const Limits& limits);
 
 // What a kernel needs of a launch.
-template <int kAxes, int kWidth, int kForm>
+template <int kAxes, class T, int kForm>
 struct Mapping {
   using Index = std::conditional_t<kForm == kScalar, int64_t, int32_t>;
   using Number = std::make_unsigned_t<Index>;
@@ -98,16 +96,20 @@ struct Mapping {
     return rest - sizes[axis].divide(rest) * sizes[axis].divisor;
   }
 
-  OF_INLINE Passes<Index, kWidth> along(Number point) const {
-    const Index vector = place(point, kForm);
-    if (is_spaced) return {vector, extent, int32_t(sizes[kForm].divisor), 0};
-    return {vector * kWidth, extent, 1, 0};
+  OF_INLINE Passes<Index, T> along(Number point) const {
+    return shared(Index{0}, extent, place(point, kForm), sizes[kForm].divisor);
   }
 
   template <class Bound>
-  OF_INLINE Passes<Bound, kWidth> row(Bound start, Bound stop, int rank) const {
-    const int team = 1 << team_bits;
-    return {start + rank * (is_spaced ? 1 : kWidth), stop, is_spaced ? team : 1, team * kWidth};
+  OF_INLINE Passes<Bound, T> row(Bound start, Bound stop, int rank) const {
+    return shared(start, stop, rank, 1 << team_bits);
+  }
+
+  // The passes of one among some threads that share a loop.
+  template <class Bound>
+  OF_INLINE Passes<Bound, T> shared(Bound start, Bound stop, int rank, int threads) const {
+    return {start + rank * (is_spaced ? 1 : T::kPacket), stop, is_spaced ? threads : 1,
+            threads * T::kPacket};
   }
 
   Number points;

@@ -60,7 +60,7 @@ class Algebra:
         statements = list(ir.walk(body))
         definitions = {var: s for s in statements for var in ir.introduced(s)}
         algebra = Algebra(definitions, sizes, wraps)
-        for declared in (s for s in statements if isinstance(s, ir.Declare)):
+        for declared in (s for s in statements if isinstance(s, ir.Declare) and s.span):
             for size in map(algebra.value, declared.sizes):
                 if len(size.atoms) == 1 and size == Polynomial.atom(*size.atoms):
                     algebra.meanings[max(size.atoms)].is_small = True

@@ -16,7 +16,7 @@ from opforge.schedule.prune import prune
 from opforge.schedule.shaped import faults, ramps
 from opforge.schedule.shaped.indices import ZERO
 from opforge.schedule.shaped.narrow import Narrowing
-from opforge.schedule.shaped.sites import ranges, stores
+from opforge.schedule.shaped.sites import accesses, ranges, stores
 from opforge.schedule.shaped.survey import Surveyed
 from opforge.schedule.uniformity import Uniformity
 
@@ -32,7 +32,9 @@ class Form:
     body: ir.Block
     uniformity: Uniformity
     is_regular: bool = True
-    """Whether all lanes take the same passes, and step evenly through memory."""
+    """Whether all lanes step evenly through memory."""
+    is_even: bool = True
+    """Whether they all take the same passes."""
 
 
 @dataclass(frozen=True)
@@ -49,18 +51,18 @@ def forms(stage: Surveyed, target: Target, fresh: frozenset[ir.Buffer]) -> Forms
         body = ir.rewrite(stage.body, lambda s: _as_lanes(s, rows))
         if target is Target.CUDA:
             body = faults.tolerant(replace(stage, body=body), fresh)
-        return prune(ir.rewrite(body, _spelt_out))
+        return prune(_spelt_out(body))
 
     plain = prepared(frozenset())
     along = [_along(stage, plain, index) for index in survey.dense]
-    if target is Target.CUDA and not all(form.is_regular for form in along):
+    if target is Target.CUDA and not all(form.is_even for form in along):
         # Neighbouring threads follow the dense axis anyway. So a thread's own lanes can
-        # take an axis along which they share all the index arithmetic.
+        # take an axis along which they share their loops.
         others = [
             index for index in survey.guides[-1].axes if index not in survey.dense
         ]
         tried = along + [_along(stage, plain, index) for index in others[:2]]
-        along = [form for form in tried if form.is_regular] or along
+        along = [form for form in tried if form.is_even] or along
     rows = None
     if survey.rows:
         body = prepared(survey.rows)
@@ -75,22 +77,44 @@ def _as_lanes(statement: ir.Statement, rows: frozenset[ir.Var]) -> list[ir.State
     return [statement]
 
 
-def _spelt_out(statement: ir.Statement) -> list[ir.Statement]:
+def _spelt_out(block: ir.Block) -> ir.Block:
     """Accumulations and reductions, as the arithmetic that they stand for."""
-    match statement:
-        case ir.Store(buffer, cell, value, combine) if combine:
-            old = ir.Load(
-                ir.Var(f"old_{buffer.name}", buffer.type), buffer, cell, statement.where
+    statements: list[ir.Statement] = []
+    for statement in block.statements:
+        match statement:
+            case ir.Store(buffer, cell, value, combine) if combine:
+                old = ir.Var(f"old_{buffer.name}", buffer.type)
+                statements.append(ir.Load(old, buffer, cell, statement.where))
+                updated = ir.Call(combine, (old, value))
+                statements.append(replace(statement, value=updated, combine=None))
+            case ir.For(
+                carried=(total,), order=ir.Order.LANES, combine=combine
+            ) if combine:
+                own = ir.Var(f"{total.name}_lanes", total.type)
+                statements.append(_summing(replace(statement, carried=(own,))))
+                statements.append(ir.Let(total, ir.Call(ACROSS[combine], (own,))))
+            case ir.For(combine=combine) if combine:
+                statements.append(_summing(statement))
+            case _:
+                statements.append(ir.map_blocks(statement, _spelt_out))
+    return ir.Block(tuple(statements), block.yields)
+
+
+def _summing(loop: ir.For) -> ir.For:
+    """Nested reductions share one accumulator, which spares registers."""
+    assert loop.combine
+    body = loop.body
+    match body.statements:
+        case [*before, ir.For(combine=loop.combine) as inner] if (
+            inner.carried == body.yields and inner.order is not ir.Order.LANES
+        ):
+            body = replace(
+                body, statements=(*before, replace(inner, initial=loop.carried))
             )
-            total = ir.Call(combine, (old.var, value))
-            return [old, replace(statement, value=total, combine=None)]
-        case ir.For(body=body, carried=(total,), combine=combine) if combine:
-            is_lanes = statement.order is ir.Order.LANES
-            own = ir.Var(f"{total.name}_lanes", total.type) if is_lanes else total
-            body = replace(body, yields=(ir.Call(combine, (own, *body.yields)),))
-            loop = replace(statement, body=body, carried=(own,), combine=None)
-            return [loop, *[ir.Let(total, ir.Call(ACROSS[combine], (own,)))] * is_lanes]
-    return [statement]
+        case _:
+            total = ir.Call(loop.combine, (*loop.carried, *body.yields))
+            body = replace(body, yields=(total,))
+    return replace(loop, body=_spelt_out(body), combine=None)
 
 
 def _led(block: ir.Block) -> ir.Block:
@@ -148,7 +172,13 @@ def _vectorized(stage: ir.Stage, body: ir.Block, axis: int | None) -> Form:
     narrowing = Narrowing(outer)
     body = narrowing.applied(body)
     uniformity = Uniformity(body, ())
-    is_regular = not any(_is_irregular(s, uniformity) for s in ir.walk(body))
+    varies = uniformity.varies
+    subscripts = (
+        at for access in accesses(*body.statements) for at in access.subscripts
+    )
+    is_regular = all(ramps.is_ramp(at) or not varies(at) for at in subscripts)
+    loops = (s for s in ir.walk(body) if isinstance(s, ir.For))
+    is_even = not any(varies(loop.start) or varies(loop.stop) for loop in loops)
     body = prune(mask(body, uniformity, _MASKING))
     read = tuple(ir.free_variables(body))
     prologue = prune(ir.Block(tuple(narrowing.host_twins()), read))
@@ -160,14 +190,5 @@ def _vectorized(stage: ir.Stage, body: ir.Block, axis: int | None) -> Form:
         body,
         Uniformity(body, ()),
         is_regular,
-    )
-
-
-def _is_irregular(statement: ir.Statement, uniformity: Uniformity) -> bool:
-    if isinstance(statement, ir.Access):
-        return any(
-            uniformity.varies(s) and not ramps.is_ramp(s) for s in statement.subscripts
-        )
-    return isinstance(statement, ir.For) and any(
-        map(uniformity.varies, (statement.start, statement.stop))
+        is_even,
     )

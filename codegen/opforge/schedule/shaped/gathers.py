@@ -72,7 +72,7 @@ def gather(algebra: Algebra, stage: ir.Stage, accesses: list[Site]) -> Gather | 
     total = reduce(terms.combined, (block.yields[0] for block in blocks))
     statements.append(replace(first, subscripts=cell, value=total))
     ahead: list[ir.Statement] = [
-        *(ir.Declare(store.buffer, store.buffer.shape) for store in spills),
+        *(at.declared(store.buffer) for store in spills),
         *(declared for table in found for declared in table.declared),
         *tables.together([table.evaluation for table in found]),
         *[ir.Invert(tuple(table.inverse for table in found))] * bool(found),

@@ -88,4 +88,8 @@ def scratch(
     sizes = tuple(shape)
     groups = (None,) * len(sizes)
     buffer = ir.Buffer(name, ir.Role.SCRATCH, dtype, dtype, sizes, groups, limit=limit)
-    return ir.Declare(buffer, sizes)
+    return declared(buffer)
+
+
+def declared(buffer: ir.Buffer) -> ir.Declare:
+    return ir.Declare(buffer, (*buffer.shape, *filter(None, [buffer.limit])))

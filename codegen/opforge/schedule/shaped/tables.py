@@ -34,10 +34,7 @@ def tabulated(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         if not tables:
             return [stage]
         return [
-            *(
-                ir.Declare(load.buffer, load.buffer.shape)
-                for _, load in tables.values()
-            ),
+            *(at.declared(load.buffer) for _, load in tables.values()),
             *together([evaluation for evaluation, _ in tables.values()]),
             replace(
                 stage, body=_reading(stage.body, {v: t[1] for v, t in tables.items()})

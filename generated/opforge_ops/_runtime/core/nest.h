@@ -14,14 +14,16 @@ constexpr int kRows = -2;
 
 struct Offer {
   int form;
-  // Whether all lanes take the same passes, and step evenly through memory.
+  // Whether all lanes step evenly through memory.
   bool is_regular;
 };
 
 // How a device values the forms. A form's score is the share of its lanes that have work,
 // times the factors that apply.
 struct Taste {
-  double strided, irregular;
+  double strided, irregular, irregular_and_unaligned;
+  // For a dense axis of a few vectors, which are not aligned.
+  double ragged;
   // The score of the scalar form, times the number of lanes.
   double scalar;
   // Inner loops that are shorter than this are not worth running as lanes.
@@ -66,7 +68,7 @@ struct Nest {
   int cost;
   bool is_narrow = false;
   bool has_narrow_spans = false;
-  // Whether every row of the tensors followed starts at a whole vector.
+  // Whether every row of the tensors followed starts where 16 bytes can be moved at once.
   bool is_aligned = true;
 
  private:

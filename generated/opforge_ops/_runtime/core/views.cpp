@@ -3,12 +3,12 @@
 
 namespace of {
 
-Footprint::Footprint(const Strided& tensor, int rank) : span(1), is_narrow(true) {
+Footprint::Footprint(const Strided& tensor, int rank, int element_size) : span(1), is_narrow(true) {
   bool is_empty = false;
   for (int axis = 0; axis < rank; ++axis) {
     const int64_t size = tensor.sizes[axis], stride = size > 1 ? tensor.strides[axis] : 0;
     is_empty = is_empty || size == 0;
-    is_narrow = is_narrow && size < kNarrowLimit && stride <= INT32_MAX;
+    is_narrow = is_narrow && size < kNarrowLimit && stride <= INT32_MAX / element_size;
     span += (size - 1) * stride;
   }
   if (is_empty) span = 0;

@@ -54,11 +54,16 @@ OF_INLINE Ramp<Index> ramp(Index first, Index step) {
   return {first, step};
 }
 
-// Offsets are 64-bit. Narrow subscripts go with narrow strides, which makes the product one
-// instruction on a GPU.
-template <class Index>
-OF_INLINE int64_t scaled(Index subscript, int64_t stride) {
-  return multiply(int64_t{subscript}, int64_t{static_cast<Index>(stride)});
+// `address + count * bytes`, which is one instruction on a GPU. nvcc alone makes four of it.
+template <class Element>
+OF_INLINE Element* advanced(Element* address, int32_t count, int32_t bytes) {
+#if defined(__CUDA_ARCH__)
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(address) : "r"(count), "r"(bytes));
+  __builtin_assume(__isGlobal(address));
+  return address;
+#else
+  return reinterpret_cast<Element*>(reinterpret_cast<char*>(address) + int64_t{count} * bytes);
+#endif
 }
 
 // Half of what fits 32 bits, which leaves room for the lanes past the end of a loop.
@@ -68,10 +73,11 @@ constexpr int64_t kNarrowLimit = 1 << 30;
 struct Footprint {
   // One more than the largest offset.
   int64_t span;
-  // Whether subscripts and strides fit 32 bits, with room to spare.
+  // Whether subscripts, and strides in bytes, fit 32 bits.
   bool is_narrow;
 
-  Footprint(const Strided& tensor, int rank);
+  Footprint() = default;
+  Footprint(const Strided& tensor, int rank, int element_size);
 };
 
 template <DType kType, int kRank>
@@ -79,12 +85,25 @@ struct View {
   Stored<kType>* data;
   // Zero along an axis of length 1.
   int64_t strides[kRank + !kRank];
+  // The same in bytes, if the footprint is narrow.
+  int32_t narrow_strides[kRank + !kRank];
   Footprint footprint;
 
+  View() = default;
   explicit View(const Strided& tensor)
-      : data(static_cast<Stored<kType>*>(tensor.data)), footprint(tensor, kRank) {
-    for (int axis = 0; axis < kRank; ++axis)
+      : data(static_cast<Stored<kType>*>(tensor.data)), footprint(tensor, kRank, size_of(kType)) {
+    for (int axis = 0; axis < kRank; ++axis) {
       strides[axis] = tensor.sizes[axis] == 1 ? 0 : tensor.strides[axis];
+      narrow_strides[axis] = int32_t(strides[axis] * size_of(kType));
+    }
+  }
+
+  // An address, moved along an axis. Only the narrow forms of a stage have 32-bit subscripts.
+  OF_INLINE Stored<kType>* moved(Stored<kType>* address, int axis, int32_t count) const {
+    return advanced(address, count, narrow_strides[axis]);
+  }
+  OF_INLINE Stored<kType>* moved(Stored<kType>* address, int axis, int64_t count) const {
+    return address + multiply(count, strides[axis]);
   }
 
   template <class... Indices>
@@ -101,9 +120,9 @@ struct View {
   template <class... Indices>
   OF_INLINE Stored<kType>* at(Indices... subscripts) const {
     [[maybe_unused]] int axis = 0;
-    int64_t offset = 0;
-    ((offset += scaled(subscripts, strides[axis++])), ...);
-    return data + offset;
+    Stored<kType>* address = data;
+    ((address = moved(address, axis++, subscripts)), ...);
+    return address;
   }
 };
 

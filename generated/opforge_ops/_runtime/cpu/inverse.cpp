@@ -2,25 +2,29 @@
 #include "runtime/core/inverse.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace of {
 
 void invert(const Call&, std::initializer_list<Inverse> inverses) {
-  for (const auto& [keys, starts, order, count, cells] : inverses) {
+  for (const Inverse& inverse : inverses) {
+    const int64_t *keys = inverse.keys.data, count = inverse.count(), cells = inverse.cells();
+    const Table& starts = inverse.starts;
     const bool is_shuffled = !std::is_sorted(keys, keys + count);
-    std::fill_n(starts, cells + 2, 0);
     // A counting sort. Each entry first holds where its cell ends, and is then counted down.
+    for (int64_t cell = 0; cell <= cells; ++cell) starts.set(0, cell);
     for (int64_t at = 0; at < count; ++at) {
-      if (keys[at] < cells) ++starts[std::max<int64_t>(keys[at], 0)];
+      const int64_t cell = std::max<int64_t>(keys[at], 0);
+      if (cell < cells) starts.set(starts.get(cell) + 1, cell);
     }
-    std::partial_sum(starts, starts + cells + 1, starts);
+    for (int64_t cell = 1; cell <= cells; ++cell)
+      starts.set(starts.get(cell - 1) + starts.get(cell), cell);
     for (int64_t at = count - 1; at >= 0; --at) {
       if (keys[at] < 0 || keys[at] >= cells) continue;
-      const int64_t place = --starts[keys[at]];
-      if (is_shuffled) order[place] = at;
+      const int64_t place = starts.get(keys[at]) - 1;
+      starts.set(place, keys[at]);
+      if (is_shuffled) inverse.order.set(at, place);
     }
-    starts[cells + 1] = is_shuffled;
+    starts.set(is_shuffled, cells + 1);
   }
 }
 

@@ -183,12 +183,6 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index
   return load_dense<kType, T>(staged);
 }
 
-// The same, from a table whose entries are known to fit a narrower type.
-template <std::integral Narrow, class... Arguments>
-OF_INLINE auto load(const Arguments&... arguments) {
-  return load(arguments...).template convert<Narrow>();
-}
-
 template <DType kType, int kRank, class Index, class T, class Where, class... Subscripts>
 OF_INLINE void store(const View<kType, kRank>& view, Lanes<Index, T> lanes, Where where,
                      Vec<Loaded<kType>, T> value, Subscripts... subscripts) {

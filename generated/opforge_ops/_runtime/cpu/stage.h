@@ -74,8 +74,7 @@ struct Point {
 template <int kAxes, class T>
 class Stage : public Nest {
  public:
-  Stage(const Call& call, std::array<int64_t, kAxes> extents, int64_t inner_length, int cost,
-        bool /*can_fail*/)
+  Stage(const Call& call, std::array<int64_t, kAxes> extents, int64_t inner_length, int cost)
       : Nest(call, kAxes, extents.data(), kLanes<T>, inner_length, cost) {}
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
@@ -89,7 +88,12 @@ class Stage : public Nest {
 
  private:
   // A gather costs about as much as moving its lanes one by one, but arithmetic still gains.
-  static constexpr Taste kTaste = {.strided = 0.3, .irregular = 0.9, .scalar = 0.5, .short_row = 6};
+  static constexpr Taste kTaste = {.strided = 0.3,
+                                   .irregular = 0.9,
+                                   .irregular_and_unaligned = 0.9,
+                                   .ragged = 1,
+                                   .scalar = 0.5,
+                                   .short_row = 6};
 
   template <int kForm, class Body>
   [[gnu::flatten]] static void visit(const void* erased, Walk& walk, int64_t steps) {

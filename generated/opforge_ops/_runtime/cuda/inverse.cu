@@ -24,39 +24,39 @@ struct Batch {
 
 __device__ bool is_shuffled(const Inverse& table, int64_t first, int64_t step) {
   bool found = false;
-  for (int64_t at = first + 1; at < table.count; at += step)
-    found |= table.keys[at] < table.keys[at - 1];
+  for (int64_t at = first + 1; at < table.count(); at += step)
+    found |= table.keys.data[at] < table.keys.data[at - 1];
   return found;
 }
 
-__device__ void find_starts(const Inverse& table, const int64_t* order, int64_t first,
-                            int64_t step) {
-  for (int64_t cell = first; cell <= table.cells; cell += step) {
-    int64_t low = 0, high = table.count;
+__device__ void find_starts(const Inverse& table, bool is_ordered, int64_t first, int64_t step) {
+  for (int64_t cell = first; cell <= table.cells(); cell += step) {
+    int64_t low = 0, high = table.count();
     while (low < high) {
       const int64_t middle = low + (high - low) / 2;
-      if (table.keys[order ? order[middle] : middle] < cell)
+      if (table.keys.data[is_ordered ? table.order.get(middle) : middle] < cell)
         low = middle + 1;
       else
         high = middle;
     }
-    table.starts[cell] = low;
+    table.starts.set(low, cell);
   }
 }
 
 // A bitonic network, by one block. Every comparison points the same way, so the entries that a
 // power of two would add stay at the end, and can be left out.
 __device__ void sort(const Inverse& table) {
-  for (int64_t at = threadIdx.x; at < table.count; at += blockDim.x) table.order[at] = at;
-  for (int64_t run = 1; run < table.count; run *= 2) {
+  for (int64_t at = threadIdx.x; at < table.count(); at += blockDim.x) table.order.set(at, at);
+  for (int64_t run = 1; run < table.count(); run *= 2) {
     for (int64_t distance = run; distance > 0; distance /= 2) {
       __syncthreads();
-      for (int64_t at = threadIdx.x; at < table.count; at += blockDim.x) {
+      for (int64_t at = threadIdx.x; at < table.count(); at += blockDim.x) {
         const int64_t partner = at ^ (distance == run ? 2 * run - 1 : distance);
-        if (partner < at || partner >= table.count) continue;
-        const int64_t a = table.order[at], b = table.order[partner];
-        if (table.keys[b] < table.keys[a] || (table.keys[b] == table.keys[a] && b < a))
-          table.order[at] = b, table.order[partner] = a;
+        if (partner < at || partner >= table.count()) continue;
+        const int64_t a = table.order.get(at), b = table.order.get(partner);
+        if (table.keys.data[b] < table.keys.data[a] ||
+            (table.keys.data[b] == table.keys.data[a] && b < a))
+          table.order.set(b, at), table.order.set(a, partner);
       }
     }
   }
@@ -67,23 +67,23 @@ __device__ void sort(const Inverse& table) {
 __global__ void invert_sorted(const Inverse table) {
   const int64_t first = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
-  if (is_shuffled(table, first, step)) table.starts[table.cells + 1] = 1;
-  find_starts(table, nullptr, first, step);
+  if (is_shuffled(table, first, step)) table.starts.set(1, table.cells() + 1);
+  find_starts(table, /*is_ordered=*/false, first, step);
 }
 
-OF_INLINE bool is_small(const Inverse& table) { return table.count + table.cells <= kSmall; }
+OF_INLINE bool is_small(const Inverse& table) { return table.count() + table.cells() <= kSmall; }
 
 // A block for each table does what is left.
 __global__ void __launch_bounds__(kWideBlock) invert_rest(const Batch batch) {
   for (int number = blockIdx.x; number < batch.size; number += gridDim.x) {
     const Inverse table = batch.inverses[number];
-    int64_t& flag = table.starts[table.cells + 1];
-    const bool sorts =
-        __syncthreads_or(is_small(table) ? is_shuffled(table, threadIdx.x, blockDim.x) : flag != 0);
+    const int64_t flag = table.cells() + 1;
+    const bool sorts = __syncthreads_or(
+        is_small(table) ? is_shuffled(table, threadIdx.x, blockDim.x) : table.starts.data[flag]);
+    if (threadIdx.x == 0) table.starts.set(sorts, flag);
     if (!sorts && !is_small(table)) continue;
     if (sorts) sort(table);
-    find_starts(table, sorts ? table.order : nullptr, threadIdx.x, blockDim.x);
-    if (threadIdx.x == 0) flag = sorts;
+    find_starts(table, sorts, threadIdx.x, blockDim.x);
   }
 }
 
@@ -95,8 +95,9 @@ void invert(const Call& call, std::initializer_list<Inverse> inverses) {
   Batch batch{};
   for (const Inverse& table : inverses) {
     if (!is_small(table)) {
-      cudaMemsetAsync(table.starts + table.cells + 1, 0, sizeof(int64_t), stream);
-      const unsigned blocks = cuda::grid_size(table.cells + table.count, cuda::kThreads, limits);
+      cudaMemsetAsync(table.starts.data + table.cells() + 1, 0, sizeof(int32_t), stream);
+      const unsigned blocks =
+          cuda::grid_size(table.cells() + table.count(), cuda::kThreads, limits);
       invert_sorted<<<blocks, cuda::kThreads, 0, stream>>>(table);
     }
     batch.inverses[batch.size++] = table;

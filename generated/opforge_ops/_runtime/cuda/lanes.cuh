@@ -11,14 +11,17 @@
 
 namespace of {
 
-template <int kCount>
-struct Width {
-  static constexpr int kLanes = kCount;
+// The lanes of a stage, given its main tensor's dtype, the cost of its body and the loads in it.
+// A light body waits for memory, so it needs many bytes under way: it takes two packets at once,
+// and is held to few registers, which lets more threads run.
+template <DType kType, int kCost, int kLoads>
+struct Tile {
+  static constexpr int kPacket = size_of(kType) == 1 ? 8 : cuda::kVectorBytes / size_of(kType);
+  static constexpr bool kIsLight = kLoads <= 2 && kCost < (kPacket == 8 ? 20 : 60);
+  static constexpr int kLanes = kIsLight ? 2 * kPacket : kPacket;
+  // The blocks that should fit on a multiprocessor.
+  static constexpr int kBlocks = kLoads <= 1 && kCost < 60 ? 6 : 1;
 };
-
-// The lanes of a stage, given its main tensor's dtype: what one access can move.
-template <DType kType>
-using Tile = Width<(size_of(kType) == 1 ? 8 : cuda::kVectorBytes / size_of(kType))>;
 
 template <DType kHalf>
 OF_INLINE float from_half(uint16_t bits) {
@@ -31,9 +34,17 @@ OF_INLINE uint16_t to_half(float value) {
                       : __nv_bfloat16_raw(__float2bfloat16(value)).x;
 }
 
+template <DType kHalf>
+__device__ __forceinline__ uint32_t to_halves(float low, float high) {
+  return kHalf == f16 ? cuda::same_bits<uint32_t>(__floats2half2_rn(low, high))
+                      : cuda::same_bits<uint32_t>(__floats2bfloat162_rn(low, high));
+}
+
 template <class U, class T>
 struct Vec {
-  U lanes[T::kLanes];
+  static constexpr int kLanes = T::kLanes;
+
+  U lanes[kLanes];
 
   __device__ __forceinline__ U operator[](int lane) const { return lanes[lane]; }
 };
@@ -57,146 +68,213 @@ __device__ __forceinline__ auto lane_of(const V& value, int lane) {
     return value;
 }
 
-// The elements of a load, in whole registers. Taking them apart any sooner would make each load
-// wait for the one before.
-template <DType kType, class U, int kWidth>
-struct Fetched {
-  static constexpr int kBytes = kWidth * sizeof(Stored<kType>);
-  using Word =
-      std::conditional_t<(kBytes >= 16), uint4,
-                         std::conditional_t<(kBytes == 8), uint2,
-                                            std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
-  struct Words {
-    Word words[kBytes / sizeof(Word)];
-  };
-  struct Elements {
-    Stored<kType> lanes[kWidth];
-  };
-
-  Words raw;
-
-  __device__ __forceinline__ U operator[](int lane) const {
-    return U(unpacked<kType>(cuda::same_bits<Elements>(raw).lanes[lane]));
-  }
-
-  __device__ __forceinline__ operator Vec<U, Width<kWidth>>() const {
-    return each_lane<U, Width<kWidth>>([&](int lane) { return (*this)[lane]; });
-  }
-};
-
-template <class U, class T>
-__device__ __forceinline__ bool any(const Vec<U, T>& mask) {
-  bool found = false;
-#pragma unroll
-  for (int lane = 0; lane < T::kLanes; ++lane) found |= mask[lane];
-  return found;
-}
-
-template <int kWidth>
-__device__ __forceinline__ bool any(const Fetched<boolean, bool, kWidth>& mask) {
-  return any<bool, Width<kWidth>>(mask);
-}
-
 namespace cuda {
 
-// Where each lane of an access lies, and which lanes take part.
-template <DType kType, int kWidth>
-struct Access {
-  using Packet = Fetched<kType, Loaded<kType>, kWidth>;
-
-  template <int kRank, class Index, class Where, class... Subscripts>
-  __device__ __forceinline__ Access(const View<kType, kRank>& view, Lanes<Index, kWidth> lanes,
-                                    const Where& where, const Subscripts&... subscripts)
-      : first(view.data), is_whole(lanes.count == kWidth) {
-    [[maybe_unused]] int axis = 0;
-    (add(subscripts, view.strides[axis++]), ...);
-    step *= lanes.spacing;
-#pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) {
-      takes_part[lane] = lanes.has(lane) && lane_of(where, lane);
-      is_whole = is_whole && lane_of(where, lane);
-    }
-  }
-
-  __device__ __forceinline__ Stored<kType>* at(int lane) const {
-    return first + lane * step + offsets[lane];
-  }
-
-  // The lanes as one aligned piece of memory, if they are that.
-  __device__ __forceinline__ bool is_packed() const {
-    const bool is_aligned = reinterpret_cast<uintptr_t>(first) % sizeof(typename Packet::Word) == 0;
-    return !is_scattered && is_whole && step == 1 && is_aligned;
-  }
-
-  Stored<kType>* first;
-  int64_t step = 0;
-  int64_t offsets[kWidth] = {};
-  bool takes_part[kWidth];
-  bool is_whole;
-  bool is_scattered = false;
-
- private:
-  template <class Index>
-  __device__ __forceinline__ void add(const Ramp<Index>& subscript, int64_t stride) {
-    first += scaled(subscript.first, stride);
-    step += scaled(subscript.step, stride);
-  }
-
-  template <class Subscript>
-  __device__ __forceinline__ void add(const Subscript& subscript, int64_t stride) {
-    if constexpr (kHasLanes<Subscript>) {
-      is_scattered = true;
-#pragma unroll
-      for (int lane = 0; lane < kWidth; ++lane)
-        offsets[lane] += scaled(int32_t(subscript[lane]), stride);
-    } else {
-      first += scaled(subscript, stride);
-    }
-  }
+// As many of a thread's lanes as one instruction can move.
+template <DType kType, class T>
+struct Packet {
+  static constexpr int kLanes =
+      T::kPacket * size_of(kType) < kVectorBytes ? T::kPacket : kVectorBytes / size_of(kType);
+  static constexpr int kBytes = kLanes * size_of(kType);
+  static constexpr int kCount = T::kLanes / kLanes;
+  using Elements = Pack<Stored<kType>, kLanes>;
+  using Pairs = Pack<uint32_t, (kLanes + 1) / 2>;
+  using Word =
+      std::conditional_t<(kBytes == 16), uint4,
+                         std::conditional_t<(kBytes == 8), uint2,
+                                            std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
 };
 
 }  // namespace cuda
 
-// A lane that `where` rules out gets zero. `Narrow` is a type that a table's entries fit.
-template <class Narrow = void, DType kType, int kRank, class Index, int kWidth, class... Rest>
-__device__ __forceinline__ auto load(const View<kType, kRank>& view, Lanes<Index, kWidth> lanes,
-                                     const Rest&... rest) {
-  using Result =
-      Fetched<kType, std::conditional_t<std::is_void_v<Narrow>, Loaded<kType>, Narrow>, kWidth>;
-  using Words = typename Result::Words;
-  const cuda::Access<kType, kWidth> access(view, lanes, rest...);
-  if (access.is_packed()) return Result{*reinterpret_cast<const Words*>(access.first)};
-  typename Result::Elements elements;
-  if (access.is_whole) {
-#pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) elements.lanes[lane] = *access.at(lane);
-  } else {
-#pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane)
-      elements.lanes[lane] = access.takes_part[lane] ? *access.at(lane) : 0;
-  }
-  return Result{cuda::same_bits<Words>(elements)};
-}
+// The elements of a load, in whole registers. Taking them apart any sooner would make each load
+// wait for the one before.
+template <DType kType, class T>
+struct Fetched {
+  using Packet = cuda::Packet<kType, T>;
+  using U = Loaded<kType>;
+  static constexpr int kLanes = T::kLanes;
 
-template <DType kType, int kRank, class Index, int kWidth, class Where, class Value,
-          class... Subscripts>
-__device__ __forceinline__ void store(const View<kType, kRank>& view, Lanes<Index, kWidth> lanes,
-                                      const Where& where, const Value& value,
-                                      const Subscripts&... subscripts) {
-  using Packet = typename cuda::Access<kType, kWidth>::Packet;
-  using Words = typename Packet::Words;
-  const cuda::Access<kType, kWidth> access(view, lanes, where, subscripts...);
-  typename Packet::Elements elements;
-#pragma unroll
-  for (int lane = 0; lane < kWidth; ++lane) elements.lanes[lane] = packed<kType>(value[lane]);
-  if (access.is_packed()) {
-    *reinterpret_cast<Words*>(access.first) = cuda::same_bits<Words>(elements);
-  } else {
-#pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) {
-      if (access.takes_part[lane]) *access.at(lane) = elements.lanes[lane];
+  typename Packet::Word words[Packet::kCount];
+
+  __device__ __forceinline__ Stored<kType> element(int lane) const {
+    const auto elements = cuda::same_bits<typename Packet::Elements>(words[lane / Packet::kLanes]);
+    return elements.lanes[lane % Packet::kLanes];
+  }
+
+  __device__ __forceinline__ U operator[](int lane) const {
+    if constexpr (kType == bf16) {
+      const auto pairs = cuda::same_bits<typename Packet::Pairs>(words[lane / Packet::kLanes]);
+      const uint32_t pair = pairs.lanes[lane % Packet::kLanes / 2];
+      return __uint_as_float(lane % 2 ? pair & 0xffff0000 : pair << 16);
+    } else {
+      return unpacked<kType>(element(lane));
     }
   }
+
+  __device__ __forceinline__ operator Vec<U, T>() const {
+    return each_lane<U, T>([&](int lane) { return (*this)[lane]; });
+  }
+};
+
+template <class Mask>
+__device__ __forceinline__ auto any(const Mask& mask) -> decltype(bool(mask[0])) {
+  bool found = false;
+#pragma unroll
+  for (int lane = 0; lane < Mask::kLanes; ++lane) found |= mask[lane];
+  return found;
+}
+
+namespace cuda {
+
+template <class Subscript>
+constexpr bool kIsRamp = false;
+template <class Index>
+constexpr bool kIsRamp<Ramp<Index>> = true;
+
+// Calls `function(axis, subscript)` for each subscript.
+template <class Function, class... Subscripts>
+__device__ __forceinline__ void each_axis(Function function, const Subscripts&... subscripts) {
+  [[maybe_unused]] int axis = 0;
+  (function(axis++, subscripts), ...);
+}
+
+// Runs an access. It calls `whole(packet, address)` where a packet's lanes are one aligned piece
+// of memory. Elsewhere it calls `single(lane, address)` for the lanes that take part, and then
+// `finish(packet)`.
+template <DType kType, int kRank, class Index, class T, class Where, class Whole, class Single,
+          class Finish, class... Subscripts>
+__device__ __forceinline__ void access(const View<kType, kRank>& view, Lanes<Index, T> lanes,
+                                       const Where& where, Whole whole, Single single,
+                                       Finish finish, const Subscripts&... subscripts) {
+  using Packet = Packet<kType, T>;
+  using Address = Stored<kType>*;
+  // What does not change from pass to pass comes first, so that it is computed once.
+  Address first = view.data;
+  each_axis(
+      [&](int axis, auto at) {
+        if constexpr (!kHasLanes<decltype(at)>) first = view.moved(first, axis, int32_t(at));
+      },
+      subscripts...);
+  each_axis(
+      [&](int axis, auto at) {
+        if constexpr (kIsRamp<decltype(at)>) first = view.moved(first, axis, at.first);
+      },
+      subscripts...);
+  const auto stepped = [&](Address address, int count) {
+    each_axis(
+        [&](int axis, auto at) {
+          if constexpr (kIsRamp<decltype(at)>)
+            address = view.moved(address, axis, multiply(at.step, decltype(at.step){count}));
+        },
+        subscripts...);
+    return address;
+  };
+  const auto scattered = [&](Address address, int lane) {
+    each_axis(
+        [&](int axis, auto at) {
+          if constexpr (kHasLanes<decltype(at)> && !kIsRamp<decltype(at)>)
+            address = view.moved(address, axis, int32_t(at[lane]));
+        },
+        subscripts...);
+    return address;
+  };
+  constexpr bool kScatters = ((kHasLanes<Subscripts> && !kIsRamp<Subscripts>) || ...);
+  const bool is_packed = !kScatters && stepped(first, lanes.spacing) == first + 1 &&
+                         lanes.spacing == 1 &&
+                         reinterpret_cast<uintptr_t>(first) % Packet::kBytes == 0;
+
+  const auto apart = [&](int packet, auto takes_part) {
+    const int begin = packet * Packet::kLanes;
+    Address address = packet ? stepped(first, lanes.offset(begin)) : first;
+#pragma unroll
+    for (int lane = begin; lane < begin + Packet::kLanes; ++lane) {
+      if (takes_part(lane)) single(lane, scattered(address, lane));
+      address = stepped(address, lanes.spacing);
+    }
+  };
+  const auto is_whole = [&](int begin, int end) {
+    bool all = lanes.has(end - 1);
+#pragma unroll
+    for (int lane = begin; lane < end; ++lane) all &= lane_of(where, lane);
+    return all;
+  };
+
+  if (!is_packed && is_whole(0, T::kLanes)) {
+    // With no branch between them, all the loads are under way before the first is needed.
+#pragma unroll
+    for (int packet = 0; packet < Packet::kCount; ++packet) apart(packet, [](int) { return true; });
+#pragma unroll
+    for (int packet = 0; packet < Packet::kCount; ++packet) finish(packet);
+    return;
+  }
+#pragma unroll
+  for (int packet = 0; packet < Packet::kCount; ++packet) {
+    const int begin = packet * Packet::kLanes;
+    if (is_packed && is_whole(begin, begin + Packet::kLanes)) {
+      whole(packet, first + lanes.offset(begin));
+      continue;
+    }
+    if (lanes.has(begin))
+      apart(packet, [&](int lane) { return lanes.has(lane) && lane_of(where, lane); });
+    finish(packet);
+  }
+}
+
+}  // namespace cuda
+
+// A lane that `where` rules out gets zero.
+template <DType kType, int kRank, class Index, class T, class Where, class... Subscripts>
+__device__ __forceinline__ auto load(const View<kType, kRank>& view, Lanes<Index, T> lanes,
+                                     const Where& where, const Subscripts&... subscripts) {
+  using Packet = cuda::Packet<kType, T>;
+  using Word = typename Packet::Word;
+  Fetched<kType, T> result;
+  const auto whole = [&](int packet, auto* address) {
+    result.words[packet] = *reinterpret_cast<const Word*>(address);
+  };
+  typename Packet::Elements elements[Packet::kCount] = {};
+  const auto single = [&](int lane, auto* address) {
+    elements[lane / Packet::kLanes].lanes[lane % Packet::kLanes] = *address;
+  };
+  const auto finish = [&](int packet) {
+    result.words[packet] = cuda::same_bits<Word>(elements[packet]);
+  };
+  cuda::access(view, lanes, where, whole, single, finish, subscripts...);
+  return result;
+}
+
+template <DType kType, int kRank, class Index, class T, class Where, class Value,
+          class... Subscripts>
+__device__ __forceinline__ void store(const View<kType, kRank>& view, Lanes<Index, T> lanes,
+                                      const Where& where, const Value& value,
+                                      const Subscripts&... subscripts) {
+  using Packet = cuda::Packet<kType, T>;
+  using Word = typename Packet::Word;
+  constexpr bool kIsCopy = std::is_same_v<Value, Fetched<kType, T>>;
+  const auto whole = [&](int packet, auto* address) {
+    if constexpr (kIsCopy) {
+      *reinterpret_cast<Word*>(address) = value.words[packet];
+    } else {
+      const int begin = packet * Packet::kLanes;
+      std::conditional_t<kIsHalf<kType>, typename Packet::Pairs, typename Packet::Elements> made;
+#pragma unroll
+      for (int i = 0; i < (kIsHalf<kType> ? Packet::kLanes / 2 : Packet::kLanes); ++i) {
+        if constexpr (kIsHalf<kType>)
+          made.lanes[i] = to_halves<kType>(value[begin + 2 * i], value[begin + 2 * i + 1]);
+        else
+          made.lanes[i] = value[begin + i];
+      }
+      *reinterpret_cast<Word*>(address) = cuda::same_bits<Word>(made);
+    }
+  };
+  const auto single = [&](int lane, auto* address) {
+    if constexpr (kIsCopy)
+      *address = value.element(lane);
+    else
+      *address = packed<kType>(value[lane]);
+  };
+  cuda::access(view, lanes, where, whole, single, [](int) {}, subscripts...);
 }
 
 }  // namespace of

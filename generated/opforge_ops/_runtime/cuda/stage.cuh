@@ -11,7 +11,7 @@ namespace of {
 // What a body knows about the point that it computes.
 template <int kAxes, class T, int kForm>
 struct Point {
-  using Mapping = cuda::Mapping<kAxes, T::kLanes, kForm>;
+  using Mapping = cuda::Mapping<kAxes, T, kForm>;
 
   const Mapping& mapping;
   typename Mapping::Number number;
@@ -20,7 +20,7 @@ struct Point {
 
   __device__ __forceinline__ auto operator[](int axis) const { return mapping.place(number, axis); }
 
-  // This thread's vector of the stage's own axis, or its share of an inner loop.
+  // This thread's share of the stage's own axis, or of an inner loop.
   __device__ __forceinline__ auto lanes() const { return mapping.along(number); }
   template <class Bound>
   __device__ __forceinline__ auto lanes(Bound start, Bound stop) const {
@@ -72,8 +72,8 @@ struct Point {
 
 namespace cuda {
 
-template <class Point, class Body>
-__global__ void __launch_bounds__(kThreads)
+template <class Point, int kBlocks, class Body>
+__global__ void __launch_bounds__(kThreads, kBlocks)
     stage_kernel(const typename Point::Mapping mapping, Reporter reporter, const Body body) {
   mapping.for_each(blockIdx.x, gridDim.x, threadIdx.x, blockDim.x,
                    [&](auto number, int rank) { body(Point{mapping, number, rank, reporter}); });
@@ -84,9 +84,9 @@ __global__ void __launch_bounds__(kThreads)
 template <int kAxes, class T>
 class Stage : public Nest {
  public:
-  Stage(const Call& call, std::array<int64_t, kAxes> extents, int64_t inner_length, int cost,
-        bool can_fail)
-      : Nest(call, kAxes, extents.data(), T::kLanes, inner_length, cost), can_fail_(can_fail) {}
+  Stage(const Call& call, std::array<int64_t, kAxes> extents, int64_t inner_length, bool can_fail)
+      : Nest(call, kAxes, extents.data(), T::kLanes, inner_length, /*cost=*/1),
+        can_fail_(can_fail) {}
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
     return cuda::choose_form(*this, offers, row_stride, limits_);
@@ -98,7 +98,7 @@ class Stage : public Nest {
     using Own = Point<kAxes, T, kForm>;
     const cuda::Launch launch = cuda::plan_launch(*this, kForm, limits_);
     const cuda::Reporter reporter{can_fail_ ? cuda::fault_record(call.op) : nullptr, call.op};
-    cuda::stage_kernel<Own>
+    cuda::stage_kernel<Own, (kForm == kScalar ? 1 : T::kBlocks)>
         <<<launch.blocks, launch.threads, 0, static_cast<cudaStream_t>(call.stream)>>>(
             typename Own::Mapping(*this, launch), reporter, body);
     cuda::check_launch(call.op);

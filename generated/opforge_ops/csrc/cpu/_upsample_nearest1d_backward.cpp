@@ -18,13 +18,13 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   const double scales = call[3].as<double>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 1, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 2, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 1, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 2, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
@@ -50,16 +50,16 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
     const auto grad_output = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 4);
     using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/21,
-                             /*can_fail=*/false);
+    of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/24);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
+                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
                  w_starts, w_order, grad_output, result);
     const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 2) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t W_2 = of::cast<int32_t>(W_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
@@ -67,10 +67,9 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first =
-              of::load<int32_t>(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-          const auto w_last = of::load<int32_t>(
-              w_starts, lanes, true, of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+          const auto w_first = of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
+          const auto w_last = of::load(w_starts, lanes, true,
+                                       of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
           Vec<int32_t, Tile> w_rank = w_first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
           Vec<bool, Tile> live = exists;
@@ -81,12 +80,16 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
             if (w_is_shuffled == 0) {
               w_source = w_rank;
             } else {
-              const auto w_listed = of::load<int32_t>(w_order, lanes, active, w_rank);
+              const auto w_listed = of::load(w_order, lanes, active, w_rank);
               w_source = w_listed;
             }
-            const auto grad_output_value = of::load(grad_output, lanes, active, n, c, w_source);
+            const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+            const Vec<bool, Tile> active_2 = active & condition;
+            const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c, w_source);
+            const Vec<T, Tile> total_2 =
+                of::where(condition, grad_output_value, Vec<T, Tile>(0.0f));
             w_rank = of::where(active, w_rank + 1, w_rank);
-            total = of::where(active, total + grad_output_value, total);
+            total = of::where(active, total + total_2, total);
             live = active;
           }
           of::store(result, lanes, true, 0.0f + total, n, c, of::ramp(from_w_first, int32_t{1}));
@@ -95,6 +98,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
     } else if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
@@ -112,9 +116,15 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
               const int32_t w_listed = w_order.get(w_rank);
               w_source = w_listed;
             }
-            const auto grad_output_value =
-                of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
-            total = total + grad_output_value;
+            Vec<T, Tile> total_2{};
+            if ((w_source >= 0) && (w_source < OW_2)) {
+              const auto grad_output_value =
+                  of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
+              total_2 = grad_output_value;
+            } else {
+              total_2 = Vec<T, Tile>(0.0f);
+            }
+            total = total + total_2;
           }
           of::store(result, lanes, true, 0.0f + total, n, of::ramp(c_first, int32_t{1}), from_w);
         }
@@ -136,8 +146,14 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
             const int64_t w_listed = w_order.get(w_rank);
             w_source = w_listed;
           }
-          const T grad_output_value = grad_output.get(n, c, w_source);
-          total = total + grad_output_value;
+          T total_2{};
+          if ((w_source >= 0) && (w_source < OW_)) {
+            const T grad_output_value = grad_output.get(n, c, w_source);
+            total_2 = grad_output_value;
+          } else {
+            total_2 = 0.0f;
+          }
+          total = total + total_2;
         }
         result.set(0.0f + total, n, c, from_w);
       });
@@ -158,13 +174,13 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
   const T scales = call[3].as<T>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 1, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 2, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 1, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 2, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
@@ -190,16 +206,16 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
     const auto grad_output = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 4);
     using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/21,
-                             /*can_fail=*/false);
+    of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/24);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
+                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
                  w_starts, w_order, grad_output, result);
     const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 2) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t W_2 = of::cast<int32_t>(W_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
@@ -207,10 +223,9 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first =
-              of::load<int32_t>(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-          const auto w_last = of::load<int32_t>(
-              w_starts, lanes, true, of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+          const auto w_first = of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
+          const auto w_last = of::load(w_starts, lanes, true,
+                                       of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
           Vec<int32_t, Tile> w_rank = w_first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
           Vec<bool, Tile> live = exists;
@@ -221,12 +236,15 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
             if (w_is_shuffled == 0) {
               w_source = w_rank;
             } else {
-              const auto w_listed = of::load<int32_t>(w_order, lanes, active, w_rank);
+              const auto w_listed = of::load(w_order, lanes, active, w_rank);
               w_source = w_listed;
             }
-            const auto grad_output_value = of::load(grad_output, lanes, active, n, c, w_source);
+            const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+            const Vec<bool, Tile> active_2 = active & condition;
+            const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c, w_source);
+            const Vec<T, Tile> total_2 = of::where(condition, grad_output_value, Vec<T, Tile>(0.0));
             w_rank = of::where(active, w_rank + 1, w_rank);
-            total = of::where(active, total + grad_output_value, total);
+            total = of::where(active, total + total_2, total);
             live = active;
           }
           of::store(result, lanes, true, 0.0 + total, n, c, of::ramp(from_w_first, int32_t{1}));
@@ -235,6 +253,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
     } else if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
@@ -252,9 +271,15 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
               const int32_t w_listed = w_order.get(w_rank);
               w_source = w_listed;
             }
-            const auto grad_output_value =
-                of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
-            total = total + grad_output_value;
+            Vec<T, Tile> total_2{};
+            if ((w_source >= 0) && (w_source < OW_2)) {
+              const auto grad_output_value =
+                  of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
+              total_2 = grad_output_value;
+            } else {
+              total_2 = Vec<T, Tile>(0.0);
+            }
+            total = total + total_2;
           }
           of::store(result, lanes, true, 0.0 + total, n, of::ramp(c_first, int32_t{1}), from_w);
         }
@@ -276,8 +301,14 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
             const int64_t w_listed = w_order.get(w_rank);
             w_source = w_listed;
           }
-          const T grad_output_value = grad_output.get(n, c, w_source);
-          total = total + grad_output_value;
+          T total_2{};
+          if ((w_source >= 0) && (w_source < OW_)) {
+            const T grad_output_value = grad_output.get(n, c, w_source);
+            total_2 = grad_output_value;
+          } else {
+            total_2 = 0.0;
+          }
+          total = total + total_2;
         }
         result.set(0.0 + total, n, c, from_w);
       });

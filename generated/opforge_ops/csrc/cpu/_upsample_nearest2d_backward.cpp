@@ -23,18 +23,19 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   const double scales_w = call[4].as<double>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   const auto h_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::scratch<of::i64, 1>(call, 1, {of::add(H_, int64_t{2})});
-  const auto h_order = of::scratch<of::i64, 1>(call, 2, {of::max(OH_, int64_t{0})});
+  const auto h_starts = of::table(call, 1, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  const auto h_order = of::table(call, 2, of::max(OH_, int64_t{0}),
+                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
   const auto w_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 4, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 5, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 4, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 5, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_5 = of::max(OH_, int64_t{0});
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_5) {
@@ -80,19 +81,20 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
     using Tile = of::Tile<kT>;
-    of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/35,
-                             /*can_fail=*/false);
+    of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/41);
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow({N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
                   uniform_7, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_8,
                   of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
+                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
                  w_starts, h_starts, h_order, w_order, grad_output, result);
     const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 3) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
       const int32_t W_2 = of::cast<int32_t>(W_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<3>([=](const of::Point<4, Tile, 3>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
@@ -104,10 +106,9 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first =
-              of::load<int32_t>(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-          const auto w_last = of::load<int32_t>(
-              w_starts, lanes, true, of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+          const auto w_first = of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
+          const auto w_last = of::load(w_starts, lanes, true,
+                                       of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
           for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
             int32_t h_source{};
@@ -118,7 +119,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
               h_source = h_listed;
             }
             Vec<int32_t, Tile> w_rank = w_first;
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+            Vec<T, Tile> total_2 = total;
             Vec<bool, Tile> live = exists;
             while (true) {
               const Vec<bool, Tile> active = live & (w_rank < w_last);
@@ -127,16 +128,26 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
               if (w_is_shuffled == 0) {
                 w_source = w_rank;
               } else {
-                const auto w_listed = of::load<int32_t>(w_order, lanes, active, w_rank);
+                const auto w_listed = of::load(w_order, lanes, active, w_rank);
                 w_source = w_listed;
               }
-              const auto grad_output_value =
-                  of::load(grad_output, lanes, active, n, c, h_source, w_source);
+              Vec<T, Tile> total_3{};
+              if ((h_source >= 0) && (h_source < OH_2)) {
+                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                const Vec<bool, Tile> active_2 = active & condition;
+                const auto grad_output_value =
+                    of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
+                const Vec<T, Tile> total_4 =
+                    of::where(condition, grad_output_value, Vec<T, Tile>(0.0f));
+                total_3 = total_4;
+              } else {
+                total_3 = Vec<T, Tile>(0.0f);
+              }
               w_rank = of::where(active, w_rank + 1, w_rank);
-              total_2 = of::where(active, total_2 + grad_output_value, total_2);
+              total_2 = of::where(active, total_2 + total_3, total_2);
               live = active;
             }
-            total = total + total_2;
+            total = total_2;
           }
           of::store(result, lanes, true, 0.0f + total, n, c, from_h,
                     of::ramp(from_w_first, int32_t{1}));
@@ -146,6 +157,8 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
@@ -167,7 +180,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
               const int32_t h_listed = h_order.get(h_rank);
               h_source = h_listed;
             }
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+            Vec<T, Tile> total_2 = total;
             for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
               int32_t w_source{};
               if (w_is_shuffled == 0) {
@@ -176,11 +189,24 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                 const int32_t w_listed = w_order.get(w_rank);
                 w_source = w_listed;
               }
-              const auto grad_output_value = of::load(
-                  grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), h_source, w_source);
-              total_2 = total_2 + grad_output_value;
+              Vec<T, Tile> total_3{};
+              if ((h_source >= 0) && (h_source < OH_2)) {
+                Vec<T, Tile> total_4{};
+                if ((w_source >= 0) && (w_source < OW_2)) {
+                  const auto grad_output_value =
+                      of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), h_source,
+                               w_source);
+                  total_4 = grad_output_value;
+                } else {
+                  total_4 = Vec<T, Tile>(0.0f);
+                }
+                total_3 = total_4;
+              } else {
+                total_3 = Vec<T, Tile>(0.0f);
+              }
+              total_2 = total_2 + total_3;
             }
-            total = total + total_2;
+            total = total_2;
           }
           of::store(result, lanes, true, 0.0f + total, n, of::ramp(c_first, int32_t{1}), from_h,
                     from_w);
@@ -207,7 +233,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
             const int64_t h_listed = h_order.get(h_rank);
             h_source = h_listed;
           }
-          T total_2 = 0.0f;
+          T total_2 = total;
           for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
             int64_t w_source{};
             if (w_is_shuffled == 0) {
@@ -216,10 +242,22 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
               const int64_t w_listed = w_order.get(w_rank);
               w_source = w_listed;
             }
-            const T grad_output_value = grad_output.get(n, c, h_source, w_source);
-            total_2 = total_2 + grad_output_value;
+            T total_3{};
+            if ((h_source >= 0) && (h_source < OH_)) {
+              T total_4{};
+              if ((w_source >= 0) && (w_source < OW_)) {
+                const T grad_output_value = grad_output.get(n, c, h_source, w_source);
+                total_4 = grad_output_value;
+              } else {
+                total_4 = 0.0f;
+              }
+              total_3 = total_4;
+            } else {
+              total_3 = 0.0f;
+            }
+            total_2 = total_2 + total_3;
           }
-          total = total + total_2;
+          total = total_2;
         }
         result.set(0.0f + total, n, c, from_h, from_w);
       });
@@ -245,18 +283,19 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   const T scales_w = call[4].as<T>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   const auto h_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::scratch<of::i64, 1>(call, 1, {of::add(H_, int64_t{2})});
-  const auto h_order = of::scratch<of::i64, 1>(call, 2, {of::max(OH_, int64_t{0})});
+  const auto h_starts = of::table(call, 1, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  const auto h_order = of::table(call, 2, of::max(OH_, int64_t{0}),
+                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
   const auto w_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 4, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 5, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 4, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 5, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_5 = of::max(OH_, int64_t{0});
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_5) {
@@ -302,19 +341,20 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
     using Tile = of::Tile<kT>;
-    of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/35,
-                             /*can_fail=*/false);
+    of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/41);
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow({N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
                   uniform_7, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_8,
                   of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
+                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
                  w_starts, h_starts, h_order, w_order, grad_output, result);
     const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 3) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
       const int32_t W_2 = of::cast<int32_t>(W_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<3>([=](const of::Point<4, Tile, 3>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
@@ -326,10 +366,9 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first =
-              of::load<int32_t>(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-          const auto w_last = of::load<int32_t>(
-              w_starts, lanes, true, of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+          const auto w_first = of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
+          const auto w_last = of::load(w_starts, lanes, true,
+                                       of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
           for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
             int32_t h_source{};
@@ -340,7 +379,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
               h_source = h_listed;
             }
             Vec<int32_t, Tile> w_rank = w_first;
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
+            Vec<T, Tile> total_2 = total;
             Vec<bool, Tile> live = exists;
             while (true) {
               const Vec<bool, Tile> active = live & (w_rank < w_last);
@@ -349,16 +388,26 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
               if (w_is_shuffled == 0) {
                 w_source = w_rank;
               } else {
-                const auto w_listed = of::load<int32_t>(w_order, lanes, active, w_rank);
+                const auto w_listed = of::load(w_order, lanes, active, w_rank);
                 w_source = w_listed;
               }
-              const auto grad_output_value =
-                  of::load(grad_output, lanes, active, n, c, h_source, w_source);
+              Vec<T, Tile> total_3{};
+              if ((h_source >= 0) && (h_source < OH_2)) {
+                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                const Vec<bool, Tile> active_2 = active & condition;
+                const auto grad_output_value =
+                    of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
+                const Vec<T, Tile> total_4 =
+                    of::where(condition, grad_output_value, Vec<T, Tile>(0.0));
+                total_3 = total_4;
+              } else {
+                total_3 = Vec<T, Tile>(0.0);
+              }
               w_rank = of::where(active, w_rank + 1, w_rank);
-              total_2 = of::where(active, total_2 + grad_output_value, total_2);
+              total_2 = of::where(active, total_2 + total_3, total_2);
               live = active;
             }
-            total = total + total_2;
+            total = total_2;
           }
           of::store(result, lanes, true, 0.0 + total, n, c, from_h,
                     of::ramp(from_w_first, int32_t{1}));
@@ -368,6 +417,8 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
@@ -389,7 +440,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
               const int32_t h_listed = h_order.get(h_rank);
               h_source = h_listed;
             }
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
+            Vec<T, Tile> total_2 = total;
             for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
               int32_t w_source{};
               if (w_is_shuffled == 0) {
@@ -398,11 +449,24 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                 const int32_t w_listed = w_order.get(w_rank);
                 w_source = w_listed;
               }
-              const auto grad_output_value = of::load(
-                  grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), h_source, w_source);
-              total_2 = total_2 + grad_output_value;
+              Vec<T, Tile> total_3{};
+              if ((h_source >= 0) && (h_source < OH_2)) {
+                Vec<T, Tile> total_4{};
+                if ((w_source >= 0) && (w_source < OW_2)) {
+                  const auto grad_output_value =
+                      of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), h_source,
+                               w_source);
+                  total_4 = grad_output_value;
+                } else {
+                  total_4 = Vec<T, Tile>(0.0);
+                }
+                total_3 = total_4;
+              } else {
+                total_3 = Vec<T, Tile>(0.0);
+              }
+              total_2 = total_2 + total_3;
             }
-            total = total + total_2;
+            total = total_2;
           }
           of::store(result, lanes, true, 0.0 + total, n, of::ramp(c_first, int32_t{1}), from_h,
                     from_w);
@@ -429,7 +493,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
             const int64_t h_listed = h_order.get(h_rank);
             h_source = h_listed;
           }
-          T total_2 = 0.0;
+          T total_2 = total;
           for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
             int64_t w_source{};
             if (w_is_shuffled == 0) {
@@ -438,10 +502,22 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
               const int64_t w_listed = w_order.get(w_rank);
               w_source = w_listed;
             }
-            const T grad_output_value = grad_output.get(n, c, h_source, w_source);
-            total_2 = total_2 + grad_output_value;
+            T total_3{};
+            if ((h_source >= 0) && (h_source < OH_)) {
+              T total_4{};
+              if ((w_source >= 0) && (w_source < OW_)) {
+                const T grad_output_value = grad_output.get(n, c, h_source, w_source);
+                total_4 = grad_output_value;
+              } else {
+                total_4 = 0.0;
+              }
+              total_3 = total_4;
+            } else {
+              total_3 = 0.0;
+            }
+            total_2 = total_2 + total_3;
           }
-          total = total + total_2;
+          total = total_2;
         }
         result.set(0.0 + total, n, c, from_h, from_w);
       });

@@ -28,14 +28,17 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   const double scales_w = call[5].as<double>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto d_starts = of::scratch<of::i64, 1>(call, 1, {of::add(D_, int64_t{2})});
-  const auto d_order = of::scratch<of::i64, 1>(call, 2, {of::max(OD_, int64_t{0})});
+  const auto d_starts = of::table(call, 1, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
+  const auto d_order = of::table(call, 2, of::max(OD_, int64_t{0}),
+                                 of::subtract(of::max(OD_, int64_t{0}), int64_t{1}));
   const auto h_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::scratch<of::i64, 1>(call, 4, {of::add(H_, int64_t{2})});
-  const auto h_order = of::scratch<of::i64, 1>(call, 5, {of::max(OH_, int64_t{0})});
+  const auto h_starts = of::table(call, 4, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  const auto h_order = of::table(call, 5, of::max(OH_, int64_t{0}),
+                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
   const auto w_targets = of::scratch<of::i64, 1>(call, 6, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 7, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 8, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 7, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 8, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});
@@ -43,8 +46,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                                  of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
@@ -110,23 +112,39 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
     using Tile = of::Tile<kT>;
-    of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/49,
-                             /*can_fail=*/false);
+    of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/58);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow(
-        {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-         uniform_10, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_11,
-         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), uniform_12,
-         of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
-        w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
+    stage.narrow({N_,
+                  int64_t{2},
+                  C_,
+                  D_,
+                  H_,
+                  W_,
+                  of::max(OW_, int64_t{0}),
+                  of::max(OW_, int64_t{0}),
+                  uniform_10,
+                  of::max(OH_, int64_t{0}),
+                  of::max(OH_, int64_t{0}),
+                  uniform_11,
+                  of::max(OD_, int64_t{0}),
+                  of::max(OD_, int64_t{0}),
+                  uniform_12,
+                  of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
+                  of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
+                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}),
+                  OW_,
+                  OH_,
+                  OD_},
+                 w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
     const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 4) {
       const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
       const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
       const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
       const int32_t W_2 = of::cast<int32_t>(W_);
+      const int32_t OD_2 = of::cast<int32_t>(OD_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<4>([=](const of::Point<5, Tile, 4>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
@@ -142,10 +160,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first =
-              of::load<int32_t>(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-          const auto w_last = of::load<int32_t>(
-              w_starts, lanes, true, of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+          const auto w_first = of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
+          const auto w_last = of::load(w_starts, lanes, true,
+                                       of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
           for (int32_t d_rank = d_first; d_rank < d_last; ++d_rank) {
             int32_t d_source{};
@@ -155,7 +172,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
               const int32_t d_listed = d_order.get(d_rank);
               d_source = d_listed;
             }
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+            Vec<T, Tile> total_2 = total;
             for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
               int32_t h_source{};
               if (h_is_shuffled == 0) {
@@ -165,7 +182,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                 h_source = h_listed;
               }
               Vec<int32_t, Tile> w_rank = w_first;
-              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
+              Vec<T, Tile> total_3 = total_2;
               Vec<bool, Tile> live = exists;
               while (true) {
                 const Vec<bool, Tile> active = live & (w_rank < w_last);
@@ -174,18 +191,34 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                 if (w_is_shuffled == 0) {
                   w_source = w_rank;
                 } else {
-                  const auto w_listed = of::load<int32_t>(w_order, lanes, active, w_rank);
+                  const auto w_listed = of::load(w_order, lanes, active, w_rank);
                   w_source = w_listed;
                 }
-                const auto grad_output_value =
-                    of::load(grad_output, lanes, active, n, c, d_source, h_source, w_source);
+                Vec<T, Tile> total_4{};
+                if ((d_source >= 0) && (d_source < OD_2)) {
+                  Vec<T, Tile> total_5{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                    const Vec<bool, Tile> active_2 = active & condition;
+                    const auto grad_output_value =
+                        of::load(grad_output, lanes, active_2, n, c, d_source, h_source, w_source);
+                    const Vec<T, Tile> total_6 =
+                        of::where(condition, grad_output_value, Vec<T, Tile>(0.0f));
+                    total_5 = total_6;
+                  } else {
+                    total_5 = Vec<T, Tile>(0.0f);
+                  }
+                  total_4 = total_5;
+                } else {
+                  total_4 = Vec<T, Tile>(0.0f);
+                }
                 w_rank = of::where(active, w_rank + 1, w_rank);
-                total_3 = of::where(active, total_3 + grad_output_value, total_3);
+                total_3 = of::where(active, total_3 + total_4, total_3);
                 live = active;
               }
-              total_2 = total_2 + total_3;
+              total_2 = total_3;
             }
-            total = total + total_2;
+            total = total_2;
           }
           of::store(result, lanes, true, 0.0f + total, n, c, from_d, from_h,
                     of::ramp(from_w_first, int32_t{1}));
@@ -196,6 +229,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
       const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OD_2 = of::cast<int32_t>(OD_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_d = point[2];
@@ -221,7 +257,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
               const int32_t d_listed = d_order.get(d_rank);
               d_source = d_listed;
             }
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+            Vec<T, Tile> total_2 = total;
             for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
               int32_t h_source{};
               if (h_is_shuffled == 0) {
@@ -230,7 +266,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                 const int32_t h_listed = h_order.get(h_rank);
                 h_source = h_listed;
               }
-              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
+              Vec<T, Tile> total_3 = total_2;
               for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
                 int32_t w_source{};
                 if (w_is_shuffled == 0) {
@@ -239,14 +275,32 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                   const int32_t w_listed = w_order.get(w_rank);
                   w_source = w_listed;
                 }
-                const auto grad_output_value =
-                    of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), d_source,
-                             h_source, w_source);
-                total_3 = total_3 + grad_output_value;
+                Vec<T, Tile> total_4{};
+                if ((d_source >= 0) && (d_source < OD_2)) {
+                  Vec<T, Tile> total_5{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    Vec<T, Tile> total_6{};
+                    if ((w_source >= 0) && (w_source < OW_2)) {
+                      const auto grad_output_value =
+                          of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}),
+                                   d_source, h_source, w_source);
+                      total_6 = grad_output_value;
+                    } else {
+                      total_6 = Vec<T, Tile>(0.0f);
+                    }
+                    total_5 = total_6;
+                  } else {
+                    total_5 = Vec<T, Tile>(0.0f);
+                  }
+                  total_4 = total_5;
+                } else {
+                  total_4 = Vec<T, Tile>(0.0f);
+                }
+                total_3 = total_3 + total_4;
               }
-              total_2 = total_2 + total_3;
+              total_2 = total_3;
             }
-            total = total + total_2;
+            total = total_2;
           }
           of::store(result, lanes, true, 0.0f + total, n, of::ramp(c_first, int32_t{1}), from_d,
                     from_h, from_w);
@@ -277,7 +331,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
             const int64_t d_listed = d_order.get(d_rank);
             d_source = d_listed;
           }
-          T total_2 = 0.0f;
+          T total_2 = total;
           for (int64_t h_rank = h_first; h_rank < h_last; ++h_rank) {
             int64_t h_source{};
             if (h_is_shuffled == 0) {
@@ -286,7 +340,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
               const int64_t h_listed = h_order.get(h_rank);
               h_source = h_listed;
             }
-            T total_3 = 0.0f;
+            T total_3 = total_2;
             for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
               int64_t w_source{};
               if (w_is_shuffled == 0) {
@@ -295,12 +349,30 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                 const int64_t w_listed = w_order.get(w_rank);
                 w_source = w_listed;
               }
-              const T grad_output_value = grad_output.get(n, c, d_source, h_source, w_source);
-              total_3 = total_3 + grad_output_value;
+              T total_4{};
+              if ((d_source >= 0) && (d_source < OD_)) {
+                T total_5{};
+                if ((h_source >= 0) && (h_source < OH_)) {
+                  T total_6{};
+                  if ((w_source >= 0) && (w_source < OW_)) {
+                    const T grad_output_value = grad_output.get(n, c, d_source, h_source, w_source);
+                    total_6 = grad_output_value;
+                  } else {
+                    total_6 = 0.0f;
+                  }
+                  total_5 = total_6;
+                } else {
+                  total_5 = 0.0f;
+                }
+                total_4 = total_5;
+              } else {
+                total_4 = 0.0f;
+              }
+              total_3 = total_3 + total_4;
             }
-            total_2 = total_2 + total_3;
+            total_2 = total_3;
           }
-          total = total + total_2;
+          total = total_2;
         }
         result.set(0.0f + total, n, c, from_d, from_h, from_w);
       });
@@ -331,14 +403,17 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   const T scales_w = call[5].as<T>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto d_starts = of::scratch<of::i64, 1>(call, 1, {of::add(D_, int64_t{2})});
-  const auto d_order = of::scratch<of::i64, 1>(call, 2, {of::max(OD_, int64_t{0})});
+  const auto d_starts = of::table(call, 1, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
+  const auto d_order = of::table(call, 2, of::max(OD_, int64_t{0}),
+                                 of::subtract(of::max(OD_, int64_t{0}), int64_t{1}));
   const auto h_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::scratch<of::i64, 1>(call, 4, {of::add(H_, int64_t{2})});
-  const auto h_order = of::scratch<of::i64, 1>(call, 5, {of::max(OH_, int64_t{0})});
+  const auto h_starts = of::table(call, 4, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  const auto h_order = of::table(call, 5, of::max(OH_, int64_t{0}),
+                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
   const auto w_targets = of::scratch<of::i64, 1>(call, 6, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 7, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 8, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 7, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 8, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});
@@ -346,8 +421,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                                  of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
@@ -413,23 +487,39 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
     using Tile = of::Tile<kT>;
-    of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/49,
-                             /*can_fail=*/false);
+    of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/58);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow(
-        {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-         uniform_10, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_11,
-         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), uniform_12,
-         of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
-        w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
+    stage.narrow({N_,
+                  int64_t{2},
+                  C_,
+                  D_,
+                  H_,
+                  W_,
+                  of::max(OW_, int64_t{0}),
+                  of::max(OW_, int64_t{0}),
+                  uniform_10,
+                  of::max(OH_, int64_t{0}),
+                  of::max(OH_, int64_t{0}),
+                  uniform_11,
+                  of::max(OD_, int64_t{0}),
+                  of::max(OD_, int64_t{0}),
+                  uniform_12,
+                  of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
+                  of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
+                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}),
+                  OW_,
+                  OH_,
+                  OD_},
+                 w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
     const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 4) {
       const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
       const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
       const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
       const int32_t W_2 = of::cast<int32_t>(W_);
+      const int32_t OD_2 = of::cast<int32_t>(OD_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<4>([=](const of::Point<5, Tile, 4>& point) {
         const int32_t n = point[0];
         const int32_t c = point[1];
@@ -445,10 +535,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first =
-              of::load<int32_t>(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-          const auto w_last = of::load<int32_t>(
-              w_starts, lanes, true, of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+          const auto w_first = of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
+          const auto w_last = of::load(w_starts, lanes, true,
+                                       of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
           for (int32_t d_rank = d_first; d_rank < d_last; ++d_rank) {
             int32_t d_source{};
@@ -458,7 +547,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
               const int32_t d_listed = d_order.get(d_rank);
               d_source = d_listed;
             }
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
+            Vec<T, Tile> total_2 = total;
             for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
               int32_t h_source{};
               if (h_is_shuffled == 0) {
@@ -468,7 +557,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                 h_source = h_listed;
               }
               Vec<int32_t, Tile> w_rank = w_first;
-              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
+              Vec<T, Tile> total_3 = total_2;
               Vec<bool, Tile> live = exists;
               while (true) {
                 const Vec<bool, Tile> active = live & (w_rank < w_last);
@@ -477,18 +566,34 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                 if (w_is_shuffled == 0) {
                   w_source = w_rank;
                 } else {
-                  const auto w_listed = of::load<int32_t>(w_order, lanes, active, w_rank);
+                  const auto w_listed = of::load(w_order, lanes, active, w_rank);
                   w_source = w_listed;
                 }
-                const auto grad_output_value =
-                    of::load(grad_output, lanes, active, n, c, d_source, h_source, w_source);
+                Vec<T, Tile> total_4{};
+                if ((d_source >= 0) && (d_source < OD_2)) {
+                  Vec<T, Tile> total_5{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                    const Vec<bool, Tile> active_2 = active & condition;
+                    const auto grad_output_value =
+                        of::load(grad_output, lanes, active_2, n, c, d_source, h_source, w_source);
+                    const Vec<T, Tile> total_6 =
+                        of::where(condition, grad_output_value, Vec<T, Tile>(0.0));
+                    total_5 = total_6;
+                  } else {
+                    total_5 = Vec<T, Tile>(0.0);
+                  }
+                  total_4 = total_5;
+                } else {
+                  total_4 = Vec<T, Tile>(0.0);
+                }
                 w_rank = of::where(active, w_rank + 1, w_rank);
-                total_3 = of::where(active, total_3 + grad_output_value, total_3);
+                total_3 = of::where(active, total_3 + total_4, total_3);
                 live = active;
               }
-              total_2 = total_2 + total_3;
+              total_2 = total_3;
             }
-            total = total + total_2;
+            total = total_2;
           }
           of::store(result, lanes, true, 0.0 + total, n, c, from_d, from_h,
                     of::ramp(from_w_first, int32_t{1}));
@@ -499,6 +604,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
       const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OD_2 = of::cast<int32_t>(OD_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_d = point[2];
@@ -524,7 +632,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
               const int32_t d_listed = d_order.get(d_rank);
               d_source = d_listed;
             }
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
+            Vec<T, Tile> total_2 = total;
             for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
               int32_t h_source{};
               if (h_is_shuffled == 0) {
@@ -533,7 +641,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                 const int32_t h_listed = h_order.get(h_rank);
                 h_source = h_listed;
               }
-              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
+              Vec<T, Tile> total_3 = total_2;
               for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
                 int32_t w_source{};
                 if (w_is_shuffled == 0) {
@@ -542,14 +650,32 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                   const int32_t w_listed = w_order.get(w_rank);
                   w_source = w_listed;
                 }
-                const auto grad_output_value =
-                    of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), d_source,
-                             h_source, w_source);
-                total_3 = total_3 + grad_output_value;
+                Vec<T, Tile> total_4{};
+                if ((d_source >= 0) && (d_source < OD_2)) {
+                  Vec<T, Tile> total_5{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    Vec<T, Tile> total_6{};
+                    if ((w_source >= 0) && (w_source < OW_2)) {
+                      const auto grad_output_value =
+                          of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}),
+                                   d_source, h_source, w_source);
+                      total_6 = grad_output_value;
+                    } else {
+                      total_6 = Vec<T, Tile>(0.0);
+                    }
+                    total_5 = total_6;
+                  } else {
+                    total_5 = Vec<T, Tile>(0.0);
+                  }
+                  total_4 = total_5;
+                } else {
+                  total_4 = Vec<T, Tile>(0.0);
+                }
+                total_3 = total_3 + total_4;
               }
-              total_2 = total_2 + total_3;
+              total_2 = total_3;
             }
-            total = total + total_2;
+            total = total_2;
           }
           of::store(result, lanes, true, 0.0 + total, n, of::ramp(c_first, int32_t{1}), from_d,
                     from_h, from_w);
@@ -580,7 +706,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
             const int64_t d_listed = d_order.get(d_rank);
             d_source = d_listed;
           }
-          T total_2 = 0.0;
+          T total_2 = total;
           for (int64_t h_rank = h_first; h_rank < h_last; ++h_rank) {
             int64_t h_source{};
             if (h_is_shuffled == 0) {
@@ -589,7 +715,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
               const int64_t h_listed = h_order.get(h_rank);
               h_source = h_listed;
             }
-            T total_3 = 0.0;
+            T total_3 = total_2;
             for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
               int64_t w_source{};
               if (w_is_shuffled == 0) {
@@ -598,12 +724,30 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                 const int64_t w_listed = w_order.get(w_rank);
                 w_source = w_listed;
               }
-              const T grad_output_value = grad_output.get(n, c, d_source, h_source, w_source);
-              total_3 = total_3 + grad_output_value;
+              T total_4{};
+              if ((d_source >= 0) && (d_source < OD_)) {
+                T total_5{};
+                if ((h_source >= 0) && (h_source < OH_)) {
+                  T total_6{};
+                  if ((w_source >= 0) && (w_source < OW_)) {
+                    const T grad_output_value = grad_output.get(n, c, d_source, h_source, w_source);
+                    total_6 = grad_output_value;
+                  } else {
+                    total_6 = 0.0;
+                  }
+                  total_5 = total_6;
+                } else {
+                  total_5 = 0.0;
+                }
+                total_4 = total_5;
+              } else {
+                total_4 = 0.0;
+              }
+              total_3 = total_3 + total_4;
             }
-            total_2 = total_2 + total_3;
+            total_2 = total_3;
           }
-          total = total + total_2;
+          total = total_2;
         }
         result.set(0.0 + total, n, c, from_d, from_h, from_w);
       });

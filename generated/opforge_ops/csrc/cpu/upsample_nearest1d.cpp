@@ -17,12 +17,11 @@ void upsample_nearest1d_stages(const of::Call& call) {
   const bool uniform = call[2].present && (call[2].as<double>() > 0.0);
   const double scales = call[2].as<double>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
+  const auto self_at_w = of::table(call, 0, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
@@ -46,8 +45,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
     const auto self = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 3);
     using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/9,
-                             /*can_fail=*/false);
+    of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/9);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);
     const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
@@ -58,8 +56,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
         const int32_t c = point[1];
         for (const auto lanes : point.lanes()) {
           const int32_t w_first = lanes.first;
-          const auto from_w =
-              of::load<int32_t>(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
           const auto self_value = of::load(self, lanes, true, n, c, from_w);
           of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
         }
@@ -102,12 +99,11 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
   const bool uniform = call[2].present && (call[2].as<T>() > 0.0);
   const T scales = call[2].as<T>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
+  const auto self_at_w = of::table(call, 0, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
@@ -131,8 +127,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
     const auto self = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 3);
     using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/9,
-                             /*can_fail=*/false);
+    of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/9);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);
     const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
@@ -143,8 +138,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
         const int32_t c = point[1];
         for (const auto lanes : point.lanes()) {
           const int32_t w_first = lanes.first;
-          const auto from_w =
-              of::load<int32_t>(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
           const auto self_value = of::load(self, lanes, true, n, c, from_w);
           of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
         }

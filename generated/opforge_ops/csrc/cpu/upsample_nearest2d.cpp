@@ -22,15 +22,14 @@ void upsample_nearest2d_stages(const of::Call& call) {
   const bool uniform_3 = call[3].present && (call[3].as<double>() > 0.0);
   const double scales_w = call[3].as<double>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
-  const auto self_at_h = of::scratch<of::i64, 1>(call, 0, {of::max(OH_, int64_t{0})});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
+  const auto self_at_h = of::table(call, 0, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
+  const auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t uniform_5 = of::max(OH_, int64_t{0});
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_5) {
@@ -73,8 +72,7 @@ void upsample_nearest2d_stages(const of::Call& call) {
     const auto self = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 4);
     using Tile = of::Tile<kT>;
-    of::Stage<4, Tile> stage(call, {N_, C_, OH_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/12,
-                             /*can_fail=*/false);
+    of::Stage<4, Tile> stage(call, {N_, C_, OH_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow(
         {N_, int64_t{1}, C_, OH_, OW_, of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
@@ -89,8 +87,7 @@ void upsample_nearest2d_stages(const of::Call& call) {
         const int32_t from_h = self_at_h.get(h);
         for (const auto lanes : point.lanes()) {
           const int32_t w_first = lanes.first;
-          const auto from_w =
-              of::load<int32_t>(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
           const auto self_value = of::load(self, lanes, true, n, c, from_h, from_w);
           of::store(result, lanes, true, self_value, n, c, h, of::ramp(w_first, int32_t{1}));
         }
@@ -142,15 +139,14 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
   const bool uniform_3 = call[3].present && (call[3].as<T>() > 0.0);
   const T scales_w = call[3].as<T>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
-  const auto self_at_h = of::scratch<of::i64, 1>(call, 0, {of::max(OH_, int64_t{0})});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
+  const auto self_at_h = of::table(call, 0, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
+  const auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t uniform_5 = of::max(OH_, int64_t{0});
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_5) {
@@ -193,8 +189,7 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
     const auto self = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 4);
     using Tile = of::Tile<kT>;
-    of::Stage<4, Tile> stage(call, {N_, C_, OH_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/12,
-                             /*can_fail=*/false);
+    of::Stage<4, Tile> stage(call, {N_, C_, OH_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow(
         {N_, int64_t{1}, C_, OH_, OW_, of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
@@ -209,8 +204,7 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
         const int32_t from_h = self_at_h.get(h);
         for (const auto lanes : point.lanes()) {
           const int32_t w_first = lanes.first;
-          const auto from_w =
-              of::load<int32_t>(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
           const auto self_value = of::load(self, lanes, true, n, c, from_h, from_w);
           of::store(result, lanes, true, self_value, n, c, h, of::ramp(w_first, int32_t{1}));
         }

@@ -27,9 +27,9 @@ void upsample_nearest3d_stages(const of::Call& call) {
   const bool uniform_5 = call[4].present && (call[4].as<double>() > 0.0);
   const double scales_w = call[4].as<double>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
-  const auto self_at_d = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto self_at_h = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 2, {of::max(OW_, int64_t{0})});
+  const auto self_at_d = of::table(call, 0, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
+  const auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
+  const auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});
@@ -37,8 +37,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
                                  of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
@@ -99,7 +98,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
     const auto result = of::open<kT, 5>(call, 5);
     using Tile = of::Tile<kT>;
     of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
-                             /*cost=*/15, /*can_fail=*/false);
+                             /*cost=*/15);
     stage.follow(result, {0, 1, 2, 3, 4});
     stage.narrow({N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
                   of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
@@ -116,8 +115,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
         const int32_t from_h = self_at_h.get(h);
         for (const auto lanes : point.lanes()) {
           const int32_t w_first = lanes.first;
-          const auto from_w =
-              of::load<int32_t>(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
           const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
           of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
         }
@@ -178,9 +176,9 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
   const bool uniform_5 = call[4].present && (call[4].as<T>() > 0.0);
   const T scales_w = call[4].as<T>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
-  const auto self_at_d = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto self_at_h = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 2, {of::max(OW_, int64_t{0})});
+  const auto self_at_d = of::table(call, 0, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
+  const auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
+  const auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});
@@ -188,8 +186,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
                                  of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345,
-                             /*can_fail=*/false);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
@@ -250,7 +247,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
     const auto result = of::open<kT, 5>(call, 5);
     using Tile = of::Tile<kT>;
     of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
-                             /*cost=*/15, /*can_fail=*/false);
+                             /*cost=*/15);
     stage.follow(result, {0, 1, 2, 3, 4});
     stage.narrow({N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
                   of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
@@ -267,8 +264,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
         const int32_t from_h = self_at_h.get(h);
         for (const auto lanes : point.lanes()) {
           const int32_t w_first = lanes.first;
-          const auto from_w =
-              of::load<int32_t>(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
           const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
           of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
         }

@@ -18,13 +18,13 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   const double scales = call[3].as<double>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 1, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 2, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 1, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 2, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
@@ -49,17 +49,17 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 4);
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/21,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<kT, /*cost=*/24, /*loads=*/1>;
+    of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
+                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
                  w_starts, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
@@ -77,9 +77,15 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
               const int32_t w_listed = w_order.get(w_rank);
               w_source = w_listed;
             }
-            const auto grad_output_value =
-                of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
-            total = OF_LANES(T, total[lane] + grad_output_value[lane]);
+            Vec<T, Tile> total_2{};
+            if ((w_source >= 0) && (w_source < OW_2)) {
+              const auto grad_output_value =
+                  of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
+              total_2 = grad_output_value;
+            } else {
+              total_2 = OF_LANES(T, 0.0f);
+            }
+            total = OF_LANES(T, total[lane] + total_2[lane]);
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0f + total[lane]), n,
                     of::ramp(c_first, int32_t{1}), from_w);
@@ -88,6 +94,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
     } else if (form == 0) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<0>([=] __device__(const of::Point<3, Tile, 0>& point) {
         const int32_t c = point[1];
         const int32_t from_w = point[2];
@@ -105,9 +112,15 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
               const int32_t w_listed = w_order.get(w_rank);
               w_source = w_listed;
             }
-            const auto grad_output_value =
-                of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, w_source);
-            total = OF_LANES(T, total[lane] + grad_output_value[lane]);
+            Vec<T, Tile> total_2{};
+            if ((w_source >= 0) && (w_source < OW_2)) {
+              const auto grad_output_value =
+                  of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, w_source);
+              total_2 = grad_output_value;
+            } else {
+              total_2 = OF_LANES(T, 0.0f);
+            }
+            total = OF_LANES(T, total[lane] + total_2[lane]);
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0f + total[lane]),
                     of::ramp(n_first, int32_t{1}), c, from_w);
@@ -130,8 +143,14 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
             const int64_t w_listed = w_order.get(w_rank);
             w_source = w_listed;
           }
-          const T grad_output_value = grad_output.get(n, c, w_source);
-          total = total + grad_output_value;
+          T total_2{};
+          if ((w_source >= 0) && (w_source < OW_)) {
+            const T grad_output_value = grad_output.get(n, c, w_source);
+            total_2 = grad_output_value;
+          } else {
+            total_2 = 0.0f;
+          }
+          total = total + total_2;
         }
         result.set(0.0f + total, n, c, from_w);
       });
@@ -152,13 +171,13 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
   const T scales = call[3].as<T>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 1, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 2, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 1, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 2, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
@@ -183,17 +202,17 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 4);
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/21,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<kT, /*cost=*/24, /*loads=*/1>;
+    of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
+                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
                  w_starts, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
@@ -211,9 +230,15 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
               const int32_t w_listed = w_order.get(w_rank);
               w_source = w_listed;
             }
-            const auto grad_output_value =
-                of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
-            total = OF_LANES(T, total[lane] + grad_output_value[lane]);
+            Vec<T, Tile> total_2{};
+            if ((w_source >= 0) && (w_source < OW_2)) {
+              const auto grad_output_value =
+                  of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
+              total_2 = grad_output_value;
+            } else {
+              total_2 = OF_LANES(T, 0.0);
+            }
+            total = OF_LANES(T, total[lane] + total_2[lane]);
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0 + total[lane]), n,
                     of::ramp(c_first, int32_t{1}), from_w);
@@ -222,6 +247,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
     } else if (form == 0) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<0>([=] __device__(const of::Point<3, Tile, 0>& point) {
         const int32_t c = point[1];
         const int32_t from_w = point[2];
@@ -239,9 +265,15 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
               const int32_t w_listed = w_order.get(w_rank);
               w_source = w_listed;
             }
-            const auto grad_output_value =
-                of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, w_source);
-            total = OF_LANES(T, total[lane] + grad_output_value[lane]);
+            Vec<T, Tile> total_2{};
+            if ((w_source >= 0) && (w_source < OW_2)) {
+              const auto grad_output_value =
+                  of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, w_source);
+              total_2 = grad_output_value;
+            } else {
+              total_2 = OF_LANES(T, 0.0);
+            }
+            total = OF_LANES(T, total[lane] + total_2[lane]);
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0 + total[lane]),
                     of::ramp(n_first, int32_t{1}), c, from_w);
@@ -264,8 +296,14 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
             const int64_t w_listed = w_order.get(w_rank);
             w_source = w_listed;
           }
-          const T grad_output_value = grad_output.get(n, c, w_source);
-          total = total + grad_output_value;
+          T total_2{};
+          if ((w_source >= 0) && (w_source < OW_)) {
+            const T grad_output_value = grad_output.get(n, c, w_source);
+            total_2 = grad_output_value;
+          } else {
+            total_2 = 0.0;
+          }
+          total = total + total_2;
         }
         result.set(0.0 + total, n, c, from_w);
       });

@@ -23,18 +23,19 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   const double scales_w = call[4].as<double>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   const auto h_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::scratch<of::i64, 1>(call, 1, {of::add(H_, int64_t{2})});
-  const auto h_order = of::scratch<of::i64, 1>(call, 2, {of::max(OH_, int64_t{0})});
+  const auto h_starts = of::table(call, 1, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  const auto h_order = of::table(call, 2, of::max(OH_, int64_t{0}),
+                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
   const auto w_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 4, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 5, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 4, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 5, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_5 = of::max(OH_, int64_t{0});
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<of::i64, /*cost=*/230, /*loads=*/0>;
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_5) {
@@ -79,20 +80,22 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
-    using Tile = of::Tile<kT>;
-    of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/35,
+    using Tile = of::Tile<kT, /*cost=*/41, /*loads=*/1>;
+    of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow({N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
                   uniform_7, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_8,
                   of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
+                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
                  w_starts, h_starts, h_order, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=] __device__(const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
@@ -114,7 +117,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
               const int32_t h_listed = h_order.get(h_rank);
               h_source = h_listed;
             }
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
+            Vec<T, Tile> total_2 = total;
             for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
               int32_t w_source{};
               if (w_is_shuffled == 0) {
@@ -123,11 +126,24 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                 const int32_t w_listed = w_order.get(w_rank);
                 w_source = w_listed;
               }
-              const auto grad_output_value = of::load(
-                  grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), h_source, w_source);
-              total_2 = OF_LANES(T, total_2[lane] + grad_output_value[lane]);
+              Vec<T, Tile> total_3{};
+              if ((h_source >= 0) && (h_source < OH_2)) {
+                Vec<T, Tile> total_4{};
+                if ((w_source >= 0) && (w_source < OW_2)) {
+                  const auto grad_output_value =
+                      of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), h_source,
+                               w_source);
+                  total_4 = grad_output_value;
+                } else {
+                  total_4 = OF_LANES(T, 0.0f);
+                }
+                total_3 = total_4;
+              } else {
+                total_3 = OF_LANES(T, 0.0f);
+              }
+              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total = total_2;
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0f + total[lane]), n,
                     of::ramp(c_first, int32_t{1}), from_h, from_w);
@@ -137,6 +153,8 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<0>([=] __device__(const of::Point<4, Tile, 0>& point) {
         const int32_t c = point[1];
         const int32_t from_h = point[2];
@@ -158,7 +176,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
               const int32_t h_listed = h_order.get(h_rank);
               h_source = h_listed;
             }
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
+            Vec<T, Tile> total_2 = total;
             for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
               int32_t w_source{};
               if (w_is_shuffled == 0) {
@@ -167,11 +185,24 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                 const int32_t w_listed = w_order.get(w_rank);
                 w_source = w_listed;
               }
-              const auto grad_output_value = of::load(
-                  grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, h_source, w_source);
-              total_2 = OF_LANES(T, total_2[lane] + grad_output_value[lane]);
+              Vec<T, Tile> total_3{};
+              if ((h_source >= 0) && (h_source < OH_2)) {
+                Vec<T, Tile> total_4{};
+                if ((w_source >= 0) && (w_source < OW_2)) {
+                  const auto grad_output_value =
+                      of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, h_source,
+                               w_source);
+                  total_4 = grad_output_value;
+                } else {
+                  total_4 = OF_LANES(T, 0.0f);
+                }
+                total_3 = total_4;
+              } else {
+                total_3 = OF_LANES(T, 0.0f);
+              }
+              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total = total_2;
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0f + total[lane]),
                     of::ramp(n_first, int32_t{1}), c, from_h, from_w);
@@ -198,7 +229,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
             const int64_t h_listed = h_order.get(h_rank);
             h_source = h_listed;
           }
-          T total_2 = 0.0f;
+          T total_2 = total;
           for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
             int64_t w_source{};
             if (w_is_shuffled == 0) {
@@ -207,10 +238,22 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
               const int64_t w_listed = w_order.get(w_rank);
               w_source = w_listed;
             }
-            const T grad_output_value = grad_output.get(n, c, h_source, w_source);
-            total_2 = total_2 + grad_output_value;
+            T total_3{};
+            if ((h_source >= 0) && (h_source < OH_)) {
+              T total_4{};
+              if ((w_source >= 0) && (w_source < OW_)) {
+                const T grad_output_value = grad_output.get(n, c, h_source, w_source);
+                total_4 = grad_output_value;
+              } else {
+                total_4 = 0.0f;
+              }
+              total_3 = total_4;
+            } else {
+              total_3 = 0.0f;
+            }
+            total_2 = total_2 + total_3;
           }
-          total = total + total_2;
+          total = total_2;
         }
         result.set(0.0f + total, n, c, from_h, from_w);
       });
@@ -236,18 +279,19 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   const T scales_w = call[4].as<T>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   const auto h_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::scratch<of::i64, 1>(call, 1, {of::add(H_, int64_t{2})});
-  const auto h_order = of::scratch<of::i64, 1>(call, 2, {of::max(OH_, int64_t{0})});
+  const auto h_starts = of::table(call, 1, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  const auto h_order = of::table(call, 2, of::max(OH_, int64_t{0}),
+                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
   const auto w_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 4, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 5, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 4, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 5, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_5 = of::max(OH_, int64_t{0});
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/230,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<of::i64, /*cost=*/230, /*loads=*/0>;
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_5) {
@@ -292,20 +336,22 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
-    using Tile = of::Tile<kT>;
-    of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/35,
+    using Tile = of::Tile<kT, /*cost=*/41, /*loads=*/1>;
+    of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow({N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
                   uniform_7, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_8,
                   of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
+                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
                  w_starts, h_starts, h_order, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=] __device__(const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
@@ -327,7 +373,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
               const int32_t h_listed = h_order.get(h_rank);
               h_source = h_listed;
             }
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
+            Vec<T, Tile> total_2 = total;
             for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
               int32_t w_source{};
               if (w_is_shuffled == 0) {
@@ -336,11 +382,24 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                 const int32_t w_listed = w_order.get(w_rank);
                 w_source = w_listed;
               }
-              const auto grad_output_value = of::load(
-                  grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), h_source, w_source);
-              total_2 = OF_LANES(T, total_2[lane] + grad_output_value[lane]);
+              Vec<T, Tile> total_3{};
+              if ((h_source >= 0) && (h_source < OH_2)) {
+                Vec<T, Tile> total_4{};
+                if ((w_source >= 0) && (w_source < OW_2)) {
+                  const auto grad_output_value =
+                      of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), h_source,
+                               w_source);
+                  total_4 = grad_output_value;
+                } else {
+                  total_4 = OF_LANES(T, 0.0);
+                }
+                total_3 = total_4;
+              } else {
+                total_3 = OF_LANES(T, 0.0);
+              }
+              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total = total_2;
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0 + total[lane]), n,
                     of::ramp(c_first, int32_t{1}), from_h, from_w);
@@ -350,6 +409,8 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<0>([=] __device__(const of::Point<4, Tile, 0>& point) {
         const int32_t c = point[1];
         const int32_t from_h = point[2];
@@ -371,7 +432,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
               const int32_t h_listed = h_order.get(h_rank);
               h_source = h_listed;
             }
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
+            Vec<T, Tile> total_2 = total;
             for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
               int32_t w_source{};
               if (w_is_shuffled == 0) {
@@ -380,11 +441,24 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                 const int32_t w_listed = w_order.get(w_rank);
                 w_source = w_listed;
               }
-              const auto grad_output_value = of::load(
-                  grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, h_source, w_source);
-              total_2 = OF_LANES(T, total_2[lane] + grad_output_value[lane]);
+              Vec<T, Tile> total_3{};
+              if ((h_source >= 0) && (h_source < OH_2)) {
+                Vec<T, Tile> total_4{};
+                if ((w_source >= 0) && (w_source < OW_2)) {
+                  const auto grad_output_value =
+                      of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, h_source,
+                               w_source);
+                  total_4 = grad_output_value;
+                } else {
+                  total_4 = OF_LANES(T, 0.0);
+                }
+                total_3 = total_4;
+              } else {
+                total_3 = OF_LANES(T, 0.0);
+              }
+              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total = total_2;
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0 + total[lane]),
                     of::ramp(n_first, int32_t{1}), c, from_h, from_w);
@@ -411,7 +485,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
             const int64_t h_listed = h_order.get(h_rank);
             h_source = h_listed;
           }
-          T total_2 = 0.0;
+          T total_2 = total;
           for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
             int64_t w_source{};
             if (w_is_shuffled == 0) {
@@ -420,10 +494,22 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
               const int64_t w_listed = w_order.get(w_rank);
               w_source = w_listed;
             }
-            const T grad_output_value = grad_output.get(n, c, h_source, w_source);
-            total_2 = total_2 + grad_output_value;
+            T total_3{};
+            if ((h_source >= 0) && (h_source < OH_)) {
+              T total_4{};
+              if ((w_source >= 0) && (w_source < OW_)) {
+                const T grad_output_value = grad_output.get(n, c, h_source, w_source);
+                total_4 = grad_output_value;
+              } else {
+                total_4 = 0.0;
+              }
+              total_3 = total_4;
+            } else {
+              total_3 = 0.0;
+            }
+            total_2 = total_2 + total_3;
           }
-          total = total + total_2;
+          total = total_2;
         }
         result.set(0.0 + total, n, c, from_h, from_w);
       });

@@ -28,23 +28,25 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   const double scales_w = call[5].as<double>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto d_starts = of::scratch<of::i64, 1>(call, 1, {of::add(D_, int64_t{2})});
-  const auto d_order = of::scratch<of::i64, 1>(call, 2, {of::max(OD_, int64_t{0})});
+  const auto d_starts = of::table(call, 1, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
+  const auto d_order = of::table(call, 2, of::max(OD_, int64_t{0}),
+                                 of::subtract(of::max(OD_, int64_t{0}), int64_t{1}));
   const auto h_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::scratch<of::i64, 1>(call, 4, {of::add(H_, int64_t{2})});
-  const auto h_order = of::scratch<of::i64, 1>(call, 5, {of::max(OH_, int64_t{0})});
+  const auto h_starts = of::table(call, 4, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  const auto h_order = of::table(call, 5, of::max(OH_, int64_t{0}),
+                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
   const auto w_targets = of::scratch<of::i64, 1>(call, 6, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 7, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 8, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 7, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 8, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<of::i64, /*cost=*/345, /*loads=*/0>;
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
@@ -109,24 +111,41 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
-    using Tile = of::Tile<kT>;
-    of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/49,
+    using Tile = of::Tile<kT, /*cost=*/58, /*loads=*/1>;
+    of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow(
-        {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-         uniform_10, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_11,
-         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), uniform_12,
-         of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
-        w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
+    stage.narrow({N_,
+                  int64_t{2},
+                  C_,
+                  D_,
+                  H_,
+                  W_,
+                  of::max(OW_, int64_t{0}),
+                  of::max(OW_, int64_t{0}),
+                  uniform_10,
+                  of::max(OH_, int64_t{0}),
+                  of::max(OH_, int64_t{0}),
+                  uniform_11,
+                  of::max(OD_, int64_t{0}),
+                  of::max(OD_, int64_t{0}),
+                  uniform_12,
+                  of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
+                  of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
+                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}),
+                  OW_,
+                  OH_,
+                  OD_},
+                 w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
       const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
       const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
       const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OD_2 = of::cast<int32_t>(OD_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_d = point[2];
@@ -152,7 +171,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
               const int32_t d_listed = d_order.get(d_rank);
               d_source = d_listed;
             }
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
+            Vec<T, Tile> total_2 = total;
             for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
               int32_t h_source{};
               if (h_is_shuffled == 0) {
@@ -161,7 +180,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                 const int32_t h_listed = h_order.get(h_rank);
                 h_source = h_listed;
               }
-              Vec<T, Tile> total_3 = OF_LANES(T, 0.0f);
+              Vec<T, Tile> total_3 = total_2;
               for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
                 int32_t w_source{};
                 if (w_is_shuffled == 0) {
@@ -170,14 +189,32 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                   const int32_t w_listed = w_order.get(w_rank);
                   w_source = w_listed;
                 }
-                const auto grad_output_value =
-                    of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), d_source,
-                             h_source, w_source);
-                total_3 = OF_LANES(T, total_3[lane] + grad_output_value[lane]);
+                Vec<T, Tile> total_4{};
+                if ((d_source >= 0) && (d_source < OD_2)) {
+                  Vec<T, Tile> total_5{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    Vec<T, Tile> total_6{};
+                    if ((w_source >= 0) && (w_source < OW_2)) {
+                      const auto grad_output_value =
+                          of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}),
+                                   d_source, h_source, w_source);
+                      total_6 = grad_output_value;
+                    } else {
+                      total_6 = OF_LANES(T, 0.0f);
+                    }
+                    total_5 = total_6;
+                  } else {
+                    total_5 = OF_LANES(T, 0.0f);
+                  }
+                  total_4 = total_5;
+                } else {
+                  total_4 = OF_LANES(T, 0.0f);
+                }
+                total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
               }
-              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
+              total_2 = total_3;
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total = total_2;
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0f + total[lane]), n,
                     of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
@@ -188,6 +225,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
       const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const int32_t OD_2 = of::cast<int32_t>(OD_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
         const int32_t c = point[1];
         const int32_t from_d = point[2];
@@ -213,7 +253,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
               const int32_t d_listed = d_order.get(d_rank);
               d_source = d_listed;
             }
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
+            Vec<T, Tile> total_2 = total;
             for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
               int32_t h_source{};
               if (h_is_shuffled == 0) {
@@ -222,7 +262,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                 const int32_t h_listed = h_order.get(h_rank);
                 h_source = h_listed;
               }
-              Vec<T, Tile> total_3 = OF_LANES(T, 0.0f);
+              Vec<T, Tile> total_3 = total_2;
               for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
                 int32_t w_source{};
                 if (w_is_shuffled == 0) {
@@ -231,14 +271,32 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                   const int32_t w_listed = w_order.get(w_rank);
                   w_source = w_listed;
                 }
-                const auto grad_output_value =
-                    of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, d_source,
-                             h_source, w_source);
-                total_3 = OF_LANES(T, total_3[lane] + grad_output_value[lane]);
+                Vec<T, Tile> total_4{};
+                if ((d_source >= 0) && (d_source < OD_2)) {
+                  Vec<T, Tile> total_5{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    Vec<T, Tile> total_6{};
+                    if ((w_source >= 0) && (w_source < OW_2)) {
+                      const auto grad_output_value =
+                          of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c,
+                                   d_source, h_source, w_source);
+                      total_6 = grad_output_value;
+                    } else {
+                      total_6 = OF_LANES(T, 0.0f);
+                    }
+                    total_5 = total_6;
+                  } else {
+                    total_5 = OF_LANES(T, 0.0f);
+                  }
+                  total_4 = total_5;
+                } else {
+                  total_4 = OF_LANES(T, 0.0f);
+                }
+                total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
               }
-              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
+              total_2 = total_3;
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total = total_2;
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0f + total[lane]),
                     of::ramp(n_first, int32_t{1}), c, from_d, from_h, from_w);
@@ -269,7 +327,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
             const int64_t d_listed = d_order.get(d_rank);
             d_source = d_listed;
           }
-          T total_2 = 0.0f;
+          T total_2 = total;
           for (int64_t h_rank = h_first; h_rank < h_last; ++h_rank) {
             int64_t h_source{};
             if (h_is_shuffled == 0) {
@@ -278,7 +336,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
               const int64_t h_listed = h_order.get(h_rank);
               h_source = h_listed;
             }
-            T total_3 = 0.0f;
+            T total_3 = total_2;
             for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
               int64_t w_source{};
               if (w_is_shuffled == 0) {
@@ -287,12 +345,30 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                 const int64_t w_listed = w_order.get(w_rank);
                 w_source = w_listed;
               }
-              const T grad_output_value = grad_output.get(n, c, d_source, h_source, w_source);
-              total_3 = total_3 + grad_output_value;
+              T total_4{};
+              if ((d_source >= 0) && (d_source < OD_)) {
+                T total_5{};
+                if ((h_source >= 0) && (h_source < OH_)) {
+                  T total_6{};
+                  if ((w_source >= 0) && (w_source < OW_)) {
+                    const T grad_output_value = grad_output.get(n, c, d_source, h_source, w_source);
+                    total_6 = grad_output_value;
+                  } else {
+                    total_6 = 0.0f;
+                  }
+                  total_5 = total_6;
+                } else {
+                  total_5 = 0.0f;
+                }
+                total_4 = total_5;
+              } else {
+                total_4 = 0.0f;
+              }
+              total_3 = total_3 + total_4;
             }
-            total_2 = total_2 + total_3;
+            total_2 = total_3;
           }
-          total = total + total_2;
+          total = total_2;
         }
         result.set(0.0f + total, n, c, from_d, from_h, from_w);
       });
@@ -323,23 +399,25 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   const T scales_w = call[5].as<T>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto d_starts = of::scratch<of::i64, 1>(call, 1, {of::add(D_, int64_t{2})});
-  const auto d_order = of::scratch<of::i64, 1>(call, 2, {of::max(OD_, int64_t{0})});
+  const auto d_starts = of::table(call, 1, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
+  const auto d_order = of::table(call, 2, of::max(OD_, int64_t{0}),
+                                 of::subtract(of::max(OD_, int64_t{0}), int64_t{1}));
   const auto h_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::scratch<of::i64, 1>(call, 4, {of::add(H_, int64_t{2})});
-  const auto h_order = of::scratch<of::i64, 1>(call, 5, {of::max(OH_, int64_t{0})});
+  const auto h_starts = of::table(call, 4, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  const auto h_order = of::table(call, 5, of::max(OH_, int64_t{0}),
+                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
   const auto w_targets = of::scratch<of::i64, 1>(call, 6, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::scratch<of::i64, 1>(call, 7, {of::add(W_, int64_t{2})});
-  const auto w_order = of::scratch<of::i64, 1>(call, 8, {of::max(OW_, int64_t{0})});
+  const auto w_starts = of::table(call, 7, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  const auto w_order = of::table(call, 8, of::max(OW_, int64_t{0}),
+                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<of::i64, /*cost=*/345, /*loads=*/0>;
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
@@ -404,24 +482,41 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
-    using Tile = of::Tile<kT>;
-    of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/49,
+    using Tile = of::Tile<kT, /*cost=*/58, /*loads=*/1>;
+    of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow(
-        {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-         uniform_10, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_11,
-         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), uniform_12,
-         of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-         of::subtract(of::max(OW_, int64_t{0}), int64_t{1})},
-        w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
+    stage.narrow({N_,
+                  int64_t{2},
+                  C_,
+                  D_,
+                  H_,
+                  W_,
+                  of::max(OW_, int64_t{0}),
+                  of::max(OW_, int64_t{0}),
+                  uniform_10,
+                  of::max(OH_, int64_t{0}),
+                  of::max(OH_, int64_t{0}),
+                  uniform_11,
+                  of::max(OD_, int64_t{0}),
+                  of::max(OD_, int64_t{0}),
+                  uniform_12,
+                  of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
+                  of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
+                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}),
+                  OW_,
+                  OH_,
+                  OD_},
+                 w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
       const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
       const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
       const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const int32_t OD_2 = of::cast<int32_t>(OD_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_d = point[2];
@@ -447,7 +542,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
               const int32_t d_listed = d_order.get(d_rank);
               d_source = d_listed;
             }
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
+            Vec<T, Tile> total_2 = total;
             for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
               int32_t h_source{};
               if (h_is_shuffled == 0) {
@@ -456,7 +551,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                 const int32_t h_listed = h_order.get(h_rank);
                 h_source = h_listed;
               }
-              Vec<T, Tile> total_3 = OF_LANES(T, 0.0);
+              Vec<T, Tile> total_3 = total_2;
               for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
                 int32_t w_source{};
                 if (w_is_shuffled == 0) {
@@ -465,14 +560,32 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                   const int32_t w_listed = w_order.get(w_rank);
                   w_source = w_listed;
                 }
-                const auto grad_output_value =
-                    of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), d_source,
-                             h_source, w_source);
-                total_3 = OF_LANES(T, total_3[lane] + grad_output_value[lane]);
+                Vec<T, Tile> total_4{};
+                if ((d_source >= 0) && (d_source < OD_2)) {
+                  Vec<T, Tile> total_5{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    Vec<T, Tile> total_6{};
+                    if ((w_source >= 0) && (w_source < OW_2)) {
+                      const auto grad_output_value =
+                          of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}),
+                                   d_source, h_source, w_source);
+                      total_6 = grad_output_value;
+                    } else {
+                      total_6 = OF_LANES(T, 0.0);
+                    }
+                    total_5 = total_6;
+                  } else {
+                    total_5 = OF_LANES(T, 0.0);
+                  }
+                  total_4 = total_5;
+                } else {
+                  total_4 = OF_LANES(T, 0.0);
+                }
+                total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
               }
-              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
+              total_2 = total_3;
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total = total_2;
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0 + total[lane]), n,
                     of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
@@ -483,6 +596,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
       const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const int32_t OD_2 = of::cast<int32_t>(OD_);
+      const int32_t OH_2 = of::cast<int32_t>(OH_);
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
         const int32_t c = point[1];
         const int32_t from_d = point[2];
@@ -508,7 +624,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
               const int32_t d_listed = d_order.get(d_rank);
               d_source = d_listed;
             }
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
+            Vec<T, Tile> total_2 = total;
             for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
               int32_t h_source{};
               if (h_is_shuffled == 0) {
@@ -517,7 +633,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                 const int32_t h_listed = h_order.get(h_rank);
                 h_source = h_listed;
               }
-              Vec<T, Tile> total_3 = OF_LANES(T, 0.0);
+              Vec<T, Tile> total_3 = total_2;
               for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
                 int32_t w_source{};
                 if (w_is_shuffled == 0) {
@@ -526,14 +642,32 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                   const int32_t w_listed = w_order.get(w_rank);
                   w_source = w_listed;
                 }
-                const auto grad_output_value =
-                    of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, d_source,
-                             h_source, w_source);
-                total_3 = OF_LANES(T, total_3[lane] + grad_output_value[lane]);
+                Vec<T, Tile> total_4{};
+                if ((d_source >= 0) && (d_source < OD_2)) {
+                  Vec<T, Tile> total_5{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    Vec<T, Tile> total_6{};
+                    if ((w_source >= 0) && (w_source < OW_2)) {
+                      const auto grad_output_value =
+                          of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c,
+                                   d_source, h_source, w_source);
+                      total_6 = grad_output_value;
+                    } else {
+                      total_6 = OF_LANES(T, 0.0);
+                    }
+                    total_5 = total_6;
+                  } else {
+                    total_5 = OF_LANES(T, 0.0);
+                  }
+                  total_4 = total_5;
+                } else {
+                  total_4 = OF_LANES(T, 0.0);
+                }
+                total_3 = OF_LANES(T, total_3[lane] + total_4[lane]);
               }
-              total_2 = OF_LANES(T, total_2[lane] + total_3[lane]);
+              total_2 = total_3;
             }
-            total = OF_LANES(T, total[lane] + total_2[lane]);
+            total = total_2;
           }
           of::store(result, lanes, true, OF_LANES(T, 0.0 + total[lane]),
                     of::ramp(n_first, int32_t{1}), c, from_d, from_h, from_w);
@@ -564,7 +698,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
             const int64_t d_listed = d_order.get(d_rank);
             d_source = d_listed;
           }
-          T total_2 = 0.0;
+          T total_2 = total;
           for (int64_t h_rank = h_first; h_rank < h_last; ++h_rank) {
             int64_t h_source{};
             if (h_is_shuffled == 0) {
@@ -573,7 +707,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
               const int64_t h_listed = h_order.get(h_rank);
               h_source = h_listed;
             }
-            T total_3 = 0.0;
+            T total_3 = total_2;
             for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
               int64_t w_source{};
               if (w_is_shuffled == 0) {
@@ -582,12 +716,30 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                 const int64_t w_listed = w_order.get(w_rank);
                 w_source = w_listed;
               }
-              const T grad_output_value = grad_output.get(n, c, d_source, h_source, w_source);
-              total_3 = total_3 + grad_output_value;
+              T total_4{};
+              if ((d_source >= 0) && (d_source < OD_)) {
+                T total_5{};
+                if ((h_source >= 0) && (h_source < OH_)) {
+                  T total_6{};
+                  if ((w_source >= 0) && (w_source < OW_)) {
+                    const T grad_output_value = grad_output.get(n, c, d_source, h_source, w_source);
+                    total_6 = grad_output_value;
+                  } else {
+                    total_6 = 0.0;
+                  }
+                  total_5 = total_6;
+                } else {
+                  total_5 = 0.0;
+                }
+                total_4 = total_5;
+              } else {
+                total_4 = 0.0;
+              }
+              total_3 = total_3 + total_4;
             }
-            total_2 = total_2 + total_3;
+            total_2 = total_3;
           }
-          total = total + total_2;
+          total = total_2;
         }
         result.set(0.0 + total, n, c, from_d, from_h, from_w);
       });

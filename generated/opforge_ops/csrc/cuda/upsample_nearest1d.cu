@@ -17,12 +17,11 @@ void upsample_nearest1d_stages(const of::Call& call) {
   const bool uniform = call[2].present && (call[2].as<double>() > 0.0);
   const double scales = call[2].as<double>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
+  const auto self_at_w = of::table(call, 0, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
@@ -45,13 +44,24 @@ void upsample_nearest1d_stages(const of::Call& call) {
   {
     const auto self = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 3);
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/9,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<kT, /*cost=*/9, /*loads=*/1>;
+    of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);
-    const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (form == 2) {
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
+      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        for (const auto lanes : point.lanes()) {
+          const int32_t w_first = lanes.first;
+          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+          const auto self_value = of::load(self, lanes, true, n, c, from_w);
+          of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
+        }
+      });
+    } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
@@ -62,19 +72,6 @@ void upsample_nearest1d_stages(const of::Call& call) {
           const auto self_value =
               of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_w);
           of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), w);
-        }
-      });
-    } else if (form == 0) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<0>([=] __device__(const of::Point<3, Tile, 0>& point) {
-        const int32_t c = point[1];
-        const int32_t w = point[2];
-        const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t n_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, of::ramp(n_first, int32_t{1}), c, from_w);
-          of::store(result, lanes, true, self_value, of::ramp(n_first, int32_t{1}), c, w);
         }
       });
     } else {
@@ -102,12 +99,11 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
   const bool uniform = call[2].present && (call[2].as<T>() > 0.0);
   const T scales = call[2].as<T>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
+  const auto self_at_w = of::table(call, 0, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/114,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
@@ -130,13 +126,24 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
   {
     const auto self = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 3);
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/9,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<kT, /*cost=*/9, /*loads=*/1>;
+    of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);
-    const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (form == 2) {
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
+      stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        for (const auto lanes : point.lanes()) {
+          const int32_t w_first = lanes.first;
+          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+          const auto self_value = of::load(self, lanes, true, n, c, from_w);
+          of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
+        }
+      });
+    } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
@@ -147,19 +154,6 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
           const auto self_value =
               of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_w);
           of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), w);
-        }
-      });
-    } else if (form == 0) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<0>([=] __device__(const of::Point<3, Tile, 0>& point) {
-        const int32_t c = point[1];
-        const int32_t w = point[2];
-        const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t n_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, of::ramp(n_first, int32_t{1}), c, from_w);
-          of::store(result, lanes, true, self_value, of::ramp(n_first, int32_t{1}), c, w);
         }
       });
     } else {

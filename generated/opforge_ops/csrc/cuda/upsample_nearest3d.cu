@@ -27,18 +27,17 @@ void upsample_nearest3d_stages(const of::Call& call) {
   const bool uniform_5 = call[4].present && (call[4].as<double>() > 0.0);
   const double scales_w = call[4].as<double>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
-  const auto self_at_d = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto self_at_h = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 2, {of::max(OW_, int64_t{0})});
+  const auto self_at_d = of::table(call, 0, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
+  const auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
+  const auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<of::i64, /*cost=*/345, /*loads=*/0>;
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
@@ -97,15 +96,31 @@ void upsample_nearest3d_stages(const of::Call& call) {
   {
     const auto self = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 5);
-    using Tile = of::Tile<kT>;
+    using Tile = of::Tile<kT, /*cost=*/15, /*loads=*/1>;
     of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
-                             /*cost=*/15, /*can_fail=*/false);
+                             /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
     stage.narrow({N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
                   of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
                  self_at_d, self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (form == 4) {
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
+      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t d = point[2];
+        const int32_t h = point[3];
+        const int32_t from_d = self_at_d.get(d);
+        const int32_t from_h = self_at_h.get(h);
+        for (const auto lanes : point.lanes()) {
+          const int32_t w_first = lanes.first;
+          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+          const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
+          of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
+        }
+      });
+    } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
@@ -120,23 +135,6 @@ void upsample_nearest3d_stages(const of::Call& call) {
           const auto self_value =
               of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
           of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), d, h, w);
-        }
-      });
-    } else if (form == 0) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t w = point[4];
-        const int32_t from_d = self_at_d.get(d);
-        const int32_t from_h = self_at_h.get(h);
-        const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t n_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, of::ramp(n_first, int32_t{1}), c, from_d, from_h, from_w);
-          of::store(result, lanes, true, self_value, of::ramp(n_first, int32_t{1}), c, d, h, w);
         }
       });
     } else {
@@ -178,18 +176,17 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
   const bool uniform_5 = call[4].present && (call[4].as<T>() > 0.0);
   const T scales_w = call[4].as<T>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
-  const auto self_at_d = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto self_at_h = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
-  const auto self_at_w = of::scratch<of::i64, 1>(call, 2, {of::max(OW_, int64_t{0})});
+  const auto self_at_d = of::table(call, 0, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
+  const auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
+  const auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345,
-                             /*can_fail=*/false);
+    using Tile = of::Tile<of::i64, /*cost=*/345, /*loads=*/0>;
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
@@ -248,15 +245,31 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
   {
     const auto self = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 5);
-    using Tile = of::Tile<kT>;
+    using Tile = of::Tile<kT, /*cost=*/15, /*loads=*/1>;
     of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
-                             /*cost=*/15, /*can_fail=*/false);
+                             /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
     stage.narrow({N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
                   of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
                  self_at_d, self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (form == 4) {
+      const int32_t OW_2 = of::cast<int32_t>(OW_);
+      stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t d = point[2];
+        const int32_t h = point[3];
+        const int32_t from_d = self_at_d.get(d);
+        const int32_t from_h = self_at_h.get(h);
+        for (const auto lanes : point.lanes()) {
+          const int32_t w_first = lanes.first;
+          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+          const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
+          of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
+        }
+      });
+    } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
@@ -271,23 +284,6 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
           const auto self_value =
               of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
           of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), d, h, w);
-        }
-      });
-    } else if (form == 0) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      stage.template run<0>([=] __device__(const of::Point<5, Tile, 0>& point) {
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t w = point[4];
-        const int32_t from_d = self_at_d.get(d);
-        const int32_t from_h = self_at_h.get(h);
-        const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
-          const int32_t n_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, of::ramp(n_first, int32_t{1}), c, from_d, from_h, from_w);
-          of::store(result, lanes, true, self_value, of::ramp(n_first, int32_t{1}), c, d, h, w);
         }
       });
     } else {

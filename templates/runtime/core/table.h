@@ -1,0 +1,34 @@
+// A table of positions, which a stage fills for a later one.
+#pragma once
+
+#include "runtime/core/views.h"
+
+namespace of {
+
+// The narrow forms of a stage see only the low halves of the entries, as a tensor of int32. The
+// high halves follow those in memory, if any entry can need them.
+struct Table : View<i32, 1> {
+  Table() = default;
+  Table(const Strided& lows, bool is_wide)
+      : View(lows), highs(is_wide ? data + footprint.span : nullptr) {}
+
+  using View::get;
+  OF_INLINE int64_t get(int64_t at) const {
+    return uint32_t(data[at]) | (highs ? int64_t{highs[at]} << 32 : 0);
+  }
+
+  OF_INLINE void set(int64_t value, int64_t at) const {
+    data[at] = int32_t(value);
+    if (highs) highs[at] = int32_t(value >> 32);
+  }
+
+  int32_t* highs;
+};
+
+// Its entries are between 0 and `limit`.
+inline Table table(const Call& call, int number, int64_t size, int64_t limit) {
+  const bool is_wide = limit >= kNarrowLimit;
+  return Table(allocate(call, number, is_wide ? i64 : i32, 1, &size), is_wide);
+}
+
+}  // namespace of
