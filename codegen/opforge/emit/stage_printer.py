@@ -13,6 +13,7 @@ from opforge.lang.builtins import Target
 from opforge.schedule.cost import block_cost
 from opforge.schedule.intrinsics import COLLAPSES, SPREADS
 from opforge.schedule.shaped.forms import Form, forms
+from opforge.schedule.shaped.jam import COPIES
 from opforge.schedule.shaped.plan import ShapedPlan
 from opforge.schedule.shaped.ramps import is_ramp
 from opforge.schedule.shaped.sites import can_fail, loads
@@ -176,7 +177,8 @@ class StagePrinter(Printer):
                     yield f"const {self._declaration(index)} = point[{axis}];"
             yield from self._statements(form.body)
             self._on_host = True
-            yield "});"
+            jammed = f", {{/*axis=*/{form.jammed}, /*points=*/{COPIES}}}"
+            yield f"}}{'' if form.jammed is None else jammed});"
 
     def _for(self, loop: ir.For) -> Iterator[str]:
         outer = self._in_lanes

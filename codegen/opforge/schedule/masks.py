@@ -117,7 +117,7 @@ class _Masker:
         again = ir.Let(running, build.conjunction(entering, test.yields[0]))
         body = self._side(loop.body, running)
         yields = [
-            build.select(running, later, var) if self.uniformity.varies(var) else later
+            build.select(running, later, var) if self._must_stand_still(var) else later
             for var, later in zip(loop.carried, body.yields, strict=True)
         ]
         return ir.Loop(
@@ -126,6 +126,11 @@ class _Masker:
             ir.Block((*test.statements, again), (ir.Call(ANY, (running,)),)),
             ir.Block(body.statements, (*yields, running)),
         )
+
+    def _must_stand_still(self, carried: ir.Var) -> bool:
+        """Once an element has left a loop. A float that ran on might slow the others."""
+        matters = carried.type.is_float or self.uniformity.is_read_after(carried)
+        return matters and self.uniformity.varies(carried)
 
     def _side(self, block: ir.Block, lanes: ir.Expr) -> ir.Block:
         masked = self.block(block, lanes)

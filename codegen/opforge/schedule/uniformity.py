@@ -26,6 +26,10 @@ class Uniformity:
             return expr.builtin in SPREADS
         return expr in self._varying or any(map(self.varies, ir.operands(expr)))
 
+    def is_read_after(self, carried: ir.Var) -> bool:
+        """Whether anything reads a value after the loop that carries it."""
+        return carried in self._escaping
+
     def _varying_results(self, statement: ir.Statement) -> Iterable[ir.Var]:
         match statement:
             case ir.Let(var, value) if self.varies(value):
@@ -66,7 +70,7 @@ def _read_after_their_loop(block: ir.Block) -> set[ir.Var]:
     for position, statement in enumerate(block.statements):
         for inner in ir.blocks(statement):
             found |= _read_after_their_loop(inner)
-        if isinstance(statement, ir.Loop):
+        if isinstance(statement, ir.Loop | ir.For):
             rest = ir.Block(block.statements[position + 1 :], block.yields)
             found |= set(statement.carried) & set(ir.free_variables(rest))
     return found

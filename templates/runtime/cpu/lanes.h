@@ -32,12 +32,13 @@ OF_INLINE Vec<U, T> lane_numbers() {
 template <class Index, class T>
 struct Lanes {
   Index first;
-  // The lanes that have an element: all but at the end of the loop.
-  int count;
+  // What is left of the loop, from the first lane on.
+  Index left;
 
+  OF_INLINE int count() const { return std::min<Index>(left, kLanes<T>); }
   OF_INLINE Vec<Index, T> indices(Index from) const { return lane_numbers<Index, T>() + from; }
   OF_INLINE Vec<bool, T> mask() const {
-    return lane_numbers<Integer<sizeof(T)>, T>() < Integer<sizeof(T)>(count);
+    return lane_numbers<Integer<sizeof(T)>, T>() < Integer<sizeof(T)>(count());
   }
 };
 
@@ -108,36 +109,52 @@ struct Place {
 template <class... Subscripts>
 constexpr bool kScatters = (!std::is_same_v<LaneOf<Subscripts>, Subscripts> || ...);
 
-// Moves the lanes of a mask one by one, between memory and an array.
-template <bool kIsLoad, class Element, class T>
-[[gnu::noinline]] void move_lanes(Element* __restrict staged, Element* data, int64_t step,
-                                  const Vec<int32_t, T>* offsets, const Vec<bool, T>& mask) {
-  const auto each = [&](auto is_wanted, auto offset) __attribute__((always_inline)) {
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      if constexpr (kIsLoad)
-        staged[lane] = is_wanted(lane) ? data[offset(lane)] : Element{};
-      else if (is_wanted(lane))
-        data[offset(lane)] = staged[lane];
-    }
+// The lanes of an access that take part. A mask has no lane past the end of the loop.
+template <class Index, class T>
+OF_INLINE Vec<bool, T> taking_part(Lanes<Index, T> lanes, bool where) {
+  return lanes.mask() & where;
+}
+
+template <class Index, class T>
+OF_INLINE Vec<bool, T> taking_part(Lanes<Index, T>, Vec<bool, T> where) {
+  return where;
+}
+
+// Calls `move(lane, offset)` for each of them. A call to a shared function would cost the
+// vector code around it all its registers, even where it is never made.
+template <class Index, class T, bool kIsScattered, class Where, class Move>
+OF_INLINE void one_by_one(Lanes<Index, T> lanes, const Place<T, kIsScattered>& place, Where where,
+                          Move move) {
+  int32_t offsets[kLanes<T>];
+  if constexpr (kIsScattered) place.offsets.store(offsets);
+  const auto move_lane = [&](int lane) __attribute__((always_inline)) {
+    move(lane, place.offset + (kIsScattered ? offsets[lane] : lane * place.step));
   };
-  const auto* flags = reinterpret_cast<const Integer<sizeof(T)> [[gnu::may_alias]]*>(&mask);
-  const auto* places = reinterpret_cast<const int32_t [[gnu::may_alias]]*>(offsets);
-  const auto flagged = [=](int lane) { return flags[lane] != 0; };
-  const auto stepped = [=](int lane) { return lane * step; };
-  if (offsets)
-    each(flagged, [=](int lane) { return places[lane]; });
-  else if (any(~mask))
-    each(flagged, stepped);
-  else if (step == 0)
-    each([](int) { return true; }, [](int) { return 0; });
-  else
-    each([](int) { return true; }, stepped);
+  if constexpr (std::is_same_v<Where, bool>) {
+    for (int lane = 0, count = where ? lanes.count() : 0; lane < count; ++lane) move_lane(lane);
+  } else {
+    for (uint32_t bits = lane_bits(where); bits; bits &= bits - 1)
+      move_lane(std::countr_zero(bits));
+  }
+}
+
+// Copies fewer than kLimit elements, in a piece for each bit of their number.
+template <int kLimit, class Element>
+OF_INLINE void copy_few(Element* to, const Element* from, int count) {
+  if constexpr (kLimit > 1) {
+    constexpr int kHalf = kLimit / 2;
+    if (count & kHalf) {
+      std::memcpy(to, from, kHalf * sizeof *to);
+      to += kHalf, from += kHalf;
+    }
+    copy_few<kHalf>(to, from, count);
+  }
 }
 
 // Resampling reads neighbours. Where each register's lanes lie within one vector's reach of its
 // first, a plain load and a permutation do the work of a gather.
 template <DType kType, class T>
-OF_INLINE bool load_near(Vec<Loaded<kType>, T>& result, const Stored<kType>* data, int64_t span,
+OF_INLINE bool load_near(Vec<Loaded<kType>, T>& result, const Stored<kType>* data, uint64_t starts,
                          const Place<T, true>& place, Vec<bool, T> mask) {
   using U = Loaded<kType>;
   using Bits = Integer<sizeof(T)>;
@@ -149,7 +166,7 @@ OF_INLINE bool load_near(Vec<Loaded<kType>, T>& result, const Stored<kType>* dat
     auto picks = place.offsets.template convert<Bits>();
     const int64_t low = place.offset + picks.parts[0][0], high = place.offset + picks.parts[1][0];
     OF_REPEAT(i, 2, picks.parts[i] -= picks.parts[i][0]);
-    const bool is_inside = std::min(low, high) >= 0 && std::max(low, high) + kLanes<T> <= span;
+    const bool is_inside = (uint64_t(low) < starts) & (uint64_t(high) < starts);
     if (!is_inside || any(mask & ((picks & -kLanes<T>) != 0))) return false;
     Vec<Wide, T> picked;
     const auto pick = [&](int i) __attribute__((always_inline)) {
@@ -168,17 +185,20 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index
                                      Where where, Subscripts... subscripts) {
   constexpr bool kIsScattered = kScatters<Subscripts...>;
   const Place<T, kIsScattered> place(view.strides, subscripts...);
-  const int64_t span = view.footprint.span;
+  // The offsets at which a whole vector lies within the tensor.
+  const uint64_t starts = std::max<int64_t>(view.footprint.span - kLanes<T> + 1, 0);
   if constexpr (kIsScattered) {
     Vec<Loaded<kType>, T> near;
-    if (load_near<kType>(near, view.data, span, place, lanes.mask() & where)) return near;
-  } else if (place.step == 1 && place.offset >= 0 && place.offset <= span - kLanes<T>) [[likely]] {
+    if (load_near<kType>(near, view.data, starts, place, taking_part(lanes, where))) [[likely]]
+      return near;
+  } else if (uint64_t(place.offset) < (place.step == 1 ? starts : 0)) [[likely]] {
     return load_dense<kType, T>(view.data + place.offset);
+  } else if (place.step == 0 && uint64_t(place.offset) < uint64_t(view.footprint.span)) {
+    return unpacked<kType>(view.data[place.offset]);
   }
   Stored<kType> staged[kLanes<T>];
-  const Vec<int32_t, T> offsets = place.offsets;
-  move_lanes<true>(staged, view.data + place.offset, place.step, kIsScattered ? &offsets : nullptr,
-                   lanes.mask() & where);
+  store_dense<kType, T>(Loaded<kType>{}, staged);
+  one_by_one(lanes, place, where, [&](int lane, int64_t at) { staged[lane] = view.data[at]; });
   return load_dense<kType, T>(staged);
 }
 
@@ -187,18 +207,21 @@ OF_INLINE void store(const View<kType, kRank>& view, Lanes<Index, T> lanes, Wher
                      Vec<Loaded<kType>, T> value, Subscripts... subscripts) {
   constexpr bool kIsScattered = kScatters<Subscripts...>;
   const Place<T, kIsScattered> place(view.strides, subscripts...);
-  bool is_whole = !kIsScattered && place.step == 1 && lanes.count == kLanes<T>;
+  const bool is_dense = !kIsScattered && place.step == 1;
+  bool is_whole;
   if constexpr (std::is_same_v<Where, bool>)
-    is_whole = is_whole && where;
+    is_whole = lanes.left > (is_dense && where ? kLanes<T> - 1 : kHighest<Index>);
   else
-    is_whole = is_whole && !any(~where);
+    is_whole = is_dense && !any(~where);
   if (is_whole) [[likely]]
     return store_dense<kType>(value, view.data + place.offset);
   Stored<kType> staged[kLanes<T>];
   store_dense<kType>(value, staged);
-  const Vec<int32_t, T> offsets = place.offsets;
-  move_lanes<false>(staged, view.data + place.offset, place.step, kIsScattered ? &offsets : nullptr,
-                    lanes.mask() & where);
+  if constexpr (std::is_same_v<Where, bool>) {
+    if (is_dense && where)
+      return copy_few<kLanes<T>>(view.data + place.offset, staged, lanes.count());
+  }
+  one_by_one(lanes, place, where, [&](int lane, int64_t at) { view.data[at] = staged[lane]; });
 }
 
 }  // namespace of

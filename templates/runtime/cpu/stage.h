@@ -16,9 +16,7 @@ struct Passes {
   OF_INLINE Index end() const { return stop; }
   OF_INLINE bool operator!=(Index) const { return at < stop; }
   OF_INLINE void operator++() { at += kLanes<T>; }
-  OF_INLINE Lanes<Index, T> operator*() const {
-    return {at, int(std::min<Index>(stop - at, kLanes<T>))};
-  }
+  OF_INLINE Lanes<Index, T> operator*() const { return {at, stop - at}; }
 };
 
 // What a body knows about the point that it computes.
@@ -81,8 +79,8 @@ class Stage : public Nest {
   }
 
   template <int kForm, class Body>
-  void run(const Body& body) const {
-    run_walks(*this, kForm, &body, visit<kForm, Body>);
+  void run(const Body& body, Jam jam = {}) const {
+    run_walks(*this, kForm, jam, &body, visit<kForm, Body>);
   }
 
  private:

@@ -193,11 +193,38 @@ OF_INLINE bool any(Vec<bool, T> mask) {
 #endif
 }
 
+// A mask with one bit for each lane.
+template <class T>
+OF_INLINE uint32_t lane_bits(Vec<bool, T> mask) {
+  const auto of_part = [](auto part) __attribute__((always_inline)) -> uint32_t {
+#if defined(CPU_CAPABILITY_AVX512)
+    return sizeof(T) == 4 ? _mm512_movepi32_mask(__m512i(part))
+                          : _mm512_movepi64_mask(__m512i(part));
+#elif defined(CPU_CAPABILITY_AVX2)
+    return sizeof(T) == 4 ? _mm256_movemask_ps(__m256(part)) : _mm256_movemask_pd(__m256d(part));
+#else
+    uint32_t bits = 0;
+    for (int i = 0; i < Vec<bool, T>::kWidth; ++i) bits |= (part[i] & 1) << i;
+    return bits;
+#endif
+  };
+  static_assert(sizeof(T) >= 4 && Vec<bool, T>::kParts == 2);
+  return of_part(mask.parts[0]) | of_part(mask.parts[1]) << mask.kWidth;
+}
+
 // The lanes of two registers that `picks` names, counting on from the first into the second.
 template <class Part, class Picks>
 OF_INLINE Part permute(Part low, Part high, Picks picks) {
-#if defined(__clang__)
   constexpr int kWidth = sizeof(Part) / sizeof(low[0]);
+#if defined(CPU_CAPABILITY_AVX2)
+  if constexpr (kWidth == 8) {
+    const auto from = [&](Part part) {
+      return _mm256_permutevar8x32_ps(__m256(part), __m256i(picks));
+    };
+    return Part(_mm256_blendv_ps(from(low), from(high), __m256(picks << 28)));
+  }
+#endif
+#if defined(__clang__)
   Part picked;
   for (int i = 0; i < kWidth; ++i)
     picked[i] = (picks[i] & kWidth ? high : low)[picks[i] & (kWidth - 1)];

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 
 from opforge.lang import ir
 from opforge.lang.builtins import Target
+from opforge.schedule.cost import block_cost
 from opforge.schedule.intrinsics import ACROSS, LEADS
 from opforge.schedule.masks import Masking, mask
 from opforge.schedule.prune import prune
-from opforge.schedule.shaped import faults, ramps
+from opforge.schedule.shaped import faults, jam, ramps
 from opforge.schedule.shaped.indices import ZERO
 from opforge.schedule.shaped.narrow import Narrowing
 from opforge.schedule.shaped.sites import accesses, ranges, stores
@@ -21,6 +22,9 @@ from opforge.schedule.shaped.survey import Surveyed
 from opforge.schedule.uniformity import Uniformity
 
 _MASKING = Masking(skip_above=12, gates=False)
+
+# Copies of a larger body would take long to compile, and run out of registers.
+_MAX_JAMMED_COST = 120
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Form:
     """Whether all lanes step evenly through memory."""
     is_even: bool = True
     """Whether they all take the same passes."""
+    jammed: int | None = None
+    """An axis of which the body takes several points at once."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,8 @@ def forms(stage: Surveyed, target: Target, fresh: frozenset[ir.Buffer]) -> Forms
         ]
         tried = along + [_along(stage, plain, index) for index in others[:2]]
         along = [form for form in tried if form.is_even] or along
+    if target is Target.SIMD:
+        along = [f if f.is_regular else _jammed(stage, plain, f) for f in along]
     rows = None
     if survey.rows:
         body = prepared(survey.rows)
@@ -134,6 +142,17 @@ def _along(stage: ir.Stage, body: ir.Block, index: ir.Var) -> Form:
     ahead, rest = _invariant(body, index)
     loop = ir.For(index, ZERO, stage.extents[axis], ir.Block(rest), ir.Order.LANES)
     return _vectorized(stage, ir.Block((*ahead, loop)), axis)
+
+
+def _jammed(stage: ir.Stage, body: ir.Block, form: Form) -> Form:
+    assert form.axis is not None
+    if block_cost(body, passes=1) > _MAX_JAMMED_COST:
+        return form
+    for axis, loop in reversed(list(enumerate(ranges(stage)))):
+        if axis != form.axis and jam.can_jam(body, loop.index):
+            lanes = stage.indices[form.axis]
+            return replace(_along(stage, jam.jammed(body, loop), lanes), jammed=axis)
+    return form
 
 
 def _invariant(

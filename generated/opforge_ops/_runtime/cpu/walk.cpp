@@ -13,17 +13,18 @@ constexpr double kThreadCost = 1 << 17;
 
 }  // namespace
 
-void run_walks(const Nest& nest, int form, const void* body, Visit visit) {
+void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visit) {
   if (nest.points() == 0) return;
   int order[kMaxLoops];
   nest.order(order);
   if (form >= 0) std::stable_partition(order, order + nest.axes, [&](int a) { return a == form; });
 
   Walk start{.op = nest.call.op, .axes = nest.axes};
-  double cost = double(nest.cost) * double(nest.inner_length);
+  double cost = double(nest.cost) * double(nest.inner_length) * jam.points;
   int64_t steps = 1;
   for (int i = 0; i < nest.axes; ++i) {
-    Walk::Digit& digit = start.digits[i] = {order[i], 1, nest.extents[order[i]]};
+    Walk::Digit& digit =
+        start.digits[i] = {order[i], order[i] == jam.axis ? jam.points : 1, nest.extents[order[i]]};
     if (digit.axis == form) {
       digit.step = std::max<int64_t>(kThreadCost / cost / nest.width, 4) * nest.width;
       cost *= std::min(digit.step, digit.extent);

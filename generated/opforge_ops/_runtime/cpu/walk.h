@@ -33,9 +33,15 @@ struct Walk {
   int64_t at[kMaxLoops];
 };
 
+// An axis of which a body takes several points at once.
+struct Jam {
+  int axis = -1;
+  int points = 1;
+};
+
 using Visit = void (*)(const void* body, Walk& walk, int64_t steps);
 
-void run_walks(const Nest& nest, int form, const void* body, Visit visit);
+void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visit);
 
 // The pieces to cut reductions into. `stride` is that of their loops.
 int64_t chunks(int64_t points, int64_t length, int64_t stride);

@@ -60,41 +60,98 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t W_2 = of::cast<int32_t>(W_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t w_is_shuffled = w_starts.get(uniform_4);
-        for (const auto lanes : point.lanes()) {
-          const int32_t from_w_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first = of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-          const auto w_last = of::load(w_starts, lanes, true,
-                                       of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
-          Vec<int32_t, Tile> w_rank = w_first;
-          Vec<T, Tile> total = Vec<T, Tile>(0.0f);
-          Vec<bool, Tile> live = exists;
-          while (true) {
-            const Vec<bool, Tile> active = live & (w_rank < w_last);
-            if (!of::any(active)) break;
-            Vec<int32_t, Tile> w_source{};
-            if (w_is_shuffled == 0) {
-              w_source = w_rank;
-            } else {
-              const auto w_listed = of::load(w_order, lanes, active, w_rank);
-              w_source = w_listed;
+      const int32_t C_2 = of::cast<int32_t>(C_);
+      stage.template run<2>(
+          [=](const of::Point<3, Tile, 2>& point) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            const int32_t c_2 = of::add(c, int32_t{1});
+            const int32_t c_3 = of::add(c, int32_t{2});
+            const int32_t c_4 = of::add(c, int32_t{3});
+            const int32_t w_is_shuffled = w_starts.get(uniform_4);
+            for (const auto lanes : point.lanes()) {
+              const int32_t from_w_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto w_first =
+                  of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
+              const auto w_last = of::load(w_starts, lanes, true,
+                                           of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+              Vec<int32_t, Tile> w_rank = w_first;
+              Vec<T, Tile> total = Vec<T, Tile>(0.0f);
+              Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
+              Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
+              Vec<bool, Tile> live = exists;
+              while (true) {
+                const Vec<bool, Tile> active = live & (w_rank < w_last);
+                if (!of::any(active)) break;
+                Vec<int32_t, Tile> w_source{};
+                if (w_is_shuffled == 0) {
+                  w_source = w_rank;
+                } else {
+                  const auto w_listed = of::load(w_order, lanes, active, w_rank);
+                  w_source = w_listed;
+                }
+                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                const Vec<bool, Tile> active_2 = active & condition;
+                Vec<T, Tile> total_5{};
+                Vec<T, Tile> total_6{};
+                Vec<T, Tile> total_7{};
+                Vec<T, Tile> total_8{};
+                if (of::any(active_2)) {
+                  const auto grad_output_value =
+                      of::load(grad_output, lanes, active_2, n, c, w_source);
+                  Vec<T, Tile> grad_output_value_2{};
+                  if (c_2 < C_2) {
+                    const auto grad_output_value_3 =
+                        of::load(grad_output, lanes, active_2, n, c_2, w_source);
+                    grad_output_value_2 = grad_output_value_3;
+                  }
+                  Vec<T, Tile> grad_output_value_4{};
+                  if (c_3 < C_2) {
+                    const auto grad_output_value_5 =
+                        of::load(grad_output, lanes, active_2, n, c_3, w_source);
+                    grad_output_value_4 = grad_output_value_5;
+                  }
+                  Vec<T, Tile> grad_output_value_6{};
+                  if (c_4 < C_2) {
+                    const auto grad_output_value_7 =
+                        of::load(grad_output, lanes, active_2, n, c_4, w_source);
+                    grad_output_value_6 = grad_output_value_7;
+                  }
+                  total_5 = grad_output_value;
+                  total_6 = grad_output_value_2;
+                  total_7 = grad_output_value_4;
+                  total_8 = grad_output_value_6;
+                }
+                const Vec<T, Tile> total_9 = of::where(condition, total_5, Vec<T, Tile>(0.0f));
+                const Vec<T, Tile> total_10 = of::where(condition, total_6, Vec<T, Tile>(0.0f));
+                const Vec<T, Tile> total_11 = of::where(condition, total_7, Vec<T, Tile>(0.0f));
+                const Vec<T, Tile> total_12 = of::where(condition, total_8, Vec<T, Tile>(0.0f));
+                w_rank = w_rank + 1;
+                total = of::where(active, total + total_9, total);
+                total_2 = of::where(active, total_2 + total_10, total_2);
+                total_3 = of::where(active, total_3 + total_11, total_3);
+                total_4 = of::where(active, total_4 + total_12, total_4);
+                live = active;
+              }
+              of::store(result, lanes, true, 0.0f + total, n, c,
+                        of::ramp(from_w_first, int32_t{1}));
+              if (c_2 < C_2) {
+                of::store(result, lanes, true, 0.0f + total_2, n, c_2,
+                          of::ramp(from_w_first, int32_t{1}));
+              }
+              if (c_3 < C_2) {
+                of::store(result, lanes, true, 0.0f + total_3, n, c_3,
+                          of::ramp(from_w_first, int32_t{1}));
+              }
+              if (c_4 < C_2) {
+                of::store(result, lanes, true, 0.0f + total_4, n, c_4,
+                          of::ramp(from_w_first, int32_t{1}));
+              }
             }
-            const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
-            const Vec<bool, Tile> active_2 = active & condition;
-            const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c, w_source);
-            const Vec<T, Tile> total_2 =
-                of::where(condition, grad_output_value, Vec<T, Tile>(0.0f));
-            w_rank = of::where(active, w_rank + 1, w_rank);
-            total = of::where(active, total + total_2, total);
-            live = active;
-          }
-          of::store(result, lanes, true, 0.0f + total, n, c, of::ramp(from_w_first, int32_t{1}));
-        }
-      });
+          },
+          {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t C_2 = of::cast<int32_t>(C_);
@@ -216,40 +273,97 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t W_2 = of::cast<int32_t>(W_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t w_is_shuffled = w_starts.get(uniform_4);
-        for (const auto lanes : point.lanes()) {
-          const int32_t from_w_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first = of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-          const auto w_last = of::load(w_starts, lanes, true,
-                                       of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
-          Vec<int32_t, Tile> w_rank = w_first;
-          Vec<T, Tile> total = Vec<T, Tile>(0.0);
-          Vec<bool, Tile> live = exists;
-          while (true) {
-            const Vec<bool, Tile> active = live & (w_rank < w_last);
-            if (!of::any(active)) break;
-            Vec<int32_t, Tile> w_source{};
-            if (w_is_shuffled == 0) {
-              w_source = w_rank;
-            } else {
-              const auto w_listed = of::load(w_order, lanes, active, w_rank);
-              w_source = w_listed;
+      const int32_t C_2 = of::cast<int32_t>(C_);
+      stage.template run<2>(
+          [=](const of::Point<3, Tile, 2>& point) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            const int32_t c_2 = of::add(c, int32_t{1});
+            const int32_t c_3 = of::add(c, int32_t{2});
+            const int32_t c_4 = of::add(c, int32_t{3});
+            const int32_t w_is_shuffled = w_starts.get(uniform_4);
+            for (const auto lanes : point.lanes()) {
+              const int32_t from_w_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto w_first =
+                  of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
+              const auto w_last = of::load(w_starts, lanes, true,
+                                           of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+              Vec<int32_t, Tile> w_rank = w_first;
+              Vec<T, Tile> total = Vec<T, Tile>(0.0);
+              Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
+              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
+              Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
+              Vec<bool, Tile> live = exists;
+              while (true) {
+                const Vec<bool, Tile> active = live & (w_rank < w_last);
+                if (!of::any(active)) break;
+                Vec<int32_t, Tile> w_source{};
+                if (w_is_shuffled == 0) {
+                  w_source = w_rank;
+                } else {
+                  const auto w_listed = of::load(w_order, lanes, active, w_rank);
+                  w_source = w_listed;
+                }
+                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                const Vec<bool, Tile> active_2 = active & condition;
+                Vec<T, Tile> total_5{};
+                Vec<T, Tile> total_6{};
+                Vec<T, Tile> total_7{};
+                Vec<T, Tile> total_8{};
+                if (of::any(active_2)) {
+                  const auto grad_output_value =
+                      of::load(grad_output, lanes, active_2, n, c, w_source);
+                  Vec<T, Tile> grad_output_value_2{};
+                  if (c_2 < C_2) {
+                    const auto grad_output_value_3 =
+                        of::load(grad_output, lanes, active_2, n, c_2, w_source);
+                    grad_output_value_2 = grad_output_value_3;
+                  }
+                  Vec<T, Tile> grad_output_value_4{};
+                  if (c_3 < C_2) {
+                    const auto grad_output_value_5 =
+                        of::load(grad_output, lanes, active_2, n, c_3, w_source);
+                    grad_output_value_4 = grad_output_value_5;
+                  }
+                  Vec<T, Tile> grad_output_value_6{};
+                  if (c_4 < C_2) {
+                    const auto grad_output_value_7 =
+                        of::load(grad_output, lanes, active_2, n, c_4, w_source);
+                    grad_output_value_6 = grad_output_value_7;
+                  }
+                  total_5 = grad_output_value;
+                  total_6 = grad_output_value_2;
+                  total_7 = grad_output_value_4;
+                  total_8 = grad_output_value_6;
+                }
+                const Vec<T, Tile> total_9 = of::where(condition, total_5, Vec<T, Tile>(0.0));
+                const Vec<T, Tile> total_10 = of::where(condition, total_6, Vec<T, Tile>(0.0));
+                const Vec<T, Tile> total_11 = of::where(condition, total_7, Vec<T, Tile>(0.0));
+                const Vec<T, Tile> total_12 = of::where(condition, total_8, Vec<T, Tile>(0.0));
+                w_rank = w_rank + 1;
+                total = of::where(active, total + total_9, total);
+                total_2 = of::where(active, total_2 + total_10, total_2);
+                total_3 = of::where(active, total_3 + total_11, total_3);
+                total_4 = of::where(active, total_4 + total_12, total_4);
+                live = active;
+              }
+              of::store(result, lanes, true, 0.0 + total, n, c, of::ramp(from_w_first, int32_t{1}));
+              if (c_2 < C_2) {
+                of::store(result, lanes, true, 0.0 + total_2, n, c_2,
+                          of::ramp(from_w_first, int32_t{1}));
+              }
+              if (c_3 < C_2) {
+                of::store(result, lanes, true, 0.0 + total_3, n, c_3,
+                          of::ramp(from_w_first, int32_t{1}));
+              }
+              if (c_4 < C_2) {
+                of::store(result, lanes, true, 0.0 + total_4, n, c_4,
+                          of::ramp(from_w_first, int32_t{1}));
+              }
             }
-            const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
-            const Vec<bool, Tile> active_2 = active & condition;
-            const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c, w_source);
-            const Vec<T, Tile> total_2 = of::where(condition, grad_output_value, Vec<T, Tile>(0.0));
-            w_rank = of::where(active, w_rank + 1, w_rank);
-            total = of::where(active, total + total_2, total);
-            live = active;
-          }
-          of::store(result, lanes, true, 0.0 + total, n, c, of::ramp(from_w_first, int32_t{1}));
-        }
-      });
+          },
+          {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t C_2 = of::cast<int32_t>(C_);

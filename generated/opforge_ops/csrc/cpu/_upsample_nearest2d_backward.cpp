@@ -95,64 +95,138 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
       const int32_t W_2 = of::cast<int32_t>(W_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<3>([=](const of::Point<4, Tile, 3>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t from_h = point[2];
-        const int32_t w_is_shuffled = w_starts.get(uniform_9);
-        const int32_t h_first = h_starts.get(from_h);
-        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(uniform_10);
-        for (const auto lanes : point.lanes()) {
-          const int32_t from_w_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first = of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-          const auto w_last = of::load(w_starts, lanes, true,
-                                       of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
-          Vec<T, Tile> total = Vec<T, Tile>(0.0f);
-          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-            int32_t h_source{};
-            if (h_is_shuffled == 0) {
-              h_source = h_rank;
-            } else {
-              const int32_t h_listed = h_order.get(h_rank);
-              h_source = h_listed;
-            }
-            Vec<int32_t, Tile> w_rank = w_first;
-            Vec<T, Tile> total_2 = total;
-            Vec<bool, Tile> live = exists;
-            while (true) {
-              const Vec<bool, Tile> active = live & (w_rank < w_last);
-              if (!of::any(active)) break;
-              Vec<int32_t, Tile> w_source{};
-              if (w_is_shuffled == 0) {
-                w_source = w_rank;
-              } else {
-                const auto w_listed = of::load(w_order, lanes, active, w_rank);
-                w_source = w_listed;
+      const int32_t C_2 = of::cast<int32_t>(C_);
+      stage.template run<3>(
+          [=](const of::Point<4, Tile, 3>& point) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            const int32_t from_h = point[2];
+            const int32_t c_2 = of::add(c, int32_t{1});
+            const int32_t c_3 = of::add(c, int32_t{2});
+            const int32_t c_4 = of::add(c, int32_t{3});
+            const int32_t w_is_shuffled = w_starts.get(uniform_9);
+            const int32_t h_first = h_starts.get(from_h);
+            const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+            const int32_t h_is_shuffled = h_starts.get(uniform_10);
+            for (const auto lanes : point.lanes()) {
+              const int32_t from_w_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto w_first =
+                  of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
+              const auto w_last = of::load(w_starts, lanes, true,
+                                           of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+              Vec<T, Tile> total = Vec<T, Tile>(0.0f);
+              Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
+              Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
+              for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
+                int32_t h_source{};
+                if (h_is_shuffled == 0) {
+                  h_source = h_rank;
+                } else {
+                  const int32_t h_listed = h_order.get(h_rank);
+                  h_source = h_listed;
+                }
+                Vec<int32_t, Tile> w_rank = w_first;
+                Vec<T, Tile> total_5 = total;
+                Vec<T, Tile> total_6 = total_2;
+                Vec<T, Tile> total_7 = total_3;
+                Vec<T, Tile> total_8 = total_4;
+                Vec<bool, Tile> live = exists;
+                while (true) {
+                  const Vec<bool, Tile> active = live & (w_rank < w_last);
+                  if (!of::any(active)) break;
+                  Vec<int32_t, Tile> w_source{};
+                  if (w_is_shuffled == 0) {
+                    w_source = w_rank;
+                  } else {
+                    const auto w_listed = of::load(w_order, lanes, active, w_rank);
+                    w_source = w_listed;
+                  }
+                  Vec<T, Tile> total_9{};
+                  Vec<T, Tile> total_10{};
+                  Vec<T, Tile> total_11{};
+                  Vec<T, Tile> total_12{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                    const Vec<bool, Tile> active_2 = active & condition;
+                    Vec<T, Tile> total_13{};
+                    Vec<T, Tile> total_14{};
+                    Vec<T, Tile> total_15{};
+                    Vec<T, Tile> total_16{};
+                    if (of::any(active_2)) {
+                      const auto grad_output_value =
+                          of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
+                      Vec<T, Tile> grad_output_value_2{};
+                      if (c_2 < C_2) {
+                        const auto grad_output_value_3 =
+                            of::load(grad_output, lanes, active_2, n, c_2, h_source, w_source);
+                        grad_output_value_2 = grad_output_value_3;
+                      }
+                      Vec<T, Tile> grad_output_value_4{};
+                      if (c_3 < C_2) {
+                        const auto grad_output_value_5 =
+                            of::load(grad_output, lanes, active_2, n, c_3, h_source, w_source);
+                        grad_output_value_4 = grad_output_value_5;
+                      }
+                      Vec<T, Tile> grad_output_value_6{};
+                      if (c_4 < C_2) {
+                        const auto grad_output_value_7 =
+                            of::load(grad_output, lanes, active_2, n, c_4, h_source, w_source);
+                        grad_output_value_6 = grad_output_value_7;
+                      }
+                      total_13 = grad_output_value;
+                      total_14 = grad_output_value_2;
+                      total_15 = grad_output_value_4;
+                      total_16 = grad_output_value_6;
+                    }
+                    const Vec<T, Tile> total_17 =
+                        of::where(condition, total_13, Vec<T, Tile>(0.0f));
+                    const Vec<T, Tile> total_18 =
+                        of::where(condition, total_14, Vec<T, Tile>(0.0f));
+                    const Vec<T, Tile> total_19 =
+                        of::where(condition, total_15, Vec<T, Tile>(0.0f));
+                    const Vec<T, Tile> total_20 =
+                        of::where(condition, total_16, Vec<T, Tile>(0.0f));
+                    total_9 = total_17;
+                    total_10 = total_18;
+                    total_11 = total_19;
+                    total_12 = total_20;
+                  } else {
+                    total_9 = Vec<T, Tile>(0.0f);
+                    total_10 = Vec<T, Tile>(0.0f);
+                    total_11 = Vec<T, Tile>(0.0f);
+                    total_12 = Vec<T, Tile>(0.0f);
+                  }
+                  w_rank = w_rank + 1;
+                  total_5 = of::where(active, total_5 + total_9, total_5);
+                  total_6 = of::where(active, total_6 + total_10, total_6);
+                  total_7 = of::where(active, total_7 + total_11, total_7);
+                  total_8 = of::where(active, total_8 + total_12, total_8);
+                  live = active;
+                }
+                total = total_5;
+                total_2 = total_6;
+                total_3 = total_7;
+                total_4 = total_8;
               }
-              Vec<T, Tile> total_3{};
-              if ((h_source >= 0) && (h_source < OH_2)) {
-                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
-                const Vec<bool, Tile> active_2 = active & condition;
-                const auto grad_output_value =
-                    of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
-                const Vec<T, Tile> total_4 =
-                    of::where(condition, grad_output_value, Vec<T, Tile>(0.0f));
-                total_3 = total_4;
-              } else {
-                total_3 = Vec<T, Tile>(0.0f);
+              of::store(result, lanes, true, 0.0f + total, n, c, from_h,
+                        of::ramp(from_w_first, int32_t{1}));
+              if (c_2 < C_2) {
+                of::store(result, lanes, true, 0.0f + total_2, n, c_2, from_h,
+                          of::ramp(from_w_first, int32_t{1}));
               }
-              w_rank = of::where(active, w_rank + 1, w_rank);
-              total_2 = of::where(active, total_2 + total_3, total_2);
-              live = active;
+              if (c_3 < C_2) {
+                of::store(result, lanes, true, 0.0f + total_3, n, c_3, from_h,
+                          of::ramp(from_w_first, int32_t{1}));
+              }
+              if (c_4 < C_2) {
+                of::store(result, lanes, true, 0.0f + total_4, n, c_4, from_h,
+                          of::ramp(from_w_first, int32_t{1}));
+              }
             }
-            total = total_2;
-          }
-          of::store(result, lanes, true, 0.0f + total, n, c, from_h,
-                    of::ramp(from_w_first, int32_t{1}));
-        }
-      });
+          },
+          {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
@@ -355,64 +429,134 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
       const int32_t W_2 = of::cast<int32_t>(W_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<3>([=](const of::Point<4, Tile, 3>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t from_h = point[2];
-        const int32_t w_is_shuffled = w_starts.get(uniform_9);
-        const int32_t h_first = h_starts.get(from_h);
-        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(uniform_10);
-        for (const auto lanes : point.lanes()) {
-          const int32_t from_w_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first = of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-          const auto w_last = of::load(w_starts, lanes, true,
-                                       of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
-          Vec<T, Tile> total = Vec<T, Tile>(0.0);
-          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-            int32_t h_source{};
-            if (h_is_shuffled == 0) {
-              h_source = h_rank;
-            } else {
-              const int32_t h_listed = h_order.get(h_rank);
-              h_source = h_listed;
-            }
-            Vec<int32_t, Tile> w_rank = w_first;
-            Vec<T, Tile> total_2 = total;
-            Vec<bool, Tile> live = exists;
-            while (true) {
-              const Vec<bool, Tile> active = live & (w_rank < w_last);
-              if (!of::any(active)) break;
-              Vec<int32_t, Tile> w_source{};
-              if (w_is_shuffled == 0) {
-                w_source = w_rank;
-              } else {
-                const auto w_listed = of::load(w_order, lanes, active, w_rank);
-                w_source = w_listed;
+      const int32_t C_2 = of::cast<int32_t>(C_);
+      stage.template run<3>(
+          [=](const of::Point<4, Tile, 3>& point) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            const int32_t from_h = point[2];
+            const int32_t c_2 = of::add(c, int32_t{1});
+            const int32_t c_3 = of::add(c, int32_t{2});
+            const int32_t c_4 = of::add(c, int32_t{3});
+            const int32_t w_is_shuffled = w_starts.get(uniform_9);
+            const int32_t h_first = h_starts.get(from_h);
+            const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+            const int32_t h_is_shuffled = h_starts.get(uniform_10);
+            for (const auto lanes : point.lanes()) {
+              const int32_t from_w_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto w_first =
+                  of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
+              const auto w_last = of::load(w_starts, lanes, true,
+                                           of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+              Vec<T, Tile> total = Vec<T, Tile>(0.0);
+              Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
+              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
+              Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
+              for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
+                int32_t h_source{};
+                if (h_is_shuffled == 0) {
+                  h_source = h_rank;
+                } else {
+                  const int32_t h_listed = h_order.get(h_rank);
+                  h_source = h_listed;
+                }
+                Vec<int32_t, Tile> w_rank = w_first;
+                Vec<T, Tile> total_5 = total;
+                Vec<T, Tile> total_6 = total_2;
+                Vec<T, Tile> total_7 = total_3;
+                Vec<T, Tile> total_8 = total_4;
+                Vec<bool, Tile> live = exists;
+                while (true) {
+                  const Vec<bool, Tile> active = live & (w_rank < w_last);
+                  if (!of::any(active)) break;
+                  Vec<int32_t, Tile> w_source{};
+                  if (w_is_shuffled == 0) {
+                    w_source = w_rank;
+                  } else {
+                    const auto w_listed = of::load(w_order, lanes, active, w_rank);
+                    w_source = w_listed;
+                  }
+                  Vec<T, Tile> total_9{};
+                  Vec<T, Tile> total_10{};
+                  Vec<T, Tile> total_11{};
+                  Vec<T, Tile> total_12{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                    const Vec<bool, Tile> active_2 = active & condition;
+                    Vec<T, Tile> total_13{};
+                    Vec<T, Tile> total_14{};
+                    Vec<T, Tile> total_15{};
+                    Vec<T, Tile> total_16{};
+                    if (of::any(active_2)) {
+                      const auto grad_output_value =
+                          of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
+                      Vec<T, Tile> grad_output_value_2{};
+                      if (c_2 < C_2) {
+                        const auto grad_output_value_3 =
+                            of::load(grad_output, lanes, active_2, n, c_2, h_source, w_source);
+                        grad_output_value_2 = grad_output_value_3;
+                      }
+                      Vec<T, Tile> grad_output_value_4{};
+                      if (c_3 < C_2) {
+                        const auto grad_output_value_5 =
+                            of::load(grad_output, lanes, active_2, n, c_3, h_source, w_source);
+                        grad_output_value_4 = grad_output_value_5;
+                      }
+                      Vec<T, Tile> grad_output_value_6{};
+                      if (c_4 < C_2) {
+                        const auto grad_output_value_7 =
+                            of::load(grad_output, lanes, active_2, n, c_4, h_source, w_source);
+                        grad_output_value_6 = grad_output_value_7;
+                      }
+                      total_13 = grad_output_value;
+                      total_14 = grad_output_value_2;
+                      total_15 = grad_output_value_4;
+                      total_16 = grad_output_value_6;
+                    }
+                    const Vec<T, Tile> total_17 = of::where(condition, total_13, Vec<T, Tile>(0.0));
+                    const Vec<T, Tile> total_18 = of::where(condition, total_14, Vec<T, Tile>(0.0));
+                    const Vec<T, Tile> total_19 = of::where(condition, total_15, Vec<T, Tile>(0.0));
+                    const Vec<T, Tile> total_20 = of::where(condition, total_16, Vec<T, Tile>(0.0));
+                    total_9 = total_17;
+                    total_10 = total_18;
+                    total_11 = total_19;
+                    total_12 = total_20;
+                  } else {
+                    total_9 = Vec<T, Tile>(0.0);
+                    total_10 = Vec<T, Tile>(0.0);
+                    total_11 = Vec<T, Tile>(0.0);
+                    total_12 = Vec<T, Tile>(0.0);
+                  }
+                  w_rank = w_rank + 1;
+                  total_5 = of::where(active, total_5 + total_9, total_5);
+                  total_6 = of::where(active, total_6 + total_10, total_6);
+                  total_7 = of::where(active, total_7 + total_11, total_7);
+                  total_8 = of::where(active, total_8 + total_12, total_8);
+                  live = active;
+                }
+                total = total_5;
+                total_2 = total_6;
+                total_3 = total_7;
+                total_4 = total_8;
               }
-              Vec<T, Tile> total_3{};
-              if ((h_source >= 0) && (h_source < OH_2)) {
-                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
-                const Vec<bool, Tile> active_2 = active & condition;
-                const auto grad_output_value =
-                    of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
-                const Vec<T, Tile> total_4 =
-                    of::where(condition, grad_output_value, Vec<T, Tile>(0.0));
-                total_3 = total_4;
-              } else {
-                total_3 = Vec<T, Tile>(0.0);
+              of::store(result, lanes, true, 0.0 + total, n, c, from_h,
+                        of::ramp(from_w_first, int32_t{1}));
+              if (c_2 < C_2) {
+                of::store(result, lanes, true, 0.0 + total_2, n, c_2, from_h,
+                          of::ramp(from_w_first, int32_t{1}));
               }
-              w_rank = of::where(active, w_rank + 1, w_rank);
-              total_2 = of::where(active, total_2 + total_3, total_2);
-              live = active;
+              if (c_3 < C_2) {
+                of::store(result, lanes, true, 0.0 + total_3, n, c_3, from_h,
+                          of::ramp(from_w_first, int32_t{1}));
+              }
+              if (c_4 < C_2) {
+                of::store(result, lanes, true, 0.0 + total_4, n, c_4, from_h,
+                          of::ramp(from_w_first, int32_t{1}));
+              }
             }
-            total = total_2;
-          }
-          of::store(result, lanes, true, 0.0 + total, n, c, from_h,
-                    of::ramp(from_w_first, int32_t{1}));
-        }
-      });
+          },
+          {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);

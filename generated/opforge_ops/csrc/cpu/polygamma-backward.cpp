@@ -215,7 +215,7 @@ void polygamma_backward_f32(const of::Call& call) {
             k = of::add(k, int64_t{1});
             total_30 = of::where(active_3, total_33, total_30);
             y = of::where(active_3, y_4, y);
-            stop = of::where(active_3, stop_4, stop);
+            stop = stop_4;
             returned = of::where(active_3, returned_4, returned);
             scaled_zeta = of::where(active_3, scaled_zeta_2, scaled_zeta);
             live = active_3;
@@ -481,7 +481,7 @@ void polygamma_backward_f32(const of::Call& call) {
                 k_3 = of::add(k_3, int64_t{1});
                 total_42 = of::where(active_8, total_45, total_42);
                 y_9 = of::where(active_8, y_12, y_9);
-                stop_8 = of::where(active_8, stop_11, stop_8);
+                stop_8 = stop_11;
                 returned_8 = of::where(active_8, returned_11, returned_8);
                 scaled_zeta_8 = of::where(active_8, scaled_zeta_9, scaled_zeta_8);
                 live_2 = active_8;
@@ -600,7 +600,7 @@ void polygamma_backward_f32(const of::Call& call) {
                   k_4 = of::add(k_4, int64_t{1});
                   total_46 = of::where(active_12, total_49, total_46);
                   y_13 = of::where(active_12, y_16, y_13);
-                  stop_12 = of::where(active_12, stop_15, stop_12);
+                  stop_12 = stop_15;
                   returned_12 = of::where(active_12, returned_15, returned_12);
                   scaled_zeta_12 = of::where(active_12, scaled_zeta_13, scaled_zeta_12);
                   live_3 = active_12;
@@ -952,7 +952,7 @@ void polygamma_backward_f64(const of::Call& call) {
             k = of::add(k, int64_t{1});
             total_66 = of::where(active_3, total_69, total_66);
             y = of::where(active_3, y_4, y);
-            stop = of::where(active_3, stop_4, stop);
+            stop = stop_4;
             returned = of::where(active_3, returned_4, returned);
             scaled_zeta = of::where(active_3, scaled_zeta_2, scaled_zeta);
             live = active_3;
@@ -1208,7 +1208,7 @@ void polygamma_backward_f64(const of::Call& call) {
                 k_3 = of::add(k_3, int64_t{1});
                 total_78 = of::where(active_8, total_81, total_78);
                 y_9 = of::where(active_8, y_12, y_9);
-                stop_8 = of::where(active_8, stop_11, stop_8);
+                stop_8 = stop_11;
                 returned_8 = of::where(active_8, returned_11, returned_8);
                 scaled_zeta_8 = of::where(active_8, scaled_zeta_9, scaled_zeta_8);
                 live_2 = active_8;
@@ -1324,7 +1324,7 @@ void polygamma_backward_f64(const of::Call& call) {
                   k_4 = of::add(k_4, int64_t{1});
                   total_82 = of::where(active_12, total_85, total_82);
                   y_13 = of::where(active_12, y_16, y_13);
-                  stop_12 = of::where(active_12, stop_15, stop_12);
+                  stop_12 = stop_15;
                   returned_12 = of::where(active_12, returned_15, returned_12);
                   scaled_zeta_12 = of::where(active_12, scaled_zeta_13, scaled_zeta_12);
                   live_3 = active_12;

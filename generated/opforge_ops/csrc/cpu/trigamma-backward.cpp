@@ -70,7 +70,7 @@ void trigamma_backward_f32(const of::Call& call) {
         k = of::add(k, int64_t{1});
         total_2 = of::where(active, total_5, total_2);
         y = of::where(active, y_4, y);
-        stop = of::where(active, stop_4, stop);
+        stop = stop_4;
         returned = of::where(active, returned_4, returned);
         scaled_zeta = of::where(active, scaled_zeta_2, scaled_zeta);
         live = active;
@@ -328,7 +328,7 @@ void trigamma_backward_f32(const of::Call& call) {
             k_3 = of::add(k_3, int64_t{1});
             total_14 = of::where(active_6, total_17, total_14);
             y_9 = of::where(active_6, y_12, y_9);
-            stop_8 = of::where(active_6, stop_11, stop_8);
+            stop_8 = stop_11;
             returned_8 = of::where(active_6, returned_11, returned_8);
             scaled_zeta_8 = of::where(active_6, scaled_zeta_9, scaled_zeta_8);
             live_2 = active_6;
@@ -444,7 +444,7 @@ void trigamma_backward_f32(const of::Call& call) {
               k_4 = of::add(k_4, int64_t{1});
               total_18 = of::where(active_10, total_21, total_18);
               y_13 = of::where(active_10, y_16, y_13);
-              stop_12 = of::where(active_10, stop_15, stop_12);
+              stop_12 = stop_15;
               returned_12 = of::where(active_10, returned_15, returned_12);
               scaled_zeta_12 = of::where(active_10, scaled_zeta_13, scaled_zeta_12);
               live_3 = active_10;
@@ -589,7 +589,7 @@ void trigamma_backward_f64(const of::Call& call) {
         k = of::add(k, int64_t{1});
         total_2 = of::where(active, total_5, total_2);
         y = of::where(active, y_4, y);
-        stop = of::where(active, stop_4, stop);
+        stop = stop_4;
         returned = of::where(active, returned_4, returned);
         scaled_zeta = of::where(active, scaled_zeta_2, scaled_zeta);
         live = active;
@@ -834,7 +834,7 @@ void trigamma_backward_f64(const of::Call& call) {
             k_3 = of::add(k_3, int64_t{1});
             total_14 = of::where(active_6, total_17, total_14);
             y_9 = of::where(active_6, y_12, y_9);
-            stop_8 = of::where(active_6, stop_11, stop_8);
+            stop_8 = stop_11;
             returned_8 = of::where(active_6, returned_11, returned_8);
             scaled_zeta_8 = of::where(active_6, scaled_zeta_9, scaled_zeta_8);
             live_2 = active_6;
@@ -941,7 +941,7 @@ void trigamma_backward_f64(const of::Call& call) {
               k_4 = of::add(k_4, int64_t{1});
               total_18 = of::where(active_10, total_21, total_18);
               y_13 = of::where(active_10, y_16, y_13);
-              stop_12 = of::where(active_10, stop_15, stop_12);
+              stop_12 = stop_15;
               returned_12 = of::where(active_10, returned_15, returned_12);
               scaled_zeta_12 = of::where(active_10, scaled_zeta_13, scaled_zeta_12);
               live_3 = active_10;

@@ -51,16 +51,46 @@ void upsample_nearest1d_stages(const of::Call& call) {
     const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 2) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-          const auto self_value = of::load(self, lanes, true, n, c, from_w);
-          of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
-        }
-      });
+      const int32_t C_2 = of::cast<int32_t>(C_);
+      stage.template run<2>(
+          [=](const of::Point<3, Tile, 2>& point) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            const int32_t c_2 = of::add(c, int32_t{1});
+            const int32_t c_3 = of::add(c, int32_t{2});
+            const int32_t c_4 = of::add(c, int32_t{3});
+            for (const auto lanes : point.lanes()) {
+              const int32_t w_first = lanes.first;
+              const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+              const auto self_value = of::load(self, lanes, true, n, c, from_w);
+              Vec<T, Tile> self_value_2{};
+              if (c_2 < C_2) {
+                const auto self_value_3 = of::load(self, lanes, true, n, c_2, from_w);
+                self_value_2 = self_value_3;
+              }
+              Vec<T, Tile> self_value_4{};
+              if (c_3 < C_2) {
+                const auto self_value_5 = of::load(self, lanes, true, n, c_3, from_w);
+                self_value_4 = self_value_5;
+              }
+              Vec<T, Tile> self_value_6{};
+              if (c_4 < C_2) {
+                const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_w);
+                self_value_6 = self_value_7;
+              }
+              of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
+              if (c_2 < C_2) {
+                of::store(result, lanes, true, self_value_2, n, c_2, of::ramp(w_first, int32_t{1}));
+              }
+              if (c_3 < C_2) {
+                of::store(result, lanes, true, self_value_4, n, c_3, of::ramp(w_first, int32_t{1}));
+              }
+              if (c_4 < C_2) {
+                of::store(result, lanes, true, self_value_6, n, c_4, of::ramp(w_first, int32_t{1}));
+              }
+            }
+          },
+          {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
@@ -133,16 +163,46 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
     const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 2) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-          const auto self_value = of::load(self, lanes, true, n, c, from_w);
-          of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
-        }
-      });
+      const int32_t C_2 = of::cast<int32_t>(C_);
+      stage.template run<2>(
+          [=](const of::Point<3, Tile, 2>& point) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            const int32_t c_2 = of::add(c, int32_t{1});
+            const int32_t c_3 = of::add(c, int32_t{2});
+            const int32_t c_4 = of::add(c, int32_t{3});
+            for (const auto lanes : point.lanes()) {
+              const int32_t w_first = lanes.first;
+              const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+              const auto self_value = of::load(self, lanes, true, n, c, from_w);
+              Vec<T, Tile> self_value_2{};
+              if (c_2 < C_2) {
+                const auto self_value_3 = of::load(self, lanes, true, n, c_2, from_w);
+                self_value_2 = self_value_3;
+              }
+              Vec<T, Tile> self_value_4{};
+              if (c_3 < C_2) {
+                const auto self_value_5 = of::load(self, lanes, true, n, c_3, from_w);
+                self_value_4 = self_value_5;
+              }
+              Vec<T, Tile> self_value_6{};
+              if (c_4 < C_2) {
+                const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_w);
+                self_value_6 = self_value_7;
+              }
+              of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
+              if (c_2 < C_2) {
+                of::store(result, lanes, true, self_value_2, n, c_2, of::ramp(w_first, int32_t{1}));
+              }
+              if (c_3 < C_2) {
+                of::store(result, lanes, true, self_value_4, n, c_3, of::ramp(w_first, int32_t{1}));
+              }
+              if (c_4 < C_2) {
+                of::store(result, lanes, true, self_value_6, n, c_4, of::ramp(w_first, int32_t{1}));
+              }
+            }
+          },
+          {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {

@@ -106,20 +106,56 @@ void upsample_nearest3d_stages(const of::Call& call) {
     const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<4>([=](const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t from_d = self_at_d.get(d);
-        const int32_t from_h = self_at_h.get(h);
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-          const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
-          of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
-        }
-      });
+      const int32_t C_2 = of::cast<int32_t>(C_);
+      stage.template run<4>(
+          [=](const of::Point<5, Tile, 4>& point) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            const int32_t d = point[2];
+            const int32_t h = point[3];
+            const int32_t c_2 = of::add(c, int32_t{1});
+            const int32_t c_3 = of::add(c, int32_t{2});
+            const int32_t c_4 = of::add(c, int32_t{3});
+            const int32_t from_d = self_at_d.get(d);
+            const int32_t from_h = self_at_h.get(h);
+            for (const auto lanes : point.lanes()) {
+              const int32_t w_first = lanes.first;
+              const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+              const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
+              Vec<T, Tile> self_value_2{};
+              if (c_2 < C_2) {
+                const auto self_value_3 =
+                    of::load(self, lanes, true, n, c_2, from_d, from_h, from_w);
+                self_value_2 = self_value_3;
+              }
+              Vec<T, Tile> self_value_4{};
+              if (c_3 < C_2) {
+                const auto self_value_5 =
+                    of::load(self, lanes, true, n, c_3, from_d, from_h, from_w);
+                self_value_4 = self_value_5;
+              }
+              Vec<T, Tile> self_value_6{};
+              if (c_4 < C_2) {
+                const auto self_value_7 =
+                    of::load(self, lanes, true, n, c_4, from_d, from_h, from_w);
+                self_value_6 = self_value_7;
+              }
+              of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
+              if (c_2 < C_2) {
+                of::store(result, lanes, true, self_value_2, n, c_2, d, h,
+                          of::ramp(w_first, int32_t{1}));
+              }
+              if (c_3 < C_2) {
+                of::store(result, lanes, true, self_value_4, n, c_3, d, h,
+                          of::ramp(w_first, int32_t{1}));
+              }
+              if (c_4 < C_2) {
+                of::store(result, lanes, true, self_value_6, n, c_4, d, h,
+                          of::ramp(w_first, int32_t{1}));
+              }
+            }
+          },
+          {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
@@ -255,20 +291,56 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
     const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
-      stage.template run<4>([=](const of::Point<5, Tile, 4>& point) {
-        const int32_t n = point[0];
-        const int32_t c = point[1];
-        const int32_t d = point[2];
-        const int32_t h = point[3];
-        const int32_t from_d = self_at_d.get(d);
-        const int32_t from_h = self_at_h.get(h);
-        for (const auto lanes : point.lanes()) {
-          const int32_t w_first = lanes.first;
-          const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-          const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
-          of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
-        }
-      });
+      const int32_t C_2 = of::cast<int32_t>(C_);
+      stage.template run<4>(
+          [=](const of::Point<5, Tile, 4>& point) {
+            const int32_t n = point[0];
+            const int32_t c = point[1];
+            const int32_t d = point[2];
+            const int32_t h = point[3];
+            const int32_t c_2 = of::add(c, int32_t{1});
+            const int32_t c_3 = of::add(c, int32_t{2});
+            const int32_t c_4 = of::add(c, int32_t{3});
+            const int32_t from_d = self_at_d.get(d);
+            const int32_t from_h = self_at_h.get(h);
+            for (const auto lanes : point.lanes()) {
+              const int32_t w_first = lanes.first;
+              const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+              const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
+              Vec<T, Tile> self_value_2{};
+              if (c_2 < C_2) {
+                const auto self_value_3 =
+                    of::load(self, lanes, true, n, c_2, from_d, from_h, from_w);
+                self_value_2 = self_value_3;
+              }
+              Vec<T, Tile> self_value_4{};
+              if (c_3 < C_2) {
+                const auto self_value_5 =
+                    of::load(self, lanes, true, n, c_3, from_d, from_h, from_w);
+                self_value_4 = self_value_5;
+              }
+              Vec<T, Tile> self_value_6{};
+              if (c_4 < C_2) {
+                const auto self_value_7 =
+                    of::load(self, lanes, true, n, c_4, from_d, from_h, from_w);
+                self_value_6 = self_value_7;
+              }
+              of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
+              if (c_2 < C_2) {
+                of::store(result, lanes, true, self_value_2, n, c_2, d, h,
+                          of::ramp(w_first, int32_t{1}));
+              }
+              if (c_3 < C_2) {
+                of::store(result, lanes, true, self_value_4, n, c_3, d, h,
+                          of::ramp(w_first, int32_t{1}));
+              }
+              if (c_4 < C_2) {
+                of::store(result, lanes, true, self_value_6, n, c_4, d, h,
+                          of::ramp(w_first, int32_t{1}));
+              }
+            }
+          },
+          {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
