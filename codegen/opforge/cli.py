@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from opforge.spec.diagnostics import UserError, count
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # The IR is many small objects with no cycles, which the collector would only rescan.
+    gc.set_threshold(100_000)
     options = _parser().parse_args(arguments)
     try:
         if options.command == "build":

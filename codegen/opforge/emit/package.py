@@ -61,27 +61,20 @@ class ShapedOp:
     derivatives: TensorDerivatives | None
 
 
+File: TypeAlias = tuple[str, str]
+"""A path and a text."""
 AnyOp: TypeAlias = CheckedOp | ShapedOp | CompositeOp
 
 
 def render(library: Library, ops: Sequence[AnyOp]) -> dict[str, str]:
     """By path within the package."""
-    sources = _Sources(library.name)
-    for op in ops:
-        match op:
-            case CheckedOp():
-                sources.add_pointwise(op)
-            case ShapedOp():
-                sources.add_shaped(op)
-            case CompositeOp():
-                sources.add_composite(op)
     kinds = {op.kind for op in library.ops}
     unused = tuple(folder for folder, users in _USERS.items() if not users & kinds)
     return {
         "__init__.py": _python_module(library),
         "py.typed": _banner("py.typed", "ops.yaml"),
         ".gitignore": _banner(".gitignore", "ops.yaml") + "_build/\n__pycache__/\n",
-        **formatting.format_cpp(sources.files()),
+        **formatting.format_cpp(_Sources(library.name).files(ops)),
         **{
             path: text
             for path, text in _runtime(_TEMPLATES / "runtime", "runtime")
@@ -96,7 +89,6 @@ class _Sources:
     def __init__(self, library: str) -> None:
         self._library = library
         self._names = cpp.Names()
-        self._files: dict[str, str] = {}
         self._kernel_names: list[str] = []
         self._formulas: list[kernels.KernelView] = []
         self._formula_names = cpp.Names()
@@ -104,7 +96,18 @@ class _Sources:
         self._tensor_code = tensor_code.File(library)
         self._ops: list[registration.OpView] = []
 
-    def add_pointwise(self, op: CheckedOp) -> None:
+    def files(self, ops: Sequence[AnyOp]) -> Iterator[File]:
+        for op in ops:
+            match op:
+                case CheckedOp():
+                    yield from self._pointwise(op)
+                case ShapedOp():
+                    yield from self._shaped(op)
+                case CompositeOp():
+                    self._composite(op)
+        yield from self._glue().items()
+
+    def _pointwise(self, op: CheckedOp) -> Iterator[File]:
         own = registration.Symbols.of(op.forward.op, self._names)
         # A file for each kernel, so that forward and backward compile side by side.
         stem = op.forward.op.name
@@ -122,15 +125,15 @@ class _Sources:
             ]
         for stem, name, kernel in compiled:
             self._kernel_names.append(name)
-            self._files |= _kernel_sources(self._library, stem, name, kernel)
+            yield from _kernel_sources(self._library, stem, name, kernel).items()
         self._ops.append(registration.view(op.forward.op, op.derivatives, own))
 
-    def add_shaped(self, checked: ShapedOp) -> None:
+    def _shaped(self, checked: ShapedOp) -> Iterator[File]:
         kernel, plans, op = checked.kernel, checked.plans, checked.kernel.op
         own = registration.Symbols.of(op, self._names)
         self._kernel_names.append(own.kernel)
         for target, (folder, suffix) in _BACK_ENDS.items():
-            self._files[f"csrc/{folder}/{op.name}.{suffix}"] = _render(
+            yield f"csrc/{folder}/{op.name}.{suffix}", _render(
                 f"{folder}/stages.{suffix}.jinja",
                 namespace=f"{self._library}_{folder}",
                 kernel=shaped.kernel_view(kernel, plans, target, own.kernel),
@@ -139,7 +142,7 @@ class _Sources:
         formulas = self._add_formulas(op, checked.derivatives)
         self._ops.append(registration.view(op, None, own, formulas))
 
-    def add_composite(self, checked: CompositeOp) -> None:
+    def _composite(self, checked: CompositeOp) -> None:
         op = checked.op
         own = registration.Symbols.of(op, self._names)
         self._tensor_code.add(own.kernel, f"The body of {op.name}.", checked.body)
@@ -167,8 +170,8 @@ class _Sources:
             derivatives,
         )
 
-    def files(self) -> dict[str, str]:
-        files, code = dict(self._files), self._tensor_code
+    def _glue(self) -> dict[str, str]:
+        files, code = {}, self._tensor_code
         if self._formulas:
             files["csrc/torch/formulas.cpp"] = _render(
                 "torch/formulas.cpp.jinja",
