@@ -235,3 +235,8 @@ def test_on_cuda_a_target_keeps_its_values_at_the_faults(shaped, cuda):
     with pytest.raises(ERRORS, match="4711"):
         shaped.total(x)
     assert_identical(x, expected)
+
+
+def test_none_for_a_tensor_is_refused_by_name(shaped):
+    with pytest.raises(RuntimeError, match="other"):
+        shaped.matmul(torch.ones(2, 2, dtype=torch.float64), None)

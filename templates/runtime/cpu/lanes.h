@@ -38,7 +38,8 @@ struct Lanes {
   OF_INLINE int count() const { return std::min<Index>(left, kLanes<T>); }
   OF_INLINE Vec<Index, T> indices(Index from) const { return lane_numbers<Index, T>() + from; }
   OF_INLINE Vec<bool, T> mask() const {
-    return lane_numbers<Integer<sizeof(T)>, T>() < Integer<sizeof(T)>(count());
+    return lane_numbers<Integer<sizeof(T)>, T>() <
+           Integer<sizeof(T)>(sizeof(Index) <= sizeof(T) ? left : count());
   }
 };
 
@@ -138,6 +139,14 @@ OF_INLINE void one_by_one(Lanes<Index, T> lanes, const Place<T, kIsScattered>& p
   }
 }
 
+// Fetches the lanes that take part into an array, whose other elements become zero.
+template <DType kType, int kRank, class Index, class T, bool kIsScattered, class Where>
+OF_INLINE void fetch(Stored<kType>* staged, const View<kType, kRank>& view, Lanes<Index, T> lanes,
+                     const Place<T, kIsScattered>& place, Where where) {
+  Vec<Stored<kType>, T>(0).store(staged);
+  one_by_one(lanes, place, where, [&](int lane, int64_t at) { staged[lane] = view.data[at]; });
+}
+
 // Copies fewer than kLimit elements, in a piece for each bit of their number.
 template <int kLimit, class Element>
 OF_INLINE void copy_few(Element* to, const Element* from, int count) {
@@ -188,18 +197,30 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index
   // The offsets at which a whole vector lies within the tensor.
   const uint64_t starts = std::max<int64_t>(view.footprint.span - kLanes<T> + 1, 0);
   if constexpr (kIsScattered) {
-    Vec<Loaded<kType>, T> near;
-    if (load_near<kType>(near, view.data, starts, place, taking_part(lanes, where))) [[likely]]
-      return near;
-  } else if (uint64_t(place.offset) < (place.step == 1 ? starts : 0)) [[likely]] {
-    return load_dense<kType, T>(view.data + place.offset);
-  } else if (place.step == 0 && uint64_t(place.offset) < uint64_t(view.footprint.span)) {
-    return unpacked<kType>(view.data[place.offset]);
+    Vec<Loaded<kType>, T> result;
+    if (!load_near<kType>(result, view.data, starts, place, taking_part(lanes, where)))
+        [[unlikely]] {
+      Stored<kType> staged[kLanes<T>];
+      fetch(staged, view, lanes, place, where);
+      result = load_dense<kType, T>(staged);
+    }
+    return Vec<Loaded<kType>, T>(result);
+  } else {
+    // With one load at the end, the value never passes through the stack on the quick path.
+    Stored<kType> staged[kLanes<T>];
+    const Stored<kType>* source = view.data + place.offset;
+    if (uint64_t(place.offset) >= (place.step == 1 ? starts : 0)) [[unlikely]] {
+      using Elements = Vec<Stored<kType>, T>;
+      if (place.step == 0 && uint64_t(place.offset) < uint64_t(view.footprint.span))
+        Elements(*source).store(staged);
+      else if (place.step == -1 && uint64_t(place.offset - (kLanes<T> - 1)) < starts)
+        swapped<kLanes<T> - 1>(Elements::load(source - (kLanes<T> - 1))).store(staged);
+      else
+        fetch(staged, view, lanes, place, where);
+      source = staged;
+    }
+    return load_dense<kType, T>(source);
   }
-  Stored<kType> staged[kLanes<T>];
-  store_dense<kType, T>(Loaded<kType>{}, staged);
-  one_by_one(lanes, place, where, [&](int lane, int64_t at) { staged[lane] = view.data[at]; });
-  return load_dense<kType, T>(staged);
 }
 
 template <DType kType, int kRank, class Index, class T, class Where, class... Subscripts>

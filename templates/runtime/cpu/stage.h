@@ -35,14 +35,12 @@ struct Point {
     return {start, stop};
   }
 
-  template <class Combine, class U>
+  template <int kDistance = kLanes<T> / 2, class Combine, class U>
   OF_INLINE U across(Combine combine, Vec<U, T> lanes) const {
-    constexpr int kWidth = Vec<U, T>::kWidth;
-    // A binary tree, leaves first.
-    U tree[2 * kLanes<T> - 1];
-    OF_REPEAT(i, kLanes<T>, tree[i] = U(lanes.parts[i / kWidth][i % kWidth]));
-    OF_REPEAT(i, kLanes<T> - 1, tree[kLanes<T> + i] = combine(tree[2 * i], tree[2 * i + 1]));
-    return tree[2 * kLanes<T> - 2];
+    if constexpr (kDistance == 0)
+      return U(lanes.parts[0][0]);
+    else
+      return across<kDistance / 2>(combine, combine(lanes, swapped<kDistance>(lanes)));
   }
 
   template <class... Values>

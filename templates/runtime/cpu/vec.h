@@ -193,6 +193,21 @@ OF_INLINE bool any(Vec<bool, T> mask) {
 #endif
 }
 
+// Lane i takes the value of lane i ^ kFlipped.
+template <int kFlipped, class U, class T>
+OF_INLINE Vec<U, T> swapped(Vec<U, T> x) {
+  constexpr int kWidth = Vec<U, T>::kWidth;
+  const auto within = []<int... i>(auto part, std::integer_sequence<int, i...>)
+                          __attribute__((always_inline)) {
+                            return __builtin_shufflevector(part, part, (i ^ kFlipped % kWidth)...);
+                          };
+  Vec<U, T> v;
+  OF_REPEAT(i, (Vec<U, T>::kParts),
+            v.parts[i] =
+                within(x.parts[i ^ kFlipped / kWidth], std::make_integer_sequence<int, kWidth>()));
+  return v;
+}
+
 // A mask with one bit for each lane.
 template <class T>
 OF_INLINE uint32_t lane_bits(Vec<bool, T> mask) {

@@ -52,6 +52,8 @@ bool Shapes::takes(int variant, DTypes dtypes) {
   int mismatch = frame_.op.arguments;
   DType wanted{};
   for (const auto& [slot, dtype] : dtypes) {
+    TORCH_CHECK(slot >= mismatch || frame_.tensor(slot), frame_.op.name, ": ",
+                frame_.overload.names[slot], " must be a tensor, not None");
     if (slot < mismatch && frame_.tensor(slot)->scalar_type() != scalar_type(dtype))
       mismatch = slot, wanted = dtype;
   }
@@ -72,7 +74,7 @@ bool Shapes::takes(int variant, DTypes dtypes) {
 
 void Shapes::refuse_dtypes() const {
   const char* op = frame_.op.name;
-  TORCH_CHECK(mismatch_ >= 0, op, ": a tensor argument is undefined");
+  TORCH_INTERNAL_ASSERT(mismatch_ >= 0, "some variant takes each choice of static values");
   std::string taken, earlier;
   for (const DType dtype : wanted_)
     taken += (taken.empty() ? "" : ", ") + dtype_name(scalar_type(dtype));
