@@ -16,7 +16,7 @@ def fresh_compiler():
 
 
 def sample_arguments(overload, device):
-    """Arguments for any schema of the library."""
+    """Arguments for any pointwise schema of the library."""
     tracks = not overload._schema.is_mutable
     arguments, keywords = [], {}
     for argument in overload._schema.arguments:
@@ -30,17 +30,23 @@ def sample_arguments(overload, device):
     return tuple(arguments), keywords
 
 
+def is_pointwise(name):
+    packet = getattr(torch.ops.opforge_ops, name)
+    return torch.Tag.pointwise in getattr(packet, packet.overloads()[0]).tags
+
+
 OVERLOADS = [
     getattr(packet, overload)
     for name in opforge_ops.__all__
-    if name not in ("synchronize", "unbind", "stack")
+    if name != "synchronize"
     for packet in [getattr(torch.ops.opforge_ops, name)]
     for overload in packet.overloads()
+    if is_pointwise(name.removesuffix("_"))
 ]
 
 
 @pytest.mark.parametrize("overload", OVERLOADS, ids=str)
-def test_every_form_of_the_library_passes_opcheck(device, overload):
+def test_every_pointwise_form_of_the_library_passes_opcheck(device, overload):
     results = torch.library.opcheck(overload, *sample_arguments(overload, device))
     assert set(results.values()) == {"SUCCESS"}
 

@@ -15,6 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import TypeAlias
 
 from opforge.lang.builtins import Builtin
@@ -119,6 +120,15 @@ FALSE = Const(False, DType.bool)
 class Block:
     statements: tuple[Statement, ...] = ()
     yields: tuple[Expr, ...] = ()
+
+    @cached_property
+    def flattened(self) -> tuple[Statement, ...]:
+        found: list[Statement] = []
+        for statement in self.statements:
+            found.append(statement)
+            for inner in blocks(statement):
+                found += inner.flattened
+        return tuple(found)
 
 
 @dataclass(frozen=True, eq=False)
@@ -341,13 +351,13 @@ class Function:
 
 
 def operands(expr: Expr) -> tuple[Expr, ...]:
-    match expr:
-        case Call():
-            return expr.operands
-        case Cast():
-            return (expr.operand,)
-        case Select():
-            return (expr.condition, expr.then, expr.otherwise)
+    # Every pass comes through here, and `match` on classes takes twice as long.
+    if type(expr) is Call:
+        return expr.operands
+    if type(expr) is Cast:
+        return (expr.operand,)
+    if type(expr) is Select:
+        return (expr.condition, expr.then, expr.otherwise)
     return ()
 
 
@@ -372,11 +382,12 @@ def subexpressions(*roots: Expr) -> Iterator[Expr]:
 
 def variables(*roots: Expr) -> list[Var]:
     found: list[Var] = []
-    for expr in roots:
-        if isinstance(expr, Var):
+    pending = list(reversed(roots))
+    while pending:
+        if type(expr := pending.pop()) is Var:
             found.append(expr)
-        elif inner := operands(expr):
-            found += variables(*inner)
+        else:
+            pending += reversed(operands(expr))
     return found
 
 
@@ -415,6 +426,8 @@ def items_of(operand: Operand) -> tuple[Expr, ...]:
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
     match statement:
+        case Let():
+            return ()
         case If():
             return (statement.then, statement.otherwise)
         case Loop():
@@ -444,10 +457,7 @@ def introduced(statement: Statement) -> tuple[Var, ...]:
 
 
 def walk(block: Block) -> Iterator[Statement]:
-    for statement in block.statements:
-        yield statement
-        for inner in blocks(statement):
-            yield from walk(inner)
+    return iter(block.flattened)
 
 
 def within(*statements: Statement) -> Iterator[Statement]:
@@ -478,7 +488,7 @@ def map_statement(
     """A statement with its own expressions and its blocks changed, in order."""
     match statement:
         case Let():
-            return replace(statement, value=expr(statement.value))
+            return Let(statement.var, expr(statement.value))
         case Check():
             condition, *values = map(expr, expressions(statement))
             return replace(statement, condition=condition, values=tuple(values))

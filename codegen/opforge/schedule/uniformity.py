@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from opforge.lang import ir
 from opforge.schedule.intrinsics import COLLAPSES, SPREADS
@@ -14,17 +15,24 @@ _DECIDED = COLLAPSES | SPREADS
 class Uniformity:
     def __init__(self, block: ir.Block, inputs: Iterable[ir.Var]) -> None:
         self._varying = set(inputs)
-        self._escaping = _read_after_their_loop(block)
+        self._block = block
         size = -1
         while size != len(self._varying):
             size = len(self._varying)
             for statement in ir.walk(block):
-                self._varying.update(self._varying_results(statement))
+                if not self._varying.issuperset(ir.introduced(statement)):
+                    self._varying.update(self._varying_results(statement))
+
+    @cached_property
+    def _escaping(self) -> set[ir.Var]:
+        return _read_after_their_loop(self._block)
 
     def varies(self, expr: ir.Expr) -> bool:
-        if isinstance(expr, ir.Call) and expr.builtin in _DECIDED:
+        if type(expr) is ir.Var:
+            return expr in self._varying
+        if type(expr) is ir.Call and expr.builtin in _DECIDED:
             return expr.builtin in SPREADS
-        return expr in self._varying or any(map(self.varies, ir.operands(expr)))
+        return any(map(self.varies, ir.operands(expr)))
 
     def is_read_after(self, carried: ir.Var) -> bool:
         """Whether anything reads a value after the loop that carries it."""
