@@ -13,7 +13,7 @@ from opforge.spec.diagnostics import UserError, count
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # The IR is many small objects with no cycles, which the collector would only rescan.
+    # The IR is many small objects with no cycles, not worth the collector's time.
     gc.set_threshold(100_000)
     options = _parser().parse_args(arguments)
     try:

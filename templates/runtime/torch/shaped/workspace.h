@@ -35,6 +35,7 @@ class TensorWorkspace final : public Workspace {
     return shapes_.slots()[slot].base < 0 ? slot : shapes_.slots()[slot].base;
   }
   const Tensor& tensor(int slot);
+  void take_targets(bool can_overwrite);
   void write_back(int slot);
 
   const Frame& frame_;

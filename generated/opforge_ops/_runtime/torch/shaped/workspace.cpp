@@ -44,7 +44,12 @@ TensorWorkspace::TensorWorkspace(const Frame& frame, const Shapes& shapes, at::D
 
 void TensorWorkspace::begin(bool can_fail, bool can_overwrite) {
   // A call that fails on the CPU must leave the caller's tensors as they were.
-  if (can_fail && device_.is_cpu()) return;
+  if (!can_fail || !device_.is_cpu()) take_targets(can_overwrite);
+  // Ahead of any small table, which would split the block that the last result has left free.
+  for (int i = 0; i < frame_.op.results; ++i) tensor(frame_.op.arguments + i);
+}
+
+void TensorWorkspace::take_targets(bool can_overwrite) {
   const bool is_inplace = frame_.overload.mode == Mode::inplace;
   int slot = frame_.op.arguments;
   for (const Tensor& target : frame_.target_tensors()) {
