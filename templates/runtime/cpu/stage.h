@@ -24,12 +24,17 @@ template <int kAxes, class T, int kForm>
 struct Point {
   using Index = std::conditional_t<kForm == kScalar, int64_t, int32_t>;
 
-  const Walk& walk;
+  const char* op;
+  Index at[kAxes + !kAxes];
+  // Along the axis of the lanes: how much a point takes, and where the axis ends.
+  Index stretch, extent;
 
-  OF_INLINE Index operator[](int axis) const { return walk.at[axis]; }
+  OF_INLINE Index operator[](int axis) const { return at[axis]; }
 
   // A stretch of the stage's own axis, or all of an inner loop.
-  OF_INLINE Passes<Index, T> lanes() const { return {Index(walk.at[kForm]), Index(walk.stop())}; }
+  OF_INLINE Passes<Index, T> lanes() const {
+    return {at[kForm], std::min(at[kForm] + stretch, extent)};
+  }
   template <class Bound>
   OF_INLINE Passes<Bound, T> lanes(Bound start, std::type_identity_t<Bound> stop) const {
     return {start, stop};
@@ -46,13 +51,13 @@ struct Point {
   template <class... Values>
   OF_INLINE void require(bool holds, const char* message, Values... values) const {
     if (!holds) [[unlikely]]
-      fail(walk.op, message, {Shown(values)...});
+      fail(op, message, {Shown(values)...});
   }
 
   template <class... Values>
   OF_INLINE void require(Vec<bool, T> holds, const char* message, Values... values) const {
     if (any(~holds)) [[unlikely]]
-      fail_first(walk.op, holds, message, values...);
+      fail_first(op, holds, message, values...);
   }
 
  private:
@@ -94,7 +99,16 @@ class Stage : public Nest {
   [[gnu::flatten]] static void visit(const void* erased, Walk& walk, int64_t steps) {
     // A local copy cannot alias the results, so it stays in registers.
     const Body body = *static_cast<const Body*>(erased);
-    for (; steps > 0; --steps, walk.advance()) body(Point<kAxes, T, kForm>{walk});
+    Point<kAxes, T, kForm> point{walk.op};
+    if constexpr (kForm >= 0)
+      point.stretch = walk.digits[0].step, point.extent = walk.digits[0].extent;
+    while (steps > 0) {
+      OF_REPEAT(axis, kAxes, point.at[axis] = walk.at[axis]);
+      for (int64_t run = walk.advance(steps); run > 0; --run, --steps) {
+        body(point);
+        OF_REPEAT(axis, kAxes, point.at[axis] += walk.steps[axis]);
+      }
+    }
   }
 };
 

@@ -12,6 +12,18 @@ constexpr double kThreadCost = 1 << 17;
 
 }  // namespace
 
+int64_t Walk::advance(int64_t limit) {
+  if (first_moving == axes) return 1;
+  const Digit* digit = digits + first_moving;
+  const int64_t left = digit->extent - at[digit->axis];
+  const int64_t taken = std::min(limit, digit->step == 1 ? left : divide_up(left, digit->step));
+  for (int64_t count = taken; digit < digits + axes; ++digit, count = 1) {
+    if ((at[digit->axis] += count * digit->step) < digit->extent) break;
+    at[digit->axis] = 0;
+  }
+  return taken;
+}
+
 void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visit) {
   if (nest.points() == 0) return;
   int order[kMaxLoops];
@@ -28,6 +40,7 @@ void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visi
       digit.step = std::max<int64_t>(kThreadCost / cost / nest.width, 4) * nest.width;
       cost *= std::min(digit.step, digit.extent);
     }
+    if (steps == 1 && digit.extent > digit.step) start.steps[digit.axis] = digit.step;
     steps *= divide_up(digit.extent, digit.step);
     start.first_moving += steps == 1;
   }

@@ -12,17 +12,8 @@ struct Walk {
     int64_t step, extent;
   };
 
-  OF_INLINE int64_t stop() const {
-    const int64_t end = at[digits[0].axis] + digits[0].step;
-    return end < digits[0].extent ? end : digits[0].extent;
-  }
-
-  OF_INLINE void advance() {
-    for (const Digit* digit = digits + first_moving; digit < digits + axes; ++digit) {
-      if ((at[digit->axis] += digit->step) < digit->extent) return;
-      at[digit->axis] = 0;
-    }
-  }
+  // Takes up to `limit` steps along the innermost moving axis, and says how many.
+  int64_t advance(int64_t limit);
 
   const char* op;
   int axes;
@@ -30,6 +21,8 @@ struct Walk {
   Digit digits[kMaxLoops];
   int first_moving;
   int64_t at[kMaxLoops];
+  // What each of those steps adds to each axis.
+  int64_t steps[kMaxLoops];
 };
 
 // An axis of which a body takes several points at once.

@@ -74,6 +74,10 @@ OF_INLINE void store_dense(Vec<Loaded<kType>, T> value, Stored<kType>* target) {
   }
 }
 
+// How far ahead to ask for memory. Between short rows, the processor's own guess falls behind.
+template <DType kType>
+constexpr int kAhead = 1024 / size_of(kType);
+
 // Lane i is at `offset + i * step`, plus `offsets[i]` where the subscripts are scattered.
 template <class T, bool kIsScattered>
 struct Place {
@@ -235,8 +239,10 @@ OF_INLINE void store(const View<kType, kRank>& view, Lanes<Index, T> lanes, Wher
     is_whole = lanes.left > (is_dense && where ? kLanes<T> - 1 : kHighest<Index>);
   else
     is_whole = is_dense && !any(~where);
-  if (is_whole) [[likely]]
+  if (is_whole) [[likely]] {
+    __builtin_prefetch(view.data + place.offset + kAhead<kType>, /*write=*/1);
     return store_dense<kType>(value, view.data + place.offset);
+  }
   Stored<kType> staged[kLanes<T>];
   store_dense<kType>(value, staged);
   if constexpr (std::is_same_v<Where, bool>) {
