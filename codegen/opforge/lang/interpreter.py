@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opforge.lang import ir, numbers
@@ -19,14 +20,16 @@ def run(function: ir.Function, arguments: Sequence[Any]) -> tuple[Number, ...]:
         var: numbers.convert(arguments[position], function.dtype)
         for position, var in function.inputs.items()
     }
-    results = _Machine(arguments, values).block(function.body)
+    results = Machine(arguments, values).block(function.body)
     return tuple(
         numbers.convert(result, function.dtype) if isinstance(result, float) else result
         for result in results
     )
 
 
-class _Machine:
+class Machine:
+    """Runs scalar code."""
+
     def __init__(self, arguments: Sequence[Any], values: dict[ir.Var, Number]) -> None:
         self._arguments = arguments
         self._values = values
@@ -40,9 +43,9 @@ class _Machine:
         match statement:
             case ir.Let(var, value):
                 self._values[var] = self._evaluate(value)
-            case ir.Check(condition, message):
+            case ir.Check(condition, message, values):
                 if not self._evaluate(condition):
-                    raise CheckFailed(message)
+                    raise CheckFailed(_filled(message, map(self._evaluate, values)))
             case ir.If(condition, then, otherwise, results):
                 taken = then if self._evaluate(condition) else otherwise
                 self._assign(results, self.block(taken))
@@ -85,3 +88,12 @@ class _Machine:
                 return len(argument)
             case ir.Field.EQUALS:
                 return argument == read.detail
+            case ir.Field.PRESENT:
+                return argument is not None
+
+
+def _filled(message: str, values: Iterable[Number]) -> str:
+    """A check's message as the runtime writes it."""
+    if not (shown := list(map(str, values))):
+        return message
+    return re.sub(r"\{[{}]", lambda m: "{" if m[0] == "{{" else shown.pop(0), message)

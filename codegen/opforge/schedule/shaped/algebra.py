@@ -27,6 +27,7 @@ _RING: dict[builtins.Builtin, Callable[..., Polynomial]] = {
     builtins.MULTIPLY: Polynomial.__mul__,
     builtins.NEGATE: Polynomial.__neg__,
 }
+_DIVISIONS = (builtins.FLOOR_DIVIDE, builtins.MODULO)
 
 
 @dataclass
@@ -62,8 +63,8 @@ class Algebra:
         algebra = Algebra(definitions, sizes, wraps)
         for declared in (s for s in statements if isinstance(s, ir.Declare) and s.span):
             for size in map(algebra.value, declared.sizes):
-                if len(size.atoms) == 1 and size == Polynomial.atom(*size.atoms):
-                    algebra.meanings[max(size.atoms)].is_small = True
+                if size.lone_atom:
+                    algebra.meanings[size.lone_atom].is_small = True
         return algebra
 
     def elsewhere(self, variables: Iterable[ir.Var]) -> Algebra:
@@ -88,6 +89,9 @@ class Algebra:
         if expr not in self._values:
             self._values[expr] = self._value(self.resolved(expr))
         return self._values[expr]
+
+    def quotient(self, dividend: Polynomial, divisor: Polynomial) -> Polynomial:
+        return self._integer(builtins.FLOOR_DIVIDE, (dividend, divisor))
 
     def _value(self, expr: ir.Expr) -> Polynomial:
         operands = tuple(map(self.value, ir.operands(expr)))
@@ -127,21 +131,16 @@ class Algebra:
             ):
                 return expanded
         if builtin is builtins.SHIFT_RIGHT and last is not None and 0 <= last < 63:
-            builtin, operands = builtins.FLOOR_DIVIDE, (
-                operands[0],
-                Polynomial.number(1 << last),
-            )
+            power = Polynomial.number(1 << last)
+            builtin, operands = builtins.FLOOR_DIVIDE, (operands[0], power)
         elif builtin is builtins.AND and last and last > 0 and not last & (last + 1):
             builtin, operands = builtins.MODULO, (operands[0], operands[1] + 1)
         elif builtin.name == "abs" and is_small:
             builtin, operands = builtins.MAX, (operands[0], -operands[0])
+        if builtin in _DIVISIONS and is_small and (parts := _divided(*operands)):
+            return parts[_DIVISIONS.index(builtin)]
         meaning = Meaning()
-        if builtin in (
-            builtins.MIN,
-            builtins.MAX,
-            builtins.FLOOR_DIVIDE,
-            builtins.MODULO,
-        ):
+        if builtin in (builtins.MIN, builtins.MAX, *_DIVISIONS):
             bounded = builtin is builtins.MODULO and self._small(operands[1])
             meaning = Meaning(is_small or bounded, None, None, builtin, operands)
         return self._atom(builtin, operands, meaning)
@@ -191,3 +190,14 @@ class Algebra:
             and all(self.meanings[atom].is_small for atom in value.atoms)
             for value in values
         )
+
+
+def _divided(
+    dividend: Polynomial, divisor: Polynomial
+) -> tuple[Polynomial, Polynomial] | None:
+    """The quotient and the remainder, if the remainder is the same whatever the atoms."""
+    by = divisor.constant
+    if not by or any(c % by for monomial, c in dividend.terms if monomial):
+        return None
+    quotient = Polynomial.of((monomial, c // by) for monomial, c in dividend.terms)
+    return quotient, Polynomial.number(dividend.offset % by)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations_with_replacement
+from itertools import combinations, combinations_with_replacement
 
 from opforge.lang import builtins, ir
 from opforge.schedule.shaped.algebra import Algebra
-from opforge.schedule.shaped.polynomials import Polynomial
+from opforge.schedule.shaped.polynomials import Atom, Polynomial
 from opforge.schedule.shaped.proofs import Facts
 from opforge.schedule.shaped.sites import Site, ranges
 
@@ -92,7 +92,34 @@ class _Pair:
             if index not in known
             and _is_pinned(facts, zeros, here.value(index), there.value(index))
         }
+        if not found and not known.issuperset(self._common):
+            gaps = {i: here.value(i) - there.value(i) for i in self._common}
+            if (equal := _by_substitution(facts, zeros, gaps)) is None:
+                return None
+            found = equal - known
         return self.solve(here, known | found, flags) if found else known
+
+
+def _by_substitution(
+    facts: Facts, zeros: list[Polynomial], gaps: dict[ir.Var, Polynomial]
+) -> set[ir.Var] | None:
+    """The gaps that must be zero, or None if the points cannot meet.
+
+    This reads one point's conditions in terms of the other's indices, which tells the
+    two halves of a symmetric matrix apart.
+    """
+    natural, pending = list(facts.natural), list(zeros)
+    while pending:
+        values = pending.pop().solved()
+        natural = [fact.replaced(values) for fact in natural]
+        pending = [zero.replaced(values) for zero in pending]
+        gaps = {index: gap.replaced(values) for index, gap in gaps.items()}
+    new = tuple(fact for fact in natural if fact not in facts.natural)
+    facts |= Facts(facts.algebra, new)
+    if any(facts.is_natural(-fact - 1) for fact in new):
+        return None
+    one = Polynomial.number(1)
+    return {index for index, gap in gaps.items() if _is_below(facts, gap, one)}
 
 
 def _flags(
@@ -108,17 +135,11 @@ def _flags(
 def _undivided(facts: Facts, zeros: list[Polynomial]) -> list[Polynomial]:
     """Equal remainders have equal dividends, if those are close or have equal quotients."""
     divisions = []
-    for zero in zeros:
-        match zero.terms:
-            case ((a,), slope), ((b,), other) if slope == -other:
-                x, y = facts.algebra.meanings[a], facts.algebra.meanings[b]
-                if x.operation and (x.operation, x.operands[1]) == (
-                    y.operation,
-                    *y.operands[1:],
-                ):
-                    gap = x.operands[0] - y.operands[0]
-                    divisions.append((x.operation, gap, x.operands[1]))
-    return [
+    while pair := next(_equal_divisions(facts, zeros), None):
+        x, y = (facts.algebra.meanings[atom] for atom in pair)
+        divisions.append((x.operation, x.operands[0] - y.operands[0], x.operands[1]))
+        zeros = [zero.replaced({pair[1]: Polynomial.atom(pair[0])}) for zero in zeros]
+    dividends = [
         gap
         for operation, gap, divisor in divisions
         if operation is builtins.MODULO
@@ -127,6 +148,21 @@ def _undivided(facts: Facts, zeros: list[Polynomial]) -> list[Polynomial]:
             or _is_below(facts, gap, divisor)
         )
     ]
+    return zeros + dividends if divisions else []
+
+
+def _equal_divisions(
+    facts: Facts, zeros: list[Polynomial]
+) -> Iterator[tuple[Atom, Atom]]:
+    for zero in zeros:
+        for a, b in combinations(sorted(zero.atoms), 2):
+            x, y = facts.algebra.meanings[a], facts.algebra.meanings[b]
+            if (
+                x.operation in (builtins.FLOOR_DIVIDE, builtins.MODULO)
+                and (x.operation, x.operands[1:]) == (y.operation, y.operands[1:])
+                and _is_pinned(facts, [zero], Polynomial.atom(a), Polynomial.atom(b))
+            ):
+                yield a, b
 
 
 def _is_pinned(

@@ -48,13 +48,14 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     sizes = program.sizes
     body = stages.divide(program.body)
     shapes = symbolic.shape_function(body, sizes)
+    checked = coverage.host_checks(body)
     body = coverage.filled(body, sizes)
     body = races.resolved(body, sizes)
     widened = _accumulated_in_memory(body, sizes)
     body = tables.tabulated(body, sizes)
     body = bounds.checked(body, sizes)
     body = stages.each(_without_host_checks(body), stages.trimmed)
-    body = starts.fused(body, sizes)
+    body = starts.fused(body, sizes, checked)
     started = {fill.buffer for fill in map(starts.Fill.of, body.statements) if fill}
     direct = _overwriting(op, program, body)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -57,6 +57,13 @@ class Polynomial:
         return None if self.atoms else self.offset
 
     @property
+    def lone_atom(self) -> Atom | None:
+        match self.terms:
+            case [((atom,), 1)]:
+                return atom
+        return None
+
+    @property
     def offset(self) -> int:
         return self.terms[0][1] if self.terms and not self.terms[0][0] else 0
 
@@ -80,6 +87,21 @@ class Polynomial:
             if atom in monomial
         )
         return slope, Polynomial(tuple(t for t in self.terms if atom not in t[0]))
+
+    def replaced(self, values: Mapping[Atom, Polynomial]) -> Polynomial:
+        total = Polynomial()
+        for monomial, coefficient in self.terms:
+            factors = (values.get(atom, Polynomial.atom(atom)) for atom in monomial)
+            total += math.prod(factors, start=Polynomial.number(coefficient))
+        return total
+
+    def solved(self) -> dict[Atom, Polynomial]:
+        """The value of its highest atom at which it is zero, if that takes no division."""
+        atom = max(self.atoms, default=0)
+        parts = self.split(atom)
+        if not parts or parts[0].constant not in (1, -1):
+            return {}
+        return {atom: -parts[0] * parts[1]}
 
 
 def _lifted(value: Polynomial | int) -> Polynomial:

@@ -45,7 +45,7 @@ class Fill:
         return fill if is_whole and not buffer.base else None
 
 
-def fused(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+def fused(body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr]) -> ir.Block:
     """Folds a fill into the next stage that uses the tensor, if that writes each cell once."""
     algebra, statements = Algebra.of(body, sizes, wraps=True), list(body.statements)
     for stage in body.statements:
@@ -53,7 +53,7 @@ def fused(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
             continue
         later = statements[statements.index(stage) + 1 :]
         user = next((s for s in later if _uses(s, fill.buffer)), None)
-        if isinstance(user, ir.Stage) and _can_absorb(algebra, fill, user):
+        if isinstance(user, ir.Stage) and _can_absorb(algebra, checked, fill, user):
             inner = ir.rewrite(user.body, partial(_started, fill=fill))
             statements[statements.index(user)] = replace(user, body=inner)
             statements.remove(stage)
@@ -64,7 +64,7 @@ def _uses(statement: ir.Statement, buffer: ir.Buffer) -> bool:
     return any(a.buffer.root is buffer for a in accesses(statement))
 
 
-def _can_absorb(algebra: Algebra, fill: Fill, stage: ir.Stage) -> bool:
+def _can_absorb(algebra: Algebra, checked: list[ir.Expr], fill: Fill, stage: ir.Stage) -> bool:
     # Where a GPU meets bad data, it leaves a zero or the starting value.
     own = [
         site
@@ -79,7 +79,7 @@ def _can_absorb(algebra: Algebra, fill: Fill, stage: ir.Stage) -> bool:
             for site in own
         )
         and never_meet(algebra, own)
-        and Coverage(algebra, fill.buffer, accumulations=True).is_full([stage])
+        and Coverage(algebra, checked, fill.buffer, accumulations=True).is_full([stage])
     )
 
 

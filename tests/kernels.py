@@ -1,0 +1,333 @@
+"""Small kernels, written or random, and a comparison of their plans with their meaning."""
+
+import random
+import textwrap
+
+from opforge.lang.environment import environment
+from opforge.lang.programs import lower_kernel
+from opforge.schedule.shaped.plan import plan
+from opforge.spec.diagnostics import Report
+from opforge.spec.loader import load
+from opforge.emit.shape_printer import ShapePrinter
+from opforge.emit.stage_printer import StagePrinter
+from opforge.lang import execution
+from opforge.lang.builtins import Target
+from opforge.lang.execution import Array
+from opforge.lang.interpreter import CheckFailed
+from opforge.schedule.prune import prune
+from plan_machine import Bounded, PlanMachine, TooLong
+from support import write_project
+
+SCHEMA = "f(Tensor self, Tensor y, Tensor m, int n, int k) -> Tensor"
+DECLARATIONS = "self: T[N]\ny: T[M]\nm: T[N, M]\n"
+FAILED = "failed"
+
+
+def kernel_op(body, func=SCHEMA, types="{T: i64}", extra=""):
+    """An ops.yaml whose body starts on line 6."""
+    body = textwrap.indent(textwrap.dedent(body).strip("\n"), "    ")
+    return (
+        f"library: lib\nops:\n- func: {func}\n  types: {types}\n"
+        f"  kernel: |\n{body}\n{textwrap.indent(extra, '  ')}\n"
+    )
+
+
+def planned(folder, ops):
+    """The first variant's program and plan, and the op. It needs no derivatives."""
+    report = Report()
+    library = load(write_project(folder, ops), report)
+    report.raise_if_any()
+    [op] = library.ops
+    with report.recovering():
+        kernel = lower_kernel(environment(library, report), op, report)
+        program = kernel.variants[0].program
+        found = plan(op, program)
+    report.raise_if_any()
+    return program, found, op
+
+
+def printed(plan, op):
+    variables = {variable.name: f"k{variable.name}" for variable in op.types}
+    stages = (
+        StagePrinter(plan, None, target, variables).function()
+        for target in (Target.SIMD, Target.CUDA)
+    )
+    return [ShapePrinter(op, plan.shapes).function(), *stages]
+
+
+def meaning(program, arguments):
+    """The results, FAILED, or None where the language does not say or it takes too long."""
+    outcome = _outcome(program.body, arguments)
+    # A read that nothing uses may be dropped, and its check with it.
+    if outcome == FAILED and _outcome(prune(program.body), arguments) != FAILED:
+        return None
+    return outcome
+
+
+def _outcome(body, arguments):
+    machine = Bounded(arguments, steps=4000)
+    try:
+        machine.block(body)
+    except (CheckFailed, execution.OutOfRange):
+        return FAILED
+    except (TooLong, execution.Unwritten):
+        return None
+    return machine.results()
+
+
+def assert_agrees(program, plan, arguments, draw):
+    """Returns what both gave. A plan that goes out of range raises."""
+    if (expected := meaning(program, arguments)) is None:
+        return None
+    for target in (None, Target.SIMD, Target.CUDA):
+        in_place = plan.can_overwrite and draw.random() < 0.5
+        try:
+            actual = PlanMachine(plan, arguments, draw, target, in_place).run()
+        except CheckFailed:
+            actual = FAILED
+        except TooLong:
+            assert expected == FAILED, f"the plan is far slower for {arguments}"
+            continue
+        assert actual == expected, (target, in_place, arguments, actual, expected)
+    if expected != FAILED:
+        assert all(None not in array.flat() for array in expected.values())
+    return expected
+
+
+def random_arguments(draw):
+    rows, columns = (draw.choice([0, 1, 2, 3, 3, 4, 5]) for _ in range(2))
+    if draw.random() < 0.4:
+        columns = rows
+    wild = draw.random() < 0.25
+
+    def tensor(*shape):
+        pool = range(-2, 7) if wild else range(max(1, min(rows, columns)))
+        return Array.of(shape, draw.choices(pool, k=Array(shape).size))
+
+    def integer():
+        if draw.random() < 0.12:
+            return draw.choice([2**63 - 1, -(2**63), 2**62, 2**32, 2**31, 1 - 2**63])
+        return draw.choice([-2, -1, 0, 0, 1, 1, 1, 2, 2, 3])
+
+    return [tensor(rows), tensor(columns), tensor(rows, columns), integer(), integer()]
+
+
+def random_kernel(seed):
+    return _Writer(random.Random(seed)).kernel()
+
+
+class _Writer:
+    """`indices` maps each loop's name to the size that it runs up to."""
+
+    def __init__(self, draw):
+        self.draw, self.count = draw, 0
+        self.shapes = {"self": ["N"], "y": ["M"], "m": ["N", "M"]}
+        self.readable, self.written = ["self", "y", "m"], []
+
+    def pick(self, *options):
+        return self.draw.choice(options)
+
+    def chance(self, odds):
+        return self.draw.random() < odds
+
+    def fresh(self, stem):
+        self.count += 1
+        return f"{stem}{self.count}"
+
+    def kernel(self):
+        lines, names = [], []
+        if self.chance(0.15):
+            lines.append(f"check({self.pick('n > 0', 'k >= 0', 'M <= N', 'N > 0')}, 'no')")
+        for name in self.pick(["result"], ["result"], ["t", "result"]):
+            shape = self.pick(
+                *[["N"], ["N"], ["M"], ["N", "M"], ["N", "M"], ["N + M"], ["2 * N"]],
+                *[["N * M"], ["n"], [], ["N", "2"], ["N - 1"]],
+            )
+            self.shapes[name], self.written = shape, [name]
+            start = self.pick(" = 0", " = 0", " = 1", " = k", "")
+            if shape == ["N"] and self.chance(0.4):
+                start = " = self"
+            lines.append(f"{name}: T[{', '.join(shape) or '()'}]{start}")
+            if not start or self.chance(0.2):
+                lines += self.fill(name, names)
+            for _ in range(self.pick(1, 1, 2) if start else self.pick(0, 1)):
+                lines += self.statement({}, names, 0, in_range=False)
+            self.readable.append(name)
+        is_like_self = self.shapes["result"] == ["N"]
+        return kernel_op(
+            DECLARATIONS + "\n".join(lines),
+            extra="autogen: [inplace]" if is_like_self else "",
+        )
+
+    def fill(self, name, names):
+        def loop(sizes, at, kind="grid", first=""):
+            indices = {self.fresh("i"): size for size in sizes}
+            inner, body = list(names), []
+            if self.chance(0.4):
+                inner.append(self.fresh("v"))
+                body.append(f"{inner[-1]} = {self.reduction(indices, names, 1)}")
+            cell = at.format(*indices) or "()"
+            body.append(f"{name}[{cell}] = {self.value(indices, inner)}")
+            if self.chance(0.15):
+                other = f"{name}[{cell}] = {self.value(indices, inner)}"
+                test = f"if {self.condition(indices, names)}:"
+                body[-1:] = [test, *_indented(body[-1:]), "else:", f"  {other}"]
+            for index, size in reversed(indices.items()):
+                body = [f"for {index} in {kind}({first}{size}):", *_indented(body)]
+            return body
+
+        kind = self.pick("grid", "grid", "grid", "range")
+        match self.shapes[name]:
+            case ["N + M"] if self.chance(0.8):
+                second = self.pick("N + {0}", "N + M - 1 - {0}", "M + {0}")
+                return loop(["N"], "{0}", kind) + loop(["M"], second)
+            case ["2 * N"] if self.chance(0.8):
+                a, b = self.pick(("2 * {0}", "2 * {0} + 1"), ("{0}", "{0} + N"))
+                return loop(["N"], a) + loop(["N"], b, kind)
+            case ["N * M"] if self.chance(0.8):
+                at = self.pick("{0} * M + {1}", "{0} + N * {1}", "{0} * N + {1}")
+                return loop(["N", "M"], at, kind)
+            case [size] if self.chance(0.15):
+                cut = self.pick("n", "1", "M", f"({size}) // 2")
+                return loop([cut], "{0}") + loop([size], "{0}", "range", f"{cut}, ")
+            case [size] if self.chance(0.3):
+                at = self.pick(f"({{0}} + k) % ({size})", f"{size} - 1 - {{0}}")
+                return loop([size], at, kind)
+            case shape:
+                return loop(shape, ", ".join(["{}"] * len(shape)), kind)
+
+    def size(self, indices, names):
+        if self.chance(0.7):
+            return self.pick("N", "M", *self.shapes[self.written[0]])
+        return self.pick("n", "2", "3", "N - 1", "N - k", "M // 2", *indices, *names)
+
+    def range(self, indices, names):
+        size = self.size(indices, names)
+        if self.chance(0.65):
+            return f"range({size})", size
+        first = self.pick("1", "k", "-1", *indices, *names)
+        step = self.pick("2", "k", "-2")
+        return self.pick(
+            (f"range({first}, {size})", size),
+            (f"range({first}, {size}, {step})", size),
+            (f"range({size} - 1, -1, -1)", size),
+            (f"range({first}, {first} + 2)", None),
+        )
+
+    def subscript(self, size, indices, names, depth):
+        fitting = [index for index, own in indices.items() if own == size]
+        if fitting and self.chance(0.6):
+            return self.pick(*fitting)
+        a, b = (self.pick(*indices, *indices, *names[-1:], "k") for _ in range(2))
+        at = self.pick(
+            *(a, a, "0", f"{a} + {b}", f"{a} - {b}", f"{a} + 1", f"{a} // 2"),
+            *(f"2 * {a}", f"{a} * n + {b}", f"{size} - 1 - {a}", f"{a} // n"),
+            *(f"{a} * ({size}) // M", f"{a} * k", f"abs({a} - k)", f"{a} - k"),
+            f"({a} if n > 0 else {b})",
+        )
+        if depth < 2 and self.chance(0.15):
+            at = self.load(indices, names, depth + 1)
+        return self.pick(
+            at, at, f"({at}) % ({size})", f"min(max({at}, 0), {size} - 1)"
+        )
+
+    def cell(self, name, indices, names, depth=0):
+        at = (self.subscript(s, indices, names, depth) for s in self.shapes[name])
+        return f"{name}[{', '.join(at) or '()'}]"
+
+    def load(self, indices, names, depth):
+        name = self.pick(*self.readable * 4, *self.written)
+        return self.cell(name, indices, names, depth)
+
+    def condition(self, indices, names, depth=1):
+        a, b = (self.pick(*indices, *indices, *names, "n", "k") for _ in range(2))
+        if depth < 3 and self.chance(0.2):
+            parts = (self.condition(indices, names, depth + 1) for _ in range(2))
+            return f"({self.pick(' and ', ' or ').join(parts)})"
+        if self.chance(0.2):
+            return f"{self.load(indices, names, 2)} > 0"
+        return self.pick(
+            *(f"{a} < {b}", f"{a} == {b}", f"{a} != 0", f"{a} % 2 == 0", "N > 0"),
+            *(f"0 <= {a} - {b} < N", f"{a} < M", f"{a} + 1 < N", "n > 0"),
+        )
+
+    def reduction(self, indices, names, depth):
+        inner, clauses = dict(indices), ""
+        for _ in range(self.pick(1, 1, 1, 2)):
+            over, size = self.range(inner, names)
+            inner[index := self.fresh("r")] = size
+            clauses += f" for {index} in {over}"
+        if self.chance(0.3):
+            clauses += f" if {self.condition(inner, names)}"
+        terms = f"({self.value(inner, names, depth + 1)}{clauses})"
+        return self.pick(
+            *[f"sum{terms}"] * 3, f"prod{terms}", f"max{terms}", f"min({terms}, default=k)"
+        )
+
+    def value(self, indices, names, depth=0):
+        roll = self.draw.random() if depth < 2 else self.draw.random() * 0.6
+        if roll < 0.35:
+            return self.load(indices, names, depth)
+        if roll < 0.6:
+            return self.pick(*indices, *names, *names, "n", "1")
+        if roll < 0.7:
+            return self.reduction(indices, names, depth)
+        a, b = (self.value(indices, names, depth + 1) for _ in range(2))
+        if roll < 0.8:
+            return f"({a} if {self.condition(indices, names)} else {b})"
+        return f"({a} {self.pick('+', '+', '*', '-', '//')} {b})"
+
+    def block(self, indices, names, depth, in_range):
+        names, lines = list(names), []
+        for _ in range(self.pick(1, 1, 2)):
+            lines += self.statement(indices, names, depth, in_range)
+        return _indented(lines)
+
+    def statement(self, indices, names, depth, in_range):
+        roll = self.draw.random()
+        if depth < 3 and roll < (0.7, 0.3, 0.15)[depth]:
+            return self.loop(indices, names, depth)
+        roll = self.draw.random()
+        if roll < 0.2:
+            line = f"{(name := self.fresh('v'))} = {self.value(indices, names)}"
+            names.append(name)
+            return [line, *self.statement(indices, names, depth, in_range)]
+        test = f"if {self.condition(indices, names)}:"
+        if roll < 0.35 and depth < 3:
+            lines = [test, *self.block(indices, names, depth + 1, in_range)]
+            if self.chance(0.4):
+                lines += ["else:", *self.block(indices, names, depth + 1, in_range)]
+            return lines
+        if 0.35 <= roll < 0.42 and indices:
+            jump = self.pick("break", "continue") if in_range else "continue"
+            return [test, f"  {jump}", *self.statement(indices, names, depth, in_range)]
+        if 0.42 <= roll < 0.45:
+            return [f"check({self.condition(indices, names)}, 'no')"]
+        cell = self.cell(self.written[0], indices, names)
+        value = self.value(indices, names)
+        adding = [f"{cell} += {value}"] * 4
+        return [self.pick(*adding, f"{cell} = {value}", f"{cell} = max({cell}, {value})")]
+
+    def loop(self, indices, names, depth):
+        if self.chance(0.6):
+            own = {
+                self.fresh("i"): self.size(indices, names)
+                for _ in range(self.pick(1, 2))
+            }
+            header = f"for {', '.join(own)} in grid({', '.join(own.values())}):"
+            return [header, *self.block(indices | own, names, depth + 1, False)]
+        (over, size), index = self.range(indices, names), self.fresh("s")
+        inner = indices | {index: size}
+        if self.chance(0.5):
+            return [f"for {index} in {over}:", *self.block(inner, names, depth + 1, True)]
+        names.append(carried := self.fresh("c"))
+        step = f"  {carried} += {self.value(inner, names, 1)}"
+        body = self.block(inner, names, depth + 1, True)
+        if self.chance(0.25):
+            header = [f"{index} = 0", f"while {index} < {size or 2}:", f"  {index} += 1"]
+            return [f"{carried} = 0", *header, step, *body]
+        return [f"{carried} = 0", f"for {index} in {over}:", step, *body]
+
+
+def _indented(lines):
+    return [f"  {line}" for line in lines]

@@ -1,0 +1,146 @@
+"""Runs a shaped plan as a back end may: in any order, in any form, with one lane."""
+
+import copy
+import functools
+from itertools import product
+
+from opforge.lang import execution, ir
+from opforge.lang.builtins import Target
+from opforge.lang.interpreter import CheckFailed
+from opforge.schedule.intrinsics import CHUNKS
+from opforge.schedule.shaped.forms import forms
+
+NARROW_LIMIT = 2**30
+MAX_PASSES = 3000
+
+cached_forms = functools.lru_cache(maxsize=64)(forms)
+
+
+class TooLong(Exception):
+    """A huge argument has made a loop or a tensor too long to interpret."""
+
+
+class Bounded(execution.ShapedMachine):
+    def __init__(self, arguments, steps=40_000):
+        super().__init__(arguments)
+        self._steps = steps
+
+    def block(self, block):
+        self._steps -= 1
+        if self._steps < 0:
+            raise TooLong
+        return super().block(block)
+
+    def _declare(self, declared):
+        sizes = self._integers(declared.sizes[: len(declared.buffer.shape)])
+        assert min(sizes, default=0) >= 0, f"{declared.buffer.name} has shape {sizes}"
+        if max(sizes, default=0) > MAX_PASSES:
+            raise TooLong
+        super()._declare(declared)
+
+
+class PlanMachine(Bounded):
+    """With no target, stages run as they are. A GPU's carry on after a failed check."""
+
+    def __init__(self, plan, arguments, draw, target=None, in_place=False):
+        super().__init__(copy.deepcopy(arguments), steps=400_000)
+        self._plan, self._draw, self._target = plan, draw, target
+        self._in_place, self._in_stage, self._fault = in_place, False, None
+        self._limits = {}
+
+    def run(self):
+        self.block(self._plan.shapes)
+        if self._in_place:
+            [result] = (b for b in self._arrays if b.role is ir.Role.RESULT)
+            self._arrays[result] = self._arguments[0]
+        self.block(self._plan.host)
+        if self._fault:
+            raise self._fault
+        return self.results()
+
+    def _statement(self, statement):
+        if isinstance(statement, ir.Stage):
+            self._stage(statement)
+        elif isinstance(statement, ir.Invert):
+            for inverse in statement.inverses:
+                self._invert(inverse)
+        elif (
+            isinstance(statement, ir.Check)
+            and self._in_stage
+            and self._target is Target.CUDA
+        ):
+            try:
+                super()._statement(statement)
+            except CheckFailed as fault:
+                self._fault = fault
+        else:
+            super()._statement(statement)
+
+    def _load(self, access):
+        try:
+            value = super()._load(access)
+        except execution.Unwritten:
+            if not self._fault:
+                raise
+            return self._draw.choice([-7, 0, 1, 99])
+        if access.buffer.limit:
+            assert 0 <= value <= self._limits[access.buffer]
+        return value
+
+    def _declare(self, declared):
+        super()._declare(declared)
+        if declared.buffer.limit:
+            self._limits[declared.buffer] = self._evaluate(declared.sizes[-1])
+
+    def _stage(self, stage):
+        extents = self._integers(stage.extents)
+        if min(extents, default=1) <= 0:
+            return
+        if max(extents, default=0) > MAX_PASSES:
+            raise TooLong
+        indices, body, axis = stage.indices, stage.body, None
+        if self._target:
+            found = cached_forms(stage, self._target, self._plan.fresh)
+            offers = [found.scalar]
+            if sum(map(abs, self._integers(stage.hints[2:]))) < NARROW_LIMIT:
+                offers += [*found.along, *filter(None, [found.rows])] * 3
+            form = self._draw.choice(offers)
+            self.block(form.prologue)
+            indices, body, axis = form.indices, form.body, form.axis
+        ranges = [range(1 if at == axis else n) for at, n in enumerate(extents)]
+        points = list(product(*ranges))
+        self._draw.shuffle(points)
+        self._in_stage, host = True, self._values
+        for point in points:
+            self._values = host | dict(zip(indices, point, strict=True))
+            self.block(body)
+        self._in_stage, self._values = False, host
+
+    def _passes(self, loop):
+        passes = super()._passes(loop)
+        if loop.order is ir.Order.SEQUENTIAL or passes[MAX_PASSES:]:
+            return passes
+        return self._draw.sample(passes, len(passes))
+
+    def _invert(self, inverse):
+        keys = self._arrays[inverse.keys].flat()
+        starts, order = self._arrays[inverse.starts], self._arrays[inverse.order]
+        cells = starts.size - 2
+        listed = sorted((k, at) for at, k in enumerate(keys) if 0 <= k < cells)
+        for cell in range(cells + 1):
+            starts.cells[cell,] = sum(key < cell for key, _ in listed)
+        positions = [at for _, at in listed]
+        is_shuffled = positions != list(range(len(keys)))
+        starts.cells[cells + 1,] = int(is_shuffled)
+        if is_shuffled:
+            order.cells = {(rank,): at for rank, at in enumerate(positions)}
+
+    def _evaluate(self, expr):
+        if isinstance(expr, ir.Call) and expr.builtin is CHUNKS:
+            return self._draw.choice([1, 2, 3])
+        return super()._evaluate(expr)
+
+    def _read(self, read):
+        if read.field is ir.Field.OVERWRITTEN:
+            return self._in_place
+        return 1 if read.field is ir.Field.STRIDE else super()._read(read)
