@@ -3,6 +3,8 @@
 import random
 import textwrap
 
+import pytest
+
 from opforge.lang.environment import environment
 from opforge.lang.programs import lower_kernel
 from opforge.schedule.shaped.plan import plan
@@ -32,15 +34,15 @@ def kernel_op(body, func=SCHEMA, types="{T: i64}", extra=""):
     )
 
 
-def planned(folder, ops):
-    """The first variant's program and plan, and the op. It needs no derivatives."""
+def planned(folder, ops, variant=0):
+    """A variant's program and plan, and the op. It needs no derivatives."""
     report = Report()
     library = load(write_project(folder, ops), report)
     report.raise_if_any()
     [op] = library.ops
     with report.recovering():
         kernel = lower_kernel(environment(library, report), op, report)
-        program = kernel.variants[0].program
+        program = kernel.variants[variant].program
         found = plan(op, program)
     report.raise_if_any()
     return program, found, op
@@ -88,10 +90,30 @@ def assert_agrees(program, plan, arguments, draw):
         except TooLong:
             assert expected == FAILED, f"the plan is far slower for {arguments}"
             continue
-        assert actual == expected, (target, in_place, arguments, actual, expected)
+        assert _are_close(actual, expected), (target, in_place, arguments, actual, expected)
     if expected != FAILED:
         assert all(None not in array.flat() for array in expected.values())
     return expected
+
+
+def _are_close(actual, expected):
+    """A plan may add floats up in another order."""
+    if FAILED in (actual, expected):
+        return actual == expected
+    return actual == expected or all(
+        actual[name].shape == array.shape
+        and any(isinstance(value, float) for value in array.flat())
+        and actual[name].flat() == pytest.approx(array.flat(), 1e-4, 1e-5, nan_ok=True)
+        for name, array in expected.items()
+        if actual[name] != array
+    )
+
+
+def as_arrays(arguments):
+    return [
+        Array.of(a.shape, a.flatten().tolist()) if hasattr(a, "shape") else a
+        for a in arguments
+    ]
 
 
 def random_arguments(draw):

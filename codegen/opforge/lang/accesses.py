@@ -10,12 +10,15 @@ from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.builtins import Builtin
-from opforge.lang.values import GroupIndex, Misuse, Value, describe, number
+from opforge.lang.values import GroupIndex, Misuse, Scope, Value, describe, number
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Span, count
 from opforge.spec.dtypes import DType
 
-_ON_BOOLS = {builtins.ADD: builtins.MAX, builtins.MULTIPLY: builtins.MIN}
+_ON_BOOLS = {
+    **dict.fromkeys((builtins.ADD, builtins.OR), builtins.MAX),
+    **dict.fromkeys((builtins.MULTIPLY, builtins.AND), builtins.MIN),
+}
 
 
 @dataclass
@@ -31,6 +34,11 @@ class Tensors:
     groups: list[ir.Group] = field(default_factory=list)
     sizes: dict[str, ir.Expr] = field(default_factory=dict)
     """The lengths that have been bound to names, as the call gives them."""
+    scope: Scope | None = None
+    """That of the body itself, and not of a function in it."""
+
+    def is_result(self, name: str) -> bool:
+        return any(result.name == name for result in self.op.schema.results)
 
     def next_slot(self) -> int:
         schema = self.op.schema
@@ -63,6 +71,11 @@ class Tensors:
         if combine and buffer.type is DType.bool:
             combine = _ON_BOOLS.get(combine, combine)
         stored = element(arithmetic, buffer, value)
+        if combine is builtins.SUBTRACT:
+            if buffer.type is DType.bool:
+                raise Misuse(f"'{buffer.name}' holds bools, which cannot be subtracted")
+            # Only now, since a narrower operand would wrap in its own type.
+            combine, stored = builtins.ADD, build.call(builtins.NEGATE, stored)
         arithmetic.builder.emit(ir.Store(view, subscripts, stored, combine, span))
 
     def _locate(

@@ -30,6 +30,8 @@ BUILT_IN: dict[str, Value] = {
 
 # What composite bodies and tensor-level formulas have besides.
 TENSOR_NAMES = ("torch", "int", "float", "list", "sorted", "all", "any")
+# What kernels have besides.
+KERNEL_NAMES = ("grid", "any", "all")
 
 _HINTS = {
     "float": "; cast with f32(x), f64(x) or the op's dtype variable",
@@ -79,7 +81,7 @@ def environment(library: Library, report: Report) -> Environment:
     found.complete = len(parsed) == len(library.helpers)
     variables = {"T", *(variable.name for op in library.ops for variable in op.types)}
     if any(op.kind is not BodyKind.POINTWISE for op in library.ops):
-        variables.update(TENSOR_NAMES, ["grid"])
+        variables.update(TENSOR_NAMES, KERNEL_NAMES)
     for code in parsed:
         found.check_names(code, variables, report)
     for op in library.ops:
@@ -94,7 +96,7 @@ def environment(library: Library, report: Report) -> Environment:
 
 def names_of(op: Op) -> list[str]:
     named: Iterable[str] = (argument.name for argument in op.schema.arguments)
-    own = {BodyKind.KERNEL: ["grid"], BodyKind.COMPOSITE: [*TENSOR_NAMES]}
+    own = {BodyKind.KERNEL: [*KERNEL_NAMES], BodyKind.COMPOSITE: [*TENSOR_NAMES]}
     return [*named, *(variable.name for variable in op.types), *own.get(op.kind, [])]
 
 

@@ -11,7 +11,7 @@ from opforge.lang import accesses, builtins, ir, sequences
 from opforge.lang import builder as build
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.branches import Branch
-from opforge.lang.environment import BUILT_IN, Constant, Environment, torch_functions
+from opforge.lang.environment import BUILT_IN, KERNEL_NAMES, Constant, Environment, torch_functions
 from opforge.lang.syntax import Code
 from opforge.lang.values import (
     Closure,
@@ -153,10 +153,10 @@ class Expressions(ABC):
             return usable(context.constants.names[name], f"'{name}'")
         if name in BUILT_IN:
             return BUILT_IN[name]
+        if name in KERNEL_NAMES and context.tensors:
+            return Special(name)
         if name in environment.library.overloads:
             return OpName(name)
-        if name == "grid" and context.tensors:
-            return Special(name)
         if name in environment.library.broken or not environment.complete:
             raise AlreadyReported
         raise Misuse(f"unknown name '{name}'")

@@ -69,6 +69,8 @@ class Frame(Statements):
         if self.context.tensors and (combine := reductions.called(function, node)):
             return reductions.lower(self, combine, node)
         match function, node.args:
+            case Special("any" | "all" as kind), _:
+                return reductions.quantified(self, kind, node)
             case Special("sum" | "prod" as kind), [ast.GeneratorExp() as generator]:
                 return self._accumulate(kind, generator)
         arguments = self.evaluate_all(node.args)

@@ -11,6 +11,7 @@ from opforge.lang import builtins, ir, syntax
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.statements import Statements
 from opforge.lang.values import Grid, GroupIndex, Misuse, Range, Unusable, Value, number
+from opforge.spec.diagnostics import Mistake, count
 from opforge.spec.dtypes import DType
 
 _ZERO = build.constant(0, DType.i64)
@@ -74,18 +75,31 @@ def lower(
     if syntax.breaks(node.body) or syntax.returns(node.body):
         raise Misuse("a grid runs in any order, so it takes no 'break' or 'return'")
     loops, value = axes_of(frame, node.target, over)
+    if isinstance(node.target, ast.Tuple) and len(node.target.elts) != len(loops):
+        if not any(isinstance(name, ast.Starred) for name in node.target.elts):
+            wanted = count(len(loops), "name")
+            message = f"this grid needs {wanted}, not {len(node.target.elts)}"
+            raise Mistake(frame.code.span(node.target), message)
     reason = (
         "is assigned in a grid loop, which carries nothing between its passes or out "
         "of them; use sum(...), or a loop over range()"
     )
-    assigned = syntax.bound_names([node.target, *node.body])
+    tensors = frame.context.tensors
+    assigned = [
+        name
+        for name in syntax.bound_names([node.target, *node.body])
+        if not (tensors and frame.scope is tensors.scope and tensors.is_result(name))
+    ]
     outside = frame.scope.names | dict.fromkeys(assigned, Unusable(reason))
     frame.scope.names = dict(outside)
+    earlier = len(list(frame.context.report))
     try:
         with frame.builder.block() as statements:
             frame.assign(node.target, value)
             run()
     finally:
+        if len(list(frame.context.report)) > earlier:
+            outside |= dict.fromkeys(assigned, Unusable())
         frame.scope.names = outside
     for loop in reversed(loops):
         body = ir.Block(tuple(statements))

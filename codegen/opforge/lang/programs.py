@@ -116,7 +116,7 @@ class _Lowering:
         names = {argument.name for argument in op.schema.arguments} - self.late
         axes = variants.choice_axes(op, names)
         sizes = [
-            [{s.name: int(value)} for value in s.values] + [{}] * s.others
+            [{s.name: int(value)} for value in s.values] + ([{}] if s.others else [])
             for s in self._static_sizes
         ]
         bindings = _bindings(op)
@@ -132,7 +132,8 @@ class _Lowering:
                 with self.report.recovering():
                     if not program:
                         program, is_general = self._program(types, dict(choices), fixed)
-                        shared += [(types, program)] * is_general
+                        if is_general:
+                            shared.append((types, program))
                     variant = ShapedVariant(types, choices, program)
                     # A variable that only an absent tensor has tells no calls apart.
                     if (dtypes := _argument_dtypes(variant)) not in seen:
@@ -164,8 +165,8 @@ class _Lowering:
             for name in syntax.size_names(code.statements)
             if not any(name in table for table in outer)
         ]
-        frame = Frame(context, code, Scope(None, frozenset(local), names))
-        frame.run(code.statements)
+        tensors.scope = Scope(None, frozenset(local), names)
+        Frame(context, code, tensors.scope).run(code.statements)
         for mistake in mistakes:
             self.report.add(mistake.span, mistake.message)
         if any(mistakes):

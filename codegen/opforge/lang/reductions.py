@@ -18,6 +18,7 @@ from opforge.spec.dtypes import DType
 _MAX_UNROLLED = 8
 
 _COMBINES = {"sum": builtins.ADD, "prod": builtins.MULTIPLY}
+_TRUTHS = {"any": builtins.MAX, "all": builtins.MIN}
 _EXTREMES = (builtins.MAX, builtins.MIN)
 
 
@@ -29,6 +30,18 @@ def called(function: Value, node: ast.Call) -> Builtin | None:
         case Builtin(), [ast.GeneratorExp() | ast.ListComp()] if function in _EXTREMES:
             return function
     return None
+
+
+def quantified(frame: Statements, name: str, node: ast.Call) -> ir.Expr:
+    """`any` or `all`. Unlike Python's, they look at every term."""
+    match node.args, node.keywords:
+        case [ast.GeneratorExp() | ast.ListComp() as generator], []:
+            reduction = _Reduction(
+                _TRUTHS[name], lambda inner: inner.condition(generator.elt), generator
+            )
+            total = reduction.over(frame, generator.generators)
+            return total or build.constant(name == "all", DType.bool)
+    raise Misuse(f"expected {name}(condition for ... in ...)")
 
 
 def lower(frame: Statements, combine: Builtin, node: ast.Call) -> Value:

@@ -9,6 +9,7 @@ from opforge.lang import builtins, ir
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.branches import Branch
 from opforge.lang.values import (
+    GroupIndex,
     ListArgument,
     Literal,
     Misuse,
@@ -22,6 +23,12 @@ from opforge.lang.values import (
 )
 from opforge.spec.diagnostics import count
 from opforge.spec.dtypes import DType
+
+_HINTS: dict[type, str] = {
+    ir.Buffer: "; its declaration names its sizes, so loop over those and subscript it",
+    ir.Group: "; outside a declaration it takes no '*', and grid() loops over it",
+    GroupIndex: "; it is one subscript, with no '*'",
+}
 
 
 def constant_range(value: Value) -> range | None:
@@ -48,7 +55,8 @@ def items(value: Value) -> tuple[Value, ...]:
         )
     if isinstance(value, Range):
         raise Misuse("here a range must have bounds that are known while generating")
-    raise Misuse(f"expected a tuple, not {describe(value)}")
+    hint = _HINTS.get(type(value), "")
+    raise Misuse(f"expected a tuple, not {describe(value)}{hint}")
 
 
 def length(value: Value) -> Value:

@@ -58,6 +58,8 @@ class _Declaration:
         frame, top = self.frame, self.tensors.top
         role, slot = self._role()
         element, loaded = self._element(dtype)
+        for item in items:
+            self._check_form(item)
         parts = list(map(_size_and_place, items))
         items = [size for size, _ in parts]
         places = tuple(self._integer(at, "place") if at else None for _, at in parts)
@@ -83,6 +85,20 @@ class _Declaration:
 
     def _mistake(self, node: ast.expr, message: str) -> Mistake:
         return Mistake(self.frame.code.span(node), message)
+
+    def _check_form(self, item: ast.expr) -> None:
+        match item:
+            case ast.Constant(value) if value is Ellipsis:
+                message = "for any number of axes, name a group, as in '*B'"
+            case ast.Slice() | ast.Constant(str()):
+                message = "an axis takes a size or a bare name for one, such as N"
+            case ast.Starred(ast.BinOp(_, ast.MatMult(), _)):
+                message = "'@' places one axis, not a group"
+            case ast.BinOp(ast.BinOp(_, ast.MatMult(), _), _, _):
+                message = "put the place in brackets, as in 'N @ (dim + 1)'"
+            case _:
+                return
+        raise self._mistake(item, message)
 
     def _role(self) -> tuple[ir.Role, int]:
         schema = self.tensors.op.schema
@@ -274,4 +290,7 @@ def _size_and_place(item: ast.expr) -> tuple[ast.expr, ast.expr | None]:
     match item:
         case ast.BinOp(size, ast.MatMult(), place):
             return size, place
+        case ast.BinOp(left, op, right) if (parts := _size_and_place(right))[1]:
+            # Python reads `N + M @ dim` as `N + (M @ dim)`.
+            return ast.copy_location(ast.BinOp(left, op, parts[0]), item), parts[1]
     return item, None

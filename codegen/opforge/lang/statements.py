@@ -21,7 +21,7 @@ from opforge.lang.branches import UNREACHED, Branch
 from opforge.lang.builtins import Builtin
 from opforge.lang.expressions import OPERATORS, Context, Expressions, usable
 from opforge.lang.syntax import Code
-from opforge.lang.values import Closure, Misuse, Scope, Unusable, Value
+from opforge.lang.values import Closure, Misuse, Scope, Unusable, Value, number
 from opforge.spec.diagnostics import AlreadyReported, Mistake
 from opforge.spec.dtypes import DType
 
@@ -149,6 +149,9 @@ class Statements(Expressions):
 
     def assign(self, target: ast.expr, value: Value) -> None:
         match target:
+            case ast.Name(name) if self._is_result(name):
+                message = f"'{name}' is a tensor; store into its elements, as in"
+                raise Mistake(self.code.span(target), f"{message} '{name}[i] = ...'")
             case ast.Name(name):
                 self.scope.names[name] = self.arithmetic.name(value, name)
             case ast.Tuple(targets) | ast.List(targets):
@@ -160,18 +163,29 @@ class Statements(Expressions):
             case _:
                 self._store(target, value, None)
 
+    def _is_result(self, name: str) -> bool:
+        tensors = self.context.tensors
+        return tensors is not None and self.scope is tensors.scope and tensors.is_result(name)
+
     def _update(
         self, target: ast.Subscript, op: ast.operator | str, by: ast.expr
     ) -> None:
         value = self.evaluate(by)
-        if isinstance(op, ast.Sub):
-            op, value = ast.Add(), self.arithmetic.apply(builtins.NEGATE, value)
-        if isinstance(op, str):
-            self._store(target, value, builtins.FUNCTIONS[op])
-        elif isinstance(op, ast.Add | ast.Mult):
-            self._store(target, value, OPERATORS[type(op)])
-        else:
-            self._store(target, self.binary(op, self.evaluate(target), value), None)
+        combine = builtins.FUNCTIONS[op] if isinstance(op, str) else None
+        if isinstance(op, ast.Add | ast.Sub | ast.Mult) or (
+            isinstance(op, ast.BitOr | ast.BitAnd) and self._holds_bools(target, value)
+        ):
+            combine = OPERATORS[type(op)]
+        elif not isinstance(op, str):
+            value = self.binary(op, self.evaluate(target), value)
+        self._store(target, value, combine)
+
+    def _holds_bools(self, target: ast.Subscript, value: Value) -> bool:
+        whole = self.evaluate(target.value)
+        return (
+            isinstance(whole, ir.Buffer)
+            and whole.type is self.arithmetic.default(number(value)) is DType.bool
+        )
 
     def _store(self, target: ast.expr, value: Value, combine: Builtin | None) -> None:
         span, tensors = self.code.span(target), self.context.tensors

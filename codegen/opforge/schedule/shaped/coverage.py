@@ -12,13 +12,13 @@ from dataclasses import dataclass, field, replace
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
-from opforge.schedule.shaped import stages
+from opforge.schedule.shaped import races, stages
 from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.overlap import never_meet
 from opforge.schedule.shaped.polynomials import Atom, Polynomial
 from opforge.schedule.shaped.proofs import Facts
 from opforge.schedule.shaped.indices import ZERO, less
-from opforge.schedule.shaped.sites import Site, Step, accesses, entered, sites
+from opforge.schedule.shaped.sites import Site, Step, accesses, entered, sites, stores
 from opforge.spec.diagnostics import Mistake
 
 _ONE = Polynomial.number(1)
@@ -41,10 +41,14 @@ def filled(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         if coverage.is_full(statements[:first]):
             return [declared]
         if not replace(coverage, is_strict=False).is_full(statements):
+            # A race leaves gaps too, and is then the mistake to report.
+            races.resolved(body, sizes)
+            cause = f"cannot show that every element of '{buffer.name}' is written"
+            if any(s.combine and s.buffer.root is buffer for s in stores(*statements)):
+                cause += " before it is accumulated into"
             raise Mistake(
                 declared.span,
-                f"cannot show that every element of '{buffer.name}' is written; give it "
-                f"a value to start with, as in '{buffer.name}: ... = 0'",
+                f"{cause}; give it a value to start with, as in '{buffer.name}: ... = 0'",
             )
         return [declared, stages.filling(buffer, build.constant(0, buffer.type))]
 

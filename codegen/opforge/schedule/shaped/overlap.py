@@ -93,10 +93,10 @@ class _Pair:
             and _is_pinned(facts, zeros, here.value(index), there.value(index))
         }
         if not found and not known.issuperset(self._common):
-            gaps = {i: here.value(i) - there.value(i) for i in self._common}
+            gaps = {i: here.value(i) - there.value(i) for i in self._common if i not in known}
             if (equal := _by_substitution(facts, zeros, gaps)) is None:
                 return None
-            found = equal - known
+            found = equal
         return self.solve(here, known | found, flags) if found else known
 
 
@@ -105,8 +105,8 @@ def _by_substitution(
 ) -> set[ir.Var] | None:
     """The gaps that must be zero, or None if the points cannot meet.
 
-    This reads one point's conditions in terms of the other's indices, which tells the
-    two halves of a symmetric matrix apart.
+    This reads one point's conditions in terms of the other's indices, which tells apart
+    the two halves of a symmetric matrix, or the blocks of a row.
     """
     natural, pending = list(facts.natural), list(zeros)
     while pending:
@@ -116,10 +116,14 @@ def _by_substitution(
         gaps = {index: gap.replaced(values) for index, gap in gaps.items()}
     new = tuple(fact for fact in natural if fact not in facts.natural)
     facts |= Facts(facts.algebra, new)
-    if any(facts.is_natural(-fact - 1) for fact in new):
+
+    def refutes(*assumed: Polynomial) -> bool:
+        known = facts | Facts(facts.algebra, assumed)
+        return any(known.is_natural(-fact - 1) for fact in (*assumed, *new))
+
+    if refutes():
         return None
-    one = Polynomial.number(1)
-    return {index for index, gap in gaps.items() if _is_below(facts, gap, one)}
+    return {i for i, gap in gaps.items() if refutes(gap - 1) and refutes(-gap - 1)}
 
 
 def _flags(
