@@ -22,17 +22,28 @@ def rising(limit, count, dtype):
 
 CALLS = {
     "index_add": lambda a, b, c: (
-        real(a, b, c), 1, whole(b, 5, dtype=i32), real(a, 5, c), 2
+        real(a, b, c),
+        1,
+        whole(b, 5, dtype=i32),
+        real(a, 5, c),
+        2,
     ),
     "gather": lambda a, b, c: (real(a + 1, b, c + 2, dtype=bf16), 1, whole(b, a, 4, c)),
     "scatter_max": lambda a, b, c: (
-        real(a + 1, b, c, dtype=f16), 1, whole(b, a, 4, c), real(a, 4, c, dtype=f16)
+        real(a + 1, b, c, dtype=f16),
+        1,
+        whole(b, a, 4, c),
+        real(a, 4, c, dtype=f16),
     ),
     "max_pool": lambda a, b, c: (real(a, b, c), [2, 3], [1, 2], 1),
     "spread": lambda a, b, c: (real(a, c), 3, b % 4),
     "adaptive_mean": lambda a, b, c: (real(a, b, dtype=f64), c),
     "pad": lambda a, b, c: (
-        real(a, c), b, 2, ("constant", "replicate", "circular")[a % 3], 1.5
+        real(a, c),
+        b,
+        2,
+        ("constant", "replicate", "circular")[a % 3],
+        1.5,
     ),
     "pad_in_parts": lambda a, b, c: (whole(200, a, c, dtype=torch.uint8), b, 3),
     "pixel_shuffle": lambda a, b, c: (real(2, a * 4, b, c, dtype=f16), 2),
@@ -53,14 +64,21 @@ CALLS = {
     "distances": lambda a, b, c: (real(a, c), real(b, c), 3.0),
     "one_hot": lambda a, b, c: (whole(b, c), b),
     "embedding_bag": lambda a, b, c: (
-        real(7, c, dtype=bf16), whole(7, b, dtype=i32), rising(b + 1, a + 1, i32), real(b), "sum"
+        real(7, c, dtype=bf16),
+        whole(7, b, dtype=i32),
+        rising(b + 1, a + 1, i32),
+        real(b),
+        "sum",
     ),
     "bilinear_transposed": lambda a, b, c: (real(1, a, b, c, dtype=f16), [3, 5]),
     "masked_mean": lambda a, b, c: (real(b, c), real(b, c) > 0),
     "quantize": lambda a, b, c: (real(b * c, dtype=bf16), 4),
     "histogram": lambda a, b, c: (real(b * c), 4, [-1.0, 1.0] if a % 2 else None),
     "cross": lambda a, b, c: (real(c, 3, dtype=f64), real(c, 3, dtype=f64)),
-    "edit_distance": lambda a, b, c: (whole(3, c, a, dtype=i32), whole(3, c, b, dtype=i32)),
+    "edit_distance": lambda a, b, c: (
+        whole(3, c, a, dtype=i32),
+        whole(3, c, b, dtype=i32),
+    ),
     "recurrence": lambda a, b, c: (real(a, c), real(c, c) / 8),
     "identity": lambda a, b, c: (c, real(a)),
     "awkward": lambda a, b, c: (real(a, b, c).abs(), whole(a, c, dtype=i32), 1, 0.5),

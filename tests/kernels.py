@@ -5,18 +5,19 @@ import textwrap
 
 import pytest
 
+from opforge.emit.shape_printer import ShapePrinter
+from opforge.emit.stage_printer import StagePrinter
+from opforge.lang import execution, ir
+from opforge.lang.builtins import Target
 from opforge.lang.environment import environment
+from opforge.lang.execution import Array
+from opforge.lang.interpreter import CheckFailed
 from opforge.lang.programs import lower_kernel
+from opforge.lang.variants import Presence
+from opforge.schedule.prune import prune
 from opforge.schedule.shaped.plan import plan
 from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
-from opforge.emit.shape_printer import ShapePrinter
-from opforge.emit.stage_printer import StagePrinter
-from opforge.lang import execution
-from opforge.lang.builtins import Target
-from opforge.lang.execution import Array
-from opforge.lang.interpreter import CheckFailed
-from opforge.schedule.prune import prune
 from plan_machine import Bounded, PlanMachine, TooLong
 from support import write_project
 
@@ -34,18 +35,39 @@ def kernel_op(body, func=SCHEMA, types="{T: i64}", extra=""):
     )
 
 
-def planned(folder, ops, variant=0):
-    """A variant's program and plan, and the op. It needs no derivatives."""
+def planned(folder, ops, arguments=None):
+    """The program and plan of a call's variant, or of the first, and the op."""
     report = Report()
     library = load(write_project(folder, ops), report)
     report.raise_if_any()
     [op] = library.ops
     with report.recovering():
         kernel = lower_kernel(environment(library, report), op, report)
-        program = kernel.variants[variant].program
+        program = variant_for(kernel, arguments).program
         found = plan(op, program)
     report.raise_if_any()
     return program, found, op
+
+
+def variant_for(kernel, arguments):
+    def holds(given, choice):
+        if isinstance(choice, Presence):
+            return (given is not None) == (choice is Presence.PRESENT)
+        return given == choice
+
+    return next(
+        variant
+        for variant in kernel.variants
+        if arguments is None
+        or (
+            all(holds(arguments[at], choice) for at, choice in variant.choices)
+            and all(
+                str(arguments[b.slot].dtype) == f"torch.{variant.dtype(b).torch_name}"
+                for b in variant.program.buffers
+                if b.role is ir.Role.ARGUMENT and not b.base
+            )
+        )
+    )
 
 
 def printed(plan, op):
@@ -90,7 +112,13 @@ def assert_agrees(program, plan, arguments, draw):
         except TooLong:
             assert expected == FAILED, f"the plan is far slower for {arguments}"
             continue
-        assert _are_close(actual, expected), (target, in_place, arguments, actual, expected)
+        assert _are_close(actual, expected), (
+            target,
+            in_place,
+            arguments,
+            actual,
+            expected,
+        )
     if expected != FAILED:
         assert all(None not in array.flat() for array in expected.values())
     return expected
@@ -159,11 +187,13 @@ class _Writer:
     def kernel(self):
         lines, names = [], []
         if self.chance(0.15):
-            lines.append(f"check({self.pick('n > 0', 'k >= 0', 'M <= N', 'N > 0')}, 'no')")
+            demand = self.pick("n > 0", "k >= 0", "M <= N", "N == M", "N % 2 == 0")
+            lines.append(f"check({demand}, 'no')")
         for name in self.pick(["result"], ["result"], ["t", "result"]):
             shape = self.pick(
                 *[["N"], ["N"], ["M"], ["N", "M"], ["N", "M"], ["N + M"], ["2 * N"]],
-                *[["N * M"], ["n"], [], ["N", "2"], ["N - 1"]],
+                *[["N * M"], ["n"], [], ["N", "2"], ["N - 1"], ["N", "N"]],
+                ["n * k"],
             )
             self.shapes[name], self.written = shape, [name]
             start = self.pick(" = 0", " = 0", " = 1", " = k", "")
@@ -191,8 +221,13 @@ class _Writer:
             cell = at.format(*indices) or "()"
             body.append(f"{name}[{cell}] = {self.value(indices, inner)}")
             if self.chance(0.15):
-                other = f"{name}[{cell}] = {self.value(indices, inner)}"
                 test = f"if {self.condition(indices, names)}:"
+                if len(indices) == 1 and self.chance(0.5):
+                    test, cell = (
+                        f"if {''.join(indices)} != {self.pick(0, 1)}:",
+                        at.format(0),
+                    )
+                other = f"{name}[{cell}] = {self.value(indices, inner)}"
                 body[-1:] = [test, *_indented(body[-1:]), "else:", f"  {other}"]
             for index, size in reversed(indices.items()):
                 body = [f"for {index} in {kind}({first}{size}):", *_indented(body)]
@@ -209,6 +244,34 @@ class _Writer:
             case ["N * M"] if self.chance(0.8):
                 at = self.pick("{0} * M + {1}", "{0} + N * {1}", "{0} * N + {1}")
                 return loop(["N", "M"], at, kind)
+            case ["n * k"]:
+                return loop(["n", "k"], "{0} * k + {1}", kind)
+            case ["N", "N"] if self.chance(0.5):
+                cut, value = (
+                    self.pick("j < i", "j <= i", "j != i", "j < i + k"),
+                    "i - j",
+                )
+                return [
+                    "for i, j in grid(N, N):",
+                    f"  if {cut}:",
+                    f"    {name}[i, j] = {value}",
+                    f"    {name}[j, i] = self[i]",
+                ]
+            case [size] if self.chance(0.15):
+                width = self.pick("2", "n", "M")
+                inner = self.pick(
+                    f"range(g * {width}, min((g + 1) * {width}, {size}))",
+                    f"range(g * {width}, g * {width} + {self.pick('2', 'n', 'M')})",
+                )
+                return [
+                    f"for g in grid(({size}) // {width}):",
+                    f"  for e in {inner}:",
+                    f"    {name}[e] = g + e",
+                ]
+            case [size] if self.chance(0.2):
+                test = self.pick("n > 0", "not k", "N == M", "y[0] > 0")
+                a, b = (_indented(self.fill(name, names)) for _ in range(2))
+                return [f"if {test}:", *a, self.pick("else:", "if n <= 0:"), *b]
             case [size] if self.chance(0.15):
                 cut = self.pick("n", "1", "M", f"({size}) // 2")
                 return loop([cut], "{0}") + loop([size], "{0}", "range", f"{cut}, ")
@@ -245,13 +308,12 @@ class _Writer:
             *(a, a, "0", f"{a} + {b}", f"{a} - {b}", f"{a} + 1", f"{a} // 2"),
             *(f"2 * {a}", f"{a} * n + {b}", f"{size} - 1 - {a}", f"{a} // n"),
             *(f"{a} * ({size}) // M", f"{a} * k", f"abs({a} - k)", f"{a} - k"),
-            f"({a} if n > 0 else {b})",
+            *(f"({a} if n > 0 else {b})", f"{a} % 2 + {a} // 2 * 2", f"{a} >> k"),
+            *(f"{a} % n * n + {b} % n", f"(2 * {a} + 3) // 2", f"i32({a} * n)"),
         )
         if depth < 2 and self.chance(0.15):
             at = self.load(indices, names, depth + 1)
-        return self.pick(
-            at, at, f"({at}) % ({size})", f"min(max({at}, 0), {size} - 1)"
-        )
+        return self.pick(at, at, f"({at}) % ({size})", f"min(max({at}, 0), {size} - 1)")
 
     def cell(self, name, indices, names, depth=0):
         at = (self.subscript(s, indices, names, depth) for s in self.shapes[name])
@@ -283,7 +345,10 @@ class _Writer:
             clauses += f" if {self.condition(inner, names)}"
         terms = f"({self.value(inner, names, depth + 1)}{clauses})"
         return self.pick(
-            *[f"sum{terms}"] * 3, f"prod{terms}", f"max{terms}", f"min({terms}, default=k)"
+            *[f"sum{terms}"] * 3,
+            f"prod{terms}",
+            f"max{terms}",
+            f"min({terms}, default=k)",
         )
 
     def value(self, indices, names, depth=0):
@@ -328,7 +393,9 @@ class _Writer:
         cell = self.cell(self.written[0], indices, names)
         value = self.value(indices, names)
         adding = [f"{cell} += {value}"] * 4
-        return [self.pick(*adding, f"{cell} = {value}", f"{cell} = max({cell}, {value})")]
+        return [
+            self.pick(*adding, f"{cell} = {value}", f"{cell} = max({cell}, {value})")
+        ]
 
     def loop(self, indices, names, depth):
         if self.chance(0.6):
@@ -341,12 +408,19 @@ class _Writer:
         (over, size), index = self.range(indices, names), self.fresh("s")
         inner = indices | {index: size}
         if self.chance(0.5):
-            return [f"for {index} in {over}:", *self.block(inner, names, depth + 1, True)]
+            return [
+                f"for {index} in {over}:",
+                *self.block(inner, names, depth + 1, True),
+            ]
         names.append(carried := self.fresh("c"))
         step = f"  {carried} += {self.value(inner, names, 1)}"
         body = self.block(inner, names, depth + 1, True)
         if self.chance(0.25):
-            header = [f"{index} = 0", f"while {index} < {size or 2}:", f"  {index} += 1"]
+            header = [
+                f"{index} = 0",
+                f"while {index} < {size or 2}:",
+                f"  {index} += 1",
+            ]
             return [f"{carried} = 0", *header, step, *body]
         return [f"{carried} = 0", f"for {index} in {over}:", step, *body]
 

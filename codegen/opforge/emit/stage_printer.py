@@ -159,9 +159,9 @@ class StagePrinter(Printer):
             yield f"if (form == {label}) {{"
             yield from self._run(label, form)
             yield "} else"
-        yield from ["{"] * bool(offers)
-        yield from self._run("of::kScalar", found.scalar)
-        yield from ["}"] * (1 + bool(offers))
+        scalar = self._run("of::kScalar", found.scalar)
+        yield from ["{", *scalar, "}"] if offers else scalar
+        yield "}"
 
     def _run(self, label: str, form: Form) -> Iterator[str]:
         with self._scope():

@@ -11,7 +11,13 @@ from opforge.lang import accesses, builtins, ir, sequences
 from opforge.lang import builder as build
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.branches import Branch
-from opforge.lang.environment import BUILT_IN, KERNEL_NAMES, Constant, Environment, torch_functions
+from opforge.lang.environment import (
+    BUILT_IN,
+    KERNEL_NAMES,
+    Constant,
+    Environment,
+    torch_functions,
+)
 from opforge.lang.syntax import Code
 from opforge.lang.values import (
     Closure,

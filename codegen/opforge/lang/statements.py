@@ -165,7 +165,11 @@ class Statements(Expressions):
 
     def _is_result(self, name: str) -> bool:
         tensors = self.context.tensors
-        return tensors is not None and self.scope is tensors.scope and tensors.is_result(name)
+        return (
+            tensors is not None
+            and self.scope is tensors.scope
+            and tensors.is_result(name)
+        )
 
     def _update(
         self, target: ast.Subscript, op: ast.operator | str, by: ast.expr

@@ -14,10 +14,10 @@ from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.schedule.shaped import races, stages
 from opforge.schedule.shaped.algebra import Algebra
+from opforge.schedule.shaped.indices import ZERO, less
 from opforge.schedule.shaped.overlap import never_meet
 from opforge.schedule.shaped.polynomials import Atom, Polynomial
 from opforge.schedule.shaped.proofs import Facts
-from opforge.schedule.shaped.indices import ZERO, less
 from opforge.schedule.shaped.sites import Site, Step, accesses, entered, sites, stores
 from opforge.spec.diagnostics import Mistake
 
@@ -36,7 +36,10 @@ def filled(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         buffer = declared.buffer
         if buffer.role is ir.Role.ARGUMENT:
             return [declared]
-        coverage, statements = Coverage(algebra, host_checks(body), buffer), body.statements
+        coverage, statements = (
+            Coverage(algebra, host_checks(body), buffer),
+            body.statements,
+        )
         first = next((at for at, s in enumerate(statements) if _reads(s, buffer)), None)
         if coverage.is_full(statements[:first]):
             return [declared]

@@ -75,8 +75,9 @@ def gather(algebra: Algebra, stage: ir.Stage, accesses: list[Site]) -> Gather | 
         *(at.declared(store.buffer) for store in spills),
         *(declared for table in found for declared in table.declared),
         *tables.together([table.evaluation for table in found]),
-        *[ir.Invert(tuple(table.inverse for table in found))] * bool(found),
     ]
+    if found:
+        ahead.append(ir.Invert(tuple(table.inverse for table in found)))
     summing = ir.Stage(cell, buffer.shape, ir.Block(tuple(statements)))
     return Gather(tuple(ahead), summing, buffer, spills)
 

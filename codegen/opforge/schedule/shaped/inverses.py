@@ -114,7 +114,7 @@ class Solver:
         if others:
             found.layers.append(self._shortened(found, axis, pivot, others[-1], slope))
         rest = self._evaluated(found, subscript, {pivot.index: ZERO})
-        gap = at.subtract(*(self.cell[axis], rest)[:: 1 if slope > 0 else -1])
+        gap = _signed_gap(self.cell[axis], rest, slope)
         if abs(slope) != 1:
             size = at.integer(abs(slope))
             found.layers.append(
@@ -138,12 +138,13 @@ class Solver:
             return loop
         if not self.dependence.is_fixed(pivot.index):
             return loop
-        ends = (pivot.start, at.subtract(pivot.stop, ONE))[:: -own * slope]
+        first, last = pivot.start, at.subtract(pivot.stop, ONE)
+        ends = (last, first) if own == slope else (first, last)
         rests = (
             self._evaluated(found, subscript, {pivot.index: end, loop.index: ZERO})
             for end in ends
         )
-        low, high = (at.subtract(*(self.cell[axis], rest)[::own]) for rest in rests)
+        low, high = (_signed_gap(self.cell[axis], rest, own) for rest in rests)
         start, stop = ir.Var("start", DType.i64), ir.Var("stop", DType.i64)
         found.layers.append(ir.Let(start, at.larger(loop.start, low)))
         found.layers.append(ir.Let(stop, at.smaller(loop.stop, at.add(high, ONE))))
@@ -192,6 +193,10 @@ class Solver:
             *(ir.Let(*pair) for pair in _digits(source, loops).items()),
         ]
         found.unchecked.update(loop.index for loop in loops)
+
+
+def _signed_gap(cell: ir.Expr, rest: ir.Expr, slope: int) -> ir.Expr:
+    return at.subtract(cell, rest) if slope > 0 else at.subtract(rest, cell)
 
 
 def _number(digits: Sequence[ir.Expr], sizes: Sequence[ir.Expr]) -> ir.Expr:

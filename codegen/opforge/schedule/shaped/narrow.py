@@ -54,7 +54,8 @@ class Narrowing:
         found: list[ir.Expr] = []
         for monomial, coefficient in largest.items():
             plain = at.product(hosts[atom] for atom in monomial)
-            found += [plain] * bool(monomial)
+            if monomial:
+                found.append(plain)
             if scale := min(coefficient - bool(monomial), _LIMIT):
                 found.append(at.multiply(at.integer(scale), plain))
         return found

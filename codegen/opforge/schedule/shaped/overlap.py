@@ -93,7 +93,11 @@ class _Pair:
             and _is_pinned(facts, zeros, here.value(index), there.value(index))
         }
         if not found and not known.issuperset(self._common):
-            gaps = {i: here.value(i) - there.value(i) for i in self._common if i not in known}
+            gaps = {
+                i: here.value(i) - there.value(i)
+                for i in self._common
+                if i not in known
+            }
             if (equal := _by_substitution(facts, zeros, gaps)) is None:
                 return None
             found = equal

@@ -52,10 +52,9 @@ def each(
 def hoisted(stage: ir.Stage) -> list[ir.Statement]:
     """A stage after the work that the host can do for it."""
     prologue, body = hoist_block(stage.body, stage.indices)
-    statements = [
-        *prologue.statements,
-        *[replace(stage, body=body)] * bool(body.statements),
-    ]
+    statements = list(prologue.statements)
+    if body.statements:
+        statements.append(replace(stage, body=body))
     if not can_fail(*prologue.statements):
         return statements
     return when(every(less(ZERO, extent) for extent in stage.extents), *statements)
@@ -64,8 +63,10 @@ def hoisted(stage: ir.Stage) -> list[ir.Statement]:
 def trimmed(stage: ir.Stage) -> list[ir.Statement]:
     """A stage that only checks need not run along the axes that its checks ignore."""
     body = prune(stage.body)
-    if stores(*body.statements) or not body.statements:
-        return [replace(stage, body=body)] * bool(body.statements)
+    if not body.statements:
+        return []
+    if stores(*body.statements):
+        return [replace(stage, body=body)]
     used = ir.free_variables(body)
     kept = [loop for loop in ranges(stage) if loop.index in used]
     rest = (less(ZERO, loop.stop) for loop in ranges(stage) if loop not in kept)

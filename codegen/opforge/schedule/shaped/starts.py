@@ -64,7 +64,9 @@ def _uses(statement: ir.Statement, buffer: ir.Buffer) -> bool:
     return any(a.buffer.root is buffer for a in accesses(statement))
 
 
-def _can_absorb(algebra: Algebra, checked: list[ir.Expr], fill: Fill, stage: ir.Stage) -> bool:
+def _can_absorb(
+    algebra: Algebra, checked: list[ir.Expr], fill: Fill, stage: ir.Stage
+) -> bool:
     # Where a GPU meets bad data, it leaves a zero or the starting value.
     own = [
         site
