@@ -1,4 +1,4 @@
-"""Small kernels, written or random, and a comparison of their plans with their meaning."""
+"""Small kernels, written or random, and a comparison of plan and meaning."""
 
 import random
 import textwrap
@@ -80,7 +80,7 @@ def printed(plan, op):
 
 
 def meaning(program, arguments):
-    """The results, FAILED, or None where the language does not say or it takes too long."""
+    """The results, FAILED, or None if the language does not say or it is too slow."""
     outcome = _outcome(program.body, arguments)
     # A read that nothing uses may be dropped, and its check with it.
     if outcome == FAILED and _outcome(prune(program.body), arguments) != FAILED:

@@ -32,10 +32,12 @@ class ShapePrinter(Printer):
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         match statement:
             case ir.Assumption(condition):
-                yield f"if (!of::is_evident({self._expr(condition).text})) return false;"
+                test = self._expr(condition).text
+                yield f"if (!of::is_evident({test})) return false;"
             case ir.Check(condition, message, values):
                 first, *shown = (self._expr(expr).text for expr in (condition, *values))
-                yield f"call.require({', '.join([first, cpp.literal(message), *shown])});"
+                given = ", ".join([first, cpp.literal(message), *shown])
+                yield f"call.require({given});"
             case ir.Declare():
                 yield self._declare(statement)
             case _:

@@ -66,21 +66,24 @@ def kernel_view(
     functions: dict[Function, Function] = {}
     for function in dict.fromkeys(printed.values()):
         users = [v for v in kernel.variants if printed[v.program] == function]
-        dtypes = "; ".join(
-            f"{variable} in {', '.join(dict.fromkeys(str(v.types[variable]) for v in users))}"
-            for variable in parameters
-        )
+        dtypes = "; ".join(_choices(variable, users) for variable in parameters)
         label = names.fresh(f"{name.removesuffix('_kernel')}_stages")
         functions[function] = replace(
             function, name=label, summary=f"{op.name}, for {dtypes}."
         )
-    variants = [
-        f"{functions[printed[v.program]].name}<{', '.join(map(cpp.dtype_name, v.types.values()))}>"
-        for v in kernel.variants
-    ]
+    variants = [_instance(functions[printed[v.program]], v) for v in kernel.variants]
     return KernelView(
         name, tuple(parameters.values()), list(functions.values()), variants
     )
+
+
+def _choices(variable: str, variants: list[ShapedVariant]) -> str:
+    dtypes = dict.fromkeys(str(variant.types[variable]) for variant in variants)
+    return f"{variable} in {', '.join(dtypes)}"
+
+
+def _instance(function: Function, variant: ShapedVariant) -> str:
+    return f"{function.name}<{', '.join(map(cpp.dtype_name, variant.types.values()))}>"
 
 
 def _own_variable(variant: ShapedVariant) -> str | None:

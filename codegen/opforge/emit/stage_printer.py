@@ -1,4 +1,4 @@
-"""Prints a shaped kernel: the host's code, with a lambda for each form of each stage."""
+"""Prints a shaped kernel: host code, with a lambda for each form of each stage."""
 
 from __future__ import annotations
 
@@ -90,7 +90,8 @@ class StagePrinter(Printer):
             case ir.Declare(buffer, sizes):
                 number = self._scratch.setdefault(buffer, len(self._scratch))
                 made = f"of::scratch<{self._dtype(buffer)}, {len(sizes)}>"
-                yield f"const auto {self._buffer(buffer)} = {made}(call, {number}, {{{self._listed(sizes)}}});"
+                made += f"(call, {number}, {{{self._listed(sizes)}}})"
+                yield f"const auto {self._buffer(buffer)} = {made};"
             case ir.Invert(inverses):
                 tables = ((i.keys, i.starts, i.order) for i in inverses)
                 listed = (
@@ -222,7 +223,7 @@ class StagePrinter(Printer):
         return f"{test}{buffer}.set({', '.join([value, *subscripts])});"
 
     def _whole(self, expr: ir.Expr, varies: bool) -> str:
-        """A CUDA thread's lanes are an array, and an expression is written for one of them."""
+        """A CUDA thread's lanes are an array, and an expression is for one of them."""
         if not varies or self._target is not Target.CUDA:
             return super()._whole(expr, varies)
         if isinstance(expr, ir.Var) and self._varies(expr):

@@ -1,6 +1,6 @@
 """Runs a shaped kernel in order, on Python numbers. This is what it means.
 
-As in the IR, a group of axes is one axis, and `@` has already put each axis in its place.
+As in the IR, a group of axes is one axis, and `@` has put each axis in its place.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Array:
 
 
 def run(program: Program, arguments: Sequence[Any]) -> dict[str, Array]:
-    """The results by name, for arguments in schema order with an `Array` for a tensor."""
+    """The results by name, for arguments in schema order. A tensor is an `Array`."""
     machine = ShapedMachine(arguments)
     machine.block(program.body)
     return machine.results()

@@ -75,11 +75,11 @@ def lower(
     if syntax.breaks(node.body) or syntax.returns(node.body):
         raise Misuse("a grid runs in any order, so it takes no 'break' or 'return'")
     loops, value = axes_of(frame, node.target, over)
-    if isinstance(node.target, ast.Tuple) and len(node.target.elts) != len(loops):
-        if not any(isinstance(name, ast.Starred) for name in node.target.elts):
-            wanted = count(len(loops), "name")
-            message = f"this grid needs {wanted}, not {len(node.target.elts)}"
-            raise Mistake(frame.code.span(node.target), message)
+    names = node.target.elts if isinstance(node.target, ast.Tuple) else ()
+    is_starred = any(isinstance(name, ast.Starred) for name in names)
+    if names and not is_starred and len(names) != len(loops):
+        message = f"this grid needs {count(len(loops), 'name')}, not {len(names)}"
+        raise Mistake(frame.code.span(node.target), message)
     reason = (
         "is assigned in a grid loop, which carries nothing between its passes or out "
         "of them; use sum(...), or a loop over range()"

@@ -62,7 +62,7 @@ class Field(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    """A fact about an argument, other than a tensor's elements. Only the host can evaluate it.
+    """A fact about an argument, other than a tensor's elements. Only the host has it.
 
     Reading a `Scalar` as an integer type that cannot hold it fails the call.
     """

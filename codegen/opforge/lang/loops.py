@@ -128,7 +128,7 @@ def _counted(frame: Statements, node: ast.For, over: Range, runs_once: bool) -> 
 
 
 def _make_counted(frame: Statements, over: Range) -> None:
-    """Restates the loop just emitted as a `For`, whose index a schedule can reason on."""
+    """Restates the loop just emitted as a `For`, whose index schedules can use."""
     loop = frame.builder.statements.pop()
     assert isinstance(loop, ir.Loop)
     counter, *carried = loop.carried

@@ -61,7 +61,7 @@ class ShapedKernel:
 
     @property
     def carriers(self) -> dict[str, str]:
-        """For some dtype variables, an argument or a result that always has that dtype."""
+        """For some dtype variables, an argument or result that always has the dtype."""
         each = [
             {
                 (b.element, b.name)

@@ -54,7 +54,7 @@ ACROSS = {
 CHUNKS = Builtin(
     "chunks", 3, Domain.INTEGERS, lambda *_: 1, runtime_function("chunks", 3)
 )
-"""The pieces to cut reductions into, given the points, their length and their stride."""
+"""The pieces to cut reductions into, given the points, their length and stride."""
 
 CONCRETE = Builtin(
     "concrete", 1, Domain.ANY, lambda x: x, runtime_function("concrete", 1)

@@ -35,7 +35,7 @@ class _Masker:
     uniformity: Uniformity
     masking: Masking
     tail: ir.Expr = ir.TRUE
-    """The lanes that the enclosing loop has elements for, which accesses know already."""
+    """The lanes that the enclosing loop has elements for, which accesses know."""
 
     def block(self, block: ir.Block, active: ir.Expr) -> ir.Block:
         statements = [

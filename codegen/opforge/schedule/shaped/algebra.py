@@ -195,7 +195,7 @@ class Algebra:
 def _divided(
     dividend: Polynomial, divisor: Polynomial
 ) -> tuple[Polynomial, Polynomial] | None:
-    """The quotient and the remainder, if the remainder is the same whatever the atoms."""
+    """The quotient and the remainder, if the remainder does not depend on the atoms."""
     by = divisor.constant
     if not by or any(c % by for monomial, c in dividend.terms if monomial):
         return None

@@ -1,4 +1,4 @@
-"""Shows each subscript to be in range, or checks it. Drops the tests that cannot fail."""
+"""Shows each subscript to be in range, or checks it. Drops tests that cannot fail."""
 
 from __future__ import annotations
 

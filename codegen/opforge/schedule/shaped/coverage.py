@@ -27,7 +27,7 @@ _MAX_FLAGS = 4
 
 
 def filled(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
-    """Refuses a tensor with gaps, and zeroes one that is read while it may have some."""
+    """Refuses a tensor with gaps, and zeroes one that may be read with some."""
     algebra = Algebra.of(body, sizes, wraps=True)
 
     def with_zeros(declared: ir.Statement) -> list[ir.Statement]:
@@ -51,7 +51,8 @@ def filled(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
                 cause += " before it is accumulated into"
             raise Mistake(
                 declared.span,
-                f"{cause}; give it a value to start with, as in '{buffer.name}: ... = 0'",
+                f"{cause}; give it a value to start with, "
+                f"as in '{buffer.name}: ... = 0'",
             )
         return [declared, stages.filling(buffer, build.constant(0, buffer.type))]
 
@@ -78,7 +79,7 @@ class Coverage:
     accumulations: bool = False
     """Whether they count as stores."""
     is_strict: bool = True
-    """Whether to allow for two negative extents, whose product is no count of passes."""
+    """Whether to allow for two negative extents, whose product counts no passes."""
     flags: Mapping[Polynomial, bool] = field(default_factory=dict)
     """The conditions that have been taken to go one way for the whole call."""
 

@@ -74,7 +74,7 @@ class _Tolerance:
         ], sound
 
     def _for(self, loop: ir.For, sound: ir.Expr) -> tuple[list[ir.Statement], ir.Expr]:
-        # Bad data can make a loop all but endless, so such a loop ends with the first fault.
+        # Bad data can make a loop all but endless, so it ends with the first fault.
         if self.dependence.is_data(loop.start, loop.stop):
             if can_fail(loop) and loop.order is not ir.Order.LANES:
                 return self._loop(as_loop(loop), sound)

@@ -126,7 +126,7 @@ class _Terms:
         self._written = {store.buffer.root for store in stores(stage)}
         self.spills: dict[tuple[ir.Var, int], ir.Store] = {}
         self.unavailable: set[ir.Buffer] = set()
-        """The spills that cannot be made, as the host does not know how large they are."""
+        """The spills that cannot be made, as the host does not know their sizes."""
 
     def combined(self, a: ir.Expr, b: ir.Expr) -> ir.Expr:
         return ir.Call(self._combine, (a, b))

@@ -1,8 +1,8 @@
 """Finds, for a cell of a tensor, the points of a loop nest whose subscripts reach it.
 
 An affine subscript is solved for one of its indices. Any other function of indices is
-evaluated at all of them, and the table is inverted, so that the inverse is exact whatever
-the function rounds.
+evaluated at all of them, and the table is inverted, so that the inverse is exact
+whatever the function rounds.
 """
 
 from __future__ import annotations
@@ -128,7 +128,7 @@ class Solver:
     def _shortened(
         self, found: Preimage, axis: int, pivot: Range, loop: Range, slope: int
     ) -> Range:
-        """A grid's axis may be long, so it keeps only the part that the pivot can match.
+        """A grid's axis may be long, so it keeps only what the pivot can match.
 
         A short loop is better left whole: all lanes then take the same passes.
         """

@@ -133,15 +133,15 @@ def _by_substitution(
 def _flags(
     here: Algebra, there: Algebra, zeros: list[Polynomial]
 ) -> Iterator[Polynomial]:
-    """The conditions that subscripts choose by, and that are the same at both points."""
+    """The conditions that subscripts choose by, and that both points share."""
     for atom in sorted(atom for zero in zeros for atom in zero.atoms):
-        if choice := here.meanings[atom].condition:
-            if (value := here.value(choice[1])) == there.value(choice[1]):
-                yield value
+        choice = here.meanings[atom].condition
+        if choice and (value := here.value(choice[1])) == there.value(choice[1]):
+            yield value
 
 
 def _undivided(facts: Facts, zeros: list[Polynomial]) -> list[Polynomial]:
-    """Equal remainders have equal dividends, if those are close or have equal quotients."""
+    """Equal remainders have equal dividends, if close or with equal quotients."""
     divisions = []
     while pair := next(_equal_divisions(facts, zeros), None):
         x, y = (facts.algebra.meanings[atom] for atom in pair)

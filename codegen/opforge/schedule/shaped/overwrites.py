@@ -17,7 +17,7 @@ from opforge.spec.dtypes import DType
 def overwriting(
     body: ir.Block, sizes: frozenset[ir.Var], target: ir.Buffer, result: ir.Buffer
 ) -> ir.Block | None:
-    """The body, skipping its copy of the target when the two are one. None if unsafe."""
+    """The body, skipping its copy of the target if the two are one. None if unsafe."""
     copy = next(
         (s for s in body.statements if Fill.of(s) == Fill(result, target)), None
     )
@@ -60,7 +60,7 @@ def _reads_first(
     target: ir.Buffer,
     result: ir.Buffer,
 ) -> bool:
-    """Whether each point reads the target before it writes, and only where no other does."""
+    """Whether each point reads the target before writing, and where no other writes."""
     aliased: list[Site] = []
     for site in own:
         access = site.access

@@ -38,7 +38,7 @@ class ShapedPlan:
     fresh: frozenset[ir.Buffer]
     """The tensors that start with no value."""
     widened: frozenset[ir.Buffer]
-    """Those that accumulate in memory, and so stay f32 until the end if they are halves."""
+    """Those that accumulate in memory, and so stay f32 until the end if halves."""
     can_fail: bool
     can_overwrite: bool
     """Whether the in-place form needs no temporary."""

@@ -96,7 +96,7 @@ class Polynomial:
         return total
 
     def solved(self) -> dict[Atom, Polynomial]:
-        """The value of its highest atom at which it is zero, if that takes no division."""
+        """The highest atom's value at which it is zero, if that takes no division."""
         atom = max(self.atoms, default=0)
         parts = self.split(atom)
         if not parts or parts[0].constant not in (1, -1):

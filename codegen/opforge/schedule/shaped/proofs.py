@@ -93,7 +93,8 @@ class Facts:
         signs = (sign for sign in (1, -1) if self._natural(slope * sign, patience))
         if sign := next(signs, 0):
             for fact in self._bounds(atom, patience):
-                scale = ((split := fact.split(atom)) and split[0].constant or 0) * sign
+                split = fact.split(atom)
+                scale = (split[0].constant or 0) * sign if split else 0
                 if scale > 0 and self._natural(
                     goal * scale - fact * slope * sign, patience
                 ):

@@ -43,11 +43,14 @@ class _Ramps:
                 subscripts = tuple(map(self._subscript, statement.subscripts))
                 statement = replace(statement, subscripts=subscripts)
             statements.append(ir.map_blocks(statement, self.block))
-            if isinstance(statement, ir.Let) and self._varies(statement.var):
-                if ramp := self._ramp(statement.value):
-                    first = ir.Var(f"{statement.var.name}_first", DType.i64)
-                    statements.append(ir.Let(first, ramp[0]))
-                    self._known[statement.var] = first, ramp[1]
+            if (
+                isinstance(statement, ir.Let)
+                and self._varies(statement.var)
+                and (ramp := self._ramp(statement.value))
+            ):
+                first = ir.Var(f"{statement.var.name}_first", DType.i64)
+                statements.append(ir.Let(first, ramp[0]))
+                self._known[statement.var] = first, ramp[1]
         return ir.Block(tuple(statements), block.yields)
 
     def _subscript(self, subscript: ir.Expr) -> ir.Expr:

@@ -101,7 +101,7 @@ def can_fail(*statements: ir.Statement) -> bool:
 
 
 class Dependence:
-    """What the values of a stage are computed from: indices, loads and what loops carry."""
+    """What a stage's values are computed from: indices, loads and what loops carry."""
 
     def __init__(self, stage: ir.Stage) -> None:
         self.definitions = {v: s for s in ir.within(stage) for v in ir.introduced(s)}

@@ -11,7 +11,7 @@ from opforge.schedule.shaped.sites import Step
 
 
 def clone(block: ir.Block, values: Mapping[ir.Var, ir.Expr]) -> ir.Block:
-    """A copy with new variables of its own, and with `values` for some of the others."""
+    """A copy with new variables of its own, and with `values` for some others."""
     new = {
         var: ir.Var(var.name, var.type)
         for statement in ir.walk(block)

@@ -1,6 +1,6 @@
 """Lets many threads share the long reductions of a few points.
 
-The stage gains an axis of chunks, and runs once for each reduction: it leaves that one's
+The stage gains an axis of chunks, and runs once for each reduction: it leaves its
 partial results, which a small stage combines in order. A last run does the stores. With
 one chunk, only that last run takes place, and it computes every reduction itself. The
 chunks depend on sizes and strides alone, never on the number of threads.
@@ -19,7 +19,7 @@ from opforge.schedule.shaped.sites import Dependence
 from opforge.schedule.shaped.survey import Survey, Surveyed
 from opforge.spec.dtypes import DType
 
-# A chunk is a multiple of this many passes, so that each starts as aligned as the first.
+# A chunk is a multiple of this many passes, so each starts as aligned as the first.
 _STEP = 64
 
 
@@ -99,7 +99,7 @@ class _Split:
         return at.when(at.every([self.is_last, at.equal(self.chunk, ZERO)]), statement)
 
     def _part(self, loop: ir.For, runs: ir.Expr) -> list[ir.Statement]:
-        """The chunk's share of a loop, which is empty unless the loop runs in this phase."""
+        """The chunk's share of a loop, which is empty unless it runs in this phase."""
         step = at.multiply(self.chunks, at.integer(_STEP))
         passes = at.add(at.passes(loop.start, loop.stop), at.subtract(step, ONE))
         steps = build.call(builtins.FLOOR_DIVIDE, passes, step)

@@ -75,7 +75,7 @@ def trimmed(stage: ir.Stage) -> list[ir.Statement]:
 
 
 def flattened(stage: ir.Stage) -> ir.Stage:
-    """Takes a nested grid into the stage's own, if what precedes it is cheap to repeat."""
+    """Takes a nested grid into the stage's own, if what is ahead is cheap to redo."""
     match stage.body.statements:
         case [*before, ir.For(index, start, stop, body) as loop] if (
             loop.is_grid
@@ -122,7 +122,7 @@ def _is_grid(statement: ir.Statement) -> bool:
 
 
 class _Division:
-    """A value that one stage computes for another travels in a tensor of one element."""
+    """A value that one stage computes for another travels in a 0-d tensor."""
 
     def __init__(self) -> None:
         self._cells: dict[ir.Var, ir.Buffer] = {}

@@ -46,7 +46,7 @@ class Fill:
 
 
 def fused(body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr]) -> ir.Block:
-    """Folds a fill into the next stage that uses the tensor, if that writes each cell once."""
+    """Folds a fill into the tensor's next stage, if that writes each cell once."""
     algebra, statements = Algebra.of(body, sizes, wraps=True), list(body.statements)
     for stage in body.statements:
         if stage not in statements or not (fill := Fill.of(stage)):

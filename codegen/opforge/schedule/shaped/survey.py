@@ -123,7 +123,7 @@ def _is_shareable(algebra: Algebra, found: list[Site]) -> bool:
 def _moved(
     dependence: Dependence, loop: ir.For, data: list[Site]
 ) -> list[tuple[ir.Buffer, int]]:
-    """The axes that a loop walks along, leaving aside those that data picks a place on."""
+    """The axes that a loop walks along, but for those that data picks a place on."""
     return [
         (site.access.buffer, axis)
         for site in data
@@ -162,7 +162,7 @@ def _rows(
 def _length(
     dependence: Dependence, stage: ir.Stage, loop: ir.For, data: list[Site]
 ) -> ir.Expr:
-    """A loop's passes. Where data decides, a guess: the points share out what it walks."""
+    """A loop's passes. If data decides, a guess: the points share out what it walks."""
     if dependence.is_fixed(loop.index):
         return at.subtract(loop.stop, loop.start)
     for buffer, axis in _moved(dependence, loop, data):

@@ -1,4 +1,4 @@
-"""The shape function: a program's checks and declarations, on sizes that may be symbolic."""
+"""The shape function: checks and declarations, on sizes that may be symbolic."""
 
 from __future__ import annotations
 

@@ -28,9 +28,10 @@ def tabulated(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         tables: dict[ir.Var, tuple[ir.Stage, ir.Load]] = {}
         for site in (site for site in everywhere if site.is_inside(stage)):
             for axis, subscript in enumerate(site.access.subscripts):
-                if isinstance(subscript, ir.Var) and subscript not in tables:
-                    if table := _table(algebra, dependence, stage, site, axis):
-                        tables[subscript] = table
+                if not isinstance(subscript, ir.Var) or subscript in tables:
+                    continue
+                if table := _table(algebra, dependence, stage, site, axis):
+                    tables[subscript] = table
         if not tables:
             return [stage]
         return [
