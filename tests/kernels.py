@@ -96,7 +96,11 @@ def _outcome(body, arguments):
         return FAILED
     except (TooLong, execution.Unwritten):
         return None
-    return machine.results()
+    # Two negative extents can leave cells out. A plan must then make them zero.
+    return {
+        name: Array.of(array.shape, (0 if x is None else x for x in array.flat()))
+        for name, array in machine.results().items()
+    }
 
 
 def assert_agrees(program, plan, arguments, draw):
@@ -119,8 +123,6 @@ def assert_agrees(program, plan, arguments, draw):
             actual,
             expected,
         )
-    if expected != FAILED:
-        assert all(None not in array.flat() for array in expected.values())
     return expected
 
 
