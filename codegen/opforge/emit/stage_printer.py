@@ -1,4 +1,4 @@
-"""Prints a shaped kernel: the host's code, with a lambda for each form of each stage."""
+"""Prints a shaped kernel: host code, with a lambda for each form of each stage."""
 
 from __future__ import annotations
 
@@ -91,7 +91,8 @@ class StagePrinter(Printer):
             case ir.Declare(buffer, sizes):
                 number = self._scratch.setdefault(buffer, len(self._scratch))
                 made = f"of::scratch<{self._dtype(buffer)}, {len(sizes)}>"
-                yield f"const auto {self._buffer(buffer)} = {made}(call, {number}, {{{self._listed(sizes)}}});"
+                made += f"(call, {number}, {{{self._listed(sizes)}}})"
+                yield f"const auto {self._buffer(buffer)} = {made};"
             case ir.Invert(inverses):
                 tables = ((i.keys, i.starts, i.order) for i in inverses)
                 listed = (
@@ -160,9 +161,9 @@ class StagePrinter(Printer):
             yield f"if (form == {label}) {{"
             yield from self._run(label, form)
             yield "} else"
-        yield from ["{"] * bool(offers)
-        yield from self._run("of::kScalar", found.scalar)
-        yield from ["}"] * (1 + bool(offers))
+        scalar = self._run("of::kScalar", found.scalar)
+        yield from ["{", *scalar, "}"] if offers else scalar
+        yield "}"
 
     def _run(self, label: str, form: Form) -> Iterator[str]:
         with self._scope():
@@ -224,7 +225,7 @@ class StagePrinter(Printer):
         return f"{test}{buffer}.set({', '.join([value, *subscripts])});"
 
     def _whole(self, expr: ir.Expr, varies: bool) -> str:
-        """A CUDA thread's lanes are an array, and an expression is written for one of them."""
+        """A CUDA thread's lanes are an array, and an expression is for one of them."""
         if not varies or self._target is not Target.CUDA:
             return super()._whole(expr, varies)
         if isinstance(expr, ir.Var) and self._varies(expr):

@@ -75,8 +75,9 @@ def gather(algebra: Algebra, stage: ir.Stage, accesses: list[Site]) -> Gather | 
         *(at.declared(store.buffer) for store in spills),
         *(declared for table in found for declared in table.declared),
         *tables.together([table.evaluation for table in found]),
-        *[ir.Invert(tuple(table.inverse for table in found))] * bool(found),
     ]
+    if found:
+        ahead.append(ir.Invert(tuple(table.inverse for table in found)))
     summing = ir.Stage(cell, buffer.shape, ir.Block(tuple(statements)))
     return Gather(tuple(ahead), summing, buffer, spills)
 
@@ -125,7 +126,7 @@ class _Terms:
         self._written = {store.buffer.root for store in stores(stage)}
         self.spills: dict[tuple[ir.Var, int], ir.Store] = {}
         self.unavailable: set[ir.Buffer] = set()
-        """The spills that cannot be made, as the host does not know how large they are."""
+        """The spills that cannot be made, as the host does not know their sizes."""
 
     def combined(self, a: ir.Expr, b: ir.Expr) -> ir.Expr:
         return ir.Call(self._combine, (a, b))

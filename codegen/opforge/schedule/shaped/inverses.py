@@ -1,8 +1,8 @@
 """Finds, for a cell of a tensor, the points of a loop nest whose subscripts reach it.
 
 An affine subscript is solved for one of its indices. Any other function of indices is
-evaluated at all of them, and the table is inverted, so that the inverse is exact whatever
-the function rounds.
+evaluated at all of them, and the table is inverted, so that the inverse is exact
+whatever the function rounds.
 """
 
 from __future__ import annotations
@@ -114,7 +114,7 @@ class Solver:
         if others:
             found.layers.append(self._shortened(found, axis, pivot, others[-1], slope))
         rest = self._evaluated(found, subscript, {pivot.index: ZERO})
-        gap = at.subtract(*(self.cell[axis], rest)[:: 1 if slope > 0 else -1])
+        gap = _signed_gap(self.cell[axis], rest, slope)
         if abs(slope) != 1:
             size = at.integer(abs(slope))
             found.layers.append(
@@ -128,7 +128,7 @@ class Solver:
     def _shortened(
         self, found: Preimage, axis: int, pivot: Range, loop: Range, slope: int
     ) -> Range:
-        """A grid's axis may be long, so it keeps only the part that the pivot can match.
+        """A grid's axis may be long, so it keeps only what the pivot can match.
 
         A short loop is better left whole: all lanes then take the same passes.
         """
@@ -138,12 +138,13 @@ class Solver:
             return loop
         if not self.dependence.is_fixed(pivot.index):
             return loop
-        ends = (pivot.start, at.subtract(pivot.stop, ONE))[:: -own * slope]
+        first, last = pivot.start, at.subtract(pivot.stop, ONE)
+        ends = (last, first) if own == slope else (first, last)
         rests = (
             self._evaluated(found, subscript, {pivot.index: end, loop.index: ZERO})
             for end in ends
         )
-        low, high = (at.subtract(*(self.cell[axis], rest)[::own]) for rest in rests)
+        low, high = (_signed_gap(self.cell[axis], rest, own) for rest in rests)
         start, stop = ir.Var("start", DType.i64), ir.Var("stop", DType.i64)
         found.layers.append(ir.Let(start, at.larger(loop.start, low)))
         found.layers.append(ir.Let(stop, at.smaller(loop.stop, at.add(high, ONE))))
@@ -192,6 +193,10 @@ class Solver:
             *(ir.Let(*pair) for pair in _digits(source, loops).items()),
         ]
         found.unchecked.update(loop.index for loop in loops)
+
+
+def _signed_gap(cell: ir.Expr, rest: ir.Expr, slope: int) -> ir.Expr:
+    return at.subtract(cell, rest) if slope > 0 else at.subtract(rest, cell)
 
 
 def _number(digits: Sequence[ir.Expr], sizes: Sequence[ir.Expr]) -> ir.Expr:

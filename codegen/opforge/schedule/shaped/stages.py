@@ -52,10 +52,9 @@ def each(
 def hoisted(stage: ir.Stage) -> list[ir.Statement]:
     """A stage after the work that the host can do for it."""
     prologue, body = hoist_block(stage.body, stage.indices)
-    statements = [
-        *prologue.statements,
-        *[replace(stage, body=body)] * bool(body.statements),
-    ]
+    statements = list(prologue.statements)
+    if body.statements:
+        statements.append(replace(stage, body=body))
     if not can_fail(*prologue.statements):
         return statements
     return when(every(less(ZERO, extent) for extent in stage.extents), *statements)
@@ -64,8 +63,10 @@ def hoisted(stage: ir.Stage) -> list[ir.Statement]:
 def trimmed(stage: ir.Stage) -> list[ir.Statement]:
     """A stage that only checks need not run along the axes that its checks ignore."""
     body = prune(stage.body)
-    if stores(*body.statements) or not body.statements:
-        return [replace(stage, body=body)] * bool(body.statements)
+    if not body.statements:
+        return []
+    if stores(*body.statements):
+        return [replace(stage, body=body)]
     used = ir.free_variables(body)
     kept = [loop for loop in ranges(stage) if loop.index in used]
     rest = (less(ZERO, loop.stop) for loop in ranges(stage) if loop not in kept)
@@ -74,7 +75,7 @@ def trimmed(stage: ir.Stage) -> list[ir.Statement]:
 
 
 def flattened(stage: ir.Stage) -> ir.Stage:
-    """Takes a nested grid into the stage's own, if what precedes it is cheap to repeat."""
+    """Takes a nested grid into the stage's own, if what is ahead is cheap to redo."""
     match stage.body.statements:
         case [*before, ir.For(index, start, stop, body) as loop] if (
             loop.is_grid
@@ -121,7 +122,7 @@ def _is_grid(statement: ir.Statement) -> bool:
 
 
 class _Division:
-    """A value that one stage computes for another travels in a tensor of one element."""
+    """A value that one stage computes for another travels in a 0-d tensor."""
 
     def __init__(self) -> None:
         self._cells: dict[ir.Var, ir.Buffer] = {}
