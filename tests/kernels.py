@@ -79,17 +79,17 @@ def printed(plan, op):
     return [ShapePrinter(op, plan.shapes).function(), *stages]
 
 
-def meaning(program, arguments):
+def meaning(program, arguments, steps=4000):
     """The results, FAILED, or None if the language does not say or it is too slow."""
-    outcome = _outcome(program.body, arguments)
+    outcome = _outcome(program.body, arguments, steps)
     # A read that nothing uses may be dropped, and its check with it.
-    if outcome == FAILED and _outcome(prune(program.body), arguments) != FAILED:
+    if outcome == FAILED and _outcome(prune(program.body), arguments, steps) != FAILED:
         return None
     return outcome
 
 
-def _outcome(body, arguments):
-    machine = Bounded(arguments, steps=4000)
+def _outcome(body, arguments, steps):
+    machine = Bounded(arguments, steps)
     try:
         machine.block(body)
     except (CheckFailed, execution.OutOfRange):

@@ -202,8 +202,15 @@ class StagePrinter(Printer):
             for at in access.subscripts
         ]
 
+    def _view(self, buffer: ir.Buffer, moved: ir.Expr) -> str:
+        """On CUDA a load keeps its bits anyway."""
+        is_copy = self._form is not None and moved in self._form.copied
+        if is_copy and self._target is Target.SIMD and not self._plan.widened:
+            return f"of::bits({self._buffer(buffer)})"
+        return self._buffer(buffer)
+
     def _load(self, load: ir.Load) -> str:
-        buffer, subscripts = self._buffer(load.buffer), self._subscripts(load)
+        buffer, subscripts = self._view(load.buffer, load.var), self._subscripts(load)
         if self._varies(load.var):
             given = ", ".join(["lanes", self._listed((load.where,)), *subscripts])
             return f"const auto {self.name(load.var)} = of::load({buffer}, {given});"
@@ -213,7 +220,9 @@ class StagePrinter(Printer):
         return f"const {self._declaration(load.var)} = {value};"
 
     def _store(self, store: ir.Store) -> str:
-        buffer, subscripts = self._buffer(store.buffer), self._subscripts(store)
+        buffer, subscripts = self._view(store.buffer, store.value), self._subscripts(
+            store
+        )
         value, where = self._whole(store.value, self._in_lanes), self._listed(
             (store.where,)
         )

@@ -128,7 +128,7 @@ class _Masker:
         )
 
     def _must_stand_still(self, carried: ir.Var) -> bool:
-        """Once an element has left a loop. A float that ran on might slow the others."""
+        """Once its element has left the loop. A stray float might slow the others."""
         matters = carried.type.is_float or self.uniformity.is_read_after(carried)
         return matters and self.uniformity.varies(carried)
 

@@ -73,6 +73,20 @@ OF_INLINE void store_dense(Vec<Loaded<kType>, T> value, Stored<kType>* target) {
   }
 }
 
+// A tensor of halves as integers, for elements that are only moved. Any other, as it is.
+template <DType kType, int kRank>
+OF_INLINE auto bits(const View<kType, kRank>& view) {
+  if constexpr (kIsHalf<kType>) {
+    View<i16, kRank> same;
+    same.data = reinterpret_cast<int16_t*>(view.data);
+    OF_REPEAT(axis, kRank, same.strides[axis] = view.strides[axis]);
+    same.footprint = view.footprint;
+    return same;
+  } else {
+    return view;
+  }
+}
+
 // How far ahead to ask for memory. Between short rows, the processor's own guess falls behind.
 template <DType kType>
 constexpr int kAhead = 1024 / size_of(kType);

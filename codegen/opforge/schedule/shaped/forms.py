@@ -6,7 +6,9 @@ others some loops run as lanes, and indices are narrow.
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from opforge.lang import ir
 from opforge.lang.builtins import Target
@@ -17,7 +19,7 @@ from opforge.schedule.prune import prune
 from opforge.schedule.shaped import faults, jam, ramps
 from opforge.schedule.shaped.indices import ZERO
 from opforge.schedule.shaped.narrow import Narrowing
-from opforge.schedule.shaped.sites import accesses, ranges, stores
+from opforge.schedule.shaped.sites import accesses, loads, ranges, stores
 from opforge.schedule.shaped.survey import Surveyed
 from opforge.schedule.uniformity import Uniformity
 
@@ -41,6 +43,19 @@ class Form:
     """Whether they all take the same passes."""
     jammed: int | None = None
     """An axis of which the body takes several points at once."""
+
+    @cached_property
+    def copied(self) -> frozenset[ir.Expr]:
+        """The vectors that are loaded only to be stored, and so need no conversion."""
+        statements = self.body.statements
+        uses = Counter(ir.variables(*ir.all_expressions(self.body)))
+        stored = Counter((s.value, s.buffer.element) for s in stores(*statements))
+        return frozenset(
+            load.var
+            for load in loads(*statements)
+            if self.uniformity.varies(load.var)
+            and uses[load.var] == stored[load.var, load.buffer.element]
+        )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Runs a few values of one index side by side, so that they share their other work.
 
 On the CPU, working out where each lane of a gather reads costs more than the reading.
-An axis that plays no part in it, such as the channels of an image, can spread that cost.
+An axis that plays no part in it, such as an image's channels, can spread that cost.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ COPIES = 4
 
 
 def can_jam(body: ir.Block, index: ir.Var) -> bool:
-    """Whether the index is a subscript, and decides no other subscript, branch or loop."""
+    """Whether the index is a subscript, and decides no other, nor a branch or loop."""
     dependent = _dependent(body, index)
     subscripts = [s for access in accesses(*body.statements) for s in access.subscripts]
     deciding = [s for s in subscripts if s is not index]
@@ -47,7 +47,7 @@ def _dependent(body: ir.Block, index: ir.Var) -> set[ir.Var]:
 
 
 def _flows(statement: ir.Statement) -> Iterator[tuple[ir.Expr, ...]]:
-    """Each variable that a statement defines, followed by the values that it may take."""
+    """Each variable that a statement defines, then the values that it may take."""
     match statement:
         case ir.Let(var) | ir.Load(var):
             yield var, *ir.expressions(statement)
@@ -86,7 +86,7 @@ class _Jam:
     def _values(
         self, own: tuple[ir.Var, ...], values: tuple[ir.Expr, ...]
     ) -> tuple[ir.Expr, ...]:
-        """The values of some variables, with one for each copy of those that have copies."""
+        """The values of some variables, repeated for each copy that they have."""
         return tuple(
             self._in(copy, value)
             for var, value in zip(own, values, strict=True)

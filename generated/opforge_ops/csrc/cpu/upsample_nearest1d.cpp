@@ -62,7 +62,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
             for (const auto lanes : point.lanes()) {
               const int32_t w_first = lanes.first;
               const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-              const auto self_value = of::load(self, lanes, true, n, c, from_w);
+              const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_w);
               Vec<T, Tile> self_value_2{};
               if (c_2 < C_2) {
                 const auto self_value_3 = of::load(self, lanes, true, n, c_2, from_w);
@@ -78,7 +78,8 @@ void upsample_nearest1d_stages(const of::Call& call) {
                 const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c,
+                        of::ramp(w_first, int32_t{1}));
               if (c_2 < C_2) {
                 of::store(result, lanes, true, self_value_2, n, c_2, of::ramp(w_first, int32_t{1}));
               }
@@ -100,8 +101,8 @@ void upsample_nearest1d_stages(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           const auto self_value =
-              of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_w);
-          of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), w);
+              of::load(of::bits(self), lanes, true, n, of::ramp(c_first, int32_t{1}), from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), w);
         }
       });
     } else {
@@ -174,7 +175,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
             for (const auto lanes : point.lanes()) {
               const int32_t w_first = lanes.first;
               const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-              const auto self_value = of::load(self, lanes, true, n, c, from_w);
+              const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_w);
               Vec<T, Tile> self_value_2{};
               if (c_2 < C_2) {
                 const auto self_value_3 = of::load(self, lanes, true, n, c_2, from_w);
@@ -190,7 +191,8 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
                 const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c,
+                        of::ramp(w_first, int32_t{1}));
               if (c_2 < C_2) {
                 of::store(result, lanes, true, self_value_2, n, c_2, of::ramp(w_first, int32_t{1}));
               }
@@ -212,8 +214,8 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           const auto self_value =
-              of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_w);
-          of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), w);
+              of::load(of::bits(self), lanes, true, n, of::ramp(c_first, int32_t{1}), from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), w);
         }
       });
     } else {

@@ -93,7 +93,7 @@ void upsample_nearest2d_stages(const of::Call& call) {
             for (const auto lanes : point.lanes()) {
               const int32_t w_first = lanes.first;
               const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-              const auto self_value = of::load(self, lanes, true, n, c, from_h, from_w);
+              const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
               Vec<T, Tile> self_value_2{};
               if (c_2 < C_2) {
                 const auto self_value_3 = of::load(self, lanes, true, n, c_2, from_h, from_w);
@@ -109,7 +109,8 @@ void upsample_nearest2d_stages(const of::Call& call) {
                 const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_h, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(result, lanes, true, self_value, n, c, h, of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c, h,
+                        of::ramp(w_first, int32_t{1}));
               if (c_2 < C_2) {
                 of::store(result, lanes, true, self_value_2, n, c_2, h,
                           of::ramp(w_first, int32_t{1}));
@@ -135,9 +136,10 @@ void upsample_nearest2d_stages(const of::Call& call) {
         const int32_t from_w = self_at_w.get(w);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_h, from_w);
-          of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), h, w);
+          const auto self_value = of::load(of::bits(self), lanes, true, n,
+                                           of::ramp(c_first, int32_t{1}), from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), h,
+                    w);
         }
       });
     } else {
@@ -243,7 +245,7 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
             for (const auto lanes : point.lanes()) {
               const int32_t w_first = lanes.first;
               const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-              const auto self_value = of::load(self, lanes, true, n, c, from_h, from_w);
+              const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
               Vec<T, Tile> self_value_2{};
               if (c_2 < C_2) {
                 const auto self_value_3 = of::load(self, lanes, true, n, c_2, from_h, from_w);
@@ -259,7 +261,8 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
                 const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_h, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(result, lanes, true, self_value, n, c, h, of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c, h,
+                        of::ramp(w_first, int32_t{1}));
               if (c_2 < C_2) {
                 of::store(result, lanes, true, self_value_2, n, c_2, h,
                           of::ramp(w_first, int32_t{1}));
@@ -285,9 +288,10 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
         const int32_t from_w = self_at_w.get(w);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_h, from_w);
-          of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), h, w);
+          const auto self_value = of::load(of::bits(self), lanes, true, n,
+                                           of::ramp(c_first, int32_t{1}), from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), h,
+                    w);
         }
       });
     } else {

@@ -121,7 +121,8 @@ void upsample_nearest3d_stages(const of::Call& call) {
             for (const auto lanes : point.lanes()) {
               const int32_t w_first = lanes.first;
               const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-              const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
+              const auto self_value =
+                  of::load(of::bits(self), lanes, true, n, c, from_d, from_h, from_w);
               Vec<T, Tile> self_value_2{};
               if (c_2 < C_2) {
                 const auto self_value_3 =
@@ -140,7 +141,8 @@ void upsample_nearest3d_stages(const of::Call& call) {
                     of::load(self, lanes, true, n, c_4, from_d, from_h, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c, d, h,
+                        of::ramp(w_first, int32_t{1}));
               if (c_2 < C_2) {
                 of::store(result, lanes, true, self_value_2, n, c_2, d, h,
                           of::ramp(w_first, int32_t{1}));
@@ -168,9 +170,10 @@ void upsample_nearest3d_stages(const of::Call& call) {
         const int32_t from_w = self_at_w.get(w);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
-          of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), d, h, w);
+          const auto self_value = of::load(of::bits(self), lanes, true, n,
+                                           of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), d,
+                    h, w);
         }
       });
     } else {
@@ -306,7 +309,8 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
             for (const auto lanes : point.lanes()) {
               const int32_t w_first = lanes.first;
               const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
-              const auto self_value = of::load(self, lanes, true, n, c, from_d, from_h, from_w);
+              const auto self_value =
+                  of::load(of::bits(self), lanes, true, n, c, from_d, from_h, from_w);
               Vec<T, Tile> self_value_2{};
               if (c_2 < C_2) {
                 const auto self_value_3 =
@@ -325,7 +329,8 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
                     of::load(self, lanes, true, n, c_4, from_d, from_h, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c, d, h,
+                        of::ramp(w_first, int32_t{1}));
               if (c_2 < C_2) {
                 of::store(result, lanes, true, self_value_2, n, c_2, d, h,
                           of::ramp(w_first, int32_t{1}));
@@ -353,9 +358,10 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
         const int32_t from_w = self_at_w.get(w);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
-          const auto self_value =
-              of::load(self, lanes, true, n, of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
-          of::store(result, lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), d, h, w);
+          const auto self_value = of::load(of::bits(self), lanes, true, n,
+                                           of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), d,
+                    h, w);
         }
       });
     } else {
