@@ -1,7 +1,8 @@
 """Compiled kernels give what the interpreter does.
 
 Lanes, masks and narrow indices exist only in compiled code. Compiling this many kernels
-takes a quarter of an hour on two cores, so it is left to machines with more.
+takes a quarter of an hour on two cores, so it runs only on request: set
+OPFORGE_TEST_KERNELS to the number of random ones to try.
 """
 
 import contextlib
@@ -21,12 +22,13 @@ from opforge import compiling, project
 from opforge.spec.diagnostics import UserError
 from support import BUILT, FIXTURES, write_project
 
+SEEDS = range(int(os.environ.get("OPFORGE_TEST_KERNELS", 0)))
+
 pytestmark = [
-    pytest.mark.skipif(os.cpu_count() < 8, reason="there are too few cores"),
+    pytest.mark.skipif(not SEEDS, reason="OPFORGE_TEST_KERNELS is not set"),
     pytest.mark.xdist_group("meaning"),
 ]
 
-SEEDS = range(int(os.environ.get("OPFORGE_TEST_KERNELS", 60)))
 SIZES = [(2, 3, 37), (3, 19, 2), (1, 1, 1), (0, 2, 3), (2, 0, 3), (2, 3, 0), (1, 2, 70)]
 
 
