@@ -2,6 +2,8 @@
 // Loads and stores of a vector of elements, each at its own subscripts.
 #pragma once
 
+#include <numeric>
+
 #include "runtime/core/views.h"
 #include "runtime/cpu/half.h"
 #include "runtime/cpu/vec_math.h"
@@ -22,11 +24,17 @@ OF_INLINE uint16_t to_half(float value) {
   return Half<kHalf>(value).x;
 }
 
+// In memory, since g++ would piece a local array together on the stack at each use.
+template <class U, int kCount>
+constexpr auto kCounting = [] {
+  std::array<U, kCount> numbers;
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}();
+
 template <class U, class T>
 OF_INLINE Vec<U, T> lane_numbers() {
-  U numbers[kLanes<T>];
-  OF_REPEAT(i, kLanes<T>, numbers[i] = i);
-  return Vec<U, T>::load(numbers);
+  return Vec<U, T>::load(kCounting<U, kLanes<T>>.data());
 }
 
 // One pass of a loop that runs as lanes.
