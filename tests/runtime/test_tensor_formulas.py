@@ -268,7 +268,7 @@ def test_writes_follow_torchs_rules(composites, device):
     x = x.detach()
     assert composites.grown(x, x, out=out) is out and out._version == 1
     assert_close(out, x * x.exp())
-    with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):
+    with pytest.raises(RuntimeError, match="doesn't match the result's shape"):
         composites.grown_(x[0].clone(), x)
     with pytest.raises(RuntimeError, match="single memory location"):
         composites.normalize(x[:2], out=x[1:])
