@@ -142,3 +142,10 @@ def test_vmap_writes_in_place(shaped, device):
     expected = x.flip(0)
     func.vmap(shaped.reverse_, (1, None))(x, 0)
     assert torch.equal(x, expected)
+
+
+def test_a_write_under_vmap_has_its_gradient(shaped, device):
+    x, weights = noise(3, 4).to(device).requires_grad_(), noise(3, 4).to(device)
+    written = func.vmap(lambda row: shaped.softmax_(row.clone(), 0))(x)
+    ours, torchs = (torch.autograd.grad(y, x, weights) for y in (written, x.softmax(1)))
+    torch.testing.assert_close(ours, torchs)

@@ -110,6 +110,14 @@ void write_through_functional(const Frame& frame, Stack arguments) {
   frame.finish(frame.target_tensors());
 }
 
+void write_batched(const Frame& frame, c10::DispatchKeySet) {
+  Stack arguments = frame.declared();
+  // Autograd runs below vmap, and may save the tensor that is about to be overwritten.
+  if (frame.overload.mode == Mode::inplace)
+    arguments[frame.op.target] = frame.tensor(frame.op.target)->clone();
+  write_through_functional(frame, std::move(arguments));
+}
+
 void functionalize(const Frame& frame, c10::DispatchKeySet keys) {
   if (frame.any_tensor(
           [](const Tensor& t) { return at::functionalization::impl::isFunctionalTensor(t); })) {

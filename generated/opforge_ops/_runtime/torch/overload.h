@@ -167,5 +167,7 @@ OF_OPTIONAL Handlers composite_handlers(const Overload& overload);
 
 // Carries out an in-place or out= call as the functional form and a copy.
 void write_through_functional(const Frame& frame, Stack arguments);
+// The same under vmap.
+void write_batched(const Frame& frame, c10::DispatchKeySet keys);
 
 }  // namespace of

@@ -7,13 +7,12 @@
 
 namespace of {
 
-void run_kernel_batched(const Frame& frame, c10::DispatchKeySet) {
+void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys) {
   namespace functorch = at::functorch;
   const int64_t level = vmap_level(frame);
   const auto is_batched = [&](const Tensor& t) { return functorch::isBatchedAtLevel(t, level); };
   const bool participates = frame.any_tensor(is_batched);
-  if (participates && frame.overload.mode != Mode::functional)
-    return write_through_functional(frame, frame.declared());
+  if (participates && frame.overload.mode != Mode::functional) return write_batched(frame, keys);
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
   if (!participates) return frame.dispatch();
 

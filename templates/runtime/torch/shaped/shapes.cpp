@@ -99,13 +99,12 @@ const Shapes::Group* Shapes::known(const Declared& item) const {
 
 // Whether a pattern has one plain axis, which a 0-d tensor may stand in for.
 bool Shapes::may_be_scalar(Pattern pattern) const {
-  int plain = 0;
-  bool is_allowed = false;
-  for (const Declared& item : pattern) {
-    plain += !item.group + (known(item) ? known(item)->sizes.size() * 2 : 0);
-    is_allowed = is_allowed || (known(item) && known(item)->is_from_scalar);
-  }
-  return plain == 1 && is_allowed;
+  const auto has_axes = [&](auto& item) { return known(item) && !known(item)->sizes.empty(); };
+  const auto is_from_scalar = [&](auto& item) {
+    return known(item) && known(item)->is_from_scalar;
+  };
+  return std::ranges::count_if(pattern, [](auto& item) { return !item.group; }) == 1 &&
+         std::ranges::none_of(pattern, has_axes) && std::ranges::any_of(pattern, is_from_scalar);
 }
 
 int64_t Shapes::dimension(const char* name, int64_t place, int64_t rank) const {

@@ -51,14 +51,6 @@ void write_composite(const Frame& frame, c10::DispatchKeySet) {
   write_through_functional(frame, frame.declared());
 }
 
-void write_batched_composite(const Frame& frame, c10::DispatchKeySet) {
-  Stack arguments = frame.declared();
-  // Autograd runs below vmap, and may save the tensor that is about to be overwritten.
-  if (frame.overload.mode == Mode::inplace)
-    arguments[frame.op.target] = frame.tensor(frame.op.target)->clone();
-  write_through_functional(frame, std::move(arguments));
-}
-
 bool has_several_views(const Overload& overload) {
   return !overload.op.bases.empty() &&
          (overload.op.results > 1 ||
@@ -176,7 +168,7 @@ Handlers composite_handlers(const Overload& overload) {
     return {{DispatchKey::CompositeImplicitAutograd, write_composite},
             {DispatchKey::CompositeExplicitAutograd, write_composite},
             {DispatchKey::Autograd, run_tensor_autograd},
-            {DispatchKey::FuncTorchBatched, write_batched_composite}};
+            {DispatchKey::FuncTorchBatched, write_batched}};
   }
   Handlers handlers = {{DispatchKey::CompositeImplicitAutograd, run_composite},
                        {DispatchKey::Functionalize, run_composite},
