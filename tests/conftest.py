@@ -55,6 +55,18 @@ def shaped():
 
 
 @pytest.fixture(scope="session")
+def scatters():
+    return load_library("scatters")
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
 def composites():
     return load_library("composites")
 

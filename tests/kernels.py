@@ -103,9 +103,9 @@ def _outcome(body, arguments, steps):
     }
 
 
-def assert_agrees(program, plan, arguments, draw):
+def assert_agrees(program, plan, arguments, draw, steps=4000):
     """Returns what both gave. A plan that goes out of range raises."""
-    if (expected := meaning(program, arguments)) is None:
+    if (expected := meaning(program, arguments, steps)) is None:
         return None
     for target in (None, Target.SIMD, Target.CUDA):
         in_place = plan.can_overwrite and draw.random() < 0.5

@@ -2,13 +2,15 @@
 
 import copy
 import functools
+from bisect import bisect_left, bisect_right
 from itertools import product
 
 from opforge.lang import execution, ir
-from opforge.lang.builtins import Target
+from opforge.lang.builtins import Target, identity
 from opforge.lang.interpreter import CheckFailed
-from opforge.schedule.intrinsics import CHUNKS
+from opforge.schedule import intrinsics
 from opforge.schedule.shaped.forms import forms
+from opforge.schedule.shaped.sites import stores
 
 NARROW_LIMIT = 2**30
 MAX_PASSES = 3000
@@ -40,7 +42,7 @@ class Bounded(execution.ShapedMachine):
 
 
 class PlanMachine(Bounded):
-    """With no target, stages run as they are. A GPU's carry on after a failed check."""
+    """With no target, the CPU's stages run as they are. A GPU's survive a fault."""
 
     def __init__(self, plan, arguments, draw, target=None, in_place=False):
         super().__init__(copy.deepcopy(arguments), steps=400_000)
@@ -53,7 +55,7 @@ class PlanMachine(Bounded):
         if self._in_place:
             [result] = (b for b in self._arrays if b.role is ir.Role.RESULT)
             self._arrays[result] = self._arguments[0]
-        self.block(self._plan.host)
+        self.block(self._plan.launches[self._target or Target.SIMD].host)
         if self._fault:
             raise self._fault
         return self.results()
@@ -64,6 +66,9 @@ class PlanMachine(Bounded):
         elif isinstance(statement, ir.Invert):
             for inverse in statement.inverses:
                 self._invert(inverse)
+        elif isinstance(statement, ir.Routine):
+            arrays = (self._arrays[buffer] for buffer in statement.buffers)
+            ROUTINES[statement.name](*arrays, *self._integers(statement.values))
         elif (
             isinstance(statement, ir.Check)
             and self._in_stage
@@ -98,11 +103,15 @@ class PlanMachine(Bounded):
             return
         if max(extents, default=0) > MAX_PASSES:
             raise TooLong
+        if stage.survey.is_binned:
+            [store] = stores(stage)
+            nothing = identity(store.combine, store.buffer.type)
+            fill(self._arrays[store.buffer], nothing)
         indices, body, axis = stage.indices, stage.body, None
         if self._target:
             found = cached_forms(stage, self._target, self._plan.fresh)
             offers = [found.scalar]
-            if sum(map(abs, self._integers(stage.hints[2:]))) < NARROW_LIMIT:
+            if sum(map(abs, self._integers(stage.hints[3:]))) < NARROW_LIMIT:
                 offers += [*found.along, *filter(None, [found.rows])] * 3
             form = self._draw.choice(offers)
             self.block(form.prologue)
@@ -136,11 +145,50 @@ class PlanMachine(Bounded):
             order.cells = {(rank,): at for rank, at in enumerate(positions)}
 
     def _evaluate(self, expr):
-        if isinstance(expr, ir.Call) and expr.builtin is CHUNKS:
-            return self._draw.choice([1, 2, 3])
+        match expr:
+            case ir.Call(intrinsics.CHUNKS):
+                return self._draw.choice([1, 2, 3])
+            case ir.Call(intrinsics.SHARES, (_, most, _)):
+                return max(min(self._draw.choice([1, 2, 3]), self._evaluate(most)), 1)
+            case ir.Call(intrinsics.BIN_CHUNKS, (_, cells, _)):
+                return self._draw.choice([0, 0, 0, 1, 2]) * (self._evaluate(cells) > 0)
+            case ir.Call(intrinsics.LEVELS):
+                return self._draw.choice([0, 1, 2, 2, 3])
         return super()._evaluate(expr)
 
     def _read(self, read):
         if read.field is ir.Field.OVERWRITTEN:
             return self._in_place
-        return 1 if read.field is ir.Field.STRIDE else super()._read(read)
+        if read.field is ir.Field.SETTING:
+            return {"is_fresh": not self._in_place}.get(
+                read.name, self._draw.random() < 0.5
+            )
+        if read.field is ir.Field.STRIDE:
+            return int(not self._is_expanded(read.position, read.detail))
+        return super()._read(read)
+
+    def _is_expanded(self, slot, axis):
+        """An argument that does not change along an axis may have stride 0 there."""
+        if slot >= len(self._arguments):
+            return False
+        cells = self._arguments[slot].cells
+        return all(v == cells[(*c[:axis], 0, *c[axis + 1 :])] for c, v in cells.items())
+
+
+def fill(array, value=0):
+    array.cells = execution.Array.of(array.shape, [value] * array.size).cells
+
+
+def sort_runs(keys, order, firsts, lasts, cells):
+    pairs = sorted(zip(keys.flat(), order.flat(), strict=True), key=lambda p: p[0])
+    ranked = [key for key, _ in pairs]
+    keys.cells = {(rank,): key for rank, key in enumerate(ranked)}
+    order.cells = {(rank,): position for rank, (_, position) in enumerate(pairs)}
+    for run in range(firsts.size):
+        key = run if cells <= len(ranked) else ranked[run]
+        first, last = bisect_left(ranked, key), bisect_right(ranked, key)
+        is_own = cells <= len(ranked) or (first == run and key < cells)
+        firsts.cells[run,], lasts.cells[run,] = first, last if is_own else first
+
+
+ROUTINES = {"clear": fill, "sort_runs": sort_runs}

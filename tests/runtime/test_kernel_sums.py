@@ -25,13 +25,6 @@ SUMS = [
 SHAPES_OF_WORK = [(3001, 17, 2), (1, 70_001, 1), (2, 4099, 13)]
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def assert_all_identical(results, expected):
     for result, first in zip(as_tuple(results), as_tuple(expected), strict=True):
         assert_identical(result, first)

@@ -6,6 +6,7 @@ import pytest
 
 from kernels import DECLARATIONS, assert_agrees, kernel_op, planned
 from opforge.lang import execution, ir
+from opforge.lang.builtins import Target
 from opforge.lang.execution import Array
 from opforge.spec.diagnostics import UserError
 
@@ -25,7 +26,7 @@ def plan_of(folder, body, extra=""):
 
 
 def found(plan, kind):
-    return [s for s in ir.walk(plan.host) if isinstance(s, kind)]
+    return [s for s in ir.walk(plan.launches[Target.SIMD].host) if isinstance(s, kind)]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,8 @@ def found(plan, kind):
     ],
 )
 def test_only_a_subscript_that_may_stray_is_checked(tmp_path, value, is_checked):
-    assert plan_of(tmp_path, f"{EACH}result[i] = {value}").can_fail == is_checked
+    plan = plan_of(tmp_path, f"{EACH}result[i] = {value}")
+    assert bool(found(plan, ir.Check)) == is_checked
 
 
 @pytest.mark.parametrize(

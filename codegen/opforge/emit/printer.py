@@ -222,6 +222,8 @@ class Printer:
                 return Code(f"{argument}.is_text({cpp.literal(read.detail)})")
             case ir.Field.PRESENT:
                 return Code(f"{argument}.present")
+            case ir.Field.SETTING:
+                return Code(f"call.{read.name}")
         given = (read.position, read.detail)
         numbers = ", ".join(str(number) for number in given if number is not None)
         return Code(f"{self._SHAPES}{read.field.name.lower()}({numbers})")

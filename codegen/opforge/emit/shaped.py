@@ -60,7 +60,7 @@ def kernel_view(
             body = StagePrinter(plan, dtype, target, parameters).function()
             own = parameters[own] if own else None
             printed[variant.program] = Function(
-                "", body, "", own, plan.can_fail, plan.can_overwrite
+                "", body, "", own, plan.launches[target].can_fail, plan.can_overwrite
             )
 
     functions: dict[Function, Function] = {}

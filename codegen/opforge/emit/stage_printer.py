@@ -11,17 +11,18 @@ from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.lang.builtins import Target
 from opforge.schedule.cost import block_cost
-from opforge.schedule.intrinsics import COLLAPSES, SPREADS
+from opforge.schedule.intrinsics import COLLAPSES, COMBINERS, SPREADS
 from opforge.schedule.shaped.forms import Form, forms
+from opforge.schedule.shaped.indices import is_number
 from opforge.schedule.shaped.jam import COPIES
 from opforge.schedule.shaped.plan import ShapedPlan
 from opforge.schedule.shaped.ramps import is_ramp
-from opforge.schedule.shaped.sites import can_fail, loads
+from opforge.schedule.shaped.sites import can_fail, loads, stores
 from opforge.schedule.shaped.survey import Surveyed
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
 
-_RESERVED = ("stage", "form", "point", "lanes", "lane")
+_RESERVED = ("stage", "form", "point", "lanes", "lane", "term")
 
 
 class StagePrinter(Printer):
@@ -34,20 +35,20 @@ class StagePrinter(Printer):
     ) -> None:
         """`variables` has the template parameter for each dtype variable."""
         super().__init__(own, target, Uniformity(ir.Block(), ()))
-        self._plan = plan
+        self._fresh, self._launches = plan.fresh, plan.launches[target]
         self._dtype_variables = variables
         self._names = cpp.Names([*_RESERVED, *variables.values()])
         self._buffers: dict[ir.Buffer, str] = {}
         self._scratch: dict[ir.Buffer, int] = {}
         self._messages: dict[str, str] = {}
         self._form: Form | None = None
-        self._in_lanes = False
+        self._in_lanes = self._is_binning = False
 
     def function(self) -> str:
-        for access in ir.walk(self._plan.host):
+        for access in ir.walk(self._launches.host):
             if isinstance(access, ir.Access):
                 self._buffer(access.buffer)
-        return "\n".join(self._statements(self._plan.host))
+        return "\n".join(self._statements(self._launches.host))
 
     def type(self, dtype: DType, varies: bool) -> str:
         scalar = super().type(dtype, False)
@@ -59,7 +60,7 @@ class StagePrinter(Printer):
         return self._buffers[buffer]
 
     def _dtype(self, buffer: ir.Buffer) -> str:
-        if buffer.root in self._plan.widened:
+        if buffer.root in self._launches.widened:
             return cpp.dtype_name(DType.f32)
         if isinstance(buffer.element, str):
             return self._dtype_variables[buffer.element]
@@ -84,15 +85,11 @@ class StagePrinter(Printer):
             case Surveyed():
                 with self._scope():
                     yield from self._stage(statement)
-            case ir.Declare(buffer, sizes) if buffer.limit:
-                number = self._scratch.setdefault(buffer, len(self._scratch))
-                made = f"of::table(call, {number}, {self._listed(sizes)})"
-                yield f"const auto {self._buffer(buffer)} = {made};"
-            case ir.Declare(buffer, sizes):
-                number = self._scratch.setdefault(buffer, len(self._scratch))
-                made = f"of::scratch<{self._dtype(buffer)}, {len(sizes)}>"
-                made += f"(call, {number}, {{{self._listed(sizes)}}})"
-                yield f"const auto {self._buffer(buffer)} = {made};"
+            case ir.Declare():
+                yield self._declare(statement)
+            case ir.Routine(name, buffers, values):
+                given = ["call", *map(self._buffer, buffers), self._listed(values)]
+                yield f"of::{name}({', '.join(filter(None, given))});"
             case ir.Invert(inverses):
                 tables = ((i.keys, i.starts, i.order) for i in inverses)
                 listed = (
@@ -119,6 +116,18 @@ class StagePrinter(Printer):
             case _:
                 yield from super()._statement(statement)
 
+    def _declare(self, declared: ir.Declare) -> str:
+        buffer, sizes = declared.buffer, self._listed(declared.sizes)
+        # Number 0 is the runtime's own.
+        number = self._scratch.setdefault(buffer, len(self._scratch) + 1)
+        if buffer.limit:
+            # Not const, as sorting may leave a table's entries in other memory.
+            return f"auto {self._buffer(buffer)} = of::table(call, {number}, {sizes});"
+        made = f"of::scratch<{self._dtype(buffer)}, {len(declared.sizes)}>"
+        return (
+            f"const auto {self._buffer(buffer)} = {made}(call, {number}, {{{sizes}}});"
+        )
+
     def _stage(self, stage: Surveyed) -> Iterator[str]:
         inner, guides = list(ir.walk(stage.body)), stage.survey.guides
         used = dict.fromkeys(s.buffer for s in inner if isinstance(s, ir.Access))
@@ -133,7 +142,9 @@ class StagePrinter(Printer):
 
         widest = guides[0].buffer if guides else next(iter(used), None)
         dtype = self._dtype(widest) if widest else "of::f32"
-        length, stride, *terms = (self._listed((hint,)) for hint in stage.hints)
+        length, stride, repeats, *terms = (
+            self._listed((hint,)) for hint in stage.hints
+        )
         cost = f"/*cost=*/{block_cost(stage.body, passes=1)}"
         given = [f"{{{self._listed(stage.extents)}}}", f"/*inner_length=*/{length}"]
         if self._target is Target.CUDA:
@@ -144,11 +155,18 @@ class StagePrinter(Printer):
             yield f"using Tile = of::Tile<{dtype}>;"
             given.append(cost)
         yield f"of::Stage<{len(stage.indices)}, Tile> stage(call, {', '.join(given)});"
+        if not is_number(stage.hints[2], 1):
+            yield f"stage.repeats = {repeats};"
         for guide in (guide for guide in guides if guide.buffer in used):
             axes = [guide.axes.get(index, -1) for index in stage.indices]
             yield f"stage.follow({self._buffer(guide.buffer)}, {cpp.literal(axes)});"
 
-        found = forms(stage, self._target, self._plan.fresh)
+        found = forms(stage, self._target, self._fresh)
+        if stage.survey.is_binned:
+            yield from [*self._bin(found.scalar), "}"]
+            return
+        if found.along and any(store.is_atomic for store in stores(stage)):
+            yield "stage.space_lanes();"
         offers = [(str(form.axis), form) for form in found.along]
         offers += [("of::kRows", found.rows)] if found.rows else []
         if offers:
@@ -168,18 +186,35 @@ class StagePrinter(Printer):
     def _run(self, label: str, form: Form) -> Iterator[str]:
         with self._scope():
             yield from self._statements(form.prologue)
-            space = "__device__" if self._target is Target.CUDA else ""
-            point = f"of::Point<{len(form.indices)}, Tile, {label}>"
-            yield f"stage.template run<{label}>([=] {space}(const {point}& point) {{"
-            self._on_host, self._uniformity, self._form = False, form.uniformity, form
-            used = ir.free_variables(form.body)
-            for axis, index in enumerate(form.indices):
-                if index in used:
-                    yield f"const {self._declaration(index)} = point[{axis}];"
-            yield from self._statements(form.body)
-            self._on_host = True
+            yield f"stage.template run<{label}>({self._lambda(label, form)}) {{"
+            yield from self._body(form)
             jammed = f", {{/*axis=*/{form.jammed}, /*points=*/{COPIES}}}"
             yield f"}}{'' if form.jammed is None else jammed});"
+
+    def _bin(self, form: Form) -> Iterator[str]:
+        [store] = stores(*form.body.statements)
+        term = f"of::Term<{self.type(store.buffer.type, False)}>& term"
+        given = f"{self._buffer(store.buffer)}, {_combiner(store)}"
+        with self._scope():
+            yield f"stage.bin({given}, {self._lambda('of::kScalar', form)}, {term}) {{"
+            self._is_binning = True
+            yield from self._body(form)
+            self._is_binning = False
+            yield "});"
+
+    def _lambda(self, label: str, form: Form) -> str:
+        """Up to the end of its first parameter."""
+        space = "__device__" if self._target is Target.CUDA else ""
+        return f"[=] {space}(const of::Point<{len(form.indices)}, Tile, {label}>& point"
+
+    def _body(self, form: Form) -> Iterator[str]:
+        self._on_host, self._uniformity, self._form = False, form.uniformity, form
+        used = ir.free_variables(form.body)
+        for axis, index in enumerate(form.indices):
+            if index in used:
+                yield f"const {self._declaration(index)} = point[{axis}];"
+        yield from self._statements(form.body)
+        self._on_host = True
 
     def _for(self, loop: ir.For) -> Iterator[str]:
         outer = self._in_lanes
@@ -205,7 +240,7 @@ class StagePrinter(Printer):
     def _view(self, buffer: ir.Buffer, moved: ir.Expr) -> str:
         """On CUDA a load keeps its bits anyway."""
         is_copy = self._form is not None and moved in self._form.copied
-        if is_copy and self._target is Target.SIMD and not self._plan.widened:
+        if is_copy and self._target is Target.SIMD and not self._launches.widened:
             return f"of::bits({self._buffer(buffer)})"
         return self._buffer(buffer)
 
@@ -226,11 +261,15 @@ class StagePrinter(Printer):
         value, where = self._whole(store.value, self._in_lanes), self._listed(
             (store.where,)
         )
+        if store.is_atomic:
+            buffer = f"of::atomic({buffer}, {_combiner(store)})"
         if self._in_lanes:
             return (
                 f"of::store({', '.join([buffer, 'lanes', where, value, *subscripts])});"
             )
         test = "" if build.known(store.where) else f"if ({where}) "
+        if self._is_binning:
+            return f"{test}term = {{int({subscripts[0]}), {value}}};"
         return f"{test}{buffer}.set({', '.join([value, *subscripts])});"
 
     def _whole(self, expr: ir.Expr, varies: bool) -> str:
@@ -263,3 +302,8 @@ class StagePrinter(Printer):
             # The C library rounds otherwise, and a value must not depend on the form.
             return Code(f"{self._applied(call, varies=True).text}[0]")
         return super()._call(call)
+
+
+def _combiner(store: ir.Store) -> str:
+    assert store.combine
+    return f"of::{COMBINERS[store.combine]}()"

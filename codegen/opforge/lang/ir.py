@@ -59,6 +59,8 @@ class Field(Enum):
     """Whether group `position` is nowhere longer than group `detail`."""
     OVERWRITTEN = auto()
     """Whether a result is being written straight into this argument."""
+    SETTING = auto()
+    """The flag of the call itself that the name gives. See runtime/core/call.h."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -277,6 +279,9 @@ class Store:
     where: Expr = TRUE
     is_safe: bool = False
     """Whether the cell is in range even at a point that has failed a check."""
+    collides: frozenset[Var] = frozenset()
+    """Indices of grids. Points that differ in one may accumulate into one cell."""
+    is_atomic: bool = False
 
 
 class Order(Enum):
@@ -333,11 +338,21 @@ class Invert:
     inverses: tuple[Inverse, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """The host calls a function of the runtime, which works on whole tensors."""
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    values: tuple[Expr, ...] = ()
+
+
 Access: TypeAlias = Load | Store
+Launch: TypeAlias = Stage | Invert | Routine
 Statement: TypeAlias = (
-    Let | Check | If | Loop | Invoke | Declare | Load | Store | For | Stage | Invert
+    Let | Check | If | Loop | Invoke | Declare | For | Access | Launch
 )
-Effect: TypeAlias = Check | Declare | Store | Invert
+Effect: TypeAlias = Check | Declare | Store | Invert | Routine
 """A statement that matters even if nothing reads a variable of its."""
 
 
@@ -415,6 +430,8 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return tuple(item for item in given if isinstance(item, Expr))
         case Invert():
             return ()
+        case Routine():
+            return statement.values
     return tuple(item for operand in statement.operands for item in items_of(operand))
 
 
@@ -529,6 +546,8 @@ def map_statement(
             )
         case Invert():
             return statement
+        case Routine():
+            return replace(statement, values=tuple(map(expr, statement.values)))
 
     def operand(item: Operand) -> Operand:
         if isinstance(item, tuple):

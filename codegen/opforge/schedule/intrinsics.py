@@ -1,5 +1,8 @@
 """Built-ins that only schedules use, once a value stands for many elements."""
 
+import math
+import operator
+
 from opforge.lang import builtins
 from opforge.lang.builtins import Builtin, Domain, runtime_function, spelt
 
@@ -38,16 +41,19 @@ LEADS = Builtin(
 )
 """Its operand in one of the threads that share a point, and false in the others."""
 
+COMBINERS = {
+    builtins.ADD: "Sum",
+    builtins.MULTIPLY: "Product",
+    builtins.MAX: "Largest",
+    builtins.MIN: "Smallest",
+}
+"""The runtime's names for the ways to accumulate."""
+
 ACROSS = {
     combine: Builtin(
         name, 1, Domain.ANY, lambda x: x, spelt(f"point.across(of::{name}(), {{0}})")
     )
-    for combine, name in (
-        (builtins.ADD, "Sum"),
-        (builtins.MULTIPLY, "Product"),
-        (builtins.MAX, "Largest"),
-        (builtins.MIN, "Smallest"),
-    )
+    for combine, name in COMBINERS.items()
 }
 """Combines the lanes of all the threads that share a point."""
 
@@ -55,6 +61,32 @@ CHUNKS = Builtin(
     "chunks", 3, Domain.INTEGERS, lambda *_: 1, runtime_function("chunks", 3)
 )
 """The pieces to cut reductions into, given the points, their length and stride."""
+
+SHARES = Builtin(
+    "shares", 3, Domain.INTEGERS, lambda *_: 1, runtime_function("shares", 3)
+)
+"""The threads for each point, given the points, the most that help, and the work."""
+
+OWNER = Builtin("owner", 2, Domain.INTEGERS, operator.mod, runtime_function("owner", 2))
+"""Which of so many threads takes a key."""
+
+LEVELS = Builtin(
+    "levels", 1, Domain.INTEGERS, lambda _: 1, runtime_function("levels", 1)
+)
+"""The height of the tree of partial sums over so many sorted terms."""
+
+BIN_CHUNKS = Builtin(
+    "bin_chunks", 3, Domain.INTEGERS, lambda *_: 0, runtime_function("bin_chunks", 3)
+)
+"""The private copies to sum in, if any, given the terms, the cells and their bytes."""
+
+
+def _binade(x: float) -> float:
+    return math.ldexp(0.5, math.frexp(x)[1]) if math.isfinite(x) else x
+
+
+BINADE = Builtin("binade", 1, Domain.FLOATS, _binade, runtime_function("binade", 1))
+"""A power of two, above half of a number that is not negative. inf and NaN remain."""
 
 CONCRETE = Builtin(
     "concrete", 1, Domain.ANY, lambda x: x, runtime_function("concrete", 1)

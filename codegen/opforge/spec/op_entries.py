@@ -31,13 +31,14 @@ from opforge.spec.schema import Kind, Parameter, Schema, is_name
 
 KEYS = (
     *("func", "doc", "types", *(kind.value for kind in BodyKind), "promote"),
-    *("autogen", "static", "layout", "autocast", "reference"),
+    *("autogen", "static", "layout", "autocast", "accumulate", "reference"),
 )
 
 # The keys that only some kinds of body have a use for.
 _KINDS_OF_KEY = {
     "promote": (BodyKind.POINTWISE,),
     "layout": (BodyKind.KERNEL,),
+    "accumulate": (BodyKind.KERNEL,),
     "static": (BodyKind.POINTWISE, BodyKind.KERNEL),
 }
 
@@ -75,6 +76,7 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
     reference = optional("reference", lambda node: node.text("'reference'"))
     statics = optional("static", lambda node: _statics(node, schema, kind)) or ()
     layouts = optional("layout", lambda node: _layouts(node, schema)) or {}
+    order = optional("accumulate", lambda n: n.word("way to accumulate", ["atomic"]))
     _check_name(schema)
     if kind is BodyKind.COMPOSITE:
         _check_composite(schema)
@@ -93,6 +95,7 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
     op = Op(
         *(schema, doc, types, kind, body, promotion, autogen),
         *(statics, autocast, reference, layouts, "types" in fields),
+        allows_atomics=order == "atomic",
     )
     if promotion is Promotion.INT_TO_FLOAT and not op.can_be_differentiated:
         message = "int_to_float needs a float among the op's types"

@@ -63,6 +63,8 @@ struct Nest {
   // In elements. Zero where no tensor has told.
   int64_t strides[kMaxLoops] = {};
   int64_t inner_length;
+  // How often a point runs its inner loop.
+  int64_t repeats = 1;
   // Roughly, the instructions of one pass.
   int cost;
   bool is_narrow = false;

@@ -115,7 +115,6 @@ struct View {
     *at(subscripts...) = packed<kType>(value);
   }
 
- private:
   template <class... Indices>
   OF_INLINE Stored<kType>* at(Indices... subscripts) const {
     [[maybe_unused]] int axis = 0;
@@ -141,6 +140,9 @@ View<kType, kRank> scratch(const Call& call, int number, std::array<int64_t, kRa
 
 struct Sum {
   template <class T>
+  static constexpr T kIdentity = 0;
+
+  template <class T>
   OF_INLINE T operator()(T a, T b) const {
     if constexpr (kIsFloat<T>)
       return a + b;
@@ -150,6 +152,9 @@ struct Sum {
 };
 
 struct Product {
+  template <class T>
+  static constexpr T kIdentity = 1;
+
   template <class T>
   OF_INLINE T operator()(T a, T b) const {
     if constexpr (kIsFloat<T>)
@@ -161,12 +166,18 @@ struct Product {
 
 struct Largest {
   template <class T>
+  static constexpr T kIdentity = kIsFloat<T> ? T(-kInfinity<T>) : kLowest<T>;
+
+  template <class T>
   OF_INLINE T operator()(T a, T b) const {
     return of::max(a, b);
   }
 };
 
 struct Smallest {
+  template <class T>
+  static constexpr T kIdentity = kIsFloat<T> ? kInfinity<T> : kHighest<T>;
+
   template <class T>
   OF_INLINE T operator()(T a, T b) const {
     return of::min(a, b);

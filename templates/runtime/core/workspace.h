@@ -35,6 +35,7 @@ class Workspace {
   virtual Strided open(int slot, DType dtype) = 0;
 
   // Memory that lasts to the end of the call, or until this number is asked for again.
+  // Generated code leaves number 0 to the runtime.
   virtual void* scratch(int number, int64_t bytes) = 0;
 
  protected:

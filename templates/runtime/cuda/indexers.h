@@ -13,13 +13,7 @@ struct Place {
 };
 
 template <class Index>
-struct Divider {
-  Divider() = default;
-  explicit Divider(int64_t divisor) : divisor(divisor) {}
-  OF_INLINE Index divide(Index n) const { return n / divisor; }
-
-  Index divisor;
-};
+struct Divider;
 
 // Division of a number below 2**31 as a multiplication and a shift. Doubling the number lets a
 // divisor of 1 have a multiplier that fits.
@@ -39,6 +33,19 @@ struct Divider<uint32_t> {
   }
 
   uint32_t divisor, multiplier, shift;
+};
+
+// A GPU takes dozens of instructions to divide, so small numbers go the short way.
+template <>
+struct Divider<uint64_t> {
+  Divider() = default;
+  explicit Divider(int64_t by) : divisor(by), narrow(by <= INT32_MAX ? by : 1) {}
+  OF_INLINE uint64_t divide(uint64_t n) const {
+    return (n | divisor) <= INT32_MAX ? narrow.divide(n) : n / divisor;
+  }
+
+  uint64_t divisor;
+  Divider<uint32_t> narrow;
 };
 
 template <int kOperands, int kWidth>

@@ -2,8 +2,11 @@
 #pragma once
 
 #include "runtime/core/inverse.h"
+#include "runtime/cuda/atomics.cuh"
+#include "runtime/cuda/bins.cuh"
 #include "runtime/cuda/faults.cuh"
 #include "runtime/cuda/lanes.cuh"
+#include "runtime/cuda/runs.h"
 
 namespace of {
 
@@ -96,16 +99,45 @@ class Stage : public Nest {
     if (points() == 0) return;
     using Own = Point<kAxes, T, kForm>;
     const cuda::Launch launch = cuda::plan_launch(*this, kForm, limits_);
-    const cuda::Reporter reporter{can_fail_ ? cuda::fault_record(call.op) : nullptr, call.op};
     cuda::stage_kernel<Own, (kForm == kScalar ? 1 : T::kBlocks)>
-        <<<launch.blocks, launch.threads, 0, static_cast<cudaStream_t>(call.stream)>>>(
-            typename Own::Mapping(*this, launch), reporter, body);
+        <<<launch.blocks, launch.threads, 0, stream()>>>(typename Own::Mapping(*this, launch),
+                                                         reporter(), body);
+    cuda::check_launch(call.op);
+  }
+
+  // An atomic moves one element, so it is neighbouring threads that should have neighbours.
+  void space_lanes() { is_aligned = false; }
+
+  // Combines the term of each point into `bins`, which has a column for each chunk of points.
+  template <DType kType, class Combine, class Body>
+  void bin(const View<kType, 2>& bins, Combine combine, const Body& body) const {
+    using Own = Point<kAxes, T, kScalar>;
+    const int chunks = bins.strides[0] ? bins.strides[0] : bins.footprint.span;
+    const int cells = bins.footprint.span / chunks;
+    const size_t bytes = cells * sizeof(Loaded<kType>) * (cuda::kBinThreads / cuda::kWarp);
+    const cuda::Launch launch = cuda::plan_launch(*this, kScalar, limits_);
+    cuda::bin_kernel<Own>
+        <<<cuda::grid_size(chunks, 1, limits_), cuda::kBinThreads, bytes, stream()>>>(
+            typename Own::Mapping(*this, launch), reporter(), bins, cells, chunks, combine, body);
     cuda::check_launch(call.op);
   }
 
  private:
+  cudaStream_t stream() const { return static_cast<cudaStream_t>(call.stream); }
+  cuda::Reporter reporter() const {
+    return {can_fail_ ? cuda::fault_record(call.op) : nullptr, call.op};
+  }
+
   const bool can_fail_;
   const cuda::Limits limits_ = cuda::Limits::current();
 };
+
+template <DType kType, int kRank>
+void clear(const Call& call, const View<kType, kRank>& scratch) {
+  if (scratch.footprint.span == 0) return;
+  cudaMemsetAsync(scratch.data, 0, scratch.footprint.span * size_of(kType),
+                  static_cast<cudaStream_t>(call.stream));
+  cuda::check_launch(call.op);
+}
 
 }  // namespace of

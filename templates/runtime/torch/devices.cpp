@@ -1,5 +1,6 @@
 #include "runtime/torch/devices.h"
 
+#include <ATen/Context.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "runtime/cuda/faults.h"
@@ -39,6 +40,7 @@ void launch(const Kernels& kernels, Call& call, at::Device device) {
               "found; install the CUDA toolkit, or set CUDA_HOME, and import the library again");
   const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
   call.stream = cuda.getStreamNativeHandle(cuda.getStream(device));
+  call.is_deterministic = at::globalContext().deterministicAlgorithms();
   kernels.cuda(call);
 }
 

@@ -20,6 +20,7 @@ from opforge.schedule.shaped import faults, jam, ramps
 from opforge.schedule.shaped.indices import ZERO
 from opforge.schedule.shaped.narrow import Narrowing
 from opforge.schedule.shaped.sites import accesses, loads, ranges, stores
+from opforge.schedule.shaped.slices import invariant
 from opforge.schedule.shaped.survey import Surveyed
 from opforge.schedule.uniformity import Uniformity
 
@@ -105,7 +106,7 @@ def _spelt_out(block: ir.Block) -> ir.Block:
     statements: list[ir.Statement] = []
     for statement in block.statements:
         match statement:
-            case ir.Store(buffer, cell, value, combine) if combine:
+            case ir.Store(buffer, cell, value, combine, is_atomic=False) if combine:
                 old = ir.Var(f"old_{buffer.name}", buffer.type)
                 statements.append(ir.Load(old, buffer, cell, statement.where))
                 updated = ir.Call(combine, (old, value))
@@ -154,7 +155,7 @@ def _led(block: ir.Block) -> ir.Block:
 
 def _along(stage: ir.Stage, body: ir.Block, index: ir.Var) -> Form:
     axis = stage.indices.index(index)
-    ahead, rest = _invariant(body, index)
+    ahead, rest = invariant(body, index)
     loop = ir.For(index, ZERO, stage.extents[axis], ir.Block(rest), ir.Order.LANES)
     return _vectorized(stage, ir.Block((*ahead, loop)), axis)
 
@@ -168,30 +169,6 @@ def _jammed(stage: ir.Stage, body: ir.Block, form: Form) -> Form:
             lanes = stage.indices[form.axis]
             return replace(_along(stage, jam.jammed(body, loop), lanes), jammed=axis)
     return form
-
-
-def _invariant(
-    body: ir.Block, index: ir.Var
-) -> tuple[tuple[ir.Statement, ...], tuple[ir.Statement, ...]]:
-    """The statements that can run once for all values of an index, and the others."""
-    written = {store.buffer.root for store in stores(*body.statements)}
-    inside = {index}
-    ahead: list[ir.Statement] = []
-    rest: list[ir.Statement] = []
-    is_guarded = False
-    for statement in body.statements:
-        inner = list(ir.within(statement))
-        stays = (
-            not inside.isdisjoint(ir.free_variables(ir.Block((statement,))))
-            or any(isinstance(s, ir.Access) and s.buffer.root in written for s in inner)
-            or (is_guarded and not isinstance(statement, ir.Let))
-        )
-        (rest if stays else ahead).append(statement)
-        if stays:
-            inside.update(ir.defined(statement))
-            # What follows a check may rest on it.
-            is_guarded |= any(isinstance(s, ir.Check) for s in inner)
-    return tuple(ahead), tuple(rest)
 
 
 def _vectorized(stage: ir.Stage, body: ir.Block, axis: int | None) -> Form:

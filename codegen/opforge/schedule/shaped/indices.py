@@ -17,8 +17,8 @@ def integer(value: int) -> ir.Const:
 ZERO, ONE = integer(0), integer(1)
 
 
-def is_number(value: ir.Expr, number: int) -> bool:
-    return isinstance(value, ir.Const) and value.value == number
+def is_number(value: ir.Expr, wanted: int) -> bool:
+    return isinstance(value, ir.Const) and value.value == wanted
 
 
 def add(a: ir.Expr, b: ir.Expr) -> ir.Expr:
@@ -42,6 +42,18 @@ def multiply(a: ir.Expr, b: ir.Expr) -> ir.Expr:
 def product(factors: Iterable[ir.Expr]) -> ir.Expr:
     every_factor: list[ir.Expr] = [ONE, *factors]
     return reduce(multiply, every_factor)
+
+
+def number(digits: Iterable[ir.Expr], sizes: Iterable[ir.Expr]) -> ir.Expr:
+    """A cell's place in row-major order."""
+    found: ir.Expr = ZERO
+    for digit, size in zip(digits, sizes, strict=True):
+        found = add(multiply(found, size), digit)
+    return found
+
+
+def halved(value: ir.Expr, times: int) -> ir.Expr:
+    return build.call(builtins.SHIFT_RIGHT, value, integer(times))
 
 
 def smaller(a: ir.Expr, b: ir.Expr) -> ir.Expr:

@@ -15,7 +15,7 @@ from opforge.lang import builtins, ir
 from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.indices import ONE, ZERO
-from opforge.schedule.shaped.sites import Dependence, Range, Step
+from opforge.schedule.shaped.sites import Dependence, Range, Step, digits
 from opforge.schedule.shaped.slices import computing
 from opforge.spec.dtypes import DType
 
@@ -46,6 +46,8 @@ class Preimage:
     unchecked: set[ir.Var] = field(default_factory=set)
     """Solved indices that may lie outside their loops."""
     tables: list[Table] = field(default_factory=list)
+    settled: set[ir.Statement | Step] = field(default_factory=set)
+    """The checks and branches on the way that these points are known to pass."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ class Solver:
     def preimage(self) -> Preimage | None:
         subscripts, found = self.store.subscripts, Preimage()
         if self.dependence.is_data(*subscripts):
+            return None
+        # With such bounds, a cell would have to try every pass of the loops around.
+        moving = self.dependence.sources(*subscripts)
+        ragged = (r for r in self.loops if r.index in moving)
+        if any(self.dependence.is_data(r.start, r.stop) for r in ragged):
             return None
         for axes in self._coupled():
             used = self.dependence.sources(*(subscripts[axis] for axis in axes))
@@ -165,8 +172,8 @@ class Solver:
 
         point = ir.Var(name, DType.i64)
         subscripts = [self.store.subscripts[axis] for axis in axes]
-        block = computing(self.steps, subscripts, _digits(point, loops))
-        key = _number(block.yields, shape)
+        block = computing(self.steps, subscripts, digits(point, loops))
+        key = at.number(block.yields, shape)
         if len(axes) > 1:
             inside = at.every(map(at.in_range, block.yields, [ZERO] * len(axes), shape))
             key = build.select(inside, key, cells)
@@ -174,7 +181,7 @@ class Solver:
         stage = ir.Stage((point,), (count,), evaluation)
         found.tables.append(Table(declared, stage, ir.Inverse(keys, starts, order)))
 
-        own = _number([self.cell[axis] for axis in axes], shape)
+        own = at.number([self.cell[axis] for axis in axes], shape)
         first, last, is_shuffled, rank, listed, source = (
             ir.Var(f"{name}_{part}", DType.i64)
             for part in ("first", "last", "is_shuffled", "rank", "listed", "source")
@@ -190,28 +197,10 @@ class Solver:
             ir.If(
                 at.equal(is_shuffled, ZERO), ir.Block((), (rank,)), lookup, (source,)
             ),
-            *(ir.Let(*pair) for pair in _digits(source, loops).items()),
+            *(ir.Let(*pair) for pair in digits(source, loops).items()),
         ]
         found.unchecked.update(loop.index for loop in loops)
 
 
 def _signed_gap(cell: ir.Expr, rest: ir.Expr, slope: int) -> ir.Expr:
     return at.subtract(cell, rest) if slope > 0 else at.subtract(rest, cell)
-
-
-def _number(digits: Sequence[ir.Expr], sizes: Sequence[ir.Expr]) -> ir.Expr:
-    number: ir.Expr = ZERO
-    for digit, size in zip(digits, sizes, strict=True):
-        number = at.add(at.multiply(number, size), digit)
-    return number
-
-
-def _digits(number: ir.Expr, loops: Sequence[Range]) -> dict[ir.Var, ir.Expr]:
-    digits = {}
-    for loop in reversed(loops[1:]):
-        size = at.subtract(loop.stop, loop.start)
-        digits[loop.index] = at.add(
-            loop.start, build.call(builtins.MODULO, number, size)
-        )
-        number = build.call(builtins.FLOOR_DIVIDE, number, size)
-    return digits | {loops[0].index: at.add(loops[0].start, number)}

@@ -46,12 +46,12 @@ def never_meet(algebra: Algebra, found: Sequence[Site]) -> bool:
             continue
         if not shared.issuperset(r.index for r in a.ranges + b.ranges):
             return False
-        if a is not b and not _are_alternatives(a, b):
+        if a is not b and not are_alternatives(a, b):
             return False
     return True
 
 
-def _are_alternatives(a: Site, b: Site) -> bool:
+def are_alternatives(a: Site, b: Site) -> bool:
     steps = zip(a.path, b.path, strict=False)
     return any(x.statement is y.statement and x.side != y.side for x, y in steps)
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from opforge.lang import builder as build
 from opforge.lang import ir
+from opforge.lang.builtins import Target
 from opforge.lang.programs import Program
 from opforge.schedule.prune import prune
 from opforge.schedule.shaped import (
@@ -18,11 +21,13 @@ from opforge.schedule.shaped import (
     starts,
     symbolic,
     tables,
+    validation,
 )
 from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.narrow import Narrowing
-from opforge.schedule.shaped.overlap import never_meet
-from opforge.schedule.shaped.sites import can_fail, sites, stores
+from opforge.schedule.shaped.overlap import are_alternatives, never_meet
+from opforge.schedule.shaped.scatters import choice
+from opforge.schedule.shaped.sites import Site, can_fail, sites, stores
 from opforge.schedule.shaped.survey import surveyed
 from opforge.spec import forms
 from opforge.spec.declarations import Autogen, Op
@@ -30,16 +35,34 @@ from opforge.spec.dtypes import DType
 
 
 @dataclass(frozen=True)
+class Launches:
+    """What one back end runs."""
+
+    host: ir.Block
+    """What launches the stages. Their hints end with the terms of `Narrowing`."""
+    widened: frozenset[ir.Buffer]
+    """What accumulates in memory, and so stays f32 until the end if it is a half."""
+    can_fail: bool
+    """Whether it may stop after it has begun to write."""
+
+    @property
+    def can_vary(self) -> bool:
+        """Whether two runs may round differently."""
+        return any(
+            store.is_atomic
+            and store.buffer.role is not ir.Role.SCRATCH
+            and choice.rounds_by_order(store)
+            for store in stores(*self.host.statements)
+        )
+
+
+@dataclass(frozen=True)
 class ShapedPlan:
     shapes: ir.Block
     """The checks and declarations, which also run on meta tensors."""
-    host: ir.Block
-    """What launches the stages. Their hints end with the terms of `Narrowing`."""
+    launches: Mapping[Target, Launches]
     fresh: frozenset[ir.Buffer]
     """The tensors that start with no value."""
-    widened: frozenset[ir.Buffer]
-    """Those that accumulate in memory, and so stay f32 until the end if halves."""
-    can_fail: bool
     can_overwrite: bool
     """Whether the in-place form needs no temporary."""
 
@@ -58,20 +81,33 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     body = starts.fused(body, sizes, checked)
     started = {fill.buffer for fill in map(starts.Fill.of, body.statements) if fill}
     direct = _overwriting(op, program, body)
-
     body = stages.each(direct or body, stages.hoisted)
+
+    fails = can_fail(*body.statements)
+    validated = validation.validated(body) if direct and fails else None
+    scatters = choice.scatters(*body.statements)
+    cpu = validated or body
+    cpu = _finished(op, choice.on_cpu(cpu) if scatters else cpu, sizes)
+    if scatters:
+        gpu = choice.on_gpu(body, sizes, checked, op.allows_atomics)
+        kept = frozenset(root for root in widened if not _is_updated_once(gpu, root))
+        gpu = _finished(op, gpu, sizes)
+    else:
+        gpu, kept = _finished(op, body, sizes) if validated else cpu, widened
+    launches = {
+        Target.SIMD: Launches(cpu, widened, fails and not validated),
+        Target.CUDA: Launches(gpu, kept, fails),
+    }
+    fresh = frozenset(program.buffers) - started
+    return ShapedPlan(shapes, launches, fresh, direct is not None)
+
+
+def _finished(op: Op, body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+    """Tells each stage what may run as lanes, and what the launcher must know."""
     algebra = Algebra.of(body, sizes, wraps=True)
     free_layouts = frozenset(op.layouts)
     body = stages.each(body, lambda s: splits.split(surveyed(algebra, s, free_layouts)))
-    body = prune(stages.each(stages.each(body, stages.hoisted), _with_fit))
-    return ShapedPlan(
-        shapes,
-        body,
-        frozenset(program.buffers) - started,
-        widened,
-        can_fail(*body.statements),
-        direct is not None,
-    )
+    return prune(stages.each(stages.each(body, stages.hoisted), _with_fit))
 
 
 def _without_host_checks(body: ir.Block) -> ir.Block:
@@ -101,6 +137,20 @@ def _accumulated_in_memory(
         if root.type is DType.f32
         and not never_meet(algebra, [s for s in adding if s.access.buffer.root is root])
     )
+
+
+def _is_updated_once(body: ir.Block, root: ir.Buffer) -> bool:
+    """Whether the schedules that sum a cell's terms apart have left one update."""
+    adding: list[Site] = []
+    for site in sites(body):
+        store = site.access
+        if isinstance(store, ir.Store) and store.combine and store.buffer.root is root:
+            around = (step.statement for step in site.path)
+            is_repeated = any(isinstance(s, ir.For | ir.Loop) for s in around)
+            if is_repeated or store.collides or store.is_atomic:
+                return False
+            adding.append(site)
+    return all(are_alternatives(*pair) for pair in combinations(adding, 2))
 
 
 def _overwriting(op: Op, program: Program, body: ir.Block) -> ir.Block | None:

@@ -1,7 +1,7 @@
-"""Finds the stores that points of a grid may aim at one cell, and keeps them apart.
+"""Finds the stores that points of a grid may aim at one cell.
 
 A plain store of that kind is a mistake. An accumulation becomes a gather if its
-subscripts can be inverted. Otherwise the loops that it collides along run in order.
+subscripts can be inverted. Otherwise it is marked, and left to `scatters`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from opforge.lang import ir
 from opforge.schedule.shaped import gathers, stages
 from opforge.schedule.shaped.algebra import Algebra
-from opforge.schedule.shaped.indices import ZERO
 from opforge.schedule.shaped.overlap import shared_indices
 from opforge.schedule.shaped.sites import Site, ranges, sites
 from opforge.spec.diagnostics import Mistake
@@ -40,10 +39,9 @@ def resolved(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
             if gather := gathers.gather(algebra, stage, accesses):
                 gathered.append(gather)
                 found = [c for c in found if c.store not in accesses]
-        ordered = {index for collision in found for index in collision.indices}
         return [
             *(statement for gather in gathered for statement in gather.ahead),
-            _in_order(gathers.remainder(stage, gathered), ordered),
+            gathers.rest(_marked(stage, found), gathered),
             *(gather.stage for gather in gathered),
         ]
 
@@ -98,15 +96,12 @@ def _refuse_race(collision: Collision) -> None:
     raise Mistake(store.span, message)
 
 
-def _in_order(stage: ir.Stage, ordered: set[ir.Var]) -> ir.Stage:
-    def sequential(statement: ir.Statement) -> list[ir.Statement]:
-        if isinstance(statement, ir.For) and statement.index in ordered:
-            return [replace(statement, order=ir.Order.SEQUENTIAL)]
-        return [statement]
+def _marked(stage: ir.Stage, found: list[Collision]) -> ir.Stage:
+    def mark(statement: ir.Statement) -> list[ir.Statement]:
+        own = [c for c in found if statement in (c.store.access, c.other.access)]
+        if not own or not isinstance(statement, ir.Store):
+            return [statement]
+        indices = frozenset(index for collision in own for index in collision.indices)
+        return [replace(statement, collides=indices)]
 
-    body = ir.rewrite(stage.body, sequential)
-    for loop in reversed(ranges(stage)):
-        if loop.index in ordered:
-            body = ir.Block((ir.For(loop.index, ZERO, loop.stop, body),))
-    kept = [loop for loop in ranges(stage) if loop.index not in ordered]
-    return ir.Stage(tuple(r.index for r in kept), tuple(r.stop for r in kept), body)
+    return replace(stage, body=ir.rewrite(stage.body, mark)) if found else stage

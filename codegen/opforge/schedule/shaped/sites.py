@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from opforge.lang import builder as build
-from opforge.lang import ir
-from opforge.schedule.shaped.indices import ZERO, in_range, less
+from opforge.lang import builtins, ir
+from opforge.schedule.shaped.indices import ZERO, add, in_range, less, passes, subtract
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,10 @@ class Range:
     index: ir.Var
     start: ir.Expr
     stop: ir.Expr
+
+    @property
+    def passes(self) -> ir.Expr:
+        return passes(self.start, self.stop)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +64,16 @@ def ranges(statement: ir.Statement) -> list[Range]:
     if isinstance(statement, ir.For):
         return [Range(statement.index, statement.start, statement.stop)]
     return []
+
+
+def digits(number: ir.Expr, loops: Sequence[Range]) -> dict[ir.Var, ir.Expr]:
+    """The indices of a nest of loops, in the pass that has this number."""
+    found = {}
+    for loop in reversed(loops[1:]):
+        size = subtract(loop.stop, loop.start)
+        found[loop.index] = add(loop.start, build.call(builtins.MODULO, number, size))
+        number = build.call(builtins.FLOOR_DIVIDE, number, size)
+    return found | {loop.index: add(loop.start, number) for loop in loops[:1]}
 
 
 def entered(statement: ir.Statement, side: int = 0) -> list[ir.Expr]:

@@ -1,4 +1,4 @@
-"""Copies code, so that another stage or another loop can compute the same values."""
+"""Copies and divides code, so that another stage or loop can compute its values."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from opforge.lang import ir
 from opforge.schedule.prune import prune
-from opforge.schedule.shaped.sites import Step
+from opforge.schedule.shaped.sites import Step, stores
 
 
 def clone(block: ir.Block, values: Mapping[ir.Var, ir.Expr]) -> ir.Block:
@@ -29,6 +29,8 @@ def clone(block: ir.Block, values: Mapping[ir.Var, ir.Expr]) -> ir.Block:
                 return [replace(s, carried=own)]
             case ir.For():
                 return [replace(s, index=new[s.index], carried=own)]
+            case ir.Stage():
+                return [replace(s, indices=tuple(new[index] for index in s.indices))]
         return [s]
 
     return ir.rewrite(ir.substitute(block, {**values, **new}), renamed)
@@ -52,3 +54,27 @@ def computing(
     before = (statement for step in steps[1:] for statement in step.before)
     block = ir.Block(without(before, ir.Store, ir.Check), tuple(results))
     return clone(prune(block), indices)
+
+
+def invariant(
+    body: ir.Block, *indices: ir.Var
+) -> tuple[tuple[ir.Statement, ...], tuple[ir.Statement, ...]]:
+    """The statements that can run once for all values of some indices, and the rest."""
+    written = {store.buffer.root for store in stores(*body.statements)}
+    inside = set(indices)
+    ahead: list[ir.Statement] = []
+    rest: list[ir.Statement] = []
+    is_guarded = False
+    for statement in body.statements:
+        inner = list(ir.within(statement))
+        stays = (
+            not inside.isdisjoint(ir.free_variables(ir.Block((statement,))))
+            or any(isinstance(s, ir.Access) and s.buffer.root in written for s in inner)
+            or (is_guarded and not isinstance(statement, ir.Let))
+        )
+        (rest if stays else ahead).append(statement)
+        if stays:
+            inside.update(ir.defined(statement))
+            # What follows a check may rest on it.
+            is_guarded |= any(isinstance(s, ir.Check) for s in inner)
+    return tuple(ahead), tuple(rest)

@@ -56,7 +56,7 @@ class _Split:
         self.merges: list[ir.Statement] = []
 
     def statements(self) -> list[ir.Statement]:
-        stage, (length, stride) = self.stage, self.stage.hints
+        stage, (length, stride, _) = self.stage, self.stage.hints
         longest = at.subtract(self.reductions[0].stop, self.reductions[0].start)
         if self.reductions[0].index not in stage.survey.rows:
             stride = at.integer(2)
@@ -72,7 +72,7 @@ class _Split:
             indices=(self.chunk, *stage.indices),
             extents=(taken, *stage.extents),
             body=ir.Block(tuple(self._body(stage.body.statements))),
-            hints=(length, stage.hints[1]),
+            hints=(length, *stage.hints[1:]),
         )
         phases = ir.For(
             self.phase,
@@ -157,6 +157,5 @@ class _Split:
         )
         statements = summed, ir.Store(whole, (ZERO, *points), total)
         survey = Survey(rows=frozenset([chunk]), is_shareable=True)
-        return Surveyed(
-            points, self.stage.extents, ir.Block(statements), (self.chunks, ONE), survey
-        )
+        hints = self.chunks, ONE, ONE
+        return Surveyed(points, self.stage.extents, ir.Block(statements), hints, survey)

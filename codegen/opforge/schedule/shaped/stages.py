@@ -19,14 +19,14 @@ from opforge.schedule.shaped.indices import (
     subtract,
     when,
 )
-from opforge.schedule.shaped.sites import Dependence, can_fail, ranges, stores
+from opforge.schedule.shaped.sites import Dependence, can_fail, loads, ranges, stores
 from opforge.schedule.shaped.slices import clone
 from opforge.spec.diagnostics import Mistake
 from opforge.spec.dtypes import DType
 
 
 def divide(body: ir.Block) -> ir.Block:
-    started = ir.rewrite(body, _with_start)
+    started = ir.rewrite(ir.Block(tuple(map(_unordered, body.statements))), _with_start)
     divided = _Division().block(started)
     assert divided is not None
     return each(each(divided, hoisted), lambda stage: [flattened(stage)])
@@ -113,6 +113,19 @@ def _with_start(statement: ir.Statement) -> list[ir.Statement]:
             filling(statement.buffer, statement.start),
         ]
     return [statement]
+
+
+def _unordered(loop: ir.Statement) -> ir.Statement:
+    """A `range` that only scatters is a grid, but for the order of its sums."""
+    if not isinstance(loop, ir.For) or loop.carried or loop.order is ir.Order.ANY:
+        return loop
+    ways = {(store.buffer.root, store.combine) for store in stores(loop)}
+    written = {root for root, combine in ways if combine}
+    is_read = any(load.buffer.root in written for load in loads(loop))
+    cells = (subscript for store in stores(loop) for subscript in store.subscripts)
+    scatters = Dependence(ir.Stage((), (), ir.Block((loop,)))).is_data(*cells)
+    is_free = scatters and len(written) == len(ways) and not is_read
+    return replace(loop, order=ir.Order.ANY) if is_free else loop
 
 
 def _is_grid(statement: ir.Statement) -> bool:

@@ -6,8 +6,8 @@ the launcher picks by the strides of the tensors that the survey names.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from opforge.lang import builder as build
@@ -15,7 +15,7 @@ from opforge.lang import builtins, ir
 from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.overlap import never_meet
-from opforge.schedule.shaped.sites import Dependence, Site, sites
+from opforge.schedule.shaped.sites import Dependence, Range, Site, sites
 from opforge.spec.dtypes import DType
 
 # In a channels-last tensor, this axis has unit stride.
@@ -40,13 +40,27 @@ class Survey:
     """Inner loops that can be lanes instead, shared by the threads of one point."""
     is_shareable: bool = False
     """Whether the passes of inner loops may go to different threads."""
+    is_binned: bool = False
+    """Whether its one store goes through shared memory. See `scatters/bins.py`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Surveyed(ir.Stage):
-    """Its hints are the length and the stride of its inner loops."""
+    """Its hints are its inner loops' length and stride, and how often they run."""
 
     survey: Survey = Survey()
+
+
+def decided(
+    loops: Sequence[Range],
+    statements: Iterable[ir.Statement],
+    survey: Survey | None = None,
+    hints: tuple[ir.Expr, ir.Expr, ir.Expr] = (at.ONE, at.ONE, at.ONE),
+) -> Surveyed:
+    """A stage that a schedule makes for itself, and needs only guides for."""
+    indices, extents = tuple(r.index for r in loops), tuple(r.stop for r in loops)
+    body = ir.Block(tuple(statements))
+    return Surveyed(indices, extents, body, hints, survey or Survey())
 
 
 def surveyed(
@@ -63,6 +77,8 @@ def surveyed(
     written = [site for site in data if isinstance(site.access, ir.Store)]
     leading = [max(some, key=traffic) for some in (data, written) if some]
     guides = tuple(_guide(dependence, stage, site) for site in dict.fromkeys(leading))
+    if isinstance(stage, Surveyed):
+        return replace(stage, survey=replace(stage.survey, guides=guides))
     is_shareable = _is_shareable(algebra, found)
     rows = list(_rows(dependence, stage.body, data)) if is_shareable else []
     survey = Survey(
@@ -74,13 +90,13 @@ def surveyed(
     inner = [s for s in ir.walk(stage.body) if isinstance(s, ir.For)]
     lengths = [_length(dependence, stage, loop, data) for loop in rows or inner]
     strides = [
-        _stride(*pair) for loop in rows for pair in _moved(dependence, loop, data)
+        stride(*pair) for loop in rows for pair in _moved(dependence, loop, data)
     ]
     hints = tuple(
         reduce(at.larger, _distinct(algebra, some) or [at.ONE])
         for some in (lengths, strides)
     )
-    return Surveyed(stage.indices, stage.extents, stage.body, hints, survey)
+    return Surveyed(stage.indices, stage.extents, stage.body, (*hints, at.ONE), survey)
 
 
 def _distinct(algebra: Algebra, values: list[ir.Expr]) -> list[ir.Expr]:
@@ -176,7 +192,7 @@ def _length(
     return at.ONE
 
 
-def _stride(buffer: ir.Buffer, axis: int) -> ir.Expr:
+def stride(buffer: ir.Buffer, axis: int) -> ir.Expr:
     return ir.Read(
         buffer.slot, f"{buffer.name}_stride", DType.i64, ir.Field.STRIDE, axis
     )

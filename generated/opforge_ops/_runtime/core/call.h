@@ -153,6 +153,8 @@ struct Call {
   const Argument* results = nullptr;
   // Whether the results are new tensors, with nothing in them to lose.
   bool is_fresh = true;
+  // Whether torch has been told to use deterministic algorithms.
+  bool is_deterministic = false;
   // With no elements, a call still runs the checks on its scalar arguments.
   int64_t count = 0;
   void* stream = nullptr;

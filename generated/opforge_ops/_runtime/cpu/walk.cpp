@@ -32,7 +32,7 @@ void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visi
   if (form >= 0) std::stable_partition(order, order + nest.axes, [&](int a) { return a == form; });
 
   Walk start{.op = nest.call.op, .axes = nest.axes};
-  double cost = double(nest.cost) * double(nest.inner_length) * jam.points;
+  double cost = double(nest.cost) * double(nest.inner_length) * double(nest.repeats) * jam.points;
   int64_t steps = 1;
   for (int i = 0; i < nest.axes; ++i) {
     Walk::Digit& digit =
@@ -54,6 +54,11 @@ void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visi
     }
     visit(body, walk, end - begin);
   });
+}
+
+int64_t shares(int64_t points, int64_t most, int64_t work) {
+  if (points <= 0 || work < kThreadCost || at::in_parallel_region()) return 1;
+  return std::max<int64_t>(std::min(at::get_num_threads() / points, most), 1);
 }
 
 int64_t chunks(int64_t points, int64_t length, int64_t stride) {

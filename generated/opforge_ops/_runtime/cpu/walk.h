@@ -36,6 +36,16 @@ using Visit = void (*)(const void* body, Walk& walk, int64_t steps);
 
 void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visit);
 
+// How many threads should divide each point's cells, of the `most` that could. `work` counts
+// the terms of all points. Results do not depend on the answer.
+int64_t shares(int64_t points, int64_t most, int64_t work);
+
+// Which of so many threads takes a key. Multiplying by 2**64 over the golden ratio mixes the key
+// into the high bits, so that keys in any pattern spread evenly.
+OF_INLINE int64_t owner(int64_t key, int64_t threads) {
+  return threads == 1 ? 0 : (uint64_t(key) * 0x9E3779B97F4A7C15 >> 32) * threads >> 32;
+}
+
 // The pieces to cut reductions into. `stride` is that of their loops.
 int64_t chunks(int64_t points, int64_t length, int64_t stride);
 

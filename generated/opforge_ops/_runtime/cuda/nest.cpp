@@ -29,6 +29,21 @@ int64_t chunks(int64_t points, int64_t length, int64_t stride) {
   return length < 256 ? 1 : std::clamp<int64_t>(4 * kManyThreads / points, 1, length >> 5);
 }
 
+int64_t levels(int64_t terms) {
+  constexpr int kBlockBits = 5;
+  // A level is worth its launch once a run may have over two blocks of items to add.
+  int64_t count = 0;
+  for (; terms > 2 << kBlockBits; terms >>= kBlockBits) ++count;
+  return count;
+}
+
+int64_t bin_chunks(int64_t terms, int64_t cells, int64_t element_size) {
+  if (cells <= 0 || cells > cuda::kBinBytes / element_size) return 0;
+  // A chunk should take longer over its terms than over clearing and writing its cells.
+  return std::clamp<int64_t>(terms / std::max<int64_t>(8 * cells, 1024), 1,
+                             kManyThreads / cuda::kBinThreads);
+}
+
 namespace cuda {
 
 int choose_form(const Nest& nest, std::initializer_list<Offer> offers, int64_t row_stride,

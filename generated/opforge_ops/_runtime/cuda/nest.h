@@ -13,6 +13,12 @@ namespace of {
 // The pieces to cut reductions into. `stride` is that of their loops.
 int64_t chunks(int64_t points, int64_t length, int64_t stride);
 
+// The levels of blocks over so many sorted terms. See opforge's schedule/shaped/scatters/runs.py.
+int64_t levels(int64_t terms);
+
+// The chunks to sum terms in, each with its own copy of the cells. Zero if those do not fit.
+int64_t bin_chunks(int64_t terms, int64_t cells, int64_t element_size);
+
 // One pass of a loop that runs as lanes. `T` gives their number, and how many make a packet,
 // which one instruction can move. Between a thread's packets lie those of its neighbours.
 template <class Index, class T>
@@ -47,6 +53,10 @@ struct Passes {
 };
 
 namespace cuda {
+
+// A block of a binned stage. Each warp has its own copy of the cells, in shared memory.
+constexpr int kBinThreads = 128;
+constexpr int kBinBytes = 48 * 1024 / (kBinThreads / kWarp);
 
 struct Launch {
   int64_t points;

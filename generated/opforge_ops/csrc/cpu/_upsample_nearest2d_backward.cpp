@@ -22,14 +22,14 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   const bool uniform_3 = call[4].present && (call[4].as<double>() > 0.0);
   const double scales_w = call[4].as<double>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
-  const auto h_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::table(call, 1, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
-  const auto h_order = of::table(call, 2, of::max(OH_, int64_t{0}),
-                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
-  const auto w_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::table(call, 4, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
-  const auto w_order = of::table(call, 5, of::max(OW_, int64_t{0}),
-                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
+  const auto h_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
+  auto h_starts = of::table(call, 2, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  auto h_order = of::table(call, 3, of::max(OH_, int64_t{0}),
+                           of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
+  const auto w_targets = of::scratch<of::i64, 1>(call, 4, {of::max(OW_, int64_t{0})});
+  auto w_starts = of::table(call, 5, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  auto w_order = of::table(call, 6, of::max(OW_, int64_t{0}),
+                           of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_5 = of::max(OH_, int64_t{0});
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
@@ -356,14 +356,14 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   const bool uniform_3 = call[4].present && (call[4].as<T>() > 0.0);
   const T scales_w = call[4].as<T>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
-  const auto h_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::table(call, 1, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
-  const auto h_order = of::table(call, 2, of::max(OH_, int64_t{0}),
-                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
-  const auto w_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::table(call, 4, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
-  const auto w_order = of::table(call, 5, of::max(OW_, int64_t{0}),
-                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
+  const auto h_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
+  auto h_starts = of::table(call, 2, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  auto h_order = of::table(call, 3, of::max(OH_, int64_t{0}),
+                           of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
+  const auto w_targets = of::scratch<of::i64, 1>(call, 4, {of::max(OW_, int64_t{0})});
+  auto w_starts = of::table(call, 5, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  auto w_order = of::table(call, 6, of::max(OW_, int64_t{0}),
+                           of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_5 = of::max(OH_, int64_t{0});
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));

@@ -27,9 +27,9 @@ void upsample_nearest3d_stages(const of::Call& call) {
   const bool uniform_5 = call[4].present && (call[4].as<double>() > 0.0);
   const double scales_w = call[4].as<double>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
-  const auto self_at_d = of::table(call, 0, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
-  const auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
-  const auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
+  auto self_at_d = of::table(call, 1, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
+  auto self_at_h = of::table(call, 2, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
+  auto self_at_w = of::table(call, 3, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});
@@ -215,9 +215,9 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
   const bool uniform_5 = call[4].present && (call[4].as<T>() > 0.0);
   const T scales_w = call[4].as<T>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
-  const auto self_at_d = of::table(call, 0, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
-  const auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
-  const auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
+  auto self_at_d = of::table(call, 1, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
+  auto self_at_h = of::table(call, 2, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
+  auto self_at_w = of::table(call, 3, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});

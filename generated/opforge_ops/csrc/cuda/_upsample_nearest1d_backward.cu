@@ -17,10 +17,10 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   const bool uniform = call[3].present && (call[3].as<double>() > 0.0);
   const double scales = call[3].as<double>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
-  const auto w_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::table(call, 1, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
-  const auto w_order = of::table(call, 2, of::max(OW_, int64_t{0}),
-                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
+  const auto w_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
+  auto w_starts = of::table(call, 2, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  auto w_order = of::table(call, 3, of::max(OW_, int64_t{0}),
+                           of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
     using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;
@@ -170,10 +170,10 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
   const bool uniform = call[3].present && (call[3].as<T>() > 0.0);
   const T scales = call[3].as<T>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
-  const auto w_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::table(call, 1, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
-  const auto w_order = of::table(call, 2, of::max(OW_, int64_t{0}),
-                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
+  const auto w_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
+  auto w_starts = of::table(call, 2, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  auto w_order = of::table(call, 3, of::max(OW_, int64_t{0}),
+                           of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
     using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;

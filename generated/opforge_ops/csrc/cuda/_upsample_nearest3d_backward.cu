@@ -27,18 +27,18 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   const bool uniform_5 = call[5].present && (call[5].as<double>() > 0.0);
   const double scales_w = call[5].as<double>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
-  const auto d_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto d_starts = of::table(call, 1, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
-  const auto d_order = of::table(call, 2, of::max(OD_, int64_t{0}),
-                                 of::subtract(of::max(OD_, int64_t{0}), int64_t{1}));
-  const auto h_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::table(call, 4, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
-  const auto h_order = of::table(call, 5, of::max(OH_, int64_t{0}),
-                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
-  const auto w_targets = of::scratch<of::i64, 1>(call, 6, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::table(call, 7, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
-  const auto w_order = of::table(call, 8, of::max(OW_, int64_t{0}),
-                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
+  const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
+  auto d_starts = of::table(call, 2, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
+  auto d_order = of::table(call, 3, of::max(OD_, int64_t{0}),
+                           of::subtract(of::max(OD_, int64_t{0}), int64_t{1}));
+  const auto h_targets = of::scratch<of::i64, 1>(call, 4, {of::max(OH_, int64_t{0})});
+  auto h_starts = of::table(call, 5, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  auto h_order = of::table(call, 6, of::max(OH_, int64_t{0}),
+                           of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
+  const auto w_targets = of::scratch<of::i64, 1>(call, 7, {of::max(OW_, int64_t{0})});
+  auto w_starts = of::table(call, 8, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  auto w_order = of::table(call, 9, of::max(OW_, int64_t{0}),
+                           of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});
@@ -398,18 +398,18 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   const bool uniform_5 = call[5].present && (call[5].as<T>() > 0.0);
   const T scales_w = call[5].as<T>();
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
-  const auto d_targets = of::scratch<of::i64, 1>(call, 0, {of::max(OD_, int64_t{0})});
-  const auto d_starts = of::table(call, 1, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
-  const auto d_order = of::table(call, 2, of::max(OD_, int64_t{0}),
-                                 of::subtract(of::max(OD_, int64_t{0}), int64_t{1}));
-  const auto h_targets = of::scratch<of::i64, 1>(call, 3, {of::max(OH_, int64_t{0})});
-  const auto h_starts = of::table(call, 4, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
-  const auto h_order = of::table(call, 5, of::max(OH_, int64_t{0}),
-                                 of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
-  const auto w_targets = of::scratch<of::i64, 1>(call, 6, {of::max(OW_, int64_t{0})});
-  const auto w_starts = of::table(call, 7, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
-  const auto w_order = of::table(call, 8, of::max(OW_, int64_t{0}),
-                                 of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
+  const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
+  auto d_starts = of::table(call, 2, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
+  auto d_order = of::table(call, 3, of::max(OD_, int64_t{0}),
+                           of::subtract(of::max(OD_, int64_t{0}), int64_t{1}));
+  const auto h_targets = of::scratch<of::i64, 1>(call, 4, {of::max(OH_, int64_t{0})});
+  auto h_starts = of::table(call, 5, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
+  auto h_order = of::table(call, 6, of::max(OH_, int64_t{0}),
+                           of::subtract(of::max(OH_, int64_t{0}), int64_t{1}));
+  const auto w_targets = of::scratch<of::i64, 1>(call, 7, {of::max(OW_, int64_t{0})});
+  auto w_starts = of::table(call, 8, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
+  auto w_order = of::table(call, 9, of::max(OW_, int64_t{0}),
+                           of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t uniform_7 = of::max(OD_, int64_t{0});
   const int64_t uniform_8 = of::max(OH_, int64_t{0});
   const int64_t uniform_9 = of::max(OW_, int64_t{0});

@@ -17,7 +17,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
   const bool uniform = call[2].present && (call[2].as<double>() > 0.0);
   const double scales = call[2].as<double>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
-  const auto self_at_w = of::table(call, 0, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
+  auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
     using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;
@@ -99,7 +99,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
   const bool uniform = call[2].present && (call[2].as<T>() > 0.0);
   const T scales = call[2].as<T>();
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
-  const auto self_at_w = of::table(call, 0, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
+  auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
     using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;

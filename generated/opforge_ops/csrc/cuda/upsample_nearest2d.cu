@@ -22,8 +22,8 @@ void upsample_nearest2d_stages(const of::Call& call) {
   const bool uniform_3 = call[3].present && (call[3].as<double>() > 0.0);
   const double scales_w = call[3].as<double>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
-  const auto self_at_h = of::table(call, 0, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
-  const auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
+  auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
+  auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t uniform_5 = of::max(OH_, int64_t{0});
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
@@ -140,8 +140,8 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
   const bool uniform_3 = call[3].present && (call[3].as<T>() > 0.0);
   const T scales_w = call[3].as<T>();
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
-  const auto self_at_h = of::table(call, 0, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
-  const auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
+  auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
+  auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t uniform_5 = of::max(OH_, int64_t{0});
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));

@@ -43,6 +43,7 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
   TensorWorkspace workspace(frame, shapes, device);
   if (!device.is_meta()) {
     Call call{.op = frame.op.name, .arguments = shapes.arguments()};
+    call.is_fresh = frame.overload.mode == Mode::functional;
     call.tensors = &workspace;
     call.variant = shapes.variant();
     launch(frame.op.kernels, call, device);

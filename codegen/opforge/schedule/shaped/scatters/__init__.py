@@ -1,0 +1,1 @@
+"""Schedules for the accumulations whose cells only the data can tell."""

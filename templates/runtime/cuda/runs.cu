@@ -1,0 +1,137 @@
+#include <cub/device/device_radix_sort.cuh>
+
+#include "runtime/cuda/faults.h"
+#include "runtime/cuda/geometry.h"
+#include "runtime/cuda/runs.h"
+
+namespace of {
+namespace {
+
+template <class Work>
+__global__ void each_kernel(int64_t count, const Work work) {
+  const int64_t step = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; at < count; at += step)
+    work(at);
+}
+
+template <class Work>
+void each(const Call& call, int64_t count, const Work& work) {
+  const unsigned blocks = cuda::grid_size(count, cuda::kThreads, cuda::Limits::current());
+  each_kernel<<<blocks, cuda::kThreads, 0, static_cast<cudaStream_t>(call.stream)>>>(count, work);
+  cuda::check_launch(call.op);
+}
+
+// The first rank from `low` to `high` whose key is at least this one.
+__device__ int64_t search(const Table& keys, int64_t low, int64_t high, int64_t key) {
+  while (low < high) {
+    const int64_t middle = low + (high - low) / 2;
+    keys.get(middle) < key ? low = middle + 1 : high = middle;
+  }
+  return low;
+}
+
+// With no more cells than keys, each cell has a run. Otherwise each rank has, unless it
+// continues the one before.
+struct FindRun {
+  Table keys, firsts, lasts;
+  int64_t count, cells;
+
+  __device__ void operator()(int64_t run) const {
+    const bool is_by_cell = cells <= count;
+    const int64_t key = is_by_cell ? run : keys.get(run);
+    const int64_t first = is_by_cell ? search(keys, 0, count, key) : run;
+    int64_t last = first;
+    if (is_by_cell || (key < cells && (run == 0 || keys.get(run - 1) != key))) {
+      // Most runs are short, so the search widens from the start.
+      int64_t reach = 1;
+      while (first + reach < count && keys.get(first + reach) <= key) reach *= 2;
+      last =
+          search(keys, first + reach / 2, first + reach < count ? first + reach : count, key + 1);
+    }
+    firsts.set(first, run);
+    lasts.set(last, run);
+  }
+};
+
+template <bool kIsBack>
+struct Repack {
+  Table keys, order;
+  uint64_t *wide_keys, *wide_order;
+
+  __device__ void operator()(int64_t at) const {
+    if (kIsBack)
+      keys.set(wide_keys[at], at), order.set(wide_order[at], at);
+    else
+      wide_keys[at] = keys.get(at), wide_order[at] = order.get(at);
+  }
+};
+
+// A radix sort of only the bits that keys can have, in one allocation.
+template <class Word>
+class Sorter {
+ public:
+  // Without arrays to start from, it makes its own.
+  Sorter(const Call& call, int64_t count, int64_t cells, Word* given_keys, Word* given_order)
+      : call_(call), count_(count), bits_(64 - __builtin_clzll(cells)) {
+    run();
+    constexpr int64_t kAlignment = 256;
+    const int64_t array = divide_up(count * sizeof(Word), kAlignment) * kAlignment;
+    const int arrays = given_keys ? 2 : 4;
+    char* memory = static_cast<char*>(call.tensors->scratch(0, arrays * array + bytes_));
+    const auto nth = [&](int n) { return reinterpret_cast<Word*>(memory + n * array); };
+    keys = {given_keys ? given_keys : nth(2), nth(0)};
+    order = {given_order ? given_order : nth(3), nth(1)};
+    storage_ = nth(arrays);
+  }
+
+  // Until there is storage, CUB only says how much it needs.
+  void run() {
+    const cudaError_t error =
+        cub::DeviceRadixSort::SortPairs(storage_, bytes_, keys, order, Word(count_), 0, bits_,
+                                        static_cast<cudaStream_t>(call_.stream));
+    cuda::check_launch(call_.op);
+    if (error != cudaSuccess)
+      fail(call_.op, std::string("CUDA error: ") + cudaGetErrorString(error));
+  }
+
+  cub::DoubleBuffer<Word> keys, order;
+
+ private:
+  const Call& call_;
+  const int64_t count_;
+  const int bits_;
+  void* storage_ = nullptr;
+  size_t bytes_ = 0;
+};
+
+void sort_narrow(const Call& call, Table& keys, Table& order, int64_t cells) {
+  Sorter<uint32_t> sorter(call, keys.footprint.span, cells, reinterpret_cast<uint32_t*>(keys.data),
+                          reinterpret_cast<uint32_t*>(order.data));
+  sorter.run();
+  keys.data = reinterpret_cast<int32_t*>(sorter.keys.Current());
+  order.data = reinterpret_cast<int32_t*>(sorter.order.Current());
+}
+
+// A table keeps the halves of its entries apart, and CUB needs them whole.
+void sort_wide(const Call& call, const Table& keys, const Table& order, int64_t cells) {
+  const int64_t count = keys.footprint.span;
+  Sorter<uint64_t> sorter(call, count, cells, nullptr, nullptr);
+  each(call, count, Repack<false>{keys, order, sorter.keys.Current(), sorter.order.Current()});
+  sorter.run();
+  each(call, count, Repack<true>{keys, order, sorter.keys.Current(), sorter.order.Current()});
+}
+
+}  // namespace
+
+void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts, const Table& lasts,
+               int64_t cells) {
+  const int64_t count = keys.footprint.span;
+  if (count == 0 || cells == 0) return;
+  if (keys.highs || order.highs || !cuda::Limits::current().allows_32bit)
+    sort_wide(call, keys, order, cells);
+  else
+    sort_narrow(call, keys, order, cells);
+  each(call, firsts.footprint.span, FindRun{keys, firsts, lasts, count, cells});
+}
+
+}  // namespace of

@@ -1,0 +1,16 @@
+// Sorts the terms of an indexed sum, so that those of each cell lie together.
+#pragma once
+
+#include "runtime/core/table.h"
+
+namespace of {
+
+// Sorts `keys` stably, and `order` with them. Either table may end up in other memory, which
+// lasts until the next sort. No key is above `cells`, and one that equals it belongs to no cell.
+//
+// The ranks from firsts[r] up to lasts[r] then have one key, and each cell's are exactly one such
+// run. There are as many runs as cells or keys, whichever are fewer, so some may be empty.
+void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts, const Table& lasts,
+               int64_t cells);
+
+}  // namespace of
