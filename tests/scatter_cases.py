@@ -100,7 +100,7 @@ def _row_modes(n, e, z, spread, dtype):
     return (index, source, n), (totals.amax(1),)
 
 
-# By name: the op, its dtypes, and what makes a call from the cells, terms and row length.
+# The op, its dtypes, and what makes a call from the cells, terms and row length.
 CASES = {
     "rows": ("rows", "bfloat16 float32 int64", _rows),
     "cells": ("cells", "float32", _cells),

@@ -8,7 +8,7 @@ import torch
 from scatter_cases import SPREADS, TYPED, case, indices, values
 from support import assert_identical
 
-# Cells, terms and row length: few cells, far more cells than terms, long runs, odd rows.
+# Cells, terms and row length: few cells, few terms, long runs and odd rows.
 SIZES = [(3, 700, 1), (40_000, 90, 2), (5000, 40_000, 1), (70, 3000, 67), (1, 1, 1)]
 
 

@@ -1,4 +1,4 @@
-"""Each schedule of a colliding accumulation keeps its meaning, and is chosen when due."""
+"""Each schedule of a colliding accumulation is right, and is chosen when due."""
 
 import random
 import re

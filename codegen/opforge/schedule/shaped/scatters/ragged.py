@@ -1,4 +1,4 @@
-"""Turns a loop over each segment's items into one over all items, whose number is known.
+"""Turns a loop over each segment's items into one over all, whose number is known.
 
     for b in grid(B):                   for j in grid(E):
         for j in range(lo, hi):             for b in range(firsts[j], lasts[j]):
@@ -68,7 +68,7 @@ def _is_all(stage: ir.Stage, steps: Sequence[Step]) -> bool:
 
 
 def _walks(dependence: Dependence, site: Site, loop: ir.For) -> bool:
-    """Whether an access has the index as a subscript in every pass, and so bounds it."""
+    """Whether an access has the index as a subscript in each pass, and bounds it."""
     if not site.is_inside(loop) or loop.index not in site.access.subscripts:
         return False
     return all(
