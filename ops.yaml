@@ -1,4 +1,5 @@
 library: opforge_ops
+include: [indexed.yaml]
 
 helpers: |
   # Printed by tools/fit_gamma.py. Polynomials run from the highest power down.

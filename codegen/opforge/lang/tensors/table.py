@@ -211,6 +211,13 @@ _add(
     "of::py::sparse_coo(ALL)",
     is_method=False,
 )
+_add(
+    "sparse_coo_tensor",
+    "indices: Index, values, size: sizes, *, check_invariants: bool",
+    "({3} ? of::py::sparse_coo({0}, {1}, {2}) : at::_sparse_coo_tensor_unsafe_symint("
+    "{0}.to(at::kLong), {1}, {2}, {1}.options().layout(at::kSparse)))",
+    is_method=False,
+)
 
 # Elementwise.
 _add(
