@@ -59,6 +59,11 @@ def composites():
     return load_library("composites")
 
 
+@pytest.fixture(scope="session")
+def sized():
+    return load_library("sized")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("runtime", "library"):

@@ -61,6 +61,8 @@ class PlanMachine(Bounded):
     def _statement(self, statement):
         if isinstance(statement, ir.Stage):
             self._stage(statement)
+        elif isinstance(statement, ir.Load) and self._fault and not self._in_stage:
+            raise self._fault
         elif isinstance(statement, ir.Invert):
             for inverse in statement.inverses:
                 self._invert(inverse)
@@ -88,7 +90,10 @@ class PlanMachine(Bounded):
         return value
 
     def _declare(self, declared):
-        super()._declare(declared)
+        # After a fetch, the host declares again what the shape function has declared.
+        made = self._arrays.get(declared.buffer) if declared.span else None
+        if made is None or made.shape != self._integers(declared.sizes):
+            super()._declare(declared)
         if declared.buffer.limit:
             self._limits[declared.buffer] = self._evaluate(declared.sizes[-1])
 
@@ -143,4 +148,6 @@ class PlanMachine(Bounded):
     def _read(self, read):
         if read.field is ir.Field.OVERWRITTEN:
             return self._in_place
+        if read.field is ir.Field.UNKNOWN:
+            return 0
         return 1 if read.field is ir.Field.STRIDE else super()._read(read)

@@ -16,7 +16,9 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("library", ["opforge_ops", "samples", "scalar_code", "shaped"])
+@pytest.mark.parametrize(
+    "library", ["opforge_ops", "samples", "scalar_code", "shaped", "sized"]
+)
 def test_every_kernel_compiles_without_a_warning(library, tmp_path):
     package = (
         ROOT / "generated" / library

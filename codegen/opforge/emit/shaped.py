@@ -10,6 +10,7 @@ from opforge.emit.shape_printer import ShapePrinter
 from opforge.emit.stage_printer import StagePrinter
 from opforge.lang.builtins import Target
 from opforge.lang.programs import Program, ShapedKernel, ShapedVariant
+from opforge.schedule.shaped.fetches import unknown_results
 from opforge.schedule.shaped.plan import ShapedPlan
 from opforge.spec.dtypes import DType
 
@@ -42,6 +43,8 @@ class ShapesView:
     functions: list[Function]
     refusals: list[kernels.Refusal]
     routes: list[str]
+    has_unknowns: bool
+    """Whether a result's shape may depend on data."""
 
 
 def kernel_view(
@@ -120,4 +123,5 @@ def shapes_view(
         ]
         routes.append(" && ".join(tests))
     listed = [Function(label, body) for body, label in functions.items()]
-    return ShapesView(name, listed, kernels.refusals(kernel.op), routes)
+    has_unknowns = any(unknown_results(plan.shapes) for plan in plans.values())
+    return ShapesView(name, listed, kernels.refusals(kernel.op), routes, has_unknowns)

@@ -84,6 +84,13 @@ class StagePrinter(Printer):
             case Surveyed():
                 with self._scope():
                     yield from self._stage(statement)
+            case ir.Declare(buffer, sizes) if buffer.role is not ir.Role.SCRATCH:
+                if sizes:
+                    lengths = f"{buffer.slot}, {{{self._listed(sizes)}}}"
+                    yield f"call.tensors->settle({lengths});"
+            case ir.Load(var, cell) if self._on_host and self._target is Target.CUDA:
+                fetched = f"of::cuda::fetch(call, {self._buffer(cell)}.data)"
+                yield f"const {self._declaration(var)} = {fetched};"
             case ir.Declare(buffer, sizes) if buffer.limit:
                 number = self._scratch.setdefault(buffer, len(self._scratch))
                 made = f"of::table(call, {number}, {self._listed(sizes)})"

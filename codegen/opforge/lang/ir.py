@@ -59,6 +59,8 @@ class Field(Enum):
     """Whether group `position` is nowhere longer than group `detail`."""
     OVERWRITTEN = auto()
     """Whether a result is being written straight into this argument."""
+    UNKNOWN = auto()
+    """A result's length that depends on data. `position` numbers these."""
 
 
 @dataclass(frozen=True, eq=False)

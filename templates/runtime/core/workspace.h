@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "runtime/core/call.h"
 
@@ -22,6 +23,8 @@ class Workspace {
  public:
   // Settles where the results go: into the caller's tensors, if nothing can be lost.
   virtual void begin(bool can_fail, bool can_overwrite) = 0;
+  // Gives a new tensor the lengths of its declared axes, now that the data has shown them.
+  virtual void settle(int slot, std::initializer_list<int64_t> sizes) = 0;
 
   virtual int64_t size(int slot, int axis) const = 0;
   virtual int64_t stride(int slot, int axis) = 0;

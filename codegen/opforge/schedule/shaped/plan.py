@@ -11,6 +11,7 @@ from opforge.schedule.prune import prune
 from opforge.schedule.shaped import (
     bounds,
     coverage,
+    fetches,
     overwrites,
     races,
     splits,
@@ -48,13 +49,15 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     sizes = program.sizes
     body = stages.divide(program.body)
     shapes = symbolic.shape_function(body, sizes)
+    if Autogen.INPLACE in op.autogen:
+        fetches.refuse_in_place(shapes)
     checked = coverage.host_checks(body)
     body = coverage.filled(body, sizes)
     body = races.resolved(body, sizes)
     widened = _accumulated_in_memory(body, sizes)
     body = tables.tabulated(body, sizes)
     body = bounds.checked(body, sizes)
-    body = stages.each(_without_host_checks(body), stages.trimmed)
+    body = stages.each(fetches.before_any(body, _without_host_checks), stages.trimmed)
     body = starts.fused(body, sizes, checked)
     started = {fill.buffer for fill in map(starts.Fill.of, body.statements) if fill}
     direct = _overwriting(op, program, body)

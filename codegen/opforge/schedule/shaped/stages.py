@@ -10,6 +10,7 @@ from opforge.lang import ir
 from opforge.lang.shapes import MAX_AXES
 from opforge.schedule.hoist import hoist_block
 from opforge.schedule.prune import prune
+from opforge.schedule.shaped import fetches
 from opforge.schedule.shaped.indices import (
     ZERO,
     add,
@@ -21,13 +22,12 @@ from opforge.schedule.shaped.indices import (
 )
 from opforge.schedule.shaped.sites import Dependence, can_fail, ranges, stores
 from opforge.schedule.shaped.slices import clone
-from opforge.spec.diagnostics import Mistake
 from opforge.spec.dtypes import DType
 
 
 def divide(body: ir.Block) -> ir.Block:
     started = ir.rewrite(body, _with_start)
-    divided = _Division().block(started)
+    divided = _Division(fetches.behind_sizes(started)).block(started)
     assert divided is not None
     return each(each(divided, hoisted), lambda stage: [flattened(stage)])
 
@@ -124,7 +124,8 @@ def _is_grid(statement: ir.Statement) -> bool:
 class _Division:
     """A value that one stage computes for another travels in a 0-d tensor."""
 
-    def __init__(self) -> None:
+    def __init__(self, fetched: set[ir.Var]) -> None:
+        self._fetched = fetched
         self._cells: dict[ir.Var, ir.Buffer] = {}
 
     def block(self, block: ir.Block) -> ir.Block | None:
@@ -148,8 +149,10 @@ class _Division:
             pending.append(statement)
             for var in ir.defined(statement):
                 self._cells[var] = scratch(var.name, var.type, ()).buffer
-            if _is_grid(statement):
+            fetched = [var for var in ir.defined(statement) if var in self._fetched]
+            if _is_grid(statement) or fetched:
                 launch(position + 1)
+            done += [ir.Load(var, self._cells.pop(var), ()) for var in fetched]
         launch(len(block.statements))
         return (
             None
@@ -164,11 +167,7 @@ class _Division:
         """The statement as the host runs it, if it does."""
         reads_data = self._is_data(*ir.expressions(statement))
         if isinstance(statement, ir.Declare) and reads_data:
-            assert statement.span
-            message = (
-                f"the shape of '{statement.buffer.name}' depends on a tensor's values"
-            )
-            raise Mistake(statement.span, f"{message}, which is not supported")
+            raise fetches.misplaced(statement)
         inner = list(ir.within(statement))
         if not self._is_data(*ir.free_variables(ir.Block((statement,)))) and not any(
             isinstance(s, ir.Access) for s in inner

@@ -9,7 +9,7 @@ from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.schedule.intrinsics import CONCRETE
 from opforge.schedule.prune import prune
-from opforge.schedule.shaped import bounds
+from opforge.schedule.shaped import bounds, fetches
 from opforge.schedule.shaped.slices import without
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
@@ -35,7 +35,7 @@ class Symbols(Uniformity):
             return super().varies(expr)
         if expr.field in (ir.Field.VALUE, ir.Field.ITEM):
             return expr.position in self._arguments
-        return expr.field in (ir.Field.SIZE, ir.Field.WITHIN)
+        return expr.field in (ir.Field.SIZE, ir.Field.WITHIN, ir.Field.UNKNOWN)
 
 
 def shape_function(host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
@@ -44,7 +44,7 @@ def shape_function(host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         return [] if is_scratch else [statement]
 
     body = ir.rewrite(ir.Block(without(host.statements, ir.Stage)), kept)
-    body = prune(bounds.checked(body, sizes))
+    body = prune(bounds.checked(fetches.without_fetches(body), sizes))
     return ir.rewrite(ir.map_expressions(body, _expr), _statement)
 
 

@@ -28,7 +28,7 @@ bool merge_groups(const Slot& slot, const Tensor& tensor, bool is_permuted, Stri
 
 }  // namespace
 
-TensorWorkspace::TensorWorkspace(const Frame& frame, const Shapes& shapes, at::Device device)
+TensorWorkspace::TensorWorkspace(const Frame& frame, Shapes& shapes, at::Device device)
     : frame_(frame), shapes_(shapes), device_(device), held_(shapes.slots().size()) {
   for (const int position : frame.op.operands) {
     const Tensor* given = frame.tensor(position);
@@ -42,10 +42,17 @@ TensorWorkspace::TensorWorkspace(const Frame& frame, const Shapes& shapes, at::D
 }
 
 void TensorWorkspace::begin(bool can_fail, bool can_overwrite) {
+  if (shapes_.unknowns()) return;
   // A call that fails on the CPU must leave the caller's tensors as they were.
   if (!can_fail || !device_.is_cpu()) take_targets(can_overwrite);
   // Ahead of any small table, which would split the block that the last result has left free.
   for (int i = 0; i < frame_.op.results; ++i) tensor(frame_.op.arguments + i);
+}
+
+void TensorWorkspace::settle(int slot, std::initializer_list<int64_t> sizes) {
+  shapes_.settle(slot, sizes);
+  // Index arithmetic counts on a size being that of a tensor that exists.
+  tensor(slot);
 }
 
 void TensorWorkspace::take_targets(bool can_overwrite) {

@@ -8,12 +8,13 @@ namespace of {
 
 class TensorWorkspace final : public Workspace {
  public:
-  TensorWorkspace(const Frame& frame, const Shapes& shapes, at::Device device);
+  TensorWorkspace(const Frame& frame, Shapes& shapes, at::Device device);
 
   // The results, with all that the kernel has written.
   Tensors finish();
 
   void begin(bool can_fail, bool can_overwrite) override;
+  void settle(int slot, std::initializer_list<int64_t> sizes) override;
   int64_t size(int slot, int axis) const override { return concrete(shapes_.size(slot, axis)); }
   int64_t stride(int slot, int axis) override;
   bool within(int inner, int outer) const override {
@@ -39,7 +40,7 @@ class TensorWorkspace final : public Workspace {
   void write_back(int slot);
 
   const Frame& frame_;
-  const Shapes& shapes_;
+  Shapes& shapes_;
   const at::Device device_;
   c10::SmallVector<Held, 6> held_;
   c10::SmallVector<Tensor, 4> scratch_;
