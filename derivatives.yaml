@@ -83,6 +83,10 @@
   src: extended(_gather(grad, dim, index), src.shape)
   result: auto_linear
 
+- name: _bincount
+  weights: index_select(grad, 0, self)
+  result: auto_linear
+
 - name: embedding
   weight: |
     rows = indices.flatten()

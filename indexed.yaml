@@ -1,12 +1,9 @@
 # Reads and sums through index tensors. Their derivatives are in derivatives.yaml.
 helpers: |
-  def is_kept(row, padding_idx):
-      return padding_idx is None or row != padding_idx
-
   def check_offsets(offsets, s, count):
-      offset = offsets[s]
+      previous, offset = offsets[max(s - 1, 0)], offsets[s]
       check(s > 0 or offset == 0, "offsets must start at 0")
-      check(s == 0 or offsets[s - 1] <= offset, "offsets must not decrease")
+      check(previous <= offset, "offsets must not decrease")
       check(offset <= count, "offsets must not pass the number of indices")
 
   # The rest work on whole tensors.
@@ -93,11 +90,15 @@ ops:
     index: I[E @ 0]
     source: T[*A, E, *Z]
     result: T[*A, N, *Z] = self
+    factor = alpha
+    if T == u8:  # A negative alpha does not fit, but subtracts.
+        factor = u8(i64(f64(alpha)))
+        check(f64(alpha) % 1 == 0 and abs(f64(alpha)) < 256, "alpha does not fit uint8")
     for a, e, z in grid(A, E, Z):
         if T == bool:
             result[a, index[e], z] |= source[a, e, z] & (alpha != 0)
         else:
-            result[a, index[e], z] += alpha * source[a, e, z]
+            result[a, index[e], z] += factor * source[a, e, z]
 
 - func: gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor
   doc: |
@@ -147,6 +148,41 @@ ops:
             result[a, index[a, e, z], z] |= src[a, e, z]
         else:
             result[a, index[a, e, z], z] += src[a, e, z]
+
+- func: bincount(Tensor self, Tensor? weights=None, SymInt minlength=0) -> Tensor
+  doc: |
+    How often each of 0, 1, 2... occurs in a 1-D tensor of integers, none negative.
+
+    The result is as long as the largest value needs, and at least `minlength`, so a call
+    waits for the GPU. Given `weights`, it sums those instead: in float32 if they are
+    float32, and otherwise in float64.
+  types: {I: ints}
+  autogen: [out]
+  reference: torch.bincount(self, weights, minlength)
+  composite: |
+    check(self.dim() == 1, f"the input must be 1-D, but its shape is {self.shape}")
+    values = self if I == i64 else self.int()
+    if weights is None:
+        return _bincount(values, None, minlength)
+    return _bincount(values, weights if weights.dtype == f32 else weights.double(), minlength)
+
+- func: _bincount(Tensor self, Tensor? weights, SymInt minlength) -> Tensor
+  types: {I: [i32, i64], W: [f32, f64]}
+  kernel: |
+    self: I[E]
+    weights: W[E]
+    check(minlength >= 0, "minlength must not be negative")
+    def checked(value):
+        check(value >= 0, "the input must not be negative")
+        return value
+    top = i64(max((checked(self[e]) for e in range(E)), default=-1))
+    check(top < 2**60, "the input's largest value would need too many bins")
+    if weights is None:
+        result: i64[max(top + 1, minlength)] = 0
+    else:
+        result: W[max(top + 1, minlength)] = 0
+    for e in grid(E):
+        result[self[e]] += 1 if weights is None else weights[e]
 
 - func: embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor
   doc: |
@@ -243,11 +279,16 @@ ops:
         check_offsets(offsets, s, E)
     for b, d in grid(bags, D):
         start, stop = offsets[b], offsets[b + 1] if b + 1 < S else E
-        total, count = 0, 0
-        for e in range(start, stop):
-            if is_kept(indices[e], padding_idx):
+        total, count = 0, stop - start
+        if padding_idx is None:  # A test in this loop would add a third to its time.
+            for e in range(start, stop):
                 total += term(e, d)
-                count += 1
+        else:
+            for e in range(start, stop):
+                if indices[e] == padding_idx:
+                    count -= 1
+                else:
+                    total += term(e, d)
         result[b, d] = total / max(count, 1) if mean else total
 
 # `winners` has the row that each value came from, or the number of rows in an empty bag.
@@ -266,7 +307,7 @@ ops:
         best, winner, is_first = 0, V, True
         for e in range(start, stop):
             row = indices[e]
-            if is_kept(row, padding_idx):
+            if padding_idx is None or row != padding_idx:
                 value = weight[row, d]
                 if is_first | (value > best) | (isnan(value) & ~isnan(best)):
                     best, winner = value, row

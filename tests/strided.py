@@ -55,4 +55,4 @@ def assert_surroundings_untouched(tensor):
     """The rest of the storage holds the filler still. This overwrites the tensor."""
     tensor.fill_(FILLER)
     length = tensor.untyped_storage().nbytes() // tensor.itemsize
-    assert tensor.as_strided([length], [1], 0).eq(FILLER).all()
+    assert tensor.as_strided([length], [1], 0).eq(tensor.new_full((), FILLER)).all()

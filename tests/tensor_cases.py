@@ -76,6 +76,8 @@ TABLE = [
     "torch.full(sizes, f), torch.full([k], k), torch.full_like(x, s), torch.eye(k)",
     "torch.arange(k), torch.arange(n, 4, f), torch.linspace(0, f, 5), torch.tensor(f)",
     "torch.sparse_coo_tensor(index[None], x, [5, 4]).to_dense()",
+    "torch.sparse_coo_tensor(index[None], x, [5, 4], check_invariants=False)"
+    ".to_dense()",
     "x.div(y, rounding_mode='floor'), x.div(f, rounding_mode='trunc'), torch.pow(f, x)",
     "torch.polygamma(n, x), x.lerp(y, f)",
     "x.lerp(y, x), x.clamp(max=f), x.clamp(no_int, f)",

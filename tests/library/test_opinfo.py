@@ -24,6 +24,16 @@ def interpolate(x, size=None, scale_factor=None, recompute_scale_factor=None, **
     return getattr(opforge_ops, f"upsample_nearest{rank}d")(x, size, *[scale] * rank)
 
 
+def embedding(weight, indices, padding_idx=None, **options):
+    """The library, as ATen does, leaves a negative `padding_idx` to its caller."""
+    row = -1 if padding_idx is None else padding_idx % len(weight)
+    return opforge_ops.embedding(weight, indices, row, **options)
+
+
+def embedding_bag(weight, indices, sparse=False, **options):
+    return opforge_ops.embedding_bag(weight, indices, **options)
+
+
 # An OpInfo's full name, and what runs its samples in the library.
 OPS = {
     "remainder": opforge_ops.remainder,
@@ -35,6 +45,13 @@ OPS = {
     "stack": opforge_ops.stack,
     "nn.functional.interpolate.nearest": interpolate,
     "nn.functional.upsample_nearest": interpolate,
+    "index_select": opforge_ops.index_select,
+    "index_add": opforge_ops.index_add,
+    "gather": opforge_ops.gather,
+    "scatter_add": opforge_ops.scatter_add,
+    "bincount": opforge_ops.bincount,
+    "nn.functional.embedding": embedding,
+    "nn.functional.embedding_bag": embedding_bag,
 }
 
 
@@ -84,6 +101,8 @@ def on_tensors(function, tree):
 
 def samples(info, dtype):
     found = [((s.input, *s.args), s.kwargs) for s in info.sample_inputs("cpu", dtype)]
+    # `max_norm` rescales the table before the op is called.
+    found = [sample for sample in found if "max_norm" not in sample[1]]
     assert found
     return found
 
@@ -116,27 +135,31 @@ def test_values_agree_in_every_dtype_that_torch_takes(infos, device, name):
     dtypes = [dtype for dtype in info.supported_dtypes("cpu") if not dtype.is_complex]
     for dtype in sorted(dtypes, key=str):
         for arguments, keywords in samples(info, dtype):
-            moved = on_tensors(lambda tensor: tensor.to(device), arguments)
-            ours = tree_leaves(OPS[name](*moved, **keywords))
+            moved = on_tensors(lambda t: t.to(device), (arguments, keywords))
+            ours = tree_leaves(OPS[name](*moved[0], **moved[1]))
             native = tree_leaves(info(*arguments, **keywords))
             assert [y.dtype for y in ours] == [y.dtype for y in native]
-            wide = info(*on_tensors(widen, arguments), **keywords)
+            wide = info(*on_tensors(widen, arguments), **on_tensors(widen, keywords))
             assert_agree(name, arguments, ours, tree_leaves(wide))
 
 
 def gradients(function, arguments, keywords, device):
-    tracked = on_tensors(lambda t: t.detach().to(device).requires_grad_(), arguments)
-    results = tree_leaves(function(*tracked, **keywords))
+    def track(tensor):
+        return tensor.detach().to(device).requires_grad_(tensor.is_floating_point())
+
+    tracked = on_tensors(track, (arguments, keywords))
+    results = tree_leaves(function(*tracked[0], **tracked[1]))
     if not results:
         return []
     generator = torch.Generator().manual_seed(0)
     upstreams = [torch.randn(y.shape, generator=generator).to(y) for y in results]
-    inputs = list(filter(torch.is_tensor, tree_leaves(tracked)))
-    return torch.autograd.grad(results, inputs, upstreams)
+    inputs = [x for x in tree_leaves(tracked) if torch.is_tensor(x) and x.requires_grad]
+    return [grad.to_dense() for grad in torch.autograd.grad(results, inputs, upstreams)]
 
 
 @pytest.mark.filterwarnings("ignore:.*upsample_nearest.* is deprecated")
-@pytest.mark.parametrize("name", OPS)
+# torch's bincount has no gradient.
+@pytest.mark.parametrize("name", [name for name in OPS if name != "bincount"])
 def test_gradients_agree(infos, device, name):
     for arguments, keywords in samples(infos[name], torch.float64):
         ours = gradients(OPS[name], arguments, keywords, device)
