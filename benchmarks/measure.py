@@ -39,7 +39,7 @@ def measure(row: Row, meter: Meter, *, with_compile: bool) -> Measurement:
     tolerance = TOLERANCES.get(output.dtype, 0)
     torch.testing.assert_close(
         output,
-        calls["eager"](),
+        (row.reference or row.theirs)(*inputs),
         rtol=tolerance,
         atol=tolerance,
         equal_nan=True,

@@ -31,3 +31,4 @@ class Row:
     inputs: Inputs
     target: Target | None = None
     compilable: bool = True
+    reference: Op | None = None  # What to compare with, if `theirs` is too inexact.
