@@ -17,7 +17,7 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(
-    "library", ["opforge_ops", "samples", "scalar_code", "shaped", "scatters"]
+    "library", ["opforge_ops", "samples", "scalar_code", "shaped", "scatters", "sized"]
 )
 def test_every_kernel_compiles_without_a_warning(library, tmp_path):
     package = (

@@ -61,6 +61,8 @@ class Field(Enum):
     """Whether a result is being written straight into this argument."""
     SETTING = auto()
     """The flag of the call itself that the name gives. See runtime/core/call.h."""
+    UNKNOWN = auto()
+    """A result's length that depends on data. `position` numbers these."""
 
 
 @dataclass(frozen=True, eq=False)
