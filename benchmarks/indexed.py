@@ -67,7 +67,7 @@ class Work:
 
 
 def widened(op: Op) -> Op:
-    """torch rounds a sum of halves at every term, so its float32 sum is the reference."""
+    """torch rounds a sum of halves at each term: its float32 sum is the reference."""
 
     def call(*tensors: Tensor) -> Tensor:
         wide = (t.float() if t.is_floating_point() else t for t in tensors)

@@ -70,7 +70,7 @@ class PlanMachine(Bounded):
                 self._invert(inverse)
         elif isinstance(statement, ir.Routine):
             arrays = (self._arrays[buffer] for buffer in statement.buffers)
-            ROUTINES[statement.name](*arrays, *self._integers(statement.values))
+            ROUTINES[statement.name](*arrays, *map(self._evaluate, statement.values))
         elif (
             isinstance(statement, ir.Check)
             and self._in_stage
@@ -198,4 +198,8 @@ def sort_runs(keys, order, firsts, lasts, cells):
         firsts.cells[run,], lasts.cells[run,] = first, last if is_own else first
 
 
-ROUTINES = {"clear": fill, "sort_runs": sort_runs}
+def copy_cells(array, source):
+    array.cells = dict(source.cells)
+
+
+ROUTINES = {"clear": fill, "fill": fill, "copy": copy_cells, "sort_runs": sort_runs}

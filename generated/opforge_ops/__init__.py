@@ -14,6 +14,15 @@ from ._runtime.loader import Library as _Library
 from ._runtime.loader import callers as _callers
 
 __all__ = [
+    "index_select",
+    "index_add",
+    "index_add_",
+    "gather",
+    "scatter_add",
+    "scatter_add_",
+    "bincount",
+    "embedding",
+    "embedding_bag",
     "remainder",
     "remainder_",
     "fmod",
@@ -35,6 +44,34 @@ __all__ = [
 _library = _Library()
 
 # Looking an overload up costs as much as a small call, so each is looked up once.
+_index_select_out = _callers(torch.ops.opforge_ops.index_select.out)
+_index_select_default = _callers(torch.ops.opforge_ops.index_select.default)
+_index_add_out = _callers(torch.ops.opforge_ops.index_add.out)
+_index_add_default = _callers(torch.ops.opforge_ops.index_add.default)
+_index_add__default = _callers(torch.ops.opforge_ops.index_add_.default)
+_gather_out = _callers(torch.ops.opforge_ops.gather.out)
+_gather_default = _callers(torch.ops.opforge_ops.gather.default)
+_op__gather_default = _callers(torch.ops.opforge_ops._gather.default)
+_scatter_add_out = _callers(torch.ops.opforge_ops.scatter_add.out)
+_scatter_add_default = _callers(torch.ops.opforge_ops.scatter_add.default)
+_scatter_add__default = _callers(torch.ops.opforge_ops.scatter_add_.default)
+_bincount_out = _callers(torch.ops.opforge_ops.bincount.out)
+_bincount_default = _callers(torch.ops.opforge_ops.bincount.default)
+_op__bincount_default = _callers(torch.ops.opforge_ops._bincount.default)
+_embedding_out = _callers(torch.ops.opforge_ops.embedding.out)
+_embedding_default = _callers(torch.ops.opforge_ops.embedding.default)
+_op__embedding_backward_default = _callers(
+    torch.ops.opforge_ops._embedding_backward.default
+)
+_embedding_bag_default = _callers(torch.ops.opforge_ops.embedding_bag.default)
+_op__embedding_bag_sum_default = _callers(
+    torch.ops.opforge_ops._embedding_bag_sum.default
+)
+_op__embedding_bag_max_default = _callers(
+    torch.ops.opforge_ops._embedding_bag_max.default
+)
+_op__add_rows_default = _callers(torch.ops.opforge_ops._add_rows.default)
+_op__dot_rows_default = _callers(torch.ops.opforge_ops._dot_rows.default)
 _remainder_Scalar_Tensor_out = _callers(
     torch.ops.opforge_ops.remainder.Scalar_Tensor_out
 )
@@ -85,6 +122,275 @@ _op__upsample_nearest3d_backward_default = _callers(
 def synchronize() -> None:
     """Waits for CUDA, and raises the error for any bad data that a kernel has met."""
     _library.synchronize()
+
+
+def index_select(
+    input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None
+) -> Tensor:
+    """The slices of `input` along `dim` that a 1-D `index` lists.
+
+    An index that is negative or too large is an error.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+    """
+    if out is not None:
+        return _index_select_out[_tracing()](input, dim, index, out=out)
+    return _index_select_default[_tracing()](input, dim, index)
+
+
+def index_add(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    *,
+    alpha: bool | int | float = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Adds `alpha` times slice `e` of `source` to slice `index[e]` of `input`, along `dim`.
+
+    Indices may repeat. Halves are summed in float32 and rounded once, and bools are or-ed.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+    """
+    if out is not None:
+        return _index_add_out[_tracing()](
+            input, dim, index, source, alpha=alpha, out=out
+        )
+    return _index_add_default[_tracing()](input, dim, index, source, alpha=alpha)
+
+
+def index_add_(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    *,
+    alpha: bool | int | float = 1,
+) -> Tensor:
+    """`index_add`, written into `input`.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+    """
+    return _index_add__default[_tracing()](input, dim, index, source, alpha=alpha)
+
+
+def gather(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    *,
+    sparse_grad: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """For each element of `index`, the element of `input` at the same place but along `dim`.
+
+    With `dim=0`, `result[i, j]` is `input[index[i, j], j]`. Along the other axes, `index`
+    may be shorter than `input`. With `sparse_grad`, the gradient is a sparse tensor.
+    """
+    if out is not None:
+        return _gather_out[_tracing()](
+            input, dim, index, sparse_grad=sparse_grad, out=out
+        )
+    return _gather_default[_tracing()](input, dim, index, sparse_grad=sparse_grad)
+
+
+def _gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The kernel op `_gather`.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+    """
+    return _op__gather_default[_tracing()](input, dim, index)
+
+
+def scatter_add(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None
+) -> Tensor:
+    """Adds elements of `src` to `input`, at the places along `dim` that `index` gives.
+
+    With `dim=0`, `src[i, j]` is added to `input[index[i, j], j]`. `index` may be shorter
+    than `src` along any axis, and than `input`. Halves are summed in float32 and rounded
+    once, and bools are or-ed.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+    """
+    if out is not None:
+        return _scatter_add_out[_tracing()](input, dim, index, src, out=out)
+    return _scatter_add_default[_tracing()](input, dim, index, src)
+
+
+def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter_add`, written into `input`.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+    """
+    return _scatter_add__default[_tracing()](input, dim, index, src)
+
+
+def bincount(
+    input: Tensor,
+    weights: Tensor | None = None,
+    minlength: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """How often each of 0, 1, 2... occurs in a 1-D tensor of integers, none negative.
+
+    The result is as long as the largest value needs, and at least `minlength`, so a call
+    waits for the GPU. Given `weights`, it sums those instead: in float32 if they are
+    float32, and otherwise in float64.
+
+    The dtype of `input` is one of uint8, int8, int16, int32, int64.
+    """
+    if out is not None:
+        return _bincount_out[_tracing()](input, weights, minlength, out=out)
+    return _bincount_default[_tracing()](input, weights, minlength)
+
+
+def _bincount(input: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
+    """The kernel op `_bincount`.
+
+    Its tensors' dtypes are among int32, int64, float32, float64.
+    """
+    return _op__bincount_default[_tracing()](input, weights, minlength)
+
+
+def embedding(
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The rows of the matrix `weight` that `indices` lists, in the shape of `indices`.
+
+    The other arguments change only the gradient. Row `padding_idx` gets none, and a
+    negative one names no row. `scale_grad_by_freq` divides each row's by the number of
+    times that the row is listed. `sparse` makes it a sparse tensor.
+
+    Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
+    """
+    if out is not None:
+        return _embedding_out[_tracing()](
+            weight, indices, padding_idx, scale_grad_by_freq, sparse, out=out
+        )
+    return _embedding_default[_tracing()](
+        weight, indices, padding_idx, scale_grad_by_freq, sparse
+    )
+
+
+def _embedding_backward(
+    upstream: Tensor, indices: Tensor, rows: int, padding_idx: int
+) -> Tensor:
+    """The kernel op `_embedding_backward`.
+
+    Its tensors' dtypes are among int32, int64, float16, bfloat16, float32, float64.
+    """
+    return _op__embedding_backward_default[_tracing()](
+        upstream, indices, rows, padding_idx
+    )
+
+
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None = None,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    scale_grad_by_freq: bool = False,
+) -> Tensor:
+    """The "sum", "mean" or "max" of each bag of rows of the matrix `weight`.
+
+    Bag `b` lists the rows `indices[offsets[b]:offsets[b + 1]]`. The last one runs to the
+    end of `indices`, unless `include_last_offset` says that `offsets` also holds its end.
+    With 2-D `indices` and no `offsets`, each row of `indices` is a bag.
+
+    An empty bag gives zeros. Row `padding_idx`, which may count from the end, is left out
+    of every bag. `per_sample_weights` has a factor for each index, and needs "sum".
+    "max" propagates NaN, and gives the gradient to the first of equals.
+    `scale_grad_by_freq` divides each row's gradient by the number of times that it is used.
+
+    The dtype of `weight` is one of float16, bfloat16, float32, float64.
+    """
+    return _embedding_bag_default[_tracing()](
+        weight,
+        indices,
+        offsets,
+        mode,
+        per_sample_weights,
+        include_last_offset,
+        padding_idx,
+        scale_grad_by_freq,
+    )
+
+
+def _embedding_bag_sum(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    bags: int,
+    padding_idx: int | None,
+    mean: bool,
+    scale_grad_by_freq: bool,
+) -> Tensor:
+    """The kernel op `_embedding_bag_sum`.
+
+    Its tensors' dtypes are among int32, int64, float16, bfloat16, float32, float64.
+    """
+    return _op__embedding_bag_sum_default[_tracing()](
+        weight,
+        indices,
+        offsets,
+        per_sample_weights,
+        bags,
+        padding_idx,
+        mean,
+        scale_grad_by_freq,
+    )
+
+
+def _embedding_bag_max(
+    weight: Tensor, indices: Tensor, offsets: Tensor, bags: int, padding_idx: int | None
+) -> tuple[Tensor, Tensor]:
+    """The kernel op `_embedding_bag_max`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+    """
+    return _op__embedding_bag_max_default[_tracing()](
+        weight, indices, offsets, bags, padding_idx
+    )
+
+
+def _add_rows(
+    source: Tensor, from_rows: Tensor, to_rows: Tensor, factors: Tensor, rows: int
+) -> Tensor:
+    """The kernel op `_add_rows`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+    """
+    return _op__add_rows_default[_tracing()](source, from_rows, to_rows, factors, rows)
+
+
+def _dot_rows(
+    left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor
+) -> Tensor:
+    """The kernel op `_dot_rows`.
+
+    Its tensors' dtypes are among float16, bfloat16, float32, float64.
+    """
+    return _op__dot_rows_default[_tracing()](left, left_rows, right, right_rows)
 
 
 def remainder(

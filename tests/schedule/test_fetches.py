@@ -14,6 +14,7 @@ from kernels import (
 )
 from mistakes import mistakes
 from opforge.lang import ir
+from opforge.lang.builtins import Target
 
 TOP = "top = max((self[i] for i in range(N)), default=-1);"
 # A semicolon ends a line.
@@ -56,8 +57,9 @@ def test_a_plan_keeps_its_meaning(tmp_path, name):
 
 def test_the_host_waits_once_and_bounds_a_grid_by_what_it_fetched(tmp_path):
     _, plan, _ = planned(tmp_path, ops_of(BODIES["filled"]))
-    assert sum(isinstance(s, ir.Load) for s in plan.host.statements) == 1
-    assert len(plan.host.statements[-1].extents) == 1
+    host = plan.launches[Target.SIMD].host
+    assert sum(isinstance(s, ir.Load) for s in host.statements) == 1
+    assert len([s for s in ir.walk(host) if isinstance(s, ir.Stage)][-1].extents) == 1
 
 
 def test_a_result_of_such_a_size_cannot_be_written_in_place(tmp_path):

@@ -95,7 +95,7 @@ class StagePrinter(Printer):
             case ir.Declare():
                 yield self._declare(statement)
             case ir.Routine(name, buffers, values):
-                given = ["call", *map(self._buffer, buffers), self._listed(values)]
+                given = ["call", *map(self._handed, buffers), self._listed(values)]
                 yield f"of::{name}({', '.join(filter(None, given))});"
             case ir.Invert(inverses):
                 tables = ((i.keys, i.starts, i.order) for i in inverses)
@@ -122,6 +122,12 @@ class StagePrinter(Printer):
                 yield self._store(statement)
             case _:
                 yield from super()._statement(statement)
+
+    def _handed(self, buffer: ir.Buffer) -> str:
+        """Outside a stage, only a schedule's own tensors are open."""
+        if buffer.role is ir.Role.SCRATCH:
+            return self._buffer(buffer)
+        return f"{{/*{self._buffer(buffer)}*/ {buffer.slot}, {self._dtype(buffer)}}}"
 
     def _declare(self, declared: ir.Declare) -> str:
         buffer, sizes = declared.buffer, self._listed(declared.sizes)

@@ -65,6 +65,22 @@ def _warn(message: bytes) -> bool:
     return False
 
 
+def _register_fake(qualified: str) -> None:
+    """Gives an op's fake results a new symbol for each length that depends on data."""
+    space, _, local = qualified.partition("::")
+    name, _, overload = local.partition(".")
+    packet = getattr(getattr(torch.ops, space), f"_{name}_with_lengths")
+    with_lengths = getattr(packet, overload or "default")
+
+    def fake(*args: Any, **kwargs: Any) -> Any:
+        _, count = with_lengths(*args, **kwargs, _lengths=[])
+        lengths = [torch.library.get_ctx().new_dynamic_size() for _ in range(count)]
+        results, _ = with_lengths(*args, **kwargs, _lengths=lengths)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    torch.library.register_fake(qualified, fake)
+
+
 class Library:
     """The loaded binaries, whose ops are registered."""
 
@@ -90,6 +106,8 @@ class Library:
             raise ImportError(
                 f"{_PACKAGE.name} cannot register its ops: {error.decode()}"
             )
+        for name in _text_function(glue.opforge_ops_with_unknowns)().decode().split():
+            _register_fake(name)
         self._warn = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)(_warn)
         glue.opforge_set_warn(self._warn)
         self._take_fault = _text_function(glue.opforge_take_fault)

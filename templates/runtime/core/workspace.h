@@ -37,6 +37,11 @@ class Workspace {
   // written to a copy reaches the tensor before anything else can read it.
   virtual Strided open(int slot, DType dtype) = 0;
 
+  // These give values to all of what `open` would return.
+  virtual void fill(int slot, DType dtype, double value) = 0;
+  virtual void fill(int slot, DType dtype, int64_t value) = 0;
+  virtual void copy(int slot, DType dtype, int source) = 0;
+
   // Memory that lasts to the end of the call, or until this number is asked for again.
   // Generated code leaves number 0 to the runtime.
   virtual void* scratch(int number, int64_t bytes) = 0;
@@ -44,5 +49,20 @@ class Workspace {
  protected:
   ~Workspace() = default;
 };
+
+struct Unopened {
+  int slot;
+  DType dtype;
+};
+
+template <class T>
+void fill(const Call& call, Unopened tensor, T value) {
+  using Widest = std::conditional_t<std::is_floating_point_v<T>, double, int64_t>;
+  call.tensors->fill(tensor.slot, tensor.dtype, Widest(value));
+}
+
+inline void copy(const Call& call, Unopened tensor, Unopened source) {
+  call.tensors->copy(tensor.slot, tensor.dtype, source.slot);
+}
 
 }  // namespace of

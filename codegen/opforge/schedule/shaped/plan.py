@@ -84,7 +84,7 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     body = starts.fused(body, sizes, checked)
     started = {fill.buffer for fill in map(starts.Fill.of, body.statements) if fill}
     direct = _overwriting(op, program, body)
-    body = stages.each(direct or body, stages.hoisted)
+    body = stages.each(stages.each(direct or body, stages.hoisted), starts.by_torch)
 
     fails = can_fail(*body.statements)
     validated = validation.validated(body) if direct and fails else None

@@ -1,4 +1,4 @@
-"""Spares the pass that gives a tensor its starting value, where that can be done."""
+"""Spares the pass that gives a tensor its starting value, or leaves it to torch."""
 
 from __future__ import annotations
 
@@ -43,6 +43,18 @@ class Fill:
                 return None
         is_whole = (cell, stage.extents) == (stage.indices, buffer.shape)
         return fill if is_whole and not buffer.base else None
+
+
+def by_torch(stage: ir.Stage) -> list[ir.Statement]:
+    """torch fills or copies a whole tensor at full speed, with nothing to compile."""
+    fill = Fill.of(stage)
+    if not fill or fill.buffer.role is ir.Role.SCRATCH:
+        return [stage]
+    buffer, value = fill.buffer, fill.value
+    if not isinstance(value, ir.Buffer):
+        return [ir.Routine("fill", (buffer,), (value,))]
+    is_alike = (value.shape, value.groups) == (buffer.shape, buffer.groups)
+    return [ir.Routine("copy", (buffer, value)) if is_alike else stage]
 
 
 def fused(body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr]) -> ir.Block:

@@ -16,7 +16,9 @@ _IS_FRESH = ir.Read(0, "is_fresh", DType.bool, ir.Field.SETTING)
 
 def validated(body: ir.Block) -> ir.Block | None:
     """None if a check needs something that the kernel itself writes."""
-    checks = ir.Block(without(body.statements, ir.Store, ir.Declare, ir.Invert))
+    checks = ir.Block(
+        without(body.statements, ir.Store, ir.Declare, ir.Invert, ir.Routine)
+    )
     checks = prune(stages.each(checks, stages.trimmed))
     if any(x.buffer.role is not ir.Role.ARGUMENT for x in loads(*checks.statements)):
         return None

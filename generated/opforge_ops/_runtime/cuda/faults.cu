@@ -107,4 +107,18 @@ void check_launch(const char* op) {
   }
 }
 
+int64_t fetch(const Call& call, const int64_t* number) {
+  const auto stream = static_cast<cudaStream_t>(call.stream);
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &capture), call.op);
+  if (capture != cudaStreamCaptureStatusNone)
+    fail(call.op, "a size depends on data, so the call cannot be captured in a CUDA graph");
+  int64_t value = 0;
+  check(cudaMemcpyAsync(&value, number, sizeof value, cudaMemcpyDeviceToHost, stream), call.op);
+  check(cudaStreamSynchronize(stream), call.op);
+  const std::string fault = take_fault(/*wait=*/false);
+  if (!fault.empty()) throw std::runtime_error(fault);
+  return value;
+}
+
 }  // namespace of::cuda

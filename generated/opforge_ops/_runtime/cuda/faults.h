@@ -32,4 +32,7 @@ FaultRecord* fault_record(const char* op);
 // Raises the launch's error, if any, and under CUDA_LAUNCH_BLOCKING=1 its fault.
 void check_launch(const char* op);
 
+// Waits for the call's stream, raises any fault, and reads a number from the device.
+int64_t fetch(const Call& call, const int64_t* number);
+
 }  // namespace of::cuda

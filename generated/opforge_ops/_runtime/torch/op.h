@@ -14,7 +14,11 @@
 namespace of {
 
 class ShapeCall;
-using ShapeFunction = void (*)(ShapeCall&);
+struct ShapeFunction {
+  // Whether a result's shape may depend on data.
+  bool has_unknowns = false;
+  void (*run)(ShapeCall&) = nullptr;
+};
 
 class TensorCall;
 using TensorFunction = void (*)(TensorCall&);
@@ -95,7 +99,7 @@ struct Op {
   Promotion promotion;
   Autocast autocast;
   Kernels kernels;
-  ShapeFunction shapes = nullptr;
+  ShapeFunction shapes;
   // The arguments that the shape function reads without settling their values.
   std::vector<int> symbolic;
   TensorCode composite = nullptr;

@@ -9,6 +9,10 @@
 
 #include "runtime/torch/op.h"
 
+namespace torch {
+class Library;
+}
+
 namespace of {
 
 using at::Tensor;
@@ -160,6 +164,7 @@ int64_t vmap_level(const Frame& frame);
 // From shaped/, which a library with no shaped kernel does without.
 OF_OPTIONAL void run_kernel(const Frame& frame, c10::DispatchKeySet keys);
 OF_OPTIONAL void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys);
+OF_OPTIONAL void define_with_lengths(torch::Library& library, const Overload& functional);
 
 // From tensors/, which a library of pointwise ops does without.
 OF_OPTIONAL void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);

@@ -11,6 +11,9 @@ namespace {
 
 using c10::DispatchKey;
 
+// The ops that need a fake kernel from Python, each after a space.
+std::string ops_with_unknowns;
+
 class BoxedKernel final : public c10::OperatorKernel {
  public:
   BoxedKernel(const Overload& overload, Handler handler) : overload_(overload), handler_(handler) {}
@@ -41,6 +44,7 @@ Handlers body_handlers(const Overload& overload) {
       handlers = on_every_device(run_kernel);
       handlers[DispatchKey::Autograd] = run_tensor_autograd;
       handlers[DispatchKey::FuncTorchBatched] = run_kernel_batched;
+      if (overload.op.shapes.has_unknowns) handlers.erase(DispatchKey::Meta);
       break;
     case Body::composite:
       handlers = composite_handlers(overload);
@@ -71,6 +75,7 @@ Overload& define_overload(torch::Library& library, const char* space, const Op& 
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
   if (op.body == Body::pointwise && mode == Mode::functional && !is_backward)
     tags.push_back(at::Tag::pointwise);
+  if (op.shapes.has_unknowns) tags.push_back(at::Tag::dynamic_output_shape);
   library.def(std::move(schema), std::as_const(tags));
 
   const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(
@@ -121,6 +126,10 @@ void define(const char* space, Op description) {
     Overload& overload = define_overload(library, space, op, form.schema, form.mode, false);
     overloads.push_back(&overload);
     overload.functional = overloads[form.functional];
+    if (op.shapes.has_unknowns && form.mode == Mode::functional) {
+      define_with_lengths(library, overload);
+      ops_with_unknowns += " " + c10::toString(overload.handle.operator_name());
+    }
     if (form.backward_schema) {
       overload.backward =
           &define_overload(library, space, op, form.backward_schema, Mode::functional, true);
@@ -130,7 +139,11 @@ void define(const char* space, Op description) {
 
 }  // namespace of
 
-// The Python package calls these two. Each returns what went wrong, or an empty text.
+extern "C" OF_EXPORT const char* opforge_ops_with_unknowns() {
+  return of::ops_with_unknowns.c_str();
+}
+
+// The Python package also calls these two. Each returns what went wrong, or an empty text.
 
 extern "C" OF_EXPORT const char* opforge_define_ops() {
   static const std::string error = of::error_of([] { return of::define_ops(), ""; });

@@ -3,6 +3,17 @@
 #include "runtime/torch/op.h"
 
 namespace opforge_ops_cpu {
+OF_EXPORT void index_select_kernel(const of::Call&);
+OF_EXPORT void index_add_kernel(const of::Call&);
+OF_EXPORT void gather_kernel_2(const of::Call&);
+OF_EXPORT void scatter_add_kernel(const of::Call&);
+OF_EXPORT void bincount_kernel_2(const of::Call&);
+OF_EXPORT void embedding_kernel(const of::Call&);
+OF_EXPORT void embedding_backward_kernel(const of::Call&);
+OF_EXPORT void embedding_bag_sum_kernel(const of::Call&);
+OF_EXPORT void embedding_bag_max_kernel(const of::Call&);
+OF_EXPORT void add_rows_kernel(const of::Call&);
+OF_EXPORT void dot_rows_kernel(const of::Call&);
 OF_EXPORT void remainder_Tensor_kernel(const of::Call&);
 OF_EXPORT void remainder_Tensor_backward(const of::Call&);
 OF_EXPORT void fmod_Tensor_kernel(const of::Call&);
@@ -22,6 +33,17 @@ OF_EXPORT void upsample_nearest3d_backward_kernel(const of::Call&);
 }  // namespace opforge_ops_cpu
 
 namespace opforge_ops_cuda {
+OF_OPTIONAL void index_select_kernel(const of::Call&);
+OF_OPTIONAL void index_add_kernel(const of::Call&);
+OF_OPTIONAL void gather_kernel_2(const of::Call&);
+OF_OPTIONAL void scatter_add_kernel(const of::Call&);
+OF_OPTIONAL void bincount_kernel_2(const of::Call&);
+OF_OPTIONAL void embedding_kernel(const of::Call&);
+OF_OPTIONAL void embedding_backward_kernel(const of::Call&);
+OF_OPTIONAL void embedding_bag_sum_kernel(const of::Call&);
+OF_OPTIONAL void embedding_bag_max_kernel(const of::Call&);
+OF_OPTIONAL void add_rows_kernel(const of::Call&);
+OF_OPTIONAL void dot_rows_kernel(const of::Call&);
 OF_OPTIONAL void remainder_Tensor_kernel(const of::Call&);
 OF_OPTIONAL void remainder_Tensor_backward(const of::Call&);
 OF_OPTIONAL void fmod_Tensor_kernel(const of::Call&);
@@ -46,12 +68,47 @@ void fmod_Tensor_backward(of::TensorCall&);
 void digamma_backward(of::TensorCall&);
 void trigamma_backward(of::TensorCall&);
 void polygamma_backward(of::TensorCall&);
-void upsample_nearest1d_shapes(of::ShapeCall&);
-void upsample_nearest1d_backward_shapes(of::ShapeCall&);
-void upsample_nearest2d_shapes(of::ShapeCall&);
-void upsample_nearest2d_backward_shapes(of::ShapeCall&);
-void upsample_nearest3d_shapes(of::ShapeCall&);
-void upsample_nearest3d_backward_shapes(of::ShapeCall&);
+extern const of::ShapeFunction index_select_shapes;
+extern const of::ShapeFunction index_add_shapes;
+extern const of::ShapeFunction gather_shapes_2;
+extern const of::ShapeFunction scatter_add_shapes;
+extern const of::ShapeFunction bincount_shapes_2;
+extern const of::ShapeFunction embedding_shapes;
+extern const of::ShapeFunction embedding_backward_shapes;
+extern const of::ShapeFunction embedding_bag_sum_shapes;
+extern const of::ShapeFunction embedding_bag_max_shapes;
+extern const of::ShapeFunction add_rows_shapes;
+extern const of::ShapeFunction dot_rows_shapes;
+extern const of::ShapeFunction upsample_nearest1d_shapes;
+extern const of::ShapeFunction upsample_nearest1d_backward_shapes;
+extern const of::ShapeFunction upsample_nearest2d_shapes;
+extern const of::ShapeFunction upsample_nearest2d_backward_shapes;
+extern const of::ShapeFunction upsample_nearest3d_shapes;
+extern const of::ShapeFunction upsample_nearest3d_backward_shapes;
+of::Results index_select_self_gradient(const of::Values&);
+of::Results index_add_self_gradient(const of::Values&);
+of::Results index_add_source_gradient(const of::Values&);
+of::Results gather_kernel(const of::Values&);
+of::Results gather_self_gradient(const of::Values&);
+of::Results gather_self_gradient_2(const of::Values&);
+of::Results scatter_add_self_gradient(const of::Values&);
+of::Results scatter_add_src_gradient(const of::Values&);
+of::Results bincount_kernel(const of::Values&);
+of::Results bincount_weights_gradient(const of::Values&);
+of::Results embedding_weight_gradient(const of::Values&);
+of::Results embedding_backward_upstream_gradient(const of::Values&);
+of::Results embedding_bag_kernel(const of::Values&);
+of::Results embedding_bag_sum_weight_gradient(const of::Values&);
+of::Results embedding_bag_sum_per_sample_weights_gradient(const of::Values&);
+of::Results embedding_bag_sum_result_tangent(const of::Values&);
+of::Results embedding_bag_max_weight_gradient(const of::Values&);
+of::Results embedding_bag_max_values_tangent(const of::Values&);
+of::Results add_rows_source_gradient(const of::Values&);
+of::Results add_rows_factors_gradient(const of::Values&);
+of::Results add_rows_result_tangent(const of::Values&);
+of::Results dot_rows_left_gradient(const of::Values&);
+of::Results dot_rows_right_gradient(const of::Values&);
+of::Results dot_rows_result_tangent(const of::Values&);
 of::Results unbind_int_kernel(const of::Values&);
 of::Results unbind_int_self_gradient(const of::Values&);
 of::Results stack_kernel(const of::Values&);
@@ -69,6 +126,558 @@ namespace {
 namespace cpu = opforge_ops_cpu;
 namespace cuda = opforge_ops_cuda;
 namespace formulas = opforge_ops_formulas;
+
+of::Op index_select_op() {
+  return {
+      .name = "index_select",
+      .body = of::Body::kernel,
+      .arguments = 3,
+      .results = 1,
+      .operands = {0, 2},
+      .target = 0,
+      .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+                 of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::index_select_kernel, cuda::index_select_kernel},
+      .shapes = formulas::index_select_shapes,
+      .symbolic = {},
+      .forms =
+          {
+              {"index_select(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
+               /*functional=*/0},
+              {"index_select.out(Tensor self, int dim, Tensor index, *, Tensor(a!) out) -> Tensor(a!)",
+               of::Mode::out, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "IndexSelectBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {2}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::index_select_self_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {2},
+          },
+  };
+}
+
+of::Op index_add_op() {
+  return {
+      .name = "index_add",
+      .body = of::Body::kernel,
+      .arguments = 5,
+      .results = 1,
+      .operands = {0, 2, 3},
+      .target = 0,
+      .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+                 of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::index_add_kernel, cuda::index_add_kernel},
+      .shapes = formulas::index_add_shapes,
+      .symbolic = {},
+      .forms =
+          {
+              {"index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+              {"index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor(a!)",
+               of::Mode::inplace, /*functional=*/0},
+              {"index_add.out(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)",
+               of::Mode::out, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "IndexAddBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {}},
+                      {.position = 3, .saves = {2}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::index_add_self_gradient, /*targets=*/{0}},
+                      {formulas::index_add_source_gradient, /*targets=*/{3}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {2},
+          },
+  };
+}
+
+of::Op gather_op() {
+  return {
+      .name = "gather",
+      .body = of::Body::composite,
+      .arguments = 4,
+      .results = 1,
+      .operands = {0, 2},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .composite = formulas::gather_kernel,
+      .bases = {},
+      .forms =
+          {
+              {"gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+              {"gather.out(Tensor self, int dim, Tensor index, *, bool sparse_grad=False, Tensor(a!) out) -> Tensor(a!)",
+               of::Mode::out, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "GatherBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {2}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::gather_self_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {},
+          },
+  };
+}
+
+of::Op gather_op_2() {
+  return {
+      .name = "_gather",
+      .body = of::Body::kernel,
+      .arguments = 3,
+      .results = 1,
+      .operands = {0, 2},
+      .target = 0,
+      .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+                 of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::gather_kernel_2, cuda::gather_kernel_2},
+      .shapes = formulas::gather_shapes_2,
+      .symbolic = {},
+      .forms =
+          {
+              {"_gather(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
+               /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "GatherBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {2}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::gather_self_gradient_2, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {2},
+          },
+  };
+}
+
+of::Op scatter_add_op() {
+  return {
+      .name = "scatter_add",
+      .body = of::Body::kernel,
+      .arguments = 4,
+      .results = 1,
+      .operands = {0, 2, 3},
+      .target = 0,
+      .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+                 of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::scatter_add_kernel, cuda::scatter_add_kernel},
+      .shapes = formulas::scatter_add_shapes,
+      .symbolic = {},
+      .forms =
+          {
+              {"scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+              {"scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)",
+               of::Mode::inplace, /*functional=*/0},
+              {"scatter_add.out(Tensor self, int dim, Tensor index, Tensor src, *, Tensor(a!) out) -> Tensor(a!)",
+               of::Mode::out, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "ScatterAddBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {}},
+                      {.position = 3, .saves = {2}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::scatter_add_self_gradient, /*targets=*/{0}},
+                      {formulas::scatter_add_src_gradient, /*targets=*/{3}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {2},
+          },
+  };
+}
+
+of::Op bincount_op() {
+  return {
+      .name = "bincount",
+      .body = of::Body::composite,
+      .arguments = 3,
+      .results = 1,
+      .operands = {0, 1},
+      .target = 0,
+      .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .composite = formulas::bincount_kernel,
+      .bases = {},
+      .forms =
+          {
+              {"bincount(Tensor self, Tensor? weights=None, SymInt minlength=0) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+              {"bincount.out(Tensor self, Tensor? weights=None, SymInt minlength=0, *, Tensor(a!) out) -> Tensor(a!)",
+               of::Mode::out, /*functional=*/0},
+          },
+  };
+}
+
+of::Op bincount_op_2() {
+  return {
+      .name = "_bincount",
+      .body = of::Body::kernel,
+      .arguments = 3,
+      .results = 1,
+      .operands = {0, 1},
+      .target = 0,
+      .dtypes = {of::i32, of::i64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::bincount_kernel_2, cuda::bincount_kernel_2},
+      .shapes = formulas::bincount_shapes_2,
+      .symbolic = {2},
+      .forms =
+          {
+              {"_bincount(Tensor self, Tensor? weights, SymInt minlength) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "BincountBackward",
+              .gradients =
+                  {
+                      {.position = 1, .saves = {0}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::bincount_weights_gradient, /*targets=*/{1}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {0},
+          },
+  };
+}
+
+of::Op embedding_op() {
+  return {
+      .name = "embedding",
+      .body = of::Body::kernel,
+      .arguments = 5,
+      .results = 1,
+      .operands = {0, 1},
+      .target = 0,
+      .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+                 of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::embedding_kernel, cuda::embedding_kernel},
+      .shapes = formulas::embedding_shapes,
+      .symbolic = {2},
+      .forms =
+          {
+              {"embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+              {"embedding.out(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False, *, Tensor(a!) out) -> Tensor(a!)",
+               of::Mode::out, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "EmbeddingBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {1}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::embedding_weight_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {1},
+          },
+  };
+}
+
+of::Op embedding_backward_op() {
+  return {
+      .name = "_embedding_backward",
+      .body = of::Body::kernel,
+      .arguments = 4,
+      .results = 1,
+      .operands = {0, 1},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::embedding_backward_kernel, cuda::embedding_backward_kernel},
+      .shapes = formulas::embedding_backward_shapes,
+      .symbolic = {2, 3},
+      .forms =
+          {
+              {"_embedding_backward(Tensor upstream, Tensor indices, SymInt rows, SymInt padding_idx) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "EmbeddingBackwardBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {1}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::embedding_backward_upstream_gradient, /*targets=*/{0}},
+                  },
+              .forward = {},
+              .linear_results = {0},
+              .is_transposable = true,
+              .unstated = {1},
+          },
+  };
+}
+
+of::Op embedding_bag_op() {
+  return {
+      .name = "embedding_bag",
+      .body = of::Body::composite,
+      .arguments = 8,
+      .results = 1,
+      .operands = {0, 1, 2, 4},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .composite = formulas::embedding_bag_kernel,
+      .bases = {},
+      .forms =
+          {
+              {"embedding_bag(Tensor weight, Tensor indices, Tensor? offsets=None, str mode=\"mean\", Tensor? per_sample_weights=None, bool include_last_offset=False, SymInt? padding_idx=None, bool scale_grad_by_freq=False) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+          },
+  };
+}
+
+of::Op embedding_bag_sum_op() {
+  return {
+      .name = "_embedding_bag_sum",
+      .body = of::Body::kernel,
+      .arguments = 8,
+      .results = 1,
+      .operands = {0, 1, 2, 3},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::embedding_bag_sum_kernel, cuda::embedding_bag_sum_kernel},
+      .shapes = formulas::embedding_bag_sum_shapes,
+      .symbolic = {4, 5},
+      .forms =
+          {
+              {"_embedding_bag_sum(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt bags, SymInt? padding_idx, bool mean, bool scale_grad_by_freq) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "EmbeddingBagSumBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {1, 2, 3}},
+                      {.position = 3, .saves = {0, 1, 2}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::embedding_bag_sum_weight_gradient, /*targets=*/{0}},
+                      {formulas::embedding_bag_sum_per_sample_weights_gradient, /*targets=*/{3}},
+                  },
+              .forward =
+                  {
+                      {formulas::embedding_bag_sum_result_tangent, /*targets=*/{8}},
+                  },
+              .linear_results = {},
+              .is_transposable = true,
+              .unstated = {1, 2},
+          },
+  };
+}
+
+of::Op embedding_bag_max_op() {
+  return {
+      .name = "_embedding_bag_max",
+      .body = of::Body::kernel,
+      .arguments = 5,
+      .results = 2,
+      .operands = {0, 1, 2},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::embedding_bag_max_kernel, cuda::embedding_bag_max_kernel},
+      .shapes = formulas::embedding_bag_max_shapes,
+      .symbolic = {3, 4},
+      .forms =
+          {
+              {"_embedding_bag_max(Tensor weight, Tensor indices, Tensor offsets, SymInt bags, SymInt? padding_idx) -> (Tensor values, Tensor winners)",
+               of::Mode::functional, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "EmbeddingBagMaxBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {6}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::embedding_bag_max_weight_gradient, /*targets=*/{0}},
+                  },
+              .forward =
+                  {
+                      {formulas::embedding_bag_max_values_tangent, /*targets=*/{5}},
+                  },
+              .linear_results = {},
+              .is_transposable = true,
+              .unstated = {1, 2},
+          },
+  };
+}
+
+of::Op add_rows_op() {
+  return {
+      .name = "_add_rows",
+      .body = of::Body::kernel,
+      .arguments = 5,
+      .results = 1,
+      .operands = {0, 1, 2, 3},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::add_rows_kernel, cuda::add_rows_kernel},
+      .shapes = formulas::add_rows_shapes,
+      .symbolic = {4},
+      .forms =
+          {
+              {"_add_rows(Tensor source, Tensor from_rows, Tensor to_rows, Tensor factors, SymInt rows) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "AddRowsBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {1, 2, 3}},
+                      {.position = 3, .saves = {0, 1, 2}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::add_rows_source_gradient, /*targets=*/{0}},
+                      {formulas::add_rows_factors_gradient, /*targets=*/{3}},
+                  },
+              .forward =
+                  {
+                      {formulas::add_rows_result_tangent, /*targets=*/{5}},
+                  },
+              .linear_results = {},
+              .is_transposable = true,
+              .unstated = {1, 2},
+          },
+  };
+}
+
+of::Op dot_rows_op() {
+  return {
+      .name = "_dot_rows",
+      .body = of::Body::kernel,
+      .arguments = 4,
+      .results = 1,
+      .operands = {0, 1, 2, 3},
+      .target = 0,
+      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::dot_rows_kernel, cuda::dot_rows_kernel},
+      .shapes = formulas::dot_rows_shapes,
+      .symbolic = {},
+      .forms =
+          {
+              {"_dot_rows(Tensor left, Tensor left_rows, Tensor right, Tensor right_rows) -> Tensor",
+               of::Mode::functional, /*functional=*/0},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "DotRowsBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {1, 2, 3}},
+                      {.position = 2, .saves = {0, 1, 3}},
+                  },
+              .constant_results = {},
+              .backward =
+                  {
+                      {formulas::dot_rows_left_gradient, /*targets=*/{0}},
+                      {formulas::dot_rows_right_gradient, /*targets=*/{2}},
+                  },
+              .forward =
+                  {
+                      {formulas::dot_rows_result_tangent, /*targets=*/{4}},
+                  },
+              .linear_results = {},
+              .is_transposable = true,
+              .unstated = {1, 3},
+          },
+  };
+}
 
 of::Op remainder_Tensor_op() {
   return {
@@ -595,6 +1204,20 @@ of::Op upsample_nearest3d_backward_op() {
 }  // namespace
 
 void of::define_ops() {
+  of::define("opforge_ops", index_select_op());
+  of::define("opforge_ops", index_add_op());
+  of::define("opforge_ops", gather_op());
+  of::define("opforge_ops", gather_op_2());
+  of::define("opforge_ops", scatter_add_op());
+  of::define("opforge_ops", bincount_op());
+  of::define("opforge_ops", bincount_op_2());
+  of::define("opforge_ops", embedding_op());
+  of::define("opforge_ops", embedding_backward_op());
+  of::define("opforge_ops", embedding_bag_op());
+  of::define("opforge_ops", embedding_bag_sum_op());
+  of::define("opforge_ops", embedding_bag_max_op());
+  of::define("opforge_ops", add_rows_op());
+  of::define("opforge_ops", dot_rows_op());
   of::define("opforge_ops", remainder_Tensor_op());
   of::define("opforge_ops", fmod_Tensor_op());
   of::define("opforge_ops", digamma_op());

@@ -103,7 +103,7 @@ void TensorWorkspace::write_back(int slot) {
   retired_.push_back(std::exchange(held.copy, Tensor()));
 }
 
-Strided TensorWorkspace::open(int slot, DType dtype) {
+const Tensor& TensorWorkspace::opened(int slot, DType dtype, bool keeps_values) {
   for (int other = 0; other < std::ssize(held_); ++other) {
     if (other != slot && root(other) == root(slot)) write_back(other);
   }
@@ -111,19 +111,46 @@ Strided TensorWorkspace::open(int slot, DType dtype) {
   const Tensor& own = tensor(slot);
   const bool has_values = std::exchange(held_[root(slot)].has_values, true);
   Tensor& copy = held_[slot].copy;
+  if (copy.defined()) return copy;
   Strided merged;
-  if (!merge_groups(declared, own, /*is_permuted=*/false, merged) || dtype != declared.dtype) {
-    if (!copy.defined()) {
-      const Tensor permuted = own.permute(declared.dimensions);
-      copy = at::empty(permuted.sizes(), own.options().dtype(scalar_type(dtype)));
-      if (has_values) copy.copy_(permuted);
-    }
-    merge_groups(declared, copy, /*is_permuted=*/true, merged);
-  }
-  const Tensor& opened = copy.defined() ? copy : own;
-  merged.data = root(slot) < frame_.op.arguments ? const_cast<void*>(opened.const_data_ptr())
-                                                 : opened.mutable_data_ptr();
+  if (merge_groups(declared, own, /*is_permuted=*/false, merged) && dtype == declared.dtype)
+    return own;
+  const Tensor permuted = own.permute(declared.dimensions);
+  copy = at::empty(permuted.sizes(), own.options().dtype(scalar_type(dtype)));
+  if (has_values && keeps_values) copy.copy_(permuted);
+  return copy;
+}
+
+Strided TensorWorkspace::open(int slot, DType dtype) {
+  const Tensor& found = opened(slot, dtype, /*keeps_values=*/true);
+  Strided merged;
+  merge_groups(shapes_.slots()[slot], found, /*is_permuted=*/held_[slot].copy.defined(), merged);
+  merged.data = root(slot) < frame_.op.arguments ? const_cast<void*>(found.const_data_ptr())
+                                                 : found.mutable_data_ptr();
   return merged;
+}
+
+void TensorWorkspace::fill(int slot, DType dtype, double value) {
+  // torch refuses a number that a half type would round to infinity.
+  const double rounded = dtype == f16    ? float(at::Half(value))
+                         : dtype == bf16 ? float(at::BFloat16(value))
+                                         : value;
+  opened(slot, dtype, /*keeps_values=*/false).fill_(rounded);
+}
+
+void TensorWorkspace::fill(int slot, DType dtype, int64_t value) {
+  opened(slot, dtype, /*keeps_values=*/false).fill_(value);
+}
+
+void TensorWorkspace::copy(int slot, DType dtype, int source) {
+  const Tensor& target = opened(slot, dtype, /*keeps_values=*/false);
+  const c10::IntArrayRef from = shapes_.slots()[source].dimensions;
+  const c10::IntArrayRef to = shapes_.slots()[slot].dimensions;
+  const bool is_permuted = held_[slot].copy.defined();
+  if (from == to && !is_permuted) return void(target.copy_(tensor(source)));
+  // One of them may be 0-d where the other has one element.
+  const Tensor ordered = is_permuted ? target : target.permute(to);
+  ordered.copy_(tensor(source).permute(from).reshape(ordered.sizes()));
 }
 
 void* TensorWorkspace::scratch(int number, int64_t bytes) {

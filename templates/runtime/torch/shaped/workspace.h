@@ -22,6 +22,9 @@ class TensorWorkspace final : public Workspace {
   }
   bool overwritten(int slot) const override;
   Strided open(int slot, DType dtype) override;
+  void fill(int slot, DType dtype, double value) override;
+  void fill(int slot, DType dtype, int64_t value) override;
+  void copy(int slot, DType dtype, int source) override;
   void* scratch(int number, int64_t bytes) override;
 
  private:
@@ -36,6 +39,8 @@ class TensorWorkspace final : public Workspace {
     return shapes_.slots()[slot].base < 0 ? slot : shapes_.slots()[slot].base;
   }
   const Tensor& tensor(int slot);
+  // The tensor or its stand-in, which has the tensor's values if `keeps_values`.
+  const Tensor& opened(int slot, DType dtype, bool keeps_values);
   void take_targets(bool can_overwrite);
   void write_back(int slot);
 

@@ -16,7 +16,7 @@ from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.indices import ONE, ZERO
 from opforge.schedule.shaped.scatters.expansions import expansion
 from opforge.schedule.shaped.sites import Dependence, Range, loads, ranges, stores
-from opforge.schedule.shaped.slices import invariant
+from opforge.schedule.shaped.slices import clone, invariant
 from opforge.schedule.shaped.survey import Survey, decided, stride
 from opforge.spec.dtypes import DType
 
@@ -44,7 +44,15 @@ def streamed(stage: ir.Stage) -> list[ir.Statement]:
     if all(loop.index in colliding for loop in loops[first:]):
         return [in_order(stage)]
     launch = _Stream(stage, colliding, loops[:first], loops[first:]).statements(body)
-    return at.when(at.every(at.less(ZERO, extent) for extent in stage.extents), *launch)
+    # A loop of one pass for each term would double the time.
+    lengths = (loop.stop for loop in loops[first:] if loop.index not in colliding)
+    plain = clone(ir.Block((in_order(stage),)), {}).statements[0]
+    assert isinstance(plain, ir.Stage)
+    terms = at.product(loop.stop for loop in loops if loop.index in colliding)
+    lean = decided(ranges(plain), plain.body.statements, hints=(ONE, ONE, terms))
+    has_rows = at.less(ONE, at.product(lengths))
+    choice = ir.If(has_rows, ir.Block(tuple(launch)), ir.Block((lean,)), ())
+    return at.when(at.every(at.less(ZERO, extent) for extent in stage.extents), choice)
 
 
 def _sequential(stage: ir.Stage) -> tuple[set[ir.Var], ir.Block]:

@@ -37,8 +37,8 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
   raise_earlier_fault(keys);
   const at::Device device = common_device(frame);
   const c10::OptionalDeviceGuard guard(device.is_cuda() ? std::optional(device) : std::nullopt);
-  const Shapes shapes(frame);
-  prepare_targets(frame, shapes);
+  Shapes shapes(frame);
+  if (!shapes.unknowns()) prepare_targets(frame, shapes);
 
   TensorWorkspace workspace(frame, shapes, device);
   if (!device.is_meta()) {
@@ -48,6 +48,7 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
     call.variant = shapes.variant();
     launch(frame.op.kernels, call, device);
   }
+  if (shapes.unknowns()) prepare_targets(frame, shapes);
   const Tensors results = workspace.finish(), targets = frame.target_tensors();
   for (size_t i = 0; i < targets.size(); ++i) {
     if (!targets[i].is_same(results[i]) && !device.is_meta()) targets[i].copy_(results[i]);

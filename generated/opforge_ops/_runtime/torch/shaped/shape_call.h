@@ -46,6 +46,8 @@ class ShapeCall {
   virtual void corner(int slot, const char* name, Pattern pattern, int base) = 0;
 
   virtual Size size(int slot, int axis) const = 0;
+  // Stands for a result's length that depends on data.
+  virtual Size unknown(int number) = 0;
   virtual Truth within(int inner, int outer) const = 0;
 
   template <class... Values>

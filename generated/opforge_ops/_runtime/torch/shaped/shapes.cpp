@@ -34,8 +34,25 @@ c10::SymDimVector sizes_along(const Slot& slot, const Slot::Axis& axis) {
 
 std::string ShapeCall::text_of(const Size& size) { return c10::str(size.value); }
 
-Shapes::Shapes(const Frame& frame) : frame_(frame), arguments_(unsettled_arguments(frame)) {
-  frame.op.shapes(*this);
+Shapes::Shapes(const Frame& frame, c10::SymIntArrayRef lengths)
+    : frame_(frame), arguments_(unsettled_arguments(frame)), lengths_(lengths) {
+  frame.op.shapes.run(*this);
+}
+
+Size Shapes::unknown(int number) {
+  unknowns_ = std::max(unknowns_, number + 1);
+  return number < std::ssize(lengths_) ? Size(lengths_[number]) : Size();
+}
+
+void Shapes::settle(int position, c10::IntArrayRef sizes) {
+  const auto axes = slots_[position].axes;
+  for (size_t at = 0; at < axes.size(); ++at) {
+    if (axes[at].size == sizes[at]) continue;
+    for (Slot& slot : slots_) {
+      if (&slot != &slots_[position] && slot.base != position) continue;
+      slot.sizes[slot.dimensions[axes[at].first]] = slot.axes[at].size = sizes[at];
+    }
+  }
 }
 
 Size Shapes::symbol(int position) const {
@@ -63,6 +80,7 @@ bool Shapes::takes(int variant, DTypes dtypes) {
     return false;
   }
   variant_ = variant;
+  unknowns_ = 0;
   slots_.clear();
   groups_.clear();
   for (const auto& [slot, dtype] : dtypes) {

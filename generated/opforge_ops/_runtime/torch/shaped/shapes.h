@@ -28,7 +28,12 @@ struct Slot {
 class Shapes final : public ShapeCall {
  public:
   // Runs the op's shape function, which raises if the arguments do not fit.
-  explicit Shapes(const Frame& frame);
+  // A length that depends on data is zero until it is settled, unless `lengths` has it.
+  explicit Shapes(const Frame& frame, c10::SymIntArrayRef lengths = {});
+
+  // How many such lengths the results have.
+  int64_t unknowns() const { return unknowns_; }
+  void settle(int slot, c10::IntArrayRef sizes);
 
   int variant() const { return variant_; }
   const Argument* arguments() const { return arguments_.data(); }
@@ -45,6 +50,7 @@ class Shapes final : public ShapeCall {
   void create(int slot, const char* name, Pattern pattern, int like) override;
   void corner(int slot, const char* name, Pattern pattern, int base) override;
   Size size(int slot, int axis) const override { return slots_[slot].axes[axis].size; }
+  Size unknown(int number) override;
   Truth within(int inner, int outer) const override;
 
  private:
@@ -65,7 +71,8 @@ class Shapes final : public ShapeCall {
 
   const Frame& frame_;
   const Arguments arguments_;
-  int variant_ = 0;
+  const c10::SymIntArrayRef lengths_;
+  int variant_ = 0, unknowns_ = 0;
   c10::SmallVector<Slot, 6> slots_;
   c10::SmallVector<std::optional<Group>, 2> groups_;
   // The last argument at which variants have failed to match, and what they took there.

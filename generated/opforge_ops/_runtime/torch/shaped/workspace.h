@@ -9,12 +9,13 @@ namespace of {
 
 class TensorWorkspace final : public Workspace {
  public:
-  TensorWorkspace(const Frame& frame, const Shapes& shapes, at::Device device);
+  TensorWorkspace(const Frame& frame, Shapes& shapes, at::Device device);
 
   // The results, with all that the kernel has written.
   Tensors finish();
 
   void begin(bool can_fail, bool can_overwrite) override;
+  void settle(int slot, std::initializer_list<int64_t> sizes) override;
   int64_t size(int slot, int axis) const override { return concrete(shapes_.size(slot, axis)); }
   int64_t stride(int slot, int axis) override;
   bool within(int inner, int outer) const override {
@@ -22,6 +23,9 @@ class TensorWorkspace final : public Workspace {
   }
   bool overwritten(int slot) const override;
   Strided open(int slot, DType dtype) override;
+  void fill(int slot, DType dtype, double value) override;
+  void fill(int slot, DType dtype, int64_t value) override;
+  void copy(int slot, DType dtype, int source) override;
   void* scratch(int number, int64_t bytes) override;
 
  private:
@@ -36,11 +40,13 @@ class TensorWorkspace final : public Workspace {
     return shapes_.slots()[slot].base < 0 ? slot : shapes_.slots()[slot].base;
   }
   const Tensor& tensor(int slot);
+  // The tensor or its stand-in, which has the tensor's values if `keeps_values`.
+  const Tensor& opened(int slot, DType dtype, bool keeps_values);
   void take_targets(bool can_overwrite);
   void write_back(int slot);
 
   const Frame& frame_;
-  const Shapes& shapes_;
+  Shapes& shapes_;
   const at::Device device_;
   c10::SmallVector<Held, 6> held_;
   c10::SmallVector<Tensor, 4> scratch_;
