@@ -60,7 +60,7 @@ setup(
         "opforge": ["py.typed"],
         "opforge.lang": ["*.txt"],
         "opforge.templates": ["*/*.jinja", "runtime/*.py", "runtime/**/*"],
-        LIBRARY: ["py.typed", "csrc/*/*"],
+        LIBRARY: ["py.typed", "REFERENCE.md", "csrc/*/*"],
         f"{LIBRARY}._runtime": ["**/*"],
     },
     exclude_package_data={"": ["*.pyc"]},

@@ -10,11 +10,11 @@ from opforge.autodiff.tensor_formulas import (
     differentiate_tensors,
 )
 from opforge.emit import output, package
-from opforge.emit.package import AnyOp, CheckedOp, CompositeOp, ShapedOp
 from opforge.lang.environment import Environment, environment
 from opforge.lang.programs import lower_kernel
 from opforge.lang.tensors.programs import Programs
 from opforge.lang.variants import lower_op
+from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.schedule.shaped.plan import plan
 from opforge.schedule.uniformity import check_calls
 from opforge.spec.declarations import BodyKind, Library, Op
@@ -22,13 +22,13 @@ from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
 
 
-def check(folder: Path) -> tuple[Library, list[AnyOp]]:
+def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
     """The project's ops as IR, or a `UserError` with every mistake in it."""
     report = Report()
     library = load(folder, report)
     names = environment(library, report)
     programs = Programs(names, report)
-    ops: list[AnyOp] = []
+    ops: list[CheckedOp] = []
     for op in library.ops:
         with report.recovering():
             match op.kind:
@@ -44,13 +44,13 @@ def check(folder: Path) -> tuple[Library, list[AnyOp]]:
     return library, ops
 
 
-def _check_pointwise(names: Environment, op: Op, report: Report) -> CheckedOp:
+def _check_pointwise(names: Environment, op: Op, report: Report) -> PointwiseOp:
     forward = lower_op(names, op, report)
     derivatives = differentiate(names, op, report)
     for kernel in derivatives.as_tensor_ops if derivatives else ():
         for variant in kernel.variants:
             check_calls(variant.function)
-    return CheckedOp(forward, derivatives)
+    return PointwiseOp(forward, derivatives)
 
 
 def _check_shaped(programs: Programs, op: Op, report: Report) -> ShapedOp:

@@ -38,6 +38,7 @@ __all__ = [
     "upsample_nearest1d",
     "upsample_nearest2d",
     "upsample_nearest3d",
+    "DETERMINISM",
     "synchronize",
 ]
 
@@ -118,6 +119,50 @@ _op__upsample_nearest3d_backward_default = _callers(
     torch.ops.opforge_ops._upsample_nearest3d_backward.default
 )
 
+_REPRODUCIBLE = {
+    "cpu": {
+        "forward": "reproducible",
+        "backward": "reproducible",
+        "higher": "reproducible",
+    },
+    "cuda": {
+        "forward": "reproducible",
+        "backward": "reproducible",
+        "higher": "reproducible",
+    },
+}
+
+DETERMINISM: _typing.Mapping[str, _typing.Mapping[str, _typing.Mapping[str, str]]] = {
+    "index_select": _REPRODUCIBLE,
+    "index_add": _REPRODUCIBLE,
+    "gather": _REPRODUCIBLE,
+    "_gather": _REPRODUCIBLE,
+    "scatter_add": _REPRODUCIBLE,
+    "bincount": _REPRODUCIBLE,
+    "_bincount": _REPRODUCIBLE,
+    "embedding": _REPRODUCIBLE,
+    "_embedding_backward": _REPRODUCIBLE,
+    "embedding_bag": _REPRODUCIBLE,
+    "_embedding_bag_sum": _REPRODUCIBLE,
+    "_embedding_bag_max": _REPRODUCIBLE,
+    "_add_rows": _REPRODUCIBLE,
+    "_dot_rows": _REPRODUCIBLE,
+    "remainder": _REPRODUCIBLE,
+    "fmod": _REPRODUCIBLE,
+    "digamma": _REPRODUCIBLE,
+    "trigamma": _REPRODUCIBLE,
+    "polygamma": _REPRODUCIBLE,
+    "unbind": _REPRODUCIBLE,
+    "stack": _REPRODUCIBLE,
+    "upsample_nearest1d": _REPRODUCIBLE,
+    "_upsample_nearest1d_backward": _REPRODUCIBLE,
+    "upsample_nearest2d": _REPRODUCIBLE,
+    "_upsample_nearest2d_backward": _REPRODUCIBLE,
+    "upsample_nearest3d": _REPRODUCIBLE,
+    "_upsample_nearest3d_backward": _REPRODUCIBLE,
+}
+"""By op, device and pass: "reproducible", or what else the bits depend on."""
+
 
 def synchronize() -> None:
     """Waits for CUDA, and raises the error for any bad data that a kernel has met."""
@@ -133,6 +178,8 @@ def index_select(
 
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _index_select_out[_tracing()](input, dim, index, out=out)
@@ -154,6 +201,8 @@ def index_add(
 
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _index_add_out[_tracing()](
@@ -174,6 +223,8 @@ def index_add_(
 
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _index_add__default[_tracing()](input, dim, index, source, alpha=alpha)
 
@@ -190,6 +241,8 @@ def gather(
 
     With `dim=0`, `result[i, j]` is `input[index[i, j], j]`. Along the other axes, `index`
     may be shorter than `input`. With `sparse_grad`, the gradient is a sparse tensor.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _gather_out[_tracing()](
@@ -203,6 +256,8 @@ def _gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__gather_default[_tracing()](input, dim, index)
 
@@ -218,6 +273,8 @@ def scatter_add(
 
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _scatter_add_out[_tracing()](input, dim, index, src, out=out)
@@ -229,6 +286,8 @@ def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _scatter_add__default[_tracing()](input, dim, index, src)
 
@@ -247,6 +306,8 @@ def bincount(
     float32, and otherwise in float64.
 
     The dtype of `input` is one of uint8, int8, int16, int32, int64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _bincount_out[_tracing()](input, weights, minlength, out=out)
@@ -257,6 +318,8 @@ def _bincount(input: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
     """The kernel op `_bincount`.
 
     Its tensors' dtypes are among int32, int64, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__bincount_default[_tracing()](input, weights, minlength)
 
@@ -278,6 +341,8 @@ def embedding(
 
     Its tensors' dtypes are among bool, uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _embedding_out[_tracing()](
@@ -294,6 +359,8 @@ def _embedding_backward(
     """The kernel op `_embedding_backward`.
 
     Its tensors' dtypes are among int32, int64, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__embedding_backward_default[_tracing()](
         upstream, indices, rows, padding_idx
@@ -322,6 +389,8 @@ def embedding_bag(
     `scale_grad_by_freq` divides each row's gradient by the number of times that it is used.
 
     The dtype of `weight` is one of float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _embedding_bag_default[_tracing()](
         weight,
@@ -348,6 +417,8 @@ def _embedding_bag_sum(
     """The kernel op `_embedding_bag_sum`.
 
     Its tensors' dtypes are among int32, int64, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__embedding_bag_sum_default[_tracing()](
         weight,
@@ -367,6 +438,8 @@ def _embedding_bag_max(
     """The kernel op `_embedding_bag_max`.
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__embedding_bag_max_default[_tracing()](
         weight, indices, offsets, bags, padding_idx
@@ -379,6 +452,8 @@ def _add_rows(
     """The kernel op `_add_rows`.
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__add_rows_default[_tracing()](source, from_rows, to_rows, factors, rows)
 
@@ -389,6 +464,8 @@ def _dot_rows(
     """The kernel op `_dot_rows`.
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__dot_rows_default[_tracing()](left, left_rows, right, right_rows)
 
@@ -406,6 +483,8 @@ def remainder(
 
     Tensors broadcast, and promote to one of uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if not isinstance(input, Tensor) and out is not None:
         return _remainder_Scalar_Tensor_out[_tracing()](input, other, out=out)
@@ -425,6 +504,8 @@ def remainder_(input: Tensor, other: Tensor | bool | int | float) -> Tensor:
 
     Tensors broadcast, and promote to one of uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if not isinstance(other, Tensor):
         return _remainder__Scalar[_tracing()](input, other)
@@ -444,6 +525,8 @@ def fmod(
 
     Tensors broadcast, and promote to one of uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if not isinstance(input, Tensor) and out is not None:
         return _fmod_Scalar_Tensor_out[_tracing()](input, other, out=out)
@@ -463,6 +546,8 @@ def fmod_(input: Tensor, other: Tensor | bool | int | float) -> Tensor:
 
     Tensors broadcast, and promote to one of uint8, int8, int16, int32, int64, float16,
     bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if not isinstance(other, Tensor):
         return _fmod__Scalar[_tracing()](input, other)
@@ -478,6 +563,8 @@ def digamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 
     Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
     Integers become the default float dtype.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _digamma_out[_tracing()](input, out=out)
@@ -489,6 +576,8 @@ def digamma_(input: Tensor) -> Tensor:
 
     Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
     Integers become the default float dtype.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _digamma__default[_tracing()](input)
 
@@ -500,6 +589,8 @@ def trigamma(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 
     Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
     Integers become the default float dtype.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _trigamma_out[_tracing()](input, out=out)
@@ -511,6 +602,8 @@ def trigamma_(input: Tensor) -> Tensor:
 
     Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
     Integers become the default float dtype.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _trigamma__default[_tracing()](input)
 
@@ -525,6 +618,8 @@ def polygamma(n: int, input: Tensor, *, out: Tensor | None = None) -> Tensor:
 
     Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
     Integers become the default float dtype.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _polygamma_out[_tracing()](n, input, out=out)
@@ -536,6 +631,8 @@ def polygamma_(input: Tensor, n: int) -> Tensor:
 
     Tensors broadcast, and promote to one of float16, bfloat16, float32, float64.
     Integers become the default float dtype.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _polygamma__default[_tracing()](input, n)
 
@@ -546,6 +643,8 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     One autograd node serves them all, so the backward is linear in the input's size.
 
     What it returns shares memory with `input`.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return tuple(_unbind_int[_tracing()](input, dim))
 
@@ -553,7 +652,10 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 def stack(
     tensors: _typing.Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None
 ) -> Tensor:
-    """Joins tensors of one shape along a new axis `dim`. Their dtypes are promoted."""
+    """Joins tensors of one shape along a new axis `dim`. Their dtypes are promoted.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
+    """
     if out is not None:
         return _stack_out[_tracing()](tensors, dim, out=out)
     return _stack_default[_tracing()](tensors, dim)
@@ -573,6 +675,8 @@ def upsample_nearest1d(
     The gradient is the exact transpose, and has the same bits on every run.
 
     Its tensors' dtypes are among uint8, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _upsample_nearest1d_out[_tracing()](input, output_size, scales, out=out)
@@ -588,6 +692,8 @@ def _upsample_nearest1d_backward(
     """The kernel op `_upsample_nearest1d_backward`.
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__upsample_nearest1d_backward_default[_tracing()](
         grad_output, output_size, input_size, scales
@@ -605,6 +711,8 @@ def upsample_nearest2d(
     """Resizes the last two axes of an (N, C, H, W) tensor, each as `upsample_nearest1d` does.
 
     Its tensors' dtypes are among uint8, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _upsample_nearest2d_out[_tracing()](
@@ -625,6 +733,8 @@ def _upsample_nearest2d_backward(
     """The kernel op `_upsample_nearest2d_backward`.
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__upsample_nearest2d_backward_default[_tracing()](
         grad_output, output_size, input_size, scales_h, scales_w
@@ -644,6 +754,8 @@ def upsample_nearest3d(
     does.
 
     Its tensors' dtypes are among uint8, float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
         return _upsample_nearest3d_out[_tracing()](
@@ -665,6 +777,8 @@ def _upsample_nearest3d_backward(
     """The kernel op `_upsample_nearest3d_backward`.
 
     Its tensors' dtypes are among float16, bfloat16, float32, float64.
+
+    Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__upsample_nearest3d_backward_default[_tracing()](
         grad_output, output_size, input_size, scales_d, scales_h, scales_w

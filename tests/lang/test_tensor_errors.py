@@ -8,8 +8,8 @@ import pytest
 import tensor_cases
 from mistakes import mistakes, one_op
 from opforge import project
-from opforge.emit import package
 from opforge.lang.tensors import table
+from opforge.schedule.ops import CompositeOp
 from support import FIXTURES, ROOT, write_project
 
 FUNC = "f(Tensor x, Tensor y, int n=1, Tensor? w=None) -> Tensor"
@@ -121,9 +121,7 @@ def test_every_record_of_the_table_is_in_the_compiled_tests(tmp_path):
     for source in (FIXTURES / "composites").glob("*.yaml"):
         (tmp_path / source.name).write_bytes(source.read_bytes())
     (tmp_path / "tensor_cases.yaml").write_text(tensor_cases.ops_yaml())
-    ops = [
-        op for op in project.check(tmp_path)[1] if isinstance(op, package.CompositeOp)
-    ]
+    ops = [op for op in project.check(tmp_path)[1] if isinstance(op, CompositeOp)]
     formulas = [f for op in ops if op.derivatives for f in op.derivatives.gradients]
     programs = [*(op.body for op in ops), *(formula.program for formula in formulas)]
     used = {function for program in programs for function in program.uses.functions}

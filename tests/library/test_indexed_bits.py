@@ -202,3 +202,10 @@ def test_int32_indices_reach_offsets_past_2_to_the_31(cuda):
         result = read()
         assert result.tolist() == [total * width for total in totals]
         assert_holds_totals(torch.autograd.grad(result, table, terms)[0])
+
+
+def test_every_op_is_derived_to_be_reproducible():
+    assert {"index_add", "embedding_bag"} < set(opforge_ops.DETERMINISM)
+    for name, devices in opforge_ops.DETERMINISM.items():
+        found = [verdict for passes in devices.values() for verdict in passes.values()]
+        assert found == ["reproducible"] * 6, name

@@ -27,7 +27,7 @@ every_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 def test_every_op_has_a_case(shaped):
     public = {name for name in shaped.__all__ if not name.endswith("_")}
-    assert public - set(CASE_OF) == {"synchronize"}
+    assert public - set(CASE_OF) == {"DETERMINISM", "synchronize"}
     assert set(CASE_OF) == set(ORACLES)
 
 

@@ -1,6 +1,7 @@
 """Accumulations through index tensors are right, reproducible and safe."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,6 +81,27 @@ def test_only_atomics_vary_between_runs(scatters, cuda, monkeypatch, sizes):
         assert outcomes("quick_rows") == 1
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    ("name", "which", "verdict"),
+    [
+        ("rows", "forward", "reproducible"),
+        ("quick_rows", "forward", "varies with the atomics of quick_rows"),
+        ("doubled_quickly", "forward", "varies with the atomics of quick_rows"),
+        ("pick", "backward", "varies with the atomics of quick_rows"),
+    ],
+)
+def test_the_tag_and_the_docs_tell_one_story(scatters, name, which, verdict):
+    assert scatters.DETERMINISM[name]["cuda"][which] == verdict
+    assert scatters.DETERMINISM[name]["cpu"][which] == "reproducible"
+    assert verdict in " ".join(getattr(scatters, name).__doc__.split())
+    page = Path(scatters.__file__).with_name("REFERENCE.md").read_text()
+    rows = [row for row in page.splitlines() if row.startswith(f"| [`{name}`]")]
+    assert f"| {verdict} |" in rows[-1] and "cuda" in rows[-1]
+    tags = getattr(torch.ops.scatters, name).default.tags
+    varies = which == "forward" and verdict != "reproducible"
+    assert (torch.Tag.nondeterministic_bitwise in tags) == varies
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def compare(root: Path, package: str, files: dict[str, str]) -> Changes:
 
 def _generated(root: Path) -> Iterator[Path]:
     """The files that open with the banner. Any other is the user's."""
-    openings = tuple(f"{comment} {BANNER} ".encode() for comment in ("#", "//"))
+    openings = tuple(f"{comment} {BANNER} ".encode() for comment in ("#", "//", "<!--"))
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(set(subfolders).difference(_NEVER_GENERATED))
         for path in filter(

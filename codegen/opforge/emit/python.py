@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import re
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from opforge.emit import verdicts
+from opforge.schedule.determinism import Causes
 from opforge.spec import forms
 from opforge.spec.declarations import Autogen, BodyKind, Library, Op, Promotion
 from opforge.spec.dtypes import DType
@@ -42,12 +45,18 @@ class Function:
 
 
 class Module:
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, library: Library, causes: Causes) -> None:
+        self._causes = causes
+        found = {n: verdicts.of(causes, ops) for n, ops in library.overloads.items()}
+        self.determinism = {
+            name: None if verdicts.is_reproducible(each) else each
+            for name, each in found.items()
+        }
+        """None stands for an op that is reproducible throughout."""
         self._words = {
             parameter.name for op in library.ops for parameter in op.schema.arguments
         } | set(library.overloads)
-        self._taken = set(self._words)
+        self._taken = self._words | {"_REPRODUCIBLE"}
         self.handles: list[Handle] = []
         self.functions: list[Function] = []
         for overloads in library.overloads.values():
@@ -95,7 +104,7 @@ class Module:
             branches.append(Branch(" and ".join(tests), self._call(op, form)))
         signature = self._signature(op, is_inplace)
         return Function(
-            every[0].schema.name, signature, _docstring([op], is_inplace), branches
+            every[0].schema.name, signature, self._docstring([op], is_inplace), branches
         )
 
     def _overloaded(self, ops: list[Op], is_inplace: bool) -> Function:
@@ -110,10 +119,18 @@ class Module:
         return Function(
             name,
             "(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any",
-            _docstring(ops, is_inplace),
+            self._docstring(ops, is_inplace),
             [Branch("", f"{self._handle(name)}(*args, **{kwargs})")],
             [self._signature(op, is_inplace) for op in ops],
         )
+
+    def _docstring(self, ops: list[Op], is_inplace: bool) -> str:
+        text = description(ops, self._causes, is_inplace)
+        text = re.sub(r'\\|"(?=""|$)', r"\\\g<0>", text)
+        text = "".join(
+            c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text
+        )
+        return '"""' + textwrap.indent(text, "    ").lstrip() + '\n    """'
 
     def _call(self, op: Op, form: Form) -> str:
         outs = forms.out_names(op.schema) if form.mode is Mode.OUT else ()
@@ -199,7 +216,8 @@ def _notes(op: Op) -> list[str]:
     return notes
 
 
-def _docstring(ops: list[Op], is_inplace: bool) -> str:
+def description(ops: Sequence[Op], causes: Causes, is_inplace: bool = False) -> str:
+    """What is said of one function, in its docstring and on the reference page."""
     parts = []
     for op in ops:
         target = _name(op.schema, forms.target(op.schema))
@@ -208,6 +226,5 @@ def _docstring(ops: list[Op], is_inplace: bool) -> str:
             inplace if is_inplace else op.doc or f"The {op.kind.value} op `{op.name}`."
         )
         parts += [textwrap.fill(note, 84) for note in _notes(op)]
-    text = re.sub(r'\\|"(?=""|$)', r"\\\g<0>", "\n\n".join(parts))
-    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-    return '"""' + textwrap.indent(text, "    ").lstrip() + '\n    """'
+    parts.append(textwrap.fill(verdicts.paragraph(verdicts.of(causes, ops)), 84))
+    return "\n\n".join(parts)

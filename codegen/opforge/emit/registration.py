@@ -83,6 +83,7 @@ class OpView:
     derivative: DerivativeView | None
     formulas: FormulasView | None
     bases: tuple[int | None, ...]
+    has_atomics: bool
 
 
 def view(
@@ -90,6 +91,7 @@ def view(
     derivatives: Derivatives | None,
     symbols: Symbols,
     formulas: FormulasView | None = None,
+    has_atomics: bool = False,
 ) -> OpView:
     schema, every = op.schema, forms.forms(op)
     schemas = [form.schema for form in every]
@@ -123,6 +125,7 @@ def view(
         _derivative(op, derivatives, symbols) if derivatives else None,
         formulas,
         forms.bases(schema) if any(r.alias for r in schema.results) else (),
+        has_atomics,
     )
 
 

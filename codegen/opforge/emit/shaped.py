@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from opforge.emit import cpp, kernels
@@ -10,11 +9,9 @@ from opforge.emit.shape_printer import ShapePrinter
 from opforge.emit.stage_printer import StagePrinter
 from opforge.lang.builtins import Target
 from opforge.lang.programs import Program, ShapedKernel, ShapedVariant
+from opforge.schedule.ops import Plans
 from opforge.schedule.shaped.fetches import unknown_results
-from opforge.schedule.shaped.plan import ShapedPlan
 from opforge.spec.dtypes import DType
-
-Plans = Mapping[Program, ShapedPlan]
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,7 @@ Overload& define_overload(torch::Library& library, const char* space, const Op& 
   if (op.body == Body::pointwise && mode == Mode::functional && !is_backward)
     tags.push_back(at::Tag::pointwise);
   if (op.shapes.has_unknowns) tags.push_back(at::Tag::dynamic_output_shape);
+  if (op.has_atomics) tags.push_back(at::Tag::nondeterministic_bitwise);
   library.def(std::move(schema), std::as_const(tags));
 
   const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(

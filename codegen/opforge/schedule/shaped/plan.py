@@ -47,6 +47,11 @@ class Launches:
     """Whether it may stop after it has begun to write."""
 
     @property
+    def routines(self) -> set[str]:
+        """What it calls in the runtime."""
+        return {s.name for s in ir.walk(self.host) if isinstance(s, ir.Routine)}
+
+    @property
     def can_vary(self) -> bool:
         """Whether two runs may round differently."""
         return any(

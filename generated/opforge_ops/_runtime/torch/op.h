@@ -98,6 +98,8 @@ struct Op {
   std::vector<DType> dtypes;
   Promotion promotion;
   Autocast autocast;
+  // Whether float atomics, its own or a callee's, can change its bits from run to run.
+  bool has_atomics = false;
   Kernels kernels;
   ShapeFunction shapes;
   // The arguments that the shape function reads without settling their values.

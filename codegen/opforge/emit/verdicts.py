@@ -1,0 +1,65 @@
+"""Puts determinism into words, for docstrings, the reference page and the package."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from opforge.schedule.determinism import DEVICES, Cause, Causes, Pass
+from opforge.spec.declarations import Op
+
+REPRODUCIBLE = "reproducible"
+
+Verdicts: TypeAlias = dict[str, dict[str, str]]
+"""By device, and then by pass."""
+
+_DEVICE_NAMES = {"cpu": "the CPU", "cuda": "CUDA"}
+_PASS_NAMES = {
+    Pass.FORWARD.value: "The forward",
+    Pass.BACKWARD.value: "The backward",
+    Pass.HIGHER.value: "A higher or forward-mode derivative",
+}
+
+
+def of(causes: Causes, overloads: Sequence[Op]) -> Verdicts:
+    return {
+        device: {
+            which.value: _verdict(
+                {c for op in overloads for c in causes[op, which] if c.device == device}
+            )
+            for which in Pass
+        }
+        for device in DEVICES
+    }
+
+
+def is_reproducible(verdicts: Verdicts) -> bool:
+    return all(set(passes.values()) == {REPRODUCIBLE} for passes in verdicts.values())
+
+
+def has_atomics(causes: Causes, op: Op) -> bool:
+    return any(not cause.is_torch for cause in causes[op, Pass.FORWARD])
+
+
+def _verdict(causes: set[Cause]) -> str:
+    atomic = ", ".join(sorted(c.name for c in causes if not c.is_torch))
+    foreign = ", ".join(sorted(f"torch.{c.name}" for c in causes if c.is_torch))
+    clauses = [f"varies with the atomics of {atomic}"] if atomic else []
+    clauses += [f"depends on {foreign}"] if foreign else []
+    return ", and ".join(clauses) or REPRODUCIBLE
+
+
+def paragraph(verdicts: Verdicts) -> str:
+    if is_reproducible(verdicts):
+        return "Determinism: reproducible on the CPU and CUDA, forward and backward."
+    sentences = []
+    for which, subject in _PASS_NAMES.items():
+        by_device = {device: verdicts[device][which] for device in DEVICES}
+        is_shared = len(set(by_device.values())) == 1
+        for device, verdict in by_device.items():
+            where = "" if is_shared else f" on {_DEVICE_NAMES[device]}"
+            if verdict != REPRODUCIBLE:
+                sentences.append(f"{subject}{where} {verdict}.")
+    if any(REPRODUCIBLE in each.values() for each in verdicts.values()):
+        sentences.append("The rest is reproducible.")
+    return " ".join(["Determinism:", *dict.fromkeys(sentences)])
