@@ -8,6 +8,7 @@ import pytest
 import tensor_cases
 from mistakes import mistakes, one_op
 from opforge import project
+from opforge.emit import package
 from opforge.lang.tensors import table
 from opforge.schedule.ops import CompositeOp
 from support import FIXTURES, ROOT, write_project

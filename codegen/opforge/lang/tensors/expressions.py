@@ -17,6 +17,7 @@ from opforge.lang.tensors import (
     operators,
     signatures,
     subscripts,
+    table,
     types,
 )
 from opforge.lang.tensors.context import (
@@ -114,8 +115,7 @@ class Expressions(ABC):
             case ast.Tuple(items) | ast.List(items):
                 return signatures.concatenated(self.converter, self.arguments(items))
             case ast.BinOp(left, op, right):
-                operands = self.expression(left), self.expression(right)
-                return operators.binary(self.converter, op, *operands)
+                return self.binary(left, op, right)
             case ast.UnaryOp(ast.Not()):
                 return self.condition(node).value
             case ast.UnaryOp(op, operand):
@@ -139,6 +139,13 @@ class Expressions(ABC):
             case ast.JoinedStr(parts):
                 return self._text(parts)
         raise Misuse("the language does not have this kind of expression")
+
+    def binary(self, left: ast.expr, op: ast.operator, right: ast.expr) -> ir.Expr:
+        operands = self.expression(left), self.expression(right)
+        if isinstance(op, ast.MatMult):
+            # The other operators are elementwise, and so reproducible.
+            self.context.uses.functions += table.FUNCTIONS["matmul"]
+        return operators.binary(self.converter, op, *operands)
 
     def lookup(self, name: str) -> Value:
         scope: Scope | None = self.scope

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from opforge.lang.syntax import Code
-from opforge.lang.tensors import ir, iteration, operators, signatures, types
+from opforge.lang.tensors import ir, iteration, signatures, types
 from opforge.lang.tensors.assignments import Assignments
 from opforge.lang.tensors.context import (
     Context,
@@ -84,8 +84,7 @@ class Statements(Assignments, ABC):
                 for target in targets:
                     self.assign(target, held)
             case ast.AugAssign(target, op, value):
-                operands = self.expression(target), self.expression(value)
-                self.assign(target, operators.binary(self.converter, op, *operands))
+                self.assign(target, self.binary(target, op, value))
             case ast.Delete([ast.Subscript(ast.Name(name), index)]):
                 position = self.converter.expect(self.expression(index), INT)
                 self.edit(name, "of::py::remove_at({op}, {0}, {1})", position)
