@@ -10,6 +10,7 @@ from opforge.autodiff.tensor_formulas import (
     differentiate_tensors,
 )
 from opforge.emit import output, package
+from opforge.lang import inputs
 from opforge.lang.environment import Environment, environment
 from opforge.lang.programs import lower_kernel
 from opforge.lang.tensors.programs import Programs
@@ -27,6 +28,7 @@ def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
     report = Report()
     library = load(folder, report)
     names = environment(library, report)
+    inputs.check(names, report)
     programs = Programs(names, report)
     ops: list[CheckedOp] = []
     for op in library.ops:

@@ -12,9 +12,11 @@ from itertools import product
 from typing import Any
 
 from opforge.lang import ir
+from opforge.lang.builtins import Builtin
 from opforge.lang.interpreter import CheckFailed, Machine
 from opforge.lang.numbers import Number
 from opforge.lang.programs import Program
+from opforge.spec.dtypes import DType
 
 Cell = tuple[int, ...]
 
@@ -83,7 +85,7 @@ class ShapedMachine(Machine):
                     new = self._evaluate(value)
                     if combine:
                         old = self._load(statement)
-                        new = combine.evaluate([old, new], buffer.type)
+                        new = self._accumulate(combine, [old, new], buffer.type)
                     self._arrays[buffer.root].cells[self._cell(statement)] = new
             case ir.For():
                 self._for(statement)
@@ -117,8 +119,11 @@ class ShapedMachine(Machine):
             if loop.combine:
                 (total,) = loop.carried
                 terms = [self._values[total], *yielded]
-                yielded = [loop.combine.evaluate(terms, total.type)]
+                yielded = [self._accumulate(loop.combine, terms, total.type)]
             self._assign(loop.carried, yielded)
+
+    def _accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
+        return way.evaluate(terms, dtype)
 
     def _passes(self, loop: ir.For) -> Sequence[int]:
         return range(*self._integers((loop.start, loop.stop)))

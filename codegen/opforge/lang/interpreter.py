@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from opforge.lang import ir, numbers
+from opforge.lang.builtins import Builtin
 from opforge.lang.numbers import Number
+from opforge.spec.dtypes import DType
 
 
 class CheckFailed(Exception):
@@ -71,11 +73,17 @@ class Machine:
                 return numbers.convert(self._read(expr), expr.type)
             case ir.Call(builtin, operands):
                 values = [self._evaluate(operand) for operand in operands]
-                return builtin.evaluate(values, operands[-1].type)
+                return self._apply(builtin, values, operands[-1].type)
             case ir.Cast(operand, to):
-                return numbers.convert(self._evaluate(operand), to)
+                return self._cast(self._evaluate(operand), to)
             case ir.Select(condition, then, otherwise):
                 return self._evaluate(then if self._evaluate(condition) else otherwise)
+
+    def _apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
+        return builtin.evaluate(values, dtype)
+
+    def _cast(self, value: Number, to: DType) -> Number:
+        return numbers.convert(value, to)
 
     def _read(self, read: ir.Read) -> Any:
         argument = self._arguments[read.position]

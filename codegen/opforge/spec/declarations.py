@@ -79,6 +79,8 @@ class Op:
     """For some results, the argument whose stride order they take."""
     declares_types: bool
     """Whether it has the key `types`. A composite op without it takes every dtype."""
+    inputs: tuple[Text, ...] = ()
+    """Each says what one kind of valid call looks like."""
     allows_atomics: bool = False
     """Whether its float sums may run in any order that the hardware happens on."""
 

@@ -32,6 +32,7 @@ from opforge.spec.schema import Kind, Parameter, Schema, is_name
 KEYS = (
     *("func", "doc", "types", *(kind.value for kind in BodyKind), "promote"),
     *("autogen", "static", "layout", "autocast", "accumulate", "reference"),
+    "inputs",
 )
 
 # The keys that only some kinds of body have a use for.
@@ -74,6 +75,7 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
     autocast = optional("autocast", partial(_member, Autocast, "autocast policy"))
     doc = optional("doc", lambda node: node.text("'doc'").value.strip()) or ""
     reference = optional("reference", lambda node: node.text("'reference'"))
+    inputs = optional("inputs", lambda n: [i.text("'inputs'") for i in n.one_or_more()])
     statics = optional("static", lambda node: _statics(node, schema, kind)) or ()
     layouts = optional("layout", lambda node: _layouts(node, schema)) or {}
     order = optional("accumulate", lambda n: n.word("way to accumulate", ["atomic"]))
@@ -95,6 +97,7 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
     op = Op(
         *(schema, doc, types, kind, body, promotion, autogen),
         *(statics, autocast, reference, layouts, "types" in fields),
+        inputs=tuple(inputs or ()),
         allows_atomics=order == "atomic",
     )
     if promotion is Promotion.INT_TO_FLOAT and not op.can_be_differentiated:
