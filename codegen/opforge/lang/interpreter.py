@@ -86,18 +86,22 @@ class Machine:
         return numbers.convert(value, to)
 
     def _read(self, read: ir.Read) -> Any:
-        argument = self._arguments[read.position]
-        match read.field:
-            case ir.Field.VALUE:
-                return argument
-            case ir.Field.ITEM:
-                return argument[read.detail]
-            case ir.Field.LENGTH:
-                return len(argument)
-            case ir.Field.EQUALS:
-                return argument == read.detail
-            case ir.Field.PRESENT:
-                return argument is not None
+        return fact(read, self._arguments[read.position])
+
+
+def fact(read: ir.Read, argument: Any) -> Any:
+    """What a `Read` gives for an argument that is not a tensor."""
+    match read.field:
+        case ir.Field.VALUE:
+            return argument
+        case ir.Field.ITEM:
+            return argument[read.detail]
+        case ir.Field.LENGTH:
+            return len(argument)
+        case ir.Field.EQUALS:
+            return argument == read.detail
+        case ir.Field.PRESENT:
+            return argument is not None
 
 
 def _filled(message: str, values: Iterable[Number]) -> str:

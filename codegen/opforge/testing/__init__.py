@@ -1,0 +1,1 @@
+"""The checks behind `opforge test`. Only here is Python from a YAML file executed."""

@@ -1,0 +1,28 @@
+"""Runs pytest on a built project. Neither the project's settings nor plugins apply."""
+
+import gc
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from opforge.testing.plugin import Summary
+
+
+def main(folder: Path, options: list[str]) -> int:
+    gc.set_threshold(100_000)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(variable, None)
+    os.chdir(folder)
+    fixed = [
+        *("ops.yaml", "-c", os.devnull, "--rootdir=.", "--noconftest"),
+        *("-p", "no:cacheprovider", "-p", "no:python", "-q", "--tb=no", "-rN"),
+        *("-W", "ignore", "-W", "always::opforge.testing.values.Gap"),
+    ]
+    return pytest.main([*fixed, *options], plugins=[Summary()])
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))

@@ -1,0 +1,193 @@
+"""Runs a composite body as Python, which is what its C++ must mean.
+
+The library's ops in it are the compiled ones, each of which has tests of its own.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins as python
+import contextlib
+import math
+import operator
+from collections.abc import Callable
+from functools import cache, partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge.lang import builtins, syntax
+from opforge.spec.dtypes import BY_NAME, DType
+from opforge.testing.subjects import Arguments, Invalid, Subject
+from opforge.testing.tensors import leaves, torch_dtype
+
+_MODULES = (torch, torch.nn.functional, torch.special, torch.linalg, torch.ops.aten)
+_ROUNDINGS = [rounding.name for rounding in builtins.ROUNDINGS]
+
+# The built-ins that torch has no function for.
+_ON_TENSORS: dict[str, Callable[..., Any]] = {
+    "fma": lambda a, b, c: a * b + c,
+    "sinpi": lambda x: torch.sin(math.pi * x.double().remainder(2)).to((x * 1.0).dtype),
+    "cospi": lambda x: torch.cos(math.pi * x.double().remainder(2)).to((x * 1.0).dtype),
+    "grad_as": lambda value, proxy: value.detach() + (proxy - proxy.detach()),
+}
+
+
+def run(subject: Subject, arguments: Arguments) -> list[Any]:
+    """The results, each a tensor or a list of them, or `Invalid`."""
+    first = leaves(arguments)[0].dtype
+    try:
+        results = _function(subject, first)(*map(_plain, arguments))
+    except Exception as error:
+        raise Invalid(f"as Python, the body raises {error!r}") from None
+    return list(results) if len(subject.op.schema.results) > 1 else [results]
+
+
+@cache
+def _function(subject: Subject, first: torch.dtype) -> Callable[..., Any]:
+    library, op = subject.library, subject.op
+    names = _built_in() | {op.types[0].name: first}
+    for name in library.overloads:
+        packet = getattr(getattr(torch.ops, library.name), name)
+        names[name] = partial(_op_or_builtin, packet, names.get(name))
+    for text in library.helpers:
+        for statement in syntax.parse(text).statements:
+            # A constant that only scalar code can evaluate is of no use here.
+            with contextlib.suppress(Exception):
+                _execute(statement, names)
+    parameters = ", ".join(argument.name for argument in op.schema.arguments)
+    [function] = ast.parse(f"def body({parameters}): pass").body
+    assert isinstance(function, ast.FunctionDef)
+    function.name, function.body = "<body>", syntax.parse(op.body).statements
+    _execute(function, names)
+    found: Callable[..., Any] = names[function.name]
+    return found
+
+
+def _execute(statement: ast.stmt, names: dict[str, Any]) -> None:
+    module = ast.Module([_Dialect().visit(statement)], [])
+    for node in ast.walk(module):
+        vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
+    exec(compile(module, "<composite>", "exec"), names)
+
+
+class _Dialect(ast.NodeTransformer):
+    """Spells out where the language differs from Python."""
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        return ast.Call(_hook("call"), [node.func, *node.args], node.keywords)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        owner = self.visit(node.value)
+        return ast.Call(_hook("attribute"), [owner, ast.Constant(node.attr)], [])
+
+    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+        self.generic_visit(node)
+        node.value = ast.Call(_hook("plain"), [node.value], [])
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+        old = ast.parse(ast.unparse(node.target), mode="eval").body
+        new = ast.BinOp(old, node.op, node.value)
+        return self.visit_Assign(ast.Assign([node.target], new))
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.slice, ast.List) and hasattr(node.slice, "is_tuple"):
+            node.slice = ast.Tuple(node.slice.elts, ast.Load())
+        return node
+
+    def visit_Tuple(self, node: ast.Tuple) -> ast.expr:
+        self.generic_visit(node)
+        listed = ast.List(node.elts, node.ctx)
+        vars(listed)["is_tuple"] = True
+        return listed
+
+
+def _hook(name: str) -> ast.expr:
+    return ast.Name(f"<{name}>", ast.Load())
+
+
+def _built_in() -> dict[str, Any]:
+    return {
+        **{name: partial(_maths, name) for name in builtins.FUNCTIONS},
+        **builtins.CONSTANTS,
+        **{name: torch_dtype(dtype) for name, dtype in BY_NAME.items()},
+        **{name: partial(_extreme, name) for name in ("min", "max")},
+        **{"torch": torch, "check": _check, "pow": operator.pow, "abs": abs},
+        "type": operator.attrgetter("dtype"),
+        "is_int": lambda dtype: not dtype.is_floating_point and dtype != torch.bool,
+        "prod": lambda items, start=1: reduce(operator.mul, items, start),
+        **{"<call>": _call, "<attribute>": _attribute, "<plain>": _plain},
+    }
+
+
+def _plain(value: Any) -> Any:
+    """Tuples and shapes are lists, and no two names share a list."""
+    return list(value) if type(value) in (list, tuple, torch.Size) else value
+
+
+def _call(function: Any, /, *given: Any, **keywords: Any) -> Any:
+    if not isinstance(function, torch.dtype):
+        return _plain(function(*given, **keywords))
+    (value,) = given
+    if isinstance(value, Tensor):
+        return value.to(function)
+    return {torch.bool: bool, torch.int64: int}.get(function, float)(value)
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if any(owner is module for module in _MODULES):
+        found = next(getattr(m, name) for m in (owner, *_MODULES) if hasattr(m, name))
+    elif isinstance(owner, Tensor) and not hasattr(owner, name):
+        found = partial(_attribute(torch, name), owner)
+    else:
+        found = _plain(getattr(owner, name))
+    return partial(_stably, found) if name in ("sort", "argsort") else found
+
+
+def _stably(sort: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
+    rest = [value for value in given if not isinstance(value, Tensor)]
+    named = dict(zip(("dim", "descending"), rest, strict=False))
+    return sort(*leaves(given), **{"stable": True, **named, **keywords})
+
+
+def _check(condition: Any, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def _op_or_builtin(packet: Any, builtin: Any, /, *given: Any, **keywords: Any) -> Any:
+    is_op = builtin is None or leaves([*given, *keywords.values()])
+    return (packet if is_op else builtin)(*given, **keywords)
+
+
+def _maths(name: str, *values: Any) -> Any:
+    if not (tensors := leaves(values)):
+        result = builtins.FUNCTIONS[name].evaluate(list(map(float, values)), DType.f64)
+        return int(result) if name in _ROUNDINGS else result
+    like = tensors[0]
+    operands = (
+        (
+            v
+            if isinstance(v, Tensor)
+            else like.new_full((), v, dtype=torch.result_type(like, v))
+        )
+        for v in values
+    )
+    return (_ON_TENSORS.get(name) or getattr(torch, name))(*operands)
+
+
+def _extreme(name: str, *values: Any) -> Any:
+    def pick(a: Any, b: Any) -> Any:
+        match leaves([a, b]):
+            case [_, _]:
+                return getattr(torch, name)(a, b)
+            case [tensor]:
+                clamp = tensor.clamp_max if name == "min" else tensor.clamp_min
+                return clamp(b if tensor is a else a)
+        return getattr(python, name)(a, b)
+
+    return reduce(pick, values[0] if len(values) == 1 else values)
