@@ -120,3 +120,13 @@ def case(name, dtype, sizes, spread):
     """The op's name, its arguments, and its results."""
     op, _, make = CASES[name]
     return op, *make(*sizes, spread, getattr(torch, dtype))
+
+
+def moved(arguments, device):
+    """An expanded tensor stays so."""
+
+    def move(t):
+        own = tuple(slice(None) if stride else slice(1) for stride in t.stride())
+        return t[own].to(device).expand(t.shape)
+
+    return [move(a) if isinstance(a, torch.Tensor) else a for a in arguments]

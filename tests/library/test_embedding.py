@@ -100,7 +100,7 @@ def test_a_bad_row_is_named(device, mode, bad):
 
 
 def random_bags(draw, mode, dtype, device):
-    rows, width = draw.choice([1, 3, 9]), draw.choice([0, 1, 3, 3, 37])
+    rows, width = draw.choice([1, 3, 9]), draw.choice([0, 1, 3, 37, 149])
     shape, offsets, is_closed = (
         [draw.choice([0, 1, 6, 6, 25])],
         None,

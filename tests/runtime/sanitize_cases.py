@@ -15,10 +15,10 @@ from pathlib import Path
 import torch
 
 TESTS = Path(__file__).resolve().parent.parent
-sys.path[:0] = map(
-    str, [TESTS, TESTS.parent / "generated", TESTS / ".built" / "shaped" / "generated"]
-)
+BUILT = [TESTS / ".built" / name / "generated" for name in ("shaped", "scatters")]
+sys.path[:0] = map(str, [TESTS, TESTS.parent / "generated", *BUILT])
 
+import scatter_cases  # noqa: E402
 import strided  # noqa: E402
 from shaped_cases import CASES, on_tensors  # noqa: E402
 
@@ -49,6 +49,14 @@ def run_bad_indices(shaped, device):
             sys.exit(f"{op.__name__} accepted a bad index")
 
 
+def run_scatters(scatters, device):
+    for name, dtype in scatter_cases.TYPED:
+        for sizes in ((3, 700, 1), (9000, 90, 2), (70, 3000, 67)):
+            op, arguments, _ = scatter_cases.case(name, dtype, sizes, "skewed")
+            getattr(scatters, op)(*scatter_cases.moved(arguments, device))
+    scatters.synchronize()
+
+
 def run_upsampling(library, device):
     for sizes, output in (
         ([37], [74]),
@@ -66,18 +74,23 @@ def run_upsampling(library, device):
     library.synchronize()
 
 
+def fixture(name):
+    try:
+        # The copy that the tests have built, since generating it again takes a while.
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        return importlib.import_module("support").load_library(name)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda")
     device = parser.parse_args().device
     torch.manual_seed(0)
-    try:
-        # The copy that the tests have built, since generating it again takes a while.
-        shaped = importlib.import_module("shaped")
-    except ModuleNotFoundError:
-        shaped = importlib.import_module("support").load_library("shaped")
+    shaped = fixture("shaped")
     run_shaped(shaped, device)
     run_bad_indices(shaped, device)
+    run_scatters(fixture("scatters"), device)
     run_upsampling(importlib.import_module("opforge_ops"), device)
     print("ran every case")
 

@@ -6,21 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from scatter_cases import SPREADS, TYPED, case, indices, values
+from scatter_cases import SPREADS, TYPED, case, indices, moved, values
 from support import assert_identical
 
 # Cells, terms and row length: few cells, few terms, long runs and odd rows.
 SIZES = [(3, 700, 1), (40_000, 90, 2), (5000, 40_000, 1), (70, 3000, 67), (1, 1, 1)]
-
-
-def moved(arguments, device):
-    """An expanded tensor stays so."""
-
-    def move(t):
-        own = tuple(slice(None) if stride else slice(1) for stride in t.stride())
-        return t[own].to(device).expand(t.shape)
-
-    return [move(a) if isinstance(a, torch.Tensor) else a for a in arguments]
 
 
 def results_of(library, op, arguments):

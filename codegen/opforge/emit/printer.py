@@ -125,7 +125,10 @@ class Printer:
         if loop.combine:
             yields = (ir.Call(loop.combine, (*loop.carried, *yields)),)
         yield from self._assign(loop.carried, yields)
-        yield "}"
+        yield self._for_footer(loop)
+
+    def _for_footer(self, loop: ir.For) -> str:
+        return "}"
 
     def _for_header(self, loop: ir.For) -> Iterator[str]:
         index, start = self.name(loop.index), self._expr(loop.start).text

@@ -18,11 +18,12 @@ from opforge.schedule.shaped.jam import COPIES
 from opforge.schedule.shaped.plan import ShapedPlan
 from opforge.schedule.shaped.ramps import is_ramp
 from opforge.schedule.shaped.sites import can_fail, loads, stores
+from opforge.schedule.shaped.streams import Streams, streams
 from opforge.schedule.shaped.survey import Surveyed
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
 
-_RESERVED = ("stage", "form", "point", "lanes", "lane", "term")
+_RESERVED = ("stage", "form", "point", "lanes", "lane", "term", "is_dense")
 
 
 class StagePrinter(Printer):
@@ -42,6 +43,8 @@ class StagePrinter(Printer):
         self._scratch: dict[ir.Buffer, int] = {}
         self._messages: dict[str, str] = {}
         self._form: Form | None = None
+        self._streams = Streams()
+        self._later: dict[ir.Var, str] = {}
         self._in_lanes = self._is_binning = False
 
     def function(self) -> str:
@@ -118,6 +121,8 @@ class StagePrinter(Printer):
                 yield f"point.require({', '.join(filter(None, given))});"
             case ir.Load():
                 yield self._load(statement)
+                if statement.var in self._streams.keys.values():
+                    yield self._look_ahead(statement)
             case ir.Store():
                 yield self._store(statement)
             case _:
@@ -199,6 +204,13 @@ class StagePrinter(Printer):
     def _run(self, label: str, form: Form) -> Iterator[str]:
         with self._scope():
             yield from self._statements(form.prologue)
+            self._streams = streams(form) if self._target is Target.SIMD else Streams()
+            if self._streams.loops:
+                units = dict.fromkeys(
+                    f"{self._buffer(access.buffer)}.strides[{axis}] == 1"
+                    for access, axis in self._streams.dense.items()
+                )
+                yield f"const bool is_dense = {' && '.join(units) or 'true'};"
             yield f"stage.template run<{label}>({self._lambda(label, form)}) {{"
             yield from self._body(form)
             jammed = f", {{/*axis=*/{form.jammed}, /*points=*/{COPIES}}}"
@@ -241,14 +253,40 @@ class StagePrinter(Printer):
             return
         is_inner = self._form is not None and self._form.axis is None
         bounds = self._listed((loop.start, loop.stop)) if is_inner else ""
-        yield f"for (const auto lanes : point.lanes({bounds})) {{"
+        passes = f"point.lanes({bounds})"
+        if loop in self._streams.broad:
+            each = "template each</*kIsBroad=*/true>"
+            yield f"{passes}.{each}(is_dense, [&](const auto lanes) {{"
+            yield "using Tile = typename decltype(lanes)::Tile;"
+        elif loop in self._streams.loops:
+            yield f"{passes}.each(is_dense, [&](const auto lanes) {{"
+        else:
+            yield f"for (const auto lanes : {passes}) {{"
         yield f"const {self._declaration(loop.index)} = lanes.first;"
 
+    def _for_footer(self, loop: ir.For) -> str:
+        return "});" if loop in self._streams.loops else "}"
+
     def _subscripts(self, access: ir.Access) -> list[str]:
-        return [
-            self._expr(at).text if is_ramp(at) else self._whole(at, self._varies(at))
-            for at in access.subscripts
-        ]
+        dense = self._streams.dense.get(access)
+
+        def spelt(axis: int, at: ir.Expr) -> str:
+            if axis == dense:
+                return f"of::dense({self._expr(ir.operands(at)[0]).text})"
+            if is_ramp(at):
+                return self._expr(at).text
+            text = self._whole(at, self._varies(at))
+            if dense is not None and at in self._streams.keys:
+                return f"of::key({text}, {self._later[self._streams.keys[at]]})"
+            return text
+
+        return [spelt(*each) for each in enumerate(access.subscripts)]
+
+    def _look_ahead(self, load: ir.Load) -> str:
+        name = self._later[load.var] = self._names.fresh(f"later_{load.buffer.name}")
+        wanted = self._listed((self._streams.looks_ahead,))
+        given = ", ".join([self._buffer(load.buffer), wanted, *self._subscripts(load)])
+        return f"const int64_t {name} = of::later({given});"
 
     def _view(self, buffer: ir.Buffer, moved: ir.Expr) -> str:
         """On CUDA a load keeps its bits anyway."""

@@ -164,8 +164,10 @@ def _jammed(stage: ir.Stage, body: ir.Block, form: Form) -> Form:
     assert form.axis is not None
     if block_cost(body, passes=1) > _MAX_JAMMED_COST:
         return form
-    for axis, loop in reversed(list(enumerate(ranges(stage)))):
-        if axis != form.axis and jam.can_jam(body, loop.index):
+    loops = list(enumerate(ranges(stage)))
+    # In a contiguous tensor, an axis after the dense one has length 1.
+    for axis, loop in [*reversed(loops[: form.axis]), *loops[form.axis + 1 :]]:
+        if jam.can_jam(body, loop.index):
             lanes = stage.indices[form.axis]
             return replace(_along(stage, jam.jammed(body, loop), lanes), jammed=axis)
     return form

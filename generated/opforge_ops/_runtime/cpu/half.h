@@ -28,13 +28,16 @@ OF_INLINE void narrow(const float* from, H* to) {
       .store(to);
 }
 
+template <class T>
+constexpr int kHalfSteps = std::max(kLanes<T> / kHalfStep, 1);
+
 // The same for one Vec, whose lanes may be fewer than a step.
 template <class T>
 OF_INLINE Vec<float, T> widen_f16(const uint16_t* from) {
   c10::Half halves[std::max(kLanes<T>, kHalfStep)] = {};
   float lanes[std::max(kLanes<T>, kHalfStep)];
   std::memcpy(static_cast<void*>(halves), from, kLanes<T> * sizeof *from);
-  widen(halves, lanes);
+  OF_REPEAT(i, kHalfSteps<T>, widen(halves + i * kHalfStep, lanes + i * kHalfStep));
   return Vec<float, T>::load(lanes);
 }
 
@@ -43,7 +46,7 @@ OF_INLINE void narrow_f16(Vec<float, T> x, uint16_t* to) {
   float lanes[std::max(kLanes<T>, kHalfStep)] = {};
   c10::Half halves[std::max(kLanes<T>, kHalfStep)];
   x.store(lanes);
-  narrow(lanes, halves);
+  OF_REPEAT(i, kHalfSteps<T>, narrow(lanes + i * kHalfStep, halves + i * kHalfStep));
   std::memcpy(to, halves, kLanes<T> * sizeof *to);
 }
 

@@ -40,6 +40,8 @@ OF_INLINE Vec<U, T> lane_numbers() {
 // One pass of a loop that runs as lanes.
 template <class Index, class T>
 struct Lanes {
+  using Tile = T;
+
   Index first;
   // What is left of the loop, from the first lane on.
   Index left;
@@ -51,6 +53,29 @@ struct Lanes {
            Integer<sizeof(T)>(sizeof(Index) <= sizeof(T) ? left : count());
   }
 };
+
+// The only subscript of an access that differs between lanes, if it rises by one.
+template <class Index>
+struct Dense : Ramp<Index> {};
+
+template <class Index>
+OF_INLINE Dense<Index> dense(Index first) {
+  return {{first, 1}};
+}
+
+// A subscript from an index tensor, and a guess at one that is to come.
+struct Key {
+  int64_t now, later;
+};
+
+OF_INLINE Key key(int64_t now, int64_t later) { return {now, later}; }
+
+// The guess: what follows an element in memory. It is never checked, so it must stay a hint.
+template <DType kType, int kRank, class... Subscripts>
+OF_INLINE int64_t later(const View<kType, kRank>& view, bool is_wanted, Subscripts... subscripts) {
+  const Stored<kType>* last = view.data + view.footprint.span - 1;
+  return *std::min<const Stored<kType>*>(view.at(subscripts...) + (is_wanted ? 16 : 0), last);
+}
 
 template <DType kType, class T>
 OF_INLINE Vec<Loaded<kType>, T> load_dense(const Stored<kType>* source) {
@@ -101,9 +126,11 @@ template <DType kType>
 constexpr int kAhead = 1024 / size_of(kType);
 
 // Lane i is at `offset + i * step`, plus `offsets[i]` where the subscripts are scattered.
-template <class T, bool kIsScattered>
+template <class T, bool kIsScattered, bool kHasUnitStride = false>
 struct Place {
   int64_t offset = 0, step = 0;
+  // From here to the same place in a row that is to come.
+  int64_t lead = 0;
   Vec<int32_t, T> offsets = 0;
 
   template <class... Subscripts>
@@ -115,6 +142,16 @@ struct Place {
   template <std::integral Index>
   OF_INLINE void add(Index subscript, int64_t stride) {
     offset += subscript * stride;
+  }
+
+  OF_INLINE void add(Key subscript, int64_t stride) {
+    offset += subscript.now * stride;
+    lead += (subscript.later - subscript.now) * stride;
+  }
+
+  template <class Index>
+  OF_INLINE void add(Dense<Index> subscript, int64_t stride) {
+    add(Ramp<Index>(subscript), kHasUnitStride ? 1 : stride);
   }
 
   template <class Index>
@@ -136,6 +173,17 @@ struct Place {
 
 template <class... Subscripts>
 constexpr bool kScatters = (!std::is_same_v<LaneOf<Subscripts>, Subscripts> || ...);
+
+template <class... Subscripts>
+constexpr bool kHasKey = (std::is_same_v<Key, Subscripts> || ...);
+
+// A wrong guess may point anywhere, which a prefetch allows and a pointer does not.
+template <class T, class Element>
+OF_INLINE void prefetch(const Element* data, int64_t offset) {
+  constexpr int kLine = 64, kLines = (kLanes<T> * sizeof(Element) + kLine - 1) / kLine;
+  const uintptr_t first = uintptr_t(data) + offset * sizeof(Element);
+  OF_REPEAT(i, kLines, __builtin_prefetch(reinterpret_cast<void*>(first + i * kLine)));
+}
 
 // The lanes of an access that take part. A mask has no lane past the end of the loop.
 template <class Index, class T>
@@ -215,14 +263,20 @@ OF_INLINE bool load_near(Vec<Loaded<kType>, T>& result, const Stored<kType>* dat
   }
 }
 
+// The offsets at which a whole vector lies within the tensor are those below this.
+template <class T, DType kType, int kRank>
+OF_INLINE uint64_t starts_of(const View<kType, kRank>& view) {
+  return std::max<int64_t>(view.footprint.span - kLanes<T> + 1, 0);
+}
+
 // A lane that `where` rules out gets any value, and reads nothing outside the tensor.
 template <DType kType, int kRank, class Index, class T, class Where, class... Subscripts>
 OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index, T> lanes,
                                      Where where, Subscripts... subscripts) {
   constexpr bool kIsScattered = kScatters<Subscripts...>;
   const Place<T, kIsScattered> place(view.strides, subscripts...);
-  // The offsets at which a whole vector lies within the tensor.
-  const uint64_t starts = std::max<int64_t>(view.footprint.span - kLanes<T> + 1, 0);
+  if constexpr (kHasKey<Subscripts...>) prefetch<T>(view.data, place.offset + place.lead);
+  const uint64_t starts = starts_of<T>(view);
   if constexpr (kIsScattered) {
     Vec<Loaded<kType>, T> result;
     if (!load_near<kType>(result, view.data, starts, place, taking_part(lanes, where)))
@@ -262,7 +316,7 @@ OF_INLINE void store(const View<kType, kRank>& view, Lanes<Index, T> lanes, Wher
   else
     is_whole = is_dense && !any(~where);
   if (is_whole) [[likely]] {
-    __builtin_prefetch(view.data + place.offset + kAhead<kType>, /*write=*/1);
+    prefetch<T>(view.data, place.offset + (kHasKey<Subscripts...> ? place.lead : kAhead<kType>));
     return store_dense<kType>(value, view.data + place.offset);
   }
   Stored<kType> staged[kLanes<T>];

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "runtime/core/inverse.h"
-#include "runtime/cpu/lanes.h"
 #include "runtime/cpu/walk.h"
+#include "runtime/cpu/whole.h"
 
 namespace of {
 
@@ -18,6 +18,23 @@ struct Passes {
   OF_INLINE bool operator!=(Index) const { return at < stop; }
   OF_INLINE void operator++() { at += kLanes<T>; }
   OF_INLINE Lanes<Index, T> operator*() const { return {at, stop - at}; }
+
+  // The same loop, with a copy of the body for whole vectors that lie densely in memory.
+  template <bool kIsBroad = false, class Body>
+  OF_INLINE void each(bool is_dense, Body body) {
+    if (is_dense && at < stop) {
+      if constexpr (kIsBroad) each_whole<Broad<T>>(body);
+      each_whole<T>(body);
+    }
+    for (; at < stop; ++*this) body(**this);
+  }
+
+ private:
+  template <class Tile, class Body>
+  OF_INLINE void each_whole(Body body) {
+    for (const Index end = at + ((stop - at) & -kLanes<Tile>); at != end; at += kLanes<Tile>)
+      body(WholeLanes<Index, Tile>{{at, kLanes<Tile>}});
+  }
 };
 
 // What a body knows about the point that it computes.

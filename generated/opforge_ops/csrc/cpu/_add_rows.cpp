@@ -51,12 +51,14 @@ void add_rows_stages(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
+          const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
           stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t start = of::multiply(slice, width_2);
             const int32_t stop = of::min(of::add(start, width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
+              const int64_t later_from_rows = of::later(from_rows, true, e);
               bool condition{};
               if (from_rows_value >= 0) {
                 const int64_t to_rows_value = to_rows.get(e);
@@ -64,23 +66,26 @@ void add_rows_stages(const of::Call& call) {
               } else {
                 condition = false;
               }
-              for (const auto lanes : point.lanes(start, stop)) {
+              point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                 const int32_t d_first = lanes.first;
                 if (condition) {
                   const T factors_value = factors.get(e);
                   point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
                                 from_rows_value, N_2);
                   const auto source_value =
-                      of::load(source, lanes, true, from_rows_value, of::ramp(d_first, int32_t{1}));
+                      of::load(source, lanes, true, of::key(from_rows_value, later_from_rows),
+                               of::dense(d_first));
                   const int64_t to_rows_value_2 = to_rows.get(e);
+                  const int64_t later_to_rows = of::later(to_rows, true, e);
                   point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
                                 to_rows_value_2, rows_2);
                   const auto old_result =
-                      of::load(result, lanes, true, to_rows_value_2, of::ramp(d_first, int32_t{1}));
+                      of::load(result, lanes, true, of::key(to_rows_value_2, later_to_rows),
+                               of::dense(d_first));
                   of::store(result, lanes, true, old_result + factors_value * source_value,
-                            to_rows_value_2, of::ramp(d_first, int32_t{1}));
+                            of::key(to_rows_value_2, later_to_rows), of::dense(d_first));
                 }
-              }
+              });
             }
           });
         } else {
@@ -202,12 +207,14 @@ void add_rows_stages_2(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
+          const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
           stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t start = of::multiply(slice, width_2);
             const int32_t stop = of::min(of::add(start, width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
+              const int64_t later_from_rows = of::later(from_rows, true, e);
               bool condition{};
               if (from_rows_value >= 0) {
                 const int64_t to_rows_value = to_rows.get(e);
@@ -215,23 +222,26 @@ void add_rows_stages_2(const of::Call& call) {
               } else {
                 condition = false;
               }
-              for (const auto lanes : point.lanes(start, stop)) {
+              point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                 const int32_t d_first = lanes.first;
                 if (condition) {
                   const T factors_value = factors.get(e);
                   point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
                                 from_rows_value, N_2);
                   const auto source_value =
-                      of::load(source, lanes, true, from_rows_value, of::ramp(d_first, int32_t{1}));
+                      of::load(source, lanes, true, of::key(from_rows_value, later_from_rows),
+                               of::dense(d_first));
                   const int64_t to_rows_value_2 = to_rows.get(e);
+                  const int64_t later_to_rows = of::later(to_rows, true, e);
                   point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
                                 to_rows_value_2, rows_2);
                   const auto old_result =
-                      of::load(result, lanes, true, to_rows_value_2, of::ramp(d_first, int32_t{1}));
+                      of::load(result, lanes, true, of::key(to_rows_value_2, later_to_rows),
+                               of::dense(d_first));
                   of::store(result, lanes, true, old_result + factors_value * source_value,
-                            to_rows_value_2, of::ramp(d_first, int32_t{1}));
+                            of::key(to_rows_value_2, later_to_rows), of::dense(d_first));
                 }
-              }
+              });
             }
           });
         } else {

@@ -45,19 +45,20 @@ void bincount_kernel_2_stages(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
             point.require(~exists | (self_value >= 0), fault, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          }
+          });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform_2) {
             largest_parts.set(own_largest, chunk);
@@ -112,15 +113,15 @@ void bincount_kernel_2_stages(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> total_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
-            }
+            });
             const int32_t total = point.across(of::Largest(), total_lanes);
             largest_whole.set(total, int32_t{0});
           });
@@ -201,19 +202,20 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
             point.require(~exists | (self_value >= 0), fault, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          }
+          });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform) {
             largest_parts.set(own_largest, chunk);
@@ -266,15 +268,15 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> total_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
-            }
+            });
             const int64_t total = point.across(of::Largest(), total_lanes);
             largest_whole.set(total, int32_t{0});
           });
@@ -357,19 +359,20 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
             point.require(~exists | (self_value >= 0), fault, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          }
+          });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform_2) {
             largest_parts.set(own_largest, chunk);
@@ -424,15 +427,15 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> total_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
-            }
+            });
             const int32_t total = point.across(of::Largest(), total_lanes);
             largest_whole.set(total, int32_t{0});
           });
@@ -516,19 +519,20 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
             point.require(~exists | (self_value >= 0), fault, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          }
+          });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform_2) {
             largest_parts.set(own_largest, chunk);
@@ -583,15 +587,15 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> total_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
-            }
+            });
             const int32_t total = point.across(of::Largest(), total_lanes);
             largest_whole.set(total, int32_t{0});
           });
@@ -674,19 +678,20 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
             point.require(~exists | (self_value >= 0), fault, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          }
+          });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform) {
             largest_parts.set(own_largest, chunk);
@@ -739,15 +744,15 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> total_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
-            }
+            });
             const int64_t total = point.across(of::Largest(), total_lanes);
             largest_whole.set(total, int32_t{0});
           });
@@ -831,19 +836,20 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
             point.require(~exists | (self_value >= 0), fault, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
-          }
+          });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform) {
             largest_parts.set(own_largest, chunk);
@@ -896,15 +902,15 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> total_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
-            }
+            });
             const int64_t total = point.across(of::Largest(), total_lanes);
             largest_whole.set(total, int32_t{0});
           });

@@ -34,14 +34,14 @@ void dot_rows_stages(const of::Call& call) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t M_2 = of::cast<int32_t>(M_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense =
+          left_rows.strides[0] == 1 && right_rows.strides[0] == 1 && result.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto left_rows_value =
-              of::load(left_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-          const auto right_rows_value =
-              of::load(right_rows, lanes, true, of::ramp(e_first, int32_t{1}));
+          const auto left_rows_value = of::load(left_rows, lanes, true, of::dense(e_first));
+          const auto right_rows_value = of::load(right_rows, lanes, true, of::dense(e_first));
           const Vec<bool, Tile> condition = (left_rows_value >= 0) & (right_rows_value >= 0);
           const Vec<bool, Tile> active = exists & condition;
           Vec<T, Tile> value{};
@@ -59,33 +59,37 @@ void dot_rows_stages(const of::Call& call) {
             value = total;
           }
           const Vec<T, Tile> value_2 = of::where(condition, value, Vec<T, Tile>(0.0f));
-          of::store(result, lanes, true, value_2, of::ramp(e_first, int32_t{1}));
-        }
+          of::store(result, lanes, true, value_2, of::dense(e_first));
+        });
       });
     } else if (form == of::kRows) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t M_2 = of::cast<int32_t>(M_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = left.strides[1] == 1 && right.strides[1] == 1;
       stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
         const int64_t left_rows_value = left_rows.get(e);
+        const int64_t later_left_rows = of::later(left_rows, true, e);
         const int64_t right_rows_value = right_rows.get(e);
+        const int64_t later_right_rows = of::later(right_rows, true, e);
         T value{};
         if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
           Vec<T, Tile> total_lanes = Vec<T, Tile>(0.0f);
-          for (const auto lanes : point.lanes(int32_t{0}, D_2)) {
+          point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
             const int32_t d_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
                           M_2);
-            const auto left_value =
-                of::load(left, lanes, true, left_rows_value, of::ramp(d_first, int32_t{1}));
+            const auto left_value = of::load(
+                left, lanes, true, of::key(left_rows_value, later_left_rows), of::dense(d_first));
             point.require((right_rows_value >= 0) && (right_rows_value < N_), fault_2,
                           right_rows_value, N_2);
             const auto right_value =
-                of::load(right, lanes, true, right_rows_value, of::ramp(d_first, int32_t{1}));
+                of::load(right, lanes, true, of::key(right_rows_value, later_right_rows),
+                         of::dense(d_first));
             total_lanes = of::where(exists, total_lanes + left_value * right_value, total_lanes);
-          }
+          });
           const T total = point.across(of::Sum(), total_lanes);
           value = total;
         } else {
@@ -149,14 +153,14 @@ void dot_rows_stages_2(const of::Call& call) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t M_2 = of::cast<int32_t>(M_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense =
+          left_rows.strides[0] == 1 && right_rows.strides[0] == 1 && result.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto left_rows_value =
-              of::load(left_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-          const auto right_rows_value =
-              of::load(right_rows, lanes, true, of::ramp(e_first, int32_t{1}));
+          const auto left_rows_value = of::load(left_rows, lanes, true, of::dense(e_first));
+          const auto right_rows_value = of::load(right_rows, lanes, true, of::dense(e_first));
           const Vec<bool, Tile> condition = (left_rows_value >= 0) & (right_rows_value >= 0);
           const Vec<bool, Tile> active = exists & condition;
           Vec<T, Tile> value{};
@@ -174,33 +178,37 @@ void dot_rows_stages_2(const of::Call& call) {
             value = total;
           }
           const Vec<T, Tile> value_2 = of::where(condition, value, Vec<T, Tile>(0.0));
-          of::store(result, lanes, true, value_2, of::ramp(e_first, int32_t{1}));
-        }
+          of::store(result, lanes, true, value_2, of::dense(e_first));
+        });
       });
     } else if (form == of::kRows) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t M_2 = of::cast<int32_t>(M_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = left.strides[1] == 1 && right.strides[1] == 1;
       stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
         const int64_t left_rows_value = left_rows.get(e);
+        const int64_t later_left_rows = of::later(left_rows, true, e);
         const int64_t right_rows_value = right_rows.get(e);
+        const int64_t later_right_rows = of::later(right_rows, true, e);
         T value{};
         if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
           Vec<T, Tile> total_lanes = Vec<T, Tile>(0.0);
-          for (const auto lanes : point.lanes(int32_t{0}, D_2)) {
+          point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
             const int32_t d_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
                           M_2);
-            const auto left_value =
-                of::load(left, lanes, true, left_rows_value, of::ramp(d_first, int32_t{1}));
+            const auto left_value = of::load(
+                left, lanes, true, of::key(left_rows_value, later_left_rows), of::dense(d_first));
             point.require((right_rows_value >= 0) && (right_rows_value < N_), fault_2,
                           right_rows_value, N_2);
             const auto right_value =
-                of::load(right, lanes, true, right_rows_value, of::ramp(d_first, int32_t{1}));
+                of::load(right, lanes, true, of::key(right_rows_value, later_right_rows),
+                         of::dense(d_first));
             total_lanes = of::where(exists, total_lanes + left_value * right_value, total_lanes);
-          }
+          });
           const T total = point.across(of::Sum(), total_lanes);
           value = total;
         } else {

@@ -48,25 +48,27 @@ void embedding_backward_stages(const of::Call& call) {
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
+          const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
           stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t start = of::multiply(slice, width_2);
             const int32_t stop = of::min(of::add(start, width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int32_t indices_value = indices.get(e);
-              for (const auto lanes : point.lanes(start, stop)) {
+              const int64_t later_indices = of::later(indices, true, e);
+              point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                 const int32_t d_first = lanes.first;
                 if (of::cast<int64_t>(indices_value) != padding_idx) {
                   const auto upstream_value =
-                      of::load(upstream, lanes, true, e, of::ramp(d_first, int32_t{1}));
+                      of::load(upstream, lanes, true, e, of::dense(d_first));
                   const int64_t index = of::cast<int64_t>(indices_value);
                   point.require((index >= 0) && (index < rows), fault, index, rows_2);
-                  const auto old_result =
-                      of::load(result, lanes, true, index, of::ramp(d_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + upstream_value, index,
-                            of::ramp(d_first, int32_t{1}));
+                  const auto old_result = of::load(
+                      result, lanes, true, of::key(index, later_indices), of::dense(d_first));
+                  of::store(result, lanes, true, old_result + upstream_value,
+                            of::key(index, later_indices), of::dense(d_first));
                 }
-              }
+              });
             }
           });
         } else {
@@ -161,6 +163,7 @@ void embedding_backward_stages_2(const of::Call& call) {
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
+          const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
           stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t part = point[1];
@@ -168,20 +171,22 @@ void embedding_backward_stages_2(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, shares_2 == 1, e);
               if (of::owner(indices_value, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t d_first = lanes.first;
                   if (indices_value != padding_idx) {
                     const auto upstream_value =
-                        of::load(upstream, lanes, true, e, of::ramp(d_first, int32_t{1}));
+                        of::load(upstream, lanes, true, e, of::dense(d_first));
                     point.require((indices_value >= 0) && (indices_value < rows), fault,
                                   indices_value, rows_2);
                     const auto old_result =
-                        of::load(result, lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + upstream_value, indices_value,
-                              of::ramp(d_first, int32_t{1}));
+                        of::load(result, lanes, true, of::key(indices_value, later_indices),
+                                 of::dense(d_first));
+                    of::store(result, lanes, true, old_result + upstream_value,
+                              of::key(indices_value, later_indices), of::dense(d_first));
                   }
-                }
+                });
               }
             }
           });
@@ -279,25 +284,27 @@ void embedding_backward_stages_3(const of::Call& call) {
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
+          const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
           stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t start = of::multiply(slice, width_2);
             const int32_t stop = of::min(of::add(start, width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int32_t indices_value = indices.get(e);
-              for (const auto lanes : point.lanes(start, stop)) {
+              const int64_t later_indices = of::later(indices, true, e);
+              point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                 const int32_t d_first = lanes.first;
                 if (of::cast<int64_t>(indices_value) != padding_idx) {
                   const auto upstream_value =
-                      of::load(upstream, lanes, true, e, of::ramp(d_first, int32_t{1}));
+                      of::load(upstream, lanes, true, e, of::dense(d_first));
                   const int64_t index = of::cast<int64_t>(indices_value);
                   point.require((index >= 0) && (index < rows), fault, index, rows_2);
-                  const auto old_result =
-                      of::load(result, lanes, true, index, of::ramp(d_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + upstream_value, index,
-                            of::ramp(d_first, int32_t{1}));
+                  const auto old_result = of::load(
+                      result, lanes, true, of::key(index, later_indices), of::dense(d_first));
+                  of::store(result, lanes, true, old_result + upstream_value,
+                            of::key(index, later_indices), of::dense(d_first));
                 }
-              }
+              });
             }
           });
         } else {
@@ -392,6 +399,7 @@ void embedding_backward_stages_4(const of::Call& call) {
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
+          const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
           stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t part = point[1];
@@ -399,20 +407,22 @@ void embedding_backward_stages_4(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, shares_2 == 1, e);
               if (of::owner(indices_value, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t d_first = lanes.first;
                   if (indices_value != padding_idx) {
                     const auto upstream_value =
-                        of::load(upstream, lanes, true, e, of::ramp(d_first, int32_t{1}));
+                        of::load(upstream, lanes, true, e, of::dense(d_first));
                     point.require((indices_value >= 0) && (indices_value < rows), fault,
                                   indices_value, rows_2);
                     const auto old_result =
-                        of::load(result, lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + upstream_value, indices_value,
-                              of::ramp(d_first, int32_t{1}));
+                        of::load(result, lanes, true, of::key(indices_value, later_indices),
+                                 of::dense(d_first));
+                    of::store(result, lanes, true, old_result + upstream_value,
+                              of::key(indices_value, later_indices), of::dense(d_first));
                   }
-                }
+                });
               }
             }
           });

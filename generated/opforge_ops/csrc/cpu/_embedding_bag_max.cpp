@@ -30,19 +30,19 @@ void embedding_bag_max_stages(const of::Call& call) {
     if (form == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
+      const bool is_dense = offsets.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
           point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
           point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
           point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        }
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -77,6 +77,8 @@ void embedding_bag_max_stages(const of::Call& call) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
+      const bool is_dense =
+          weight.strides[1] == 1 && values.strides[1] == 1 && winners.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
@@ -91,20 +93,21 @@ void embedding_bag_max_stages(const of::Call& call) {
         point.require(
             !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
             -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> best = Vec<T, Tile>(0.0f);
           Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(V_);
           bool is_first = true;
           for (int64_t e = offsets_value; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
+            const int64_t later_indices = of::later(indices, true, e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
             if (uniform || (indices_value != padding_idx)) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value =
-                  of::load(weight, lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
+              const auto weight_value = of::load(
+                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
               const Vec<T, Tile> best_3 =
                   of::where((is_first | (weight_value > best)) |
                                 (of::is_nan(weight_value) & ~of::is_nan(best)),
@@ -124,9 +127,9 @@ void embedding_bag_max_stages(const of::Call& call) {
             winner = winner_2;
             is_first = is_first_2;
           }
-          of::store(values, lanes, true, best, b, of::ramp(d_first, int32_t{1}));
-          of::store(winners, lanes, true, winner, b, of::ramp(d_first, int32_t{1}));
-        }
+          of::store(values, lanes, true, best, b, of::dense(d_first));
+          of::store(winners, lanes, true, winner, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -205,19 +208,19 @@ void embedding_bag_max_stages_2(const of::Call& call) {
     if (form == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
+      const bool is_dense = offsets.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
           point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
           point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
           point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        }
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -252,6 +255,8 @@ void embedding_bag_max_stages_2(const of::Call& call) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
+      const bool is_dense =
+          weight.strides[1] == 1 && values.strides[1] == 1 && winners.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
@@ -266,20 +271,21 @@ void embedding_bag_max_stages_2(const of::Call& call) {
         point.require(
             !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
             -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> best = Vec<T, Tile>(0.0);
           Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(V_);
           bool is_first = true;
           for (int64_t e = offsets_value; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
+            const int64_t later_indices = of::later(indices, true, e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
             if (uniform || (indices_value != padding_idx)) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value =
-                  of::load(weight, lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
+              const auto weight_value = of::load(
+                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
               const Vec<T, Tile> best_3 =
                   of::where((is_first | (weight_value > best)) |
                                 (of::is_nan(weight_value) & ~of::is_nan(best)),
@@ -299,9 +305,9 @@ void embedding_bag_max_stages_2(const of::Call& call) {
             winner = winner_2;
             is_first = is_first_2;
           }
-          of::store(values, lanes, true, best, b, of::ramp(d_first, int32_t{1}));
-          of::store(winners, lanes, true, winner, b, of::ramp(d_first, int32_t{1}));
-        }
+          of::store(values, lanes, true, best, b, of::dense(d_first));
+          of::store(winners, lanes, true, winner, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {

@@ -31,19 +31,19 @@ void embedding_bag_sum_stages(const of::Call& call) {
     if (form == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
+      const bool is_dense = offsets.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
           point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
           point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
           point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        }
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -76,6 +76,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
@@ -88,7 +89,8 @@ void embedding_bag_sum_stages(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
@@ -100,10 +102,11 @@ void embedding_bag_sum_stages(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int32_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, true, e);
               const int64_t index_2 = of::cast<int64_t>(indices_value);
               point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const auto weight_value =
-                  of::load(weight, lanes, true, index_2, of::ramp(d_first, int32_t{1}));
+              const auto weight_value = of::load(
+                  weight, lanes, true, of::key(index_2, later_indices), of::dense(d_first));
               const Vec<T, Tile> total_3 = total_2 + weight_value;
               total_2 = total_3;
             }
@@ -118,6 +121,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int32_t indices_value_2 = indices.get(e_2);
+              const int64_t later_indices_2 = of::later(indices, true, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (of::cast<int64_t>(indices_value_2) == padding_idx) {
@@ -127,8 +131,8 @@ void embedding_bag_sum_stages(const of::Call& call) {
               } else {
                 const int64_t index_3 = of::cast<int64_t>(indices_value_2);
                 point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, true, index_3, of::ramp(d_first, int32_t{1}));
+                const auto weight_value_2 = of::load(
+                    weight, lanes, true, of::key(index_3, later_indices_2), of::dense(d_first));
                 const Vec<T, Tile> total_6 = total_4 + weight_value_2;
                 total_5 = total_6;
                 count_4 = count_3;
@@ -145,8 +149,8 @@ void embedding_bag_sum_stages(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, value, b, of::ramp(d_first, int32_t{1}));
-        }
+          of::store(result, lanes, true, value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -245,19 +249,19 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
     if (form == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
+      const bool is_dense = offsets.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
           point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
           point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
           point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        }
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -290,6 +294,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
@@ -302,7 +307,8 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
@@ -314,10 +320,11 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, true, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value =
-                  of::load(weight, lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
+              const auto weight_value = of::load(
+                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
               const Vec<T, Tile> total_3 = total_2 + weight_value;
               total_2 = total_3;
             }
@@ -332,6 +339,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
+              const int64_t later_indices_2 = of::later(indices, true, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (indices_value_2 == padding_idx) {
@@ -342,7 +350,8 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
                 const auto weight_value_2 =
-                    of::load(weight, lanes, true, indices_value_2, of::ramp(d_first, int32_t{1}));
+                    of::load(weight, lanes, true, of::key(indices_value_2, later_indices_2),
+                             of::dense(d_first));
                 const Vec<T, Tile> total_6 = total_4 + weight_value_2;
                 total_5 = total_6;
                 count_4 = count_3;
@@ -359,8 +368,8 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, value, b, of::ramp(d_first, int32_t{1}));
-        }
+          of::store(result, lanes, true, value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -458,19 +467,19 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
     if (form == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
+      const bool is_dense = offsets.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
           point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
           point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
           point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        }
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -503,6 +512,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
@@ -515,7 +525,8 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
@@ -527,10 +538,11 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int32_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, true, e);
               const int64_t index_2 = of::cast<int64_t>(indices_value);
               point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const auto weight_value =
-                  of::load(weight, lanes, true, index_2, of::ramp(d_first, int32_t{1}));
+              const auto weight_value = of::load(
+                  weight, lanes, true, of::key(index_2, later_indices), of::dense(d_first));
               const Vec<T, Tile> total_3 = total_2 + weight_value;
               total_2 = total_3;
             }
@@ -545,6 +557,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int32_t indices_value_2 = indices.get(e_2);
+              const int64_t later_indices_2 = of::later(indices, true, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (of::cast<int64_t>(indices_value_2) == padding_idx) {
@@ -554,8 +567,8 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
               } else {
                 const int64_t index_3 = of::cast<int64_t>(indices_value_2);
                 point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, true, index_3, of::ramp(d_first, int32_t{1}));
+                const auto weight_value_2 = of::load(
+                    weight, lanes, true, of::key(index_3, later_indices_2), of::dense(d_first));
                 const Vec<T, Tile> total_6 = total_4 + weight_value_2;
                 total_5 = total_6;
                 count_4 = count_3;
@@ -572,8 +585,8 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, value, b, of::ramp(d_first, int32_t{1}));
-        }
+          of::store(result, lanes, true, value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -672,19 +685,19 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
     if (form == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
+      const bool is_dense = offsets.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
           point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
           point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
           point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        }
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -717,6 +730,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
@@ -729,7 +743,8 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
@@ -741,10 +756,11 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, true, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value =
-                  of::load(weight, lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
+              const auto weight_value = of::load(
+                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
               const Vec<T, Tile> total_3 = total_2 + weight_value;
               total_2 = total_3;
             }
@@ -759,6 +775,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
+              const int64_t later_indices_2 = of::later(indices, true, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (indices_value_2 == padding_idx) {
@@ -769,7 +786,8 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
                 const auto weight_value_2 =
-                    of::load(weight, lanes, true, indices_value_2, of::ramp(d_first, int32_t{1}));
+                    of::load(weight, lanes, true, of::key(indices_value_2, later_indices_2),
+                             of::dense(d_first));
                 const Vec<T, Tile> total_6 = total_4 + weight_value_2;
                 total_5 = total_6;
                 count_4 = count_3;
@@ -786,8 +804,8 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, value, b, of::ramp(d_first, int32_t{1}));
-        }
+          of::store(result, lanes, true, value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -885,19 +903,19 @@ void embedding_bag_sum_stages_5(const of::Call& call) {
     if (form == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
+      const bool is_dense = offsets.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
           point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
           point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
           point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        }
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -932,6 +950,7 @@ void embedding_bag_sum_stages_5(const of::Call& call) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
@@ -944,7 +963,8 @@ void embedding_bag_sum_stages_5(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
@@ -956,10 +976,11 @@ void embedding_bag_sum_stages_5(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int32_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, true, e);
               const int64_t index_2 = of::cast<int64_t>(indices_value);
               point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const auto weight_value =
-                  of::load(weight, lanes, true, index_2, of::ramp(d_first, int32_t{1}));
+              const auto weight_value = of::load(
+                  weight, lanes, true, of::key(index_2, later_indices), of::dense(d_first));
               const T per_sample_weights_value = per_sample_weights.get(e);
               const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * weight_value;
               total_2 = total_3;
@@ -975,6 +996,7 @@ void embedding_bag_sum_stages_5(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int32_t indices_value_2 = indices.get(e_2);
+              const int64_t later_indices_2 = of::later(indices, true, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (of::cast<int64_t>(indices_value_2) == padding_idx) {
@@ -984,8 +1006,8 @@ void embedding_bag_sum_stages_5(const of::Call& call) {
               } else {
                 const int64_t index_3 = of::cast<int64_t>(indices_value_2);
                 point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, true, index_3, of::ramp(d_first, int32_t{1}));
+                const auto weight_value_2 = of::load(
+                    weight, lanes, true, of::key(index_3, later_indices_2), of::dense(d_first));
                 const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
                 const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
                 total_5 = total_6;
@@ -1003,8 +1025,8 @@ void embedding_bag_sum_stages_5(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, value, b, of::ramp(d_first, int32_t{1}));
-        }
+          of::store(result, lanes, true, value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -1105,19 +1127,19 @@ void embedding_bag_sum_stages_6(const of::Call& call) {
     if (form == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
+      const bool is_dense = offsets.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
           point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
           point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
           point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        }
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -1152,6 +1174,7 @@ void embedding_bag_sum_stages_6(const of::Call& call) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
@@ -1164,7 +1187,8 @@ void embedding_bag_sum_stages_6(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
@@ -1176,10 +1200,11 @@ void embedding_bag_sum_stages_6(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, true, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value =
-                  of::load(weight, lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
+              const auto weight_value = of::load(
+                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
               const T per_sample_weights_value = per_sample_weights.get(e);
               const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * weight_value;
               total_2 = total_3;
@@ -1195,6 +1220,7 @@ void embedding_bag_sum_stages_6(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
+              const int64_t later_indices_2 = of::later(indices, true, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (indices_value_2 == padding_idx) {
@@ -1205,7 +1231,8 @@ void embedding_bag_sum_stages_6(const of::Call& call) {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
                 const auto weight_value_2 =
-                    of::load(weight, lanes, true, indices_value_2, of::ramp(d_first, int32_t{1}));
+                    of::load(weight, lanes, true, of::key(indices_value_2, later_indices_2),
+                             of::dense(d_first));
                 const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
                 const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
                 total_5 = total_6;
@@ -1223,8 +1250,8 @@ void embedding_bag_sum_stages_6(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, value, b, of::ramp(d_first, int32_t{1}));
-        }
+          of::store(result, lanes, true, value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -1324,19 +1351,19 @@ void embedding_bag_sum_stages_7(const of::Call& call) {
     if (form == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
+      const bool is_dense = offsets.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
           point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
           point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
           point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        }
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -1371,6 +1398,7 @@ void embedding_bag_sum_stages_7(const of::Call& call) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
@@ -1383,7 +1411,8 @@ void embedding_bag_sum_stages_7(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
@@ -1395,10 +1424,11 @@ void embedding_bag_sum_stages_7(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int32_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, true, e);
               const int64_t index_2 = of::cast<int64_t>(indices_value);
               point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const auto weight_value =
-                  of::load(weight, lanes, true, index_2, of::ramp(d_first, int32_t{1}));
+              const auto weight_value = of::load(
+                  weight, lanes, true, of::key(index_2, later_indices), of::dense(d_first));
               const T per_sample_weights_value = per_sample_weights.get(e);
               const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * weight_value;
               total_2 = total_3;
@@ -1414,6 +1444,7 @@ void embedding_bag_sum_stages_7(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int32_t indices_value_2 = indices.get(e_2);
+              const int64_t later_indices_2 = of::later(indices, true, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (of::cast<int64_t>(indices_value_2) == padding_idx) {
@@ -1423,8 +1454,8 @@ void embedding_bag_sum_stages_7(const of::Call& call) {
               } else {
                 const int64_t index_3 = of::cast<int64_t>(indices_value_2);
                 point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, true, index_3, of::ramp(d_first, int32_t{1}));
+                const auto weight_value_2 = of::load(
+                    weight, lanes, true, of::key(index_3, later_indices_2), of::dense(d_first));
                 const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
                 const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
                 total_5 = total_6;
@@ -1442,8 +1473,8 @@ void embedding_bag_sum_stages_7(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, value, b, of::ramp(d_first, int32_t{1}));
-        }
+          of::store(result, lanes, true, value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -1544,19 +1575,19 @@ void embedding_bag_sum_stages_8(const of::Call& call) {
     if (form == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
+      const bool is_dense = offsets.strides[0] == 1;
       stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
           const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
           point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
           point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
           point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        }
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -1591,6 +1622,7 @@ void embedding_bag_sum_stages_8(const of::Call& call) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
@@ -1603,7 +1635,8 @@ void embedding_bag_sum_stages_8(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
@@ -1615,10 +1648,11 @@ void embedding_bag_sum_stages_8(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
+              const int64_t later_indices = of::later(indices, true, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value =
-                  of::load(weight, lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
+              const auto weight_value = of::load(
+                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
               const T per_sample_weights_value = per_sample_weights.get(e);
               const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * weight_value;
               total_2 = total_3;
@@ -1634,6 +1668,7 @@ void embedding_bag_sum_stages_8(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
+              const int64_t later_indices_2 = of::later(indices, true, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (indices_value_2 == padding_idx) {
@@ -1644,7 +1679,8 @@ void embedding_bag_sum_stages_8(const of::Call& call) {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
                 const auto weight_value_2 =
-                    of::load(weight, lanes, true, indices_value_2, of::ramp(d_first, int32_t{1}));
+                    of::load(weight, lanes, true, of::key(indices_value_2, later_indices_2),
+                             of::dense(d_first));
                 const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
                 const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
                 total_5 = total_6;
@@ -1662,8 +1698,8 @@ void embedding_bag_sum_stages_8(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, value, b, of::ramp(d_first, int32_t{1}));
-        }
+          of::store(result, lanes, true, value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {

@@ -26,37 +26,37 @@ void gather_kernel_2_stages(const of::Call& call) {
     if (form == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+          const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
           const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
           point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
           const auto self_value =
               of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+          const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
           const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
           point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
           const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}), z);
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -94,37 +94,37 @@ void gather_kernel_2_stages_2(const of::Call& call) {
     if (form == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+          const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
           point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                         N_2);
           const auto self_value =
               of::load(of::bits(self), lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+          const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
           point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                         N_2);
           const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}), z);
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -162,37 +162,37 @@ void gather_kernel_2_stages_3(const of::Call& call) {
     if (form == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+          const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
           const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
           point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
           const auto self_value =
               of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+          const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
           const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
           point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
           const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}), z);
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -231,37 +231,37 @@ void gather_kernel_2_stages_4(const of::Call& call) {
     if (form == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+          const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
           point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                         N_2);
           const auto self_value =
               of::load(of::bits(self), lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+          const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
           point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                         N_2);
           const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}), z);
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -298,37 +298,37 @@ void gather_kernel_2_stages_5(const of::Call& call) {
     if (form == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+          const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
           const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
           point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
           const auto self_value =
               of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+          const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
           const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
           point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
           const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}), z);
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -366,37 +366,37 @@ void gather_kernel_2_stages_6(const of::Call& call) {
     if (form == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+          const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
           point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                         N_2);
           const auto self_value =
               of::load(of::bits(self), lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+          const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
           point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                         N_2);
           const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}), z);
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -433,37 +433,37 @@ void gather_kernel_2_stages_7(const of::Call& call) {
     if (form == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+          const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
           const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
           point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
           const auto self_value =
               of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+          const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
           const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
           point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
           const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}), z);
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -501,37 +501,37 @@ void gather_kernel_2_stages_8(const of::Call& call) {
     if (form == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+          const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
           point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                         N_2);
           const auto self_value =
               of::load(of::bits(self), lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t a = point[0];
         const int32_t z = point[2];
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto index_value =
-              of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+          const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
           point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                         N_2);
           const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-          of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}), z);
-        }
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {

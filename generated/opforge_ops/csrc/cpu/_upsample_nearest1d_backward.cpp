@@ -61,6 +61,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
       const int32_t W_2 = of::cast<int32_t>(W_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = w_starts.strides[0] == 1 && result.strides[2] == 1;
       stage.template run<2>(
           [=](const of::Point<3, Tile, 2>& point) {
             const int32_t n = point[0];
@@ -69,13 +70,12 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
             const int32_t c_3 = of::add(c, int32_t{2});
             const int32_t c_4 = of::add(c, int32_t{3});
             const int32_t w_is_shuffled = w_starts.get(uniform_4);
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t from_w_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first =
-                  of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-              const auto w_last = of::load(w_starts, lanes, true,
-                                           of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+              const auto w_last =
+                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
               Vec<int32_t, Tile> w_rank = w_first;
               Vec<T, Tile> total = Vec<T, Tile>(0.0f);
               Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
@@ -135,34 +135,32 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
                 total_4 = of::where(active, total_4 + total_12, total_4);
                 live = active;
               }
-              of::store(result, lanes, true, 0.0f + total, n, c,
-                        of::ramp(from_w_first, int32_t{1}));
+              of::store(result, lanes, true, 0.0f + total, n, c, of::dense(from_w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_2, n, c_2,
-                          of::ramp(from_w_first, int32_t{1}));
+                of::store(result, lanes, true, 0.0f + total_2, n, c_2, of::dense(from_w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_3, n, c_3,
-                          of::ramp(from_w_first, int32_t{1}));
+                of::store(result, lanes, true, 0.0f + total_3, n, c_3, of::dense(from_w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_4, n, c_4,
-                          of::ramp(from_w_first, int32_t{1}));
+                of::store(result, lanes, true, 0.0f + total_4, n, c_4, of::dense(from_w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
+      const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(uniform_4);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
           for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
@@ -176,15 +174,15 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
             Vec<T, Tile> total_2{};
             if ((w_source >= 0) && (w_source < OW_2)) {
               const auto grad_output_value =
-                  of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
+                  of::load(grad_output, lanes, true, n, of::dense(c_first), w_source);
               total_2 = grad_output_value;
             } else {
               total_2 = Vec<T, Tile>(0.0f);
             }
             total = total + total_2;
           }
-          of::store(result, lanes, true, 0.0f + total, n, of::ramp(c_first, int32_t{1}), from_w);
-        }
+          of::store(result, lanes, true, 0.0f + total, n, of::dense(c_first), from_w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -274,6 +272,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
       const int32_t W_2 = of::cast<int32_t>(W_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = w_starts.strides[0] == 1 && result.strides[2] == 1;
       stage.template run<2>(
           [=](const of::Point<3, Tile, 2>& point) {
             const int32_t n = point[0];
@@ -282,13 +281,12 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
             const int32_t c_3 = of::add(c, int32_t{2});
             const int32_t c_4 = of::add(c, int32_t{3});
             const int32_t w_is_shuffled = w_starts.get(uniform_4);
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t from_w_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first =
-                  of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-              const auto w_last = of::load(w_starts, lanes, true,
-                                           of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+              const auto w_last =
+                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
               Vec<int32_t, Tile> w_rank = w_first;
               Vec<T, Tile> total = Vec<T, Tile>(0.0);
               Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
@@ -348,33 +346,32 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
                 total_4 = of::where(active, total_4 + total_12, total_4);
                 live = active;
               }
-              of::store(result, lanes, true, 0.0 + total, n, c, of::ramp(from_w_first, int32_t{1}));
+              of::store(result, lanes, true, 0.0 + total, n, c, of::dense(from_w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_2, n, c_2,
-                          of::ramp(from_w_first, int32_t{1}));
+                of::store(result, lanes, true, 0.0 + total_2, n, c_2, of::dense(from_w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_3, n, c_3,
-                          of::ramp(from_w_first, int32_t{1}));
+                of::store(result, lanes, true, 0.0 + total_3, n, c_3, of::dense(from_w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_4, n, c_4,
-                          of::ramp(from_w_first, int32_t{1}));
+                of::store(result, lanes, true, 0.0 + total_4, n, c_4, of::dense(from_w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
+      const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(uniform_4);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
           for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
@@ -388,15 +385,15 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
             Vec<T, Tile> total_2{};
             if ((w_source >= 0) && (w_source < OW_2)) {
               const auto grad_output_value =
-                  of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
+                  of::load(grad_output, lanes, true, n, of::dense(c_first), w_source);
               total_2 = grad_output_value;
             } else {
               total_2 = Vec<T, Tile>(0.0);
             }
             total = total + total_2;
           }
-          of::store(result, lanes, true, 0.0 + total, n, of::ramp(c_first, int32_t{1}), from_w);
-        }
+          of::store(result, lanes, true, 0.0 + total, n, of::dense(c_first), from_w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {

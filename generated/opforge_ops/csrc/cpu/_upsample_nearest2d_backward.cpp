@@ -96,6 +96,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = w_starts.strides[0] == 1 && result.strides[3] == 1;
       stage.template run<3>(
           [=](const of::Point<4, Tile, 3>& point) {
             const int32_t n = point[0];
@@ -108,13 +109,12 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
             const int32_t h_first = h_starts.get(from_h);
             const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
             const int32_t h_is_shuffled = h_starts.get(uniform_10);
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t from_w_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first =
-                  of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-              const auto w_last = of::load(w_starts, lanes, true,
-                                           of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+              const auto w_last =
+                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
               Vec<T, Tile> total = Vec<T, Tile>(0.0f);
               Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
               Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
@@ -210,21 +210,20 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                 total_3 = total_7;
                 total_4 = total_8;
               }
-              of::store(result, lanes, true, 0.0f + total, n, c, from_h,
-                        of::ramp(from_w_first, int32_t{1}));
+              of::store(result, lanes, true, 0.0f + total, n, c, from_h, of::dense(from_w_first));
               if (c_2 < C_2) {
                 of::store(result, lanes, true, 0.0f + total_2, n, c_2, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
               if (c_3 < C_2) {
                 of::store(result, lanes, true, 0.0f + total_3, n, c_3, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
               if (c_4 < C_2) {
                 of::store(result, lanes, true, 0.0f + total_4, n, c_4, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
@@ -233,6 +232,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
+      const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
@@ -243,7 +243,8 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(uniform_10);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
           for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
@@ -268,8 +269,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                 Vec<T, Tile> total_4{};
                 if ((w_source >= 0) && (w_source < OW_2)) {
                   const auto grad_output_value =
-                      of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), h_source,
-                               w_source);
+                      of::load(grad_output, lanes, true, n, of::dense(c_first), h_source, w_source);
                   total_4 = grad_output_value;
                 } else {
                   total_4 = Vec<T, Tile>(0.0f);
@@ -282,9 +282,8 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
             }
             total = total_2;
           }
-          of::store(result, lanes, true, 0.0f + total, n, of::ramp(c_first, int32_t{1}), from_h,
-                    from_w);
-        }
+          of::store(result, lanes, true, 0.0f + total, n, of::dense(c_first), from_h, from_w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
@@ -430,6 +429,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = w_starts.strides[0] == 1 && result.strides[3] == 1;
       stage.template run<3>(
           [=](const of::Point<4, Tile, 3>& point) {
             const int32_t n = point[0];
@@ -442,13 +442,12 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
             const int32_t h_first = h_starts.get(from_h);
             const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
             const int32_t h_is_shuffled = h_starts.get(uniform_10);
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t from_w_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first =
-                  of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-              const auto w_last = of::load(w_starts, lanes, true,
-                                           of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+              const auto w_last =
+                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
               Vec<T, Tile> total = Vec<T, Tile>(0.0);
               Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
               Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
@@ -540,21 +539,20 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                 total_3 = total_7;
                 total_4 = total_8;
               }
-              of::store(result, lanes, true, 0.0 + total, n, c, from_h,
-                        of::ramp(from_w_first, int32_t{1}));
+              of::store(result, lanes, true, 0.0 + total, n, c, from_h, of::dense(from_w_first));
               if (c_2 < C_2) {
                 of::store(result, lanes, true, 0.0 + total_2, n, c_2, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
               if (c_3 < C_2) {
                 of::store(result, lanes, true, 0.0 + total_3, n, c_3, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
               if (c_4 < C_2) {
                 of::store(result, lanes, true, 0.0 + total_4, n, c_4, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
@@ -563,6 +561,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
+      const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
@@ -573,7 +572,8 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(uniform_10);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
           for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
@@ -598,8 +598,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                 Vec<T, Tile> total_4{};
                 if ((w_source >= 0) && (w_source < OW_2)) {
                   const auto grad_output_value =
-                      of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), h_source,
-                               w_source);
+                      of::load(grad_output, lanes, true, n, of::dense(c_first), h_source, w_source);
                   total_4 = grad_output_value;
                 } else {
                   total_4 = Vec<T, Tile>(0.0);
@@ -612,9 +611,8 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
             }
             total = total_2;
           }
-          of::store(result, lanes, true, 0.0 + total, n, of::ramp(c_first, int32_t{1}), from_h,
-                    from_w);
-        }
+          of::store(result, lanes, true, 0.0 + total, n, of::dense(c_first), from_h, from_w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {

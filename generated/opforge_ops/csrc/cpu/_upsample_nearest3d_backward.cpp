@@ -146,6 +146,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = w_starts.strides[0] == 1 && result.strides[4] == 1;
       stage.template run<4>(
           [=](const of::Point<5, Tile, 4>& point) {
             const int32_t n = point[0];
@@ -162,13 +163,12 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
             const int32_t d_first = d_starts.get(from_d);
             const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
             const int32_t d_is_shuffled = d_starts.get(uniform_15);
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t from_w_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first =
-                  of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-              const auto w_last = of::load(w_starts, lanes, true,
-                                           of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+              const auto w_last =
+                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
               Vec<T, Tile> total = Vec<T, Tile>(0.0f);
               Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
               Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
@@ -297,20 +297,20 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                 total_4 = total_8;
               }
               of::store(result, lanes, true, 0.0f + total, n, c, from_d, from_h,
-                        of::ramp(from_w_first, int32_t{1}));
+                        of::dense(from_w_first));
               if (c_2 < C_2) {
                 of::store(result, lanes, true, 0.0f + total_2, n, c_2, from_d, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
               if (c_3 < C_2) {
                 of::store(result, lanes, true, 0.0f + total_3, n, c_3, from_d, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
               if (c_4 < C_2) {
                 of::store(result, lanes, true, 0.0f + total_4, n, c_4, from_d, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
@@ -321,6 +321,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       const int32_t OD_2 = of::cast<int32_t>(OD_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
+      const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_d = point[2];
@@ -335,7 +336,8 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
         const int32_t d_first = d_starts.get(from_d);
         const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
         const int32_t d_is_shuffled = d_starts.get(uniform_15);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
           for (int32_t d_rank = d_first; d_rank < d_last; ++d_rank) {
@@ -371,8 +373,8 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                     Vec<T, Tile> total_6{};
                     if ((w_source >= 0) && (w_source < OW_2)) {
                       const auto grad_output_value =
-                          of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}),
-                                   d_source, h_source, w_source);
+                          of::load(grad_output, lanes, true, n, of::dense(c_first), d_source,
+                                   h_source, w_source);
                       total_6 = grad_output_value;
                     } else {
                       total_6 = Vec<T, Tile>(0.0f);
@@ -391,9 +393,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
             }
             total = total_2;
           }
-          of::store(result, lanes, true, 0.0f + total, n, of::ramp(c_first, int32_t{1}), from_d,
-                    from_h, from_w);
-        }
+          of::store(result, lanes, true, 0.0f + total, n, of::dense(c_first), from_d, from_h,
+                    from_w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
@@ -610,6 +612,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = w_starts.strides[0] == 1 && result.strides[4] == 1;
       stage.template run<4>(
           [=](const of::Point<5, Tile, 4>& point) {
             const int32_t n = point[0];
@@ -626,13 +629,12 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
             const int32_t d_first = d_starts.get(from_d);
             const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
             const int32_t d_is_shuffled = d_starts.get(uniform_15);
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t from_w_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first =
-                  of::load(w_starts, lanes, true, of::ramp(from_w_first, int32_t{1}));
-              const auto w_last = of::load(w_starts, lanes, true,
-                                           of::ramp(of::add(from_w_first, int32_t{1}), int32_t{1}));
+              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+              const auto w_last =
+                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
               Vec<T, Tile> total = Vec<T, Tile>(0.0);
               Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
               Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
@@ -761,20 +763,20 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                 total_4 = total_8;
               }
               of::store(result, lanes, true, 0.0 + total, n, c, from_d, from_h,
-                        of::ramp(from_w_first, int32_t{1}));
+                        of::dense(from_w_first));
               if (c_2 < C_2) {
                 of::store(result, lanes, true, 0.0 + total_2, n, c_2, from_d, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
               if (c_3 < C_2) {
                 of::store(result, lanes, true, 0.0 + total_3, n, c_3, from_d, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
               if (c_4 < C_2) {
                 of::store(result, lanes, true, 0.0 + total_4, n, c_4, from_d, from_h,
-                          of::ramp(from_w_first, int32_t{1}));
+                          of::dense(from_w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
@@ -785,6 +787,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       const int32_t OD_2 = of::cast<int32_t>(OD_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
+      const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_d = point[2];
@@ -799,7 +802,8 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
         const int32_t d_first = d_starts.get(from_d);
         const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
         const int32_t d_is_shuffled = d_starts.get(uniform_15);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+          using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
           for (int32_t d_rank = d_first; d_rank < d_last; ++d_rank) {
@@ -835,8 +839,8 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                     Vec<T, Tile> total_6{};
                     if ((w_source >= 0) && (w_source < OW_2)) {
                       const auto grad_output_value =
-                          of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}),
-                                   d_source, h_source, w_source);
+                          of::load(grad_output, lanes, true, n, of::dense(c_first), d_source,
+                                   h_source, w_source);
                       total_6 = grad_output_value;
                     } else {
                       total_6 = Vec<T, Tile>(0.0);
@@ -855,9 +859,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
             }
             total = total_2;
           }
-          of::store(result, lanes, true, 0.0 + total, n, of::ramp(c_first, int32_t{1}), from_d,
-                    from_h, from_w);
-        }
+          of::store(result, lanes, true, 0.0 + total, n, of::dense(c_first), from_d, from_h,
+                    from_w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {

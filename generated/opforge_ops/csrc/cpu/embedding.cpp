@@ -25,17 +25,19 @@ void embedding_stages(const of::Call& call) {
     if (form == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int32_t indices_value = indices.get(b);
+        const int64_t later_indices = of::later(indices, true, b);
         const int64_t index = of::cast<int64_t>(indices_value);
         point.require((index >= 0) && (index < V_), fault, index, V_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(of::bits(weight), lanes, true, index, of::ramp(d_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::ramp(d_first, int32_t{1}));
-        }
+          const auto weight_value = of::load(of::bits(weight), lanes, true,
+                                             of::key(index, later_indices), of::dense(d_first));
+          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -71,16 +73,19 @@ void embedding_stages_2(const of::Call& call) {
     if (form == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
+        const int64_t later_indices = of::later(indices, true, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
           const auto weight_value =
-              of::load(of::bits(weight), lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::ramp(d_first, int32_t{1}));
-        }
+              of::load(of::bits(weight), lanes, true, of::key(indices_value, later_indices),
+                       of::dense(d_first));
+          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -116,17 +121,19 @@ void embedding_stages_3(const of::Call& call) {
     if (form == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int32_t indices_value = indices.get(b);
+        const int64_t later_indices = of::later(indices, true, b);
         const int64_t index = of::cast<int64_t>(indices_value);
         point.require((index >= 0) && (index < V_), fault, index, V_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(of::bits(weight), lanes, true, index, of::ramp(d_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::ramp(d_first, int32_t{1}));
-        }
+          const auto weight_value = of::load(of::bits(weight), lanes, true,
+                                             of::key(index, later_indices), of::dense(d_first));
+          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -163,16 +170,19 @@ void embedding_stages_4(const of::Call& call) {
     if (form == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
+        const int64_t later_indices = of::later(indices, true, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
           const auto weight_value =
-              of::load(of::bits(weight), lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::ramp(d_first, int32_t{1}));
-        }
+              of::load(of::bits(weight), lanes, true, of::key(indices_value, later_indices),
+                       of::dense(d_first));
+          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -207,17 +217,19 @@ void embedding_stages_5(const of::Call& call) {
     if (form == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int32_t indices_value = indices.get(b);
+        const int64_t later_indices = of::later(indices, true, b);
         const int64_t index = of::cast<int64_t>(indices_value);
         point.require((index >= 0) && (index < V_), fault, index, V_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(of::bits(weight), lanes, true, index, of::ramp(d_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::ramp(d_first, int32_t{1}));
-        }
+          const auto weight_value = of::load(of::bits(weight), lanes, true,
+                                             of::key(index, later_indices), of::dense(d_first));
+          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -253,16 +265,19 @@ void embedding_stages_6(const of::Call& call) {
     if (form == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
+        const int64_t later_indices = of::later(indices, true, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
           const auto weight_value =
-              of::load(of::bits(weight), lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::ramp(d_first, int32_t{1}));
-        }
+              of::load(of::bits(weight), lanes, true, of::key(indices_value, later_indices),
+                       of::dense(d_first));
+          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -297,17 +312,19 @@ void embedding_stages_7(const of::Call& call) {
     if (form == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int32_t indices_value = indices.get(b);
+        const int64_t later_indices = of::later(indices, true, b);
         const int64_t index = of::cast<int64_t>(indices_value);
         point.require((index >= 0) && (index < V_), fault, index, V_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(of::bits(weight), lanes, true, index, of::ramp(d_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::ramp(d_first, int32_t{1}));
-        }
+          const auto weight_value = of::load(of::bits(weight), lanes, true,
+                                             of::key(index, later_indices), of::dense(d_first));
+          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
@@ -343,16 +360,19 @@ void embedding_stages_8(const of::Call& call) {
     if (form == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
+      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
+        const int64_t later_indices = of::later(indices, true, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
           const auto weight_value =
-              of::load(of::bits(weight), lanes, true, indices_value, of::ramp(d_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, weight_value, b, of::ramp(d_first, int32_t{1}));
-        }
+              of::load(of::bits(weight), lanes, true, of::key(indices_value, later_indices),
+                       of::dense(d_first));
+          of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {

@@ -26,14 +26,15 @@ void index_add_stages(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -89,6 +90,7 @@ void index_add_stages(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -97,18 +99,18 @@ void index_add_stages(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int32_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               const int64_t index_2 = of::cast<int64_t>(index_value);
               point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
               if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
                   of::store(result, lanes, true, of::max(old_result, source_value & uniform), a,
-                            index_2, of::ramp(z_first, int32_t{1}));
-                }
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -182,14 +184,15 @@ void index_add_stages_2(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -244,6 +247,7 @@ void index_add_stages_2(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -252,17 +256,18 @@ void index_add_stages_2(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
                   const auto old_result =
-                      of::load(result, lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
+                      of::load(result, lanes, true, a, of::key(index_value, later_index),
+                               of::dense(z_first));
                   of::store(result, lanes, true, of::max(old_result, source_value & uniform), a,
-                            index_value, of::ramp(z_first, int32_t{1}));
-                }
+                            of::key(index_value, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -335,14 +340,15 @@ void index_add_stages_3(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -398,6 +404,7 @@ void index_add_stages_3(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -406,18 +413,18 @@ void index_add_stages_3(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int32_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               const int64_t index_2 = of::cast<int64_t>(index_value);
               point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
               if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + factor * source_value, a, index_2,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + factor * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -493,14 +500,15 @@ void index_add_stages_4(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -555,6 +563,7 @@ void index_add_stages_4(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -563,17 +572,18 @@ void index_add_stages_4(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
                   const auto old_result =
-                      of::load(result, lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + factor * source_value, a, index_value,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                      of::load(result, lanes, true, a, of::key(index_value, later_index),
+                               of::dense(z_first));
+                  of::store(result, lanes, true, old_result + factor * source_value, a,
+                            of::key(index_value, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -647,14 +657,15 @@ void index_add_stages_5(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -710,6 +721,7 @@ void index_add_stages_5(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -718,18 +730,18 @@ void index_add_stages_5(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int32_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               const int64_t index_2 = of::cast<int64_t>(index_value);
               point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
               if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a, index_2,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -804,14 +816,15 @@ void index_add_stages_6(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -866,6 +879,7 @@ void index_add_stages_6(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -874,17 +888,18 @@ void index_add_stages_6(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
                   const auto old_result =
-                      of::load(result, lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a, index_value,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                      of::load(result, lanes, true, a, of::key(index_value, later_index),
+                               of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_value, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -957,14 +972,15 @@ void index_add_stages_7(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -1020,6 +1036,7 @@ void index_add_stages_7(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1028,18 +1045,18 @@ void index_add_stages_7(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int32_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               const int64_t index_2 = of::cast<int64_t>(index_value);
               point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
               if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a, index_2,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -1113,14 +1130,15 @@ void index_add_stages_8(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -1175,6 +1193,7 @@ void index_add_stages_8(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1183,17 +1202,18 @@ void index_add_stages_8(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
                   const auto old_result =
-                      of::load(result, lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a, index_value,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                      of::load(result, lanes, true, a, of::key(index_value, later_index),
+                               of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_value, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -1266,14 +1286,15 @@ void index_add_stages_9(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -1330,6 +1351,7 @@ void index_add_stages_9(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1338,18 +1360,18 @@ void index_add_stages_9(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int32_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               const int64_t index_2 = of::cast<int64_t>(index_value);
               point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
               if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a, index_2,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -1423,14 +1445,15 @@ void index_add_stages_10(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -1486,6 +1509,7 @@ void index_add_stages_10(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1494,17 +1518,18 @@ void index_add_stages_10(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
                   const auto old_result =
-                      of::load(result, lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a, index_value,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                      of::load(result, lanes, true, a, of::key(index_value, later_index),
+                               of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_value, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -1578,14 +1603,15 @@ void index_add_stages_11(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -1641,6 +1667,7 @@ void index_add_stages_11(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1649,18 +1676,18 @@ void index_add_stages_11(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int32_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               const int64_t index_2 = of::cast<int64_t>(index_value);
               point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
               if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a, index_2,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -1735,14 +1762,15 @@ void index_add_stages_12(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -1797,6 +1825,7 @@ void index_add_stages_12(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1805,17 +1834,18 @@ void index_add_stages_12(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
                   const auto old_result =
-                      of::load(result, lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a, index_value,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                      of::load(result, lanes, true, a, of::key(index_value, later_index),
+                               of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_value, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -1888,14 +1918,15 @@ void index_add_stages_13(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -1951,6 +1982,7 @@ void index_add_stages_13(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1959,18 +1991,18 @@ void index_add_stages_13(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int32_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               const int64_t index_2 = of::cast<int64_t>(index_value);
               point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
               if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a, index_2,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
               }
             }
           });
@@ -2045,14 +2077,15 @@ void index_add_stages_14(const of::Call& call) {
         if (form == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
           stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
-            }
+            });
           });
         } else {
           stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
@@ -2107,6 +2140,7 @@ void index_add_stages_14(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -2115,17 +2149,18 @@ void index_add_stages_14(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
+              const int64_t later_index = of::later(index, shares_2 == 1, e);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                for (const auto lanes : point.lanes(start, stop)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
                   const auto old_result =
-                      of::load(result, lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-                  of::store(result, lanes, true, old_result + alpha * source_value, a, index_value,
-                            of::ramp(z_first, int32_t{1}));
-                }
+                      of::load(result, lanes, true, a, of::key(index_value, later_index),
+                               of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_value, later_index), of::dense(z_first));
+                });
               }
             }
           });

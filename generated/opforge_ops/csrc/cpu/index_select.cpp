@@ -26,66 +26,68 @@ void index_select_stages(const of::Call& call) {
     if (form == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int32_t index_value = index.get(e);
+        const int64_t later_index = of::later(index, true, e);
         const int64_t index_2 = of::cast<int64_t>(index_value);
         point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
-          const auto self_value =
-              of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          const auto self_value = of::load(of::bits(self), lanes, true, a,
+                                           of::key(index_2, later_index), of::dense(z_first));
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const int32_t A_2 = of::cast<int32_t>(A_);
+      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
       stage.template run<1>(
           [=](const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
-            const int32_t z_2 = of::add(z, int32_t{1});
-            const int32_t z_3 = of::add(z, int32_t{2});
-            const int32_t z_4 = of::add(z, int32_t{3});
-            for (const auto lanes : point.lanes()) {
+            const int32_t a_2 = of::add(a, int32_t{1});
+            const int32_t a_3 = of::add(a, int32_t{2});
+            const int32_t a_4 = of::add(a, int32_t{3});
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
               Vec<bool, Tile> self_value_2{};
-              if (z_2 < Z_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a, index_2, z_2);
+              if (a_2 < A_2) {
+                const auto self_value_3 = of::load(self, lanes, true, a_2, index_2, z);
                 self_value_2 = self_value_3;
               }
               Vec<bool, Tile> self_value_4{};
-              if (z_3 < Z_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a, index_2, z_3);
+              if (a_3 < A_2) {
+                const auto self_value_5 = of::load(self, lanes, true, a_3, index_2, z);
                 self_value_4 = self_value_5;
               }
               Vec<bool, Tile> self_value_6{};
-              if (z_4 < Z_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a, index_2, z_4);
+              if (a_4 < A_2) {
+                const auto self_value_7 = of::load(self, lanes, true, a_4, index_2, z);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}),
-                        z);
-              if (z_2 < Z_2) {
-                of::store(result, lanes, true, self_value_2, a, of::ramp(e_first, int32_t{1}), z_2);
+              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+              if (a_2 < A_2) {
+                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
-              if (z_3 < Z_2) {
-                of::store(result, lanes, true, self_value_4, a, of::ramp(e_first, int32_t{1}), z_3);
+              if (a_3 < A_2) {
+                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
               }
-              if (z_4 < Z_2) {
-                of::store(result, lanes, true, self_value_6, a, of::ramp(e_first, int32_t{1}), z_4);
+              if (a_4 < A_2) {
+                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
               }
-            }
+            });
           },
-          {/*axis=*/2, /*points=*/4});
+          {/*axis=*/0, /*points=*/4});
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
@@ -122,65 +124,67 @@ void index_select_stages_2(const of::Call& call) {
     if (form == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
+        const int64_t later_index = of::later(index, true, e);
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
-          const auto self_value =
-              of::load(of::bits(self), lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          const auto self_value = of::load(of::bits(self), lanes, true, a,
+                                           of::key(index_value, later_index), of::dense(z_first));
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const int32_t A_2 = of::cast<int32_t>(A_);
+      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
       stage.template run<1>(
           [=](const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
-            const int32_t z_2 = of::add(z, int32_t{1});
-            const int32_t z_3 = of::add(z, int32_t{2});
-            const int32_t z_4 = of::add(z, int32_t{3});
-            for (const auto lanes : point.lanes()) {
+            const int32_t a_2 = of::add(a, int32_t{1});
+            const int32_t a_3 = of::add(a, int32_t{2});
+            const int32_t a_4 = of::add(a, int32_t{3});
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
               Vec<bool, Tile> self_value_2{};
-              if (z_2 < Z_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a, index_value, z_2);
+              if (a_2 < A_2) {
+                const auto self_value_3 = of::load(self, lanes, true, a_2, index_value, z);
                 self_value_2 = self_value_3;
               }
               Vec<bool, Tile> self_value_4{};
-              if (z_3 < Z_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a, index_value, z_3);
+              if (a_3 < A_2) {
+                const auto self_value_5 = of::load(self, lanes, true, a_3, index_value, z);
                 self_value_4 = self_value_5;
               }
               Vec<bool, Tile> self_value_6{};
-              if (z_4 < Z_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a, index_value, z_4);
+              if (a_4 < A_2) {
+                const auto self_value_7 = of::load(self, lanes, true, a_4, index_value, z);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}),
-                        z);
-              if (z_2 < Z_2) {
-                of::store(result, lanes, true, self_value_2, a, of::ramp(e_first, int32_t{1}), z_2);
+              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+              if (a_2 < A_2) {
+                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
-              if (z_3 < Z_2) {
-                of::store(result, lanes, true, self_value_4, a, of::ramp(e_first, int32_t{1}), z_3);
+              if (a_3 < A_2) {
+                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
               }
-              if (z_4 < Z_2) {
-                of::store(result, lanes, true, self_value_6, a, of::ramp(e_first, int32_t{1}), z_4);
+              if (a_4 < A_2) {
+                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
               }
-            }
+            });
           },
-          {/*axis=*/2, /*points=*/4});
+          {/*axis=*/0, /*points=*/4});
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
@@ -217,66 +221,68 @@ void index_select_stages_3(const of::Call& call) {
     if (form == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int32_t index_value = index.get(e);
+        const int64_t later_index = of::later(index, true, e);
         const int64_t index_2 = of::cast<int64_t>(index_value);
         point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
-          const auto self_value =
-              of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          const auto self_value = of::load(of::bits(self), lanes, true, a,
+                                           of::key(index_2, later_index), of::dense(z_first));
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const int32_t A_2 = of::cast<int32_t>(A_);
+      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
       stage.template run<1>(
           [=](const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
-            const int32_t z_2 = of::add(z, int32_t{1});
-            const int32_t z_3 = of::add(z, int32_t{2});
-            const int32_t z_4 = of::add(z, int32_t{3});
-            for (const auto lanes : point.lanes()) {
+            const int32_t a_2 = of::add(a, int32_t{1});
+            const int32_t a_3 = of::add(a, int32_t{2});
+            const int32_t a_4 = of::add(a, int32_t{3});
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
               Vec<T, Tile> self_value_2{};
-              if (z_2 < Z_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a, index_2, z_2);
+              if (a_2 < A_2) {
+                const auto self_value_3 = of::load(self, lanes, true, a_2, index_2, z);
                 self_value_2 = self_value_3;
               }
               Vec<T, Tile> self_value_4{};
-              if (z_3 < Z_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a, index_2, z_3);
+              if (a_3 < A_2) {
+                const auto self_value_5 = of::load(self, lanes, true, a_3, index_2, z);
                 self_value_4 = self_value_5;
               }
               Vec<T, Tile> self_value_6{};
-              if (z_4 < Z_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a, index_2, z_4);
+              if (a_4 < A_2) {
+                const auto self_value_7 = of::load(self, lanes, true, a_4, index_2, z);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}),
-                        z);
-              if (z_2 < Z_2) {
-                of::store(result, lanes, true, self_value_2, a, of::ramp(e_first, int32_t{1}), z_2);
+              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+              if (a_2 < A_2) {
+                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
-              if (z_3 < Z_2) {
-                of::store(result, lanes, true, self_value_4, a, of::ramp(e_first, int32_t{1}), z_3);
+              if (a_3 < A_2) {
+                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
               }
-              if (z_4 < Z_2) {
-                of::store(result, lanes, true, self_value_6, a, of::ramp(e_first, int32_t{1}), z_4);
+              if (a_4 < A_2) {
+                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
               }
-            }
+            });
           },
-          {/*axis=*/2, /*points=*/4});
+          {/*axis=*/0, /*points=*/4});
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
@@ -314,65 +320,67 @@ void index_select_stages_4(const of::Call& call) {
     if (form == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
+        const int64_t later_index = of::later(index, true, e);
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
-          const auto self_value =
-              of::load(of::bits(self), lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          const auto self_value = of::load(of::bits(self), lanes, true, a,
+                                           of::key(index_value, later_index), of::dense(z_first));
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const int32_t A_2 = of::cast<int32_t>(A_);
+      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
       stage.template run<1>(
           [=](const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
-            const int32_t z_2 = of::add(z, int32_t{1});
-            const int32_t z_3 = of::add(z, int32_t{2});
-            const int32_t z_4 = of::add(z, int32_t{3});
-            for (const auto lanes : point.lanes()) {
+            const int32_t a_2 = of::add(a, int32_t{1});
+            const int32_t a_3 = of::add(a, int32_t{2});
+            const int32_t a_4 = of::add(a, int32_t{3});
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
               Vec<T, Tile> self_value_2{};
-              if (z_2 < Z_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a, index_value, z_2);
+              if (a_2 < A_2) {
+                const auto self_value_3 = of::load(self, lanes, true, a_2, index_value, z);
                 self_value_2 = self_value_3;
               }
               Vec<T, Tile> self_value_4{};
-              if (z_3 < Z_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a, index_value, z_3);
+              if (a_3 < A_2) {
+                const auto self_value_5 = of::load(self, lanes, true, a_3, index_value, z);
                 self_value_4 = self_value_5;
               }
               Vec<T, Tile> self_value_6{};
-              if (z_4 < Z_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a, index_value, z_4);
+              if (a_4 < A_2) {
+                const auto self_value_7 = of::load(self, lanes, true, a_4, index_value, z);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}),
-                        z);
-              if (z_2 < Z_2) {
-                of::store(result, lanes, true, self_value_2, a, of::ramp(e_first, int32_t{1}), z_2);
+              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+              if (a_2 < A_2) {
+                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
-              if (z_3 < Z_2) {
-                of::store(result, lanes, true, self_value_4, a, of::ramp(e_first, int32_t{1}), z_3);
+              if (a_3 < A_2) {
+                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
               }
-              if (z_4 < Z_2) {
-                of::store(result, lanes, true, self_value_6, a, of::ramp(e_first, int32_t{1}), z_4);
+              if (a_4 < A_2) {
+                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
               }
-            }
+            });
           },
-          {/*axis=*/2, /*points=*/4});
+          {/*axis=*/0, /*points=*/4});
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
@@ -408,66 +416,68 @@ void index_select_stages_5(const of::Call& call) {
     if (form == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int32_t index_value = index.get(e);
+        const int64_t later_index = of::later(index, true, e);
         const int64_t index_2 = of::cast<int64_t>(index_value);
         point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
-          const auto self_value =
-              of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          const auto self_value = of::load(of::bits(self), lanes, true, a,
+                                           of::key(index_2, later_index), of::dense(z_first));
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const int32_t A_2 = of::cast<int32_t>(A_);
+      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
       stage.template run<1>(
           [=](const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
-            const int32_t z_2 = of::add(z, int32_t{1});
-            const int32_t z_3 = of::add(z, int32_t{2});
-            const int32_t z_4 = of::add(z, int32_t{3});
-            for (const auto lanes : point.lanes()) {
+            const int32_t a_2 = of::add(a, int32_t{1});
+            const int32_t a_3 = of::add(a, int32_t{2});
+            const int32_t a_4 = of::add(a, int32_t{3});
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
               Vec<int32_t, Tile> self_value_2{};
-              if (z_2 < Z_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a, index_2, z_2);
+              if (a_2 < A_2) {
+                const auto self_value_3 = of::load(self, lanes, true, a_2, index_2, z);
                 self_value_2 = self_value_3;
               }
               Vec<int32_t, Tile> self_value_4{};
-              if (z_3 < Z_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a, index_2, z_3);
+              if (a_3 < A_2) {
+                const auto self_value_5 = of::load(self, lanes, true, a_3, index_2, z);
                 self_value_4 = self_value_5;
               }
               Vec<int32_t, Tile> self_value_6{};
-              if (z_4 < Z_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a, index_2, z_4);
+              if (a_4 < A_2) {
+                const auto self_value_7 = of::load(self, lanes, true, a_4, index_2, z);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}),
-                        z);
-              if (z_2 < Z_2) {
-                of::store(result, lanes, true, self_value_2, a, of::ramp(e_first, int32_t{1}), z_2);
+              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+              if (a_2 < A_2) {
+                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
-              if (z_3 < Z_2) {
-                of::store(result, lanes, true, self_value_4, a, of::ramp(e_first, int32_t{1}), z_3);
+              if (a_3 < A_2) {
+                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
               }
-              if (z_4 < Z_2) {
-                of::store(result, lanes, true, self_value_6, a, of::ramp(e_first, int32_t{1}), z_4);
+              if (a_4 < A_2) {
+                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
               }
-            }
+            });
           },
-          {/*axis=*/2, /*points=*/4});
+          {/*axis=*/0, /*points=*/4});
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
@@ -504,65 +514,67 @@ void index_select_stages_6(const of::Call& call) {
     if (form == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
+        const int64_t later_index = of::later(index, true, e);
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
-          const auto self_value =
-              of::load(of::bits(self), lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          const auto self_value = of::load(of::bits(self), lanes, true, a,
+                                           of::key(index_value, later_index), of::dense(z_first));
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const int32_t A_2 = of::cast<int32_t>(A_);
+      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
       stage.template run<1>(
           [=](const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
-            const int32_t z_2 = of::add(z, int32_t{1});
-            const int32_t z_3 = of::add(z, int32_t{2});
-            const int32_t z_4 = of::add(z, int32_t{3});
-            for (const auto lanes : point.lanes()) {
+            const int32_t a_2 = of::add(a, int32_t{1});
+            const int32_t a_3 = of::add(a, int32_t{2});
+            const int32_t a_4 = of::add(a, int32_t{3});
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
               Vec<int32_t, Tile> self_value_2{};
-              if (z_2 < Z_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a, index_value, z_2);
+              if (a_2 < A_2) {
+                const auto self_value_3 = of::load(self, lanes, true, a_2, index_value, z);
                 self_value_2 = self_value_3;
               }
               Vec<int32_t, Tile> self_value_4{};
-              if (z_3 < Z_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a, index_value, z_3);
+              if (a_3 < A_2) {
+                const auto self_value_5 = of::load(self, lanes, true, a_3, index_value, z);
                 self_value_4 = self_value_5;
               }
               Vec<int32_t, Tile> self_value_6{};
-              if (z_4 < Z_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a, index_value, z_4);
+              if (a_4 < A_2) {
+                const auto self_value_7 = of::load(self, lanes, true, a_4, index_value, z);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}),
-                        z);
-              if (z_2 < Z_2) {
-                of::store(result, lanes, true, self_value_2, a, of::ramp(e_first, int32_t{1}), z_2);
+              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+              if (a_2 < A_2) {
+                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
-              if (z_3 < Z_2) {
-                of::store(result, lanes, true, self_value_4, a, of::ramp(e_first, int32_t{1}), z_3);
+              if (a_3 < A_2) {
+                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
               }
-              if (z_4 < Z_2) {
-                of::store(result, lanes, true, self_value_6, a, of::ramp(e_first, int32_t{1}), z_4);
+              if (a_4 < A_2) {
+                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
               }
-            }
+            });
           },
-          {/*axis=*/2, /*points=*/4});
+          {/*axis=*/0, /*points=*/4});
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
@@ -598,72 +610,74 @@ void index_select_stages_7(const of::Call& call) {
     if (form == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int32_t index_value = index.get(e);
+        const int64_t later_index = of::later(index, true, e);
         const int64_t index_2 = of::cast<int64_t>(index_value);
         point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
-          const auto self_value =
-              of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          const auto self_value = of::load(of::bits(self), lanes, true, a,
+                                           of::key(index_2, later_index), of::dense(z_first));
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const int32_t A_2 = of::cast<int32_t>(A_);
+      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
       stage.template run<1>(
           [=](const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
-            const int32_t z_2 = of::add(z, int32_t{1});
-            const int32_t z_3 = of::add(z, int32_t{2});
-            const int32_t z_4 = of::add(z, int32_t{3});
-            for (const auto lanes : point.lanes()) {
+            const int32_t a_2 = of::add(a, int32_t{1});
+            const int32_t a_3 = of::add(a, int32_t{2});
+            const int32_t a_4 = of::add(a, int32_t{3});
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
               point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
               Vec<int64_t, Tile> self_value_2{};
-              if (z_2 < Z_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a, index_2, z_2);
+              if (a_2 < A_2) {
+                const auto self_value_3 = of::load(self, lanes, true, a_2, index_2, z);
                 self_value_2 = self_value_3;
               } else {
                 self_value_2 = Vec<int64_t, Tile>(of::cast<int64_t>(int32_t{}));
               }
               Vec<int64_t, Tile> self_value_4{};
-              if (z_3 < Z_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a, index_2, z_3);
+              if (a_3 < A_2) {
+                const auto self_value_5 = of::load(self, lanes, true, a_3, index_2, z);
                 self_value_4 = self_value_5;
               } else {
                 self_value_4 = Vec<int64_t, Tile>(of::cast<int64_t>(int32_t{}));
               }
               Vec<int64_t, Tile> self_value_6{};
-              if (z_4 < Z_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a, index_2, z_4);
+              if (a_4 < A_2) {
+                const auto self_value_7 = of::load(self, lanes, true, a_4, index_2, z);
                 self_value_6 = self_value_7;
               } else {
                 self_value_6 = Vec<int64_t, Tile>(of::cast<int64_t>(int32_t{}));
               }
-              of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}),
-                        z);
-              if (z_2 < Z_2) {
-                of::store(result, lanes, true, self_value_2, a, of::ramp(e_first, int32_t{1}), z_2);
+              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+              if (a_2 < A_2) {
+                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
-              if (z_3 < Z_2) {
-                of::store(result, lanes, true, self_value_4, a, of::ramp(e_first, int32_t{1}), z_3);
+              if (a_3 < A_2) {
+                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
               }
-              if (z_4 < Z_2) {
-                of::store(result, lanes, true, self_value_6, a, of::ramp(e_first, int32_t{1}), z_4);
+              if (a_4 < A_2) {
+                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
               }
-            }
+            });
           },
-          {/*axis=*/2, /*points=*/4});
+          {/*axis=*/0, /*points=*/4});
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
@@ -700,71 +714,73 @@ void index_select_stages_8(const of::Call& call) {
     if (form == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
       stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
+        const int64_t later_index = of::later(index, true, e);
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
-          const auto self_value =
-              of::load(of::bits(self), lanes, true, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::ramp(z_first, int32_t{1}));
-        }
+          const auto self_value = of::load(of::bits(self), lanes, true, a,
+                                           of::key(index_value, later_index), of::dense(z_first));
+          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
+        });
       });
     } else if (form == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
+      const int32_t A_2 = of::cast<int32_t>(A_);
+      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
       stage.template run<1>(
           [=](const of::Point<3, Tile, 1>& point) {
             const int32_t a = point[0];
             const int32_t z = point[2];
-            const int32_t z_2 = of::add(z, int32_t{1});
-            const int32_t z_3 = of::add(z, int32_t{2});
-            const int32_t z_4 = of::add(z, int32_t{3});
-            for (const auto lanes : point.lanes()) {
+            const int32_t a_2 = of::add(a, int32_t{1});
+            const int32_t a_3 = of::add(a, int32_t{2});
+            const int32_t a_4 = of::add(a, int32_t{3});
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
               Vec<int64_t, Tile> self_value_2{};
-              if (z_2 < Z_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a, index_value, z_2);
+              if (a_2 < A_2) {
+                const auto self_value_3 = of::load(self, lanes, true, a_2, index_value, z);
                 self_value_2 = self_value_3;
               } else {
                 self_value_2 = Vec<int64_t, Tile>(of::cast<int64_t>(int32_t{}));
               }
               Vec<int64_t, Tile> self_value_4{};
-              if (z_3 < Z_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a, index_value, z_3);
+              if (a_3 < A_2) {
+                const auto self_value_5 = of::load(self, lanes, true, a_3, index_value, z);
                 self_value_4 = self_value_5;
               } else {
                 self_value_4 = Vec<int64_t, Tile>(of::cast<int64_t>(int32_t{}));
               }
               Vec<int64_t, Tile> self_value_6{};
-              if (z_4 < Z_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a, index_value, z_4);
+              if (a_4 < A_2) {
+                const auto self_value_7 = of::load(self, lanes, true, a_4, index_value, z);
                 self_value_6 = self_value_7;
               } else {
                 self_value_6 = Vec<int64_t, Tile>(of::cast<int64_t>(int32_t{}));
               }
-              of::store(of::bits(result), lanes, true, self_value, a, of::ramp(e_first, int32_t{1}),
-                        z);
-              if (z_2 < Z_2) {
-                of::store(result, lanes, true, self_value_2, a, of::ramp(e_first, int32_t{1}), z_2);
+              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+              if (a_2 < A_2) {
+                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
-              if (z_3 < Z_2) {
-                of::store(result, lanes, true, self_value_4, a, of::ramp(e_first, int32_t{1}), z_3);
+              if (a_3 < A_2) {
+                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
               }
-              if (z_4 < Z_2) {
-                of::store(result, lanes, true, self_value_6, a, of::ramp(e_first, int32_t{1}), z_4);
+              if (a_4 < A_2) {
+                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
               }
-            }
+            });
           },
-          {/*axis=*/2, /*points=*/4});
+          {/*axis=*/0, /*points=*/4});
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];

@@ -25,32 +25,32 @@ void scatter_add_stages(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -109,6 +109,7 @@ void scatter_add_stages(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -119,20 +120,21 @@ void scatter_add_stages(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 const int64_t index_2 = of::cast<int64_t>(index_value);
                 point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
                 if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result =
-                        of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, of::max(old_result, src_value), a, index_2,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, of::max(old_result, src_value), a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -211,32 +213,32 @@ void scatter_add_stages_2(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -294,6 +296,7 @@ void scatter_add_stages_2(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -304,19 +307,20 @@ void scatter_add_stages_2(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result = of::load(result, lanes, true, a, index_value,
-                                                     of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, of::max(old_result, src_value), a, index_value,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_value, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, of::max(old_result, src_value), a,
+                                  of::key(index_value, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -394,32 +398,32 @@ void scatter_add_stages_3(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -478,6 +482,7 @@ void scatter_add_stages_3(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -488,20 +493,21 @@ void scatter_add_stages_3(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 const int64_t index_2 = of::cast<int64_t>(index_value);
                 point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
                 if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result =
-                        of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + src_value, a, index_2,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -581,32 +587,32 @@ void scatter_add_stages_4(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -664,6 +670,7 @@ void scatter_add_stages_4(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -674,19 +681,20 @@ void scatter_add_stages_4(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result = of::load(result, lanes, true, a, index_value,
-                                                     of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + src_value, a, index_value,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_value, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_value, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -763,32 +771,32 @@ void scatter_add_stages_5(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -847,6 +855,7 @@ void scatter_add_stages_5(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -857,20 +866,21 @@ void scatter_add_stages_5(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 const int64_t index_2 = of::cast<int64_t>(index_value);
                 point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
                 if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result =
-                        of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + src_value, a, index_2,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -949,32 +959,32 @@ void scatter_add_stages_6(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -1032,6 +1042,7 @@ void scatter_add_stages_6(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1042,19 +1053,20 @@ void scatter_add_stages_6(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result = of::load(result, lanes, true, a, index_value,
-                                                     of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + src_value, a, index_value,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_value, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_value, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -1131,32 +1143,32 @@ void scatter_add_stages_7(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -1215,6 +1227,7 @@ void scatter_add_stages_7(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1225,20 +1238,21 @@ void scatter_add_stages_7(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 const int64_t index_2 = of::cast<int64_t>(index_value);
                 point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
                 if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result =
-                        of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + src_value, a, index_2,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -1317,32 +1331,32 @@ void scatter_add_stages_8(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -1400,6 +1414,7 @@ void scatter_add_stages_8(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1410,19 +1425,20 @@ void scatter_add_stages_8(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result = of::load(result, lanes, true, a, index_value,
-                                                     of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + src_value, a, index_value,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_value, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_value, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -1500,32 +1516,32 @@ void scatter_add_stages_9(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -1584,6 +1600,7 @@ void scatter_add_stages_9(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1594,20 +1611,21 @@ void scatter_add_stages_9(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 const int64_t index_2 = of::cast<int64_t>(index_value);
                 point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
                 if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result =
-                        of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + src_value, a, index_2,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -1687,32 +1705,32 @@ void scatter_add_stages_10(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -1770,6 +1788,7 @@ void scatter_add_stages_10(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1780,19 +1799,20 @@ void scatter_add_stages_10(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result = of::load(result, lanes, true, a, index_value,
-                                                     of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + src_value, a, index_value,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_value, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_value, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -1870,32 +1890,32 @@ void scatter_add_stages_11(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
             point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -1954,6 +1974,7 @@ void scatter_add_stages_11(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -1964,20 +1985,21 @@ void scatter_add_stages_11(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 const int64_t index_2 = of::cast<int64_t>(index_value);
                 point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
                 if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result =
-                        of::load(result, lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + src_value, a, index_2,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
                 }
               }
             }
@@ -2057,32 +2079,32 @@ void scatter_add_stages_12(const of::Call& call) {
       if (form == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else if (form == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
         stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
-          for (const auto lanes : point.lanes()) {
+          point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-          }
+          });
         });
       } else {
         stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -2140,6 +2162,7 @@ void scatter_add_stages_12(const of::Call& call) {
           const int32_t Z_3 = of::cast<int32_t>(Z_2);
           const int32_t E_3 = of::cast<int32_t>(E_2);
           const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
@@ -2150,19 +2173,20 @@ void scatter_add_stages_12(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
+                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  for (const auto lanes : point.lanes(
-                           int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})) {
-                    const int32_t z_row_first = lanes.first;
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    const auto old_result = of::load(result, lanes, true, a, index_value,
-                                                     of::ramp(z_first, int32_t{1}));
-                    of::store(result, lanes, true, old_result + src_value, a, index_value,
-                              of::ramp(z_first, int32_t{1}));
-                  }
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_value, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_value, later_index), of::dense(z_first));
+                      });
                 }
               }
             }

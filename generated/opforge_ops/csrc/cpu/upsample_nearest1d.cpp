@@ -52,6 +52,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
     if (form == 2) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self_at_w.strides[0] == 1 && result.strides[2] == 1;
       stage.template run<2>(
           [=](const of::Point<3, Tile, 2>& point) {
             const int32_t n = point[0];
@@ -59,9 +60,9 @@ void upsample_nearest1d_stages(const of::Call& call) {
             const int32_t c_2 = of::add(c, int32_t{1});
             const int32_t c_3 = of::add(c, int32_t{2});
             const int32_t c_4 = of::add(c, int32_t{3});
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
               const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_w);
               Vec<T, Tile> self_value_2{};
               if (c_2 < C_2) {
@@ -78,32 +79,32 @@ void upsample_nearest1d_stages(const of::Call& call) {
                 const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, n, c,
-                        of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c, of::dense(w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, self_value_2, n, c_2, of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_2, n, c_2, of::dense(w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, self_value_4, n, c_3, of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_4, n, c_3, of::dense(w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, self_value_6, n, c_4, of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_6, n, c_4, of::dense(w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t w = point[2];
         const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t c_first = lanes.first;
           const auto self_value =
-              of::load(of::bits(self), lanes, true, n, of::ramp(c_first, int32_t{1}), from_w);
-          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), w);
-        }
+              of::load(of::bits(self), lanes, true, n, of::dense(c_first), from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::dense(c_first), w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
@@ -165,6 +166,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
     if (form == 2) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self_at_w.strides[0] == 1 && result.strides[2] == 1;
       stage.template run<2>(
           [=](const of::Point<3, Tile, 2>& point) {
             const int32_t n = point[0];
@@ -172,9 +174,9 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
             const int32_t c_2 = of::add(c, int32_t{1});
             const int32_t c_3 = of::add(c, int32_t{2});
             const int32_t c_4 = of::add(c, int32_t{3});
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
               const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_w);
               Vec<T, Tile> self_value_2{};
               if (c_2 < C_2) {
@@ -191,32 +193,32 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
                 const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, n, c,
-                        of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c, of::dense(w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, self_value_2, n, c_2, of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_2, n, c_2, of::dense(w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, self_value_4, n, c_3, of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_4, n, c_3, of::dense(w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, self_value_6, n, c_4, of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_6, n, c_4, of::dense(w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t w = point[2];
         const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t c_first = lanes.first;
           const auto self_value =
-              of::load(of::bits(self), lanes, true, n, of::ramp(c_first, int32_t{1}), from_w);
-          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), w);
-        }
+              of::load(of::bits(self), lanes, true, n, of::dense(c_first), from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::dense(c_first), w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {

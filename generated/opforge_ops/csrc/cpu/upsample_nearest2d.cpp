@@ -81,6 +81,7 @@ void upsample_nearest2d_stages(const of::Call& call) {
     if (form == 3) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self_at_w.strides[0] == 1 && result.strides[3] == 1;
       stage.template run<3>(
           [=](const of::Point<4, Tile, 3>& point) {
             const int32_t n = point[0];
@@ -90,9 +91,9 @@ void upsample_nearest2d_stages(const of::Call& call) {
             const int32_t c_3 = of::add(c, int32_t{2});
             const int32_t c_4 = of::add(c, int32_t{3});
             const int32_t from_h = self_at_h.get(h);
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
               const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
               Vec<T, Tile> self_value_2{};
               if (c_2 < C_2) {
@@ -109,38 +110,34 @@ void upsample_nearest2d_stages(const of::Call& call) {
                 const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_h, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, n, c, h,
-                        of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c, h, of::dense(w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, self_value_2, n, c_2, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_2, n, c_2, h, of::dense(w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, self_value_4, n, c_3, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_4, n, c_3, h, of::dense(w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, self_value_6, n, c_4, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_6, n, c_4, h, of::dense(w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t h = point[2];
         const int32_t w = point[3];
         const int32_t from_h = self_at_h.get(h);
         const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t c_first = lanes.first;
-          const auto self_value = of::load(of::bits(self), lanes, true, n,
-                                           of::ramp(c_first, int32_t{1}), from_h, from_w);
-          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), h,
-                    w);
-        }
+          const auto self_value =
+              of::load(of::bits(self), lanes, true, n, of::dense(c_first), from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::dense(c_first), h, w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
@@ -233,6 +230,7 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
     if (form == 3) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self_at_w.strides[0] == 1 && result.strides[3] == 1;
       stage.template run<3>(
           [=](const of::Point<4, Tile, 3>& point) {
             const int32_t n = point[0];
@@ -242,9 +240,9 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
             const int32_t c_3 = of::add(c, int32_t{2});
             const int32_t c_4 = of::add(c, int32_t{3});
             const int32_t from_h = self_at_h.get(h);
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
               const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
               Vec<T, Tile> self_value_2{};
               if (c_2 < C_2) {
@@ -261,38 +259,34 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
                 const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_h, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, n, c, h,
-                        of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c, h, of::dense(w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, self_value_2, n, c_2, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_2, n, c_2, h, of::dense(w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, self_value_4, n, c_3, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_4, n, c_3, h, of::dense(w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, self_value_6, n, c_4, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_6, n, c_4, h, of::dense(w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t h = point[2];
         const int32_t w = point[3];
         const int32_t from_h = self_at_h.get(h);
         const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t c_first = lanes.first;
-          const auto self_value = of::load(of::bits(self), lanes, true, n,
-                                           of::ramp(c_first, int32_t{1}), from_h, from_w);
-          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), h,
-                    w);
-        }
+          const auto self_value =
+              of::load(of::bits(self), lanes, true, n, of::dense(c_first), from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::dense(c_first), h, w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {

@@ -107,6 +107,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
     if (form == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self_at_w.strides[0] == 1 && result.strides[4] == 1;
       stage.template run<4>(
           [=](const of::Point<5, Tile, 4>& point) {
             const int32_t n = point[0];
@@ -118,9 +119,9 @@ void upsample_nearest3d_stages(const of::Call& call) {
             const int32_t c_4 = of::add(c, int32_t{3});
             const int32_t from_d = self_at_d.get(d);
             const int32_t from_h = self_at_h.get(h);
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
               const auto self_value =
                   of::load(of::bits(self), lanes, true, n, c, from_d, from_h, from_w);
               Vec<T, Tile> self_value_2{};
@@ -141,25 +142,22 @@ void upsample_nearest3d_stages(const of::Call& call) {
                     of::load(self, lanes, true, n, c_4, from_d, from_h, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, n, c, d, h,
-                        of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c, d, h, of::dense(w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, self_value_2, n, c_2, d, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_2, n, c_2, d, h, of::dense(w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, self_value_4, n, c_3, d, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_4, n, c_3, d, h, of::dense(w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, self_value_6, n, c_4, d, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_6, n, c_4, d, h, of::dense(w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t d = point[2];
@@ -168,13 +166,12 @@ void upsample_nearest3d_stages(const of::Call& call) {
         const int32_t from_d = self_at_d.get(d);
         const int32_t from_h = self_at_h.get(h);
         const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t c_first = lanes.first;
-          const auto self_value = of::load(of::bits(self), lanes, true, n,
-                                           of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
-          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), d,
-                    h, w);
-        }
+          const auto self_value =
+              of::load(of::bits(self), lanes, true, n, of::dense(c_first), from_d, from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::dense(c_first), d, h, w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
@@ -295,6 +292,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
     if (form == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self_at_w.strides[0] == 1 && result.strides[4] == 1;
       stage.template run<4>(
           [=](const of::Point<5, Tile, 4>& point) {
             const int32_t n = point[0];
@@ -306,9 +304,9 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
             const int32_t c_4 = of::add(c, int32_t{3});
             const int32_t from_d = self_at_d.get(d);
             const int32_t from_h = self_at_h.get(h);
-            for (const auto lanes : point.lanes()) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::ramp(w_first, int32_t{1}));
+              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
               const auto self_value =
                   of::load(of::bits(self), lanes, true, n, c, from_d, from_h, from_w);
               Vec<T, Tile> self_value_2{};
@@ -329,25 +327,22 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
                     of::load(self, lanes, true, n, c_4, from_d, from_h, from_w);
                 self_value_6 = self_value_7;
               }
-              of::store(of::bits(result), lanes, true, self_value, n, c, d, h,
-                        of::ramp(w_first, int32_t{1}));
+              of::store(of::bits(result), lanes, true, self_value, n, c, d, h, of::dense(w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, self_value_2, n, c_2, d, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_2, n, c_2, d, h, of::dense(w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, self_value_4, n, c_3, d, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_4, n, c_3, d, h, of::dense(w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, self_value_6, n, c_4, d, h,
-                          of::ramp(w_first, int32_t{1}));
+                of::store(result, lanes, true, self_value_6, n, c_4, d, h, of::dense(w_first));
               }
-            }
+            });
           },
           {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
+      const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t d = point[2];
@@ -356,13 +351,12 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
         const int32_t from_d = self_at_d.get(d);
         const int32_t from_h = self_at_h.get(h);
         const int32_t from_w = self_at_w.get(w);
-        for (const auto lanes : point.lanes()) {
+        point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t c_first = lanes.first;
-          const auto self_value = of::load(of::bits(self), lanes, true, n,
-                                           of::ramp(c_first, int32_t{1}), from_d, from_h, from_w);
-          of::store(of::bits(result), lanes, true, self_value, n, of::ramp(c_first, int32_t{1}), d,
-                    h, w);
-        }
+          const auto self_value =
+              of::load(of::bits(self), lanes, true, n, of::dense(c_first), from_d, from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, of::dense(c_first), d, h, w);
+        });
       });
     } else {
       stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {

@@ -1,0 +1,102 @@
+"""Finds where the lanes of a CPU form stream through memory.
+
+A vector access must allow for any stride and for a short last pass, which takes more
+instructions than light arithmetic does. So a cheap loop is compiled a second time, for
+whole vectors of unit stride. And the processor cannot guess which row an index tensor
+picks next, so those rows are asked for some passes ahead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from opforge.lang import builtins, ir
+from opforge.schedule.cost import block_cost
+from opforge.schedule.intrinsics import OWNER
+from opforge.schedule.shaped import indices as at
+from opforge.schedule.shaped.forms import Form
+from opforge.schedule.shaped.ramps import is_ramp
+from opforge.schedule.shaped.sites import accesses, loads
+
+# Past this, a second copy would cost more in compiling than it saves in running.
+_MAX_COST = 250
+_PLAIN = (builtins.ADD, builtins.SUBTRACT, builtins.MULTIPLY, builtins.DIVIDE)
+
+
+@dataclass(frozen=True)
+class Streams:
+    loops: frozenset[ir.For] = frozenset()
+    """The loops that get the second copy."""
+    broad: frozenset[ir.For] = frozenset()
+    """Those that get a third, several vectors wide, to share the loops inside."""
+    dense: Mapping[ir.Access, int] = field(default_factory=dict)
+    """Their accesses whose lanes are neighbours along one axis, with that axis."""
+    keys: Mapping[ir.Expr, ir.Var] = field(default_factory=dict)
+    """Subscripts of those that come from an index tensor, with the value loaded."""
+    looks_ahead: ir.Expr = ir.TRUE
+
+
+def streams(form: Form) -> Streams:
+    inner = list(ir.walk(form.body))
+    loops = [
+        loop
+        for loop in inner
+        if isinstance(loop, ir.For) and loop.order is ir.Order.LANES
+        if block_cost(loop.body, passes=1) <= _MAX_COST
+    ]
+    dense = {
+        access: axis
+        for access in accesses(*loops)
+        if (axis := _dense_axis(form, access)) is not None
+    }
+    loaded: dict[ir.Expr, ir.Var] = {
+        load.var: load.var
+        for load in loads(*form.body.statements)
+        if load.buffer.role is ir.Role.ARGUMENT and load.subscripts
+        if load.where is ir.TRUE and not load.var.type.is_float
+    }
+    for statement in inner:
+        match statement:
+            case ir.Let(var, ir.Cast(operand)) if operand in loaded:
+                loaded[var] = loaded[operand]
+    keys = {s: loaded[s] for access in dense for s in access.subscripts if s in loaded}
+    broad = frozenset(loop for loop in loops if _is_plain_sum(form, loop, dense))
+    return Streams(frozenset(loops), broad, dense, keys, _has_all_rows(form))
+
+
+def _is_plain_sum(form: Form, loop: ir.For, dense: Mapping[ir.Access, int]) -> bool:
+    """Whether its inner loops each keep one vector, and it only adds and multiplies."""
+    varies = form.uniformity.varies
+    kept = [s.carried for s in ir.walk(loop.body) if isinstance(s, ir.For | ir.Loop)]
+    if loop.carried or not kept or any(sum(map(varies, each)) > 1 for each in kept):
+        return False
+    strays = (a for a in accesses(loop) if a not in dense)
+    return not any(
+        isinstance(a, ir.Store) or any(map(varies, a.subscripts)) for a in strays
+    ) and all(
+        is_ramp(expr) or (expr.type.is_float and _is_plain(expr))
+        for expr in ir.subexpressions(*ir.all_expressions(loop.body))
+        if varies(expr)
+    )
+
+
+def _is_plain(expr: ir.Expr) -> bool:
+    return not isinstance(expr, ir.Call) or expr.builtin in _PLAIN
+
+
+def _dense_axis(form: Form, access: ir.Access) -> int | None:
+    varies = form.uniformity.varies
+    match [(n, s) for n, s in enumerate(access.subscripts) if varies(s)]:
+        case [(axis, ir.Call(_, (_, step)) as ramp)] if is_ramp(ramp):
+            return axis if at.is_number(step, 1) else None
+    return None
+
+
+def _has_all_rows(form: Form) -> ir.Expr:
+    """Asking for another thread's row would take it out of that thread's cache."""
+    return at.every(
+        at.equal(expr.operands[1], at.ONE)
+        for expr in ir.subexpressions(*ir.all_expressions(form.body))
+        if isinstance(expr, ir.Call) and expr.builtin is OWNER
+    )

@@ -1,0 +1,77 @@
+// Loads and stores of whole vectors, which need none of the tests that lanes.h makes.
+#pragma once
+
+#include "runtime/cpu/lanes.h"
+
+namespace of {
+
+// A tile of up to eight registers, for plain arithmetic on whole vectors.
+template <class T>
+struct Broad {
+  T unused;
+};
+
+template <class T>
+constexpr int kLanes<Broad<T>> = std::min(8 * kRegisterBytes, 256) / sizeof(T);
+
+// A pass in which every lane exists, and every `Dense` subscript has a stride of one.
+template <class Index, class T>
+struct WholeLanes : Lanes<Index, T> {
+  OF_INLINE Vec<bool, T> mask() const { return true; }
+};
+
+template <class... Subscripts>
+constexpr bool kIsDense =
+    ((std::is_same_v<Dense<int32_t>, Subscripts> || std::is_same_v<Dense<int64_t>, Subscripts>) ||
+     ...);
+
+template <DType kType, int kRank, class Index, class T, class Where, class... Subscripts>
+  requires kIsDense<Subscripts...>
+OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, WholeLanes<Index, T> lanes,
+                                     Where where, Subscripts... subscripts) {
+  if constexpr (std::is_same_v<Where, bool>) {
+    if (!where) return Loaded<kType>(0);
+  } else if (any(~where)) [[unlikely]] {
+    return load(view, Lanes<Index, T>(lanes), where, subscripts...);
+  }
+  const Place<T, false, true> place(view.strides, subscripts...);
+  if constexpr (kHasKey<Subscripts...>) prefetch<T>(view.data, place.offset + place.lead);
+  return load_dense<kType, T>(view.data + place.offset);
+}
+
+template <DType kType, int kRank, class Index, class T, class Where, class... Subscripts>
+  requires kIsDense<Subscripts...>
+OF_INLINE void store(const View<kType, kRank>& view, WholeLanes<Index, T> lanes, Where where,
+                     Vec<Loaded<kType>, T> value, Subscripts... subscripts) {
+  if constexpr (std::is_same_v<Where, bool>) {
+    if (!where) return;
+  } else if (any(~where)) [[unlikely]] {
+    return store(view, Lanes<Index, T>(lanes), where, value, subscripts...);
+  }
+  const Place<T, false, true> place(view.strides, subscripts...);
+  prefetch<T>(view.data, place.offset + (kHasKey<Subscripts...> ? place.lead : kAhead<kType>));
+  store_dense<kType>(value, view.data + place.offset);
+}
+
+// A gather that fills registers directly. Through memory, a load would wait for many stores.
+template <DType kType, int kRank, class Index, class T, class... Subscripts>
+  requires(kScatters<Subscripts...> && size_of(kType) >= 4)
+OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, WholeLanes<Index, T>,
+                                     bool where, Subscripts... subscripts) {
+  Vec<Loaded<kType>, T> result = 0;
+  const Place<T, true> place(view.strides, subscripts...);
+  if (!where || load_near<kType>(result, view.data, starts_of<T>(view), place, Vec<bool, T>(true)))
+    return result;
+  int32_t offsets[kLanes<T>];
+  place.offsets.store(offsets);
+  const Stored<kType>* data = view.data + place.offset;
+  const auto part = [&]<int... lane>(int first, std::integer_sequence<int, lane...>) {
+    return typename decltype(result)::Part{data[offsets[first + lane]]...};
+  };
+  constexpr int kWidth = decltype(result)::kWidth;
+  OF_REPEAT(i, decltype(result)::kParts,
+            result.parts[i] = part(i * kWidth, std::make_integer_sequence<int, kWidth>()));
+  return result;
+}
+
+}  // namespace of
