@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from opforge.emit import schemas
 from opforge.emit.package import BANNER
 
 _NEVER_GENERATED = ("_build", "__pycache__")
@@ -46,8 +47,9 @@ class Changes:
 
 
 def compare(root: Path, package: str, files: dict[str, str]) -> Changes:
-    """What must change for `root` to hold exactly one generated package."""
+    """What must change for `root` to hold one generated package, and the schemas."""
     wanted = {root / package / name: text.encode() for name, text in files.items()}
+    wanted |= {root / name: text.encode() for name, text in schemas.render().items()}
     writes = {
         path: content
         for path, content in wanted.items()

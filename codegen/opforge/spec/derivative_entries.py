@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from opforge.spec import keys
 from opforge.spec import schema as schemas
 from opforge.spec.declarations import BodyKind, Derivative, Formula, Library, Op
 from opforge.spec.diagnostics import (
@@ -19,10 +20,8 @@ from opforge.spec.document import Field, Node
 from opforge.spec.schema import Parameter
 from opforge.spec.text import Text
 
-_NONE = "non_differentiable"
-_LINEAR = "auto_linear"
-_AUTOMATIC = (_LINEAR, "auto_element_wise")
-_MASK = "output_differentiability"
+_NONE, _MASK = keys.NON_DIFFERENTIABLE, keys.MASK
+_LINEAR, _AUTOMATIC = keys.LINEAR, keys.AUTOMATIC
 
 
 def read_derivatives(entries: list[Node], library: Library, report: Report) -> Library:

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opforge.spec import document, forms, op_entries
+from opforge.spec import document, forms, keys, op_entries
 from opforge.spec import schema as schemas
 from opforge.spec.declarations import Library, Op
 from opforge.spec.derivative_entries import read_derivatives
@@ -16,7 +16,6 @@ from opforge.spec.diagnostics import Mistake, Report
 from opforge.spec.document import Field, Node
 from opforge.spec.text import Text
 
-_INCLUDED_KEYS = ("include", "helpers", "ops")
 _TAKEN_NAMES = {"aten", "prim", "prims", "torch", "torchgen", "opforge"}
 
 
@@ -26,7 +25,7 @@ def load(folder: Path, report: Report) -> Library:
     name = ""
     with report.recovering():
         root = document.read(folder / "ops.yaml", "ops.yaml", report)
-        fields = root.fields("ops.yaml", ("library", *_INCLUDED_KEYS))
+        fields = root.fields("ops.yaml", keys.LIBRARY)
         contents.add(fields, (folder / "ops.yaml",))
         name = _library_name(root, fields)
     library = Library(
@@ -107,11 +106,11 @@ class _Contents:
             raise Mistake(name.span, f"there is no file '{name.value}' to include")
         shown = os.path.relpath(path, self.folder)
         root = document.read(path, shown, self.report)
-        fields = {} if root.is_empty else root.fields(shown, _INCLUDED_KEYS)
+        fields = {} if root.is_empty else root.fields(shown, keys.INCLUDED)
         self.add(fields, (*chain, path))
 
     def _add_op(self, entry: Node) -> None:
-        fields = entry.fields("an op", op_entries.KEYS)
+        fields = entry.fields("an op", keys.OP)
         if "func" not in fields:
             raise Mistake(entry.span, "this op has no schema; give it one under 'func'")
         func = fields["func"].value.text("a schema")

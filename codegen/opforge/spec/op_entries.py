@@ -8,7 +8,7 @@ from enum import Enum
 from functools import partial
 from typing import TypeVar
 
-from opforge.spec import forms
+from opforge.spec import forms, keys
 from opforge.spec.declarations import (
     Autocast,
     Autogen,
@@ -28,19 +28,6 @@ from opforge.spec.diagnostics import (
 from opforge.spec.document import Field, Node
 from opforge.spec.dtypes import FLOATS, GROUPS, DType
 from opforge.spec.schema import Kind, Parameter, Schema, is_name
-
-KEYS = (
-    *("func", "doc", "types", *(kind.value for kind in BodyKind), "promote"),
-    *("autogen", "static", "layout", "autocast", "accumulate", "reference"),
-)
-
-# The keys that only some kinds of body have a use for.
-_KINDS_OF_KEY = {
-    "promote": (BodyKind.POINTWISE,),
-    "layout": (BodyKind.KERNEL,),
-    "accumulate": (BodyKind.KERNEL,),
-    "static": (BodyKind.POINTWISE, BodyKind.KERNEL),
-}
 
 # A CUDA kernel's parameters hold every tensor's strides, and have a fixed size.
 MAX_TENSORS = 12
@@ -108,10 +95,10 @@ def _body_kind(schema: Schema, fields: dict[str, Field], report: Report) -> Body
     if len(given) > 1:
         message = f"'{schema.full_name}' already has a body, under '{given[0].value}'"
         raise Mistake(fields[given[1].value].key.span, message)
-    for key, kinds in _KINDS_OF_KEY.items():
-        if given and key in fields and given[0] not in kinds:
+    for key, field in fields.items():
+        if given and given[0] not in keys.OP[key].bodies:
             message = f"'{key}' does not apply to a {given[0].value} op"
-            report.add(fields[key].key.span, message)
+            report.add(field.key.span, message)
     return given[0] if given else BodyKind.POINTWISE
 
 
