@@ -78,6 +78,10 @@ class Axes:
         }
         return Placed(tuple(shape[at] for at in sorted(shape)), dimensions)
 
+    def as_scalar(self, buffer: ir.Buffer) -> None:
+        """Makes 0-d all the tensors that one with this declaration allows to be."""
+        self._from_scalars.update(group.number for group in buffer.groups if group)
+
     def counts(self, buffer: ir.Buffer) -> list[int]:
         """The dimensions that each axis takes, with none for a new group."""
         return [len(self.groups.get(g.number, ())) if g else 1 for g in buffer.groups]

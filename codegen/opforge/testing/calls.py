@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 from opforge.testing import reports
-from opforge.testing.subjects import Arguments, Subject
+from opforge.testing.subjects import REFUSALS, Arguments, Subject
 from opforge.testing.tensors import leaves
 
 # These send small tensors down the paths of huge ones. Each launch reads them.
@@ -33,7 +33,7 @@ def guarded(subject: Subject, what: str, arguments: Arguments) -> Iterator[None]
         yield
         if any(tensor.is_cuda for tensor in leaves(arguments)):
             sys.modules[subject.library.name].synchronize()
-    except (RuntimeError, IndexError, ValueError, TypeError) as error:
+    except REFUSALS as error:
         message = f"{what} raises on a valid call"
         raise reports.failure(subject, message, arguments, str(error)) from None
 

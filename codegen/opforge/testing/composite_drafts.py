@@ -1,4 +1,4 @@
-"""Draws the arguments of a composite op, which declares nothing. Most of it is guesswork."""
+"""Draws the arguments of a composite op. Without `inputs`, that is guesswork."""
 
 from __future__ import annotations
 
@@ -23,6 +23,10 @@ class CompositeDraft(Draft):
             for name in ast.walk(item)
             if isinstance(name, ast.Name)
         }
+
+    def guesses(self) -> list[str]:
+        has_odd_sizes = self.recipe.round % 4 == 3
+        return [n for n in self.drawn if has_odd_sizes or n not in self.sizes]
 
     def _has(self, name: str) -> bool:
         return super()._has(name) or name in self._declared
@@ -53,14 +57,8 @@ class CompositeDraft(Draft):
         rule = self.recipe.rules.get(name)
         if not rule or rule.shape is None:
             return self._guess(name)
-        sizes = (
-            self.evaluate(
-                rule,
-                ast.copy_location(ast.List([*rule.shape], ast.Load()), rule.shape[0]),
-            )
-            if rule.shape
-            else []
-        )
+        listed = ast.fix_missing_locations(ast.List([*rule.shape], ast.Load()))
+        sizes = self.evaluate(rule, listed)
         if any(type(size) is not int for size in sizes):
             raise self._misfit(name, f"{sizes!r} is no shape")
         return tuple(max(size, 0) for size in sizes)

@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import cache, partial, reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -25,12 +25,33 @@ from opforge.testing.tensors import leaves, torch_dtype
 _MODULES = (torch, torch.nn.functional, torch.special, torch.linalg, torch.ops.aten)
 _ROUNDINGS = [rounding.name for rounding in builtins.ROUNDINGS]
 
+
+def _sign_and_rest(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Splits off the whole half turns, which only change a sine's sign."""
+    whole = (x * 1.0).round()
+    return 1 - 2 * whole.remainder(2), x - whole
+
+
+def _sinpi(x: Tensor) -> Tensor:
+    sign, rest = _sign_and_rest(x)
+    return sign * torch.sin(math.pi * rest)
+
+
+def _cospi(x: Tensor) -> Tensor:
+    sign, rest = _sign_and_rest(x)
+    return sign * torch.sin(math.pi * (0.5 - rest.abs()))
+
+
+def _grad_as(value: Tensor, proxy: Tensor) -> Tensor:
+    return value.detach() + (proxy - proxy.detach()).where(proxy.isfinite(), 0)
+
+
 # The built-ins that torch has no function for.
 _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "fma": lambda a, b, c: a * b + c,
-    "sinpi": lambda x: torch.sin(math.pi * x.double().remainder(2)).to((x * 1.0).dtype),
-    "cospi": lambda x: torch.cos(math.pi * x.double().remainder(2)).to((x * 1.0).dtype),
-    "grad_as": lambda value, proxy: value.detach() + (proxy - proxy.detach()),
+    "sinpi": _sinpi,
+    "cospi": _cospi,
+    "grad_as": _grad_as,
 }
 
 
@@ -61,8 +82,7 @@ def _function(subject: Subject, first: torch.dtype) -> Callable[..., Any]:
     assert isinstance(function, ast.FunctionDef)
     function.name, function.body = "<body>", syntax.parse(op.body).statements
     _execute(function, names)
-    found: Callable[..., Any] = names[function.name]
-    return found
+    return cast(Callable[..., Any], names[function.name])
 
 
 def _execute(statement: ast.stmt, names: dict[str, Any]) -> None:

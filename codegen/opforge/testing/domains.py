@@ -64,7 +64,7 @@ class Between(Domain):
 
 @dataclass(frozen=True)
 class Rising(Domain):
-    """Each row starts at `low` and never falls. If it `is_closed`, it ends at `high`."""
+    """Rows start at `low`, never fall, and if `is_closed` end at `high`."""
 
     low: float
     high: float

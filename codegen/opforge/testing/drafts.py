@@ -43,6 +43,7 @@ class Profile(Enum):
     SPECIAL = "special"
     EXTREME = "extreme"
     LARGE = "large"
+    CALLED = "its callers'"
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,10 @@ class Draft(ABC):
     def screen(self) -> tuple[int, Invalid | None]:
         """How far the checks that need no data get, and what stops them."""
         return 0, None
+
+    def guesses(self) -> list[str]:
+        """The names whose first choice may be the wrong one."""
+        return []
 
     def arguments(self) -> list[Any]:
         return [self.value(name) for name in self._parameters]

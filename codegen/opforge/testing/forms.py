@@ -13,43 +13,37 @@ from opforge.spec.diagnostics import Mistake
 from opforge.spec.forms import Form, Mode
 from opforge.testing import calls, expectations, reports, samples, tensors, values
 from opforge.testing.drafts import Profile
-from opforge.testing.samples import Sample
+from opforge.testing.search import Sample
 from opforge.testing.subjects import Inapplicable, Invalid, Subject, Typing, Untested
 from opforge.testing.tensors import Layout, leaves, mapped, moved
 
-_PROFILES = (Profile.ORDINARY, Profile.TAIL, Profile.EMPTY, Profile.SCALAR)
+_TYPICAL = (Profile.ORDINARY, Profile.CALLED)
+_PROFILES = (*_TYPICAL, Profile.TAIL, Profile.EMPTY, Profile.SCALAR)
 
 
 def check_forms(subject: Subject, typing: Typing, device: str) -> None:
-    found, untested = samples.of(subject, typing).of(*_PROFILES), []
+    found, schema = samples.of(subject, typing).of(*_PROFILES), subject.op.schema
+    target = leaves(subject.named(found[0].arguments)[forms.target(schema).name])[0]
     every = forms.forms(subject.op)[1:]
+    if target.dtype != found[0].expected.values[0].dtype:
+        every = tuple(form for form in every if form.mode is not Mode.INPLACE)
+    if not every:
+        raise Inapplicable(f"at {typing}, the result does not fit in place")
     for form in every:
         fitting = list(suited(subject, form, found))
         for sample in fitting:
             for layout in (tensors.contiguous, tensors.strided, tensors.transposed):
                 _check(subject, form, sample, device, layout)
         if not any(sample.is_telling for sample in fitting):
-            untested.append(form)
-    # With these dtypes, the result may not fit the tensor that it would overwrite.
-    target = forms.target(subject.op.schema).name
-    given = subject.named(found[0].arguments)[target]
-    if leaves(given)[0].dtype != found[0].expected.values[0].dtype:
-        untested, every = (
-            [form for form in each if form.mode is not Mode.INPLACE]
-            for each in (untested, every)
-        )
-    if untested:
-        message = f"no valid input for '{untested[0].schema.full_name}' could be made"
-        raise Untested(str(Mistake(subject.op.schema.span, message)))
-    if not every:
-        raise Inapplicable(f"at {typing}, the result has another dtype than {target}")
+            message = f"no valid input for '{form.schema.full_name}' could be made"
+            raise Untested(str(Mistake(schema.span, message)))
 
 
 def suited(subject: Subject, form: Form, found: list[Sample]) -> Iterator[Sample]:
     """The samples that a form takes. A tensor that a number stands for is made 0-d."""
     for sample in found:
         if form.number:
-            if sample.profile is not Profile.ORDINARY:
+            if sample.profile not in _TYPICAL:
                 continue
             named = subject.named(sample.arguments)
             try:
@@ -104,6 +98,8 @@ def _check(
     subject: Subject, form: Form, sample: Sample, device: str, layout: Layout
 ) -> None:
     name, given = form.schema.full_name, moved(sample.arguments, device, layout)
+    if not values.takes_layout(subject, given):
+        return
     named = arguments_of(subject, form, sample, device, layout)
     with calls.guarded(subject, f"'{name}'", given):
         results = subject.call_form(form.schema, named)

@@ -111,7 +111,7 @@ def _of_text(subject: Subject) -> Hints:
     }
     for text in library.helpers:
         for statement in syntax.parse(text).statements:
-            named |= dict.fromkeys(syntax.bound_names([statement]), [statement])
+            named |= {name: [statement] for name in syntax.bound_names([statement])}
     pending = syntax.parse(subject.op.body).statements
     while pending:
         for node in ast.walk(pending.pop()):

@@ -178,7 +178,7 @@ class KernelDraft(Draft):
 
     def _places(self, name: str) -> list[int | None]:
         places = self._outline.arguments[name].places
-        return [place and self._integer(place) for place in places]
+        return [self._integer(place) if place else None for place in places]
 
     def _integer(self, value: ir.Expr) -> int:
         try:
@@ -196,15 +196,17 @@ class KernelDraft(Draft):
             raise Invalid(f"{name} cannot have the sizes {lengths}")
         shape = self._axes.create(buffer, places, lengths).shape
         has_place = any(place is not None for place in places)
-        is_bare = self.recipe.profile is Profile.SCALAR and has_place and shape == (1,)
-        return () if is_bare else shape
+        if self.recipe.profile is Profile.SCALAR and has_place and shape == (1,):
+            self._axes.as_scalar(buffer)
+            return ()
+        return shape
 
     def _bind_groups(self, name: str) -> None:
         buffer = self._outline.arguments[name].buffer
         if not self._axes.new_groups(buffer):
             return
-        for group in filter(None, buffer.groups):
-            if (owner := self._owner(group)) != name:
+        for owner in map(self._owner, filter(None, buffer.groups)):
+            if owner != name:
                 self._bind_groups(owner)
         new, places = self._axes.new_groups(buffer), self._places(name)
         counts, ranks = self._axes.counts(buffer), dict[int, int]()

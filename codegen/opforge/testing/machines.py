@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -104,7 +105,7 @@ class Machine(ShapedMachine):
         return range(start, stop)
 
     def _places(self, declared: ir.Declare) -> list[int | None]:
-        return [place and int(self._evaluate(place)) for place in declared.places]
+        return [int(self._evaluate(at)) if at else None for at in declared.places]
 
     def _declare(self, declared: ir.Declare) -> None:
         buffer, places = declared.buffer, self._places(declared)
@@ -183,9 +184,7 @@ def elements(
     function, dtype = variant.code, _result_dtype(op, variant)
     assert isinstance(function, ir.Function)
     tensors = {at: a for at, a in enumerate(arguments) if isinstance(a, Tensor)}
-    shape = tuple(
-        torch.broadcast_shapes(*(tensor.shape for tensor in tensors.values()))
-    )
+    shape = tuple(reduce(torch.logical_or, tensors.values()).shape)
     if not math.prod(shape):  # The checks on scalars still hold, so try one element.
         ones = [a.new_ones(()) if isinstance(a, Tensor) else a for a in arguments]
         run(op, variant, ones, Arithmetic())

@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from random import Random
 
 import torch
 from torch import Tensor
 
 from opforge.schedule.determinism import Pass
-from opforge.testing import calls, expectations, gradients, reports, samples, values
-from opforge.testing.subjects import Arguments, Inapplicable, Subject, Typing
-from opforge.testing.tensors import leaves, moved, on_host
+from opforge.testing import calls, expectations, hints, reports, samples, values
+from opforge.testing.drafts import Profile
+from opforge.testing.probes import probes
+from opforge.testing.recording import seed_for
+from opforge.testing.search import Search, draft_of
+from opforge.testing.subjects import (
+    REFUSALS,
+    Arguments,
+    Inapplicable,
+    Invalid,
+    Subject,
+    Typing,
+)
+from opforge.testing.tensors import contiguous, leaves, mapped, moved, on_host
 
+_VOLUMES = (1 << 9, 1 << 12, 1 << 15, 1 << 18)
+# A call that takes longer than this is large enough.
+_LARGE_SECONDS = 0.01
 _THREADS = (1, 3)
 # With atomics, or in torch's functions, another grid may round another way.
 _LOOSE_ULPS = 64
@@ -21,45 +38,77 @@ _LOOSE_ULPS = 64
 
 @lru_cache(maxsize=1)
 def _large(subject: Subject, typing: Typing) -> Arguments:
-    return samples.of(subject, typing).large()
+    """A call that fills many threads and blocks. The interpreter does not see it."""
+    found = samples.of(subject, typing)
+    model = (found.of(Profile.ORDINARY) or found.typical)[0]
+    if subject.is_pointwise:
+        return samples.repeated(model, _VOLUMES[-1] + 3).arguments
+    largest = model.arguments
+    if model.profile is Profile.CALLED or hints.of(subject, model.variant).may_not_end:
+        return largest
+    draft = draft_of(subject, model.recipe)
+    draft.arguments()
+    for volume in _VOLUMES:
+        length = int(volume ** (1 / max(len(draft.sizes), 1)))
+        recipe = replace(model.recipe, profile=Profile.LARGE, length=length)
+        try:
+            arguments = Search(subject).screened(recipe, Random(0)).arguments()
+            started = time.process_time()
+            subject.call(arguments)
+        except (Invalid, *REFUSALS):
+            break
+        largest = arguments
+        if time.process_time() - started > _LARGE_SECONDS * torch.get_num_threads():
+            break
+    return largest
 
 
-def _run(
-    subject: Subject, typing: Typing, device: str, backward: bool
-) -> tuple[list[Tensor], list[str]]:
-    """The results, and then perhaps the gradients, with their names."""
-    arguments = moved(_large(subject, typing), device)
-    probes = gradients.probes(subject, typing) if backward else {}
+@dataclass(frozen=True)
+class _Run:
+    subject: Subject
+    arguments: Arguments
+    inputs: list[int]
+    """The positions of those whose gradients are taken."""
+
+    def outcome(self) -> dict[str, Tensor]:
+        subject, schema = self.subject, self.subject.op.schema
+        arguments = mapped(contiguous, self.arguments)
+        inputs = {
+            f"the gradient of {schema.arguments[at].name}": tensor.requires_grad_()
+            for at in self.inputs
+            for tensor in leaves(arguments[at])[:1]
+            if tensor.is_floating_point()
+        }
+        with calls.guarded(subject, f"'{subject.op.name}'", arguments):
+            results = leaves(subject.call(arguments))
+            if live := [result for result in results if result.requires_grad]:
+                torch.autograd.backward(live, list(map(seed_for, live)))
+        found = {f"result {at}": result for at, result in enumerate(results)}
+        found |= {name: x.grad for name, x in inputs.items() if x.grad is not None}
+        return {name: on_host(tensor) for name, tensor in found.items()}
+
+    def compare(self, first: dict[str, Tensor], when: str, ulps: int = 0) -> None:
+        second = self.outcome()
+        wanted = expectations.near([first[name] for name in second], ulps)
+        if difference := expectations.difference([*second.values()], wanted, [*second]):
+            message = f"'{self.subject.op.name}' gives other values {when}"
+            raise reports.failure(
+                self.subject, message, self.arguments, difference.text
+            )
+
+
+def _runs(subject: Subject, typing: Typing, device: str) -> Iterator[_Run]:
     inputs = [
-        (f"the gradient of {each[0].name}", tensor.requires_grad_())
-        for position, each in probes.items()
-        for tensor in leaves(arguments[position])
-        if tensor.is_floating_point() and any(probe.truth for probe in each)
+        position
+        for position, each in probes(subject, typing).items()
+        if any(probe.truth and probe.is_dense is not None for probe in each)
     ]
-    with calls.guarded(subject, f"'{subject.op.name}'", arguments):
-        results = leaves(subject.call(arguments))
-        if live := [result for result in results if result.requires_grad]:
-            seeds = [torch.linspace(-1, 2, y.numel()).view(y.shape).to(y) for y in live]
-            torch.autograd.backward(live, seeds)
-    found = [(f"result {at}", result) for at, result in enumerate(results)]
-    found += [(name, x.grad) for name, x in inputs if x.grad is not None]
-    return [on_host(tensor) for _, tensor in found], [name for name, _ in found]
-
-
-def _compare(
-    subject: Subject,
-    typing: Typing,
-    first: list[Tensor],
-    second: tuple[list[Tensor], list[str]],
-    circumstance: str,
-    ulps: int = 0,
-) -> None:
-    wanted = expectations.near(first, ulps)
-    if difference := expectations.difference(second[0], wanted, second[1]):
-        message = f"'{subject.op.name}' gives other values {circumstance}"
-        raise reports.failure(
-            subject, message, _large(subject, typing), difference.text
-        )
+    called = samples.of(subject, typing).of(Profile.CALLED)
+    yield _Run(
+        subject, moved(_large(subject, typing), device), [] if called else inputs
+    )
+    if called:
+        yield _Run(subject, moved(called[0].arguments, device), inputs)
 
 
 @contextmanager
@@ -75,27 +124,21 @@ def _threads(count: int) -> Iterator[None]:
 def check_repeatable(subject: Subject, typing: Typing, device: str) -> None:
     if not subject.is_reproducible(Pass.FORWARD, device):
         raise Inapplicable("it is not said to be reproducible")
-    backward = subject.is_reproducible(Pass.BACKWARD, device)
-    first, _ = _run(subject, typing, device, backward)
-    for _ in range(2):
-        _compare(
-            subject,
-            typing,
-            first,
-            _run(subject, typing, device, backward),
-            "when run again",
-        )
-    # torch's own sums depend on the number of threads, and a formula may use them.
-    for count in _THREADS if device == "cpu" and not subject.is_composite else ():
-        with _threads(count):
-            again = _run(subject, typing, device, backward=False)
-        _compare(subject, typing, first[: len(again[0])], again, f"on {count} threads")
+    for whole in _runs(subject, typing, device):
+        forward = replace(whole, inputs=[])
+        run = whole if subject.is_reproducible(Pass.BACKWARD, device) else forward
+        first = run.outcome()
+        run.compare(first, "when run again")
+        # torch's own sums depend on the number of threads, and a formula may use them.
+        for count in _THREADS if device == "cpu" and not subject.is_composite else ():
+            with _threads(count):
+                forward.compare(first, f"on {count} threads")
 
 
 def check_capped_grid(subject: Subject, typing: Typing, device: str) -> None:
-    first, _ = _run(subject, typing, device, backward=True)
+    runs = [(run, run.outcome()) for run in _runs(subject, typing, device)]
     for setting in calls.CUDA_SETTINGS:
         with calls.launching(setting):
             values.check_values(subject, typing, device)
-            again = _run(subject, typing, device, backward=True)
-        _compare(subject, typing, first, again, f"with {setting}", _LOOSE_ULPS)
+            for run, first in runs:
+                run.compare(first, f"with {setting}", _LOOSE_ULPS)

@@ -18,8 +18,10 @@ from opforge.spec.dtypes import FLOATS, DType
 from opforge.testing.tensors import torch_dtype
 
 _EXACT = frozenset(
-    "+ - * / // % fmod fma sqrt min max abs copysign round floor ceil trunc "
-    "grad_as".split()
+    (
+        *("+", "-", "*", "/", "//", "%", "fmod", "fma", "sqrt", "min", "max", "abs"),
+        *("copysign", "grad_as", *(rounding.name for rounding in builtins.ROUNDINGS)),
+    )
 )
 _MATHS_ULPS = 8
 _EPSILON = {dtype: torch.finfo(torch_dtype(dtype)).eps for dtype in FLOATS}
@@ -71,7 +73,7 @@ class Arithmetic:
 
 
 class Bounded(Arithmetic):
-    """Unless `is_literal`, the bounds also hold for the same formula rounded otherwise."""
+    """Unless `is_literal`, a bound also covers the formula rounded in other ways."""
 
     def __init__(self, is_literal: bool) -> None:
         self._is_literal = is_literal

@@ -1,4 +1,4 @@
-"""The derivatives that a body means, by finite differences that autograd has no part in."""
+"""The derivatives that a body means, by finite differences."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from opforge.lang.numbers import Number
 from opforge.spec.dtypes import DType
 from opforge.testing import composites, hints, machines
 from opforge.testing.rounding import Arithmetic
-from opforge.testing.samples import Sample
+from opforge.testing.search import Sample
 from opforge.testing.subjects import Arguments, Invalid, Subject
 from opforge.testing.tensors import leaves, mapped, on_host, widened
 
@@ -141,6 +141,6 @@ def dot(first: list[Tensor], second: list[Tensor], is_absolute: bool = False) ->
     """Elements at which the first is zero do not count, whatever the second holds."""
     total = 0.0
     for a, b in zip(first, second, strict=True):
-        terms = (a.double() * b.double()).where(a != 0, 0)
+        terms = (a.double() * on_host(b).double()).where(a != 0, 0)
         total += (terms.abs() if is_absolute else terms).sum().item()
     return total if math.isfinite(total) else math.nan

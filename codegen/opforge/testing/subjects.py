@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -14,13 +14,17 @@ from opforge.lang.programs import Program
 from opforge.lang.variants import Choice
 from opforge.schedule import determinism
 from opforge.schedule.determinism import Causes, Pass
-from opforge.schedule.ops import CheckedOp, PointwiseOp, ShapedOp
+from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.spec.declarations import BodyKind, Library, Op, Promotion
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Schema
 
 Arguments: TypeAlias = Sequence[Any]
 """In the schema's order."""
+
+
+REFUSALS = (RuntimeError, IndexError, ValueError, TypeError)
+"""What an op raises for arguments that it does not take."""
 
 
 class Invalid(Exception):
@@ -76,6 +80,8 @@ class Subject:
     library: Library
     checked: CheckedOp
     causes: Causes
+    callers: tuple[Subject, ...] = ()
+    """For a private op, the public ones that reach it."""
 
     @property
     def op(self) -> Op:
@@ -136,7 +142,31 @@ class Subject:
 def subjects(library: Library, ops: Sequence[CheckedOp]) -> list[Subject]:
     """Those that the author declared. Derived ops are tested as their gradients."""
     causes, declared = determinism.causes(ops), set(library.ops)
-    return [Subject(library, each, causes) for each in ops if each.op in declared]
+    found = {c.op: Subject(library, c, causes) for c in ops if c.op in declared}
+    callees = {checked.op: _callees(checked) for checked in ops}
+    for caller in [each for op, each in found.items() if not _is_private(op)]:
+        reached, pending = set[Op](), [caller.op]
+        while pending:
+            new = callees.get(pending.pop(), set()) - reached
+            reached |= new
+            pending += new
+        for op in filter(_is_private, reached & declared):
+            found[op] = replace(found[op], callers=(*found[op].callers, caller))
+    return list(found.values())
+
+
+def _is_private(op: Op) -> bool:
+    return op.name.startswith("_")
+
+
+def _callees(checked: CheckedOp) -> set[Op]:
+    """The ops that its body or its gradients call as ops."""
+    if isinstance(checked, PointwiseOp):
+        return set()
+    formulas = checked.derivatives.gradients if checked.derivatives else ()
+    programs = [formula.program for formula in formulas]
+    programs += [checked.body] if isinstance(checked, CompositeOp) else []
+    return {op for program in programs for op in program.uses.ops}
 
 
 def spread(

@@ -1,4 +1,4 @@
-"""Runs `torch.library.opcheck`: schemas, autograd's keys, fake tensors and compilation."""
+"""Runs `torch.library.opcheck` on every form of an op."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import torch
 from opforge.spec import forms
 from opforge.spec.forms import Mode
 from opforge.testing import reports, samples, tensors
-from opforge.testing.drafts import Profile
 from opforge.testing.forms import arguments_of, suited
-from opforge.testing.gradients import is_sparse, probes
+from opforge.testing.probes import probes
 from opforge.testing.subjects import Subject, Typing, spread
 from opforge.testing.tensors import leaves
 
@@ -18,8 +17,8 @@ _COMPILING = "test_aot_dispatch_dynamic"
 
 
 def check_opcheck(subject: Subject, typing: Typing, device: str) -> None:
-    """Tracing is slow and cares little for dtypes, so only the first typing is traced."""
-    found = samples.of(subject, typing).of(Profile.ORDINARY)
+    """Compiling is slow and cares little for dtypes, so only the first gets it."""
+    found = samples.of(subject, typing).typical
     every = [probe for each in probes(subject, typing).values() for probe in each]
     is_first = typing is next(t for t in subject.typings if samples.exist(subject, t))
     for form in forms.forms(subject.op):
@@ -28,11 +27,10 @@ def check_opcheck(subject: Subject, typing: Typing, device: str) -> None:
         named = arguments_of(subject, form, sample, device, tensors.misaligned)
         for probe in every if form.mode is Mode.FUNCTIONAL else ():
             is_own = probe.sample.recipe is sample.recipe
-            if is_own and probe.truth and not is_sparse(probe):
+            if is_own and probe.truth and probe.is_dense:
                 for tensor in leaves(named[probe.name]):
                     tensor.requires_grad_()
-        is_finite = all(value.isfinite().all() for value in sample.expected.values)
-        tests = (*_QUICK, _COMPILING) if is_first and is_finite else _QUICK
+        tests = (*_QUICK, _COMPILING) if is_first and sample.is_finite else _QUICK
         try:
             torch.library.opcheck(
                 subject.overload(form.schema),

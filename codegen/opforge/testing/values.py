@@ -5,18 +5,27 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opforge.lang.variants import Presence
 from opforge.spec.diagnostics import Mistake
-from opforge.testing import calls, expectations, references, reports, samples, tensors
+from opforge.testing import (
+    calls,
+    composites,
+    expectations,
+    references,
+    reports,
+    samples,
+    tensors,
+)
 from opforge.testing.drafts import Profile
 from opforge.testing.expectations import Expected
-from opforge.testing.samples import Sample, Samples
+from opforge.testing.samples import Samples
+from opforge.testing.search import Sample
 from opforge.testing.subjects import (
     Arguments,
     Failure,
@@ -33,13 +42,15 @@ _LENGTHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 1027, 70_
 
 
 class Gap(UserWarning):
-    """Some of an op's kernels were not tested."""
+    """Some calls of an op were not tested."""
 
 
 def check_values(subject: Subject, typing: Typing, device: str) -> None:
     found, agreed = samples.of(subject, typing), 0
-    for sample in _with_lengths(found):
+    for sample in _with_lengths(subject, found):
         for layout, arguments in _laid_out(sample, device):
+            if not takes_layout(subject, arguments):
+                continue
             before = moved(arguments, "cpu")
             results = calls.call(subject, arguments)
             agreed += agrees(subject, sample, arguments, results, layout)
@@ -49,15 +60,8 @@ def check_values(subject: Subject, typing: Typing, device: str) -> None:
     if not agreed:
         message = f"rounding decides all that '{subject.op.name}' gave at {typing}"
         raise Untested(str(Mistake(subject.op.schema.span, message)))
-    for variant in found.missed:
-        names = [argument.name for argument in subject.op.schema.arguments]
-        fixed = [
-            f"{names[at]} {c.name.lower() if isinstance(c, Presence) else f'= {c!r}'}"
-            for at, c in variant.choices.items()
-        ]
-        which = f"with {', '.join(fixed)}" if fixed else "at one of its static sizes"
-        text = f"no valid input was found for '{subject.op.name}' {which}"
-        warnings.warn(text, Gap, stacklevel=1)
+    for gap in found.gaps:
+        warnings.warn(gap, Gap, stacklevel=1)
 
 
 def agrees(
@@ -71,11 +75,7 @@ def agrees(
     """Whether the results have been shown to be right. Raises if they are wrong."""
     wanted = sample.expected
     if subject.is_composite:
-        # torch's functions may round by the layout and the device.
-        try:
-            wanted = expectations.expected(subject, sample.variant, arguments)
-        except Invalid:
-            wanted = Expected(wanted.values, wanted.errors, not subject.op.reference)
+        wanted = _of_composite(subject, sample, arguments, results)
     names = [result.name for result in subject.op.schema.results]
     difference = expectations.difference(results, wanted, names)
     if not difference:
@@ -88,9 +88,40 @@ def agrees(
     raise reports.failure(subject, message, arguments, detail, cell=difference.cell)
 
 
-def _with_lengths(found: Samples) -> Iterator[Sample]:
+def _of_composite(
+    subject: Subject, sample: Sample, arguments: Arguments, results: Any
+) -> Expected:
+    """Runs the body again, since torch may round by the layout and the device."""
+    try:
+        wanted = expectations.expected(subject, sample.variant, arguments)
+    except Invalid:
+        return replace(sample.expected, is_doubtful=not subject.op.reference)
+    # A number that is a float on any path is one on all, which Python does not know.
+    pairs = zip(leaves(results), wanted.values, strict=False)
+    is_widened = any(a.is_floating_point() > b.is_floating_point() for a, b in pairs)
+    return replace(wanted, is_doubtful=is_widened)
+
+
+def takes_layout(subject: Subject, arguments: Arguments) -> bool:
+    """A composite's body may itself refuse some strides, as `view` does."""
+    if not subject.is_composite or _runs(subject, arguments):
+        return True
+    if not _runs(subject, mapped(tensors.contiguous, arguments)):
+        return True
+    text = f"the body of '{subject.op.name}' refuses some strides"
+    warnings.warn(text, Gap, stacklevel=1)
+    return False
+
+
+def _runs(subject: Subject, arguments: Arguments) -> bool:
+    with suppress(Invalid):
+        return bool(composites.run(subject, arguments))
+    return False
+
+
+def _with_lengths(subject: Subject, found: Samples) -> Iterator[Sample]:
     yield from found.found
-    if found.subject.is_pointwise:
+    if subject.is_pointwise:
         models = cycle(found.of(Profile.TAIL, Profile.SPECIAL) or found.found[:1])
         yield from map(samples.repeated, models, _LENGTHS)
 
@@ -133,7 +164,7 @@ def check_reference(subject: Subject, typing: Typing, device: str) -> None:
 
 def _is_taken(subject: Subject, typing: Typing) -> bool:
     with suppress(Inapplicable, Failure):
-        for sample in samples.of(subject, typing).of(Profile.ORDINARY):
+        for sample in samples.of(subject, typing).typical:
             with suppress(Invalid):
                 return bool(references.readings(subject, sample.arguments))
     return False
@@ -201,7 +232,7 @@ def _from_reference(
 def _has_no_answer(
     subject: Subject, sample: Sample, result: Tensor, value: Tensor
 ) -> Tensor:
-    """Where a reference says nothing: at poles, and where it has made a NaN of its own."""
+    """Where a reference says nothing: at poles, and at a NaN of its own making."""
     if sample.profile not in (Profile.SPECIAL, Profile.TIES):
         return result.isinf() & (value.abs() > 1e3)
     if not subject.is_pointwise:
