@@ -159,6 +159,9 @@ ops:
   types: {I: ints}
   autogen: [out]
   reference: torch.bincount(self, weights, minlength)
+  inputs: |
+    self: I[E] = below(9)
+    weights: f32[E]
   composite: |
     check(self.dim() == 1, f"the input must be 1-D, but its shape is {self.shape}")
     values = self if I == i64 else self.int()
@@ -193,7 +196,7 @@ ops:
     times that the row is listed. `sparse` makes it a sparse tensor.
   types: {T: [bool, ints, floats], I: [i32, i64]}
   autogen: [out]
-  reference: weight[indices]
+  reference: torch.embedding(weight, indices, padding_idx, scale_grad_by_freq)
   kernel: |
     weight: T[V, D]
     indices: I[*B]
@@ -224,6 +227,17 @@ ops:
     "max" propagates NaN, and gives the gradient to the first of equals.
     `scale_grad_by_freq` divides each row's gradient by the number of times that it is used.
   types: {T: floats}
+  inputs:
+  - |
+    weight: T[V, D]
+    indices: i64[E] = below(V)
+    offsets: i32[S] = rising(0, E)
+    per_sample_weights: T[E]
+  - |
+    weight: T[V, D]
+    indices: i32[B, L] = below(V)
+    offsets = None
+    per_sample_weights: T[B, L]
   composite: |
     check(mode in ("sum", "mean", "max"), f"mode must be sum, mean or max, not {mode}")
     check(weight.dim() == 2, f"weight must be 2-D, but its shape is {weight.shape}")
@@ -265,6 +279,14 @@ ops:
 
 - func: _embedding_bag_sum(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt bags, SymInt? padding_idx, bool mean, bool scale_grad_by_freq) -> Tensor
   types: {T: floats, I: [i32, i64]}
+  reference: |
+    bag = torch.searchsorted(offsets, torch.arange(len(indices)), right=True) - 1
+    used = (bag >= 0) & (bag < bags) & (indices != padding_idx)
+    rows = torch.embedding(weight, indices[used], -1, scale_grad_by_freq)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[used, None]
+    total = weight.new_zeros(bags, weight.size(1)).index_add(0, bag[used], rows)
+    total / bag[used].bincount(minlength=bags).clamp_min(1)[:, None] if mean else total
   kernel: |
     weight: T[V, D]
     indices: I[E]

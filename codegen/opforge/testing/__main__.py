@@ -19,7 +19,8 @@ def main(folder: Path, options: list[str]) -> int:
     fixed = [
         *("ops.yaml", "-c", os.devnull, "--rootdir=.", "--noconftest"),
         *("-p", "no:cacheprovider", "-p", "no:python", "-q", "--tb=no", "-rN"),
-        *("-W", "ignore", "-W", "always::opforge.testing.values.Gap"),
+        "--disable-warnings",
+        *("-W", "ignore", "-W", "always::opforge.testing.subjects.Gap"),
     ]
     return pytest.main([*fixed, *options], plugins=[Summary()])
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+import torch
+
 from opforge.testing import forms, gradients, repeats, tracing, values
 from opforge.testing.subjects import Subject, Typing
 
@@ -49,7 +51,10 @@ class Case:
         return f"{self.subject.op.name}-{self.typing}-{self.device}-{self.check}"
 
     def run(self) -> None:
-        CHECKS[self.check].run(self.subject, self.typing, self.device)
+        # Waking torch's threads would take longer than most of these calls.
+        with repeats.threads(1), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            CHECKS[self.check].run(self.subject, self.typing, self.device)
 
 
 def cases(subjects: Iterable[Subject], devices: list[str]) -> Iterator[Case]:

@@ -85,7 +85,7 @@ class Draft(ABC):
         return self.recipe.variant.dtype
 
     def _likely(self, name: str, dtype: DType) -> list[Domain]:
-        return domains.usual(dtype, tuple(self.hints.floats))
+        return domains.usual(dtype, tuple(filter(None, self.hints.floats)))
 
     def _is_group(self, name: str) -> bool:
         return False

@@ -60,7 +60,7 @@ def near(results: Any, ulps: float) -> Expected:
     values = [on_host(tensor) for tensor in leaves(results)]
     errors = [torch.zeros(value.shape, dtype=torch.float64) for value in values]
     for value, error in zip(values, errors, strict=True):
-        if value.is_floating_point() and value.numel():
+        if ulps and value.is_floating_point() and value.numel():
             largest = value.double().nan_to_num(0, 0, 0).abs().max()
             error += ulps * torch.finfo(value.dtype).eps * largest
     return Expected(values, errors)
@@ -68,6 +68,8 @@ def near(results: Any, ulps: float) -> Expected:
 
 def wrong(actual: Tensor, value: Tensor, error: Tensor) -> Tensor:
     """The elements that are further from their value than its error."""
+    if torch.equal(actual, value):
+        return torch.zeros(actual.shape, dtype=torch.bool)
     is_same = (actual == value) | (actual.isnan() & value.isnan())
     is_near = (error > 0) & ((actual.double() - value.double()).abs() <= error)
     return ~(is_same | is_near | error.isinf())

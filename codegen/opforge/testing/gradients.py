@@ -5,6 +5,7 @@ See Note [What a derivative is compared with].
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -37,8 +38,7 @@ _SEARCHED_ELEMENTS = 24
 class _Mode:
     noun: str
     measure: Callable[[Probe, str], float]
-    accepts_true: bool = False
-    """Whether the true derivative will do where a reference has another."""
+    is_forward: bool = False
 
 
 def _backward(probe: Probe, device: str, create_graph: bool = False) -> float:
@@ -53,7 +53,7 @@ def _forward(probe: Probe, device: str) -> float:
     arguments = moved(probe.sample.arguments, device)
     what = f"the tangent of '{probe.subject.op.name}' for '{probe.name}'"
     with calls.guarded(probe.subject, what, arguments):
-        return dot(probe.seeds, probe.tangents(arguments))
+        return dot(probe.seeds, probe.tangents(probe.subject.call, arguments))
 
 
 def check_backward(subject: Subject, typing: Typing, device: str) -> None:
@@ -68,7 +68,7 @@ def check_forward_mode(subject: Subject, typing: Typing, device: str) -> None:
     own = None if isinstance(checked, PointwiseOp) else checked.derivatives
     if own and not (own.is_transposable or own.tangents or own.linear_results):
         raise Inapplicable("a formula detaches its gradient")
-    _check(subject, typing, device, _Mode("tangent", _forward, accepts_true=True))
+    _check(subject, typing, device, _Mode("tangent", _forward, is_forward=True))
 
 
 def _check(subject: Subject, typing: Typing, device: str, *modes: _Mode) -> None:
@@ -100,12 +100,17 @@ def _check_argument(
     """At a coarser dtype, rounding may take a sample across a kink, so most decide."""
     subject, counted, wrong = each[0].subject, 0, []
     for probe in each:
-        if probe.truth:
+        if not probe.truth or (mode.is_forward and not probe.forward_truth):
+            continue
+        value = mode.measure(probe, device)
+        # A result that is not finite gets no seed, but zero times infinity is NaN.
+        if probe.sample.is_finite or not math.isnan(value):
             counted += 1
-            if not _holds(probe, mode, value := mode.measure(probe, device)):
-                wrong.append((probe, value))
+            wrong += [] if _holds(probe, mode, value) else [(probe, value)]
     if wrong and (is_finest or 2 * len(wrong) > counted):
         raise _failure(*wrong[0], device, mode)
+    if not counted and mode.is_forward and any(probe.truth for probe in each):
+        raise Inapplicable("something that the body calls has no forward mode")
     if not counted and is_finest:
         message = (
             f"no input was found at which '{subject.op.name}' is smooth in "
@@ -115,7 +120,7 @@ def _check_argument(
 
 
 def _holds(probe: Probe, mode: _Mode, value: float) -> bool:
-    truths = [probe.truth, probe.of_body if mode.accepts_true else None]
+    truths = [probe.truth, probe.forward_truth if mode.is_forward else None]
     return any(abs(value - t.value) <= t.allowance for t in truths if t)
 
 
@@ -153,7 +158,7 @@ def _failure(probe: Probe, value: float, device: str, mode: _Mode) -> Failure:
 
 def _formula(probe: Probe, mode: _Mode) -> Span | None:
     entry = probe.subject.library.derivatives.get(probe.subject.op)
-    if entry and mode.measure is _forward and entry.tangents:
+    if entry and mode.is_forward and entry.tangents:
         return entry.tangents[0].text.span
     for formula in entry.gradients if entry else ():
         if any(target.name == probe.name for target in formula.targets):

@@ -278,6 +278,6 @@ class KernelDraft(Draft):
             return self._axes.is_within(read.position, read.detail)
         value = self.value(self._names[read.position])
         try:
-            return fact(read, value) or 0
-        except (IndexError, TypeError):
+            return 0 if value is None else fact(read, value)
+        except IndexError:
             raise Invalid(f"{self._names[read.position]} is too short") from None

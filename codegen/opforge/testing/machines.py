@@ -147,9 +147,11 @@ class Machine(ShapedMachine):
             assert isinstance(read.detail, int)
             return self._axes.is_within(read.position, read.detail)
         try:
-            return super()._read(read)
-        except (IndexError, TypeError):  # The body checks this before it uses it.
-            return 0
+            value = super()._read(read)
+        except (IndexError, TypeError):
+            value = None
+        # What is missing may be read ahead of the test that keeps it from being used.
+        return 0 if value is None else value
 
 
 def run(

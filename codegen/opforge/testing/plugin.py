@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from warnings import WarningMessage
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from opforge import project
 from opforge.spec.diagnostics import count
 from opforge.testing import checks
 from opforge.testing.checks import Case
-from opforge.testing.subjects import Failure, Inapplicable, Untested, subjects
+from opforge.testing.subjects import Failure, Gap, Inapplicable, Untested, subjects
 
 
 class Project(pytest.File):
@@ -37,7 +39,6 @@ class Item(pytest.Item):
         self.case = case
 
     def runtest(self) -> None:
-        torch.manual_seed(0)
         try:
             self.case.run()
         except Inapplicable as reason:
@@ -46,7 +47,7 @@ class Item(pytest.Item):
     def repr_failure(self, excinfo: Any, style: Any = None) -> Any:
         if isinstance(excinfo.value, Failure):
             return str(excinfo.value)
-        return super().repr_failure(excinfo, "short")
+        return "".join(traceback.format_exception(excinfo.value, limit=-8))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
@@ -59,6 +60,7 @@ class Summary:
         self._passed: set[str] = set()
         self._failed: dict[str, dict[str, None]] = defaultdict(dict)
         self._untested: dict[str, dict[str, None]] = defaultdict(dict)
+        self._gaps: dict[str, None] = {}
         self._texts: dict[str, tuple[str, list[str]]] = {}
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Any:
@@ -82,6 +84,10 @@ class Summary:
             )
         return report
 
+    def pytest_warning_recorded(self, warning_message: WarningMessage) -> None:
+        if warning_message.category is Gap:
+            self._gaps[str(warning_message.message)] = None
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         write = terminalreporter.write_line
         for text, (first, *others) in self._texts.values():
@@ -89,6 +95,8 @@ class Summary:
             terminalreporter.section(first + more, sep="_", red=True)
             write(text)
         terminalreporter.section("ops")
+        for gap in self._gaps:
+            write(f"note: {gap}", yellow=True)
         for label, ops in (("FAILED", self._failed), ("NOT TESTED", self._untested)):
             for name, which in ops.items():
                 write(f"{label} {name}: {', '.join(which)}", red=True)

@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from random import Random
 from typing import Any
@@ -113,7 +113,7 @@ class Probe:
             return None
         return not any(each.is_sparse for each in found or ())
 
-    def tangents(self, arguments: Arguments) -> list[Tensor]:
+    def tangents(self, function: Callable[[Arguments], Any], arguments: Arguments) -> list[Tensor]:
         given, moves = list(arguments), iter(self.direction)
         dual: Any = forward_ad.make_dual
         with forward_ad.dual_level():
@@ -121,17 +121,36 @@ class Probe:
                 lambda x: dual(x, next(moves).to(x)),
                 given[self.position],
             )
-            results = map(forward_ad.unpack_dual, leaves(self.subject.call(given)))
+            results = map(forward_ad.unpack_dual, leaves(function(given)))
             return [
                 on_host(torch.zeros_like(y) if t is None else t) for y, t in results
             ]
+
+    @property
+    def _follows_calls(self) -> bool:
+        subject = self.subject
+        has_entry = subject.op in subject.library.derivatives
+        has_proxy = hints.of(subject, self.sample.variant).has_proxy
+        return subject.is_composite and (has_proxy or not has_entry)
+
+    @cached_property
+    def forward_truth(self) -> Truth | None:
+        """As in torch, a tangent may be the true one where the gradient is not."""
+        if not self._follows_calls or not self.of_body:
+            return self.of_body
+        body = partial(composites.run, self.subject)
+        try:
+            found = self.tangents(body, moved(self.sample.arguments, "cpu"))
+        except Invalid:
+            return None
+        allowance = self.closeness * (dot(self.seeds, found, True) + self._floor)
+        return replace(self.of_body, value=dot(self.seeds, found), allowance=allowance)
 
     @cached_property
     def of_body(self) -> Truth | None:
         subject, arguments = self.subject, self.sample.arguments
         has_proxy = hints.of(subject, self.sample.variant).has_proxy
-        has_entry = subject.op in subject.library.derivatives
-        if subject.is_composite and (has_proxy or not has_entry):
+        if self._follows_calls:
             body = partial(composites.run, subject)
             return self._by_autograd(body, arguments, "its body as Python", 0.0)
         if not self.differences:
@@ -203,8 +222,8 @@ def probes(subject: Subject, typing: Typing) -> dict[int, list[Probe]]:
     found = samples.of(subject, typing)
     chosen = found.typical
     if not found.of(Profile.CALLED):
-        chosen += found.of(Profile.BROADCAST, Profile.SCALAR)
-        chosen += found.of(Profile.TAIL)[:2]
+        others = found.of(Profile.BROADCAST, Profile.SCALAR) + found.of(Profile.TAIL)[:2]
+        chosen += [sample for sample in others if sample.is_finite]
     by_position: dict[int, list[Probe]] = {}
     for sample in chosen:
         random, seeds = Random(sample.recipe.seed), _seeds(subject, sample)

@@ -31,7 +31,7 @@ from opforge.testing.tensors import contiguous, leaves, mapped, moved, on_host
 _VOLUMES = (1 << 9, 1 << 12, 1 << 15, 1 << 18)
 # A call that takes longer than this is large enough.
 _LARGE_SECONDS = 0.01
-_THREADS = (1, 3)
+_THREADS = 3
 # With atomics, or in torch's functions, another grid may round another way.
 _LOOSE_ULPS = 64
 
@@ -58,7 +58,7 @@ def _large(subject: Subject, typing: Typing) -> Arguments:
         except (Invalid, *REFUSALS):
             break
         largest = arguments
-        if time.process_time() - started > _LARGE_SECONDS * torch.get_num_threads():
+        if time.process_time() - started > _LARGE_SECONDS:
             break
     return largest
 
@@ -112,7 +112,7 @@ def _runs(subject: Subject, typing: Typing, device: str) -> Iterator[_Run]:
 
 
 @contextmanager
-def _threads(count: int) -> Iterator[None]:
+def threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -130,9 +130,9 @@ def check_repeatable(subject: Subject, typing: Typing, device: str) -> None:
         first = run.outcome()
         run.compare(first, "when run again")
         # torch's own sums depend on the number of threads, and a formula may use them.
-        for count in _THREADS if device == "cpu" and not subject.is_composite else ():
-            with _threads(count):
-                forward.compare(first, f"on {count} threads")
+        if device == "cpu" and not subject.is_composite:
+            with threads(_THREADS):
+                forward.compare(first, f"on {_THREADS} threads")
 
 
 def check_capped_grid(subject: Subject, typing: Typing, device: str) -> None:

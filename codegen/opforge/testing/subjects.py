@@ -47,6 +47,10 @@ class Inapplicable(Exception):
     """An op does not promise what a check is about."""
 
 
+class Gap(UserWarning):
+    """Some calls of an op were not tested."""
+
+
 @dataclass(frozen=True, eq=False)
 class Variant:
     """One compiled kernel, or a composite at one dtype."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from opforge.spec import forms
 from opforge.spec.forms import Mode
 from opforge.testing import reports, samples, tensors
 from opforge.testing.forms import arguments_of, suited
 from opforge.testing.probes import probes
-from opforge.testing.subjects import Subject, Typing, spread
+from opforge.testing.subjects import Gap, Subject, Typing, spread
 from opforge.testing.tensors import leaves
 
 _QUICK = ("test_schema", "test_autograd_registration", "test_faketensor")
@@ -38,6 +41,10 @@ def check_opcheck(subject: Subject, typing: Typing, device: str) -> None:
                 test_utils=tests,
             )
         except Exception as error:
+            if isinstance(error.__cause__, GuardOnDataDependentSymNode):
+                text = f"'{form.schema.full_name}' cannot be traced: a size depends on data"
+                warnings.warn(text, Gap, stacklevel=1)
+                continue
             message = f"opcheck of '{form.schema.full_name}' fails"
             reason = str(error.__cause__ or error).partition("\n\n")[0]
             raise reports.failure(subject, message, sample.arguments, reason) from None

@@ -29,6 +29,7 @@ from opforge.testing.search import Sample
 from opforge.testing.subjects import (
     Arguments,
     Failure,
+    Gap,
     Inapplicable,
     Invalid,
     Subject,
@@ -37,12 +38,8 @@ from opforge.testing.subjects import (
 )
 from opforge.testing.tensors import leaves, mapped, moved, on_host
 
-# Below, at and above the widths of vectors, and enough for several threads.
-_LENGTHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 1027, 70_001)
-
-
-class Gap(UserWarning):
-    """Some calls of an op were not tested."""
+# Below, at and above the widths of vectors, and enough for several blocks.
+_LENGTHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 1027, 8195)
 
 
 def check_values(subject: Subject, typing: Typing, device: str) -> None:
@@ -233,6 +230,7 @@ def _has_no_answer(
     subject: Subject, sample: Sample, result: Tensor, value: Tensor
 ) -> Tensor:
     """Where a reference says nothing: at poles, and at a NaN of its own making."""
+    value = value.double()
     if sample.profile not in (Profile.SPECIAL, Profile.TIES):
         return result.isinf() & (value.abs() > 1e3)
     if not subject.is_pointwise:

@@ -396,6 +396,14 @@ _add(
     is_method=False,
 )
 
+# On a GPU, these may wait for the stream, to size a result or to check some indices.
+WAITING = frozenset(
+    (
+        *("nonzero", "masked_select", "bincount", "repeat_interleave", "one_hot"),
+        *("sparse_coo_tensor", "index"),
+    )
+)
+
 # What `x[indices]` calls. It has no name in the language.
 INDEX = TorchFunction(
     "index",

@@ -1,0 +1,1 @@
+"""Puts what the stages decided about an op into words, for `opforge explain`."""

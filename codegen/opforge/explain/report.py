@@ -1,0 +1,295 @@
+"""The text that `opforge explain` prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from opforge.emit import verdicts
+from opforge.explain import schedules
+from opforge.explain.schedules import Step
+from opforge.lang import ir
+from opforge.lang.builtins import Target
+from opforge.lang.tensors import table
+from opforge.lang.tensors.context import Program
+from opforge.lang.variants import Choice, Presence
+from opforge.schedule import determinism
+from opforge.schedule.determinism import DEVICES, Causes, Pass
+from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
+from opforge.spec import forms
+from opforge.spec.declarations import Library, Op
+from opforge.spec.diagnostics import UserError, count, suggestion
+
+_SUFFIXES = {"cpu": "cpp", "cuda": "cu"}
+
+
+def explain(library: Library, ops: Sequence[CheckedOp], name: str) -> str:
+    """`name` is that of an op, of one overload, or of a form that `autogen` adds."""
+    wanted = name.removeprefix(f"{library.name}.").removeprefix(f"{library.name}::")
+    names = {
+        checked.op: {
+            word
+            for form in forms.forms(checked.op)
+            for word in (form.schema.name, form.schema.full_name)
+        }
+        for checked in ops
+    }
+    found = [checked for checked in ops if wanted in names[checked.op]]
+    if not found:
+        hint = suggestion(wanted, {word for each in names.values() for word in each})
+        raise UserError(f"opforge: error: {library.name} has no op '{name}'{hint}")
+    by_op, causes = {checked.op: checked for checked in ops}, determinism.causes(ops)
+    return "\n\n".join(_Report(library, by_op, causes, each).text() for each in found)
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _programs(checked: CheckedOp, which: Pass) -> list[Program]:
+    """The tensor-level code that a pass runs itself."""
+    if isinstance(checked, PointwiseOp):
+        return []
+    if which is Pass.FORWARD:
+        return [checked.body] if isinstance(checked, CompositeOp) else []
+    formulas = checked.derivatives.gradients if checked.derivatives else ()
+    return [formula.program for formula in formulas]
+
+
+@dataclass(frozen=True)
+class _Report:
+    library: Library
+    ops: Mapping[Op, CheckedOp]
+    causes: Causes
+    checked: CheckedOp
+
+    def text(self) -> str:
+        op = self.checked.op
+        sections = {
+            **{f"Schedule on {device}": self._schedule(device) for device in DEVICES},
+            "Slow schedules": self._slow() or ["none"],
+            "Autograd": self._autograd(self.checked),
+            "Synchronisations on cuda": self._synchronisations() or ["none"],
+            "Determinism": self._determinism(),
+            "Kernels compiled": self._kernels(),
+            "Generated files": self._files(),
+        }
+        line, _, _ = op.schema.span.locate()
+        lines = [str(op.schema), f"A {op.kind.value} op, at {op.schema.span.source.name}:{line}."]
+        for title, body in sections.items():
+            lines += ["", title, *_indented(body)]
+        return "\n".join(lines)
+
+    def _reached(self, which: Pass) -> tuple[list[CheckedOp], list[Program]]:
+        """The compiled ops whose forward a pass may run, and its tensor-level code."""
+        seen: dict[tuple[Op, Pass], None] = {}
+        programs: list[Program] = []
+
+        def visit(checked: CheckedOp, now: Pass) -> None:
+            if (checked.op, now) in seen:
+                return
+            seen[checked.op, now] = None
+            programs.extend(own := _programs(checked, now))
+            for callee in (op for program in own for op in program.uses.ops):
+                visit(self.ops[callee], Pass.FORWARD)
+            if isinstance(checked, CompositeOp) and not checked.derivatives:
+                for callee in checked.body.uses.ops:
+                    visit(self.ops[callee], now)
+
+        visit(self.checked, which)
+        run = (self.ops[op] for op, now in seen if now is Pass.FORWARD)
+        return [each for each in run if not isinstance(each, CompositeOp)], programs
+
+    def _parts(self, device: str) -> Iterator[tuple[str, list[Step]]]:
+        """Each kernel that the forward or the backward may run, with its steps."""
+        target, own = DEVICES[device], self.checked
+        for which in (Pass.FORWARD, Pass.BACKWARD):
+            reached, programs = self._reached(which)
+            if names := sorted({f.name for p in programs for f in p.uses.functions}):
+                yield f"{which.value}, in torch", [Step(", ".join(names))]
+            for checked in reached:
+                is_own = checked is own and which is Pass.FORWARD
+                label = which.value if is_own else f"{which.value}, in {checked.op.name}"
+                for note, steps in _schedules(checked, device):
+                    yield label + note, steps
+        if isinstance(own, PointwiseOp) and own.derivatives:
+            if any(gradient.passes is None for gradient in own.derivatives.gradients):
+                fused = schedules.of_pointwise(own.derivatives.fused, target)
+                yield "backward, with every gradient fused", fused
+
+    def _schedule(self, device: str) -> list[str]:
+        return [
+            line
+            for label, steps in self._parts(device)
+            for line in [f"{label}:", *_indented(step.text for step in steps)]
+        ] or ["nothing is launched"]
+
+    def _slow(self) -> list[str]:
+        found = (
+            f"{device}, {label}: {step.warning}"
+            for device in DEVICES
+            for label, steps in self._parts(device)
+            for step in steps
+            if step.warning
+        )
+        return list(dict.fromkeys(found))
+
+    def _autograd(self, checked: CheckedOp) -> list[str]:
+        schema, derivatives = checked.op.schema, checked.derivatives
+        names = [parameter.name for parameter in schema.arguments + schema.results]
+        if isinstance(checked, CompositeOp) and not derivatives:
+            lines = ["no node of its own: each call inside saves what it needs"]
+            for op in dict.fromkeys(checked.body.uses.ops):
+                lines += [f"{op.name}:", *_indented(self._autograd(self.ops[op]))]
+            return lines
+        needs: list[tuple[Sequence[int], Sequence[int]]] = []
+        if isinstance(checked, PointwiseOp) and checked.derivatives:
+            needs = [((g.position,), g.saves) for g in checked.derivatives.gradients]
+        elif not isinstance(checked, PointwiseOp) and checked.derivatives:
+            needs = [(g.targets, g.saves) for g in checked.derivatives.gradients]
+        tensors = {p.name for p in schema.tensors + schema.results}
+        return [
+            f"the gradient of {' and '.join(names[at] for at in targets)} saves "
+            + (", ".join(names[at] for at in saves if names[at] in tensors) or "no tensor")
+            for targets, saves in needs
+        ] or ["it has no gradient, and saves nothing"]
+
+    def _synchronisations(self) -> list[str]:
+        found = []
+        for which in (Pass.FORWARD, Pass.BACKWARD):
+            reached, programs = self._reached(which)
+            for checked in (each for each in reached if isinstance(each, ShapedOp)):
+                names = (n for p in checked.plans.values() for n in schedules.fetched(p))
+                found += [
+                    f"{which.value}: {checked.op.name} waits for {name}, to size a tensor"
+                    for name in names
+                ]
+            found += [
+                f"{which.value}: torch.{function.name} may wait, if it runs"
+                for program in programs
+                for function in program.uses.functions
+                if function.name in table.WAITING
+            ]
+        own = self.checked
+        recorded = own.derivatives.recorded.variants if isinstance(own, PointwiseOp) and own.derivatives else ()
+        statements = (s for each in recorded for s in ir.walk(each.function.body))
+        if any(isinstance(statement, ir.Check | ir.Loop) for statement in statements):
+            found.append("backward: under create_graph=True, a check or a loop may wait")
+        return list(dict.fromkeys(found))
+
+    def _determinism(self) -> list[str]:
+        found = verdicts.of(self.causes, [self.checked.op])
+        lines = []
+        for device, passes in found.items():
+            if len(set(passes.values())) == 1:
+                lines.append(f"{device}: {passes[Pass.FORWARD.value]}")
+            else:
+                lines += [f"{device}, {which}: {text}" for which, text in passes.items()]
+        causes = {c for which in Pass for c in self.causes[self.checked.op, which]}
+        for cause in sorted(causes):
+            if cause.is_torch:
+                lines.append(f"why: torch.{cause.name} is not known to give the same bits")
+            else:
+                lines.append(f"why: {cause.name} has 'accumulate: atomic'")
+        if isinstance(self.checked, PointwiseOp) and not causes:
+            lines.append("why: each element depends only on its own inputs")
+        elif not causes:
+            lines.append(
+                "why: nothing that it runs adds floats atomically, or is a torch "
+                "function that may vary"
+            )
+        return list(dict.fromkeys(lines))
+
+    def _compiled(self) -> list[CheckedOp]:
+        """The op, and those that were derived from it."""
+        declared = set(self.library.ops)
+        prefix = f"_{self.checked.op.schema.name}_"
+        derived = [
+            each
+            for op, each in self.ops.items()
+            if op not in declared and op.name.startswith(prefix) and op.body is self.checked.op.body
+        ]
+        return [self.checked, *derived]
+
+    def _kernels(self) -> list[str]:
+        lines = []
+        for checked in self._compiled():
+            if isinstance(checked, PointwiseOp):
+                kernels = {"forward": checked.forward}
+                if checked.derivatives:
+                    kernels["backward"] = checked.derivatives.fused
+                lines += [
+                    f"{which}: {len(kernel.variants)} on each device, one for each "
+                    "choice of dtype, static value and optional argument"
+                    for which, kernel in kernels.items()
+                ]
+            elif isinstance(checked, ShapedOp):
+                lines.append(_kernel_counts(checked))
+        return lines or ["none: it is made of other ops"]
+
+    def _files(self) -> list[str]:
+        stems, glue = [], ["library"]
+        for checked in self._compiled():
+            if not isinstance(checked, CompositeOp):
+                stems.append(checked.op.name)
+            if isinstance(checked, PointwiseOp) and checked.derivatives:
+                stems.append(f"{checked.op.name}-backward")
+                glue.append("formulas")
+            glue += ["shapes"] * isinstance(checked, ShapedOp)
+            if _programs(checked, Pass.FORWARD) or _programs(checked, Pass.BACKWARD):
+                glue.append("tensor_code")
+        root = f"generated/{self.library.name}"
+        return [
+            *(
+                f"{root}/csrc/{device}/{stem}.{suffix}"
+                for device, suffix in _SUFFIXES.items()
+                for stem in stems
+            ),
+            *(f"{root}/csrc/torch/{name}.cpp (shared)" for name in dict.fromkeys(glue)),
+            f"{root}/__init__.py (shared)",
+        ]
+
+
+def _schedules(checked: CheckedOp, device: str) -> Iterator[tuple[str, list[Step]]]:
+    """Each distinct one, with the dtypes that have it if there are several."""
+    target = DEVICES[device]
+    if isinstance(checked, PointwiseOp):
+        yield "", schedules.of_pointwise(checked.forward, target)
+    elif isinstance(checked, ShapedOp):
+        steps = {p: tuple(schedules.of_shaped(plan, target)) for p, plan in checked.plans.items()}
+        users: dict[tuple[Step, ...], list[int]] = {}
+        for number, variant in enumerate(checked.kernel.variants):
+            users.setdefault(steps[variant.program], []).append(number)
+        for each, numbers in users.items():
+            yield _which(checked, numbers) if len(users) > 1 else "", list(each)
+
+
+def _which(checked: ShapedOp, numbers: list[int]) -> str:
+    """What tells some variants from the rest."""
+    arguments = checked.op.schema.arguments
+    facts = [
+        {name: str(dtype) for name, dtype in variant.types.items()}
+        | {arguments[at].name: _choice(choice) for at, choice in variant.choices}
+        for variant in checked.kernel.variants
+    ]
+    clauses = []
+    for name in facts[0]:
+        own = dict.fromkeys(facts[number][name] for number in numbers)
+        if len(own) < len({each[name] for each in facts}):
+            clauses.append(f"{name} {' or '.join(own)}")
+    return f" ({'; '.join(clauses) or count(len(numbers), 'variant')})"
+
+
+def _choice(choice: Choice) -> str:
+    return choice.name.lower() if isinstance(choice, Presence) else repr(choice)
+
+
+def _kernel_counts(checked: ShapedOp) -> str:
+    variants, totals = checked.kernel.variants, []
+    for device, target in DEVICES.items():
+        each = {p: schedules.kernel_count(plan, target) for p, plan in checked.plans.items()}
+        totals.append(f"{sum(each[variant.program] for variant in variants)} on {device}")
+    return (
+        f"{checked.op.name}: {' and '.join(totals)}, for {count(len(variants), 'variant')} "
+        "and the layouts of each stage"
+    )
