@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opforge import compiling, project
+from opforge.explain.report import explain
 from opforge.spec.diagnostics import UserError, count
+from opforge.testing import command as testing
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,6 +21,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "build":
             _build(options.folder)
+        elif options.command == "test":
+            _build(options.folder)
+            return testing.run(options.folder, options.k)
+        elif options.command == "explain":
+            print(explain(*project.check(_project(options.folder)), options.op))
         else:
             _generate(options.folder, options.check)
     except UserError as error:
@@ -32,10 +39,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _generate(folder: Path, only_check: bool) -> Path:
+def _project(folder: Path) -> Path:
     if not (folder / "ops.yaml").is_file():
         raise UserError(f"opforge: error: there is no ops.yaml in {folder.absolute()}")
-    package, changes = project.generate(folder)
+    return folder
+
+
+def _generate(folder: Path, only_check: bool) -> Path:
+    package, changes = project.generate(_project(folder))
     stale = [f"{path}: {state}" for path, state in changes.describe()]
     if only_check and stale:
         raise UserError("\n".join([*stale, "run 'opforge generate' to update these"]))
@@ -63,7 +74,13 @@ def _parser() -> argparse.ArgumentParser:
         "--check", action="store_true", help="write nothing; exit 1 if it is stale"
     )
     build = commands.add_parser("build", help="generate, then compile")
-    for command in (generate, build):
+    test = commands.add_parser("test", help="build, then check every op")
+    test.add_argument(
+        "-k", default="", metavar="WORDS", help="choose cases by name, as in pytest"
+    )
+    explains = commands.add_parser("explain", help="say how an op runs")
+    explains.add_argument("op", metavar="OP", help="an op's name, or an overload's")
+    for command in (generate, build, test, explains):
         command.add_argument(
             "folder",
             nargs="?",

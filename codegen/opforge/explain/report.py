@@ -6,13 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from opforge.emit import verdicts
-from opforge.explain import schedules
+from opforge.explain import schedules, variants
 from opforge.explain.schedules import Step
 from opforge.lang import ir
-from opforge.lang.builtins import Target
-from opforge.lang.tensors import table
+from opforge.lang.tensors import table, types
 from opforge.lang.tensors.context import Program
-from opforge.lang.variants import Choice, Presence
 from opforge.schedule import determinism
 from opforge.schedule.determinism import DEVICES, Causes, Pass
 from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
@@ -75,7 +73,10 @@ class _Report:
             "Generated files": self._files(),
         }
         line, _, _ = op.schema.span.locate()
-        lines = [str(op.schema), f"A {op.kind.value} op, at {op.schema.span.source.name}:{line}."]
+        lines = [
+            str(op.schema),
+            f"A {op.kind.value} op, at {op.schema.span.source.name}:{line}.",
+        ]
         for title, body in sections.items():
             lines += ["", title, *_indented(body)]
         return "\n".join(lines)
@@ -105,17 +106,22 @@ class _Report:
         target, own = DEVICES[device], self.checked
         for which in (Pass.FORWARD, Pass.BACKWARD):
             reached, programs = self._reached(which)
-            if names := sorted({f.name for p in programs for f in p.uses.functions}):
+            called = (f for program in programs for f in program.uses.functions)
+            if names := sorted(
+                {f.name for f in called if types.holds_tensors(f.result)}
+            ):
                 yield f"{which.value}, in torch", [Step(", ".join(names))]
             for checked in reached:
                 is_own = checked is own and which is Pass.FORWARD
-                label = which.value if is_own else f"{which.value}, in {checked.op.name}"
-                for note, steps in _schedules(checked, device):
+                label = (
+                    which.value if is_own else f"{which.value}, in {checked.op.name}"
+                )
+                for note, steps in variants.distinct(checked, device):
                     yield label + note, steps
-        if isinstance(own, PointwiseOp) and own.derivatives:
-            if any(gradient.passes is None for gradient in own.derivatives.gradients):
-                fused = schedules.of_pointwise(own.derivatives.fused, target)
-                yield "backward, with every gradient fused", fused
+        derivatives = own.derivatives if isinstance(own, PointwiseOp) else None
+        if derivatives and any(each.passes is None for each in derivatives.gradients):
+            fused = schedules.of_pointwise(derivatives.fused, target)
+            yield "backward, with every gradient fused", fused
 
     def _schedule(self, device: str) -> list[str]:
         return [
@@ -150,7 +156,10 @@ class _Report:
         tensors = {p.name for p in schema.tensors + schema.results}
         return [
             f"the gradient of {' and '.join(names[at] for at in targets)} saves "
-            + (", ".join(names[at] for at in saves if names[at] in tensors) or "no tensor")
+            + (
+                ", ".join(names[at] for at in saves if names[at] in tensors)
+                or "no tensor"
+            )
             for targets, saves in needs
         ] or ["it has no gradient, and saves nothing"]
 
@@ -159,11 +168,9 @@ class _Report:
         for which in (Pass.FORWARD, Pass.BACKWARD):
             reached, programs = self._reached(which)
             for checked in (each for each in reached if isinstance(each, ShapedOp)):
-                names = (n for p in checked.plans.values() for n in schedules.fetched(p))
-                found += [
-                    f"{which.value}: {checked.op.name} waits for {name}, to size a tensor"
-                    for name in names
-                ]
+                if most := max(map(schedules.fetch_count, checked.plans.values())):
+                    sizes = count(most, "size")
+                    found.append(f"{which.value}: {checked.op.name} waits for {sizes}")
             found += [
                 f"{which.value}: torch.{function.name} may wait, if it runs"
                 for program in programs
@@ -171,10 +178,16 @@ class _Report:
                 if function.name in table.WAITING
             ]
         own = self.checked
-        recorded = own.derivatives.recorded.variants if isinstance(own, PointwiseOp) and own.derivatives else ()
+        recorded = (
+            own.derivatives.recorded.variants
+            if isinstance(own, PointwiseOp) and own.derivatives
+            else ()
+        )
         statements = (s for each in recorded for s in ir.walk(each.function.body))
         if any(isinstance(statement, ir.Check | ir.Loop) for statement in statements):
-            found.append("backward: under create_graph=True, a check or a loop may wait")
+            found.append(
+                "backward: under create_graph=True, a check or a loop may wait"
+            )
         return list(dict.fromkeys(found))
 
     def _determinism(self) -> list[str]:
@@ -184,11 +197,15 @@ class _Report:
             if len(set(passes.values())) == 1:
                 lines.append(f"{device}: {passes[Pass.FORWARD.value]}")
             else:
-                lines += [f"{device}, {which}: {text}" for which, text in passes.items()]
+                lines += [
+                    f"{device}, {which}: {text}" for which, text in passes.items()
+                ]
         causes = {c for which in Pass for c in self.causes[self.checked.op, which]}
         for cause in sorted(causes):
             if cause.is_torch:
-                lines.append(f"why: torch.{cause.name} is not known to give the same bits")
+                lines.append(
+                    f"why: torch.{cause.name} is not known to give the same bits"
+                )
             else:
                 lines.append(f"why: {cause.name} has 'accumulate: atomic'")
         if isinstance(self.checked, PointwiseOp) and not causes:
@@ -207,7 +224,9 @@ class _Report:
         derived = [
             each
             for op, each in self.ops.items()
-            if op not in declared and op.name.startswith(prefix) and op.body is self.checked.op.body
+            if op not in declared
+            and op.name.startswith(prefix)
+            and op.body is self.checked.op.body
         ]
         return [self.checked, *derived]
 
@@ -224,7 +243,7 @@ class _Report:
                     for which, kernel in kernels.items()
                 ]
             elif isinstance(checked, ShapedOp):
-                lines.append(_kernel_counts(checked))
+                lines.append(variants.kernel_counts(checked))
         return lines or ["none: it is made of other ops"]
 
     def _files(self) -> list[str]:
@@ -248,48 +267,3 @@ class _Report:
             *(f"{root}/csrc/torch/{name}.cpp (shared)" for name in dict.fromkeys(glue)),
             f"{root}/__init__.py (shared)",
         ]
-
-
-def _schedules(checked: CheckedOp, device: str) -> Iterator[tuple[str, list[Step]]]:
-    """Each distinct one, with the dtypes that have it if there are several."""
-    target = DEVICES[device]
-    if isinstance(checked, PointwiseOp):
-        yield "", schedules.of_pointwise(checked.forward, target)
-    elif isinstance(checked, ShapedOp):
-        steps = {p: tuple(schedules.of_shaped(plan, target)) for p, plan in checked.plans.items()}
-        users: dict[tuple[Step, ...], list[int]] = {}
-        for number, variant in enumerate(checked.kernel.variants):
-            users.setdefault(steps[variant.program], []).append(number)
-        for each, numbers in users.items():
-            yield _which(checked, numbers) if len(users) > 1 else "", list(each)
-
-
-def _which(checked: ShapedOp, numbers: list[int]) -> str:
-    """What tells some variants from the rest."""
-    arguments = checked.op.schema.arguments
-    facts = [
-        {name: str(dtype) for name, dtype in variant.types.items()}
-        | {arguments[at].name: _choice(choice) for at, choice in variant.choices}
-        for variant in checked.kernel.variants
-    ]
-    clauses = []
-    for name in facts[0]:
-        own = dict.fromkeys(facts[number][name] for number in numbers)
-        if len(own) < len({each[name] for each in facts}):
-            clauses.append(f"{name} {' or '.join(own)}")
-    return f" ({'; '.join(clauses) or count(len(numbers), 'variant')})"
-
-
-def _choice(choice: Choice) -> str:
-    return choice.name.lower() if isinstance(choice, Presence) else repr(choice)
-
-
-def _kernel_counts(checked: ShapedOp) -> str:
-    variants, totals = checked.kernel.variants, []
-    for device, target in DEVICES.items():
-        each = {p: schedules.kernel_count(plan, target) for p, plan in checked.plans.items()}
-        totals.append(f"{sum(each[variant.program] for variant in variants)} on {device}")
-    return (
-        f"{checked.op.name}: {' and '.join(totals)}, for {count(len(variants), 'variant')} "
-        "and the layouts of each stage"
-    )

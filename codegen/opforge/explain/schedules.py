@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from opforge.lang import ir
 from opforge.lang.builtins import Builtin, Target
 from opforge.lang.variants import Kernel
 from opforge.schedule import intrinsics, pointwise
-from opforge.schedule.shaped.forms import Forms, forms
+from opforge.schedule.shaped.forms import forms
 from opforge.schedule.shaped.plan import ShapedPlan
 from opforge.schedule.shaped.scatters.choice import rounds_by_order
-from opforge.schedule.shaped.sites import stores
+from opforge.schedule.shaped.sites import loads, stores
 from opforge.schedule.shaped.survey import Surveyed
 
+# The axis that `splits` adds to a stage, and the loop that it puts around it.
+_CHUNK, _PHASE = "chunk", "phase"
 _ROUTINES = {
     "fill": "fills {}",
     "copy": "copies {1} into {0}",
@@ -49,7 +51,7 @@ def of_pointwise(kernel: Kernel, target: Target) -> list[Step]:
 
 
 def of_shaped(plan: ShapedPlan, target: Target) -> list[Step]:
-    return list(dict.fromkeys(_steps(plan, target, plan.launches[target].host)))
+    return _Reader(plan, target).steps(plan.launches[target].host)
 
 
 def kernel_count(plan: ShapedPlan, target: Target) -> int:
@@ -63,18 +65,17 @@ def kernel_count(plan: ShapedPlan, target: Target) -> int:
     )
 
 
-def fetched(plan: ShapedPlan) -> list[str]:
-    """The integers that the host waits for."""
-    return [load.var.name for load in _fetches(plan.launches[Target.CUDA].host)]
+def fetch_count(plan: ShapedPlan) -> int:
+    """How many integers the host waits for."""
+    return _fetch_count(plan.launches[Target.CUDA].host)
 
 
-def _fetches(block: ir.Block) -> Iterator[ir.Load]:
-    for statement in block.statements:
-        if isinstance(statement, ir.Load):
-            yield statement
-        elif not isinstance(statement, ir.Stage):
-            for inner in ir.blocks(statement):
-                yield from _fetches(inner)
+def _fetch_count(block: ir.Block) -> int:
+    return sum(
+        isinstance(statement, ir.Load) + sum(map(_fetch_count, ir.blocks(statement)))
+        for statement in block.statements
+        if not isinstance(statement, ir.Stage)
+    )
 
 
 def _calls(builtin: Builtin, *statements: ir.Statement) -> bool:
@@ -86,78 +87,133 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
-def _steps(plan: ShapedPlan, target: Target, block: ir.Block) -> Iterator[Step]:
-    for statement in block.statements:
+def _nested(heading: str, steps: list[Step], warning: str = "") -> list[Step]:
+    inner = [Step(f"  {step.text}", step.warning) for step in steps]
+    return [Step(heading, warning), *inner]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    plan: ShapedPlan
+    target: Target
+
+    def steps(self, block: ir.Block) -> list[Step]:
+        return [step for statement in block.statements for step in self._of(statement)]
+
+    def _of(self, statement: ir.Statement) -> list[Step]:
         match statement:
             case Surveyed():
-                yield from _stage(statement, target, forms(statement, target, plan.fresh))
+                return self._stage(statement)
             case ir.Routine(name, buffers) if name in _ROUTINES:
-                yield Step(_ROUTINES[name].format(*(each.name for each in buffers)))
+                return [Step(_ROUTINES[name].format(*(each.name for each in buffers)))]
             case ir.Invert():
-                yield Step("inverts a table of subscripts, so each cell sums its own terms")
-            case ir.Load(var):
-                yield Step(f"the host reads {var.name}")
+                return [Step("inverts the subscripts, so each cell sums its own terms")]
+            case ir.Load():
+                return [Step("the host reads a size back")]
             case ir.Let() if _calls(intrinsics.CHUNKS, statement):
-                yield Step("cuts a few long reductions into chunks, combined in order")
-            case ir.Let() if _calls(intrinsics.SHARES, statement):
-                yield Step("gives each thread cells of its own, whose terms it adds in order")
-            case ir.For() | ir.Loop() if _is_authors(statement):
-                warning = "a launch for each pass of a loop around a grid"
-                yield Step("repeats in order:", warning if target is Target.CUDA else "")
-                for step in _steps(plan, target, statement.body):
-                    yield Step(f"  {step.text}", step.warning)
-            case _:
-                for inner in ir.blocks(statement):
-                    yield from _steps(plan, target, inner)
+                return [Step("cuts a few long reductions into chunks, added in order")]
+            case ir.If():
+                return self._choice(statement)
+            case ir.For() | ir.Loop() if not _is_chunked(statement):
+                steps, is_gpu = self.steps(statement.body), self.target is Target.CUDA
+                warning = "each pass of a loop around a grid is a launch" * is_gpu
+                return _nested("in a loop:", steps, warning) if steps else []
+        return [step for block in ir.blocks(statement) for step in self.steps(block)]
 
+    def _choice(self, branch: ir.If) -> list[Step]:
+        then, otherwise = self.steps(branch.then), self.steps(branch.otherwise)
+        own = branch.then.statements
+        if any(isinstance(s, Surveyed) and s.survey.is_binned for s in own):
+            text = "into few cells: sums in shared memory, a copy for each fixed chunk"
+            return [Step(text), *_nested("otherwise:", otherwise)]
+        if _calls(intrinsics.SHARES, *(s for s in own if isinstance(s, ir.Let))):
+            return [Step("gives each thread cells of its own"), *then]
+        if not then or not otherwise or then == otherwise:
+            return then or otherwise
+        first = "in deterministic mode:" if _has_float_atomics(branch) else "either:"
+        return _nested(first, then) + _nested("otherwise:", otherwise)
 
-def _is_authors(loop: ir.For | ir.Loop) -> bool:
-    """Whether it is a loop of the body's around a launch, and not a schedule's."""
-    has_launch = any(isinstance(s, ir.Stage) for s in ir.within(loop))
-    is_schedules = isinstance(loop, ir.For) and loop.index.name in ("phase", "level")
-    return has_launch and not is_schedules
+    def _stage(self, stage: Surveyed) -> list[Step]:
+        written = stores(stage)
+        own = [store for store in written if store.buffer.role is not ir.Role.SCRATCH]
+        if _calls(intrinsics.BINADE, stage):
+            text = (
+                "adds each term as a fixed-point integer, scaled by its cell's largest"
+            )
+            warning = (
+                "the cells of a sum cannot be listed ahead, so the body runs twice and "
+                "every term is atomic"
+            )
+            return [] if own else [Step(text, warning)]
+        inner = list(ir.within(*stage.body.statements))
+        has_loop = any(isinstance(s, ir.For | ir.Loop) for s in inner)
+        is_data = any(load.buffer.role is ir.Role.ARGUMENT for load in loads(stage))
+        is_whole = not stage.indices or stage.indices[0].name == _CHUNK
+        if written and not own and not (is_data and is_whole and has_loop):
+            return []  # It keeps a schedule's books.
 
-
-def _stage(stage: Surveyed, target: Target, found: Forms) -> Iterator[Step]:
-    written, inner = stores(stage), list(ir.within(*stage.body.statements))
-    own = [store for store in written if store.buffer.role is not ir.Role.SCRATCH]
-    action = f"writes {_listed(store.buffer.name for store in own or written)}"
-    if not own:
-        action = f"works out {_listed(s.buffer.name for s in written)}"
-    indices = [index.name for index in stage.indices]
-    grid = f"over ({', '.join(indices)})" if indices else "at one point"
-    parts = [f"{action if written else 'checks the data'} {grid}"]
-
-    along = [indices[form.axis] for form in found.along if form.axis is not None]
-    along += sorted(index.name for index in stage.survey.rows) if found.rows else []
-    if stage.survey.is_binned:
-        parts.append("in shared memory, if the cells are few")
-    elif along:
-        lanes = "vectors" if target is Target.SIMD else "lanes"
-        parts.append(f"{lanes} along {' or '.join(dict.fromkeys(along))}")
-    atomic = [store for store in own if store.is_atomic]
-    if any(map(rounds_by_order, atomic)):
-        parts.append("by float atomics, unless torch is in deterministic mode")
-    elif atomic:
-        parts.append("by atomics, whose order cannot matter")
-
-    colliding = {i for s in own if not s.is_atomic for i in s.collides}
-    serial = [s.index.name for s in inner if isinstance(s, ir.For) and s.index in colliding]
-    has_loop = any(isinstance(s, ir.For | ir.Loop) for s in inner)
-    is_alone = has_loop and not indices and not (found.rows and target is Target.CUDA)
-    warning = ""
-    if serial:
-        parts.append(f"with {_listed(serial)} in order")
-    if _calls(intrinsics.BINADE, stage) and any(s.is_atomic for s in written):
-        parts.append("as a fixed-point sum")
-        warning = (
-            "the cells of a sum cannot be listed ahead, so the body runs twice and "
-            "adds each term atomically"
+        action = f"writes {_listed(s.buffer.name for s in own)}" if own else "reduces"
+        grid = (
+            f"over ({_listed(i.name for i in stage.indices)})"
+            if stage.indices
+            else "at one point"
         )
-    elif serial and (target is Target.CUDA or is_alone):
-        names = _listed(store.buffer.name for store in own if store.collides)
-        warning = f"the terms of {names} may collide, so {_listed(serial)} runs in order"
-        warning += " on one thread" * is_alone
-    elif is_alone:
-        warning = "a loop that is in no grid runs on one thread"
-    yield Step("; ".join(parts), warning)
+        parts = [
+            f"{action if written else 'checks the data'} {grid}",
+            self._lanes(stage),
+        ]
+        if any(store.is_atomic for store in own):
+            is_free = not _has_float_atomics(stage)
+            parts.append("by atomics" + ", whose order cannot matter" * is_free)
+        colliding = [store for store in own if store.collides and not store.is_atomic]
+        ordered = _listed(
+            loop.index.name
+            for loop in inner
+            if isinstance(loop, ir.For)
+            and any(loop.index in s.collides for s in colliding)
+        )
+        parts += [f"{ordered} in order"] if ordered else []
+        warning = ""
+        if self.target is Target.CUDA and ordered:
+            names = _listed(store.buffer.name for store in colliding)
+            warning = (
+                f"the terms of {names} may collide, so one thread takes every {ordered}"
+            )
+        elif (
+            self.target is Target.CUDA
+            and has_loop
+            and not stage.indices
+            and not stage.survey.rows
+        ):
+            warning = "a loop that is in no grid runs on one thread"
+        return [Step("; ".join(parts), warning)]
+
+    def _lanes(self, stage: Surveyed) -> str:
+        found = forms(stage, self.target, self.plan.fresh)
+        along = [stage.indices[f.axis].name for f in found.along if f.axis is not None]
+        along += sorted(index.name for index in stage.survey.rows)
+        if not along:
+            return "an element at a time"
+        lanes = "vectors" if self.target is Target.SIMD else "lanes"
+        return f"{lanes} along {' or '.join(dict.fromkeys(along))}"
+
+
+def _has_float_atomics(statement: ir.Statement) -> bool:
+    return any(
+        store.is_atomic
+        and store.buffer.role is not ir.Role.SCRATCH
+        and rounds_by_order(store)
+        for store in stores(statement)
+    )
+
+
+def _is_chunked(loop: ir.For | ir.Loop) -> bool:
+    """Whether it runs the phases of a split reduction."""
+    return (
+        isinstance(loop, ir.For)
+        and loop.index.name == _PHASE
+        and any(
+            isinstance(s, ir.Stage) and _CHUNK in (index.name for index in s.indices)
+            for s in ir.within(loop)
+        )
+    )

@@ -10,7 +10,7 @@ import pytest
 from opforge.testing.plugin import Summary
 
 
-def main(folder: Path, options: list[str]) -> int:
+def main(folder: Path, progress: Path, options: list[str]) -> int:
     gc.set_threshold(100_000)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for variable in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
@@ -22,8 +22,10 @@ def main(folder: Path, options: list[str]) -> int:
         "--disable-warnings",
         *("-W", "ignore", "-W", "always::opforge.testing.subjects.Gap"),
     ]
-    return pytest.main([*fixed, *options], plugins=[Summary()])
+    summary = Summary(progress)
+    status = pytest.main([*fixed, *options], plugins=[summary])
+    return int(status != pytest.ExitCode.OK or not summary.passed)
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))
+    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))

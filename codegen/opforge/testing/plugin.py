@@ -56,12 +56,18 @@ class Item(pytest.Item):
 class Summary:
     """Says each mistake once, however many dtypes and devices show it."""
 
-    def __init__(self) -> None:
+    def __init__(self, progress: Path) -> None:
+        self._progress = progress
+        """Names the case that is running, in case that kills the process."""
         self._passed: set[str] = set()
         self._failed: dict[str, dict[str, None]] = defaultdict(dict)
         self._untested: dict[str, dict[str, None]] = defaultdict(dict)
         self._gaps: dict[str, None] = {}
         self._texts: dict[str, tuple[str, list[str]]] = {}
+
+    @property
+    def passed(self) -> set[str]:
+        return self._passed - {*self._failed, *self._untested}
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Any:
         return Project.from_parent(parent, path=file_path)
@@ -84,6 +90,9 @@ class Summary:
             )
         return report
 
+    def pytest_runtest_logstart(self, location: tuple[str, int, str]) -> None:
+        self._progress.write_text(location[2])
+
     def pytest_warning_recorded(self, warning_message: WarningMessage) -> None:
         if warning_message.category is Gap:
             self._gaps[str(warning_message.message)] = None
@@ -100,5 +109,4 @@ class Summary:
         for label, ops in (("FAILED", self._failed), ("NOT TESTED", self._untested)):
             for name, which in ops.items():
                 write(f"{label} {name}: {', '.join(which)}", red=True)
-        passed = self._passed - {*self._failed, *self._untested}
-        write(f"{count(len(passed), 'op')} passed")
+        write(f"{count(len(self.passed), 'op')} passed")

@@ -113,7 +113,9 @@ class Probe:
             return None
         return not any(each.is_sparse for each in found or ())
 
-    def tangents(self, function: Callable[[Arguments], Any], arguments: Arguments) -> list[Tensor]:
+    def tangents(
+        self, function: Callable[[Arguments], Any], arguments: Arguments
+    ) -> list[Tensor]:
         given, moves = list(arguments), iter(self.direction)
         dual: Any = forward_ad.make_dual
         with forward_ad.dual_level():
@@ -222,7 +224,9 @@ def probes(subject: Subject, typing: Typing) -> dict[int, list[Probe]]:
     found = samples.of(subject, typing)
     chosen = found.typical
     if not found.of(Profile.CALLED):
-        others = found.of(Profile.BROADCAST, Profile.SCALAR) + found.of(Profile.TAIL)[:2]
+        others = (
+            found.of(Profile.BROADCAST, Profile.SCALAR) + found.of(Profile.TAIL)[:2]
+        )
         chosen += [sample for sample in others if sample.is_finite]
     by_position: dict[int, list[Probe]] = {}
     for sample in chosen:

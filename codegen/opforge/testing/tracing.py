@@ -42,7 +42,7 @@ def check_opcheck(subject: Subject, typing: Typing, device: str) -> None:
             )
         except Exception as error:
             if isinstance(error.__cause__, GuardOnDataDependentSymNode):
-                text = f"'{form.schema.full_name}' cannot be traced: a size depends on data"
+                text = f"tracing '{form.schema.full_name}' needs a size from its data"
                 warnings.warn(text, Gap, stacklevel=1)
                 continue
             message = f"opcheck of '{form.schema.full_name}' fails"
