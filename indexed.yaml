@@ -70,6 +70,7 @@ ops:
   types: {T: [bool, ints, floats], I: [i32, i64]}
   autogen: [out]
   reference: torch.index_select(self, dim, index)
+  replaces: index_select
   kernel: |
     self: T[*A, N @ dim, *Z]
     index: I[E @ 0]
@@ -85,6 +86,7 @@ ops:
   types: {T: [bool, ints, floats], I: [i32, i64]}
   autogen: [inplace, out]
   reference: torch.index_add(self, dim, index, source, alpha=alpha)
+  replaces: index_add
   kernel: |
     self: T[*A, N @ dim, *Z]
     index: I[E @ 0]
@@ -108,6 +110,7 @@ ops:
     may be shorter than `input`. With `sparse_grad`, the gradient is a sparse tensor.
   autogen: [out]
   reference: torch.gather(self, dim, index)
+  replaces: gather
   composite: |
     if index.numel() > 0:
         return _gather(self, dim, index)
@@ -136,6 +139,7 @@ ops:
   types: {T: [bool, ints, floats], I: [i32, i64]}
   autogen: [inplace, out]
   reference: torch.scatter_add(self, dim, index, src)
+  replaces: scatter_add
   kernel: |
     self: T[*SA, N @ dim, *SZ]
     index: I[*A, E @ dim, *Z]
@@ -159,6 +163,7 @@ ops:
   types: {I: ints}
   autogen: [out]
   reference: torch.bincount(self, weights, minlength)
+  replaces: bincount
   composite: |
     check(self.dim() == 1, f"the input must be 1-D, but its shape is {self.shape}")
     values = self if I == i64 else self.int()
@@ -194,6 +199,7 @@ ops:
   types: {T: [bool, ints, floats], I: [i32, i64]}
   autogen: [out]
   reference: weight[indices]
+  replaces: embedding
   kernel: |
     weight: T[V, D]
     indices: I[*B]

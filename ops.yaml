@@ -176,6 +176,7 @@ ops:
   types: {T: [ints, floats]}
   autogen: [inplace, out, scalar]
   reference: torch.remainder(self, other)
+  replaces: remainder
   pointwise: |
     return self % other
 
@@ -188,6 +189,7 @@ ops:
   types: {T: [ints, floats]}
   autogen: [inplace, out, scalar]
   reference: torch.fmod(self, other)
+  replaces: fmod
   pointwise: |
     return fmod(self, other)
 
@@ -202,6 +204,7 @@ ops:
   promote: int_to_float
   autogen: [inplace, out]
   reference: torch.digamma(self)
+  replaces: digamma
   pointwise: |
     reflect = self < 0
     # Adding -0.0 changes nothing, whereas +0.0 would lose the sign of a zero.
@@ -238,6 +241,7 @@ ops:
   promote: int_to_float
   autogen: [inplace, out]
   reference: torch.polygamma(n, self)
+  replaces: polygamma
   pointwise: |
     check(n >= 0, "the order n must not be negative")
     scale = exp(lgamma(f64(n) + 1) / (f64(n) + 1))  # scale ** (n + 1) is n!
@@ -265,6 +269,7 @@ ops:
 
     One autograd node serves them all, so the backward is linear in the input's size.
   reference: torch.unbind(self, dim)
+  replaces: unbind
   composite: |
     return [self.select(dim, i) for i in range(self.size(dim))]
 
@@ -273,6 +278,7 @@ ops:
     Joins tensors of one shape along a new axis `dim`. Their dtypes are promoted.
   autogen: [out]
   reference: torch.stack(tensors, dim)
+  replaces: stack
   composite: |
     check(len(tensors) > 0, "expects a non-empty list of tensors")
     shape = tensors[0].shape
@@ -296,6 +302,7 @@ ops:
   types: {T: [u8, floats]}
   autogen: [out]
   layout: {result: self}
+  replaces: upsample_nearest1d
   kernel: |
     self: T[N, C, W]
     OW, = output_size
@@ -324,6 +331,7 @@ ops:
   types: {T: [u8, floats]}
   autogen: [out]
   layout: {result: self}
+  replaces: upsample_nearest2d
   kernel: |
     self: T[N, C, H, W]
     OH, OW = output_size
@@ -355,6 +363,7 @@ ops:
   types: {T: [u8, floats]}
   autogen: [out]
   layout: {result: self}
+  replaces: upsample_nearest3d
   kernel: |
     self: T[N, C, D, H, W]
     OD, OH, OW = output_size

@@ -76,6 +76,11 @@ def sized():
     return load_library("sized")
 
 
+@pytest.fixture(scope="session")
+def handwritten():
+    return load_library("handwritten")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("runtime", "library"):

@@ -36,7 +36,7 @@ def generate_library(name):
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for source in (FIXTURES / name).glob("*.yaml"):
+        for source in (FIXTURES / name).iterdir():
             (folder / source.name).write_bytes(source.read_bytes())
         (folder / "builtins.yaml").write_text(builtin_cases.helpers_yaml())
         (folder / "tensor_cases.yaml").write_text(tensor_cases.ops_yaml())

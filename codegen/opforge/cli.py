@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from opforge import compiling, project
+from opforge import compiling, project, scaffold
 from opforge.spec.diagnostics import UserError, count
 
 
@@ -19,6 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "build":
             _build(options.folder)
+        elif options.command == "init":
+            _init(options.folder)
         else:
             _generate(options.folder, options.check)
     except UserError as error:
@@ -30,6 +32,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _init(folder: Path) -> None:
+    library = scaffold.write(folder)
+    _generate(folder, only_check=False)
+    print(f"{folder}: a new project, {library}; its README.md says what to run next")
 
 
 def _generate(folder: Path, only_check: bool) -> Path:
@@ -58,6 +66,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Turns ops.yaml and derivatives.yaml into PyTorch ops.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
+    init = commands.add_parser("init", help="write a new project into DIR")
+    init.add_argument("folder", type=Path, metavar="DIR", help="names the library")
     generate = commands.add_parser("generate", help="write DIR/generated/<library>/")
     generate.add_argument(
         "--check", action="store_true", help="write nothing; exit 1 if it is stale"

@@ -39,6 +39,7 @@ __all__ = [
     "upsample_nearest2d",
     "upsample_nearest3d",
     "DETERMINISM",
+    "override",
     "synchronize",
 ]
 
@@ -167,6 +168,18 @@ DETERMINISM: _typing.Mapping[str, _typing.Mapping[str, _typing.Mapping[str, str]
 def synchronize() -> None:
     """Waits for CUDA, and raises the error for any bad data that a kernel has met."""
     _library.synchronize()
+
+
+def override() -> _typing.ContextManager[None]:
+    """Within this block, in every thread, torch's eager calls of these ops run ours.
+
+    bincount, digamma, embedding, fmod, gather, index_add, index_select, polygamma,
+    remainder, scatter_add, stack, unbind, upsample_nearest1d, upsample_nearest2d,
+    upsample_nearest3d.
+
+    Their derivatives are ours too. Arguments that we do not take stay with torch.
+    """
+    return _library.override()
 
 
 def index_select(

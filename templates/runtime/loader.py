@@ -8,7 +8,8 @@ import hashlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ import torch
 
 from . import toolchain
 from .builder import Binaries
+from .names import overload_named
 from .package import Package
 
 _PACKAGE = Package(Path(__file__).resolve().parent.parent)
@@ -42,6 +44,23 @@ def build(capabilities: Iterable[str] | None = None) -> Path:
     return binaries.folder
 
 
+@contextmanager
+def _explained(own: Binaries) -> Iterator[None]:
+    """Tells someone who installed a wheel why it wants a compiler after all."""
+    try:
+        yield
+    except toolchain.BuildError as error:
+        others = sorted(
+            {p.name for p in own.folder.parent.glob("*")} - {own.folder.name}
+        )
+        if not others or own.folder.exists():
+            raise
+        raise toolchain.BuildError(
+            f"{_PACKAGE.name} has binaries for {', '.join(others)}, but this is "
+            f"{own.folder.name}. Install that torch, or let it compile again: {error}"
+        ) from None
+
+
 def callers(overload: Any) -> dict[bool, Any]:
     """What to call, by whether torch.compile is tracing.
 
@@ -50,9 +69,9 @@ def callers(overload: Any) -> dict[bool, Any]:
     return {False: overload.op, True: overload}
 
 
-def _text_function(function: Any) -> Callable[[], bytes]:
+def _text_function(function: Any) -> Callable[..., bytes]:
     function.restype = ctypes.c_char_p
-    return cast(Callable[[], bytes], function)
+    return cast(Callable[..., bytes], function)
 
 
 def _warn(message: bytes) -> bool:
@@ -66,10 +85,7 @@ def _warn(message: bytes) -> bool:
 
 def _register_fake(qualified: str) -> None:
     """Gives an op's fake results a new symbol for each length that depends on data."""
-    space, _, local = qualified.partition("::")
-    name, _, overload = local.partition(".")
-    packet = getattr(getattr(torch.ops, space), f"_{name}_with_lengths")
-    with_lengths = getattr(packet, overload or "default")
+    with_lengths = overload_named(qualified, "_{}_with_lengths")
 
     def fake(*args: Any, **kwargs: Any) -> Any:
         _, count = with_lengths(*args, **kwargs, _lengths=[])
@@ -93,14 +109,15 @@ class Library:
             binaries = own if is_workshop else _in_cache()
             with binaries.locked() as lock:
                 if not binaries.serve(capability):
-                    binaries.build([capability], lock)
+                    with _explained(own):
+                        binaries.build([capability], lock)
                 self._open(binaries, capability)
         self._process = os.getpid()
         atexit.register(self._report_at_exit)
 
     def _open(self, binaries: Binaries, capability: str) -> None:
         ctypes.CDLL(str(binaries.kernels(capability)))
-        glue = ctypes.CDLL(str(binaries.glue))
+        glue = self._glue = ctypes.CDLL(str(binaries.glue))
         if error := _text_function(glue.opforge_define_ops)():
             raise ImportError(
                 f"{_PACKAGE.name} cannot register its ops: {error.decode()}"
@@ -109,7 +126,32 @@ class Library:
             _register_fake(name)
         self._warn = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)(_warn)
         glue.opforge_set_warn(self._warn)
+        self._notify = ctypes.CFUNCTYPE(ctypes.c_bool)(self._register_shardings)
+        glue.opforge_set_notify(self._notify)
         self._take_fault = _text_function(glue.opforge_take_fault)
+
+    def _register_shardings(self) -> bool:
+        """Says whether it has. There is no need until DTensor may be in use."""
+        if "torch.distributed.tensor" not in sys.modules:
+            return False
+        if not torch.distributed.is_initialized():
+            return False
+        from . import sharding
+
+        lines = _text_function(self._glue.opforge_define_cuts)().decode().splitlines()
+        for line in lines:
+            sharding.register(*line.split())
+        return True
+
+    @contextmanager
+    def override(self) -> Iterator[None]:
+        switch = _text_function(self._glue.opforge_override)
+        if error := switch(ctypes.c_bool(True)):
+            raise RuntimeError(f"{_PACKAGE.name} cannot override: {error.decode()}")
+        try:
+            yield
+        finally:
+            switch(ctypes.c_bool(False))
 
     def synchronize(self) -> None:
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]

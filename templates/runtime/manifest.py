@@ -49,12 +49,7 @@ class Manifest:
         yield from _rule("link", toolchain.linker(cuda=False), _LINK)
         yield from _rule("link_glue", toolchain.linker(self.cuda), _LINK)
         if self.cuda:
-            flags = [
-                "-Isrc",
-                *toolchain.device_flags(),
-                *toolchain.architecture_flags(),
-            ]
-            yield from _rule("nvcc", [*launcher, *toolchain.nvcc(), *flags], _COMPILE)
+            yield from _rule("nvcc", [*toolchain.device_compiler(), "-Isrc"], _COMPILE)
 
     def _edges(self) -> Iterator[str]:
         named, libraries = self.package.named, toolchain.torch_libraries()
@@ -63,10 +58,15 @@ class Manifest:
         # The slowest file comes first, so that no core waits for it at the end.
         glue = dict.fromkeys(["runtime.cpp", *named("torch/", ".cpp"), *core], "cxx")
         if self.cuda:
-            glue |= dict.fromkeys(named("", ".cu"), "nvcc")
+            kernels = [*named("cuda/", ".cu"), *named("runtime/", ".cu")]
+            glue |= dict.fromkeys(kernels, "nvcc")
             glue |= dict.fromkeys(named("runtime/cuda/", ".cpp"), "cxx")
         for source, rule in glue.items():
             yield from _edge(rule, f"glue/{source}.o", f"src/{source}", [], source)
+        foreign = dict(self._handwritten())
+        for source, flags in foreign.items():
+            rule = "nvcc" if source.endswith(".cu") else "cxx"
+            yield from _edge(rule, f"glue/{source}.o", f"src/{source}", flags, source)
 
         soname = f"-Wl,-soname,lib{self.package.name}_kernels.so"
         for capability in self.capabilities:
@@ -83,13 +83,19 @@ class Manifest:
             objects = " ".join(f"{folder}/{source}.o" for source in sources)
             yield from _edge("link", name, objects, [soname, *libraries], name)
 
-        objects = " ".join(f"glue/{source}.o" for source in glue)
-        kernels, name = (
-            self.package.kernels_name(self.capabilities[0]),
-            self.package.glue_name,
-        )
-        flags = [kernels, *libraries]
-        yield from _edge("link_glue", name, f"{objects} || {kernels}", flags, name)
+        objects = " ".join(f"glue/{source}.o" for source in [*glue, *foreign])
+        first, name = self.capabilities[0], self.package.glue_name
+        flags = [needed := self.package.kernels_name(first), *libraries]
+        if any(source.startswith("handwritten/cuda/") for source in foreign):
+            flags += toolchain.TORCH_CUDA_LIBRARIES
+        yield from _edge("link_glue", name, f"{objects} || {needed}", flags, name)
+
+    def _handwritten(self) -> Iterator[tuple[str, list[str]]]:
+        """Each source, with the flags that torch's own extensions can count on."""
+        for device in ["cpu", "cuda"] if self.cuda else ["cpu"]:
+            for suffix in (".cpp", ".cu"):
+                for source in self.package.named(f"handwritten/{device}/", suffix):
+                    yield source, toolchain.extension_flags(device, suffix)
 
 
 def _quoted(words: Sequence[str]) -> str:

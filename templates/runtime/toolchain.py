@@ -6,6 +6,7 @@ import os
 import platform
 import shlex
 import shutil
+import sysconfig
 from pathlib import Path
 
 import torch
@@ -18,6 +19,8 @@ CAPABILITIES: dict[str, tuple[str, ...]] = {
     "DEFAULT": (),
     **({"AVX2": _AVX2, "AVX512": _AVX512} if platform.machine() == "x86_64" else {}),
 }
+
+TORCH_CUDA_LIBRARIES = ("-lc10_cuda", "-ltorch_cuda")
 
 _TORCH = Path(torch.__file__).parent
 
@@ -43,7 +46,18 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
 
 
+def find_hipcc() -> str | None:
+    home = os.environ.get("ROCM_HOME") or os.environ.get("ROCM_PATH")
+    return shutil.which("hipcc", path=Path(home, "bin") if home else None)
+
+
+def is_rocm() -> bool:
+    return torch.version.hip is not None
+
+
 def can_build_cuda() -> bool:
+    if is_rocm():
+        return find_hipcc() is not None
     return torch.version.cuda is not None and find_nvcc() is not None
 
 
@@ -106,6 +120,42 @@ def device_flags() -> list[str]:
     ]
 
 
+def hipcc() -> list[str]:
+    """With its flags. Left to itself, it picks NVIDIA's GPUs if it finds nvcc."""
+    listed = os.environ.get("PYTORCH_ROCM_ARCH", "").replace(";", " ").split()
+    return [
+        *("env", "HIP_PLATFORM=amd", find_hipcc() or "hipcc"),
+        *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden"),
+        *("-ffp-contract=off", "-fwrapv", "-Wno-cuda-compat", "-Wno-unused-result"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *(f"--offload-arch={architecture}" for architecture in listed),
+    ]
+
+
+def device_compiler() -> list[str]:
+    if is_rocm():
+        return hipcc()
+    return [*launcher(), *nvcc(), *device_flags(), *architecture_flags()]
+
+
+def extension_flags(device: str, suffix: str) -> list[str]:
+    """What a hand-written source needs besides, to include any of torch's headers."""
+    include = _TORCH / "include"
+    folders = [
+        include,
+        include / "torch/csrc/api/include",
+        sysconfig.get_path("include"),
+    ]
+    if device == "cuda":
+        folders.append(Path(find_nvcc() or "").resolve().parent.parent / "include")
+    flags = [word for folder in folders for word in ("-isystem", str(folder))]
+    if suffix == ".cu":
+        halves = ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS")
+        flags += [f"-D__CUDA_NO_{name}__" for name in (*halves, "HALF2_OPERATORS")]
+        flags += ["-std=c++20", "--expt-relaxed-constexpr"]
+    return flags
+
+
 def architecture_flags() -> list[str]:
     """For TORCH_CUDA_ARCH_LIST, or the visible GPUs, or else most GPUs through PTX."""
     if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
@@ -125,6 +175,9 @@ def nvcc() -> list[str]:
 
 def linker(cuda: bool) -> list[str]:
     """nvcc links CUDA's runtime in, so that its version need not be that of torch's."""
+    if cuda and is_rocm():
+        libraries = Path(find_hipcc() or "").resolve().parent.parent / "lib"
+        return [*linker(cuda=False), f"-L{libraries}", "-Wl,--no-as-needed,-lamdhip64"]
     if cuda:
         linking = "-Xlinker=--no-undefined,--exclude-libs,ALL"
         return [*nvcc(), "-shared", "--no-device-link", "-Xcompiler=-fopenmp", linking]

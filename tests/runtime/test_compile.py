@@ -38,7 +38,7 @@ def is_pointwise(name):
 OVERLOADS = [
     getattr(packet, overload)
     for name in opforge_ops.__all__
-    if name not in ("DETERMINISM", "synchronize")
+    if name not in ("DETERMINISM", "override", "synchronize")
     for packet in [getattr(torch.ops.opforge_ops, name)]
     for overload in packet.overloads()
     if is_pointwise(name.removesuffix("_"))

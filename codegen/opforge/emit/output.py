@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opforge.emit import schemas
-from opforge.emit.package import BANNER
+from opforge.emit.rendering import BANNER
 
 _NEVER_GENERATED = ("_build", "__pycache__")
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opforge.autodiff.formulas import Derivatives, Gradient
 from opforge.autodiff.tensor_formulas import TensorDerivatives
 from opforge.emit import cpp
+from opforge.schedule.shaped.independence import Cut, Uncut
 from opforge.spec import forms
 from opforge.spec.declarations import Op, Promotion
 from opforge.spec.dtypes import DType
@@ -22,10 +24,11 @@ class Symbols:
     backward: str
     tangents: str
     shapes: str
+    handwritten: str
 
     @staticmethod
     def of(op: Op, names: cpp.Names) -> Symbols:
-        suffixes = ("op", "kernel", "backward", "tangents", "shapes")
+        suffixes = ("op", "kernel", "backward", "tangents", "shapes", "handwritten")
         return Symbols(*(names.fresh(f"{op.name}_{suffix}") for suffix in suffixes))
 
 
@@ -84,6 +87,10 @@ class OpView:
     formulas: FormulasView | None
     bases: tuple[int | None, ...]
     has_atomics: bool
+    replaces: str | None
+    handwritten: dict[str, str]
+    """By device, the function that gives its kernel."""
+    cuts: list[str]
 
 
 def view(
@@ -92,6 +99,7 @@ def view(
     symbols: Symbols,
     formulas: FormulasView | None = None,
     has_atomics: bool = False,
+    cuts: Sequence[Cut] = (),
 ) -> OpView:
     schema, every = op.schema, forms.forms(op)
     schemas = [form.schema for form in every]
@@ -126,7 +134,16 @@ def view(
         formulas,
         forms.bases(schema) if any(r.alias for r in schema.results) else (),
         has_atomics,
+        op.replaces,
+        {kernel.device: symbols.handwritten for kernel in op.handwritten},
+        [_row(cut, len(schema.arguments + schema.results)) for cut in cuts],
     )
+
+
+def _row(cut: Cut, slots: int) -> str:
+    places = (cut.get(slot, Uncut.WHOLE) for slot in range(slots))
+    words = (f"of::k{p.value.title()}" if isinstance(p, Uncut) else p for p in places)
+    return f"{{{', '.join(map(str, words))}}}"
 
 
 def node_name(op: Op) -> str:

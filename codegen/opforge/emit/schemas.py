@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from opforge.emit.package import BANNER
+from opforge.emit.rendering import BANNER
 from opforge.spec import keys
 
 _FORMULA = {"description": keys.FORMULA.description, **keys.FORMULA.shape}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from opforge.schedule.determinism import DEVICES, Cause, Causes, Pass
+from opforge.schedule.determinism import DEVICES, Cause, Causes, Pass, Source
 from opforge.spec.declarations import Op
 
 REPRODUCIBLE = "reproducible"
@@ -13,6 +13,11 @@ REPRODUCIBLE = "reproducible"
 Verdicts: TypeAlias = dict[str, dict[str, str]]
 """By device, and then by pass."""
 
+_WORDINGS = {
+    Source.ATOMICS: "varies with the atomics of {}",
+    Source.HANDWRITTEN: "is unknown, as {} has a hand-written kernel",
+    Source.TORCH: "depends on {}",
+}
 _DEVICE_NAMES = {"cpu": "the CPU", "cuda": "CUDA"}
 _PASS_NAMES = {
     Pass.FORWARD.value: "The forward",
@@ -38,14 +43,15 @@ def is_reproducible(verdicts: Verdicts) -> bool:
 
 
 def has_atomics(causes: Causes, op: Op) -> bool:
-    return any(not cause.is_torch for cause in causes[op, Pass.FORWARD])
+    return any(cause.source is Source.ATOMICS for cause in causes[op, Pass.FORWARD])
 
 
 def _verdict(causes: set[Cause]) -> str:
-    atomic = ", ".join(sorted(c.name for c in causes if not c.is_torch))
-    foreign = ", ".join(sorted(f"torch.{c.name}" for c in causes if c.is_torch))
-    clauses = [f"varies with the atomics of {atomic}"] if atomic else []
-    clauses += [f"depends on {foreign}"] if foreign else []
+    clauses = [
+        wording.format(", ".join(names))
+        for source, wording in _WORDINGS.items()
+        if (names := sorted(cause.name for cause in causes if cause.source is source))
+    ]
     return ", and ".join(clauses) or REPRODUCIBLE
 
 

@@ -1,7 +1,8 @@
 """Works out which results can differ between two runs, from the plans and the calls.
 
-Only two things can cause that: float atomics in a plan, and a torch function that is
-not known to be reproducible. Each spreads to every pass of every op that runs it.
+Three things can cause that: float atomics in a plan, a hand-written kernel, and a torch
+function that is not known to be reproducible. Each spreads to every pass of every op
+that runs it.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 from typing import TypeAlias
 
 from opforge.lang.builtins import Target
@@ -28,11 +29,17 @@ class Pass(Enum):
     """Every other derivative: gradients of gradients, and forward mode."""
 
 
-@dataclass(frozen=True, order=True)
+class Source(Enum):
+    ATOMICS = auto()
+    HANDWRITTEN = auto()
+    TORCH = auto()
+
+
+@dataclass(frozen=True)
 class Cause:
-    is_torch: bool
+    source: Source
     name: str
-    """The torch function, or the op whose plan has the atomics."""
+    """The torch function, or the op that has the kernel."""
     device: str
 
 
@@ -60,6 +67,9 @@ def causes(ops: Sequence[CheckedOp]) -> Causes:
 
 def _runs(checked: CheckedOp, which: Pass) -> Iterator[Step | Cause]:
     """What one pass of an op runs directly."""
+    name, foreign = checked.op.schema.name, {k.device for k in checked.op.handwritten}
+    if which is Pass.FORWARD:
+        yield from (Cause(Source.HANDWRITTEN, name, device) for device in foreign)
     if isinstance(checked, PointwiseOp):
         return
     derivatives = checked.derivatives
@@ -68,9 +78,10 @@ def _runs(checked: CheckedOp, which: Pass) -> Iterator[Step | Cause]:
     if isinstance(checked, CompositeOp) and (which is Pass.FORWARD or not derivatives):
         yield from _calls([checked.body], which)
     elif isinstance(checked, ShapedOp) and which is Pass.FORWARD:
-        for device, target in DEVICES.items():
-            if any(plan.launches[target].can_vary for plan in checked.plans.values()):
-                yield Cause(False, checked.op.schema.name, device)
+        for device in DEVICES.keys() - foreign:
+            launches = (p.launches[DEVICES[device]] for p in checked.plans.values())
+            if any(each.can_vary for each in launches):
+                yield Cause(Source.ATOMICS, name, device)
     elif derivatives and which is Pass.BACKWARD:
         yield from _calls((f.program for f in derivatives.gradients), Pass.FORWARD)
     elif derivatives:
@@ -89,4 +100,5 @@ def _calls(programs: Iterable[Program], which: Pass) -> Iterator[Step | Cause]:
         yield from ((op, which) for op in program.uses.ops)
         for function in program.uses.functions:
             if function.determinism not in trusted:
-                yield from (Cause(True, function.name, device) for device in DEVICES)
+                name = f"torch.{function.name}"
+                yield from (Cause(Source.TORCH, name, device) for device in DEVICES)

@@ -63,6 +63,17 @@ class Static:
     span: Span
 
 
+@dataclass(frozen=True)
+class Handwritten:
+    """A C++ function that runs instead of the body on one device."""
+
+    device: str
+    function: str
+    sources: Mapping[str, str]
+    """Texts, by their paths in the project. The first defines the function."""
+    span: Span
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     schema: Schema
@@ -81,6 +92,9 @@ class Op:
     """Whether it has the key `types`. A composite op without it takes every dtype."""
     allows_atomics: bool = False
     """Whether its float sums may run in any order that the hardware happens on."""
+    replaces: str | None = None
+    """The ATen op that it stands in for."""
+    handwritten: tuple[Handwritten, ...] = ()
 
     @property
     def name(self) -> str:

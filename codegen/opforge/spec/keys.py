@@ -64,6 +64,22 @@ def record(keys: Mapping[str, Key], others: Shape | bool = False) -> Shape:
     }
 
 
+HANDWRITTEN = {
+    "function": Key(
+        "A C++ function with the op's arguments and results.", TEXT, is_required=True
+    ),
+    "sources": Key(
+        "Its files, relative to the project's folder. The first defines the function.",
+        one_or_more(TEXT),
+        is_required=True,
+    ),
+}
+
+_DEVICES = {
+    device: Key(f"The kernel for {name} tensors.", record(HANDWRITTEN))
+    for device, name in (("cpu", "CPU"), ("cuda", "CUDA"))
+}
+
 OP = {
     "func": Key(
         "A PyTorch schema, such as 'mish(Tensor self) -> Tensor'.",
@@ -105,6 +121,12 @@ OP = {
         "Allows float atomics. Without it, sums are reproducible.",
         word(["atomic"]),
         bodies=(BodyKind.KERNEL,),
+    ),
+    "replaces": Key("The ATen op that override() routes to this one.", TEXT),
+    "handwritten": Key(
+        "Kernels that run instead of the body, by device.",
+        record(_DEVICES),
+        bodies=(BodyKind.POINTWISE, BodyKind.KERNEL),
     ),
     "reference": Key(
         "A Python expression over the arguments and torch that says what the op "

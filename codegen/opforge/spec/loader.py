@@ -17,6 +17,7 @@ from opforge.spec.document import Field, Node
 from opforge.spec.text import Text
 
 _TAKEN_NAMES = {"aten", "prim", "prims", "torch", "torchgen", "opforge"}
+_TAKEN_NAMES |= sys.stdlib_module_names
 
 
 def load(folder: Path, report: Report) -> Library:
@@ -28,6 +29,7 @@ def load(folder: Path, report: Report) -> Library:
         fields = root.fields("ops.yaml", keys.LIBRARY)
         contents.add(fields, (folder / "ops.yaml",))
         name = _library_name(root, fields)
+    _check_replacements(contents.ops, report)
     library = Library(
         name,
         tuple(contents.helpers),
@@ -46,6 +48,10 @@ def load(folder: Path, report: Report) -> Library:
     return library
 
 
+def can_name_library(name: str) -> bool:
+    return schemas.is_name(name) and name not in _TAKEN_NAMES
+
+
 def _library_name(root: Node, fields: dict[str, Field]) -> str:
     if "library" not in fields:
         raise Mistake(
@@ -54,11 +60,18 @@ def _library_name(root: Node, fields: dict[str, Field]) -> str:
     name = fields["library"].value.text("'library'")
     if not schemas.is_name(name.value):
         raise Mistake(name.span, f"'{name.value}' cannot name a Python package")
-    if name.value in _TAKEN_NAMES | sys.stdlib_module_names:
+    if name.value in _TAKEN_NAMES:
         raise Mistake(
             name.span, f"Python or torch already uses the name '{name.value}'"
         )
     return name.value
+
+
+def _check_replacements(ops: list[Op], report: Report) -> None:
+    for op in ops if any(op.replaces for op in ops) else ():
+        if op.schema.name == "override":
+            message = "the name 'override' is reserved in a library that has 'replaces'"
+            report.add(op.schema.span, message)
 
 
 @dataclass
@@ -115,7 +128,8 @@ class _Contents:
             raise Mistake(entry.span, "this op has no schema; give it one under 'func'")
         func = fields["func"].value.text("a schema")
         try:
-            op = op_entries.read_op(schemas.parse(func), fields, self.report)
+            schema = schemas.parse(func)
+            op = op_entries.read_op(schema, fields, self.folder, self.report)
         except Exception:
             self.broken.update(re.findall(r"^\w+", func.value))
             raise

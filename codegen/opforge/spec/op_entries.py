@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
-from opforge.spec import forms, keys
+from opforge.spec import aten, forms, handwritten, keys
 from opforge.spec.declarations import (
     Autocast,
     Autogen,
@@ -44,7 +45,9 @@ _T = TypeVar("_T")
 _E = TypeVar("_E", bound=Enum)
 
 
-def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
+def read_op(
+    schema: Schema, fields: dict[str, Field], folder: Path, report: Report
+) -> Op:
     """The op of an entry. A key with a mistake counts as absent, where it can."""
 
     def optional(key: str, read: Callable[[Node], _T]) -> _T | None:
@@ -83,6 +86,9 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
         *(schema, doc, types, kind, body, promotion, autogen),
         *(statics, autocast, reference, layouts, "types" in fields),
         allows_atomics=order == "atomic",
+        replaces=optional("replaces", lambda node: aten.replaced(node, schema)),
+        handwritten=optional("handwritten", lambda n: handwritten.read(n, folder))
+        or (),
     )
     if promotion is Promotion.INT_TO_FLOAT and not op.can_be_differentiated:
         message = "int_to_float needs a float among the op's types"

@@ -29,6 +29,14 @@ __device__ void swap_in(U* address, U value, Combine combine) {
   }
 }
 
+template <bool kIsMax, class Integer>
+__device__ __forceinline__ void keep_integer(Integer* address, Integer value) {
+  if constexpr (std::is_same_v<Integer, long long> && !kHasSignedWideAtomics)
+    swap_in(address, value, std::conditional_t<kIsMax, Largest, Smallest>());
+  else
+    kIsMax ? atomicMax(address, value) : atomicMin(address, value);
+}
+
 // Floats of one sign are ordered as their bits are. This puts -0.0 below +0.0, and a NaN
 // beyond every number, so that the winner does not depend on who comes first.
 template <bool kIsMax, class U>
@@ -37,13 +45,10 @@ __device__ __forceinline__ void keep_extreme(U* address, U value) {
   const U seen = *static_cast<volatile U*>(address);
   if (seen != seen || (kIsMax ? seen > value : seen < value)) return;
   const Signed bits = value == value ? same_bits<Signed>(value) : kIsMax ? kHighest<Signed> : -1;
-  if (bits >= 0) {
-    auto* word = reinterpret_cast<Signed*>(address);
-    kIsMax ? atomicMax(word, bits) : atomicMin(word, bits);
-  } else {
-    auto* word = reinterpret_cast<Word<U>*>(address);
-    kIsMax ? atomicMin(word, Word<U>(bits)) : atomicMax(word, Word<U>(bits));
-  }
+  if (bits >= 0)
+    keep_integer<kIsMax>(reinterpret_cast<Signed*>(address), bits);
+  else
+    keep_integer<!kIsMax>(reinterpret_cast<Word<U>*>(address), Word<U>(bits));
 }
 
 template <class U, class Combine>
@@ -59,8 +64,7 @@ __device__ __forceinline__ void update(U* address, U value, Combine combine) {
     if (value != 0) atomicAdd(reinterpret_cast<Word<U>*>(address), Word<U>(value));
   } else {
     using Signed = std::make_signed_t<Word<U>>;
-    auto* word = reinterpret_cast<Signed*>(address);
-    kIsMax ? atomicMax(word, Signed(value)) : atomicMin(word, Signed(value));
+    keep_integer<kIsMax>(reinterpret_cast<Signed*>(address), Signed(value));
   }
 }
 

@@ -1,10 +1,8 @@
 // Elements as CUDA kernels move them.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "runtime/core/formulas.h"
+#include "runtime/cuda/platform.cuh"
 
 namespace of {
 
@@ -18,14 +16,6 @@ template <class Element, int kWidth>
 struct alignas(sizeof(Element) * kWidth) Pack {
   Element lanes[kWidth];
 };
-
-template <class To, class From>
-__device__ __forceinline__ To same_bits(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  ::memcpy(static_cast<void*>(&to), &from, sizeof to);
-  return to;
-}
 
 }  // namespace cuda
 }  // namespace of

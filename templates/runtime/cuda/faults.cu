@@ -1,11 +1,10 @@
-#include <cuda_runtime.h>
-
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
 #include <stdexcept>
 
 #include "runtime/cuda/faults.h"
+#include "runtime/cuda/platform.cuh"
 
 namespace of::cuda {
 namespace {
@@ -40,6 +39,7 @@ std::string describe(const FaultRecord& record) {
          (": " + describe_fault(record.message, record.count, record.names, record.values));
 }
 
+#if !defined(__HIPCC__)
 [[noreturn]] void refuse_architecture(const char* op) {
   int device = 0, major = 0, minor = 0;
   cudaGetDevice(&device);
@@ -54,6 +54,7 @@ std::string describe(const FaultRecord& record) {
                ", but the library was built for " + built +
                "; rebuild it with TORCH_CUDA_ARCH_LIST=" + listed);
 }
+#endif
 
 }  // namespace
 
@@ -97,7 +98,9 @@ std::string take_fault(bool wait) {
 
 void check_launch(const char* op) {
   const cudaError_t error = cudaGetLastError();
+#if !defined(__HIPCC__)
   if (error == cudaErrorNoKernelImageForDevice) refuse_architecture(op);
+#endif
   check(error, op);
   static const char* const blocking = std::getenv("CUDA_LAUNCH_BLOCKING");
   if (blocking && std::atoi(blocking)) {

@@ -1,12 +1,10 @@
 // Inverts tables on the device, so that the host neither waits nor uploads.
-#include <cuda_runtime.h>
-
 #include <algorithm>
 
 #include "runtime/core/inverse.h"
 #include "runtime/core/nest.h"
 #include "runtime/cuda/faults.h"
-#include "runtime/cuda/geometry.h"
+#include "runtime/cuda/platform.cuh"
 
 namespace of {
 namespace {

@@ -73,7 +73,7 @@ Launch plan_launch(const Nest& nest, int form, const Limits& limits) {
       const bool fills_sectors = team >= 8, fills_device = launch.points * team >= kManyThreads;
       if (fills_sectors && fills_device && team * kPassesOfRow >= vectors) break;
     }
-    if (team > kWarp) launch.threads = team;
+    if (team > kSquad) launch.threads = team;
   }
   launch.blocks = grid_size(launch.points, launch.threads >> launch.team_bits, limits);
   return launch;

@@ -53,16 +53,16 @@ struct Passes {
 
 namespace cuda {
 
-// A block of a binned stage. Each warp has its own copy of the cells, in shared memory.
+// A block of a binned stage. Each squad has its own copy of the cells, in shared memory.
 constexpr int kBinThreads = 128;
-constexpr int kBinBytes = 48 * 1024 / (kBinThreads / kWarp);
+constexpr int kBinBytes = 48 * 1024 / (kBinThreads / kSquad);
 
 struct Launch {
   int64_t points;
   // A point's place along an axis is its number over the divisor, modulo the size. Along the
   // axis of the lanes, that is its rank among the threads that share the axis.
   int64_t divisors[kMaxLoops], sizes[kMaxLoops];
-  // A team has 2**team_bits threads. One that is larger than a warp has a block to itself.
+  // A team has 2**team_bits threads. One that is larger than a squad has a block to itself.
   int team_bits;
   int threads;
   unsigned blocks;
@@ -82,7 +82,7 @@ struct Mapping {
 
   Mapping(const Nest& nest, const Launch& launch)
       : points(launch.points),
-        extent(kForm >= 0 ? nest.extents[kForm] : 0),
+        extent(kForm >= 0 ? nest.extents[kForm < 0 ? 0 : kForm] : 0),
         team_bits(launch.team_bits),
         is_spaced(launch.is_spaced) {
     for (int axis = 0; axis < kAxes; ++axis) {

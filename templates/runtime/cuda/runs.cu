@@ -1,11 +1,36 @@
+#if defined(__HIPCC__)
+#include <cstring>
+#include <rocprim/rocprim.hpp>
+#else
 #include <cub/device/device_radix_sort.cuh>
+#endif
 
 #include "runtime/cuda/faults.h"
-#include "runtime/cuda/geometry.h"
+#include "runtime/cuda/platform.cuh"
 #include "runtime/cuda/runs.h"
 
 namespace of {
 namespace {
+
+// Until there is storage, `sort_pairs` only says how much it needs.
+#if defined(__HIPCC__)
+template <class Word>
+using Buffers = rocprim::double_buffer<Word>;
+#define Current current
+
+template <class... Arguments>
+cudaError_t sort_pairs(Arguments&&... arguments) {
+  return rocprim::radix_sort_pairs(arguments...);
+}
+#else
+template <class Word>
+using Buffers = cub::DoubleBuffer<Word>;
+
+template <class... Arguments>
+cudaError_t sort_pairs(Arguments&&... arguments) {
+  return cub::DeviceRadixSort::SortPairs(arguments...);
+}
+#endif
 
 template <class Work>
 __global__ void each_kernel(int64_t count, const Work work) {
@@ -84,17 +109,15 @@ class Sorter {
     storage_ = nth(arrays);
   }
 
-  // Until there is storage, CUB only says how much it needs.
   void run() {
-    const cudaError_t error =
-        cub::DeviceRadixSort::SortPairs(storage_, bytes_, keys, order, Word(count_), 0, bits_,
-                                        static_cast<cudaStream_t>(call_.stream));
+    const cudaError_t error = sort_pairs(storage_, bytes_, keys, order, Word(count_), 0, bits_,
+                                         static_cast<cudaStream_t>(call_.stream));
     cuda::check_launch(call_.op);
     if (error != cudaSuccess)
       fail(call_.op, std::string("CUDA error: ") + cudaGetErrorString(error));
   }
 
-  cub::DoubleBuffer<Word> keys, order;
+  Buffers<Word> keys, order;
 
  private:
   const Call& call_;

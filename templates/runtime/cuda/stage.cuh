@@ -37,19 +37,21 @@ struct Point {
     U value = lanes[0];
 #pragma unroll
     for (int lane = 1; lane < T::kLanes; ++lane) value = combine(value, lanes[lane]);
-    const int team = 1 << mapping.team_bits, in_warp = team < cuda::kWarp ? team : cuda::kWarp;
-    const unsigned peers = ~0u >> (cuda::kWarp - in_warp) << (threadIdx.x % cuda::kWarp & -in_warp);
-    for (int distance = 1; distance < in_warp; distance *= 2) {
+    const int team = 1 << mapping.team_bits, in_squad = team < cuda::kSquad ? team : cuda::kSquad;
+    const unsigned peers = ~0u >> (cuda::kSquad - in_squad)
+                                      << (threadIdx.x % cuda::kSquad & -in_squad);
+    for (int distance = 1; distance < in_squad; distance *= 2) {
       // In one order for both partners, since max and min keep the first of equals.
-      const U other = U(__shfl_xor_sync(peers, +value, distance));
+      const U other = U(cuda::partners_value(peers, +value, distance));
       value = rank & distance ? combine(other, value) : combine(value, other);
     }
-    if (team <= cuda::kWarp) return value;
-    __shared__ U of_warps[cuda::kThreads / cuda::kWarp];
-    if (rank % cuda::kWarp == 0) of_warps[rank / cuda::kWarp] = value;
+    if (team <= cuda::kSquad) return value;
+    __shared__ U of_squads[cuda::kThreads / cuda::kSquad];
+    if (rank % cuda::kSquad == 0) of_squads[rank / cuda::kSquad] = value;
     __syncthreads();
-    value = of_warps[0];
-    for (int warp = 1; warp < team / cuda::kWarp; ++warp) value = combine(value, of_warps[warp]);
+    value = of_squads[0];
+    for (int squad = 1; squad < team / cuda::kSquad; ++squad)
+      value = combine(value, of_squads[squad]);
     __syncthreads();
     return value;
   }
@@ -114,7 +116,7 @@ class Stage : public Nest {
     using Own = Point<kAxes, T, kScalar>;
     const int chunks = bins.strides[0] ? bins.strides[0] : bins.footprint.span;
     const int cells = bins.footprint.span / chunks;
-    const size_t bytes = cells * sizeof(Loaded<kType>) * (cuda::kBinThreads / cuda::kWarp);
+    const size_t bytes = cells * sizeof(Loaded<kType>) * (cuda::kBinThreads / cuda::kSquad);
     const cuda::Launch launch = cuda::plan_launch(*this, kScalar, limits_);
     cuda::bin_kernel<Own>
         <<<cuda::grid_size(chunks, 1, limits_), cuda::kBinThreads, bytes, stream()>>>(

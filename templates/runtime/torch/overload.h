@@ -32,6 +32,8 @@ struct Overload {
   std::vector<const char*> names;
   const Overload* functional = nullptr;
   const Overload* backward = nullptr;
+  // The private op that holds its hand-written kernels.
+  std::optional<c10::OperatorHandle> handwritten;
 
   int arguments() const { return names.size(); }
 };
@@ -157,6 +159,14 @@ void functionalize(const Frame& frame, c10::DispatchKeySet keys);
 void run_batched(const Frame& frame, c10::DispatchKeySet keys);
 void run_autocast(const Frame& frame, c10::DispatchKeySet keys);
 
+void watch_subclasses(torch::Library& library, const Overload& overload);
+
+// Every overload of the library.
+const std::vector<const Overload*>& defined_overloads();
+
+// No exception may cross into ctypes. This returns the function's text, or the error's.
+const char* error_of(const std::function<std::string()>& function);
+
 // The level of the vmap that has brought a call to its batching kernel.
 int64_t vmap_level(const Frame& frame);
 
@@ -164,6 +174,12 @@ int64_t vmap_level(const Frame& frame);
 OF_OPTIONAL void run_kernel(const Frame& frame, c10::DispatchKeySet keys);
 OF_OPTIONAL void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys);
 OF_OPTIONAL void define_with_lengths(torch::Library& library, const Overload& functional);
+OF_OPTIONAL void define_cuts(const Overload& functional);
+
+// From handwritten.cpp, which most libraries do without.
+OF_OPTIONAL void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);
+OF_OPTIONAL c10::OperatorHandle define_handwritten(torch::Library& library, const char* space,
+                                                   const Op& op);
 
 // From tensors/, which a library of pointwise ops does without.
 OF_OPTIONAL void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);

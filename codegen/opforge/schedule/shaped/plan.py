@@ -32,6 +32,7 @@ from opforge.schedule.shaped.sites import Site, can_fail, sites, stores
 from opforge.schedule.shaped.survey import surveyed
 from opforge.spec import forms
 from opforge.spec.declarations import Autogen, Op
+from opforge.spec.diagnostics import Mistake
 from opforge.spec.dtypes import DType
 
 
@@ -79,6 +80,9 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     shapes = symbolic.shape_function(body, sizes)
     if Autogen.INPLACE in op.autogen:
         fetches.refuse_in_place(shapes)
+    if op.handwritten and fetches.unknown_results(shapes):
+        message = "the results of a hand-written kernel cannot have sizes from data"
+        raise Mistake(op.handwritten[0].span, message)
     checked = coverage.host_checks(body)
     body = coverage.filled(body, sizes)
     body = races.resolved(body, sizes)

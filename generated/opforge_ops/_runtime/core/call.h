@@ -12,7 +12,11 @@
 #include <type_traits>
 #include <vector>
 
-#if defined(__CUDACC__)
+#if defined(__HIPCC__)
+#include <hip/hip_runtime.h>
+#endif
+
+#if defined(__CUDACC__) || defined(__HIPCC__)
 #define OF_INLINE __host__ __device__ __forceinline__
 #else
 #define OF_INLINE [[gnu::always_inline]] inline

@@ -16,25 +16,24 @@ struct Term {
 
 namespace cuda {
 
-// Every lane of the warp must call this. Of the lanes that share a cell, the first gathers the
+// Every lane of the squad must call this. Of the lanes that share a cell, the first gathers the
 // others' values in order, and alone updates it.
 template <class U, class Combine>
-__device__ __forceinline__ void add_by_warp(U* bins, int cells, Term<U> term, Combine combine) {
-  constexpr unsigned kAll = ~0u;
-  const int lane = threadIdx.x % kWarp;
-  unsigned peers = __ballot_sync(kAll, term.cell >= 0);
+__device__ __forceinline__ void add_by_squad(U* bins, int cells, Term<U> term, Combine combine) {
+  const int lane = threadIdx.x % kSquad;
+  unsigned peers = vote(term.cell >= 0);
   for (int bit = 1; bit < cells; bit *= 2) {
-    const unsigned set = __ballot_sync(kAll, term.cell & bit);
+    const unsigned set = vote(term.cell & bit);
     peers &= term.cell & bit ? set : ~set;
   }
   const bool leads = term.cell >= 0 && __ffs(peers) - 1 == lane;
   U total = term.value;
-  for (unsigned rest = leads ? peers & (peers - 1) : 0; __any_sync(kAll, rest); rest &= rest - 1) {
-    const U other = U(__shfl_sync(kAll, +term.value, rest ? __ffs(rest) - 1 : lane));
+  for (unsigned rest = leads ? peers & (peers - 1) : 0; vote(rest); rest &= rest - 1) {
+    const U other = U(value_of(~0u, +term.value, rest ? __ffs(rest) - 1 : lane));
     if (rest) total = combine(total, other);
   }
   if (leads) bins[term.cell] = combine(bins[term.cell], total);
-  __syncwarp();
+  sync_squad();
 }
 
 template <class Point, DType kType, class Combine, class Body>
@@ -43,13 +42,13 @@ __global__ void __launch_bounds__(kBinThreads)
                int cells, int chunks, Combine combine, const Body body) {
   using U = Loaded<kType>;
   // A thread loads this many terms before it needs the first.
-  constexpr int kAhead = 4, kWarps = kBinThreads / kWarp;
+  constexpr int kAhead = 4, kSquads = kBinThreads / kSquad;
   constexpr int64_t kBatch = kAhead * kBinThreads;
   extern __shared__ __align__(8) char memory[];
   U* const bins = reinterpret_cast<U*>(memory);
 
   for (int chunk = blockIdx.x; chunk < chunks; chunk += gridDim.x) {
-    for (int at = threadIdx.x; at < kWarps * cells; at += kBinThreads)
+    for (int at = threadIdx.x; at < kSquads * cells; at += kBinThreads)
       bins[at] = Combine::template kIdentity<U>;
     __syncthreads();
     // The chunks take batches in turn.
@@ -62,12 +61,13 @@ __global__ void __launch_bounds__(kBinThreads)
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i)
-        add_by_warp(bins + threadIdx.x / kWarp * cells, cells, terms[i], combine);
+        add_by_squad(bins + threadIdx.x / kSquad * cells, cells, terms[i], combine);
     }
     __syncthreads();
     for (int cell = threadIdx.x; cell < cells; cell += kBinThreads) {
       U total = bins[cell];
-      for (int warp = 1; warp < kWarps; ++warp) total = combine(total, bins[warp * cells + cell]);
+      for (int squad = 1; squad < kSquads; ++squad)
+        total = combine(total, bins[squad * cells + cell]);
       table.set(total, cell, chunk);
     }
     __syncthreads();

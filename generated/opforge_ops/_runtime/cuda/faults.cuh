@@ -3,6 +3,7 @@
 #pragma once
 
 #include "runtime/cuda/faults.h"
+#include "runtime/cuda/platform.cuh"
 
 namespace of::cuda {
 

@@ -12,7 +12,9 @@
 namespace of::cuda {
 
 constexpr int kThreads = 256;
-constexpr int kWarp = 32;
+// Threads that exchange values through registers. A warp holds a whole number of squads, so
+// nothing depends on its size, not even the order of a sum.
+constexpr int kSquad = 32;
 constexpr int kVectorBytes = 16;
 // The axes that a kernel's parameters have room for. The host loops over any others.
 constexpr int kKernelAxes = 10;

@@ -25,19 +25,12 @@ struct Tile {
 
 template <DType kHalf>
 OF_INLINE float from_half(uint16_t bits) {
-  return kHalf == f16 ? __half2float(__half_raw{bits}) : __bfloat162float(__nv_bfloat16_raw{bits});
+  return float(cuda::same_bits<cuda::Half<kHalf>>(bits));
 }
 
 template <DType kHalf>
 OF_INLINE uint16_t to_half(float value) {
-  return kHalf == f16 ? __half_raw(__float2half(value)).x
-                      : __nv_bfloat16_raw(__float2bfloat16(value)).x;
-}
-
-template <DType kHalf>
-__device__ __forceinline__ uint32_t to_halves(float low, float high) {
-  return kHalf == f16 ? cuda::same_bits<uint32_t>(__floats2half2_rn(low, high))
-                      : cuda::same_bits<uint32_t>(__floats2bfloat162_rn(low, high));
+  return cuda::same_bits<uint16_t>(cuda::Half<kHalf>(value));
 }
 
 template <class U, class T>
@@ -261,7 +254,7 @@ __device__ __forceinline__ void store(const View<kType, kRank>& view, Lanes<Inde
 #pragma unroll
       for (int i = 0; i < (kIsHalf<kType> ? Packet::kLanes / 2 : Packet::kLanes); ++i) {
         if constexpr (kIsHalf<kType>)
-          made.lanes[i] = to_halves<kType>(value[begin + 2 * i], value[begin + 2 * i + 1]);
+          made.lanes[i] = cuda::to_halves<kType>(value[begin + 2 * i], value[begin + 2 * i + 1]);
         else
           made.lanes[i] = value[begin + i];
       }

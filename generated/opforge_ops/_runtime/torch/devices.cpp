@@ -29,8 +29,10 @@ at::Device common_device(const Frame& frame) {
 void raise_earlier_fault(c10::DispatchKeySet keys) {
   if (cuda::take_fault && !keys.has_backend(c10::BackendComponent::MetaBit)) {
     const std::string fault = cuda::take_fault(/*wait=*/false);
-    TORCH_CHECK(fault.empty(), fault,
-                ", in an earlier CUDA call; CUDA_LAUNCH_BLOCKING=1 raises in that call");
+    if (fault.empty()) return;
+    // Like all bad data, and unlike a refusal of this call's arguments, it is no c10::Error.
+    throw std::runtime_error(
+        fault + ", in an earlier CUDA call; CUDA_LAUNCH_BLOCKING=1 raises in that call");
   }
 }
 

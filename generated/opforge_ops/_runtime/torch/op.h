@@ -11,6 +11,10 @@
 // Null where a build leaves it out: a CUDA kernel without nvcc, or code that no op needs.
 #define OF_OPTIONAL [[gnu::weak]]
 
+namespace torch {
+class CppFunction;
+}
+
 namespace of {
 
 class ShapeCall;
@@ -37,6 +41,14 @@ struct Kernels {
   Kernel cpu = nullptr;
   Kernel cuda = nullptr;
 };
+
+struct Handwritten {
+  torch::CppFunction (*cpu)() = nullptr;
+  torch::CppFunction (*cuda)() = nullptr;
+};
+
+// A tensor that is not cut is whole in every part, or is the sum of the parts' own.
+constexpr int kWhole = -1, kSummed = -2;
 
 // Positions count an op's arguments, then its results. For what the functions take, see
 // Note [The arguments of a derivative] in opforge's autodiff/formulas.py.
@@ -98,12 +110,17 @@ struct Op {
   std::vector<DType> dtypes;
   Promotion promotion;
   Autocast autocast;
+  // The ATen op that it stands in for.
+  const char* replaces = nullptr;
+  Handwritten handwritten;
   // Whether float atomics, its own or a callee's, can change its bits from run to run.
   bool has_atomics = false;
   Kernels kernels;
   ShapeFunction shapes;
   // The arguments that the shape function reads without settling their values.
   std::vector<int> symbolic;
+  // The ways to run it in parts: each has the declared axis that is cut, for each position.
+  std::vector<std::vector<int>> cuts;
   TensorCode composite = nullptr;
   // For each result, the argument that it is a view of. Empty if none is a view.
   std::vector<std::optional<int>> bases;

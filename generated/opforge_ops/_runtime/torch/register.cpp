@@ -13,6 +13,7 @@ using c10::DispatchKey;
 
 // The ops that need a fake kernel from Python, each after a space.
 std::string ops_with_unknowns;
+std::vector<const Overload*> every_overload;
 
 class BoxedKernel final : public c10::OperatorKernel {
  public:
@@ -56,6 +57,8 @@ Handlers body_handlers(const Overload& overload) {
 Handlers all_handlers(const Overload& overload) {
   if (overload.is_backward) return on_every_device(run_pointwise);
   Handlers handlers = body_handlers(overload);
+  if (overload.op.handwritten.cpu) handlers[DispatchKey::CPU] = run_handwritten;
+  if (overload.op.handwritten.cuda) handlers[DispatchKey::CUDA] = run_handwritten;
   if (overload.mode != Mode::functional) {
     handlers[DispatchKey::ADInplaceOrView] = bump_versions;
     handlers[DispatchKey::Functionalize] = functionalize;
@@ -101,32 +104,40 @@ Overload& define_overload(torch::Library& library, const char* space, const Op& 
     library.impl(name.c_str(), torch::dispatch(DispatchKey::Autograd,
                                                torch::autograd::autogradNotImplementedFallback()));
   }
+  if (op.body != Body::composite) watch_subclasses(library, overload);
+  every_overload.push_back(&overload);
   return overload;
 }
 
-// No exception may cross into ctypes.
-template <class Function>
-std::string error_of(Function function) {
-  try {
-    return function();
-  } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    return error.what();
-  }
-}
-
 }  // namespace
+
+const std::vector<const Overload*>& defined_overloads() { return every_overload; }
+
+const char* error_of(const std::function<std::string()>& function) {
+  thread_local std::string text;
+  try {
+    text = function();
+  } catch (const c10::Error& error) {
+    text = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    text = error.what();
+  }
+  return text.c_str();
+}
 
 void define(const char* space, Op description) {
   static auto& library =
       *new torch::Library(torch::Library::DEF, space, std::nullopt, __FILE__, __LINE__);
   const Op& op = *new Op(std::move(description));
+  std::optional<c10::OperatorHandle> handwritten;
+  if (op.handwritten.cpu || op.handwritten.cuda)
+    handwritten = define_handwritten(library, space, op);
   std::vector<Overload*> overloads;
   for (const Form& form : op.forms) {
     Overload& overload = define_overload(library, space, op, form.schema, form.mode, false);
     overloads.push_back(&overload);
     overload.functional = overloads[form.functional];
+    overload.handwritten = handwritten;
     if (op.shapes.has_unknowns && form.mode == Mode::functional) {
       define_with_lengths(library, overload);
       ops_with_unknowns += " " + c10::toString(overload.handle.operator_name());
@@ -152,8 +163,6 @@ extern "C" OF_EXPORT const char* opforge_define_ops() {
 }
 
 extern "C" OF_EXPORT const char* opforge_take_fault() {
-  thread_local std::string fault;
-  fault =
-      of::error_of([] { return of::cuda::take_fault ? of::cuda::take_fault(/*wait=*/true) : ""; });
-  return fault.c_str();
+  return of::error_of(
+      [] { return of::cuda::take_fault ? of::cuda::take_fault(/*wait=*/true) : ""; });
 }

@@ -139,9 +139,13 @@ of::Op index_select_op() {
                  of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "index_select",
       .kernels = {cpu::index_select_kernel, cuda::index_select_kernel},
       .shapes = formulas::index_select_shapes,
       .symbolic = {},
+      .cuts = {{0, of::kWhole, of::kWhole, 0},
+               {2, of::kWhole, of::kWhole, 2},
+               {of::kWhole, of::kWhole, 0, 1}},
       .forms =
           {
               {"index_select(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
@@ -181,9 +185,12 @@ of::Op index_add_op() {
                  of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "index_add",
       .kernels = {cpu::index_add_kernel, cuda::index_add_kernel},
       .shapes = formulas::index_add_shapes,
       .symbolic = {},
+      .cuts = {{0, of::kWhole, of::kWhole, 0, of::kWhole, 0},
+               {2, of::kWhole, of::kWhole, 2, of::kWhole, 2}},
       .forms =
           {
               {"index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor",
@@ -226,6 +233,7 @@ of::Op gather_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "gather",
       .composite = formulas::gather_kernel,
       .bases = {},
       .forms =
@@ -270,6 +278,7 @@ of::Op gather_op_2() {
       .kernels = {cpu::gather_kernel_2, cuda::gather_kernel_2},
       .shapes = formulas::gather_shapes_2,
       .symbolic = {},
+      .cuts = {{of::kWhole, of::kWhole, 1, 1}},
       .forms =
           {
               {"_gather(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
@@ -307,9 +316,11 @@ of::Op scatter_add_op() {
                  of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "scatter_add",
       .kernels = {cpu::scatter_add_kernel, cuda::scatter_add_kernel},
       .shapes = formulas::scatter_add_shapes,
       .symbolic = {},
+      .cuts = {},
       .forms =
           {
               {"scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
@@ -352,6 +363,7 @@ of::Op bincount_op() {
       .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "bincount",
       .composite = formulas::bincount_kernel,
       .bases = {},
       .forms =
@@ -378,6 +390,7 @@ of::Op bincount_op_2() {
       .kernels = {cpu::bincount_kernel_2, cuda::bincount_kernel_2},
       .shapes = formulas::bincount_shapes_2,
       .symbolic = {2},
+      .cuts = {},
       .forms =
           {
               {"_bincount(Tensor self, Tensor? weights, SymInt minlength) -> Tensor",
@@ -415,9 +428,12 @@ of::Op embedding_op() {
                  of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "embedding",
       .kernels = {cpu::embedding_kernel, cuda::embedding_kernel},
       .shapes = formulas::embedding_shapes,
       .symbolic = {2},
+      .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
+               {of::kWhole, 0, of::kWhole, of::kWhole, of::kWhole, 0}},
       .forms =
           {
               {"embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
@@ -459,6 +475,8 @@ of::Op embedding_backward_op() {
       .kernels = {cpu::embedding_backward_kernel, cuda::embedding_backward_kernel},
       .shapes = formulas::embedding_backward_shapes,
       .symbolic = {2, 3},
+      .cuts = {{0, 0, of::kWhole, of::kWhole, of::kSummed},
+               {1, of::kWhole, of::kWhole, of::kWhole, 1}},
       .forms =
           {
               {"_embedding_backward(Tensor upstream, Tensor indices, SymInt rows, SymInt padding_idx) -> Tensor",
@@ -519,6 +537,8 @@ of::Op embedding_bag_sum_op() {
       .kernels = {cpu::embedding_bag_sum_kernel, cuda::embedding_bag_sum_kernel},
       .shapes = formulas::embedding_bag_sum_shapes,
       .symbolic = {4, 5},
+      .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole,
+                of::kWhole, 1}},
       .forms =
           {
               {"_embedding_bag_sum(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt bags, SymInt? padding_idx, bool mean, bool scale_grad_by_freq) -> Tensor",
@@ -563,6 +583,7 @@ of::Op embedding_bag_max_op() {
       .kernels = {cpu::embedding_bag_max_kernel, cuda::embedding_bag_max_kernel},
       .shapes = formulas::embedding_bag_max_shapes,
       .symbolic = {3, 4},
+      .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, 1}},
       .forms =
           {
               {"_embedding_bag_max(Tensor weight, Tensor indices, Tensor offsets, SymInt bags, SymInt? padding_idx) -> (Tensor values, Tensor winners)",
@@ -605,6 +626,8 @@ of::Op add_rows_op() {
       .kernels = {cpu::add_rows_kernel, cuda::add_rows_kernel},
       .shapes = formulas::add_rows_shapes,
       .symbolic = {4},
+      .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
+               {of::kWhole, 0, 0, 0, of::kWhole, of::kSummed}},
       .forms =
           {
               {"_add_rows(Tensor source, Tensor from_rows, Tensor to_rows, Tensor factors, SymInt rows) -> Tensor",
@@ -649,6 +672,7 @@ of::Op dot_rows_op() {
       .kernels = {cpu::dot_rows_kernel, cuda::dot_rows_kernel},
       .shapes = formulas::dot_rows_shapes,
       .symbolic = {},
+      .cuts = {{of::kWhole, 0, of::kWhole, 0, 0}},
       .forms =
           {
               {"_dot_rows(Tensor left, Tensor left_rows, Tensor right, Tensor right_rows) -> Tensor",
@@ -690,6 +714,7 @@ of::Op remainder_Tensor_op() {
       .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "remainder",
       .kernels = {cpu::remainder_Tensor_kernel, cuda::remainder_Tensor_kernel},
       .forms =
           {
@@ -739,6 +764,7 @@ of::Op fmod_Tensor_op() {
       .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "fmod",
       .kernels = {cpu::fmod_Tensor_kernel, cuda::fmod_Tensor_kernel},
       .forms =
           {
@@ -788,6 +814,7 @@ of::Op digamma_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::int_to_float,
       .autocast = of::Autocast::none,
+      .replaces = "digamma",
       .kernels = {cpu::digamma_kernel, cuda::digamma_kernel},
       .forms =
           {
@@ -856,6 +883,7 @@ of::Op polygamma_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::int_to_float,
       .autocast = of::Autocast::none,
+      .replaces = "polygamma",
       .kernels = {cpu::polygamma_kernel, cuda::polygamma_kernel},
       .forms =
           {
@@ -891,6 +919,7 @@ of::Op unbind_int_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "unbind",
       .composite = formulas::unbind_int_kernel,
       .bases = {0},
       .forms =
@@ -929,6 +958,7 @@ of::Op stack_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "stack",
       .composite = formulas::stack_kernel,
       .bases = {},
       .forms =
@@ -969,9 +999,11 @@ of::Op upsample_nearest1d_op() {
       .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "upsample_nearest1d",
       .kernels = {cpu::upsample_nearest1d_kernel, cuda::upsample_nearest1d_kernel},
       .shapes = formulas::upsample_nearest1d_shapes,
       .symbolic = {1},
+      .cuts = {{0, of::kWhole, of::kWhole, 0}},
       .forms =
           {
               {"upsample_nearest1d(Tensor self, SymInt[1] output_size, float? scales=None) -> Tensor",
@@ -1014,6 +1046,7 @@ of::Op upsample_nearest1d_backward_op() {
                   cuda::upsample_nearest1d_backward_kernel},
       .shapes = formulas::upsample_nearest1d_backward_shapes,
       .symbolic = {1, 2},
+      .cuts = {},
       .forms =
           {
               {"_upsample_nearest1d_backward(Tensor grad_output, SymInt[1] output_size, SymInt[3] input_size, float? scales=None) -> Tensor",
@@ -1050,9 +1083,11 @@ of::Op upsample_nearest2d_op() {
       .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "upsample_nearest2d",
       .kernels = {cpu::upsample_nearest2d_kernel, cuda::upsample_nearest2d_kernel},
       .shapes = formulas::upsample_nearest2d_shapes,
       .symbolic = {1},
+      .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 0}},
       .forms =
           {
               {"upsample_nearest2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None) -> Tensor",
@@ -1095,6 +1130,7 @@ of::Op upsample_nearest2d_backward_op() {
                   cuda::upsample_nearest2d_backward_kernel},
       .shapes = formulas::upsample_nearest2d_backward_shapes,
       .symbolic = {1, 2},
+      .cuts = {},
       .forms =
           {
               {"_upsample_nearest2d_backward(Tensor grad_output, SymInt[2] output_size, SymInt[4] input_size, float? scales_h=None, float? scales_w=None) -> Tensor",
@@ -1131,9 +1167,11 @@ of::Op upsample_nearest3d_op() {
       .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .replaces = "upsample_nearest3d",
       .kernels = {cpu::upsample_nearest3d_kernel, cuda::upsample_nearest3d_kernel},
       .shapes = formulas::upsample_nearest3d_shapes,
       .symbolic = {1},
+      .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0}},
       .forms =
           {
               {"upsample_nearest3d(Tensor self, SymInt[3] output_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor",
@@ -1176,6 +1214,7 @@ of::Op upsample_nearest3d_backward_op() {
                   cuda::upsample_nearest3d_backward_kernel},
       .shapes = formulas::upsample_nearest3d_backward_shapes,
       .symbolic = {1, 2},
+      .cuts = {},
       .forms =
           {
               {"_upsample_nearest3d_backward(Tensor grad_output, SymInt[3] output_size, SymInt[5] input_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor",

@@ -5,6 +5,7 @@
 // and torch.compile to trace through it. If nothing else is registered, autograd does too.
 // An op with formulas also has it as the CompositeExplicitAutograd kernel; the dispatcher
 // then prefers the op's own Autograd kernel, provided that the explicit one came first.
+#include <ATen/DTensorState.h>
 #include <ATen/FunctionalTensorWrapper.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/functorch/DynamicLayer.h>
@@ -24,6 +25,8 @@ void run_composite(const Frame& frame, c10::DispatchKeySet) {
   // Formulas are written for the dtypes of the arguments, so the body must keep to those.
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(op.derivative ? c10::autocast_dispatch_keyset
                                                                      : c10::DispatchKeySet());
+  // What a body makes from sizes alone is the same on every machine.
+  const at::DTensorAllowImplicitReplication replicating;
   Groups results = op.composite(Values(op.name, &frame[0])).groups;
   Groups arguments(op.arguments);
   for (const int position : op.operands) arguments[position] = tensors_in(frame[position]);

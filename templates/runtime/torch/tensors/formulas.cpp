@@ -1,5 +1,6 @@
 #include "runtime/torch/tensors/formulas.h"
 
+#include <ATen/DTensorState.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -14,6 +15,8 @@ namespace {
 void run_formula(const Op& op, const Derivative::Formula& formula, const FormulaValues& values,
                  Groups& given) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  // What a formula makes from sizes alone is the same on every machine.
+  const at::DTensorAllowImplicitReplication replicating;
   Groups groups =
       formula.code(Values(op.name, values.plain.data(), values.described.data())).groups;
   for (size_t i = 0; i < groups.size(); ++i) {

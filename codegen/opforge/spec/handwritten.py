@@ -1,0 +1,55 @@
+"""Reads the key `handwritten`, and the files that it names."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from opforge.spec import keys
+from opforge.spec.declarations import Handwritten
+from opforge.spec.diagnostics import Mistake
+from opforge.spec.document import Field, Node
+
+_HEADERS = (".h", ".hpp", ".cuh")
+_COMPILED = {"cpu": (".cpp",), "cuda": (".cpp", ".cu")}
+
+
+def read(node: Node, folder: Path) -> tuple[Handwritten, ...]:
+    """Paths are relative to `folder`, which is the project's."""
+    devices = node.fields("'handwritten'", _COMPILED)
+    return tuple(_kernel(device, field, folder) for device, field in devices.items())
+
+
+def _kernel(device: str, field: Field, folder: Path) -> Handwritten:
+    fields = field.value.fields(f"'{device}'", keys.HANDWRITTEN)
+    if missing := [key for key in keys.HANDWRITTEN if key not in fields]:
+        raise Mistake(field.key.span, f"a hand-written kernel needs '{missing[0]}'")
+    function = fields["function"].value.text("'function'")
+    if not re.fullmatch(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", function.value, re.ASCII):
+        raise Mistake(function.span, f"'{function.value}' cannot name a C++ function")
+    items = fields["sources"].value.one_or_more()
+    sources = dict(_source(item, device, folder) for item in items)
+    if not next(iter(sources), "").endswith(_COMPILED[device]):
+        message = "the first source defines the function, so it is not a header"
+        raise Mistake(fields["sources"].value.span, message)
+    return Handwritten(device, function.value, sources, field.key.span)
+
+
+def _source(node: Node, device: str, folder: Path) -> tuple[str, str]:
+    name, suffixes = node.text("a source"), _COMPILED[device] + _HEADERS
+    path = Path(name.value)
+    if path.suffix not in suffixes:
+        message = f"a source for '{device}' ends in one of {', '.join(suffixes)}"
+        raise Mistake(name.span, message)
+    if not all(re.fullmatch(r"\w[\w.+-]*", part, re.ASCII) for part in path.parts):
+        message = (
+            "a source lies within the project's folder, and its path has only "
+            "letters, digits and '_.+-'"
+        )
+        raise Mistake(name.span, message)
+    try:
+        return path.as_posix(), (folder / path).read_text("utf-8-sig")
+    except OSError as error:
+        raise Mistake(name.span, f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise Mistake(name.span, f"{path} is not UTF-8: {error.reason}") from None

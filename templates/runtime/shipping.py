@@ -1,0 +1,75 @@
+"""What a setup.py needs to package this library. It runs without torch or opforge.
+
+A build that can import torch (`pip wheel --no-build-isolation .`) puts binaries for
+every instruction set into the wheel. An isolated one ships sources, which the first
+import compiles.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from setuptools import Distribution
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_HAS_TORCH = importlib.util.find_spec("torch") is not None
+
+# Importing the package itself would load its ops, so only its builder is imported.
+_COMPILE = """
+import sys
+from _runtime import loader, toolchain
+try:
+    print(loader.build(toolchain.CAPABILITIES).name)
+except toolchain.BuildError as error:
+    sys.exit(str(error))
+"""
+
+
+class _BuildWithBinaries(build_py):
+    def run(self) -> None:
+        target = Path(self.build_lib, _PACKAGE.name)
+        # What an earlier build has left there may no longer be generated.
+        shutil.rmtree(target, ignore_errors=True)
+        super().run()
+        if _HAS_TORCH and not self.editable_mode:
+            command = [sys.executable, "-c", _COMPILE]
+            tag = subprocess.check_output(command, cwd=_PACKAGE, text=True).strip()
+            built = Path("_build", tag)
+            leftovers = shutil.ignore_patterns("work", "lock")
+            shutil.copytree(_PACKAGE / built, target / built, ignore=leftovers)
+
+
+class _Wheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        """The binaries are loaded with ctypes, so they suit any version of Python."""
+        return "py3", "none", super().get_tag()[2]
+
+
+class _Distribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return _HAS_TORCH
+
+
+def arguments() -> dict[str, Any]:
+    """The keywords for `setuptools.setup`. Projects call this, so it must stay."""
+    name = _PACKAGE.name
+    return {
+        "packages": [name, f"{name}._runtime"],
+        "package_dir": {name: os.path.relpath(_PACKAGE)},
+        "package_data": {
+            name: ["py.typed", "REFERENCE.md", "csrc/**/*"],
+            f"{name}._runtime": ["**/*"],
+        },
+        "exclude_package_data": {"": ["*.pyc"]},
+        "include_package_data": False,
+        "cmdclass": {"build_py": _BuildWithBinaries, "bdist_wheel": _Wheel},
+        "distclass": _Distribution,
+    }

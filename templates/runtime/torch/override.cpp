@@ -1,0 +1,135 @@
+// Routes calls of ATen's ops to the ops that replace them.
+//
+// Each takes over two keys for a device. With the backend's alone, torch's autograd kernel would
+// pair our forward with its own backward; with autograd's alone, inference mode would pass us by.
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+#include <mutex>
+
+#include "runtime/torch/overload.h"
+
+namespace of {
+namespace {
+
+using c10::DispatchKey;
+
+// The ops whose calls this thread is within. A body may call the op that it replaces, and a call
+// that was left to torch at one key must be left at the next.
+thread_local std::vector<const Op*> entered;
+
+class Replacement final : public c10::OperatorKernel {
+ public:
+  Replacement(const Overload& ours, c10::SafeKernelFunction theirs)
+      : ours_(ours), theirs_(std::move(theirs)) {}
+
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
+    const bool is_offered = !std::ranges::count(entered, &ours_.op);
+    entered.push_back(&ours_.op);
+    const auto leave = c10::make_scope_exit([] { entered.pop_back(); });
+    if (!is_offered || !takes(*stack)) theirs_.callBoxed(handle, keys, stack);
+  }
+
+ private:
+  // Makes the call, unless the op refuses its arguments. Bad data is no c10::Error, so it raises.
+  bool takes(Stack& stack) const {
+    const Frame frame(ours_, stack);
+    const auto is_foreign = [](const Tensor& tensor) {
+      return tensor.is_complex() || tensor.layout() != at::kStrided || tensor.is_nested() ||
+             tensor.key_set().has(DispatchKey::Python);
+    };
+    if (frame.any_tensor(is_foreign)) return false;
+    Stack values(stack.end() - ours_.handle.schema().arguments().size(), stack.end());
+    try {
+      ours_.handle.callBoxed(values);
+    } catch (const c10::NotImplementedError&) {
+      return false;
+    } catch (const c10::TypeError&) {
+      return false;
+    } catch (const c10::Error&) {
+      // Any other may come after a write, which torch would then repeat.
+      if (ours_.mode == Mode::inplace) throw;
+      return false;
+    }
+    frame.finish_with(std::move(values));
+    return true;
+  }
+
+  const Overload& ours_;
+  const c10::SafeKernelFunction theirs_;
+};
+
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() && argument.alias_info()->isWrite();
+}
+
+bool are_alike(const c10::FunctionSchema& ours, const c10::FunctionSchema& theirs) {
+  const auto is_same_type = [](const c10::Argument& a, const c10::Argument& b) {
+    return *a.type() == *b.type() && is_written(a) == is_written(b);
+  };
+  const auto is_same = [&](const c10::Argument& a, const c10::Argument& b) {
+    return is_same_type(a, b) && (is_written(a) || a.name() == b.name());
+  };
+  return std::ranges::equal(ours.arguments(), theirs.arguments(), is_same) &&
+         std::ranges::equal(ours.returns(), theirs.returns(), is_same_type);
+}
+
+void replace(torch::Library& library, const Overload& ours, const c10::OperatorHandle& theirs) {
+  // All of torch's kernels are found first, since one key's may follow from another's.
+  std::vector<std::pair<DispatchKey, c10::SafeKernelFunction>> kernels;
+  for (const DispatchKey key :
+       {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA}) {
+    if (theirs.hasComputedKernelForDispatchKey(key))
+      kernels.emplace_back(key, theirs.getComputedKernelForDispatchKey(key));
+  }
+  for (auto& [key, kernel] : kernels) {
+    auto functor = std::make_unique<Replacement>(ours, std::move(kernel));
+    library.impl(
+        c10::toString(theirs.operator_name()).c_str(),
+        torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(functor))));
+  }
+}
+
+// The dispatcher warns of every kernel that takes another's place.
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+// Destroying the result puts torch's kernels back.
+std::unique_ptr<torch::Library> replace_all() {
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  auto library = std::make_unique<torch::Library>(torch::Library::IMPL, "aten", std::nullopt,
+                                                  __FILE__, __LINE__);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  const std::vector<c10::OperatorName> names = dispatcher.getAllOpNames();
+  for (const Overload* ours : defined_overloads()) {
+    if (!ours->op.replaces || ours->is_backward) continue;
+    const std::string wanted =
+        c10::str("aten::", ours->op.replaces, ours->mode == Mode::inplace ? "_" : "");
+    for (const c10::OperatorName& name : names) {
+      const auto theirs = name.name == wanted ? dispatcher.findSchema(name) : std::nullopt;
+      if (theirs && are_alike(ours->handle.schema(), theirs->schema()))
+        replace(*library, *ours, *theirs);
+    }
+  }
+  return library;
+}
+
+}  // namespace
+}  // namespace of
+
+// Counts the blocks that are open, in any thread. Returns what went wrong, or an empty text.
+extern "C" OF_EXPORT const char* opforge_override(bool is_entering) {
+  static std::mutex mutex;
+  static int depth = 0;
+  // Never destroyed, since the dispatcher may be gone by then.
+  static auto& library = *new std::unique_ptr<torch::Library>();
+  return of::error_of([&] {
+    const std::lock_guard lock(mutex);
+    if (is_entering && depth == 0) library = of::replace_all();
+    depth += is_entering ? 1 : -1;
+    if (depth == 0) library.reset();
+    return "";
+  });
+}

@@ -1,0 +1,37 @@
+"""hipcc compiles the kernels for an AMD GPU, which needs no such GPU."""
+
+import subprocess
+
+import pytest
+
+from opforge_ops._runtime import toolchain
+from support import ROOT, generate_library
+
+pytestmark = [
+    pytest.mark.compiled,
+    pytest.mark.skipif(not toolchain.find_hipcc(), reason="there is no hipcc"),
+]
+
+
+def compile_all(package, folder, kernels, *options):
+    (folder / "runtime").symlink_to(package / "_runtime")
+    flags = ["-I.", "--offload-arch=gfx90a", "-Werror", *options]
+    assert kernels
+    subprocess.run([*toolchain.hipcc(), *flags, *kernels], cwd=folder, check=True)
+
+
+# Between them, these have every built-in, reduction and way to accumulate.
+@pytest.mark.parametrize("library", ["scalar_code", "scatters"])
+def test_kernels_become_machine_code(library, tmp_path):
+    package = generate_library(library)
+    kernels = [*package.glob("csrc/cuda/*.cu"), *package.glob("_runtime/cuda/*.cu")]
+    compile_all(package, tmp_path, kernels, "-c")
+    objects = [path.read_bytes() for path in tmp_path.glob("*.o")]
+    assert len(objects) == len(kernels)
+    assert sum(b"gfx90a" in each for each in objects) >= len(kernels) - 1
+
+
+def test_the_librarys_kernels_are_valid(tmp_path):
+    package = ROOT / "generated" / "opforge_ops"
+    kernels = list(package.glob("csrc/cuda/*.cu"))
+    compile_all(package, tmp_path, kernels, "--cuda-device-only", "-fsyntax-only")
