@@ -10,6 +10,7 @@ from opforge.autodiff.tensor_formulas import (
     differentiate_tensors,
 )
 from opforge.emit import output, package
+from opforge.lang import limits
 from opforge.lang.environment import Environment, environment
 from opforge.lang.programs import lower_kernel
 from opforge.lang.tensors.programs import Programs
@@ -30,7 +31,7 @@ def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
     programs = Programs(names, report)
     ops: list[CheckedOp] = []
     for op in library.ops:
-        with report.recovering():
+        with report.recovering(), limits.enforced(op):
             match op.kind:
                 case BodyKind.POINTWISE:
                     ops.append(_check_pointwise(names, op, report))
@@ -64,5 +65,8 @@ def generate(folder: Path) -> tuple[Path, output.Changes]:
     """The package's folder, and the changes that would bring it up to date."""
     library, ops = check(folder)
     root = folder / "generated"
-    files = package.render(library, ops)
+    report = Report()
+    with report.recovering():  # Printing, too, may find that an op is too deep.
+        files = package.render(library, ops)
+    report.raise_if_any()
     return root / library.name, output.compare(root, library.name, files)

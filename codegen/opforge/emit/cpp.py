@@ -20,12 +20,18 @@ _KEYWORDS = """
     thread_local throw true try typedef typeid typename typeof union unsigned using
     virtual void volatile wchar_t while xor xor_eq
 """
-_MACROS = "errno linux unix stdin stdout stderr math_errhandling"
+# The macros and global types that `_RISKY` does not foresee.
+_MACROS = """
+    errno linux unix stdin stdout stderr math_errhandling int_vector u_int
+    alloca offsetof isascii toascii issubnormal
+"""
 _TEMPLATE_NAMES = "at body call cpu cuda formulas of std threadIdx blockIdx"
 _RESERVED = frozenset(f"{_KEYWORDS} {_MACROS} {_TEMPLATE_NAMES}".split())
 
 # Macros and types start with a capital; these are the C library's families of others.
 _RISKY = re.compile(r"[A-Z].*|.*_t|(sa|si|st|sigev|sched|cuda)_.*|cuda[A-Z].*")
+# Macros such as M_PI_2 and MACROS_H_ look like one of these with an ordinary suffix.
+_MACRO_LIKE = re.compile(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)+")
 
 _TYPES = {DType.f32: "float", DType.f64: "double", DType.bool: "bool"}
 _CUDA_HALVES = {DType.f16: "__half", DType.bf16: "__nv_bfloat16"}
@@ -45,7 +51,10 @@ class Names:
     def fresh(self, wanted: str) -> str:
         base = re.sub(r"[^\x00-\x7f]", lambda found: f"u{ord(found[0]):04x}", wanted)
         base = re.sub(r"[\W_]+", "_", base).strip("_") or "value"
+        base = f"v{base}" if base[0].isdigit() else base
         name = f"{base}_" if base in _RESERVED or _RISKY.fullmatch(base) else base
+        if _MACRO_LIKE.fullmatch(base):
+            name = base = f"{base}_v"
         while name in self._taken:
             self._next[base] = self._next.get(base, 1) + 1
             name = f"{base}_{self._next[base]}"

@@ -23,6 +23,7 @@ from opforge.emit import (
     tensor_code,
     verdicts,
 )
+from opforge.lang import limits
 from opforge.lang.builtins import Target
 from opforge.lang.variants import Kernel
 from opforge.schedule import determinism
@@ -95,13 +96,14 @@ class _Sources:
 
     def files(self, ops: Sequence[CheckedOp]) -> Iterator[File]:
         for op in ops:
-            match op:
-                case PointwiseOp():
-                    yield from self._pointwise(op)
-                case ShapedOp():
-                    yield from self._shaped(op)
-                case CompositeOp():
-                    self._composite(op)
+            with limits.enforced(op.op):
+                match op:
+                    case PointwiseOp():
+                        yield from self._pointwise(op)
+                    case ShapedOp():
+                        yield from self._shaped(op)
+                    case CompositeOp():
+                        self._composite(op)
         yield from self._glue().items()
 
     def _pointwise(self, op: PointwiseOp) -> Iterator[File]:
@@ -226,6 +228,7 @@ def _python_module(library: Library, causes: Causes) -> str:
     source = _render(
         "python/__init__.py.jinja",
         library=library.name,
+        aliases=module.aliases,
         handles=module.handles,
         functions=module.functions,
         determinism=module.determinism,

@@ -57,6 +57,8 @@ class Module:
             parameter.name for op in library.ops for parameter in op.schema.arguments
         } | set(library.overloads)
         self._taken = self._words | {"_REPRODUCIBLE"}
+        self.aliases: dict[str, str] = {}
+        """Second names for the module's globals that some argument hides."""
         self.handles: list[Handle] = []
         self.functions: list[Function] = []
         for overloads in library.overloads.values():
@@ -73,18 +75,26 @@ class Module:
 
     def _handle(self, *path: str) -> str:
         """An expression for the function that calls an overload."""
-        name = "_".join(["", *path])
+        name = self._unused("_".join(["", *path]))
+        self.handles.append(Handle(name, ".".join(path)))
+        return f"{name}[{self._global('_tracing')}()]"
+
+    def _unused(self, name: str) -> str:
         while name in self._taken or name.startswith("__"):
             name = f"_op{name}"
         self._taken.add(name)
-        self.handles.append(Handle(name, ".".join(path)))
-        return f"{name}[_tracing()]"
+        return name
+
+    def _global(self, name: str) -> str:
+        if name in self._words and name not in self.aliases:
+            self.aliases[name] = self._unused(f"_own_{name.lstrip('_')}")
+        return self.aliases.get(name, name)
 
     def _unshadowed(self, code: str) -> str:
         """Code in which built-ins are themselves, whatever the library has named."""
         return _BUILTINS.sub(
             lambda found: (
-                f"_builtins.{found[0]}" if found[0] in self._words else found[0]
+                f"{self._global('_builtins')}.{found[0]}" if found[0] in self._words else found[0]
             ),
             code,
         )
@@ -98,9 +108,8 @@ class Module:
             tests = ["out is not None"] if form.mode is Mode.OUT else []
             if form.number:
                 is_tensor = self._unshadowed("isinstance")
-                tests.insert(
-                    0, f"not {is_tensor}({_name(op.schema, form.number)}, Tensor)"
-                )
+                number, tensor = _name(op.schema, form.number), self._global("Tensor")
+                tests.insert(0, f"not {is_tensor}({number}, {tensor})")
             branches.append(Branch(" and ".join(tests), self._call(op, form)))
         signature = self._signature(op, is_inplace)
         return Function(

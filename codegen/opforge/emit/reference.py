@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opforge.emit import python, verdicts
+from opforge.emit import markdown, python, verdicts
 from opforge.schedule.determinism import Causes
 from opforge.spec import forms
 from opforge.spec.declarations import Library
@@ -24,7 +24,7 @@ def entries(library: Library, causes: Causes) -> list[Entry]:
         Entry(
             name,
             [str(form.schema) for op in ops for form in forms.forms(op)],
-            python.description(ops, causes),
+            markdown.plain(python.description(ops, causes)),
             _rows(verdicts.of(causes, ops)),
         )
         for name, ops in library.overloads.items()

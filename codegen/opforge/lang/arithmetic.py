@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from opforge.lang import builder as build
-from opforge.lang import builtins, ir
+from opforge.lang import builtins, ir, limits
 from opforge.lang.builder import Builder
 from opforge.lang.builtins import Builtin, Domain
 from opforge.lang.values import Literal, Misuse, Numeric, Value, Weak, describe, number
@@ -86,6 +86,8 @@ class Arithmetic:
     def name(self, value: Value, name: str) -> Value:
         """The value, ready to be read any number of times under a name."""
         if isinstance(value, tuple):
+            self.builder.step()
+            limits.check_steps(len(value))
             return tuple(self.name(item, name) for item in value)
         if isinstance(value, Weak):
             built = value.build(value.default)
@@ -154,7 +156,7 @@ class Arithmetic:
         exact = builtin.domain is not Domain.FLOATS and float not in map(type, values)
         if exact and builtin in _EXACT_ON_INTEGERS:
             if 0 <= values[1] <= 4096 and abs(values[0]) < 1 << 4096:
-                return Literal(_EXACT_ON_INTEGERS[builtin](*values))
+                return _integer(_EXACT_ON_INTEGERS[builtin](*values))
             if builtin is not builtins.POWER:
                 raise Misuse(f"cannot shift by {values[1]}")
             exact = False
@@ -167,7 +169,7 @@ class Arithmetic:
             result = builtin.evaluate(doubles, DType.f64)
         if builtin.is_predicate:
             return ir.TRUE if result else ir.FALSE
-        return Literal(int(result) if exact else float(result))
+        return _integer(int(result)) if exact else Literal(float(result))
 
     def _small_power(self, base: Numeric, exponent: Numeric) -> Numeric | None:
         """A power with a small literal exponent, without `pow`."""
@@ -194,6 +196,12 @@ def integers(value: Numeric) -> tuple[int, ...]:
     if isinstance(value, Literal) and isinstance(value.value, int):
         return (value.value,)
     return (value.integers or ()) if isinstance(value, Weak) else ()
+
+
+def _integer(value: int) -> Literal:
+    if value.bit_length() > limits.MAX_LITERAL_BITS:
+        raise Misuse(f"a constant has at most {limits.MAX_LITERAL_BITS:,} bits")
+    return Literal(value)
 
 
 def _literals(values: list[Numeric]) -> list[int | float] | None:

@@ -5,16 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from opforge.lang import builtins, ir, numbers
+from opforge.lang import builtins, ir, limits, numbers
 from opforge.lang.builtins import Builtin
 from opforge.spec.dtypes import DType
-
-# Inlining and unrolling multiply a body's size. Past this, a compiler would take hours.
-MAX_STEPS = 50_000
-
-
-class TooLarge(Exception):
-    """A body has passed `MAX_STEPS`."""
 
 
 class Builder:
@@ -31,8 +24,7 @@ class Builder:
 
     def step(self) -> None:
         self._steps += 1
-        if self._steps > MAX_STEPS:
-            raise TooLarge
+        limits.check_steps(self._steps)
 
     def emit(self, statement: ir.Statement) -> None:
         self.statements.append(statement)

@@ -11,7 +11,7 @@ from importlib import resources
 from opforge.lang import builtins, syntax
 from opforge.lang.syntax import Code
 from opforge.lang.values import Closure, Literal, Special, Value
-from opforge.spec import dtypes
+from opforge.spec import dtypes, pasted
 from opforge.spec.declarations import BodyKind, Library, Op
 from opforge.spec.diagnostics import Report, Source, Span, suggestion
 from opforge.spec.text import Text
@@ -66,8 +66,15 @@ class Environment:
         for name, bound in syntax.free_names(code.statements) if self.complete else ():
             if not any(name.id in table for table in tables):
                 known = [word for table in (bound, *tables) for word in table]
-                hint = _HINTS.get(name.id) or suggestion(name.id, known)
+                hint = _hint(name.id, known)
                 report.add(code.span(name), f"unknown name '{name.id}'{hint}")
+
+
+def _hint(name: str, known: list[str]) -> str:
+    if name in torch_functions():
+        return f"{suggestion(name, known)}; torch's function is spelt torch.{name}"
+    cpp = pasted.unknown_name(name)
+    return _HINTS.get(name) or suggestion(name, known) or (f"; {cpp}" if cpp else "")
 
 
 def environment(library: Library, report: Report) -> Environment:

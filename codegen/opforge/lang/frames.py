@@ -9,6 +9,7 @@ from dataclasses import replace
 from opforge.lang import builder as build
 from opforge.lang import (
     ir,
+    limits,
     loops,
     op_calls,
     reductions,
@@ -187,6 +188,7 @@ class Frame(Statements):
     def _entering(self, function: object, name: str) -> Context:
         if function in self.context.stack:
             raise Misuse(f"'{name}' calls itself; the language has no recursion")
+        limits.check_call_depth(len(self.context.stack))
         return replace(self.context, stack=(*self.context.stack, function))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from opforge.lang import builder as build
-from opforge.lang import ir, syntax, variants
+from opforge.lang import ir, limits, syntax, variants
 from opforge.lang.accesses import Tensors
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.environment import BUILT_IN, Environment
@@ -85,11 +85,8 @@ def lower_kernel(environment: Environment, op: Op, report: Report) -> ShapedKern
     }
     for late in dict.fromkeys([frozenset(numbers - statics), frozenset[str]()]):
         mistakes = Report()
-        try:
+        with limits.enforced(op):
             found = tuple(_Lowering(environment, op, late, mistakes).variants())
-        except (build.TooLarge, RecursionError):
-            message = f"'{op.name}' is too large once inlined and unrolled"
-            raise Mistake(op.schema.span, message) from None
         if not any(mistakes) and found:
             _check_variables(op, found)
             return ShapedKernel(op, found)

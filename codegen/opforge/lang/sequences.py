@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opforge.lang import builder as build
-from opforge.lang import builtins, ir
+from opforge.lang import builtins, ir, limits
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.branches import Branch
 from opforge.lang.values import (
@@ -45,8 +45,7 @@ def items(value: Value) -> tuple[Value, ...]:
     if isinstance(value, tuple):
         return value
     if (indices := constant_range(value)) is not None:
-        if indices[build.MAX_STEPS :]:
-            raise build.TooLarge
+        limits.check_steps(len(indices[: limits.MAX_STEPS + 1]))
         return tuple(ir.Const(index, DType.i64) for index in indices)
     if isinstance(value, ListArgument):
         raise Misuse(

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
+from opforge.lang.limits import MAX_NESTING
+from opforge.spec import pasted
 from opforge.spec.diagnostics import Mistake, Span
 from opforge.spec.text import Text
 
@@ -31,8 +34,9 @@ class Code:
 
     @cached_property
     def _lines(self) -> list[tuple[int, bytes]]:
-        lines = self.text.value.split("\n")
-        starts = accumulate((len(line) + 1 for line in lines), initial=0)
+        margin = _margin(self.text)
+        lines = self.text.value[margin:].split("\n")
+        starts = accumulate((len(line) + 1 for line in lines), initial=margin)
         return [(at, line.encode()) for at, line in zip(starts, lines, strict=False)]
 
     def _offset(self, line: int, byte: int) -> int:
@@ -40,28 +44,67 @@ class Code:
         return start + len(encoded[:byte].decode())
 
 
+def _margin(text: Text) -> int:
+    """Spaces after an opening quote are no indent."""
+    return len(text.value) - len(text.value.lstrip(" ")) if text.style != "|" else 0
+
+
 def parse(text: Text) -> Code:
+    too_deep = f"this is nested too deeply; the limit is {MAX_NESTING} levels"
     try:
         with warnings.catch_warnings(action="ignore"):
-            return Code(text, ast.parse(text.value).body)
+            code = Code(text, ast.parse(text.value[_margin(text) :]).body)
     except SyntaxError as error:
-        lines = text.value.split("\n")[: (error.lineno or 1) - 1]
-        at = sum(len(line) + 1 for line in lines) + max((error.offset or 1) - 1, 0)
-        raise Mistake(text.part(at, at + 1), _explain(error)) from None
-    except (ValueError, RecursionError, MemoryError) as error:
+        raise _syntax_mistake(text, error) from None
+    except (RecursionError, MemoryError):
+        raise Mistake(text.span, too_deep) from None
+    except ValueError as error:
         raise Mistake(text.span, f"this cannot be parsed: {error}") from None
+    level: list[ast.AST] = [*code.statements]
+    for _ in range(MAX_NESTING):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+        for node in level:
+            match node:
+                case ast.Constant(str(string)) if "\0" in string:
+                    message = "a string cannot hold '\\0', at which C++ would end it"
+                    raise Mistake(code.span(node), message)
+        if not level:
+            return code
+    raise Mistake(text.span, too_deep)
 
 
-def _explain(error: SyntaxError) -> str:
+def _syntax_mistake(text: Text, error: SyntaxError) -> Mistake:
+    lines = text.value.split("\n")[: (error.lineno or 1) - 1]
+    start = sum(len(line) + 1 for line in lines) or _margin(text)
+    line = text.value[start:].partition("\n")[0]
+    if cpp := pasted.syntax(line):
+        span = text.part(start + cpp[0], start + cpp[1])
+        return Mistake(span, f"invalid syntax: {cpp[2]}")
+    indent = line[: len(line) - len(line.lstrip(" \t"))]
+    at = start + max((error.offset or 1) - 1, len(indent))
+    span = text.part(at, at + 1)
     problem = error.msg.removeprefix("invalid syntax").lstrip(". ")
-    if any(mark in (error.text or "") for mark in ("::", "->", "&&", "||", "?")):
-        problem = "this looks like C++, and the language has Python's syntax"
-    return f"invalid syntax: {problem}" if problem else "invalid syntax"
+    if isinstance(error, IndentationError) and re.search(r"(?m)^ *\t", text.value):
+        problem = "this code is indented with a tab; use spaces throughout"
+    elif text.style != "|" and span.locate()[0] > text.part(start, start).locate()[0]:
+        problem = "YAML joined these lines into one; start them with '|' to keep them"
+    return Mistake(span, f"invalid syntax: {problem}" if problem else "invalid syntax")
+
+
+def _refuse_cpp(code: Code) -> None:
+    """Much of a formula of PyTorch's parses as Python, and means nothing in it."""
+    for node in (node for each in code.statements for node in ast.walk(each)):
+        match node:
+            case ast.Call(ast.Attribute(attr=name)) if advice := pasted.method(name):
+                raise Mistake(code.span(node), advice)
+            case ast.Set() | ast.Dict([]):
+                raise Mistake(code.span(node), pasted.advice(pasted.BRACES))
 
 
 def parse_formula(text: Text) -> Code:
     """A formula is an expression, or statements that return."""
     code = parse(text)
+    _refuse_cpp(code)
     match code.statements:
         case [*before, ast.Expr(value) as last]:
             return Code(text, [*before, ast.copy_location(ast.Return(value), last)])

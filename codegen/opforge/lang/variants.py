@@ -10,7 +10,7 @@ from itertools import product
 from typing import TypeAlias
 
 from opforge.lang import builder as build
-from opforge.lang import ir, op_calls, sequences
+from opforge.lang import ir, limits, op_calls, sequences
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.environment import Environment
 from opforge.lang.expressions import Context
@@ -124,16 +124,10 @@ def lower_cases(
         builder, mistakes = build.Builder(), Report()
         types = {op.types[0].name: case.dtype}
         context = Context(environment, Arithmetic(builder, case.dtype), types, mistakes)
-        try:
-            with mistakes.recovering():
-                variants.append(
-                    Variant(case, _function(context, case, parameters, lower))
-                )
-                if loaded != case and not builder.depends_on_half:
-                    shared[loaded] = variants[-1].function
-        except (build.TooLarge, RecursionError):
-            message = f"'{op.name}' is too large once inlined and unrolled"
-            raise Mistake(op.schema.span, message) from None
+        with limits.enforced(op), mistakes.recovering():
+            variants.append(Variant(case, _function(context, case, parameters, lower)))
+            if loaded != case and not builder.depends_on_half:
+                shared[loaded] = variants[-1].function
         for mistake in mistakes:
             report.add(mistake.span, mistake.message)
     return tuple(variants)

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import difflib
 import re
+import unicodedata
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+
+# A message shows at most this much of its line on either side of the column.
+_CONTEXT = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +21,11 @@ class Source:
 
     name: str
     text: str
+
+    @cached_property
+    def line_starts(self) -> list[int]:
+        first = int(self.text.startswith("\ufeff"))
+        return [first, *(end.end() for end in re.finditer(r"\r\n?|\n", self.text))]
 
 
 @dataclass(frozen=True)
@@ -27,10 +38,12 @@ class Span:
 
     def locate(self) -> tuple[int, int, str]:
         """The line and column, counted from 1, and the text of that line."""
-        before = re.split(r"\r\n|\r|\n", self.source.text[: self.start])
-        head = before[-1].lstrip("\ufeff")
-        tail = re.split(r"\r|\n", self.source.text[self.start :], maxsplit=1)[0]
-        return len(before), len(head) + 1, head + tail
+        starts = self.source.line_starts
+        at = max(self.start, starts[0])
+        line = bisect_right(starts, at)
+        end = starts[line] if line < len(starts) else None
+        text = self.source.text[starts[line - 1] : end].rstrip("\r\n")
+        return line, at - starts[line - 1] + 1, text
 
 
 class Mistake(Exception):
@@ -43,12 +56,29 @@ class Mistake(Exception):
 
     def __str__(self) -> str:
         line, column, text = self.span.locate()
-        width = max(1, min(self.span.end - self.span.start, len(text) - column + 1))
-        margin = re.sub(r"[^\t]", " ", text[: column - 1])
-        return (
-            f"{self.span.source.name}:{line}:{column}: error: {self.message}\n"
-            f"{text}\n{margin}{'^' * width}"
+        before = text[: column - 1][-_CONTEXT:]
+        rest = text[column - 1 : column - 1 + _CONTEXT]
+        margin = "".join(c if c == "\t" else " " * _cells(c) for c in before)
+        width = sum(map(_cells, rest[: self.span.end - self.span.start]))
+        shown = re.sub(
+            r"[\0-\x08\n-\x1f\x7f-\x9f\u2028\u2029]", "\ufffd", before + rest
         )
+        return (
+            f"{self.span.source.name}:{line}:{column}: error: {visible(self.message)}\n"
+            f"{shown}\n{margin}{'^' * max(1, width)}"
+        )
+
+
+def _cells(character: str) -> int:
+    """How wide a terminal draws it."""
+    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def visible(text: str) -> str:
+    """One line, with escapes for the characters that cannot be seen."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 class AlreadyReported(Exception):

@@ -1,4 +1,4 @@
-"""Reads a YAML file as a tree of located nodes, and checks the shape of each."""
+"""A YAML file as a tree of located nodes, which check their own shapes."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from pathlib import Path
 
 import yaml
 
+from opforge.spec import reader
 from opforge.spec.diagnostics import Mistake, Report, Source, Span, choices
 from opforge.spec.text import Text
 
-_NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 
 
@@ -31,12 +31,18 @@ class Node:
 
     @property
     def is_empty(self) -> bool:
-        return self._node.tag == _NULL
+        return self._node.tag == reader.NULL
 
     def text(self, what: str) -> Text:
         if not isinstance(self._node, yaml.ScalarNode):
             raise Mistake(self.span, f"{what} must be text, not a list or a mapping")
-        return Text(self._node.value, self.span, self._node.style)
+        try:
+            # JSON, and some writers of YAML, escape an emoji as two halves.
+            value = self._node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            message = f"{what} has a \\u escape that is only half of a character"
+            raise Mistake(self.span, message) from None
+        return Text(value, self.span, self._node.style)
 
     def word(self, what: str, known: Collection[str]) -> str:
         word = self.text(what).value
@@ -102,31 +108,5 @@ class Field:
 
 def read(path: Path, name: str, report: Report) -> Node:
     """The root of the file at `path`, which messages call `name`."""
-    try:
-        loader = yaml.SafeLoader(path.read_bytes())
-    except OSError as error:
-        raise Mistake(_top(name), f"cannot read {path}: {error.strerror}") from None
-    except yaml.reader.ReaderError as error:
-        message = f"not UTF-8 or UTF-16 text: {error.reason} at offset {error.position}"
-        raise Mistake(_top(name), message) from None
-    source = Source(name, loader.buffer.rstrip("\0"))
-    try:
-        root = loader.get_single_node()
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_mistake(error, source) from None
-    except RecursionError:
-        raise Mistake(Span(source, 0, 0), "the YAML is nested too deeply") from None
-    start = yaml.Mark(name, 0, 0, 0, None, 0)
-    return Node(root or yaml.ScalarNode(_NULL, "", start, start), source, report)
-
-
-def _top(name: str) -> Span:
-    return Span(Source(name, ""), 0, 0)
-
-
-def _syntax_mistake(error: yaml.MarkedYAMLError, source: Source) -> Mistake:
-    at = error.problem_mark.index if error.problem_mark else 0
-    problem = ", ".join(filter(None, [error.context, error.problem]))
-    if source.text[at : at + 1] == "\t":
-        problem = "YAML takes no tab here; indent with spaces"
-    return Mistake(Span(source, at, at + 1), f"invalid YAML: {problem}")
+    root, source = reader.compose(path, name)
+    return Node(root, source, report)

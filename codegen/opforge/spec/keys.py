@@ -125,7 +125,8 @@ def _with_body(body: BodyKind) -> Shape:
 
 INCLUDED = {
     "include": Key(
-        "Further files of helpers and ops, relative to this one.", one_or_more(TEXT)
+        "Further files of helpers and ops, relative to this one.",
+        one_or_more({"type": ["string", "null"]}),
     ),
     "helpers": Key("Functions and constants for any body or formula.", SCALAR),
     "ops": Key(

@@ -16,7 +16,15 @@ from opforge.spec.diagnostics import Mistake, Report
 from opforge.spec.document import Field, Node
 from opforge.spec.text import Text
 
-_TAKEN_NAMES = {"aten", "prim", "prims", "torch", "torchgen", "opforge"}
+MAX_INCLUDE_DEPTH = 100
+
+# What torch imports or links, its own namespaces of ops, and attributes of torch.ops.
+_TAKEN_NAMES = """
+    opforge torch torchgen functorch numpy sympy typing_extensions c10
+    aten prim prims profiler quantization quantized _quantized sparse onednn
+    c10d _c10d_functional _c10d_functional_autograd _dtensor mkl mkldnn mkldnn_prepacked
+    higher_order import_module load_library loaded_libraries _dir
+"""
 
 
 def load(folder: Path, report: Report) -> Library:
@@ -39,7 +47,7 @@ def load(folder: Path, report: Report) -> Library:
     with report.recovering():
         path = folder / "derivatives.yaml"
         entries = []
-        if path.exists():
+        if os.path.lexists(path):
             entries = document.read(path, path.name, report).items(path.name)
         if contents.complete:
             library = read_derivatives(entries, library, report)
@@ -54,7 +62,9 @@ def _library_name(root: Node, fields: dict[str, Field]) -> str:
     name = fields["library"].value.text("'library'")
     if not schemas.is_name(name.value):
         raise Mistake(name.span, f"'{name.value}' cannot name a Python package")
-    if name.value in _TAKEN_NAMES | sys.stdlib_module_names:
+    schemas.check_length(name.value, name.span)
+    is_special = name.value.startswith("__") and name.value.endswith("__")
+    if is_special or name.value in {*_TAKEN_NAMES.split(), *sys.stdlib_module_names}:
         raise Mistake(
             name.span, f"Python or torch already uses the name '{name.value}'"
         )
@@ -81,11 +91,11 @@ class _Contents:
 
     def add(self, fields: dict[str, Field], chain: tuple[Path, ...]) -> None:
         """Adds the file at the end of a chain of includes."""
-        if "include" in fields:
+        if "include" in fields and not fields["include"].value.is_empty:
             for item in fields["include"].value.one_or_more():
                 with self.report.recovering():
                     self._include(item.text("an include"), chain)
-        if "helpers" in fields:
+        if "helpers" in fields and not fields["helpers"].value.is_empty:
             with self.report.recovering():
                 self.helpers.append(fields["helpers"].value.text("'helpers'"))
         for entry in fields["ops"].value.items("'ops'") if "ops" in fields else ():
@@ -95,6 +105,9 @@ class _Contents:
 
     def _include(self, name: Text, chain: tuple[Path, ...]) -> None:
         path = chain[-1].parent / name.value
+        if not os.path.isfile(path):
+            self._unread += 1
+            raise Mistake(name.span, f"there is no file '{name.value}' to include")
         if path.resolve() in (link.resolve() for link in chain):
             cycle = " -> ".join(link.name for link in (*chain, path))
             raise Mistake(name.span, f"these files include each other: {cycle}")
@@ -102,8 +115,9 @@ class _Contents:
             return
         self._included.add(path.resolve())
         self._unread += 1
-        if not path.is_file():
-            raise Mistake(name.span, f"there is no file '{name.value}' to include")
+        if len(chain) > MAX_INCLUDE_DEPTH:
+            message = f"files include one another at most {MAX_INCLUDE_DEPTH} deep"
+            raise Mistake(name.span, message)
         shown = os.path.relpath(path, self.folder)
         root = document.read(path, shown, self.report)
         fields = {} if root.is_empty else root.fields(shown, keys.INCLUDED)
@@ -117,7 +131,7 @@ class _Contents:
         try:
             op = op_entries.read_op(schemas.parse(func), fields, self.report)
         except Exception:
-            self.broken.update(re.findall(r"^\w+", func.value))
+            self.broken.update(re.findall(r"^\s*(?:\w+::)?(\w+)", func.value))
             raise
         for form in forms.forms(op):
             other = self._registered.setdefault(form.schema.full_name, op)

@@ -31,14 +31,16 @@ from opforge.spec.schema import Kind, Parameter, Schema, is_name
 
 # A CUDA kernel's parameters hold every tensor's strides, and have a fixed size.
 MAX_TENSORS = 12
+# The most that torch's dispatcher takes.
+MAX_ARGUMENTS = 64
 
 # The generated package, or torch.ops, gives these names another meaning.
 _RESERVED_NAMES = (
     *("synchronize", "name", "torch", "Tensor", "annotations"),
     *("_builtins", "_typing", "_Library", "_library", "_runtime", "_dir"),
-    *("_callers", "_tracing"),
+    *("_callers", "_tracing", "DETERMINISM"),
 )
-_RESERVED_OVERLOADS = ("default", "op", "overloads")
+_RESERVED_OVERLOADS = ("default", "op", "overloads", "op_overloads")
 
 _T = TypeVar("_T")
 _E = TypeVar("_E", bound=Enum)
@@ -59,12 +61,13 @@ def read_op(schema: Schema, fields: dict[str, Field], report: Report) -> Op:
     promote = optional("promote", partial(_member, Promotion, "promotion"))
     promotion = promote or Promotion.DEFAULT
     autocast = optional("autocast", partial(_member, Autocast, "autocast policy"))
-    doc = optional("doc", lambda node: node.text("'doc'").value.strip()) or ""
+    doc = optional("doc", _doc) or ""
     reference = optional("reference", lambda node: node.text("'reference'"))
     statics = optional("static", lambda node: _statics(node, schema, kind)) or ()
     layouts = optional("layout", lambda node: _layouts(node, schema)) or {}
     order = optional("accumulate", lambda n: n.word("way to accumulate", ["atomic"]))
     _check_name(schema)
+    _check_count(schema, kind)
     if kind is BodyKind.COMPOSITE:
         _check_composite(schema)
     else:
@@ -102,6 +105,10 @@ def _body_kind(schema: Schema, fields: dict[str, Field], report: Report) -> Body
     return given[0] if given else BodyKind.POINTWISE
 
 
+def _doc(node: Node) -> str:
+    return "" if node.is_empty else node.text("'doc'").value.strip()
+
+
 def _member(enum: type[_E], what: str, node: Node) -> _E:
     return enum(node.word(what, [member.value for member in enum]))
 
@@ -119,6 +126,18 @@ def _check_name(schema: Schema) -> None:
         or schema.overload.startswith("_")
     ):
         raise Mistake(schema.span, f"the name '{schema.full_name}' is reserved")
+
+
+def _check_count(schema: Schema, kind: BodyKind) -> None:
+    """`out=` adds the results. A fused backward also adds gradients, and two more."""
+    results = len(schema.results)
+    most = MAX_ARGUMENTS - (2 * results + 2 if kind is BodyKind.POINTWISE else results)
+    if len(schema.arguments) > most:
+        message = (
+            f"this op takes at most {most} arguments, "
+            f"since torch allows {MAX_ARGUMENTS} and its other forms need the rest"
+        )
+        raise Mistake(schema.span, message)
 
 
 def _check_compiled(

@@ -25,6 +25,13 @@ Default: TypeAlias = bool | int | float | str | tuple[bool | int | float, ...] |
 _SHAPE = re.compile(r"\s*(?P<name>[^(\s]+)\s*(?=\()")
 _TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\S""")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_PARAMETER = re.compile(r"(\w+)\b((?:\s*(?:\([^()]*\)|\[[^][]*\]|\?))*)\s*(\S*)")
+# Besides Python's keywords: two that torch's parser has, and one that cannot be bound.
+_KEYWORDS = (*keyword.kwlist, "Ellipsis", "NoneType", "__debug__")
+
+# The names of libraries and ops become parts of the names of files.
+MAX_NAME_LENGTH = 200
+MAX_LIST_LENGTH = 10_000
 
 
 class Kind(Enum):
@@ -121,7 +128,12 @@ class Schema:
 
 def is_name(word: str) -> bool:
     """Whether a word can name something in Python, C++ and torch's schemas alike."""
-    return bool(_NAME.fullmatch(word)) and not keyword.iskeyword(word)
+    return bool(_NAME.fullmatch(word)) and word not in _KEYWORDS
+
+
+def check_length(name: str, span: Span) -> None:
+    if len(name) > MAX_NAME_LENGTH:
+        raise Mistake(span, f"a name has at most {MAX_NAME_LENGTH} characters")
 
 
 def parse(text: Text) -> Schema:
@@ -132,7 +144,10 @@ def parse(text: Text) -> Schema:
     name_span = text.part(*head.span("name"))
     name, dot, overload = head["name"].partition(".")
     if not is_name(name) or (dot and not is_name(overload)):
-        raise Mistake(name_span, f"bad schema: '{head['name']}' cannot name an op")
+        hint = "; leave out the namespace" if "::" in name else ""
+        message = f"bad schema: '{head['name']}' cannot name an op{hint}"
+        raise Mistake(name_span, message)
+    check_length(head["name"], name_span)
 
     argument_pieces, end = _split(text, head.end())
     arrow = re.compile(r"\s*->\s*(?=\S)").match(source, end)
@@ -212,7 +227,7 @@ def _results(text: Text, pieces: list[tuple[int, int]]) -> tuple[Parameter, ...]
 
 def _parameter(piece: str, span: Span, unnamed: str | None) -> Parameter:
     """Reads `Type name`. Without a name, the parameter is called `unnamed`."""
-    parts = re.fullmatch(r"\s*(\w+)\b((?:\s*(?:\(.*\)|\[.*\]|\?))*)\s*(\S*)\s*", piece)
+    parts = _PARAMETER.fullmatch(piece.strip())
     name = parts and (parts[3] or unnamed)
     if not parts or not name:
         raise Mistake(span, f"bad schema: expected a type and a name, not '{piece}'")
@@ -236,6 +251,9 @@ def _parameter(piece: str, span: Span, unnamed: str | None) -> Parameter:
         raise unsupported
     if sequence and Kind(parts[1]) in (Kind.STR, Kind.SCALAR):
         raise unsupported
+    if sequence and (sequence.size or 0) > MAX_LIST_LENGTH:
+        message = f"bad schema: a list's stated length is at most {MAX_LIST_LENGTH:,}"
+        raise Mistake(span, message)
     return Parameter(
         name,
         Kind(parts[1]),
@@ -252,7 +270,7 @@ def _default(text: str, parameter: Parameter) -> Default:
     message = f"bad schema: '{text}' is not a default for {parameter.type_text}"
     try:
         value = ast.literal_eval(text)
-    except (SyntaxError, ValueError, TypeError):
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise Mistake(parameter.span, message) from None
     default: Default = tuple(value) if isinstance(value, list) else value
     if not parameter.accepts(default) or default in (math.inf, -math.inf):

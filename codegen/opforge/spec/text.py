@@ -8,7 +8,7 @@ from functools import cached_property
 
 from opforge.spec.diagnostics import Span
 
-_ESCAPE = re.compile(r"\\(x..|u.{4}|U.{8}|.)", re.DOTALL)
+_ESCAPE = re.compile(r"\\(u[dD][89abAB]..\\u.{4}|x..|u.{4}|U.{8}|.)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -42,17 +42,23 @@ class Text:
 
     def _visible_in_file(self) -> list[int]:
         text = self.span.source.text
-        header = re.compile(r"([&!]\S*\s+)*([|>][^\r\n]*|['\"])?")
+        header = re.compile(r"([&!]\S*(\s+(#[^\r\n]*)?)+)*([|>][^\r\n]*|['\"])?")
         opening = header.match(text, self.span.start)
         assert opening is not None
         at, found = opening.end(), []
         while at < self.span.end:
             width, blank = 1, text[at].isspace()
             if self.style == '"' and (escape := _ESCAPE.match(text, at)):
-                width, blank = len(escape[0]), escape[1] in " nrt\t\r\n"
+                width, blank = len(escape[0]), _is_blank(escape[1])
             elif self.style == "'" and text[at] == "'":
                 width = 2
             if not blank:
                 found.append(at)
             at += width
         return found
+
+
+def _is_blank(escape: str) -> bool:
+    if escape[0] in "xuU":
+        return chr(int(escape[1:].partition("\\")[0], 16)).isspace()
+    return escape in " nrtvf_NLP\t\r\n"

@@ -87,3 +87,4 @@ class Context:
     converter: Converter = field(default_factory=Converter)
     uses: Uses = field(default_factory=Uses)
     entered: list[ast.AST] = field(default_factory=list)
+    steps: int = 0

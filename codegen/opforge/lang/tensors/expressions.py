@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from opforge.lang import builtins as scalar
+from opforge.lang import limits
 from opforge.lang.syntax import Code
 from opforge.lang.tensors import (
     builtins,
@@ -103,6 +104,8 @@ class Expressions(ABC):
         return value
 
     def evaluate(self, node: ast.expr) -> Value:
+        self.context.steps += 1
+        limits.check_steps(self.context.steps)
         with self.at(node):
             return self._evaluate(node)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from opforge.lang import builtins as scalar
-from opforge.lang import syntax
+from opforge.lang import limits, syntax
 from opforge.lang.environment import BUILT_IN, TENSOR_NAMES, Constant
 from opforge.lang.tensors import (
     builtins,
@@ -43,11 +44,11 @@ class Frame(Statements):
             return ir.constant(scalar.CONSTANTS[name])
         if name == "torch":
             return TorchName()
-        known = [*BUILT_IN, *TENSOR_NAMES, *environment.library.overloads]
+        known = (BUILT_IN, TENSOR_NAMES, environment.library.overloads)
         if name in environment.library.broken or not environment.complete:
             raise AlreadyReported
-        if name not in known:
-            raise Misuse(f"unknown name '{name}'{suggestion(name, known)}")
+        if not any(name in table for table in known):
+            raise Misuse(f"unknown name '{name}'{suggestion(name, chain(*known))}")
         return Global(name)
 
     def call(self, node: ast.Call) -> ir.Expr:
@@ -125,6 +126,7 @@ class Frame(Statements):
         if node in self.context.entered:
             raise Misuse(message)
         self.context.entered.append(node)
+        limits.check_call_depth(len(self.context.entered))
         try:
             yield
         finally:

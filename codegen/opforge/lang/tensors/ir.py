@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from opforge.lang import limits
 from opforge.lang.tensors import types
 from opforge.lang.tensors.types import Type
 from opforge.spec.schema import Schema
@@ -128,7 +129,13 @@ def call(spelling: str, kind: Type, *operands: Expr) -> Call:
 
 
 def pack(*items: Expr) -> Pack:
-    return Pack(items, types.TupleOf(tuple(item.type for item in items)))
+    kind = types.TupleOf(tuple(item.type for item in items))
+    limits.check_steps(_leaves(kind))
+    return Pack(items, kind)
+
+
+def _leaves(kind: Type) -> int:
+    return sum(map(_leaves, kind.items)) if isinstance(kind, types.TupleOf) else 1
 
 
 def origins(*values: Expr) -> frozenset[str]:

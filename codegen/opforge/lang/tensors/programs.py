@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from opforge.lang import syntax
+from opforge.lang import limits, syntax
 from opforge.lang.environment import Environment
 from opforge.lang.syntax import Code
 from opforge.lang.tensors import builtins, ir, types
@@ -116,10 +116,8 @@ class Programs:
             return ir.pack(*(convert(context.converter, *pair) for pair in pairs))
 
         frame.finish = finish
-        try:
+        with limits.enforced(op):
             falls_through = frame.run(code.statements)
-        except RecursionError:
-            raise Mistake(code.text.span, f"{subject} is nested too deeply") from None
         if falls_through:
             span = code.span(code.statements[-1]) if code.statements else code.text.span
             raise Mistake(span, f"missing return: {subject} can end without a value")
