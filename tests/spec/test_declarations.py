@@ -93,7 +93,7 @@ def test_a_bad_key(tmp_path, extra, underlined, message):
             "f(x, y, i64(x))",
             "'n' is not a tensor",
         ),
-        ("- name: f\n  x: at::mul(grad, y)\n  y: grad", 2, ":", "looks like C++"),
+        ("- name: f\n  x: at::mul(grad, y)\n  y: grad", 2, "at::", "looks like C++"),
         ("- name: f(Tensor x) -> Tensor", 1, "f(Tensor x) -> Tensor", "schema differs"),
     ],
 )

@@ -94,7 +94,9 @@ class Module:
         """Code in which built-ins are themselves, whatever the library has named."""
         return _BUILTINS.sub(
             lambda found: (
-                f"{self._global('_builtins')}.{found[0]}" if found[0] in self._words else found[0]
+                f"{self._global('_builtins')}.{found[0]}"
+                if found[0] in self._words
+                else found[0]
             ),
             code,
         )

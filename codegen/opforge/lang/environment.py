@@ -71,10 +71,12 @@ class Environment:
 
 
 def _hint(name: str, known: list[str]) -> str:
+    if name in _HINTS:
+        return _HINTS[name]
     if name in torch_functions():
-        return f"{suggestion(name, known)}; torch's function is spelt torch.{name}"
+        return f"{suggestion(name, known)}; a formula calls torch's as torch.{name}"
     cpp = pasted.unknown_name(name)
-    return _HINTS.get(name) or suggestion(name, known) or (f"; {cpp}" if cpp else "")
+    return suggestion(name, known) or (f"; {cpp}" if cpp else "")
 
 
 def environment(library: Library, report: Report) -> Environment:

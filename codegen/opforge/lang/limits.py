@@ -38,7 +38,8 @@ def check_call_depth(depth: int) -> None:
 @contextmanager
 def enforced(op: Op) -> Iterator[None]:
     """Gives the work on an op room to recurse, and blames the op for any excess."""
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _FRAMES))
+    frames = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(frames, _FRAMES))
     subject = f"'{op.name}' is too large once inlined and unrolled"
     try:
         yield
@@ -47,3 +48,5 @@ def enforced(op: Op) -> Iterator[None]:
     except RecursionError:
         message = f"{subject}; it nests far more than {MAX_NESTING} levels deep"
         raise Mistake(op.schema.span, message) from None
+    finally:
+        sys.setrecursionlimit(frames)

@@ -13,6 +13,8 @@ from functools import cached_property
 
 # A message shows at most this much of its line on either side of the column.
 _CONTEXT = 200
+# Among more known words than this, a suggestion comes from the likeliest.
+_COMPARED = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,8 +123,18 @@ class Report:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The tail of a message about an unknown word: the nearest known one, if any."""
-    close = difflib.get_close_matches(word, sorted(known), n=1)
+    words = sorted(known)
+    if len(words) > _COMPARED:
+        # Comparing is slow, and a slip leaves the start or the end of a word whole.
+        ends = _around(word[::-1], sorted(each[::-1] for each in words))
+        words = [*_around(word, words), *(each[::-1] for each in ends)]
+    close = difflib.get_close_matches(word, words, n=1)
     return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def _around(word: str, ordered: list[str]) -> list[str]:
+    at = bisect_right(ordered, word)
+    return ordered[max(at - _COMPARED // 8, 0) : at + _COMPARED // 8]
 
 
 def choices(word: str, known: Iterable[str]) -> str:

@@ -65,6 +65,7 @@ class Programs:
             )
             raise Misuse(f"the language has no recursion: {cycle}")
         if op not in self._bodies:
+            limits.check_call_depth(len(self._entered))
             self._bodies[op] = None
             self._entered.append(op)
             with self.report.recovering():
