@@ -66,7 +66,7 @@ class _Loader(yaml.SafeLoader):
         """The one document. An empty one, as after a closing `---`, does not count."""
         start = yaml.Mark(self.source.name, 0, 0, 0, None, 0)
         root: yaml.Node = yaml.ScalarNode(NULL, "", start, start)
-        while self.check_node():  # type: ignore[no-untyped-call]
+        while self.check_node():
             event = self.peek_event()  # type: ignore[no-untyped-call]
             if (node := self.get_node()) and node.tag != NULL:
                 if root.tag != NULL:
@@ -75,7 +75,9 @@ class _Loader(yaml.SafeLoader):
                 root = node
         return root
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(
+        self, parent: yaml.Node | None, index: yaml.Node | int | None
+    ) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
         if isinstance(event, yaml.AliasEvent):
             self._expand(event)
@@ -94,7 +96,7 @@ class _Loader(yaml.SafeLoader):
         self._reach(self._depth, event)
         node = super().compose_node(parent, index)
         self._depth -= 1
-        if node and event.anchor:
+        if event.anchor:
             size = node.end_mark.index - node.start_mark.index + self._aliased - aliased
             self._extents[event.anchor] = size, self._deepest - self._depth
         self._deepest = max(self._deepest, deepest)
