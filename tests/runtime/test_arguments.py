@@ -85,7 +85,7 @@ def test_names_and_text_cannot_alter_generated_code(samples, device):
 
 def test_a_function_has_torchs_spelling_and_types(samples):
     assert str(inspect.signature(samples.blend, eval_str=False)).replace(
-        "_builtins.", ""
+        "_own_builtins.", ""
     ) == (
         "(input: 'Tensor | bool | int | float', other: 'Tensor | bool | int | float', "
         "*, alpha: 'bool | int | float' = 1, out: 'Tensor | None' = None) -> 'Tensor'"
