@@ -22,6 +22,7 @@ from opforge.emit import (
     verdicts,
 )
 from opforge.emit.rendering import TEMPLATES, banner
+from opforge.lang import limits
 from opforge.lang.builtins import Target
 from opforge.lang.variants import Kernel
 from opforge.schedule import determinism
@@ -98,13 +99,14 @@ class _Sources:
 
     def files(self, ops: Sequence[CheckedOp]) -> Iterator[File]:
         for op in ops:
-            match op:
-                case PointwiseOp():
-                    yield from self._pointwise(op)
-                case ShapedOp():
-                    yield from self._shaped(op)
-                case CompositeOp():
-                    self._composite(op)
+            with limits.enforced(op.op):
+                match op:
+                    case PointwiseOp():
+                        yield from self._pointwise(op)
+                    case ShapedOp():
+                        yield from self._shaped(op)
+                    case CompositeOp():
+                        self._composite(op)
         yield from self._glue().items()
 
     def handwritten_files(self) -> dict[str, str]:
@@ -247,6 +249,7 @@ def _python_module(library: Library, causes: Causes) -> str:
     source = rendering.render(
         "python/__init__.py.jinja",
         library=library.name,
+        aliases=module.aliases,
         handles=module.handles,
         functions=module.functions,
         replaced=sorted({op.replaces for op in library.ops if op.replaces}),

@@ -86,12 +86,12 @@ def _warn(message: bytes) -> bool:
 
 def _register_fake(qualified: str) -> None:
     """Gives an op's fake results a new symbol for each length that depends on data."""
-    with_lengths = overload_named(qualified, "_{}_with_lengths")
+    with_lengths = overload_named(qualified, "_opforge_lengths_")
 
     def fake(*args: Any, **kwargs: Any) -> Any:
-        _, count = with_lengths(*args, **kwargs, _lengths=[])
+        _, count = with_lengths(*args, **kwargs, _opforge_lengths=[])
         lengths = [torch.library.get_ctx().new_dynamic_size() for _ in range(count)]
-        results, _ = with_lengths(*args, **kwargs, _lengths=lengths)
+        results, _ = with_lengths(*args, **kwargs, _opforge_lengths=lengths)
         return results[0] if len(results) == 1 else tuple(results)
 
     torch.library.register_fake(qualified, fake)

@@ -9,9 +9,9 @@ import torch
 
 
 def overload_named(qualified: str, private: str = "") -> Any:
-    """`private` is a pattern for the name of an op that serves the functional form."""
+    """`private` starts the name of an op that serves the functional form."""
     space, _, local = qualified.partition("::")
     name, _, overload = local.partition(".")
     if private:
-        name = private.format(name.removesuffix("_"))
+        name = private + name.removesuffix("_")
     return getattr(getattr(getattr(torch.ops, space), name), overload or "default")

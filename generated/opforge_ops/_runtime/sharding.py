@@ -76,7 +76,7 @@ def _pointwise(tensors: dict[str, OpStrategy], results: int) -> Iterator[_Way]:
 
 
 def _shaped(qualified: str, given: dict[str, Any], results: int) -> Iterator[_Way]:
-    cuts = overload_named(qualified, "_{}_cuts")
+    cuts = overload_named(qualified, "_opforge_cuts_")
     names = [argument.name for argument in cuts._schema.arguments]
     for row in cuts(**{name: _stand_in(value) for name, value in given.items()}):
         places = [_UNCUT.get(at) or Shard(at) for at in row]

@@ -77,7 +77,7 @@ void run_handwritten(const Frame& frame, c10::DispatchKeySet keys) {
 // As the kernels of a private op, they get their arguments unboxed and their signatures checked.
 c10::OperatorHandle define_handwritten(torch::Library& library, const char* space, const Op& op) {
   const c10::FunctionSchema own = torch::schema(op.forms[0].schema);
-  const c10::OperatorName name(c10::str("_", op.name, "_handwritten"), own.overload_name());
+  const c10::OperatorName name(c10::str("_opforge_handwritten_", op.name), own.overload_name());
   library.def(own.cloneWithName(name.name, name.overload_name));
   for (const auto& [key, kernel] : {std::pair(c10::DispatchKey::CPU, op.handwritten.cpu),
                                     std::pair(c10::DispatchKey::CUDA, op.handwritten.cuda)}) {

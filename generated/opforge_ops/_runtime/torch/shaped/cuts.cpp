@@ -42,7 +42,7 @@ class Cuts final : public c10::OperatorKernel {
 
 void define_cuts(const Overload& functional) {
   const c10::FunctionSchema& own = functional.handle.schema();
-  const c10::OperatorName name(c10::str("_", functional.op.name, "_cuts"), own.overload_name());
+  const c10::OperatorName name(c10::str("_opforge_cuts_", functional.op.name), own.overload_name());
   auto& library = *new torch::Library(torch::Library::FRAGMENT, std::string(*own.getNamespace()),
                                       std::nullopt, __FILE__, __LINE__);
   library.def(c10::FunctionSchema(name.name, name.overload_name, own.arguments(),

@@ -30,8 +30,9 @@ class WithLengths final : public c10::OperatorKernel {
 
 void define_with_lengths(torch::Library& library, const Overload& functional) {
   const c10::FunctionSchema& own = functional.handle.schema();
-  const std::string name = c10::str("_", functional.op.name, "_with_lengths");
-  const c10::FunctionSchema rest = torch::schema("f(*, SymInt[] _lengths) -> (Tensor[], int)");
+  const std::string name = c10::str("_opforge_lengths_", functional.op.name);
+  const c10::FunctionSchema rest =
+      torch::schema("f(*, SymInt[] _opforge_lengths) -> (Tensor[], int)");
   std::vector<c10::Argument> arguments = own.arguments();
   arguments.push_back(rest.arguments()[0]);
   library.def(c10::FunctionSchema(name, own.overload_name(), arguments, rest.returns()));
