@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from opforge import compiling, project
+from opforge import compiling, project, scaffold
 from opforge.explain.report import explain
 from opforge.spec.diagnostics import UserError, count
 from opforge.testing import command as testing
@@ -21,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "build":
             _build(options.folder)
+        elif options.command == "init":
+            _init(options.folder)
         elif options.command == "test":
             _build(options.folder)
             return testing.run(options.folder, options.k)
@@ -37,6 +39,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _init(folder: Path) -> None:
+    library = scaffold.write(folder)
+    _generate(folder, only_check=False)
+    print(f"{folder}: a new project, {library}; its README.md says what to run next")
 
 
 def _project(folder: Path) -> Path:
@@ -69,6 +77,8 @@ def _parser() -> argparse.ArgumentParser:
         description="Turns ops.yaml and derivatives.yaml into PyTorch ops.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
+    init = commands.add_parser("init", help="write a new project into DIR")
+    init.add_argument("folder", type=Path, metavar="DIR", help="names the library")
     generate = commands.add_parser("generate", help="write DIR/generated/<library>/")
     generate.add_argument(
         "--check", action="store_true", help="write nothing; exit 1 if it is stale"

@@ -12,13 +12,18 @@ from opforge.lang import ir
 from opforge.lang.tensors import table, types
 from opforge.lang.tensors.context import Program
 from opforge.schedule import determinism
-from opforge.schedule.determinism import DEVICES, Causes, Pass
+from opforge.schedule.determinism import DEVICES, Causes, Pass, Source
 from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.spec import forms
 from opforge.spec.declarations import Library, Op
 from opforge.spec.diagnostics import UserError, count, suggestion
 
 _SUFFIXES = {"cpu": "cpp", "cuda": "cu"}
+_REASONS = {
+    Source.ATOMICS: "{} has 'accumulate: atomic'",
+    Source.HANDWRITTEN: "opforge cannot see into the hand-written kernel of {}",
+    Source.TORCH: "{} is not known to give the same bits every time",
+}
 
 
 def explain(library: Library, ops: Sequence[CheckedOp], name: str) -> str:
@@ -201,13 +206,7 @@ class _Report:
                     f"{device}, {which}: {text}" for which, text in passes.items()
                 ]
         causes = {c for which in Pass for c in self.causes[self.checked.op, which]}
-        for cause in sorted(causes):
-            if cause.is_torch:
-                lines.append(
-                    f"why: torch.{cause.name} is not known to give the same bits"
-                )
-            else:
-                lines.append(f"why: {cause.name} has 'accumulate: atomic'")
+        lines += sorted(f"why: {_REASONS[c.source].format(c.name)}" for c in causes)
         if isinstance(self.checked, PointwiseOp) and not causes:
             lines.append("why: each element depends only on its own inputs")
         elif not causes:
@@ -263,6 +262,11 @@ class _Report:
                 f"{root}/csrc/{device}/{stem}.{suffix}"
                 for device, suffix in _SUFFIXES.items()
                 for stem in stems
+            ),
+            *(
+                f"{root}/csrc/handwritten/{kernel.device}/{name}"
+                for kernel in self.checked.op.handwritten
+                for name in kernel.sources
             ),
             *(f"{root}/csrc/torch/{name}.cpp (shared)" for name in dict.fromkeys(glue)),
             f"{root}/__init__.py (shared)",

@@ -15,7 +15,9 @@ from opforge.spec.diagnostics import count
 def distinct(checked: CheckedOp, device: str) -> Iterator[tuple[str, list[Step]]]:
     """Each distinct one, with the dtypes that have it if there are several."""
     target = DEVICES[device]
-    if isinstance(checked, PointwiseOp):
+    if own := [kernel for kernel in checked.op.handwritten if kernel.device == device]:
+        yield "", [Step(f"calls {own[0].function}, which is hand-written")]
+    elif isinstance(checked, PointwiseOp):
         yield "", schedules.of_pointwise(checked.forward, target)
     elif isinstance(checked, ShapedOp):
         steps = {

@@ -40,7 +40,7 @@ def expected(
     """Raises `Invalid` for a call that the body refuses. See `Bounded` for the flag."""
     if subject.is_composite:
         return near(composites.run(subject, arguments), _COMPOSITE_ULPS)
-    arithmetic = Bounded(is_literal)
+    arithmetic = Bounded(is_literal and subject.is_literal)
     results = machines.run(subject.op, variant, arguments, arithmetic)
     return replace(of_cells(results), is_doubtful=arithmetic.is_doubtful)
 

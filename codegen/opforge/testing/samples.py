@@ -123,6 +123,8 @@ def _edges(searcher: Search, typing: Typing) -> Iterator[tuple[Profile, str | No
         profiles += [Profile.EXTREME, Profile.EMPTY, Profile.TAIL, Profile.BROADCAST]
     elif typing.dtypes[0].is_int and not subject.is_composite:
         profiles.append(Profile.EXTREME)
+    if not subject.is_literal:  # Another algorithm overflows elsewhere.
+        profiles = [each for each in profiles if each is not Profile.EXTREME]
     yield from ((profile, None) for profile in profiles)
     count = _ALL_SIZES if _is_thorough(subject, typing) else _FEW_SIZES
     for size in searcher.sizes[::-1][:count]:

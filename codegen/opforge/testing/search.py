@@ -209,7 +209,7 @@ def _blamed(draft: Draft, invalid: Invalid) -> list[str]:
 def _repaired(subject: Subject, recipe: Recipe, arguments: list[Any]) -> Sample:
     """Replaces the elements that a pointwise body refuses with others that it takes."""
     op, variant = subject.op, recipe.variant
-    shape, rows = machines.elements(op, variant, arguments, Bounded(is_literal=True))
+    shape, rows = machines.elements(op, variant, arguments, Bounded(subject.is_literal))
     valid = {at: row for at, row in enumerate(rows) if not isinstance(row, Invalid)}
     if recipe.profile is Profile.ORDINARY:
         finite = {at: row for at, row in valid.items() if all(map(math.isfinite, row))}

@@ -99,6 +99,11 @@ class Subject:
     def is_composite(self) -> bool:
         return self.op.kind is BodyKind.COMPOSITE
 
+    @property
+    def is_literal(self) -> bool:
+        """Whether every kernel does its body's arithmetic, step for step."""
+        return not self.op.handwritten
+
     @cached_property
     def rules(self) -> list[inputs.Rules]:
         return inputs.read(self.op)

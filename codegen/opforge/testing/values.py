@@ -73,6 +73,12 @@ def agrees(
     wanted = sample.expected
     if subject.is_composite:
         wanted = _of_composite(subject, sample, arguments, results)
+    elif not subject.is_literal:
+        pairs = zip(wanted.values, wanted.errors, strict=True)
+        errors = [
+            error + references.slack(value, value.dtype) for value, error in pairs
+        ]
+        wanted = replace(wanted, errors=errors)
     names = [result.name for result in subject.op.schema.results]
     difference = expectations.difference(results, wanted, names)
     if not difference:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from opforge.lang import syntax
+from opforge.lang import limits, syntax
 from opforge.lang.environment import Environment
 from opforge.lang.syntax import Code
 from opforge.lang.tensors import builtins, ir, types
@@ -65,6 +65,7 @@ class Programs:
             )
             raise Misuse(f"the language has no recursion: {cycle}")
         if op not in self._bodies:
+            limits.check_call_depth(len(self._entered))
             self._bodies[op] = None
             self._entered.append(op)
             with self.report.recovering():
@@ -116,10 +117,8 @@ class Programs:
             return ir.pack(*(convert(context.converter, *pair) for pair in pairs))
 
         frame.finish = finish
-        try:
+        with limits.enforced(op):
             falls_through = frame.run(code.statements)
-        except RecursionError:
-            raise Mistake(code.text.span, f"{subject} is nested too deeply") from None
         if falls_through:
             span = code.span(code.statements[-1]) if code.statements else code.text.span
             raise Mistake(span, f"missing return: {subject} can end without a value")
