@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from random import Random
 from typing import Any
 
@@ -165,11 +166,12 @@ def usual(dtype: DType, landmarks: tuple[float, ...]) -> list[Domain]:
     if dtype is DType.bool:
         return [Between(0, 1), Just(True), Just(False)]
     if dtype.is_int:
-        whole = [Between(-9, 9), Between(-100, 100), Between(1, 9), Between(0, 3)]
+        whole = [Between(-9, 9), Between(0, 2), Between(-100, 100), Between(1, 9)]
         return [*whole, Between(0, 1), Rising(0, 9, is_closed=False)]
     signed = [Spread(1.5, landmarks), Spread(5, landmarks)]
     ranges = [(0.1, 4), (0.05, 0.95), (-0.95, 0.95), (1.1, 6), (-4, -0.1)]
-    return [*signed, *(Between(*each) for each in ranges)]
+    marks = sorted({*landmarks, *(-mark for mark in landmarks)})
+    return [*signed, *(Between(*each) for each in [*ranges, *pairwise(marks)])]
 
 
 def positions(limit: int) -> list[Domain]:

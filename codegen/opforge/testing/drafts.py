@@ -241,10 +241,12 @@ class Draft(ABC):
             size = random.choice((1, 2, 3, 4, 4, 5, 6, 6, 7, 8, 9, 12, 16))
         elif recipe.profile is Profile.SCALAR:
             size = 1
-        elif recipe.profile is Profile.TAIL or self._volume > 100:
+        elif recipe.profile is Profile.TAIL:
             size = random.choice((1, 2, 2, 3) if self._volume < 200 else (1, 2))
+        elif self._volume < 100:
+            size = random.choice((2, 3, 4, 5) if self._volume < 8 else (2, 2, 3))
         else:
-            size = random.choice((2, 3, 4, 5) if self._volume < 12 else (2, 2, 3))
+            size = 2 if self._volume < 600 else 1
         self._volume *= max(size, 1)
         return size
 
