@@ -61,6 +61,19 @@ def _programs(checked: CheckedOp, which: Pass) -> list[Program]:
     return [formula.program for formula in formulas]
 
 
+def _torch_functions(programs: list[Program]) -> list[str]:
+    """Those that give tensors."""
+    return sorted(
+        {
+            function.name
+            for program in programs
+            for function in program.uses.functions
+            if types.holds_tensors(function.result)
+            and (function.name in table.FUNCTIONS or function is table.INDEX)
+        }
+    )
+
+
 def _saved(formula: TensorFormula) -> list[tuple[Sequence[int], Sequence[int]]]:
     """Targets with what they save, whether a formula says so once or for each."""
     saves: Sequence[Any] = formula.saves
@@ -121,10 +134,7 @@ class _Report:
         target, own = DEVICES[device], self.checked
         for which in (Pass.FORWARD, Pass.BACKWARD):
             reached, programs = self._reached(which)
-            called = (f for program in programs for f in program.uses.functions)
-            if names := sorted(
-                {f.name for f in called if types.holds_tensors(f.result)}
-            ):
+            if names := _torch_functions(programs):
                 yield f"{which.value}, in torch", [Step(", ".join(names))]
             for checked in reached:
                 is_own = checked is own and which is Pass.FORWARD

@@ -67,6 +67,7 @@ class Search:
     flaw: str = ""
     """An error of the backward, on guessed arguments that the forward took."""
     _has_found: bool = False
+    _has_hung: bool = False
 
     def find(self, model: Recipe) -> Sample | None:
         """It starts from the model's domains, but now and then tries others first."""
@@ -74,7 +75,7 @@ class Search:
         names = [tensor.name for tensor in self.subject.op.schema.tensors]
         tried = {n: random.randrange(3) for n in names if random.random() < 0.4}
         recipe = replace(model, tastes={**model.tastes, **tried})
-        recipe = recipe if self._has_found else model
+        recipe = recipe if self._has_found and not self._has_hung else model
         best, long = None, 0
         for number in range(self._effort * (_GUESSES if is_composite else _ROUNDS)):
             try:
@@ -88,6 +89,7 @@ class Search:
             except Invalid as invalid:
                 self.reason, blamed = str(invalid), _blamed(draft, invalid) or names
                 long += isinstance(invalid, TooLong)
+                self._has_hung |= bool(long)
             else:
                 is_wanted = sample.is_finite or model.profile is not Profile.ORDINARY
                 if not self._has_flaw(sample):
