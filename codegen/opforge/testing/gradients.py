@@ -29,7 +29,7 @@ from opforge.testing.subjects import (
     Typing,
     Untested,
 )
-from opforge.testing.tensors import leaves, mapped, moved
+from opforge.testing.tensors import leaves, mapped, moved, transposed
 
 _SEARCHED_ELEMENTS = 24
 
@@ -41,11 +41,22 @@ class _Mode:
     is_forward: bool = False
 
 
-def _backward(probe: Probe, device: str, create_graph: bool = False) -> float:
-    arguments = moved(probe.sample.arguments, device)
-    what = f"the gradient of '{probe.name}' in '{probe.subject.op.name}'"
-    with calls.guarded(probe.subject, what, arguments):
-        found = probe.gradient(probe.subject.call, arguments, create_graph=create_graph)
+def _backward(
+    probe: Probe, device: str, create_graph: bool = False, is_joint: bool = False
+) -> float:
+    subject, others = probe.subject, list[int]()
+    layout = transposed if is_joint and not subject.is_composite else None
+    arguments = moved(probe.sample.arguments, device, layout)
+    if is_joint:
+        siblings = (replace(probe, position=at) for at in subject.differentiable)
+        others = [
+            each.position
+            for each in siblings
+            if each.position != probe.position and each.is_dense is not None
+        ]
+    what = f"the gradient of '{probe.name}' in '{subject.op.name}'"
+    with calls.guarded(subject, what, arguments):
+        found = probe.gradient(subject.call, arguments, others, create_graph)
     return dot(probe.direction, found) if found else 0.0
 
 
@@ -57,10 +68,12 @@ def _forward(probe: Probe, device: str) -> float:
 
 
 def check_backward(subject: Subject, typing: Typing, device: str) -> None:
-    recorded = _Mode(
-        "gradient under create_graph=True", partial(_backward, create_graph=True)
+    modes = (
+        _Mode("gradient", _backward),
+        _Mode("gradient, beside the others,", partial(_backward, is_joint=True)),
+        _Mode("gradient under create_graph", partial(_backward, create_graph=True)),
     )
-    _check(subject, typing, device, _Mode("gradient", _backward), recorded)
+    _check(subject, typing, device, *modes)
 
 
 def check_forward_mode(subject: Subject, typing: Typing, device: str) -> None:

@@ -25,8 +25,9 @@ from opforge.testing.subjects import Arguments, Invalid, Variant
 
 # These bound the time of a test, and keep an endless loop from reaching a kernel.
 _CALL_STEPS = 150_000
-_ELEMENT_STEPS = 20_000
-_LONG_ELEMENTS = 3
+_ELEMENT_STEPS = 10_000
+# Each element that runs out of steps halves those of the rest, up to this many times.
+_HALVINGS = 6
 
 
 class TooLong(Invalid):
@@ -195,7 +196,7 @@ def elements(
     for values in zip(*columns, strict=True):
         for position, value in zip(tensors, values, strict=True):
             given[position] = value
-        steps = _ELEMENT_STEPS if long < _LONG_ELEMENTS else 0
+        steps = _ELEMENT_STEPS >> min(long, _HALVINGS)
         try:
             results = Machine(variant, given, arithmetic, steps).element(function)
         except Invalid as invalid:

@@ -12,7 +12,7 @@ A sample at which the differences from the two sides disagree proves nothing.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -84,22 +84,28 @@ class Probe:
         return max(_CLOSENESS.get(tensor.dtype, 0) for tensor in every)
 
     def gradient(
-        self, function: Callable[[Arguments], Any], arguments: Arguments, **options: Any
+        self,
+        function: Callable[[Arguments], Any],
+        arguments: Arguments,
+        others: Sequence[int] = (),
+        create_graph: bool = False,
     ) -> list[Tensor] | None:
-        """None if autograd finds no path."""
-        given = list(arguments)
-        inputs = [tensor.requires_grad_() for tensor in leaves(given[self.position])]
-        seeded = zip(leaves(function(given)), self.seeds, strict=True)
+        """None if autograd finds no path. `others` get gradients in the same pass."""
+        own = leaves(arguments[self.position])
+        inputs = own + leaves([arguments[position] for position in others])
+        for tensor in inputs:
+            tensor.requires_grad_()
+        seeded = zip(leaves(function(arguments)), self.seeds, strict=True)
         live = [(y, seed.to(y)) for y, seed in seeded if y.requires_grad]
-        if not live:
+        if not live or not own:
             return None
         outputs, seeds = zip(*live, strict=True)
         found = torch.autograd.grad(
-            outputs, inputs, seeds, allow_unused=True, **options
-        )
+            outputs, inputs, seeds, allow_unused=True, create_graph=create_graph
+        )[: len(own)]
         if all(each is None for each in found):
             return None
-        pairs = zip(inputs, found, strict=True)
+        pairs = zip(own, found, strict=True)
         return [(torch.zeros_like(x) if g is None else g).detach() for x, g in pairs]
 
     @cached_property
@@ -170,29 +176,35 @@ class Probe:
         return Truth(dot(self.seeds, found.values), allowance, source, not has_proxy)
 
     @cached_property
-    def truth(self) -> Truth | None:
-        subject, own = self.subject, self.of_body
-        if not own or not subject.op.reference or not own.is_true:
-            return own
-        reference = partial(references.evaluate, subject)
-        wide = mapped(widened, self.sample.arguments)
-        stated = self._by_autograd(reference, wide, "its reference", None)
-        return stated if stated and not self._is_true_of_reference(stated) else own
+    def of_reference(self) -> Truth | None:
+        """Of the first reading of the reference that autograd can follow."""
+        reference, own = partial(references.evaluate, self.subject), self.of_body
+        if not self.subject.op.reference or not own or not own.is_true:
+            return None
+        for given in (mapped(widened, self.sample.arguments), self.sample.arguments):
+            if found := self._by_autograd(reference, given, "its reference", None):
+                is_true = abs(found.value - own.value) <= own.allowance
+                return replace(found, is_true=is_true or self._bears_out(given, found))
+        return None
 
-    def _is_true_of_reference(self, stated: Truth) -> bool:
-        """Whether the reference's own finite differences bear out its autograd."""
-        wide = mapped(widened, self.sample.arguments)
+    @property
+    def truth(self) -> Truth | None:
+        stated = self.of_reference
+        return stated if stated and not stated.is_true else self.of_body
+
+    def _bears_out(self, arguments: Arguments, stated: Truth) -> bool:
+        """Whether the reference's own finite differences agree with its autograd."""
+        reference = partial(references.evaluate, self.subject)
         try:
-            found = Differences(partial(references.evaluate, self.subject), wide).along(
+            found = Differences(reference, arguments).along(
                 self.position, self.direction
             )
         except Invalid:
-            return True
+            return False
         size = dot(self.seeds, found.values, True) + self._floor
-        allowance = _CLOSENESS[torch.float64] * size + 4 * dot(
-            self.seeds, found.doubts, True
-        )
-        return not abs(dot(self.seeds, found.values) - stated.value) > allowance
+        doubt = dot(self.seeds, found.doubts, True)
+        gap = abs(dot(self.seeds, found.values) - stated.value)
+        return not gap > _CLOSENESS[torch.float64] * size + 4 * doubt
 
     @property
     def _floor(self) -> float:
@@ -242,7 +254,14 @@ def probes(subject: Subject, typing: Typing) -> dict[int, list[Probe]]:
                 direction = [_vector(tensor, random) for tensor in given]
                 probe = Probe(subject, sample, position, direction, seeds, differences)
                 by_position.setdefault(position, []).append(probe)
-    return by_position
+    return {position: _judgeable(each) for position, each in by_position.items()}
+
+
+def _judgeable(each: list[Probe]) -> list[Probe]:
+    """Once the reference has shown an untrue gradient, nothing else can judge one."""
+    stated = [probe for probe in each if probe.of_reference]
+    is_untrue = any(probe.truth is probe.of_reference for probe in stated)
+    return stated if is_untrue else each
 
 
 def _vector(like: Tensor, random: Random) -> Tensor:
@@ -253,9 +272,8 @@ def _vector(like: Tensor, random: Random) -> Tensor:
 
 def _seeds(subject: Subject, sample: Sample) -> list[Tensor]:
     """They are zero where a result has no derivative."""
-    random, entry = Random(
-        f"{sample.recipe.seed}/seeds"
-    ), subject.library.derivatives.get(subject.op)
+    random = Random(f"{sample.recipe.seed}/seeds")
+    entry = subject.library.derivatives.get(subject.op)
     names = [result.name for result in subject.op.schema.results]
     if any(result.is_list for result in subject.op.schema.results):
         parts = zip(names, subject.call(sample.arguments), strict=True)

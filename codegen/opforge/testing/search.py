@@ -28,7 +28,7 @@ _REDRAWS = 120
 _FIRST_EFFORT = 6
 # After this many rounds, a call that is valid will do.
 _FUSSY_ROUNDS = 8
-_LONG_CALLS = 4
+_LONG_CALLS = 3
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Search:
                     best = sample if sample.is_telling else best
                 elif not best and not self._has_found and sample.is_telling:
                     best = sample
-            if long >= _LONG_CALLS or (
+            if long >= _LONG_CALLS * self._effort or (
                 best and not self.flaw and number > _FUSSY_ROUNDS
             ):
                 break
@@ -128,6 +128,8 @@ class Search:
         for name in blamed:
             if self._has_found and recipe.round % 4 < 2:
                 tastes[name] = model.tastes.get(name, 0)
+            elif len(blamed) == 1 and not self._has_found:
+                tastes[name] = tastes.get(name, 0) + 1
             elif len(blamed) == 1 or random.random() < 0.6:
                 tastes[name] = random.randrange(random.choice((3, 60)))
         if not (is_fresh or self.subject.is_composite or recipe.round % 3 == 2):
@@ -217,6 +219,8 @@ def _repaired(subject: Subject, recipe: Recipe, arguments: list[Any]) -> Sample:
         finite = {at: row for at, row in valid.items() if all(map(math.isfinite, row))}
         valid = finite or valid
     is_fussy = recipe.profile is Profile.ORDINARY and recipe.round < _FUSSY_ROUNDS
+    if is_fussy and any(isinstance(row, TooLong) for row in rows):
+        raise TooLong
     if len(valid) < (len(rows) / 4 if is_fussy else min(len(rows), 1)):
         refusals = (row for row in rows if isinstance(row, Invalid))
         raise next(refusals, Invalid("hardly any result is finite"))
