@@ -208,8 +208,9 @@ class Probe:
 
     @property
     def _floor(self) -> float:
-        """A formula's terms may be as large as the results, and cancel."""
-        return 0.1 * dot(self.seeds, self.sample.expected.values, True)
+        """A formula's terms may cancel, so even a zero is not held to be exact."""
+        sizes = [value.double().abs() + 0.01 for value in self.sample.expected.values]
+        return 0.1 * dot(self.seeds, sizes, True)
 
     def _by_autograd(
         self,

@@ -31,6 +31,7 @@ from opforge.testing.tensors import contiguous, leaves, mapped, moved, on_host
 _VOLUMES = (1 << 9, 1 << 12, 1 << 15, 1 << 18)
 # A call that takes longer than this is large enough.
 _LARGE_SECONDS = 0.01
+_MOST_RESULTS = 100
 _THREADS = 3
 # With atomics, or in torch's functions, another grid may round another way.
 _LOOSE_ULPS = 64
@@ -54,8 +55,10 @@ def _large(subject: Subject, typing: Typing) -> Arguments:
         try:
             arguments = Search(subject).screened(recipe, Random(0)).arguments()
             started = time.process_time()
-            subject.call(arguments)
+            results = leaves(subject.call(arguments))
         except (Invalid, *REFUSALS):
+            break
+        if len(results) > _MOST_RESULTS:
             break
         largest = arguments
         if time.process_time() - started > _LARGE_SECONDS:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from opforge.spec import forms
-from opforge.spec.forms import Mode
+from opforge.spec.forms import Form, Mode
 from opforge.testing import reports, samples, tensors
 from opforge.testing.forms import arguments_of, suited
 from opforge.testing.probes import probes
+from opforge.testing.search import Sample
 from opforge.testing.subjects import Gap, Subject, Typing, spread
 from opforge.testing.tensors import leaves
 
 _QUICK = ("test_schema", "test_autograd_registration", "test_faketensor")
-_COMPILING = "test_aot_dispatch_dynamic"
+_COMPILING = ("test_aot_dispatch_dynamic",)
 
 
 def check_opcheck(subject: Subject, typing: Typing, device: str) -> None:
@@ -27,24 +29,34 @@ def check_opcheck(subject: Subject, typing: Typing, device: str) -> None:
     for form in forms.forms(subject.op):
         if not (sample := next(suited(subject, form, found), None)):
             continue
-        named = arguments_of(subject, form, sample, device, tensors.misaligned)
+        plain, tracked = (
+            arguments_of(subject, form, sample, device, tensors.misaligned)
+            for _ in range(2)
+        )
         for probe in every if form.mode is Mode.FUNCTIONAL else ():
-            is_own = probe.sample.recipe is sample.recipe
-            if is_own and probe.truth and probe.is_dense:
-                for tensor in leaves(named[probe.name]):
+            if probe.sample.recipe is sample.recipe and probe.truth and probe.is_dense:
+                for tensor in leaves(tracked[probe.name]):
                     tensor.requires_grad_()
-        tests = (*_QUICK, _COMPILING) if is_first and sample.is_finite else _QUICK
-        try:
-            torch.library.opcheck(
-                subject.overload(form.schema),
-                *spread(form.schema, named),
-                test_utils=tests,
-            )
-        except Exception as error:
-            if isinstance(error.__cause__, GuardOnDataDependentSymNode):
-                text = f"tracing '{form.schema.full_name}' needs a size from its data"
-                warnings.warn(text, Gap, stacklevel=1)
-                continue
-            message = f"opcheck of '{form.schema.full_name}' fails"
+        _run(subject, form, sample, tracked, _QUICK)
+        if is_first and sample.is_finite:
+            # For its backward, torch adds the results up in the dtype of the first.
+            can_sum = sample.expected.values[0].is_floating_point()
+            _run(subject, form, sample, tracked if can_sum else plain, _COMPILING)
+
+
+def _run(
+    subject: Subject,
+    form: Form,
+    sample: Sample,
+    named: dict[str, Any],
+    tests: tuple[str, ...],
+) -> None:
+    name, overload = form.schema.full_name, subject.overload(form.schema)
+    try:
+        torch.library.opcheck(overload, *spread(form.schema, named), test_utils=tests)
+    except Exception as error:
+        if not isinstance(error.__cause__, GuardOnDataDependentSymNode):
             reason = str(error.__cause__ or error).partition("\n\n")[0]
+            message = f"opcheck of '{name}' fails"
             raise reports.failure(subject, message, sample.arguments, reason) from None
+        warnings.warn(f"tracing '{name}' needs a size from its data", Gap, stacklevel=1)

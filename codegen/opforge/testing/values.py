@@ -237,7 +237,7 @@ def _has_no_answer(
 ) -> Tensor:
     """Where a reference says nothing: at poles, and at a NaN of its own making."""
     value = value.double()
-    if sample.profile not in (Profile.SPECIAL, Profile.TIES):
+    if sample.profile not in (Profile.SPECIAL, Profile.TIES, Profile.EMPTY):
         return result.isinf() & (value.abs() > 1e3)
     if not subject.is_pointwise:
         return ~(result.isfinite() & value.isfinite())
