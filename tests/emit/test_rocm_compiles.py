@@ -15,7 +15,7 @@ pytestmark = [
 
 def compile_all(package, folder, kernels, *options):
     (folder / "runtime").symlink_to(package / "_runtime")
-    flags = ["-I.", "--offload-arch=gfx90a", "-Werror", *options]
+    flags = ["-c", "-I.", "--offload-arch=gfx90a", "-Werror", *options]
     assert kernels
     subprocess.run([*toolchain.hipcc(), *flags, *kernels], cwd=folder, check=True)
 
@@ -25,7 +25,7 @@ def compile_all(package, folder, kernels, *options):
 def test_kernels_become_machine_code(library, tmp_path):
     package = generate_library(library)
     kernels = [*package.glob("csrc/cuda/*.cu"), *package.glob("_runtime/cuda/*.cu")]
-    compile_all(package, tmp_path, kernels, "-c")
+    compile_all(package, tmp_path, kernels)
     objects = [path.read_bytes() for path in tmp_path.glob("*.o")]
     assert len(objects) == len(kernels)
     assert sum(b"gfx90a" in each for each in objects) >= len(kernels) - 1
