@@ -9,7 +9,6 @@ from opforge.spec.declarations import Handwritten
 
 @dataclass(frozen=True)
 class Source:
-    name: str
     text: str
     bindings: list[tuple[str, str]] = field(default_factory=list)
     """The runtime's symbol for each kernel that it defines, and the author's."""
@@ -24,7 +23,7 @@ class Sources:
     def add(self, kernel: Handwritten, symbol: str) -> None:
         own = [
             self.by_path.setdefault(
-                f"csrc/handwritten/{kernel.device}/{name}", Source(name, text)
+                f"csrc/handwritten/{kernel.device}/{name}", Source(text)
             )
             for name, text in kernel.sources.items()
         ]

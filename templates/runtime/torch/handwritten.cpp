@@ -67,22 +67,22 @@ void run_handwritten(const Frame& frame, c10::DispatchKeySet keys) {
   const c10::OptionalDeviceGuard guard(device.is_cuda() ? std::optional(device) : std::nullopt);
   const Stack expected = expected_results(frame);
   Stack values = prepared_arguments(frame, device, expected[0].toTensor().sizes());
-  frame.overload.handwritten->redispatchBoxed(keys, &values);
+  const c10::DispatchKey key = keys.highestPriorityTypeId();
+  frame.overload.handwritten.at(key).redispatchBoxed(keys, &values);
   Tensors results;
   for (size_t i = 0; i < values.size(); ++i)
     results.push_back(conformed(frame, values[i].toTensor(), expected[i].toTensor(), device));
   frame.finish(std::move(results));
 }
 
-// As the kernels of a private op, they get their arguments unboxed and their signatures checked.
-c10::OperatorHandle define_handwritten(torch::Library& library, const char* space, const Op& op) {
+// As the kernel of a private op, it gets its arguments unboxed and its signature checked. The
+// devices cannot share that op, as they would then need the very same C++ signature.
+c10::OperatorHandle define_handwritten(torch::Library& library, const char* space, const Op& op,
+                                       c10::DispatchKey key, torch::CppFunction (*kernel)()) {
   const c10::FunctionSchema own = torch::schema(op.forms[0].schema);
-  const c10::OperatorName name(c10::str("_opforge_handwritten_", op.name), own.overload_name());
+  const c10::OperatorName name(c10::str("_opforge_", key, "_", op.name), own.overload_name());
   library.def(own.cloneWithName(name.name, name.overload_name));
-  for (const auto& [key, kernel] : {std::pair(c10::DispatchKey::CPU, op.handwritten.cpu),
-                                    std::pair(c10::DispatchKey::CUDA, op.handwritten.cuda)}) {
-    if (kernel) library.impl(c10::toString(name).c_str(), torch::dispatch(key, kernel()));
-  }
+  library.impl(c10::toString(name).c_str(), torch::dispatch(key, kernel()));
   return c10::Dispatcher::singleton().findSchemaOrThrow(c10::str(space, "::", name.name).c_str(),
                                                         name.overload_name.c_str());
 }

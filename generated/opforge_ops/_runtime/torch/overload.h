@@ -33,8 +33,8 @@ struct Overload {
   std::vector<const char*> names;
   const Overload* functional = nullptr;
   const Overload* backward = nullptr;
-  // The private op that holds its hand-written kernels.
-  std::optional<c10::OperatorHandle> handwritten;
+  // The private ops that hold its hand-written kernels.
+  std::map<c10::DispatchKey, c10::OperatorHandle> handwritten;
 
   int arguments() const { return names.size(); }
 };
@@ -180,7 +180,8 @@ OF_OPTIONAL void define_cuts(const Overload& functional);
 // From handwritten.cpp, which most libraries do without.
 OF_OPTIONAL void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);
 OF_OPTIONAL c10::OperatorHandle define_handwritten(torch::Library& library, const char* space,
-                                                   const Op& op);
+                                                   const Op& op, c10::DispatchKey key,
+                                                   torch::CppFunction (*kernel)());
 
 // From tensors/, which a library of pointwise ops does without.
 OF_OPTIONAL void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);

@@ -129,9 +129,11 @@ void define(const char* space, Op description) {
   static auto& library =
       *new torch::Library(torch::Library::DEF, space, std::nullopt, __FILE__, __LINE__);
   const Op& op = *new Op(std::move(description));
-  std::optional<c10::OperatorHandle> handwritten;
-  if (op.handwritten.cpu || op.handwritten.cuda)
-    handwritten = define_handwritten(library, space, op);
+  std::map<DispatchKey, c10::OperatorHandle> handwritten;
+  for (const auto& [key, kernel] : {std::pair(DispatchKey::CPU, op.handwritten.cpu),
+                                    std::pair(DispatchKey::CUDA, op.handwritten.cuda)}) {
+    if (kernel) handwritten.emplace(key, define_handwritten(library, space, op, key, kernel));
+  }
   std::vector<Overload*> overloads;
   for (const Form& form : op.forms) {
     Overload& overload = define_overload(library, space, op, form.schema, form.mode, false);
