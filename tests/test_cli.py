@@ -112,3 +112,25 @@ def test_the_same_declarations_give_the_same_bytes_anywhere(folder, tmp_path, sa
     (other / "ops.yaml").write_bytes(saved)
     assert main(["generate", str(other)]) == 0
     assert snapshot(other) == snapshot(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "library"),
+    [
+        ("Fast Ops-2", "fast_ops_2"),
+        ("3d", "my_3d"),
+        ("torch", "my_torch"),
+        ("é", "ops"),
+    ],
+)
+def test_init_names_the_library_after_its_folder(tmp_path, name, library):
+    assert main(["init", str(tmp_path / "new" / name)]) == 0
+    assert main(["generate", str(tmp_path / "new" / name), "--check"]) == 0
+    assert (tmp_path / "new" / name / "generated" / library / "__init__.py").exists()
+
+
+def test_init_overwrites_nothing(tmp_path, capsys):
+    (tmp_path / "setup.py").write_text("mine")
+    assert main(["init", str(tmp_path)]) == 1
+    assert "already has setup.py" in capsys.readouterr().err
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

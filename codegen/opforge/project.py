@@ -16,6 +16,7 @@ from opforge.lang.programs import lower_kernel
 from opforge.lang.tensors.programs import Programs
 from opforge.lang.variants import lower_op
 from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
+from opforge.schedule.shaped import widths
 from opforge.schedule.shaped.plan import plan
 from opforge.schedule.uniformity import check_calls
 from opforge.spec.declarations import BodyKind, Library, Op
@@ -55,7 +56,7 @@ def _check_pointwise(names: Environment, op: Op, report: Report) -> PointwiseOp:
 
 
 def _check_shaped(programs: Programs, op: Op, report: Report) -> ShapedOp:
-    kernel = lower_kernel(programs.environment, op, report)
+    kernel = widths.shared(lower_kernel(programs.environment, op, report))
     derivatives = differentiate_tensors(programs, op, kernel.floats, kernel.carriers)
     distinct = dict.fromkeys(variant.program for variant in kernel.variants)
     return ShapedOp(kernel, {each: plan(op, each) for each in distinct}, derivatives)

@@ -299,7 +299,10 @@ class StagePrinter(Printer):
         buffer, subscripts = self._view(load.buffer, load.var), self._subscripts(load)
         if self._varies(load.var):
             given = ", ".join(["lanes", self._listed((load.where,)), *subscripts])
-            return f"const auto {self.name(load.var)} = of::load({buffer}, {given});"
+            value = f"of::load({buffer}, {given})"
+            if load.var.type is DType.i64 and isinstance(load.buffer.element, str):
+                value = f"of::widened({value})"  # See schedule/shaped/widths.py.
+            return f"const auto {self.name(load.var)} = {value};"
         value = f"{buffer}.get({', '.join(subscripts)})"
         if not build.known(load.where):
             value = f"{self._expr(load.where).within(LOGIC)} ? {value} : 0"

@@ -16,6 +16,7 @@ from opforge.schedule.shaped import (
     coverage,
     fetches,
     overwrites,
+    picks,
     races,
     splits,
     stages,
@@ -99,19 +100,25 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     validated = validation.validated(body) if direct and fails else None
     scatters = choice.scatters(*body.statements)
     cpu = validated or body
-    cpu = _finished(op, choice.on_cpu(cpu) if scatters else cpu, sizes)
+    cpu = choice.on_cpu(cpu) if scatters else stages.each(cpu, picks.by_rows)
+    is_alike = not validated and _launched(cpu) == _launched(body)
+    cpu = _finished(op, cpu, sizes)
     if scatters:
         gpu = choice.on_gpu(body, sizes, checked, op.allows_atomics)
         kept = frozenset(root for root in widened if not _is_updated_once(gpu, root))
         gpu = _finished(op, gpu, sizes)
     else:
-        gpu, kept = _finished(op, body, sizes) if validated else cpu, widened
+        gpu, kept = cpu if is_alike else _finished(op, body, sizes), widened
     launches = {
         Target.SIMD: Launches(cpu, widened, fails and not validated),
         Target.CUDA: Launches(gpu, kept, fails),
     }
     fresh = frozenset(program.buffers) - started
     return ShapedPlan(shapes, launches, fresh, direct is not None)
+
+
+def _launched(body: ir.Block) -> int:
+    return sum(isinstance(statement, ir.Stage) for statement in ir.walk(body))
 
 
 def _finished(op: Op, body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:

@@ -269,6 +269,11 @@ OF_INLINE uint64_t starts_of(const View<kType, kRank>& view) {
   return std::max<int64_t>(view.footprint.span - kLanes<T> + 1, 0);
 }
 
+template <class U, class T>
+OF_INLINE Vec<int64_t, T> widened(Vec<U, T> integers) {
+  return integers.template convert<int64_t>();
+}
+
 // A lane that `where` rules out gets any value, and reads nothing outside the tensor.
 template <DType kType, int kRank, class Index, class T, class Where, class... Subscripts>
 OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index, T> lanes,

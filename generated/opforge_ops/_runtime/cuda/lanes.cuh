@@ -110,6 +110,14 @@ struct Fetched {
   }
 };
 
+template <DType kType, class T>
+__device__ __forceinline__ auto widened(const Fetched<kType, T>& integers) {
+  if constexpr (kType == i64)
+    return integers;
+  else
+    return each_lane<int64_t, T>([&](int lane) { return int64_t{integers[lane]}; });
+}
+
 template <class Mask>
 __device__ __forceinline__ auto any(const Mask& mask) -> decltype(bool(mask[0])) {
   bool found = false;

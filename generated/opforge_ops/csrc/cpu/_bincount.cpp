@@ -211,7 +211,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
           point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
+            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
             point.require(~exists | (self_value >= 0), fault, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
@@ -687,7 +687,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
+            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
             point.require(~exists | (self_value >= 0), fault, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
@@ -845,7 +845,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
+            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
             point.require(~exists | (self_value >= 0), fault, self_value);
             own_largest_lanes =
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);

@@ -309,7 +309,8 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
           for (const auto lanes : point.lanes(start, stop)) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value =
+                of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
             point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
@@ -489,7 +490,8 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
             for (const auto lanes : point.lanes()) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+              const auto self_value =
+                  of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
               point.require(OF_LANES(bool, !exists[lane] || ((self_value[lane] >= 0) &&
                                                              (self_value[lane] < result_size))),
                             fault, self_value, result_size_2);
@@ -1282,7 +1284,8 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           for (const auto lanes : point.lanes(start, stop)) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value =
+                of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
             point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
@@ -1640,7 +1643,8 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           for (const auto lanes : point.lanes(start, stop)) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value =
+                of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
             point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
