@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -29,6 +30,9 @@ from opforge.testing.subjects import Failure, Invalid, Subject, Variant
 from opforge.testing.tensors import leaves, torch_dtype
 
 TAILS = (17, 19, 35, 67)
+# For a size that a check has refused: these have many divisors between them.
+_OTHER_SIZES = (1, 2, 3, 4, 4, 5, 6, 6, 7, 8, 9, 12, 16)
+_DIMENSION = re.compile(r"((start|end)_)?(dims?|ax[ie]s)\d?")
 
 
 class Profile(Enum):
@@ -181,7 +185,7 @@ class Draft(ABC):
                 return float(f"{default * random.uniform(0.5, 1.5):.3g}")
             case DType.f64:
                 return round(random.uniform(0.1, random.choice((1, 3))), 2)
-        if name in self.hints.places or "dim" in name or "axis" in name:
+        if name in self.hints.places or _DIMENSION.fullmatch(parameter.name):
             return random.choice((0, 0, 1, 1, 2, -1, -1, -2))
         if parameter.kind is Kind.SYMINT:
             return self._size(name)
@@ -189,6 +193,8 @@ class Draft(ABC):
             return random.randint(1, 3)
         if self.hints.integers and random.random() < 0.3:
             return random.choice(self.hints.integers)
+        if name in self.recipe.retries and random.random() < 0.3:
+            return random.choice(_OTHER_SIZES)
         return random.choice((0, 1, 1, 2, 2, 2, 3, 3, 4, 5))
 
     def _number_dtype(self, parameter: Parameter | None) -> DType:
@@ -232,13 +238,12 @@ class Draft(ABC):
         elif owner == recipe.focus and recipe.profile is Profile.EMPTY:
             size = 0
         elif marks and random.random() < 0.5:
-            size = random.choice(marks) * random.choice((1, 1, 2)) + random.choice(
-                (0, 0, 1)
-            )
+            mark = random.choice(marks)
+            size = random.choice((mark, mark, mark + 1, 2 * mark, 2 * mark + 2))
         elif owner == recipe.focus:
             size = random.randrange(16, 73) if is_retried else random.choice(TAILS)
         elif is_retried:
-            size = random.choice((1, 2, 3, 4, 4, 5, 6, 6, 7, 8, 9, 12, 16))
+            size = random.choice(_OTHER_SIZES)
         elif recipe.profile is Profile.SCALAR:
             size = 1
         elif recipe.profile is Profile.TAIL:

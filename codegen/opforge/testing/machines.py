@@ -187,7 +187,10 @@ def elements(
     function, dtype = variant.code, _result_dtype(op, variant)
     assert isinstance(function, ir.Function)
     tensors = {at: a for at, a in enumerate(arguments) if isinstance(a, Tensor)}
-    shape = tuple(reduce(torch.logical_or, tensors.values()).shape)
+    try:
+        shape = tuple(reduce(torch.logical_or, tensors.values()).shape)
+    except RuntimeError as error:
+        raise Invalid(str(error)) from None
     if not math.prod(shape):  # The checks on scalars still hold, so try one element.
         ones = [a.new_ones(()) if isinstance(a, Tensor) else a for a in arguments]
         run(op, variant, ones, Arithmetic())
