@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from opforge.autodiff.activity import asking_for_entry
 from opforge.autodiff.formulas import differentiate
-from opforge.autodiff.tensor_formulas import (
-    differentiate_composite,
-    differentiate_tensors,
-)
+from opforge.autodiff.shaped import differentiate_kernel
+from opforge.autodiff.tensor_formulas import differentiate_composite
 from opforge.emit import output, package
 from opforge.emit.package import AnyOp, CheckedOp, CompositeOp, ShapedOp
+from opforge.emit.shaped import Plans
 from opforge.lang.environment import Environment, environment
-from opforge.lang.programs import lower_kernel
+from opforge.lang.programs import ShapedKernel, lower_kernel
 from opforge.lang.tensors.programs import Programs
 from opforge.lang.variants import lower_op
+from opforge.schedule.shaped.meetings import meetings
 from opforge.schedule.shaped.plan import plan
 from opforge.schedule.uniformity import check_calls
 from opforge.spec.declarations import BodyKind, Library, Op
@@ -28,14 +29,20 @@ def check(folder: Path) -> tuple[Library, list[AnyOp]]:
     library = load(folder, report)
     names = environment(library, report)
     programs = Programs(names, report)
+    # Tensor-level code asks which arguments of the kernels that it calls are floats.
+    kernels: dict[Op, ShapedKernel] = {}
+    for op in (op for op in library.ops if op.kind is BodyKind.KERNEL):
+        with report.recovering():
+            kernels[op] = lower_kernel(names, op, report)
+            names.floats[op] = kernels[op].floats
     ops: list[AnyOp] = []
     for op in library.ops:
         with report.recovering():
             match op.kind:
                 case BodyKind.POINTWISE:
                     ops.append(_check_pointwise(names, op, report))
-                case BodyKind.KERNEL:
-                    ops.append(_check_shaped(programs, op, report))
+                case BodyKind.KERNEL if op in kernels:
+                    ops += _check_shaped(programs, kernels[op])
                 case BodyKind.COMPOSITE:
                     body = programs.composite(op)
                     formulas = differentiate_composite(programs, op)
@@ -53,11 +60,19 @@ def _check_pointwise(names: Environment, op: Op, report: Report) -> CheckedOp:
     return CheckedOp(forward, derivatives)
 
 
-def _check_shaped(programs: Programs, op: Op, report: Report) -> ShapedOp:
-    kernel = lower_kernel(programs.environment, op, report)
-    derivatives = differentiate_tensors(programs, op, kernel.floats, kernel.carriers)
+def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[ShapedOp]:
+    """The op, and the private ones that differentiate it."""
+    op, plans = kernel.op, _plans(kernel)
+    (_, formulas), *derived = differentiate_kernel(programs, kernel, meetings)
+    unstated = programs.environment.library.unstated(op)
+    with asking_for_entry(op, (t for t in unstated if t.name in kernel.floats)):
+        private = [ShapedOp(each, _plans(each), own) for each, own in derived]
+    return [ShapedOp(kernel, plans, formulas), *private]
+
+
+def _plans(kernel: ShapedKernel) -> Plans:
     distinct = dict.fromkeys(variant.program for variant in kernel.variants)
-    return ShapedOp(kernel, {each: plan(op, each) for each in distinct}, derivatives)
+    return {each: plan(kernel.op, each) for each in distinct}
 
 
 def generate(folder: Path) -> tuple[Path, output.Changes]:

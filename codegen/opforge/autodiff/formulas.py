@@ -14,6 +14,7 @@ import ast
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from opforge.autodiff import pointwise
 from opforge.lang import builder as build
 from opforge.lang import ir, syntax, variants
 from opforge.lang.environment import Environment
@@ -22,7 +23,7 @@ from opforge.lang.frames import run_code
 from opforge.lang.syntax import Code
 from opforge.lang.values import Literal, Namespace, Value, number
 from opforge.lang.variants import Kernel
-from opforge.spec.declarations import Formula, Op
+from opforge.spec.declarations import Derivative, Formula, Op
 from opforge.spec.diagnostics import Mistake, Report
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Parameter
@@ -57,47 +58,56 @@ class Derivatives:
 @dataclass(frozen=True)
 class _Parsed:
     targets: tuple[Parameter, ...]
-    code: Code
+    code: Code | None
+    """None for a gradient that is derived from the body."""
     reads: frozenset[str]
 
 
 def differentiate(
     environment: Environment, op: Op, report: Report
 ) -> Derivatives | None:
-    entry = environment.library.derivatives.get(op)
-    if entry is None or not entry.gradients:
+    schema, library = op.schema, environment.library
+    nothing = Derivative((), (), frozenset(), frozenset(), (), schema.span)
+    entry = library.derivatives.get(op, nothing)
+    outputs = [r.name for r in schema.results if r.name not in entry.constant_results]
+    is_derived = outputs and op.can_be_differentiated and op in environment.bodies
+    unstated = library.unstated(op) if is_derived else ()
+    if not entry.gradients and not unstated:
         return None
-    schema = op.schema
     values = [parameter.name for parameter in schema.arguments + schema.results]
     grads = [f"grad_{result.name}" for result in schema.results]
     reverse = _Mode(
         environment, op, report, grads, {"grad": grads[0], "grads": "grads"}
     )
+    everything = frozenset(argument.name for argument in schema.arguments)
     parsed = reverse.parse(entry.gradients)
-    gradients = tuple(
-        Gradient(
-            values.index(target.name),
-            tuple(
-                position
-                for position, parameter in enumerate(schema.arguments + schema.results)
-                if parameter.is_tensor and parameter.name in formula.reads
-            ),
-            reverse.passed_seed(formula),
+    parsed += [_Parsed((tensor,), None, everything) for tensor in unstated]
+    fused = reverse.kernel(parsed, "grad_{}", inline_ops=True)
+    recorded = reverse.kernel(parsed, "grad_{}", inline_ops=False)
+
+    gradients: list[Gradient] = []
+    for formula in parsed:
+        saves = tuple(
+            position
+            for position, parameter in enumerate(schema.arguments + schema.results)
+            if parameter.is_tensor and parameter.name in formula.reads
         )
-        for formula in parsed
-        for target in formula.targets
-    )
+        passes = reverse.passed_seed(formula)
+        if not formula.code:
+            saves, passes = pointwise.needs([fused, recorded], len(gradients))
+        for target in formula.targets:
+            gradients.append(Gradient(values.index(target.name), saves, passes))
 
     tangents = [f"{tensor.name}_t" for tensor in schema.tensors]
     primals = {f"{tensor.name}_p": tensor.name for tensor in schema.tensors}
     forward = _Mode(environment, op, report, tangents, primals)
     return Derivatives(
-        gradients,
+        tuple(gradients),
         tuple(
             i for i, r in enumerate(schema.results) if r.name in entry.constant_results
         ),
-        reverse.kernel(parsed, "grad_{}", inline_ops=True),
-        reverse.kernel(parsed, "grad_{}", inline_ops=False),
+        fused,
+        recorded,
         (
             forward.kernel(forward.parse(entry.tangents), "{}", inline_ops=False)
             if entry.tangents
@@ -153,7 +163,7 @@ class _Mode:
         return parsed
 
     def passed_seed(self, formula: _Parsed) -> int | None:
-        match formula.code.statements:
+        match formula.code and formula.code.statements:
             case [ast.Return(ast.Name(name))] if self._meanings.get(name) in self.seeds:
                 return self.seeds.index(self._meanings[name])
             case [
@@ -186,7 +196,9 @@ class _Mode:
                     )
                     for i, t in enumerate(formula.targets, start=len(results))
                 ]
-                results += _when_wanted(context, formula, names, flags, pattern)
+                results += _when_wanted(
+                    context, op, formula, names, flags, pattern, list(seeded.values())
+                )
             return tuple(results)
 
         floats = [dtype for dtype in op.types[0].dtypes if dtype.is_float]
@@ -203,10 +215,12 @@ class _Mode:
 
 def _when_wanted(
     context: Context,
+    op: Op,
     formula: _Parsed,
     names: dict[str, Value],
     flags: list[ir.Read],
     pattern: str,
+    seeds: list[Value],
 ) -> list[ir.Expr]:
     """A formula's values, computed only if one of its flags is set."""
     arithmetic = context.arithmetic
@@ -215,7 +229,9 @@ def _when_wanted(
     values: tuple[Value, ...] = (Literal(0.0),) * len(targets)
     absent = all(names[t.name] is None and t.name in formula.reads for t in targets)
     with arithmetic.builder.block() as statements, context.report.recovering():
-        if not absent:
+        if not absent and not formula.code:
+            values = (pointwise.gradient(context, op, *targets, names, seeds),)
+        elif not absent and formula.code:
             subject = f"the formula for '{', '.join(t.name for t in targets)}'"
             values = run_code(
                 context, formula.code, names, name, len(targets), dtype, subject

@@ -25,7 +25,6 @@ from opforge.lang.tensors.programs import (
     read_input,
 )
 from opforge.spec.declarations import BodyKind, Derivative, Formula, Op
-from opforge.spec.derivative_entries import report_missing
 from opforge.spec.diagnostics import Mistake
 from opforge.spec.schema import Kind, Parameter
 
@@ -77,21 +76,23 @@ def differentiate_tensors(
     """
     schema, library = op.schema, programs.environment.library
     entry = library.derivatives.get(op)
-    unstated = entry.unstated if entry else schema.tensors
+    if entry is None:
+        return None
     if any(result.name in floats for result in schema.results):
-        if entry or schema.name not in library.misnamed:
-            missing = tuple(tensor for tensor in unstated if tensor.name in floats)
-            span = entry.span if entry else schema.span
-            report_missing(op, missing, span, programs.report)
-    elif entry and (entry.gradients or entry.tangents):
+        missing = [f"'{t.name}'" for t in entry.unstated if t.name in floats]
+        if missing and op.kind is BodyKind.COMPOSITE:
+            message = (
+                f"'{op.name}' has no derivative for {', '.join(missing)}; "
+                "give a formula or non_differentiable in derivatives.yaml"
+            )
+            programs.report.add(entry.span, message, topic="derivative")
+    elif entry.gradients or entry.tangents:
         message = f"'{op.name}' never returns floats, so it has no derivative"
         raise Mistake(entry.span, message)
-    if entry is None or (not entry.gradients and op.kind is not BodyKind.COMPOSITE):
-        return None
-    return _derivatives(programs, op, entry, carriers)
+    return lower_entry(programs, op, entry, carriers)
 
 
-def _derivatives(
+def lower_entry(
     programs: Programs, op: Op, entry: Derivative, carriers: Mapping[str, str]
 ) -> TensorDerivatives:
     schema = op.schema

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from opforge.lang import builtins, ir, numbers
 from opforge.lang.builtins import Builtin
+from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 
 # Inlining and unrolling multiply a body's size. Past this, a compiler would take hours.
@@ -27,6 +28,8 @@ class Builder:
         """Whether the code would differ if its dtype were another that loads as f32."""
         self.presence: dict[ir.Expr, bool] = {}
         """What the enclosing branches say of whether optional arguments are given."""
+        self.callees: set[Op] = set()
+        """The library's ops that the code calls."""
         self._steps = 0
 
     def step(self) -> None:

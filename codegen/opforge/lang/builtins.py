@@ -4,6 +4,9 @@ A record says what the built-in takes, what it means (a Python reference, which 
 interpreter and constant folding run), and how each back end spells it for each kind
 of operand. Float spellings name their precision, so an f32 never reaches a double
 function. In a spelling, `{0}` is an operand and `{T}` is the operands' scalar type.
+
+A record also has a slope for each operand: `d` times the derivative by that operand, in
+Python's syntax, over the operands `a`, `b` and `c` and the result `y`.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from fractions import Fraction
 from typing import Any
@@ -65,6 +68,11 @@ class Builtin:
     """Whether wrapping an integer operand first gives the same wrapped result."""
     divides: bool = False
     """Whether an integer zero as the second operand is an error."""
+    slopes: tuple[str | None, ...] = ()
+    """None, or no slopes at all, where a small change of a float changes nothing."""
+
+    def sloping(self, *slopes: str | None) -> Builtin:
+        return replace(self, slopes=slopes)
 
     def __repr__(self) -> str:
         return self.name
@@ -165,8 +173,11 @@ def _rounding(name: str, reference: Callable[[float], int], libm: str = "") -> B
     return Builtin(name, 1, Domain.FLOATS, rounded, _libm(name, libm=libm))
 
 
-def _maths(name: str, reference: Callable[..., Any], *, vec: str = "") -> Builtin:
-    return Builtin(name, 1, Domain.FLOATS, reference, _libm(name, vec=vec), cost=30)
+def _maths(
+    name: str, reference: Callable[..., Any], slope: str, *, vec: str = ""
+) -> Builtin:
+    spellings = _libm(name, vec=vec)
+    return Builtin(name, 1, Domain.FLOATS, reference, spellings, 30, slopes=(slope,))
 
 
 def _pole(reference: Callable[[float], float], at: float) -> Callable[[float], float]:
@@ -181,12 +192,36 @@ def _sigmoid(x: float) -> float:
     return 1 / (1 + math.exp(-x)) if x > 0 else math.exp(x) / (1 + math.exp(x))
 
 
-ADD = _arithmetic("+", "add", operator.add)
-SUBTRACT = _arithmetic("-", "subtract", operator.sub)
-MULTIPLY = _arithmetic("*", "multiply", operator.mul)
-DIVIDE = Builtin("/", 2, Domain.FLOATS, numbers.divide, _targets("{0} / {1}"), cost=8)
+# Digamma: reflect, step up by ten, and sum the asymptotic series there. Each side of
+# the reflection gets a harmless operand where it is not taken.
+_LGAMMA_SLOPE = f"""
+x = 1 - a if a < 0.5 else a
+steps = {" + ".join(f"1 / (x + {step})" for step in range(10))}
+z = x + 10
+w = 1 / (z * z)
+tail = 1 / 240 - w * (1 / 132 - w * (691 / 32760 - w / 12))
+series = w * (1 / 12 - w * (1 / 120 - w * (1 / 252 - w * tail)))
+turn = a if a < 0.5 else 0.5
+d * (log(z) - 0.5 / z - series - steps - pi * cospi(turn) / sinpi(turn))
+"""
+_GAUSSIAN = f"{2 / math.sqrt(math.pi)} * exp(-a * a)"
+
+ADD = _arithmetic("+", "add", operator.add).sloping("d", "d")
+SUBTRACT = _arithmetic("-", "subtract", operator.sub).sloping("d", "-d")
+MULTIPLY = _arithmetic("*", "multiply", operator.mul).sloping("d * b", "d * a")
+DIVIDE = Builtin(
+    "/",
+    2,
+    Domain.FLOATS,
+    numbers.divide,
+    _targets("{0} / {1}"),
+    cost=8,
+    slopes=("d / b", "-d * y / b"),
+)
 FLOOR_DIVIDE = _division("//", "floor_divide", numbers.floor_divide)
-MODULO = _division("%", "floor_modulo", numbers.floor_modulo)
+MODULO = _division("%", "floor_modulo", numbers.floor_modulo).sloping(
+    "d", "-d * (a // b)"
+)
 POWER = Builtin(
     "**",
     2,
@@ -197,6 +232,10 @@ POWER = Builtin(
         for target, floats in _libm("pow", 2).items()
     },
     cost=80,
+    slopes=(
+        "d * b * (1 if a == 0 and b == 0 else a) ** (b - 1)",
+        "d * y * log(1 if a == 0 and b >= 0 else a)",
+    ),
 )
 NEGATE = Builtin(
     "-",
@@ -205,6 +244,7 @@ NEGATE = Builtin(
     operator.neg,
     _targets(_spell("-{0}", integer="of::negate({0})"), "-{0}", "-{0}"),
     wraps=True,
+    slopes=("-d",),
 )
 
 AND = _bitwise("&", "&&", operator.and_)
@@ -232,13 +272,16 @@ LESS_EQUAL = _comparison("<=", operator.le)
 GREATER = _comparison(">", operator.gt)
 GREATER_EQUAL = _comparison(">=", operator.ge)
 
-SQRT = Builtin("sqrt", 1, Domain.FLOATS, math.sqrt, _libm("sqrt"), cost=8)
+SQRT = Builtin(
+    "sqrt", 1, Domain.FLOATS, math.sqrt, _libm("sqrt"), cost=8, slopes=("d / (2 * y)",)
+)
 MIN = Builtin(
     "min",
     2,
     Domain.ANY,
     lambda a, b: b if b < a or b != b else a,
     runtime_function("min", 2),
+    slopes=("0 if b < a or isnan(b) else d", "d if b < a or isnan(b) else 0"),
 )
 MAX = Builtin(
     "max",
@@ -246,6 +289,15 @@ MAX = Builtin(
     Domain.ANY,
     lambda a, b: b if b > a or b != b else a,
     runtime_function("max", 2),
+    slopes=("0 if b > a or isnan(b) else d", "d if b > a or isnan(b) else 0"),
+)
+GRAD_AS = Builtin(
+    "grad_as",
+    2,
+    Domain.FLOATS,
+    lambda value, proxy: value,
+    _targets("of::grad_as({0}, {1})"),
+    slopes=(None, "d"),
 )
 ROUNDINGS = (
     _rounding("round", round, libm="rint"),
@@ -259,7 +311,14 @@ _FUNCTIONS = (
     MAX,
     SQRT,
     *ROUNDINGS,
-    Builtin("abs", 1, Domain.NUMBERS, abs, runtime_function("abs", 1)),
+    Builtin(
+        "abs",
+        1,
+        Domain.NUMBERS,
+        abs,
+        runtime_function("abs", 1),
+        slopes=("d if a > 0 else -d if a < 0 else 0",),
+    ),
     Builtin(
         "rsqrt",
         1,
@@ -267,20 +326,29 @@ _FUNCTIONS = (
         lambda x: numbers.divide(1.0, math.sqrt(x)),
         _libm("rsqrt") | {Target.HOST: _spell("of::rsqrt({0})")},
         cost=12,
+        slopes=("-0.5 * d * y * y * y",),
     ),
-    _maths("exp", math.exp),
-    _maths("expm1", math.expm1),
-    _maths("log", _pole(math.log, 0)),
-    _maths("log1p", _pole(math.log1p, -1)),
-    _maths("log2", _pole(math.log2, 0), vec="log2"),
-    _maths("sin", math.sin, vec="sin"),
-    _maths("cos", math.cos, vec="cos"),
-    _maths("tan", math.tan, vec="tan"),
-    _maths("tanh", math.tanh),
-    _maths("erf", math.erf, vec="erf"),
-    _maths("erfc", math.erfc),
-    _maths("lgamma", _lgamma),
-    Builtin("atan2", 2, Domain.FLOATS, math.atan2, _libm("atan2", 2), cost=50),
+    _maths("exp", math.exp, "d * y"),
+    _maths("expm1", math.expm1, "d * exp(a)"),
+    _maths("log", _pole(math.log, 0), "d / a"),
+    _maths("log1p", _pole(math.log1p, -1), "d / (1 + a)"),
+    _maths("log2", _pole(math.log2, 0), f"d / (a * {math.log(2)})", vec="log2"),
+    _maths("sin", math.sin, "d * cos(a)", vec="sin"),
+    _maths("cos", math.cos, "-d * sin(a)", vec="cos"),
+    _maths("tan", math.tan, "d * (1 + y * y)", vec="tan"),
+    _maths("tanh", math.tanh, "d * (1 - y * y)"),
+    _maths("erf", math.erf, f"d * {_GAUSSIAN}", vec="erf"),
+    _maths("erfc", math.erfc, f"-d * {_GAUSSIAN}"),
+    _maths("lgamma", _lgamma, _LGAMMA_SLOPE),
+    Builtin(
+        "atan2",
+        2,
+        Domain.FLOATS,
+        math.atan2,
+        _libm("atan2", 2),
+        cost=50,
+        slopes=("d * b / (a * a + b * b)", "-d * a / (a * a + b * b)"),
+    ),
     Builtin(
         "sinpi",
         1,
@@ -288,6 +356,7 @@ _FUNCTIONS = (
         numbers.sinpi,
         _targets("of::sinpi({0})", cuda=_spell("::sinpif({0})", "::sinpi({0})")),
         cost=40,
+        slopes=("d * pi * cospi(a)",),
     ),
     Builtin(
         "cospi",
@@ -296,6 +365,7 @@ _FUNCTIONS = (
         numbers.cospi,
         _targets("of::cospi({0})", cuda=_spell("::cospif({0})", "::cospi({0})")),
         cost=40,
+        slopes=("-d * pi * sinpi(a)",),
     ),
     Builtin(
         "sigmoid",
@@ -304,10 +374,18 @@ _FUNCTIONS = (
         _sigmoid,
         _targets("of::sigmoid({0})", tensor="{0}.sigmoid()"),
         cost=40,
+        slopes=("d * y * (1 - y)",),
     ),
-    _division("fmod", "fmod", numbers.truncated_modulo),
+    _division("fmod", "fmod", numbers.truncated_modulo).sloping(
+        "d", "-d * copysign(abs(a) // abs(b), a * b)"
+    ),
     Builtin(
-        "fma", 3, Domain.NUMBERS, numbers.fused_multiply_add, runtime_function("fma", 3)
+        "fma",
+        3,
+        Domain.NUMBERS,
+        numbers.fused_multiply_add,
+        runtime_function("fma", 3),
+        slopes=("d * b", "d * a", "d"),
     ),
     Builtin(
         "copysign",
@@ -315,6 +393,7 @@ _FUNCTIONS = (
         Domain.FLOATS,
         math.copysign,
         _libm("copysign", 2, vec="copysign"),
+        slopes=("0 if a == 0 else d if y == a else -d", None),
     ),
     Builtin(
         "isnan",
@@ -332,13 +411,7 @@ _FUNCTIONS = (
         runtime_function("is_inf", 1),
         is_predicate=True,
     ),
-    Builtin(
-        "grad_as",
-        2,
-        Domain.FLOATS,
-        lambda value, proxy: value,
-        _targets("of::grad_as({0}, {1})"),
-    ),
+    GRAD_AS,
 )
 
 

@@ -56,6 +56,8 @@ class Environment:
     library: Library
     helpers: dict[str, Closure | Constant] = field(default_factory=dict)
     bodies: dict[Op, Code] = field(default_factory=dict)
+    floats: dict[Op, frozenset[str]] = field(default_factory=dict)
+    """For each kernel that has been lowered, the tensors that can be floats."""
     complete: bool = True
     """False if some helpers could not be parsed, so that any name may be one."""
 

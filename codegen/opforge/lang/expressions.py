@@ -6,6 +6,7 @@ import ast
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from opforge.lang import accesses, builtins, ir, sequences
 from opforge.lang import builder as build
@@ -37,6 +38,7 @@ from opforge.lang.values import (
     number,
 )
 from opforge.spec import dtypes
+from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Mistake, Report, suggestion
 from opforge.spec.dtypes import DType
 
@@ -64,6 +66,14 @@ OPERATORS: dict[type[ast.AST], builtins.Builtin] = {
 }
 
 
+RunOp: TypeAlias = Callable[["Context", dict[str, Value], bool], tuple[ir.Expr, ...]]
+"""Lowers a call of an op with these arguments, inlined or not."""
+AroundCall: TypeAlias = Callable[
+    ["Context", Op, dict[str, Value], RunOp], tuple[ir.Expr, ...]
+]
+"""Takes over each call of one of the library's ops."""
+
+
 @dataclass
 class Context:
     """What stays the same through one body at one dtype, and all that it inlines."""
@@ -73,6 +83,7 @@ class Context:
     types: dict[str, DType]
     report: Report
     inline_ops: bool = True
+    around_calls: AroundCall | None = None
     stack: tuple[object, ...] = ()
     """What is being inlined, outermost first."""
     constants: Scope = field(default_factory=Scope)

@@ -168,20 +168,26 @@ class Frame(Statements):
         values = op_calls.convert(arithmetic, op, given)
         if op not in self.context.environment.bodies:
             raise AlreadyReported
-        if self.context.inline_ops:
-            context = replace(
-                self._entering(op, op.name),
-                arithmetic=arithmetic,
-                types={op.types[0].name: dtype},
-                constants=Scope(),
-            )
-            results = tuple(
-                arithmetic.coerce(result, result_dtype(op, dtype))
-                for result in run_op(context, op, values, op.schema.name)
-            )
+        kind, span = result_dtype(op, dtype), self.code.span(node)
+
+        def run(
+            context: Context, given: dict[str, Value], inlines: bool
+        ) -> tuple[ir.Expr, ...]:
+            if not inlines:
+                return op_calls.invoke(arithmetic, op, given, kind.compute, span)
+            context = replace(context, stack=self._entering(op, op.name).stack)
+            results = run_op(context, op, given, op.schema.name)
+            return tuple(arithmetic.coerce(result, kind) for result in results)
+
+        types = {op.types[0].name: dtype}
+        own = replace(
+            self.context, arithmetic=arithmetic, types=types, constants=Scope()
+        )
+        self.builder.callees.add(op)
+        if own.around_calls:
+            results = own.around_calls(own, op, values, run)
         else:
-            span, kind = self.code.span(node), result_dtype(op, dtype).compute
-            results = op_calls.invoke(arithmetic, op, values, kind, span)
+            results = run(own, values, own.inline_ops)
         return results if len(results) > 1 else results[0]
 
     def _entering(self, function: object, name: str) -> Context:

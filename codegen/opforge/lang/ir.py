@@ -178,6 +178,10 @@ class Loop:
     initial: tuple[Expr, ...]
     test: Block
     body: Block
+    span: Span | None = None
+    """The condition, if the author wrote a `while`."""
+    over: tuple[Expr, Expr, Expr] | None = None
+    """The range that the first carried value counts through, until a pass rebuilds it."""
 
 
 @dataclass(frozen=True)
@@ -503,7 +507,8 @@ def map_statement(
         case Loop():
             initial = tuple(map(expr, statement.initial))
             test = block(statement.test)
-            return Loop(statement.carried, initial, test, block(statement.body))
+            body = block(statement.body)
+            return Loop(statement.carried, initial, test, body, statement.span)
         case For():
             start, stop, *first = map(expr, expressions(statement))
             body = block(statement.body)

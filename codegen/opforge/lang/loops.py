@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -26,7 +26,7 @@ from opforge.lang.values import (
     describe,
     number,
 )
-from opforge.spec.diagnostics import Report
+from opforge.spec.diagnostics import Report, Span
 from opforge.spec.dtypes import DType
 
 
@@ -57,6 +57,7 @@ def _while(frame: Statements, node: ast.While) -> None:
         partial(_pass, frame, node.body),
         runs_once=bool(entered),
     ).lower()
+    _note(frame, span=frame.code.span(node.test))
     if entered and isinstance(node.test, ast.Constant) and not syntax.breaks(node.body):
         if build.known(frame.scope.names[RETURNED]) is False:
             raise Misuse("this loop never ends; it needs a 'break' or a 'return'")
@@ -125,6 +126,19 @@ def _counted(frame: Statements, node: ast.For, over: Range, runs_once: bool) -> 
         syntax.breaks(node.body) or syntax.returns(node.body)
     ):
         _make_counted(frame, Range(start, stop, step))
+    else:
+        _note(frame, over=(start, stop, step))
+
+
+def _note(
+    frame: Statements,
+    span: Span | None = None,
+    over: tuple[ir.Expr, ir.Expr, ir.Expr] | None = None,
+) -> None:
+    """Says how the loop just emitted was written, which differentiation asks."""
+    loop = frame.builder.statements.pop()
+    assert isinstance(loop, ir.Loop)
+    frame.builder.emit(replace(loop, span=span, over=over))
 
 
 def _make_counted(frame: Statements, over: Range) -> None:

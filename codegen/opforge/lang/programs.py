@@ -12,7 +12,7 @@ from opforge.lang import ir, syntax, variants
 from opforge.lang.accesses import Tensors
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.environment import BUILT_IN, Environment
-from opforge.lang.expressions import Context
+from opforge.lang.expressions import AroundCall, Context
 from opforge.lang.frames import Frame
 from opforge.lang.values import OptionalArgument, Scope, Undeclared, Value
 from opforge.lang.variants import Choice, Presence
@@ -28,6 +28,8 @@ class Program:
     buffers: tuple[ir.Buffer, ...]
     sizes: frozenset[ir.Var]
     """The variables that declarations bind. None is negative."""
+    callees: frozenset[Op] = frozenset()
+    """The ops whose bodies it has inlined."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +62,10 @@ class ShapedKernel:
         )
 
     @property
+    def callees(self) -> frozenset[Op]:
+        return frozenset().union(*(v.program.callees for v in self.variants))
+
+    @property
     def carriers(self) -> dict[str, str]:
         """For some dtype variables, an argument or result that always has the dtype."""
         each = [
@@ -73,7 +79,12 @@ class ShapedKernel:
         return dict(sorted(set.intersection(*each)))
 
 
-def lower_kernel(environment: Environment, op: Op, report: Report) -> ShapedKernel:
+def lower_kernel(
+    environment: Environment,
+    op: Op,
+    report: Report,
+    around_calls: AroundCall | None = None,
+) -> ShapedKernel:
     """An optional number stays a run-time choice, unless the body needs it fixed."""
     if op not in environment.bodies:
         raise AlreadyReported
@@ -86,7 +97,9 @@ def lower_kernel(environment: Environment, op: Op, report: Report) -> ShapedKern
     for late in dict.fromkeys([frozenset(numbers - statics), frozenset[str]()]):
         mistakes = Report()
         try:
-            found = tuple(_Lowering(environment, op, late, mistakes).variants())
+            found = tuple(
+                _Lowering(environment, op, late, mistakes, around_calls).variants()
+            )
         except (build.TooLarge, RecursionError):
             message = f"'{op.name}' is too large once inlined and unrolled"
             raise Mistake(op.schema.span, message) from None
@@ -105,6 +118,7 @@ class _Lowering:
     late: frozenset[str]
     """The optional arguments that are tested at run time."""
     report: Report
+    around_calls: AroundCall | None
 
     @property
     def _static_sizes(self) -> list[Static]:
@@ -153,7 +167,7 @@ class _Lowering:
         context = Context(
             self.environment, arithmetic, types, mistakes, tensors=tensors
         )
-        context.stack = (op,)
+        context.stack, context.around_calls = (op,), self.around_calls
         for node in syntax.returns(code.statements):
             message = "a kernel stores into its results, and does not return"
             raise Mistake(code.span(node), message)
@@ -186,6 +200,7 @@ class _Lowering:
             ir.Block(tuple(builder.statements)),
             tuple(tensors.buffers),
             frozenset(ir.variables(*sizes)),
+            frozenset(builder.callees),
         )
         return program, not builder.depends_on_half
 

@@ -79,6 +79,8 @@ class Op:
     """For some results, the argument whose stride order they take."""
     declares_types: bool
     """Whether it has the key `types`. A composite op without it takes every dtype."""
+    is_rare: bool = False
+    """Whether it runs so seldom that compiling quickly matters more than running so."""
 
     @property
     def name(self) -> str:
@@ -112,7 +114,7 @@ class Formula:
 
 @dataclass(frozen=True)
 class Derivative:
-    """An entry of derivatives.yaml. A tensor without a formula has no gradient."""
+    """An entry of derivatives.yaml."""
 
     gradients: tuple[Formula, ...]
     tangents: tuple[Formula, ...]
@@ -133,6 +135,12 @@ class Library:
     """Ops whose declarations have mistakes. What mentions them reports nothing more."""
     misnamed: frozenset[str] = frozenset()
     """Ops whose entries in derivatives.yaml may be among those that were not read."""
+
+    def unstated(self, op: Op) -> tuple[Parameter, ...]:
+        """The tensors of which derivatives.yaml says nothing, and was not meant to."""
+        if op in self.derivatives:
+            return self.derivatives[op].unstated
+        return () if op.schema.name in self.misnamed else op.schema.tensors
 
     @cached_property
     def overloads(self) -> Mapping[str, list[Op]]:

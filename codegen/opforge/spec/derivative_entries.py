@@ -26,7 +26,7 @@ _MASK = "output_differentiability"
 
 
 def read_derivatives(entries: list[Node], library: Library, report: Report) -> Library:
-    """Which tensors of a kernel or a composite need a formula is left to its body."""
+    """What becomes of a tensor with no key is left to its op's body."""
     derivatives: dict[Op, Derivative] = {}
     meant: set[str] = set()
     for entry in entries:
@@ -39,14 +39,7 @@ def read_derivatives(entries: list[Node], library: Library, report: Report) -> L
             if op in derivatives:
                 raise Mistake(name.span, f"'{op.name}' already has an entry")
             derivatives[op] = _derivative(op, name.span, fields, report)
-    for op in library.ops:
-        if op not in derivatives and op.schema.name not in meant and _needs_all(op):
-            report_missing(op, op.schema.tensors, op.schema.span, report)
     return replace(library, derivatives=derivatives, misnamed=frozenset(meant))
-
-
-def _needs_all(op: Op) -> bool:
-    return op.kind is BodyKind.POINTWISE and op.can_be_differentiated
 
 
 def _find(name: Text, library: Library, meant: set[str]) -> Op:
@@ -113,9 +106,8 @@ def _derivative(
     missing = tuple(t for t in op.schema.tensors if t.name not in covered)
     if readable < len(fields):  # A misspelt key is one mistake, not two.
         missing = ()
-    if _needs_all(op):
-        report_missing(op, missing, span, report)
-    elif (gradients or tangents) and op.kind is BodyKind.POINTWISE:
+    is_constant = op.kind is BodyKind.POINTWISE and not op.can_be_differentiated
+    if is_constant and (gradients or tangents):
         report.add(span, f"'{op.name}' never returns floats, so it has no derivative")
         gradients = tangents = []
     return Derivative(
@@ -154,15 +146,3 @@ def _masked_results(op: Op, node: Node) -> set[str]:
         wanted = count(len(results), "flag")
         raise Mistake(node.span, f"expected {wanted}, true or false for each result")
     return {r.name for r, flag in zip(results, flags, strict=True) if flag == "false"}
-
-
-def report_missing(
-    op: Op, tensors: tuple[Parameter, ...], span: Span, report: Report
-) -> None:
-    if tensors:
-        names = ", ".join(f"'{tensor.name}'" for tensor in tensors)
-        message = (
-            f"'{op.name}' has no derivative for {names}; "
-            f"give a formula or {_NONE} in derivatives.yaml"
-        )
-        report.add(span, message, topic="derivative")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from opforge.lang.environment import Environment
 from opforge.lang.tensors import ir, signatures, table, types
 from opforge.lang.tensors.context import Context
 from opforge.lang.tensors.records import TorchFunction
@@ -79,12 +80,22 @@ def call_op(
     return ir.Invoke(schema, tuple(values), returned)
 
 
+def _is_derived(environment: Environment, op: Op, parameter: Parameter) -> bool:
+    """Whether a tensor's gradient comes from the op's own body."""
+    if parameter not in environment.library.unstated(op):
+        return False
+    if op.kind is BodyKind.POINTWISE:
+        return op.can_be_differentiated
+    floats = environment.floats.get(op, frozenset())
+    return parameter.name in floats and any(r.name in floats for r in op.schema.results)
+
+
 def _note_use(
     context: Context, op: Op, parameter: Parameter, origins: frozenset[str]
 ) -> None:
     entry = context.environment.library.derivatives.get(op)
-    has_gradient = entry is not None and any(
-        parameter in formula.targets for formula in entry.gradients
+    has_gradient = _is_derived(context.environment, op, parameter) or any(
+        parameter in formula.targets for formula in (entry.gradients if entry else ())
     )
     is_index = not has_gradient and op.kind is not BodyKind.POINTWISE
     is_detached = not has_gradient or (entry is not None and entry.constant_results)

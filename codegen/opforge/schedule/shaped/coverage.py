@@ -120,6 +120,8 @@ class Coverage:
 
     def _fill(self, certain: list[Site]) -> bool:
         cells = math.prod(map(self.algebra.value, self.buffer.shape), start=_ONE)
+        if self.flags and not cells.terms:
+            return True
         found = [site for site in certain if self._is_countable(site)]
         for first in range(len(found)):
             chosen: list[Site] = []

@@ -23,7 +23,7 @@ from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.narrow import Narrowing
 from opforge.schedule.shaped.overlap import never_meet
 from opforge.schedule.shaped.sites import can_fail, sites, stores
-from opforge.schedule.shaped.survey import surveyed
+from opforge.schedule.shaped.survey import Survey, Surveyed, surveyed
 from opforge.spec import forms
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.dtypes import DType
@@ -62,7 +62,8 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     body = stages.each(direct or body, stages.hoisted)
     algebra = Algebra.of(body, sizes, wraps=True)
     free_layouts = frozenset(op.layouts)
-    body = stages.each(body, lambda s: splits.split(surveyed(algebra, s, free_layouts)))
+    body = stages.each(body, lambda s: [surveyed(algebra, s, free_layouts)])
+    body = stages.each(body, _without_lanes if op.is_rare else _split)
     body = prune(stages.each(stages.each(body, stages.hoisted), _with_fit))
     return ShapedPlan(
         shapes,
@@ -111,6 +112,17 @@ def _overwriting(op: Op, program: Program, body: ir.Block) -> ir.Block | None:
     return overwrites.overwriting(
         body, program.sizes, named[target.name], named[result.name]
     )
+
+
+def _split(stage: ir.Stage) -> list[ir.Statement]:
+    assert isinstance(stage, Surveyed)
+    return splits.split(stage)
+
+
+def _without_lanes(stage: ir.Stage) -> list[ir.Statement]:
+    """Leaves a stage its scalar form alone, which compiles several times faster."""
+    assert isinstance(stage, Surveyed)
+    return [replace(stage, survey=Survey(stage.survey.guides))]
 
 
 def _with_fit(stage: ir.Stage) -> list[ir.Statement]:

@@ -1,0 +1,159 @@
+"""The bodies of the kernels that differentiate one program.
+
+For a kernel f of inputs x, with seeds g for its results and directions u and v:
+
+| Kernel | Gives | From |
+|---|---|---|
+| `backward` | The gradients of <g, f> | f, in reverse mode |
+| `tangent` | f' v | f, in forward mode |
+| `hessian` | <g, f>'' v | `backward`, in forward mode |
+| `curvature` | f''(u, v) | `tangent`, in forward mode |
+
+Second derivatives are symmetric, so these four serve both modes in either order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from opforge.autodiff import activity, tidy, twins
+from opforge.autodiff.guards import guarded
+from opforge.autodiff.merging import merged
+from opforge.autodiff.nests import Meet
+from opforge.autodiff.normal import Normal
+from opforge.autodiff.reverse import reversed_work
+from opforge.autodiff.spills import spilled
+from opforge.autodiff.tangents import with_tangents
+from opforge.lang import builder as build
+from opforge.lang import builtins, ir
+from opforge.spec.declarations import Op
+from opforge.spec.dtypes import DType
+
+Meetings: TypeAlias = Callable[[ir.Block, frozenset[ir.Var]], Meet]
+"""A schedule's analysis of a body, given the variables that are sizes."""
+
+Names: TypeAlias = Mapping[str, str]
+"""For some tensors, the parameters that hold their derivatives."""
+
+
+@dataclass(frozen=True)
+class Body:
+    """A program whose tensors have no slots yet, and which can be differentiated."""
+
+    code: Normal
+
+    def backward(self, seeds: Names, gradients: Names, meetings: Meetings) -> Body:
+        code, declared = self.code, self.code.declarations()
+        given = self._arguments(code.outputs, seeds)
+        made = {
+            b: twins.like(declared[b], gradients[b.name], ir.Role.RESULT)
+            for b in code.inputs
+        }
+        work = reversed_work(
+            code,
+            meetings(code.whole, code.sizes),
+            {output: seed.buffer for output, seed in given.items()},
+            made,
+        )
+        outputs = tuple(gradient.buffer for gradient in made.values())
+        return self._then(given, merged(work, outputs), outputs)
+
+    def tangent(self, directions: Names, tangents: Names) -> Body:
+        code = replace(self.code, work=tidy.in_steps(self.code.work))
+        active, given = code.active(), self._arguments(code.inputs, directions)
+        found = twins.Twins()
+        found.update({buffer: twin.buffer for buffer, twin in given.items()})
+        for buffer, declared in code.declarations().items():
+            if buffer in code.outputs:
+                twin = twins.like(declared, tangents[buffer.name], ir.Role.RESULT)
+                found.add(buffer, twin)
+            elif buffer in active and buffer not in given:
+                twin = twins.like(declared, f"d_{buffer.name}", buffer.role)
+                is_filled = declared.start is None and not declared.span
+                found.add(buffer, replace(twin, start=None) if is_filled else twin)
+        work = with_tangents(code.work, active, {}, found)
+        work = twins.declared_first(*found.declared, *work.statements)
+        outputs = tuple(found[buffer] for buffer in code.outputs)
+        work = tidy.live(tidy.numbered(work), outputs)
+        work = twins.with_buffers(
+            work, lambda b: b if b.name in tangents.values() else twins.as_temporary(b)
+        )
+        return self._then(given, work, outputs)
+
+    def is_curved(self) -> bool:
+        """Whether a derivative varies with the inputs, other than in jumps."""
+        return bool(
+            activity.active(self.code.work, self.code.inputs, self.code.outputs)
+        )
+
+    def settled(self, meetings: Meetings | None = None) -> Body:
+        """Ready to run, and no longer to differentiate."""
+        code = replace(self.code, work=tidy.settled(self.code.work))
+        if meetings:
+            meet = meetings(code.whole, code.sizes)
+            code = replace(
+                code, work=spilled(code.work, code.outputs, meet, code.tapes())
+            )
+        return replace(self, code=code)
+
+    def block(self, op: Op, flags: Names) -> ir.Block:
+        """As the body of `op`, in which `flags` say which results are wanted."""
+        positions = {a.name: at for at, a in enumerate(op.schema.arguments)}
+        reads = {
+            b: ir.Let(
+                ir.Var(name, DType.bool), ir.Read(positions[name], name, DType.bool)
+            )
+            for b in self.code.outputs
+            if (name := flags.get(b.name))
+        }
+        work = guarded(
+            tidy.readable(self.code.work), {b: let.var for b, let in reads.items()}
+        )
+        host = [
+            new for s in self.code.host for new in _with_sizes_checked(s, positions)
+        ]
+        return ir.Block((*host, *reads.values(), *work.statements))
+
+    def _arguments(
+        self, models: tuple[ir.Buffer, ...], names: Names
+    ) -> dict[ir.Buffer, ir.Declare]:
+        declared = self.code.declarations()
+        return {
+            b: twins.like(declared[b], names[b.name], ir.Role.ARGUMENT) for b in models
+        }
+
+    def _then(
+        self,
+        given: Mapping[ir.Buffer, ir.Declare],
+        work: ir.Block,
+        outputs: tuple[ir.Buffer, ...],
+    ) -> Body:
+        host = (*self.code.host, *given.values())
+        return replace(
+            self, code=replace(self.code, host=host, work=work, outputs=outputs)
+        )
+
+
+def _with_sizes_checked(
+    statement: ir.Statement, positions: Mapping[str, int]
+) -> list[ir.Statement]:
+    """The op's own arguments have their checks. The new ones must match them."""
+    if not isinstance(statement, ir.Declare) or statement.buffer.slot != twins.NO_SLOT:
+        return [statement]
+    buffer, checks = statement.buffer, []
+    shape = statement.text.replace("{", "{{")
+    message = f"{buffer.name} must have shape {shape}, but has size {{}} for {{}}"
+    for axis, size in enumerate(buffer.shape):
+        if not buffer.groups[axis]:
+            name = f"{buffer.name}_size"
+            given = ir.Read(
+                positions[buffer.name], name, size.type, ir.Field.SIZE, axis
+            )
+            checks.append(
+                ir.Check(
+                    build.call(builtins.EQUAL, given, size), message, (given, size)
+                )
+            )
+    return [statement, *checks]

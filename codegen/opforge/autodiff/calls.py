@@ -1,0 +1,91 @@
+"""Gives a call of one of the library's ops the derivative that the op's entry states.
+
+A body inlines such a call, and would otherwise be differentiated through the inlined
+code, which may be an approximation or a `while` loop.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from opforge.autodiff import slopes
+from opforge.lang import ir, syntax
+from opforge.lang.expressions import Context, RunOp
+from opforge.lang.frames import run_code
+from opforge.lang.values import Namespace, Value
+from opforge.spec.declarations import Formula, Op
+
+
+@dataclass(frozen=True)
+class Stated:
+    order: int
+    """How often the code will be differentiated here, as opposed to by autograd."""
+
+    def __call__(
+        self, context: Context, op: Op, values: dict[str, Value], run: RunOp
+    ) -> tuple[ir.Expr, ...]:
+        entry = context.environment.library.derivatives.get(op)
+        inner = Stated(self.order - 1) if self.order > 1 else None
+        plain = run(replace(context, around_calls=None), values, context.inline_ops)
+        if not all(result.type.is_float for result in plain):
+            return plain
+        bind = context.arithmetic.builder.bind
+        results = [bind(slopes.detached(r) if context.inline_ops else r) for r in plain]
+
+        unstated = entry.unstated if entry else op.schema.tensors
+        if unstated:
+            held = {
+                p.name: slopes.detached(value)
+                for p in op.schema.tensors
+                if p not in unstated and isinstance(value := values[p.name], ir.Expr)
+            }
+            through = run(context, values | held, True)
+            results = [
+                bind(ir.Call(slopes.ALONG, (result, part, slopes.one(part.type))))
+                for result, part in zip(results, through, strict=True)
+            ]
+        if not entry:
+            return tuple(results)
+
+        # A formula may read the results, and then needs their derivatives in turn.
+        known = inner(context, op, values, run) if inner else plain
+        context = replace(context, around_calls=inner, stack=())
+        for at, result in enumerate(op.schema.results):
+            if result.name in entry.constant_results:
+                results[at] = slopes.detached(results[at])
+                continue
+            for formula in entry.gradients:
+                for operand, slope in _slopes(context, op, formula, values, known, at):
+                    results[at] = bind(
+                        ir.Call(slopes.ALONG, (results[at], operand, slope))
+                    )
+        return tuple(results)
+
+
+def _slopes(
+    context: Context,
+    op: Op,
+    formula: Formula,
+    values: dict[str, Value],
+    results: tuple[ir.Expr, ...],
+    seeded: int,
+) -> list[tuple[ir.Expr, ir.Expr]]:
+    """Each target that is present, with one result's derivative by it."""
+    operands = [values[target.name] for target in formula.targets]
+    if all(operand is None for operand in operands):
+        return []
+    dtype = context.arithmetic.dtype
+    grads = tuple(
+        (slopes.one if at == seeded else slopes.zero)(dtype.compute)
+        for at in range(len(results))
+    )
+    names: dict[str, Value] = {"torch": Namespace(), "result": results[0]}
+    names |= {"grad": grads[0], "grads": grads, **values}
+    for result, value, grad in zip(op.schema.results, results, grads, strict=True):
+        names |= {result.name: value, f"grad_{result.name}": grad}
+    code, subject = syntax.parse_formula(formula.text), f"a formula of '{op.name}'"
+    found = run_code(context, code, names, "slope", len(operands), dtype, subject)
+    pairs = zip(operands, found, strict=True)
+    return [
+        (operand, slope) for operand, slope in pairs if isinstance(operand, ir.Expr)
+    ]

@@ -1,0 +1,165 @@
+"""The loops around a statement, and tensors that hold a value for each of their passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from opforge.autodiff import tidy
+from opforge.lang import builder as build
+from opforge.lang import builtins, ir
+from opforge.spec.dtypes import DType
+
+Nest: TypeAlias = tuple[ir.For | ir.Loop, ...]
+"""Outermost first."""
+
+Meet: TypeAlias = Callable[[ir.Access, ir.Access], bool]
+"""Whether two accesses, or two runs of one, may reach the same cell."""
+
+ZERO, ONE = build.constant(0, DType.i64), build.constant(1, DType.i64)
+
+
+def nested(block: ir.Block, nest: Nest = ()) -> Iterator[tuple[ir.Statement, Nest]]:
+    for statement in block.statements:
+        yield statement, nest
+        inside = (*nest, statement) if isinstance(statement, ir.For | ir.Loop) else nest
+        for inner in ir.blocks(statement):
+            yield from nested(inner, inside)
+
+
+def is_ordered(loop: ir.For | ir.Loop) -> bool:
+    return isinstance(loop, ir.Loop) or loop.order is ir.Order.SEQUENTIAL
+
+
+def is_grid(statement: ir.Statement) -> bool:
+    return isinstance(statement, ir.For) and statement.is_grid
+
+
+def perfect(loop: ir.For) -> tuple[ir.For, ...]:
+    """A grid loop, and those that are all that it holds."""
+    match loop.body.statements:
+        case [ir.For(is_grid=True) as inner]:
+            return loop, *perfect(inner)
+    return (loop,)
+
+
+def scattered(stage: ir.Statement) -> set[ir.Buffer]:
+    """The tensors that are stored into at cells which data may choose."""
+    data: set[ir.Var] = set()
+    found: set[ir.Buffer] = set()
+    for statement in ir.within(stage):
+        reads = data.intersection(ir.variables(*ir.expressions(statement)))
+        if isinstance(statement, ir.Store):
+            if reads.intersection(ir.variables(*statement.subscripts)):
+                found.add(statement.buffer.root)
+        elif reads or tidy.loaded(statement):
+            data.update(ir.defined(statement))
+    return found
+
+
+def around(loops: Sequence[ir.For], statements: Sequence[ir.Statement]) -> ir.Statement:
+    body = ir.Block(tuple(statements))
+    for loop in reversed(loops):
+        body = ir.Block((replace(loop, body=body),))
+    return body.statements[0]
+
+
+def everywhere(
+    buffer: ir.Buffer, body: Callable[[tuple[ir.Var, ...]], Sequence[ir.Statement]]
+) -> Sequence[ir.Statement]:
+    """Runs some statements at each cell of a tensor."""
+    cell = tuple(ir.Var("cell", DType.i64) for _ in buffer.shape)
+    loops = [
+        ir.For(index, ZERO, size, ir.Block(), ir.Order.ANY)
+        for index, size in zip(cell, buffer.shape, strict=True)
+    ]
+    return [around(loops, body(cell))] if loops else body(cell)
+
+
+def minus(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return a if tidy.key(b) == tidy.key(ZERO) else build.call(builtins.SUBTRACT, a, b)
+
+
+@dataclass(frozen=True)
+class Tape:
+    buffer: ir.Buffer
+    cell: tuple[ir.Expr, ...]
+
+    def store(self, value: ir.Expr) -> ir.Store:
+        return ir.Store(self.buffer, self.cell, value)
+
+    def load(self, var: ir.Var) -> ir.Load:
+        return ir.Load(var, self.buffer, self.cell)
+
+
+class Tapes:
+    """Makes the tensors. `declared` must run ahead of the code that uses them."""
+
+    def __init__(
+        self, work: ir.Block, groups: Sequence[ir.Group], sizes: Collection[ir.Var]
+    ) -> None:
+        self._definitions = {v: s for s in ir.walk(work) for v in ir.introduced(s)}
+        self._sizes = sizes
+        self._groups = {group.count: group for group in groups}
+        self.declared: list[ir.Declare] = []
+
+    def passes(self, loop: ir.For | ir.Loop) -> ir.Expr | None:
+        """How often a loop runs, if the host knows."""
+        if isinstance(loop, ir.Loop):
+            return None
+        count = self._on_host(minus(loop.stop, loop.start))
+        if count is None or count in self._sizes:
+            return count
+        return build.call(builtins.MAX, count, ZERO)
+
+    def make(self, var: ir.Var, nest: Nest, *, is_data: bool = False) -> Tape | None:
+        """None if nothing bounds the passes.
+
+        A schedule lays its lanes along a tensor that `is_data`, as along an argument.
+        The others have their ordered loops first, so that neighbouring points touch
+        neighbouring cells.
+        """
+        sizes, cell, role = [], [], ir.Role.TEMPORARY if is_data else ir.Role.SCRATCH
+        for loop in nest if is_data else sorted(nest, key=is_ordered, reverse=True):
+            if isinstance(loop, ir.Loop):
+                return None
+            if count := self.passes(loop):
+                cell.append(minus(loop.index, loop.start))
+            elif count := self._axis_walked(loop, nest):
+                cell.append(loop.index)
+                role = ir.Role.TEMPORARY  # Its subscripts are checked.
+            else:
+                return None
+            sizes.append(count)
+        groups = tuple(
+            self._groups.get(size) if is_data and isinstance(size, ir.Var) else None
+            for size in sizes
+        )
+        name = f"{var.name}_{'kept' if is_data else 'tape'}"
+        buffer = ir.Buffer(name, role, var.type, var.type, tuple(sizes), groups)
+        self.declared.append(ir.Declare(buffer, buffer.shape))
+        return Tape(buffer, tuple(cell))
+
+    def _axis_walked(self, loop: ir.For, nest: Nest) -> ir.Expr | None:
+        """The length of an axis that bounds an index, in a tensor as large as the tape."""
+        indices = {each.index for each in nest if isinstance(each, ir.For)}
+        for access in ir.within(
+            *(s for s in nest[-1].body.statements if not ir.blocks(s))
+        ):
+            if isinstance(access, ir.Access) and indices <= set(access.subscripts):
+                size = access.buffer.shape[access.subscripts.index(loop.index)]
+                return self._on_host(size)
+        return None
+
+    def _on_host(self, expr: ir.Expr) -> ir.Expr | None:
+        values: dict[ir.Var, ir.Expr] = {}
+        for var in ir.variables(expr):
+            match self._definitions.get(var):
+                case None:
+                    pass
+                case ir.Let(_, value) if found := self._on_host(value):
+                    values[var] = found
+                case _:
+                    return None
+        return ir.substitute(ir.Block((), (expr,)), values).yields[0]

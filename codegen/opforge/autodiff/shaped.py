@@ -1,0 +1,63 @@
+"""A shaped kernel's derivatives: those of its entry, and the rest from its body."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opforge.autodiff.activity import asking_for_entry
+from opforge.autodiff.bodies import Meetings
+from opforge.autodiff.calls import Stated
+from opforge.autodiff.kernels import Derived, derive_kernels
+from opforge.autodiff.links import Links
+from opforge.autodiff.tensor_formulas import TensorDerivatives, differentiate_tensors
+from opforge.lang.programs import ShapedKernel, lower_kernel
+from opforge.lang.tensors.programs import Programs
+from opforge.spec.diagnostics import Mistake
+
+
+def differentiate_kernel(
+    programs: Programs, kernel: ShapedKernel, meetings: Meetings
+) -> list[tuple[ShapedKernel, TensorDerivatives | None]]:
+    """The kernel, and then the private ones that it needs, each with its formulas."""
+    op, library, floats = kernel.op, programs.environment.library, kernel.floats
+    entry = library.derivatives.get(op)
+    stated = differentiate_tensors(programs, op, floats, kernel.carriers)
+    constant = entry.constant_results if entry else frozenset()
+    outputs = tuple(r for r in op.schema.results if r.name in floats - constant)
+    unstated = tuple(t for t in library.unstated(op) if t.name in floats)
+    if not outputs or not unstated:
+        return [(kernel, stated if stated and stated.gradients else None)]
+
+    covered = [t for f in (entry.gradients if entry else ()) for t in f.targets]
+    source = kernel
+    if not kernel.callees.isdisjoint(library.derivatives):
+        source = lower_kernel(programs.environment, op, programs.report, Stated(2))
+
+    def derive(names: set[str]) -> Derived:
+        inputs = tuple(t for t in op.schema.tensors if t.name in names & floats)
+        return derive_kernels(source, inputs, outputs, meetings, library.overloads)
+
+    # A second derivative of one gradient is by every input, whoever gave its formula.
+    with asking_for_entry(op, unstated):
+        try:
+            derived = derive({t.name for t in (*unstated, *covered)})
+        except Mistake:
+            if not covered:
+                raise
+            derived = derive({t.name for t in unstated})
+    links = Links(op, derived, [t for t in covered if t not in derived.inputs])
+
+    # Beside a formula, tangents follow from the gradients, so that the modes agree.
+    given = {r.name for f in (entry.tangents if entry else ()) for r in f.targets}
+    given |= entry.linear_results if entry else set()
+    own = links.of_op(
+        unstated, [r for r in outputs if not covered and r.name not in given]
+    )
+    if stated:
+        own = replace(
+            stated,
+            gradients=stated.gradients + own.gradients,
+            tangents=stated.tangents + own.tangents,
+            unstated=(),
+        )
+    return [(kernel, own), *((each, links.of_kernel(each)) for each in derived.kernels)]

@@ -1,0 +1,127 @@
+"""The chain rule for one operation, from the slopes in its built-in's record.
+
+A scalar's derivative is its own transpose, so both modes use these.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from functools import cache
+
+from opforge.lang import builder as build
+from opforge.lang import builtins, ir
+from opforge.lang.builder import Builder
+from opforge.lang.expressions import OPERATORS
+from opforge.spec.dtypes import DType
+
+ALONG = builtins.Builtin(
+    "along",
+    3,
+    builtins.Domain.FLOATS,
+    lambda value, operand, slope: value,
+    {},
+    slopes=("d", "d * c", None),
+)
+"""Its first operand, whose derivative by the second is greater by the third."""
+
+
+def zero(dtype: DType) -> ir.Expr:
+    return build.constant(0, dtype)
+
+
+def one(dtype: DType) -> ir.Expr:
+    return build.constant(1, dtype)
+
+
+def detached(value: ir.Expr) -> ir.Expr:
+    return ir.Call(builtins.GRAD_AS, (value, zero(value.type)))
+
+
+def total(terms: Iterable[ir.Expr]) -> ir.Expr | None:
+    found = None
+    for term in terms:
+        match found, term:
+            case None, _:
+                found = term
+            case _, ir.Call(builtins.NEGATE, (negated,)):
+                found = build.call(builtins.SUBTRACT, found, negated)
+            case _:
+                found = build.call(builtins.ADD, found, term)
+    return found
+
+
+def sloping(value: ir.Expr) -> list[int]:
+    """The positions of the operands that a value has a derivative by."""
+    if not value.type.is_float:
+        return []
+    match value:
+        case ir.Call(builtin):
+            return [at for at, slope in enumerate(builtin.slopes) if slope]
+        case ir.Cast(operand) if operand.type.is_float:
+            return [0]
+        case ir.Select():
+            return [1, 2]
+    return []
+
+
+def sources(value: ir.Expr) -> list[ir.Var]:
+    """The variables that a value has a derivative by."""
+    if isinstance(value, ir.Var):
+        return [value] if value.type.is_float else []
+    return [var for at in sloping(value) for var in sources(ir.operands(value)[at])]
+
+
+def scaled(builder: Builder, let: ir.Let, position: int, seed: ir.Expr) -> ir.Expr:
+    """`seed` times the derivative of a variable by one operand, in the seed's type."""
+    value = let.value
+    if isinstance(value, ir.Select):
+        nothing = zero(seed.type)
+        sides = (seed, nothing) if position == 1 else (nothing, seed)
+        return build.select(value.condition, *sides)
+    if not isinstance(value, ir.Call):
+        return seed
+    names = dict(zip("abc", value.operands, strict=False)) | {"y": let.var, "d": seed}
+    slope = value.builtin.slopes[position]
+    assert slope
+    for statement in _parsed(slope):
+        match statement:
+            case ast.Assign([ast.Name(name)], node):
+                names[name] = builder.bind(_built(node, names), name)
+            case ast.Expr(node):
+                return _built(node, names)
+    raise ValueError(f"the slope of {value.builtin} does not end in an expression")
+
+
+@cache
+def _parsed(slope: str) -> list[ast.stmt]:
+    return ast.parse(slope).body
+
+
+def _built(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
+    def call(builtin: builtins.Builtin, *nodes: ast.expr) -> ir.Expr:
+        operands = [_built(each, names) for each in nodes]
+        if builtin is builtins.MULTIPLY:
+            for one, other in (operands, operands[::-1]):
+                if isinstance(one, ir.Const) and one.value == 1:
+                    return other
+        return build.call(builtin, *operands)
+
+    match node:
+        case ast.Name(name) if name in names:
+            return names[name]
+        case ast.Name(name):
+            return build.constant(builtins.CONSTANTS[name], names["y"].type)
+        case ast.Constant(int(number) | float(number)):
+            return build.constant(number, names["y"].type)
+        case ast.UnaryOp(op, operand):
+            return call(OPERATORS[type(op)], operand)
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+            return call(OPERATORS[type(op)], left, right)
+        case ast.BoolOp(op, both):
+            return call(builtins.AND if isinstance(op, ast.And) else builtins.OR, *both)
+        case ast.Call(ast.Name(name), operands):
+            return call(builtins.FUNCTIONS[name], *operands)
+        case ast.IfExp(test, then, otherwise):
+            return build.select(*(_built(n, names) for n in (test, then, otherwise)))
+    raise ValueError(f"a slope cannot contain {ast.unparse(node)}")

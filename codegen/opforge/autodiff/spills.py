@@ -1,0 +1,119 @@
+"""Gives a stage of its own to each gradient that several points add to.
+
+Its collisions then hold up no other, and it costs nothing where it is not wanted.
+
+A schedule has each cell of such a gradient compute its own terms again. In a convolution,
+that would repeat the whole forward pass for every tap. So the first stage leaves the
+costly values that terms share in temporaries, and the later ones read those.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from opforge.autodiff import nests, tidy
+from opforge.autodiff.nests import Meet, Tapes
+from opforge.lang import builder as build
+from opforge.lang import ir
+
+# From this cost, a value is cheaper to read back than to compute several times.
+_COSTLY = 24
+
+
+def spilled(
+    work: ir.Block, gradients: Collection[ir.Buffer], meet: Meet, tapes: Tapes
+) -> ir.Block:
+    statements: list[ir.Statement] = []
+    for stage in work.statements:
+        if isinstance(stage, ir.For) and stage.is_grid:
+            known = len(tapes.declared)
+            parts = _cut(stage, gradients, meet, tapes)
+            statements += [*tapes.declared[known:], *parts]
+        else:
+            statements.append(stage)
+    return tidy.tidied(ir.Block(tuple(statements)))
+
+
+def _cut(
+    stage: ir.For, gradients: Collection[ir.Buffer], meet: Meet, tapes: Tapes
+) -> list[ir.Statement]:
+    loops = nests.perfect(stage)
+    body = loops[-1].body.statements
+    if tidy.stored(stage) & tidy.loaded(stage) or not all(map(tapes.passes, loops)):
+        return [stage]
+    colliding = _colliding(stage, gradients, meet)
+    gathered = [root for root in colliding if root not in nests.scattered(stage)]
+
+    def adding(roots: Collection[ir.Buffer]) -> tuple[ir.Statement, ...]:
+        own = tidy.only_stores(body, lambda store: store.buffer.root in roots)
+        return tidy.live(ir.Block(own), roots).statements
+
+    shared = _shared(adding(gathered))
+    kept = {
+        var: tape for var in shared if (tape := tapes.make(var, loops, is_data=True))
+    }
+    first = [
+        *tidy.only_stores(body, lambda store: store.buffer.root not in colliding),
+        *(tape.store(var) for var, tape in kept.items()),
+    ]
+    parts = [first]
+    for root in colliding:
+        parts.append([])
+        for statement in adding([root]):
+            known = (
+                var for var in ir.defined(statement) if var in kept and root in gathered
+            )
+            parts[-1] += [statement, *(kept[var].load(var) for var in known)]
+    return [nests.around(loops, part) for part in parts]
+
+
+def _colliding(
+    stage: ir.For, gradients: Collection[ir.Buffer], meet: Meet
+) -> list[ir.Buffer]:
+    stores: dict[ir.Buffer, list[ir.Store]] = defaultdict(list)
+    for store in ir.within(stage):
+        if isinstance(store, ir.Store) and store.buffer.root in gradients:
+            stores[store.buffer.root].append(store)
+    return [
+        root
+        for root, own in stores.items()
+        if all(store.combine for store in own)
+        and any(meet(a, b) for at, a in enumerate(own) for b in own[at:])
+    ]
+
+
+def _shared(statements: tuple[ir.Statement, ...]) -> list[ir.Var]:
+    """The last costly values on which more than one term rests."""
+    reads = {s: ir.free_variables(ir.Block((s,))) for s in statements}
+    slices: dict[ir.Var, set[ir.Statement]] = defaultdict(set)
+    for statement in statements:
+        own = {statement}.union(*(slices[var] for var in reads[statement]))
+        slices.update(dict.fromkeys(ir.defined(statement), own))
+
+    found: list[ir.Var] = []
+    terms: dict[ir.Var, set[tuple[ir.Statement, int]]] = defaultdict(set)
+    for statement in reversed(statements):
+        served = {
+            (store, run)
+            for store, nest in nests.nested(ir.Block((statement,)))
+            if isinstance(store, ir.Store)
+            for run in range(2 if nest else 1)
+        }
+        for var in ir.defined(statement):
+            if len(terms[var]) > 1 and sum(map(_cost, slices[var])) >= _COSTLY:
+                found.append(var)
+            else:
+                served |= terms[var]
+        for var in reads[statement]:
+            terms[var] |= served
+    return found
+
+
+def _cost(statement: ir.Statement) -> int:
+    if any(isinstance(s, ir.For | ir.Loop) for s in ir.within(statement)):
+        return _COSTLY
+    floats = (e for e in ir.all_expressions(ir.Block((statement,))) if e.type.is_float)
+    return build.cost(*floats) + sum(
+        isinstance(s, ir.Load) for s in ir.within(statement)
+    )
