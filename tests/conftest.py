@@ -55,8 +55,25 @@ def shaped():
 
 
 @pytest.fixture(scope="session")
+def scatters():
+    return load_library("scatters")
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
 def composites():
     return load_library("composites")
+
+
+@pytest.fixture(scope="session")
+def sized():
+    return load_library("sized")
 
 
 def pytest_collection_modifyitems(items):
