@@ -76,6 +76,11 @@ def sized():
     return load_library("sized")
 
 
+@pytest.fixture(scope="session")
+def derived():
+    return load_library("derived")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("runtime", "library"):

@@ -2,10 +2,14 @@
 
 import random
 
-from kernels import kernel_op
+import yaml
+
 from opforge.lang.execution import Array
 
-SCHEMA = "f(Tensor x, Tensor w, Tensor s, Tensor ids, int n) -> (Tensor a, Tensor b)"
+# The seeds of those that are part of the derived library.
+COMPILED_KERNELS = (1, 5, 12)
+
+SIGNATURE = "(Tensor x, Tensor w, Tensor s, Tensor ids, int n) -> (Tensor a, Tensor b)"
 DECLARATIONS = ["x: T[N, M]", "w: T[M]", "s: T[()]", "ids: i64[N]"]
 
 
@@ -19,8 +23,20 @@ def random_arguments(draw):
     return [floats(rows, columns), floats(columns), floats(), ids, draw.randint(0, 3)]
 
 
+def random_body(seed):
+    return _Writer(random.Random(seed)).body()
+
+
 def random_kernel(seed):
-    return kernel_op(_Writer(random.Random(seed)).body(), SCHEMA, "{T: f64}")
+    return "library: lib\n" + ops_yaml([seed])
+
+
+def ops_yaml(seeds=COMPILED_KERNELS):
+    ops = [
+        {"func": f"random_{s}{SIGNATURE}", "types": {"T": "f64"}, "kernel": random_body(s)}
+        for s in seeds
+    ]
+    return yaml.dump({"ops": ops})
 
 
 class _Writer:

@@ -21,7 +21,7 @@ class Kink(Exception):
     """The slopes on the two sides of a point differ, so there is nothing to compare."""
 
 
-def derived(folder, ops, derivatives=None):
+def derived_ops(folder, ops, derivatives=None):
     """The checked ops of a project with one kernel, by their roles."""
     _, (primal, *others) = project.check(write_project(folder, ops, derivatives))
     found = {op.kernel.op.schema.name.rpartition("_")[2]: op for op in others}
@@ -110,7 +110,7 @@ def slope(function, arguments, directions):
 
 
 def assert_differentiates(ops, arguments, draw, plans=True):
-    """Every kernel of `derived`, at f64 arguments."""
+    """Every kernel of `derived_ops`, at f64 arguments."""
     schema, floats = ops.primal.kernel.op.schema, ops.primal.kernel.floats
     inputs = [at for at, p in enumerate(schema.arguments) if p.name in floats]
     outputs = [at for at, r in enumerate(schema.results) if r.name in floats]

@@ -10,6 +10,7 @@ from opforge.lang.builtins import Target, identity
 from opforge.lang.interpreter import CheckFailed
 from opforge.schedule import intrinsics
 from opforge.schedule.shaped.forms import forms
+from opforge.schedule.shaped.jam import COPIES
 from opforge.schedule.shaped.sites import stores
 
 NARROW_LIMIT = 2**30
@@ -112,7 +113,7 @@ class PlanMachine(Bounded):
             [store] = stores(stage)
             nothing = identity(store.combine, store.buffer.type)
             fill(self._arrays[store.buffer], nothing)
-        indices, body, axis = stage.indices, stage.body, None
+        indices, body, axis, jammed = stage.indices, stage.body, None, None
         if self._target:
             found = cached_forms(stage, self._target, self._plan.fresh)
             offers = [found.scalar]
@@ -121,7 +122,11 @@ class PlanMachine(Bounded):
             form = self._draw.choice(offers)
             self.block(form.prologue)
             indices, body, axis = form.indices, form.body, form.axis
-        ranges = [range(1 if at == axis else n) for at, n in enumerate(extents)]
+            jammed = form.jammed
+        ranges = [
+            range(0, 1 if at == axis else n, COPIES if at == jammed else 1)
+            for at, n in enumerate(extents)
+        ]
         points = list(product(*ranges))
         self._draw.shuffle(points)
         self._in_stage, host = True, self._values

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import builtin_cases
+import float_kernels
 import tensor_cases
 from opforge import compiling, project
 
@@ -31,15 +32,16 @@ def write_project(folder, ops, derivatives=None):
 
 
 def generate_library(name):
-    """Generates a project of tests/fixtures, and returns the package's folder."""
-    folder = BUILT / name
+    """Generates a fixture or an example, and returns the package's folder."""
+    folder, example = BUILT / name, ROOT / "examples" / name
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for source in (FIXTURES / name).glob("*.yaml"):
+        for source in (example if example.exists() else FIXTURES / name).glob("*.yaml"):
             (folder / source.name).write_bytes(source.read_bytes())
         (folder / "builtins.yaml").write_text(builtin_cases.helpers_yaml())
         (folder / "tensor_cases.yaml").write_text(tensor_cases.ops_yaml())
+        (folder / "float_kernels.yaml").write_text(float_kernels.ops_yaml())
         package, changes = project.generate(folder)
         changes.apply()
     return package

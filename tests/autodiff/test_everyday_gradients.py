@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from everyday_cases import CALLS
-from gradients import assert_differentiates, derived
+from gradients import assert_differentiates, derived_ops
 from kernels import as_arrays
 from support import FIXTURES
 
@@ -32,6 +32,6 @@ def without_ties(argument):
 
 @pytest.mark.parametrize("name", EVERYDAY)
 def test_an_everyday_kernel_is_differentiated(tmp_path, name):
-    ops, draw = derived(tmp_path, EVERYDAY[name]), random.Random(0)
+    ops, draw = derived_ops(tmp_path, EVERYDAY[name]), random.Random(0)
     arguments = as_arrays(map(without_ties, CALLS[name](2, 2, 3)))
     assert_differentiates(ops, arguments, draw)

@@ -5,16 +5,16 @@ import random
 
 import pytest
 
-from float_kernels import random_arguments, random_kernel
-from gradients import Kink, assert_differentiates, derived
+from float_kernels import random_arguments, random_body, random_kernel
+from gradients import Kink, assert_differentiates, derived_ops
 
 COUNT = int(os.environ.get("OPFORGE_TEST_GRADIENTS", "20"))
-SHORT = [seed for seed in range(3 * COUNT) if len(random_kernel(seed)) < 800][:COUNT]
+SHORT = [seed for seed in range(3 * COUNT) if len(random_body(seed)) < 620][:COUNT]
 
 
 @pytest.mark.parametrize("seed", SHORT)
 def test_a_random_kernel_has_the_derivatives_of_its_values(tmp_path, seed):
-    ops, draw = derived(tmp_path, random_kernel(seed)), random.Random(seed)
+    ops, draw = derived_ops(tmp_path, random_kernel(seed)), random.Random(seed)
     for _ in range(4):
         try:
             return assert_differentiates(ops, random_arguments(draw), draw)
