@@ -9,12 +9,11 @@ from opforge.autodiff.formulas import differentiate
 from opforge.autodiff.shaped import differentiate_kernel
 from opforge.autodiff.tensor_formulas import differentiate_composite
 from opforge.emit import output, package
-from opforge.emit.package import AnyOp, CheckedOp, CompositeOp, ShapedOp
-from opforge.emit.shaped import Plans
 from opforge.lang.environment import Environment, environment
 from opforge.lang.programs import ShapedKernel, lower_kernel
 from opforge.lang.tensors.programs import Programs
 from opforge.lang.variants import lower_op
+from opforge.schedule.ops import CheckedOp, CompositeOp, Plans, PointwiseOp, ShapedOp
 from opforge.schedule.shaped.meetings import meetings
 from opforge.schedule.shaped.plan import plan
 from opforge.schedule.uniformity import check_calls
@@ -23,7 +22,7 @@ from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
 
 
-def check(folder: Path) -> tuple[Library, list[AnyOp]]:
+def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
     """The project's ops as IR, or a `UserError` with every mistake in it."""
     report = Report()
     library = load(folder, report)
@@ -35,7 +34,7 @@ def check(folder: Path) -> tuple[Library, list[AnyOp]]:
         with report.recovering():
             kernels[op] = lower_kernel(names, op, report)
             names.floats[op] = kernels[op].floats
-    ops: list[AnyOp] = []
+    ops: list[CheckedOp] = []
     for op in library.ops:
         with report.recovering():
             match op.kind:
@@ -51,13 +50,13 @@ def check(folder: Path) -> tuple[Library, list[AnyOp]]:
     return library, ops
 
 
-def _check_pointwise(names: Environment, op: Op, report: Report) -> CheckedOp:
+def _check_pointwise(names: Environment, op: Op, report: Report) -> PointwiseOp:
     forward = lower_op(names, op, report)
     derivatives = differentiate(names, op, report)
     for kernel in derivatives.as_tensor_ops if derivatives else ():
         for variant in kernel.variants:
             check_calls(variant.function)
-    return CheckedOp(forward, derivatives)
+    return PointwiseOp(forward, derivatives)
 
 
 def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[ShapedOp]:
