@@ -12,9 +12,9 @@ from benchmarks.timing import CpuMeter, CudaMeter, Meter
 
 def run_ops(device: str, threads: list[int], only: str, with_compile: bool) -> None:
     # Importing the rows loads the library, which the build timings have no need of.
-    from benchmarks import indexed, pointwise, upsample, views
+    from benchmarks import indexed, pointwise, real_ops, upsample, views
 
-    families = (pointwise, upsample, views, indexed)
+    families = (pointwise, upsample, views, indexed, real_ops)
     rows = [row for f in families for row in f.rows(device) if only in row.name]
     if not rows:
         raise SystemExit(f"no row's name holds '{only}'")

@@ -76,7 +76,16 @@ def assert_alike(measure, op, formula, arguments):
     exact = measure(*of_floats(formula, placed(arguments, torch.float64, "cpu")))
     tolerance = max(TOLERANCES[x.dtype] for x in inputs)
     for actual, expected in zip(found, tree_leaves(exact), strict=True):
-        scale = max([1, *expected.detach().abs().flatten().topk(min(expected.numel(), 1))[0].tolist()])
+        scale = max(
+            [
+                1,
+                *expected.detach()
+                .abs()
+                .flatten()
+                .topk(min(expected.numel(), 1))[0]
+                .tolist(),
+            ]
+        )
         torch.testing.assert_close(
             actual.to(expected), expected, rtol=0, atol=tolerance * scale
         )

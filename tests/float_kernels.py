@@ -7,7 +7,7 @@ import yaml
 from opforge.lang.execution import Array
 
 # The seeds of those that are part of the derived library.
-COMPILED_KERNELS = (1, 5, 12)
+COMPILED_KERNELS = (1, 5)
 
 SIGNATURE = "(Tensor x, Tensor w, Tensor s, Tensor ids, int n) -> (Tensor a, Tensor b)"
 DECLARATIONS = ["x: T[N, M]", "w: T[M]", "s: T[()]", "ids: i64[N]"]
@@ -33,7 +33,11 @@ def random_kernel(seed):
 
 def ops_yaml(seeds=COMPILED_KERNELS):
     ops = [
-        {"func": f"random_{s}{SIGNATURE}", "types": {"T": "f64"}, "kernel": random_body(s)}
+        {
+            "func": f"random_{s}{SIGNATURE}",
+            "types": {"T": "f64"},
+            "kernel": random_body(s),
+        }
         for s in seeds
     ]
     return yaml.dump({"ops": ops})
@@ -63,7 +67,9 @@ class _Writer:
                 lines += self.assignment({}, names)
             shape = self.pick("NM", "NM", "M", "N")
             alike = [other for other, own in self.shapes.items() if own == shape]
-            start = self.pick("", "", " = 0", " = 1", " = s[()]", *(f" = {t}" for t in alike))
+            start = self.pick(
+                "", "", " = 0", " = 1", " = s[()]", *(f" = {t}" for t in alike)
+            )
             lines.append(f"{name}: T[{', '.join(shape)}]{start}")
             if not start:
                 lines += self.fill(name, shape, names, updates=False)
@@ -82,7 +88,9 @@ class _Writer:
         if self.chance(0.35):
             lines.append(f"{(carried := self.fresh('c'))} = {self.value(row, names)}")
             names.append(carried)
-            inner.append(f"{carried} = sin({carried}) * {self.value(indices, names, 1)}")
+            inner.append(
+                f"{carried} = sin({carried}) * {self.value(indices, names, 1)}"
+            )
             head = "range"
             if updates and self.chance(0.4):
                 inner += [f"if {self.condition(indices, names)}:", "  break"]
@@ -90,7 +98,11 @@ class _Writer:
                 names.append(f"{name}[{', '.join([*outer, '0'])}]")
         names += [cell] * 3 if updates else []
         value = self.value(indices, names)
-        store = self.update(cell, value) if updates and self.chance(0.5) else f"{cell} = {value}"
+        store = (
+            self.update(cell, value)
+            if updates and self.chance(0.5)
+            else f"{cell} = {value}"
+        )
         inner += self.maybe(indices, names, store) if updates else [store]
         lines += [f"for {last} in {head}({shape[-1]}):", *_indented(inner)]
         for index in outer:
@@ -124,15 +136,23 @@ class _Writer:
             inner = indices | {(index := self.fresh("k")): size}
             term = self.value(inner, [*names, name], 1)
             step = self.pick(f"{name} += {term}", f"{name} = tanh({name}) * {term}")
-            lines += [f"for {index} in {over}:", *_indented(self.maybe(inner, names, step))]
+            lines += [
+                f"for {index} in {over}:",
+                *_indented(self.maybe(inner, names, step)),
+            ]
         names.append(name)
         return lines
 
     def range(self, indices):
         size = self.pick("N", "M", "M")
         others = [f"range({i} + 1)" for i, own in indices.items() if own == size]
-        others += [f"range(ids[{i}])" for i, own in indices.items() if own + size == "NM"]
-        return self.pick(*[f"range({size})"] * 3, f"range({size} - 1, -1, -1)", *others), size
+        others += [
+            f"range(ids[{i}])" for i, own in indices.items() if own + size == "NM"
+        ]
+        return (
+            self.pick(*[f"range({size})"] * 3, f"range({size} - 1, -1, -1)", *others),
+            size,
+        )
 
     def cell(self, name, shape, indices):
         def subscript(size):
@@ -141,7 +161,9 @@ class _Writer:
                 return self.pick(*fitting)
             picked = [f"ids[{i}]" for i, own in indices.items() if own + size == "NM"]
             moved = (f"({i} + n) % {size}" for i in indices)
-            return self.pick("0", *picked, *moved, *(f"max({i} - 1, 0)" for i in fitting))
+            return self.pick(
+                "0", *picked, *moved, *(f"max({i} - 1, 0)" for i in fitting)
+            )
 
         return f"{name}[{', '.join(map(subscript, shape)) or '()'}]"
 
@@ -175,7 +197,12 @@ class _Writer:
             return self.reduction(indices, names, depth)
         a, b = (self.value(indices, names, depth + 1) for _ in range(2))
         return self.pick(
-            *(f"({a} + {b})", f"({a} * {b})", f"({a} * {b})", f"({a} / (2 + cos({b})))"),
+            *(
+                f"({a} + {b})",
+                f"({a} * {b})",
+                f"({a} * {b})",
+                f"({a} / (2 + cos({b})))",
+            ),
             *(f"tanh({a})", f"max({a}, {b})", f"abs({a})"),
             f"({a} if {self.condition(indices, names)} else {b})",
         )

@@ -24,6 +24,9 @@ class Kink(Exception):
 def derived_ops(folder, ops, derivatives=None):
     """The checked ops of a project with one kernel, by their roles."""
     _, (primal, *others) = project.check(write_project(folder, ops, derivatives))
+    for program in (program for op in others for program in op.plans):
+        defined = [var for s in ir.walk(program.body) for var in ir.introduced(s)]
+        assert len(defined) == len(set(defined)), "a variable is assigned twice"
     found = {op.kernel.op.schema.name.rpartition("_")[2]: op for op in others}
     return SimpleNamespace(primal=primal, **{"hessian": None, **found})
 

@@ -156,7 +156,7 @@ class PlanMachine(Bounded):
 
     def _evaluate(self, expr):
         match expr:
-            case ir.Call(intrinsics.CHUNKS):
+            case ir.Call(intrinsics.CHUNKS | intrinsics.STRIPS):
                 return self._draw.choice([1, 2, 3])
             case ir.Call(intrinsics.SHARES, (_, most, _)):
                 return max(min(self._draw.choice([1, 2, 3]), self._evaluate(most)), 1)

@@ -73,6 +73,7 @@ CASES = {
     "resample": (resample, lambda: (rand(3, 5, 6), 2.5 + 2 * rand(37, 2))),
     "moving_average": (moving_average, lambda: (rand(9, 19), rand(19).sigmoid())),
     "extremes": (extremes, lambda: (rand(37), torch.arange(37) % 5, 5)),
+    "squares_of_positives": (lambda x: x[x > 0] ** 2, lambda: (rand(37),)),
     "mish": (
         lambda x, beta: x * (beta * x).exp().log1p().tanh(),
         lambda: (rand(3, 37), rand(37)),
@@ -82,14 +83,22 @@ CASES = {
 
 def case(derived, name, device, dtype=torch.float64):
     formula, arguments = CASES[name]
-    return getattr(derived, name.split()[0]), formula, placed(arguments(), dtype, device)
+    return (
+        getattr(derived, name.split()[0]),
+        formula,
+        placed(arguments(), dtype, device),
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_first_derivatives(derived, device, name):
     op, formula, arguments = case(derived, name, device)
     alone = range(len(of_floats(op, arguments)[1]))
-    for measure in (gradients, tangents, *(partial(gradients, wanted=[at]) for at in alone)):
+    for measure in (
+        gradients,
+        tangents,
+        *(partial(gradients, wanted=[at]) for at in alone),
+    ):
         assert_alike(measure, op, formula, arguments)
 
 
@@ -147,7 +156,10 @@ def test_an_untaken_branch_leaks_no_nan(derived, device):
     [("scaled_root", [[0.5], [7]]), ("quantize", [[1], [2]])],
 )
 def test_an_entry_overrides_one_input_in_both_modes(derived, device, name, expected):
-    op, inputs = getattr(derived, name), (tensor(9, device=device), tensor(3, device=device))
+    op, inputs = getattr(derived, name), (
+        tensor(9, device=device),
+        tensor(3, device=device),
+    )
     if name == "quantize":
         inputs = tensor(5.5, device=device), inputs[1]
     assert [x.tolist() for x in torch.autograd.grad(op(*inputs), inputs)] == expected
@@ -172,4 +184,6 @@ def test_a_random_kernel_has_the_interpreters_values_and_slopes(
         for at, gradient in enumerate(as_arrays(found)):
             [along] = as_arrays([torch.randn_like(given[at])])
             expected = dot(seeds, slope(partial(run, primal), arrays, {at: along}))
-            assert dot([gradient], [along]) == pytest.approx(expected, rel=1e-4, abs=1e-5)
+            assert dot([gradient], [along]) == pytest.approx(
+                expected, rel=1e-4, abs=1e-5
+            )

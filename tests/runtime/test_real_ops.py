@@ -103,7 +103,9 @@ def test_each_gradient_can_be_asked_for_alone(real_ops, device, name):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_gradients_have_the_same_bits_on_any_threads(real_ops, device, set_threads, name):
+def test_gradients_have_the_same_bits_on_any_threads(
+    real_ops, device, set_threads, name
+):
     op, _, arguments = case(real_ops, name, device, torch.float32)
     runs = []
     for threads in (1, 3):

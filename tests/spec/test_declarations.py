@@ -71,7 +71,6 @@ def test_a_bad_key(tmp_path, extra, underlined, message):
             "yy",
             "no argument 'yy'; did you mean 'y'?",
         ),
-        ("- name: f\n  x: grad", 1, "f", "no derivative for 'y'"),
         ("- name: f\n  x, y: grad, grad\n  n: grad", 3, "n", "not a tensor"),
         ("- name: f\n  x, y: grad", 2, "grad", "returns 2 values"),
         ("- name: f\n  x: grad * z\n  y: grad", 2, "z", "unknown name 'z'"),

@@ -8,29 +8,41 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from opforge.autodiff import slopes
-from opforge.lang import ir
+from opforge.lang import builtins, ir
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Mistake
 from opforge.spec.schema import Parameter
 
 Holder: TypeAlias = ir.Var | ir.Buffer
+_Edges: TypeAlias = dict[Holder, list[Holder]]
+
+_RING = (builtins.ADD, builtins.SUBTRACT, builtins.MULTIPLY, builtins.NEGATE)
 
 
 def active(
     block: ir.Block, inputs: Iterable[Holder], outputs: Iterable[Holder]
 ) -> frozenset[Holder]:
     """A tensor is active as a whole, under the name of its root."""
-    onward: dict[Holder, list[Holder]] = defaultdict(list)
-    back: dict[Holder, list[Holder]] = defaultdict(list)
-    for statement in ir.walk(block):
-        for target, value in _flows(statement):
-            given: Iterable[Holder] = (
-                [value] if isinstance(value, ir.Buffer) else slopes.sources(value)
-            )
-            for source in given:
-                onward[source].append(target)
-                back[target].append(source)
+    onward, back = _edges(block)
     return frozenset(_reached(onward, inputs) & _reached(back, outputs))
+
+
+def is_polynomial(block: ir.Block, tensor: ir.Buffer) -> bool:
+    """Whether a tensor is only added and multiplied, so that zeros in it do no harm."""
+    varying = _reached(_edges(block)[0], [tensor])
+    for expr in ir.subexpressions(*ir.all_expressions(block)):
+        match expr:
+            case ir.Call(builtins.DIVIDE, (_, divisor)):
+                risky = ir.variables(divisor)
+            case ir.Call(builtin, operands) if builtin not in _RING:
+                risky = ir.variables(*operands)
+            case ir.Cast(operand) if not expr.type.is_float:
+                risky = ir.variables(operand)
+            case _:
+                continue
+        if not varying.isdisjoint(risky):
+            return False
+    return True
 
 
 def refuse_while(block: ir.Block, holders: frozenset[Holder]) -> None:
@@ -60,6 +72,21 @@ def asking_for_entry(op: Op, tensors: Iterable[Parameter]) -> Iterator[None]:
         raise Mistake(mistake.span, message) from None
 
 
+def _edges(block: ir.Block) -> tuple[_Edges, _Edges]:
+    """From each holder to those that vary with it, and the other way."""
+    onward: _Edges = defaultdict(list)
+    back: _Edges = defaultdict(list)
+    for statement in ir.walk(block):
+        for target, value in _flows(statement):
+            given: Iterable[Holder] = (
+                [value] if isinstance(value, ir.Buffer) else slopes.sources(value)
+            )
+            for source in given:
+                onward[source].append(target)
+                back[target].append(source)
+    return onward, back
+
+
 def _flows(statement: ir.Statement) -> Iterator[tuple[Holder, ir.Expr | ir.Buffer]]:
     match statement:
         case ir.Let(var, value):
@@ -77,7 +104,7 @@ def _flows(statement: ir.Statement) -> Iterator[tuple[Holder, ir.Expr | ir.Buffe
             yield from zip(statement.carried * 2, given, strict=True)
 
 
-def _reached(edges: dict[Holder, list[Holder]], first: Iterable[Holder]) -> set[Holder]:
+def _reached(edges: _Edges, first: Iterable[Holder]) -> set[Holder]:
     found: set[Holder] = set()
     pending = list(first)
     while pending:

@@ -43,22 +43,29 @@ class Body:
     """A program whose tensors have no slots yet, and which can be differentiated."""
 
     code: Normal
+    measured: frozenset[ir.Var] = frozenset()
+    """The lengths that depended on data, and that a seed's shape now tells."""
 
     def backward(self, seeds: Names, gradients: Names, meetings: Meetings) -> Body:
-        code, declared = self.code, self.code.declarations()
+        lengths = {n for b in self.code.outputs for n in ir.variables(*b.shape)}
+        work = self.code.work.statements
+        measured = lengths.intersection(var for s in work for var in ir.defined(s))
+        rest = ir.Block(tuple(tidy.renaming(s, measured) for s in work))
+        code, declared = replace(self.code, work=rest), self.code.declarations()
         given = self._arguments(code.outputs, seeds)
         made = {
             b: twins.like(declared[b], gradients[b.name], ir.Role.RESULT)
             for b in code.inputs
         }
-        work = reversed_work(
+        backward = reversed_work(
             code,
             meetings(code.whole, code.sizes),
             {output: seed.buffer for output, seed in given.items()},
             made,
         )
         outputs = tuple(gradient.buffer for gradient in made.values())
-        return self._then(given, merged(work, outputs), outputs)
+        found = self._then(given, merged(backward, outputs), outputs)
+        return replace(found, measured=frozenset(measured))
 
     def tangent(self, directions: Names, tangents: Names) -> Body:
         code = replace(self.code, work=tidy.in_steps(self.code.work))
@@ -88,6 +95,11 @@ class Body:
             activity.active(self.code.work, self.code.inputs, self.code.outputs)
         )
 
+    def nonlinear(self) -> set[str]:
+        """The inputs that it does more with than to add and multiply them."""
+        work = self.code.work
+        return {b.name for b in self.code.inputs if not activity.is_polynomial(work, b)}
+
     def settled(self, meetings: Meetings | None = None) -> Body:
         """Ready to run, and no longer to differentiate."""
         code = replace(self.code, work=tidy.settled(self.code.work))
@@ -111,8 +123,9 @@ class Body:
         work = guarded(
             tidy.readable(self.code.work), {b: let.var for b, let in reads.items()}
         )
+        unknown = set(self.measured)
         host = [
-            new for s in self.code.host for new in _with_sizes_checked(s, positions)
+            new for s in self.code.host for new in _with_sizes(s, positions, unknown)
         ]
         return ir.Block((*host, *reads.values(), *work.statements))
 
@@ -136,24 +149,22 @@ class Body:
         )
 
 
-def _with_sizes_checked(
-    statement: ir.Statement, positions: Mapping[str, int]
+def _with_sizes(
+    statement: ir.Statement, positions: Mapping[str, int], unknown: set[ir.Var]
 ) -> list[ir.Statement]:
-    """The op's own arguments have their checks. The new ones must match them."""
+    """A seed or a direction must match the op's own arguments, or settles a length."""
     if not isinstance(statement, ir.Declare) or statement.buffer.slot != twins.NO_SLOT:
         return [statement]
-    buffer, checks = statement.buffer, []
-    shape = statement.text.replace("{", "{{")
+    buffer, shape = statement.buffer, statement.text.replace("{", "{{")
     message = f"{buffer.name} must have shape {shape}, but has size {{}} for {{}}"
+    found: list[ir.Statement] = [statement]
     for axis, size in enumerate(buffer.shape):
-        if not buffer.groups[axis]:
-            name = f"{buffer.name}_size"
-            given = ir.Read(
-                positions[buffer.name], name, size.type, ir.Field.SIZE, axis
-            )
-            checks.append(
-                ir.Check(
-                    build.call(builtins.EQUAL, given, size), message, (given, size)
-                )
-            )
-    return [statement, *checks]
+        name = f"{buffer.name}_size"
+        given = ir.Read(positions[buffer.name], name, size.type, ir.Field.SIZE, axis)
+        if isinstance(size, ir.Var) and size in unknown:
+            unknown.remove(size)
+            found.append(ir.Let(size, given))
+        elif not buffer.groups[axis]:
+            fits = build.call(builtins.EQUAL, given, size)
+            found.append(ir.Check(fits, message, (given, size)))
+    return found

@@ -52,7 +52,7 @@ class _Guards:
             self._variables.clear()
             work = self._block(self._work, self._all, [])
             if before == self._buffers:
-                return self._emptied(work)
+                return self._emptied(tidy.numbered(work))
 
     def _wants(self, needs: _Needs) -> ir.Expr:
         return build.disjunction(f for b, f in self._flags.items() if b in needs)

@@ -31,6 +31,8 @@ class Derived:
     outputs: tuple[Parameter, ...]
     reads: frozenset[str]
     """The tensor arguments whose data some of the kernels need."""
+    needs: Mapping[Parameter, frozenset[str]]
+    """Those that each input's gradient needs. Zeros can stand in for the others."""
     backward: ShapedKernel
     tangent: ShapedKernel
     hessian: ShapedKernel | None
@@ -104,10 +106,26 @@ def derive_kernels(
         curvature = signature(
             "curvature", [directions, others], only(changes, outputs)
         ).kernel(lambda p: tangent(p).tangent(others, changed).settled(), [], wide)
-    derived = Derived(inputs, outputs, frozenset(), first, second, hessian, curvature)
-    programs = {v.program for each in derived.kernels for v in each.variants}
-    reads = {b.name for p in programs for b in tidy.loaded(*p.body.statements)}
-    return replace(derived, reads=frozenset(reads))
+    kernels = filter(None, (first, second, hessian, curvature))
+    programs = {v.program for each in kernels for v in each.variants}
+    reads = frozenset(b.name for p in programs for b in tidy.loaded(*p.body.statements))
+    factors = reads.intersection(gradients) if flags else frozenset()
+    for program in {variant.program for variant in native}:
+        factors -= primal(program).nonlinear()
+    needs = {
+        p: reads - factors | _read_for(first, gradients[p.name], factors)
+        for p in inputs
+    }
+    return Derived(inputs, outputs, reads, needs, first, second, hessian, curvature)
+
+
+def _read_for(kernel: ShapedKernel, result: str, names: frozenset[str]) -> set[str]:
+    """Those of some tensors that one result depends on."""
+    found: set[str] = set()
+    for program in {v.program for v in kernel.variants} if names else ():
+        kept = tidy.live(program.body, [b for b in program.buffers if b.name == result])
+        found.update(b.name for b in tidy.loaded(*kept.statements))
+    return found & names
 
 
 def _fresh(name: str, used: set[str]) -> str:

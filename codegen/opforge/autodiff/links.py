@@ -9,26 +9,35 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from opforge.autodiff.kernels import Derived
-from opforge.autodiff.tensor_formulas import TensorDerivatives, lower_entry
+from opforge.autodiff.tensor_formulas import MASK, TensorDerivatives, lower_entry
 from opforge.lang.environment import Environment
 from opforge.lang.programs import ShapedKernel
+from opforge.lang.tensors.context import Routine
 from opforge.lang.tensors.programs import Programs
+from opforge.lang.tensors.records import Determinism, TorchFunction
+from opforge.lang.tensors.types import TENSOR, Maybe
 from opforge.spec.declarations import Derivative, Formula, Library, Op
 from opforge.spec.diagnostics import Report, Source, Span
 from opforge.spec.schema import Parameter
 from opforge.spec.text import Text
 
-# A tensor whose data no kernel reads is not saved. A hollow one has only its shape.
-_HELPERS = """
-def wide(x):
-    return None if x is None else x.float() if x.dtype in (f16, bf16) else x
-def hollow(x):
-    return None if x is None else x.new_zeros([]).expand(x.shape)
-def wide_hollow(x):
-    return None if x is None else wide(x.new_zeros([])).expand(x.shape)
-def seed_of(x, seed, is_wanted):
-    return None if x is None else seed if is_wanted else torch.zeros_like(x)
-"""
+
+def _routine(name: str, first: str, rest: str = "") -> Routine:
+    """See runtime/torch/tensors/values.h. Each gives None for a first operand of None."""
+    operands = ", ".join(f"{{{at}}}" for at in range(rest.count(":") + 1))
+    spelling, trust = f"of::{name}({operands})", Determinism.REPRODUCIBLE
+    plain = TorchFunction(name, f"x: {first}, {rest}", spelling, TENSOR, trust, False)
+    optional = f"x: {first} = None, {rest}"
+    return Routine((plain, replace(plain, signature=optional, result=Maybe(TENSOR))))
+
+
+_ROUTINES = {
+    "widened": _routine("widened", "Tensor"),
+    "hollow": _routine("hollow", "Described", "widens: bool = False"),
+    "seed_of": _routine(
+        "seed_of", "Described", "seed: Tensor = None, wanted: bool = True"
+    ),
+}
 
 
 class Links:
@@ -58,11 +67,20 @@ class Links:
             r if own in outputs else None
             for r, own in zip(results, derived.outputs, strict=True)
         ]
-        return self._lowered(
+        needs = [derived.needs[p] for p in derived.inputs if p in inputs]
+        found = self._lowered(
             op,
-            [self._by_input(wanted, derived.backward, _seeds(results))],
+            [self._by_input(wanted, derived.backward, _seeds(results), needs=needs)],
             [self._by_output(given, derived.tangent, _tangents(x))] if outputs else [],
         )
+        [gradients], arguments = found.gradients, self._op.schema.arguments
+        saves = tuple(
+            tuple(
+                at for at in some if at < len(arguments) and arguments[at].name in names
+            )
+            for some, names in zip(gradients.saves, needs, strict=True)
+        )
+        return replace(found, gradients=(replace(gradients, saves=saves),))
 
     def of_kernel(self, kernel: ShapedKernel) -> TensorDerivatives:
         derived, op = self._derived, _renamed(kernel.op)
@@ -142,13 +160,23 @@ class Links:
         return [f"seed_of({self._arguments[at].name}, {s}, {f})" for at, s, f in every]
 
     def _call(
-        self, kernel: ShapedKernel, *tensors: list[str], flags: Sequence[str] = ()
+        self,
+        kernel: ShapedKernel,
+        *tensors: list[str],
+        flags: Sequence[str] = (),
+        needs: Sequence[Collection[str]] = (),
     ) -> str:
+        """`needs` has the tensors that are saved for each of a formula's targets."""
         widens, given = kernel is not self._derived.backward, []
+        prefix = "widened" if widens else ""
         for p, own in zip(self._op.schema.arguments, self._arguments, strict=True):
-            parts = ["wide"] * widens + ["hollow"] * (p.name not in self._derived.reads)
-            given.append(f"{'_'.join(parts)}({own.name})" if p.is_tensor else own.name)
-        given += [f"{'wide' * widens}({name})" for names in tensors for name in names]
+            users = [f"{MASK}[{at}]" for at, each in enumerate(needs) if p.name in each]
+            is_read = bool(users) if needs else p.name in self._derived.reads
+            whole, hollow = f"{prefix}({own.name})", f"hollow({own.name}, {widens})"
+            if 0 < len(users) < len(needs):
+                whole += f" if {' or '.join(users)} else {hollow}"
+            given.append((whole if is_read else hollow) if p.is_tensor else own.name)
+        given += [f"{prefix}({name})" for names in tensors for name in names]
         return f"{kernel.op.schema.name}({', '.join([*given, *flags])})"
 
     def _by_input(
@@ -156,16 +184,17 @@ class Links:
         targets: Sequence[Parameter | None],
         kernel: ShapedKernel,
         *tensors: list[str],
+        needs: Sequence[Collection[str]] = (),
     ) -> Formula:
         """Calls a kernel that has a result for each input. Not all need be targets."""
         real = list(filter(None, targets))
         if len(targets) == 1:
-            return _formula(real, self._call(kernel, *tensors))
-        flags = [f"grad_input_mask[{real.index(p)}]" if p else "False" for p in targets]
+            return _formula(real, self._call(kernel, *tensors, needs=needs))
+        flags = [f"{MASK}[{real.index(p)}]" if p else "False" for p in targets]
         items = (
             f"found[{at}] if {flags[at]} else None" for at, p in enumerate(targets) if p
         )
-        call = self._call(kernel, *tensors, flags=flags)
+        call = self._call(kernel, *tensors, flags=flags, needs=needs)
         return _formula(real, f"found = {call}\nreturn {', '.join(items)}")
 
     def _by_output(
@@ -186,7 +215,7 @@ class Links:
         callees = tuple(kernel.op for kernel in self._derived.kernels)
         report = Report()
         programs = Programs(
-            Environment(Library("", (), callees, {}, frozenset())), report
+            Environment(Library("", (), callees, {}, frozenset())), report, _ROUTINES
         )
         entry = Derivative(
             (*gradients,), (*tangents,), frozenset(), frozenset(), (), op.schema.span
@@ -233,8 +262,7 @@ def _sum(results: Sequence[Parameter], calls: list[str]) -> Formula:
     )
 
 
-def _formula(targets: Sequence[Parameter], code: str) -> Formula:
-    text = _HELPERS + code
+def _formula(targets: Sequence[Parameter], text: str) -> Formula:
     return Formula(
         tuple(targets), Text(text, Span(Source("<derived>", text), 0, len(text)))
     )

@@ -58,6 +58,34 @@ def scattered(stage: ir.Statement) -> set[ir.Buffer]:
     return found
 
 
+def column_sums(body: ir.Block) -> dict[ir.Store, ir.For]:
+    """The additions to a vector, by a point that reduces and writes a row as long.
+
+    Each comes with the loop along the vector. They can share the rows' pass over the data.
+    """
+    reduces = any(isinstance(s, ir.For) and s.combine for s in body.statements)
+    if not reduces or tidy.stored(*body.statements) & tidy.loaded(*body.statements):
+        return {}
+    every = [(s, nest) for s, nest in nested(body) if isinstance(s, ir.Store)]
+    along = {
+        store: loop
+        for store, nest in every
+        for loop in nest
+        if len(nest) == 1 and isinstance(loop, ir.For) and loop.is_grid
+        if store.subscripts[-1:] == (loop.index,)
+        and tidy.key(loop.start) == tidy.key(ZERO)
+    }
+    rows = {tidy.key(loop.stop) for s, loop in along.items() if len(s.subscripts) > 1}
+    return {
+        store: loop
+        for store, loop in along.items()
+        if store.combine is builtins.ADD
+        and len(store.subscripts) == 1
+        and tidy.key(loop.stop) in rows
+        and sum(other.buffer.root is store.buffer for other, _ in every) == 1
+    }
+
+
 def around(loops: Sequence[ir.For], statements: Sequence[ir.Statement]) -> ir.Statement:
     body = ir.Block(tuple(statements))
     for loop in reversed(loops):

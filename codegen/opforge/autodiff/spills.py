@@ -1,6 +1,7 @@
 """Gives a stage of its own to each gradient that several points add to.
 
-Its collisions then hold up no other, and it costs nothing where it is not wanted.
+Its collisions then hold up no other, and it costs nothing where it is not wanted. A norm's
+sums of columns stay where they are, since a schedule takes them in the same pass.
 
 A schedule has each cell of such a gradient compute its own terms again. In a convolution,
 that would repeat the whole forward pass for every tap. So the first stage leaves the
@@ -42,7 +43,8 @@ def _cut(
     body = loops[-1].body.statements
     if tidy.stored(stage) & tidy.loaded(stage) or not all(map(tapes.passes, loops)):
         return [stage]
-    colliding = _colliding(stage, gradients, meet)
+    columns = tidy.stored(*nests.column_sums(loops[-1].body))
+    colliding = [b for b in _colliding(stage, gradients, meet) if b not in columns]
     gathered = [root for root in colliding if root not in nests.scattered(stage)]
 
     def adding(roots: Collection[ir.Buffer]) -> tuple[ir.Statement, ...]:

@@ -28,7 +28,7 @@ from opforge.spec.declarations import BodyKind, Derivative, Formula, Op
 from opforge.spec.diagnostics import Mistake
 from opforge.spec.schema import Kind, Parameter
 
-_MASK = "grad_input_mask"
+MASK = "grad_input_mask"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class TensorFormula:
     """Positions count the op's arguments, then its results."""
 
     targets: tuple[int, ...]
-    saves: tuple[int, ...]
+    saves: tuple[tuple[int, ...], ...]
+    """For each target."""
     program: Program
 
 
@@ -97,7 +98,7 @@ def lower_entry(
 ) -> TensorDerivatives:
     schema = op.schema
     grads = [replace(result, name=f"grad_{result.name}") for result in schema.results]
-    mask = Parameter(_MASK, Kind.BOOL, schema.span, is_list=True)
+    mask = Parameter(MASK, Kind.BOOL, schema.span, is_list=True)
     tangents = [replace(tensor, name=f"{tensor.name}_t") for tensor in schema.tensors]
     primals = {f"{tensor.name}_p": tensor.name for tensor in schema.tensors}
     listed = tuple(seed.name for seed in grads)
@@ -147,7 +148,12 @@ class _Mode:
         ]
         names = self._names(inputs, formula.targets)
         code = syntax.parse_formula(formula.text)
-        given = {*names, *TENSOR_NAMES, *(variable.name for variable in op.types)}
+        given = {
+            *names,
+            *TENSOR_NAMES,
+            *programs.routines,
+            *(variable.name for variable in op.types),
+        }
         programs.environment.check_names(code, given, programs.report)
         self._refuse_ambiguous(code)
         program = programs.lower(
@@ -160,11 +166,9 @@ class _Mode:
             [types.of_parameter(replace(t, optional=False)) for t in formula.targets],
             as_derivative,
         )
-        return TensorFormula(
-            tuple(map(declared.index, formula.targets)),
-            tuple(i for i, p in enumerate(declared) if p.name in program.read),
-            program,
-        )
+        targets = tuple(map(declared.index, formula.targets))
+        saves = tuple(i for i, p in enumerate(declared) if p.name in program.read)
+        return TensorFormula(targets, (saves,) * len(targets), program)
 
     def _names(
         self, inputs: list[ir.Let], targets: tuple[Parameter, ...]

@@ -67,6 +67,17 @@ def numbered(block: ir.Block) -> ir.Block:
     return _Numbering(set(), {}, {}).block(block)
 
 
+def renaming(statement: ir.Statement, variables: set[ir.Var]) -> ir.Statement:
+    """A statement that defines others in place of these, which nothing after it reads."""
+    if variables.isdisjoint(ir.defined(statement)):
+        return statement
+    if isinstance(statement, ir.Let):
+        return ir.Let(ir.Var(statement.var.name, statement.var.type), statement.value)
+    return (
+        _Numbering(set(variables), {}, {}).block(ir.Block((statement,))).statements[0]
+    )
+
+
 class _Numbering:
     """One scope. A variable keeps its identity where it is first defined."""
 
@@ -88,6 +99,8 @@ class _Numbering:
     def _expr(self, expr: ir.Expr) -> ir.Expr:
         if isinstance(expr, ir.Var):
             return self._meanings.get(expr, expr)
+        if isinstance(expr, ir.Select):
+            return build.select(*map(self._expr, ir.operands(expr)))
         return ir.map_operands(expr, self._expr)
 
     def _define(self, var: ir.Var) -> ir.Var:

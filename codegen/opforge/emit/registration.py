@@ -51,7 +51,7 @@ class DerivativeView:
 class FormulaView:
     function: str
     targets: tuple[int, ...]
-    saves: tuple[int, ...]
+    saves: tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)

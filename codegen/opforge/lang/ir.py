@@ -285,6 +285,8 @@ class Store:
     where: Expr = TRUE
     is_safe: bool = False
     """Whether the cell is in range even at a point that has failed a check."""
+    spare: Const | Buffer | None = None
+    """The starting value that such a point leaves, where no earlier pass has."""
     collides: frozenset[Var] = frozenset()
     """Indices of grids. Points that differ in one may accumulate into one cell."""
     is_atomic: bool = False

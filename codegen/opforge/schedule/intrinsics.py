@@ -62,6 +62,11 @@ CHUNKS = Builtin(
 )
 """The pieces to cut reductions into, given the points, their length and stride."""
 
+STRIPS = Builtin(
+    "strips", 2, Domain.INTEGERS, lambda *_: 1, runtime_function("strips", 2)
+)
+"""The pieces to cut rows into, given their number and the columns that they sum."""
+
 SHARES = Builtin(
     "shares", 3, Domain.INTEGERS, lambda *_: 1, runtime_function("shares", 3)
 )

@@ -38,11 +38,18 @@ class TorchName:
 
 
 @dataclass(frozen=True)
+class Routine:
+    """A function of the runtime, which only the generator's own formulas can name."""
+
+    overloads: tuple[TorchFunction, ...]
+
+
+@dataclass(frozen=True)
 class Unusable:
     reason: str
 
 
-Value: TypeAlias = ir.Expr | Function | Global | TorchName | Unusable
+Value: TypeAlias = ir.Expr | Function | Global | TorchName | Routine | Unusable
 
 
 @dataclass(eq=False)

@@ -18,7 +18,14 @@ from opforge.lang.tensors import (
     table,
     types,
 )
-from opforge.lang.tensors.context import Function, Global, Scope, TorchName, Value
+from opforge.lang.tensors.context import (
+    Routine,
+    Function,
+    Global,
+    Scope,
+    TorchName,
+    Value,
+)
 from opforge.lang.tensors.conversions import append
 from opforge.lang.tensors.signatures import Argument, Starred
 from opforge.lang.tensors.statements import Statements
@@ -65,6 +72,8 @@ class Frame(Statements):
                 overloads = calls.overloads(name, as_method=receiver is not None)
                 given = [receiver, *arguments] if receiver else arguments
                 return calls.call_torch(self.context, overloads, given, keywords)
+            case Routine(own):
+                return calls.call_torch(self.context, own, arguments, keywords)
             case Global(name) if self._means_op(name, arguments):
                 return calls.call_op(self.context, name, arguments, keywords)
             case Global("check"):

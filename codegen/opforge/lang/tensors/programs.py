@@ -9,7 +9,14 @@ from opforge.lang import syntax
 from opforge.lang.environment import Environment
 from opforge.lang.syntax import Code
 from opforge.lang.tensors import builtins, ir, types
-from opforge.lang.tensors.context import Context, Program, Scope, Unusable, Value
+from opforge.lang.tensors.context import (
+    Context,
+    Program,
+    Routine,
+    Scope,
+    Unusable,
+    Value,
+)
 from opforge.lang.tensors.conversions import Converter, fits, mismatch, unpacked
 from opforge.lang.tensors.frames import Frame
 from opforge.lang.tensors.types import ListOf, Maybe, TupleOf, Type
@@ -55,6 +62,7 @@ class Programs:
 
     environment: Environment
     report: Report
+    routines: Mapping[str, Routine] = field(default_factory=dict)
     _bodies: dict[Op, Program | None] = field(default_factory=dict)
     _entered: list[Op] = field(default_factory=list)
 
@@ -107,6 +115,7 @@ class Programs:
     ) -> Program:
         context = Context(self.environment, op, self.composite)
         context.globals.names |= dtype_variables(op, inputs, carriers)
+        context.globals.names |= self.routines
         local = frozenset(syntax.bound_names(code.statements))
         frame = Frame(context, code, Scope(context.globals, dict(names), local))
 

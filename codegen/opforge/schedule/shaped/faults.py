@@ -1,6 +1,6 @@
 """Lets a stage carry on after a failed check, as it must on a GPU.
 
-A point that has failed reads nothing more, and stores only zeros into fresh tensors. In
+A point that has failed reads nothing more, and stores only zeros or starting values. In
 a parallel loop the failure ends with the pass, so only the faulty element is lost.
 """
 
@@ -22,6 +22,15 @@ def tolerant(stage: ir.Stage, fresh: frozenset[ir.Buffer]) -> ir.Block:
 
 def _flag() -> ir.Var:
     return ir.Var("is_sound", DType.bool)
+
+
+def _sides(
+    value: ir.Expr, spare: ir.Const | ir.Buffer, cell: tuple[ir.Expr, ...]
+) -> tuple[ir.Block, ir.Block]:
+    if isinstance(spare, ir.Const):
+        return ir.Block((), (value,)), ir.Block((), (spare,))
+    load = ir.Load(ir.Var(f"{spare.name}_value", spare.type), spare, cell)
+    return ir.Block((), (value,)), ir.Block((load,), (load.var,))
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,12 @@ class _Tolerance:
                     statement, condition=build.select(sound, condition, ir.TRUE)
                 )
                 return [first, ir.Let(flag, build.conjunction(sound, condition))], flag
+            case ir.Store(_, cell, value, spare=spare) if (
+                spare and sound is not ir.TRUE
+            ):
+                chosen, sides = ir.Var("value", value.type), _sides(value, spare, cell)
+                stored = replace(statement, value=chosen)
+                return [ir.If(sound, *sides, (chosen,)), stored], sound
             case ir.Store(buffer, _, value, None) if (
                 statement.is_safe and buffer in self.fresh
             ):

@@ -16,10 +16,12 @@ from opforge.schedule.shaped import (
     coverage,
     fetches,
     overwrites,
+    pairs,
     races,
     splits,
     stages,
     starts,
+    strips,
     symbolic,
     tables,
     validation,
@@ -87,9 +89,13 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     body = bounds.checked(body, sizes)
     body = stages.each(fetches.before_any(body, _without_host_checks), stages.trimmed)
     body = starts.fused(body, sizes, checked)
+    if stripped := strips.in_strips(body, sizes):
+        body = starts.fused(stripped, sizes, checked)
+        widened &= {s.buffer.root for s in stores(*body.statements) if s.combine}
     started = {fill.buffer for fill in map(starts.Fill.of, body.statements) if fill}
     direct = _overwriting(op, program, body)
-    body = stages.each(stages.each(direct or body, stages.hoisted), starts.by_torch)
+    body = stages.each(stages.each(direct or body, pairs.paired), stages.hoisted)
+    body = stages.each(starts.unless_replaced(body, sizes), starts.by_torch)
 
     fails = can_fail(*body.statements)
     validated = validation.validated(body) if direct and fails else None

@@ -1,7 +1,7 @@
 """Finds the stores that points of a grid may aim at one cell.
 
 A plain store of that kind is a mistake. An accumulation becomes a gather if its
-subscripts can be inverted. Otherwise it is marked, and left to `scatters`.
+subscripts can be inverted. Otherwise it is marked, and left to `strips` or `scatters`.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from opforge.autodiff.nests import column_sums
 from opforge.lang import ir
 from opforge.schedule.shaped import gathers, stages
 from opforge.schedule.shaped.algebra import Algebra
@@ -34,9 +35,14 @@ def resolved(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         for collision in found:
             _refuse_race(collision)
         gathered: list[gathers.Gather] = []
+        is_for_strips = {c.store.access for c in found} <= column_sums(
+            stage.body
+        ).keys()
         for buffer in dict.fromkeys(c.store.access.buffer.root for c in found):
             accesses = [site for site in own if site.access.buffer.root is buffer]
-            if gather := gathers.gather(algebra, stage, accesses):
+            if not is_for_strips and (
+                gather := gathers.gather(algebra, stage, accesses)
+            ):
                 gathered.append(gather)
                 found = [c for c in found if c.store not in accesses]
         return [

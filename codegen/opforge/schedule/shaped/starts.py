@@ -7,14 +7,16 @@ from functools import partial
 
 from opforge.lang import builder as build
 from opforge.lang import ir
+from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.coverage import Coverage
-from opforge.schedule.shaped.indices import is_number
 from opforge.schedule.shaped.overlap import never_meet
 from opforge.schedule.shaped.sites import (
     Dependence,
     accesses,
     can_fail,
+    entered,
+    loads,
     sites,
 )
 
@@ -72,6 +74,66 @@ def fused(body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr]) -> i
     return ir.Block(tuple(statements))
 
 
+def unless_replaced(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+    """Skips a fill in the calls whose sizes make the next stage store into every cell."""
+    statements = list(body.statements)
+    for filling in body.statements:
+        match list(ir.within(filling)):
+            case [ir.Stage() as stage, *_] | [ir.If(then=ir.Block([stage])), *_]:
+                fill = Fill.of(stage)
+            case _:
+                continue
+        if not fill or filling not in statements:
+            continue
+        later = statements[statements.index(filling) + 1 :]
+        user = next((s for s in later if _uses(s, fill.buffer)), None)
+        if not isinstance(user, ir.Stage) or not _can_stand_in(fill, user):
+            continue
+        if count := _cells_stored(Algebra.of(body, sizes, wraps=True), fill, user):
+            has_gaps = at.less(count, at.product(fill.buffer.shape))
+            inner = ir.rewrite(user.body, partial(_with_spare, fill=fill))
+            place = statements.index(user)
+            statements[place] = replace(user, body=inner)
+            statements[place:place] = at.when(has_gaps, filling)
+            statements.remove(filling)
+    return ir.Block(tuple(statements))
+
+
+def _can_stand_in(fill: Fill, stage: ir.Stage) -> bool:
+    """Whether a stage only stores, and has the starting value at hand for a fault."""
+    own = [a for a in accesses(stage) if a.buffer.root is fill.buffer]
+    is_read = any(load.buffer is fill.value for load in loads(stage))
+    return (is_read or isinstance(fill.value, ir.Const)) and all(
+        isinstance(a, ir.Store) and a.is_safe and not a.combine and not a.buffer.base
+        for a in own
+    )
+
+
+def _cells_stored(algebra: Algebra, fill: Fill, stage: ir.Stage) -> ir.Expr | None:
+    """How many different ones, if the host can tell."""
+    every = sites(ir.Block((stage,)))
+    own = [site for site in every if site.access.buffer is fill.buffer]
+    is_host = Dependence(stage).is_host
+    total: ir.Expr = at.ZERO
+    for site in own:
+        branches = (step for step in site.path if isinstance(step.statement, ir.If))
+        runs = at.every(
+            c for step in branches for c in entered(step.statement, step.side)
+        )
+        count = build.select(runs, at.product(r.passes for r in site.ranges), at.ZERO)
+        if not is_host(count):
+            return None
+        total = at.add(total, count)
+    return total if never_meet(algebra, own) else None
+
+
+def _with_spare(statement: ir.Statement, fill: Fill) -> list[ir.Statement]:
+    if isinstance(statement, ir.Store) and statement.buffer is fill.buffer:
+        assert isinstance(fill.value, ir.Const | ir.Buffer)
+        return [replace(statement, spare=fill.value)]
+    return [statement]
+
+
 def _uses(statement: ir.Statement, buffer: ir.Buffer) -> bool:
     return any(a.buffer.root is buffer for a in accesses(statement))
 
@@ -85,7 +147,7 @@ def _can_absorb(
         for site in sites(ir.Block((stage,)))
         if site.access.buffer.root is fill.buffer
     ]
-    is_zero = isinstance(fill.value, ir.Const) and is_number(fill.value, 0)
+    is_zero = isinstance(fill.value, ir.Const) and at.is_number(fill.value, 0)
     return (
         all(
             isinstance(store := site.access, ir.Store)
