@@ -121,6 +121,7 @@ class Dependence:
         self.definitions = {v: s for s in ir.within(stage) for v in ir.introduced(s)}
         self.ranges = {r.index: r for s in ir.within(stage) for r in ranges(s)}
         self._sources: dict[ir.Var, frozenset[ir.Var]] = {}
+        self._sampled: dict[ir.Var, bool] = {}
 
     def is_host(self, *values: ir.Expr) -> bool:
         return self.definitions.keys().isdisjoint(ir.variables(*values))
@@ -132,6 +133,19 @@ class Dependence:
 
     def is_data(self, *values: ir.Expr) -> bool:
         return not self.sources(*values) <= self.ranges.keys()
+
+    def is_sampled(self, subscript: ir.Expr) -> bool:
+        """Whether it is rounded from a float that data decides, such as a coordinate."""
+        if subscript.type.is_float:
+            return self.is_data(subscript)
+        if not isinstance(subscript, ir.Var):
+            return any(map(self.is_sampled, ir.operands(subscript)))
+        if subscript not in self._sampled:
+            let = self.definitions.get(subscript)
+            self._sampled[subscript] = isinstance(let, ir.Let) and self.is_sampled(
+                let.value
+            )
+        return self._sampled[subscript]
 
     def sources(self, *values: ir.Expr) -> frozenset[ir.Var]:
         return frozenset().union(*map(self._of, ir.variables(*values)))

@@ -81,9 +81,10 @@ def surveyed(
         return replace(stage, survey=replace(stage.survey, guides=guides))
     is_shareable = _is_shareable(algebra, found)
     rows = list(_rows(dependence, stage.body, data)) if is_shareable else []
+    dense = _dense(guides[-1], free_layouts) if guides else ()
     survey = Survey(
         guides,
-        _dense(guides[-1], free_layouts) if guides else (),
+        tuple(dict.fromkeys((*dense, *_channels(dependence, stage, found)))),
         frozenset(loop.index for loop in rows),
         is_shareable,
     )
@@ -106,6 +107,8 @@ def _distinct(algebra: Algebra, values: list[ir.Expr]) -> list[ir.Expr]:
 def _guide(dependence: Dependence, stage: ir.Stage, site: Site) -> Guide:
     axes: dict[ir.Var, int] = {}
     for axis, subscript in enumerate(site.access.subscripts):
+        if dependence.is_sampled(subscript):
+            continue
         used = dependence.sources(subscript)
         inner = [dependence.ranges[var] for var in used if var in dependence.ranges]
         used |= dependence.sources(*(loop.start for loop in inner))
@@ -124,6 +127,19 @@ def _dense(guide: Guide, free_layouts: frozenset[str]) -> tuple[ir.Var, ...]:
     if buffer.name in free_layouts and _CHANNEL_AXIS in movers:
         found.append(movers[_CHANNEL_AXIS])
     return tuple(dict.fromkeys(found))
+
+
+def _channels(
+    dependence: Dependence, stage: ir.Stage, found: list[Site]
+) -> tuple[ir.Var, ...]:
+    """An axis along which lanes would share the arithmetic of a sampled position."""
+    for cell in (site.access.subscripts for site in found):
+        if sampled := list(filter(dependence.is_sampled, cell)):
+            deciding = dependence.sources(*sampled)
+            return tuple(i for i in stage.indices if i in cell and i not in deciding)[
+                -1:
+            ]
+    return ()
 
 
 def _is_shareable(algebra: Algebra, found: list[Site]) -> bool:
@@ -145,6 +161,7 @@ def _moved(
         for site in data
         for axis, subscript in enumerate(site.access.subscripts)
         if loop.index in dependence.sources(subscript)
+        and (dependence.is_fixed(loop.index) or not dependence.is_sampled(subscript))
         and not any(
             isinstance(load := dependence.definitions[var], ir.Load)
             and loop.index in dependence.sources(*load.subscripts)
