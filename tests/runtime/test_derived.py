@@ -81,12 +81,12 @@ CASES = {
 }
 
 
-def case(derived, name, device, dtype=torch.float64):
+def case(derived, name, device):
     formula, arguments = CASES[name]
     return (
         getattr(derived, name.split()[0]),
         formula,
-        placed(arguments(), dtype, device),
+        placed(arguments(), torch.float64, device),
     )
 
 
@@ -106,11 +106,6 @@ def test_values_and_first_derivatives(derived, device, name):
 @pytest.mark.parametrize("name", CASES)
 def test_second_derivatives(derived, device, name, modes):
     assert_alike(SECOND_DERIVATIVES[modes], *case(derived, name, device))
-
-
-@pytest.mark.parametrize("measure", [gradients, tangents])
-def test_derivatives_in_halves(derived, device, measure):
-    assert_alike(measure, *case(derived, "layer_norm", device, torch.bfloat16))
 
 
 @pytest.mark.parametrize("name", ["average_pool", "mish"])

@@ -40,6 +40,14 @@ class _Guards:
             if nests.scattered(s) or tidy.stored(s).isdisjoint(flags)
         }
         """The host skips these stages whole. Others stay in sight of the zeros that they add to."""
+        indices = {s.index for s in ir.walk(work) if isinstance(s, ir.For)}
+        self._walked = {
+            (store.buffer.root, axis)
+            for store in ir.walk(work)
+            if isinstance(store, ir.Store)
+            for axis, subscript in enumerate(store.subscripts)
+            if subscript in indices
+        }
         for declared in self._declared:
             if declared.buffer in flags:
                 self._buffers[declared.buffer] = frozenset([declared.buffer])
@@ -144,22 +152,29 @@ class _Guards:
 
     def _is_always_written(self, buffer: ir.Buffer) -> bool:
         """One store to each cell costs less than zeros and then additions."""
-        return buffer in self._flags and all(buffer.groups)
+        return buffer in self._flags and self._axis(buffer) is None
+
+    def _axis(self, root: ir.Buffer) -> int | None:
+        """The one to empty. Where data picks the subscript, no proof rests on its length."""
+        plain = [axis for axis, group in enumerate(root.groups) if not group]
+        if plain:
+            return min(plain, key=lambda axis: (root, axis) in self._walked)
+        has_corners = any(declared.buffer.base is root for declared in self._declared)
+        return 0 if root.shape and not has_corners else None
 
     def _emptied(self, work: ir.Block) -> ir.Block:
-        """Gives a tensor that is not needed no elements along its first plain axis."""
+        """Gives a tensor that is not needed no elements."""
         new: dict[ir.Buffer, ir.Buffer] = {}
         sizes: dict[ir.Buffer, ir.Let] = {}
         for declared in self._declared:
             buffer, root = declared.buffer, declared.buffer.root
-            needs = self._buffers[root]
+            needs, axis = self._buffers[root], self._axis(root)
             if (
                 needs in (self._all, frozenset())
-                or all(buffer.groups)
+                or axis is None
                 or root.role is ir.Role.ARGUMENT
             ):
                 continue
-            axis = buffer.groups.index(None)
             if not buffer.base:
                 size = buffer.shape[axis]
                 name = size.name if isinstance(size, ir.Var) else "size"
@@ -174,8 +189,9 @@ class _Guards:
             if not (buffer := new.get(statement.buffer)):
                 return [statement]
             if isinstance(statement, ir.Declare) and not buffer.base:
-                declared = replace(statement, buffer=buffer, sizes=buffer.shape)
-                return [sizes[statement.buffer], declared]
+                let = sizes[statement.buffer]
+                shape = tuple(let.value if n is let.var else n for n in buffer.shape)
+                return [let, replace(statement, buffer=buffer, sizes=shape)]
             return [replace(statement, buffer=buffer)]
 
         return ir.rewrite(work, change)

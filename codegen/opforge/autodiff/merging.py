@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
 from opforge.autodiff import nests, slopes, tidy
-from opforge.lang import ir
+from opforge.lang import builder as build
+from opforge.lang import builtins, ir
 
 
 def merged(work: ir.Block, gradients: Collection[ir.Buffer]) -> ir.Block:
@@ -17,7 +18,8 @@ def merged(work: ir.Block, gradients: Collection[ir.Buffer]) -> ir.Block:
         stores = [s for s in ir.within(statement) if isinstance(s, ir.Store)]
         return all(s.combine and s.buffer.root in gradients for s in stores)
 
-    return _stores_merged(tidy.numbered(_loops_fused(work, only_adds)), only_adds)
+    fused = _folded(tidy.numbered(_loops_fused(work, only_adds)), only_adds)
+    return _stores_merged(fused, only_adds)
 
 
 def _loops_fused(
@@ -48,7 +50,53 @@ def _loops_fused(
 
 
 def _extents(loop: ir.For) -> list[Hashable]:
-    return [(tidy.key(each.start), tidy.key(each.stop)) for each in nests.perfect(loop)]
+    """Of a grid, and of those that it holds beside plain statements."""
+    own: list[Hashable] = [(tidy.key(loop.start), tidy.key(loop.stop))]
+    match [s for s in loop.body.statements if not isinstance(s, ir.Let | ir.Load)]:
+        case [ir.For(is_grid=True) as inner]:
+            return own + _extents(inner)
+    return own
+
+
+def _folded(block: ir.Block, only_adds: Callable[[ir.Statement], bool]) -> ir.Block:
+    """Moves an addition to one cell of a row into the loop that adds to all of it.
+
+    That is the gradient of a loss which reads both a row and its entry at a label.
+    """
+    written = tidy.stored(*block.statements)
+    statements = [
+        ir.map_blocks(s, lambda b: _folded(b, only_adds)) for s in block.statements
+    ]
+    for store in [s for s in statements if isinstance(s, ir.Store) and only_adds(s)]:
+        for loop in statements:
+            if (
+                isinstance(loop, ir.For)
+                and only_adds(loop)
+                and written.isdisjoint(tidy.loaded(loop))
+                and (term := _as_pass(store, loop))
+            ):
+                first, last = sorted(map(statements.index, (store, loop)))
+                body = ir.Block((*loop.body.statements, term))
+                statements[last] = replace(loop, body=body)
+                del statements[first]
+                break
+    return ir.Block(tuple(statements), block.yields)
+
+
+def _as_pass(store: ir.Store, loop: ir.For) -> ir.Store | None:
+    """The same addition by each pass of a loop, in which all but one add zero."""
+    for other in loop.body.statements if loop.is_grid else ():
+        if not isinstance(other, ir.Store) or other.buffer is not store.buffer:
+            continue
+        axes = zip(store.subscripts, other.subscripts, store.buffer.shape, strict=True)
+        match [axis for axis in axes if tidy.key(axis[0]) != tidy.key(axis[1])]:
+            case [(place, loop.index, size)] if _extents(loop) == [
+                (tidy.key(nests.ZERO), tidy.key(size))
+            ]:
+                is_here = build.call(builtins.EQUAL, loop.index, place)
+                nothing = slopes.zero(store.value.type)
+                return replace(other, value=build.select(is_here, store.value, nothing))
+    return None
 
 
 def _stores_merged(

@@ -11,7 +11,7 @@ costly values that terms share in temporaries, and the later ones read those.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from opforge.autodiff import nests, tidy
 from opforge.autodiff.nests import Meet, Tapes
@@ -43,46 +43,50 @@ def _cut(
     body = loops[-1].body.statements
     if tidy.stored(stage) & tidy.loaded(stage) or not all(map(tapes.passes, loops)):
         return [stage]
-    columns = tidy.stored(*nests.column_sums(loops[-1].body))
-    colliding = [b for b in _colliding(stage, gradients, meet) if b not in columns]
-    gathered = [root for root in colliding if root not in nests.scattered(stage)]
+    columns = nests.column_sums(loops[-1].body)
+    later = [own for own in _colliding(stage, gradients, meet) if own[0] not in columns]
+    moved = [store for own in later for store in own]
+    scattered = nests.scattered(stage)
+    gathered = [store for store in moved if store.buffer.root not in scattered]
 
-    def adding(roots: Collection[ir.Buffer]) -> tuple[ir.Statement, ...]:
-        own = tidy.only_stores(body, lambda store: store.buffer.root in roots)
-        return tidy.live(ir.Block(own), roots).statements
+    def adding(stores: list[ir.Store]) -> tuple[ir.Statement, ...]:
+        own = tidy.only_stores(body, stores.__contains__)
+        return tidy.live(ir.Block(own), tidy.stored(*stores)).statements
 
     shared = _shared(adding(gathered))
     kept = {
         var: tape for var in shared if (tape := tapes.make(var, loops, is_data=True))
     }
     first = [
-        *tidy.only_stores(body, lambda store: store.buffer.root not in colliding),
+        *tidy.only_stores(body, lambda store: store not in moved),
         *(tape.store(var) for var, tape in kept.items()),
     ]
     parts = [first]
-    for root in colliding:
+    for own in later:
         parts.append([])
-        for statement in adding([root]):
-            known = (
-                var for var in ir.defined(statement) if var in kept and root in gathered
-            )
+        recalls = kept if own[0] in gathered else {}
+        for statement in adding(own):
+            known = (var for var in ir.defined(statement) if var in recalls)
             parts[-1] += [statement, *(kept[var].load(var) for var in known)]
     return [nests.around(loops, part) for part in parts]
 
 
 def _colliding(
     stage: ir.For, gradients: Collection[ir.Buffer], meet: Meet
-) -> list[ir.Buffer]:
-    stores: dict[ir.Buffer, list[ir.Store]] = defaultdict(list)
-    for store in ir.within(stage):
+) -> Iterator[list[ir.Store]]:
+    """The stores into each such gradient, but for one that sweeps it and meets only them."""
+    stores: dict[ir.Buffer, dict[ir.Store, int]] = defaultdict(dict)
+    for store, nest in nests.nested(ir.Block((stage,))):
         if isinstance(store, ir.Store) and store.buffer.root in gradients:
-            stores[store.buffer.root].append(store)
-    return [
-        root
-        for root, own in stores.items()
-        if all(store.combine for store in own)
-        and any(meet(a, b) for at, a in enumerate(own) for b in own[at:])
-    ]
+            stores[store.buffer.root][store] = len(nest)
+    for depths in stores.values():
+        own = list(depths)
+        if all(store.combine for store in own) and any(
+            meet(a, b) for at, a in enumerate(own) for b in own[at:]
+        ):
+            deepest, *rest = sorted(own, key=lambda store: -depths[store])
+            is_alone = rest and depths[rest[0]] < depths[deepest]
+            yield rest if is_alone and not meet(deepest, deepest) else own
 
 
 def _shared(statements: tuple[ir.Statement, ...]) -> list[ir.Var]:

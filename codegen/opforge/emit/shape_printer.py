@@ -52,6 +52,15 @@ class ShapePrinter(Printer):
             axes.append(
                 f"of::group({group.number})" if group else f"of::axis({size}){placed}"
             )
+            # In a gradient that may not be wanted, a group gives way to an empty axis.
+            if (
+                group
+                and declared.sizes
+                and type(chosen := declared.sizes[axis]) is ir.Select
+            ):
+                axes[-1] = (
+                    f"{self._expr(chosen.condition).text} ? {axes[-1]} : of::axis()"
+                )
         given = [str(buffer.slot), cpp.literal(buffer.name), f"{{{', '.join(axes)}}}"]
         if buffer.base:
             return f"call.corner({', '.join(given)}, /*base=*/{buffer.base.slot});"
