@@ -1,4 +1,4 @@
-"""The ops of examples/real_ops in plain torch: the benchmarks' peers and the tests' oracle."""
+"""The ops of examples/real_ops in plain torch, to time and to test them against."""
 
 import math
 
@@ -72,7 +72,7 @@ def sigmoid_focal_loss(
 def roi_align(
     x: Tensor, rois: Tensor, scale: float, ph: int, pw: int, ratio: int, aligned: bool
 ) -> Tensor:
-    """Bilinear sampling is separable, so each box is two products with small matrices."""
+    """Bilinear sampling is separable, so a box is two small matrix products."""
 
     def shares(low: Tensor, high: Tensor, bins: int, size: int) -> Tensor:
         span = (high - low) * scale

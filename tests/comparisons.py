@@ -1,4 +1,4 @@
-"""Compares an op and its derivatives with a formula in plain torch, which runs in f64."""
+"""Compares an op and its derivatives with a plain-torch formula in f64."""
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -70,22 +70,13 @@ SECOND_DERIVATIVES = {
 
 
 def assert_alike(measure, op, formula, arguments):
-    """`measure` takes a function and its inputs. Errors count against a tensor's largest."""
+    """`measure` takes a function and its inputs. A tensor's largest sets the scale."""
     call, inputs = of_floats(op, arguments)
     found = tree_leaves(measure(call, inputs))
     exact = measure(*of_floats(formula, placed(arguments, torch.float64, "cpu")))
     tolerance = max(TOLERANCES[x.dtype] for x in inputs)
     for actual, expected in zip(found, tree_leaves(exact), strict=True):
-        scale = max(
-            [
-                1,
-                *expected.detach()
-                .abs()
-                .flatten()
-                .topk(min(expected.numel(), 1))[0]
-                .tolist(),
-            ]
-        )
+        scale = max(1, expected.abs().max().item())
         torch.testing.assert_close(
             actual.to(expected), expected, rtol=0, atol=tolerance * scale
         )

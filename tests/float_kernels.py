@@ -1,4 +1,4 @@
-"""Random kernels on floats, with reductions, branches, scans and stores of every kind."""
+"""Random kernels on floats, with reductions, branches, scans and any store."""
 
 import random
 

@@ -11,6 +11,7 @@ from opforge.lang import execution, ir
 from opforge.lang.execution import Array
 from opforge.lang.interpreter import CheckFailed
 from opforge.lang.variants import Presence
+from opforge.schedule.ops import ShapedOp
 from opforge.spec.dtypes import DType
 from support import write_project
 
@@ -23,7 +24,8 @@ class Kink(Exception):
 
 def derived_ops(folder, ops, derivatives=None):
     """The checked ops of a project with one kernel, by their roles."""
-    _, (primal, *others) = project.check(write_project(folder, ops, derivatives))
+    checked = project.check(write_project(folder, ops, derivatives))[1]
+    primal, *others = (op for op in checked if isinstance(op, ShapedOp))
     for program in (program for op in others for program in op.plans):
         defined = [var for s in ir.walk(program.body) for var in ir.introduced(s)]
         assert len(defined) == len(set(defined)), "a variable is assigned twice"
@@ -156,8 +158,3 @@ def assert_differentiates(ops, arguments, draw, plans=True):
         assert values(found) == close(values(curved))
     else:
         assert values(bent + curved) == close([0] * len(values(bent + curved)))
-
-
-def statements(checked, kind):
-    program = checked.kernel.variants[0].program
-    return [s for s in ir.walk(program.body) if isinstance(s, kind)]

@@ -1,4 +1,4 @@
-"""Kernels that were written with no thought of their gradients have them all the same."""
+"""Kernels that were written with no thought of gradients have them all the same."""
 
 import random
 import re

@@ -1,11 +1,14 @@
 """nvcc compiles every kernel, which needs neither a GPU nor a CUDA build of torch."""
 
+import os
+import re
 import subprocess
 
 import pytest
 
+from opforge import project
 from opforge_ops._runtime import toolchain
-from support import ROOT, generate_library
+from support import ROOT, generate_library, write_project
 
 pytestmark = [
     pytest.mark.compiled,
@@ -25,8 +28,26 @@ def test_every_kernel_compiles_without_a_warning(library, tmp_path):
         if library == "opforge_ops"
         else generate_library(library)
     )
-    (tmp_path / "runtime").symlink_to(package / "_runtime")
     kernels = [*package.glob("csrc/cuda/*.cu"), *package.glob("_runtime/cuda/*.cu")]
+    assert_compile(package, kernels, tmp_path)
+
+
+def test_derived_kernels_compile_without_a_warning(tmp_path):
+    """Every dtype and order would take ten minutes, so that is done only on request."""
+    ops = (ROOT / "examples/real_ops/ops.yaml").read_text()
+    patterns = ["*.cu"]
+    if not os.environ.get("OPFORGE_TEST_KERNELS"):
+        ops = ops.replace("T: floats", "T: bf16").replace("[T, f32]", "f32")
+        ops = re.sub(r"(?s)- func: causal_conv1d.*?\n\n", "", ops)
+        patterns = ["*_backward.cu", "_lif_*_hessian.cu"]
+    package, changes = project.generate(write_project(tmp_path / "project", ops))
+    changes.apply()
+    kernels = [path for each in patterns for path in package.glob(f"csrc/cuda/{each}")]
+    assert_compile(package, kernels, tmp_path)
+
+
+def assert_compile(package, kernels, tmp_path):
+    (tmp_path / "runtime").symlink_to(package / "_runtime")
     flags = [*toolchain.device_flags(), "-I.", "-arch=sm_90", "-Werror=all-warnings"]
     subprocess.run(
         [*toolchain.nvcc(), *flags, "-c", *kernels], cwd=tmp_path, check=True

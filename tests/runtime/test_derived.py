@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def layer_norm(x, weight, bias):
 
 
 def segment_mean(x, offsets):
-    parts = (x[a:b] for a, b in zip(offsets[:-1], offsets[1:], strict=True))
+    parts = (x[a:b] for a, b in pairwise(offsets))
     return torch.stack([part.sum(0) / max(len(part), 1) for part in parts])
 
 

@@ -1,4 +1,4 @@
-"""examples/real_ops has no derivatives.yaml, and agrees with plain torch all the same."""
+"""examples/real_ops agrees with plain torch, with no derivatives.yaml."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""The passes that spare a kernel a walk over its data, or a call of a costly function."""
+"""The passes that spare a kernel a walk over its data, or a costly call."""
 
 import math
 import random

@@ -1,4 +1,4 @@
-"""Finds the values that have a derivative: they vary with an input, and reach a result."""
+"""Finds the values with a derivative: they vary with an input, and reach a result."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def is_polynomial(block: ir.Block, tensor: ir.Buffer) -> bool:
 
 
 def refuse_while(block: ir.Block, holders: frozenset[Holder]) -> None:
-    """Such a loop mostly runs until a value settles, when its derivative may not have."""
+    """It mostly runs until a value settles, when its derivative may not have."""
     for loop in ir.walk(block):
         if isinstance(loop, ir.Loop) and loop.span:
             written = (

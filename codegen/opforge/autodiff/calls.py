@@ -34,7 +34,7 @@ class Stated:
 
         unstated = entry.unstated if entry else op.schema.tensors
         if unstated:
-            held = {
+            held: dict[str, Value] = {
                 p.name: slopes.detached(value)
                 for p in op.schema.tensors
                 if p not in unstated and isinstance(value := values[p.name], ir.Expr)

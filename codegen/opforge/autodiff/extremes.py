@@ -98,7 +98,7 @@ def _scan(loop: ir.For, extreme: ir.Var, winner: ir.Var) -> ir.For:
 def _accumulation(
     statement: ir.Statement, active: frozenset[Holder], tapes: Tapes
 ) -> Sequence[ir.Statement]:
-    """A stage whose one store is `t[i] = max(t[i], e)`, with its points still parallel."""
+    """Keeps the points of a stage parallel, if its one store is a `max` or a `min`."""
     stores = [
         (store, nest)
         for store, nest in nests.nested(ir.Block((statement,)))

@@ -230,7 +230,7 @@ def _when_wanted(
     absent = all(names[t.name] is None and t.name in formula.reads for t in targets)
     with arithmetic.builder.block() as statements, context.report.recovering():
         if not absent and not formula.code:
-            values = (pointwise.gradient(context, op, *targets, names, seeds),)
+            values = (pointwise.gradient(context, op, targets[0], names, seeds),)
         elif not absent and formula.code:
             subject = f"the formula for '{', '.join(t.name for t in targets)}'"
             values = run_code(

@@ -39,7 +39,7 @@ class _Guards:
             for s in work.statements
             if nests.scattered(s) or tidy.stored(s).isdisjoint(flags)
         }
-        """The host skips these stages whole. Others stay in sight of the zeros that they add to."""
+        """The host skips these whole. Others stay in sight of the zeros they add to."""
         indices = {s.index for s in ir.walk(work) if isinstance(s, ir.For)}
         self._walked = {
             (store.buffer.root, axis)
@@ -91,7 +91,7 @@ class _Guards:
         return ir.Block(tuple(statements), block.yields)
 
     def _needs(self, statement: ir.Statement, known: _Needs) -> _Needs:
-        """Subscripts and conditions are always computed, so all that runs is in range."""
+        """Subscripts and conditions are always computed, to keep accesses in range."""
         defined = ir.defined(statement)
         if not all(var.type.is_float for var in defined):
             return known
@@ -155,7 +155,7 @@ class _Guards:
         return buffer in self._flags and self._axis(buffer) is None
 
     def _axis(self, root: ir.Buffer) -> int | None:
-        """The one to empty. Where data picks the subscript, no proof rests on its length."""
+        """The one to empty. No proof rests on a length that data subscripts."""
         plain = [axis for axis, group in enumerate(root.groups) if not group]
         if plain:
             return min(plain, key=lambda axis: (root, axis) in self._walked)

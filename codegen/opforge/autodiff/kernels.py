@@ -1,9 +1,9 @@
 """Makes private ops of the kernels that differentiate a shaped kernel.
 
 Each takes the op's own arguments, and then its seeds, its directions and its flags.
-They would multiply the time that a library takes to compile, so none has a variant for a
-static value that a general variant can serve. All but `backward` run rarely, and have none
-for halves either, which their callers widen.
+They would multiply the time that a library takes to compile, so none has a variant for
+a static value that a general variant can serve. All but `backward` run rarely, and have
+none for halves either, which their callers widen.
 """
 
 from __future__ import annotations
@@ -230,7 +230,7 @@ class _Signature:
         read = {
             b.name for v in variants for b in tidy.loaded(*v.program.body.statements)
         }
-        layouts = {}
+        layouts: dict[str, str] = {}
         for result, like in self.primal.layouts.items():
             model = like if like in read else given.get(result) or given.get(like, like)
             layouts |= {self.gives[x]: model for x in (result, like) if x in self.gives}

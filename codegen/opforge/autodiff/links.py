@@ -23,7 +23,7 @@ from opforge.spec.text import Text
 
 
 def _routine(name: str, first: str, rest: str = "") -> Routine:
-    """See runtime/torch/tensors/values.h. Each gives None for a first operand of None."""
+    """See runtime/torch/tensors/values.h. A first operand of None gives None."""
     operands = ", ".join(f"{{{at}}}" for at in range(rest.count(":") + 1))
     spelling, trust = f"of::{name}({operands})", Determinism.REPRODUCIBLE
     plain = TorchFunction(name, f"x: {first}, {rest}", spelling, TENSOR, trust, False)
@@ -53,7 +53,7 @@ class Links:
     def of_op(
         self, inputs: Collection[Parameter], outputs: Collection[Parameter]
     ) -> TensorDerivatives:
-        """The gradients of some of the op's inputs, and the tangents of some results."""
+        """The gradients of some inputs, and the tangents of some results."""
         derived, op = self._derived, _renamed(self._op)
         results = [
             op.schema.results[self._op.schema.results.index(r)] for r in derived.outputs
@@ -124,10 +124,10 @@ class Links:
             ]
         else:
             assert derived.hessian
-            v, u = own[:inputs], own[inputs:]
+            v, w = own[:inputs], own[inputs:]
             gradients = [
-                self._by_input(v, derived.hessian, _seeds(results), _names(u)),
-                self._by_input(u, derived.hessian, _seeds(results), _names(v)),
+                self._by_input(v, derived.hessian, _seeds(results), _names(w)),
+                self._by_input(w, derived.hessian, _seeds(results), _names(v)),
                 *self._refused(
                     derived.inputs, "has derivatives up to the second order"
                 ),

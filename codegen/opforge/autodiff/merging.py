@@ -27,7 +27,7 @@ def _loops_fused(
 ) -> ir.Block:
     written = tidy.stored(*block.statements)
     statements: list[ir.Statement] = []
-    waiting: list[ir.For] = []
+    waiting: dict[ir.For, list[Hashable]] = {}
     for loop in block.statements:
         if (
             isinstance(loop, ir.For)
@@ -35,15 +35,16 @@ def _loops_fused(
             and only_adds(loop)
             and written.isdisjoint(tidy.loaded(loop))
         ):
+            extents = _extents(loop)
             for earlier in list(waiting):
                 shared = tidy.stored(earlier) & tidy.stored(loop)
-                if shared and _extents(earlier) == _extents(loop):
-                    waiting.remove(earlier)
+                if shared and waiting[earlier] == extents:
+                    del waiting[earlier]
                     statements.remove(earlier)
                     body = ir.substitute(earlier.body, {earlier.index: loop.index})
                     both = ir.Block(body.statements + loop.body.statements)
                     loop = replace(loop, body=both)
-            waiting.append(loop)
+            waiting[loop] = extents
         statements.append(loop)
     inner = (ir.map_blocks(s, lambda b: _loops_fused(b, only_adds)) for s in statements)
     return ir.Block(tuple(inner), block.yields)
@@ -75,7 +76,7 @@ def _folded(block: ir.Block, only_adds: Callable[[ir.Statement], bool]) -> ir.Bl
                 and written.isdisjoint(tidy.loaded(loop))
                 and (term := _as_pass(store, loop))
             ):
-                first, last = sorted(map(statements.index, (store, loop)))
+                first, last = sorted([statements.index(store), statements.index(loop)])
                 body = ir.Block((*loop.body.statements, term))
                 statements[last] = replace(loop, body=body)
                 del statements[first]

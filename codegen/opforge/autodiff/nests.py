@@ -1,4 +1,4 @@
-"""The loops around a statement, and tensors that hold a value for each of their passes."""
+"""The loops around a statement, and tensors that hold a value for each pass."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def scattered(stage: ir.Statement) -> set[ir.Buffer]:
 def column_sums(body: ir.Block) -> dict[ir.Store, ir.For]:
     """The additions to a vector, by a point that reduces and writes a row as long.
 
-    Each comes with the loop along the vector. They can share the rows' pass over the data.
+    Each comes with the loop along the vector. They can share the rows' pass.
     """
     reduces = any(isinstance(s, ir.For) and s.combine for s in body.statements)
     if not reduces or tidy.stored(*body.statements) & tidy.loaded(*body.statements):
@@ -170,7 +170,7 @@ class Tapes:
         return Tape(buffer, tuple(cell))
 
     def _axis_walked(self, loop: ir.For, nest: Nest) -> ir.Expr | None:
-        """The length of an axis that bounds an index, in a tensor as large as the tape."""
+        """The length of an axis that bounds an index, in a tensor no smaller."""
         indices = {each.index for each in nest if isinstance(each, ir.For)}
         for access in ir.within(
             *(s for s in nest[-1].body.statements if not ir.blocks(s))

@@ -61,9 +61,10 @@ class Overwrites:
         That is so where no two meet, and the argument is read only at the cells that
         are then stored. Its gradient is the result's, updated likewise.
         """
-        first, *rest = self.stores(result) or [None]
-        if not first or first.combine or self.loads(result):
+        stores = self.stores(result)
+        if not stores or stores[0].combine or self.loads(result):
             return None
+        first, *updates = stores
         blocks = [b for s in ir.walk(self._work) for b in ir.blocks(s)]
         beside = {s: block.statements for block in blocks for s in block.statements}
         match beside.get(first):
@@ -78,7 +79,6 @@ class Overwrites:
                 pass
             case _:
                 return None
-        updates = [store for store in rest if store]
         if any(
             store.combine or set(self.replaced(store)) - {first} for store in updates
         ):

@@ -71,7 +71,7 @@ def gradient(
 
 
 def needs(kernels: Iterable[Kernel], at: int) -> tuple[tuple[int, ...], int | None]:
-    """The tensors that a gradient reads, and the result whose seed it is, if it is one."""
+    """The tensors that a gradient reads, and the result whose seed it may just be."""
     saves: set[int] = set()
     passes: set[int | None] = set()
     for kernel in kernels:

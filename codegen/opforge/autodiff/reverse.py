@@ -31,7 +31,7 @@ def reversed_work(
     seeds: Mapping[ir.Buffer, ir.Buffer],
     gradients: Mapping[ir.Buffer, ir.Declare],
 ) -> ir.Block:
-    """`seeds` has an argument for each output, and `gradients` a result for each input."""
+    """`seeds` has an argument for each output; `gradients`, a result for each input."""
     return _Reversal(normal, meet, seeds, gradients).work()
 
 
@@ -48,7 +48,7 @@ class _Reversal:
         self._builder, self._tapes = build.Builder(), normal.tapes()
         self._gradients = {declared.buffer for declared in gradients.values()}
         self._adjoints, self._cleared = twins.Twins(), twins.Twins()
-        """Where a tensor's adjoint is, and where a store that replaces a value clears it."""
+        """Where a tensor's adjoint is, and where a store that overwrites clears it."""
         self._copies: set[ir.Statement] = set()
         self._updated: set[ir.Buffer] = set()
         self._reads: dict[ir.Var, Tape] = {}
@@ -193,7 +193,7 @@ class _Reversal:
             match statement, seeds:
                 case _ if statement in self._copies:
                     pass
-                case ir.Load(var, buffer, cell), [seed] if var in self._active:
+                case ir.Load(var), [seed] if var in self._active:
                     self._load(statement, seed)
                 case _ if not any(seeds) and self._active.isdisjoint(
                     tidy.stored(statement)

@@ -1,11 +1,11 @@
 """Gives a stage of its own to each gradient that several points add to.
 
-Its collisions then hold up no other, and it costs nothing where it is not wanted. A norm's
-sums of columns stay where they are, since a schedule takes them in the same pass.
+Its collisions then hold up no other, and it costs nothing where it is not wanted. A
+norm's sums of columns stay where they are: a schedule takes them in the same pass.
 
-A schedule has each cell of such a gradient compute its own terms again. In a convolution,
-that would repeat the whole forward pass for every tap. So the first stage leaves the
-costly values that terms share in temporaries, and the later ones read those.
+A schedule has each cell of such a gradient compute its own terms again. In a
+convolution, that would repeat the forward pass for every tap. So the first stage leaves
+the costly values that terms share in temporaries, and the later ones read those.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ def _cut(
 def _colliding(
     stage: ir.For, gradients: Collection[ir.Buffer], meet: Meet
 ) -> Iterator[list[ir.Store]]:
-    """The stores into each such gradient, but for one that sweeps it and meets only them."""
+    """The stores into each such gradient, but for one that sweeps it in deeper loops."""
     stores: dict[ir.Buffer, dict[ir.Store, int]] = defaultdict(dict)
     for store, nest in nests.nested(ir.Block((stage,))):
         if isinstance(store, ir.Store) and store.buffer.root in gradients:
@@ -100,7 +100,7 @@ def _shared(statements: tuple[ir.Statement, ...]) -> list[ir.Var]:
     found: list[ir.Var] = []
     terms: dict[ir.Var, set[tuple[ir.Statement, int]]] = defaultdict(set)
     for statement in reversed(statements):
-        served = {
+        served: set[tuple[ir.Statement, int]] = {
             (store, run)
             for store, nest in nests.nested(ir.Block((statement,)))
             if isinstance(store, ir.Store)

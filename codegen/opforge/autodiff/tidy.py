@@ -68,7 +68,7 @@ def numbered(block: ir.Block) -> ir.Block:
 
 
 def renaming(statement: ir.Statement, variables: set[ir.Var]) -> ir.Statement:
-    """A statement that defines others in place of these, which nothing after it reads."""
+    """The statement with new variables in place of these, which nothing then reads."""
     if variables.isdisjoint(ir.defined(statement)):
         return statement
     if isinstance(statement, ir.Let):
@@ -127,10 +127,10 @@ class _Numbering:
                 return None
             case ir.Let(var, value):
                 own = self._once(var, key(value))
-                return own and ir.Let(own, value)
+                return ir.Let(own, value) if own else None
             case ir.Load(var, buffer, cell) if buffer.role is ir.Role.ARGUMENT:
                 own = self._once(var, (buffer, *map(key, cell)))
-                return own and replace(new, var=own)
+                return replace(new, var=own) if own else None
             case ir.Load(var):
                 return replace(new, var=self._define(var))
             case ir.If() | ir.Invoke():

@@ -13,7 +13,7 @@ NO_SLOT = -1
 
 
 def like(declared: ir.Declare, name: str, role: ir.Role) -> ir.Declare:
-    """A tensor of the same shape. A new one starts as zeros; a temporary is never half."""
+    """A tensor of that shape. A new one starts as zeros; a temporary is never half."""
     model = declared.buffer
     element = (
         model.type if role in (ir.Role.TEMPORARY, ir.Role.SCRATCH) else model.element

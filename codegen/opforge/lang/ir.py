@@ -185,7 +185,7 @@ class Loop:
     span: Span | None = None
     """The condition, if the author wrote a `while`."""
     over: tuple[Expr, Expr, Expr] | None = None
-    """The range that the first carried value counts through, until a pass rebuilds it."""
+    """What the first carried value counts through, until a pass rebuilds the loop."""
 
 
 @dataclass(frozen=True)

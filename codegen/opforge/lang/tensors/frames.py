@@ -19,9 +19,9 @@ from opforge.lang.tensors import (
     types,
 )
 from opforge.lang.tensors.context import (
-    Routine,
     Function,
     Global,
+    Routine,
     Scope,
     TorchName,
     Value,

@@ -57,16 +57,18 @@ class _Pairing:
         self._values = values
 
     def flattened(self, branch: ir.Statement) -> list[ir.Statement]:
-        """Both sides in one run of code, if they only compute and have most in common."""
+        """Both sides as one, if they only compute and have most in common."""
         sides = ir.blocks(branch)
         inside = [statement for side in sides for statement in side.statements]
         if not isinstance(branch, ir.If) or not all(type(s) is ir.Let for s in inside):
             return [branch]
         ours, theirs = map(_slow_calls, sides)
-        kinds = ([(c.builtin, c.type) for _, c in calls] for calls in (ours, theirs))
+        left, right = (
+            [(c.builtin, c.type) for _, c in calls] for calls in (ours, theirs)
+        )
         pairs = [
             (ours[a + step], theirs[b + step])
-            for a, b, length in SequenceMatcher(None, *kinds).get_matching_blocks()
+            for a, b, length in SequenceMatcher(None, left, right).get_matching_blocks()
             for step in range(length)
         ]
         shared = sum(call.builtin.cost for (_, call), _ in pairs)

@@ -135,7 +135,7 @@ class Dependence:
         return not self.sources(*values) <= self.ranges.keys()
 
     def is_sampled(self, subscript: ir.Expr) -> bool:
-        """Whether it is rounded from a float that data decides, such as a coordinate."""
+        """Whether it is rounded from a float that data decides: a coordinate."""
         if subscript.type.is_float:
             return self.is_data(subscript)
         if not isinstance(subscript, ir.Var):

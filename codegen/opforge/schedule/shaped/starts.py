@@ -75,7 +75,7 @@ def fused(body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr]) -> i
 
 
 def unless_replaced(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
-    """Skips a fill in the calls whose sizes make the next stage store into every cell."""
+    """Skips a fill in a call whose sizes make the next stage store into every cell."""
     statements = list(body.statements)
     for filling in body.statements:
         match list(ir.within(filling)):

@@ -1,8 +1,8 @@
 """Sums columns in the pass that works on the rows, as a norm's backward does.
 
 A gather would read every row again. Instead a point takes a strip of rows in turn, and
-adds their terms into a row of its own, which stays in the cache. A second stage adds those
-up in order. The strips depend on sizes alone, never on the number of threads.
+adds their terms into a row of its own, which stays in the cache. A second stage adds
+those up in order. The strips depend on sizes alone, never on the number of threads.
 """
 
 from __future__ import annotations
