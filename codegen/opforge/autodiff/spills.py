@@ -74,7 +74,7 @@ def _cut(
 def _colliding(
     stage: ir.For, gradients: Collection[ir.Buffer], meet: Meet
 ) -> Iterator[list[ir.Store]]:
-    """The stores into each such gradient, but for one that sweeps it in deeper loops."""
+    """The stores into each such gradient, but for one in deeper loops."""
     stores: dict[ir.Buffer, dict[ir.Store, int]] = defaultdict(dict)
     for store, nest in nests.nested(ir.Block((stage,))):
         if isinstance(store, ir.Store) and store.buffer.root in gradients:
