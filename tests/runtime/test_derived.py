@@ -75,6 +75,11 @@ CASES = {
     "moving_average": (moving_average, lambda: (rand(9, 19), rand(19).sigmoid())),
     "extremes": (extremes, lambda: (rand(37), torch.arange(37) % 5, 5)),
     "squares_of_positives": (lambda x: x[x > 0] ** 2, lambda: (rand(37),)),
+    "horner": (
+        lambda x, step, _: (x**3 + step * (x**2 + x + 1), 3 * x),
+        lambda: (rand(37), rand(37), 3),
+    ),
+    "horner with no step": (lambda x, *_: (x**3, 2 * x), lambda: (rand(37), None, 3)),
     "mish": (
         lambda x, beta: x * (beta * x).exp().log1p().tanh(),
         lambda: (rand(3, 37), rand(37)),

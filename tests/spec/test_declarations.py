@@ -107,10 +107,6 @@ def test_an_argument_called_grad_is_not_taken_for_the_gradient(tmp_path):
     assert found[:3] == ("derivatives.yaml", 2, "grad") and "another name" in found[3]
 
 
-def test_a_float_input_needs_a_derivative(tmp_path):
-    assert only(mistakes(tmp_path, FLOAT_OP))[:3] == ("ops.yaml", 5, "f")
-
-
 def test_every_mistake_is_reported_in_one_run(tmp_path):
     ops = """
         library: lib

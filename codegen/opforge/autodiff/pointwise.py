@@ -75,7 +75,10 @@ def needs(kernels: Iterable[Kernel], at: int) -> tuple[tuple[int, ...], int | No
     saves: set[int] = set()
     passes: set[int | None] = set()
     for kernel in kernels:
-        declared = len(kernel.op.schema.arguments + kernel.op.schema.results)
+        schema = kernel.op.schema
+        declared = len(schema.arguments + schema.results)
+        # The backward knows that an optional tensor was given only if it was saved.
+        saves.update(schema.arguments.index(t) for t in schema.tensors if t.optional)
         for function in (variant.function for variant in kernel.variants):
             body = tidy.live(replace(function.body, yields=(function.body.yields[at],)))
             read, last = ir.free_variables(body), body.statements[-1]

@@ -69,4 +69,8 @@ int64_t chunks(int64_t points, int64_t length, int64_t stride) {
   return length < 1024 ? 1 : std::max<int64_t>(std::min(length >> 7, (1 << 22) / points), 1);
 }
 
+int64_t strips(int64_t rows, int64_t columns) {
+  return std::clamp<int64_t>(columns ? divide_up(rows, 16) : rows, 1, 256);
+}
+
 }  // namespace of

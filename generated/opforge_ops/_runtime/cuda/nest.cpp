@@ -29,6 +29,12 @@ int64_t chunks(int64_t points, int64_t length, int64_t stride) {
   return length < 256 ? 1 : std::clamp<int64_t>(4 * kManyThreads / points, 1, length >> 5);
 }
 
+int64_t strips(int64_t rows, int64_t columns) {
+  if (columns == 0) return std::max<int64_t>(rows, 1);
+  const int64_t team = std::clamp<int64_t>(columns / 8, 1, cuda::kThreads);
+  return std::clamp<int64_t>(divide_up(rows, 4), 1, kManyThreads / team);
+}
+
 int64_t levels(int64_t terms) {
   constexpr int kBlockBits = 5;
   // A level is worth its launch once a run may have over two blocks of items to add.

@@ -36,6 +36,32 @@ std::vector<Tensor> tensors(const std::vector<Described>& list) {
   return found;
 }
 
+Tensor widened(const Tensor& tensor) {
+  return c10::isReducedFloatingType(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
+}
+
+std::optional<Tensor> widened(const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(widened(*tensor)) : std::nullopt;
+}
+
+Tensor hollow(const Described& like, bool widens) {
+  const Tensor zero = at::zeros({}, like.options());
+  return (widens ? widened(zero) : zero).expand_symint(like.sym_sizes());
+}
+
+std::optional<Tensor> hollow(const std::optional<Described>& like, bool widens) {
+  return like ? std::optional(hollow(*like, widens)) : std::nullopt;
+}
+
+Tensor seed_of(const Described& input, const std::optional<Tensor>& seed, bool was_wanted) {
+  return was_wanted ? *seed : hollow(input, /*widens=*/false);
+}
+
+std::optional<Tensor> seed_of(const std::optional<Described>& input,
+                              const std::optional<Tensor>& seed, bool was_wanted) {
+  return input ? std::optional(seed_of(*input, seed, was_wanted)) : std::nullopt;
+}
+
 void Values::require_dtype(int position, const std::string& name,
                            c10::ArrayRef<at::ScalarType> taken) const {
   for (const Tensor& tensor : tensors_in(plain_[position])) {

@@ -46,6 +46,19 @@ class Described {
 
 std::vector<Tensor> tensors(const std::vector<Described>& list);
 
+// The arguments of derived kernels. The rare ones take halves as float32.
+Tensor widened(const Tensor& tensor);
+std::optional<Tensor> widened(const std::optional<Tensor>& tensor);
+
+// Zeros that take no memory, for a tensor that was not saved since its values do not matter.
+Tensor hollow(const Described& like, bool widens);
+std::optional<Tensor> hollow(const std::optional<Described>& like, bool widens);
+
+// A gradient that was not wanted is empty, and so is its seed, which then counts as zeros.
+Tensor seed_of(const Described& input, const std::optional<Tensor>& seed, bool was_wanted);
+std::optional<Tensor> seed_of(const std::optional<Described>& input,
+                              const std::optional<Tensor>& seed, bool was_wanted);
+
 template <class T>
 constexpr bool kIsOptional = false;
 template <class T>
