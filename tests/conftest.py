@@ -77,6 +77,11 @@ def sized():
 
 
 @pytest.fixture(scope="session")
+def handwritten():
+    return load_library("handwritten")
+
+
+@pytest.fixture(scope="session")
 def derived():
     return load_library("derived")
 

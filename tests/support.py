@@ -37,7 +37,10 @@ def generate_library(name):
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for source in (example if example.exists() else FIXTURES / name).glob("*.yaml"):
+        sources = (
+            example.glob("*.yaml") if example.exists() else (FIXTURES / name).iterdir()
+        )
+        for source in sources:
             (folder / source.name).write_bytes(source.read_bytes())
         (folder / "builtins.yaml").write_text(builtin_cases.helpers_yaml())
         (folder / "tensor_cases.yaml").write_text(tensor_cases.ops_yaml())

@@ -9,6 +9,7 @@ from opforge.autodiff.formulas import differentiate
 from opforge.autodiff.shaped import differentiate_kernel
 from opforge.autodiff.tensor_formulas import differentiate_composite
 from opforge.emit import output, package
+from opforge.lang import limits
 from opforge.lang.environment import Environment, environment
 from opforge.lang.programs import ShapedKernel, lower_kernel
 from opforge.lang.tensors.programs import Programs
@@ -31,12 +32,12 @@ def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
     # Tensor-level code asks which arguments of the kernels that it calls are floats.
     kernels: dict[Op, ShapedKernel] = {}
     for op in (op for op in library.ops if op.kind is BodyKind.KERNEL):
-        with report.recovering():
+        with report.recovering(), limits.enforced(op):
             kernels[op] = lower_kernel(names, op, report)
             names.floats[op] = kernels[op].floats
     ops: list[CheckedOp] = []
     for op in library.ops:
-        with report.recovering():
+        with report.recovering(), limits.enforced(op):
             match op.kind:
                 case BodyKind.POINTWISE:
                     ops.append(_check_pointwise(names, op, report))
@@ -78,5 +79,8 @@ def generate(folder: Path) -> tuple[Path, output.Changes]:
     """The package's folder, and the changes that would bring it up to date."""
     library, ops = check(folder)
     root = folder / "generated"
-    files = package.render(library, ops)
+    report = Report()
+    with report.recovering():  # Printing, too, may find that an op is too deep.
+        files = package.render(library, ops)
+    report.raise_if_any()
     return root / library.name, output.compare(root, library.name, files)

@@ -155,12 +155,15 @@ class _Guards:
         return buffer in self._flags and self._axis(buffer) is None
 
     def _axis(self, root: ir.Buffer) -> int | None:
-        """The one to empty. No proof rests on a length that data subscripts."""
+        """The one to empty, on whose length no proof can then rest.
+
+        That is one which data subscripts, or else the last, so a batch can be sharded.
+        """
         plain = [axis for axis, group in enumerate(root.groups) if not group]
         if plain:
-            return min(plain, key=lambda axis: (root, axis) in self._walked)
+            return min(reversed(plain), key=lambda axis: (root, axis) in self._walked)
         has_corners = any(declared.buffer.base is root for declared in self._declared)
-        return 0 if root.shape and not has_corners else None
+        return len(root.shape) - 1 if root.shape and not has_corners else None
 
     def _emptied(self, work: ir.Block) -> ir.Block:
         """Gives a tensor that is not needed no elements."""

@@ -222,7 +222,14 @@ class _Signature:
         )
         results = tuple(map(tensor, self.gives.values()))
         schema = replace(schema, name=self.name, arguments=arguments, results=results)
-        return replace(self.primal, schema=schema, autogen=frozenset(), autocast=None)
+        return replace(
+            self.primal,
+            schema=schema,
+            autogen=frozenset(),
+            autocast=None,
+            replaces=None,
+            handwritten=(),
+        )
 
     def _layouts(self, variants: list[ShapedVariant]) -> Mapping[str, str]:
         """Where a result is laid out as an argument, so are the derivatives of both."""
