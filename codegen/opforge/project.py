@@ -15,6 +15,7 @@ from opforge.lang.programs import ShapedKernel, lower_kernel
 from opforge.lang.tensors.programs import Programs
 from opforge.lang.variants import lower_op
 from opforge.schedule.ops import CheckedOp, CompositeOp, Plans, PointwiseOp, ShapedOp
+from opforge.schedule.shaped import widths
 from opforge.schedule.shaped.meetings import meetings
 from opforge.schedule.shaped.plan import plan
 from opforge.schedule.uniformity import check_calls
@@ -33,7 +34,7 @@ def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
     kernels: dict[Op, ShapedKernel] = {}
     for op in (op for op in library.ops if op.kind is BodyKind.KERNEL):
         with report.recovering(), limits.enforced(op):
-            kernels[op] = lower_kernel(names, op, report)
+            kernels[op] = widths.shared(lower_kernel(names, op, report))
             names.floats[op] = kernels[op].floats
     ops: list[CheckedOp] = []
     for op in library.ops:

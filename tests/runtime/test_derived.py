@@ -70,6 +70,10 @@ CASES = {
     "softmax of columns": (softmax, lambda: (rand(2, 5, 19), 1)),
     "layer_norm": (layer_norm, lambda: (rand(2, 70, 37), rand(37), rand(37))),
     "segment_mean": (segment_mean, lambda: (rand(90, 19), torch.tensor([1, 4, 4, 80]))),
+    "segment_mean by int32": (
+        segment_mean,
+        lambda: (rand(9, 3), torch.tensor([0, 4, 9]).int()),
+    ),
     "average_pool": (F.avg_pool2d, lambda: (rand(2, 3, 9, 40), 3, 2)),
     "resample": (resample, lambda: (rand(3, 5, 6), 2.5 + 2 * rand(37, 2))),
     "moving_average": (moving_average, lambda: (rand(9, 19), rand(19).sigmoid())),
