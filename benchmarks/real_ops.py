@@ -89,9 +89,9 @@ def rows(device: str) -> Iterator[Row]:
     )
 
     def steps() -> tuple[Tensor, ...]:
-        """Sums of eighths are exact, so both sides agree on every spike."""
+        """In float32 on any device, where both sides round alike and so fire alike."""
         shape = (32, 2**20 if is_gpu else 2**16)
-        currents = (integers(24, shape) / 8).requires_grad_()
+        currents = (3 * torch.rand(shape, device=device)).requires_grad_()
         return seed(shape).float(), currents, torch.zeros_like(currents[0])
 
     yield row("lif", steps, Target(5))
