@@ -81,6 +81,11 @@ def handwritten():
     return load_library("handwritten")
 
 
+@pytest.fixture(scope="session")
+def derived():
+    return load_library("derived")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("runtime", "library"):

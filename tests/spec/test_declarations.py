@@ -71,7 +71,6 @@ def test_a_bad_key(tmp_path, extra, underlined, message):
             "yy",
             "no argument 'yy'; did you mean 'y'?",
         ),
-        ("- name: f\n  x: grad", 1, "f", "no derivative for 'y'"),
         ("- name: f\n  x, y: grad, grad\n  n: grad", 3, "n", "not a tensor"),
         ("- name: f\n  x, y: grad", 2, "grad", "returns 2 values"),
         ("- name: f\n  x: grad * z\n  y: grad", 2, "z", "unknown name 'z'"),
@@ -106,10 +105,6 @@ def test_an_argument_called_grad_is_not_taken_for_the_gradient(tmp_path):
     ops = one_op("return grad", "f(Tensor grad) -> Tensor", "floats")
     found = only(mistakes(tmp_path, ops, "- name: f\n  grad: 2 * grad"))
     assert found[:3] == ("derivatives.yaml", 2, "grad") and "another name" in found[3]
-
-
-def test_a_float_input_needs_a_derivative(tmp_path):
-    assert only(mistakes(tmp_path, FLOAT_OP))[:3] == ("ops.yaml", 5, "f")
 
 
 def test_every_mistake_is_reported_in_one_run(tmp_path):

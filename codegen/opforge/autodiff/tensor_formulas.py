@@ -25,11 +25,10 @@ from opforge.lang.tensors.programs import (
     read_input,
 )
 from opforge.spec.declarations import BodyKind, Derivative, Formula, Op
-from opforge.spec.derivative_entries import report_missing
 from opforge.spec.diagnostics import Mistake
 from opforge.spec.schema import Kind, Parameter
 
-_MASK = "grad_input_mask"
+MASK = "grad_input_mask"
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,8 @@ class TensorFormula:
     """Positions count the op's arguments, then its results."""
 
     targets: tuple[int, ...]
-    saves: tuple[int, ...]
+    saves: tuple[tuple[int, ...], ...]
+    """For each target."""
     program: Program
 
 
@@ -77,26 +77,28 @@ def differentiate_tensors(
     """
     schema, library = op.schema, programs.environment.library
     entry = library.derivatives.get(op)
-    unstated = entry.unstated if entry else schema.tensors
+    if entry is None:
+        return None
     if any(result.name in floats for result in schema.results):
-        if entry or schema.name not in library.misnamed:
-            missing = tuple(tensor for tensor in unstated if tensor.name in floats)
-            span = entry.span if entry else schema.span
-            report_missing(op, missing, span, programs.report)
-    elif entry and (entry.gradients or entry.tangents):
+        missing = [f"'{t.name}'" for t in entry.unstated if t.name in floats]
+        if missing and op.kind is BodyKind.COMPOSITE:
+            message = (
+                f"'{op.name}' has no derivative for {', '.join(missing)}; "
+                "give a formula or non_differentiable in derivatives.yaml"
+            )
+            programs.report.add(entry.span, message, topic="derivative")
+    elif entry.gradients or entry.tangents:
         message = f"'{op.name}' never returns floats, so it has no derivative"
         raise Mistake(entry.span, message)
-    if entry is None or (not entry.gradients and op.kind is not BodyKind.COMPOSITE):
-        return None
-    return _derivatives(programs, op, entry, carriers)
+    return lower_entry(programs, op, entry, carriers)
 
 
-def _derivatives(
+def lower_entry(
     programs: Programs, op: Op, entry: Derivative, carriers: Mapping[str, str]
 ) -> TensorDerivatives:
     schema = op.schema
     grads = [replace(result, name=f"grad_{result.name}") for result in schema.results]
-    mask = Parameter(_MASK, Kind.BOOL, schema.span, is_list=True)
+    mask = Parameter(MASK, Kind.BOOL, schema.span, is_list=True)
     tangents = [replace(tensor, name=f"{tensor.name}_t") for tensor in schema.tensors]
     primals = {f"{tensor.name}_p": tensor.name for tensor in schema.tensors}
     listed = tuple(seed.name for seed in grads)
@@ -146,7 +148,12 @@ class _Mode:
         ]
         names = self._names(inputs, formula.targets)
         code = syntax.parse_formula(formula.text)
-        given = {*names, *TENSOR_NAMES, *(variable.name for variable in op.types)}
+        given = {
+            *names,
+            *TENSOR_NAMES,
+            *programs.routines,
+            *(variable.name for variable in op.types),
+        }
         programs.environment.check_names(code, given, programs.report)
         self._refuse_ambiguous(code)
         program = programs.lower(
@@ -159,11 +166,9 @@ class _Mode:
             [types.of_parameter(replace(t, optional=False)) for t in formula.targets],
             as_derivative,
         )
-        return TensorFormula(
-            tuple(map(declared.index, formula.targets)),
-            tuple(i for i, p in enumerate(declared) if p.name in program.read),
-            program,
-        )
+        targets = tuple(map(declared.index, formula.targets))
+        saves = tuple(i for i, p in enumerate(declared) if p.name in program.read)
+        return TensorFormula(targets, (saves,) * len(targets), program)
 
     def _names(
         self, inputs: list[ir.Let], targets: tuple[Parameter, ...]

@@ -182,6 +182,10 @@ class Loop:
     initial: tuple[Expr, ...]
     test: Block
     body: Block
+    span: Span | None = None
+    """The condition, if the author wrote a `while`."""
+    over: tuple[Expr, Expr, Expr] | None = None
+    """What the first carried value counts through, until a pass rebuilds the loop."""
 
 
 @dataclass(frozen=True)
@@ -281,6 +285,8 @@ class Store:
     where: Expr = TRUE
     is_safe: bool = False
     """Whether the cell is in range even at a point that has failed a check."""
+    spare: Const | Buffer | None = None
+    """The starting value that such a point leaves, where no earlier pass has."""
     collides: frozenset[Var] = frozenset()
     """Indices of grids. Points that differ in one may accumulate into one cell."""
     is_atomic: bool = False
@@ -522,7 +528,8 @@ def map_statement(
         case Loop():
             initial = tuple(map(expr, statement.initial))
             test = block(statement.test)
-            return Loop(statement.carried, initial, test, block(statement.body))
+            body = block(statement.body)
+            return Loop(statement.carried, initial, test, body, statement.span)
         case For():
             start, stop, *first = map(expr, expressions(statement))
             body = block(statement.body)

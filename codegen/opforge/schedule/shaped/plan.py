@@ -16,11 +16,13 @@ from opforge.schedule.shaped import (
     coverage,
     fetches,
     overwrites,
+    pairs,
     picks,
     races,
     splits,
     stages,
     starts,
+    strips,
     symbolic,
     tables,
     validation,
@@ -30,7 +32,7 @@ from opforge.schedule.shaped.narrow import Narrowing
 from opforge.schedule.shaped.overlap import are_alternatives, never_meet
 from opforge.schedule.shaped.scatters import choice
 from opforge.schedule.shaped.sites import Site, can_fail, sites, stores
-from opforge.schedule.shaped.survey import surveyed
+from opforge.schedule.shaped.survey import Surveyed, surveyed
 from opforge.spec import forms
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.diagnostics import Mistake
@@ -92,9 +94,13 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     body = bounds.checked(body, sizes)
     body = stages.each(fetches.before_any(body, _without_host_checks), stages.trimmed)
     body = starts.fused(body, sizes, checked)
+    if stripped := strips.in_strips(body, sizes):
+        body = starts.fused(stripped, sizes, checked)
+        widened &= {s.buffer.root for s in stores(*body.statements) if s.combine}
     started = {fill.buffer for fill in map(starts.Fill.of, body.statements) if fill}
     direct = _overwriting(op, program, body)
-    body = stages.each(stages.each(direct or body, stages.hoisted), starts.by_torch)
+    body = stages.each(stages.each(direct or body, pairs.paired), stages.hoisted)
+    body = stages.each(starts.unless_replaced(body, sizes), starts.by_torch)
 
     fails = can_fail(*body.statements)
     validated = validation.validated(body) if direct and fails else None
@@ -125,7 +131,8 @@ def _finished(op: Op, body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     """Tells each stage what may run as lanes, and what the launcher must know."""
     algebra = Algebra.of(body, sizes, wraps=True)
     free_layouts = frozenset(op.layouts)
-    body = stages.each(body, lambda s: splits.split(surveyed(algebra, s, free_layouts)))
+    body = stages.each(body, lambda s: [surveyed(algebra, s, free_layouts)])
+    body = stages.each(body, _without_lanes if op.is_rare else _split)
     return prune(stages.each(stages.each(body, stages.hoisted), _with_fit))
 
 
@@ -180,6 +187,17 @@ def _overwriting(op: Op, program: Program, body: ir.Block) -> ir.Block | None:
     return overwrites.overwriting(
         body, program.sizes, named[target.name], named[result.name]
     )
+
+
+def _split(stage: ir.Stage) -> list[ir.Statement]:
+    assert isinstance(stage, Surveyed)
+    return splits.split(stage)
+
+
+def _without_lanes(stage: ir.Stage) -> list[ir.Statement]:
+    """Leaves a stage its scalar form alone, which compiles several times faster."""
+    assert isinstance(stage, Surveyed)
+    return [replace(stage, survey=replace(stage.survey, dense=(), rows=frozenset()))]
 
 
 def _with_fit(stage: ir.Stage) -> list[ir.Statement]:
