@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from opforge.autodiff.tensor_formulas import TensorFormula
 from opforge.emit import verdicts
 from opforge.explain import schedules, variants
 from opforge.explain.schedules import Step
@@ -72,14 +70,6 @@ def _torch_functions(programs: list[Program]) -> list[str]:
             and (function.name in table.FUNCTIONS or function is table.INDEX)
         }
     )
-
-
-def _saved(formula: TensorFormula) -> list[tuple[Sequence[int], Sequence[int]]]:
-    """Targets with what they save, whether a formula says so once or for each."""
-    saves: Sequence[Any] = formula.saves
-    if saves and isinstance(saves[0], tuple):
-        return [((at,), own) for at, own in zip(formula.targets, saves, strict=True)]
-    return [(formula.targets, saves)]
 
 
 @dataclass(frozen=True)
@@ -177,7 +167,11 @@ class _Report:
         if isinstance(checked, PointwiseOp) and checked.derivatives:
             needs = [((g.position,), g.saves) for g in checked.derivatives.gradients]
         elif not isinstance(checked, PointwiseOp) and checked.derivatives:
-            needs = [n for g in checked.derivatives.gradients for n in _saved(g)]
+            needs = [
+                ((target,), saves)
+                for formula in checked.derivatives.gradients
+                for target, saves in zip(formula.targets, formula.saves, strict=True)
+            ]
         tensors = {p.name for p in schema.tensors + schema.results}
         return [
             f"the gradient of {' and '.join(names[at] for at in targets)} saves "
