@@ -33,7 +33,7 @@ def test_every_kernel_compiles_without_a_warning(library, tmp_path):
 
 
 def test_derived_kernels_compile_without_a_warning(tmp_path):
-    """Every dtype and order would take many minutes, so that is done only on request."""
+    """Every dtype and order takes many minutes, so that is done only on request."""
     ops = (ROOT / "examples/real_ops/ops.yaml").read_text()
     patterns = ["*.cu"]
     if not os.environ.get("OPFORGE_TEST_KERNELS"):
