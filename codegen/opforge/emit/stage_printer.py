@@ -255,7 +255,7 @@ class StagePrinter(Printer):
         bounds = self._listed((loop.start, loop.stop)) if is_inner else ""
         passes = f"point.lanes({bounds})"
         if loop in self._streams.broad:
-            each = "template each</*kIsBroad=*/true>"
+            each = "template each</*kMayBeBroad=*/true>"
             yield f"{passes}.{each}(is_dense, [&](const auto lanes) {{"
             yield "using Tile = typename decltype(lanes)::Tile;"
         elif loop in self._streams.loops:

@@ -19,10 +19,10 @@ struct Passes {
   OF_INLINE Lanes<Index, T> operator*() const { return {at, stop - at}; }
 
   // The same loop, with a copy of the body for whole vectors that lie densely in memory.
-  template <bool kIsBroad = false, class Body>
+  template <bool kMayBeBroad = false, class Body>
   OF_INLINE void each(bool is_dense, Body body) {
     if (is_dense && at < stop) {
-      if constexpr (kIsBroad) each_whole<Broad<T>>(body);
+      if constexpr (kMayBeBroad) each_whole<Broad<T>>(body);
       each_whole<T>(body);
     }
     for (; at < stop; ++*this) body(**this);

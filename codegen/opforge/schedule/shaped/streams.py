@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from opforge.lang import builtins, ir
 from opforge.schedule.cost import block_cost
-from opforge.schedule.intrinsics import OWNER
+from opforge.schedule.intrinsics import OWNER, TAIL
 from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.forms import Form
 from opforge.schedule.shaped.ramps import is_ramp
@@ -21,7 +21,13 @@ from opforge.schedule.shaped.sites import accesses, loads
 
 # Past this, a second copy would cost more in compiling than it saves in running.
 _MAX_COST = 250
-_PLAIN = (builtins.ADD, builtins.SUBTRACT, builtins.MULTIPLY, builtins.DIVIDE)
+_PLAIN = {
+    *(builtins.ADD, builtins.SUBTRACT, builtins.MULTIPLY, builtins.DIVIDE),
+    *(builtins.NEGATE, builtins.AND, builtins.OR, builtins.INVERT, builtins.EQUAL),
+    *(builtins.LESS, builtins.LESS_EQUAL, builtins.GREATER, builtins.GREATER_EQUAL),
+    *(builtins.FUNCTIONS[name] for name in ("min", "max", "abs", "fma", "sigmoid")),
+    *(builtins.GRAD_AS, TAIL),
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Streams:
     loops: frozenset[ir.For] = frozenset()
     """The loops that get the second copy."""
     broad: frozenset[ir.For] = frozenset()
-    """Those that get a third, several vectors wide, to share the loops inside."""
+    """Those that get a third, several vectors wide, to overlap the passes inside."""
     dense: Mapping[ir.Access, int] = field(default_factory=dict)
     """Their accesses whose lanes are neighbours along one axis, with that axis."""
     keys: Mapping[ir.Expr, ir.Var] = field(default_factory=dict)
@@ -61,28 +67,34 @@ def streams(form: Form) -> Streams:
             case ir.Let(var, ir.Cast(operand)) if operand in loaded:
                 loaded[var] = loaded[operand]
     keys = {s: loaded[s] for access in dense for s in access.subscripts if s in loaded}
-    broad = frozenset(loop for loop in loops if _is_plain_sum(form, loop, dense))
+    broad = frozenset(loop for loop in loops if _can_be_broad(form, loop, dense))
     return Streams(frozenset(loops), broad, dense, keys, _has_all_rows(form))
 
 
-def _is_plain_sum(form: Form, loop: ir.For, dense: Mapping[ir.Access, int]) -> bool:
-    """Whether its inner loops each keep one vector, and it only adds and multiplies."""
+def _can_be_broad(form: Form, loop: ir.For, dense: Mapping[ir.Access, int]) -> bool:
+    """Whether its inner loops keep a vector or two of floats, and mask no access."""
     varies = form.uniformity.varies
-    kept = [s.carried for s in ir.walk(loop.body) if isinstance(s, ir.For | ir.Loop)]
-    if loop.carried or not kept or any(sum(map(varies, each)) > 1 for each in kept):
+    inner = list(ir.walk(loop.body))
+    kept = [s.carried for s in inner if isinstance(s, ir.For | ir.Loop)]
+    if loop.carried or not kept or any(sum(map(varies, each)) > 2 for each in kept):
         return False
-    strays = (a for a in accesses(loop) if a not in dense)
-    return not any(
-        isinstance(a, ir.Store) or any(map(varies, a.subscripts)) for a in strays
-    ) and all(
-        is_ramp(expr) or (expr.type.is_float and _is_plain(expr))
-        for expr in ir.subexpressions(*ir.all_expressions(loop.body))
-        if varies(expr)
-    )
+    for statement in inner:
+        if isinstance(statement, ir.Access) and statement in dense:
+            needs_lanes = varies(statement.where) or not statement.buffer.type.is_float
+        elif isinstance(statement, ir.Access | ir.Check):
+            own = ir.expressions(statement)
+            needs_lanes = isinstance(statement, ir.Store) or any(map(varies, own))
+        else:
+            continue
+        if needs_lanes:
+            return False
+    used = ir.subexpressions(*ir.all_expressions(loop.body))
+    return all(is_ramp(expr) or _is_plain(expr) for expr in used if varies(expr))
 
 
 def _is_plain(expr: ir.Expr) -> bool:
-    return not isinstance(expr, ir.Call) or expr.builtin in _PLAIN
+    is_cheap = not isinstance(expr, ir.Call) or expr.builtin in _PLAIN
+    return is_cheap and not expr.type.is_int
 
 
 def _dense_axis(form: Form, access: ir.Access) -> int | None:

@@ -15,6 +15,11 @@ struct Broad {
 template <class T>
 constexpr int kLanes<Broad<T>> = std::min(8 * kRegisterBytes, 256) / sizeof(T);
 
+template <class T>
+constexpr bool kIsBroad = false;
+template <class T>
+constexpr bool kIsBroad<Broad<T>> = true;
+
 // A pass in which every lane exists, and every `Dense` subscript has a stride of one.
 template <class Index, class T>
 struct WholeLanes : Lanes<Index, T> {
@@ -36,7 +41,12 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, WholeLanes<
     return load(view, Lanes<Index, T>(lanes), where, subscripts...);
   }
   const Place<T, false, true> place(view.strides, subscripts...);
-  if constexpr (kHasKey<Subscripts...>) prefetch<T>(view.data, place.offset + place.lead);
+  if constexpr (kHasKey<Subscripts...>) {
+    prefetch<T>(view.data, place.offset + place.lead);
+  } else if constexpr (kIsBroad<T>) {
+    // An inner loop steps from row to row, and the processor follows only a few at once.
+    prefetch<T>(view.data, place.offset + 2 * kLanes<T>);
+  }
   return load_dense<kType, T>(view.data + place.offset);
 }
 

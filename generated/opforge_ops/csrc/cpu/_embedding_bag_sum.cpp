@@ -89,7 +89,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
@@ -307,7 +307,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
@@ -527,7 +527,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
@@ -751,7 +751,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           start_stop = E_;
         }
         const int64_t count = of::subtract(start_stop, offsets_value);
-        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};

@@ -159,7 +159,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(uniform_4);
-        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
@@ -370,7 +370,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(uniform_4);
-        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0);

@@ -243,7 +243,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(uniform_10);
-        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
@@ -572,7 +572,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(uniform_10);
-        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0);

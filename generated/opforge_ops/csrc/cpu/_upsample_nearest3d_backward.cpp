@@ -336,7 +336,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
         const int32_t d_first = d_starts.get(from_d);
         const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
         const int32_t d_is_shuffled = d_starts.get(uniform_15);
-        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
@@ -802,7 +802,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
         const int32_t d_first = d_starts.get(from_d);
         const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
         const int32_t d_is_shuffled = d_starts.get(uniform_15);
-        point.lanes().template each</*kIsBroad=*/true>(is_dense, [&](const auto lanes) {
+        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
