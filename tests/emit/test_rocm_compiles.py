@@ -34,4 +34,5 @@ def test_kernels_become_machine_code(library, tmp_path):
 def test_the_librarys_kernels_are_valid(tmp_path):
     package = ROOT / "generated" / "opforge_ops"
     kernels = list(package.glob("csrc/cuda/*.cu"))
-    compile_all(package, tmp_path, kernels, "--cuda-device-only", "-fsyntax-only")
+    options = "--cuda-device-only", "-fsyntax-only", "-Wno-unused-command-line-argument"
+    compile_all(package, tmp_path, kernels, *options)

@@ -43,7 +43,9 @@ def test_exact_sums_are_rounded_once(scatters, device, name, dtype, sizes):
 @pytest.mark.parametrize(
     "name", ["rows", "cells", "expanded", "edges", "bags", "strokes"]
 )
-@pytest.mark.parametrize("sizes", [(5, 9000, 24), (700, 3000, 100)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(5, 9000, 24), (700, 3000, 100), (9, 200, 1100)], ids=str
+)
 def test_the_bits_do_not_depend_on_the_threads(scatters, set_threads, name, sizes):
     op, arguments, _ = case(name, "float32", sizes, "skewed")
     arguments, runs = noisy(arguments), []

@@ -19,12 +19,12 @@ void add_rows_stages(const of::Call& call) {
     if (1 < D_) {
       const int64_t terms = of::multiply(E_, D_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{5}), int64_t{1});
+          of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
       const int64_t shares = of::shares(int64_t{1}, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
-              int64_t{32}),
+              int64_t{512}),
           D_);
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(D_, int64_t{1}), width), int64_t{1});
@@ -175,12 +175,12 @@ void add_rows_stages_2(const of::Call& call) {
     if (1 < D_) {
       const int64_t terms = of::multiply(E_, D_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{5}), int64_t{1});
+          of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
       const int64_t shares = of::shares(int64_t{1}, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
-              int64_t{32}),
+              int64_t{512}),
           D_);
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(D_, int64_t{1}), width), int64_t{1});

@@ -76,12 +76,12 @@ void scatter_add_stages(const of::Call& call) {
     if (1 < Z_2) {
       const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{5}), int64_t{1});
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
       const int64_t shares = of::shares(A_2, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
-              int64_t{32}),
+              int64_t{512}),
           Z_2);
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
@@ -263,12 +263,12 @@ void scatter_add_stages_2(const of::Call& call) {
     if (1 < Z_2) {
       const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{5}), int64_t{1});
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
       const int64_t shares = of::shares(A_2, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
-              int64_t{32}),
+              int64_t{512}),
           Z_2);
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
@@ -449,12 +449,12 @@ void scatter_add_stages_3(const of::Call& call) {
     if (1 < Z_2) {
       const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{5}), int64_t{1});
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
       const int64_t shares = of::shares(A_2, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
-              int64_t{32}),
+              int64_t{512}),
           Z_2);
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
@@ -635,12 +635,12 @@ void scatter_add_stages_4(const of::Call& call) {
     if (1 < Z_2) {
       const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{5}), int64_t{1});
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
       const int64_t shares = of::shares(A_2, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
-              int64_t{32}),
+              int64_t{512}),
           Z_2);
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
@@ -823,12 +823,12 @@ void scatter_add_stages_5(const of::Call& call) {
     if (1 < Z_2) {
       const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{5}), int64_t{1});
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
       const int64_t shares = of::shares(A_2, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
-              int64_t{32}),
+              int64_t{512}),
           Z_2);
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
@@ -1010,12 +1010,12 @@ void scatter_add_stages_6(const of::Call& call) {
     if (1 < Z_2) {
       const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{5}), int64_t{1});
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
       const int64_t shares = of::shares(A_2, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
-              int64_t{32}),
+              int64_t{512}),
           Z_2);
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});

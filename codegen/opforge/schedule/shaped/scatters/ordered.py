@@ -20,8 +20,9 @@ from opforge.schedule.shaped.slices import clone, invariant
 from opforge.schedule.shaped.survey import Survey, decided, stride
 from opforge.spec.dtypes import DType
 
-# A thread's slice of a row is a multiple of this many elements: two cache lines.
-_SLICE = 32
+# A thread's slice of a row is a multiple of this many elements. With short ones, each
+# core's prefetcher keeps taking the next lines away from the other.
+_SLICE = 512
 # Below this length, passing over another thread's row costs as much as adding it.
 _SHORT_ROW = 16
 
