@@ -1,41 +1,72 @@
-"""Time opforge_ops beside torch eager and torch.compile, or time its build."""
+"""Time opforge_ops beside torch, sweep it for cliffs, or time its build."""
 
 import argparse
 import os
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from benchmarks import building, report
-from benchmarks.measure import measure
-from benchmarks.timing import CpuMeter, CudaMeter, Meter
+from benchmarks import building, figures, report
+from benchmarks.measure import Measurement, measure
+from benchmarks.row import Row
+from benchmarks.timing import BRIEF, CAREFUL, CpuMeter, CudaMeter, Meter
 
 
-def run_ops(device: str, threads: list[int], only: str, with_compile: bool) -> None:
-    # Importing the rows loads the library, which the build timings have no need of.
-    from benchmarks import indexed, pointwise, real_ops, upsample, views
+def chosen_rows(options: argparse.Namespace) -> list[Row]:
+    # Importing the rows loads the library, which the other suites have no need of.
+    from benchmarks import indexed, pointwise, real_ops, sweep, upsample, views
 
-    families = (pointwise, upsample, views, indexed, real_ops)
-    rows = [row for f in families for row in f.rows(device) if only in row.name]
+    targeted = (pointwise, upsample, views, indexed, real_ops)
+    rows = [
+        row
+        for family in ([sweep] if options.suite == "sweep" else targeted)
+        for row in family.rows(options.device)
+        if any(part in row.name for part in options.only)
+        and (row.target or not options.targets)
+    ]
     if not rows:
-        raise SystemExit(f"no row's name holds '{only}'")
+        raise SystemExit(f"no row's name holds any of {options.only}")
+    return rows
 
-    def table(title: str, meter: Meter) -> None:
-        copy_rate = meter.copy_rate()
-        if copy_rate is not None:
-            title += f", copying at {copy_rate / 1e12:.2f} TB/s"
-        print(f"\ntorch {torch.__version__}, {title}\n{report.HEADER}")
-        for row in rows:
-            measurement = measure(row, meter, with_compile=with_compile)
-            print(report.line(measurement, copy_rate), flush=True)
 
-    if device == "cuda":
-        table(torch.cuda.get_device_name(), CudaMeter())
+def machines(options: argparse.Namespace) -> Iterator[tuple[str, Meter]]:
+    if options.device == "cuda":
+        yield torch.cuda.get_device_name(), CudaMeter()
         return
-    for count in threads:
+    for count in [options.threads] if options.threads else [1, 2]:
         torch.set_num_threads(count)
-        table(
-            f"{torch.backends.cpu.get_cpu_capability()}, threads: {count}", CpuMeter()
-        )
+        yield f"{torch.backends.cpu.get_cpu_capability()}, threads: {count}", CpuMeter()
+
+
+def run_rows(options: argparse.Namespace) -> None:
+    rows, is_sweep = chosen_rows(options), options.suite == "sweep"
+    effort = BRIEF if is_sweep else CAREFUL
+    with_compile = not (is_sweep or options.no_compile)
+    table = report.Table(max(len(row.name) for row in rows))
+    saved: list[figures.Figure] = []
+    failures = []
+    for name, meter in machines(options):
+        machine, copy_rate = f"torch {torch.__version__}, {name}", meter.copy_rate()
+        print(table.header(machine, copy_rate))
+        done: list[Measurement] = []
+        for row in rows:
+            try:
+                measurement = measure(row, meter, effort, copy_rate, with_compile)
+            except Exception as error:
+                failures.append(row.name)
+                print(f"{row.name} FAILED: {type(error).__name__}: {error}", flush=True)
+                continue
+            done.append(measurement)
+            print(table.line(measurement), flush=True)
+            if options.save:
+                # At each row, so that an interrupted run keeps what it has.
+                saved.append(figures.of(machine, measurement))
+                figures.save(saved, options.save)
+        if is_sweep:
+            print(table.cliffs(done))
+    if failures:
+        raise SystemExit("\n  ".join(["These rows failed:", *failures]))
 
 
 def run_build() -> None:
@@ -43,26 +74,43 @@ def run_build() -> None:
         print(report.build_line(step), flush=True)
 
 
-def main() -> None:
+def run_chart(runs: list[Path], target: Path) -> None:
+    from benchmarks import chart  # Nothing else needs matplotlib.
+
+    chart.draw([figures.load(run) for run in runs], target)
+
+
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=["ops", "build"], default="ops")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--threads", type=int, help="CPU threads (default: 1, then 2)")
-    parser.add_argument("--only", default="", metavar="SUBSTRING", help="pick rows")
-    parser.add_argument("--no-compile", action="store_true", help="skip torch.compile")
+    add = parser.add_argument
+    add("suite", nargs="?", choices=["ops", "sweep", "build", "chart"], default="ops")
+    add("runs", nargs="*", type=Path, help="for chart: saved runs, one a panel")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--threads", type=int, help="CPU threads (default: 1, then 2)")
+    add("--only", nargs="+", default=[""], metavar="SUBSTRING", help="pick rows")
+    add("--targets", action="store_true", help="skip the rows that have no target")
+    add("--no-compile", action="store_true", help="skip torch.compile")
+    add("--save", type=Path, metavar="FILE", help="the figures' CSV, or chart's SVG")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
     if options.threads is not None and options.threads < 1:
         parser.error("--threads must be at least 1")
+    if options.suite == "chart" and not (options.runs and options.save):
+        parser.error("chart needs saved runs, and --save")
+    return options
 
+
+def main() -> None:
+    options = parse()
     # The profiler, which gauges CPU memory, would log each start and stop.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if options.suite == "build":
         run_build()
+    elif options.suite == "chart":
+        run_chart(options.runs, options.save)
     else:
-        threads = [options.threads] if options.threads else [1, 2]
-        run_ops(options.device, threads, options.only, not options.no_compile)
+        run_rows(options)
 
 
 if __name__ == "__main__":

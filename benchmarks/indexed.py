@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import opforge_ops
-from benchmarks.row import Op, Row, Target
+from benchmarks.row import DTYPES, Op, Row, Target
 
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+HISTOGRAM_SIZES = {"cpu": 2**22, "cuda": 2**24}
 BAG = 32
 TARGETS = {
     "cpu": {
@@ -47,8 +47,17 @@ class Work:
     width: int
     dtype: str = "f32"
     spread: str = "even"
+    is_transposed: bool = False
+
+    @property
+    def workspace(self) -> int:
+        """Four times the index, the table in float32 and an eighth of the source."""
+        source = self.count * self.width * DTYPES[self.dtype].itemsize
+        return 4 * 8 * self.count + 4 * self.rows * self.width + source // 8
 
     def index(self) -> Tensor:
+        if self.spread == "equal":
+            return torch.full((self.count,), self.rows // 2, device=self.device)
         if self.spread != "skewed":
             return torch.randint(self.rows, (self.count,), device=self.device)
         powers = self.rows ** torch.rand(self.count, device=self.device)
@@ -56,14 +65,20 @@ class Work:
 
     def values(self, *shape: int) -> Tensor:
         """Whole numbers, so that the order of a float32 sum does not change it."""
-        whole = torch.randint(-2, 3, shape, device=self.device)
-        return whole.to(DTYPES[self.dtype])
+        if self.is_transposed:
+            return replace(self, is_transposed=False).values(*shape[::-1]).t()
+        return torch.randint(-2, 3, shape, device=self.device, dtype=DTYPES[self.dtype])
 
     def table(self) -> Tensor:
         return self.values(self.rows, self.width)
 
     def source(self) -> Tensor:
         return self.values(self.count, self.width)
+
+
+def usual_work(device: str) -> Work:
+    sizes = (10_000, 2**16, 64) if device == "cpu" else (100_000, 2**20, 128)
+    return Work(device, *sizes)
 
 
 def widened(op: Op) -> Op:
@@ -111,7 +126,7 @@ def sums(work: Work) -> Iterator[Row]:
             lambda: (work.source(), work.index()),
         ),
     ):
-        yield replace(row, reference=widened(row.theirs))
+        yield replace(row, reference=widened(row.theirs), workspace=work.workspace)
 
 
 def reads(work: Work) -> Iterator[Row]:
@@ -144,6 +159,7 @@ def histograms(work: Work, bins: str) -> Iterator[Row]:
         deterministic(lambda x, index, src: torch.scatter_add(x, 0, index, src)),
         inputs,
         compilable=False,
+        workspace=work.workspace,
     )
     yield Row(
         f"bincount {bins}",
@@ -151,19 +167,19 @@ def histograms(work: Work, bins: str) -> Iterator[Row]:
         torch.bincount,
         lambda: inputs()[1:],
         compilable=False,
+        workspace=work.workspace,
     )
 
 
 def untargeted(device: str) -> Iterator[Row]:
-    is_cpu = device == "cpu"
-    large = Work(device, *((10_000, 2**16, 64) if is_cpu else (100_000, 2**20, 128)))
-    for dtype in DTYPES:
+    large = usual_work(device)
+    for dtype in ("f32", "bf16"):
         yield from reads(replace(large, dtype=dtype))
         for spread in ("even", "skewed"):
             yield from sums(replace(large, dtype=dtype, spread=spread))
     yield from sums(Work(device, 1024, 1024, 128, spread="small"))
     for bins, count in (("256", 256), ("2**20", 2**20)):
-        yield from histograms(Work(device, count, 2**22 if is_cpu else 2**24, 1), bins)
+        yield from histograms(Work(device, count, HISTOGRAM_SIZES[device], 1), bins)
 
 
 def rows(device: str) -> Iterator[Row]:

@@ -7,15 +7,8 @@ from functools import partial
 import torch
 
 import opforge_ops
-from benchmarks.row import Inputs, Row, Target
+from benchmarks.row import DTYPES, Inputs, Row, Target
 
-DTYPES = {
-    "f32": torch.float32,
-    "f64": torch.float64,
-    "bf16": torch.bfloat16,
-    "i32": torch.int32,
-    "i64": torch.int64,
-}
 SIZES = {"cpu": 2**20, "cuda": 2**26}
 TARGETS = {
     "cpu": {
@@ -126,6 +119,6 @@ def small_call_rows() -> Iterator[Row]:
 def rows(device: str) -> Iterator[Row]:
     data = Data(device)
     for row in (*gamma_rows(data), *remainder_rows(data)):
-        yield replace(row, target=TARGETS[device].get(row.name))
+        yield replace(row, target=TARGETS[device].get(row.name), workspace=0)
     if device == "cpu":
         yield from small_call_rows()

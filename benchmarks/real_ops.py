@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -103,12 +104,12 @@ def rows(device: str) -> Iterator[Row]:
         rois = torch.cat([integers(2, (512, 1)), corners, ends], 1)
         return draw(512, 256, 7, 7), draw(2, 256, 200, 200).requires_grad_(), rois
 
-    if importlib.util.find_spec("torchvision"):
+    def torchvision_roi_align(*arguments: object) -> Any:
         importlib.import_module("torchvision")
-        yield row(
-            "roi_align",
-            boxes,
-            Target(0.5) if is_gpu else None,
-            *(0.25, 7, 7, 2, True),
-            peer=torch.ops.torchvision.roi_align,
-        )
+        return torch.ops.torchvision.roi_align(*arguments)
+
+    # On a GPU the row has a target, so it fails rather than vanish without its peer.
+    if is_gpu or importlib.util.find_spec("torchvision"):
+        target, options = Target(0.5) if is_gpu else None, (0.25, 7, 7, 2, True)
+        pooling = row("roi_align", boxes, target, *options, peer=torchvision_roi_align)
+        yield replace(pooling, peak_over_eager=4 if is_gpu else None)

@@ -1,20 +1,15 @@
 """Formats measurements as lines of a table."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
 from benchmarks.building import Step
 from benchmarks.measure import Measurement
 
-LINE = "{:<29}{:>11}{:>11}{:>11}{:>10}{:>12}{:>11}{:>12}  {}"
-HEADER = LINE.format(
-    "work",
-    "ours",
-    "eager",
-    "compile",
-    "vs eager",
-    "vs compile",
-    "copy rate",
-    "extra",
-    "target",
-)
+CELLS = "{:>11}{:>11}{:>11}{:>10}{:>12}{:>11}{:>10}  {}"
+TITLES = "ours", "eager", "compile", "vs eager", "vs compile", "copy rate", "extra"
+# A call that takes this many times as long as torch's is a cliff.
+CLIFF = 1.5
 
 
 def duration(seconds: float | None) -> str:
@@ -27,31 +22,54 @@ def ratio(speedup: float | None) -> str:
     return "-" if speedup is None else f"{speedup:.2f}x"
 
 
-def verdict(measurement: Measurement, share: float | None) -> str:
-    target = measurement.row.target
-    if target is None:
-        return ""
-    goal = f"{ratio(target.speedup)} {target.peer}"
-    speedup = share if target.peer == "copy" else measurement.speedup(target.peer)
-    if speedup is None:
-        return f"{goal}: not run"
-    return f"{goal}: {'met' if speedup >= target.speedup else 'MISSED'}"
+def size(count: int) -> str:
+    return f"{count} B" if count < 10**5 else f"{count / 1e6:.1f} MB"
 
 
-def line(measurement: Measurement, copy_rate: float | None) -> str:
-    rate = measurement.moved_bytes / measurement.seconds["ours"]
-    share = None if copy_rate is None else rate / copy_rate
-    return LINE.format(
-        measurement.row.name,
-        *(duration(measurement.seconds.get(n)) for n in ("ours", "eager", "compile")),
-        ratio(measurement.speedup("eager")),
-        ratio(measurement.speedup("compile")),
-        "-" if share is None else f"{share:.0%}",
-        f"{measurement.extra_bytes} B",
-        verdict(measurement, share),
-    ).rstrip()
+def outcome(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
+
+
+def verdicts(measurement: Measurement) -> Iterator[str]:
+    if target := measurement.row.target:
+        speedup = measurement.speedup(target.peer)
+        result = "not run" if speedup is None else outcome(speedup >= target.speedup)
+        yield f"{ratio(target.speedup)} {target.peer}: {result}"
+    if (allowed := measurement.allowed_bytes) is not None:
+        yield f"{size(allowed)} extra: {outcome(measurement.extra_bytes <= allowed)}"
+
+
+@dataclass(frozen=True)
+class Table:
+    name_width: int
+
+    def header(self, machine: str, copy_rate: float | None) -> str:
+        rate = f", copying at {copy_rate / 1e12:.2f} TB/s" if copy_rate else ""
+        titles = "work".ljust(self.name_width) + CELLS.format(*TITLES, "targets")
+        return f"\n{machine}{rate}\n{titles}"
+
+    def line(self, measurement: Measurement) -> str:
+        share = measurement.speedup("copy")
+        cells = CELLS.format(
+            *(duration(measurement.seconds.get(name)) for name in TITLES[:3]),
+            ratio(measurement.speedup("eager")),
+            ratio(measurement.speedup("compile")),
+            "-" if share is None else f"{share:.0%}",
+            size(measurement.extra_bytes),
+            "; ".join(verdicts(measurement)),
+        )
+        return measurement.row.name.ljust(self.name_width) + cells.rstrip()
+
+    def cliffs(self, measurements: Iterable[Measurement]) -> str:
+        def slowdown(measurement: Measurement) -> float:
+            return measurement.seconds["ours"] / measurement.seconds["eager"]
+
+        slow = [each for each in measurements if slowdown(each) > CLIFF]
+        title = f"\nRows that take over {CLIFF} times torch's time: {len(slow)}"
+        slow.sort(key=slowdown, reverse=True)
+        return "\n".join([title, *map(self.line, slow)])
 
 
 def build_line(step: Step) -> str:
-    outcome = "met" if step.seconds <= step.limit else "MISSED"
-    return f"{step.name:<30}{step.seconds:>8.2f} s  at most {step.limit:g} s: {outcome}"
+    result = outcome(step.seconds <= step.limit)
+    return f"{step.name:<30}{step.seconds:>8.2f} s  at most {step.limit:g} s: {result}"

@@ -9,6 +9,17 @@ import torch
 Op: TypeAlias = Callable[..., torch.Tensor]
 Inputs: TypeAlias = Callable[[], tuple[torch.Tensor, ...]]
 
+DTYPES = {
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "u8": torch.uint8,
+    "i16": torch.int16,
+    "i32": torch.int32,
+    "i64": torch.int64,
+}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -32,3 +43,7 @@ class Row:
     target: Target | None = None
     compilable: bool = True
     reference: Op | None = None  # What to compare with, if `theirs` is too inexact.
+    workspace: int | None = None  # The most bytes to allocate beyond the result.
+    peak_over_eager: float | None = (
+        None  # Or the most in all, as a multiple of torch's.
+    )

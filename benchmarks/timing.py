@@ -5,15 +5,23 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 import torch
 
 Call: TypeAlias = Callable[[], object]
 
-ROUNDS = 21
-SAMPLE_SECONDS = 2e-3
-WARM_UP_CALLS = 3
+
+@dataclass(frozen=True)
+class Effort:
+    rounds: int
+    sample_seconds: float
+    warm_up_calls: int
+
+
+CAREFUL = Effort(rounds=21, sample_seconds=2e-3, warm_up_calls=3)
+BRIEF = Effort(rounds=3, sample_seconds=5e-4, warm_up_calls=1)
 
 
 class Meter(Protocol):
@@ -67,23 +75,29 @@ class CudaMeter:
         return start.elapsed_time(end) / 1e3 / repeats
 
     def peak_bytes(self, call: Call) -> int:
-        before = torch.cuda.memory_allocated()
+        # What was asked for, since the allocator may hand out a larger block.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         torch.cuda.reset_peak_memory_stats()
         call()
-        return torch.cuda.max_memory_allocated() - before
+        return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
 
     def copy_rate(self) -> float:
-        return 2 * self.source.nbytes / median_times(self, {"copy": self.copy})["copy"]
+        seconds = median_times(self, {"copy": self.copy}, CAREFUL)["copy"]
+        return 2 * self.source.nbytes / seconds
 
 
-def median_times(meter: Meter, calls: Mapping[str, Call]) -> dict[str, float]:
+def median_times(
+    meter: Meter, calls: Mapping[str, Call], effort: Effort
+) -> dict[str, float]:
     """Each call's warm time. They take turns, so that drift affects them all alike."""
     repeats = {}
     for name, call in calls.items():
-        meter.seconds(call, WARM_UP_CALLS)
-        repeats[name] = math.ceil(SAMPLE_SECONDS / meter.seconds(call, WARM_UP_CALLS))
+        meter.seconds(call, effort.warm_up_calls)
+        # On a GPU, a call that launches nothing may seem to take no time.
+        seconds = max(meter.seconds(call, effort.warm_up_calls), 1e-6)
+        repeats[name] = math.ceil(effort.sample_seconds / seconds)
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(effort.rounds):
         for name, call in calls.items():
             samples[name].append(meter.seconds(call, repeats[name]))
     return {name: statistics.median(times) for name, times in samples.items()}

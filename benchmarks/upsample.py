@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 
 import opforge_ops
-from benchmarks.row import Inputs, Row, Target
+from benchmarks.row import DTYPES, Inputs, Row, Target
 
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 SHAPES = {"cpu": (4, 64, 64, 64), "cuda": (16, 128, 128, 128)}
 CPU_TARGETS = {
@@ -74,5 +73,6 @@ def both_directions(device: str, dtype: str, layout: str, resize: Resize) -> lis
 
 
 def rows(device: str) -> Iterator[Row]:
-    for resize, dtype, layout in itertools.product(resizes(device), DTYPES, LAYOUTS):
+    dtypes = "f32", "bf16"
+    for resize, dtype, layout in itertools.product(resizes(device), dtypes, LAYOUTS):
         yield from both_directions(device, dtype, layout, resize)
