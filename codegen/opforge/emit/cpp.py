@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from functools import cache
 
 from opforge.lang import numbers
 from opforge.spec.dtypes import DType
@@ -49,12 +50,7 @@ class Names:
         return Names(self._taken)
 
     def fresh(self, wanted: str) -> str:
-        base = re.sub(r"[^\x00-\x7f]", lambda found: f"u{ord(found[0]):04x}", wanted)
-        base = re.sub(r"[\W_]+", "_", base).strip("_") or "value"
-        base = f"v{base}" if base[0].isdigit() else base
-        name = f"{base}_" if base in _RESERVED or _RISKY.fullmatch(base) else base
-        if _MACRO_LIKE.fullmatch(base):
-            name = base = f"{base}_v"
+        name, base = _spellings(wanted)
         while name in self._taken:
             self._next[base] = self._next.get(base, 1) + 1
             name = f"{base}_{self._next[base]}"
@@ -62,6 +58,18 @@ class Names:
         return name
 
 
+@cache
+def _spellings(wanted: str) -> tuple[str, str]:
+    """The closest identifier, and the stem of the numbered ones that follow it."""
+    base = re.sub(r"[^\x00-\x7f]", lambda found: f"u{ord(found[0]):04x}", wanted)
+    base = re.sub(r"[\W_]+", "_", base).strip("_") or "value"
+    base = f"v{base}" if base[0].isdigit() else base
+    if _MACRO_LIKE.fullmatch(base):
+        return f"{base}_v", f"{base}_v"
+    return f"{base}_" if base in _RESERVED or _RISKY.fullmatch(base) else base, base
+
+
+@cache
 def type_name(dtype: DType) -> str:
     return _TYPES.get(dtype.compute) or f"{dtype.torch_name}_t"
 
@@ -79,8 +87,13 @@ def float_literal(value: float, dtype: DType) -> str:
     if not math.isfinite(value):
         name = "Nan" if math.isnan(value) else "Infinity"
         return f"{'-' * (value < 0)}of::k{name}<{type_name(dtype)}>"
-    if dtype is DType.f64:
-        return repr(value)
+    return repr(value) if dtype is DType.f64 else _shortest(value.hex(), dtype)
+
+
+@cache
+def _shortest(exact: str, dtype: DType) -> str:
+    """Takes the value as text, in which the two zeros differ."""
+    value = float.fromhex(exact)
     rounded = (float(f"{value:.{digits}g}") for digits in range(1, 10))
     return f"{next(r for r in rounded if numbers.convert(r, dtype) == value)!r}f"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from opforge.emit import cpp
 from opforge.lang import ir
@@ -23,8 +23,7 @@ _INFIX = re.compile(r"\{0\} (\S+) \{1\}")
 _OPERAND = re.compile(r"(\(|, )\{(\d)\}(?=[,)])|\{(\d)\}")
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     text: str
     looseness: int = ATOM
 
@@ -177,6 +176,8 @@ class Printer:
         match expr:
             case ir.Var():
                 return Code(self.name(expr))
+            case ir.Call():
+                return self._call(expr)
             case ir.Const():
                 return self._constant(expr)
             case ir.Undefined(dtype):
@@ -197,8 +198,6 @@ class Printer:
                     return Code(f"of::where({test.text}, {a.text}, {b.text})")
                 parts = (code.within(LOGIC) for code in (test, a, b))
                 return Code("{} ? {} : {}".format(*parts), _CHOICE)
-            case ir.Call():
-                return self._call(expr)
 
     def _constant(self, constant: ir.Const, is_bare: bool = False) -> Code:
         value = constant.value

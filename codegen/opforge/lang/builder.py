@@ -169,8 +169,9 @@ def select(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
 
 
 def cost(*roots: ir.Expr) -> int:
-    return sum(
-        expr.builtin.cost if isinstance(expr, ir.Call) else 1
-        for expr in ir.subexpressions(*roots)
-        if ir.operands(expr)
-    )
+    total, pending = 0, list(roots)
+    while pending:
+        if operands := ir.operands(expr := pending.pop()):
+            total += expr.builtin.cost if type(expr) is ir.Call else 1
+            pending += operands
+    return total

@@ -15,8 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar, dataclass_transform
 
 from opforge.lang.builtins import Builtin
 from opforge.lang.numbers import Number
@@ -24,8 +23,19 @@ from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Span
 from opforge.spec.dtypes import DType
 
+_Node = TypeVar("_Node")
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass_transform(eq_default=False, frozen_default=True)
+def _common(node: type[_Node]) -> type[_Node]:
+    """For the nodes that every pass makes anew.
+
+    mypy keeps them frozen. Freezing them at run time would triple the cost of each.
+    """
+    return dataclass(eq=False, slots=True)(node)
+
+
+@_common
 class Var:
     """Identified by the object. The name is the author's, and need not be unique."""
 
@@ -33,7 +43,7 @@ class Var:
     type: DType
 
 
-@dataclass(frozen=True, eq=False)
+@_common
 class Const:
     value: Number
     type: DType
@@ -79,7 +89,7 @@ class Read:
     detail: int | str | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@_common
 class Call:
     builtin: Builtin
     operands: tuple[Expr, ...]
@@ -89,7 +99,7 @@ class Call:
         return DType.bool if self.builtin.is_predicate else self.operands[-1].type
 
 
-@dataclass(frozen=True, eq=False)
+@_common
 class Cast:
     """To a half type, this rounds, and the value stays an f32."""
 
@@ -101,7 +111,7 @@ class Cast:
         return self.to.compute
 
 
-@dataclass(frozen=True, eq=False)
+@_common
 class Select:
     """A choice between values that are cheap enough to compute both."""
 
@@ -120,22 +130,13 @@ TRUE = Const(True, DType.bool)
 FALSE = Const(False, DType.bool)
 
 
-@dataclass(frozen=True, eq=False)
+@_common
 class Block:
     statements: tuple[Statement, ...] = ()
     yields: tuple[Expr, ...] = ()
 
-    @cached_property
-    def flattened(self) -> tuple[Statement, ...]:
-        found: list[Statement] = []
-        for statement in self.statements:
-            found.append(statement)
-            for inner in blocks(statement):
-                found += inner.flattened
-        return tuple(found)
 
-
-@dataclass(frozen=True, eq=False)
+@_common
 class Let:
     var: Var
     value: Expr
@@ -161,7 +162,7 @@ class Assumption(Check):
     """Whether one serves every value, so that a symbolic size need not be settled."""
 
 
-@dataclass(frozen=True, eq=False)
+@_common
 class If:
     """`results` take what the chosen block yields."""
 
@@ -171,7 +172,7 @@ class If:
     results: tuple[Var, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@_common
 class Loop:
     """Runs `body` while `test` yields true. The body sees the test's variables.
 
@@ -263,7 +264,7 @@ class Declare:
     span: Span | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@_common
 class Load:
     """Touches no memory unless `where` holds."""
 
@@ -273,7 +274,7 @@ class Load:
     where: Expr = TRUE
 
 
-@dataclass(frozen=True, eq=False)
+@_common
 class Store:
     """Writes a cell, or with `combine` accumulates into it."""
 
@@ -299,7 +300,7 @@ class Order(Enum):
     """A schedule runs several passes at once, and `index` is that of the first."""
 
 
-@dataclass(frozen=True, eq=False)
+@_common
 class For:
     """Runs `body` for each index from `start` up to `stop`, carrying as `Loop` does.
 
@@ -373,8 +374,11 @@ class Function:
     body: Block
 
 
+# Every pass comes through the functions below. They test for the common nodes first,
+# and without `match`, which takes several times as long on classes.
+
+
 def operands(expr: Expr) -> tuple[Expr, ...]:
-    # Every pass comes through here, and `match` on classes takes twice as long.
     if type(expr) is Call:
         return expr.operands
     if type(expr) is Cast:
@@ -385,13 +389,12 @@ def operands(expr: Expr) -> tuple[Expr, ...]:
 
 
 def map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
-    match expr:
-        case Call():
-            return Call(expr.builtin, tuple(map(change, expr.operands)))
-        case Cast():
-            return Cast(change(expr.operand), expr.to)
-        case Select():
-            return Select(*map(change, operands(expr)))
+    if type(expr) is Call:
+        return Call(expr.builtin, tuple(map(change, expr.operands)))
+    if type(expr) is Cast:
+        return Cast(change(expr.operand), expr.to)
+    if type(expr) is Select:
+        return Select(change(expr.condition), change(expr.then), change(expr.otherwise))
     return expr
 
 
@@ -404,21 +407,22 @@ def subexpressions(*roots: Expr) -> Iterator[Expr]:
 
 
 def variables(*roots: Expr) -> list[Var]:
+    """From left to right, with repeats."""
     found: list[Var] = []
-    pending = list(reversed(roots))
+    pending = list(roots)
     while pending:
         if type(expr := pending.pop()) is Var:
             found.append(expr)
-        else:
-            pending += reversed(operands(expr))
-    return found
+        elif type(expr) is not Const:
+            pending += operands(expr)
+    return found[::-1]
 
 
 def expressions(statement: Statement) -> tuple[Expr, ...]:
     """The expressions of a statement itself, without those of its blocks."""
+    if isinstance(statement, Let):
+        return (statement.value,)
     match statement:
-        case Let():
-            return (statement.value,)
         case Check():
             return (statement.condition, *statement.values)
         case If():
@@ -450,53 +454,59 @@ def items_of(operand: Operand) -> tuple[Expr, ...]:
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
-    match statement:
-        case Let():
-            return ()
-        case If():
-            return (statement.then, statement.otherwise)
-        case Loop():
-            return (statement.test, statement.body)
-        case For() | Stage():
-            return (statement.body,)
+    if type(statement) is Let:
+        return ()
+    if type(statement) is If:
+        return (statement.then, statement.otherwise)
+    if type(statement) is Loop:
+        return (statement.test, statement.body)
+    if type(statement) is For or isinstance(statement, Stage):
+        return (statement.body,)
     return ()
 
 
 def defined(statement: Statement) -> tuple[Var, ...]:
     """The variables that a statement leaves to those after it."""
-    match statement:
-        case Let() | Load():
-            return (statement.var,)
-        case If() | Invoke():
-            return statement.results
-        case Loop() | For():
-            return statement.carried
+    if type(statement) is Let or type(statement) is Load:
+        return (statement.var,)
+    if type(statement) is If or type(statement) is Invoke:
+        return statement.results
+    if type(statement) is Loop or type(statement) is For:
+        return statement.carried
     return ()
 
 
 def introduced(statement: Statement) -> tuple[Var, ...]:
     """Those that it defines, and those that only its own blocks see."""
-    if isinstance(statement, For):
+    if type(statement) is Let:
+        return (statement.var,)
+    if type(statement) is For:
         return (statement.index, *statement.carried)
     return statement.indices if isinstance(statement, Stage) else defined(statement)
 
 
 def walk(block: Block) -> Iterator[Statement]:
-    return iter(block.flattened)
+    return within(*block.statements)
 
 
 def within(*statements: Statement) -> Iterator[Statement]:
     """Some statements, and all that they hold."""
-    return walk(Block(statements))
+    pending = list(reversed(statements))
+    while pending:
+        yield (statement := pending.pop())
+        if type(statement) is not Let:
+            for inner in reversed(blocks(statement)):
+                pending += reversed(inner.statements)
 
 
-def all_expressions(block: Block) -> Iterator[Expr]:
+def all_expressions(block: Block) -> list[Expr]:
     """Every expression at any depth of a block, each as a root."""
+    found: list[Expr] = []
     for statement in block.statements:
-        yield from expressions(statement)
+        found += expressions(statement)
         for inner in blocks(statement):
-            yield from all_expressions(inner)
-    yield from block.yields
+            found += all_expressions(inner)
+    return [*found, *block.yields]
 
 
 def free_variables(block: Block) -> list[Var]:
@@ -511,9 +521,9 @@ def map_statement(
     block: Callable[[Block], Block],
 ) -> Statement:
     """A statement with its own expressions and its blocks changed, in order."""
+    if isinstance(statement, Let):
+        return Let(statement.var, expr(statement.value))
     match statement:
-        case Let():
-            return Let(statement.var, expr(statement.value))
         case Check():
             condition, *values = map(expr, expressions(statement))
             return replace(statement, condition=condition, values=tuple(values))
@@ -577,7 +587,7 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
 
 def substitute(block: Block, values: dict[Var, Expr]) -> Block:
     def change(expr: Expr) -> Expr:
-        if isinstance(expr, Var):
+        if type(expr) is Var:
             return values.get(expr, expr)
         return map_operands(expr, change)
 

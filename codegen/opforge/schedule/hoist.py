@@ -36,7 +36,8 @@ def hoist_block(block: ir.Block, inputs: Iterable[ir.Var]) -> tuple[ir.Block, ir
     body = speculation.block(body)
     captured = [var for var in ir.free_variables(body) if var in speculation.hoisted]
     prologue = prune(ir.Block(tuple(speculation.prologue), tuple(captured)))
-    renamed = dict(zip(captured, prologue.yields, strict=True))
+    pairs = zip(captured, prologue.yields, strict=True)
+    renamed = {var: value for var, value in pairs if value is not var}
     return ir.Block(prologue.statements), ir.substitute(body, renamed)
 
 
@@ -53,10 +54,11 @@ def _on_host(body: ir.Block, varying: set[ir.Var]) -> Uniformity:
 
 
 def _is_uniform(statement: ir.Statement, uniformity: Uniformity) -> bool:
-    if any(isinstance(inner, ir.Access) for inner in ir.within(statement)):
-        return False
-    whole = ir.Block((statement,), ir.defined(statement))
-    return not any(map(uniformity.varies, ir.all_expressions(whole)))
+    return not (
+        any(map(uniformity.varies, ir.defined(statement)))
+        or any(isinstance(inner, ir.Access) for inner in ir.within(statement))
+        or any(map(uniformity.varies, ir.all_expressions(ir.Block((statement,)))))
+    )
 
 
 def _slice(

@@ -18,20 +18,21 @@ def _without_copies(block: ir.Block) -> ir.Block:
     copies: dict[ir.Var, ir.Expr] = {}
 
     def expr(value: ir.Expr) -> ir.Expr:
-        return (
-            copies.get(value, value)
-            if isinstance(value, ir.Var)
-            else ir.map_operands(value, expr)
-        )
+        if type(value) is ir.Var:
+            return copies.get(value, value)
+        return ir.map_operands(value, expr)
 
     def visit(inner: ir.Block) -> ir.Block:
         statements = []
         for statement in inner.statements:
-            match changed := ir.map_statement(statement, expr, visit):
-                case ir.Let(var, ir.Var() as original):
-                    copies[var] = original
-                case _:
-                    statements.append(changed)
+            may_change = copies or ir.blocks(statement)
+            changed = (
+                ir.map_statement(statement, expr, visit) if may_change else statement
+            )
+            if type(changed) is ir.Let and type(changed.value) is ir.Var:
+                copies[changed.var] = changed.value
+            else:
+                statements.append(changed)
         return ir.Block(tuple(statements), tuple(map(expr, inner.yields)))
 
     return visit(block)
@@ -50,6 +51,10 @@ def _block(block: ir.Block, keep: list[bool], live: set[ir.Var]) -> ir.Block:
 
 
 def _statement(statement: ir.Statement, live: set[ir.Var]) -> list[ir.Statement]:
+    if type(statement) is ir.Let:
+        is_read = statement.var in live
+        live.discard(statement.var)
+        return [statement] if is_read else []
     if isinstance(statement, ir.If):
         return _if(statement, live)
     if isinstance(statement, ir.Loop):

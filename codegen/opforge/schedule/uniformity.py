@@ -16,12 +16,7 @@ class Uniformity:
     def __init__(self, block: ir.Block, inputs: Iterable[ir.Var]) -> None:
         self._varying = set(inputs)
         self._block = block
-        size = -1
-        while size != len(self._varying):
-            size = len(self._varying)
-            for statement in ir.walk(block):
-                if not self._varying.issuperset(ir.introduced(statement)):
-                    self._varying.update(self._varying_results(statement))
+        self._settle(block)
 
     @cached_property
     def _escaping(self) -> set[ir.Var]:
@@ -30,6 +25,8 @@ class Uniformity:
     def varies(self, expr: ir.Expr) -> bool:
         if type(expr) is ir.Var:
             return expr in self._varying
+        if type(expr) is ir.Const:
+            return False
         if type(expr) is ir.Call and expr.builtin in _DECIDED:
             return expr.builtin in SPREADS
         return any(map(self.varies, ir.operands(expr)))
@@ -38,10 +35,29 @@ class Uniformity:
         """Whether anything reads a value after the loop that carries it."""
         return carried in self._escaping
 
+    def _settle(self, block: ir.Block) -> None:
+        """Only a loop hands values backward, so nothing else is read twice."""
+        for statement in block.statements:
+            if type(statement) is ir.Let:
+                if self.varies(statement.value):
+                    self._varying.add(statement.var)
+                continue
+            is_loop = isinstance(statement, ir.Loop | ir.For)
+            if is_loop:
+                self._learns_from(statement)
+            while True:
+                for inner in ir.blocks(statement):
+                    self._settle(inner)
+                if not self._learns_from(statement) or not is_loop:
+                    break
+
+    def _learns_from(self, statement: ir.Statement) -> bool:
+        known = len(self._varying)
+        self._varying.update(self._varying_results(statement))
+        return len(self._varying) > known
+
     def _varying_results(self, statement: ir.Statement) -> Iterable[ir.Var]:
         match statement:
-            case ir.Let(var, value) if self.varies(value):
-                yield var
             case ir.Load(var, _, subscripts) if any(map(self.varies, subscripts)):
                 yield var
             case ir.For(index, start, stop, body, _, carried, initial):
