@@ -54,7 +54,9 @@ class Algebra:
     _atoms: dict[Hashable, Atom] = field(default_factory=dict)
     _primed: frozenset[ir.Var] = frozenset()
     _chosen: Mapping[Polynomial, bool] = field(default_factory=dict)
-    _values: dict[ir.Expr, Polynomial] = field(default_factory=dict)
+    _values: dict[ir.Expr, Polynomial] = field(default_factory=dict, init=False)
+    _views: dict[Hashable, Algebra] = field(default_factory=dict, init=False)
+    """Those made from this one, which keep what they have worked out."""
 
     @staticmethod
     def of(body: ir.Block, sizes: frozenset[ir.Var], *, wraps: bool) -> Algebra:
@@ -69,10 +71,15 @@ class Algebra:
 
     def elsewhere(self, variables: Iterable[ir.Var]) -> Algebra:
         """The same code at another point, where these variables have other values."""
-        return replace(self, _primed=frozenset(variables), _values={})
+        if (primed := frozenset(variables)) not in self._views:
+            self._views[primed] = replace(self, _primed=primed)
+        return self._views[primed]
 
     def choosing(self, condition: Polynomial, holds: bool) -> Algebra:
-        return replace(self, _chosen={**self._chosen, condition: holds}, _values={})
+        if (condition, holds) not in self._views:
+            chosen = {**self._chosen, condition: holds}
+            self._views[condition, holds] = replace(self, _chosen=chosen)
+        return self._views[condition, holds]
 
     def resolved(self, expr: ir.Expr) -> ir.Expr:
         """The expression behind a variable. A branch's result reads as a choice."""
@@ -174,12 +181,12 @@ class Algebra:
         meaning: Meaning | None = None,
         floor: int = 0,
     ) -> Polynomial:
-        key = label, operands
-        if key not in self._atoms:
-            depths = (atom // _LEVEL for operand in operands for atom in operand.atoms)
+        key = label, *[operand.terms for operand in operands]
+        if (atom := self._atoms.get(key)) is None:
+            depths = (each // _LEVEL for operand in operands for each in operand.atoms)
             atom = (max([floor, *depths]) + 1) * _LEVEL + len(self._atoms)
             self._atoms[key], self.meanings[atom] = atom, meaning or Meaning()
-        return Polynomial.atom(self._atoms[key])
+        return Polynomial.atom(atom)
 
     def _small(self, *values: Polynomial) -> bool:
         return all(

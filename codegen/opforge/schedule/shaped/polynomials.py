@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from operator import itemgetter
 from typing import TypeAlias
 
 # Atoms are numbered so that each is above those that it is defined or bounded by.
 Atom: TypeAlias = int
 Monomial: TypeAlias = tuple[Atom, ...]
+
+_coefficient = itemgetter(1)
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,15 @@ class Polynomial:
         sums: dict[Monomial, int] = {}
         for monomial, coefficient in terms:
             sums[monomial] = sums.get(monomial, 0) + coefficient
-        return Polynomial(tuple(sorted(term for term in sums.items() if term[1])))
+        return Polynomial(tuple(sorted(filter(_coefficient, sums.items()))))
 
     @staticmethod
+    @cache
     def number(value: int) -> Polynomial:
         return Polynomial((((), value),) if value else ())
 
     @staticmethod
+    @cache
     def atom(atom: Atom) -> Polynomial:
         return Polynomial((((atom,), 1),))
 
@@ -36,16 +41,18 @@ class Polynomial:
         return Polynomial.of(self.terms + _lifted(other).terms)
 
     def __sub__(self, other: Polynomial | int) -> Polynomial:
-        return self + -_lifted(other)
+        negated = [(monomial, -c) for monomial, c in _lifted(other).terms]
+        return Polynomial.of((*self.terms, *negated))
 
     def __neg__(self) -> Polynomial:
-        return Polynomial(tuple((monomial, -c) for monomial, c in self.terms))
+        return Polynomial(tuple([(monomial, -c) for monomial, c in self.terms]))
 
     def __mul__(self, other: Polynomial | int) -> Polynomial:
+        if isinstance(other, int):
+            scaled = [(monomial, c * other) for monomial, c in self.terms if other]
+            return Polynomial(tuple(scaled))
         return Polynomial.of(
-            (tuple(sorted(a + b)), x * y)
-            for a, x in self.terms
-            for b, y in _lifted(other).terms
+            (tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in other.terms
         )
 
     @cached_property
@@ -54,7 +61,7 @@ class Polynomial:
 
     @property
     def constant(self) -> int | None:
-        return None if self.atoms else self.offset
+        return None if self.terms and self.terms[-1][0] else self.offset
 
     @property
     def lone_atom(self) -> Atom | None:
@@ -68,6 +75,11 @@ class Polynomial:
         return self.terms[0][1] if self.terms and not self.terms[0][0] else 0
 
     @property
+    def varying(self) -> tuple[tuple[Monomial, int], ...]:
+        """The terms other than the offset."""
+        return self.terms[1:] if self.offset else self.terms
+
+    @cached_property
     def degree(self) -> int:
         return max((len(monomial) for monomial, _ in self.terms), default=0)
 
@@ -79,16 +91,20 @@ class Polynomial:
 
     def split(self, atom: Atom) -> tuple[Polynomial, Polynomial] | None:
         """The a and b of `a * atom + b`, if it is linear in the atom."""
-        if any(monomial.count(atom) > 1 for monomial, _ in self.terms):
-            return None
-        slope = Polynomial.of(
-            (tuple(other for other in monomial if other != atom), coefficient)
-            for monomial, coefficient in self.terms
-            if atom in monomial
-        )
-        return slope, Polynomial(tuple(t for t in self.terms if atom not in t[0]))
+        slope, rest = [], []
+        for monomial, coefficient in self.terms:
+            if atom not in monomial:
+                rest.append((monomial, coefficient))
+            elif monomial.count(atom) == 1:
+                at = monomial.index(atom)
+                slope.append((monomial[:at] + monomial[at + 1 :], coefficient))
+            else:
+                return None
+        return Polynomial(tuple(sorted(slope))), Polynomial(tuple(rest))
 
     def replaced(self, values: Mapping[Atom, Polynomial]) -> Polynomial:
+        if self.atoms.isdisjoint(values):
+            return self
         total = Polynomial()
         for monomial, coefficient in self.terms:
             factors = (values.get(atom, Polynomial.atom(atom)) for atom in monomial)

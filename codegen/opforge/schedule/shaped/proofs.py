@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, islice
 
 from opforge.lang import builder as build
@@ -42,6 +43,14 @@ class Facts:
     @property
     def is_contradictory(self) -> bool:
         return any((value, not holds) in self.decided for value, holds in self.decided)
+
+    @cached_property
+    def _about(self) -> dict[Atom, list[Polynomial]]:
+        """The facts by their highest atom, the latest first."""
+        found: dict[Atom, list[Polynomial]] = {}
+        for fact in reversed(self.natural):
+            found.setdefault(max(fact.atoms, default=0), []).append(fact)
+        return found
 
     def given(self, *conditions: ir.Expr) -> Facts:
         natural, decided = list(self.natural), set(self.decided)
@@ -83,10 +92,10 @@ class Facts:
     def _natural(self, goal: Polynomial, patience: Iterator[int]) -> bool:
         if not goal.atoms or self._is_evident(goal):
             return goal.offset >= 0
-        alike = (goal - fact for fact in self.natural if fact.atoms == goal.atoms)
-        if any(not gap.atoms and gap.offset >= 0 for gap in alike):
-            return True
         atom = max(goal.atoms)
+        for fact in self._about.get(atom, ()):
+            if fact.varying == goal.varying and fact.offset <= goal.offset:
+                return True
         if not next(patience, 0) or not (parts := goal.split(atom)):
             return False
         slope, rest = parts
@@ -109,9 +118,7 @@ class Facts:
 
     def _bounds(self, atom: Atom, patience: Iterator[int]) -> Iterator[Polynomial]:
         meaning, value = self.algebra.meanings[atom], Polynomial.atom(atom)
-        yield from (
-            f for f in reversed(self.natural) if max(f.atoms, default=0) == atom
-        )
+        yield from self._about.get(atom, ())
         if meaning.low is not None:
             yield value - meaning.low
         if meaning.high is not None:
