@@ -1,22 +1,26 @@
-"""The `opforge` command."""
+"""The `opforge` command.
+
+The stages take half a second to import, so each command imports its own when it runs.
+"""
 
 from __future__ import annotations
 
 import argparse
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from opforge import compiling, project, scaffold
-from opforge.explain.report import explain
+from opforge import compiling
 from opforge.spec.diagnostics import UserError, count
 from opforge.testing import command as testing
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # The IR is many small objects with no cycles, not worth the collector's time.
-    gc.set_threshold(100_000)
+    # The IR is many small objects with few cycles, not worth the collector's time.
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)
     options = _parser().parse_args(arguments)
     try:
         if options.command == "build":
@@ -27,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _build(options.folder)
             return testing.run(options.folder, options.k)
         elif options.command == "explain":
-            print(explain(*project.check(_project(options.folder)), options.op))
+            _explain(options.folder, options.op)
         else:
             _generate(options.folder, options.check)
     except UserError as error:
@@ -42,9 +46,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _init(folder: Path) -> None:
+    from opforge import scaffold
+
     library = scaffold.write(folder)
     _generate(folder, only_check=False)
     print(f"{folder}: a new project, {library}; its README.md says what to run next")
+
+
+def _explain(folder: Path, op: str) -> None:
+    from opforge import project
+    from opforge.explain.report import explain
+
+    print(explain(*project.check(_project(folder)), op))
 
 
 def _project(folder: Path) -> Path:
@@ -54,6 +67,8 @@ def _project(folder: Path) -> Path:
 
 
 def _generate(folder: Path, only_check: bool) -> Path:
+    from opforge import project
+
     package, changes = project.generate(_project(folder))
     stale = [f"{path}: {state}" for path, state in changes.describe()]
     if only_check and stale:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from opforge.autodiff.activity import asking_for_entry
@@ -28,6 +29,11 @@ def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
     """The project's ops as IR, or a `UserError` with every mistake in it."""
     report = Report()
     library = load(folder, report)
+    return library, list(_checked(library, report))
+
+
+def _checked(library: Library, report: Report) -> Iterator[CheckedOp]:
+    """Each op in its turn. After a mistake it only looks for more, and then raises."""
     names = environment(library, report)
     inputs.check(names, report)
     programs = Programs(names, report)
@@ -37,8 +43,8 @@ def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
         with report.recovering(), limits.enforced(op):
             kernels[op] = widths.shared(lower_kernel(names, op, report))
             names.floats[op] = kernels[op].floats
-    ops: list[CheckedOp] = []
     for op in library.ops:
+        ops: list[CheckedOp] = []
         with report.recovering(), limits.enforced(op):
             match op.kind:
                 case BodyKind.POINTWISE:
@@ -49,8 +55,9 @@ def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
                     body = programs.composite(op)
                     formulas = differentiate_composite(programs, op)
                     ops.append(CompositeOp(op, body, formulas))
+        if not any(report):
+            yield from ops
     report.raise_if_any()
-    return library, ops
 
 
 def _check_pointwise(names: Environment, op: Op, report: Report) -> PointwiseOp:
@@ -79,10 +86,10 @@ def _plans(kernel: ShapedKernel) -> Plans:
 
 def generate(folder: Path) -> tuple[Path, output.Changes]:
     """The package's folder, and the changes that would bring it up to date."""
-    library, ops = check(folder)
-    root = folder / "generated"
-    report = Report()
+    report, root = Report(), folder / "generated"
+    library = load(folder, report)
+    # Earlier ops are formatted, on other cores, while later ones are planned.
     with report.recovering():  # Printing, too, may find that an op is too deep.
-        files = package.render(library, ops)
+        files = package.render(library, _checked(library, report))
     report.raise_if_any()
     return root / library.name, output.compare(root, library.name, files)

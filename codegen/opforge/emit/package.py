@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from importlib.resources.abc import Traversable
 from pathlib import PurePath
 from typing import TypeAlias
@@ -47,14 +49,24 @@ File: TypeAlias = tuple[str, str]
 """A path and a text."""
 
 
-def render(library: Library, ops: Sequence[CheckedOp]) -> dict[str, str]:
-    """By path within the package."""
-    needs = set(_needs(ops))
+def render(library: Library, ops: Iterable[CheckedOp]) -> dict[str, str]:
+    """By path within the package. An op's kernels are written as soon as it arrives."""
+    sources, arrived = _Sources(library.name), []
+    with closing(formatting.CppFormatter()) as formatter:
+        for op in ops:
+            arrived.append(op)
+            for file in sources.add(op):
+                formatter.add(*file)
+        causes = determinism.causes(arrived)
+        for file in sources.glue(causes).items():
+            formatter.add(*file)
+        formatter.flush()
+        module = _python_module(library, causes)
+        formatted = formatter.results()
+    needs = set(_needs(arrived))
     unused = tuple(part for part, users in _USERS.items() if not users & needs)
-    causes = determinism.causes(ops)
-    sources = _Sources(library.name, causes)
     return {
-        "__init__.py": _python_module(library, causes),
+        "__init__.py": module,
         "REFERENCE.md": rendering.render(
             "docs/REFERENCE.md.jinja",
             library=library.name,
@@ -62,7 +74,7 @@ def render(library: Library, ops: Sequence[CheckedOp]) -> dict[str, str]:
         ),
         "py.typed": banner("py.typed", "ops.yaml"),
         ".gitignore": banner(".gitignore", "ops.yaml") + "_build/\n__pycache__/\n",
-        **formatting.format_cpp(sources.files(ops)),
+        **formatted,
         **sources.handwritten_files(),
         **{
             path: text
@@ -85,9 +97,8 @@ def _needs(ops: Sequence[CheckedOp]) -> Iterator[BodyKind | str]:
 class _Sources:
     """Gathers the C++ and CUDA of a library, op by op."""
 
-    def __init__(self, library: str, causes: Causes) -> None:
+    def __init__(self, library: str) -> None:
         self._library = library
-        self._causes = causes
         self._names = cpp.Names()
         self._kernel_names: list[str] = []
         self._formulas: list[kernels.KernelView] = []
@@ -95,19 +106,18 @@ class _Sources:
         self._shapes: list[shaped.ShapesView] = []
         self._tensor_code = tensor_code.File(library)
         self._handwritten = handwritten.Sources()
-        self._ops: list[registration.OpView] = []
+        self._ops: dict[Op, registration.OpView] = {}
 
-    def files(self, ops: Sequence[CheckedOp]) -> Iterator[File]:
-        for op in ops:
-            with limits.enforced(op.op):
-                match op:
-                    case PointwiseOp():
-                        yield from self._pointwise(op)
-                    case ShapedOp():
-                        yield from self._shaped(op)
-                    case CompositeOp():
-                        self._composite(op)
-        yield from self._glue().items()
+    def add(self, op: CheckedOp) -> Iterator[File]:
+        """The op's kernels. What the glue needs of it is kept."""
+        with limits.enforced(op.op):
+            match op:
+                case PointwiseOp():
+                    yield from self._pointwise(op)
+                case ShapedOp():
+                    yield from self._shaped(op)
+                case CompositeOp():
+                    self._composite(op)
 
     def handwritten_files(self) -> dict[str, str]:
         """These are not formatted, so that the compiler's lines are the author's."""
@@ -145,7 +155,7 @@ class _Sources:
         for stem, name, kernel in compiled:
             self._kernel_names.append(name)
             yield from _kernel_sources(self._library, stem, name, kernel).items()
-        self._ops.append(registration.view(op.forward.op, op.derivatives, own))
+        self._ops[op.op] = registration.view(op.op, op.derivatives, own)
 
     def _shaped(self, checked: ShapedOp) -> Iterator[File]:
         kernel, plans, op = checked.kernel, checked.plans, checked.kernel.op
@@ -170,10 +180,9 @@ class _Sources:
         self, checked: ShapedOp | CompositeOp, own: registration.Symbols
     ) -> None:
         formulas = self._add_formulas(checked.op, checked.derivatives)
-        has_atomics = verdicts.has_atomics(self._causes, checked.op)
         ways = cuts(checked.kernel) if isinstance(checked, ShapedOp) else ()
-        self._ops.append(
-            registration.view(checked.op, None, own, formulas, has_atomics, ways)
+        self._ops[checked.op] = registration.view(
+            checked.op, None, own, formulas, cuts=ways
         )
 
     def _add_formulas(
@@ -197,7 +206,7 @@ class _Sources:
             derivatives,
         )
 
-    def _glue(self) -> dict[str, str]:
+    def glue(self, causes: Causes) -> dict[str, str]:
         files, code = {}, self._tensor_code
         if self._formulas:
             files["csrc/torch/formulas.cpp"] = rendering.render(
@@ -226,7 +235,10 @@ class _Sources:
             formula_names=[formula.name for formula in self._formulas],
             shape_names=[op.name for op in self._shapes],
             tensor_code_names=[function.name for function in code.functions],
-            ops=self._ops,
+            ops=[
+                replace(view, has_atomics=verdicts.has_atomics(causes, op))
+                for op, view in self._ops.items()
+            ],
         )
         return files
 
