@@ -11,16 +11,11 @@ from pathlib import Path
 
 from opforge.spec.diagnostics import UserError
 
-# Importing the package itself would load its ops, so only its builder is imported.
+# `python -m _runtime`, for the package that stdin names once it has been generated.
 _PROGRAM = """
-import os, sys, torch
+import os, runpy, sys, torch
 sys.path.insert(0, os.fsdecode(sys.stdin.buffer.read()))
-from _runtime import loader, toolchain
-try:
-    loader.build()
-except (toolchain.BuildError, OSError) as error:
-    sys.exit(str(error))
-os._exit(0)  # Unloading torch takes half a second.
+runpy.run_module("_runtime", run_name="__main__")
 """
 
 
@@ -28,10 +23,12 @@ os._exit(0)  # Unloading torch takes half a second.
 def compiler() -> Iterator[Callable[[Path], None]]:
     """A function that compiles one package.
 
-    Importing torch takes as long as generating does, so it starts now, on another core.
+    Importing torch takes a second or two, so it starts now, on another core.
     """
     command = [sys.executable, "-P", "-c", _PROGRAM]
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+    ) as process:
 
         def compile_package(package: Path) -> None:
             process.communicate(os.fsencode(package))

@@ -23,16 +23,6 @@ from setuptools.command.build_py import build_py
 _PACKAGE = Path(__file__).resolve().parent.parent
 _HAS_TORCH = importlib.util.find_spec("torch") is not None
 
-# Importing the package itself would load its ops, so only its builder is imported.
-_COMPILE = """
-import sys
-from _runtime import loader, toolchain
-try:
-    print(loader.build(toolchain.CAPABILITIES).name)
-except toolchain.BuildError as error:
-    sys.exit(str(error))
-"""
-
 
 class _BuildWithBinaries(build_py):
     def run(self) -> None:
@@ -41,7 +31,7 @@ class _BuildWithBinaries(build_py):
         shutil.rmtree(target, ignore_errors=True)
         super().run()
         if _HAS_TORCH and not self.editable_mode:
-            command = [sys.executable, "-c", _COMPILE]
+            command = [sys.executable, "-m", "_runtime", "--every-capability"]
             tag = subprocess.check_output(command, cwd=_PACKAGE, text=True).strip()
             built = Path("_build", tag)
             leftovers = shutil.ignore_patterns("work", "lock")
