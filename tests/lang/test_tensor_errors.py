@@ -109,6 +109,13 @@ def test_a_bad_formula(tmp_path, entry, underlined, message):
     assert text == underlined and message in found
 
 
+def test_a_default_is_what_it_was_at_the_def(tmp_path):
+    body = "def g(t=x):\n    return t\nx = y\nreturn g()"
+    [op] = project.check(write_project(tmp_path, composite(body)))[1]
+    [returned] = op.body.body
+    assert [var.name for var in returned.value.items] == ["x"]
+
+
 def test_pointwise_code_cannot_call_a_composite(tmp_path):
     other = "- func: g(Tensor x) -> Tensor\n  pointwise: return f(x, x)\n"
     found = mistakes(

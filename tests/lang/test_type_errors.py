@@ -35,11 +35,10 @@ from mistakes import mistakes, one_op
         ("for i in range(0.5):\n    pass\nreturn x", "range(0.5)", "takes integers"),
         ("def g(a):\n    return g(a)\nreturn g(x)", "g(a)", "no recursion"),
         ("return f(x)", "f(x)", "no recursion"),
-        (
-            "def g(a):\n    return a\nreturn g(b=x)",
-            "g(b=x)",
-            "missing a required argument",
-        ),
+        ("def g(ab):\n    return ab\nreturn g(a=x)", "g(a=x)", "did you mean 'ab'?"),
+        ("def g(a):\n    return a\nreturn g()", "g()", "the argument 'a' is missing"),
+        ("def g(a):\n    return a\nreturn g(x, a=x)", "g(x, a=x)", "given twice"),
+        ("def g(a, a):\n    return a\nreturn g(x, x)", "def g(a, a):", "same name"),
         ("check(x > 0)\nreturn x", "check(x > 0)", 'check(condition, "message")'),
         ("break\nreturn x", "break", "not inside a loop"),
         ("import os\nreturn x", "import os", "no such statement"),
@@ -49,6 +48,17 @@ from mistakes import mistakes, one_op
 def test_a_mistake_in_a_body(tmp_path, body, underlined, message):
     [(_, _, text, found)] = mistakes(tmp_path, one_op(body, types="[i32, i64]"))
     assert message in found and (text == underlined or not underlined)
+
+
+@pytest.mark.parametrize(
+    ("made", "used"),
+    [("r = range(y)", "sum(1 for _ in r)"), ("def r(k=y): return k", "r()")],
+)
+def test_what_holds_a_variable_does_not_outlive_it(tmp_path, made, used):
+    lines = ["if is_int(T):", "if x:", "    if x > 5: return 0", "y = x + 1", made]
+    body = "\n    ".join(lines) + f"\nreturn {used}"
+    [(_, _, text, message)] = mistakes(tmp_path, one_op(body))
+    assert text == "r" and "made under a run-time condition" in message
 
 
 def test_an_optional_argument_must_be_tested(tmp_path):

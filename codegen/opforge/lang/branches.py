@@ -7,11 +7,13 @@ from dataclasses import replace
 from opforge.lang import builder as build
 from opforge.lang import ir
 from opforge.lang.arithmetic import Arithmetic, integers
-from opforge.lang.values import Literal, Numeric, Unusable, Value, Weak, describe
+from opforge.lang.values import Literal, Numeric, Unusable, Value, Weak, describe, parts
 from opforge.spec.dtypes import DType
 
 # Stands for a side that never reaches the code which reads the value.
 UNREACHED = Unusable("is never assigned on this path")
+
+_CONFINED = Unusable("is made under a run-time condition, and is good only there")
 
 # Up to this cost, computing both sides of a branch is better than branching.
 _SELECT_COST = 4
@@ -39,7 +41,7 @@ class Branch:
             return a
         for value, other in ((a, b), (b, a)):
             if other is UNREACHED and not isinstance(value, Numeric | tuple):
-                return value
+                return _CONFINED if self._is_local(value) else value
             if isinstance(value, Unusable) and value is not UNREACHED:
                 return value
         if isinstance(a, tuple) or isinstance(b, tuple):
@@ -79,9 +81,10 @@ class Branch:
         items = tuple(self.join(x, y, name) for x, y in zip(a, b, strict=True))
         return next((item for item in items if isinstance(item, Unusable)), items)
 
-    def _is_local(self, value: Numeric) -> bool:
-        if isinstance(value, Literal):
-            return False
+    def _is_local(self, value: Value) -> bool:
+        """Whether it reads a variable that only one of the sides has."""
+        if not isinstance(value, ir.Expr | Weak):
+            return any(map(self._is_local, parts(value)))
         expr = value.build(value.default) if isinstance(value, Weak) else value
         return not self._local.isdisjoint(ir.variables(expr))
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ast
-import inspect
 from dataclasses import replace
 
-from opforge.lang import builder as build
 from opforge.lang import (
+    binding,
     ir,
     limits,
     loops,
@@ -18,6 +17,7 @@ from opforge.lang import (
     specials,
     syntax,
 )
+from opforge.lang import builder as build
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.builtins import Builtin
 from opforge.lang.environment import Constant
@@ -111,11 +111,14 @@ class Frame(Statements):
         for value in sequences.items(self.evaluate(clauses[0].iter)):
             frame = self.child()
             frame.assign(clauses[0].target, value)
-            tests = [build.known(frame.condition(test)) for test in clauses[0].ifs]
-            if None in tests:
-                raise Misuse("only sum() and prod() take an 'if' on run-time values")
-            values += frame.comprehend(item, clauses[1:]) if all(tests) else ()
+            if all(map(frame._passes, clauses[0].ifs)):
+                values += frame.comprehend(item, clauses[1:])
         return tuple(values)
+
+    def _passes(self, test: ast.expr) -> bool:
+        if (decided := build.known(self.condition(test))) is None:
+            raise Misuse("only sum() and prod() take an 'if' on run-time values")
+        return decided
 
     def _accumulate(self, name: str, generator: ast.GeneratorExp) -> Value:
         """Runs `sum(e for ...)` as the loop that it abbreviates."""
@@ -141,20 +144,23 @@ class Frame(Statements):
         self, closure: Closure, arguments: list[Value], keywords: dict[str, Value]
     ) -> Value:
         node = closure.node
-        if node.args.vararg or node.args.kwarg or node.decorator_list:
-            message = "a function takes no decorators, *args or **kwargs"
-            raise Mistake(closure.code.span(node), message)
+        syntax.check_callable(closure.code, node)
+        parameters = syntax.parameters(node)
+        defaults: dict[str, Value | ast.expr] = {
+            **syntax.defaults(node),
+            **closure.defaults,
+        }
         try:
-            given = _signature(node).bind(*arguments, **keywords)
-        except TypeError as error:
-            raise Misuse(f"{node.name}(): {error}") from None
-        given.apply_defaults()
+            given = binding.bind(parameters, defaults, arguments, keywords)
+        except Misuse as misuse:
+            raise Misuse(f"{node.name}(): {misuse}") from None
         context = self._entering(node, node.name)
         local = syntax.local_names(node)
         frame = Frame(context, closure.code, Scope(closure.scope, local))
         frame.result_name = node.name
-        for name, value in given.arguments.items():
-            value = frame.evaluate(value) if isinstance(value, ast.expr) else value
+        for name in (parameter.name for parameter in parameters):
+            if isinstance(value := given[name], ast.expr):
+                value = Frame(context, closure.code, Scope()).evaluate(value)
             frame.scope.names[name] = self.arithmetic.name(value, name)
         try:
             return frame.run_function(node.body, f"'{node.name}'")
@@ -252,27 +258,3 @@ def run_code(
         span = code.span(code.statements[-1]) if code.statements else code.text.span
         raise Mistake(span, f"missing return: {subject} returns nothing")
     return tuple(arithmetic.settle(number(item)) for item in returned)
-
-
-def _signature(node: ast.FunctionDef) -> inspect.Signature:
-    """A function's signature, whose defaults are still syntax."""
-    kinds = inspect.Parameter
-    positional = [*node.args.posonlyargs, *node.args.args]
-    padding = [None] * (len(positional) - len(node.args.defaults))
-    defaults = [*padding, *node.args.defaults, *node.args.kw_defaults]
-    parameters = [
-        inspect.Parameter(
-            parameter.arg,
-            (
-                kinds.POSITIONAL_OR_KEYWORD
-                if parameter in positional
-                else kinds.KEYWORD_ONLY
-            ),
-            default=default or kinds.empty,
-        )
-        for parameter, default in zip(syntax.parameters(node), defaults, strict=True)
-    ]
-    try:
-        return inspect.Signature(parameters)
-    except ValueError as error:
-        raise TypeError(error) from None

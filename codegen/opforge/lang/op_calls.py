@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-
-from opforge.lang import ir
+from opforge.lang import binding, ir
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.values import (
     ListArgument,
@@ -35,33 +33,17 @@ def bind(
     overloads: list[Op], arguments: list[Value], keywords: dict[str, Value]
 ) -> tuple[Op, dict[str, Value]]:
     """The first overload that takes the arguments, with them by name."""
-    kinds = inspect.Parameter
     problem = (
         f"'{overloads[0].schema.name}' is a {overloads[0].kind.value} op, "
         "and code for single elements can call only pointwise ops"
     )
     for op in (op for op in overloads if op.kind is BodyKind.POINTWISE):
-        signature = inspect.Signature(
-            [
-                inspect.Parameter(
-                    p.name,
-                    (
-                        kinds.KEYWORD_ONLY
-                        if p.keyword_only
-                        else kinds.POSITIONAL_OR_KEYWORD
-                    ),
-                    default=constant(p.default) if p.has_default else kinds.empty,
-                )
-                for p in op.schema.arguments
-            ]
-        )
+        parameters = op.schema.arguments
+        defaults = {p.name: constant(p.default) for p in parameters if p.has_default}
         try:
-            given = signature.bind(*arguments, **keywords)
-        except TypeError as error:
-            problem = f"{op.schema}: {error}"
-        else:
-            given.apply_defaults()
-            return op, dict(given.arguments)
+            return op, binding.bind(parameters, defaults, arguments, keywords)
+        except Misuse as misuse:
+            problem = f"{op.schema}: {misuse}"
     raise Misuse(problem)
 
 

@@ -135,7 +135,11 @@ class Statements(Expressions):
             case ast.While() | ast.For():
                 self.loop(node)
             case ast.FunctionDef(name):
-                self.scope.names[name] = Closure(node, self.code, self.scope)
+                defaults = {
+                    word: self.arithmetic.name(self.evaluate(default), word)
+                    for word, default in syntax.defaults(node).items()
+                }
+                self.scope.names[name] = Closure(node, self.code, self.scope, defaults)
             case ast.Expr(value):
                 if not isinstance(self.evaluate(value), str | None):
                     self._may_have_returned = True

@@ -169,9 +169,43 @@ def local_names(function: ast.FunctionDef) -> frozenset[str]:
     return frozenset(bound_names(function.body))
 
 
-def parameters(function: ast.FunctionDef) -> list[ast.arg]:
-    arguments = function.args
-    return [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    annotation: ast.expr | None
+    default: ast.expr | None
+    keyword_only: bool = False
+    is_variadic: bool = False
+
+
+def parameters(function: ast.FunctionDef) -> list[Parameter]:
+    declared = function.args
+    positional = [*declared.posonlyargs, *declared.args]
+    padding = [None] * (len(positional) - len(declared.defaults))
+    by_position = zip(positional, [*padding, *declared.defaults], strict=True)
+    by_keyword = zip(declared.kwonlyargs, declared.kw_defaults, strict=True)
+    rest = [declared.vararg] if declared.vararg else []
+    return [
+        *(Parameter(p.arg, p.annotation, default) for p, default in by_position),
+        *(Parameter(p.arg, p.annotation, None, is_variadic=True) for p in rest),
+        *(
+            Parameter(p.arg, p.annotation, default, keyword_only=True)
+            for p, default in by_keyword
+        ),
+    ]
+
+
+def defaults(function: ast.FunctionDef) -> dict[str, ast.expr]:
+    return {p.name: p.default for p in parameters(function) if p.default}
+
+
+def check_callable(code: Code, function: ast.FunctionDef) -> None:
+    if function.args.vararg or function.args.kwarg or function.decorator_list:
+        message = "a function takes no decorators, *args or **kwargs"
+        raise Mistake(code.span(function), message)
+    names = [parameter.name for parameter in parameters(function)]
+    if len(set(names)) < len(names):
+        raise Mistake(code.span(function), "two parameters have the same name")
 
 
 def free_names(
@@ -184,9 +218,8 @@ def free_names(
         if isinstance(node, ast.Name) and node.id not in bound:
             yield node, bound
         elif isinstance(node, ast.FunctionDef):
-            defaults = filter(None, node.args.defaults + node.args.kw_defaults)
-            yield from free_names(defaults, bound)
-            own = frozenset(parameter.arg for parameter in parameters(node))
+            yield from free_names(defaults(node).values(), bound)
+            own = frozenset(parameter.name for parameter in parameters(node))
             yield from free_names(node.body, bound | own)
         elif isinstance(node, _COMPREHENSIONS):
             yield from free_names(ast.iter_child_nodes(node), bound)

@@ -7,7 +7,7 @@ are resolved here, and leave no trace in the IR.
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -105,6 +105,9 @@ class Closure:
     node: ast.FunctionDef
     code: Code
     scope: Scope | None
+    """None for a helper."""
+    defaults: Mapping[str, Value] = field(default_factory=dict)
+    """As the `def` found them. A helper's are the same whenever they are evaluated."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,20 @@ Value: TypeAlias = (
     " | ir.Buffer | ir.Group | GroupIndex | Grid | OptionalArgument"
     " | Undeclared | None"
 )
+
+
+def parts(value: Value) -> tuple[Value, ...]:
+    """The values that another holds."""
+    match value:
+        case Range(start, stop, step):
+            return start, stop, step
+        case Grid(axes):
+            return axes
+        case Closure(defaults=defaults):
+            return tuple(defaults.values())
+        case Method(receiver=receiver):
+            return (receiver,)
+    return value if isinstance(value, tuple) else ()
 
 
 def describe(value: Value) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -20,6 +20,8 @@ class Function:
     node: ast.FunctionDef
     code: Code
     scope: Scope
+    defaults: Mapping[str, ir.Expr] = field(default_factory=dict)
+    """As the `def` found them. A helper's are the same whenever they are evaluated."""
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 
+from opforge.lang import binding, limits, syntax
 from opforge.lang import builtins as scalar
-from opforge.lang import limits, syntax
 from opforge.lang.environment import BUILT_IN, TENSOR_NAMES, Constant
 from opforge.lang.tensors import (
     builtins,
@@ -31,7 +31,7 @@ from opforge.lang.tensors.conversions import append
 from opforge.lang.tensors.signatures import Argument, Starred
 from opforge.lang.tensors.statements import Statements
 from opforge.lang.values import Closure, Misuse
-from opforge.spec.diagnostics import AlreadyReported, Mistake, suggestion
+from opforge.spec.diagnostics import AlreadyReported, suggestion
 
 
 class Frame(Statements):
@@ -144,30 +144,23 @@ class Frame(Statements):
     def _bind(
         self, function: Function, arguments: list[ir.Expr], keywords: dict[str, ir.Expr]
     ) -> dict[str, ir.Expr]:
-        declared = function.node.args
-        outside = Frame(self.context, function.code, function.scope)
-        slots = [
-            signatures.Slot(
-                parameter.arg,
-                types.NONE,
-                outside.expression(default) if default else None,
-                keyword_only=parameter in declared.kwonlyargs,
-            )
-            for parameter, default in signatures.with_defaults(declared)
-        ]
+        node, outside = function.node, Frame(
+            self.context, function.code, function.scope
+        )
+        syntax.check_callable(function.code, node)
+        defaults = {
+            name: function.defaults.get(name) or outside.expression(default)
+            for name, default in syntax.defaults(node).items()
+        }
         try:
-            return signatures.match(self.converter, slots, arguments, keywords)
+            return binding.bind(syntax.parameters(node), defaults, arguments, keywords)
         except Misuse as misuse:
-            raise Misuse(f"{function.node.name}(): {misuse}") from None
+            raise Misuse(f"{node.name}(): {misuse}") from None
 
     def _inline(
         self, function: Function, arguments: list[ir.Expr], keywords: dict[str, ir.Expr]
     ) -> ir.Expr:
-        node = function.node
-        if node.args.vararg or node.args.kwarg or node.decorator_list:
-            message = "a function takes no decorators, *args or **kwargs"
-            raise Mistake(function.code.span(node), message)
-        given = self._bind(function, arguments, keywords)
+        node, given = function.node, self._bind(function, arguments, keywords)
         scope = Scope(function.scope, {}, syntax.local_names(node), frozenset(given))
         frame = Frame(self.context, function.code, scope)
         with self._entering(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
+from opforge.lang import syntax
 from opforge.lang.tensors import signatures, types
 from opforge.lang.tensors.signatures import Slot
 from opforge.lang.tensors.types import ListOf, Maybe, Type
@@ -51,40 +52,33 @@ class TorchFunction:
     """Whether `x.f(...)` may stand for `torch.f(x, ...)`."""
 
     @cached_property
-    def _parameters(self) -> list[tuple[ast.arg, ast.expr | None]]:
-        return signatures.with_defaults(self._arguments)
-
-    @cached_property
-    def _arguments(self) -> ast.arguments:
+    def _parameters(self) -> list[syntax.Parameter]:
         [function] = ast.parse(f"def f({self.signature}): pass").body
         assert isinstance(function, ast.FunctionDef)
-        return function.args
+        return syntax.parameters(function)
 
     @cached_property
     def annotations(self) -> list[str]:
         return [
             ast.unparse(parameter.annotation) if parameter.annotation else "Tensor"
-            for parameter, _ in self._parameters
+            for parameter in self._parameters
         ]
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
-        """A default of None makes a parameter optional."""
-        found = []
-        for (parameter, given), word in zip(
-            self._parameters, self.annotations, strict=True
-        ):
-            default = signatures.constant(ast.literal_eval(given)) if given else None
-            kind, is_variadic = _ANNOTATIONS[word], parameter is self._arguments.vararg
-            found.append(
-                Slot(
-                    parameter.arg,
-                    Maybe(kind) if default and default.type is types.NONE else kind,
-                    default,
-                    keyword_only=parameter in self._arguments.kwonlyargs,
-                    repeats=1 if word in ("ints", "sizes") or is_variadic else None,
-                    is_variadic=is_variadic,
-                    reads_data=word != "Like",
-                )
-            )
-        return tuple(found)
+        return tuple(map(_slot, self._parameters, self.annotations))
+
+
+def _slot(parameter: syntax.Parameter, annotation: str) -> Slot:
+    """A default of None makes a parameter optional."""
+    kind, given = _ANNOTATIONS[annotation], parameter.default
+    default = signatures.constant(ast.literal_eval(given)) if given else None
+    return Slot(
+        parameter.name,
+        Maybe(kind) if default and default.type is types.NONE else kind,
+        default,
+        keyword_only=parameter.keyword_only,
+        repeats=1 if annotation in ("ints", "sizes") or parameter.is_variadic else None,
+        is_variadic=parameter.is_variadic,
+        reads_data=annotation != "Like",
+    )

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from opforge.lang import binding
 from opforge.lang.tensors import ir, operators, types
 from opforge.lang.tensors.conversions import Converter, fits, mismatch
 from opforge.lang.tensors.types import ListOf, Maybe, Type
 from opforge.lang.values import Misuse
-from opforge.spec.diagnostics import count, suggestion
 from opforge.spec.schema import Default, Schema
 
 _T = TypeVar("_T")
@@ -48,16 +47,6 @@ def constant(value: Default) -> ir.Expr:
     if isinstance(value, tuple):
         return ir.pack(*map(ir.constant, value))
     return ir.constant(value)
-
-
-def with_defaults(declared: ast.arguments) -> list[tuple[ast.arg, ast.expr | None]]:
-    positional = [*declared.posonlyargs, *declared.args]
-    padding = [None] * (len(positional) - len(declared.defaults))
-    return [
-        *zip(positional, [*padding, *declared.defaults], strict=True),
-        *([(declared.vararg, None)] if declared.vararg else []),
-        *zip(declared.kwonlyargs, declared.kw_defaults, strict=True),
-    ]
 
 
 def slots_of(schema: Schema) -> tuple[Slot, ...]:
@@ -111,7 +100,7 @@ def choose(
     for overload, slots in overloads:
         values: list[ir.Expr] = []
         try:
-            given = match(converter, slots, arguments, keywords)
+            given = _match(converter, slots, arguments, keywords)
             for slot in slots:
                 values.append(_checked(slot, given[slot.name]))
         except Misuse as problem:
@@ -124,7 +113,7 @@ def choose(
     raise Misuse(f"{name}(): {max(problems, key=lambda found: found[0])[1]}")
 
 
-def match(
+def _match(
     converter: Converter,
     slots: Sequence[Slot],
     arguments: Sequence[Argument],
@@ -137,23 +126,8 @@ def match(
         rest = arguments[last:]
         if len(rest) > 1 or any(isinstance(each, Starred) for each in rest):
             arguments = [*arguments[:last], concatenated(converter, rest)]
-    if len(arguments) > len(positional):
-        taken = count(len(positional), "positional argument")
-        raise Misuse(f"too many arguments: it takes {taken}, not {len(arguments)}")
-    given = {s.name: v for s, v in zip(positional, plain(arguments), strict=False)}
-    names = [slot.name for slot in slots]
-    for word, value in keywords.items():
-        word = "self" if word == "input" and word not in names else word
-        if word not in names:
-            raise Misuse(f"there is no argument '{word}'{suggestion(word, names)}")
-        if word in given:
-            raise Misuse(f"'{word}' is given twice")
-        given[word] = value
-    for slot in (slot for slot in slots if slot.name not in given):
-        if slot.default is None:
-            raise Misuse(f"the argument '{slot.name}' is missing")
-        given[slot.name] = slot.default
-    return given
+    defaults = {slot.name: slot.default for slot in slots if slot.default}
+    return binding.bind(slots, defaults, plain(arguments), keywords)
 
 
 def _checked(slot: Slot, value: ir.Expr) -> ir.Expr:

@@ -12,6 +12,7 @@ from abc import ABC
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from opforge.lang import syntax
 from opforge.lang.syntax import Code
 from opforge.lang.tensors import ir, iteration, signatures, types
 from opforge.lang.tensors.assignments import Assignments
@@ -89,7 +90,11 @@ class Statements(Assignments, ABC):
                 position = self.converter.expect(self.expression(index), INT)
                 self.edit(name, "of::py::remove_at({op}, {0}, {1})", position)
             case ast.FunctionDef(name):
-                self.scope.names[name] = Function(node, self.code, self.scope)
+                defaults = {
+                    word: ir.let(self.block, word, self.expression(default))
+                    for word, default in syntax.defaults(node).items()
+                }
+                self.scope.names[name] = Function(node, self.code, self.scope, defaults)
             case ast.Expr(ast.Call() as call):
                 self._call_statement(call)
             case ast.Pass() | ast.Expr(ast.Constant(str())):
