@@ -7,8 +7,11 @@ import pytest
 
 from gradients import assert_differentiates, derived_ops, run
 from kernels import kernel_op
-from opforge.lang import builtins
+from mistakes import one_op
+from opforge import project
+from opforge.lang import builtins, interpreter
 from opforge.lang.execution import Array
+from support import write_project
 
 SCHEMA = "f(Tensor x, Tensor y) -> Tensor"
 HEAD = "x: T[N]\ny: T[N]\nresult: T[N]\nfor n in grid(N):\n  a, b = x[n], y[n]\n"
@@ -67,3 +70,15 @@ def test_a_call_of_an_op_has_the_derivative_that_its_entry_states(tmp_path):
         tmp_path, each("g(a, b) ** 2", inner), "- name: g\n  u: 10 * grad"
     )
     assert slopes(ops, 3, 2) == [2 * 6 * 10, 2 * 6 * 3] * 2
+
+
+@pytest.mark.parametrize("name", ["u", "grad", "grads", "grad_result"])
+def test_an_argument_may_be_named_like_a_word_of_formulas(tmp_path, name):
+    ops = one_op(
+        f"return {name} * {name} * x", f"f(Tensor {name}, Tensor x) -> Tensor", "f64"
+    )
+    [op] = project.check(write_project(tmp_path, ops))[1]
+    [variant] = op.derivatives.fused.variants
+    result, seed, wanted = 45, 7, [True, True]
+    found = interpreter.run(variant.function, [3, 5, result, seed, wanted])
+    assert found == (seed * 2 * 3 * 5, seed * 3 * 3)

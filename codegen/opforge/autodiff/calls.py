@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from opforge.autodiff import slopes
+from opforge.autodiff.vocabulary import Vocabulary
 from opforge.lang import ir, syntax
 from opforge.lang.expressions import Context, RunOp
 from opforge.lang.frames import run_code
@@ -24,7 +25,7 @@ class Stated:
     def __call__(
         self, context: Context, op: Op, values: dict[str, Value], run: RunOp
     ) -> tuple[ir.Expr, ...]:
-        entry = context.environment.library.derivatives.get(op)
+        library = context.environment.library
         inner = Stated(self.order - 1) if self.order > 1 else None
         plain = run(replace(context, around_calls=None), values, context.inline_ops)
         if not all(result.type.is_float for result in plain):
@@ -32,8 +33,8 @@ class Stated:
         bind = context.arithmetic.builder.bind
         results = [bind(slopes.detached(r) if context.inline_ops else r) for r in plain]
 
-        unstated = entry.unstated if entry else op.schema.tensors
-        if unstated:
+        entry = library.entry(op)
+        if unstated := entry.unstated:
             held: dict[str, Value] = {
                 p.name: slopes.detached(value)
                 for p in op.schema.tensors
@@ -44,7 +45,7 @@ class Stated:
                 bind(ir.Call(slopes.ALONG, (result, part, slopes.one(part.type))))
                 for result, part in zip(results, through, strict=True)
             ]
-        if not entry:
+        if op not in library.derivatives:
             return tuple(results)
 
         # A formula may read the results, and then needs their derivatives in turn.
@@ -75,14 +76,13 @@ def _slopes(
     if all(operand is None for operand in operands):
         return []
     dtype = context.arithmetic.dtype
-    grads = tuple(
-        (slopes.one if at == seeded else slopes.zero)(dtype.compute)
-        for at in range(len(results))
-    )
-    names: dict[str, Value] = {"torch": Namespace(), "result": results[0]}
-    names |= {"grad": grads[0], "grads": grads, **values}
-    for result, value, grad in zip(op.schema.results, results, grads, strict=True):
-        names |= {result.name: value, f"grad_{result.name}": grad}
+    vocabulary, given = Vocabulary.reverse(op.schema), dict(values)
+    for at, (result, seed) in enumerate(
+        zip(op.schema.results, vocabulary.seeds, strict=True)
+    ):
+        given[result.name] = results[at]
+        given[seed.name] = (slopes.one if at == seeded else slopes.zero)(dtype.compute)
+    names = {"torch": Namespace(), **vocabulary.values(given, tuple)}
     code, subject = syntax.parse_formula(formula.text), f"a formula of '{op.name}'"
     found = run_code(context, code, names, "slope", len(operands), dtype, subject)
     pairs = zip(operands, found, strict=True)

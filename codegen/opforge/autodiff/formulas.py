@@ -12,19 +12,19 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, replace
-from functools import cached_property
 
-from opforge.autodiff import pointwise
+from opforge.autodiff import pointwise, slopes
+from opforge.autodiff.vocabulary import Vocabulary
 from opforge.lang import builder as build
 from opforge.lang import ir, syntax, variants
 from opforge.lang.environment import Environment
 from opforge.lang.expressions import Context
 from opforge.lang.frames import run_code
 from opforge.lang.syntax import Code
-from opforge.lang.values import Literal, Namespace, Value, number
+from opforge.lang.values import Namespace, Value
 from opforge.lang.variants import Kernel
-from opforge.spec.declarations import Derivative, Formula, Op
-from opforge.spec.diagnostics import Mistake, Report
+from opforge.spec.declarations import Formula, Op
+from opforge.spec.diagnostics import Report
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Parameter
 
@@ -66,19 +66,14 @@ class _Parsed:
 def differentiate(
     environment: Environment, op: Op, report: Report
 ) -> Derivatives | None:
-    schema, library = op.schema, environment.library
-    nothing = Derivative((), (), frozenset(), frozenset(), (), schema.span)
-    entry = library.derivatives.get(op, nothing)
+    schema, entry = op.schema, environment.library.entry(op)
     outputs = [r.name for r in schema.results if r.name not in entry.constant_results]
     is_derived = outputs and op.can_be_differentiated and op in environment.bodies
-    unstated = library.unstated(op) if is_derived else ()
+    unstated = entry.unstated if is_derived else ()
     if not entry.gradients and not unstated:
         return None
     values = [parameter.name for parameter in schema.arguments + schema.results]
-    grads = [f"grad_{result.name}" for result in schema.results]
-    reverse = _Mode(
-        environment, op, report, grads, {"grad": grads[0], "grads": "grads"}
-    )
+    reverse = _Mode(environment, op, report, Vocabulary.reverse(schema))
     everything = frozenset(argument.name for argument in schema.arguments)
     parsed = reverse.parse(entry.gradients)
     parsed += [_Parsed((tensor,), None, everything) for tensor in unstated]
@@ -98,9 +93,7 @@ def differentiate(
         for target in formula.targets:
             gradients.append(Gradient(values.index(target.name), saves, passes))
 
-    tangents = [f"{tensor.name}_t" for tensor in schema.tensors]
-    primals = {f"{tensor.name}_p": tensor.name for tensor in schema.tensors}
-    forward = _Mode(environment, op, report, tangents, primals)
+    forward = _Mode(environment, op, report, Vocabulary.forward(schema))
     return Derivatives(
         tuple(gradients),
         tuple(
@@ -123,49 +116,26 @@ class _Mode:
     environment: Environment
     op: Op
     report: Report
-    seeds: list[str]
-    aliases: dict[str, str]
-    """Further names that its formulas have, with what each means."""
-
-    @cached_property
-    def _declared(self) -> list[str]:
-        return [p.name for p in self.op.schema.arguments + self.op.schema.results]
-
-    @cached_property
-    def _meanings(self) -> dict[str, str]:
-        results = self.op.schema.results
-        only = {"result": results[0].name} if len(results) == 1 else {}
-        return (
-            only | {name: name for name in self._declared + self.seeds} | self.aliases
-        )
+    vocabulary: Vocabulary
 
     def parse(self, formulas: tuple[Formula, ...]) -> list[_Parsed]:
-        meanings = self._meanings
-        given = {*meanings, "torch", self.op.types[0].name}
-        ambiguous = {*self.seeds, *self.aliases}.intersection(self._declared)
+        vocabulary = self.vocabulary
+        given = {*vocabulary.meanings, "torch", self.op.types[0].name}
         parsed = []
         for formula in formulas:
             with self.report.recovering():
                 code = syntax.parse_formula(formula.text)
                 self.environment.check_names(code, given, self.report)
-                nodes = [n for s in code.statements for n in ast.walk(s)]
-                names = [
-                    n for n in nodes if isinstance(n, ast.Name) and n.id in meanings
-                ]
-                for name in (name for name in names if name.id in ambiguous):
-                    message = (
-                        f"'{name.id}' has a meaning of its own in a formula; "
-                        "give the op's argument another name"
-                    )
-                    raise Mistake(code.span(name), message)
-                reads = frozenset(meanings[name.id] for name in names)
-                parsed.append(_Parsed(formula.targets, code, reads))
+                vocabulary.refuse_ambiguous(code)
+                parsed.append(_Parsed(formula.targets, code, vocabulary.reads(code)))
         return parsed
 
     def passed_seed(self, formula: _Parsed) -> int | None:
+        seeds = {seed.name: at for at, seed in enumerate(self.vocabulary.seeds)}
         match formula.code and formula.code.statements:
-            case [ast.Return(ast.Name(name))] if self._meanings.get(name) in self.seeds:
-                return self.seeds.index(self._meanings[name])
+            case [ast.Return(ast.Name(name))]:
+                meant = self.vocabulary.meanings.get(name)
+                return seeds.get(meant) if isinstance(meant, str) else None
             case [
                 ast.Return(ast.Subscript(ast.Name("grads"), ast.Constant(int(index))))
             ]:
@@ -175,19 +145,16 @@ class _Mode:
     def kernel(self, formulas: list[_Parsed], pattern: str, inline_ops: bool) -> Kernel:
         """See Note [The arguments of a derivative]."""
         op, schema = self.op, self.op.schema
-        seeds = (replace(schema.results[0], name=f"<{seed}>") for seed in self.seeds)
-        parameters = (*schema.arguments, *schema.results, *seeds)
+        # An argument may have a seed's name, if no formula reads it.
+        seeds = {
+            seed.name: replace(schema.results[0], name=f"<{seed.name}>")
+            for seed in self.vocabulary.seeds
+        }
+        parameters = (*schema.arguments, *schema.results, *seeds.values())
 
         def lower(context: Context, values: dict[str, Value]) -> tuple[ir.Expr, ...]:
             context.inline_ops = inline_ops
-            seeded = {seed: values[f"<{seed}>"] for seed in self.seeds}
-            known: dict[str, Value] = {
-                **values,
-                **seeded,
-                "grads": tuple(seeded.values()),
-            }
-            names: dict[str, Value] = {"torch": Namespace()}
-            names |= {name: known[meant] for name, meant in self._meanings.items()}
+            seeded = {name: values[seed.name] for name, seed in seeds.items()}
             results: list[ir.Expr] = []
             for formula in formulas:
                 flags = [
@@ -196,9 +163,11 @@ class _Mode:
                     )
                     for i, t in enumerate(formula.targets, start=len(results))
                 ]
-                results += _when_wanted(
-                    context, op, formula, names, flags, pattern, list(seeded.values())
-                )
+                name = pattern.format(formula.targets[0].name)
+                with context.arithmetic.builder.block() as statements:
+                    found = self._computed(context, formula, name, values, seeded)
+                body = ir.Block(tuple(statements), found)
+                results += _when_wanted(context.arithmetic.builder, flags, name, body)
             return tuple(results)
 
         floats = [dtype for dtype in op.types[0].dtypes if dtype.is_float]
@@ -212,35 +181,38 @@ class _Mode:
             ),
         )
 
-
-def _when_wanted(
-    context: Context,
-    op: Op,
-    formula: _Parsed,
-    names: dict[str, Value],
-    flags: list[ir.Read],
-    pattern: str,
-    seeds: list[Value],
-) -> list[ir.Expr]:
-    """A formula's values, computed only if one of its flags is set."""
-    arithmetic = context.arithmetic
-    dtype, targets = arithmetic.dtype, formula.targets
-    name = pattern.format(targets[0].name)
-    values: tuple[Value, ...] = (Literal(0.0),) * len(targets)
-    absent = all(names[t.name] is None and t.name in formula.reads for t in targets)
-    with arithmetic.builder.block() as statements, context.report.recovering():
-        if not absent and not formula.code:
-            values = (pointwise.gradient(context, op, targets[0], names, seeds),)
-        elif not absent and formula.code:
+    def _computed(
+        self,
+        context: Context,
+        formula: _Parsed,
+        name: str,
+        values: dict[str, Value],
+        seeds: dict[str, Value],
+    ) -> tuple[ir.Expr, ...]:
+        """Zeros for tensors that were not given, or after a mistake."""
+        op, targets, dtype = self.op, formula.targets, context.arithmetic.dtype
+        zeros = (slopes.zero(dtype.compute),) * len(targets)
+        if all(values[t.name] is None and t.name in formula.reads for t in targets):
+            return zeros
+        with context.report.recovering():
+            if not formula.code:
+                given = list(seeds.values())
+                return (pointwise.gradient(context, op, targets[0], values, given),)
+            names = {"torch": Namespace()} | self.vocabulary.values(
+                values | seeds, tuple
+            )
             subject = f"the formula for '{', '.join(t.name for t in targets)}'"
-            values = run_code(
+            return run_code(
                 context, formula.code, names, name, len(targets), dtype, subject
             )
-    wanted = build.disjunction(flags)
-    results = tuple(ir.Var(name, dtype.compute) for _ in targets)
-    yields = tuple(arithmetic.coerce(number(value), dtype.compute) for value in values)
-    skipped = ir.Block((), tuple(ir.Undefined(dtype.compute) for _ in targets))
-    arithmetic.builder.emit(
-        ir.If(wanted, ir.Block(tuple(statements), yields), skipped, results)
-    )
-    return list(results)
+        return zeros
+
+
+def _when_wanted(
+    builder: build.Builder, flags: list[ir.Read], name: str, body: ir.Block
+) -> tuple[ir.Var, ...]:
+    """What a block yields, computed only if one of the flags is set."""
+    results = tuple(ir.Var(name, value.type) for value in body.yields)
+    skipped = ir.Block((), tuple(ir.Undefined(var.type) for var in results))
+    builder.emit(ir.If(build.disjunction(flags), body, skipped, results))
+    return results

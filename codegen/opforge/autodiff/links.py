@@ -17,7 +17,7 @@ from opforge.lang.tensors.programs import Programs
 from opforge.lang.tensors.records import Determinism, TorchFunction
 from opforge.lang.tensors.types import TENSOR, Maybe
 from opforge.spec.declarations import Derivative, Formula, Library, Op
-from opforge.spec.diagnostics import Report, Source, Span
+from opforge.spec.diagnostics import Report
 from opforge.spec.schema import Parameter
 from opforge.spec.text import Text
 
@@ -30,6 +30,8 @@ def _routine(name: str, first: str, rest: str = "") -> Routine:
     optional = f"x: {first} = None, {rest}"
     return Routine((plain, replace(plain, signature=optional, result=Maybe(TENSOR))))
 
+
+_NO_THIRD_ORDER = "has derivatives up to the second order"
 
 _ROUTINES = {
     "widened": _routine("widened", "Tensor"),
@@ -48,7 +50,9 @@ class Links:
     ) -> None:
         self._op, self._derived, self._foreign = op, derived, foreign
         self._arguments = _renamed(op).schema.arguments
-        self._inputs = [op.schema.arguments.index(p) for p in derived.inputs]
+        self._inputs = [
+            self._arguments[op.schema.arguments.index(p)] for p in derived.inputs
+        ]
 
     def of_op(
         self, inputs: Collection[Parameter], outputs: Collection[Parameter]
@@ -58,7 +62,7 @@ class Links:
         results = [
             op.schema.results[self._op.schema.results.index(r)] for r in derived.outputs
         ]
-        x = [self._arguments[at] for at in self._inputs]
+        x = self._inputs
         wanted = [
             p if own in inputs else None
             for p, own in zip(x, derived.inputs, strict=True)
@@ -86,7 +90,7 @@ class Links:
         derived, op = self._derived, _renamed(kernel.op)
         own, results = op.schema.arguments[len(self._arguments) :], op.schema.results
         inputs, outputs = len(derived.inputs), len(derived.outputs)
-        x = [self._arguments[at] for at in self._inputs]
+        x = self._inputs
         tangents: list[Formula] = []
         if kernel is derived.backward:
             g, flags = own[:outputs], _names(own[outputs:])
@@ -118,9 +122,7 @@ class Links:
             gradients = [
                 self._by_output(g, derived.curvature, _names(v), u),
                 self._by_input(v, kernel, _names(g), u),
-                *self._refused(
-                    derived.inputs, "has derivatives up to the second order"
-                ),
+                *self._refused(derived.inputs, _NO_THIRD_ORDER),
             ]
         else:
             assert derived.hessian
@@ -128,9 +130,7 @@ class Links:
             gradients = [
                 self._by_input(v, derived.hessian, _seeds(results), _names(w)),
                 self._by_input(w, derived.hessian, _seeds(results), _names(v)),
-                *self._refused(
-                    derived.inputs, "has derivatives up to the second order"
-                ),
+                *self._refused(derived.inputs, _NO_THIRD_ORDER),
             ]
         refused = self._refused(self._foreign, "has no second derivative by '{}'")
         # With no formula, a tangent comes from the gradients, and so is refused too.
@@ -138,10 +138,9 @@ class Links:
 
     def _bent(self, seeds: list[str], directions: list[str]) -> list[Formula]:
         """The gradient, by the inputs, of a first derivative."""
-        x = [self._arguments[at] for at in self._inputs]
         if hessian := self._derived.hessian:
-            return [self._by_input(x, hessian, seeds, directions)]
-        return [_formula([p], "0") for p in x]
+            return [self._by_input(self._inputs, hessian, seeds, directions)]
+        return [_formula([p], "0") for p in self._inputs]
 
     def _refused(self, tensors: Collection[Parameter], reason: str) -> list[Formula]:
         advice = "for more, give it formulas in derivatives.yaml"
@@ -157,7 +156,7 @@ class Links:
     ) -> list[str]:
         """A result that was not wanted is empty, and so is its seed."""
         every = zip(self._inputs, _seeds(results), flags or ["True"], strict=True)
-        return [f"seed_of({self._arguments[at].name}, {s}, {f})" for at, s, f in every]
+        return [f"seed_of({x.name}, {seed}, {flag})" for x, seed, flag in every]
 
     def _call(
         self,
@@ -217,9 +216,7 @@ class Links:
         programs = Programs(
             Environment(Library("", (), callees, {}, frozenset())), report, _ROUTINES
         )
-        entry = Derivative(
-            (*gradients,), (*tangents,), frozenset(), frozenset(), (), op.schema.span
-        )
+        entry = Derivative(op.schema.span, tuple(gradients), tuple(tangents))
         found = lower_entry(programs, op, entry, {})
         assert not any(report), "\n".join(map(str, report))
         return replace(found, is_transposable=True)
@@ -263,6 +260,4 @@ def _sum(results: Sequence[Parameter], calls: list[str]) -> Formula:
 
 
 def _formula(targets: Sequence[Parameter], text: str) -> Formula:
-    return Formula(
-        tuple(targets), Text(text, Span(Source("<derived>", text), 0, len(text)))
-    )
+    return Formula(tuple(targets), Text.standalone("<derived>", text))

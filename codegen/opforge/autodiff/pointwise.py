@@ -27,15 +27,15 @@ def gradient(
     context: Context,
     op: Op,
     target: Parameter,
-    names: Mapping[str, Value],
+    values: Mapping[str, Value],
     seeds: Sequence[Value],
 ) -> ir.Expr:
     """Emits the code for one input's gradient, given a seed for each result."""
     builder, library = context.arithmetic.builder, context.environment.library
-    entry, given = library.derivatives.get(op), names[target.name]
+    entry, given = library.entry(op), values[target.name]
     own = replace(context, around_calls=Stated(1), stack=(op,), report=Report())
     with builder.block() as statements:
-        arguments = {a.name: names[a.name] for a in op.schema.arguments}
+        arguments = {a.name: values[a.name] for a in op.schema.arguments}
         every = zip(
             op.schema.results, run_op(own, op, arguments, "value"), seeds, strict=True
         )
@@ -43,7 +43,7 @@ def gradient(
         raise AlreadyReported
     results, grads = [], []
     for result, value, seed in every:
-        if not entry or result.name not in entry.constant_results:
+        if result.name not in entry.constant_results:
             assert isinstance(seed, ir.Expr)
             results.append(value)
             grads.append(seed)
@@ -55,7 +55,7 @@ def gradient(
     )
     body = tidy.in_steps(unchecked)
     active = activity.active(body, [given], ir.variables(*body.yields))
-    with activity.asking_for_entry(op, library.unstated(op)):
+    with activity.asking_for_entry(op, entry.unstated):
         activity.refuse_while(body, active)
     first = grads[0] if len(grads) == 1 else slopes.one(given.type)
     body = with_tangents(body, active, {given: first}, {})

@@ -20,16 +20,15 @@ def differentiate_kernel(
 ) -> list[tuple[ShapedKernel, TensorDerivatives | None]]:
     """The kernel, and then the private ones that it needs, each with its formulas."""
     op, library, floats = kernel.op, programs.environment.library, kernel.floats
-    entry = library.derivatives.get(op)
+    entry = library.entry(op)
     stated = differentiate_tensors(programs, op, floats, kernel.carriers)
-    constant = entry.constant_results if entry else frozenset()
+    constant = entry.constant_results
     outputs = tuple(r for r in op.schema.results if r.name in floats - constant)
-    unstated = tuple(t for t in library.unstated(op) if t.name in floats)
+    unstated = tuple(t for t in entry.unstated if t.name in floats)
     if not outputs or not unstated:
         return [(kernel, stated if stated and stated.gradients else None)]
 
-    covered = [t for f in (entry.gradients if entry else ()) for t in f.targets]
-    source = kernel
+    covered, source = entry.covered, kernel
     if not kernel.callees.isdisjoint(library.derivatives):
         source = lower_kernel(programs.environment, op, programs.report, Stated(2))
 
@@ -48,8 +47,8 @@ def differentiate_kernel(
     links = Links(op, derived, [t for t in covered if t not in derived.inputs])
 
     # Beside a formula, tangents follow from the gradients, so that the modes agree.
-    given = {r.name for f in (entry.tangents if entry else ()) for r in f.targets}
-    given |= entry.linear_results if entry else set()
+    given = {r.name for f in entry.tangents for r in f.targets}
+    given |= entry.linear_results
     own = links.of_op(
         unstated, [r for r in outputs if not covered and r.name not in given]
     )

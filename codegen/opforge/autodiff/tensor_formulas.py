@@ -10,14 +10,14 @@ reads that. A seed that autograd left undefined reads as zeros.
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from opforge.autodiff.vocabulary import Vocabulary
 from opforge.lang import syntax
 from opforge.lang.environment import TENSOR_NAMES
 from opforge.lang.tensors import ir, types
-from opforge.lang.tensors.context import Program, Value
+from opforge.lang.tensors.context import Program
 from opforge.lang.tensors.programs import (
     Programs,
     as_derivative,
@@ -97,26 +97,19 @@ def lower_entry(
     programs: Programs, op: Op, entry: Derivative, carriers: Mapping[str, str]
 ) -> TensorDerivatives:
     schema = op.schema
-    grads = [replace(result, name=f"grad_{result.name}") for result in schema.results]
     mask = Parameter(MASK, Kind.BOOL, schema.span, is_list=True)
-    tangents = [replace(tensor, name=f"{tensor.name}_t") for tensor in schema.tensors]
-    primals = {f"{tensor.name}_p": tensor.name for tensor in schema.tensors}
-    listed = tuple(seed.name for seed in grads)
-    is_one_list = len(grads) == 1 and grads[0].is_list
-    aliases = {"grad": listed[0], "grads": listed[0] if is_one_list else listed}
-
-    gradients = _Mode(programs, op, carriers, [*grads, mask], aliases).lower(
-        entry.gradients
-    )
+    reverse, forward = Vocabulary.reverse(schema, mask), Vocabulary.forward(schema)
+    gradients = _Mode(programs, op, carriers, reverse).lower(entry.gradients)
+    seeds = [seed.name for seed in reverse.seeds]
     results = [result.name for result in schema.results]
     # A view is linear, and only a view of the tangent lets a write reach the base's.
     linear = entry.linear_results | {r.name for r in schema.results if r.alias}
     return TensorDerivatives(
         gradients,
-        _Mode(programs, op, carriers, tangents, primals).lower(entry.tangents),
+        _Mode(programs, op, carriers, forward).lower(entry.tangents),
         tuple(i for i, name in enumerate(results) if name in entry.constant_results),
         tuple(i for i, name in enumerate(results) if name in linear),
-        all(each.program.uses.detached.isdisjoint(listed) for each in gradients),
+        all(each.program.uses.detached.isdisjoint(seeds) for each in gradients),
         tuple(map(schema.arguments.index, entry.unstated)),
     )
 
@@ -128,9 +121,7 @@ class _Mode:
     programs: Programs
     op: Op
     carriers: Mapping[str, str]
-    seeds: list[Parameter]
-    aliases: Mapping[str, str | tuple[str, ...]]
-    """Further names that its formulas have, with the values that each means."""
+    vocabulary: Vocabulary
 
     def lower(self, formulas: tuple[Formula, ...]) -> tuple[TensorFormula, ...]:
         lowered = []
@@ -144,7 +135,7 @@ class _Mode:
         declared = op.schema.arguments + op.schema.results
         inputs = [
             read_input(parameter, position, types.DESCRIBED)
-            for position, parameter in enumerate([*declared, *self.seeds])
+            for position, parameter in enumerate([*declared, *self.vocabulary.seeds])
         ]
         names = self._names(inputs, formula.targets)
         code = syntax.parse_formula(formula.text)
@@ -155,7 +146,7 @@ class _Mode:
             *(variable.name for variable in op.types),
         }
         programs.environment.check_names(code, given, programs.report)
-        self._refuse_ambiguous(code)
+        self.vocabulary.refuse_ambiguous(code)
         program = programs.lower(
             op,
             code,
@@ -172,30 +163,10 @@ class _Mode:
 
     def _names(
         self, inputs: list[ir.Let], targets: tuple[Parameter, ...]
-    ) -> dict[str, Value]:
+    ) -> dict[str, ir.Expr]:
         values: dict[str, ir.Expr] = {each.var.name: each.var for each in inputs}
         if len(targets) == 1 and targets[0].optional:
             # A gradient is wanted only for a tensor that was given.
             name = targets[0].name
             values[name] = ir.call("*{0}", types.DESCRIBED, values[name])
-        if len(self.op.schema.results) == 1:
-            values.setdefault("result", values[self.op.schema.results[0].name])
-        for alias, meant in self.aliases.items():
-            is_one = isinstance(meant, str)
-            items = [
-                values[name] for name in ([meant] if isinstance(meant, str) else meant)
-            ]
-            values[alias] = items[0] if is_one else ir.pack(*items)
-        return dict(values)
-
-    def _refuse_ambiguous(self, code: syntax.Code) -> None:
-        schema = self.op.schema
-        own = {*(seed.name for seed in self.seeds), *self.aliases}
-        ambiguous = own.intersection(p.name for p in schema.arguments + schema.results)
-        for node in (node for each in code.statements for node in ast.walk(each)):
-            if isinstance(node, ast.Name) and node.id in ambiguous:
-                message = (
-                    f"'{node.id}' has a meaning of its own in a formula; "
-                    "give the op's argument another name"
-                )
-                raise Mistake(code.span(node), message)
+        return self.vocabulary.values(values, lambda items: ir.pack(*items))

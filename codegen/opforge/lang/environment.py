@@ -13,7 +13,7 @@ from opforge.lang.syntax import Code
 from opforge.lang.values import Closure, Literal, Special, Value
 from opforge.spec import dtypes, pasted
 from opforge.spec.declarations import BodyKind, Library, Op
-from opforge.spec.diagnostics import Report, Source, Span, suggestion
+from opforge.spec.diagnostics import Report, suggestion
 from opforge.spec.text import Text
 
 _SPECIALS = (
@@ -135,8 +135,7 @@ def _add_helpers(
 def torch_functions() -> dict[str, Closure]:
     """The torch functions that a formula may call, written in the language."""
     text = resources.files(__package__).joinpath("torch_functions.txt").read_text()
-    source = Source("<torch>", text)
-    code = Code(Text(text, Span(source, 0, len(text))), ast.parse(text).body, True)
+    code = Code(Text.standalone("<torch>", text), ast.parse(text).body, True)
     return {
         node.name.removeprefix("torch_"): Closure(node, code, None)
         for node in code.statements

@@ -36,7 +36,7 @@ from opforge.lang.values import (
     describe,
     number,
 )
-from opforge.spec.declarations import Op, Promotion
+from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Mistake, count
 from opforge.spec.dtypes import DType
 
@@ -175,7 +175,7 @@ class Frame(Statements):
         values = op_calls.convert(arithmetic, op, given)
         if op not in self.context.environment.bodies:
             raise AlreadyReported
-        kind, span = result_dtype(op, dtype), self.code.span(node)
+        kind, span = op.result_dtype(dtype), self.code.span(node)
 
         def run(
             context: Context, given: dict[str, Value], inlines: bool
@@ -204,15 +204,11 @@ class Frame(Statements):
         return replace(self.context, stack=(*self.context.stack, function))
 
 
-def result_dtype(op: Op, dtype: DType) -> DType:
-    return DType.bool if op.promotion is Promotion.ALWAYS_BOOL else dtype
-
-
 def run_op(
     context: Context, op: Op, arguments: dict[str, Value], name: str
 ) -> tuple[ir.Expr, ...]:
     """The results of an op's body, not yet rounded to a half type."""
-    dtype = result_dtype(op, context.arithmetic.dtype)
+    dtype = op.result_dtype(context.arithmetic.dtype)
     code = context.environment.bodies[op]
     wanted = len(op.schema.results)
     return run_code(context, code, arguments, name, wanted, dtype, f"'{op.name}'")

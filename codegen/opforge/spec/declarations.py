@@ -121,6 +121,10 @@ class Op:
             dtype.is_float for variable in self.types for dtype in variable.dtypes
         )
 
+    def result_dtype(self, promoted: DType) -> DType:
+        """Of a pointwise op whose inputs have promoted to a dtype."""
+        return DType.bool if self.promotion is Promotion.ALWAYS_BOOL else promoted
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -134,13 +138,18 @@ class Formula:
 class Derivative:
     """An entry of derivatives.yaml."""
 
-    gradients: tuple[Formula, ...]
-    tangents: tuple[Formula, ...]
-    constant_results: frozenset[str]
-    linear_results: frozenset[str]
-    unstated: tuple[Parameter, ...]
-    """The tensor arguments that have no key."""
     span: Span
+    gradients: tuple[Formula, ...] = ()
+    tangents: tuple[Formula, ...] = ()
+    constant_results: frozenset[str] = frozenset()
+    linear_results: frozenset[str] = frozenset()
+    unstated: tuple[Parameter, ...] = ()
+    """The tensor arguments that have no key."""
+
+    @property
+    def covered(self) -> list[Parameter]:
+        """The arguments that have a formula."""
+        return [target for formula in self.gradients for target in formula.targets]
 
 
 @dataclass(frozen=True)
@@ -154,11 +163,16 @@ class Library:
     misnamed: frozenset[str] = frozenset()
     """Ops whose entries in derivatives.yaml may be among those that were not read."""
 
+    def entry(self, op: Op) -> Derivative:
+        """The op's own, or else one with no keys."""
+        if op in self.derivatives:
+            return self.derivatives[op]
+        unstated = () if op.schema.name in self.misnamed else op.schema.tensors
+        return Derivative(op.schema.span, unstated=unstated)
+
     def unstated(self, op: Op) -> tuple[Parameter, ...]:
         """The tensors of which derivatives.yaml says nothing, and was not meant to."""
-        if op in self.derivatives:
-            return self.derivatives[op].unstated
-        return () if op.schema.name in self.misnamed else op.schema.tensors
+        return self.entry(op).unstated
 
     @cached_property
     def overloads(self) -> Mapping[str, list[Op]]:

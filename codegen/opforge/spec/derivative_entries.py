@@ -20,9 +20,6 @@ from opforge.spec.document import Field, Node
 from opforge.spec.schema import Parameter
 from opforge.spec.text import Text
 
-_NONE, _MASK = keys.NON_DIFFERENTIABLE, keys.MASK
-_LINEAR, _AUTOMATIC = keys.LINEAR, keys.AUTOMATIC
-
 
 def read_derivatives(entries: list[Node], library: Library, report: Report) -> Library:
     """What becomes of a tensor with no key is left to its op's body."""
@@ -82,7 +79,7 @@ def _derivative(
     readable = 0
     for field in fields.values():
         with report.recovering():
-            if field.key.value == _MASK:
+            if field.key.value == keys.MASK:
                 constant |= _masked_results(op, field.value)
                 readable += 1
                 continue
@@ -91,16 +88,16 @@ def _derivative(
             text = field.value.text("a formula")
             word = text.value.strip()
             if targets[0] in op.schema.results:
-                if word == _NONE:
+                if word == keys.NON_DIFFERENTIABLE:
                     constant.update(target.name for target in targets)
-                elif word == _LINEAR:
+                elif word == keys.LINEAR:
                     linear.update(target.name for target in targets)
-                elif word not in _AUTOMATIC:
+                elif word not in keys.AUTOMATIC:
                     tangents.append(Formula(targets, text))
-            elif word in _AUTOMATIC:
+            elif word in keys.AUTOMATIC:
                 message = f"{word} belongs under a result's key, not an input's"
                 raise Mistake(text.span, message)
-            elif word != _NONE:
+            elif word != keys.NON_DIFFERENTIABLE:
                 gradients.append(Formula(targets, text))
     missing = tuple(t for t in op.schema.tensors if t.name not in covered)
     if readable < len(fields):  # A misspelt key is one mistake, not two.
@@ -110,12 +107,12 @@ def _derivative(
         report.add(span, f"'{op.name}' never returns floats, so it has no derivative")
         gradients = tangents = []
     return Derivative(
-        tuple(gradients),
-        tuple(tangents),
-        frozenset(constant),
-        frozenset(linear),
-        missing,
         span,
+        gradients=tuple(gradients),
+        tangents=tuple(tangents),
+        constant_results=frozenset(constant),
+        linear_results=frozenset(linear),
+        unstated=missing,
     )
 
 
@@ -139,7 +136,8 @@ def _targets(op: Op, key: Text, covered: set[str]) -> tuple[Parameter, ...]:
 
 
 def _masked_results(op: Op, node: Node) -> set[str]:
-    flags = [item.text("a flag").value.lower() for item in node.items(f"'{_MASK}'")]
+    items = node.items(f"'{keys.MASK}'")
+    flags = [item.text("a flag").value.lower() for item in items]
     results = op.schema.results
     if len(flags) != len(results) or not set(flags) <= {"true", "false"}:
         wanted = count(len(results), "flag")

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from opforge.spec.diagnostics import Span
+from opforge.spec.diagnostics import Source, Span
 
 _ESCAPE = re.compile(r"\\(u[dD][89abAB]..\\u.{4}|x..|u.{4}|U.{8}|.)", re.DOTALL)
 
@@ -18,6 +18,11 @@ class Text:
     value: str
     span: Span
     style: str | None = None
+
+    @staticmethod
+    def standalone(name: str, value: str) -> Text:
+        """Code of opforge's own, which stands in no YAML file."""
+        return Text(value, Span(Source(name, value), 0, len(value)))
 
     def part(self, start: int, end: int) -> Span:
         """Where `value[start:end]` stands in the file."""

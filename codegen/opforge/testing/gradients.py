@@ -170,10 +170,10 @@ def _failure(probe: Probe, value: float, device: str, mode: _Mode) -> Failure:
 
 
 def _formula(probe: Probe, mode: _Mode) -> Span | None:
-    entry = probe.subject.library.derivatives.get(probe.subject.op)
-    if entry and mode.is_forward and entry.tangents:
+    entry = probe.subject.library.entry(probe.subject.op)
+    if mode.is_forward and entry.tangents:
         return entry.tangents[0].text.span
-    for formula in entry.gradients if entry else ():
+    for formula in entry.gradients:
         if any(target.name == probe.name for target in formula.targets):
             return formula.text.part(0, len(formula.text.value))
     return None

@@ -17,7 +17,7 @@ from opforge.lang.execution import Array, Cell, OutOfRange, ShapedMachine, Unwri
 from opforge.lang.interpreter import CheckFailed
 from opforge.lang.numbers import Number
 from opforge.lang.programs import Program
-from opforge.spec.declarations import Op, Promotion
+from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 from opforge.testing.axes import Axes, Placed
 from opforge.testing.rounding import Arithmetic, rough
@@ -216,4 +216,4 @@ def elements(
 
 def _result_dtype(op: Op, variant: Variant) -> DType:
     assert isinstance(variant.code, ir.Function)
-    return DType.bool if op.promotion is Promotion.ALWAYS_BOOL else variant.code.dtype
+    return op.result_dtype(variant.code.dtype)

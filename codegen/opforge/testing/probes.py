@@ -137,9 +137,8 @@ class Probe:
     @property
     def _follows_calls(self) -> bool:
         subject = self.subject
-        has_entry = subject.op in subject.library.derivatives
         has_proxy = hints.of(subject, self.sample.variant).has_proxy
-        return subject.is_composite and (has_proxy or not has_entry)
+        return subject.is_composite and (has_proxy or not subject.has_entry)
 
     @cached_property
     def forward_truth(self) -> Truth | None:
@@ -274,7 +273,7 @@ def _vector(like: Tensor, random: Random) -> Tensor:
 def _seeds(subject: Subject, sample: Sample) -> list[Tensor]:
     """They are zero where a result has no derivative."""
     random = Random(f"{sample.recipe.seed}/seeds")
-    entry = subject.library.derivatives.get(subject.op)
+    constant = subject.library.entry(subject.op).constant_results
     names = [result.name for result in subject.op.schema.results]
     if any(result.is_list for result in subject.op.schema.results):
         parts = zip(names, subject.call(sample.arguments), strict=True)
@@ -282,6 +281,6 @@ def _seeds(subject: Subject, sample: Sample) -> list[Tensor]:
     return [
         _vector(value, random)
         * value.isfinite()
-        * (value.is_floating_point() and not (entry and name in entry.constant_results))
+        * (value.is_floating_point() and name not in constant)
         for name, value in zip(names, sample.expected.values, strict=True)
     ]

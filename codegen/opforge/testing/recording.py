@@ -53,7 +53,7 @@ def calls(caller: Subject, arguments: Arguments, callee: Subject) -> list[Argume
     # The caller's own tests report what goes wrong in it.
     with _Recorder(callee) as recorder, suppress(Invalid, *REFUSALS):
         both_ways(caller, arguments, forward)
-        if caller.is_composite and caller.op in caller.library.derivatives:
+        if caller.is_composite and caller.has_entry:
             both_ways(caller, arguments, caller.call)
     found: list[Arguments] = recorder.calls
     return found

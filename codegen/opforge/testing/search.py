@@ -165,8 +165,7 @@ class Search:
     def _has_flaw(self, sample: Sample) -> bool:
         """A composite may take more than its formulas were written for."""
         subject = self.subject
-        has_entry = subject.op in subject.library.derivatives
-        if not subject.is_composite or not has_entry or subject.op.inputs:
+        if not subject.is_composite or not subject.has_entry or subject.op.inputs:
             return False
         try:
             recording.both_ways(subject, sample.arguments, subject.call)

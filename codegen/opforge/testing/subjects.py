@@ -100,6 +100,10 @@ class Subject:
         return self.op.kind is BodyKind.COMPOSITE
 
     @property
+    def has_entry(self) -> bool:
+        return self.op in self.library.derivatives
+
+    @property
     def is_literal(self) -> bool:
         """Whether every kernel does its body's arithmetic, step for step."""
         return not self.op.handwritten
@@ -120,11 +124,10 @@ class Subject:
     @property
     def differentiable(self) -> list[int]:
         """The positions of the arguments that have a gradient if they are floats."""
-        schema, entry = self.op.schema, self.library.derivatives.get(self.op)
-        tensors = set(schema.tensors)
-        if entry:
-            tensors = {t for formula in entry.gradients for t in formula.targets}
-            tensors.update(() if self.is_composite else entry.unstated)
+        schema, entry = self.op.schema, self.library.entry(self.op)
+        tensors = entry.covered
+        if not (self.is_composite and self.has_entry):
+            tensors += entry.unstated
         return [at for at, each in enumerate(schema.arguments) if each in tensors]
 
     def is_reproducible(self, which: Pass, device: str) -> bool:

@@ -93,16 +93,16 @@ def _is_derived(environment: Environment, op: Op, parameter: Parameter) -> bool:
 def _note_use(
     context: Context, op: Op, parameter: Parameter, origins: frozenset[str]
 ) -> None:
-    entry = context.environment.library.derivatives.get(op)
-    has_gradient = _is_derived(context.environment, op, parameter) or any(
-        parameter in formula.targets for formula in (entry.gradients if entry else ())
-    )
+    library = context.environment.library
+    entry = library.entry(op)
+    is_derived = _is_derived(context.environment, op, parameter)
+    has_gradient = is_derived or parameter in entry.covered
     is_index = not has_gradient and op.kind is not BodyKind.POINTWISE
-    is_detached = not has_gradient or (entry is not None and entry.constant_results)
+    is_detached = not has_gradient or bool(entry.constant_results)
     if op.kind is BodyKind.COMPOSITE:
         inside = context.composite(op).uses
         is_index = parameter.name in inside.indices
-        if entry is None:
+        if op not in library.derivatives:
             is_detached = parameter.name in inside.detached
     if is_index:
         context.uses.indices |= origins
