@@ -25,6 +25,7 @@ _ALL = dict.fromkeys(
 FLOAT_CASES = [
     _expression(b) for b in _ALL if b.domain not in (Domain.INTEGERS, Domain.BITS)
 ]
+APPROXIMATE = {_expression(b) for b in _ALL if b.is_approximate}
 INT_CASES = [_expression(b) for b in _ALL if b.domain is not Domain.FLOATS]
 
 

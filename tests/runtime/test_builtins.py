@@ -2,19 +2,17 @@
 
 import itertools
 import math
-import re
 
 import pytest
 import torch
 
-from builtin_cases import FLOAT_CASES, INT_CASES
+from builtin_cases import APPROXIMATE, FLOAT_CASES, INT_CASES
 from oracle import interpret
 from support import assert_identical
 
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.0, 3.0, 0.1, 1e-30, 7e5, -3e9]
 SPECIAL += [1e-40, 2e38, math.inf, -math.inf, math.nan]
 INTS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
-APPROXIMATE = re.compile(r"rsqrt|exp|log|sin|cos|tan|erf|lgamma|sigmoid|\*\*")
 
 
 def float_operands(dtype):
@@ -44,7 +42,7 @@ def int_operands(dtype, case):
 
 
 def assert_accurate(case, actual, expected):
-    if not APPROXIMATE.search(case):
+    if case not in APPROXIMATE:
         return assert_identical(actual, expected)
     info = torch.finfo(expected.dtype)
     # lgamma has roots, where every library's error is absolute.

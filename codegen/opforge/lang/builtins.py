@@ -68,6 +68,8 @@ class Builtin:
     """Whether wrapping an integer operand first gives the same wrapped result."""
     divides: bool = False
     """Whether an integer zero as the second operand is an error."""
+    is_approximate: bool = False
+    """Whether a back end's float may differ from the reference in its last bits."""
     slopes: tuple[str | None, ...] = ()
     """None, or no slopes at all, where a small change of a float changes nothing."""
 
@@ -78,7 +80,7 @@ class Builtin:
         return self.name
 
     def evaluate(self, values: list[Number], dtype: DType) -> Number:
-        """The result for operands of one type."""
+        """The result for operands of one type. A reference's overflow is +inf."""
         try:
             result = self.reference(*values)
         except ValueError:
@@ -174,10 +176,31 @@ def _rounding(name: str, reference: Callable[[float], int], libm: str = "") -> B
 
 
 def _maths(
-    name: str, reference: Callable[..., Any], slope: str, *, vec: str = ""
+    name: str,
+    reference: Callable[..., Any],
+    *slopes: str,
+    spellings: Mapping[Target, Spelling] | None = None,
+    vec: str = "",
+    cost: int = 30,
 ) -> Builtin:
-    spellings = _libm(name, vec=vec)
-    return Builtin(name, 1, Domain.FLOATS, reference, spellings, 30, slopes=(slope,))
+    """A function of floats, one for each slope. By default it is the C library's."""
+    spellings = spellings or _libm(name, len(slopes), vec=vec)
+    return Builtin(
+        name,
+        len(slopes),
+        Domain.FLOATS,
+        reference,
+        spellings,
+        cost,
+        is_approximate=True,
+        slopes=slopes,
+    )
+
+
+def _of_half_turns(name: str, reference: Callable[..., Any], slope: str) -> Builtin:
+    cuda = _spell(f"::{name}f({{0}})", f"::{name}({{0}})")
+    spellings = _targets(f"of::{name}({{0}})", cuda=cuda)
+    return _maths(name, reference, slope, spellings=spellings, cost=40)
 
 
 def _pole(reference: Callable[[float], float], at: float) -> Callable[[float], float]:
@@ -232,6 +255,7 @@ POWER = Builtin(
         for target, floats in _libm("pow", 2).items()
     },
     cost=80,
+    is_approximate=True,
     slopes=(
         "d * b * (1 if a == 0 and b == 0 else a) ** (b - 1)",
         "d * y * log(1 if a == 0 and b >= 0 else a)",
@@ -319,14 +343,12 @@ _FUNCTIONS = (
         runtime_function("abs", 1),
         slopes=("d if a > 0 else -d if a < 0 else 0",),
     ),
-    Builtin(
+    _maths(
         "rsqrt",
-        1,
-        Domain.FLOATS,
         lambda x: numbers.divide(1.0, math.sqrt(x)),
-        _libm("rsqrt") | {Target.HOST: _spell("of::rsqrt({0})")},
+        "-0.5 * d * y * y * y",
+        spellings=_libm("rsqrt") | {Target.HOST: _spell("of::rsqrt({0})")},
         cost=12,
-        slopes=("-0.5 * d * y * y * y",),
     ),
     _maths("exp", math.exp, "d * y"),
     _maths("expm1", math.expm1, "d * exp(a)"),
@@ -340,41 +362,21 @@ _FUNCTIONS = (
     _maths("erf", math.erf, f"d * {_GAUSSIAN}", vec="erf"),
     _maths("erfc", math.erfc, f"-d * {_GAUSSIAN}"),
     _maths("lgamma", _lgamma, _LGAMMA_SLOPE),
-    Builtin(
+    _maths(
         "atan2",
-        2,
-        Domain.FLOATS,
         math.atan2,
-        _libm("atan2", 2),
+        "d * b / (a * a + b * b)",
+        "-d * a / (a * a + b * b)",
         cost=50,
-        slopes=("d * b / (a * a + b * b)", "-d * a / (a * a + b * b)"),
     ),
-    Builtin(
-        "sinpi",
-        1,
-        Domain.FLOATS,
-        numbers.sinpi,
-        _targets("of::sinpi({0})", cuda=_spell("::sinpif({0})", "::sinpi({0})")),
-        cost=40,
-        slopes=("d * pi * cospi(a)",),
-    ),
-    Builtin(
-        "cospi",
-        1,
-        Domain.FLOATS,
-        numbers.cospi,
-        _targets("of::cospi({0})", cuda=_spell("::cospif({0})", "::cospi({0})")),
-        cost=40,
-        slopes=("-d * pi * sinpi(a)",),
-    ),
-    Builtin(
+    _of_half_turns("sinpi", numbers.sinpi, "d * pi * cospi(a)"),
+    _of_half_turns("cospi", numbers.cospi, "-d * pi * sinpi(a)"),
+    _maths(
         "sigmoid",
-        1,
-        Domain.FLOATS,
         _sigmoid,
-        _targets("of::sigmoid({0})", tensor="{0}.sigmoid()"),
+        "d * y * (1 - y)",
+        spellings=_targets("of::sigmoid({0})", tensor="{0}.sigmoid()"),
         cost=40,
-        slopes=("d * y * (1 - y)",),
     ),
     _division("fmod", "fmod", numbers.truncated_modulo).sloping(
         "d", "-d * copysign(abs(a) // abs(b), a * b)"

@@ -86,7 +86,7 @@ def _of_code(code: ir.Function | Program) -> Hints:
         if isinstance(expr, ir.Read) and expr.field is ir.Field.EQUALS:
             hints.note(expr.detail)
         elif isinstance(expr, ir.Call):
-            hints.has_proxy |= expr.builtin.name == "grad_as"
+            hints.has_proxy |= expr.builtin is builtins.GRAD_AS
             if expr.builtin.is_predicate or expr.builtin in limiting:
                 for operand in expr.operands:
                     hints.note(operand.value if isinstance(operand, ir.Const) else None)

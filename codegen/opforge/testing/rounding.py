@@ -17,12 +17,6 @@ from opforge.lang.numbers import Number
 from opforge.spec.dtypes import FLOATS, DType
 from opforge.testing.tensors import torch_dtype
 
-_EXACT = frozenset(
-    (
-        *("+", "-", "*", "/", "//", "%", "fmod", "fma", "sqrt", "min", "max", "abs"),
-        *("copysign", "grad_as", *(rounding.name for rounding in builtins.ROUNDINGS)),
-    )
-)
 _MATHS_ULPS = 8
 _EPSILON = {dtype: torch.finfo(torch_dtype(dtype)).eps for dtype in FLOATS}
 _TINY = {dtype: torch.finfo(torch_dtype(dtype)).tiny for dtype in FLOATS}
@@ -91,7 +85,7 @@ class Bounded(Arithmetic):
         if not math.isfinite(result):
             return rough(result, error)
         unit = _EPSILON[dtype] * abs(result)
-        if builtin.name not in _EXACT:
+        if builtin.is_approximate:
             # At its roots, every library's lgamma has an absolute error.
             floor = _EPSILON[dtype] if builtin.name == "lgamma" else _TINY[dtype]
             error += _MATHS_ULPS * (unit + floor)
@@ -171,7 +165,7 @@ def _carried(
     # Trying the two ends would miss a pole or a crest between them.
     if builtin is builtins.DIVIDE and 2 * errors[1] > abs(values[1]):
         return math.inf
-    if builtin.name not in _EXACT and max(errors) > 0.1:
+    if builtin.is_approximate and max(errors) > 0.1:
         return math.inf
     return sum(
         _spread(

@@ -56,7 +56,7 @@ class Surrogate(Wide):
         return value
 
     def apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
-        if builtin.name == "grad_as":
+        if builtin is builtins.GRAD_AS:
             return self._kept(values[0]) + (values[1] - self._kept(values[1]))
         result = super().apply(builtin, values, dtype)
         decides = builtin.is_predicate or builtin in builtins.ROUNDINGS

@@ -40,7 +40,6 @@ _SCALAR_TYPES = {
     DType.f32: "Float",
     DType.f64: "Double",
 }
-_ROUNDINGS = [rounding.name for rounding in scalar.ROUNDINGS]
 _OF_ONE = (
     "len",
     "list",
@@ -165,7 +164,7 @@ def _on_tensors(
     ]
     if builtin.name in table.FUNCTIONS:
         return calls.call_torch(context, table.FUNCTIONS[builtin.name], tensors, {})
-    if builtin.name == "grad_as":
+    if builtin is scalar.GRAD_AS:
         context.uses.detached |= ir.origins(*values)
     return ir.call(builtin.spellings[scalar.Target.TENSOR].f64, TENSOR, *tensors)
 
@@ -174,7 +173,7 @@ def _on_numbers(
     converter: Converter, builtin: scalar.Builtin, values: list[ir.Expr]
 ) -> ir.Expr:
     name, first = builtin.name, values[0]
-    if name in _ROUNDINGS:
+    if builtin in scalar.ROUNDINGS:
         if first.type in INTEGERS:
             return converter.widen(first, types.join(first.type, INT))
         return ir.call(
