@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from opforge.lang import builtins, syntax
+from opforge.lang.environment import BUILT_IN, TENSOR_NAMES
 from opforge.spec.dtypes import BY_NAME, DType
 from opforge.testing.subjects import Arguments, Invalid, Subject
 from opforge.testing.tensors import leaves, torch_dtype
 
 _MODULES = (torch, torch.nn.functional, torch.special, torch.linalg, torch.ops.aten)
-_ROUNDINGS = [rounding.name for rounding in builtins.ROUNDINGS]
 
 
 def _sign_and_rest(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,7 +71,11 @@ def _function(subject: Subject, first: torch.dtype) -> Callable[..., Any]:
     names = _built_in() | {op.types[0].name: first}
     for name in library.overloads:
         packet = getattr(getattr(torch.ops, library.name), name)
-        names[name] = partial(_op_or_builtin, packet, names.get(name))
+        if name not in BUILT_IN and name not in TENSOR_NAMES:
+            names[name] = packet
+        elif name != op.schema.name:
+            builtin = names.get(name) or getattr(python, name)
+            names[name] = partial(_op_or_builtin, packet, builtin)
     for text in library.helpers:
         for statement in syntax.parse(text).statements:
             # A constant that only scalar code can evaluate is of no use here.
@@ -180,14 +184,15 @@ def _check(condition: Any, message: str) -> None:
 
 
 def _op_or_builtin(packet: Any, builtin: Any, /, *given: Any, **keywords: Any) -> Any:
-    is_op = builtin is None or leaves([*given, *keywords.values()])
+    is_op = leaves([*given, *keywords.values()])
     return (packet if is_op else builtin)(*given, **keywords)
 
 
 def _maths(name: str, *values: Any) -> Any:
     if not (tensors := leaves(values)):
-        result = builtins.FUNCTIONS[name].evaluate(list(map(float, values)), DType.f64)
-        return int(result) if name in _ROUNDINGS else result
+        builtin = builtins.FUNCTIONS[name]
+        result = builtin.evaluate(list(map(float, values)), DType.f64)
+        return int(result) if builtin in builtins.ROUNDINGS else result
     like = tensors[0]
     operands = (
         (
