@@ -53,7 +53,7 @@ def measure(
     if with_compile and row.compilable:
         torch.compiler.reset()
         compiled = torch.compile(lambda *x: row.theirs(*x), dynamic=False)
-        calls["compile"] = partial(compiled, *inputs)
+        calls["compile"] = partial(row.compile() if row.compile else compiled, *inputs)
 
     output = calls["ours"]()
     compare(output, (row.reference or row.theirs)(*inputs))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import PROJECT, formulas
-from benchmarks.row import Inputs, Row, Target
+from benchmarks.row import Inputs, Op, Row, Target
 from opforge import project
 
 COMPILED = Target(0.9, "compile")
@@ -55,8 +55,13 @@ def row(
         wide = (x.float() if x.is_floating_point() else x for x in tensors)
         return theirs(*wide).to(tensors[0].dtype)
 
-    is_fusable = target is COMPILED
-    return Row(f"{name} fwd+bwd", ours, theirs, inputs, target, is_fusable, exact)
+    def compiled() -> Op:
+        """The formula alone, since `autograd.grad` would break the graph."""
+        whole = torch.compile(formula, dynamic=False, fullgraph=True)
+        return partial(both_ways, lambda *x: whole(*x, *options))
+
+    name_both, is_fusable = f"{name} fwd+bwd", target is COMPILED
+    return Row(name_both, ours, theirs, inputs, target, is_fusable, exact, compiled)
 
 
 def rows(device: str) -> Iterator[Row]:

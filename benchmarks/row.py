@@ -43,6 +43,7 @@ class Row:
     target: Target | None = None
     compilable: bool = True
     reference: Op | None = None  # What to compare with, if `theirs` is too inexact.
+    compile: Callable[[], Op] | None = None  # If `theirs` cannot be compiled whole.
     workspace: int | None = None  # The most bytes to allocate beyond the result.
     peak_over_eager: float | None = (
         None  # Or the most in all, as a multiple of torch's.

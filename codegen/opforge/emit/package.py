@@ -162,11 +162,13 @@ class _Sources:
         own = self._symbols(op)
         self._kernel_names.append(own.kernel)
         for target, (folder, suffix) in _BACK_ENDS.items():
-            yield f"csrc/{folder}/{op.name}.{suffix}", rendering.render(
-                f"{folder}/stages.{suffix}.jinja",
-                namespace=f"{self._library}_{folder}",
-                kernel=shaped.kernel_view(kernel, plans, target, own.kernel),
-            )
+            views = shaped.kernel_views(kernel, plans, target, own.kernel)
+            for stem, view in views.items():
+                yield f"csrc/{folder}/{stem}.{suffix}", rendering.render(
+                    f"{folder}/stages.{suffix}.jinja",
+                    namespace=f"{self._library}_{folder}",
+                    kernel=view,
+                )
         self._shapes.append(shaped.shapes_view(kernel, plans, own.shapes, self._names))
         self._register(checked, own)
 

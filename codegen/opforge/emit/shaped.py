@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from opforge.emit import cpp, kernels
+from opforge.emit.parts import parts
 from opforge.emit.shape_printer import ShapePrinter
 from opforge.emit.stage_printer import StagePrinter
 from opforge.lang.builtins import Target
@@ -12,6 +13,8 @@ from opforge.lang.programs import Program, ShapedKernel, ShapedVariant
 from opforge.schedule.ops import Plans
 from opforge.schedule.shaped.fetches import unknown_results
 from opforge.spec.dtypes import DType
+
+_NONE = "nullptr"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class KernelView:
     functions: list[Function]
     variants: list[str]
     """What to call for each, in the order of their numbers."""
+    other_parts: tuple[str, ...] = ()
+    """The kernels in other files, which have some of the variants."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +49,25 @@ class ShapesView:
     """Whether a result's shape may depend on data."""
 
 
-def kernel_view(
+def kernel_views(
     kernel: ShapedKernel, plans: Plans, target: Target, name: str
-) -> KernelView:
+) -> dict[str, KernelView]:
+    """By the stems of their files. The first hands on the variants of the others."""
+    divided = parts(kernel, plans)
+    first, *others = (
+        _view(kernel, {p: plans[p] for p in programs}, target, name)
+        for programs in divided.values()
+    )
+    others = [replace(v, name=f"{name}_part{n}") for n, v in enumerate(others, start=2)]
+    variants = [
+        next((view.name for view in others if view.variants[number] != _NONE), own)
+        for number, own in enumerate(first.variants)
+    ]
+    first = replace(first, variants=variants, other_parts=tuple(v.name for v in others))
+    return dict(zip(divided, (first, *others), strict=True))
+
+
+def _view(kernel: ShapedKernel, plans: Plans, target: Target, name: str) -> KernelView:
     """Variants whose code is the same, but for their dtypes, share one function."""
     names, op = cpp.Names(), kernel.op
     parameters = {
@@ -54,7 +75,7 @@ def kernel_view(
     }
     printed: dict[Program, Function] = {}
     for variant in kernel.variants:
-        if variant.program not in printed:
+        if variant.program in plans and variant.program not in printed:
             plan, own = plans[variant.program], _own_variable(variant)
             dtype = variant.types[own].compute if own else None
             body = StagePrinter(plan, dtype, target, parameters).function()
@@ -65,13 +86,16 @@ def kernel_view(
 
     functions: dict[Function, Function] = {}
     for function in dict.fromkeys(printed.values()):
-        users = [v for v in kernel.variants if printed[v.program] == function]
+        users = [v for v in kernel.variants if printed.get(v.program) == function]
         dtypes = "; ".join(_choices(variable, users) for variable in parameters)
         label = names.fresh(f"{name.removesuffix('_kernel')}_stages")
         functions[function] = replace(
             function, name=label, summary=f"{op.name}, for {dtypes}."
         )
-    variants = [_instance(functions[printed[v.program]], v) for v in kernel.variants]
+    variants = [
+        _instance(functions[printed[v.program]], v) if v.program in plans else _NONE
+        for v in kernel.variants
+    ]
     return KernelView(
         name, tuple(parameters.values()), list(functions.values()), variants
     )

@@ -20,6 +20,7 @@ from opforge.schedule.shaped.ramps import is_ramp
 from opforge.schedule.shaped.sites import can_fail, loads, stores
 from opforge.schedule.shaped.streams import Streams, streams
 from opforge.schedule.shaped.survey import Surveyed
+from opforge.schedule.shaped.upcoming import upcoming
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
 
@@ -44,6 +45,7 @@ class StagePrinter(Printer):
         self._messages: dict[str, str] = {}
         self._form: Form | None = None
         self._streams = Streams()
+        self._upcoming: dict[ir.Load, ir.For] = {}
         self._later: dict[ir.Var, str] = {}
         self._in_lanes = self._is_binning = False
 
@@ -123,6 +125,8 @@ class StagePrinter(Printer):
                 yield self._load(statement)
                 if statement.var in self._streams.keys.values():
                     yield self._look_ahead(statement)
+                if statement in self._upcoming:
+                    yield self._prefetch(statement, self._upcoming[statement])
             case ir.Store():
                 yield self._store(statement)
             case _:
@@ -205,6 +209,7 @@ class StagePrinter(Printer):
         with self._scope():
             yield from self._statements(form.prologue)
             self._streams = streams(form) if self._target is Target.SIMD else Streams()
+            self._upcoming = upcoming(form) if self._target is Target.CUDA else {}
             if self._streams.loops:
                 units = dict.fromkeys(
                     f"{self._buffer(access.buffer)}.strides[{axis}] == 1"
@@ -287,6 +292,13 @@ class StagePrinter(Printer):
         wanted = self._listed((self._streams.looks_ahead,))
         given = ", ".join([self._buffer(load.buffer), wanted, *self._subscripts(load)])
         return f"const int64_t {name} = of::later({given});"
+
+    def _prefetch(self, load: ir.Load, loop: ir.For) -> str:
+        row = f"{self.name(loop.index)} + 1"
+        spelt = zip(load.subscripts, self._subscripts(load), strict=True)
+        cell = ", ".join(row if at is loop.index else text for at, text in spelt)
+        call = f"of::prefetch({self._buffer(load.buffer)}, lanes, {cell});"
+        return f"if ({row} < {self._listed((loop.stop,))}) {call}"
 
     def _view(self, buffer: ir.Buffer, moved: ir.Expr) -> str:
         """On CUDA a load keeps its bits anyway."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from opforge.emit import verdicts
+from opforge.emit.parts import parts
 from opforge.explain import schedules, variants
 from opforge.explain.schedules import Step
 from opforge.lang import ir
@@ -260,9 +261,12 @@ class _Report:
         return lines or ["none: it is made of other ops"]
 
     def _files(self) -> list[str]:
-        stems, glue = [], ["library"]
+        stems: list[str] = []
+        glue = ["library"]
         for checked in self._compiled():
-            if not isinstance(checked, CompositeOp):
+            if isinstance(checked, ShapedOp):
+                stems += parts(checked.kernel, checked.plans)
+            elif isinstance(checked, PointwiseOp):
                 stems.append(checked.op.name)
             if isinstance(checked, PointwiseOp) and checked.derivatives:
                 stems.append(f"{checked.op.name}-backward")

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from dataclasses import replace
 
 from opforge.lang import builtins
 from opforge.lang.builtins import Builtin, Domain, runtime_function, spelt
@@ -41,11 +42,15 @@ LEADS = Builtin(
 )
 """Its operand in one of the threads that share a point, and false in the others."""
 
+PEAK = replace(builtins.MAX, name="peak")
+"""The larger of two floats that have no sign bit, which is a cheaper atomic."""
+
 COMBINERS = {
     builtins.ADD: "Sum",
     builtins.MULTIPLY: "Product",
     builtins.MAX: "Largest",
     builtins.MIN: "Smallest",
+    PEAK: "Peak",
 }
 """The runtime's names for the ways to accumulate."""
 
@@ -74,6 +79,12 @@ SHARES = Builtin(
 
 OWNER = Builtin("owner", 2, Domain.INTEGERS, operator.mod, runtime_function("owner", 2))
 """Which of so many threads takes a key."""
+
+TIMES, REST = (
+    replace(general, name=name, spellings=runtime_function(name, 2), cost=8)
+    for general, name in ((builtins.FLOOR_DIVIDE, "times"), (builtins.MODULO, "rest"))
+)
+"""The quotient and remainder of a position over a size, which have no signs to mind."""
 
 LEVELS = Builtin(
     "levels", 1, Domain.INTEGERS, lambda _: 1, runtime_function("levels", 1)

@@ -4,6 +4,10 @@
 #include "runtime/cuda/lanes.cuh"
 
 namespace of {
+
+// The larger of floats that have no sign bit, whose bits are in the same order.
+struct Peak {};
+
 namespace cuda {
 
 template <class U>
@@ -54,7 +58,9 @@ __device__ __forceinline__ void keep_extreme(U* address, U value) {
 template <class U, class Combine>
 __device__ __forceinline__ void update(U* address, U value, Combine combine) {
   constexpr bool kIsSum = std::is_same_v<Combine, Sum>, kIsMax = std::is_same_v<Combine, Largest>;
-  if constexpr (sizeof(U) < 4 || std::is_same_v<Combine, Product>) {
+  if constexpr (std::is_same_v<Combine, Peak>) {
+    atomicMax(reinterpret_cast<Word<U>*>(address), same_bits<Word<U>>(value));
+  } else if constexpr (sizeof(U) < 4 || std::is_same_v<Combine, Product>) {
     swap_in(address, value, combine);
   } else if constexpr (kIsFloat<U> && kIsSum) {
     atomicAdd(address, value);
@@ -101,7 +107,7 @@ __device__ __forceinline__ void store(Atomic<kType, kRank, Combine> target, Lane
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) single(packet * kLanes + i, address + i);
   };
-  cuda::access(target.view, lanes, where, whole, single, [](int) {}, subscripts...);
+  cuda::access(target.view, lanes, where, whole, single, [] {}, subscripts...);
 }
 
 // The largest power of two up to a number that is not negative, and at least the smallest

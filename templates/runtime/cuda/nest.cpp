@@ -1,6 +1,8 @@
 #include "runtime/cuda/nest.h"
 
 #include <algorithm>
+#include <cstdlib>
+#define TUNE(name, usual) (getenv(name) ? atoi(getenv(name)) : usual)
 
 namespace of {
 namespace {
@@ -25,13 +27,13 @@ int64_t chunks(int64_t points, int64_t length, int64_t stride) {
   if (points <= 0) return 1;
   if (stride <= 1)
     return points >= 512 || length < (1 << 14) ? 1 : std::min(length >> 12, 2048 / points);
-  return length < 256 ? 1 : std::clamp<int64_t>(4 * kManyThreads / points, 1, length >> 5);
+  return length < 256 ? 1 : std::clamp<int64_t>(4 * kManyThreads / points, 1, length >> 4);
 }
 
 int64_t strips(int64_t rows, int64_t columns) {
   if (columns == 0) return std::max<int64_t>(rows, 1);
   const int64_t team = std::clamp<int64_t>(columns / 8, 1, cuda::kThreads);
-  return std::clamp<int64_t>(divide_up(rows, 4), 1, kManyThreads / team);
+  return std::clamp<int64_t>(divide_up(rows, 4), 1, kManyThreads / TUNE("STRIPS", 2) / team);
 }
 
 int64_t levels(int64_t terms) {

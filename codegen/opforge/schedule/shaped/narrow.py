@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
-from opforge.schedule.intrinsics import INDICES, RAMP
+from opforge.schedule.intrinsics import INDICES, RAMP, REST, TIMES
 from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.polynomials import Monomial, Polynomial
 from opforge.schedule.shaped.sites import ranges
@@ -27,6 +27,8 @@ _SHRINKING = (
     builtins.SHIFT_RIGHT,
     _ABS,
     INDICES,
+    TIMES,
+    REST,
 )
 
 

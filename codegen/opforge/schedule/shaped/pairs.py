@@ -1,4 +1,4 @@
-"""Makes one call of the costly function that both sides of a branch call.
+"""Makes one of the loads and costly calls that both sides of a branch have.
 
 Lanes that part ways would otherwise pay for both. The operand is chosen instead of the
 result, so each element gets the bits that its own side would give.
@@ -6,6 +6,7 @@ result, so each element gets the bits that its own side would give.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from difflib import SequenceMatcher
 
@@ -28,6 +29,9 @@ _IS_ABOVE = {
 
 
 def paired(stage: ir.Stage) -> list[ir.Statement]:
+    if any(map(_common_loads, ir.walk(stage.body))):
+        ahead = ir.rewrite(stage.body, lambda s: [*_common_loads(s), s])
+        stage = replace(stage, body=tidy.numbered(ahead))
     branches = (s for s in ir.walk(stage.body) if isinstance(s, ir.If))
     if not any(_costly(b.then) & _costly(b.otherwise) for b in branches):
         return [stage]
@@ -35,6 +39,23 @@ def paired(stage: ir.Stage) -> list[ir.Statement]:
     pairing = _Pairing({s.var: s.value for s in ir.walk(body) if isinstance(s, ir.Let)})
     body = tidy.numbered(ir.rewrite(body, pairing.flattened))
     return [replace(stage, body=tidy.readable(body))]
+
+
+def _common_loads(branch: ir.Statement) -> list[ir.Load]:
+    """Those that both sides start with, and so may come before the branch, unmasked."""
+    if not isinstance(branch, ir.If):
+        return []
+    ours, theirs = map(_first_loads, ir.blocks(branch))
+    return [load for cell, load in ours.items() if cell in theirs]
+
+
+def _first_loads(side: ir.Block) -> dict[Hashable, ir.Load]:
+    found: dict[Hashable, ir.Load] = {}
+    for load in side.statements:
+        if not isinstance(load, ir.Load) or load.buffer.role is not ir.Role.ARGUMENT:
+            break
+        found[load.buffer, *map(tidy.key, load.subscripts)] = load
+    return found
 
 
 def _costly(block: ir.Block) -> set[builtins.Builtin]:

@@ -66,13 +66,18 @@ def ranges(statement: ir.Statement) -> list[Range]:
     return []
 
 
-def digits(number: ir.Expr, loops: Sequence[Range]) -> dict[ir.Var, ir.Expr]:
+def digits(
+    number: ir.Expr,
+    loops: Sequence[Range],
+    divide: builtins.Builtin = builtins.FLOOR_DIVIDE,
+    modulo: builtins.Builtin = builtins.MODULO,
+) -> dict[ir.Var, ir.Expr]:
     """The indices of a nest of loops, in the pass that has this number."""
     found = {}
     for loop in reversed(loops[1:]):
         size = subtract(loop.stop, loop.start)
-        found[loop.index] = add(loop.start, build.call(builtins.MODULO, number, size))
-        number = build.call(builtins.FLOOR_DIVIDE, number, size)
+        found[loop.index] = add(loop.start, build.call(modulo, number, size))
+        number = build.call(divide, number, size)
     return found | {loop.index: add(loop.start, number) for loop in loops[:1]}
 
 

@@ -19,7 +19,8 @@ from opforge.schedule.shaped.sites import Dependence
 from opforge.schedule.shaped.survey import Survey, Surveyed
 from opforge.spec.dtypes import DType
 
-# A chunk is a multiple of this many passes, so each starts as aligned as the first.
+# A chunk of a row is a multiple of this many passes, so each starts as aligned as the
+# first.
 _STEP = 64
 
 
@@ -100,16 +101,15 @@ class _Split:
 
     def _part(self, loop: ir.For, runs: ir.Expr) -> list[ir.Statement]:
         """The chunk's share of a loop, which is empty unless it runs in this phase."""
-        step = at.multiply(self.chunks, at.integer(_STEP))
+        unit = at.integer(_STEP) if loop.index in self.stage.survey.rows else ONE
+        step = at.multiply(self.chunks, unit)
         passes = at.add(at.passes(loop.start, loop.stop), at.subtract(step, ONE))
         steps = build.call(builtins.FLOOR_DIVIDE, passes, step)
         share, start, stop = (
             ir.Var(name, DType.i64) for name in ("share", "start", "stop")
         )
         return [
-            ir.Let(
-                share, build.select(runs, at.multiply(steps, at.integer(_STEP)), ZERO)
-            ),
+            ir.Let(share, build.select(runs, at.multiply(steps, unit), ZERO)),
             ir.Let(start, at.add(loop.start, at.multiply(self.chunk, share))),
             ir.Let(stop, at.smaller(at.add(start, share), loop.stop)),
             replace(loop, start=start, stop=stop),

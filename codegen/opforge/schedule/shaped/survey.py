@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import islice
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
@@ -68,7 +69,7 @@ def surveyed(
 ) -> Surveyed:
     """`free_layouts` names the tensors that may well be channels-last."""
     dependence, found = Dependence(stage), list(sites(ir.Block((stage,))))
-    data = [site for site in found if site.access.buffer.role is not ir.Role.SCRATCH]
+    data = [site for site in found if _is_data(site.access)]
 
     def traffic(site: Site) -> tuple[int, bool]:
         used = dependence.sources(*site.access.subscripts) & dependence.ranges.keys()
@@ -82,9 +83,10 @@ def surveyed(
     is_shareable = _is_shareable(algebra, found)
     rows = list(_rows(dependence, stage.body, data)) if is_shareable else []
     dense = _dense(guides[-1], free_layouts) if guides else ()
+    channels = (channel(dependence, stage, site.access.subscripts) for site in found)
     survey = Survey(
         guides,
-        tuple(dict.fromkeys((*dense, *_channels(dependence, stage, found)))),
+        tuple(dict.fromkeys((*dense, *islice(filter(None, channels), 1)))),
         frozenset(loop.index for loop in rows),
         is_shareable,
     )
@@ -98,6 +100,12 @@ def surveyed(
         for some in (lengths, strides)
     )
     return Surveyed(stage.indices, stage.extents, stage.body, (*hints, at.ONE), survey)
+
+
+def _is_data(access: ir.Access) -> bool:
+    """A schedule's own tensors count only where the terms themselves go there."""
+    is_atomic = isinstance(access, ir.Store) and access.is_atomic
+    return is_atomic or access.buffer.role is not ir.Role.SCRATCH
 
 
 def _distinct(algebra: Algebra, values: list[ir.Expr]) -> list[ir.Expr]:
@@ -129,17 +137,15 @@ def _dense(guide: Guide, free_layouts: frozenset[str]) -> tuple[ir.Var, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def _channels(
-    dependence: Dependence, stage: ir.Stage, found: list[Site]
-) -> tuple[ir.Var, ...]:
+def channel(
+    dependence: Dependence, stage: ir.Stage, cell: tuple[ir.Expr, ...]
+) -> ir.Var | None:
     """An axis along which lanes would share the arithmetic of a sampled position."""
-    for cell in (site.access.subscripts for site in found):
-        if sampled := list(filter(dependence.is_sampled, cell)):
-            deciding = dependence.sources(*sampled)
-            return tuple(i for i in stage.indices if i in cell and i not in deciding)[
-                -1:
-            ]
-    return ()
+    if not (sampled := list(filter(dependence.is_sampled, cell))):
+        return None
+    deciding = dependence.sources(*sampled)
+    free = (i for i in reversed(stage.indices) if i in cell and i not in deciding)
+    return next(free, None)
 
 
 def _is_shareable(algebra: Algebra, found: list[Site]) -> bool:

@@ -148,6 +148,13 @@ OF_INLINE To cast(From x) {
 // The nearest f32 that a half type also has.
 template <DType kHalf>
 OF_INLINE float round_to(float x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  if constexpr (kHalf == f16)
+    asm("{.reg .b16 h; cvt.rn.f16.f32 h, %0; cvt.f32.f16 %0, h;}" : "+f"(x));
+  else
+    asm("{.reg .b32 p; cvt.rn.bf16x2.f32 p, %0, 0f00000000; mov.b32 %0, p;}" : "+f"(x));
+  return x;
+#else
   constexpr int kDropped = kHalf == f16 ? 13 : 16;
   constexpr float kOverflow = kHalf == f16 ? 65520.0f : 0x1.ffp127f;
   const float size = float_abs(x);
@@ -160,6 +167,7 @@ OF_INLINE float round_to(float x) {
   bits = bits >> kDropped << kDropped;
   ::memcpy(&x, &bits, sizeof bits);
   return x;
+#endif
 }
 
 }  // namespace of

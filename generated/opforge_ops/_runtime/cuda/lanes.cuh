@@ -9,6 +9,9 @@
 #define OF_LANES(Type, ...) \
   of::each_lane<Type, Tile>([&]([[maybe_unused]] int lane) -> Type { return __VA_ARGS__; })
 
+#ifndef BLOCKS
+#define BLOCKS 4
+#endif
 namespace of {
 
 // The lanes of a stage, given its main tensor's dtype, the cost of its body and the loads in it.
@@ -20,7 +23,7 @@ struct Tile {
   static constexpr bool kIsLight = kLoads <= 2 && kCost < (kPacket == 8 ? 20 : 60);
   static constexpr int kLanes = kIsLight ? 2 * kPacket : kPacket;
   // The blocks that should fit on a multiprocessor.
-  static constexpr int kBlocks = kLoads <= 1 && kCost < 60 ? 6 : 1;
+  static constexpr int kBlocks = kLoads <= 1 && kCost < 60 ? 6 : BLOCKS;
 };
 
 template <DType kHalf>
@@ -62,6 +65,15 @@ __device__ __forceinline__ auto lane_of(const V& value, int lane) {
 }
 
 namespace cuda {
+
+// The same value. nvcc would otherwise pack a small element right after its load, and so wait.
+template <class U>
+__device__ __forceinline__ U opaque(U value) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (std::is_same_v<U, int>) asm("" : "+r"(value));
+#endif
+  return value;
+}
 
 // As many of a thread's lanes as one instruction can move.
 template <DType kType, class T>
@@ -140,9 +152,9 @@ __device__ __forceinline__ void each_axis(Function function, const Subscripts&..
   (function(axis++, subscripts), ...);
 }
 
-// Runs an access. It calls `whole(packet, address)` where a packet's lanes are one aligned piece
-// of memory. Elsewhere it calls `single(lane, address)` for the lanes that take part, and then
-// `finish(packet)`.
+// Runs an access. If each packet is one aligned piece of memory or lies past the loop's end, it
+// calls `whole(packet, address)` for the former. Otherwise it calls `single(lane, address)` for the
+// lanes that take part, and then `finish()`.
 template <DType kType, int kRank, class Index, class T, class Where, class Whole, class Single,
           class Finish, class... Subscripts>
 __device__ __forceinline__ void access(const View<kType, kRank>& view, Lanes<Index, T> lanes,
@@ -157,9 +169,13 @@ __device__ __forceinline__ void access(const View<kType, kRank>& view, Lanes<Ind
         if constexpr (!kHasLanes<decltype(at)>) first = view.moved(first, axis, int32_t(at));
       },
       subscripts...);
+  int64_t stride = 0;
   each_axis(
       [&](int axis, auto at) {
-        if constexpr (kIsRamp<decltype(at)>) first = view.moved(first, axis, at.first);
+        if constexpr (kIsRamp<decltype(at)>) {
+          first = view.moved(first, axis, at.first);
+          stride = add(stride, multiply(int64_t{at.step}, view.strides[axis]));
+        }
       },
       subscripts...);
   const auto stepped = [&](Address address, int count) {
@@ -181,45 +197,33 @@ __device__ __forceinline__ void access(const View<kType, kRank>& view, Lanes<Ind
     return address;
   };
   constexpr bool kScatters = ((kHasLanes<Subscripts> && !kIsRamp<Subscripts>) || ...);
-  const bool is_packed = !kScatters && stepped(first, lanes.spacing) == first + 1 &&
-                         lanes.spacing == 1 &&
-                         reinterpret_cast<uintptr_t>(first) % Packet::kBytes == 0;
-
-  const auto apart = [&](int packet, auto takes_part) {
-    const int begin = packet * Packet::kLanes;
-    Address address = packet ? stepped(first, lanes.offset(begin)) : first;
+  bool is_packed = !kScatters && lanes.spacing == 1 && stride == 1 &&
+                   reinterpret_cast<uintptr_t>(first) % Packet::kBytes == 0;
 #pragma unroll
-    for (int lane = begin; lane < begin + Packet::kLanes; ++lane) {
-      if (takes_part(lane)) single(lane, scattered(address, lane));
-      address = stepped(address, lanes.spacing);
+  for (int begin = 0; begin < T::kLanes; begin += Packet::kLanes) {
+    bool is_whole = lanes.has(begin + Packet::kLanes - 1);
+#pragma unroll
+    for (int lane = begin; lane < begin + Packet::kLanes; ++lane) is_whole &= lane_of(where, lane);
+    is_packed &= is_whole || !lanes.has(begin);
+  }
+
+  if (is_packed) {
+#pragma unroll
+    for (int packet = 0; packet < Packet::kCount; ++packet) {
+      const int begin = packet * Packet::kLanes;
+      if (lanes.has(begin)) whole(packet, first + lanes.offset(begin));
     }
-  };
-  const auto is_whole = [&](int begin, int end) {
-    bool all = lanes.has(end - 1);
-#pragma unroll
-    for (int lane = begin; lane < end; ++lane) all &= lane_of(where, lane);
-    return all;
-  };
-
-  if (!is_packed && is_whole(0, T::kLanes)) {
-    // With no branch between them, all the loads are under way before the first is needed.
-#pragma unroll
-    for (int packet = 0; packet < Packet::kCount; ++packet) apart(packet, [](int) { return true; });
-#pragma unroll
-    for (int packet = 0; packet < Packet::kCount; ++packet) finish(packet);
     return;
   }
+  // With nothing between them that waits, all the loads are under way before the first is needed.
+  Address address = first;
 #pragma unroll
-  for (int packet = 0; packet < Packet::kCount; ++packet) {
-    const int begin = packet * Packet::kLanes;
-    if (is_packed && is_whole(begin, begin + Packet::kLanes)) {
-      whole(packet, first + lanes.offset(begin));
-      continue;
-    }
-    if (lanes.has(begin))
-      apart(packet, [&](int lane) { return lanes.has(lane) && lane_of(where, lane); });
-    finish(packet);
+  for (int lane = 0; lane < T::kLanes; ++lane) {
+    if (lane == T::kPacket) address = stepped(first, lanes.gap);
+    if (lanes.has(lane) && lane_of(where, lane)) single(lane, scattered(address, lane));
+    address = stepped(address, lanes.spacing);
   }
+  finish();
 }
 
 }  // namespace cuda
@@ -230,19 +234,28 @@ __device__ __forceinline__ auto load(const View<kType, kRank>& view, Lanes<Index
                                      const Where& where, const Subscripts&... subscripts) {
   using Packet = cuda::Packet<kType, T>;
   using Word = typename Packet::Word;
-  Fetched<kType, T> result;
+  Fetched<kType, T> result = {};
   const auto whole = [&](int packet, auto* address) {
     result.words[packet] = *reinterpret_cast<const Word*>(address);
   };
-  typename Packet::Elements elements[Packet::kCount] = {};
-  const auto single = [&](int lane, auto* address) {
-    elements[lane / Packet::kLanes].lanes[lane % Packet::kLanes] = *address;
-  };
-  const auto finish = [&](int packet) {
-    result.words[packet] = cuda::same_bits<Word>(elements[packet]);
+  decltype(+Stored<kType>()) registers[T::kLanes] = {};
+  const auto single = [&](int lane, auto* address) { registers[lane] = *address; };
+  const auto finish = [&] {
+    Stored<kType> elements[T::kLanes];
+#pragma unroll
+    for (int lane = 0; lane < T::kLanes; ++lane) elements[lane] = cuda::opaque(registers[lane]);
+    result = cuda::same_bits<Fetched<kType, T>>(elements);
   };
   cuda::access(view, lanes, where, whole, single, finish, subscripts...);
   return result;
+}
+
+// Asks for what a later load will read, so that it finds it in the cache.
+template <DType kType, int kRank, class Index, class T, class... Subscripts>
+__device__ __forceinline__ void prefetch(const View<kType, kRank>& view, Lanes<Index, T> lanes,
+                                         const Subscripts&... subscripts) {
+  const auto whole = [](int, const void* address) { cuda::prefetch(address); };
+  cuda::access(view, lanes, true, whole, [](int, const void*) {}, [] {}, subscripts...);
 }
 
 template <DType kType, int kRank, class Index, class T, class Where, class Value,
@@ -275,7 +288,7 @@ __device__ __forceinline__ void store(const View<kType, kRank>& view, Lanes<Inde
     else
       *address = packed<kType>(value[lane]);
   };
-  cuda::access(view, lanes, where, whole, single, [](int) {}, subscripts...);
+  cuda::access(view, lanes, where, whole, single, [] {}, subscripts...);
 }
 
 }  // namespace of

@@ -55,6 +55,15 @@ struct Passes {
   OF_INLINE Lanes<Index, T> operator*() const { return {at, spacing, gap, stop - at}; }
 };
 
+// The same for a single pass. Compilers would spend registers on speeding up a second.
+template <class Index, class T>
+struct OnePass {
+  Lanes<Index, T> lanes;
+
+  OF_INLINE const Lanes<Index, T>* begin() const { return &lanes; }
+  OF_INLINE const Lanes<Index, T>* end() const { return &lanes + 1; }
+};
+
 namespace cuda {
 
 // A block of a binned stage. Each squad has its own copy of the cells, in shared memory.
@@ -110,8 +119,8 @@ struct Mapping {
     return rest - sizes[axis].divide(rest) * sizes[axis].divisor;
   }
 
-  OF_INLINE Passes<Index, T> along(Number point) const {
-    return shared(Index{0}, extent, place(point, kForm), sizes[kForm].divisor);
+  OF_INLINE OnePass<Index, T> along(Number point) const {
+    return {*shared(Index{0}, extent, place(point, kForm), sizes[kForm].divisor)};
   }
 
   template <class Bound>

@@ -79,6 +79,58 @@ struct FindRun {
   }
 };
 
+// Few keys are ranked by counting, which takes one launch for what sorting does in several.
+constexpr int64_t kFewKeys = 4096;
+
+// The keys that are below one, that equal it, and that equal it and come before a place.
+struct Counts {
+  int below = 0, equal = 0, earlier = 0;
+
+  // A squad counts together.
+  __device__ Counts(const int32_t* keys, int count, int key, int place) {
+    for (int first = 0; first < count; first += cuda::kSquad) {
+      const int at = first + threadIdx.x % cuda::kSquad;
+      const int other = at < count ? keys[at] : INT32_MAX;
+      below += other < key, equal += other == key, earlier += other == key && at < place;
+    }
+    for (int distance = 1; distance < cuda::kSquad; distance *= 2) {
+      below += cuda::partners_value(~0u, below, distance);
+      equal += cuda::partners_value(~0u, equal, distance);
+      earlier += cuda::partners_value(~0u, earlier, distance);
+    }
+  }
+};
+
+// A squad for each key, and then one for each cell if the runs go by cell. See FindRun.
+struct Rank {
+  const int32_t *keys, *order;
+  int32_t *sorted_keys, *sorted_order, *firsts, *lasts;
+  int count, cells;
+
+  __device__ void operator()(int64_t thread) const {
+    const int place = thread / cuda::kSquad;
+    const bool is_key = place < count;
+    const int key = is_key ? keys[place] : place - count;
+    const Counts counts(keys, count, key, place);
+    if (thread % cuda::kSquad) return;
+    const int rank = counts.below + counts.earlier, end = counts.below + counts.equal;
+    if (is_key) sorted_keys[rank] = key, sorted_order[rank] = order[place];
+    if (!is_key)
+      firsts[key] = counts.below, lasts[key] = end;
+    else if (cells > count)
+      firsts[rank] = rank, lasts[rank] = counts.earlier == 0 && key < cells ? end : rank;
+  }
+};
+
+void rank_few(const Call& call, Table& keys, Table& order, const Table& firsts, const Table& lasts,
+              int cells) {
+  const int count = keys.footprint.span;
+  auto* sorted = static_cast<int32_t*>(call.tensors->scratch(0, 2 * count * sizeof(int32_t)));
+  each(call, (count + (cells <= count ? cells : 0)) * cuda::kSquad,
+       Rank{keys.data, order.data, sorted, sorted + count, firsts.data, lasts.data, count, cells});
+  keys.data = sorted, order.data = sorted + count;
+}
+
 template <bool kIsBack>
 struct Repack {
   Table keys, order;
@@ -153,6 +205,8 @@ void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts,
   if (count == 0 || cells == 0) return;
   if (keys.highs || order.highs || !cuda::Limits::current().allows_32bit)
     sort_wide(call, keys, order, cells);
+  else if (count <= kFewKeys)
+    return rank_few(call, keys, order, firsts, lasts, cells);
   else
     sort_narrow(call, keys, order, cells);
   each(call, firsts.footprint.span, FindRun{keys, firsts, lasts, count, cells});

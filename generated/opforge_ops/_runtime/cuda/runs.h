@@ -14,4 +14,15 @@ namespace of {
 void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts, const Table& lasts,
                int64_t cells);
 
+// A position over a size. Most nests have one loop that is longer than 1, and need no division.
+template <class Index>
+OF_INLINE Index times(Index position, Index size) {
+  return size == 1 ? position : position < size ? 0 : Wrapping<Index>(position) / size;
+}
+
+template <class Index>
+OF_INLINE Index rest(Index position, Index size) {
+  return position - times(position, size) * size;
+}
+
 }  // namespace of

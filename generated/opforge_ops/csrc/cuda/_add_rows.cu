@@ -27,9 +27,9 @@ void add_rows_stages(const of::Call& call) {
         const auto source = of::open<kT, 2>(call, 0);
         const char* fault = "index {} is out of range for source, where N is {}";
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kT, /*cost=*/29, /*loads=*/5>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*loads=*/5>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(source, {0, 1});
+        stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t e = point[0];
@@ -406,9 +406,9 @@ void add_rows_stages_2(const of::Call& call) {
         const auto source = of::open<kT, 2>(call, 0);
         const char* fault = "index {} is out of range for source, where N is {}";
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kT, /*cost=*/29, /*loads=*/5>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*loads=*/5>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(source, {0, 1});
+        stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t e = point[0];

@@ -159,9 +159,9 @@ void bincount_kernel_2_stages(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI, /*cost=*/10, /*loads=*/1>;
+        using Tile = of::Tile<of::i64, /*cost=*/10, /*loads=*/1>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(self, {0});
+        stage.follow(bins, {0});
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
@@ -415,9 +415,9 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI, /*cost=*/9, /*loads=*/1>;
+        using Tile = of::Tile<of::i64, /*cost=*/9, /*loads=*/1>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(self, {0});
+        stage.follow(bins, {0});
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
@@ -672,9 +672,9 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kW, /*cost=*/13, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*loads=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(weights, {0});
+        stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t e = point[0];
@@ -1032,9 +1032,9 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kW, /*cost=*/13, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*loads=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(weights, {0});
+        stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t e = point[0];
@@ -1391,9 +1391,9 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kW, /*cost=*/12, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*loads=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(weights, {0});
+        stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t e = point[0];
@@ -1750,9 +1750,9 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kW, /*cost=*/12, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*loads=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(weights, {0});
+        stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t e = point[0];

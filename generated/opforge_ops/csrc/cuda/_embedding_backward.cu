@@ -24,9 +24,9 @@ void embedding_backward_stages(const of::Call& call) {
         const auto indices = of::open<kI, 1>(call, 1);
         const auto upstream = of::open<kT, 2>(call, 0);
         const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kT, /*cost=*/15, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/15, /*loads=*/2>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(upstream, {0, 1});
+        stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t e = point[0];
@@ -359,9 +359,9 @@ void embedding_backward_stages_2(const of::Call& call) {
         const auto indices = of::open<kI, 1>(call, 1);
         const auto upstream = of::open<kT, 2>(call, 0);
         const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kT, /*cost=*/15, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/15, /*loads=*/2>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(upstream, {0, 1});
+        stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t e = point[0];

@@ -27,10 +27,10 @@ void index_add_stages(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::boolean, /*cost=*/17, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(source, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Largest(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<bool>& term) {
@@ -195,10 +195,10 @@ void index_add_stages_2(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(source, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t a = point[0];
@@ -363,10 +363,10 @@ void index_add_stages_3(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(source, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t a = point[0];
@@ -531,10 +531,10 @@ void index_add_stages_4(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(source, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t a = point[0];
@@ -698,10 +698,10 @@ void index_add_stages_5(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::i32, /*cost=*/17, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(source, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int32_t>& term) {
@@ -867,10 +867,10 @@ void index_add_stages_6(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::i64, /*cost=*/17, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(source, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
@@ -1037,10 +1037,10 @@ void index_add_stages_7(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(source, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t a = point[0];
@@ -1392,10 +1392,10 @@ void index_add_stages_8(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(source, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t a = point[0];

@@ -26,10 +26,10 @@ void scatter_add_stages(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::boolean, /*cost=*/16, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(src, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Largest(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<bool>& term) {
@@ -196,10 +196,10 @@ void scatter_add_stages_2(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(src, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t a = point[0];
@@ -365,10 +365,10 @@ void scatter_add_stages_3(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(src, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t a = point[0];
@@ -533,10 +533,10 @@ void scatter_add_stages_4(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::i32, /*cost=*/16, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(src, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int32_t>& term) {
@@ -702,10 +702,10 @@ void scatter_add_stages_5(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::i64, /*cost=*/16, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(src, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
@@ -872,10 +872,10 @@ void scatter_add_stages_6(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(src, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t a = point[0];
@@ -1009,7 +1009,7 @@ void scatter_add_stages_6(const of::Call& call) {
         const int64_t extent_8 = of::shift_right(terms, int64_t{5});
         {
           const auto src = of::open<kT, 3>(call, 5);
-          using Tile = of::Tile<kT, /*cost=*/175, /*loads=*/1>;
+          using Tile = of::Tile<kT, /*cost=*/65, /*loads=*/1>;
           of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.follow(src, {2, 0, 2});
@@ -1035,10 +1035,9 @@ void scatter_add_stages_6(const of::Call& call) {
                   Vec<T, Tile> total = OF_LANES(T, 0.0f);
                   for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
                     const int32_t position = order.get(of::add(first, item));
-                    const int32_t z_key = of::floor_modulo(position, extent_10);
-                    const int32_t e = of::floor_modulo(of::floor_divide(position, extent_10), E_2);
-                    const int32_t a_key =
-                        of::floor_divide(of::floor_divide(position, extent_10), E_2);
+                    const int32_t z_key = of::rest(position, extent_10);
+                    const int32_t e = of::rest(of::times(position, extent_10), E_2);
+                    const int32_t a_key = of::times(of::times(position, extent_10), E_2);
                     const int32_t z_first = of::add(z_key, z_row_first);
                     const int32_t a = of::add(a_key, a_row);
                     const auto src_value =
@@ -1051,30 +1050,30 @@ void scatter_add_stages_6(const of::Call& call) {
               }
             });
           } else {
-            stage.template run<of::kScalar>([=] __device__(
-                                                const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t a_row = point[1];
-              const int64_t z_row = point[2];
-              const int64_t first = of::multiply(block, int64_t{32});
-              const int64_t low_key = keys.get(first);
-              const int64_t high_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if ((low_key == high_key) && (low_key < cells_2)) {
-                T total = 0.0f;
-                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                  const int64_t position = order.get(of::add(first, item));
-                  const int64_t z_key = of::floor_modulo(position, extent_3);
-                  const int64_t e = of::floor_modulo(of::floor_divide(position, extent_3), E_);
-                  const int64_t a_key = of::floor_divide(of::floor_divide(position, extent_3), E_);
-                  const int64_t z = of::add(z_key, z_row);
-                  const int64_t a = of::add(a_key, a_row);
-                  const T src_value = src.get(a, e, z);
-                  total = total + src_value;
-                }
-                blocks.set(total, block, a_row, z_row);
-              }
-            });
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                  const int64_t block = point[0];
+                  const int64_t a_row = point[1];
+                  const int64_t z_row = point[2];
+                  const int64_t first = of::multiply(block, int64_t{32});
+                  const int64_t low_key = keys.get(first);
+                  const int64_t high_key = keys.get(of::subtract(
+                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+                  if ((low_key == high_key) && (low_key < cells_2)) {
+                    T total = 0.0f;
+                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                      const int64_t position = order.get(of::add(first, item));
+                      const int64_t z_key = of::rest(position, extent_3);
+                      const int64_t e = of::rest(of::times(position, extent_3), E_);
+                      const int64_t a_key = of::times(of::times(position, extent_3), E_);
+                      const int64_t z = of::add(z_key, z_row);
+                      const int64_t a = of::add(a_key, a_row);
+                      const T src_value = src.get(a, e, z);
+                      total = total + src_value;
+                    }
+                    blocks.set(total, block, a_row, z_row);
+                  }
+                });
           }
         }
       }
@@ -1114,7 +1113,7 @@ void scatter_add_stages_6(const of::Call& call) {
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/366, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/146, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {runs, extent_2, extent_4}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/false);
         stage.follow(src, {2, 0, 2});
@@ -1149,10 +1148,9 @@ void scatter_add_stages_6(const of::Call& call) {
                 for (int32_t step = first; step < of::subtract(last, covered); ++step) {
                   const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
                   const int32_t position = order.get(item);
-                  const int32_t z_key = of::floor_modulo(position, extent_11);
-                  const int32_t e = of::floor_modulo(of::floor_divide(position, extent_11), E_2);
-                  const int32_t a_key =
-                      of::floor_divide(of::floor_divide(position, extent_11), E_2);
+                  const int32_t z_key = of::rest(position, extent_11);
+                  const int32_t e = of::rest(of::times(position, extent_11), E_2);
+                  const int32_t a_key = of::times(of::times(position, extent_11), E_2);
                   const int32_t z_first = of::add(z_key, z_row_first);
                   const int32_t a = of::add(a_key, a_row);
                   const auto src_value =
@@ -1188,16 +1186,14 @@ void scatter_add_stages_6(const of::Call& call) {
                   total_2 = total_3;
                 }
                 const auto old_result = of::load(
-                    result, lanes, true,
-                    of::add(of::floor_divide(of::floor_divide(key, extent_11), N_2), a_row),
-                    of::floor_modulo(of::floor_divide(key, extent_11), N_2),
-                    of::ramp(of::add(of::floor_modulo(key, extent_11), z_row_first), int32_t{1}));
-                of::store(
-                    result, lanes, true,
-                    OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
-                    of::add(of::floor_divide(of::floor_divide(key, extent_11), N_2), a_row),
-                    of::floor_modulo(of::floor_divide(key, extent_11), N_2),
-                    of::ramp(of::add(of::floor_modulo(key, extent_11), z_row_first), int32_t{1}));
+                    result, lanes, true, of::add(of::times(of::times(key, extent_11), N_2), a_row),
+                    of::rest(of::times(key, extent_11), N_2),
+                    of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
+                of::store(result, lanes, true,
+                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
+                          of::add(of::times(of::times(key, extent_11), N_2), a_row),
+                          of::rest(of::times(key, extent_11), N_2),
+                          of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
               }
             }
           });
@@ -1221,9 +1217,9 @@ void scatter_add_stages_6(const of::Call& call) {
               for (int64_t step = first; step < of::subtract(last, covered); ++step) {
                 const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
                 const int64_t position = order.get(item);
-                const int64_t z_key = of::floor_modulo(position, extent_3);
-                const int64_t e = of::floor_modulo(of::floor_divide(position, extent_3), E_);
-                const int64_t a_key = of::floor_divide(of::floor_divide(position, extent_3), E_);
+                const int64_t z_key = of::rest(position, extent_3);
+                const int64_t e = of::rest(of::times(position, extent_3), E_);
+                const int64_t a_key = of::times(of::times(position, extent_3), E_);
                 const int64_t z = of::add(z_key, z_row);
                 const int64_t a = of::add(a_key, a_row);
                 const T src_value = src.get(a, e, z);
@@ -1252,14 +1248,13 @@ void scatter_add_stages_6(const of::Call& call) {
                 }
                 total_2 = total_3;
               }
-              const T old_result =
-                  result.get(of::add(of::floor_divide(of::floor_divide(key, extent_3), N_), a_row),
-                             of::floor_modulo(of::floor_divide(key, extent_3), N_),
-                             of::add(of::floor_modulo(key, extent_3), z_row));
+              const T old_result = result.get(
+                  of::add(of::times(of::times(key, extent_3), N_), a_row),
+                  of::rest(of::times(key, extent_3), N_), of::add(of::rest(key, extent_3), z_row));
               result.set(old_result + (total + total_2),
-                         of::add(of::floor_divide(of::floor_divide(key, extent_3), N_), a_row),
-                         of::floor_modulo(of::floor_divide(key, extent_3), N_),
-                         of::add(of::floor_modulo(key, extent_3), z_row));
+                         of::add(of::times(of::times(key, extent_3), N_), a_row),
+                         of::rest(of::times(key, extent_3), N_),
+                         of::add(of::rest(key, extent_3), z_row));
             }
           });
         }
@@ -1290,10 +1285,10 @@ void scatter_add_stages_7(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(src, {0, 1, 2});
+        stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
                     const int64_t a = point[0];
@@ -1427,7 +1422,7 @@ void scatter_add_stages_7(const of::Call& call) {
         const int64_t extent_8 = of::shift_right(terms, int64_t{5});
         {
           const auto src = of::open<kT, 3>(call, 5);
-          using Tile = of::Tile<kT, /*cost=*/175, /*loads=*/1>;
+          using Tile = of::Tile<kT, /*cost=*/65, /*loads=*/1>;
           of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.follow(src, {2, 0, 2});
@@ -1453,10 +1448,9 @@ void scatter_add_stages_7(const of::Call& call) {
                   Vec<T, Tile> total = OF_LANES(T, 0.0);
                   for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
                     const int32_t position = order.get(of::add(first, item));
-                    const int32_t z_key = of::floor_modulo(position, extent_10);
-                    const int32_t e = of::floor_modulo(of::floor_divide(position, extent_10), E_2);
-                    const int32_t a_key =
-                        of::floor_divide(of::floor_divide(position, extent_10), E_2);
+                    const int32_t z_key = of::rest(position, extent_10);
+                    const int32_t e = of::rest(of::times(position, extent_10), E_2);
+                    const int32_t a_key = of::times(of::times(position, extent_10), E_2);
                     const int32_t z_first = of::add(z_key, z_row_first);
                     const int32_t a = of::add(a_key, a_row);
                     const auto src_value =
@@ -1469,30 +1463,30 @@ void scatter_add_stages_7(const of::Call& call) {
               }
             });
           } else {
-            stage.template run<of::kScalar>([=] __device__(
-                                                const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t block = point[0];
-              const int64_t a_row = point[1];
-              const int64_t z_row = point[2];
-              const int64_t first = of::multiply(block, int64_t{32});
-              const int64_t low_key = keys.get(first);
-              const int64_t high_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if ((low_key == high_key) && (low_key < cells_2)) {
-                T total = 0.0;
-                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                  const int64_t position = order.get(of::add(first, item));
-                  const int64_t z_key = of::floor_modulo(position, extent_3);
-                  const int64_t e = of::floor_modulo(of::floor_divide(position, extent_3), E_);
-                  const int64_t a_key = of::floor_divide(of::floor_divide(position, extent_3), E_);
-                  const int64_t z = of::add(z_key, z_row);
-                  const int64_t a = of::add(a_key, a_row);
-                  const T src_value = src.get(a, e, z);
-                  total = total + src_value;
-                }
-                blocks.set(total, block, a_row, z_row);
-              }
-            });
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                  const int64_t block = point[0];
+                  const int64_t a_row = point[1];
+                  const int64_t z_row = point[2];
+                  const int64_t first = of::multiply(block, int64_t{32});
+                  const int64_t low_key = keys.get(first);
+                  const int64_t high_key = keys.get(of::subtract(
+                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+                  if ((low_key == high_key) && (low_key < cells_2)) {
+                    T total = 0.0;
+                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                      const int64_t position = order.get(of::add(first, item));
+                      const int64_t z_key = of::rest(position, extent_3);
+                      const int64_t e = of::rest(of::times(position, extent_3), E_);
+                      const int64_t a_key = of::times(of::times(position, extent_3), E_);
+                      const int64_t z = of::add(z_key, z_row);
+                      const int64_t a = of::add(a_key, a_row);
+                      const T src_value = src.get(a, e, z);
+                      total = total + src_value;
+                    }
+                    blocks.set(total, block, a_row, z_row);
+                  }
+                });
           }
         }
       }
@@ -1532,7 +1526,7 @@ void scatter_add_stages_7(const of::Call& call) {
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/366, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/146, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {runs, extent_2, extent_4}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/false);
         stage.follow(src, {2, 0, 2});
@@ -1567,10 +1561,9 @@ void scatter_add_stages_7(const of::Call& call) {
                 for (int32_t step = first; step < of::subtract(last, covered); ++step) {
                   const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
                   const int32_t position = order.get(item);
-                  const int32_t z_key = of::floor_modulo(position, extent_11);
-                  const int32_t e = of::floor_modulo(of::floor_divide(position, extent_11), E_2);
-                  const int32_t a_key =
-                      of::floor_divide(of::floor_divide(position, extent_11), E_2);
+                  const int32_t z_key = of::rest(position, extent_11);
+                  const int32_t e = of::rest(of::times(position, extent_11), E_2);
+                  const int32_t a_key = of::times(of::times(position, extent_11), E_2);
                   const int32_t z_first = of::add(z_key, z_row_first);
                   const int32_t a = of::add(a_key, a_row);
                   const auto src_value =
@@ -1606,16 +1599,14 @@ void scatter_add_stages_7(const of::Call& call) {
                   total_2 = total_3;
                 }
                 const auto old_result = of::load(
-                    result, lanes, true,
-                    of::add(of::floor_divide(of::floor_divide(key, extent_11), N_2), a_row),
-                    of::floor_modulo(of::floor_divide(key, extent_11), N_2),
-                    of::ramp(of::add(of::floor_modulo(key, extent_11), z_row_first), int32_t{1}));
-                of::store(
-                    result, lanes, true,
-                    OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
-                    of::add(of::floor_divide(of::floor_divide(key, extent_11), N_2), a_row),
-                    of::floor_modulo(of::floor_divide(key, extent_11), N_2),
-                    of::ramp(of::add(of::floor_modulo(key, extent_11), z_row_first), int32_t{1}));
+                    result, lanes, true, of::add(of::times(of::times(key, extent_11), N_2), a_row),
+                    of::rest(of::times(key, extent_11), N_2),
+                    of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
+                of::store(result, lanes, true,
+                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
+                          of::add(of::times(of::times(key, extent_11), N_2), a_row),
+                          of::rest(of::times(key, extent_11), N_2),
+                          of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
               }
             }
           });
@@ -1639,9 +1630,9 @@ void scatter_add_stages_7(const of::Call& call) {
               for (int64_t step = first; step < of::subtract(last, covered); ++step) {
                 const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
                 const int64_t position = order.get(item);
-                const int64_t z_key = of::floor_modulo(position, extent_3);
-                const int64_t e = of::floor_modulo(of::floor_divide(position, extent_3), E_);
-                const int64_t a_key = of::floor_divide(of::floor_divide(position, extent_3), E_);
+                const int64_t z_key = of::rest(position, extent_3);
+                const int64_t e = of::rest(of::times(position, extent_3), E_);
+                const int64_t a_key = of::times(of::times(position, extent_3), E_);
                 const int64_t z = of::add(z_key, z_row);
                 const int64_t a = of::add(a_key, a_row);
                 const T src_value = src.get(a, e, z);
@@ -1670,14 +1661,13 @@ void scatter_add_stages_7(const of::Call& call) {
                 }
                 total_2 = total_3;
               }
-              const T old_result =
-                  result.get(of::add(of::floor_divide(of::floor_divide(key, extent_3), N_), a_row),
-                             of::floor_modulo(of::floor_divide(key, extent_3), N_),
-                             of::add(of::floor_modulo(key, extent_3), z_row));
+              const T old_result = result.get(
+                  of::add(of::times(of::times(key, extent_3), N_), a_row),
+                  of::rest(of::times(key, extent_3), N_), of::add(of::rest(key, extent_3), z_row));
               result.set(old_result + (total + total_2),
-                         of::add(of::floor_divide(of::floor_divide(key, extent_3), N_), a_row),
-                         of::floor_modulo(of::floor_divide(key, extent_3), N_),
-                         of::add(of::floor_modulo(key, extent_3), z_row));
+                         of::add(of::times(of::times(key, extent_3), N_), a_row),
+                         of::rest(of::times(key, extent_3), N_),
+                         of::add(of::rest(key, extent_3), z_row));
             }
           });
         }

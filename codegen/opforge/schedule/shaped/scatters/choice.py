@@ -167,7 +167,7 @@ class _Choice:
             if len(found) == len(own):
                 self.sorts |= found
             elif is_wide and can_repeat and own[0].combine is builtins.ADD:
-                self.fixed[buffer] = FixedPoint.of(buffer)
+                self.fixed[buffer] = FixedPoint.of(stage, own[0])
         return all(store in self.sorts for store in stores(stage) if store.collides)
 
     def _first_pass(self) -> list[ir.Statement]:
@@ -175,8 +175,7 @@ class _Choice:
 
         def instead(store: ir.Store) -> Iterable[ir.Statement]:
             if store.buffer in self.fixed:
-                apart = replace(store, collides=frozenset())
-                return [self.fixed[store.buffer].measuring(apart)]
+                return [self.fixed[store.buffer].measuring(store)]
             return [] if store in self.sorts else [store]
 
         spills = [store for each in self.sorts.values() for store in each.spills]
@@ -190,7 +189,7 @@ class _Choice:
     def _second_pass(self) -> list[ir.Statement]:
         def instead(store: ir.Store) -> Iterable[ir.Statement]:
             found = self.fixed.get(store.buffer)
-            return found.adding(replace(store, collides=frozenset())) if found else []
+            return found.adding(store) if found else []
 
         if not self.fixed:
             return []

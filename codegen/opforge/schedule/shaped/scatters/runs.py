@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
-from opforge.schedule.intrinsics import LEVELS
+from opforge.schedule.intrinsics import LEVELS, REST, TIMES
 from opforge.schedule.prune import prune
 from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.indices import ONE, ZERO
@@ -46,7 +46,7 @@ def by_sorting(stage: ir.Stage, keyed: Keyed) -> Sorted | None:
     position = ir.Var("position", DType.i64)
     passed = {p for p in keyed.prefix if isinstance(p, ir.Check | Step)}
     preimage = Preimage(
-        [ir.Let(*pair) for pair in digits(position, keyed.loops).items()],
+        [ir.Let(*pair) for pair in digits(position, keyed.loops, TIMES, REST).items()],
         {loop.index for loop in (*keyed.loops, *keyed.rows)},
         settled=set(passed),
     )
@@ -204,7 +204,7 @@ class _Runs:
 
         axes = [(_var("cell"), axis) for axis in self.keyed.axes]
         keyed = [Range(v, ZERO, a.size) for v, a in axes if a.key is not ZERO]
-        parts = digits(key, keyed)
+        parts = digits(key, keyed, TIMES, REST)
         cell = (
             at.add(parts.get(var, ZERO), axis.row.index if axis.row else ZERO)
             for var, axis in axes

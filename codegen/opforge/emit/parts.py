@@ -1,0 +1,43 @@
+"""Divides a large kernel's variants among files, which then compile side by side."""
+
+from __future__ import annotations
+
+import math
+
+from opforge.lang import ir
+from opforge.lang.builtins import Target
+from opforge.lang.programs import Program, ShapedKernel
+from opforge.schedule.ops import Plans
+from opforge.schedule.shaped.plan import ShapedPlan
+from opforge.schedule.shaped.sites import accesses
+from opforge.schedule.shaped.survey import Surveyed
+
+# Vector accesses, on which compilers spend their time. nvcc takes about half a minute.
+_MOST_WORK = 500
+_SCALAR_WORK = 0.25
+
+
+def parts(kernel: ShapedKernel, plans: Plans) -> dict[str, list[Program]]:
+    """The programs of each file, by the file's stem."""
+    work = dict.fromkeys(plans, 0.0)
+    for variant in kernel.variants:
+        work[variant.program] += _work(plans[variant.program])
+    total = sum(work.values()) or 1
+    count, done = math.ceil(total / _MOST_WORK), 0.0
+    numbered: dict[int, list[Program]] = {}
+    for program, own in work.items():
+        numbered.setdefault(int(count * done / total), []).append(program)
+        done += own
+    return {
+        f"{kernel.op.name}-{number}" if number > 1 else kernel.op.name: programs
+        for number, programs in enumerate(numbered.values(), start=1)
+    }
+
+
+def _work(plan: ShapedPlan) -> float:
+    return sum(
+        len(accesses(stage))
+        * (len(stage.survey.dense) + bool(stage.survey.rows) + _SCALAR_WORK)
+        for stage in ir.walk(plan.launches[Target.CUDA].host)
+        if isinstance(stage, Surveyed)
+    )
