@@ -8,6 +8,7 @@ from dataclasses import replace
 from opforge.autodiff import nests, slopes, tidy
 from opforge.autodiff.activity import Holder
 from opforge.autodiff.nests import ZERO, Tapes
+from opforge.autodiff.twins import Twins
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.spec.dtypes import DType
@@ -182,12 +183,10 @@ class _Contest:
         """A temporary, and the corner of it that the store reaches."""
         name, role = f"{self._held.name}_{name}", ir.Role.TEMPORARY
         whole = replace(self._held, name=name, role=role, element=dtype, type=dtype)
-        self._declared.append(ir.Declare(whole, whole.shape))
-        part = self._store.buffer
-        if not part.base:
-            return whole, whole
-        corner = replace(whole, shape=part.shape, groups=part.groups, base=whole)
-        self._declared.append(ir.Declare(corner, ()))
+        made = Twins()
+        made.add(self._held, ir.Declare(whole, whole.shape))
+        corner = made[self._store.buffer]
+        self._declared += made.declared
         return whole, corner
 
     def _with(self, *statements: ir.Statement) -> Sequence[ir.Statement]:

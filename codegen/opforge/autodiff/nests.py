@@ -32,10 +32,6 @@ def is_ordered(loop: ir.For | ir.Loop) -> bool:
     return isinstance(loop, ir.Loop) or loop.order is ir.Order.SEQUENTIAL
 
 
-def is_grid(statement: ir.Statement) -> bool:
-    return isinstance(statement, ir.For) and statement.is_grid
-
-
 def perfect(loop: ir.For) -> tuple[ir.For, ...]:
     """A grid loop, and those that are all that it holds."""
     match loop.body.statements:

@@ -59,6 +59,16 @@ def _programs(checked: CheckedOp, which: Pass) -> list[Program]:
     return [formula.program for formula in formulas]
 
 
+def _saved(checked: CheckedOp) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The position of each input that has a gradient, and those that it saves."""
+    if isinstance(checked, PointwiseOp):
+        for gradient in checked.derivatives.gradients if checked.derivatives else ():
+            yield gradient.position, gradient.saves
+    else:
+        for formula in checked.derivatives.gradients if checked.derivatives else ():
+            yield from zip(formula.targets, formula.saves, strict=True)
+
+
 def _torch_functions(programs: list[Program]) -> list[str]:
     """Those that give tensors."""
     return sorted(
@@ -163,24 +173,14 @@ class _Report:
             for op in dict.fromkeys(checked.body.uses.ops):
                 lines += [f"{op.name}:", *_indented(self._autograd(self.ops[op]))]
             return lines
-        needs: list[tuple[Sequence[int], Sequence[int]]] = []
-        if isinstance(checked, PointwiseOp) and checked.derivatives:
-            needs = [((g.position,), g.saves) for g in checked.derivatives.gradients]
-        elif not isinstance(checked, PointwiseOp) and checked.derivatives:
-            needs = [
-                ((target,), saves)
-                for formula in checked.derivatives.gradients
-                for target, saves in zip(formula.targets, formula.saves, strict=True)
-            ]
         tensors = {p.name for p in schema.tensors + schema.results}
-        return [
-            f"the gradient of {' and '.join(names[at] for at in targets)} saves "
-            + (
-                ", ".join(names[at] for at in saves if names[at] in tensors)
-                or "no tensor"
+        lines = []
+        for target, saves in _saved(checked):
+            listed = ", ".join(names[at] for at in saves if names[at] in tensors)
+            lines.append(
+                f"the gradient of {names[target]} saves {listed or 'no tensor'}"
             )
-            for targets, saves in needs
-        ] or ["it has no gradient, and saves nothing"]
+        return lines or ["it has no gradient, and saves nothing"]
 
     def _synchronisations(self) -> list[str]:
         found = []

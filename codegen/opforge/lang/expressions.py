@@ -35,6 +35,7 @@ from opforge.lang.values import (
     Unusable,
     Value,
     describe,
+    located,
     number,
 )
 from opforge.spec import dtypes
@@ -115,16 +116,14 @@ class Expressions(ABC):
 
     def evaluate(self, node: ast.expr) -> Value:
         self.builder.step()
-        try:
+        try:  # As `located` does, but this runs for every node.
             return self._evaluate(node)
         except Misuse as misuse:
             raise Mistake(self.code.span(node), str(misuse)) from None
 
     def condition(self, node: ast.expr) -> ir.Expr:
-        try:
+        with located(self.code, node):
             return self.arithmetic.truth(self.evaluate(node))
-        except Misuse as misuse:
-            raise Mistake(self.code.span(node), str(misuse)) from None
 
     def choose(
         self, condition: ir.Expr, then: Callable[[], Value], orelse: Callable[[], Value]

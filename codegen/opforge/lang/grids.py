@@ -27,12 +27,20 @@ class Counted:
     value: ir.Expr
 
 
-def counted(arithmetic: Arithmetic, over: Range, name: str) -> Counted:
-    builder, call = arithmetic.builder, build.call
+def bounds(arithmetic: Arithmetic, over: Range) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
+    """The start, the stop and the step, which is checked."""
+    builder = arithmetic.builder
     start, stop, step = (
         builder.bind(arithmetic.coerce(number(value), DType.i64), label)
         for label, value in vars(over).items()
     )
+    builder.check(build.call(builtins.NOT_EQUAL, step, _ZERO), "range() step is zero")
+    return start, stop, step
+
+
+def counted(arithmetic: Arithmetic, over: Range, name: str) -> Counted:
+    builder, call = arithmetic.builder, build.call
+    start, stop, step = bounds(arithmetic, over)
     fixed = step.value if isinstance(step, ir.Const) else None
     if fixed == 1:
         index = ir.Var(name, DType.i64)
@@ -41,7 +49,6 @@ def counted(arithmetic: Arithmetic, over: Range, name: str) -> Counted:
     if fixed == -1:
         passes = builder.bind(call(builtins.SUBTRACT, start, stop), "passes")
         return Counted(index, _ZERO, passes, call(builtins.SUBTRACT, start, index))
-    builder.check(call(builtins.NOT_EQUAL, step, _ZERO), "range() step is zero")
     behind = call(builtins.FLOOR_DIVIDE, call(builtins.SUBTRACT, start, stop), step)
     passes = builder.bind(call(builtins.NEGATE, behind), "passes")
     value = call(builtins.ADD, start, call(builtins.MULTIPLY, step, index))

@@ -73,7 +73,7 @@ def _for(frame: Statements, node: ast.For, iterated: Value) -> None:
         indices is None
         or (indices and not grids.indexes_a_tuple(frame, node.target, node.body))
     ):
-        _counted(frame, node, iterated, runs_once=bool(indices))
+        _over_range(frame, node, iterated, runs_once=bool(indices))
         return
 
     def one_pass(item: Value) -> None:
@@ -91,15 +91,11 @@ def _pass(frame: Statements, body: list[ast.stmt]) -> None:
     frame.partial = set()
 
 
-def _counted(frame: Statements, node: ast.For, over: Range, runs_once: bool) -> None:
-    arithmetic, builder = frame.arithmetic, frame.builder
-    start, stop, step = (
-        builder.bind(arithmetic.coerce(number(value), DType.i64), name)
-        for name, value in vars(over).items()
-    )
-    zero = build.constant(0, DType.i64)
-    builder.check(build.call(builtins.NOT_EQUAL, step, zero), "range() step is zero")
-    rising = build.call(builtins.GREATER, step, zero)
+def _over_range(frame: Statements, node: ast.For, over: Range, runs_once: bool) -> None:
+    arithmetic = frame.arithmetic
+    start, stop, step = grids.bounds(arithmetic, over)
+    rising = build.call(builtins.GREATER, step, build.constant(0, DType.i64))
+    # No name of the author's, nor that of a loop around this one.
     counter = (
         f"<{'_'.join(syntax.bound_names([node.target]))}{' ' * (node.col_offset + 1)}>"
     )

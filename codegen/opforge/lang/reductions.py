@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from opforge.lang import builder as build
@@ -114,10 +114,11 @@ class _Reduction:
         for loop in reversed(loops):
             body = ir.Block(tuple(statements), (total,))
             total = ir.Var(self._name(), total.type)
+            summed = ir.For(loop.index, loop.start, loop.stop, body, ir.Order.ANY)
+            first = self._identity(total.type)
             statements = [
-                ir.For(
-                    *(loop.index, loop.start, loop.stop, body, ir.Order.ANY),
-                    *((total,), (self._identity(total.type),), self.combine),
+                replace(
+                    summed, carried=(total,), initial=(first,), combine=self.combine
                 )
             ]
         frame.builder.emit(statements[0])

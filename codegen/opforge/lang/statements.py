@@ -21,7 +21,7 @@ from opforge.lang.branches import UNREACHED, Branch
 from opforge.lang.builtins import Builtin
 from opforge.lang.expressions import OPERATORS, Context, Expressions, usable
 from opforge.lang.syntax import Code
-from opforge.lang.values import Closure, Misuse, Scope, Unusable, Value, number
+from opforge.lang.values import Closure, Misuse, Scope, Unusable, Value, located, number
 from opforge.spec.diagnostics import AlreadyReported, Mistake
 from opforge.spec.dtypes import DType
 
@@ -61,13 +61,10 @@ class Statements(Expressions):
             raise AlreadyReported
         if VALUE not in names and not syntax.returns_a_value(statements):
             return None
-        span = self.code.span(statements[-1])
-        if not build.known(names[RETURNED]):
-            raise Mistake(span, f"missing return: {subject} can end without one")
-        try:
+        with located(self.code, statements[-1]):
+            if not build.known(names[RETURNED]):
+                raise Misuse(f"missing return: {subject} can end without one")
             return usable(names[VALUE], f"what {subject} returns")
-        except Misuse as misuse:
-            raise Mistake(span, str(misuse)) from None
 
     def run(self, statements: list[ast.stmt]) -> None:
         for position, statement in enumerate(statements):
@@ -86,10 +83,8 @@ class Statements(Expressions):
     def recovering(self, node: ast.stmt | ast.expr) -> Iterator[None]:
         """Reports a mistake, and marks what the statement would have assigned."""
         try:
-            try:
+            with located(self.code, node):
                 yield
-            except Misuse as misuse:
-                raise Mistake(self.code.span(node), str(misuse)) from None
         except (Mistake, AlreadyReported) as error:
             if self.code.is_builtin:
                 raise
@@ -200,10 +195,8 @@ class Statements(Expressions):
         if not tensors or not isinstance(target, ast.Subscript):
             raise Mistake(span, "only a name can be assigned to")
         whole, at = self.evaluate(target.value), self.evaluate(target.slice)
-        try:
+        with located(self.code, target):
             tensors.store(self.arithmetic, whole, at, value, combine, span)
-        except Misuse as misuse:
-            raise Mistake(span, str(misuse)) from None
 
     def _unpack(self, targets: list[ast.expr], value: Value) -> tuple[Value, ...]:
         for star, target in enumerate(targets):

@@ -7,18 +7,29 @@ are resolved here, and leave no trace in the IR.
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from opforge.lang import ir
 from opforge.lang.builtins import Builtin
 from opforge.lang.syntax import Code
+from opforge.spec.diagnostics import Mistake
 from opforge.spec.dtypes import DType
 
 
 class Misuse(Exception):
     """A type error. The code that is lowering the expression knows where it stands."""
+
+
+@contextmanager
+def located(code: Code, node: ast.expr | ast.stmt) -> Iterator[None]:
+    """Makes a `Misuse` the mistake of a node."""
+    try:
+        yield
+    except Misuse as misuse:
+        raise Mistake(code.span(node), str(misuse)) from None
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,9 @@ class DType(Enum):
 
     @property
     def range(self) -> range:
-        """The values of an integer type."""
+        """The values of a type that is not a float."""
+        if self is DType.bool:
+            return range(2)
         half = 1 << (self.bits - 1)
         return range(2 * half) if self is DType.u8 else range(-half, half)
 

@@ -87,8 +87,18 @@ def read_op(
     if not types:
         raise AlreadyReported
     op = Op(
-        *(schema, doc, types, kind, body, promotion, autogen),
-        *(statics, autocast, reference, layouts, "types" in fields),
+        schema=schema,
+        doc=doc,
+        types=types,
+        kind=kind,
+        body=body,
+        promotion=promotion,
+        autogen=autogen,
+        statics=statics,
+        autocast=autocast,
+        reference=reference,
+        layouts=layouts,
+        declares_types="types" in fields,
         inputs=tuple(inputs or ()),
         allows_atomics=order == "atomic",
         replaces=optional("replaces", lambda node: aten.replaced(node, schema)),

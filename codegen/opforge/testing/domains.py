@@ -40,7 +40,7 @@ class Between(Domain):
     def draw(self, shape: Shape, dtype: DType, random: Random) -> Tensor:
         low, high, unit = self.low, self.high, _uniform(shape, random)
         if not dtype.is_float:
-            whole = range(2) if dtype is DType.bool else dtype.range
+            whole = dtype.range
             low = high - 20 if low == -math.inf and high < math.inf else low
             low = math.ceil(max(-10 if low == -math.inf else low, whole[0]))
             high = math.floor(min(low + 20 if high == math.inf else high, whole[-1]))

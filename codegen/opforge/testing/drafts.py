@@ -223,7 +223,7 @@ class Draft(ABC):
         return value
 
     def _misfit(self, name: str, message: str) -> Failure:
-        return Failure(str(Mistake(self.recipe.rules[name].span, message)))
+        return Failure.at(self.recipe.rules[name].span, message)
 
     def _size(self, name: str, owner: str | None = None) -> int:
         """`owner` is the name that a focus knows it by."""
@@ -333,7 +333,7 @@ class Draft(ABC):
         elif name in self.hints.limits or name in self.hints.bounds:
             specials = []
         if not dtype.is_float:
-            specials = [s for s in specials if s % 1 == 0 and int(s) in _whole(dtype)]
+            specials = [s for s in specials if s % 1 == 0 and int(s) in dtype.range]
         if not specials:
             return values
         pool = torch.tensor(specials, dtype=values.dtype)
@@ -363,7 +363,3 @@ class Draft(ABC):
             if random.random() < share:
                 flat[at] = pool[random.randrange(len(pool))]
         return flat.view(values.shape)
-
-
-def _whole(dtype: DType) -> range:
-    return range(2) if dtype is DType.bool else dtype.range

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from opforge.spec import forms
-from opforge.spec.diagnostics import Mistake
 from opforge.spec.forms import Form, Mode
 from opforge.testing import calls, expectations, reports, samples, tensors, values
 from opforge.testing.drafts import Profile
@@ -36,7 +35,7 @@ def check_forms(subject: Subject, typing: Typing, device: str) -> None:
                 _check(subject, form, sample, device, layout)
         if not any(sample.is_telling for sample in fitting):
             message = f"no valid input for '{form.schema.full_name}' could be made"
-            raise Untested(str(Mistake(schema.span, message)))
+            raise Untested.at(schema.span, message)
 
 
 def suited(subject: Subject, form: Form, found: list[Sample]) -> Iterator[Sample]:

@@ -14,13 +14,10 @@ import torch
 from torch import Tensor
 
 from opforge.schedule.ops import PointwiseOp
-from opforge.spec.diagnostics import Mistake, Span
-from opforge.testing import (
-    calls,
-    reports,
-)
+from opforge.spec.diagnostics import Span
+from opforge.testing import calls, reports
+from opforge.testing.differences import Differences, dot
 from opforge.testing.probes import Probe, probes
-from opforge.testing.slopes import Differences, dot
 from opforge.testing.subjects import (
     Failure,
     Inapplicable,
@@ -129,7 +126,7 @@ def _check_argument(
             f"no input was found at which '{subject.op.name}' is smooth in "
             f"'{each[0].name}'; state one under 'inputs'"
         )
-        raise Untested(str(Mistake(subject.op.schema.span, message)))
+        raise Untested.at(subject.op.schema.span, message)
 
 
 def _holds(probe: Probe, mode: _Mode, value: float) -> bool:
@@ -187,7 +184,7 @@ def check_gradcheck(subject: Subject, typing: Typing, device: str) -> None:
         checked += len(errors)
         if errors and all(errors):
             message = f"gradcheck of '{subject.op.name}' fails for '{each[0].name}'"
-            raise Failure(f"{Mistake(subject.op.schema.span, message)}\n{errors[0]}")
+            raise Failure.at(subject.op.schema.span, message, errors[0])
     if not checked:
         raise Inapplicable("no gradient is both dense and that of the op's own values")
 

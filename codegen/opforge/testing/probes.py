@@ -24,17 +24,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from opforge.spec.dtypes import DType
-from opforge.testing import (
-    composites,
-    hints,
-    references,
-    samples,
-    slopes,
-)
+from opforge.testing import composites, hints, references, samples
+from opforge.testing.differences import Differences, dot, of_body
 from opforge.testing.domains import Between
 from opforge.testing.drafts import Profile
 from opforge.testing.search import Sample
-from opforge.testing.slopes import Differences, dot
 from opforge.testing.subjects import (
     REFUSALS,
     Arguments,
@@ -247,7 +241,7 @@ def probes(subject: Subject, typing: Typing) -> dict[int, list[Probe]]:
             continue
         differences = None
         with suppress(Invalid):
-            differences = slopes.of_body(subject, sample)
+            differences = of_body(subject, sample)
         for position in subject.differentiable:
             given = leaves(sample.arguments[position])
             if given and all(tensor.is_floating_point() for tensor in given):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opforge.spec.diagnostics import Mistake, Span
+from opforge.spec.diagnostics import Span
 from opforge.testing.subjects import Arguments, Failure, Subject
 
 _SHOWN_ELEMENTS = 12
@@ -21,13 +21,13 @@ def failure(
     cell: tuple[int, ...] | None = None,
 ) -> Failure:
     """Of a pointwise op's tensors, only the elements at `cell` are shown."""
-    lines = [str(Mistake(span or subject.op.schema.span, message)), *details]
+    lines = list(details)
     for name, value in subject.named(arguments).items():
         if subject.is_pointwise and cell is not None and isinstance(value, Tensor):
             own = zip(cell[len(cell) - value.dim() :], value.shape, strict=True)
             value = value[tuple(min(at, size - 1) for at, size in own)].item()
         lines.append(f"  {name} = {_shown(value)}")
-    return Failure("\n".join(lines))
+    return Failure.at(span or subject.op.schema.span, message, *lines)
 
 
 def _shown(value: Any) -> str:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from opforge.lang.variants import Choice, Presence
-from opforge.spec.diagnostics import Mistake
 from opforge.testing import recording, search
 from opforge.testing.drafts import Profile, Recipe
 from opforge.testing.search import Sample, Search
@@ -66,10 +65,8 @@ def of(subject: Subject, typing: Typing) -> Samples:
     if is_open and any(exist(subject, other) for other in subject.typings):
         raise Inapplicable(f"the body takes no {typing}")
     message = f"no valid input for '{op.name}' could be made; state one under 'inputs'"
-    raise Untested(
-        f"{Mistake(op.schema.span, message)}\n"
-        f"The last that was tried, at {typing}: {samples.reason}"
-    )
+    last = f"The last that was tried, at {typing}: {samples.reason}"
+    raise Untested.at(op.schema.span, message, last)
 
 
 @lru_cache(maxsize=128)
@@ -80,7 +77,7 @@ def _samples(subject: Subject, typing: Typing) -> Samples:
         found = _drawn(searcher, typing, count) + _called(subject, typing, count)
     except RecursionError:
         message = "this and the shapes of the arguments depend on each other"
-        raise Failure(str(Mistake(subject.op.inputs[0].span, message))) from None
+        raise Failure.at(subject.op.inputs[0].span, message) from None
     gaps = [
         f"no valid input was found for '{name}' {_described(subject, variant)}"
         for variant in typing.variants

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 
@@ -16,6 +16,7 @@ from opforge.schedule import determinism
 from opforge.schedule.determinism import Causes, Pass
 from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.spec.declarations import BodyKind, Library, Op, Promotion
+from opforge.spec.diagnostics import Mistake, Span
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Schema
 
@@ -37,6 +38,10 @@ class Invalid(Exception):
 
 class Failure(Exception):
     """An op has failed a check. The text is ready to print."""
+
+    @classmethod
+    def at(cls, span: Span, message: str, *details: str) -> Self:
+        return cls("\n".join([str(Mistake(span, message)), *details]))
 
 
 class Untested(Failure):

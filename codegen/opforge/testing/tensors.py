@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from opforge.spec.dtypes import BY_NAME, DType
+from opforge.spec.dtypes import DType
 
 Layout: TypeAlias = Callable[[Tensor], Tensor]
 """Gives a new tensor with the same values."""
@@ -20,10 +20,6 @@ _FILLER = 77
 def torch_dtype(dtype: DType) -> torch.dtype:
     found: torch.dtype = getattr(torch, dtype.torch_name)
     return found
-
-
-def dtype_of(tensor: Tensor) -> DType:
-    return BY_NAME[str(tensor.dtype).removeprefix("torch.")]
 
 
 def leaves(value: Any) -> list[Tensor]:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge.spec.diagnostics import Mistake
 from opforge.testing import (
     calls,
     composites,
@@ -56,7 +55,7 @@ def check_values(subject: Subject, typing: Typing, device: str) -> None:
                 raise reports.failure(subject, message, before)
     if not agreed:
         message = f"rounding decides all that '{subject.op.name}' gave at {typing}"
-        raise Untested(str(Mistake(subject.op.schema.span, message)))
+        raise Untested.at(subject.op.schema.span, message)
     for gap in found.gaps:
         warnings.warn(gap, Gap, stacklevel=1)
 
@@ -162,7 +161,7 @@ def check_reference(subject: Subject, typing: Typing, device: str) -> None:
     ):
         raise Inapplicable(f"the reference takes no {typing}")
     message = f"the reference of '{subject.op.name}' gave nothing to compare with"
-    raise Untested(f"{Mistake(span, message)}\n{refusal}")
+    raise Untested.at(span, message, refusal)
 
 
 def _is_taken(subject: Subject, typing: Typing) -> bool:

@@ -7,10 +7,7 @@ from abc import ABC
 
 from opforge.lang.syntax import Code
 from opforge.lang.tensors import ir, iteration, operators, subscripts, types
-from opforge.lang.tensors.context import (
-    Context,
-    Scope,
-)
+from opforge.lang.tensors.context import Context, Scope
 from opforge.lang.tensors.conversions import append, length, unpacked
 from opforge.lang.tensors.expressions import Expressions
 from opforge.lang.tensors.types import INT, ListOf, TupleOf

@@ -12,6 +12,7 @@ from opforge.lang.syntax import Code
 from opforge.lang.tensors import ir
 from opforge.lang.tensors.conversions import Converter
 from opforge.lang.tensors.records import TorchFunction
+from opforge.lang.values import Unusable
 from opforge.spec.declarations import Op
 
 
@@ -44,11 +45,6 @@ class Routine:
     """A function of the runtime, which only the generator's own formulas can name."""
 
     overloads: tuple[TorchFunction, ...]
-
-
-@dataclass(frozen=True)
-class Unusable:
-    reason: str
 
 
 Value: TypeAlias = ir.Expr | Function | Global | TorchName | Routine | Unusable

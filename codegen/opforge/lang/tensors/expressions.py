@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from opforge.lang import builtins as scalar
@@ -26,13 +26,12 @@ from opforge.lang.tensors.context import (
     Global,
     Scope,
     TorchName,
-    Unusable,
     Value,
 )
 from opforge.lang.tensors.conversions import mismatch
 from opforge.lang.tensors.signatures import Argument, Starred
 from opforge.lang.tensors.types import BOOL, Maybe, TupleOf
-from opforge.lang.values import Misuse
+from opforge.lang.values import Misuse, Unusable, located
 from opforge.spec import dtypes
 from opforge.spec.diagnostics import Mistake
 
@@ -79,12 +78,8 @@ class Expressions(ABC):
     @abstractmethod
     def global_name(self, name: str) -> Value: ...
 
-    @contextmanager
-    def at(self, node: ast.expr | ast.stmt) -> Iterator[None]:
-        try:
-            yield
-        except Misuse as misuse:
-            raise Mistake(self.code.span(node), str(misuse)) from None
+    def at(self, node: ast.expr | ast.stmt) -> AbstractContextManager[None]:
+        return located(self.code, node)
 
     @contextmanager
     def assuming(self, facts: Facts) -> Iterator[None]:

@@ -14,13 +14,12 @@ from opforge.lang.tensors.context import (
     Program,
     Routine,
     Scope,
-    Unusable,
     Value,
 )
 from opforge.lang.tensors.conversions import Converter, fits, mismatch, unpacked
 from opforge.lang.tensors.frames import Frame
 from opforge.lang.tensors.types import ListOf, Maybe, TupleOf, Type
-from opforge.lang.values import Misuse
+from opforge.lang.values import Misuse, Unusable
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Mistake, Report, count
 from opforge.spec.schema import Parameter

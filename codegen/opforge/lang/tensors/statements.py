@@ -21,12 +21,11 @@ from opforge.lang.tensors.context import (
     Function,
     Global,
     Scope,
-    Unusable,
     Value,
 )
 from opforge.lang.tensors.expressions import Facts
 from opforge.lang.tensors.types import INT
-from opforge.lang.values import Misuse
+from opforge.lang.values import Misuse, Unusable
 from opforge.spec.diagnostics import count
 
 _LIST_METHODS = {"append": 1, "extend": 1, "insert": 2}
