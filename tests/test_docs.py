@@ -1,25 +1,91 @@
-"""The docs' programs run, and their links lead somewhere."""
+"""The docs' examples work, their lists are whole, and their links lead somewhere."""
 
 import re
 
 import pytest
 
-from support import ROOT
+from opforge import project
+from opforge.lang import builtins
+from opforge.lang.environment import torch_functions
+from opforge.spec import keys
+from support import ROOT, load_library, write_project
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PROGRAMS = [
-    pytest.param(code, id=page.name)
-    for page in PAGES
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
-    # The others build a library of their own, and have a test file each.
-    if "opforge_ops" in code
-]
+
+
+def blocks(page, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M)
+    return [text for label, text in found if label == language]
+
+
+def programs(library):
+    """Those of `my_ops` build a library of their own, and have a test file each."""
+    return [
+        pytest.param(code, id=page.name)
+        for page in PAGES
+        for code in blocks(page, "python")
+        if library in code
+    ]
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("code", PROGRAMS)
+@pytest.mark.parametrize("code", programs("opforge_ops"))
 def test_a_program_runs(code):
     exec(code, {})
+
+
+@pytest.mark.compiled
+@pytest.mark.xdist_group("real_ops")
+@pytest.mark.parametrize("code", programs("real_ops"))
+def test_a_program_of_the_example_project_runs(code):
+    load_library("real_ops")
+    exec(code, {})
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.name
+)
+def test_the_yaml_of_a_page_generates(tmp_path, page):
+    """A page's blocks make one project, each continuing the file that it belongs to."""
+    ops, entries = "", ""
+    for text in blocks(page, "yaml"):
+        if re.search(r"^- name:", text, re.M):
+            entries += text
+        else:
+            ops += text
+    if not re.search(r"^library:", ops, re.M):
+        ops = f"library: my_ops\nops:\n{ops}"
+    for source in re.findall(r"[\w/]+\.(?:cpp|cuh?|h)\b", ops):
+        (tmp_path / source).parent.mkdir(exist_ok=True)
+        (tmp_path / source).touch()
+    _, changes = project.generate(write_project(tmp_path, ops, entries))
+    assert changes.writes
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_body_hides_in_a_block_that_is_not_checked(page):
+    for text in blocks(page, "text") + blocks(page, ""):
+        assert not re.search(r"grid\(|\breturn |^- (func|name):", text, re.M), text
+
+
+def quoted(page, start, end):
+    """The words in code spans, between two marks."""
+    text = (ROOT / "docs" / page).read_text().partition(start)[2].partition(end)[0]
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]*)`", text))))
+
+
+def test_every_built_in_is_listed():
+    listed = quoted("language.md", "## Built-ins", "## Types")
+    assert {*builtins.FUNCTIONS, *builtins.CONSTANTS} <= listed
+
+
+def test_the_torch_functions_of_pointwise_formulas_are_listed():
+    assert quoted("yaml.md", "\n> ", "\n\n") == set(torch_functions())
+
+
+def test_every_key_has_a_row():
+    page = (ROOT / "docs/yaml.md").read_text().partition("### Arguments")[0]
+    assert set(re.findall(r"^\| `(\w+)` \|", page, re.M)) == {*keys.LIBRARY, *keys.OP}
 
 
 def anchors(page):
