@@ -32,6 +32,8 @@ def lower(folder, body, dtype, arguments="Tensor x"):
         ("u8", "return (i64(x) + 200) // 2", 100, 150),
         ("u8", "return x < 256", 255, 1),
         ("u8", "return min(x, 1000)", 255, 255),
+        ("u8", "return sum(i + 1 for i in reversed(range(x)))", 0, 0),
+        ("u8", "return sum(i + 1 for i in reversed(range(x, 3)))", 0, 6),
         ("i8", "return x & 0xF0", -1, -16),
         ("i8", "return (x * (2 if x else 3)) // 2", 100, -28),
         ("i32", "return x // -1", -(2**31), -(2**31)),

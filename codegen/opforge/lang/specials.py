@@ -67,10 +67,7 @@ def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> V
         case "len", [sequence]:
             return sequences.length(sequence)
         case "reversed", [Range(start, stop, step)] if constant_integer(step) == 1:
-            last, end = (
-                arithmetic.apply(builtins.SUBTRACT, bound, Literal(1))
-                for bound in (stop, start)
-            )
+            last, end = (_before(arithmetic, bound) for bound in (stop, start))
             return Range(last, end, Literal(-1))
         case "reversed", [sequence]:
             return sequences.items(sequence)[::-1]
@@ -137,6 +134,13 @@ def _range(arithmetic: Arithmetic, start: Value, stop: Value, step: Value) -> Ra
     if constant_integer(step) == 0:
         raise Misuse("range() step is zero")
     return Range(start, stop, step)
+
+
+def _before(arithmetic: Arithmetic, bound: Value) -> Value:
+    """One less, as an i64: a u8 would wrap at zero."""
+    if not isinstance(bound, Literal):
+        bound = arithmetic.coerce(number(bound), DType.i64)
+    return arithmetic.apply(builtins.SUBTRACT, bound, Literal(1))
 
 
 def _grid_axis(arithmetic: Arithmetic, axis: Value) -> ir.Group | Range:
