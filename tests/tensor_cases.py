@@ -106,6 +106,8 @@ OPERATORS = [
     "x[0], x[-1, k], x[:, 1:], x[::2, :-n], x[..., None], x[None, ..., 0], x[no_int:k]",
     "x[index], x[:, index], x[index, index]",
     "x[mask], x[..., index], x[0, index], xs[-1]",
+    "torch.stack([x, y], -1)[mask, 1], torch.stack([x, y], -1)[y > 0.5, :1]",
+    "x[mask, None], torch.stack([x, y])[..., 1, mask], x[..., None, mask]",
     "x[None][..., mask], x[index, 1:], sum(xs), sum(2 * t for t in xs), pow(x, 2)",
 ]
 

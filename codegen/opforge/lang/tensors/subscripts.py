@@ -86,11 +86,13 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
         raise Misuse("a subscript has at most one '...'")
     split = indices.index(...) if ... in indices else len(indices)
     by_tensor: list[tuple[int, ir.Expr]] = []
+    block: ir.Block = []
     # Axes after the '...' are counted from the end.
     for part, axis, step in ((indices[:split], 0, 1), (indices[:split:-1], -1, -1)):
-        for index in part:
+        passed: list[ir.Expr] = []
+        for position, index in enumerate(part):
             assert not isinstance(index, EllipsisType)
-            at = ir.constant(axis)
+            at = _past_masks(axis, passed)
             if isinstance(index, Slice):
                 if index != _WHOLE:
                     tensor = apply("slice", at, index.start, index.stop, index.step)
@@ -100,6 +102,9 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
             elif index.type is types.NONE:
                 tensor = apply("unsqueeze", at)
             elif index.type in types.TENSORS:
+                if any(later != _WHOLE for later in part[position + 1 :]):
+                    index = ir.let(block, "index", index)
+                passed.append(index)
                 by_tensor.append((axis, index))
             else:
                 raise mismatch(index.type, "an int, a slice, None or a tensor as index")
@@ -110,4 +115,14 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
     axes = ir.pack(*(ir.constant(axis) for axis, _ in by_tensor))
     tensors = ir.pack(*(index for _, index in by_tensor))
     context.uses.indices |= ir.origins(tensors)
-    return calls.call_torch(context, [table.INDEX], [tensor, axes, tensors], {})
+    indexed = calls.call_torch(context, [table.INDEX], [tensor, axes, tensors], {})
+    return ir.inline(block, indexed)
+
+
+def _past_masks(axis: int, passed: list[ir.Expr]) -> ir.Expr:
+    """`axis` counts one for each index tensor, but a mask covers as many as it has."""
+    at: ir.Expr = ir.constant(axis)
+    extra = "({1}.scalar_type() == at::kBool ? {1}.dim() - 1 : 0)"
+    for index in passed:
+        at = ir.call(f"{{0}} {'-' if axis < 0 else '+'} {extra}", INT, at, index)
+    return at
