@@ -20,7 +20,7 @@ from opforge.schedule.shaped.ramps import is_ramp
 from opforge.schedule.shaped.sites import can_fail, loads, stores
 from opforge.schedule.shaped.streams import Streams, streams
 from opforge.schedule.shaped.survey import Surveyed
-from opforge.schedule.shaped.upcoming import upcoming
+from opforge.schedule.shaped.teams import packed, upcoming
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
 
@@ -208,11 +208,13 @@ class StagePrinter(Printer):
     def _run(self, label: str, form: Form) -> Iterator[str]:
         with self._scope():
             yield from self._statements(form.prologue)
-            self._streams = streams(form) if self._target is Target.SIMD else Streams()
-            self._upcoming = upcoming(form) if self._target is Target.CUDA else {}
+            is_cuda = self._target is Target.CUDA
+            self._streams = packed(form) if is_cuda else streams(form)
+            self._upcoming = upcoming(form) if is_cuda else {}
             if self._streams.loops:
+                test = "stage.is_packed({}, {})" if is_cuda else "{}.strides[{}] == 1"
                 units = dict.fromkeys(
-                    f"{self._buffer(access.buffer)}.strides[{axis}] == 1"
+                    test.format(self._buffer(access.buffer), axis)
                     for access, axis in self._streams.dense.items()
                 )
                 yield f"const bool is_dense = {' && '.join(units) or 'true'};"

@@ -62,7 +62,7 @@ int Nest::best(std::initializer_list<Offer> offers, int64_t row_stride, const Ta
   int form = kScalar;
   double top = taste.scalar / width;
   for (const Offer& offer : offers) {
-    if (!offer.is_regular && !has_narrow_spans) continue;
+    if (!offer.is_regular && largest_span > INT32_MAX) continue;
     const bool is_rows = offer.form == kRows;
     const int64_t length = is_rows ? inner_length : extents[offer.form];
     double score = double(length) / double(divide_up(length, width) * width);

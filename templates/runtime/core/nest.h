@@ -1,6 +1,7 @@
 // The loops of a stage as its launcher sees them, and the choice among its forms.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "runtime/core/views.h"
@@ -44,7 +45,7 @@ struct Nest {
   template <class... Views>
   void narrow(std::initializer_list<int64_t> terms, const Views&... views) {
     is_narrow = fits(terms) && (views.footprint.is_narrow && ...);
-    has_narrow_spans = ((views.footprint.span <= INT32_MAX) && ...);
+    largest_span = std::max({int64_t{0}, views.footprint.span...});
   }
 
   int best(std::initializer_list<Offer> offers, int64_t row_stride, const Taste& taste) const;
@@ -68,7 +69,8 @@ struct Nest {
   // Roughly, the instructions of one pass.
   int cost;
   bool is_narrow = false;
-  bool has_narrow_spans = false;
+  // Among the tensors that the forms with lanes use.
+  int64_t largest_span = 0;
   // Whether every row of the tensors followed starts where 16 bytes can be moved at once.
   bool is_aligned = true;
 

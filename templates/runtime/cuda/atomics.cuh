@@ -94,11 +94,11 @@ __device__ __forceinline__ auto atomic(const View<kType, kRank>& view, Combine) 
   return Atomic<kType, kRank, Combine>{view};
 }
 
-template <DType kType, int kRank, class Combine, class Index, class T, class Where, class Value,
-          class... Subscripts>
-__device__ __forceinline__ void store(Atomic<kType, kRank, Combine> target, Lanes<Index, T> lanes,
-                                      const Where& where, const Value& value,
-                                      const Subscripts&... subscripts) {
+template <DType kType, int kRank, class Combine, class Index, class T, bool kIsWhole, class Where,
+          class Value, class... Subscripts>
+__device__ __forceinline__ void store(Atomic<kType, kRank, Combine> target,
+                                      Lanes<Index, T, kIsWhole> lanes, const Where& where,
+                                      const Value& value, const Subscripts&... subscripts) {
   const auto single = [&](int lane, auto* address) {
     cuda::update(address, Stored<kType>(value[lane]), Combine());
   };

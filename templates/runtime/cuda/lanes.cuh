@@ -8,9 +8,6 @@
 #define OF_LANES(Type, ...) \
   of::each_lane<Type, Tile>([&]([[maybe_unused]] int lane) -> Type { return __VA_ARGS__; })
 
-#ifndef BLOCKS
-#define BLOCKS 4
-#endif
 namespace of {
 
 // The lanes of a stage, given its main tensor's dtype, the cost of its body and the loads in it.
@@ -21,8 +18,8 @@ struct Tile {
   static constexpr int kPacket = size_of(kType) == 1 ? 8 : cuda::kVectorBytes / size_of(kType);
   static constexpr bool kIsLight = kLoads <= 2 && kCost < (kPacket == 8 ? 20 : 60);
   static constexpr int kLanes = kIsLight ? 2 * kPacket : kPacket;
-  // The blocks that should fit on a multiprocessor.
-  static constexpr int kBlocks = kLoads <= 1 && kCost < 60 ? 6 : BLOCKS;
+  // The blocks that should fit on a multiprocessor. Left alone, nvcc takes registers for two.
+  static constexpr int kBlocks = kLoads <= 1 && kCost < 60 ? 6 : kCost < 300 ? 4 : 2;
 };
 
 template <DType kHalf>
@@ -137,12 +134,20 @@ __device__ __forceinline__ auto any(const Mask& mask) -> decltype(bool(mask[0]))
   return found;
 }
 
+// The loop's index as a subscript. In a whole pass, the launcher has found its packets aligned.
+template <class Index>
+struct Dense : Ramp<Index> {};
+
+template <class Index>
+__device__ __forceinline__ Dense<Index> dense(Index first) {
+  return {{first, 1}};
+}
+
 namespace cuda {
 
 template <class Subscript>
-constexpr bool kIsRamp = false;
-template <class Index>
-constexpr bool kIsRamp<Ramp<Index>> = true;
+constexpr bool kIsRamp =
+    std::is_base_of_v<Ramp<int32_t>, Subscript> || std::is_base_of_v<Ramp<int64_t>, Subscript>;
 
 // Calls `function(axis, subscript)` for each subscript.
 template <class Function, class... Subscripts>
@@ -154,11 +159,12 @@ __device__ __forceinline__ void each_axis(Function function, const Subscripts&..
 // Runs an access. If each packet is one aligned piece of memory or lies past the loop's end, it
 // calls `whole(packet, address)` for the former. Otherwise it calls `single(lane, address)` for the
 // lanes that take part, and then `finish()`.
-template <DType kType, int kRank, class Index, class T, class Where, class Whole, class Single,
-          class Finish, class... Subscripts>
-__device__ __forceinline__ void access(const View<kType, kRank>& view, Lanes<Index, T> lanes,
-                                       const Where& where, Whole whole, Single single,
-                                       Finish finish, const Subscripts&... subscripts) {
+template <DType kType, int kRank, class Index, class T, bool kIsWhole, class Where, class Whole,
+          class Single, class Finish, class... Subscripts>
+__device__ __forceinline__ void access(const View<kType, kRank>& view,
+                                       Lanes<Index, T, kIsWhole> lanes, const Where& where,
+                                       Whole whole, Single single, Finish finish,
+                                       const Subscripts&... subscripts) {
   using Packet = Packet<kType, T>;
   using Address = Stored<kType>*;
   // What does not change from pass to pass comes first, so that it is computed once.
@@ -196,8 +202,9 @@ __device__ __forceinline__ void access(const View<kType, kRank>& view, Lanes<Ind
     return address;
   };
   constexpr bool kScatters = ((kHasLanes<Subscripts> && !kIsRamp<Subscripts>) || ...);
-  bool is_packed = !kScatters && lanes.spacing == 1 && stride == 1 &&
-                   reinterpret_cast<uintptr_t>(first) % Packet::kBytes == 0;
+  constexpr bool kIsKnown = kIsWhole && (std::is_same_v<Subscripts, Dense<Index>> || ...);
+  bool is_packed = kIsKnown || (!kScatters && lanes.spacing == 1 && stride == 1 &&
+                                reinterpret_cast<uintptr_t>(first) % Packet::kBytes == 0);
 #pragma unroll
   for (int begin = 0; begin < T::kLanes; begin += Packet::kLanes) {
     bool is_whole = lanes.has(begin + Packet::kLanes - 1);
@@ -228,9 +235,11 @@ __device__ __forceinline__ void access(const View<kType, kRank>& view, Lanes<Ind
 }  // namespace cuda
 
 // A lane that `where` rules out gets zero.
-template <DType kType, int kRank, class Index, class T, class Where, class... Subscripts>
-__device__ __forceinline__ auto load(const View<kType, kRank>& view, Lanes<Index, T> lanes,
-                                     const Where& where, const Subscripts&... subscripts) {
+template <DType kType, int kRank, class Index, class T, bool kIsWhole, class Where,
+          class... Subscripts>
+__device__ __forceinline__ auto load(const View<kType, kRank>& view,
+                                     Lanes<Index, T, kIsWhole> lanes, const Where& where,
+                                     const Subscripts&... subscripts) {
   using Packet = cuda::Packet<kType, T>;
   using Word = typename Packet::Word;
   Fetched<kType, T> result = {};
@@ -250,18 +259,19 @@ __device__ __forceinline__ auto load(const View<kType, kRank>& view, Lanes<Index
 }
 
 // Asks for what a later load will read, so that it finds it in the cache.
-template <DType kType, int kRank, class Index, class T, class... Subscripts>
-__device__ __forceinline__ void prefetch(const View<kType, kRank>& view, Lanes<Index, T> lanes,
+template <DType kType, int kRank, class Index, class T, bool kIsWhole, class... Subscripts>
+__device__ __forceinline__ void prefetch(const View<kType, kRank>& view,
+                                         Lanes<Index, T, kIsWhole> lanes,
                                          const Subscripts&... subscripts) {
   const auto whole = [](int, const void* address) { cuda::prefetch(address); };
   cuda::access(view, lanes, true, whole, [](int, const void*) {}, [] {}, subscripts...);
 }
 
-template <DType kType, int kRank, class Index, class T, class Where, class Value,
+template <DType kType, int kRank, class Index, class T, bool kIsWhole, class Where, class Value,
           class... Subscripts>
-__device__ __forceinline__ void store(const View<kType, kRank>& view, Lanes<Index, T> lanes,
-                                      const Where& where, const Value& value,
-                                      const Subscripts&... subscripts) {
+__device__ __forceinline__ void store(const View<kType, kRank>& view,
+                                      Lanes<Index, T, kIsWhole> lanes, const Where& where,
+                                      const Value& value, const Subscripts&... subscripts) {
   using Packet = cuda::Packet<kType, T>;
   using Word = typename Packet::Word;
   constexpr bool kIsCopy = std::is_same_v<Value, Fetched<kType, T>>;

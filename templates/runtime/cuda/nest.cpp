@@ -1,8 +1,6 @@
 #include "runtime/cuda/nest.h"
 
 #include <algorithm>
-#include <cstdlib>
-#define TUNE(name, usual) (getenv(name) ? atoi(getenv(name)) : usual)
 
 namespace of {
 namespace {
@@ -21,6 +19,14 @@ constexpr Taste kTaste = {.strided = 0.7,
 // The vectors that a thread takes of a row, if there are rows enough.
 constexpr int kPassesOfRow = 4;
 
+// Where no form's lanes are neighbours, each lane works through memory of its own. If that is many
+// elements for each point, the cache loses a sector before its lane has read it all.
+bool would_thrash(const Nest& nest, std::initializer_list<Offer> offers) {
+  const auto is_dense = [&](Offer offer) { return offer.form >= 0 && nest.is_dense(offer.form); };
+  return nest.largest_span / 16 >= nest.points() &&
+         std::none_of(offers.begin(), offers.end(), is_dense);
+}
+
 }  // namespace
 
 int64_t chunks(int64_t points, int64_t length, int64_t stride) {
@@ -33,7 +39,7 @@ int64_t chunks(int64_t points, int64_t length, int64_t stride) {
 int64_t strips(int64_t rows, int64_t columns) {
   if (columns == 0) return std::max<int64_t>(rows, 1);
   const int64_t team = std::clamp<int64_t>(columns / 8, 1, cuda::kThreads);
-  return std::clamp<int64_t>(divide_up(rows, 4), 1, kManyThreads / TUNE("STRIPS", 2) / team);
+  return std::clamp<int64_t>(divide_up(rows, 4), 1, kManyThreads / 2 / team);
 }
 
 int64_t levels(int64_t terms) {
@@ -56,8 +62,9 @@ namespace cuda {
 int choose_form(const Nest& nest, std::initializer_list<Offer> offers, int64_t row_stride,
                 const Limits& limits) {
   Nest judged = nest;
-  judged.has_narrow_spans = true;  // Even a gather's offsets are 64-bit here.
+  judged.largest_span = 0;  // Even a gather's offsets are 64-bit here.
   const int form = limits.allows_32bit ? judged.best(offers, row_stride, kTaste) : kScalar;
+  if (form >= 0 && would_thrash(nest, offers)) return kScalar;
   return form == kScalar || plan_launch(nest, form, limits).points <= INT32_MAX ? form : kScalar;
 }
 

@@ -23,7 +23,8 @@ int64_t bin_chunks(int64_t terms, int64_t cells, int64_t element_size);
 
 // One pass of a loop that runs as lanes. `T` gives their number, and how many make a packet,
 // which one instruction can move. Between a thread's packets lie those of its neighbours.
-template <class Index, class T>
+// In a whole pass every lane exists, and each packet starts at a multiple of its length.
+template <class Index, class T, bool kIsWhole = false>
 struct Lanes {
   Index first;
   // Within a packet. It is 1, unless the packets are not aligned in memory: lanes are then
@@ -35,10 +36,10 @@ struct Lanes {
   Index left;
 
   OF_INLINE int32_t offset(int lane) const {
-    return lane % T::kPacket * spacing + lane / T::kPacket * gap;
+    return lane % T::kPacket * (kIsWhole ? 1 : spacing) + lane / T::kPacket * gap;
   }
   OF_INLINE Index index(Index from, int lane) const { return from + offset(lane); }
-  OF_INLINE bool has(int lane) const { return lane == 0 || offset(lane) < left; }
+  OF_INLINE bool has(int lane) const { return kIsWhole || lane == 0 || offset(lane) < left; }
 };
 
 // The passes that one thread makes, for a range-based `for`.
@@ -52,6 +53,16 @@ struct Passes {
   OF_INLINE bool operator!=(Index) const { return at < stop; }
   OF_INLINE void operator++() { at += gap * (T::kLanes / T::kPacket); }
   OF_INLINE Lanes<Index, T> operator*() const { return {at, spacing, gap, stop - at}; }
+
+  // Runs a body that is also compiled for whole passes. See opforge's schedule/shaped/teams.py.
+  template <class Body>
+  OF_INLINE void each(bool is_dense, Body body) {
+    if (is_dense && spacing == 1 && at % T::kPacket == 0) {
+      for (; (**this).offset(T::kLanes - 1) < stop - at; ++*this)
+        body(Lanes<Index, T, true>{at, 1, gap, stop - at});
+    }
+    for (; at < stop; ++*this) body(**this);
+  }
 };
 
 // The same for a single pass. Compilers would spend registers on speeding up a second.

@@ -37,21 +37,28 @@ struct Point {
     U value = lanes[0];
 #pragma unroll
     for (int lane = 1; lane < T::kLanes; ++lane) value = combine(value, lanes[lane]);
-    const int team = 1 << mapping.team_bits, in_squad = team < cuda::kSquad ? team : cuda::kSquad;
-    const unsigned peers = ~0u >> (cuda::kSquad - in_squad)
-                                      << (threadIdx.x % cuda::kSquad & -in_squad);
-    for (int distance = 1; distance < in_squad; distance *= 2) {
+    const int team = 1 << mapping.team_bits;
+    const auto meet = [&](unsigned peers, int distance) {
       // In one order for both partners, since max and min keep the first of equals.
       const U other = U(cuda::partners_value(peers, +value, distance));
       value = rank & distance ? combine(other, value) : combine(value, other);
+    };
+    if (team < cuda::kSquad) {
+      const unsigned peers = ((1u << team) - 1) << (threadIdx.x % cuda::kSquad & -team);
+#pragma unroll 1
+      for (int distance = 1; distance < team; distance *= 2) meet(peers, distance);
+    } else {
+#pragma unroll
+      for (int distance = 1; distance < cuda::kSquad; distance *= 2) meet(~0u, distance);
     }
     if (team <= cuda::kSquad) return value;
     __shared__ U of_squads[cuda::kThreads / cuda::kSquad];
     if (rank % cuda::kSquad == 0) of_squads[rank / cuda::kSquad] = value;
     __syncthreads();
     value = of_squads[0];
-    for (int squad = 1; squad < team / cuda::kSquad; ++squad)
-      value = combine(value, of_squads[squad]);
+#pragma unroll
+    for (int squad = 1; squad < cuda::kThreads / cuda::kSquad; ++squad)
+      if (squad * cuda::kSquad < team) value = combine(value, of_squads[squad]);
     __syncthreads();
     return value;
   }
@@ -105,6 +112,17 @@ class Stage : public Nest {
         <<<launch.blocks, launch.threads, 0, stream()>>>(typename Own::Mapping(*this, launch),
                                                          reporter(), body);
     cuda::check_launch(call.op);
+  }
+
+  // Whether one instruction can move any packet along an axis that starts at a multiple of its
+  // length.
+  template <DType kType, int kRank>
+  bool is_packed(const View<kType, kRank>& view, int axis) const {
+    using Packet = cuda::Packet<kType, T>;
+    bool holds = reinterpret_cast<uintptr_t>(view.data) % Packet::kBytes == 0;
+    for (int each = 0; each < kRank; ++each)
+      holds &= each == axis ? view.strides[each] == 1 : view.strides[each] % Packet::kLanes == 0;
+    return holds;
   }
 
   // An atomic moves one element, so it is neighbouring threads that should have neighbours.

@@ -114,14 +114,18 @@ def _distinct(algebra: Algebra, values: list[ir.Expr]) -> list[ir.Expr]:
 
 def _guide(dependence: Dependence, stage: ir.Stage, site: Site) -> Guide:
     axes: dict[ir.Var, int] = {}
+    alone: dict[ir.Var, int] = {}
     for axis, subscript in enumerate(site.access.subscripts):
         if dependence.is_sampled(subscript):
             continue
         used = dependence.sources(subscript)
         inner = [dependence.ranges[var] for var in used if var in dependence.ranges]
         used |= dependence.sources(*(loop.start for loop in inner))
-        axes |= {index: axis for index in stage.indices if index in used}
-    return Guide(site.access.buffer, axes)
+        moving = [index for index in stage.indices if index in used]
+        axes |= dict.fromkeys(moving, axis)
+        alone |= dict.fromkeys(moving, axis) if len(moving) == 1 else {}
+    # A sorted term's number reaches every axis, but only moves along that of the keys.
+    return Guide(site.access.buffer, axes | alone)
 
 
 def _dense(guide: Guide, free_layouts: frozenset[str]) -> tuple[ir.Var, ...]:

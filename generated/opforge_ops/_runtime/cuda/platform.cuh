@@ -101,9 +101,7 @@ __device__ __forceinline__ unsigned vote(bool holds) { return __ballot_sync(~0u,
 __device__ __forceinline__ void sync_squad() { __syncwarp(); }
 
 __device__ __forceinline__ void prefetch(const void* address) {
-#if !defined(NOPF)
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
-#endif
 }
 
 template <DType kHalf>

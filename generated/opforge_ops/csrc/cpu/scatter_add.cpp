@@ -98,7 +98,7 @@ void scatter_add_stages(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
-        stage.follow(result, {1, 2, -1});
+        stage.follow(result, {0, 2, -1});
         stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
                       of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
@@ -174,7 +174,7 @@ void scatter_add_stages(const of::Call& call) {
         using Tile = of::Tile<kT>;
         of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_2;
-        stage.follow(result, {1, 2});
+        stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
@@ -285,7 +285,7 @@ void scatter_add_stages_2(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
-        stage.follow(result, {1, 2, -1});
+        stage.follow(result, {0, 2, -1});
         stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
                       of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
@@ -361,7 +361,7 @@ void scatter_add_stages_2(const of::Call& call) {
         using Tile = of::Tile<kT>;
         of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_2;
-        stage.follow(result, {1, 2});
+        stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
@@ -471,7 +471,7 @@ void scatter_add_stages_3(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
-        stage.follow(result, {1, 2, -1});
+        stage.follow(result, {0, 2, -1});
         stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
                       of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
@@ -547,7 +547,7 @@ void scatter_add_stages_3(const of::Call& call) {
         using Tile = of::Tile<kT>;
         of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_2;
-        stage.follow(result, {1, 2});
+        stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
@@ -657,7 +657,7 @@ void scatter_add_stages_4(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
-        stage.follow(result, {1, 2, -1});
+        stage.follow(result, {0, 2, -1});
         stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
                       of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
@@ -734,7 +734,7 @@ void scatter_add_stages_4(const of::Call& call) {
         using Tile = of::Tile<kT>;
         of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_2;
-        stage.follow(result, {1, 2});
+        stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
@@ -845,7 +845,7 @@ void scatter_add_stages_5(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
-        stage.follow(result, {1, 2, -1});
+        stage.follow(result, {0, 2, -1});
         stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
                       of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
@@ -921,7 +921,7 @@ void scatter_add_stages_5(const of::Call& call) {
         using Tile = of::Tile<of::f32>;
         of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_2;
-        stage.follow(result, {1, 2});
+        stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
@@ -1032,7 +1032,7 @@ void scatter_add_stages_6(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
-        stage.follow(result, {1, 2, -1});
+        stage.follow(result, {0, 2, -1});
         stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
                       of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
@@ -1108,7 +1108,7 @@ void scatter_add_stages_6(const of::Call& call) {
         using Tile = of::Tile<kT>;
         of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_2;
-        stage.follow(result, {1, 2});
+        stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];

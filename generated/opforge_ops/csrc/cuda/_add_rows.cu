@@ -70,19 +70,20 @@ void add_rows_stages(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t D_2 = of::cast<int32_t>(D_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<2, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part =
                   of::load(bins, lanes, true, of::add(of::multiply(cell, D_2), cell_2),
-                           of::ramp(chunk_first, int32_t{1}));
+                           of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0.0f) {
               const T old_result = result.get(cell, cell_2);
@@ -449,19 +450,20 @@ void add_rows_stages_2(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t D_2 = of::cast<int32_t>(D_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<2, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part =
                   of::load(bins, lanes, true, of::add(of::multiply(cell, D_2), cell_2),
-                           of::ramp(chunk_first, int32_t{1}));
+                           of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0.0) {
               const T old_result = result.get(cell, cell_2);

@@ -45,15 +45,16 @@ void bincount_kernel_2_stages(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
             point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
@@ -62,7 +63,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
                              ? of::max(own_largest_lanes[lane],
                                        is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
                              : own_largest_lanes[lane]);
-          }
+          });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform_2) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
@@ -119,16 +120,16 @@ void bincount_kernel_2_stages(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = OF_LANES(int32_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int32_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
           });
@@ -183,17 +184,17 @@ void bincount_kernel_2_stages(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_3)) {
+            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(bins, lanes, true, cell, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
               total_lanes = OF_LANES(int64_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int64_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const int64_t old_result = result.get(cell);
@@ -301,16 +302,16 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value =
-                of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
             point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
@@ -319,7 +320,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
                              ? of::max(own_largest_lanes[lane],
                                        is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
                              : own_largest_lanes[lane]);
-          }
+          });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
@@ -374,16 +375,16 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = OF_LANES(int64_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int64_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
           });
@@ -439,17 +440,17 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_3)) {
+            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(bins, lanes, true, cell, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
               total_lanes = OF_LANES(int64_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int64_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const int64_t old_result = result.get(cell);
@@ -557,15 +558,16 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
             point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
@@ -574,7 +576,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
                              ? of::max(own_largest_lanes[lane],
                                        is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
                              : own_largest_lanes[lane]);
-          }
+          });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform_2) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
@@ -631,16 +633,16 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = OF_LANES(int32_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int32_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
           });
@@ -696,17 +698,17 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_3)) {
+            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(bins, lanes, true, cell, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0.0f) {
               const T old_result = result.get(cell);
@@ -917,15 +919,16 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
+            const auto self_value = of::load(self, lanes, true, of::dense(e_first));
             point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
@@ -934,7 +937,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
                              ? of::max(own_largest_lanes[lane],
                                        is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
                              : own_largest_lanes[lane]);
-          }
+          });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform_2) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
@@ -991,16 +994,16 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = OF_LANES(int32_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int32_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
           });
@@ -1056,17 +1059,17 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_3)) {
+            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(bins, lanes, true, cell, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0.0) {
               const T old_result = result.get(cell);
@@ -1276,16 +1279,16 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value =
-                of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
             point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
@@ -1294,7 +1297,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
                              ? of::max(own_largest_lanes[lane],
                                        is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
                              : own_largest_lanes[lane]);
-          }
+          });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
@@ -1349,16 +1352,16 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = OF_LANES(int64_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int64_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
           });
@@ -1415,17 +1418,17 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_3)) {
+            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(bins, lanes, true, cell, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0.0f) {
               const T old_result = result.get(cell);
@@ -1635,16 +1638,16 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
+        const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-          for (const auto lanes : point.lanes(start, stop)) {
+          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            const auto self_value =
-                of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
+            const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
             point.require(OF_LANES(bool, !exists[lane] || (self_value[lane] >= 0)), fault,
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
@@ -1653,7 +1656,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
                              ? of::max(own_largest_lanes[lane],
                                        is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
                              : own_largest_lanes[lane]);
-          }
+          });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
@@ -1708,16 +1711,16 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(largest_parts, lanes, true, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
               total_lanes = OF_LANES(int64_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int64_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
           });
@@ -1774,17 +1777,17 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (form == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_3)) {
+            point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(bins, lanes, true, cell, of::ramp(chunk_first, int32_t{1}));
+              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0.0) {
               const T old_result = result.get(cell);

@@ -85,6 +85,7 @@ void dot_rows_stages(const of::Call& call) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t M_2 = of::cast<int32_t>(M_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = stage.is_packed(left, 1) && stage.is_packed(right, 1);
       stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
         const int64_t left_rows_value = left_rows.get(e);
@@ -93,25 +94,25 @@ void dot_rows_stages(const of::Call& call) {
         bool is_sound{};
         if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
           Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
-          for (const auto lanes : point.lanes(int32_t{0}, D_2)) {
+          point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
             const int32_t d_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
                           M_2);
             const bool is_sound_2 = (left_rows_value >= 0) && (left_rows_value < M_);
             const auto left_value =
-                of::load(left, lanes, is_sound_2, left_rows_value, of::ramp(d_first, int32_t{1}));
+                of::load(left, lanes, is_sound_2, left_rows_value, of::dense(d_first));
             point.require(!is_sound_2 || ((right_rows_value >= 0) && (right_rows_value < N_)),
                           fault_2, right_rows_value, N_2);
             const bool is_sound_3 =
                 is_sound_2 && ((right_rows_value >= 0) && (right_rows_value < N_));
             const auto right_value =
-                of::load(right, lanes, is_sound_3, right_rows_value, of::ramp(d_first, int32_t{1}));
+                of::load(right, lanes, is_sound_3, right_rows_value, of::dense(d_first));
             total_lanes = OF_LANES(
                 T, exists[lane] ? total_lanes[lane] +
                                       (is_sound_3 ? left_value[lane] * right_value[lane] : 0.0f)
                                 : total_lanes[lane]);
-          }
+          });
           const T total = point.across(of::Sum(), total_lanes);
           value = total;
           is_sound = true;
@@ -233,6 +234,7 @@ void dot_rows_stages_2(const of::Call& call) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t M_2 = of::cast<int32_t>(M_);
       const int32_t N_2 = of::cast<int32_t>(N_);
+      const bool is_dense = stage.is_packed(left, 1) && stage.is_packed(right, 1);
       stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
         const int64_t left_rows_value = left_rows.get(e);
@@ -241,25 +243,25 @@ void dot_rows_stages_2(const of::Call& call) {
         bool is_sound{};
         if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
           Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
-          for (const auto lanes : point.lanes(int32_t{0}, D_2)) {
+          point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
             const int32_t d_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
                           M_2);
             const bool is_sound_2 = (left_rows_value >= 0) && (left_rows_value < M_);
             const auto left_value =
-                of::load(left, lanes, is_sound_2, left_rows_value, of::ramp(d_first, int32_t{1}));
+                of::load(left, lanes, is_sound_2, left_rows_value, of::dense(d_first));
             point.require(!is_sound_2 || ((right_rows_value >= 0) && (right_rows_value < N_)),
                           fault_2, right_rows_value, N_2);
             const bool is_sound_3 =
                 is_sound_2 && ((right_rows_value >= 0) && (right_rows_value < N_));
             const auto right_value =
-                of::load(right, lanes, is_sound_3, right_rows_value, of::ramp(d_first, int32_t{1}));
+                of::load(right, lanes, is_sound_3, right_rows_value, of::dense(d_first));
             total_lanes = OF_LANES(
                 T, exists[lane] ? total_lanes[lane] +
                                       (is_sound_3 ? left_value[lane] * right_value[lane] : 0.0)
                                 : total_lanes[lane]);
-          }
+          });
           const T total = point.across(of::Sum(), total_lanes);
           value = total;
           is_sound = true;

@@ -57,12 +57,13 @@ void index_add_stages(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<bool, Tile> total_lanes = OF_LANES(bool, false);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -70,10 +71,10 @@ void index_add_stages(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(
                   bool, exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            }
+            });
             const bool total = point.across(of::Largest(), total_lanes);
             if (total != false) {
               const bool old_result = result.get(cell, cell_2, cell_3);
@@ -224,12 +225,13 @@ void index_add_stages_2(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -237,10 +239,10 @@ void index_add_stages_2(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(
                   T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const T old_result = result.get(cell, cell_2, cell_3);
@@ -392,12 +394,13 @@ void index_add_stages_3(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -405,10 +408,10 @@ void index_add_stages_3(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(
                   T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const T old_result = result.get(cell, cell_2, cell_3);
@@ -560,12 +563,13 @@ void index_add_stages_4(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -573,10 +577,10 @@ void index_add_stages_4(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(
                   T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const T old_result = result.get(cell, cell_2, cell_3);
@@ -728,12 +732,13 @@ void index_add_stages_5(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -741,10 +746,10 @@ void index_add_stages_5(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(int32_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int32_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const int32_t old_result = result.get(cell, cell_2, cell_3);
@@ -897,12 +902,13 @@ void index_add_stages_6(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -910,10 +916,10 @@ void index_add_stages_6(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(int64_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int64_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const int64_t old_result = result.get(cell, cell_2, cell_3);
@@ -1066,12 +1072,13 @@ void index_add_stages_7(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -1079,10 +1086,10 @@ void index_add_stages_7(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0.0f) {
               const T old_result = result.get(cell, cell_2, cell_3);
@@ -1421,12 +1428,13 @@ void index_add_stages_8(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -1434,10 +1442,10 @@ void index_add_stages_8(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0.0) {
               const T old_result = result.get(cell, cell_2, cell_3);

@@ -56,12 +56,13 @@ void scatter_add_stages(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<bool, Tile> total_lanes = OF_LANES(bool, false);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -69,10 +70,10 @@ void scatter_add_stages(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(
                   bool, exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            }
+            });
             const bool total = point.across(of::Largest(), total_lanes);
             if (total != false) {
               const bool old_result = result.get(cell, cell_2, cell_3);
@@ -108,7 +109,7 @@ void scatter_add_stages(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(result, {1, 1, 2});
+        stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
         const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
@@ -225,12 +226,13 @@ void scatter_add_stages_2(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -238,10 +240,10 @@ void scatter_add_stages_2(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(
                   T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const T old_result = result.get(cell, cell_2, cell_3);
@@ -277,7 +279,7 @@ void scatter_add_stages_2(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(result, {1, 1, 2});
+        stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
         const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
@@ -394,12 +396,13 @@ void scatter_add_stages_3(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -407,10 +410,10 @@ void scatter_add_stages_3(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(
                   T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const T old_result = result.get(cell, cell_2, cell_3);
@@ -446,7 +449,7 @@ void scatter_add_stages_3(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(result, {1, 1, 2});
+        stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
         const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
@@ -563,12 +566,13 @@ void scatter_add_stages_4(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -576,10 +580,10 @@ void scatter_add_stages_4(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(int32_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int32_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const int32_t old_result = result.get(cell, cell_2, cell_3);
@@ -615,7 +619,7 @@ void scatter_add_stages_4(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(result, {1, 1, 2});
+        stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
         const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
@@ -732,12 +736,13 @@ void scatter_add_stages_5(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{0});
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -745,10 +750,10 @@ void scatter_add_stages_5(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes = OF_LANES(int64_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
                                                            : total_lanes[lane]);
-            }
+            });
             const int64_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
               const int64_t old_result = result.get(cell, cell_2, cell_3);
@@ -784,7 +789,7 @@ void scatter_add_stages_5(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
-        stage.follow(result, {1, 1, 2});
+        stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
         const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
@@ -901,12 +906,13 @@ void scatter_add_stages_6(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -914,10 +920,10 @@ void scatter_add_stages_6(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0.0f) {
               const T old_result = result.get(cell, cell_2, cell_3);
@@ -1012,7 +1018,7 @@ void scatter_add_stages_6(const of::Call& call) {
           using Tile = of::Tile<kT, /*cost=*/65, /*loads=*/1>;
           of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
-          stage.follow(src, {2, 0, 2});
+          stage.follow(src, {1, 0, 2});
           stage.narrow({extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2,
                         extent_4, cells_2, terms, extent_3, E_},
                        keys, order, src, blocks);
@@ -1116,8 +1122,8 @@ void scatter_add_stages_6(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/146, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {runs, extent_2, extent_4}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/false);
-        stage.follow(src, {2, 0, 2});
-        stage.follow(result, {2, 0, 2});
+        stage.follow(src, {1, 0, 2});
+        stage.follow(result, {1, 0, 2});
         stage.narrow(
             {runs, int64_t{125}, extent_2, extent_4, terms, of::multiply(int64_t{5}, terms),
              cells_2, extent_3, E_, levels, of::multiply(int64_t{4}, levels), N_},
@@ -1314,12 +1320,13 @@ void scatter_add_stages_7(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t cell = point[0];
             const int32_t cell_2 = point[1];
             const int32_t cell_3 = point[2];
             Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
-            for (const auto lanes : point.lanes(int32_t{0}, chunks_2)) {
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(
@@ -1327,10 +1334,10 @@ void scatter_add_stages_7(const of::Call& call) {
                   of::add(
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
-                  of::ramp(chunk_first, int32_t{1}));
+                  of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            }
+            });
             const T total = point.across(of::Sum(), total_lanes);
             if (total != 0.0) {
               const T old_result = result.get(cell, cell_2, cell_3);
@@ -1425,7 +1432,7 @@ void scatter_add_stages_7(const of::Call& call) {
           using Tile = of::Tile<kT, /*cost=*/65, /*loads=*/1>;
           of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
-          stage.follow(src, {2, 0, 2});
+          stage.follow(src, {1, 0, 2});
           stage.narrow({extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2,
                         extent_4, cells_2, terms, extent_3, E_},
                        keys, order, src, blocks);
@@ -1529,8 +1536,8 @@ void scatter_add_stages_7(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/146, /*loads=*/2>;
         of::Stage<3, Tile> stage(call, {runs, extent_2, extent_4}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/false);
-        stage.follow(src, {2, 0, 2});
-        stage.follow(result, {2, 0, 2});
+        stage.follow(src, {1, 0, 2});
+        stage.follow(result, {1, 0, 2});
         stage.narrow(
             {runs, int64_t{125}, extent_2, extent_4, terms, of::multiply(int64_t{5}, terms),
              cells_2, extent_3, E_, levels, of::multiply(int64_t{4}, levels), N_},
