@@ -598,11 +598,13 @@ def rewrite(block: Block, change: Callable[[Statement], Iterable[Statement]]) ->
     """A block with each statement, at any depth, replaced. Inner ones go first."""
     statements: list[Statement] = []
     for statement in block.statements:
-        if blocks(statement):
-            statement = map_blocks(statement, lambda inner: rewrite(inner, change))
-        statements += change(statement)
+        statements += change(
+            map_blocks(statement, lambda inner: rewrite(inner, change))
+        )
     return Block(tuple(statements), block.yields)
 
 
 def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    if not blocks(statement):
+        return statement
     return map_statement(statement, lambda expr: expr, change)

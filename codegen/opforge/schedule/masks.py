@@ -47,6 +47,8 @@ class _Masker:
         self, statement: ir.Statement, active: ir.Expr
     ) -> list[ir.Statement]:
         match statement:
+            case ir.Let():
+                return [statement]
             case ir.Check(
                 condition
             ) if active is not self.tail or self.uniformity.varies(condition):
@@ -64,9 +66,7 @@ class _Masker:
                 return self._branch(statement, active)
             case ir.Loop(test=test) if self.uniformity.varies(test.yields[0]):
                 return [self._loop(statement, active)]
-        return [
-            ir.map_statement(statement, lambda e: e, lambda b: self.block(b, active))
-        ]
+        return [ir.map_blocks(statement, lambda inner: self.block(inner, active))]
 
     def _access(self, access: ir.Access, active: ir.Expr) -> ir.Access:
         where, is_masked = access.where, active is not self.tail

@@ -44,7 +44,7 @@ class Meaning:
     """If given, the atom is the first operand where this holds, and else the second."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Algebra:
     definitions: Mapping[ir.Var, ir.Statement]
     sizes: frozenset[ir.Var]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import combinations, combinations_with_replacement
 
 from opforge.lang import builtins, ir
@@ -79,8 +80,7 @@ class _Pair:
         if any(zero.is_never_zero for zero in zeros):
             return None
 
-        facts = Facts(here).given(*self._a.conditions)
-        facts |= Facts(there).given(*self._b.conditions)
+        facts = _facts(here, *self._a.conditions) | _facts(there, *self._b.conditions)
         zeros += _undivided(facts, zeros)
         if facts.is_contradictory or any(
             facts.is_natural(gap - 1) for zero in zeros for gap in (zero, -zero)
@@ -102,6 +102,12 @@ class _Pair:
                 return None
             found = equal
         return self.solve(here, known | found, flags) if found else known
+
+
+# The accesses of a stage are compared in pairs, and most stand under the same tests.
+@lru_cache(maxsize=128)
+def _facts(algebra: Algebra, *conditions: ir.Expr) -> Facts:
+    return Facts(algebra).given(*conditions)
 
 
 def _by_substitution(

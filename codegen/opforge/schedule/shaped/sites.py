@@ -31,6 +31,10 @@ class Step:
     side: int = 0
 
     @cached_property
+    def ranges(self) -> list[Range]:
+        return ranges(self.statement)
+
+    @cached_property
     def conditions(self) -> list[ir.Expr]:
         checked = [s.condition for s in self.before if isinstance(s, ir.Check)]
         return checked + entered(self.statement, self.side)
@@ -44,7 +48,7 @@ class Site:
 
     @property
     def ranges(self) -> list[Range]:
-        return [found for step in self.path for found in ranges(step.statement)]
+        return [found for step in self.path for found in step.ranges]
 
     @property
     def conditions(self) -> list[ir.Expr]:
