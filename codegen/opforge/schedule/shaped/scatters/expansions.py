@@ -6,23 +6,19 @@ at the first. If its stride is zero the second takes every pass, and else the fi
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opforge.lang import builder as build
 from opforge.lang import ir
 from opforge.schedule.shaped import indices as at
-from opforge.schedule.shaped.sites import Dependence, Range, loads, stores
-from opforge.schedule.shaped.survey import stride
+from opforge.schedule.shaped.expanded import Readers, readers
+from opforge.schedule.shaped.sites import Range, stores
 
 
 @dataclass(frozen=True)
-class Expansion:
-    index: ir.Var
+class Expansion(Readers):
     keys: ir.Var
     row: ir.Var
-    is_expanded: ir.Expr
-    readers: frozenset[ir.Var]
-    """The variables that are loaded from the index tensors."""
 
     def loops(self, start: ir.Expr, stop: ir.Expr) -> tuple[Range, Range]:
         """In place of a loop that has at least one pass."""
@@ -31,14 +27,8 @@ class Expansion:
         return Range(self.keys, start, last), Range(self.row, at.ZERO, length)
 
     def applied(self, body: ir.Block) -> ir.Block:
-        def change(statement: ir.Statement) -> list[ir.Statement]:
-            if not isinstance(statement, ir.Load) or statement.var not in self.readers:
-                return [statement]
-            cell = (self.keys if s is self.index else s for s in statement.subscripts)
-            return [replace(statement, subscripts=tuple(cell))]
-
         whole = ir.Let(self.index, at.add(self.keys, self.row))
-        return ir.Block((whole, *ir.rewrite(body, change).statements))
+        return ir.Block((whole, *self.reading_at(body, self.keys).statements))
 
 
 def expansion(stage: ir.Stage, index: ir.Var) -> Expansion | None:
@@ -46,21 +36,7 @@ def expansion(stage: ir.Stage, index: ir.Var) -> Expansion | None:
     colliding = [store for store in stores(stage) if store.collides]
     if any(index in store.collides for store in colliding):
         return None
-    used = Dependence(stage).sources(*(s for c in colliding for s in c.subscripts))
-    readers = [
-        load
-        for load in loads(stage)
-        if load.var in used
-        and load.buffer.role is ir.Role.ARGUMENT
-        and index in load.subscripts
-    ]
-    if not readers:
+    if not (found := readers(stage, index, colliding)):
         return None
-    is_expanded = at.every(
-        at.equal(stride(load.buffer, axis), at.ZERO)
-        for load in readers
-        for axis, subscript in enumerate(load.subscripts)
-        if subscript is index
-    )
     keys, row = (ir.Var(f"{index.name}_{part}", index.type) for part in ("key", "row"))
-    return Expansion(index, keys, row, is_expanded, frozenset(r.var for r in readers))
+    return Expansion(index, found.variables, found.is_expanded, keys, row)
