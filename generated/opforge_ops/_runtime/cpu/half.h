@@ -28,26 +28,34 @@ OF_INLINE void narrow(const float* from, H* to) {
       .store(to);
 }
 
-template <class T>
-constexpr int kHalfSteps = std::max(kLanes<T> / kHalfStep, 1);
-
-// The same for one Vec, whose lanes may be fewer than a step.
+// The same for one Vec. Only lanes that are fewer than a step go through a copy, since a wide
+// load waits long for the narrow stores that made one.
 template <class T>
 OF_INLINE Vec<float, T> widen_f16(const uint16_t* from) {
-  c10::Half halves[std::max(kLanes<T>, kHalfStep)] = {};
   float lanes[std::max(kLanes<T>, kHalfStep)];
-  std::memcpy(static_cast<void*>(halves), from, kLanes<T> * sizeof *from);
-  OF_REPEAT(i, kHalfSteps<T>, widen(halves + i * kHalfStep, lanes + i * kHalfStep));
+  if constexpr (kLanes<T> < kHalfStep) {
+    c10::Half halves[kHalfStep] = {};
+    std::memcpy(static_cast<void*>(halves), from, kLanes<T> * sizeof *from);
+    widen(halves, lanes);
+  } else {
+    const auto* halves = reinterpret_cast<const c10::Half*>(from);
+    OF_REPEAT(i, kLanes<T> / kHalfStep, widen(halves + i * kHalfStep, lanes + i * kHalfStep));
+  }
   return Vec<float, T>::load(lanes);
 }
 
 template <class T>
 OF_INLINE void narrow_f16(Vec<float, T> x, uint16_t* to) {
   float lanes[std::max(kLanes<T>, kHalfStep)] = {};
-  c10::Half halves[std::max(kLanes<T>, kHalfStep)];
   x.store(lanes);
-  OF_REPEAT(i, kHalfSteps<T>, narrow(lanes + i * kHalfStep, halves + i * kHalfStep));
-  std::memcpy(to, halves, kLanes<T> * sizeof *to);
+  if constexpr (kLanes<T> < kHalfStep) {
+    c10::Half halves[kHalfStep];
+    narrow(lanes, halves);
+    std::memcpy(to, halves, kLanes<T> * sizeof *to);
+  } else {
+    auto* halves = reinterpret_cast<c10::Half*>(to);
+    OF_REPEAT(i, kLanes<T> / kHalfStep, narrow(lanes + i * kHalfStep, halves + i * kHalfStep));
+  }
 }
 
 template <DType kHalf, class T>
