@@ -282,6 +282,9 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index
   if constexpr (kHasKey<Subscripts...>) prefetch<T>(view.data, place.offset + place.lead);
   const uint64_t starts = starts_of<T>(view);
   if constexpr (kIsScattered) {
+    if constexpr (std::is_same_v<Where, bool>) {
+      if (!where) return Loaded<kType>(0);
+    }
     Vec<Loaded<kType>, T> result;
     if (!load_near<kType>(result, view.data, starts, place, taking_part(lanes, where)))
         [[unlikely]] {

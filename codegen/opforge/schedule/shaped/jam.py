@@ -127,10 +127,6 @@ class _Jam:
             return statement
         # The axis may end before the last copy.
         exists = at.less(copy[self._axis.index], self._axis.stop)
-        if not isinstance(statement, ir.Load):
-            return ir.If(exists, ir.Block((statement,)), ir.Block(), ())
-        var = ir.Var(statement.var.name, statement.var.type)
-        loaded = ir.Block((replace(statement, var=var),), (var,))
-        return ir.If(
-            exists, loaded, ir.Block((), (ir.Undefined(var.type),)), (statement.var,)
-        )
+        if isinstance(statement, ir.Load):
+            return replace(statement, where=at.every([statement.where, exists]))
+        return ir.If(exists, ir.Block((statement,)), ir.Block(), ())

@@ -101,28 +101,16 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
                 if (of::any(active_2)) {
                   const auto grad_output_value =
                       of::load(grad_output, lanes, active_2, n, c, w_source);
-                  Vec<T, Tile> grad_output_value_2{};
-                  if (c_2 < C_2) {
-                    const auto grad_output_value_3 =
-                        of::load(grad_output, lanes, active_2, n, c_2, w_source);
-                    grad_output_value_2 = grad_output_value_3;
-                  }
-                  Vec<T, Tile> grad_output_value_4{};
-                  if (c_3 < C_2) {
-                    const auto grad_output_value_5 =
-                        of::load(grad_output, lanes, active_2, n, c_3, w_source);
-                    grad_output_value_4 = grad_output_value_5;
-                  }
-                  Vec<T, Tile> grad_output_value_6{};
-                  if (c_4 < C_2) {
-                    const auto grad_output_value_7 =
-                        of::load(grad_output, lanes, active_2, n, c_4, w_source);
-                    grad_output_value_6 = grad_output_value_7;
-                  }
+                  const auto grad_output_value_2 =
+                      of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, w_source);
+                  const auto grad_output_value_3 =
+                      of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, w_source);
+                  const auto grad_output_value_4 =
+                      of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, w_source);
                   total_5 = grad_output_value;
                   total_6 = grad_output_value_2;
-                  total_7 = grad_output_value_4;
-                  total_8 = grad_output_value_6;
+                  total_7 = grad_output_value_3;
+                  total_8 = grad_output_value_4;
                 }
                 const Vec<T, Tile> total_9 = of::where(condition, total_5, Vec<T, Tile>(0.0f));
                 const Vec<T, Tile> total_10 = of::where(condition, total_6, Vec<T, Tile>(0.0f));
@@ -312,28 +300,16 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
                 if (of::any(active_2)) {
                   const auto grad_output_value =
                       of::load(grad_output, lanes, active_2, n, c, w_source);
-                  Vec<T, Tile> grad_output_value_2{};
-                  if (c_2 < C_2) {
-                    const auto grad_output_value_3 =
-                        of::load(grad_output, lanes, active_2, n, c_2, w_source);
-                    grad_output_value_2 = grad_output_value_3;
-                  }
-                  Vec<T, Tile> grad_output_value_4{};
-                  if (c_3 < C_2) {
-                    const auto grad_output_value_5 =
-                        of::load(grad_output, lanes, active_2, n, c_3, w_source);
-                    grad_output_value_4 = grad_output_value_5;
-                  }
-                  Vec<T, Tile> grad_output_value_6{};
-                  if (c_4 < C_2) {
-                    const auto grad_output_value_7 =
-                        of::load(grad_output, lanes, active_2, n, c_4, w_source);
-                    grad_output_value_6 = grad_output_value_7;
-                  }
+                  const auto grad_output_value_2 =
+                      of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, w_source);
+                  const auto grad_output_value_3 =
+                      of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, w_source);
+                  const auto grad_output_value_4 =
+                      of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, w_source);
                   total_5 = grad_output_value;
                   total_6 = grad_output_value_2;
-                  total_7 = grad_output_value_4;
-                  total_8 = grad_output_value_6;
+                  total_7 = grad_output_value_3;
+                  total_8 = grad_output_value_4;
                 }
                 const Vec<T, Tile> total_9 = of::where(condition, total_5, Vec<T, Tile>(0.0));
                 const Vec<T, Tile> total_10 = of::where(condition, total_6, Vec<T, Tile>(0.0));

@@ -157,28 +157,16 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                     if (of::any(active_2)) {
                       const auto grad_output_value =
                           of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
-                      Vec<T, Tile> grad_output_value_2{};
-                      if (c_2 < C_2) {
-                        const auto grad_output_value_3 =
-                            of::load(grad_output, lanes, active_2, n, c_2, h_source, w_source);
-                        grad_output_value_2 = grad_output_value_3;
-                      }
-                      Vec<T, Tile> grad_output_value_4{};
-                      if (c_3 < C_2) {
-                        const auto grad_output_value_5 =
-                            of::load(grad_output, lanes, active_2, n, c_3, h_source, w_source);
-                        grad_output_value_4 = grad_output_value_5;
-                      }
-                      Vec<T, Tile> grad_output_value_6{};
-                      if (c_4 < C_2) {
-                        const auto grad_output_value_7 =
-                            of::load(grad_output, lanes, active_2, n, c_4, h_source, w_source);
-                        grad_output_value_6 = grad_output_value_7;
-                      }
+                      const auto grad_output_value_2 = of::load(
+                          grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, h_source, w_source);
+                      const auto grad_output_value_3 = of::load(
+                          grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, h_source, w_source);
+                      const auto grad_output_value_4 = of::load(
+                          grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, h_source, w_source);
                       total_13 = grad_output_value;
                       total_14 = grad_output_value_2;
-                      total_15 = grad_output_value_4;
-                      total_16 = grad_output_value_6;
+                      total_15 = grad_output_value_3;
+                      total_16 = grad_output_value_4;
                     }
                     const Vec<T, Tile> total_17 =
                         of::where(condition, total_13, Vec<T, Tile>(0.0f));
@@ -490,28 +478,16 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                     if (of::any(active_2)) {
                       const auto grad_output_value =
                           of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
-                      Vec<T, Tile> grad_output_value_2{};
-                      if (c_2 < C_2) {
-                        const auto grad_output_value_3 =
-                            of::load(grad_output, lanes, active_2, n, c_2, h_source, w_source);
-                        grad_output_value_2 = grad_output_value_3;
-                      }
-                      Vec<T, Tile> grad_output_value_4{};
-                      if (c_3 < C_2) {
-                        const auto grad_output_value_5 =
-                            of::load(grad_output, lanes, active_2, n, c_3, h_source, w_source);
-                        grad_output_value_4 = grad_output_value_5;
-                      }
-                      Vec<T, Tile> grad_output_value_6{};
-                      if (c_4 < C_2) {
-                        const auto grad_output_value_7 =
-                            of::load(grad_output, lanes, active_2, n, c_4, h_source, w_source);
-                        grad_output_value_6 = grad_output_value_7;
-                      }
+                      const auto grad_output_value_2 = of::load(
+                          grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, h_source, w_source);
+                      const auto grad_output_value_3 = of::load(
+                          grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, h_source, w_source);
+                      const auto grad_output_value_4 = of::load(
+                          grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, h_source, w_source);
                       total_13 = grad_output_value;
                       total_14 = grad_output_value_2;
-                      total_15 = grad_output_value_4;
-                      total_16 = grad_output_value_6;
+                      total_15 = grad_output_value_3;
+                      total_16 = grad_output_value_4;
                     }
                     const Vec<T, Tile> total_17 = of::where(condition, total_13, Vec<T, Tile>(0.0));
                     const Vec<T, Tile> total_18 = of::where(condition, total_14, Vec<T, Tile>(0.0));

@@ -228,28 +228,19 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                         if (of::any(active_2)) {
                           const auto grad_output_value = of::load(grad_output, lanes, active_2, n,
                                                                   c, d_source, h_source, w_source);
-                          Vec<T, Tile> grad_output_value_2{};
-                          if (c_2 < C_2) {
-                            const auto grad_output_value_3 = of::load(
-                                grad_output, lanes, active_2, n, c_2, d_source, h_source, w_source);
-                            grad_output_value_2 = grad_output_value_3;
-                          }
-                          Vec<T, Tile> grad_output_value_4{};
-                          if (c_3 < C_2) {
-                            const auto grad_output_value_5 = of::load(
-                                grad_output, lanes, active_2, n, c_3, d_source, h_source, w_source);
-                            grad_output_value_4 = grad_output_value_5;
-                          }
-                          Vec<T, Tile> grad_output_value_6{};
-                          if (c_4 < C_2) {
-                            const auto grad_output_value_7 = of::load(
-                                grad_output, lanes, active_2, n, c_4, d_source, h_source, w_source);
-                            grad_output_value_6 = grad_output_value_7;
-                          }
+                          const auto grad_output_value_2 =
+                              of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, d_source,
+                                       h_source, w_source);
+                          const auto grad_output_value_3 =
+                              of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, d_source,
+                                       h_source, w_source);
+                          const auto grad_output_value_4 =
+                              of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, d_source,
+                                       h_source, w_source);
                           total_21 = grad_output_value;
                           total_22 = grad_output_value_2;
-                          total_23 = grad_output_value_4;
-                          total_24 = grad_output_value_6;
+                          total_23 = grad_output_value_3;
+                          total_24 = grad_output_value_4;
                         }
                         const Vec<T, Tile> total_25 =
                             of::where(condition, total_21, Vec<T, Tile>(0.0f));
@@ -694,28 +685,19 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                         if (of::any(active_2)) {
                           const auto grad_output_value = of::load(grad_output, lanes, active_2, n,
                                                                   c, d_source, h_source, w_source);
-                          Vec<T, Tile> grad_output_value_2{};
-                          if (c_2 < C_2) {
-                            const auto grad_output_value_3 = of::load(
-                                grad_output, lanes, active_2, n, c_2, d_source, h_source, w_source);
-                            grad_output_value_2 = grad_output_value_3;
-                          }
-                          Vec<T, Tile> grad_output_value_4{};
-                          if (c_3 < C_2) {
-                            const auto grad_output_value_5 = of::load(
-                                grad_output, lanes, active_2, n, c_3, d_source, h_source, w_source);
-                            grad_output_value_4 = grad_output_value_5;
-                          }
-                          Vec<T, Tile> grad_output_value_6{};
-                          if (c_4 < C_2) {
-                            const auto grad_output_value_7 = of::load(
-                                grad_output, lanes, active_2, n, c_4, d_source, h_source, w_source);
-                            grad_output_value_6 = grad_output_value_7;
-                          }
+                          const auto grad_output_value_2 =
+                              of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, d_source,
+                                       h_source, w_source);
+                          const auto grad_output_value_3 =
+                              of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, d_source,
+                                       h_source, w_source);
+                          const auto grad_output_value_4 =
+                              of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, d_source,
+                                       h_source, w_source);
                           total_21 = grad_output_value;
                           total_22 = grad_output_value_2;
-                          total_23 = grad_output_value_4;
-                          total_24 = grad_output_value_6;
+                          total_23 = grad_output_value_3;
+                          total_24 = grad_output_value_4;
                         }
                         const Vec<T, Tile> total_25 =
                             of::where(condition, total_21, Vec<T, Tile>(0.0));

@@ -60,30 +60,21 @@ void index_select_stages(const of::Call& call) {
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-              Vec<bool, Tile> self_value_2{};
-              if (a_2 < A_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a_2, index_value, z);
-                self_value_2 = self_value_3;
-              }
-              Vec<bool, Tile> self_value_4{};
-              if (a_3 < A_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a_3, index_value, z);
-                self_value_4 = self_value_5;
-              }
-              Vec<bool, Tile> self_value_6{};
-              if (a_4 < A_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a_4, index_value, z);
-                self_value_6 = self_value_7;
-              }
+              const auto self_value_2 =
+                  of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
+              const auto self_value_3 =
+                  of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
+              const auto self_value_4 =
+                  of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
               of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
               if (a_2 < A_2) {
-                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
               if (a_3 < A_2) {
-                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
               }
               if (a_4 < A_2) {
-                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
               }
             });
           },
@@ -158,30 +149,21 @@ void index_select_stages_2(const of::Call& call) {
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-              Vec<T, Tile> self_value_2{};
-              if (a_2 < A_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a_2, index_value, z);
-                self_value_2 = self_value_3;
-              }
-              Vec<T, Tile> self_value_4{};
-              if (a_3 < A_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a_3, index_value, z);
-                self_value_4 = self_value_5;
-              }
-              Vec<T, Tile> self_value_6{};
-              if (a_4 < A_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a_4, index_value, z);
-                self_value_6 = self_value_7;
-              }
+              const auto self_value_2 =
+                  of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
+              const auto self_value_3 =
+                  of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
+              const auto self_value_4 =
+                  of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
               of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
               if (a_2 < A_2) {
-                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
               if (a_3 < A_2) {
-                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
               }
               if (a_4 < A_2) {
-                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
               }
             });
           },
@@ -255,30 +237,21 @@ void index_select_stages_3(const of::Call& call) {
               point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                             N_2);
               const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-              Vec<int32_t, Tile> self_value_2{};
-              if (a_2 < A_2) {
-                const auto self_value_3 = of::load(self, lanes, true, a_2, index_value, z);
-                self_value_2 = self_value_3;
-              }
-              Vec<int32_t, Tile> self_value_4{};
-              if (a_3 < A_2) {
-                const auto self_value_5 = of::load(self, lanes, true, a_3, index_value, z);
-                self_value_4 = self_value_5;
-              }
-              Vec<int32_t, Tile> self_value_6{};
-              if (a_4 < A_2) {
-                const auto self_value_7 = of::load(self, lanes, true, a_4, index_value, z);
-                self_value_6 = self_value_7;
-              }
+              const auto self_value_2 =
+                  of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
+              const auto self_value_3 =
+                  of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
+              const auto self_value_4 =
+                  of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
               of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
               if (a_2 < A_2) {
-                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
               if (a_3 < A_2) {
-                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
               }
               if (a_4 < A_2) {
-                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
               }
             });
           },
@@ -354,39 +327,21 @@ void index_select_stages_4(const of::Call& call) {
                             N_2);
               const auto self_value =
                   of::widened(of::load(of::bits(self), lanes, true, a, index_value, z));
-              Vec<int64_t, Tile> self_value_2{};
-              if (a_2 < A_2) {
-                const auto self_value_3 =
-                    of::widened(of::load(self, lanes, true, a_2, index_value, z));
-                self_value_2 = self_value_3;
-              } else {
-                self_value_2 = Vec<int64_t, Tile>(of::cast<int64_t>(int32_t{}));
-              }
-              Vec<int64_t, Tile> self_value_4{};
-              if (a_3 < A_2) {
-                const auto self_value_5 =
-                    of::widened(of::load(self, lanes, true, a_3, index_value, z));
-                self_value_4 = self_value_5;
-              } else {
-                self_value_4 = Vec<int64_t, Tile>(of::cast<int64_t>(int32_t{}));
-              }
-              Vec<int64_t, Tile> self_value_6{};
-              if (a_4 < A_2) {
-                const auto self_value_7 =
-                    of::widened(of::load(self, lanes, true, a_4, index_value, z));
-                self_value_6 = self_value_7;
-              } else {
-                self_value_6 = Vec<int64_t, Tile>(of::cast<int64_t>(int32_t{}));
-              }
+              const auto self_value_2 =
+                  of::widened(of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z));
+              const auto self_value_3 =
+                  of::widened(of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z));
+              const auto self_value_4 =
+                  of::widened(of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z));
               of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
               if (a_2 < A_2) {
-                of::store(result, lanes, true, self_value_2, a_2, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
               }
               if (a_3 < A_2) {
-                of::store(result, lanes, true, self_value_4, a_3, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
               }
               if (a_4 < A_2) {
-                of::store(result, lanes, true, self_value_6, a_4, of::dense(e_first), z);
+                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
               }
             });
           },

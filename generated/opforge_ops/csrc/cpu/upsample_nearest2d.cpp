@@ -95,30 +95,24 @@ void upsample_nearest2d_stages(const of::Call& call) {
               const int32_t w_first = lanes.first;
               const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
               const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
-              Vec<T, Tile> self_value_2{};
-              if (c_2 < C_2) {
-                const auto self_value_3 = of::load(self, lanes, true, n, c_2, from_h, from_w);
-                self_value_2 = self_value_3;
-              }
-              Vec<T, Tile> self_value_4{};
-              if (c_3 < C_2) {
-                const auto self_value_5 = of::load(self, lanes, true, n, c_3, from_h, from_w);
-                self_value_4 = self_value_5;
-              }
-              Vec<T, Tile> self_value_6{};
-              if (c_4 < C_2) {
-                const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_h, from_w);
-                self_value_6 = self_value_7;
-              }
+              const auto self_value_2 =
+                  of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_h, from_w);
+              const auto self_value_3 =
+                  of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_h, from_w);
+              const auto self_value_4 =
+                  of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_h, from_w);
               of::store(of::bits(result), lanes, true, self_value, n, c, h, of::dense(w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, self_value_2, n, c_2, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_2, n, c_2, h,
+                          of::dense(w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, self_value_4, n, c_3, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_3, n, c_3, h,
+                          of::dense(w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, self_value_6, n, c_4, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_4, n, c_4, h,
+                          of::dense(w_first));
               }
             });
           },
@@ -244,30 +238,24 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
               const int32_t w_first = lanes.first;
               const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
               const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
-              Vec<T, Tile> self_value_2{};
-              if (c_2 < C_2) {
-                const auto self_value_3 = of::load(self, lanes, true, n, c_2, from_h, from_w);
-                self_value_2 = self_value_3;
-              }
-              Vec<T, Tile> self_value_4{};
-              if (c_3 < C_2) {
-                const auto self_value_5 = of::load(self, lanes, true, n, c_3, from_h, from_w);
-                self_value_4 = self_value_5;
-              }
-              Vec<T, Tile> self_value_6{};
-              if (c_4 < C_2) {
-                const auto self_value_7 = of::load(self, lanes, true, n, c_4, from_h, from_w);
-                self_value_6 = self_value_7;
-              }
+              const auto self_value_2 =
+                  of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_h, from_w);
+              const auto self_value_3 =
+                  of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_h, from_w);
+              const auto self_value_4 =
+                  of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_h, from_w);
               of::store(of::bits(result), lanes, true, self_value, n, c, h, of::dense(w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, self_value_2, n, c_2, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_2, n, c_2, h,
+                          of::dense(w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, self_value_4, n, c_3, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_3, n, c_3, h,
+                          of::dense(w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, self_value_6, n, c_4, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_4, n, c_4, h,
+                          of::dense(w_first));
               }
             });
           },

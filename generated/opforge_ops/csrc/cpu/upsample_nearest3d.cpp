@@ -124,33 +124,24 @@ void upsample_nearest3d_stages(const of::Call& call) {
               const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
               const auto self_value =
                   of::load(of::bits(self), lanes, true, n, c, from_d, from_h, from_w);
-              Vec<T, Tile> self_value_2{};
-              if (c_2 < C_2) {
-                const auto self_value_3 =
-                    of::load(self, lanes, true, n, c_2, from_d, from_h, from_w);
-                self_value_2 = self_value_3;
-              }
-              Vec<T, Tile> self_value_4{};
-              if (c_3 < C_2) {
-                const auto self_value_5 =
-                    of::load(self, lanes, true, n, c_3, from_d, from_h, from_w);
-                self_value_4 = self_value_5;
-              }
-              Vec<T, Tile> self_value_6{};
-              if (c_4 < C_2) {
-                const auto self_value_7 =
-                    of::load(self, lanes, true, n, c_4, from_d, from_h, from_w);
-                self_value_6 = self_value_7;
-              }
+              const auto self_value_2 =
+                  of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_d, from_h, from_w);
+              const auto self_value_3 =
+                  of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_d, from_h, from_w);
+              const auto self_value_4 =
+                  of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_d, from_h, from_w);
               of::store(of::bits(result), lanes, true, self_value, n, c, d, h, of::dense(w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, self_value_2, n, c_2, d, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_2, n, c_2, d, h,
+                          of::dense(w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, self_value_4, n, c_3, d, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_3, n, c_3, d, h,
+                          of::dense(w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, self_value_6, n, c_4, d, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_4, n, c_4, d, h,
+                          of::dense(w_first));
               }
             });
           },
@@ -309,33 +300,24 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
               const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
               const auto self_value =
                   of::load(of::bits(self), lanes, true, n, c, from_d, from_h, from_w);
-              Vec<T, Tile> self_value_2{};
-              if (c_2 < C_2) {
-                const auto self_value_3 =
-                    of::load(self, lanes, true, n, c_2, from_d, from_h, from_w);
-                self_value_2 = self_value_3;
-              }
-              Vec<T, Tile> self_value_4{};
-              if (c_3 < C_2) {
-                const auto self_value_5 =
-                    of::load(self, lanes, true, n, c_3, from_d, from_h, from_w);
-                self_value_4 = self_value_5;
-              }
-              Vec<T, Tile> self_value_6{};
-              if (c_4 < C_2) {
-                const auto self_value_7 =
-                    of::load(self, lanes, true, n, c_4, from_d, from_h, from_w);
-                self_value_6 = self_value_7;
-              }
+              const auto self_value_2 =
+                  of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_d, from_h, from_w);
+              const auto self_value_3 =
+                  of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_d, from_h, from_w);
+              const auto self_value_4 =
+                  of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_d, from_h, from_w);
               of::store(of::bits(result), lanes, true, self_value, n, c, d, h, of::dense(w_first));
               if (c_2 < C_2) {
-                of::store(result, lanes, true, self_value_2, n, c_2, d, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_2, n, c_2, d, h,
+                          of::dense(w_first));
               }
               if (c_3 < C_2) {
-                of::store(result, lanes, true, self_value_4, n, c_3, d, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_3, n, c_3, d, h,
+                          of::dense(w_first));
               }
               if (c_4 < C_2) {
-                of::store(result, lanes, true, self_value_6, n, c_4, d, h, of::dense(w_first));
+                of::store(of::bits(result), lanes, true, self_value_4, n, c_4, d, h,
+                          of::dense(w_first));
               }
             });
           },
