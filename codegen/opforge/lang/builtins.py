@@ -350,7 +350,7 @@ _FUNCTIONS = (
         spellings=_libm("rsqrt") | {Target.HOST: _spell("of::rsqrt({0})")},
         cost=12,
     ),
-    _maths("exp", math.exp, "d * y"),
+    _maths("exp", math.exp, "d * y", vec="exponential"),
     _maths("expm1", math.expm1, "d * exp(a)"),
     _maths("log", _pole(math.log, 0), "d / a"),
     _maths("log1p", _pole(math.log1p, -1), "d / (1 + a)"),

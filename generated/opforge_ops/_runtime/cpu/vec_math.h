@@ -7,6 +7,7 @@
 
 #include <bit>
 #include <concepts>
+#include <numbers>
 
 #include "runtime/core/formulas.h"
 #include "runtime/cpu/vec.h"
@@ -55,7 +56,6 @@ OF_INLINE Vec<U, T> vectorized(Vec<U, T> first, Rest... rest) {
     return vectorized<&at::vec::Vectorized<U>::method>(x); \
   }
 
-OF_VECTORIZED(exponential, exp)
 OF_VECTORIZED(float_floor, floor)
 OF_VECTORIZED(float_round, round)
 OF_VECTORIZED(float_sqrt, sqrt)
@@ -132,6 +132,37 @@ OF_INLINE Vec<U, T> float_fma(Vec<U, T> a, Vec<U, T> b, Vec<U, T> c) {
   } else {
     // at::vec's baseline fmadd rounds twice.
     return each_lane([](U x, U y, U z) { return float_fma(x, y, z); }, a, b, c);
+  }
+}
+
+// SLEEF's is as accurate, but a call costs the loop around it all its vector registers.
+// With x = n ln(2) + r, this is 2**n times the Taylor series of exp(r), within 1 ULP.
+template <class U, class T>
+OF_INLINE Vec<U, T> exponential(Vec<U, T> x) {
+  using V = Vec<U, T>;
+  if constexpr (!kHasNativeRegisters || sizeof(U) == 8) {
+    return vectorized<&at::vec::Vectorized<U>::exp>(x);
+  } else {
+    constexpr double kLn2 = std::numbers::ln2;
+    // Adding this rounds a number to an integer, and leaves that in the lowest bits.
+    constexpr U kAnchor = 0x1.8p23;
+    // Beyond these the result is 0 or inf. Underflowing to get there would be slow.
+    const auto vanishes = x < U(-104);
+    x = where(vanishes, V(0), where(x > U(89), V(89), x));
+    const V anchored = float_fma(x, V(1 / kLn2), V(kAnchor)), n = anchored - kAnchor;
+    const V r = float_fma(n, V(U(kLn2) - kLn2), float_fma(n, V(-kLn2), x));
+    V series = float_fma(r, V(1. / 5040), V(1. / 720));
+    series = float_fma(series, r, V(1. / 120));
+    series = float_fma(series, r, V(1. / 24));
+    series = float_fma(series, r, V(1. / 6));
+    series = float_fma(series, r, V(1. / 2));
+    series = float_fma(float_fma(series, r, V(1)), r, V(1));
+    // In two factors, since 2**n itself may be out of range.
+    const auto biased = anchored.template as<int32_t>() - (std::bit_cast<int32_t>(kAnchor) - 254);
+    const auto half = biased >> 1;
+    const V scaled =
+        series * (half << 23).template as<U>() * ((biased - half) << 23).template as<U>();
+    return where(vanishes, V(0), scaled);
   }
 }
 
