@@ -12,16 +12,21 @@ constexpr double kThreadCost = 1 << 17;
 
 }  // namespace
 
-int64_t Walk::advance(int64_t limit) {
-  if (first_moving == axes) return 1;
-  const Digit* digit = digits + first_moving;
-  const int64_t left = digit->extent - at[digit->axis];
-  const int64_t taken = std::min(limit, digit->step == 1 ? left : divide_up(left, digit->step));
-  for (int64_t count = taken; digit < digits + axes; ++digit, count = 1) {
-    if ((at[digit->axis] += count * digit->step) < digit->extent) break;
-    at[digit->axis] = 0;
+Walk::Leg Walk::advance(int64_t limit) {
+  if (moving == 0) return {1, 1};
+  const auto left = [&](const Digit& digit) {
+    const int64_t rest = digit.extent - at[digit.axis];
+    return digit.step == 1 ? rest : divide_up(rest, digit.step);
+  };
+  const int64_t length = std::min(limit, left(digits[0]));
+  const bool is_whole = moving > 1 && length == digits[0].steps;
+  const int64_t runs = is_whole ? std::min(limit / length, left(digits[1])) : 1;
+  for (int64_t i = is_whole, count = is_whole ? runs : length; i < moving; ++i, count = 1) {
+    const Digit& digit = digits[i];
+    if ((at[digit.axis] += count * digit.step) < digit.extent) break;
+    at[digit.axis] = 0;
   }
-  return taken;
+  return {runs, length};
 }
 
 void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visit) {
@@ -30,26 +35,33 @@ void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visi
   nest.order(order);
   if (form >= 0) std::stable_partition(order, order + nest.axes, [&](int a) { return a == form; });
 
-  Walk start{.op = nest.call.op, .axes = nest.axes};
+  Walk start{.op = nest.call.op};
   double cost = double(nest.cost) * double(nest.inner_length) * double(nest.repeats) * jam.points;
   int64_t steps = 1;
   for (int i = 0; i < nest.axes; ++i) {
-    Walk::Digit& digit =
-        start.digits[i] = {order[i], order[i] == jam.axis ? jam.points : 1, nest.extents[order[i]]};
-    if (digit.axis == form) {
-      digit.step = std::max<int64_t>(kThreadCost / cost / nest.width, 4) * nest.width;
-      cost *= std::min(digit.step, digit.extent);
+    const int axis = order[i];
+    const int64_t extent = nest.extents[axis];
+    int64_t step = axis == jam.axis ? jam.points : 1;
+    if (axis == form) {
+      step = std::max<int64_t>(kThreadCost / cost / nest.width, 4) * nest.width;
+      cost *= std::min(step, extent);
+      start.stretch = step, start.extent = extent;
     }
-    if (steps == 1 && digit.extent > digit.step) start.steps[digit.axis] = digit.step;
-    steps *= divide_up(digit.extent, digit.step);
-    start.first_moving += steps == 1;
+    if (extent > step) start.digits[start.moving++] = {axis, step, extent, divide_up(extent, step)};
+    steps *= divide_up(extent, step);
+  }
+  const Walk::Digit &inner = start.digits[0], &outer = start.digits[1];
+  if (start.moving > 0) start.steps[inner.axis] = inner.step;
+  if (start.moving > 1) {
+    start.carries[inner.axis] = -inner.steps * inner.step;
+    start.carries[outer.axis] = outer.step;
   }
   at::parallel_for(0, steps, 1 + int64_t(kThreadCost / cost), [&](int64_t begin, int64_t end) {
     Walk walk = start;
     for (int64_t i = 0, rest = begin; rest > 0; ++i) {
-      const auto [axis, step, extent] = walk.digits[i];
-      walk.at[axis] = rest % divide_up(extent, step) * step;
-      rest /= divide_up(extent, step);
+      const Walk::Digit& digit = walk.digits[i];
+      walk.at[digit.axis] = rest % digit.steps * digit.step;
+      rest /= digit.steps;
     }
     visit(body, walk, end - begin);
   });

@@ -9,20 +9,25 @@ namespace of {
 struct Walk {
   struct Digit {
     int axis;
-    int64_t step, extent;
+    int64_t step, extent, steps;
+  };
+  // Steps that need no further call: so many runs along the innermost digit, of one length.
+  struct Leg {
+    int64_t runs, length;
   };
 
-  // Takes up to `limit` steps along the innermost moving axis, and says how many.
-  int64_t advance(int64_t limit);
+  // Takes up to `limit` steps.
+  Leg advance(int64_t limit);
 
   const char* op;
-  int axes;
-  // Innermost first. Those before `first_moving` take a single step.
+  // Along the axis of the lanes: how much a step takes, and where the axis ends.
+  int64_t stretch, extent;
+  // The axes that take more than one step, innermost first.
   Digit digits[kMaxLoops];
-  int first_moving;
+  int moving;
   int64_t at[kMaxLoops];
-  // What each of those steps adds to each axis.
-  int64_t steps[kMaxLoops];
+  // What a step adds to each axis, and what more it adds after a whole run.
+  int64_t steps[kMaxLoops], carries[kMaxLoops];
 };
 
 // An axis of which a body takes several points at once.

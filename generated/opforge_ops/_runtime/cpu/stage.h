@@ -96,7 +96,7 @@ class Stage : public Nest {
       : Nest(call, kAxes, extents.data(), kLanes<T>, inner_length, cost) {}
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
-    return best(offers, row_stride, kTaste);
+    return best(offers, row_stride, cost <= kLightCost ? kLightTaste : kTaste);
   }
 
   template <int kForm, class Body>
@@ -112,19 +112,31 @@ class Stage : public Nest {
                                    .ragged = 1,
                                    .scalar = 0.5,
                                    .short_row = 6};
+  // With little arithmetic nothing gains, and a partial vector costs as much as several points.
+  static constexpr int kLightCost = 20;
+  static constexpr Taste kLightTaste = {.strided = 0.1,
+                                        .irregular = 0.9,
+                                        .irregular_and_unaligned = 0.9,
+                                        .ragged = 1,
+                                        .scalar = 3.5,
+                                        .short_row = 6};
 
   template <int kForm, class Body>
   [[gnu::flatten]] static void visit(const void* erased, Walk& walk, int64_t steps) {
     // A local copy cannot alias the results, so it stays in registers.
     const Body body = *static_cast<const Body*>(erased);
     Point<kAxes, T, kForm> point{walk.op};
-    if constexpr (kForm >= 0)
-      point.stretch = walk.digits[0].step, point.extent = walk.digits[0].extent;
+    if constexpr (kForm >= 0) point.stretch = walk.stretch, point.extent = walk.extent;
     while (steps > 0) {
       OF_REPEAT(axis, kAxes, point.at[axis] = walk.at[axis]);
-      for (int64_t run = walk.advance(steps); run > 0; --run, --steps) {
-        body(point);
-        OF_REPEAT(axis, kAxes, point.at[axis] += walk.steps[axis]);
+      const Walk::Leg leg = walk.advance(steps);
+      steps -= leg.runs * leg.length;
+      for (int64_t run = leg.runs; run > 0; --run) {
+        for (int64_t step = leg.length; step > 0; --step) {
+          body(point);
+          OF_REPEAT(axis, kAxes, point.at[axis] += walk.steps[axis]);
+        }
+        OF_REPEAT(axis, kAxes, point.at[axis] += walk.carries[axis]);
       }
     }
   }
