@@ -161,8 +161,9 @@ struct Call {
   // With no elements, a call still runs the checks on its scalar arguments.
   int64_t count = 0;
   void* stream = nullptr;
-  // A shaped kernel has these instead of `dtype`, `results` and `count`.
-  Workspace* tensors = nullptr;
+  // A shaped kernel has these instead of `dtype`, `results` and `count`. It may put a stand-in
+  // here.
+  mutable Workspace* tensors = nullptr;
   int variant = 0;
 
   const Argument& operator[](int position) const { return arguments[position]; }
