@@ -51,7 +51,23 @@ class StagePrinter(Printer):
         for access in ir.walk(self._launches.host):
             if isinstance(access, ir.Access):
                 self._buffer(access.buffer)
-        return "\n".join(self._statements(self._launches.host))
+        return "\n".join([*self._confined(), *self._statements(self._launches.host)])
+
+    def _confined(self) -> Iterator[str]:
+        if not (reach := self._launches.reach):
+            return
+        table, keys = reach.table, reach.keys
+        fields = {
+            "table": f"{{{table.slot}, {self._own_dtype(table)}}}",
+            "whole": table.root.slot,
+            "rank": len(table.shape),
+            "axis": reach.axis,
+            "keys": self._handed(keys),
+            "keys_rank": len(keys.shape),
+            "may_renumber": cpp.literal(reach.may_renumber),
+        }
+        given = ", ".join(f".{name} = {value}" for name, value in fields.items())
+        yield f"of::Confined {self._names.fresh('confined')}(call, {{{given}}});"
 
     def type(self, dtype: DType, varies: bool) -> str:
         scalar = super().type(dtype, False)
@@ -65,6 +81,9 @@ class StagePrinter(Printer):
     def _dtype(self, buffer: ir.Buffer) -> str:
         if buffer.root in self._launches.widened:
             return cpp.dtype_name(DType.f32)
+        return self._own_dtype(buffer)
+
+    def _own_dtype(self, buffer: ir.Buffer) -> str:
         if isinstance(buffer.element, str):
             return self._dtype_variables[buffer.element]
         return (

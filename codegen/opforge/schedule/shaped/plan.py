@@ -31,6 +31,7 @@ from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.narrow import Narrowing
 from opforge.schedule.shaped.overlap import are_alternatives, never_meet
 from opforge.schedule.shaped.scatters import choice
+from opforge.schedule.shaped.scatters.reach import Reach, reach
 from opforge.schedule.shaped.sites import Site, can_fail, sites, stores
 from opforge.schedule.shaped.survey import Surveyed, surveyed
 from opforge.spec import forms
@@ -49,6 +50,7 @@ class Launches:
     """What accumulates in memory, and so stays f32 until the end if it is a half."""
     can_fail: bool
     """Whether it may stop after it has begun to write."""
+    reach: Reach | None = None
 
     @property
     def routines(self) -> set[str]:
@@ -115,8 +117,9 @@ def plan(op: Op, program: Program) -> ShapedPlan:
         gpu = _finished(op, gpu, sizes)
     else:
         gpu, kept = cpu if is_alike else _finished(op, body, sizes), widened
+    reached = reach(op, program.body, cpu, widened)
     launches = {
-        Target.SIMD: Launches(cpu, widened, fails and not validated),
+        Target.SIMD: Launches(cpu, widened, fails and not validated, reached),
         Target.CUDA: Launches(gpu, kept, fails),
     }
     fresh = frozenset(program.buffers) - started

@@ -10,6 +10,13 @@ template <of::DType kT>
 void add_rows_stages(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
+  of::Confined confined(call, {.table = {5, kT},
+                               .whole = 5,
+                               .rank = 2,
+                               .axis = 0,
+                               .keys = {/*to_rows*/ 2, of::i64},
+                               .keys_rank = 1,
+                               .may_renumber = false});
   const int64_t rows = call[4].as<int64_t>();
   const int64_t N_ = call.tensors->size(0, 0);
   const int64_t D_ = call.tensors->size(0, 1);

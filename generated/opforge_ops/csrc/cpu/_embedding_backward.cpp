@@ -10,6 +10,13 @@ template <of::DType kT, of::DType kI>
 void embedding_backward_stages(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
+  of::Confined confined(call, {.table = {4, kT},
+                               .whole = 4,
+                               .rank = 2,
+                               .axis = 0,
+                               .keys = {/*indices*/ 1, kI},
+                               .keys_rank = 1,
+                               .may_renumber = false});
   const int64_t rows = call[2].as<int64_t>();
   const int64_t padding_idx = call[3].as<int64_t>();
   const int64_t E_ = call.tensors->size(0, 0);

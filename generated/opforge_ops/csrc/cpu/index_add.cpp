@@ -798,6 +798,13 @@ template <of::DType kT, of::DType kI>
 void index_add_stages_6(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  of::Confined confined(call, {.table = {5, kT},
+                               .whole = 5,
+                               .rank = 3,
+                               .axis = 1,
+                               .keys = {/*index*/ 2, kI},
+                               .keys_rank = 1,
+                               .may_renumber = true});
   if (!call.is_fresh) {
     const int64_t A_ = call.tensors->size(0, 0);
     const int64_t N_ = call.tensors->size(0, 1);

@@ -756,6 +756,13 @@ template <of::DType kT, of::DType kI>
 void scatter_add_stages_5(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  of::Confined confined(call, {.table = {6, kT},
+                               .whole = 4,
+                               .rank = 3,
+                               .axis = 1,
+                               .keys = {/*index*/ 2, kI},
+                               .keys_rank = 3,
+                               .may_renumber = true});
   if (!call.is_fresh) {
     const int64_t N_ = call.tensors->size(0, 1);
     const int64_t A_ = call.tensors->size(2, 0);
