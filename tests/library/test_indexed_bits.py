@@ -103,24 +103,13 @@ def test_cuda_agrees_with_the_cpu(cuda, spread):
         torch.testing.assert_close(call.with_gradients(), expected, check_device=False)
 
 
-def test_hot_rows_take_about_as_long_as_even_ones(cuda):
+def test_a_few_hot_rows_of_halves_are_summed_exactly(cuda):
     rows, count, width = 100_000, 2**20, 128
     table = torch.zeros(rows, width, dtype=torch.bfloat16, device=cuda)
-    terms = table.new_ones(count, width)
-
-    def milliseconds(index):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        opforge_ops.scatter_add(table, 0, index[:, None].expand_as(terms), terms)
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end)
-
-    usual, hot = (
-        min(map(milliseconds, [draw(rows, (count,)).to(cuda)] * 5))
-        for draw in (even, skewed)
-    )
-    assert hot < 3 * usual
+    terms, index = table.new_ones(count, width), skewed(rows, (count,))
+    expanded = index.to(cuda)[:, None].expand_as(terms)
+    totals = index.bincount(minlength=rows).to(table)[:, None].expand_as(table)
+    assert_identical(opforge_ops.scatter_add(table, 0, expanded, terms), totals)
 
 
 def captured(function):

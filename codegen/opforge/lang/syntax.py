@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from opforge.lang.limits import MAX_NESTING
 from opforge.spec import pasted
@@ -113,12 +113,18 @@ def parse_formula(text: Text) -> Code:
 
 def _in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """Nodes at any depth, without the insides of functions and comprehensions."""
-    pending = list(nodes)[::-1]
+    return chain.from_iterable(map(_own_scope, nodes))
+
+
+@lru_cache(maxsize=4096)
+def _own_scope(root: ast.AST) -> tuple[ast.AST, ...]:
+    """Cached, since a body is lowered again for each dtype."""
+    found, pending = [], [root]
     while pending:
-        node = pending.pop()
-        yield node
+        found.append(node := pending.pop())
         if not isinstance(node, (ast.FunctionDef, *_COMPREHENSIONS)):
             pending += list(ast.iter_child_nodes(node))[::-1]
+    return tuple(found)
 
 
 def bound_names(nodes: Iterable[ast.AST]) -> list[str]:

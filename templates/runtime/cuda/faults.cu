@@ -1,3 +1,5 @@
+#include <pthread.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
@@ -15,11 +17,16 @@ constexpr int kMaxDevices = 64;
 struct alignas(4096) {
   FaultRecord of[kMaxDevices];
 } records;
+// Each device's record, at the address that the device knows it by.
+FaultRecord* mapped[kMaxDevices];
 std::atomic<uint64_t> devices_in_use{0};
 std::mutex mutex;
 
 void check(cudaError_t error, const char* op) {
-  if (error != cudaSuccess) fail(op, std::string("CUDA error: ") + cudaGetErrorString(error));
+  if (error == cudaSuccess) return;
+  // The runtime would report it again, as the error of this thread's next launch.
+  cudaGetLastError();
+  fail(op, std::string("CUDA error: ") + cudaGetErrorString(error));
 }
 
 int state_of(int device) { return __atomic_load_n(&records.of[device].state, __ATOMIC_ACQUIRE); }
@@ -72,12 +79,28 @@ FaultRecord* fault_record(const char* op) {
                                                  cudaHostRegisterPortable | cudaHostRegisterMapped);
       cudaThreadExchangeStreamCaptureMode(&mode);
       check(error, op);
+      // A forked child cannot use CUDA, and its parent's faults are not its own.
+      pthread_atfork(nullptr, nullptr, [] { devices_in_use = 0; });
     }
+    void* first = nullptr;
+    check(cudaHostGetDevicePointer(&first, &records, 0), op);
+    if (!mapped[device]) mapped[device] = static_cast<FaultRecord*>(first) + device;
     devices_in_use |= uint64_t{1} << device;
   }
-  void* mapped = nullptr;
-  check(cudaHostGetDevicePointer(&mapped, &records, 0), op);
-  return static_cast<FaultRecord*>(mapped) + device;
+  return mapped[device];
+}
+
+bool has_fault() {
+  for (uint64_t left = devices_in_use; left; left &= left - 1) {
+    if (state_of(__builtin_ctzll(left)) == FaultRecord::kWritten) return true;
+  }
+  return false;
+}
+
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "capture");
+  return status != cudaStreamCaptureStatusNone;
 }
 
 std::string take_fault(bool wait) {
@@ -111,9 +134,7 @@ void check_launch(const char* op) {
 
 int64_t fetch(const Call& call, const int64_t* number) {
   const auto stream = static_cast<cudaStream_t>(call.stream);
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(stream, &capture), call.op);
-  if (capture != cudaStreamCaptureStatusNone)
+  if (is_capturing(stream))
     fail(call.op, "a size depends on data, so the call cannot be captured in a CUDA graph");
   int64_t value = 0;
   check(cudaMemcpyAsync(&value, number, sizeof value, cudaMemcpyDeviceToHost, stream), call.op);

@@ -24,9 +24,17 @@ struct FaultRecord {
 // The current device's record, at the address that the device knows it by.
 FaultRecord* fault_record(const char* op);
 
+// These three are weak, as a build without nvcc has no definitions.
+
+// Whether some kernel has recorded a fault. It makes no call to CUDA.
+[[gnu::weak]] bool has_fault();
+
 // Clears and describes a recorded fault; empty if there is none. With `wait`, kernels that
-// are still running finish first. Weak, as a build without nvcc has no definition.
+// are still running finish first.
 [[gnu::weak]] std::string take_fault(bool wait);
+
+// Whether a stream's work is going into a graph. Nothing may then wait for the device.
+[[gnu::weak]] bool is_capturing(void* stream);
 
 // Raises the launch's error, if any, and under CUDA_LAUNCH_BLOCKING=1 its fault.
 void check_launch(const char* op);
