@@ -40,7 +40,7 @@ def test_lengths_around_the_vector_widths(shaped, device, case):
 
 @every_case
 def test_several_tiles_on_two_axes(shaped, device, case):
-    for sizes in ((2, 67, 131), (2, 128, 64), (1, 1, 1)):
+    for sizes in ((2, 67, 131), (2, 128, 64), (2, 2056, 1), (1, 1, 1)):
         assert_right(shaped, case.op, *case.arguments(device, sizes))
 
 

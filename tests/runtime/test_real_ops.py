@@ -55,6 +55,7 @@ def labels():
 CALLS = {
     "rms_norm": lambda: (rand(3, 5, 37), rand(37)),
     "rms_norm of many rows": lambda: (rand(1500, 70), rand(70), 0.1),
+    "rms_norm of aligned rows": lambda: (rand(21, 4104), rand(4104)),
     "rms_norm of long rows": lambda: (rand(2, 70_000), rand(70_000)),
     "rms_norm transposed": lambda: (rand(37, 90).T, rand(37)),
     "silu_and_mul": lambda: (rand(3, 2, 38),),

@@ -30,6 +30,15 @@ def noisy(arguments):
     ]
 
 
+@pytest.mark.parametrize("terms", [4095, 4096, 4097])
+@pytest.mark.parametrize("cells", [4096, 9000])
+def test_sums_around_the_most_keys_that_are_counted(scatters, cuda, cells, terms):
+    for spread in SPREADS:
+        op, arguments, [right] = case("cells", "float32", (cells, terms, 1), spread)
+        [result] = results_of(scatters, op, moved(arguments, cuda))
+        assert torch.equal(result.cpu(), right.float()), spread
+
+
 @pytest.mark.parametrize("sizes", [*SIZES, (4, 0, 3), (4, 5, 0)], ids=str)
 @pytest.mark.parametrize(("name", "dtype"), TYPED)
 def test_exact_sums_are_rounded_once(scatters, device, name, dtype, sizes):

@@ -102,3 +102,15 @@ def test_both_sides_of_a_branch_share_a_costly_call(tmp_path, value):
     assert [e.builtin.name for e in every if isinstance(e, ir.Call)].count("exp") == 1
     points = Array.of([7], [-800.0, -1.5, -0.0, 0.0, 0.25, 2.0, 800.0])
     assert assert_agrees(program, plan, [points], random.Random(0))
+
+
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [("x[n] if n % 3 else -x[n]", 1), ("x[n] if n % 3 else x[N - 1 - n]", 2)],
+)
+def test_both_sides_of_a_branch_share_a_load(tmp_path, value, count):
+    body = f"x: T[N]\nresult: T[N]\nfor n in grid(N):\n  result[n] = {value}"
+    program, plan, _ = planned(tmp_path, kernel_op(body, "f(Tensor x) -> Tensor"))
+    assert len(loads(*plan.launches[Target.CUDA].host.statements)) == count
+    points = Array.of([5], [3, 1, 4, 1, 5])
+    assert assert_agrees(program, plan, [points], random.Random(0))

@@ -5,9 +5,18 @@ import re
 
 import pytest
 
-from kernels import FAILED, as_arrays, assert_agrees, planned, printed, random_arguments
+from kernels import (
+    FAILED,
+    as_arrays,
+    assert_agrees,
+    kernel_op,
+    planned,
+    printed,
+    random_arguments,
+)
 from opforge.lang import ir
 from opforge.lang.builtins import Target
+from opforge.lang.execution import Array
 from opforge.schedule.shaped.sites import stores
 from scatter_cases import CASES, SPREADS, TYPED, case
 from scatter_kernels import random_scatter
@@ -95,3 +104,25 @@ def test_only_the_cpu_checks_before_it_writes_in_place(tmp_path):
     launches = plan_of(tmp_path, "rows")[1].launches
     assert not launches[Target.SIMD].can_fail
     assert launches[Target.CUDA].can_fail
+
+
+SPLAT = """
+x: T[C, E]
+at: T[E]
+result: T[C, 4] = 0
+for c, e in grid(C, E):
+    for k in range(i64(at[e])):
+        result[c, i64(at[e] - k)] += x[c, e]
+"""
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_fixed_point_tables_have_the_channels_last(tmp_path, seed):
+    text = kernel_op(SPLAT, "f(Tensor x, Tensor at) -> Tensor", "{T: f64}")
+    program, plan, _ = planned(tmp_path, text)
+    written = stores(*plan.launches[Target.CUDA].host.statements)
+    assert {s.subscripts[-1].name for s in written if s.is_atomic} == {"c"}
+    x = Array.of([2, 3], [1.0, -2.0, 0.5, 8.0, 0.25, 3.0])
+    arguments = [x, Array.of([3], [3.5, 2.0, 1.25])]
+    outcome = assert_agrees(program, plan, arguments, random.Random(seed))
+    assert outcome not in (None, FAILED)
