@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling as _tracing
 
+from ._runtime.calling import callers as _callers
 from ._runtime.loader import Library as _Library
-from ._runtime.loader import callers as _callers
 
 __all__ = [
     "index_select",
@@ -221,6 +221,8 @@ def index_add(
         return _index_add_out[_tracing()](
             input, dim, index, source, alpha=alpha, out=out
         )
+    if not _tracing() and type(alpha) is int and alpha == 1:
+        return _index_add_default[False](input, dim, index, source)
     return _index_add_default[_tracing()](input, dim, index, source, alpha=alpha)
 
 
@@ -239,6 +241,8 @@ def index_add_(
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
+    if not _tracing() and type(alpha) is int and alpha == 1:
+        return _index_add__default[False](input, dim, index, source)
     return _index_add__default[_tracing()](input, dim, index, source, alpha=alpha)
 
 
@@ -261,6 +265,8 @@ def gather(
         return _gather_out[_tracing()](
             input, dim, index, sparse_grad=sparse_grad, out=out
         )
+    if not _tracing() and sparse_grad is False:
+        return _gather_default[False](input, dim, index)
     return _gather_default[_tracing()](input, dim, index, sparse_grad=sparse_grad)
 
 
@@ -324,6 +330,8 @@ def bincount(
     """
     if out is not None:
         return _bincount_out[_tracing()](input, weights, minlength, out=out)
+    if not _tracing() and weights is None and type(minlength) is int and minlength == 0:
+        return _bincount_default[False](input)
     return _bincount_default[_tracing()](input, weights, minlength)
 
 
@@ -361,6 +369,14 @@ def embedding(
         return _embedding_out[_tracing()](
             weight, indices, padding_idx, scale_grad_by_freq, sparse, out=out
         )
+    if (
+        not _tracing()
+        and type(padding_idx) is int
+        and padding_idx == -1
+        and scale_grad_by_freq is False
+        and sparse is False
+    ):
+        return _embedding_default[False](weight, indices)
     return _embedding_default[_tracing()](
         weight, indices, padding_idx, scale_grad_by_freq, sparse
     )
@@ -405,6 +421,17 @@ def embedding_bag(
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
+    if (
+        not _tracing()
+        and offsets is None
+        and type(mode) is str
+        and mode == "mean"
+        and per_sample_weights is None
+        and include_last_offset is False
+        and padding_idx is None
+        and scale_grad_by_freq is False
+    ):
+        return _embedding_bag_default[False](weight, indices)
     return _embedding_bag_default[_tracing()](
         weight,
         indices,
@@ -659,6 +686,8 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
+    if not _tracing() and type(dim) is int and dim == 0:
+        return tuple(_unbind_int[False](input))
     return tuple(_unbind_int[_tracing()](input, dim))
 
 
@@ -671,6 +700,8 @@ def stack(
     """
     if out is not None:
         return _stack_out[_tracing()](tensors, dim, out=out)
+    if not _tracing() and type(dim) is int and dim == 0:
+        return _stack_default[False](tensors)
     return _stack_default[_tracing()](tensors, dim)
 
 
@@ -693,6 +724,8 @@ def upsample_nearest1d(
     """
     if out is not None:
         return _upsample_nearest1d_out[_tracing()](input, output_size, scales, out=out)
+    if not _tracing() and scales is None:
+        return _upsample_nearest1d_default[False](input, output_size)
     return _upsample_nearest1d_default[_tracing()](input, output_size, scales)
 
 
@@ -708,6 +741,10 @@ def _upsample_nearest1d_backward(
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
+    if not _tracing() and scales is None:
+        return _op__upsample_nearest1d_backward_default[False](
+            grad_output, output_size, input_size
+        )
     return _op__upsample_nearest1d_backward_default[_tracing()](
         grad_output, output_size, input_size, scales
     )
@@ -731,6 +768,8 @@ def upsample_nearest2d(
         return _upsample_nearest2d_out[_tracing()](
             input, output_size, scales_h, scales_w, out=out
         )
+    if not _tracing() and scales_h is None and scales_w is None:
+        return _upsample_nearest2d_default[False](input, output_size)
     return _upsample_nearest2d_default[_tracing()](
         input, output_size, scales_h, scales_w
     )
@@ -749,6 +788,10 @@ def _upsample_nearest2d_backward(
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
+    if not _tracing() and scales_h is None and scales_w is None:
+        return _op__upsample_nearest2d_backward_default[False](
+            grad_output, output_size, input_size
+        )
     return _op__upsample_nearest2d_backward_default[_tracing()](
         grad_output, output_size, input_size, scales_h, scales_w
     )
@@ -774,6 +817,8 @@ def upsample_nearest3d(
         return _upsample_nearest3d_out[_tracing()](
             input, output_size, scales_d, scales_h, scales_w, out=out
         )
+    if not _tracing() and scales_d is None and scales_h is None and scales_w is None:
+        return _upsample_nearest3d_default[False](input, output_size)
     return _upsample_nearest3d_default[_tracing()](
         input, output_size, scales_d, scales_h, scales_w
     )
@@ -793,6 +838,10 @@ def _upsample_nearest3d_backward(
 
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
+    if not _tracing() and scales_d is None and scales_h is None and scales_w is None:
+        return _op__upsample_nearest3d_backward_default[False](
+            grad_output, output_size, input_size
+        )
     return _op__upsample_nearest3d_backward_default[_tracing()](
         grad_output, output_size, input_size, scales_d, scales_h, scales_w
     )

@@ -61,14 +61,6 @@ def _explained(own: Binaries) -> Iterator[None]:
         ) from None
 
 
-def callers(overload: Any) -> dict[bool, Any]:
-    """What to call, by whether torch.compile is tracing.
-
-    The eager one skips a Python frame, which is a tenth of a small call.
-    """
-    return {False: overload.op, True: overload}
-
-
 def _text_function(function: Any) -> Callable[..., bytes]:
     function.restype = ctypes.c_char_p
     return cast(Callable[..., bytes], function)
@@ -112,7 +104,6 @@ class Library:
                     with _explained(own):
                         binaries.build([capability], lock)
                 self._open(binaries, capability)
-        self._process = os.getpid()
         atexit.register(self._report_at_exit)
 
     def _open(self, binaries: Binaries, capability: str) -> None:
@@ -160,7 +151,7 @@ class Library:
                 raise RuntimeError(fault.decode())
 
     def _report_at_exit(self) -> None:
-        if os.getpid() == self._process and (fault := self._take_fault()):
+        if fault := self._take_fault():
             message = (
                 f"{_PACKAGE.name}: a CUDA error was never collected: {fault.decode()}"
             )

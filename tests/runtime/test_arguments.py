@@ -20,6 +20,19 @@ def test_optional_arguments_may_be_left_out(samples, x):
     assert_identical(samples.affine(x, x, 0.1), x * x + 0.1)
 
 
+def test_a_value_that_only_equals_a_default_is_still_passed_on(samples):
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            given.append(kwargs.get("alpha"))
+            return function(*args, **kwargs)
+
+    x, given = torch.ones(2), []
+    with Recorder():
+        for alpha in (1, 1.0, True):
+            samples.blend(x, x, alpha=alpha)
+    assert list(map(repr, given)) == ["None", "1.0", "True"]
+
+
 def test_static_values_and_any(samples, x):
     assert_identical(samples.penalty(x), x * x)
     assert_identical(samples.penalty(x, "l1", negate=True), -x.abs())
@@ -65,6 +78,30 @@ def test_one_function_serves_several_overloads(samples, device):
     assert_identical(samples.scale(x, x), x * x)
     assert_identical(samples.scale(input=x, bits=2), x * 4)
     assert_identical(samples.scale(x, x, out=torch.empty_like(x)), x * x)
+
+
+def test_each_overload_keeps_its_own_spelling(composites):
+    def values(results):
+        assert isinstance(results, tuple)
+        return [result.item() for result in results]
+
+    x, y, z = torch.tensor([8.0, 1, 10])
+    assert values(composites.library(input=x, by=2)) == [6, 10]
+    assert values(composites.library(input=x, by=0.5, out=None)) == [16, 4]
+    assert values(composites.library(x, input=y, out=z)) == [16, 3, 40]
+    assert values(composites.library(self=x, input=y, out=z)) == [16, 3, 40]
+    for by, expected in [(2, [6, 10]), (0.5, [16, 4])]:
+        out = torch.empty(()), torch.empty(())
+        composites.library(input=x, by=by, out=out)
+        assert values(out) == expected
+    composites.synchronize()
+
+
+def test_a_function_of_several_overloads_compiles_whole(samples):
+    scale = torch.compile(
+        lambda x: samples.scale(input=x, bits=2), fullgraph=True, backend="aot_eager"
+    )
+    assert scale(torch.tensor([1, 3], dtype=torch.int32)).tolist() == [4, 12]
 
 
 def test_names_and_text_cannot_alter_generated_code(samples, device):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from opforge.emit import verdicts
 from opforge.schedule.determinism import Causes
@@ -20,7 +22,12 @@ _ANNOTATIONS = {
     Kind.SCALAR: "bool | int | float",
     Kind.SYMINT: "int",
 }
-_BUILTINS = re.compile(r"\b(bool|int|float|str|list|tuple|isinstance)\b")
+# What the template itself defines. A handle or an alias must not take its place.
+_GLOBALS = {
+    *("_builtins", "_typing", "_tracing", "_call_overloaded", "_callers"),
+    *("_Library", "_library", "_runtime", "_REPRODUCIBLE"),
+}
+_BUILTINS = re.compile(r"\b(bool|int|float|str|list|tuple|type|isinstance)\b")
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class Module:
         self._words = {
             parameter.name for op in library.ops for parameter in op.schema.arguments
         } | set(library.overloads)
-        self._taken = self._words | {"_REPRODUCIBLE"}
+        self._taken = self._words | _GLOBALS
         self.aliases: dict[str, str] = {}
         """Second names for the module's globals that some argument hides."""
         self.handles: list[Handle] = []
@@ -74,10 +81,10 @@ class Module:
                     self.functions.append(self._overloaded(ops, is_inplace))
 
     def _handle(self, *path: str) -> str:
-        """An expression for the function that calls an overload."""
+        """A new global that holds the functions that call an overload."""
         name = self._unused("_".join(["", *path]))
         self.handles.append(Handle(name, ".".join(path)))
-        return f"{name}[{self._global('_tracing')}()]"
+        return name
 
     def _unused(self, name: str) -> str:
         while name in self._taken or name.startswith("__"):
@@ -112,26 +119,46 @@ class Module:
                 is_tensor = self._unshadowed("isinstance")
                 number, tensor = _name(op.schema, form.number), self._global("Tensor")
                 tests.insert(0, f"not {is_tensor}({number}, {tensor})")
-            branches.append(Branch(" and ".join(tests), self._call(op, form)))
+            handle = self._handle(form.schema.name, form.schema.overload or "default")
+            if not tests:
+                branches += self._without_defaults(op, form, handle)
+            callee = f"{handle}[{self._global('_tracing')}()]"
+            call = self._call(op, form, callee, form.schema.arguments)
+            branches.append(Branch(" and ".join(tests), call))
         signature = self._signature(op, is_inplace)
         return Function(
             every[0].schema.name, signature, self._docstring([op], is_inplace), branches
         )
 
+    def _without_defaults(self, op: Op, form: Form, handle: str) -> list[Branch]:
+        """torch.ops fills a default in much faster than it converts the same value."""
+        arguments = form.schema.arguments
+        last = list(takewhile(_has_plain_default, reversed(arguments)))[::-1]
+        if not last:
+            return []
+        # While tracing, a comparison would specialise a symbolic number.
+        tests = [f"not {self._global('_tracing')}()"]
+        for argument in last:
+            name, default = _name(op.schema, argument), argument.default
+            if default is None or isinstance(default, bool):
+                tests.append(f"{name} is {default}")
+            else:
+                type_of = self._unshadowed("type")
+                kind = self._unshadowed(type(default).__name__)
+                tests += [f"{type_of}({name}) is {kind}", f"{name} == {default!r}"]
+        call = self._call(op, form, f"{handle}[False]", arguments[: -len(last)])
+        return [Branch(" and ".join(tests), call)]
+
     def _overloaded(self, ops: list[Op], is_inplace: bool) -> Function:
         """Several declarations of one name. torch picks among them."""
         name = _forms(ops[0], is_inplace)[0].schema.name
-        renames = any(
-            _name(op.schema, p) != p.name for op in ops for p in op.schema.tensors
-        )
-        keywords = '"self" if key == "input" else key' if renames else "key"
-        is_given = 'key != "out" or value is not None'
-        kwargs = f"{{{keywords}: value for key, value in kwargs.items() if {is_given}}}"
+        spellings = list(dict.fromkeys(map(_spelling, ops)))
+        given = f"{self._handle(name)}, {spellings}, args, kwargs"
         return Function(
             name,
             "(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any",
             self._docstring(ops, is_inplace),
-            [Branch("", f"{self._handle(name)}(*args, **{kwargs})")],
+            [Branch("", f"{self._global('_call_overloaded')}({given})")],
             [self._signature(op, is_inplace) for op in ops],
         )
 
@@ -143,16 +170,17 @@ class Module:
         )
         return '"""' + textwrap.indent(text, "    ").lstrip() + '\n    """'
 
-    def _call(self, op: Op, form: Form) -> str:
+    def _call(
+        self, op: Op, form: Form, callee: str, arguments: Sequence[Parameter]
+    ) -> str:
         outs = forms.out_names(op.schema) if form.mode is Mode.OUT else ()
         words = []
-        for argument in form.schema.arguments:
+        for argument in arguments:
             value = _name(op.schema, argument)
             if argument.name in outs:
                 value = "out" if len(outs) == 1 else f"out[{outs.index(argument.name)}]"
             words.append(f"{argument.name}={value}" if argument.keyword_only else value)
-        handle = self._handle(form.schema.name, form.schema.overload or "default")
-        call = f"{handle}({', '.join(words)})"
+        call = f"{callee}({', '.join(words)})"
         # torch.ops returns a list where torch's own functions return a tuple.
         is_list = len(op.schema.results) == 1 and op.schema.results[0].is_list
         return f"{self._unshadowed('tuple')}({call})" if is_list else call
@@ -186,6 +214,16 @@ def _forms(op: Op, is_inplace: bool) -> list[Form]:
     ]
 
 
+def _has_plain_default(argument: Parameter) -> bool:
+    """Whether a value of its default's type that equals it can be left out."""
+    default = argument.default
+    if not argument.has_default or (argument.is_list and default is not None):
+        return False
+    if isinstance(default, float):
+        return default != 0 and math.isfinite(default)  # -0.0 equals 0.0.
+    return default.isalnum() if isinstance(default, str) else True
+
+
 def _returned(schema: Schema) -> str:
     if len(schema.results) == 1:
         return "tuple[Tensor, ...]" if schema.results[0].is_list else "Tensor"
@@ -197,6 +235,14 @@ def _name(schema: Schema, argument: Parameter) -> str:
     """`self` is spelt `input`, as in torch, unless another argument has that name."""
     is_free = all(other.name != "input" for other in schema.arguments)
     return "input" if argument.name == "self" and is_free else argument.name
+
+
+def _spelling(op: Op) -> tuple[bool, tuple[str, ...]]:
+    """See `Spelling` in the runtime's calling.py."""
+    arguments = op.schema.arguments
+    renames = any(_name(op.schema, each) != each.name for each in arguments)
+    has_own_out = any(each.name == "out" for each in arguments)
+    return renames, () if has_own_out else forms.out_names(op.schema)
 
 
 def _notes(op: Op) -> list[str]:

@@ -87,6 +87,7 @@ class OpView:
     formulas: FormulasView | None
     bases: tuple[int | None, ...]
     has_atomics: bool
+    waits: bool
     replaces: str | None
     handwritten: dict[str, str]
     """By device, the function that gives its kernel."""
@@ -100,6 +101,7 @@ def view(
     formulas: FormulasView | None = None,
     has_atomics: bool = False,
     cuts: Sequence[Cut] = (),
+    waits: bool = False,
 ) -> OpView:
     schema, every = op.schema, forms.forms(op)
     schemas = [form.schema for form in every]
@@ -134,6 +136,7 @@ def view(
         formulas,
         forms.bases(schema) if any(r.alias for r in schema.results) else (),
         has_atomics,
+        waits,
         op.replaces,
         {kernel.device: symbols.handwritten for kernel in op.handwritten},
         [_row(cut, len(schema.arguments + schema.results)) for cut in cuts],

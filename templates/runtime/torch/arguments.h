@@ -28,7 +28,7 @@ class Arguments {
  private:
   void add(const char* op, const char* name, const IValue& value);
 
-  c10::SmallVector<Argument, 4> arguments_;
+  c10::SmallVector<Argument, 10> arguments_;
   std::vector<std::vector<Number>> lists_;
 };
 

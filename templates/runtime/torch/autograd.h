@@ -3,9 +3,9 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/functions/utils.h>
 
-#include "runtime/torch/compat.h"
-#include "runtime/torch/derivatives.h"
+#include "runtime/torch/node.h"
 
 namespace of {
 
@@ -17,6 +17,31 @@ inline bool needs_grad(const Tensor& tensor) {
 bool any_differentiable(const Frame& frame, bool (*predicate)(const Tensor&));
 
 void run_out(const Frame& frame, c10::DispatchKeySet below);
+
+template <class Node>
+void run_functional(const Frame& frame, c10::DispatchKeySet below) {
+  const Op& op = frame.op;
+  const bool carries_tangent = any_differentiable(frame, has_tangent);
+  decltype(make_node<Node>(frame)) node;
+  if (any_differentiable(frame, needs_grad)) node = make_node<Node>(frame);
+  Stack arguments = carries_tangent ? frame.declared() : Stack();
+  if (op.bases.empty()) {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    frame.redispatch(below);
+  } else {
+    const at::AutoDispatchBelowAutograd guard;
+    frame.redispatch(below);
+  }
+
+  for (int i = 0; node && i < op.results; ++i) {
+    each_tensor(frame.returned(i), [&](const Tensor& result, int) {
+      const bool has_history = !is_constant_result(op, i) && can_have_gradient(result);
+      torch::autograd::set_history(has_history ? result : Tensor(), node);
+    });
+  }
+  if (carries_tangent) Node::set_tangents(frame, std::move(arguments));
+  if (node) node->save_results(frame, /*is_inplace_on_view=*/false);
+}
 
 template <class Node>
 void run_inplace(const Frame& frame, c10::DispatchKeySet below) {
@@ -50,6 +75,20 @@ void run_inplace(const Frame& frame, c10::DispatchKeySet below) {
   if (node) {
     torch::autograd::rebase_history(target, node);
     node->save_results(frame, target.is_view());
+  }
+}
+
+// The Autograd kernel: records a call for reverse mode, and carries tangents forward.
+template <class Node>
+void record(const Frame& frame, c10::DispatchKeySet keys) {
+  const c10::DispatchKeySet below = keys & c10::after_autograd_keyset;
+  switch (frame.overload.mode) {
+    case Mode::functional:
+      return run_functional<Node>(frame, below);
+    case Mode::inplace:
+      return run_inplace<Node>(frame, below);
+    case Mode::out:
+      return run_out(frame, below);
   }
 }
 

@@ -1,7 +1,13 @@
-// Everything that differs between the supported versions of torch.
+// Everything that differs, or might, between the supported versions of torch.
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
+
+// From ATen/autocast_mode.h, which includes every op's header. A change fails at link time.
+namespace at::autocast {
+TORCH_API ScalarType get_autocast_dtype(DeviceType device);
+TORCH_API Tensor cached_cast(ScalarType type, const Tensor& tensor, DeviceType device);
+}  // namespace at::autocast
 
 namespace of {
 

@@ -1,8 +1,6 @@
 // A call of a hand-written kernel, between the checks that the op's own body implies.
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <c10/core/DeviceGuard.h>
-#include <torch/library.h>
 
 #include "runtime/torch/arguments.h"
 #include "runtime/torch/devices.h"
@@ -58,33 +56,19 @@ Tensor conformed(const Frame& frame, const Tensor& result, const Tensor& expecte
 }  // namespace
 
 void run_handwritten(const Frame& frame, c10::DispatchKeySet keys) {
-  raise_earlier_fault(keys);
+  const OnDevice on(frame, keys);
   if (frame.overload.mode != Mode::functional) {
     for (const int position : frame.targets()) check_overlap(frame, position);
     return write_through_functional(frame, frame.declared());
   }
-  const at::Device device = common_device(frame);
-  const c10::OptionalDeviceGuard guard(device.is_cuda() ? std::optional(device) : std::nullopt);
   const Stack expected = expected_results(frame);
-  Stack values = prepared_arguments(frame, device, expected[0].toTensor().sizes());
+  Stack values = prepared_arguments(frame, on.device, expected[0].toTensor().sizes());
   const c10::DispatchKey key = keys.highestPriorityTypeId();
   frame.overload.handwritten.at(key).redispatchBoxed(keys, &values);
   Tensors results;
   for (size_t i = 0; i < values.size(); ++i)
-    results.push_back(conformed(frame, values[i].toTensor(), expected[i].toTensor(), device));
+    results.push_back(conformed(frame, values[i].toTensor(), expected[i].toTensor(), on.device));
   frame.finish(std::move(results));
-}
-
-// As the kernel of a private op, it gets its arguments unboxed and its signature checked. The
-// devices cannot share that op, as they would then need the very same C++ signature.
-c10::OperatorHandle define_handwritten(torch::Library& library, const char* space, const Op& op,
-                                       c10::DispatchKey key, torch::CppFunction (*kernel)()) {
-  const c10::FunctionSchema own = torch::schema(op.forms[0].schema);
-  const c10::OperatorName name(c10::str("_opforge_", key, "_", op.name), own.overload_name());
-  library.def(own.cloneWithName(name.name, name.overload_name));
-  library.impl(c10::toString(name).c_str(), torch::dispatch(key, kernel()));
-  return c10::Dispatcher::singleton().findSchemaOrThrow(c10::str(space, "::", name.name).c_str(),
-                                                        name.overload_name.c_str());
 }
 
 }  // namespace of

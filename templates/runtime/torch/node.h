@@ -1,4 +1,4 @@
-// The autograd node of a pointwise op: one node a call, whatever the number of inputs.
+// The autograd node of every op: one a call, whatever its inputs and whatever it calls inside.
 #pragma once
 
 #include <torch/csrc/autograd/saved_variable.h>
@@ -8,49 +8,93 @@
 
 namespace of {
 
-// For compiled autograd: traces a node's gradients, as a function of `grads` and `tensors`.
-using GradientFunction = std::function<variable_list(const variable_list&, const Stack&)>;
-variable_list add_to_compiled_graph(const torch::autograd::Node& node,
-                                    torch::dynamo::autograd::SwapSavedVariables& swap,
-                                    GradientFunction function, const variable_list& grads,
-                                    const Stack& tensors);
+using torch::dynamo::autograd::CompiledNodeArgs;
+using torch::dynamo::autograd::SwapSavedVariables;
 
-class BackwardNode final : public torch::autograd::TraceableFunction {
+// One tensor among a call's arguments and results.
+struct Place {
+  int position;
+  int item;
+};
+using Places = c10::SmallVector<Place, 4>;
+
+// By position, the arguments whose gradients are asked for.
+using Wanted = c10::SmallVector<bool, 16>;
+
+// All that one run of a node is given, but for tensors.
+struct Request {
+  const Overload& functional;
+  // The input at the end of each edge.
+  Places inputs;
+  Wanted wanted;
+  // Where the saved tensors belong that the wanted gradients need.
+  Places saved;
+};
+
+// What a node keeps of an argument or a result: None for tensors, which it saves apart.
+IValue without_tensors(const IValue& value);
+
+// Holds the edges and the saved tensors. A subclass holds the call's other values.
+class BackwardNode : public torch::autograd::TraceableFunction {
  public:
-  // Connects the node to the call's inputs, and saves those that their gradients need.
-  explicit BackwardNode(const Frame& frame);
-
   // Saves the results that the gradients need, once they have this node as their history.
   void save_results(const Frame& frame, bool is_inplace_on_view);
 
-  std::string name() const override { return functional_.op.derivative->node_name; }
-  void release_variables() override;
-  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override;
-  variable_list apply_with_saved(const variable_list& grads,
-                                 torch::dynamo::autograd::SwapSavedVariables& swap) override;
+  std::string name() const final { return functional_.op.derivative->node_name; }
+  void release_variables() final;
+  void compiled_args(CompiledNodeArgs& args) const final;
+  variable_list apply_with_saved(const variable_list& grads, SwapSavedVariables& swap) final;
+
+ protected:
+  // From the results' gradients and the saved tensors to a gradient for each edge.
+  using GradientFunction = std::function<variable_list(const variable_list&, const Stack&)>;
+
+  // Connects the node to the call's inputs, and saves those that their gradients need.
+  explicit BackwardNode(const Frame& frame);
+
+  virtual void describe_results(const Frame& frame) = 0;
+  // Adds the subclass's values to the key of compiled autograd's cache.
+  virtual void collect(CompiledNodeArgs& args) const = 0;
+  virtual variable_list gradients(const Request& request, const variable_list& grads,
+                                  const Stack& tensors) const = 0;
+  // The same with its own copy of the values, for a compiled graph, which outlives the node.
+  virtual GradientFunction detached(Request request) const = 0;
 
  private:
   struct Saved {
-    int position;
+    Place place;
     torch::autograd::SavedVariable variable;
   };
 
-  variable_list apply(variable_list&& grads) override;
+  variable_list apply(variable_list&& grads) final;
 
-  // Whether a gradient that `is_wanted` needs the tensor at a position.
-  template <class Predicate>
-  bool needs(int position, Predicate is_wanted) const;
-  std::vector<bool> wanted_now() const;
-  Stack unpack(const std::vector<bool>& wanted);
+  // The arguments that have an edge, or one that the running backward follows.
+  Wanted wanted(bool by_this_task) const;
+  bool needs(int position, const Wanted& wanted) const;
+  Request unpack(Stack& tensors);
 
   const Overload& functional_;
-  const DType dtype_;
-  // Edge 0 belongs to this gradient, and edge `first_` to gradient 0. Autograd requires
-  // the tensor that an in-place op overwrites to come first.
-  size_t first_ = 0;
-  // The op's arguments and results, with None for every tensor.
-  Stack values_;
+  Places inputs_;
   c10::SmallVector<Saved, 2> saved_;
+};
+
+class PointwiseNode final : public BackwardNode {
+ public:
+  explicit PointwiseNode(const Frame& frame);
+
+  // Gives a call's results their tangents, given the arguments, which carry theirs.
+  static void set_tangents(const Frame& frame, Stack arguments);
+
+ private:
+  void describe_results(const Frame&) override {}
+  void collect(CompiledNodeArgs& args) const override;
+  variable_list gradients(const Request& request, const variable_list& grads,
+                          const Stack& tensors) const override;
+  GradientFunction detached(Request request) const override;
+
+  const DType dtype_;
+  // The op's arguments and results.
+  Stack values_;
 };
 
 }  // namespace of

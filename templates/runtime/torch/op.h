@@ -114,6 +114,8 @@ struct Op {
   Handwritten handwritten;
   // Whether float atomics, its own or a callee's, can change its bits from run to run.
   bool has_atomics = false;
+  // Whether a CUDA call may wait for a size that depends on data, which no graph can hold.
+  bool waits = false;
   Kernels kernels;
   ShapeFunction shapes;
   // The arguments that the shape function reads without settling their values.

@@ -8,10 +8,6 @@
 
 #include "runtime/torch/op.h"
 
-namespace torch {
-class Library;
-}
-
 namespace of {
 
 using at::Tensor;
@@ -32,7 +28,8 @@ struct Overload {
   std::vector<const char*> names;
   const Overload* functional = nullptr;
   const Overload* backward = nullptr;
-  // The private ops that hold its hand-written kernels.
+  // The private ops that hold its hand-written kernels. As theirs, a kernel gets its arguments
+  // unboxed and its signature checked. Two devices' kernels in one op would need one C++ signature.
   std::map<c10::DispatchKey, c10::OperatorHandle> handwritten;
 
   int arguments() const { return names.size(); }
@@ -99,20 +96,26 @@ class Frame {
     return arguments;
   }
 
+  // The stack without the arguments, for the results to be pushed on.
+  Stack& cleared() const {
+    stack_.erase(stack_.begin() + base_, stack_.end());
+    return stack_;
+  }
+
   // Replaces the arguments with the results.
   void finish(Tensors results) const {
-    stack_.erase(stack_.begin() + base_, stack_.end());
+    Stack& stack = cleared();
     if (overload.is_backward) {
-      stack_.emplace_back(std::vector<Tensor>(results.begin(), results.end()));
+      stack.emplace_back(std::vector<Tensor>(results.begin(), results.end()));
     } else {
-      for (Tensor& result : results) stack_.emplace_back(std::move(result));
+      for (Tensor& result : results) stack.emplace_back(std::move(result));
     }
   }
 
   // The same, for results that may be lists.
   void finish_with(Stack results) const {
-    stack_.erase(stack_.begin() + base_, stack_.end());
-    for (IValue& result : results) stack_.push_back(std::move(result));
+    Stack& stack = cleared();
+    for (IValue& result : results) stack.push_back(std::move(result));
   }
 
   // Passes the call on to the kernel for the given keys, which leaves its results.
@@ -134,6 +137,17 @@ class Frame {
   Stack& stack_;
   const size_t base_;
 };
+
+// Calls `visit(tensor, item)` for a tensor, or for each one of a list.
+template <class Visit>
+void each_tensor(const IValue& value, Visit visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor(), 0);
+  } else if (value.isTensorList()) {
+    int item = 0;
+    for (const IValue& member : value.toListRef()) visit(member.toTensor(), item++);
+  }
+}
 
 // Replaces a tensor, or each one of a list. The caller's own list is left as it is.
 template <class Function>
@@ -159,7 +173,7 @@ void functionalize(const Frame& frame, c10::DispatchKeySet keys);
 void run_batched(const Frame& frame, c10::DispatchKeySet keys);
 void run_autocast(const Frame& frame, c10::DispatchKeySet keys);
 
-void watch_subclasses(torch::Library& library, const Overload& overload);
+void watch_subclasses(const Overload& overload);
 
 // Every overload of the library.
 const std::vector<const Overload*>& defined_overloads();
@@ -173,14 +187,11 @@ int64_t vmap_level(const Frame& frame);
 // From shaped/, which a library with no shaped kernel does without.
 OF_OPTIONAL void run_kernel(const Frame& frame, c10::DispatchKeySet keys);
 OF_OPTIONAL void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys);
-OF_OPTIONAL void define_with_lengths(torch::Library& library, const Overload& functional);
+OF_OPTIONAL void define_with_lengths(const Overload& functional);
 OF_OPTIONAL void define_cuts(const Overload& functional);
 
 // From handwritten.cpp, which most libraries do without.
 OF_OPTIONAL void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);
-OF_OPTIONAL c10::OperatorHandle define_handwritten(torch::Library& library, const char* space,
-                                                   const Op& op, c10::DispatchKey key,
-                                                   torch::CppFunction (*kernel)());
 
 // From tensors/, which a library of pointwise ops does without.
 OF_OPTIONAL void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);

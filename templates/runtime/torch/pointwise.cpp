@@ -1,8 +1,4 @@
 // A pointwise call on the CPU, on CUDA or on meta tensors: from tensors to a kernel.
-#include <ATen/EmptyTensor.h>
-#include <ATen/ops/empty_strided.h>
-#include <c10/core/DeviceGuard.h>
-
 #include "runtime/torch/arguments.h"
 #include "runtime/torch/devices.h"
 #include "runtime/torch/layout.h"
@@ -25,15 +21,14 @@ bool is_symbolic_number(const IValue& value) {
 
 class PointwiseCall {
  public:
-  explicit PointwiseCall(const Frame& frame)
+  PointwiseCall(const Frame& frame, at::Device device)
       : frame_(frame),
-        device_(common_device(frame)),
+        device_(device),
         dtype_(promoted_dtype(frame)),
         type_(result_type(frame.op, dtype_)),
         targets_(frame.target_tensors()) {}
 
   Tensors run() {
-    const c10::OptionalDeviceGuard guard(device_.is_cuda() ? std::optional(device_) : std::nullopt);
     plain_ = targets_.empty() ? plain_layout(frame_) : nullptr;
     if (!plain_) layout_ = broadcast_layout(frame_);
     for (const int position : frame_.targets()) {
@@ -66,11 +61,8 @@ class PointwiseCall {
 
  private:
   Tensor allocate() const {
-    if (plain_ && device_.is_cpu())
-      return at::detail::empty_strided_cpu(plain_->sizes(), plain_->strides(), type_);
-    const auto options = at::TensorOptions(type_).device(device_);
-    if (plain_) return at::empty_strided(plain_->sizes(), plain_->strides(), options);
-    return at::empty_strided_symint(layout_.sizes, layout_.strides, options);
+    if (plain_) return new_tensor(plain_->sizes(), plain_->strides(), type_, device_);
+    return new_tensor(layout_.sizes, layout_.strides, type_, device_);
   }
 
   bool has_concrete_scalars() const {
@@ -132,8 +124,8 @@ class PointwiseCall {
 }  // namespace
 
 void run_pointwise(const Frame& frame, c10::DispatchKeySet keys) {
-  raise_earlier_fault(keys);
-  frame.finish(PointwiseCall(frame).run());
+  const OnDevice on(frame, keys);
+  frame.finish(PointwiseCall(frame, on.device).run());
 }
 
 }  // namespace of

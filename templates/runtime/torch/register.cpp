@@ -1,31 +1,26 @@
 // Puts ops into the dispatcher.
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/library.h>
 
 #include "runtime/cuda/faults.h"
-#include "runtime/torch/overload.h"
+#include "runtime/torch/registry.h"
 
 namespace of {
 namespace {
 
 using c10::DispatchKey;
 
-// The ops that need a fake kernel from Python, each after a space.
-std::string ops_with_unknowns;
-std::vector<const Overload*> every_overload;
+// What is allocated in this file is never freed: autograd nodes and fault records point into it,
+// and may outlive static destructors.
+const char* library_name = nullptr;
+torch::Library* library = nullptr;
+auto& every_overload = *new std::vector<const Overload*>();
 
-class BoxedKernel final : public c10::OperatorKernel {
- public:
-  BoxedKernel(const Overload& overload, Handler handler) : overload_(overload), handler_(handler) {}
-
-  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, Stack* stack) {
-    handler_(Frame(overload_, *stack), keys);
-  }
-
- private:
-  const Overload& overload_;
-  const Handler handler_;
-};
+c10::OperatorHandle define_schema(c10::FunctionSchema schema, const std::vector<at::Tag>& tags) {
+  const c10::OperatorName local = schema.operator_name();
+  library->def(std::move(schema), tags);
+  return c10::Dispatcher::singleton().findSchemaOrThrow(
+      c10::str(library_name, "::", local.name).c_str(), local.overload_name.c_str());
+}
 
 Handlers on_every_device(Handler handler) {
   return {{DispatchKey::CPU, handler}, {DispatchKey::CUDA, handler}, {DispatchKey::Meta, handler}};
@@ -67,22 +62,15 @@ Handlers all_handlers(const Overload& overload) {
   return handlers;
 }
 
-// What is allocated here is never freed: autograd nodes and fault records point into it,
-// and may outlive static destructors.
-Overload& define_overload(torch::Library& library, const char* space, const Op& op,
-                          const char* text, Mode mode, bool is_backward) {
-  c10::FunctionSchema schema = torch::schema(text);
-  const c10::OperatorName local = schema.operator_name();
-  const std::string name = c10::toString(local);
+Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_backward) {
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
   if (op.body == Body::pointwise && mode == Mode::functional && !is_backward)
     tags.push_back(at::Tag::pointwise);
   if (op.shapes.has_unknowns) tags.push_back(at::Tag::dynamic_output_shape);
   if (op.has_atomics) tags.push_back(at::Tag::nondeterministic_bitwise);
-  library.def(std::move(schema), std::as_const(tags));
+  if (op.waits) tags.push_back(at::Tag::cudagraph_unsafe);
 
-  const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(
-      (space + ("::" + local.name)).c_str(), local.overload_name.c_str());
+  const c10::OperatorHandle handle = define_schema(torch::schema(schema), tags);
   Overload& overload = *new Overload{op, mode, handle, is_backward, op.operands};
   for (const c10::Argument& argument : handle.schema().arguments()) {
     overload.names.push_back(argument.name().c_str());
@@ -95,20 +83,47 @@ Overload& define_overload(torch::Library& library, const char* space, const Op& 
     overload.operands.push_back(op.arguments + i);
 
   for (const auto& [key, handler] : all_handlers(overload)) {
-    auto kernel =
-        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(overload, handler));
-    library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
+    implement(
+        handle, key,
+        boxed([&overload, run = handler](const auto&, c10::DispatchKeySet keys, Stack& stack) {
+          run(Frame(overload, stack), keys);
+        }));
   }
-  if (is_backward) {
-    library.impl(name.c_str(), torch::dispatch(DispatchKey::Autograd,
-                                               torch::autograd::autogradNotImplementedFallback()));
-  }
-  if (op.body != Body::composite) watch_subclasses(library, overload);
+  if (is_backward)
+    implement(handle, DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback());
+  if (op.body != Body::composite) watch_subclasses(overload);
   every_overload.push_back(&overload);
   return overload;
 }
 
+void define_handwritten(Overload& functional, DispatchKey key, torch::CppFunction (*kernel)()) {
+  if (!kernel) return;
+  const c10::OperatorHandle handle = define_private(functional, c10::toString(key));
+  implement(handle, key, kernel());
+  functional.handwritten.emplace(key, handle);
+}
+
 }  // namespace
+
+void implement(const c10::OperatorHandle& handle, DispatchKey key, torch::CppFunction kernel) {
+  library->impl(c10::toString(handle.operator_name()).c_str(),
+                torch::dispatch(key, std::move(kernel)));
+}
+
+c10::OperatorHandle define_private(const Overload& functional, std::string_view purpose,
+                                   const char* amendment) {
+  const c10::FunctionSchema& own = functional.handle.schema();
+  std::vector<c10::Argument> arguments = own.arguments(), results = own.returns();
+  if (amendment) {
+    const c10::FunctionSchema more = torch::schema(amendment);
+    arguments.insert(arguments.end(), more.arguments().begin(), more.arguments().end());
+    results = more.returns();
+  }
+  c10::FunctionSchema schema(c10::str("_opforge_", purpose, "_", functional.op.name),
+                             own.overload_name(), std::move(arguments), std::move(results));
+  schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
+  return define_schema(std::move(schema), /*tags=*/{});
+}
 
 const std::vector<const Overload*>& defined_overloads() { return every_overload; }
 
@@ -125,35 +140,41 @@ const char* error_of(const std::function<std::string()>& function) {
 }
 
 void define(const char* space, Op description) {
-  static auto& library =
-      *new torch::Library(torch::Library::DEF, space, std::nullopt, __FILE__, __LINE__);
-  const Op& op = *new Op(std::move(description));
-  std::map<DispatchKey, c10::OperatorHandle> handwritten;
-  for (const auto& [key, kernel] : {std::pair(DispatchKey::CPU, op.handwritten.cpu),
-                                    std::pair(DispatchKey::CUDA, op.handwritten.cuda)}) {
-    if (kernel) handwritten.emplace(key, define_handwritten(library, space, op, key, kernel));
+  if (!library) {
+    library_name = space;
+    library = new torch::Library(torch::Library::DEF, space, std::nullopt, __FILE__, __LINE__);
   }
+  const Op& op = *new Op(std::move(description));
   std::vector<Overload*> overloads;
   for (const Form& form : op.forms) {
-    Overload& overload = define_overload(library, space, op, form.schema, form.mode, false);
+    Overload& overload = define_overload(op, form.schema, form.mode, /*is_backward=*/false);
     overloads.push_back(&overload);
     overload.functional = overloads[form.functional];
-    overload.handwritten = handwritten;
-    if (op.shapes.has_unknowns && form.mode == Mode::functional) {
-      define_with_lengths(library, overload);
-      ops_with_unknowns += " " + c10::toString(overload.handle.operator_name());
+    if (overloads.size() == 1) {
+      define_handwritten(overload, DispatchKey::CPU, op.handwritten.cpu);
+      define_handwritten(overload, DispatchKey::CUDA, op.handwritten.cuda);
     }
+    overload.handwritten = overloads[0]->handwritten;
+    if (op.shapes.has_unknowns && form.mode == Mode::functional) define_with_lengths(overload);
     if (form.backward_schema) {
       overload.backward =
-          &define_overload(library, space, op, form.backward_schema, Mode::functional, true);
+          &define_overload(op, form.backward_schema, Mode::functional, /*is_backward=*/true);
     }
   }
 }
 
 }  // namespace of
 
+// The ops that need a fake kernel from Python, each after a space.
 extern "C" OF_EXPORT const char* opforge_ops_with_unknowns() {
-  return of::ops_with_unknowns.c_str();
+  return of::error_of([] {
+    std::string names;
+    for (const of::Overload* overload : of::defined_overloads()) {
+      if (overload->op.shapes.has_unknowns && overload->mode == of::Mode::functional)
+        names += " " + c10::toString(overload->handle.operator_name());
+    }
+    return names;
+  });
 }
 
 // The Python package also calls these two. Each returns what went wrong, or an empty text.

@@ -1,8 +1,6 @@
 // Tells Python when a tensor subclass is about to see one of the ops, so that DTensor's rules
 // can wait until they may be needed.
-#include <torch/library.h>
-
-#include "runtime/torch/overload.h"
+#include "runtime/torch/registry.h"
 
 namespace of {
 namespace {
@@ -10,26 +8,16 @@ namespace {
 // Returns whether it has no need of being called again.
 std::atomic<bool (*)()> notify = nullptr;
 
-class Notifying final : public c10::OperatorKernel {
- public:
-  explicit Notifying(c10::SafeKernelFunction fallback) : fallback_(std::move(fallback)) {}
-
-  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
-    if (const auto function = notify.load(); function && function()) notify = nullptr;
-    fallback_.callBoxed(handle, keys, stack);
-  }
-
- private:
-  const c10::SafeKernelFunction fallback_;
-};
-
 }  // namespace
 
-void watch_subclasses(torch::Library& library, const Overload& overload) {
+void watch_subclasses(const Overload& overload) {
   const c10::DispatchKey key = c10::DispatchKey::Python;
-  auto functor = std::make_unique<Notifying>(overload.handle.getComputedKernelForDispatchKey(key));
-  library.impl(c10::toString(overload.handle.operator_name()).c_str(),
-               torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(functor))));
+  implement(overload.handle, key,
+            boxed([fallback = overload.handle.getComputedKernelForDispatchKey(key)](
+                      const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) {
+              if (const auto function = notify.load(); function && function()) notify = nullptr;
+              fallback.callBoxed(handle, keys, &stack);
+            }));
 }
 
 }  // namespace of

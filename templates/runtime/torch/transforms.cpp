@@ -1,8 +1,8 @@
 // The kernels that rewrite a call's arguments and start it again: vmap and autocast.
-#include <ATen/autocast_mode.h>
 #include <ATen/functorch/PlumbingHelper.h>
 
 #include "runtime/torch/arguments.h"
+#include "runtime/torch/compat.h"
 
 namespace of {
 
@@ -61,7 +61,7 @@ void run_autocast(const Frame& frame, c10::DispatchKeySet keys) {
   const c10::DeviceType device = key == c10::DispatchKey::AutocastCUDA ? at::kCUDA : at::kCPU;
   const c10::impl::ExcludeDispatchKeyGuard guard(key);
   const auto is_f32 = [&](const Tensor& tensor) {
-    return at::autocast::is_eligible(tensor, device) && tensor.scalar_type() == at::kFloat;
+    return tensor.device().type() == device && tensor.scalar_type() == at::kFloat;
   };
   const bool widens = frame.op.autocast == Autocast::float32 ||
                       (frame.op.autocast == Autocast::promote && frame.any_tensor(is_f32));

@@ -12,6 +12,10 @@ using torch::autograd::variable_list;
 
 inline bool has_tangent(const Tensor& tensor) { return tensor._fw_grad(/*level=*/0).defined(); }
 
+inline bool can_have_gradient(const Tensor& tensor) {
+  return tensor.is_floating_point() || tensor.is_complex();
+}
+
 // The gradient of each input that is wanted, in the order of Derivative::gradients. It has
 // the results' shape and dtype; the engine sums and casts it to the input's. `values` are
 // the op's arguments and results, with None for a tensor that no wanted formula names.

@@ -4,11 +4,10 @@
 // Each takes over two keys for a device. With the backend's alone, torch's autograd kernel would
 // pair our forward with its own backward; with autograd's alone, inference mode would pass us by.
 #include <c10/util/ScopeExit.h>
-#include <torch/library.h>
 
 #include <mutex>
 
-#include "runtime/torch/overload.h"
+#include "runtime/torch/registry.h"
 
 namespace of {
 namespace {
@@ -19,16 +18,16 @@ using c10::DispatchKey;
 // that was left to torch at one key must be left at the next.
 thread_local std::vector<const Op*> entered;
 
-class Replacement final : public c10::OperatorKernel {
+class Replacement {
  public:
   Replacement(const Overload& ours, c10::SafeKernelFunction theirs)
       : ours_(ours), theirs_(std::move(theirs)) {}
 
-  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
+  void call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) const {
     const bool is_offered = !std::ranges::count(entered, &ours_.op);
     entered.push_back(&ours_.op);
     const auto leave = c10::make_scope_exit([] { entered.pop_back(); });
-    if (!is_offered || !takes(*stack)) theirs_.callBoxed(handle, keys, stack);
+    if (!is_offered || !takes(stack)) theirs_.callBoxed(handle, keys, &stack);
   }
 
  private:
@@ -47,6 +46,9 @@ class Replacement final : public c10::OperatorKernel {
       return false;
     } catch (const c10::TypeError&) {
       return false;
+    } catch (const c10::OutOfMemoryError&) {
+      // It is no refusal. Whose kernel runs, and so the result, must not depend on free memory.
+      throw;
     } catch (const c10::Error&) {
       // Any other may come after a write, which torch would then repeat.
       if (ours_.mode == Mode::inplace) throw;
@@ -84,10 +86,12 @@ void replace(torch::Library& library, const Overload& ours, const c10::OperatorH
       kernels.emplace_back(key, theirs.getComputedKernelForDispatchKey(key));
   }
   for (auto& [key, kernel] : kernels) {
-    auto functor = std::make_unique<Replacement>(ours, std::move(kernel));
-    library.impl(
-        c10::toString(theirs.operator_name()).c_str(),
-        torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(functor))));
+    const auto replacement = std::make_shared<Replacement>(ours, std::move(kernel));
+    const auto call = [replacement](const auto& handle, c10::DispatchKeySet keys, Stack& stack) {
+      // The dispatcher frees a kernel when the block ends, even if some thread is still in it.
+      std::shared_ptr(replacement)->call(handle, keys, stack);
+    };
+    library.impl(c10::toString(theirs.operator_name()).c_str(), torch::dispatch(key, boxed(call)));
   }
 }
 

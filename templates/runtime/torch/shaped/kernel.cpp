@@ -1,6 +1,5 @@
 // A call of a shaped kernel on the CPU, on CUDA or on meta tensors.
 #include <ATen/MemoryOverlap.h>
-#include <c10/core/DeviceGuard.h>
 
 #include "runtime/torch/devices.h"
 #include "runtime/torch/shaped/workspace.h"
@@ -33,9 +32,8 @@ void prepare_targets(const Frame& frame, const Shapes& shapes) {
 }  // namespace
 
 void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
-  raise_earlier_fault(keys);
-  const at::Device device = common_device(frame);
-  const c10::OptionalDeviceGuard guard(device.is_cuda() ? std::optional(device) : std::nullopt);
+  const OnDevice on(frame, keys);
+  const at::Device device = on.device;
   Shapes shapes(frame);
   if (!shapes.unknowns()) prepare_targets(frame, shapes);
 
@@ -48,11 +46,11 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
     launch(frame.op.kernels, call, device);
   }
   if (shapes.unknowns()) prepare_targets(frame, shapes);
-  const Tensors results = workspace.finish(), targets = frame.target_tensors();
+  Tensors results = workspace.finish(), targets = frame.target_tensors();
   for (size_t i = 0; i < targets.size(); ++i) {
     if (!targets[i].is_same(results[i]) && !device.is_meta()) targets[i].copy_(results[i]);
   }
-  frame.finish(targets.empty() ? results : targets);
+  frame.finish(std::move(targets.empty() ? results : targets));
 }
 
 }  // namespace of

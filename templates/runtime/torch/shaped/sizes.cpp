@@ -10,7 +10,11 @@ bool are_plain(const Size& a, const Size& b) {
 }  // namespace
 
 bool concrete(const Truth& truth) { return truth.value.guard_bool(__FILE__, __LINE__); }
-int64_t concrete(const Size& size) { return size.value.guard_int(__FILE__, __LINE__); }
+
+int64_t concrete(const Size& size) {
+  const std::optional<int64_t> plain = size.value.maybe_as_int();
+  return plain ? *plain : size.value.guard_int(__FILE__, __LINE__);
+}
 
 Truth operator!(const Truth& a) { return a.value.sym_not(); }
 Truth operator&&(const Truth& a, const Truth& b) { return a.value.sym_and(b.value); }

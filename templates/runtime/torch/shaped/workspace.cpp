@@ -1,10 +1,9 @@
 #include "runtime/torch/shaped/workspace.h"
 
-#include <ATen/EmptyTensor.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include "runtime/torch/devices.h"
+#include "runtime/torch/layout.h"
 #include "runtime/torch/targets.h"
 
 namespace of {
@@ -12,18 +11,41 @@ namespace {
 
 // Gives each declared axis one stride, if every group's dimensions merge.
 bool merge_groups(const Slot& slot, const Tensor& tensor, bool is_permuted, Strided& merged) {
+  const c10::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
   bool all_merge = true;
   for (size_t at = 0; at < slot.axes.size(); ++at) {
     int64_t &size = merged.sizes[at] = 1, &stride = merged.strides[at] = 0;
     for (int i = slot.axes[at].first + slot.axes[at].count - 1; i >= slot.axes[at].first; --i) {
       const int64_t dimension = is_permuted ? i : slot.dimensions[i];
-      if (tensor.size(dimension) == 1) continue;
-      if (size == 1) stride = tensor.stride(dimension);
-      all_merge = all_merge && tensor.stride(dimension) == size * stride;
-      size *= tensor.size(dimension);
+      if (sizes[dimension] == 1) continue;
+      if (size == 1) stride = strides[dimension];
+      all_merge = all_merge && strides[dimension] == size * stride;
+      size *= sizes[dimension];
     }
   }
   return all_merge || tensor.numel() == 0;
+}
+
+// One stretch of host memory, so short that torch would take longer to start on it than to finish.
+bool is_small_block(const Tensor& tensor) {
+  return tensor.is_cpu() && 0 < tensor.numel() && tensor.numel() <= 1 << 14 &&
+         tensor.is_non_overlapping_and_dense();
+}
+
+template <class T>
+void fill_tensor(const Tensor& target, T value) {
+  if (value == 0 && !std::signbit(value) && is_small_block(target))
+    std::memset(target.mutable_data_ptr(), 0, target.nbytes());
+  else
+    target.fill_(value);
+}
+
+void copy_tensor(const Tensor& target, const Tensor& source) {
+  if (is_small_block(target) && source.dtype() == target.dtype() &&
+      source.sizes() == target.sizes() && source.strides() == target.strides())
+    std::memmove(target.mutable_data_ptr(), source.const_data_ptr(), target.nbytes());
+  else
+    target.copy_(source);
 }
 
 }  // namespace
@@ -79,10 +101,11 @@ const Tensor& TensorWorkspace::tensor(int slot) {
   const Slot& declared = shapes_.slots()[slot];
   if (declared.base >= 0) {
     const Tensor& whole = tensor(declared.base);
+    if (std::ranges::equal(declared.sizes, whole.sym_sizes(), is_same)) return held = whole;
     return held = whole.as_strided_symint(declared.sizes, whole.sym_strides());
   }
-  const auto options = at::TensorOptions(scalar_type(declared.dtype)).device(device_);
-  return held = at::empty_strided_symint(declared.sizes, shapes_.strides(slot), options);
+  return held = new_tensor(declared.sizes, shapes_.strides(slot), scalar_type(declared.dtype),
+                           device_);
 }
 
 int64_t TensorWorkspace::stride(int slot, int axis) {
@@ -103,28 +126,35 @@ void TensorWorkspace::write_back(int slot) {
   retired_.push_back(std::exchange(held.copy, Tensor()));
 }
 
-const Tensor& TensorWorkspace::opened(int slot, DType dtype, bool keeps_values) {
+const Tensor& TensorWorkspace::opened(int slot, DType dtype, bool keeps_values, Strided& merged) {
   for (int other = 0; other < std::ssize(held_); ++other) {
-    if (other != slot && root(other) == root(slot)) write_back(other);
+    if (held_[other].copy.defined() && other != slot && root(other) == root(slot))
+      write_back(other);
   }
   const Slot& declared = shapes_.slots()[slot];
   const Tensor& own = tensor(slot);
   const bool has_values = std::exchange(held_[root(slot)].has_values, true);
   Tensor& copy = held_[slot].copy;
-  if (copy.defined()) return copy;
-  Strided merged;
-  if (merge_groups(declared, own, /*is_permuted=*/false, merged) && dtype == declared.dtype)
-    return own;
-  const Tensor permuted = own.permute(declared.dimensions);
-  copy = at::empty(permuted.sizes(), own.options().dtype(scalar_type(dtype)));
-  if (has_values && keeps_values) copy.copy_(permuted);
+  if (!copy.defined()) {
+    if (merge_groups(declared, own, /*is_permuted=*/false, merged) && dtype == declared.dtype)
+      return own;
+    const Tensor permuted = own.permute(declared.dimensions);
+    const c10::SymIntArrayRef sizes = permuted.sym_sizes();
+    copy = new_tensor(sizes, strides_like(nullptr, sizes), scalar_type(dtype), device_);
+    if (has_values && keeps_values) copy.copy_(permuted);
+  }
+  merge_groups(declared, copy, /*is_permuted=*/true, merged);
   return copy;
 }
 
+const Tensor& TensorWorkspace::opened_to_write(int slot, DType dtype) {
+  Strided unused;
+  return opened(slot, dtype, /*keeps_values=*/false, unused);
+}
+
 Strided TensorWorkspace::open(int slot, DType dtype) {
-  const Tensor& found = opened(slot, dtype, /*keeps_values=*/true);
   Strided merged;
-  merge_groups(shapes_.slots()[slot], found, /*is_permuted=*/held_[slot].copy.defined(), merged);
+  const Tensor& found = opened(slot, dtype, /*keeps_values=*/true, merged);
   merged.data = root(slot) < frame_.op.arguments ? const_cast<void*>(found.const_data_ptr())
                                                  : found.mutable_data_ptr();
   return merged;
@@ -135,19 +165,19 @@ void TensorWorkspace::fill(int slot, DType dtype, double value) {
   const double rounded = dtype == f16    ? float(at::Half(value))
                          : dtype == bf16 ? float(at::BFloat16(value))
                                          : value;
-  opened(slot, dtype, /*keeps_values=*/false).fill_(rounded);
+  fill_tensor(opened_to_write(slot, dtype), rounded);
 }
 
 void TensorWorkspace::fill(int slot, DType dtype, int64_t value) {
-  opened(slot, dtype, /*keeps_values=*/false).fill_(value);
+  fill_tensor(opened_to_write(slot, dtype), value);
 }
 
 void TensorWorkspace::copy(int slot, DType dtype, int source) {
-  const Tensor& target = opened(slot, dtype, /*keeps_values=*/false);
+  const Tensor& target = opened_to_write(slot, dtype);
   const c10::IntArrayRef from = shapes_.slots()[source].dimensions;
   const c10::IntArrayRef to = shapes_.slots()[slot].dimensions;
   const bool is_permuted = held_[slot].copy.defined();
-  if (from == to && !is_permuted) return void(target.copy_(tensor(source)));
+  if (from == to && !is_permuted) return copy_tensor(target, tensor(source));
   // One of them may be 0-d where the other has one element.
   const Tensor ordered = is_permuted ? target : target.permute(to);
   ordered.copy_(tensor(source).permute(from).reshape(ordered.sizes()));
@@ -156,9 +186,10 @@ void TensorWorkspace::copy(int slot, DType dtype, int source) {
 void* TensorWorkspace::scratch(int number, int64_t bytes) {
   if (bytes == 0) return nullptr;
   scratch_.resize(std::max<size_t>(scratch_.size(), number + 1));
-  scratch_[number].reset();
-  scratch_[number] = at::empty({bytes}, at::TensorOptions(at::kByte).device(device_));
-  return scratch_[number].mutable_data_ptr();
+  // Freed first, so that the allocator can hand the same block out again.
+  scratch_[number].clear();
+  scratch_[number] = allocator_of(device_)->allocate(bytes);
+  return scratch_[number].get();
 }
 
 Tensors TensorWorkspace::finish() {

@@ -40,15 +40,16 @@ class TensorWorkspace final : public Workspace {
   }
   const Tensor& tensor(int slot);
   // The tensor or its stand-in, which has the tensor's values if `keeps_values`.
-  const Tensor& opened(int slot, DType dtype, bool keeps_values);
+  const Tensor& opened(int slot, DType dtype, bool keeps_values, Strided& merged);
+  const Tensor& opened_to_write(int slot, DType dtype);
   void take_targets(bool can_overwrite);
   void write_back(int slot);
 
   const Frame& frame_;
   Shapes& shapes_;
   const at::Device device_;
-  c10::SmallVector<Held, 6> held_;
-  c10::SmallVector<Tensor, 4> scratch_;
+  c10::SmallVector<Held, kUsualSlots> held_;
+  c10::SmallVector<c10::DataPtr, 8> scratch_;
   // Copies that a stage may still be reading.
   Tensors retired_;
 };

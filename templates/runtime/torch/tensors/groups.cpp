@@ -4,6 +4,8 @@
 #include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/functorch/TensorWrapper.h>
 
+#include <unordered_set>
+
 namespace of {
 namespace {
 
@@ -20,20 +22,14 @@ Group tensors_in(const IValue& value) {
   return value.isTensor() && value.toTensor().defined() ? Group{value.toTensor()} : Group();
 }
 
-Groups returned_groups(const Frame& frame) {
-  Groups groups;
-  for (int i = 0; i < frame.op.results; ++i) groups.push_back(tensors_in(frame.returned(i)));
-  return groups;
-}
-
-Stack boxed_results(const Overload& functional, Groups groups) {
-  Stack results;
-  for (const c10::Argument& declared : functional.handle.schema().returns()) {
-    Group& group = groups[results.size()];
+void finish_with_groups(const Frame& frame, Groups groups) {
+  Stack& stack = frame.cleared();
+  auto group = groups.begin();
+  for (const c10::Argument& declared : frame.overload.handle.schema().returns()) {
     const bool is_list = declared.type()->kind() == c10::ListType::Kind;
-    results.push_back(is_list ? IValue(std::move(group)) : IValue(std::move(group[0])));
+    stack.push_back(is_list ? IValue(std::move(*group)) : IValue(std::move(group->front())));
+    ++group;
   }
-  return results;
 }
 
 bool any_layer(const Tensor& tensor, bool (*predicate)(const Tensor&)) {
@@ -53,20 +49,19 @@ const void* memory_of(const Tensor& tensor) {
   return impl;
 }
 
-void unshare(const Op& op, const Groups& arguments, Groups& results) {
-  std::vector<const void*> given;
-  for (const Group& group : arguments) {
-    for (const Tensor& tensor : group) {
-      if (tensor.defined()) given.push_back(memory_of(tensor));
-    }
-  }
-  ska::flat_hash_set<const void*> returned;
+void add_memories(Memories& memories, const IValue& value) {
+  each_tensor(value, [&](const Tensor& tensor, int) { memories.push_back(memory_of(tensor)); });
+}
+
+void unshare(const Op& op, const Memories& taken, Groups& results) {
+  const bool is_alone = results.size() == 1 && results[0].size() == 1;
+  std::unordered_set<const void*> returned;
   for (int i = 0; i < op.results; ++i) {
     if (base_of(op, i)) continue;
     for (Tensor& tensor : results[i]) {
       if (!tensor.defined()) continue;
       const void* memory = memory_of(tensor);
-      if (std::ranges::count(given, memory) || !returned.insert(memory).second)
+      if (std::ranges::count(taken, memory) || (!is_alone && !returned.insert(memory).second))
         tensor = tensor.clone();
     }
   }

@@ -10,11 +10,8 @@ using Groups = std::vector<Group>;
 
 Group tensors_in(const IValue& value);
 
-// The results of a call that has been passed on.
-Groups returned_groups(const Frame& frame);
-
-// Results as a functional form leaves them on the stack.
-Stack boxed_results(const Overload& functional, Groups groups);
+// Replaces a functional call's arguments with its results.
+void finish_with_groups(const Frame& frame, Groups groups);
 
 inline std::optional<int> base_of(const Op& op, int result) {
   return op.bases.empty() ? std::nullopt : op.bases[result];
@@ -26,8 +23,11 @@ bool any_layer(const Tensor& tensor, bool (*predicate)(const Tensor&));
 // The same for two tensors just if they share memory.
 const void* memory_of(const Tensor& tensor);
 
-// Copies each result that its schema calls fresh, yet shares memory with an argument or
-// with another result.
-void unshare(const Op& op, const Groups& arguments, Groups& results);
+using Memories = c10::SmallVector<const void*, 8>;
+void add_memories(Memories& memories, const IValue& value);
+
+// Copies each result that its schema calls fresh, yet has memory that is taken, or that another
+// result has.
+void unshare(const Op& op, const Memories& taken, Groups& results);
 
 }  // namespace of

@@ -73,11 +73,12 @@ void Values::require_dtype(int position, const std::string& name,
 }
 
 void Callee::call_boxed(Stack& stack) {
-  std::call_once(found_, [&] {
+  // Threads that race here find the same op. A lock could be held at the moment of a fork.
+  if (!handle_) {
     handle_ =
         new c10::OperatorHandle(c10::Dispatcher::singleton().findSchemaOrThrow(name_, overload_));
-  });
-  handle_->callBoxed(stack);
+  }
+  handle_.load()->callBoxed(stack);
 }
 
 }  // namespace of

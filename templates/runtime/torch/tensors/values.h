@@ -4,7 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
-#include <mutex>
+#include <atomic>
 
 #include "runtime/torch/op.h"
 
@@ -163,8 +163,7 @@ class Callee {
 
   const char* name_;
   const char* overload_;
-  std::once_flag found_;
-  const c10::OperatorHandle* handle_ = nullptr;
+  std::atomic<const c10::OperatorHandle*> handle_ = nullptr;
 };
 
 }  // namespace of

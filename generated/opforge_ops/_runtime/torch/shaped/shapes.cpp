@@ -20,14 +20,20 @@ Arguments unsettled_arguments(const Frame& frame) {
   return Arguments(frame.op.name, values, frame.overload.names);
 }
 
-c10::SymInt element_count(c10::SymIntArrayRef sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), c10::SymInt(1), std::multiplies());
+const c10::SymInt& size_along(const Slot& slot, const Slot::Axis& axis, int nth) {
+  return slot.sizes[slot.dimensions[axis.first + nth]];
 }
 
 c10::SymDimVector sizes_along(const Slot& slot, const Slot::Axis& axis) {
   c10::SymDimVector sizes;
-  for (int i = 0; i < axis.count; ++i) sizes.push_back(slot.sizes[slot.dimensions[axis.first + i]]);
+  for (int i = 0; i < axis.count; ++i) sizes.push_back(size_along(slot, axis, i));
   return sizes;
+}
+
+// Gives an axis its length, once its dimensions have theirs.
+void measure(const Slot& slot, Slot::Axis& axis) {
+  axis.size = 1;
+  for (int i = 0; i < axis.count; ++i) axis.size *= size_along(slot, axis, i);
 }
 
 }  // namespace
@@ -36,6 +42,10 @@ std::string ShapeCall::text_of(const Size& size) { return c10::str(size.value); 
 
 Shapes::Shapes(const Frame& frame, c10::SymIntArrayRef lengths)
     : frame_(frame), arguments_(unsettled_arguments(frame)), lengths_(lengths) {
+  given_.resize(frame.op.arguments, at::ScalarType::Undefined);
+  for (const int position : frame.op.operands) {
+    if (const Tensor* tensor = frame.tensor(position)) given_[position] = tensor->scalar_type();
+  }
   frame.op.shapes.run(*this);
 }
 
@@ -66,15 +76,15 @@ Size Shapes::symbol(int position, int64_t item) const {
 }
 
 bool Shapes::takes(int variant, DTypes dtypes) {
-  int mismatch = frame_.op.arguments;
+  int mismatch = frame_.op.arguments, count = 0;
   DType wanted{};
   for (const auto& [slot, dtype] : dtypes) {
-    TORCH_CHECK(slot >= mismatch || frame_.tensor(slot), frame_.op.name, ": ",
-                frame_.overload.names[slot], " must be a tensor, not None");
-    if (slot < mismatch && frame_.tensor(slot)->scalar_type() != scalar_type(dtype))
-      mismatch = slot, wanted = dtype;
+    if (slot < mismatch && given_[slot] != scalar_type(dtype)) mismatch = slot, wanted = dtype;
+    count = std::max(count, slot + 1);
   }
   if (mismatch < frame_.op.arguments) {
+    TORCH_CHECK(given_[mismatch] != at::ScalarType::Undefined, frame_.op.name, ": ",
+                frame_.overload.names[mismatch], " must be a tensor, not None");
     if (mismatch > mismatch_) mismatch_ = mismatch, wanted_.clear();
     if (mismatch == mismatch_ && !std::ranges::count(wanted_, wanted)) wanted_.push_back(wanted);
     return false;
@@ -83,10 +93,8 @@ bool Shapes::takes(int variant, DTypes dtypes) {
   unknowns_ = 0;
   slots_.clear();
   groups_.clear();
-  for (const auto& [slot, dtype] : dtypes) {
-    slots_.resize(std::max<size_t>(slots_.size(), slot + 1));
-    slots_[slot].dtype = dtype;
-  }
+  slots_.resize(count);
+  for (const auto& [slot, dtype] : dtypes) slots_[slot].dtype = dtype;
   return true;
 }
 
@@ -197,18 +205,17 @@ void Shapes::match(int position, const char* name, Pattern pattern, const char* 
   arrange(slot, name, pattern, counts);
   for (const Declared& item : pattern) {
     Slot::Axis& axis = slot.axes[&item - pattern.begin()];
-    const c10::SymDimVector sizes = sizes_along(slot, axis);
-    axis.size = element_count(sizes);
+    measure(slot, axis);
     if (const Group* group = known(item)) {
-      for (size_t i = 0; i < sizes.size(); ++i) {
-        TORCH_SYM_CHECK(sizes[i].sym_eq(group->sizes[i]), frame_.op.name, ": ", name,
-                        " must have shape ", text, " with sizes ",
+      for (int i = 0; i < axis.count; ++i) {
+        TORCH_SYM_CHECK(size_along(slot, axis, i).sym_eq(group->sizes[i]), frame_.op.name, ": ",
+                        name, " must have shape ", text, " with sizes ",
                         c10::SymIntArrayRef(group->sizes), " where it shares axes with ",
                         group->giver, ", but its shape is ", tensor.sym_sizes());
       }
     } else if (item.group) {
       groups_.resize(std::max<size_t>(groups_.size(), *item.group + 1));
-      groups_[*item.group] = Group{sizes, name, is_scalar};
+      groups_[*item.group] = Group{sizes_along(slot, axis), name, is_scalar};
     }
   }
 }
@@ -228,7 +235,7 @@ void Shapes::create(int position, const char* name, Pattern pattern, int like) {
     for (int i = 0; i < axis.count; ++i)
       slot.sizes[slot.dimensions[axis.first + i]] =
           item.group ? known(item)->sizes[i] : item.size.value;
-    axis.size = element_count(sizes_along(slot, axis));
+    measure(slot, axis);
   }
 }
 
@@ -248,7 +255,7 @@ void Shapes::corner(int position, const char* name, Pattern pattern, int base) {
     TORCH_SYM_CHECK(fits, frame_.op.name, ": sizes ", c10::SymIntArrayRef(part), " of ",
                     known(item)->giver, " must fit within sizes ", c10::SymIntArrayRef(whole),
                     " of ", name);
-    axis.size = element_count(part);
+    measure(slot, axis);
   }
 }
 

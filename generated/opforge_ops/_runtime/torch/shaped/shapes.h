@@ -7,6 +7,9 @@
 
 namespace of {
 
+// A call with more than these allocates room for them.
+constexpr int kUsualSlots = 16;
+
 // A declared tensor.
 struct Slot {
   struct Axis {
@@ -72,12 +75,14 @@ class Shapes final : public ShapeCall {
   const Frame& frame_;
   const Arguments arguments_;
   const c10::SymIntArrayRef lengths_;
+  // Each argument's dtype, or Undefined if it is no tensor.
+  c10::SmallVector<at::ScalarType, kUsualSlots> given_;
   int variant_ = 0, unknowns_ = 0;
-  c10::SmallVector<Slot, 6> slots_;
-  c10::SmallVector<std::optional<Group>, 2> groups_;
+  c10::SmallVector<Slot, kUsualSlots> slots_;
+  c10::SmallVector<std::optional<Group>, 6> groups_;
   // The last argument at which variants have failed to match, and what they took there.
   int mismatch_ = -1;
-  std::vector<DType> wanted_;
+  c10::SmallVector<DType, 10> wanted_;
 };
 
 }  // namespace of

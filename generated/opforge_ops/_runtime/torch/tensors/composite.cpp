@@ -29,17 +29,17 @@ void run_composite(const Frame& frame, c10::DispatchKeySet) {
   // What a body makes from sizes alone is the same on every machine.
   const at::DTensorAllowImplicitReplication replicating;
   Groups results = op.composite(Values(op.name, &frame[0])).groups;
-  Groups arguments(op.arguments);
-  for (const int position : op.operands) arguments[position] = tensors_in(frame[position]);
-  unshare(op, arguments, results);
+  Memories taken;
+  for (const int position : op.operands) add_memories(taken, frame[position]);
+  unshare(op, taken, results);
   for (int i = 0; op.derivative && i < op.results; ++i) {
     if (!base_of(op, i)) continue;
     // Each view is about to get a history of its own, so no two may be one object.
     for (Tensor& view : results[i]) {
-      if (view.is_same(arguments[*base_of(op, i)][0]) || view.use_count() > 1) view = view.alias();
+      if (view.use_count() > 1) view = view.alias();
     }
   }
-  frame.finish_with(boxed_results(frame.overload, std::move(results)));
+  finish_with_groups(frame, std::move(results));
 }
 
 void write_composite(const Frame& frame, c10::DispatchKeySet) {

@@ -51,7 +51,7 @@ Groups transposed_gradients(const Op& op, const FormulaValues& values, const Gro
     for (const Described& item : values.described[position])
       records |= any_layer(item.data, needs_grad);
   }
-  std::vector<bool> wanted(op.arguments);
+  Wanted wanted(op.arguments);
   for (int position = 0; position < op.arguments; ++position) {
     for (const Tensor& tangent : given[position]) {
       wanted[position] = wanted[position] || tangent.defined();
@@ -119,20 +119,13 @@ void add_with_data(FormulaValues& values, const IValue& value, const Group& data
 
 void FormulaValues::describe(const IValue& value) {
   std::vector<Described>& items = described.emplace_back();
-  if (value.isTensorList()) {
-    items.reserve(value.toListRef().size());
-    for (const IValue& item : value.toListRef()) items.emplace_back(item.toTensor());
-  } else if (value.isTensor() && value.toTensor().defined()) {
-    items.emplace_back(value.toTensor());
-  }
-  // A list is mutable, and the caller may still hold it.
-  plain.push_back(value.isTensor() || value.isTensorList() ? IValue()
-                  : value.isList()                         ? IValue(value.toList().copy())
-                                                           : value);
+  if (value.isTensorList()) items.reserve(value.toListRef().size());
+  each_tensor(value, [&](const Tensor& tensor, int) { items.emplace_back(tensor); });
+  plain.push_back(without_tensors(value));
 }
 
 Groups formula_gradients(const Op& op, FormulaValues values, const Group& grads,
-                         const std::vector<bool>& wanted) {
+                         const Wanted& wanted) {
   Groups gradients(op.arguments);
   if (std::ranges::none_of(grads, &Tensor::defined)) return gradients;
   size_t next = 0;
@@ -211,9 +204,15 @@ Groups formula_tangents(const Overload& functional, Stack arguments, const Stack
   }
 
   // A formula may hand back one of its values, and a later in-place op must not write to that.
-  for (const IValue& value : arguments) given.push_back(tensors_in(value));
-  for (const IValue& value : results) given.push_back(tensors_in(value));
-  unshare(op, given, tangents);
+  Memories taken;
+  for (const Group& group : given) {
+    for (const Tensor& tangent : group) {
+      if (tangent.defined()) taken.push_back(memory_of(tangent));
+    }
+  }
+  for (const IValue& value : arguments) add_memories(taken, value);
+  for (const IValue& value : results) add_memories(taken, value);
+  unshare(op, taken, tangents);
   return tangents;
 }
 

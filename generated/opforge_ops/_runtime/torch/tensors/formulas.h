@@ -2,6 +2,7 @@
 // Runs the tensor-level formulas of an op, in either mode.
 #pragma once
 
+#include "runtime/torch/node.h"
 #include "runtime/torch/tensors/groups.h"
 #include "runtime/torch/tensors/values.h"
 
@@ -19,13 +20,9 @@ struct FormulaValues {
 // The gradients of the `wanted` arguments, by position. `values` holds the arguments and
 // results, and `grads` a gradient for each tensor of the results, which may be undefined.
 Groups formula_gradients(const Op& op, FormulaValues values, const Group& grads,
-                         const std::vector<bool>& wanted);
+                         const Wanted& wanted);
 
 // The tangents of each result, given the arguments, which carry theirs, and the results.
 Groups formula_tangents(const Overload& functional, Stack arguments, const Stack& results);
-
-inline bool can_have_gradient(const Tensor& tensor) {
-  return tensor.is_floating_point() || tensor.is_complex();
-}
 
 }  // namespace of

@@ -1,0 +1,59 @@
+"""What the generated Python functions need to call their ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+Spelling = tuple[bool, Sequence[str]]
+"""Whether `input` means `self`, and the arguments that `out` stands for."""
+
+
+def callers(overload: Any) -> dict[bool, Any]:
+    """What to call, by whether torch.compile is tracing.
+
+    The eager one skips a Python frame, which is a tenth of a small call.
+    """
+    return {False: overload.op, True: overload}
+
+
+def call_overloaded(
+    handle: dict[bool, Any],
+    spellings: Sequence[Spelling],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Lets torch pick among the declarations of a name, however each is spelt."""
+    if kwargs:
+        readings = [_respelt(kwargs, *spelling) for spelling in spellings]
+        kwargs = readings[0]
+        if any(list(reading) != list(kwargs) for reading in readings):
+            kwargs = next((r for r in readings if _fits(handle[True], args, r)), kwargs)
+    result = handle[torch.compiler.is_dynamo_compiling()](*args, **kwargs)
+    return tuple(result) if isinstance(result, list) else result
+
+
+def _respelt(
+    kwargs: dict[str, Any], renames: bool, outs: Sequence[str]
+) -> dict[str, Any]:
+    respelt = dict(kwargs)
+    if renames and "input" in respelt and "self" not in respelt:
+        respelt["self"] = respelt.pop("input")
+    if outs and "out" in respelt:
+        out = respelt["out"]
+        if out is None:
+            del respelt["out"]
+        elif isinstance(out, tuple | list) and len(out) == len(outs) > 1:
+            del respelt["out"]
+            respelt.update(zip(outs, out, strict=True))
+    return respelt
+
+
+def _fits(packet: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    try:
+        torch._C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs)
+    except RuntimeError:
+        return False
+    return True
