@@ -1,4 +1,4 @@
-"""Threads, streams, forks and reloads. Each case has a process, so its calls are the first."""
+"""Threads, streams, forks and reloads, each case in a new process."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def test_threads_make_their_first_calls_at_once_each_on_its_stream(device):
             x = torch.randint(9, (300, 8), generator=generator).float()
             index = torch.randint(300, (20_000,), generator=generator)
             expected = run(torch, x, index)
-            stream = torch.cuda.stream(torch.cuda.Stream()) if {device == "cuda"} else None
+            stream = {device == "cuda"} and torch.cuda.stream(torch.cuda.Stream())
             with stream or contextlib.nullcontext():
                 x, index = x.to("{device}"), index.to("{device}")
                 start.wait()
@@ -132,7 +132,8 @@ def test_an_override_that_runs_out_of_memory_does_not_turn_to_torch(cuda):
         x, source = (torch.ones(n, 1, device="cuda") for n in (1 << 18, 1 << 25))
         # Room for the result and for torch's atomics, but not for a sorted index.
         allowed = torch.cuda.memory_reserved() + (24 << 20)
-        torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+        _, total = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction(allowed / total)
 
         def fits(call):
             try:

@@ -86,7 +86,8 @@ def _register_fake(qualified: str) -> None:
         results, _ = with_lengths(*args, **kwargs, _opforge_lengths=lengths)
         return results[0] if len(results) == 1 else tuple(results)
 
-    torch.library.register_fake(qualified, fake)
+    # A reloaded package comes here again.
+    torch.library.register_fake(qualified, fake, allow_override=True)
 
 
 class Library:
