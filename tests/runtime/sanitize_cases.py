@@ -15,11 +15,14 @@ from pathlib import Path
 import torch
 
 TESTS = Path(__file__).resolve().parent.parent
-BUILT = [TESTS / ".built" / name / "generated" for name in ("shaped", "scatters")]
-sys.path[:0] = map(str, [TESTS, TESTS.parent / "generated", *BUILT])
+FIXTURES = ("shaped", "scatters", "real_ops")
+BUILT = [TESTS / ".built" / name / "generated" for name in FIXTURES]
+sys.path[:0] = map(str, [TESTS, TESTS.parent, TESTS.parent / "generated", *BUILT])
 
+import real_cases  # noqa: E402
 import scatter_cases  # noqa: E402
 import strided  # noqa: E402
+from comparisons import gradients, of_floats  # noqa: E402
 from shaped_cases import CASES, on_tensors  # noqa: E402
 
 
@@ -57,6 +60,14 @@ def run_scatters(scatters, device):
     scatters.synchronize()
 
 
+def run_derived(real_ops, device):
+    for name in real_cases.CALLS:
+        for dtype in (torch.float32, torch.bfloat16):
+            op, _, arguments = real_cases.case(real_ops, name, device, dtype)
+            gradients(*of_floats(op, arguments))
+    real_ops.synchronize()
+
+
 def run_upsampling(library, device):
     for sizes, output in (
         ([37], [74]),
@@ -91,6 +102,7 @@ def main():
     run_shaped(shaped, device)
     run_bad_indices(shaped, device)
     run_scatters(fixture("scatters"), device)
+    run_derived(fixture("real_ops"), device)
     run_upsampling(importlib.import_module("opforge_ops"), device)
     print("ran every case")
 
