@@ -122,3 +122,10 @@ def test_meta_tensors_get_the_same_shapes(name):
     torch.manual_seed(0)
     real, meta = (calls(place)[name].with_gradients() for place in ("cpu", "meta"))
     assert [tensor.shape for tensor in meta] == [tensor.shape for tensor in real]
+
+
+def test_only_an_op_that_waits_for_a_size_is_kept_out_of_cuda_graphs():
+    names = ("bincount", "_bincount", "index_add", "gather", "embedding_bag")
+    tags = {name: getattr(torch.ops.opforge_ops, name).default.tags for name in names}
+    unsafe = [name for name in names if torch.Tag.cudagraph_unsafe in tags[name]]
+    assert unsafe == ["bincount", "_bincount"]

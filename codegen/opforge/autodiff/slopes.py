@@ -100,12 +100,7 @@ def _parsed(slope: str) -> list[ast.stmt]:
 
 def _built(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
     def call(builtin: builtins.Builtin, *nodes: ast.expr) -> ir.Expr:
-        operands = [_built(each, names) for each in nodes]
-        if builtin is builtins.MULTIPLY:
-            for one, other in (operands, operands[::-1]):
-                if isinstance(one, ir.Const) and one.value == 1:
-                    return other
-        return build.call(builtin, *operands)
+        return build.call(builtin, *(_built(each, names) for each in nodes))
 
     match node:
         case ast.Name(name) if name in names:

@@ -31,6 +31,7 @@ from opforge.schedule import determinism
 from opforge.schedule.determinism import Causes
 from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.schedule.shaped.independence import cuts
+from opforge.schedule.waits import waiting
 from opforge.spec.declarations import BodyKind, Library, Op
 
 _RUNTIME_SUFFIXES = (".py", ".h", ".hpp", ".cuh", ".cpp", ".cu")
@@ -58,7 +59,7 @@ def render(library: Library, ops: Iterable[CheckedOp]) -> dict[str, str]:
             for file in sources.add(op):
                 formatter.add(*file)
         causes = determinism.causes(arrived)
-        for file in sources.glue(causes).items():
+        for file in sources.glue(causes, waiting(arrived)).items():
             formatter.add(*file)
         formatter.flush()
         module = _python_module(library, causes)
@@ -208,7 +209,7 @@ class _Sources:
             derivatives,
         )
 
-    def glue(self, causes: Causes) -> dict[str, str]:
+    def glue(self, causes: Causes, waits: set[Op]) -> dict[str, str]:
         files, code = {}, self._tensor_code
         if self._formulas:
             files["csrc/torch/formulas.cpp"] = rendering.render(
@@ -238,7 +239,11 @@ class _Sources:
             shape_names=[op.name for op in self._shapes],
             tensor_code_names=[function.name for function in code.functions],
             ops=[
-                replace(view, has_atomics=verdicts.has_atomics(causes, op))
+                replace(
+                    view,
+                    has_atomics=verdicts.has_atomics(causes, op),
+                    waits=op in waits,
+                )
                 for op, view in self._ops.items()
             ],
         )

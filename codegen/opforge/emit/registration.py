@@ -86,12 +86,13 @@ class OpView:
     derivative: DerivativeView | None
     formulas: FormulasView | None
     bases: tuple[int | None, ...]
-    has_atomics: bool
-    waits: bool
     replaces: str | None
     handwritten: dict[str, str]
     """By device, the function that gives its kernel."""
     cuts: list[str]
+    has_atomics: bool = False
+    waits: bool = False
+    """This and `has_atomics` follow from its callees, so they are filled in last."""
 
 
 def view(
@@ -99,9 +100,7 @@ def view(
     derivatives: Derivatives | None,
     symbols: Symbols,
     formulas: FormulasView | None = None,
-    has_atomics: bool = False,
     cuts: Sequence[Cut] = (),
-    waits: bool = False,
 ) -> OpView:
     schema, every = op.schema, forms.forms(op)
     schemas = [form.schema for form in every]
@@ -135,8 +134,6 @@ def view(
         _derivative(op, derivatives, symbols) if derivatives else None,
         formulas,
         forms.bases(schema) if any(r.alias for r in schema.results) else (),
-        has_atomics,
-        waits,
         op.replaces,
         {kernel.device: symbols.handwritten for kernel in op.handwritten},
         [_row(cut, len(schema.arguments + schema.results)) for cut in cuts],

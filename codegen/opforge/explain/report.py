@@ -12,7 +12,7 @@ from opforge.explain.schedules import Step
 from opforge.lang import ir
 from opforge.lang.tensors import table, types
 from opforge.lang.tensors.context import Program
-from opforge.schedule import determinism
+from opforge.schedule import determinism, waits
 from opforge.schedule.determinism import DEVICES, Causes, Pass, Source
 from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.spec import forms
@@ -188,14 +188,13 @@ class _Report:
         for which in (Pass.FORWARD, Pass.BACKWARD):
             reached, programs = self._reached(which)
             for checked in (each for each in reached if isinstance(each, ShapedOp)):
-                if most := max(map(schedules.fetch_count, checked.plans.values())):
+                if most := waits.fetch_count(checked):
                     sizes = count(most, "size")
                     found.append(f"{which.value}: {checked.op.name} waits for {sizes}")
             found += [
-                f"{which.value}: torch.{function.name} may wait, if it runs"
+                f"{which.value}: torch.{name} may wait, if it runs"
                 for program in programs
-                for function in program.uses.functions
-                if function.name in table.WAITING
+                for name in waits.torch_functions(program)
             ]
         own = self.checked
         recorded = (

@@ -11,12 +11,10 @@ from opforge.lang.variants import Kernel
 from opforge.schedule import intrinsics, pointwise
 from opforge.schedule.shaped.forms import forms
 from opforge.schedule.shaped.plan import ShapedPlan
-from opforge.schedule.shaped.scatters.choice import rounds_by_order
+from opforge.schedule.shaped.scatters.choice import can_vary
 from opforge.schedule.shaped.sites import loads, stores
 from opforge.schedule.shaped.survey import Surveyed
 
-# The axis that `splits` adds to a stage, and the loop that it puts around it.
-_CHUNK, _PHASE = "chunk", "phase"
 _ROUTINES = {
     "fill": "fills {}",
     "copy": "copies {1} into {0}",
@@ -62,19 +60,6 @@ def kernel_count(plan: ShapedPlan, target: Target) -> int:
         1 if stage.survey.is_binned else 1 + len(found.along) + bool(found.rows)
         for stage in stages
         for found in [forms(stage, target, plan.fresh)]
-    )
-
-
-def fetch_count(plan: ShapedPlan) -> int:
-    """How many integers the host waits for."""
-    return _fetch_count(plan.launches[Target.CUDA].host)
-
-
-def _fetch_count(block: ir.Block) -> int:
-    return sum(
-        isinstance(statement, ir.Load) + sum(map(_fetch_count, ir.blocks(statement)))
-        for statement in block.statements
-        if not isinstance(statement, ir.Stage)
     )
 
 
@@ -130,7 +115,7 @@ class _Reader:
             return [Step("gives each thread cells of its own"), *then]
         if not then or not otherwise or then == otherwise:
             return then or otherwise
-        first = "in deterministic mode:" if _has_float_atomics(branch) else "either:"
+        first = "in deterministic mode:" if can_vary(branch) else "either:"
         return _nested(first, then) + _nested("otherwise:", otherwise)
 
     def _stage(self, stage: Surveyed) -> list[Step]:
@@ -148,7 +133,7 @@ class _Reader:
         inner = list(ir.within(*stage.body.statements))
         has_loop = any(isinstance(s, ir.For | ir.Loop) for s in inner)
         is_data = any(load.buffer.role is ir.Role.ARGUMENT for load in loads(stage))
-        is_whole = not stage.indices or stage.indices[0].name == _CHUNK
+        is_whole = not stage.indices or stage.survey.is_split
         if written and not own and not (is_data and is_whole and has_loop):
             return []  # It keeps a schedule's books.
 
@@ -163,7 +148,7 @@ class _Reader:
             self._lanes(stage),
         ]
         if any(store.is_atomic for store in own):
-            is_free = not _has_float_atomics(stage)
+            is_free = not can_vary(stage)
             parts.append("by atomics" + ", whose order cannot matter" * is_free)
         colliding = [store for store in own if store.collides and not store.is_atomic]
         ordered = _listed(
@@ -198,22 +183,7 @@ class _Reader:
         return f"{lanes} along {' or '.join(dict.fromkeys(along))}"
 
 
-def _has_float_atomics(statement: ir.Statement) -> bool:
-    return any(
-        store.is_atomic
-        and store.buffer.role is not ir.Role.SCRATCH
-        and rounds_by_order(store)
-        for store in stores(statement)
-    )
-
-
 def _is_chunked(loop: ir.For | ir.Loop) -> bool:
     """Whether it runs the phases of a split reduction."""
-    return (
-        isinstance(loop, ir.For)
-        and loop.index.name == _PHASE
-        and any(
-            isinstance(s, ir.Stage) and _CHUNK in (index.name for index in s.indices)
-            for s in ir.within(loop)
-        )
-    )
+    own = loop.body.statements
+    return any(isinstance(s, Surveyed) and s.survey.is_split for s in own)

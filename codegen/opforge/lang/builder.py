@@ -101,6 +101,10 @@ def call(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
     if len(values) == len(operands):
         return ir.Const(builtin.evaluate(values, operands[0].type), expr.type)
     match operands:
+        case [ir.Const(b, dtype), a] | [a, ir.Const(b, dtype)] if _is_neutral(
+            builtin, b, dtype
+        ):
+            return a
         case [a, ir.Const(int(b), dtype)] if b > 0 and b.bit_count() == 1:
             # No back end has vector division, and floor division is what bits do.
             if builtin is builtins.MODULO:
@@ -110,6 +114,12 @@ def call(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
                     builtins.SHIFT_RIGHT, a, constant(b.bit_length() - 1, dtype)
                 )
     return expr
+
+
+def _is_neutral(builtin: Builtin, value: numbers.Number, dtype: DType) -> bool:
+    if dtype is DType.bool:
+        return builtin is (builtins.AND if value else builtins.OR)
+    return builtin is builtins.MULTIPLY and value == 1
 
 
 def cast(value: ir.Expr, to: DType) -> ir.Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
 
 from opforge.lang import builder as build
@@ -59,13 +60,7 @@ class Launches:
 
     @property
     def can_vary(self) -> bool:
-        """Whether two runs may round differently."""
-        return any(
-            store.is_atomic
-            and store.buffer.role is not ir.Role.SCRATCH
-            and choice.rounds_by_order(store)
-            for store in stores(*self.host.statements)
-        )
+        return choice.can_vary(*self.host.statements)
 
 
 @dataclass(frozen=True)
@@ -104,30 +99,58 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     body = stages.each(stages.each(direct or body, pairs.paired), stages.hoisted)
     body = stages.each(starts.unless_replaced(body, sizes), starts.by_torch)
 
-    fails = can_fail(*body.statements)
-    validated = validation.validated(body) if direct and fails else None
-    scatters = choice.scatters(*body.statements)
-    cpu = validated or body
-    cpu = choice.on_cpu(cpu) if scatters else stages.each(cpu, picks.by_rows)
-    is_alike = not validated and _launched(cpu) == _launched(body)
-    cpu = _finished(op, cpu, sizes)
-    if scatters:
-        gpu = choice.on_gpu(body, sizes, checked, op.allows_atomics)
-        kept = frozenset(root for root in widened if not _is_updated_once(gpu, root))
-        gpu = _finished(op, gpu, sizes)
-    else:
-        gpu, kept = cpu if is_alike else _finished(op, body, sizes), widened
-    reached = reach(op, program.body, cpu, widened)
+    common = _Common(op, program, body, widened)
     launches = {
-        Target.SIMD: Launches(cpu, widened, fails and not validated, reached),
-        Target.CUDA: Launches(gpu, kept, fails),
+        Target.SIMD: common.on_cpu(overwrites=direct is not None),
+        Target.CUDA: common.on_gpu(checked),
     }
     fresh = frozenset(program.buffers) - started
     return ShapedPlan(shapes, launches, fresh, direct is not None)
 
 
-def _launched(body: ir.Block) -> int:
-    return sum(isinstance(statement, ir.Stage) for statement in ir.walk(body))
+@dataclass
+class _Common:
+    """A body at the point where the back ends part."""
+
+    op: Op
+    program: Program
+    body: ir.Block
+    widened: frozenset[ir.Buffer]
+
+    def on_cpu(self, *, overwrites: bool) -> Launches:
+        fails = can_fail(*self.body.statements)
+        validated = validation.validated(self.body) if overwrites and fails else None
+        host = validated or self.body
+        if choice.scatters(*host.statements):
+            host = choice.on_cpu(host)
+        else:
+            host = stages.each(host, picks.by_rows)
+        host = self._finished(host)
+        reached = reach(self.op, self.program.body, host, self.widened)
+        return Launches(host, self.widened, fails and not validated, reached)
+
+    def on_gpu(self, checked: list[ir.Expr]) -> Launches:
+        """`checked` holds on the host."""
+        host, widened = self.body, self.widened
+        if choice.scatters(*host.statements):
+            sizes, atomics = self.program.sizes, self.op.allows_atomics
+            host = choice.on_gpu(host, sizes, checked, atomics)
+            widened = frozenset(w for w in widened if not _is_updated_once(host, w))
+        return Launches(self._finished(host), widened, can_fail(*self.body.statements))
+
+    def _finished(self, host: ir.Block) -> ir.Block:
+        if _stages(host) == _stages(self.body):
+            return self._shared
+        return _finished(self.op, host, self.program.sizes)
+
+    @cached_property
+    def _shared(self) -> ir.Block:
+        """Most bodies come through both back ends unchanged."""
+        return _finished(self.op, self.body, self.program.sizes)
+
+
+def _stages(body: ir.Block) -> list[ir.Stage]:
+    return [statement for statement in ir.walk(body) if isinstance(statement, ir.Stage)]
 
 
 def _finished(op: Op, body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:

@@ -74,6 +74,7 @@ class _Split:
             extents=(taken, *stage.extents),
             body=ir.Block(tuple(self._body(stage.body.statements))),
             hints=(length, *stage.hints[1:]),
+            survey=replace(stage.survey, is_split=True),
         )
         phases = ir.For(
             self.phase,

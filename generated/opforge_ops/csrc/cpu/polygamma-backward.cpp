@@ -226,7 +226,7 @@ void polygamma_backward_f32(const of::Call& call) {
             const Vec<double, T> t_3 = 1.0 / y;
             const Vec<double, T> series =
                 of::fma(Vec<double, T>(uniform_4), t_3, Vec<double, T>(1.0));
-            const Vec<double, T> rising = 1.0 * (uniform_5 * (t_3 * t_3));
+            const Vec<double, T> rising = uniform_5 * (t_3 * t_3);
             const Vec<double, T> series_2 =
                 of::fma(Vec<double, T>(0.08333333333333333), rising, series);
             const Vec<double, T> rising_2 = rising * (uniform_6 * (t_3 * t_3));
@@ -359,7 +359,7 @@ void polygamma_backward_f32(const of::Call& call) {
                     const double order_5 = of::cast<double>(n_2);
                     const double t_4 = 1.0 / y_5;
                     const double series_10 = of::fma(0.5 * order_5, t_4, 1.0);
-                    const double rising_9 = 1.0 * ((order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4));
+                    const double rising_9 = (order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4);
                     const double series_11 = of::fma(0.08333333333333333, rising_9, series_10);
                     const double rising_10 =
                         rising_9 * ((order_5 + 2.0) * (order_5 + 3.0) * (t_4 * t_4));
@@ -493,7 +493,7 @@ void polygamma_backward_f32(const of::Call& call) {
                 const Vec<double, T> t_5 = 1.0 / y_9;
                 const Vec<double, T> series_19 =
                     of::fma(Vec<double, T>(uniform_16), t_5, Vec<double, T>(1.0));
-                const Vec<double, T> rising_17 = 1.0 * (uniform_17 * (t_5 * t_5));
+                const Vec<double, T> rising_17 = uniform_17 * (t_5 * t_5);
                 const Vec<double, T> series_20 =
                     of::fma(Vec<double, T>(0.08333333333333333), rising_17, series_19);
                 const Vec<double, T> rising_18 = rising_17 * (uniform_18 * (t_5 * t_5));
@@ -612,7 +612,7 @@ void polygamma_backward_f32(const of::Call& call) {
                   const Vec<double, T> t_6 = 1.0 / y_13;
                   const Vec<double, T> series_28 =
                       of::fma(Vec<double, T>(uniform_26), t_6, Vec<double, T>(1.0));
-                  const Vec<double, T> rising_25 = 1.0 * (uniform_27 * (t_6 * t_6));
+                  const Vec<double, T> rising_25 = uniform_27 * (t_6 * t_6);
                   const Vec<double, T> series_29 =
                       of::fma(Vec<double, T>(0.08333333333333333), rising_25, series_28);
                   const Vec<double, T> rising_26 = rising_25 * (uniform_28 * (t_6 * t_6));
@@ -962,7 +962,7 @@ void polygamma_backward_f64(const of::Call& call) {
           if (of::any(condition_7)) {
             const Vec<T> t_3 = 1.0 / y;
             const Vec<T> series = of::fma(Vec<T>(uniform_4), t_3, Vec<T>(1.0));
-            const Vec<T> rising = 1.0 * (uniform_5 * (t_3 * t_3));
+            const Vec<T> rising = uniform_5 * (t_3 * t_3);
             const Vec<T> series_2 = of::fma(Vec<T>(0.08333333333333333), rising, series);
             const Vec<T> rising_2 = rising * (uniform_6 * (t_3 * t_3));
             const Vec<T> series_3 = of::fma(Vec<T>(-0.001388888888888889), rising_2, series_2);
@@ -1087,7 +1087,7 @@ void polygamma_backward_f64(const of::Call& call) {
                     const T order_5 = of::cast<T>(n_2);
                     const T t_4 = 1.0 / y_5;
                     const T series_10 = of::fma(0.5 * order_5, t_4, 1.0);
-                    const T rising_9 = 1.0 * ((order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4));
+                    const T rising_9 = (order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4);
                     const T series_11 = of::fma(0.08333333333333333, rising_9, series_10);
                     const T rising_10 =
                         rising_9 * ((order_5 + 2.0) * (order_5 + 3.0) * (t_4 * t_4));
@@ -1219,7 +1219,7 @@ void polygamma_backward_f64(const of::Call& call) {
               if (of::any(active_10)) {
                 const Vec<T> t_5 = 1.0 / y_9;
                 const Vec<T> series_19 = of::fma(Vec<T>(uniform_16), t_5, Vec<T>(1.0));
-                const Vec<T> rising_17 = 1.0 * (uniform_17 * (t_5 * t_5));
+                const Vec<T> rising_17 = uniform_17 * (t_5 * t_5);
                 const Vec<T> series_20 = of::fma(Vec<T>(0.08333333333333333), rising_17, series_19);
                 const Vec<T> rising_18 = rising_17 * (uniform_18 * (t_5 * t_5));
                 const Vec<T> series_21 =
@@ -1335,7 +1335,7 @@ void polygamma_backward_f64(const of::Call& call) {
                 if (of::any(active_14)) {
                   const Vec<T> t_6 = 1.0 / y_13;
                   const Vec<T> series_28 = of::fma(Vec<T>(uniform_26), t_6, Vec<T>(1.0));
-                  const Vec<T> rising_25 = 1.0 * (uniform_27 * (t_6 * t_6));
+                  const Vec<T> rising_25 = uniform_27 * (t_6 * t_6);
                   const Vec<T> series_29 =
                       of::fma(Vec<T>(0.08333333333333333), rising_25, series_28);
                   const Vec<T> rising_26 = rising_25 * (uniform_28 * (t_6 * t_6));

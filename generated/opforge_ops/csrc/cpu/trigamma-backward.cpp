@@ -80,7 +80,7 @@ void trigamma_backward_f32(const of::Call& call) {
       if (of::any(condition_3)) {
         const Vec<double, T> t = 1.0 / y;
         const Vec<double, T> series = of::fma(Vec<double, T>(1.0), t, Vec<double, T>(1.0));
-        const Vec<double, T> rising = 1.0 * (6.0 * (t * t));
+        const Vec<double, T> rising = 6.0 * (t * t);
         const Vec<double, T> series_2 =
             of::fma(Vec<double, T>(0.08333333333333333), rising, series);
         const Vec<double, T> rising_2 = rising * (20.0 * (t * t));
@@ -212,7 +212,7 @@ void trigamma_backward_f32(const of::Call& call) {
                 const double order = of::cast<double>(n);
                 const double t_2 = 1.0 / y_5;
                 const double series_10 = of::fma(0.5 * order, t_2, 1.0);
-                const double rising_9 = 1.0 * ((order + 0.0) * (order + 1.0) * (t_2 * t_2));
+                const double rising_9 = (order + 0.0) * (order + 1.0) * (t_2 * t_2);
                 const double series_11 = of::fma(0.08333333333333333, rising_9, series_10);
                 const double rising_10 = rising_9 * ((order + 2.0) * (order + 3.0) * (t_2 * t_2));
                 const double series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
@@ -339,7 +339,7 @@ void trigamma_backward_f32(const of::Call& call) {
           if (of::any(active_8)) {
             const Vec<double, T> t_3 = 1.0 / y_9;
             const Vec<double, T> series_19 = of::fma(Vec<double, T>(1.0), t_3, Vec<double, T>(1.0));
-            const Vec<double, T> rising_17 = 1.0 * (6.0 * (t_3 * t_3));
+            const Vec<double, T> rising_17 = 6.0 * (t_3 * t_3);
             const Vec<double, T> series_20 =
                 of::fma(Vec<double, T>(0.08333333333333333), rising_17, series_19);
             const Vec<double, T> rising_18 = rising_17 * (20.0 * (t_3 * t_3));
@@ -456,7 +456,7 @@ void trigamma_backward_f32(const of::Call& call) {
               const Vec<double, T> t_4 = 1.0 / y_13;
               const Vec<double, T> series_28 =
                   of::fma(Vec<double, T>(1.0), t_4, Vec<double, T>(1.0));
-              const Vec<double, T> rising_25 = 1.0 * (6.0 * (t_4 * t_4));
+              const Vec<double, T> rising_25 = 6.0 * (t_4 * t_4);
               const Vec<double, T> series_29 =
                   of::fma(Vec<double, T>(0.08333333333333333), rising_25, series_28);
               const Vec<double, T> rising_26 = rising_25 * (20.0 * (t_4 * t_4));
@@ -599,7 +599,7 @@ void trigamma_backward_f64(const of::Call& call) {
       if (of::any(condition_3)) {
         const Vec<T> t = 1.0 / y;
         const Vec<T> series = of::fma(Vec<T>(1.0), t, Vec<T>(1.0));
-        const Vec<T> rising = 1.0 * (6.0 * (t * t));
+        const Vec<T> rising = 6.0 * (t * t);
         const Vec<T> series_2 = of::fma(Vec<T>(0.08333333333333333), rising, series);
         const Vec<T> rising_2 = rising * (20.0 * (t * t));
         const Vec<T> series_3 = of::fma(Vec<T>(-0.001388888888888889), rising_2, series_2);
@@ -723,7 +723,7 @@ void trigamma_backward_f64(const of::Call& call) {
                 const T order = of::cast<T>(n);
                 const T t_2 = 1.0 / y_5;
                 const T series_10 = of::fma(0.5 * order, t_2, 1.0);
-                const T rising_9 = 1.0 * ((order + 0.0) * (order + 1.0) * (t_2 * t_2));
+                const T rising_9 = (order + 0.0) * (order + 1.0) * (t_2 * t_2);
                 const T series_11 = of::fma(0.08333333333333333, rising_9, series_10);
                 const T rising_10 = rising_9 * ((order + 2.0) * (order + 3.0) * (t_2 * t_2));
                 const T series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
@@ -845,7 +845,7 @@ void trigamma_backward_f64(const of::Call& call) {
           if (of::any(active_8)) {
             const Vec<T> t_3 = 1.0 / y_9;
             const Vec<T> series_19 = of::fma(Vec<T>(1.0), t_3, Vec<T>(1.0));
-            const Vec<T> rising_17 = 1.0 * (6.0 * (t_3 * t_3));
+            const Vec<T> rising_17 = 6.0 * (t_3 * t_3);
             const Vec<T> series_20 = of::fma(Vec<T>(0.08333333333333333), rising_17, series_19);
             const Vec<T> rising_18 = rising_17 * (20.0 * (t_3 * t_3));
             const Vec<T> series_21 = of::fma(Vec<T>(-0.001388888888888889), rising_18, series_20);
@@ -952,7 +952,7 @@ void trigamma_backward_f64(const of::Call& call) {
             if (of::any(active_12)) {
               const Vec<T> t_4 = 1.0 / y_13;
               const Vec<T> series_28 = of::fma(Vec<T>(1.0), t_4, Vec<T>(1.0));
-              const Vec<T> rising_25 = 1.0 * (6.0 * (t_4 * t_4));
+              const Vec<T> rising_25 = 6.0 * (t_4 * t_4);
               const Vec<T> series_29 = of::fma(Vec<T>(0.08333333333333333), rising_25, series_28);
               const Vec<T> rising_26 = rising_25 * (20.0 * (t_4 * t_4));
               const Vec<T> series_30 = of::fma(Vec<T>(-0.001388888888888889), rising_26, series_29);

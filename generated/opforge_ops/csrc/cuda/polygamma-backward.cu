@@ -230,7 +230,7 @@ void polygamma_backward_f32(const of::Call& call) {
           if (!returned) {
             const double t_3 = 1.0 / y;
             const double series = of::fma(uniform_4, t_3, 1.0);
-            const double rising = 1.0 * (uniform_5 * (t_3 * t_3));
+            const double rising = uniform_5 * (t_3 * t_3);
             const double series_2 = of::fma(0.08333333333333333, rising, series);
             const double rising_2 = rising * (uniform_6 * (t_3 * t_3));
             const double series_3 = of::fma(-0.001388888888888889, rising_2, series_2);
@@ -351,7 +351,7 @@ void polygamma_backward_f32(const of::Call& call) {
                     const double order_5 = of::cast<double>(n_2);
                     const double t_4 = 1.0 / y_5;
                     const double series_10 = of::fma(0.5 * order_5, t_4, 1.0);
-                    const double rising_9 = 1.0 * ((order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4));
+                    const double rising_9 = (order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4);
                     const double series_11 = of::fma(0.08333333333333333, rising_9, series_10);
                     const double rising_10 =
                         rising_9 * ((order_5 + 2.0) * (order_5 + 3.0) * (t_4 * t_4));
@@ -478,7 +478,7 @@ void polygamma_backward_f32(const of::Call& call) {
               if (!returned_7) {
                 const double t_5 = 1.0 / y_9;
                 const double series_19 = of::fma(uniform_16, t_5, 1.0);
-                const double rising_17 = 1.0 * (uniform_17 * (t_5 * t_5));
+                const double rising_17 = uniform_17 * (t_5 * t_5);
                 const double series_20 = of::fma(0.08333333333333333, rising_17, series_19);
                 const double rising_18 = rising_17 * (uniform_18 * (t_5 * t_5));
                 const double series_21 = of::fma(-0.001388888888888889, rising_18, series_20);
@@ -585,7 +585,7 @@ void polygamma_backward_f32(const of::Call& call) {
                 if (!returned_10) {
                   const double t_6 = 1.0 / y_13;
                   const double series_28 = of::fma(uniform_26, t_6, 1.0);
-                  const double rising_25 = 1.0 * (uniform_27 * (t_6 * t_6));
+                  const double rising_25 = uniform_27 * (t_6 * t_6);
                   const double series_29 = of::fma(0.08333333333333333, rising_25, series_28);
                   const double rising_26 = rising_25 * (uniform_28 * (t_6 * t_6));
                   const double series_30 = of::fma(-0.001388888888888889, rising_26, series_29);
@@ -937,7 +937,7 @@ void polygamma_backward_f64(const of::Call& call) {
           if (!returned) {
             const T t_3 = 1.0 / y;
             const T series = of::fma(uniform_4, t_3, 1.0);
-            const T rising = 1.0 * (uniform_5 * (t_3 * t_3));
+            const T rising = uniform_5 * (t_3 * t_3);
             const T series_2 = of::fma(0.08333333333333333, rising, series);
             const T rising_2 = rising * (uniform_6 * (t_3 * t_3));
             const T series_3 = of::fma(-0.001388888888888889, rising_2, series_2);
@@ -1058,7 +1058,7 @@ void polygamma_backward_f64(const of::Call& call) {
                     const T order_5 = of::cast<T>(n_2);
                     const T t_4 = 1.0 / y_5;
                     const T series_10 = of::fma(0.5 * order_5, t_4, 1.0);
-                    const T rising_9 = 1.0 * ((order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4));
+                    const T rising_9 = (order_5 + 0.0) * (order_5 + 1.0) * (t_4 * t_4);
                     const T series_11 = of::fma(0.08333333333333333, rising_9, series_10);
                     const T rising_10 =
                         rising_9 * ((order_5 + 2.0) * (order_5 + 3.0) * (t_4 * t_4));
@@ -1183,7 +1183,7 @@ void polygamma_backward_f64(const of::Call& call) {
               if (!returned_7) {
                 const T t_5 = 1.0 / y_9;
                 const T series_19 = of::fma(uniform_16, t_5, 1.0);
-                const T rising_17 = 1.0 * (uniform_17 * (t_5 * t_5));
+                const T rising_17 = uniform_17 * (t_5 * t_5);
                 const T series_20 = of::fma(0.08333333333333333, rising_17, series_19);
                 const T rising_18 = rising_17 * (uniform_18 * (t_5 * t_5));
                 const T series_21 = of::fma(-0.001388888888888889, rising_18, series_20);
@@ -1290,7 +1290,7 @@ void polygamma_backward_f64(const of::Call& call) {
                 if (!returned_10) {
                   const T t_6 = 1.0 / y_13;
                   const T series_28 = of::fma(uniform_26, t_6, 1.0);
-                  const T rising_25 = 1.0 * (uniform_27 * (t_6 * t_6));
+                  const T rising_25 = uniform_27 * (t_6 * t_6);
                   const T series_29 = of::fma(0.08333333333333333, rising_25, series_28);
                   const T rising_26 = rising_25 * (uniform_28 * (t_6 * t_6));
                   const T series_30 = of::fma(-0.001388888888888889, rising_26, series_29);

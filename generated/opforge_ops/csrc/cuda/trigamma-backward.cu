@@ -82,7 +82,7 @@ void trigamma_backward_f32(const of::Call& call) {
       if (!returned) {
         const double t = 1.0 / y;
         const double series = of::fma(1.0, t, 1.0);
-        const double rising = 1.0 * (6.0 * (t * t));
+        const double rising = 6.0 * (t * t);
         const double series_2 = of::fma(0.08333333333333333, rising, series);
         const double rising_2 = rising * (20.0 * (t * t));
         const double series_3 = of::fma(-0.001388888888888889, rising_2, series_2);
@@ -202,7 +202,7 @@ void trigamma_backward_f32(const of::Call& call) {
                 const double order = of::cast<double>(n);
                 const double t_2 = 1.0 / y_5;
                 const double series_10 = of::fma(0.5 * order, t_2, 1.0);
-                const double rising_9 = 1.0 * ((order + 0.0) * (order + 1.0) * (t_2 * t_2));
+                const double rising_9 = (order + 0.0) * (order + 1.0) * (t_2 * t_2);
                 const double series_11 = of::fma(0.08333333333333333, rising_9, series_10);
                 const double rising_10 = rising_9 * ((order + 2.0) * (order + 3.0) * (t_2 * t_2));
                 const double series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
@@ -324,7 +324,7 @@ void trigamma_backward_f32(const of::Call& call) {
           if (!returned_7) {
             const double t_3 = 1.0 / y_9;
             const double series_19 = of::fma(1.0, t_3, 1.0);
-            const double rising_17 = 1.0 * (6.0 * (t_3 * t_3));
+            const double rising_17 = 6.0 * (t_3 * t_3);
             const double series_20 = of::fma(0.08333333333333333, rising_17, series_19);
             const double rising_18 = rising_17 * (20.0 * (t_3 * t_3));
             const double series_21 = of::fma(-0.001388888888888889, rising_18, series_20);
@@ -429,7 +429,7 @@ void trigamma_backward_f32(const of::Call& call) {
             if (!returned_10) {
               const double t_4 = 1.0 / y_13;
               const double series_28 = of::fma(1.0, t_4, 1.0);
-              const double rising_25 = 1.0 * (6.0 * (t_4 * t_4));
+              const double rising_25 = 6.0 * (t_4 * t_4);
               const double series_29 = of::fma(0.08333333333333333, rising_25, series_28);
               const double rising_26 = rising_25 * (20.0 * (t_4 * t_4));
               const double series_30 = of::fma(-0.001388888888888889, rising_26, series_29);
@@ -574,7 +574,7 @@ void trigamma_backward_f64(const of::Call& call) {
       if (!returned) {
         const T t = 1.0 / y;
         const T series = of::fma(1.0, t, 1.0);
-        const T rising = 1.0 * (6.0 * (t * t));
+        const T rising = 6.0 * (t * t);
         const T series_2 = of::fma(0.08333333333333333, rising, series);
         const T rising_2 = rising * (20.0 * (t * t));
         const T series_3 = of::fma(-0.001388888888888889, rising_2, series_2);
@@ -694,7 +694,7 @@ void trigamma_backward_f64(const of::Call& call) {
                 const T order = of::cast<T>(n);
                 const T t_2 = 1.0 / y_5;
                 const T series_10 = of::fma(0.5 * order, t_2, 1.0);
-                const T rising_9 = 1.0 * ((order + 0.0) * (order + 1.0) * (t_2 * t_2));
+                const T rising_9 = (order + 0.0) * (order + 1.0) * (t_2 * t_2);
                 const T series_11 = of::fma(0.08333333333333333, rising_9, series_10);
                 const T rising_10 = rising_9 * ((order + 2.0) * (order + 3.0) * (t_2 * t_2));
                 const T series_12 = of::fma(-0.001388888888888889, rising_10, series_11);
@@ -811,7 +811,7 @@ void trigamma_backward_f64(const of::Call& call) {
           if (!returned_7) {
             const T t_3 = 1.0 / y_9;
             const T series_19 = of::fma(1.0, t_3, 1.0);
-            const T rising_17 = 1.0 * (6.0 * (t_3 * t_3));
+            const T rising_17 = 6.0 * (t_3 * t_3);
             const T series_20 = of::fma(0.08333333333333333, rising_17, series_19);
             const T rising_18 = rising_17 * (20.0 * (t_3 * t_3));
             const T series_21 = of::fma(-0.001388888888888889, rising_18, series_20);
@@ -916,7 +916,7 @@ void trigamma_backward_f64(const of::Call& call) {
             if (!returned_10) {
               const T t_4 = 1.0 / y_13;
               const T series_28 = of::fma(1.0, t_4, 1.0);
-              const T rising_25 = 1.0 * (6.0 * (t_4 * t_4));
+              const T rising_25 = 6.0 * (t_4 * t_4);
               const T series_29 = of::fma(0.08333333333333333, rising_25, series_28);
               const T rising_26 = rising_25 * (20.0 * (t_4 * t_4));
               const T series_30 = of::fma(-0.001388888888888889, rising_26, series_29);

@@ -364,6 +364,7 @@ of::Op bincount_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "bincount",
+      .waits = true,
       .composite = formulas::bincount_kernel,
       .bases = {},
       .forms =
@@ -387,6 +388,7 @@ of::Op bincount_op_2() {
       .dtypes = {of::i32, of::i64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
+      .waits = true,
       .kernels = {cpu::bincount_kernel_2, cuda::bincount_kernel_2},
       .shapes = formulas::bincount_shapes_2,
       .symbolic = {2},

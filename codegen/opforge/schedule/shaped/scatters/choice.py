@@ -47,6 +47,16 @@ def rounds_by_order(store: ir.Store) -> bool:
     return store.buffer.type.is_float and not is_extreme
 
 
+def can_vary(*statements: ir.Statement) -> bool:
+    """Whether two runs may round differently."""
+    return any(
+        store.is_atomic
+        and store.buffer.role is not ir.Role.SCRATCH
+        and rounds_by_order(store)
+        for store in stores(*statements)
+    )
+
+
 def on_cpu(body: ir.Block) -> ir.Block:
     return stages.each(body, lambda s: ordered.streamed(s) if scatters(s) else [s])
 
