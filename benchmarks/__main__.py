@@ -32,7 +32,7 @@ def chosen_rows(options: argparse.Namespace) -> list[Row]:
 
 def machines(options: argparse.Namespace) -> Iterator[tuple[str, Meter]]:
     if options.device == "cuda":
-        yield torch.cuda.get_device_name(), CudaMeter()
+        yield torch.cuda.get_device_name(), CudaMeter(options.with_host)
         return
     for count in [options.threads] if options.threads else [1, 2]:
         torch.set_num_threads(count)
@@ -90,6 +90,7 @@ def parse() -> argparse.Namespace:
     add("--only", nargs="+", default=[""], metavar="SUBSTRING", help="pick rows")
     add("--targets", action="store_true", help="skip the rows that have no target")
     add("--no-compile", action="store_true", help="skip torch.compile")
+    add("--with-host", action="store_true", help="on CUDA, count the host's time too")
     add("--save", type=Path, metavar="FILE", help="the figures' CSV, or chart's SVG")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():

@@ -55,7 +55,10 @@ class CpuMeter:
 
 
 class CudaMeter:
-    def __init__(self) -> None:
+    """Times the GPU's own work, or `with_host`, calls that start on an idle GPU."""
+
+    def __init__(self, with_host: bool) -> None:
+        self.leads = (0,) if with_host else (1, 6, 36)
         self.source = torch.rand(2**28, device="cuda")
         self.destination = torch.empty_like(self.source)
 
@@ -64,14 +67,19 @@ class CudaMeter:
 
     def seconds(self, call: Call, repeats: int) -> float:
         start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
-        # The copy flushes the cache, and keeps the GPU busy while the host queues the
-        # calls, so the events see no launch overhead.
-        self.copy()
-        start.record()
-        for _ in range(repeats):
-            call()
-        end.record()
-        end.synchronize()
+        # Copies flush the cache, and keep the GPU busy while the host queues the calls.
+        # If they end too soon, the events see the host's time, so more are tried.
+        for copies in self.leads:
+            for _ in range(copies):
+                self.copy()
+            start.record()
+            for _ in range(repeats):
+                call()
+            end.record()
+            is_ahead = not start.query()
+            end.synchronize()
+            if is_ahead:
+                break
         return start.elapsed_time(end) / 1e3 / repeats
 
     def peak_bytes(self, call: Call) -> int:
