@@ -93,5 +93,5 @@ HUGE = [
 @pytest.mark.parametrize(("shape", "size", "layout"), HUGE, ids=str)
 def test_more_than_two_billion_elements(cuda, shape, size, layout):
     # An axis this long may come with a table of as many 64-bit positions.
-    needs_free_memory(56 if max(size) > 2**31 else 24)
+    needs_free_memory(66 if max(size) > 2**31 else 24)
     assert_both_ways_right(shape, size, layout, cuda)

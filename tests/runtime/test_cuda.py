@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opforge_ops
-from support import ROOT, assert_identical, run_python
+from support import ROOT, assert_identical, needs_free_memory, run_python
 
 FAULT = r"remainder: ZeroDivisionError.*\(self = 7, other = 0\)"
 FAULTY_CALL = """
@@ -89,8 +89,7 @@ def test_a_fault_that_nobody_collected_is_printed_at_exit(cuda):
 
 @pytest.mark.parametrize("arrange", ["flat", "misaligned", "by a row", "transposed"])
 def test_more_than_two_billion_elements_are_all_right(cuda, arrange):
-    if torch.cuda.mem_get_info()[0] < 16 << 30:
-        pytest.skip("this needs 16 GiB of free GPU memory")
+    needs_free_memory(16)
     side = 46_352  # Its square is just over 2**31.
     a, b = (
         torch.empty(side, side, dtype=torch.uint8, device=cuda).random_(1, 256)

@@ -55,14 +55,17 @@ def of_cells(results: Sequence[Cells]) -> Expected:
     return Expected(values, errors)
 
 
-def near(results: Any, ulps: float) -> Expected:
-    """Allows each float tensor some units in the last place of its largest element."""
+def near(results: Any, ulps: float, share: float = 0) -> Expected:
+    """Allows each float tensor some units in the last place of its largest element.
+
+    It also gets a `share` of that element.
+    """
     values = [on_host(tensor) for tensor in leaves(results)]
     errors = [torch.zeros(value.shape, dtype=torch.float64) for value in values]
     for value, error in zip(values, errors, strict=True):
         if ulps and value.is_floating_point() and value.numel():
             largest = value.double().nan_to_num(0, 0, 0).abs().max()
-            error += ulps * torch.finfo(value.dtype).eps * largest
+            error += (ulps * torch.finfo(value.dtype).eps + share) * largest
     return Expected(values, errors)
 
 

@@ -92,7 +92,10 @@ class _Run:
 
     def compare(self, first: dict[str, Tensor], when: str, ulps: int = 0) -> None:
         second = self.outcome()
-        wanted = expectations.near([first[name] for name in second], ulps)
+        # A sum that rounds otherwise may tip a later rounding to the coarsest dtype.
+        floats = (x for x in leaves(self.arguments) if x.is_floating_point())
+        coarsest = max((torch.finfo(x.dtype).eps for x in floats), default=0)
+        wanted = expectations.near([first[name] for name in second], ulps, coarsest)
         if difference := expectations.difference([*second.values()], wanted, [*second]):
             message = f"'{self.subject.op.name}' gives other values {when}"
             raise reports.failure(

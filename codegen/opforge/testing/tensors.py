@@ -40,7 +40,8 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_dense().cpu()
+    """Moved first, since a GPU would sum a sparse tensor's entries with atomics."""
+    return tensor.detach().cpu().to_dense()
 
 
 def moved(value: Any, device: str, layout: Layout | None = None) -> Any:
