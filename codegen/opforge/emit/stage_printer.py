@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from opforge.emit import cpp
@@ -10,8 +10,9 @@ from opforge.emit.printer import LOGIC, Code, Printer
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.lang.builtins import Target
-from opforge.schedule.cost import block_cost
+from opforge.schedule.cost import block_cost, has_loop
 from opforge.schedule.intrinsics import COLLAPSES, COMBINERS, SPREADS
+from opforge.schedule.shaped.bunches import Bunch, bunched
 from opforge.schedule.shaped.forms import Form, forms
 from opforge.schedule.shaped.indices import is_number
 from opforge.schedule.shaped.jam import COPIES
@@ -20,7 +21,7 @@ from opforge.schedule.shaped.ramps import is_ramp
 from opforge.schedule.shaped.sites import can_fail, loads, stores
 from opforge.schedule.shaped.streams import Streams, streams
 from opforge.schedule.shaped.survey import Surveyed
-from opforge.schedule.shaped.teams import packed, upcoming
+from opforge.schedule.shaped.teams import packed
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
 
@@ -45,7 +46,7 @@ class StagePrinter(Printer):
         self._messages: dict[str, str] = {}
         self._form: Form | None = None
         self._streams = Streams()
-        self._upcoming: dict[ir.Load, ir.For] = {}
+        self._of_lane: set[ir.Var] = set()
         self._later: dict[ir.Var, str] = {}
         self._in_lanes = self._is_binning = False
 
@@ -104,6 +105,25 @@ class StagePrinter(Printer):
         yield
         self._names, self._variables = outer
 
+    def _statements(self, block: ir.Block) -> Iterator[str]:
+        form = self._form if self._in_cuda_kernel else None
+        for each in bunched(form, block) if form else block.statements:
+            yield from (
+                self._bunch(each) if isinstance(each, Bunch) else self._statement(each)
+            )
+
+    def _bunch(self, bunch: Bunch) -> Iterator[str]:
+        names = {let.var: self.name(let.var) for let in bunch.lets}
+        yield from (f"{self._declaration(var)};" for var in names if var in bunch.kept)
+        yield "OF_EACH_LANE {"
+        self._of_lane = names.keys() - bunch.kept
+        for let in bunch.lets:
+            own = f"const {self.type(let.var.type, False)} {names[let.var]}"
+            place = f"{names[let.var]}.lanes[lane]" if let.var in bunch.kept else own
+            yield f"{place} = {self._expr(let.value).text};"
+        self._of_lane = set()
+        yield "}"
+
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         match statement:
             case Surveyed():
@@ -144,8 +164,6 @@ class StagePrinter(Printer):
                 yield self._load(statement)
                 if statement.var in self._streams.keys.values():
                     yield self._look_ahead(statement)
-                if statement in self._upcoming:
-                    yield self._prefetch(statement, self._upcoming[statement])
             case ir.Store():
                 yield self._store(statement)
             case _:
@@ -190,7 +208,8 @@ class StagePrinter(Printer):
         given = [f"{{{self._listed(stage.extents)}}}", f"/*inner_length=*/{length}"]
         if self._target is Target.CUDA:
             count = sum(not load.buffer.limit for load in loads(stage))
-            yield f"using Tile = of::Tile<{dtype}, {cost}, /*loads=*/{count}>;"
+            loops = ", /*has_loop=*/true" * has_loop(stage.body)
+            yield f"using Tile = of::Tile<{dtype}, {cost}, /*loads=*/{count}{loops}>;"
             given.append(f"/*can_fail=*/{cpp.literal(can_fail(stage))}")
         else:
             yield f"using Tile = of::Tile<{dtype}>;"
@@ -218,18 +237,20 @@ class StagePrinter(Printer):
             yield f"const int form = stage.choose({listed});"
         for label, form in offers:
             yield f"if (form == {label}) {{"
-            yield from self._run(label, form)
+            is_team = self._target is Target.CUDA and form is found.rows
+            yield from self._run(label, form, stage.survey.private if is_team else ())
             yield "} else"
         scalar = self._run("of::kScalar", found.scalar)
         yield from ["{", *scalar, "}"] if offers else scalar
         yield "}"
 
-    def _run(self, label: str, form: Form) -> Iterator[str]:
+    def _run(
+        self, label: str, form: Form, private: Sequence[ir.Buffer] = ()
+    ) -> Iterator[str]:
         with self._scope():
             yield from self._statements(form.prologue)
             is_cuda = self._target is Target.CUDA
             self._streams = packed(form) if is_cuda else streams(form)
-            self._upcoming = upcoming(form) if is_cuda else {}
             if self._streams.loops:
                 test = "stage.is_packed({}, {})" if is_cuda else "{}.strides[{}] == 1"
                 units = dict.fromkeys(
@@ -237,10 +258,24 @@ class StagePrinter(Printer):
                     for access, axis in self._streams.dense.items()
                 )
                 yield f"const bool is_dense = {' && '.join(units) or 'true'};"
+            rooms = {b: self._names.fresh(f"{b.name}_room") for b in private}
+            for buffer, room in rooms.items():
+                yield f"const of::Room {room} = stage.reserve({self._buffer(buffer)});"
             yield f"stage.template run<{label}>({self._lambda(label, form)}) {{"
-            yield from self._body(form)
+            yield from self._borrowing(rooms, form)
             jammed = f", {{/*axis=*/{form.jammed}, /*points=*/{COPIES}}}"
             yield f"}}{'' if form.jammed is None else jammed});"
+
+    def _borrowing(self, rooms: Mapping[ir.Buffer, str], form: Form) -> Iterator[str]:
+        """The body, with the point's own rows in shared memory."""
+        far = {buffer: self._buffer(buffer) for buffer in rooms}
+        for buffer, room in rooms.items():
+            near = self._buffers[buffer] = self._names.fresh(f"own_{buffer.name}")
+            yield f"const auto {near} = point.borrow({far[buffer]}, {room});"
+        yield from self._body(form)
+        for buffer, room in rooms.items():
+            yield f"point.give_back({far[buffer]}, {room});"
+        self._buffers |= far
 
     def _bin(self, form: Form) -> Iterator[str]:
         [store] = stores(*form.body.statements)
@@ -314,13 +349,6 @@ class StagePrinter(Printer):
         given = ", ".join([self._buffer(load.buffer), wanted, *self._subscripts(load)])
         return f"const int64_t {name} = of::later({given});"
 
-    def _prefetch(self, load: ir.Load, loop: ir.For) -> str:
-        row = f"{self.name(loop.index)} + 1"
-        spelt = zip(load.subscripts, self._subscripts(load), strict=True)
-        cell = ", ".join(row if at is loop.index else text for at, text in spelt)
-        call = f"of::prefetch({self._buffer(load.buffer)}, lanes, {cell});"
-        return f"if ({row} < {self._listed((loop.stop,))}) {call}"
-
     def _view(self, buffer: ir.Buffer, moved: ir.Expr) -> str:
         """On CUDA a load keeps its bits anyway."""
         is_copy = self._form is not None and moved in self._form.copied
@@ -369,7 +397,7 @@ class StagePrinter(Printer):
 
     def _expr(self, expr: ir.Expr) -> Code:
         if isinstance(expr, ir.Var) and self._in_cuda_kernel and self._varies(expr):
-            return Code(f"{self.name(expr)}[lane]")
+            return Code(self.name(expr) + "[lane]" * (expr not in self._of_lane))
         return super()._expr(expr)
 
     def _call(self, call: ir.Call) -> Code:
