@@ -27,13 +27,6 @@ def assert_same_bits(actual, expected, name):
         assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)), name
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @every_spread
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_thread_count_changes_no_bit(set_threads, spread, dtype):

@@ -106,6 +106,17 @@ def test_only_the_cpu_checks_before_it_writes_in_place(tmp_path):
     assert launches[Target.CUDA].can_fail
 
 
+def test_a_cpu_thread_fetches_its_own_rows_and_their_terms_ahead(tmp_path):
+    op, arguments, _ = case("rows", "float32", (3, 4, 2), "even")
+    _, plan, op = planned(tmp_path, OPS[op], arguments)
+    _, cpu, cuda = printed(plan, op)
+    assert "of::if_own(of::later(index, e), index_value," in cpu
+    assert re.findall(r"of::load\((\w+),[^;]*of::cursor\((\w+)\)", cpu) == [
+        ("source", "e")
+    ]
+    assert "of::cursor" not in cuda
+
+
 SPLAT = """
 x: T[C, E]
 at: T[E]

@@ -106,15 +106,19 @@ class PointPrinter(Printer):
             text = self._whole(at, self._varies(at))
             if dense is not None and at in self._streams.keys:
                 return f"of::key({text}, {self._later[self._streams.keys[at]]})"
+            if axis == self._streams.cursors.get(access):
+                return f"of::cursor({text})"
             return text
 
         return [spelt(*each) for each in enumerate(access.subscripts)]
 
     def _look_ahead(self, load: ir.Load) -> str:
         name = self._later[load.var] = self._names.fresh(f"later_{load.buffer.name}")
-        wanted = self._listed((self._streams.looks_ahead,))
-        given = ", ".join([self._buffer(load.buffer), wanted, *self._subscripts(load)])
-        return f"const int64_t {name} = of::later({given});"
+        given = ", ".join([self._buffer(load.buffer), *self._subscripts(load)])
+        guess = f"of::later({given})"
+        if threads := self._streams.threads.get(load.var):
+            guess = f"of::if_own({guess}, {self._listed((load.var, threads))})"
+        return f"const int64_t {name} = {guess};"
 
     def _prefetch(self, load: ir.Load, loop: ir.For) -> str:
         row = f"{self.name(loop.index)} + 1"

@@ -40,7 +40,7 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, WholeLanes<
     return load(view, Lanes<Index, T>(lanes), where, subscripts...);
   }
   const Place<T, false, true> place(view.strides, subscripts...);
-  if constexpr (kHasKey<Subscripts...>) {
+  if constexpr (kHasLead<Subscripts...>) {
     prefetch<T>(view.data, place.offset + place.lead);
   } else if constexpr (kIsBroad<T>) {
     // An inner loop steps from row to row, and the processor follows only a few at once.
@@ -59,7 +59,7 @@ OF_INLINE void store(const View<kType, kRank>& view, WholeLanes<Index, T> lanes,
     return store(view, Lanes<Index, T>(lanes), where, value, subscripts...);
   }
   const Place<T, false, true> place(view.strides, subscripts...);
-  prefetch<T>(view.data, place.offset + (kHasKey<Subscripts...> ? place.lead : kAhead<kType>));
+  prefetch<T>(view.data, place.offset + (kHasLead<Subscripts...> ? place.lead : kAhead<kType>));
   store_dense<kType>(value, view.data + place.offset);
 }
 

@@ -3,7 +3,8 @@
 A vector access must allow for any stride and for a short last pass, which takes more
 instructions than light arithmetic does. So a cheap loop is compiled a second time, for
 whole vectors of unit stride. And the processor cannot guess which row an index tensor
-picks next, so those rows are asked for some passes ahead.
+picks next, so those rows are asked for some passes ahead, as are the rows that will be
+added to them.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from opforge.schedule.intrinsics import OWNER, TAIL
 from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.forms import Form
 from opforge.schedule.shaped.ramps import is_ramp
-from opforge.schedule.shaped.sites import accesses, loads
+from opforge.schedule.shaped.sites import accesses, loads, stores
 
 # Past this, a second copy would cost more in compiling than it saves in running.
 _MAX_COST = 250
@@ -40,7 +41,10 @@ class Streams:
     """Their accesses whose lanes are neighbours along one axis, with that axis."""
     keys: Mapping[ir.Expr, ir.Var] = field(default_factory=dict)
     """Subscripts of those that come from an index tensor, with the value loaded."""
-    looks_ahead: ir.Expr = ir.TRUE
+    cursors: Mapping[ir.Access, int] = field(default_factory=dict)
+    """The dense loads that step along with the keys of a store, with that axis."""
+    threads: Mapping[ir.Var, ir.Expr] = field(default_factory=dict)
+    """For a value by which threads divide the rows, how many they are."""
 
 
 def streams(form: Form) -> Streams:
@@ -68,7 +72,30 @@ def streams(form: Form) -> Streams:
                 loaded[var] = loaded[operand]
     keys = {s: loaded[s] for access in dense for s in access.subscripts if s in loaded}
     broad = frozenset(loop for loop in loops if _can_be_broad(form, loop, dense))
-    return Streams(frozenset(loops), broad, dense, keys, _has_all_rows(form))
+    threads = {
+        keys[call.operands[0]]: call.operands[1]
+        for call in ir.subexpressions(*ir.all_expressions(form.body))
+        if isinstance(call, ir.Call) and call.builtin is OWNER
+        if call.operands[0] in keys
+    }
+    cursors = _cursors(form, dense, keys)
+    return Streams(frozenset(loops), broad, dense, keys, cursors, threads)
+
+
+def _cursors(
+    form: Form, dense: Mapping[ir.Access, int], keys: Mapping[ir.Expr, ir.Var]
+) -> dict[ir.Access, int]:
+    """Of several such axes, the last is taken to step fastest."""
+    body = form.body.statements
+    stored = {keys[s] for store in stores(*body) for s in store.subscripts if s in keys}
+    steps = {s for load in loads(*body) if load.var in stored for s in load.subscripts}
+    return {
+        load: axis
+        for load in loads(*body)
+        if load in dense and keys.keys().isdisjoint(load.subscripts)
+        for axis, subscript in enumerate(load.subscripts)
+        if subscript in steps
+    }
 
 
 def _can_be_broad(form: Form, loop: ir.For, dense: Mapping[ir.Access, int]) -> bool:
@@ -103,12 +130,3 @@ def _dense_axis(form: Form, access: ir.Access) -> int | None:
         case [(axis, ir.Call(_, (_, step)) as ramp)] if is_ramp(ramp):
             return axis if at.is_number(step, 1) else None
     return None
-
-
-def _has_all_rows(form: Form) -> ir.Expr:
-    """Asking for another thread's row would take it out of that thread's cache."""
-    return at.every(
-        at.equal(expr.operands[1], at.ONE)
-        for expr in ir.subexpressions(*ir.all_expressions(form.body))
-        if isinstance(expr, ir.Call) and expr.builtin is OWNER
-    )

@@ -70,11 +70,21 @@ struct Key {
 
 OF_INLINE Key key(int64_t now, int64_t later) { return {now, later}; }
 
+// How many indices ahead the guess looks.
+constexpr int kLead = 16;
+
+// A subscript that steps through an index tensor, and so through the terms that go with it.
+struct Cursor {
+  int64_t now;
+};
+
+OF_INLINE Cursor cursor(int64_t now) { return {now}; }
+
 // The guess: what follows an element in memory. It is never checked, so it must stay a hint.
 template <DType kType, int kRank, class... Subscripts>
-OF_INLINE int64_t later(const View<kType, kRank>& view, bool is_wanted, Subscripts... subscripts) {
+OF_INLINE int64_t later(const View<kType, kRank>& view, Subscripts... subscripts) {
   const Stored<kType>* last = view.data + view.footprint.span - 1;
-  return *std::min<const Stored<kType>*>(view.at(subscripts...) + (is_wanted ? 16 : 0), last);
+  return *std::min<const Stored<kType>*>(view.at(subscripts...) + kLead, last);
 }
 
 template <DType kType, class T>
@@ -149,6 +159,12 @@ struct Place {
     lead += (subscript.later - subscript.now) * stride;
   }
 
+  // From too far ahead, a line would leave the cache before its turn.
+  OF_INLINE void add(Cursor subscript, int64_t stride) {
+    offset += subscript.now * stride;
+    lead += std::min<int64_t>(kLead * stride, 4096);
+  }
+
   template <class Index>
   OF_INLINE void add(Dense<Index> subscript, int64_t stride) {
     add(Ramp<Index>(subscript), kHasUnitStride ? 1 : stride);
@@ -175,7 +191,8 @@ template <class... Subscripts>
 constexpr bool kScatters = (!std::is_same_v<LaneOf<Subscripts>, Subscripts> || ...);
 
 template <class... Subscripts>
-constexpr bool kHasKey = (std::is_same_v<Key, Subscripts> || ...);
+constexpr bool kHasLead =
+    ((std::is_same_v<Key, Subscripts> || std::is_same_v<Cursor, Subscripts>) || ...);
 
 // A wrong guess may point anywhere, which a prefetch allows and a pointer does not.
 template <class T, class Element>
@@ -280,7 +297,7 @@ OF_INLINE Vec<Loaded<kType>, T> load(const View<kType, kRank>& view, Lanes<Index
                                      Where where, Subscripts... subscripts) {
   constexpr bool kIsScattered = kScatters<Subscripts...>;
   const Place<T, kIsScattered> place(view.strides, subscripts...);
-  if constexpr (kHasKey<Subscripts...>) prefetch<T>(view.data, place.offset + place.lead);
+  if constexpr (kHasLead<Subscripts...>) prefetch<T>(view.data, place.offset + place.lead);
   const uint64_t starts = starts_of<T>(view);
   if constexpr (kIsScattered) {
     if constexpr (std::is_same_v<Where, bool>) {
@@ -324,7 +341,7 @@ OF_INLINE void store(const View<kType, kRank>& view, Lanes<Index, T> lanes, Wher
   else
     is_whole = is_dense && !any(~where);
   if (is_whole) [[likely]] {
-    prefetch<T>(view.data, place.offset + (kHasKey<Subscripts...> ? place.lead : kAhead<kType>));
+    prefetch<T>(view.data, place.offset + (kHasLead<Subscripts...> ? place.lead : kAhead<kType>));
     return store_dense<kType>(value, view.data + place.offset);
   }
   Stored<kType> staged[kLanes<T>];

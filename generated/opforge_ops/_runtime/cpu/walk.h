@@ -45,10 +45,16 @@ void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visi
 // the terms of all points. Results do not depend on the answer.
 int64_t shares(int64_t points, int64_t most, int64_t work);
 
-// Which of so many threads takes a key. Multiplying by 2**64 over the golden ratio mixes the key
+// Which of so many threads takes a key. Sixteen neighbours go together, since a core's prefetcher
+// runs on into the next row. Multiplying by 2**64 over the golden ratio mixes the rest of the key
 // into the high bits, so that keys in any pattern spread evenly.
 OF_INLINE int64_t owner(int64_t key, int64_t threads) {
-  return threads == 1 ? 0 : (uint64_t(key) * 0x9E3779B97F4A7C15 >> 32) * threads >> 32;
+  return threads == 1 ? 0 : (uint64_t(key >> 4) * 0x9E3779B97F4A7C15 >> 32) * threads >> 32;
+}
+
+// Asking ahead for another thread's row would take it out of that thread's cache.
+OF_INLINE int64_t if_own(int64_t later, int64_t now, int64_t threads) {
+  return owner(later, threads) == owner(now, threads) ? later : now;
 }
 
 // The pieces to cut reductions into. `stride` is that of their loops.

@@ -65,7 +65,7 @@ void add_rows_stages(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
-              const int64_t later_from_rows = of::later(from_rows, true, e);
+              const int64_t later_from_rows = of::later(from_rows, e);
               bool condition{};
               if (from_rows_value >= 0) {
                 const int64_t to_rows_value = to_rows.get(e);
@@ -83,7 +83,7 @@ void add_rows_stages(const of::Call& call) {
                       of::load(source, lanes, true, of::key(from_rows_value, later_from_rows),
                                of::dense(d_first));
                   const int64_t to_rows_value_2 = to_rows.get(e);
-                  const int64_t later_to_rows = of::later(to_rows, true, e);
+                  const int64_t later_to_rows = of::later(to_rows, e);
                   point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
                                 to_rows_value_2, rows_2);
                   const auto old_result =
@@ -221,7 +221,7 @@ void add_rows_stages_2(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
-              const int64_t later_from_rows = of::later(from_rows, true, e);
+              const int64_t later_from_rows = of::later(from_rows, e);
               bool condition{};
               if (from_rows_value >= 0) {
                 const int64_t to_rows_value = to_rows.get(e);
@@ -239,7 +239,7 @@ void add_rows_stages_2(const of::Call& call) {
                       of::load(source, lanes, true, of::key(from_rows_value, later_from_rows),
                                of::dense(d_first));
                   const int64_t to_rows_value_2 = to_rows.get(e);
-                  const int64_t later_to_rows = of::later(to_rows, true, e);
+                  const int64_t later_to_rows = of::later(to_rows, e);
                   point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
                                 to_rows_value_2, rows_2);
                   const auto old_result =

@@ -70,9 +70,9 @@ void dot_rows_stages(const of::Call& call) {
       stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
         const int64_t left_rows_value = left_rows.get(e);
-        const int64_t later_left_rows = of::later(left_rows, true, e);
+        const int64_t later_left_rows = of::later(left_rows, e);
         const int64_t right_rows_value = right_rows.get(e);
-        const int64_t later_right_rows = of::later(right_rows, true, e);
+        const int64_t later_right_rows = of::later(right_rows, e);
         T value{};
         if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
           Vec<T, Tile> total_lanes = Vec<T, Tile>(0.0f);
@@ -189,9 +189,9 @@ void dot_rows_stages_2(const of::Call& call) {
       stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
         const int64_t left_rows_value = left_rows.get(e);
-        const int64_t later_left_rows = of::later(left_rows, true, e);
+        const int64_t later_left_rows = of::later(left_rows, e);
         const int64_t right_rows_value = right_rows.get(e);
-        const int64_t later_right_rows = of::later(right_rows, true, e);
+        const int64_t later_right_rows = of::later(right_rows, e);
         T value{};
         if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
           Vec<T, Tile> total_lanes = Vec<T, Tile>(0.0);

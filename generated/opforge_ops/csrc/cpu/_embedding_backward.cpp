@@ -64,13 +64,14 @@ void embedding_backward_stages(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, shares_2 == 1, e);
+              const int64_t later_indices =
+                  of::if_own(of::later(indices, e), indices_value, shares_2);
               if (of::owner(indices_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t d_first = lanes.first;
                   if (indices_value != padding_idx) {
                     const auto upstream_value =
-                        of::load(upstream, lanes, true, e, of::dense(d_first));
+                        of::load(upstream, lanes, true, of::cursor(e), of::dense(d_first));
                     point.require((indices_value >= 0) && (indices_value < rows), fault,
                                   indices_value, rows_2);
                     const auto old_result =
@@ -186,13 +187,14 @@ void embedding_backward_stages_2(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, shares_2 == 1, e);
+              const int64_t later_indices =
+                  of::if_own(of::later(indices, e), indices_value, shares_2);
               if (of::owner(indices_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t d_first = lanes.first;
                   if (indices_value != padding_idx) {
                     const auto upstream_value =
-                        of::load(upstream, lanes, true, e, of::dense(d_first));
+                        of::load(upstream, lanes, true, of::cursor(e), of::dense(d_first));
                     point.require((indices_value >= 0) && (indices_value < rows), fault,
                                   indices_value, rows_2);
                     const auto old_result =

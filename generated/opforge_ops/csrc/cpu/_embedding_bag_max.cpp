@@ -100,7 +100,7 @@ void embedding_bag_max_stages(const of::Call& call) {
           bool is_first = true;
           for (int64_t e = offsets_value; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
-            const int64_t later_indices = of::later(indices, true, e);
+            const int64_t later_indices = of::later(indices, e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
             if (uniform || (indices_value != padding_idx)) {
@@ -278,7 +278,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
           bool is_first = true;
           for (int64_t e = offsets_value; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
-            const int64_t later_indices = of::later(indices, true, e);
+            const int64_t later_indices = of::later(indices, e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
             if (uniform || (indices_value != padding_idx)) {

@@ -102,7 +102,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, true, e);
+              const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const auto weight_value = of::load(
@@ -121,7 +121,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, true, e_2);
+              const int64_t later_indices_2 = of::later(indices, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (indices_value_2 == padding_idx) {
@@ -320,7 +320,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, true, e);
+              const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const auto weight_value = of::load(
@@ -339,7 +339,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, true, e_2);
+              const int64_t later_indices_2 = of::later(indices, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (indices_value_2 == padding_idx) {
@@ -540,7 +540,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, true, e);
+              const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const auto weight_value = of::load(
@@ -560,7 +560,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, true, e_2);
+              const int64_t later_indices_2 = of::later(indices, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (indices_value_2 == padding_idx) {
@@ -764,7 +764,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, true, e);
+              const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const auto weight_value = of::load(
@@ -784,7 +784,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, true, e_2);
+              const int64_t later_indices_2 = of::later(indices, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               if (indices_value_2 == padding_idx) {

@@ -32,7 +32,7 @@ void gather_kernel_2_stages(const of::Call& call) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           const int64_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, true, a, e, int32_t{0});
+          const int64_t later_index = of::later(index, a, e, int32_t{0});
           point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
@@ -144,7 +144,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           const int64_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, true, a, e, int32_t{0});
+          const int64_t later_index = of::later(index, a, e, int32_t{0});
           point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
@@ -255,7 +255,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           const int64_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, true, a, e, int32_t{0});
+          const int64_t later_index = of::later(index, a, e, int32_t{0});
           point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
@@ -366,7 +366,7 @@ void gather_kernel_2_stages_4(const of::Call& call) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           const int64_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, true, a, e, int32_t{0});
+          const int64_t later_index = of::later(index, a, e, int32_t{0});
           point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;

@@ -29,7 +29,7 @@ void embedding_stages(const of::Call& call) {
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
-        const int64_t later_indices = of::later(indices, true, b);
+        const int64_t later_indices = of::later(indices, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
@@ -77,7 +77,7 @@ void embedding_stages_2(const of::Call& call) {
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
-        const int64_t later_indices = of::later(indices, true, b);
+        const int64_t later_indices = of::later(indices, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
@@ -124,7 +124,7 @@ void embedding_stages_3(const of::Call& call) {
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
-        const int64_t later_indices = of::later(indices, true, b);
+        const int64_t later_indices = of::later(indices, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
@@ -171,7 +171,7 @@ void embedding_stages_4(const of::Call& call) {
       stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
-        const int64_t later_indices = of::later(indices, true, b);
+        const int64_t later_indices = of::later(indices, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;

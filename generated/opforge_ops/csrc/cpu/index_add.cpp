@@ -99,12 +99,13 @@ void index_add_stages(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::later(index, shares_2 == 1, e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
                   const auto old_result =
                       of::load(result, lanes, true, a, of::key(index_value, later_index),
                                of::dense(z_first));
@@ -256,12 +257,13 @@ void index_add_stages_2(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::later(index, shares_2 == 1, e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
                   const auto old_result =
                       of::load(result, lanes, true, a, of::key(index_value, later_index),
                                of::dense(z_first));
@@ -414,12 +416,13 @@ void index_add_stages_3(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::later(index, shares_2 == 1, e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
                   const auto old_result =
                       of::load(result, lanes, true, a, of::key(index_value, later_index),
                                of::dense(z_first));
@@ -571,12 +574,13 @@ void index_add_stages_4(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::later(index, shares_2 == 1, e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
                   const auto old_result =
                       of::load(result, lanes, true, a, of::key(index_value, later_index),
                                of::dense(z_first));
@@ -729,13 +733,13 @@ void index_add_stages_5(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::later(index, shares_2 == 1, e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value =
-                      of::widened(of::load(source, lanes, true, a, e, of::dense(z_first)));
+                  const auto source_value = of::widened(
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first)));
                   const auto old_result =
                       of::widened(of::load(result, lanes, true, a,
                                            of::key(index_value, later_index), of::dense(z_first)));
@@ -895,12 +899,13 @@ void index_add_stages_6(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::later(index, shares_2 == 1, e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
                   const auto old_result =
                       of::load(result, lanes, true, a, of::key(index_value, later_index),
                                of::dense(z_first));
@@ -1052,12 +1057,13 @@ void index_add_stages_7(const of::Call& call) {
             const int32_t stop = of::min(of::add(start, width_2), Z_3);
             for (int32_t e = int32_t{0}; e < E_3; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::later(index, shares_2 == 1, e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
               point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
-                  const auto source_value = of::load(source, lanes, true, a, e, of::dense(z_first));
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
                   const auto old_result =
                       of::load(result, lanes, true, a, of::key(index_value, later_index),
                                of::dense(z_first));

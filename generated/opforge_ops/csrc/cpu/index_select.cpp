@@ -31,7 +31,7 @@ void index_select_stages(const of::Call& call) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, true, e);
+        const int64_t later_index = of::later(index, e);
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
@@ -120,7 +120,7 @@ void index_select_stages_2(const of::Call& call) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, true, e);
+        const int64_t later_index = of::later(index, e);
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
@@ -208,7 +208,7 @@ void index_select_stages_3(const of::Call& call) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, true, e);
+        const int64_t later_index = of::later(index, e);
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
@@ -296,7 +296,7 @@ void index_select_stages_4(const of::Call& call) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, true, e);
+        const int64_t later_index = of::later(index, e);
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;

@@ -121,14 +121,16 @@ void scatter_add_stages(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                         const int32_t z_row_first = lanes.first;
                         const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto src_value =
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
                         const auto old_result =
                             of::load(result, lanes, true, a, of::key(index_value, later_index),
                                      of::dense(z_first));
@@ -308,14 +310,16 @@ void scatter_add_stages_2(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                         const int32_t z_row_first = lanes.first;
                         const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto src_value =
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
                         const auto old_result =
                             of::load(result, lanes, true, a, of::key(index_value, later_index),
                                      of::dense(z_first));
@@ -494,14 +498,16 @@ void scatter_add_stages_3(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                         const int32_t z_row_first = lanes.first;
                         const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto src_value =
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
                         const auto old_result =
                             of::load(result, lanes, true, a, of::key(index_value, later_index),
                                      of::dense(z_first));
@@ -680,15 +686,16 @@ void scatter_add_stages_4(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                         const int32_t z_row_first = lanes.first;
                         const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value =
-                            of::widened(of::load(src, lanes, true, a, e, of::dense(z_first)));
+                        const auto src_value = of::widened(
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first)));
                         const auto old_result = of::widened(
                             of::load(result, lanes, true, a, of::key(index_value, later_index),
                                      of::dense(z_first)));
@@ -875,14 +882,16 @@ void scatter_add_stages_5(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                         const int32_t z_row_first = lanes.first;
                         const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto src_value =
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
                         const auto old_result =
                             of::load(result, lanes, true, a, of::key(index_value, later_index),
                                      of::dense(z_first));
@@ -1062,14 +1071,16 @@ void scatter_add_stages_6(const of::Call& call) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                const int64_t later_index = of::later(index, shares_2 == 1, a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
                 point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                         const int32_t z_row_first = lanes.first;
                         const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value = of::load(src, lanes, true, a, e, of::dense(z_first));
+                        const auto src_value =
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
                         const auto old_result =
                             of::load(result, lanes, true, a, of::key(index_value, later_index),
                                      of::dense(z_first));
