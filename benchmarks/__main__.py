@@ -34,9 +34,12 @@ def machines(options: argparse.Namespace) -> Iterator[tuple[str, Meter]]:
     if options.device == "cuda":
         yield torch.cuda.get_device_name(), CudaMeter(options.with_host)
         return
+    capability = torch.backends.cpu.get_cpu_capability()
+    # Otherwise the cache hands back code that was compiled for another instruction set.
+    torch.compiler.config.cache_key_tag = capability
     for count in [options.threads] if options.threads else [1, 2]:
         torch.set_num_threads(count)
-        yield f"{torch.backends.cpu.get_cpu_capability()}, threads: {count}", CpuMeter()
+        yield f"{capability}, threads: {count}", CpuMeter()
 
 
 def run_rows(options: argparse.Namespace) -> None:
