@@ -61,6 +61,16 @@ def test_floats_match_the_reference(scalar_code, device, case, dtype):
     assert_accurate(case, actual.cpu(), expected)
 
 
+def test_log1p_is_accurate_in_every_binade(scalar_code):
+    bits = torch.arange(-(2**31), 2**31, 2039).int()
+    a = torch.cat([bits.view(torch.float32), torch.linspace(-1, 2, 2**20)])
+    actual = scalar_code.float_builtin(FLOAT_CASES.index("log1p(a)"), a, a, a)
+    bound = 1.5 * torch.finfo(a.dtype).eps
+    torch.testing.assert_close(
+        actual.double(), a.double().log1p(), rtol=bound, atol=0, equal_nan=True
+    )
+
+
 @pytest.mark.parametrize("dtype", INTS, ids=str)
 @pytest.mark.parametrize("case", INT_CASES)
 def test_integers_match_the_reference(scalar_code, device, case, dtype):

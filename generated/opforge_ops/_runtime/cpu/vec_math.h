@@ -166,6 +166,35 @@ OF_INLINE Vec<U, T> exponential(Vec<U, T> x) {
   }
 }
 
+// Inline for the same reason, and within 1.5 ULP. With 1 + x = 2**n (1 + f) and s = f / (2 + f),
+// this is n ln(2) plus the Taylor series of 2 atanh(s).
+template <class U, class T>
+OF_INLINE Vec<U, T> log_one_plus(Vec<U, T> x) {
+  using V = Vec<U, T>;
+  if constexpr (!kHasNativeRegisters || sizeof(U) == 8) {
+    return vectorized<&at::vec::Vectorized<U>::log1p>(x);
+  } else {
+    constexpr double kLn2 = std::numbers::ln2;
+    constexpr int32_t kOne = std::bit_cast<int32_t>(U(1));
+    constexpr int32_t kRootHalf = std::bit_cast<int32_t>(U(1 / std::numbers::sqrt2));
+    // Tiny numbers are their own results, and would underflow slowly.
+    const auto is_plain = (float_abs(x) > U(0x1p-25)) & (x > U(-1)) & (x < kInfinity<U>);
+    const V other = where(x < U(-1), V(kNan<U>), where(x == U(-1), V(-kInfinity<U>), x));
+    x = where(is_plain, x, V(0));
+    // The sum 1 + x has lost bits, so it gives only n, and f comes from x itself.
+    const auto exponent = ((x + U(1)).template as<int32_t>() - kRootHalf) >> 23;
+    const auto shift = exponent << 23;
+    const V unit = where(shift < kOne, (kOne - shift).template as<U>(), V(0));
+    const V f = (x.template as<int32_t>() - shift).template as<U>() + (unit - U(1));
+    const V s = f / (f + U(2)), square = s * s, n = exponent.template convert<U>();
+    V series = float_fma(square, V(2. / 9), V(2. / 7));
+    series = float_fma(float_fma(series, square, V(2. / 5)), square, V(2. / 3));
+    // 2s is f - sf, which leaves the rounding of s in a small term.
+    const V rest = float_fma(s, float_fma(series, square, -f), n * U(kLn2 - U(kLn2)));
+    return where(is_plain, float_fma(n, V(kLn2), f + rest), other);
+  }
+}
+
 // a mod b for 0 <= a < b * kExactQuotient. The rounded quotient is the true one or one
 // more, and either way the fused residual is exact.
 template <class U>
