@@ -107,6 +107,13 @@ def test_calls_nest_200_deep(tmp_path, body):
     assert "the limit is 200 calls" in message(tmp_path, ops)
 
 
+@pytest.mark.parametrize("body", ["pointwise", "kernel"])
+def test_loops_inside_one_another_do_not_multiply_the_work(tmp_path, body):
+    loops = "".join(f"{' ' * i}for t{i} in range(2):\n" for i in range(20))
+    ops = computing(body, "v", f"{loops}{' ' * 20}v += 1")
+    assert project.check(write_project(tmp_path, ops))[1]
+
+
 @pytest.mark.parametrize("body", ["pointwise", "composite"])
 @pytest.mark.parametrize(
     ("value", "before"),

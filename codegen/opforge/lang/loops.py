@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, grids, ir, sequences, syntax
@@ -155,6 +155,7 @@ def _make_counted(frame: Statements, over: Range) -> None:
 # The types of a carried value. `Literal(0)` and `Literal(0.0)` stand for an integer
 # and a float that have met nothing yet.
 _Shape: TypeAlias = "DType | Literal | tuple[_Shape, ...]"
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,6 @@ class _Trial:
     """A loop lowered with one guess at the types of what it carries."""
 
     carried: dict[str, Value]
-    test: ir.Block
     body: list[ir.Statement]
     after: dict[str, Value]
     report: Report
@@ -174,7 +174,7 @@ class _Loop:
 
     A carried name takes the type in which its first value and its later ones meet, so
     `total = 0` followed by `total += x` is a float. Later values depend on that type,
-    so the body is lowered on trial until no type changes.
+    so the body is lowered on trial until no type that it can see changes.
     """
 
     frame: Statements
@@ -193,12 +193,13 @@ class _Loop:
         for name in (name for name in carried if after[name] is not UNREACHED):
             usable(after[name], f"'{name}', which this loop carries,")
 
+        test = self._test(before, carried)
         variables = tuple(var for value in carried.values() for var in _leaves(value))
         initial = self._values(carried, before)
         with frame.builder.block() as last:
             yields = self._values(carried, after)
         body = ir.Block((*trial.body, *last), yields)
-        frame.builder.emit(ir.Loop(variables, initial, trial.test, body))
+        frame.builder.emit(ir.Loop(variables, initial, test, body))
 
         unassigned = Unusable("is not assigned if the loop does not run")
         lost = {
@@ -210,22 +211,32 @@ class _Loop:
         }
         frame.scope.names = before | lost | carried
 
-    def _condition(self) -> ir.Expr:
+    def _test(self, before: dict[str, Value], carried: dict[str, Value]) -> ir.Block:
         frame = self.frame
-        going = build.negation(frame.arithmetic.truth(frame.scope.names[STOP]))
-        with frame.builder.naming("again"):
-            return frame.arithmetic.truth(
-                frame.choose(going, self.test, lambda: ir.FALSE)
-            )
+        frame.scope.names = before | _assigned_before(carried, before)
+        try:
+            with frame.builder.block() as statements, frame.builder.naming("again"):
+                going = build.negation(frame.arithmetic.truth(frame.scope.names[STOP]))
+                condition = frame.arithmetic.truth(
+                    frame.choose(going, self.test, lambda: ir.FALSE)
+                )
+            return ir.Block(tuple(statements), (condition,))
+        finally:
+            frame.scope.names = before
 
     def _infer(self, before: dict[str, Value]) -> _Trial:
+        def seen(shapes: dict[str, _Shape]) -> str:
+            """A pass starts with its flags clear, and cannot read a new name."""
+            visible = _assigned_before(shapes, before)
+            return repr({name: visible[name] for name in visible if name not in FLAGS})
+
         shapes = {
             name: shape
             for name in self.assigned
             if name in before and (shape := self._shape(before[name])) is not None
         }
+        trial = self._trial(before, shapes)
         while True:
-            trial = self._trial(before, shapes)
             after, widened = trial.after, dict(shapes)
             for name in (*self.assigned, STOP, RETURNED, VALUE):
                 if self._is_carried(name, before, after):
@@ -234,27 +245,27 @@ class _Loop:
                 widened = {name: self._settle(shape) for name, shape in shapes.items()}
             if repr(widened) == repr(shapes):
                 return trial
+            if seen(widened) == seen(shapes):
+                kept = _assigned_before(trial.carried, before)
+                trial = replace(trial, carried=self._carried(widened) | kept)
+            else:
+                trial = self._trial(before, widened)
             shapes = widened
 
     def _trial(self, before: dict[str, Value], shapes: dict[str, _Shape]) -> _Trial:
-        frame, found = self.frame, Report()
-        carried = {name: self._variables(name, shape) for name, shape in shapes.items()}
+        frame, found, carried = self.frame, Report(), self._carried(shapes)
         report, frame.context.report = frame.context.report, found
-        frame.scope.names = before | {
-            name: variables
-            for name, variables in carried.items()
-            if not isinstance(before.get(name, UNREACHED), Unusable)
-        }
+        frame.scope.names = before | _assigned_before(carried, before)
+        frame.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
         try:
-            with frame.builder.block() as statements:
-                condition = self._condition()
-            frame.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
             with frame.builder.block() as body:
                 self.one_pass()
-            test = ir.Block(tuple(statements), (condition,))
-            return _Trial(carried, test, body, frame.scope.names, found)
+            return _Trial(carried, body, frame.scope.names, found)
         finally:
             frame.context.report, frame.scope.names = report, before
+
+    def _carried(self, shapes: dict[str, _Shape]) -> dict[str, Value]:
+        return {name: self._variables(name, shape) for name, shape in shapes.items()}
 
     def _is_carried(
         self, name: str, before: dict[str, Value], after: dict[str, Value]
@@ -336,6 +347,16 @@ class _Loop:
                 yield ir.Undefined(variables.type)
 
         return tuple(e for n, v in carried.items() for e in flatten(v, names.get(n)))
+
+
+def _assigned_before(
+    named: dict[str, _Item], before: dict[str, Value]
+) -> dict[str, _Item]:
+    return {
+        name: item
+        for name, item in named.items()
+        if not isinstance(before.get(name, UNREACHED), Unusable)
+    }
 
 
 def _leaves(value: Value) -> Iterator[ir.Var]:
