@@ -157,6 +157,25 @@ def test_a_kink_or_a_pole_counts_neither_way(tmp_path, samples):
         run(subject(tmp_path, ops % "0", entry, "samples"), "backward")
 
 
+@pytest.mark.parametrize(
+    "body", ["min(max(self, 0), 0)", "0 if self < 0 else 0 if self > 0 else self"]
+)
+def test_kinks_that_hide_one_another_do_not_count(tmp_path, samples, body):
+    """Every body here is flat, and the compiled gradient is 1 at 0."""
+    ops = """
+    - func: clip(float[] bounds, Tensor self, str side="both") -> Tensor
+      types: {T: f64}
+      inputs: |
+        bounds = [0.0, 0.0]
+        self = one_of(0, between(-1, 1))
+        side = "both"
+      pointwise: return %s
+    """
+    run(subject(tmp_path, ops % body, None, "samples"), "backward")
+    with pytest.raises(Failure, match="is wrong"):
+        run(subject(tmp_path, ops % "0 * self", None, "samples"), "backward")
+
+
 ROUNDED = """
 - func: rounded(Tensor self) -> Tensor
   types: {T: [f32, f64]}

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -24,12 +25,27 @@ from opforge.testing.tensors import leaves, mapped, on_host, widened
 Function: TypeAlias = Callable[[Arguments], list[Tensor]]
 
 _STEPS = {torch.float64: 1e-6, torch.float32: 2**-9}
+# Far more than a step moves a value.
+_TIE_SLACK = 1e-4
+_ABS = builtins.FUNCTIONS["abs"]
 
 
 class Wide(Arithmetic):
-    """Every float is an f64, so that small steps are not lost in rounding."""
+    """Every float is an f64, so that small steps are not lost in rounding.
+
+    Where it chooses between two floats that are within `slack`, it takes them as equal.
+    """
+
+    def __init__(self, slack: float = 0) -> None:
+        self._slack = slack
+        self.has_tied = False
 
     def apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
+        chooses = builtin.is_predicate or builtin in (builtins.MIN, builtins.MAX)
+        if dtype.is_float and (builtin is _ABS or (chooses and len(values) == 2)):
+            first, second = [0.0, *values][-2:]
+            if abs(first - second) <= self._slack:
+                self.has_tied, values = True, [first] * len(values)
         return builtin.evaluate(values, DType.f64 if dtype.is_float else dtype)
 
     def cast(self, value: Number, to: DType) -> Number:
@@ -42,7 +58,8 @@ class Surrogate(Wide):
     Later runs keep that run's decisions, which the moved value must not change.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, slack: float = 0) -> None:
+        super().__init__(slack)
         self._tape: list[Number] = []
         self._replay: Iterator[Number] | None = None
 
@@ -112,6 +129,26 @@ class Differences:
         return Slopes(values, doubts)
 
 
+class _AtTie(Differences):
+    """Also doubts what changes if each tie is kept, as a derived gradient keeps it.
+
+    Kinks can hide one another: `min(max(x, 0), 0)` is flat, but at 0 it takes x twice.
+    """
+
+    def __init__(
+        self, function: Function, tied: Function, arguments: Arguments
+    ) -> None:
+        super().__init__(function, arguments)
+        self._tied = Differences(tied, arguments)
+
+    def along(self, position: int, direction: list[Tensor]) -> Slopes:
+        found = super().along(position, direction)
+        kept = self._tied.along(position, direction).values
+        each = zip(found.values, found.doubts, kept, strict=True)
+        doubts = [doubt + (slope - other).abs() for slope, doubt, other in each]
+        return Slopes(found.values, doubts)
+
+
 def of_body(subject: Subject, sample: Sample) -> Differences:
     wide = mapped(widened, sample.arguments)
     if subject.is_composite:
@@ -123,18 +160,21 @@ def of_body(subject: Subject, sample: Sample) -> Differences:
             return Differences(in_python, wide)
         return Differences(in_python, sample.arguments)
 
-    surrogate = Surrogate()
-    arithmetic = surrogate if hints.of(subject, sample.variant).has_proxy else Wide()
-
-    def interpreted(arguments: Arguments) -> list[Tensor]:
+    def interpreted(arithmetic: Wide, arguments: Arguments) -> list[Tensor]:
         results = machines.run(subject.op, sample.variant, arguments, arithmetic)
-        surrogate.rewind()
+        if isinstance(arithmetic, Surrogate):
+            arithmetic.rewind()
         return [
             torch.tensor(each.values, dtype=torch.float64).reshape(each.shape)
             for each in results
         ]
 
-    return Differences(interpreted, wide)
+    kind = Surrogate if hints.of(subject, sample.variant).has_proxy else Wide
+    function = partial(interpreted, exact := kind())
+    plain = Differences(function, wide)
+    if not exact.has_tied:
+        return plain
+    return _AtTie(function, partial(interpreted, kind(_TIE_SLACK)), wide)
 
 
 def dot(first: list[Tensor], second: list[Tensor], is_absolute: bool = False) -> float:

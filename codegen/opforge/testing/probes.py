@@ -6,7 +6,7 @@ compares the one number u.Jv that both modes give with the first of these that e
   - autograd of the `reference`, where that is not its own true derivative;
   - for a composite with no entry or with `grad_as`, autograd of its body as Python;
   - finite differences of the body, in which `grad_as` follows its proxy.
-A sample at which the differences from the two sides disagree proves nothing.
+A sample at a kink proves nothing: the two sides disagree there, or a tie decides.
 """
 
 from __future__ import annotations
