@@ -122,6 +122,13 @@ def test_a_reference_that_differs_or_never_runs_is_no_pass(square):
         run(square(more="reference: torch.sqare(self)"), "reference")
 
 
+def test_a_reference_may_miss_a_zero_by_its_own_rounding(square):
+    keys = "inputs: self = one_of(0, 0, 0, 0, 1)\n          reference: "
+    run(square(more=keys + "(self + 0.1) ** 2 - 0.2 * self - 0.01"), "reference")
+    with pytest.raises(Failure, match="differs from its reference"):
+        run(square(more=keys + "self ** 2 + 1e-12"), "reference")
+
+
 @pytest.mark.parametrize("check", ["backward", "forward_mode"])
 @pytest.mark.parametrize(
     "body", ["self * self * 1.001", "self * self if self < 30 else 900"]

@@ -62,7 +62,7 @@ class Summary:
         self._passed: set[str] = set()
         self._failed: dict[str, dict[str, None]] = defaultdict(dict)
         self._untested: dict[str, dict[str, None]] = defaultdict(dict)
-        self._gaps: dict[str, None] = {}
+        self._gaps: dict[str, dict[str, None]] = defaultdict(dict)
         self._texts: dict[str, tuple[str, list[str]]] = {}
 
     @property
@@ -94,8 +94,9 @@ class Summary:
         self._progress.write_text(location[2])
 
     def pytest_warning_recorded(self, warning_message: WarningMessage) -> None:
-        if warning_message.category is Gap:
-            self._gaps[str(warning_message.message)] = None
+        if isinstance(warning_message.message, Gap):
+            text, *typings = warning_message.message.args
+            self._gaps[text].update(dict.fromkeys(typings))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         write = terminalreporter.write_line
@@ -104,8 +105,11 @@ class Summary:
             terminalreporter.section(first + more, sep="_", red=True)
             write(text)
         terminalreporter.section("ops")
-        for gap in self._gaps:
-            write(f"note: {gap}", yellow=True)
+        for gap, typings in self._gaps.items():
+            where = f" (at {', '.join(typings)})" if typings else ""
+            write(f"note: {gap}{where}", yellow=True)
+        if self._failed:
+            write("If an op is not meant for the input shown, give it a key 'inputs'.")
         for label, ops in (("FAILED", self._failed), ("NOT TESTED", self._untested)):
             for name, which in ops.items():
                 write(f"{label} {name}: {', '.join(which)}", red=True)

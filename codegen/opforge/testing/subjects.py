@@ -53,7 +53,7 @@ class Inapplicable(Exception):
 
 
 class Gap(UserWarning):
-    """Some calls of an op were not tested."""
+    """Some calls of an op were not tested. Any further arguments name the dtypes."""
 
 
 @dataclass(frozen=True, eq=False)

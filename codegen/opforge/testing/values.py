@@ -39,6 +39,8 @@ from opforge.testing.tensors import leaves, mapped, moved, on_host
 
 # Below, at and above the widths of vectors, and enough for several blocks.
 _LENGTHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 1027, 8195)
+# What float64 may leave of an exact zero, as in sin(pi * x).
+_RESIDUE = 1e-14
 
 
 def check_values(subject: Subject, typing: Typing, device: str) -> None:
@@ -57,7 +59,7 @@ def check_values(subject: Subject, typing: Typing, device: str) -> None:
         message = f"rounding decides all that '{subject.op.name}' gave at {typing}"
         raise Untested.at(subject.op.schema.span, message)
     for gap in found.gaps:
-        warnings.warn(gap, Gap, stacklevel=1)
+        warnings.warn(Gap(gap, str(typing)), stacklevel=1)
 
 
 def agrees(
@@ -226,6 +228,7 @@ def _from_reference(
             error = references.slack(value, result.dtype) + bound
             is_wrong &= expectations.wrong(result, value, error)
             is_wrong &= ~_has_no_answer(subject, sample, result, value)
+            is_wrong &= (result != 0) | ~(value.double().abs() < _RESIDUE)
         values.append(value.to(result.dtype))
         errors.append(error.where(is_wrong, torch.inf))
     return expectations.difference(own.values, Expected(values, errors), names)
