@@ -49,6 +49,8 @@ def lower(folder, body, dtype, arguments="Tensor x"):
             4,
             44,
         ),
+        ("i64", "return len(range(2, x)) + 10 * len(range(x, 2))", 7, 5),
+        ("i64", "return len(range(x, 0, -3)) + 10 * len(range(0, 9, x))", 7, 23),
         ("i64", "a, *rest = (x, 2, 3)\nreturn a + len(rest) + max(rest)", 10, 15),
         ("i64", "return max(x * c for c in [-k for k in range(4) if k != 3])", -2, 4),
         ("i64", "return sum([6 // k for k in (0, 1, 2) if k if 6 // k > 3])", 0, 6),

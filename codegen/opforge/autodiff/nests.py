@@ -18,6 +18,7 @@ Meet: TypeAlias = Callable[[ir.Access, ir.Access], bool]
 """Whether two accesses, or two runs of one, may reach the same cell."""
 
 ZERO, ONE = build.constant(0, DType.i64), build.constant(1, DType.i64)
+_MONOTONIC = (builtins.ADD, builtins.SUBTRACT, builtins.MIN, builtins.MAX)
 
 
 def nested(block: ir.Block, nest: Nest = ()) -> Iterator[tuple[ir.Statement, Nest]]:
@@ -153,6 +154,10 @@ class Tapes:
             elif count := self._axis_walked(loop, nest):
                 cell.append(loop.index)
                 role = ir.Role.TEMPORARY  # Its subscripts are checked.
+            elif not is_data and (ends := self._triangle(loop)):
+                count = build.call(builtins.MAX, minus(ends[1], ends[0]), ZERO)
+                cell.append(minus(loop.index, ends[0]))
+                role = ir.Role.TEMPORARY
             else:
                 return None
             sizes.append(count)
@@ -174,6 +179,37 @@ class Tapes:
             if isinstance(access, ir.Access) and indices <= set(access.subscripts):
                 size = access.buffer.shape[access.subscripts.index(loop.index)]
                 return self._on_host(size)
+        return None
+
+    def _triangle(self, loop: ir.For) -> tuple[ir.Expr, ir.Expr] | None:
+        """The widest range of a loop, if other indices move only one of its ends.
+
+        For a window, whose ends both move, that would be far more than a pass needs.
+        """
+        start, stop = self._bound(loop.start, False), self._bound(loop.stop, True)
+        is_anchored = self._on_host(loop.start) or self._on_host(loop.stop)
+        return (start, stop) if start and stop and is_anchored else None
+
+    def _bound(self, expr: ir.Expr, is_upper: bool) -> ir.Expr | None:
+        """What the host can say of an integer that the indices of loops decide."""
+        if known := self._on_host(expr):
+            return known
+        match self._definitions.get(expr) if isinstance(expr, ir.Var) else expr:
+            case ir.Let(_, value):
+                return self._bound(value, is_upper)
+            case ir.For(index, start, stop) if index is expr:
+                end = self._bound(stop if is_upper else start, is_upper)
+                return end and (minus(end, ONE) if is_upper else end)
+            case ir.Select(_, a, b):
+                either = builtins.MAX if is_upper else builtins.MIN
+                return self._bound(ir.Call(either, (a, b)), is_upper)
+            case ir.Call(builtin, (a, b)) if builtin in _MONOTONIC:
+                first = self._bound(a, is_upper)
+                second = self._bound(b, is_upper != (builtin is builtins.SUBTRACT))
+                if first and second:
+                    return build.call(builtin, first, second)
+                if builtin is (builtins.MIN if is_upper else builtins.MAX):
+                    return first or second
         return None
 
     def _on_host(self, expr: ir.Expr) -> ir.Expr | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
-from opforge.lang import builtins, ir, sequences
+from opforge.lang import builtins, grids, ir, sequences
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.builtins import Builtin
 from opforge.lang.values import (
@@ -64,6 +64,10 @@ def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> V
             return _range(arithmetic, start, stop, Literal(1))
         case "range", [start, stop, step]:
             return _range(arithmetic, start, stop, step)
+        case "len", [Range() as over] if sequences.constant_range(over) is None:
+            loop = grids.counted(arithmetic, over, "index")
+            passes = arithmetic.apply(builtins.SUBTRACT, loop.stop, loop.start)
+            return arithmetic.apply(builtins.MAX, passes, Literal(0))
         case "len", [sequence]:
             return sequences.length(sequence)
         case "reversed", [Range(start, stop, step)] if constant_integer(step) == 1:
