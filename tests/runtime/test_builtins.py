@@ -61,13 +61,22 @@ def test_floats_match_the_reference(scalar_code, device, case, dtype):
     assert_accurate(case, actual.cpu(), expected)
 
 
-def test_log1p_is_accurate_in_every_binade(scalar_code):
+@pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"),
+    reason="the baseline calls the C library",
+)
+@pytest.mark.parametrize("name", ["log1p", "tanh", "erf"])
+def test_the_inline_functions_are_accurate_in_every_binade(scalar_code, name):
     bits = torch.arange(-(2**31), 2**31, 2039).int()
-    a = torch.cat([bits.view(torch.float32), torch.linspace(-1, 2, 2**20)])
-    actual = scalar_code.float_builtin(FLOAT_CASES.index("log1p(a)"), a, a, a)
-    bound = 1.5 * torch.finfo(a.dtype).eps
+    a = torch.cat([bits.view(torch.float32), torch.linspace(-1, 5, 2**21)])
+    actual = scalar_code.float_builtin(FLOAT_CASES.index(f"{name}(a)"), a, a, a)
+    info, expected = torch.finfo(a.dtype), getattr(a.double(), name)()
     torch.testing.assert_close(
-        actual.double(), a.double().log1p(), rtol=bound, atol=0, equal_nan=True
+        actual.double(),
+        expected,
+        rtol=1.5 * info.eps,
+        atol=info.tiny * info.eps,
+        equal_nan=True,
     )
 
 

@@ -358,8 +358,8 @@ _FUNCTIONS = (
     _maths("sin", math.sin, "d * cos(a)", vec="sin"),
     _maths("cos", math.cos, "-d * sin(a)", vec="cos"),
     _maths("tan", math.tan, "d * (1 + y * y)", vec="tan"),
-    _maths("tanh", math.tanh, "d * (1 - y * y)"),
-    _maths("erf", math.erf, f"d * {_GAUSSIAN}", vec="erf"),
+    _maths("tanh", math.tanh, "d * (1 - y * y)", vec="hyperbolic_tangent"),
+    _maths("erf", math.erf, f"d * {_GAUSSIAN}", vec="error_function"),
     _maths("erfc", math.erfc, f"-d * {_GAUSSIAN}"),
     _maths("lgamma", _lgamma, _LGAMMA_SLOPE),
     _maths(

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "runtime/core/views.h"
+#include "runtime/cpu/elementary.h"
 #include "runtime/cpu/half.h"
-#include "runtime/cpu/vec_math.h"
 
 namespace of {
 

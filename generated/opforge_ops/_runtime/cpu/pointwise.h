@@ -7,8 +7,8 @@
 
 #include "runtime/core/formulas.h"
 #include "runtime/cpu/blocks.h"
+#include "runtime/cpu/elementary.h"
 #include "runtime/cpu/half.h"
-#include "runtime/cpu/vec_math.h"
 
 namespace of {
 

@@ -3,7 +3,7 @@
 //
 // A body mixes widths freely: an f32 kernel may count in i64 and ask for f64. at::vec
 // gives each dtype its own lane count, so registers here are the compiler's vector types,
-// and at::vec supplies the maths (vec_math.h) and the half types (half.h).
+// and at::vec supplies the maths (vec_math.h, elementary.h) and the half types (half.h).
 #pragma once
 
 #if defined(__x86_64__)

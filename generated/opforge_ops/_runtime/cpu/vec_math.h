@@ -7,7 +7,6 @@
 
 #include <bit>
 #include <concepts>
-#include <numbers>
 
 #include "runtime/core/formulas.h"
 #include "runtime/cpu/vec.h"
@@ -68,50 +67,6 @@ OF_INLINE Vec<U, T> float_abs(Vec<U, T> x) {
   return (x.template as<Bits>() & kHighest<Bits>).template as<U>();
 }
 
-// SLEEF reduces the angles of a whole vector by the method that the largest needs, which
-// changes last bits. So lanes go to it in groups, split where it changes its method.
-template <auto kFunction, class U, class T>
-OF_INLINE Vec<U, T> by_magnitude(Vec<U, T> x) {
-  const auto size = float_abs(x);
-  const auto small = size < U(sizeof(U) == 4 ? 125 : 15);
-  Vec<U, T> result = vectorized<kFunction>(where(small, x, Vec<U, T>(0)));
-  if (!any(~small)) return result;
-  const auto medium = ~small & (size < U(1e14));
-  for (const auto& group : {medium, ~(small | medium)}) {
-    if (any(group))
-      result = where(group, vectorized<kFunction>(where(group, x, Vec<U, T>(0))), result);
-  }
-  return result;
-}
-
-// at::vec's f32 sin and cos are 3.5 ULP off, and its erf has only absolute accuracy.
-#if defined(CPU_CAPABILITY_AVX512)
-#define OF_ACCURATE(name, x) Sleef_##name##f16_u10(x)
-#elif defined(CPU_CAPABILITY_AVX2)
-#define OF_ACCURATE(name, x) Sleef_##name##f8_u10(x)
-#else
-#define OF_ACCURATE(name, x) x.map(::name##f)
-#endif
-
-#define OF_MATHS(name, apply)                                   \
-  inline F32 name##_f32(F32 x) { return OF_ACCURATE(name, x); } \
-  inline F64 name##_f64(F64 x) { return x.name(); }             \
-  template <class U, class T>                                   \
-  OF_INLINE Vec<U, T> name(Vec<U, T> x) {                       \
-    if constexpr (sizeof(U) == 4)                               \
-      return apply<name##_f32>(x);                              \
-    else                                                        \
-      return apply<name##_f64>(x);                              \
-  }
-
-OF_MATHS(sin, by_magnitude)
-OF_MATHS(cos, by_magnitude)
-OF_MATHS(tan, by_magnitude)
-OF_MATHS(erf, vectorized)
-OF_MATHS(log2, vectorized)  // The baseline's method is a template, which has no address.
-#undef OF_MATHS
-#undef OF_ACCURATE
-
 template <class U, class T>
 OF_INLINE Vec<U, T> copysign(Vec<U, T> x, Vec<U, T> sign) {
   using Bits = Integer<sizeof(U)>;
@@ -132,66 +87,6 @@ OF_INLINE Vec<U, T> float_fma(Vec<U, T> a, Vec<U, T> b, Vec<U, T> c) {
   } else {
     // at::vec's baseline fmadd rounds twice.
     return each_lane([](U x, U y, U z) { return float_fma(x, y, z); }, a, b, c);
-  }
-}
-
-// SLEEF's is as accurate, but a call costs the loop around it all its vector registers.
-// With x = n ln(2) + r, this is 2**n times the Taylor series of exp(r), within 1 ULP.
-template <class U, class T>
-OF_INLINE Vec<U, T> exponential(Vec<U, T> x) {
-  using V = Vec<U, T>;
-  if constexpr (!kHasNativeRegisters || sizeof(U) == 8) {
-    return vectorized<&at::vec::Vectorized<U>::exp>(x);
-  } else {
-    constexpr double kLn2 = std::numbers::ln2;
-    // Adding this rounds a number to an integer, and leaves that in the lowest bits.
-    constexpr U kAnchor = 0x1.8p23;
-    // Beyond these the result is 0 or inf. Underflowing to get there would be slow.
-    const auto vanishes = x < U(-104);
-    x = where(vanishes, V(0), where(x > U(89), V(89), x));
-    const V anchored = float_fma(x, V(1 / kLn2), V(kAnchor)), n = anchored - kAnchor;
-    const V r = float_fma(n, V(U(kLn2) - kLn2), float_fma(n, V(-kLn2), x));
-    V series = float_fma(r, V(1. / 5040), V(1. / 720));
-    series = float_fma(series, r, V(1. / 120));
-    series = float_fma(series, r, V(1. / 24));
-    series = float_fma(series, r, V(1. / 6));
-    series = float_fma(series, r, V(1. / 2));
-    series = float_fma(float_fma(series, r, V(1)), r, V(1));
-    // In two factors, since 2**n itself may be out of range.
-    const auto biased = anchored.template as<int32_t>() - (std::bit_cast<int32_t>(kAnchor) - 254);
-    const auto half = biased >> 1;
-    const V scaled =
-        series * (half << 23).template as<U>() * ((biased - half) << 23).template as<U>();
-    return where(vanishes, V(0), scaled);
-  }
-}
-
-// Inline for the same reason, and within 1.5 ULP. With 1 + x = 2**n (1 + f) and s = f / (2 + f),
-// this is n ln(2) plus the Taylor series of 2 atanh(s).
-template <class U, class T>
-OF_INLINE Vec<U, T> log_one_plus(Vec<U, T> x) {
-  using V = Vec<U, T>;
-  if constexpr (!kHasNativeRegisters || sizeof(U) == 8) {
-    return vectorized<&at::vec::Vectorized<U>::log1p>(x);
-  } else {
-    constexpr double kLn2 = std::numbers::ln2;
-    constexpr int32_t kOne = std::bit_cast<int32_t>(U(1));
-    constexpr int32_t kRootHalf = std::bit_cast<int32_t>(U(1 / std::numbers::sqrt2));
-    // Tiny numbers are their own results, and would underflow slowly.
-    const auto is_plain = (float_abs(x) > U(0x1p-25)) & (x > U(-1)) & (x < kInfinity<U>);
-    const V other = where(x < U(-1), V(kNan<U>), where(x == U(-1), V(-kInfinity<U>), x));
-    x = where(is_plain, x, V(0));
-    // The sum 1 + x has lost bits, so it gives only n, and f comes from x itself.
-    const auto exponent = ((x + U(1)).template as<int32_t>() - kRootHalf) >> 23;
-    const auto shift = exponent << 23;
-    const V unit = where(shift < kOne, (kOne - shift).template as<U>(), V(0));
-    const V f = (x.template as<int32_t>() - shift).template as<U>() + (unit - U(1));
-    const V s = f / (f + U(2)), square = s * s, n = exponent.template convert<U>();
-    V series = float_fma(square, V(2. / 9), V(2. / 7));
-    series = float_fma(float_fma(series, square, V(2. / 5)), square, V(2. / 3));
-    // 2s is f - sf, which leaves the rounding of s in a small term.
-    const V rest = float_fma(s, float_fma(series, square, -f), n * U(kLn2 - U(kLn2)));
-    return where(is_plain, float_fma(n, V(kLn2), f + rest), other);
   }
 }
 
