@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import atexit
 import gc
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,6 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(error, file=sys.stderr)
         return 1
+    except BrokenPipeError:
+        # The reader has seen enough, as in `opforge explain | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except OSError as error:
         print(f"opforge: error: {error}", file=sys.stderr)
         return 1
@@ -57,7 +62,7 @@ def _explain(folder: Path, op: str) -> None:
     from opforge import project
     from opforge.explain.report import explain
 
-    print(explain(*project.check(_project(folder)), op))
+    print(explain(*project.check(_project(folder)), op), flush=True)
 
 
 def _project(folder: Path) -> Path:
