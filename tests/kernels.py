@@ -73,7 +73,7 @@ def variant_for(kernel, arguments):
 def printed(plan, op):
     variables = {variable.name: f"k{variable.name}" for variable in op.types}
     stages = (
-        StagePrinter(plan, None, target, variables).function()
+        StagePrinter(plan.launches[target], None, target, variables).function()
         for target in (Target.SIMD, Target.CUDA)
     )
     return [ShapePrinter(op, plan.shapes).function(), *stages]
@@ -108,7 +108,8 @@ def assert_agrees(program, plan, arguments, draw, steps=4000):
     if (expected := meaning(program, arguments, steps)) is None:
         return None
     for target in (None, Target.SIMD, Target.CUDA):
-        in_place = plan.can_overwrite and draw.random() < 0.5
+        launches = plan.launches[target or Target.SIMD]
+        in_place = launches.can_overwrite and draw.random() < 0.5
         try:
             actual = PlanMachine(plan, arguments, draw, target, in_place).run()
         except CheckFailed:

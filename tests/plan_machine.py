@@ -45,9 +45,12 @@ class Bounded(execution.ShapedMachine):
 class PlanMachine(Bounded):
     """With no target, the CPU's stages run as they are. A GPU's survive a fault."""
 
-    def __init__(self, plan, arguments, draw, target=None, in_place=False):
-        super().__init__(copy.deepcopy(arguments), steps=400_000)
+    def __init__(
+        self, plan, arguments, draw, target=None, in_place=False, steps=400_000
+    ):
+        super().__init__(copy.deepcopy(arguments), steps)
         self._plan, self._draw, self._target = plan, draw, target
+        self._launches = plan.launches[target or Target.SIMD]
         self._in_place, self._in_stage, self._fault = in_place, False, None
         self._limits = {}
 
@@ -56,7 +59,7 @@ class PlanMachine(Bounded):
         if self._in_place:
             [result] = (b for b in self._arrays if b.role is ir.Role.RESULT)
             self._arrays[result] = self._arguments[0]
-        self.block(self._plan.launches[self._target or Target.SIMD].host)
+        self.block(self._launches.host)
         if self._fault:
             raise self._fault
         return self.results()
@@ -115,7 +118,7 @@ class PlanMachine(Bounded):
             fill(self._arrays[store.buffer], nothing)
         indices, body, axis, jammed = stage.indices, stage.body, None, None
         if self._target:
-            found = cached_forms(stage, self._target, self._plan.fresh)
+            found = cached_forms(stage, self._target, self._launches.fresh)
             offers = [found.scalar]
             if sum(map(abs, self._integers(stage.hints[3:]))) < NARROW_LIMIT:
                 offers += [*found.along, *filter(None, [found.rows])] * 3

@@ -75,6 +75,7 @@ CASES = {
         lambda: (rand(9, 3), torch.tensor([0, 4, 9]).int()),
     ),
     "average_pool": (F.avg_pool2d, lambda: (rand(2, 3, 9, 40), 3, 2)),
+    "padded_pool": (F.avg_pool2d, lambda: (rand(2, 3, 9, 40), 3, 2, 1)),
     "resample": (resample, lambda: (rand(3, 5, 6), 2.5 + 2 * rand(37, 2))),
     "moving_average": (moving_average, lambda: (rand(9, 19), rand(19).sigmoid())),
     "extremes": (extremes, lambda: (rand(37), torch.arange(37) % 5, 5)),

@@ -80,14 +80,20 @@ def test_a_race_is_refused(tmp_path, store):
 
 def test_two_negative_extents_leave_no_cell_without_a_value(tmp_path):
     body = "result: T[n * k];for i, j in grid(n, k):;  result[i * k + j] = 1"
-    assert not any(b.name == "result" for b in plan_of(tmp_path, body).fresh)
+    for launches in plan_of(tmp_path, body).launches.values():
+        assert not any(buffer.name == "result" for buffer in launches.fresh)
 
 
 @pytest.mark.parametrize(
     ("at", "inversions", "is_ordered"),
-    [("i + j", 0, False), ("i * j // 3", 1, False), ("m[i, j]", 0, True)],
+    [
+        ("i + j", 0, False),
+        ("j * 2 // 3", 1, False),
+        ("i * j // 3", 0, True),
+        ("m[i, j]", 0, True),
+    ],
 )
-def test_colliding_sums_are_solved_tabulated_or_ordered(
+def test_on_the_cpu_colliding_sums_are_solved_tabulated_or_ordered(
     tmp_path, at, inversions, is_ordered
 ):
     plan = plan_of(tmp_path, f"{ADDING}result[{at}] += m[i, j]")
@@ -113,7 +119,7 @@ def test_only_a_costly_subscript_is_tabulated(tmp_path, at, tables):
 )
 def test_in_place_is_direct_unless_points_read_each_other(tmp_path, value, is_direct):
     plan = plan_of(tmp_path, f"{EACH}result[i] = {value}", "autogen: [inplace]")
-    assert plan.can_overwrite == is_direct
+    assert {each.can_overwrite for each in plan.launches.values()} == {is_direct}
 
 
 @pytest.mark.parametrize(

@@ -76,12 +76,13 @@ def _view(kernel: ShapedKernel, plans: Plans, target: Target, name: str) -> Kern
     printed: dict[Program, Function] = {}
     for variant in kernel.variants:
         if variant.program in plans and variant.program not in printed:
-            plan, own = plans[variant.program], _own_variable(variant)
+            launches = plans[variant.program].launches[target]
+            own = _own_variable(variant)
             dtype = variant.types[own].compute if own else None
-            body = StagePrinter(plan, dtype, target, parameters).function()
+            body = StagePrinter(launches, dtype, target, parameters).function()
             own = parameters[own] if own else None
             printed[variant.program] = Function(
-                "", body, "", own, plan.launches[target].can_fail, plan.can_overwrite
+                "", body, "", own, launches.can_fail, launches.can_overwrite
             )
 
     functions: dict[Function, Function] = {}

@@ -13,7 +13,8 @@ from opforge.schedule.cost import block_cost
 from opforge.schedule.shaped.forms import Form, forms
 from opforge.schedule.shaped.indices import is_number
 from opforge.schedule.shaped.jam import COPIES
-from opforge.schedule.shaped.plan import ShapedPlan
+from opforge.schedule.shaped.plan import Launches
+from opforge.schedule.shaped.scatters.choice import scatters
 from opforge.schedule.shaped.sites import can_fail, loads, stores
 from opforge.schedule.shaped.streams import streams
 from opforge.schedule.shaped.survey import Surveyed
@@ -26,14 +27,14 @@ _RESERVED = ("stage", "form", "point", "lanes", "lane", "term", "is_dense")
 class StagePrinter(PointPrinter):
     def __init__(
         self,
-        plan: ShapedPlan,
+        launches: Launches,
         own: DType | None,
         target: Target,
         variables: Mapping[str, str],
     ) -> None:
         """`variables` has the template parameter for each dtype variable."""
-        super().__init__(own, target, plan.launches[target])
-        self._fresh, self._dtype_variables = plan.fresh, variables
+        super().__init__(own, target, launches)
+        self._dtype_variables = variables
         self._names = cpp.Names([*_RESERVED, *variables.values()])
         self._scratch: dict[ir.Buffer, int] = {}
 
@@ -164,12 +165,14 @@ class StagePrinter(PointPrinter):
             axes = [guide.axes.get(index, -1) for index in stage.indices]
             yield f"stage.follow({self._buffer(guide.buffer)}, {cpp.literal(axes)});"
 
-        found = forms(stage, self._target, self._fresh)
+        found = forms(stage, self._target, self._launches.fresh)
         if stage.survey.is_binned:
             yield from [*self._bin(found.scalar), "}"]
             return
         if found.along and any(store.is_atomic for store in stores(stage)):
             yield "stage.space_lanes();"
+        if found.along and self._target is Target.SIMD and scatters(stage):
+            yield "stage.adds_in_order = true;"
         offers = [(str(form.axis), form) for form in found.along]
         offers += [("of::kRows", found.rows)] if found.rows else []
         if offers:

@@ -54,12 +54,12 @@ def of_shaped(plan: ShapedPlan, target: Target) -> list[Step]:
 
 def kernel_count(plan: ShapedPlan, target: Target) -> int:
     """Each stage is compiled in several forms, of which a call's strides pick one."""
-    host = plan.launches[target].host
-    stages = [stage for stage in ir.walk(host) if isinstance(stage, Surveyed)]
+    launches = plan.launches[target]
+    stages = [stage for stage in ir.walk(launches.host) if isinstance(stage, Surveyed)]
     return sum(
         1 if stage.survey.is_binned else 1 + len(found.along) + bool(found.rows)
         for stage in stages
-        for found in [forms(stage, target, plan.fresh)]
+        for found in [forms(stage, target, launches.fresh)]
     )
 
 
@@ -174,7 +174,7 @@ class _Reader:
         return [Step("; ".join(parts), warning)]
 
     def _lanes(self, stage: Surveyed) -> str:
-        found = forms(stage, self.target, self.plan.fresh)
+        found = forms(stage, self.target, self.plan.launches[self.target].fresh)
         along = [stage.indices[f.axis].name for f in found.along if f.axis is not None]
         along += sorted(index.name for index in stage.survey.rows)
         if not along:

@@ -61,14 +61,17 @@ int Nest::best(std::initializer_list<Offer> offers, int64_t row_stride, const Ta
   if (!is_narrow || points() == 0) return kScalar;
   int form = kScalar;
   double top = taste.scalar / width;
+  const bool has_dense_axis = std::any_of(offers.begin(), offers.end(), [&](Offer offer) {
+    return offer.is_regular && offer.form >= 0 && strides[offer.form] == 1;
+  });
   for (const Offer& offer : offers) {
     if (!offer.is_regular && largest_span > INT32_MAX) continue;
     const bool is_rows = offer.form == kRows;
     const int64_t length = is_rows ? inner_length : extents[offer.form];
     double score = double(length) / double(divide_up(length, width) * width);
     if (is_rows) {
-      // A dense row beats any axis, of which none can then be dense.
-      score *= row_stride > 1 ? taste.strided / 2 : length < taste.short_row ? taste.strided : 4;
+      const double row = has_dense_axis && !offer.is_regular ? taste.gathered_row : taste.row;
+      score *= row_stride > 1 ? taste.strided / 2 : length < taste.short_row ? taste.strided : row;
     } else {
       score *= is_dense(offer.form) && (inner_length == 1 || strides[offer.form] <= 1)
                    ? 1

@@ -96,8 +96,11 @@ class Stage : public Nest {
       : Nest(call, kAxes, extents.data(), kLanes<T>, inner_length, cost) {}
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
-    return best(offers, row_stride, cost <= kLightCost ? kLightTaste : kTaste);
+    return best(offers, row_stride, cost <= kLightCost || adds_in_order ? kLightTaste : kTaste);
   }
+
+  // Whether a point adds to cells again and again. Strided lanes would move each both ways.
+  bool adds_in_order = false;
 
   template <int kForm, class Body>
   void run(const Body& body, Jam jam = {}) const {
@@ -110,6 +113,8 @@ class Stage : public Nest {
                                    .irregular = 0.9,
                                    .irregular_and_unaligned = 0.9,
                                    .ragged = 1,
+                                   .row = 4,
+                                   .gathered_row = 0.1,
                                    .scalar = 0.5,
                                    .short_row = 6};
   // With little arithmetic nothing gains, and a partial vector costs as much as several points.
@@ -118,6 +123,8 @@ class Stage : public Nest {
                                         .irregular = 0.9,
                                         .irregular_and_unaligned = 0.9,
                                         .ragged = 1,
+                                        .row = 4,
+                                        .gathered_row = 0.1,
                                         .scalar = 3.5,
                                         .short_row = 6};
 

@@ -27,6 +27,8 @@ class Gather:
     stage: ir.Stage
     buffer: ir.Buffer
     spills: tuple[ir.Store, ...]
+    searches: bool
+    """See `Preimage`."""
 
 
 def gather(algebra: Algebra, stage: ir.Stage, accesses: list[Site]) -> Gather | None:
@@ -37,7 +39,7 @@ def gather(algebra: Algebra, stage: ir.Stage, accesses: list[Site]) -> Gather | 
     names = (s.name if isinstance(s, ir.Var) else "cell" for s in first.subscripts)
     cell = tuple(ir.Var(name, DType.i64) for name in names)
     terms = Terms(stage, dependence, first.combine, buffer.type)
-    blocks, found = [], []
+    blocks, preimages = [], []
     for site in accesses:
         store, steps = site.access, site.steps_from(stage)
         if not isinstance(store, ir.Store) or (store.buffer, store.combine) != (
@@ -52,14 +54,16 @@ def gather(algebra: Algebra, stage: ir.Stage, accesses: list[Site]) -> Gather | 
         if not preimage:
             return None
         blocks.append(terms.total(site, preimage, store.value))
-        found += preimage.tables
+        preimages.append(preimage)
 
     statements = [statement for block in blocks for statement in block.statements]
     if (spills := terms.spills(*statements)) is None:
         return None
     total = reduce(terms.combined, (block.yields[0] for block in blocks))
     statements.append(replace(first, subscripts=cell, value=total))
+    found = [table for preimage in preimages for table in preimage.tables]
     ahead: list[ir.Statement] = [
+        *(statement for preimage in preimages for statement in preimage.ahead),
         *(at.declared(store.buffer) for store in spills),
         *(declared for table in found for declared in table.declared),
         *tables.together([table.evaluation for table in found]),
@@ -67,7 +71,8 @@ def gather(algebra: Algebra, stage: ir.Stage, accesses: list[Site]) -> Gather | 
     if found:
         ahead.append(ir.Invert(tuple(table.inverse for table in found)))
     summing = ir.Stage(cell, buffer.shape, ir.Block(tuple(statements)))
-    return Gather(tuple(ahead), summing, buffer, spills)
+    searches = any(preimage.searches for preimage in preimages)
+    return Gather(tuple(ahead), summing, buffer, spills, searches)
 
 
 def rest(stage: ir.Stage, gathered: Sequence[Gather]) -> ir.Stage:

@@ -1,6 +1,7 @@
 """Finds, for a cell of a tensor, the points of a loop nest whose subscripts reach it.
 
-An affine subscript is solved for one of its indices. Any other function of indices is
+An affine subscript is solved for one of its indices, and if that one's loop is a window
+that slides, `brackets` say which windows to try. Any other function of indices is
 evaluated at all of them, and the table is inverted, so that the inverse is exact
 whatever the function rounds.
 """
@@ -14,6 +15,7 @@ from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.algebra import Algebra
+from opforge.schedule.shaped.brackets import Brackets
 from opforge.schedule.shaped.indices import ONE, ZERO
 from opforge.schedule.shaped.sites import Dependence, Range, Step, digits
 from opforge.schedule.shaped.slices import computing
@@ -46,6 +48,10 @@ class Preimage:
     unchecked: set[ir.Var] = field(default_factory=set)
     """Solved indices that may lie outside their loops."""
     tables: list[Table] = field(default_factory=list)
+    ahead: list[ir.Statement] = field(default_factory=list)
+    """What else the host must launch first."""
+    searches: bool = False
+    """Whether finding a point takes more than one lookup and some additions."""
     settled: set[ir.Statement | Step] = field(default_factory=set)
     """The checks and branches on the way that these points are known to pass."""
 
@@ -117,8 +123,14 @@ class Solver:
             return False
         if others and abs(slope) != 1:
             return False
-        found.layers += others[:-1]
-        if others:
+        if self._slides(found, axis, pivot) or any(
+            self._spans(axis, loop) and not self._can_shorten(axis, pivot, loop)
+            for loop in others[-1:]
+        ):
+            if not self._bracket(found, axis, pivot, slope):
+                return False
+        elif others:
+            found.layers += others[:-1]
             found.layers.append(self._shortened(found, axis, pivot, others[-1], slope))
         rest = self._evaluated(found, subscript, {pivot.index: ZERO})
         gap = _signed_gap(self.cell[axis], rest, slope)
@@ -132,18 +144,72 @@ class Solver:
         found.unchecked.add(pivot.index)
         return True
 
+    def _slides(self, found: Preimage, axis: int, loop: Range) -> bool:
+        """Whether both ends of what a loop reaches move with an index that is open."""
+        sources, subscripts = self.dependence.sources, list(self.store.subscripts)
+        own = subscripts.pop(axis)
+        settled = found.solved | sources(*subscripts) | {loop.index}
+        return not self.dependence.is_fixed(loop.index) and all(
+            sources(own, end) - settled for end in (loop.start, loop.stop)
+        )
+
+    def _spans(self, axis: int, loop: Range) -> bool:
+        """Whether a loop's length and that of the axis come from one number."""
+        size = self.store.buffer.shape[axis]
+        return not self._givens(size).isdisjoint(self._givens(loop.start, loop.stop))
+
+    def _givens(self, *values: ir.Expr) -> set[ir.Var]:
+        found: set[ir.Var] = set()
+        for var in ir.variables(*values):
+            let = self.algebra.definitions.get(var)
+            found |= (isinstance(let, ir.Let) and self._givens(let.value)) or {var}
+        return found
+
+    def _can_shorten(self, axis: int, pivot: Range, loop: Range) -> bool:
+        """A short loop is better left whole: all lanes then take the same passes."""
+        may_be_long = loop.index in ir.introduced(self.steps[0].statement) or (
+            self._spans(axis, loop) and not self._spans(axis, pivot)
+        )
+        slope = self._slope(self.store.subscripts[axis], loop.index)
+        return (
+            may_be_long and slope in (1, -1) and self.dependence.is_fixed(pivot.index)
+        )
+
+    def _bracket(self, found: Preimage, axis: int, loop: Range, slope: int) -> bool:
+        subscript = self.store.subscripts[axis]
+        moving = self.dependence.sources(subscript, loop.start, loop.stop)
+        index, *more = moving - {loop.index}
+        if more or not self.dependence.is_fixed(index):
+            return False
+        windows, window = self.dependence.ranges[index], ir.Var(index.name, DType.i64)
+        indices = {index: at.add(windows.start, window), loop.index: ZERO}
+        ends = [loop.start, at.subtract(loop.stop, ONE)]
+        block = computing(self.steps, [subscript, *ends], indices)
+        rest, *ends = block.yields
+        low, high = (
+            at.add(rest, at.multiply(end, at.integer(slope)))
+            for end in (ends if slope > 0 else reversed(ends))
+        )
+        items = Range(ir.Var(loop.index.name, DType.i64), low, at.add(high, ONE))
+        brackets = Brackets.of(windows.passes, self.store.buffer.shape[axis])
+        noting = ir.Block((*block.statements, brackets.marking(window, items)))
+        found.ahead += brackets.launches(window, noting)
+
+        read = brackets.read(self.cell[axis])
+        found.layers += read
+        first, last = (at.add(windows.start, load.var) for load in read)
+        found.layers.append(_clipped(found, windows, first, last))
+        found.solved.add(index)
+        found.searches = True
+        return True
+
     def _shortened(
         self, found: Preimage, axis: int, pivot: Range, loop: Range, slope: int
     ) -> Range:
-        """A grid's axis may be long, so it keeps only what the pivot can match.
-
-        A short loop is better left whole: all lanes then take the same passes.
-        """
-        subscript, stage = self.store.subscripts[axis], self.steps[0].statement
+        """Keeps only the passes that the pivot can match."""
+        subscript = self.store.subscripts[axis]
         own = self._slope(subscript, loop.index)
-        if loop.index not in ir.introduced(stage) or own not in (1, -1):
-            return loop
-        if not self.dependence.is_fixed(pivot.index):
+        if not own or not self._can_shorten(axis, pivot, loop):
             return loop
         first, last = pivot.start, at.subtract(pivot.stop, ONE)
         ends = (last, first) if own == slope else (first, last)
@@ -152,10 +218,7 @@ class Solver:
             for end in ends
         )
         low, high = (_signed_gap(self.cell[axis], rest, own) for rest in rests)
-        start, stop = ir.Var("start", DType.i64), ir.Var("stop", DType.i64)
-        found.layers.append(ir.Let(start, at.larger(loop.start, low)))
-        found.layers.append(ir.Let(stop, at.smaller(loop.stop, at.add(high, ONE))))
-        return Range(loop.index, start, stop)
+        return _clipped(found, loop, low, at.add(high, ONE))
 
     def _tabulate(self, found: Preimage, axes: list[int], loops: list[Range]) -> None:
         shape = [self.store.buffer.shape[axis] for axis in axes]
@@ -200,6 +263,14 @@ class Solver:
             *(ir.Let(*pair) for pair in digits(source, loops).items()),
         ]
         found.unchecked.update(loop.index for loop in loops)
+        found.searches |= len(loops) > 1
+
+
+def _clipped(found: Preimage, loop: Range, first: ir.Expr, end: ir.Expr) -> Range:
+    start, stop = ir.Var("start", DType.i64), ir.Var("stop", DType.i64)
+    found.layers.append(ir.Let(start, at.larger(loop.start, first)))
+    found.layers.append(ir.Let(stop, at.smaller(loop.stop, end)))
+    return Range(loop.index, start, stop)
 
 
 def _signed_gap(cell: ir.Expr, rest: ir.Expr, slope: int) -> ir.Expr:

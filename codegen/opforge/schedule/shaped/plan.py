@@ -51,6 +51,10 @@ class Launches:
     """What accumulates in memory, and so stays f32 until the end if it is a half."""
     can_fail: bool
     """Whether it may stop after it has begun to write."""
+    fresh: frozenset[ir.Buffer]
+    """The tensors that start with no value."""
+    can_overwrite: bool
+    """Whether the in-place form needs no temporary."""
     reach: Reach | None = None
 
     @property
@@ -68,10 +72,6 @@ class ShapedPlan:
     shapes: ir.Block
     """The checks and declarations, which also run on meta tensors."""
     launches: Mapping[Target, Launches]
-    fresh: frozenset[ir.Buffer]
-    """The tensors that start with no value."""
-    can_overwrite: bool
-    """Whether the in-place form needs no temporary."""
 
 
 def plan(op: Op, program: Program) -> ShapedPlan:
@@ -84,8 +84,19 @@ def plan(op: Op, program: Program) -> ShapedPlan:
         message = "the results of a hand-written kernel cannot have sizes from data"
         raise Mistake(op.handwritten[0].span, message)
     checked = coverage.host_checks(body)
-    body = coverage.filled(body, sizes)
-    body = races.resolved(body, sizes)
+    bodies = races.resolved(coverage.filled(body, sizes), sizes)
+    cpu = gpu = _common(op, program, bodies[Target.SIMD], checked)
+    if bodies[Target.CUDA] is not bodies[Target.SIMD]:
+        gpu = _common(op, program, bodies[Target.CUDA], checked)
+    launches = {Target.SIMD: cpu.on_cpu(), Target.CUDA: gpu.on_gpu(checked)}
+    return ShapedPlan(shapes, launches)
+
+
+def _common(
+    op: Op, program: Program, body: ir.Block, checked: list[ir.Expr]
+) -> _Common:
+    """The passes that are the same for both back ends."""
+    sizes = program.sizes
     widened = _accumulated_in_memory(body, sizes)
     body = tables.tabulated(body, sizes)
     body = bounds.checked(body, sizes)
@@ -98,14 +109,8 @@ def plan(op: Op, program: Program) -> ShapedPlan:
     direct = _overwriting(op, program, body)
     body = stages.each(stages.each(direct or body, pairs.paired), stages.hoisted)
     body = stages.each(starts.unless_replaced(body, sizes), starts.by_torch)
-
-    common = _Common(op, program, body, widened)
-    launches = {
-        Target.SIMD: common.on_cpu(overwrites=direct is not None),
-        Target.CUDA: common.on_gpu(checked),
-    }
     fresh = frozenset(program.buffers) - started
-    return ShapedPlan(shapes, launches, fresh, direct is not None)
+    return _Common(op, program, body, widened, fresh, direct is not None)
 
 
 @dataclass
@@ -116,10 +121,12 @@ class _Common:
     program: Program
     body: ir.Block
     widened: frozenset[ir.Buffer]
+    fresh: frozenset[ir.Buffer]
+    can_overwrite: bool
 
-    def on_cpu(self, *, overwrites: bool) -> Launches:
-        fails = can_fail(*self.body.statements)
-        validated = validation.validated(self.body) if overwrites and fails else None
+    def on_cpu(self) -> Launches:
+        fails, direct = can_fail(*self.body.statements), self.can_overwrite
+        validated = validation.validated(self.body) if direct and fails else None
         host = validated or self.body
         if choice.scatters(*host.statements):
             host = choice.on_cpu(host)
@@ -127,7 +134,8 @@ class _Common:
             host = stages.each(host, picks.by_rows)
         host = self._finished(host)
         reached = reach(self.op, self.program.body, host, self.widened)
-        return Launches(host, self.widened, fails and not validated, reached)
+        fails = fails and not validated
+        return Launches(host, self.widened, fails, self.fresh, direct, reached)
 
     def on_gpu(self, checked: list[ir.Expr]) -> Launches:
         """`checked` holds on the host."""
@@ -136,7 +144,8 @@ class _Common:
             sizes, atomics = self.program.sizes, self.op.allows_atomics
             host = choice.on_gpu(host, sizes, checked, atomics)
             widened = frozenset(w for w in widened if not _is_updated_once(host, w))
-        return Launches(self._finished(host), widened, can_fail(*self.body.statements))
+        host, fails = self._finished(host), can_fail(*self.body.statements)
+        return Launches(host, widened, fails, self.fresh, self.can_overwrite)
 
     def _finished(self, host: ir.Block) -> ir.Block:
         if _stages(host) == _stages(self.body):

@@ -2,15 +2,19 @@
 
 A plain store of that kind is a mistake. An accumulation becomes a gather if its
 subscripts can be inverted. Otherwise it is marked, and left to `strips` or `scatters`.
+So it is on the CPU if a cell would have to search for its terms: adding them in order
+is several times faster there.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from opforge.autodiff.nests import column_sums
 from opforge.lang import ir
+from opforge.lang.builtins import Target
 from opforge.schedule.shaped import gathers, stages
 from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.overlap import shared_indices
@@ -26,10 +30,12 @@ class Collision:
     """Those in which the two points may differ."""
 
 
-def resolved(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+def resolved(body: ir.Block, sizes: frozenset[ir.Var]) -> dict[Target, ir.Block]:
+    """Mostly the same block for both back ends."""
     algebra, everywhere = Algebra.of(body, sizes, wraps=True), list(sites(body))
+    taken: list[gathers.Gather] = []
 
-    def resolve(stage: ir.Stage) -> list[ir.Statement]:
+    def resolve(stage: ir.Stage, *, may_search: bool) -> list[ir.Statement]:
         own = [site for site in everywhere if site.is_inside(stage)]
         found = list(collisions(algebra, stage, own))
         for collision in found:
@@ -40,18 +46,21 @@ def resolved(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         ).keys()
         for buffer in dict.fromkeys(c.store.access.buffer.root for c in found):
             accesses = [site for site in own if site.access.buffer.root is buffer]
-            if not is_for_strips and (
-                gather := gathers.gather(algebra, stage, accesses)
-            ):
+            gather = None if is_for_strips else gathers.gather(algebra, stage, accesses)
+            if gather and (may_search or not gather.searches):
                 gathered.append(gather)
                 found = [c for c in found if c.store not in accesses]
+        taken.extend(gathered)
         return [
             *(statement for gather in gathered for statement in gather.ahead),
             gathers.rest(_marked(stage, found), gathered),
             *(gather.stage for gather in gathered),
         ]
 
-    return stages.each(body, resolve)
+    on_cpu = on_gpu = stages.each(body, partial(resolve, may_search=True))
+    if any(gather.searches for gather in taken):
+        on_cpu = stages.each(body, partial(resolve, may_search=False))
+    return {Target.SIMD: on_cpu, Target.CUDA: on_gpu}
 
 
 def collisions(

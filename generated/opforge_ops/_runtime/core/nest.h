@@ -25,6 +25,8 @@ struct Taste {
   double strided, irregular, irregular_and_unaligned;
   // For a dense axis of a few vectors, which are not aligned.
   double ragged;
+  // For inner loops along a dense row, and for those that gather though an axis is dense.
+  double row, gathered_row;
   // The score of the scalar form, times the number of lanes.
   double scalar;
   // Inner loops that are shorter than this are not worth running as lanes.

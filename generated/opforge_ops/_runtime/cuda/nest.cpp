@@ -14,6 +14,8 @@ constexpr Taste kTaste = {.strided = 0.7,
                           .irregular = 0.9,
                           .irregular_and_unaligned = 0.5,
                           .ragged = 0.3,
+                          .row = 4,
+                          .gathered_row = 4,
                           .scalar = 1,
                           .short_row = 16};
 

@@ -4,8 +4,7 @@
         for j in range(lo, hi):             for b in range(firsts[j], lasts[j]):
             ...                                 if lo <= j < hi: ...
 
-A stage ahead notes the first and the last segment of each item. Segments may overlap or
-come in any order; where they do not, the inner loop has one pass.
+The bounds are `brackets`. Where segments do not overlap, the inner loop has one pass.
 """
 
 from __future__ import annotations
@@ -13,11 +12,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from opforge.lang import builder as build
-from opforge.lang import builtins, ir
+from opforge.lang import ir
 from opforge.schedule.prune import prune
-from opforge.schedule.shaped import bounds, stages
+from opforge.schedule.shaped import bounds
 from opforge.schedule.shaped import indices as at
+from opforge.schedule.shaped.brackets import Brackets
 from opforge.schedule.shaped.indices import ONE, ZERO
 from opforge.schedule.shaped.sites import (
     Dependence,
@@ -30,8 +29,6 @@ from opforge.schedule.shaped.sites import (
     stores,
 )
 from opforge.schedule.shaped.slices import clone, invariant
-from opforge.schedule.shaped.survey import Survey, decided
-from opforge.spec.dtypes import DType
 
 Statements = Sequence[ir.Statement]
 
@@ -92,15 +89,8 @@ class _Interchange:
     def of(self, walked: Site) -> list[ir.Statement]:
         access, item = walked.access, self._loop.index
         items = access.buffer.shape[access.subscripts.index(item)]
-        firsts = at.scratch("firsts", DType.i64, [items]).buffer
-        lasts = at.scratch("lasts", DType.i64, [items]).buffer
-        launches = (
-            *map(at.declared, (firsts, lasts)),
-            stages.filling(firsts, self._count),
-            stages.filling(lasts, ZERO),
-            self._noting(walked, items, firsts, lasts),
-            self._by_item(items, firsts, lasts),
-        )
+        brackets = Brackets.of(self._count, items)
+        launches = *self._noting(walked, brackets), self._by_item(items, brackets)
         has_points = at.every(at.less(ZERO, n) for n in self._stage.extents)
         return at.when(has_points, *launches)
 
@@ -112,9 +102,7 @@ class _Interchange:
             statements = [*step.before, *at.when(taken, *statements)]
         return statements
 
-    def _noting(
-        self, walked: Site, items: ir.Expr, firsts: ir.Buffer, lasts: ir.Buffer
-    ) -> ir.Statement:
+    def _noting(self, walked: Site, brackets: Brackets) -> list[ir.Statement]:
         loop, item, segment = self._loop, self._loop.index, self._segment
         checks = tuple(c for c in bounds.checks(walked.access) if c.values[0] is item)
         ends = (
@@ -124,27 +112,15 @@ class _Interchange:
         )
         inner = (step.statement for step in walked.steps_from(loop))
         is_read = at.every(at.less(r.start, r.stop) for s in inner for r in ranges(s))
-        noted = (
-            ir.Store(firsts, (item,), segment, builtins.MIN, is_atomic=True),
-            ir.Store(
-                lasts, (item,), at.add(segment, ONE), builtins.MAX, is_atomic=True
-            ),
-        )
-        # Past this, an item is out of range and nothing reads it.
-        start, stop = at.larger(loop.start, ZERO), at.smaller(loop.stop, items)
-        noting = ir.For(item, start, stop, ir.Block(noted), ir.Order.ANY)
-        segments = Range(ir.Var(segment.name, segment.type), ZERO, self._count)
+        noting = brackets.marking(segment, Range(item, loop.start, loop.stop))
+        own = ir.Var(segment.name, segment.type)
         reaching = ir.Block(tuple(self._reaching([*at.when(is_read, *ends), noting])))
-        body = clone(prune(reaching), {segment: segments.index})
-        rows = frozenset(s.index for s in ir.walk(body) if isinstance(s, ir.For))
-        length = build.call(builtins.FLOOR_DIVIDE, items, self._count)
-        return decided(
-            [segments], body.statements, Survey(rows=rows), (length, ONE, ONE)
-        )
+        return brackets.launches(own, clone(prune(reaching), {segment: own}))
 
-    def _by_item(self, items: ir.Expr, firsts: ir.Buffer, lasts: ir.Buffer) -> ir.Stage:
+    def _by_item(self, items: ir.Expr, brackets: Brackets) -> ir.Stage:
         stage, loop, item = self._stage, self._loop, self._loop.index
-        first, last = ir.Var("first", DType.i64), ir.Var("last", DType.i64)
+        read = brackets.read(item)
+        first, last = (load.var for load in read)
 
         def by_segment(inner: Statements) -> list[ir.Statement]:
             inside = at.when(at.in_range(item, loop.start, loop.stop), *inner)
@@ -161,11 +137,7 @@ class _Interchange:
         before = ir.within(*(s for step in self._steps for s in step.before))
         own = {self._segment, *(var for s in before for var in ir.defined(s))}
         sunk = _sunk(ir.rewrite(loop.body, remarked), own, by_segment)
-        body = (
-            ir.Load(first, firsts, (item,)),
-            ir.Load(last, lasts, (item,)),
-            *at.when(at.less(first, last), *sunk),
-        )
+        body = *read, *at.when(at.less(first, last), *sunk)
         place = stage.indices.index(self._segment)
         return ir.Stage(
             (*stage.indices[:place], item, *stage.indices[place + 1 :]),
