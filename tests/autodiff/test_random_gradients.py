@@ -10,9 +10,11 @@ from gradients import Kink, assert_differentiates, derived_ops
 
 COUNT = int(os.environ.get("OPFORGE_TEST_GRADIENTS", "20"))
 SHORT = [seed for seed in range(3 * COUNT) if len(random_body(seed)) < 620][:COUNT]
+# The checks of a sorted sum need a value that its terms do not.
+SPILLS_FOR_A_CHECK = 254
 
 
-@pytest.mark.parametrize("seed", SHORT)
+@pytest.mark.parametrize("seed", sorted({*SHORT, SPILLS_FOR_A_CHECK}))
 def test_a_random_kernel_has_the_derivatives_of_its_values(tmp_path, seed):
     ops, draw = derived_ops(tmp_path, random_kernel(seed)), random.Random(seed)
     for _ in range(4):
