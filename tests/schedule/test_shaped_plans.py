@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kernels import DECLARATIONS, assert_agrees, kernel_op, planned
+from kernels import DECLARATIONS, FAILED, assert_agrees, kernel_op, planned
 from opforge.lang import execution, ir
 from opforge.lang.builtins import Target
 from opforge.lang.execution import Array
@@ -137,3 +137,15 @@ def test_accumulations_mean_what_they_do_in_python(tmp_path, body, expected):
     arguments = [Array.of([2], [1, 2]), Array((0,)), Array((2, 0)), 0, 0]
     assert execution.run(program, arguments)["result"].flat() == expected
     assert_agrees(program, plan, arguments, random.Random(0))
+
+
+def test_a_loop_of_checks_waits_for_the_value_that_they_read(tmp_path):
+    body = (
+        "result: T[N] = 0;limit = self[0];for _ in range(2):;  for i in grid(N):;"
+        "    check(self[i] <= limit, 'no')"
+    )
+    program, plan, _ = lowered(tmp_path, body)
+    for given, fails in (([2, 1], False), ([1, 2], True)):
+        arguments = [Array.of([2], given), Array((0,)), Array((2, 0)), 0, 0]
+        outcome = assert_agrees(program, plan, arguments, random.Random(0))
+        assert (outcome == FAILED) == fails

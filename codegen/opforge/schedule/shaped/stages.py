@@ -154,7 +154,7 @@ class _Division:
         for position, statement in enumerate(block.statements):
             hosted = self._on_host(statement)
             # What only computes on the host goes ahead of the stage being gathered.
-            if _is_grid(statement) or (hosted and stores(hosted)):
+            if any(map(_is_grid, ir.within(hosted) if hosted else [statement])):
                 launch(position)
             if hosted:
                 done.append(hosted)
