@@ -149,3 +149,13 @@ def test_a_loop_of_checks_waits_for_the_value_that_they_read(tmp_path):
         arguments = [Array.of([2], given), Array((0,)), Array((2, 0)), 0, 0]
         outcome = assert_agrees(program, plan, arguments, random.Random(0))
         assert (outcome == FAILED) == fails
+
+
+def test_a_check_ahead_of_an_empty_grid_is_still_made(tmp_path):
+    body = (
+        "result: T[N, M];for i in grid(N):;  check(self[i] > 0, 'no');"
+        "  for j in grid(M):;    result[i, j] = 1"
+    )
+    program, plan, _ = lowered(tmp_path, body)
+    arguments = [Array.of([2], [1, 0]), Array((0,)), Array((2, 0)), 0, 0]
+    assert assert_agrees(program, plan, arguments, random.Random(0)) == FAILED

@@ -29,7 +29,7 @@ def divide(body: ir.Block) -> ir.Block:
     started = ir.rewrite(ir.Block(tuple(map(_unordered, body.statements))), _with_start)
     divided = _Division(fetches.behind_sizes(started)).block(started)
     assert divided is not None
-    return each(each(divided, hoisted), lambda stage: [flattened(stage)])
+    return each(each(divided, hoisted), _flattened)
 
 
 def each(
@@ -74,7 +74,7 @@ def trimmed(stage: ir.Stage) -> list[ir.Statement]:
     return when(every(rest), ir.Stage(indices, extents, body))
 
 
-def flattened(stage: ir.Stage) -> ir.Stage:
+def _flattened(stage: ir.Stage) -> list[ir.Statement]:
     """Takes a nested grid into the stage's own, if what is ahead is cheap to redo."""
     match stage.body.statements:
         case [*before, ir.For(index, start, stop, body) as loop] if (
@@ -85,14 +85,20 @@ def flattened(stage: ir.Stage) -> ir.Stage:
                 isinstance(s, ir.Store | ir.For | ir.Loop) for s in ir.within(*before)
             )
         ):
+            # The checks ahead of an empty grid are still made.
+            checks = trimmed(replace(stage, body=ir.Block(tuple(before))))
+            if checks:
+                alone = clone(ir.Block(tuple(checks)), {}).statements
+                checks = when(build.negation(less(start, stop)), *alone)
             if (first := add(start, index)) is not index:
                 own = ir.Var(index.name, index.type)
                 before.append(ir.Let(own, first))
                 body = ir.substitute(body, {index: own})
             inner = ir.Block((*before, *body.statements))
             extents = (*stage.extents, subtract(stop, start))
-            return flattened(ir.Stage((*stage.indices, index), extents, inner))
-    return stage
+            whole = ir.Stage((*stage.indices, index), extents, inner)
+            return [*checks, *_flattened(whole)]
+    return [stage]
 
 
 def filling(buffer: ir.Buffer, start: ir.Expr | ir.Buffer) -> ir.Stage:
