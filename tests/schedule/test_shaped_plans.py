@@ -159,3 +159,13 @@ def test_a_check_ahead_of_an_empty_grid_is_still_made(tmp_path):
     program, plan, _ = lowered(tmp_path, body)
     arguments = [Array.of([2], [1, 0]), Array((0,)), Array((2, 0)), 0, 0]
     assert assert_agrees(program, plan, arguments, random.Random(0)) == FAILED
+
+
+def test_a_table_for_too_many_passes_is_never_read(tmp_path):
+    body = (
+        "result: T[N] = 0;for i in grid(N):;  for j in range(n, M):;"
+        "    result[i] = y[j * j % M] // self[i]"
+    )
+    program, plan, _ = lowered(tmp_path, body)
+    arguments = [Array.of([1], [0]), Array.of([1], [1]), Array((1, 1)), -(2**63), 0]
+    assert assert_agrees(program, plan, arguments, random.Random(0)) == FAILED
