@@ -56,6 +56,14 @@ OF_MATHS(log2, vectorized)  // The baseline's method is a template, which has no
 template <class U>
 constexpr bool kIsInline = kHasNativeRegisters && sizeof(U) == 4;
 
+// A polynomial, from the highest power down.
+template <class V, int kCount>
+OF_INLINE V horner(V x, const float (&coefficients)[kCount]) {
+  V total(coefficients[0]);
+  OF_REPEAT(i, kCount - 1, total = float_fma(total, x, V(coefficients[i + 1])));
+  return total;
+}
+
 // With x = n ln(2) + r, this is 2**n times the Taylor series of exp(r), within 1 ULP.
 template <class U, class T>
 OF_INLINE Vec<U, T> exponential(Vec<U, T> x) {
@@ -71,12 +79,7 @@ OF_INLINE Vec<U, T> exponential(Vec<U, T> x) {
     x = where(vanishes, V(0), where(x > U(89), V(89), x));
     const V anchored = float_fma(x, V(1 / kLn2), V(kAnchor)), n = anchored - kAnchor;
     const V r = float_fma(n, V(U(kLn2) - kLn2), float_fma(n, V(-kLn2), x));
-    V series = float_fma(r, V(1. / 5040), V(1. / 720));
-    series = float_fma(series, r, V(1. / 120));
-    series = float_fma(series, r, V(1. / 24));
-    series = float_fma(series, r, V(1. / 6));
-    series = float_fma(series, r, V(1. / 2));
-    series = float_fma(float_fma(series, r, V(1)), r, V(1));
+    const V series = horner(r, {1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2, 1, 1});
     // In two factors, since 2**n itself may be out of range.
     const auto biased = anchored.template as<int32_t>() - (std::bit_cast<int32_t>(kAnchor) - 254);
     const auto half = biased >> 1;
@@ -107,8 +110,7 @@ OF_INLINE Vec<U, T> log_one_plus(Vec<U, T> x) {
     const V unit = where(shift < kOne, (kOne - shift).template as<U>(), V(0));
     const V f = (x.template as<int32_t>() - shift).template as<U>() + (unit - U(1));
     const V s = f / (f + U(2)), square = s * s, n = exponent.template convert<U>();
-    V series = float_fma(square, V(2. / 9), V(2. / 7));
-    series = float_fma(float_fma(series, square, V(2. / 5)), square, V(2. / 3));
+    const V series = horner(square, {2. / 9, 2. / 7, 2. / 5, 2. / 3});
     // 2s is f - sf, which leaves the rounding of s in a small term.
     const V rest = float_fma(s, float_fma(series, square, -f), n * U(kLn2 - U(kLn2)));
     return where(is_plain, float_fma(n, V(kLn2), f + rest), other);
@@ -127,18 +129,10 @@ OF_INLINE Vec<U, T> hyperbolic_tangent(Vec<U, T> x) {
     const auto is_near = size < U(0.75);
     // Beyond these limits the result is x or 1, and the terms would underflow slowly.
     const V a = where(size < U(0x1p-20), V(0), where(size > U(10), V(10), size)), s = a * a;
-    const V top = where(is_near, a * s * float_fma(s, V(14), V(315)), V(2));
-    const V bottom = where(is_near, float_fma(float_fma(s, V(15), V(420)), s, V(945)),
-                           exponential(a + a) + U(1));
+    const V top = where(is_near, a * s * horner(s, {14, 315}), V(2));
+    const V bottom = where(is_near, horner(s, {15, 420, 945}), exponential(a + a) + U(1));
     return copysign(where(is_near, size, V(1)) - top / bottom, x);
   }
-}
-
-template <class V, int kCount>
-OF_INLINE V horner(V x, const float (&coefficients)[kCount]) {
-  V total(coefficients[0]);
-  OF_REPEAT(i, kCount - 1, total = float_fma(total, x, V(coefficients[i + 1])));
-  return total;
 }
 
 // From tools/fit_erf.py in opforge's repository, which has the formulas.
