@@ -51,10 +51,10 @@ def by_sorting(stage: ir.Stage, keyed: Keyed) -> Sorted | None:
         settled=set(passed),
     )
     term = terms.total(keyed.site, preimage, store.value)
-    if terms.spills(*term.statements):
+    if spills := terms.spills(*term.statements):
         # The checks must be made again, and they may need spills of their own.
         term = terms.total(keyed.site, replace(preimage, settled=set()), store.value)
-    spills = terms.spills(*term.statements)
+        spills = terms.spills(*term.statements)
     if spills is None or not all(spill.value.type.is_float for spill in spills):
         # A point that fails spills nothing, and a stray integer may be a subscript.
         return None
