@@ -69,6 +69,9 @@ CASES = {
     "softmax": (softmax, lambda: (rand(3, 37), -1)),
     "softmax of columns": (softmax, lambda: (rand(2, 5, 19), 1)),
     "layer_norm": (layer_norm, lambda: (rand(2, 70, 37), rand(37), rand(37))),
+    # On CUDA, shared memory has room for the sums of both vectors, and then of one.
+    "layer_norm of wide rows": (layer_norm, lambda: (rand(9, 2056), *rand(2, 2056))),
+    "layer_norm of wider rows": (layer_norm, lambda: (rand(9, 4099), *rand(2, 4099))),
     "segment_mean": (segment_mean, lambda: (rand(90, 19), torch.tensor([1, 4, 4, 80]))),
     "segment_mean by int32": (
         segment_mean,

@@ -11,6 +11,8 @@ from opforge.lang import ir
 from opforge.lang.builtins import Target
 from opforge.lang.execution import Array
 from opforge.lang.interpreter import CheckFailed
+from opforge.schedule.shaped.bunches import bunched
+from opforge.schedule.shaped.forms import forms
 from opforge.schedule.shaped.sites import loads
 from plan_machine import PlanMachine
 
@@ -46,6 +48,39 @@ def test_a_norm_gets_both_gradients_from_one_pass(tmp_path):
         read = [{load.buffer.name for load in loads(stage)} for stage in stages]
         assert sum("x" in names for names in read) == 1
     assert_differentiates(ops, [noise(draw, 2, 3, 2), noise(draw, 2)], draw)
+
+
+def test_a_norms_backward_takes_both_row_sums_in_one_loop(tmp_path):
+    text = kernel_op(NORM, "f(Tensor x, Tensor w) -> Tensor", "{T: f64}")
+    [plan] = derived_ops(tmp_path, text).backward.plans.values()
+    host = plan.launches[Target.CUDA].host
+    stage = next(s for s in ir.walk(host) if isinstance(s, ir.Stage))
+    rows = forms(stage, Target.CUDA, plan.fresh).rows
+    loops = (s for s in ir.walk(rows.body) if isinstance(s, ir.For))
+    assert [len(loop.carried) for loop in loops if loop.carried] == [2]
+    assert len(stage.survey.private) == 1
+
+
+def test_slow_arithmetic_waits_for_every_load_and_keeps_only_its_result(tmp_path):
+    body = """
+x: T[N]
+y: T[N]
+result: T[N]
+for n in grid(N):
+    a = exp(x[n])
+    b = a / (1 + a)
+    c = b * y[n] + a
+    result[n] = c * c
+"""
+    text = kernel_op(body, "f(Tensor x, Tensor y) -> Tensor", "{T: f64}")
+    plan = planned(tmp_path, text)[1]
+    host = plan.launches[Target.CUDA].host
+    [stage] = (s for s in ir.walk(host) if isinstance(s, ir.Stage))
+    [form] = forms(stage, Target.CUDA, plan.fresh).along
+    *ahead, bunch, _ = bunched(form, form.body.statements[-1].body)
+    assert [load.buffer.name for load in loads(*ahead)] == ["x", "y"]
+    assert [let.var.name for let in bunch.lets] == ["a", "b", "c"]
+    assert [var.name for var in bunch.kept] == ["c"]
 
 
 class Counting(PlanMachine):

@@ -9,6 +9,7 @@ from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.lang.builtins import Target
 from opforge.schedule.intrinsics import COLLAPSES, COMBINERS, SPREADS
+from opforge.schedule.shaped.bunches import Bunch, bunched
 from opforge.schedule.shaped.forms import Form
 from opforge.schedule.shaped.plan import Launches
 from opforge.schedule.shaped.ramps import is_ramp
@@ -25,7 +26,7 @@ class PointPrinter(Printer):
         self._messages: dict[str, str] = {}
         self._form: Form | None = None
         self._streams = Streams()
-        self._upcoming: dict[ir.Load, ir.For] = {}
+        self._of_lane: set[ir.Var] = set()
         self._later: dict[ir.Var, str] = {}
         self._in_lanes = self._is_binning = False
 
@@ -50,6 +51,25 @@ class PointPrinter(Printer):
         yield from self._statements(form.body)
         self._on_host = True
 
+    def _statements(self, block: ir.Block) -> Iterator[str]:
+        form = self._form if self._in_cuda_kernel else None
+        for each in bunched(form, block) if form else block.statements:
+            yield from (
+                self._bunch(each) if isinstance(each, Bunch) else self._statement(each)
+            )
+
+    def _bunch(self, bunch: Bunch) -> Iterator[str]:
+        names = {let.var: self.name(let.var) for let in bunch.lets}
+        yield from (f"{self._declaration(var)};" for var in names if var in bunch.kept)
+        yield "OF_EACH_LANE {"
+        self._of_lane = names.keys() - bunch.kept
+        for let in bunch.lets:
+            own = f"const {self.type(let.var.type, False)} {names[let.var]}"
+            place = f"{names[let.var]}.lanes[lane]" if let.var in bunch.kept else own
+            yield f"{place} = {self._expr(let.value).text};"
+        self._of_lane = set()
+        yield "}"
+
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         match statement:
             case ir.Check(condition, message, values):
@@ -62,8 +82,6 @@ class PointPrinter(Printer):
                 yield self._load(statement)
                 if statement.var in self._streams.keys.values():
                     yield self._look_ahead(statement)
-                if statement in self._upcoming:
-                    yield self._prefetch(statement, self._upcoming[statement])
             case ir.Store():
                 yield self._store(statement)
             case _:
@@ -120,13 +138,6 @@ class PointPrinter(Printer):
             guess = f"of::if_own({guess}, {self._listed((load.var, threads))})"
         return f"const int64_t {name} = {guess};"
 
-    def _prefetch(self, load: ir.Load, loop: ir.For) -> str:
-        row = f"{self.name(loop.index)} + 1"
-        spelt = zip(load.subscripts, self._subscripts(load), strict=True)
-        cell = ", ".join(row if at is loop.index else text for at, text in spelt)
-        call = f"of::prefetch({self._buffer(load.buffer)}, lanes, {cell});"
-        return f"if ({row} < {self._listed((loop.stop,))}) {call}"
-
     def _view(self, buffer: ir.Buffer, moved: ir.Expr) -> str:
         """On CUDA a load keeps its bits anyway."""
         is_copy = self._form is not None and moved in self._form.copied
@@ -172,7 +183,7 @@ class PointPrinter(Printer):
 
     def _expr(self, expr: ir.Expr) -> Code:
         if isinstance(expr, ir.Var) and self._in_cuda_kernel and self._varies(expr):
-            return Code(f"{self.name(expr)}[lane]")
+            return Code(self.name(expr) + "[lane]" * (expr not in self._of_lane))
         return super()._expr(expr)
 
     def _call(self, call: ir.Call) -> Code:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from opforge.emit import cpp
 from opforge.emit.point_printer import PointPrinter, combiner
 from opforge.lang import ir
 from opforge.lang.builtins import Target
-from opforge.schedule.cost import block_cost
+from opforge.schedule.cost import block_cost, has_loop
 from opforge.schedule.shaped.forms import Form, forms
 from opforge.schedule.shaped.indices import is_number
 from opforge.schedule.shaped.jam import COPIES
@@ -18,7 +18,7 @@ from opforge.schedule.shaped.scatters.choice import scatters
 from opforge.schedule.shaped.sites import can_fail, loads, stores
 from opforge.schedule.shaped.streams import streams
 from opforge.schedule.shaped.survey import Surveyed
-from opforge.schedule.shaped.teams import packed, upcoming
+from opforge.schedule.shaped.teams import packed
 from opforge.spec.dtypes import DType
 
 _RESERVED = ("stage", "form", "point", "lanes", "lane", "term", "is_dense")
@@ -153,7 +153,8 @@ class StagePrinter(PointPrinter):
         given = [f"{{{self._listed(stage.extents)}}}", f"/*inner_length=*/{length}"]
         if self._target is Target.CUDA:
             count = sum(not load.buffer.limit for load in loads(stage))
-            yield f"using Tile = of::Tile<{dtype}, {cost}, /*loads=*/{count}>;"
+            loops = ", /*has_loop=*/true" * has_loop(stage.body)
+            yield f"using Tile = of::Tile<{dtype}, {cost}, /*loads=*/{count}{loops}>;"
             given.append(f"/*can_fail=*/{cpp.literal(can_fail(stage))}")
         else:
             yield f"using Tile = of::Tile<{dtype}>;"
@@ -183,18 +184,20 @@ class StagePrinter(PointPrinter):
             yield f"const int form = stage.choose({listed});"
         for label, form in offers:
             yield f"if (form == {label}) {{"
-            yield from self._run(label, form)
+            is_team = self._target is Target.CUDA and form is found.rows
+            yield from self._run(label, form, stage.survey.private if is_team else ())
             yield "} else"
         scalar = self._run("of::kScalar", found.scalar)
         yield from ["{", *scalar, "}"] if offers else scalar
         yield "}"
 
-    def _run(self, label: str, form: Form) -> Iterator[str]:
+    def _run(
+        self, label: str, form: Form, private: Sequence[ir.Buffer] = ()
+    ) -> Iterator[str]:
         with self._scope():
             yield from self._statements(form.prologue)
             is_cuda = self._target is Target.CUDA
             self._streams = packed(form) if is_cuda else streams(form)
-            self._upcoming = upcoming(form) if is_cuda else {}
             if self._streams.loops:
                 test = "stage.is_packed({}, {})" if is_cuda else "{}.strides[{}] == 1"
                 units = dict.fromkeys(
@@ -202,10 +205,24 @@ class StagePrinter(PointPrinter):
                     for access, axis in self._streams.dense.items()
                 )
                 yield f"const bool is_dense = {' && '.join(units) or 'true'};"
+            rooms = {b: self._names.fresh(f"{b.name}_room") for b in private}
+            for buffer, room in rooms.items():
+                yield f"const of::Room {room} = stage.reserve({self._buffer(buffer)});"
             yield f"stage.template run<{label}>({self._lambda(label, form)}) {{"
-            yield from self._body(form)
+            yield from self._borrowing(rooms, form)
             jammed = f", {{/*axis=*/{form.jammed}, /*points=*/{COPIES}}}"
             yield f"}}{'' if form.jammed is None else jammed});"
+
+    def _borrowing(self, rooms: Mapping[ir.Buffer, str], form: Form) -> Iterator[str]:
+        """The body, with the point's own rows in shared memory."""
+        far = {buffer: self._buffer(buffer) for buffer in rooms}
+        for buffer, room in rooms.items():
+            near = self._buffers[buffer] = self._names.fresh(f"own_{buffer.name}")
+            yield f"const auto {near} = point.borrow({far[buffer]}, {room});"
+        yield from self._body(form)
+        for buffer, room in rooms.items():
+            yield f"point.give_back({far[buffer]}, {room});"
+        self._buffers |= far
 
     def _bin(self, form: Form) -> Iterator[str]:
         [store] = stores(*form.body.statements)

@@ -154,7 +154,7 @@ def disjunction(conditions: Iterable[ir.Expr]) -> ir.Expr:
 def select(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
     if (decided := known(condition)) is not None:
         return then if decided else otherwise
-    if isinstance(then, ir.Undefined) or then is otherwise:
+    if isinstance(then, ir.Undefined) or _are_same(then, otherwise):
         return otherwise
     if isinstance(otherwise, ir.Undefined):
         return then
@@ -165,8 +165,6 @@ def select(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
             return condition
         case (False, True):
             return negation(condition)
-        case (True, True) | (False, False):
-            return then
         case (True, None):
             return call(builtins.OR, condition, otherwise)
         case (False, None):
@@ -176,6 +174,12 @@ def select(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
         case (None, False):
             return call(builtins.AND, condition, then)
     return ir.Select(condition, then, otherwise)
+
+
+def _are_same(a: ir.Expr, b: ir.Expr) -> bool:
+    if isinstance(a, ir.Const) and isinstance(b, ir.Const):
+        return repr(a.value) == repr(b.value)  # The zeros are equal, but differ.
+    return a is b
 
 
 def cost(*roots: ir.Expr) -> int:

@@ -353,7 +353,7 @@ _FUNCTIONS = (
     _maths("exp", math.exp, "d * y", vec="exponential"),
     _maths("expm1", math.expm1, "d * exp(a)"),
     _maths("log", _pole(math.log, 0), "d / a"),
-    _maths("log1p", _pole(math.log1p, -1), "d / (1 + a)", vec="log_one_plus"),
+    _maths("log1p", _pole(math.log1p, -1), "d * (1 / (1 + a))", vec="log_one_plus"),
     _maths("log2", _pole(math.log2, 0), f"d / (a * {math.log(2)})", vec="log2"),
     _maths("sin", math.sin, "d * cos(a)", vec="sin"),
     _maths("cos", math.cos, "-d * sin(a)", vec="cos"),

@@ -79,7 +79,8 @@ struct Footprint {
   Footprint(const Strided& tensor, int rank, int element_size);
 };
 
-template <DType kType, int kRank>
+// One that is not global may lie in a GPU's shared memory.
+template <DType kType, int kRank, bool kIsGlobal = true>
 struct View {
   Stored<kType>* data;
   // Zero along an axis of length 1.
@@ -99,7 +100,10 @@ struct View {
 
   // An address, moved along an axis. Only the narrow forms of a stage have 32-bit subscripts.
   OF_INLINE Stored<kType>* moved(Stored<kType>* address, int axis, int32_t count) const {
-    return advanced(address, count, narrow_strides[axis]);
+    if constexpr (kIsGlobal)
+      return advanced(address, count, narrow_strides[axis]);
+    else
+      return address + count * int32_t(strides[axis]);
   }
   OF_INLINE Stored<kType>* moved(Stored<kType>* address, int axis, int64_t count) const {
     return address + multiply(count, strides[axis]);

@@ -16,7 +16,7 @@ from opforge.schedule.cost import block_cost
 from opforge.schedule.intrinsics import ACROSS, LEADS
 from opforge.schedule.masks import Masking, mask
 from opforge.schedule.prune import prune
-from opforge.schedule.shaped import faults, jam, ramps
+from opforge.schedule.shaped import faults, fusion, jam, ramps
 from opforge.schedule.shaped.indices import ZERO
 from opforge.schedule.shaped.narrow import Narrowing
 from opforge.schedule.shaped.sites import accesses, loads, ranges, stores
@@ -46,16 +46,19 @@ class Form:
     """An axis of which the body takes several points at once."""
 
     @cached_property
+    def uses(self) -> Counter[ir.Var]:
+        return Counter(ir.variables(*ir.all_expressions(self.body)))
+
+    @cached_property
     def copied(self) -> frozenset[ir.Expr]:
         """The vectors that are loaded only to be stored, and so need no conversion."""
         statements = self.body.statements
-        uses = Counter(ir.variables(*ir.all_expressions(self.body)))
         stored = Counter((s.value, s.buffer.element) for s in stores(*statements))
         return frozenset(
             load.var
             for load in loads(*statements)
             if self.uniformity.varies(load.var)
-            and uses[load.var] == stored[load.var, load.buffer.element]
+            and self.uses[load.var] == stored[load.var, load.buffer.element]
         )
 
 
@@ -89,7 +92,7 @@ def forms(stage: Surveyed, target: Target, fresh: frozenset[ir.Buffer]) -> Forms
         along = [f if f.is_regular else _jammed(stage, plain, f) for f in along]
     rows = None
     if survey.rows:
-        body = prepared(survey.rows)
+        body = fusion.fused(prepared(survey.rows))
         rows = _vectorized(stage, _led(body) if target is Target.CUDA else body, None)
     scalar = Form(None, ir.Block(), stage.indices, plain, Uniformity(ir.Block(), ()))
     return Forms(tuple(along), rows, scalar)

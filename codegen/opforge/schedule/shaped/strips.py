@@ -14,8 +14,8 @@ from opforge.autodiff.nests import column_sums
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.schedule.intrinsics import STRIPS
+from opforge.schedule.shaped import fusion, stages
 from opforge.schedule.shaped import indices as at
-from opforge.schedule.shaped import stages
 from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.indices import ONE, ZERO
 from opforge.schedule.shaped.sites import Range, digits, ranges, stores
@@ -29,7 +29,13 @@ def in_strips(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block | None:
     if not chosen:
         return None
     algebra = Algebra.of(body, sizes, wraps=True)
-    return stages.each(body, lambda s: _stripped(algebra, s) if s in chosen else [s])
+
+    def change(stage: ir.Stage) -> list[ir.Statement]:
+        if stage not in chosen:
+            return [stage]
+        return _stripped(algebra, fusion.side_by_side(stage, body))
+
+    return stages.each(body, change)
 
 
 def _suits(stage: ir.Stage) -> bool:
@@ -52,7 +58,7 @@ def _stripped(algebra: Algebra, stage: ir.Stage) -> list[ir.Statement]:
 
     added: dict[ir.Statement, ir.Statement] = {}
     ahead: list[ir.Statement] = [ir.Let(first, at.multiply(strip, height))]
-    merges = []
+    merges, private = [], []
     for store, loop in sums.items():
         name, dtype, (size,) = store.buffer.name, store.buffer.type, store.buffer.shape
         host.emit(declared := at.scratch(f"{name}_strips", dtype, [count, size]))
@@ -61,7 +67,9 @@ def _stripped(algebra: Algebra, stage: ir.Stage) -> list[ir.Statement]:
         # Lanes are dealt out as in the loop that adds, so a cell keeps to one thread.
         cleared = ir.Store(parts, (strip, cell), build.constant(0, dtype))
         ahead.append(ir.For(cell, ZERO, size, ir.Block((cleared,)), ir.Order.ANY))
-        lanes |= {cell} if loop.index in lanes else set()
+        if loop.index in lanes:
+            lanes.add(cell)
+            private.append(parts)
         merges.append(_merging(store.buffer, parts))
 
     place = (ir.Let(*pair) for pair in digits(row, ranges(stage)).items())
@@ -69,7 +77,8 @@ def _stripped(algebra: Algebra, stage: ir.Stage) -> list[ir.Statement]:
     stop = at.smaller(at.add(first, height), rows)
     body = *ahead, ir.For(row, first, stop, ir.Block((*place, *work)))
     length, stride, _ = alone.hints
-    survey, hints = Survey(rows=frozenset(lanes)), (length, stride, height)
+    survey = Survey(rows=frozenset(lanes), private=tuple(private))
+    hints = length, stride, height
     summing = decided([Range(strip, ZERO, count)], body, survey, hints)
     return [*host.statements, summing, *merges]
 

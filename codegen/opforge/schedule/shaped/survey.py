@@ -43,6 +43,8 @@ class Survey:
     """Whether the passes of inner loops may go to different threads."""
     is_binned: bool = False
     """Whether its one store goes through shared memory. See `scatters/bins.py`."""
+    private: tuple[ir.Buffer, ...] = ()
+    """Matrices with a row for each point, each of whose cells keeps to one thread."""
     is_split: bool = False
     """Whether its first index runs over the chunks of reductions. See `splits.py`."""
 

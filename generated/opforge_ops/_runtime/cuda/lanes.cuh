@@ -9,16 +9,22 @@
 #define OF_LANES(Type, ...) \
   of::each_lane<Type, Tile>([&]([[maybe_unused]] int lane) -> Type { return __VA_ARGS__; })
 
+// Statements that run for one `lane` after another.
+#define OF_EACH_LANE _Pragma("unroll") for (int lane = 0; lane < Tile::kLanes; ++lane)
+
 namespace of {
 
 // The lanes of a stage, given its main tensor's dtype, the cost of its body and the loads in it.
 // A light body waits for memory, so it needs many bytes under way: it takes two packets at once,
-// and is held to few registers, which lets more threads run.
-template <DType kType, int kCost, int kLoads>
+// and is held to few registers, which lets more threads run. Plain maths takes two as well, since
+// it is bound by instructions, and finding a thread's place takes a tenth of them.
+template <DType kType, int kCost, int kLoads, bool kHasLoop = false>
 struct Tile {
   static constexpr int kPacket = size_of(kType) == 1 ? 8 : cuda::kVectorBytes / size_of(kType);
   static constexpr bool kIsLight = kLoads <= 2 && kCost < (kPacket == 8 ? 20 : 60);
-  static constexpr int kLanes = kIsLight ? 2 * kPacket : kPacket;
+  static constexpr bool kIsMaths =
+      !kHasLoop && 0 < kLoads && kLoads <= 3 && 100 <= kCost && kCost < 200;
+  static constexpr int kLanes = kIsLight || kIsMaths ? 2 * kPacket : kPacket;
   // The blocks that should fit on a multiprocessor. Left alone, nvcc takes registers for two.
   static constexpr int kBlocks = kLoads <= 1 && kCost < 60 ? 6 : kCost < 300 ? 4 : 2;
 };
@@ -160,9 +166,9 @@ __device__ __forceinline__ void each_axis(Function function, const Subscripts&..
 // Runs an access. If each packet is one aligned piece of memory or lies past the loop's end, it
 // calls `whole(packet, address)` for the former. Otherwise it calls `single(lane, address)` for the
 // lanes that take part, and then `finish()`.
-template <DType kType, int kRank, class Index, class T, bool kIsWhole, class Where, class Whole,
-          class Single, class Finish, class... Subscripts>
-__device__ __forceinline__ void access(const View<kType, kRank>& view,
+template <DType kType, int kRank, bool kIsGlobal, class Index, class T, bool kIsWhole, class Where,
+          class Whole, class Single, class Finish, class... Subscripts>
+__device__ __forceinline__ void access(const View<kType, kRank, kIsGlobal>& view,
                                        Lanes<Index, T, kIsWhole> lanes, const Where& where,
                                        Whole whole, Single single, Finish finish,
                                        const Subscripts&... subscripts) {
@@ -236,9 +242,9 @@ __device__ __forceinline__ void access(const View<kType, kRank>& view,
 }  // namespace cuda
 
 // A lane that `where` rules out gets zero.
-template <DType kType, int kRank, class Index, class T, bool kIsWhole, class Where,
+template <DType kType, int kRank, bool kIsGlobal, class Index, class T, bool kIsWhole, class Where,
           class... Subscripts>
-__device__ __forceinline__ auto load(const View<kType, kRank>& view,
+__device__ __forceinline__ auto load(const View<kType, kRank, kIsGlobal>& view,
                                      Lanes<Index, T, kIsWhole> lanes, const Where& where,
                                      const Subscripts&... subscripts) {
   using Packet = cuda::Packet<kType, T>;
@@ -259,18 +265,9 @@ __device__ __forceinline__ auto load(const View<kType, kRank>& view,
   return result;
 }
 
-// Asks for what a later load will read, so that it finds it in the cache.
-template <DType kType, int kRank, class Index, class T, bool kIsWhole, class... Subscripts>
-__device__ __forceinline__ void prefetch(const View<kType, kRank>& view,
-                                         Lanes<Index, T, kIsWhole> lanes,
-                                         const Subscripts&... subscripts) {
-  const auto whole = [](int, const void* address) { cuda::prefetch(address); };
-  cuda::access(view, lanes, true, whole, [](int, const void*) {}, [] {}, subscripts...);
-}
-
-template <DType kType, int kRank, class Index, class T, bool kIsWhole, class Where, class Value,
-          class... Subscripts>
-__device__ __forceinline__ void store(const View<kType, kRank>& view,
+template <DType kType, int kRank, bool kIsGlobal, class Index, class T, bool kIsWhole, class Where,
+          class Value, class... Subscripts>
+__device__ __forceinline__ void store(const View<kType, kRank, kIsGlobal>& view,
                                       Lanes<Index, T, kIsWhole> lanes, const Where& where,
                                       const Value& value, const Subscripts&... subscripts) {
   using Packet = cuda::Packet<kType, T>;

@@ -2,6 +2,8 @@
 // The kernel around a stage's body on CUDA.
 #pragma once
 
+#include <utility>
+
 #include "runtime/core/inverse.h"
 #include "runtime/cuda/atomics.cuh"
 #include "runtime/cuda/bins.cuh"
@@ -10,6 +12,13 @@
 #include "runtime/cuda/runs.h"
 
 namespace of {
+
+// Where in a block's shared memory its teams keep a row of a matrix each.
+struct Room {
+  // In bytes: the first team's row, and the distance to the next. Zero if they do not fit.
+  int start, pitch;
+  int32_t length;
+};
 
 // What a body knows about the point that it computes.
 template <int kAxes, class T, int kForm>
@@ -31,6 +40,28 @@ struct Point {
   }
 
   __device__ __forceinline__ bool leads(bool condition) const { return condition && rank == 0; }
+
+  // Stands in for a matrix of which the point uses only its own row, and each cell in one thread.
+  // The row starts with no values.
+  template <DType kType>
+  __device__ __forceinline__ auto borrow(const View<kType, 2>& matrix, Room room) const {
+    extern __shared__ uint4 rooms[];
+    const int place = room.start + (threadIdx.x >> mapping.team_bits) * room.pitch;
+    auto* near = reinterpret_cast<Stored<kType>*>(rooms + place / sizeof(uint4));
+    View<kType, 2, false> row;
+    row.data = room.pitch ? near : matrix.data + (*this)[0] * matrix.strides[0];
+    row.strides[0] = 0, row.strides[1] = 1;
+    return row;
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ void give_back(const View<kType, 2>& matrix, Room room) const {
+    const auto row = borrow(matrix, room);
+    for (const auto own : lanes(0, room.pitch ? room.length : 0)) {
+      const auto cells = ramp(own.first, 1);
+      store(matrix, own, true, load(row, own, true, 0, cells), (*this)[0], cells);
+    }
+  }
 
   // Every thread of the team must call this, and each gets the result.
   template <class Combine, class U>
@@ -110,8 +141,8 @@ class Stage : public Nest {
     using Own = Point<kAxes, T, kForm>;
     const cuda::Launch launch = cuda::plan_launch(*this, kForm, limits_);
     cuda::stage_kernel<Own, (kForm == kScalar ? 1 : T::kBlocks)>
-        <<<launch.blocks, launch.threads, 0, stream()>>>(typename Own::Mapping(*this, launch),
-                                                         reporter(), body);
+        <<<launch.blocks, launch.threads, reserved_, stream()>>>(
+            typename Own::Mapping(*this, launch), reporter(), body);
     cuda::check_launch(call.op);
   }
 
@@ -124,6 +155,18 @@ class Stage : public Nest {
     for (int each = 0; each < kRank; ++each)
       holds &= each == axis ? view.strides[each] == 1 : view.strides[each] % Packet::kLanes == 0;
     return holds;
+  }
+
+  // For the form with rows, and a dense matrix that has a row for each point.
+  template <DType kType>
+  Room reserve(const View<kType, 2>& matrix) {
+    if (points() == 0) return {};
+    const cuda::Launch launch = cuda::plan_launch(*this, kRows, limits_);
+    const int64_t length = matrix.footprint.span / points();
+    const int64_t pitch = divide_up(length * size_of(kType), sizeof(uint4)) * sizeof(uint4);
+    const int64_t end = reserved_ + pitch * (launch.threads >> launch.team_bits);
+    if (end > kRoomBytes) return {};
+    return {std::exchange(reserved_, end), int(pitch), int32_t(length)};
   }
 
   // An atomic moves one element, so it is neighbouring threads that should have neighbours.
@@ -149,6 +192,10 @@ class Stage : public Nest {
     return {can_fail_ ? cuda::fault_record(call.op) : nullptr, call.op};
   }
 
+  // Four blocks with this much each still leave a multiprocessor some cache.
+  static constexpr int kRoomBytes = 40 * 1024;
+
+  int reserved_ = 0;
   const bool can_fail_;
   const cuda::Limits limits_ = cuda::Limits::current();
 };

@@ -79,7 +79,7 @@ void embedding_bag_max_stages(const of::Call& call) {
     const auto winners = of::open<of::i64, 2>(call, 6);
     const char* fault = "index {} is out of range for indices, where E is {}";
     const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/56, /*loads=*/4>;
+    using Tile = of::Tile<kT, /*cost=*/56, /*loads=*/4, /*has_loop=*/true>;
     of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
                              /*can_fail=*/true);
     stage.follow(values, {0, 1});
@@ -292,7 +292,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
     const auto winners = of::open<of::i64, 2>(call, 6);
     const char* fault = "index {} is out of range for indices, where E is {}";
     const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/56, /*loads=*/4>;
+    using Tile = of::Tile<kT, /*cost=*/56, /*loads=*/4, /*has_loop=*/true>;
     of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
                              /*can_fail=*/true);
     stage.follow(values, {0, 1});

@@ -79,7 +79,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
     const auto result = of::open<kT, 2>(call, 8);
     const char* fault = "index {} is out of range for indices, where E is {}";
     const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/65, /*loads=*/6>;
+    using Tile = of::Tile<kT, /*cost=*/65, /*loads=*/6, /*has_loop=*/true>;
     of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});
@@ -347,7 +347,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
     const auto result = of::open<kT, 2>(call, 8);
     const char* fault = "index {} is out of range for indices, where E is {}";
     const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/65, /*loads=*/6>;
+    using Tile = of::Tile<kT, /*cost=*/65, /*loads=*/6, /*has_loop=*/true>;
     of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});
@@ -616,7 +616,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
     const auto result = of::open<kT, 2>(call, 8);
     const char* fault = "index {} is out of range for indices, where E is {}";
     const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/73, /*loads=*/8>;
+    using Tile = of::Tile<kT, /*cost=*/73, /*loads=*/8, /*has_loop=*/true>;
     of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});
@@ -892,7 +892,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
     const auto result = of::open<kT, 2>(call, 8);
     const char* fault = "index {} is out of range for indices, where E is {}";
     const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/73, /*loads=*/8>;
+    using Tile = of::Tile<kT, /*cost=*/73, /*loads=*/8, /*has_loop=*/true>;
     of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});

@@ -80,7 +80,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
-    using Tile = of::Tile<kT, /*cost=*/41, /*loads=*/1>;
+    using Tile = of::Tile<kT, /*cost=*/41, /*loads=*/1, /*has_loop=*/true>;
     of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3});
@@ -336,7 +336,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
-    using Tile = of::Tile<kT, /*cost=*/41, /*loads=*/1>;
+    using Tile = of::Tile<kT, /*cost=*/41, /*loads=*/1, /*has_loop=*/true>;
     of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3});

@@ -111,7 +111,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
-    using Tile = of::Tile<kT, /*cost=*/58, /*loads=*/1>;
+    using Tile = of::Tile<kT, /*cost=*/58, /*loads=*/1, /*has_loop=*/true>;
     of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
@@ -482,7 +482,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
-    using Tile = of::Tile<kT, /*cost=*/58, /*loads=*/1>;
+    using Tile = of::Tile<kT, /*cost=*/58, /*loads=*/1, /*has_loop=*/true>;
     of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
