@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from opforge.autodiff import activity, extremes, nests, tidy, twins
+from opforge.autodiff import activity, extremes, nests, pivots, tidy, twins
 from opforge.autodiff.activity import Holder
 from opforge.lang import builder as build
 from opforge.lang import builtins, grids, ir
@@ -60,6 +60,7 @@ def normalised(
         tuple({g: None for b in program.buffers for g in b.groups if g}),
         program.sizes,
     )
+    normal = replace(normal, work=pivots.detached(normal.work, normal.active()))
     active = normal.active()
     activity.refuse_while(normal.work, active)
     work = extremes.as_sums(normal.work, active, normal.tapes())
