@@ -44,6 +44,16 @@ def segment_mean(x, offsets):
     return torch.stack([part.sum(0) / max(len(part), 1) for part in parts])
 
 
+def max_pool(x, size, stride, pad):
+    padded = F.pad(x, [pad] * 4, value=-torch.inf)
+    return padded.unfold(-2, size, stride).unfold(-2, size, stride).amax((-2, -1))
+
+
+def sparse_product(starts, columns, values, x):
+    terms = values[:, None] * x[columns]
+    return torch.stack([terms[a:b].sum(0) for a, b in pairwise(starts)])
+
+
 def resample(x, points):
     rows, columns = (
         (1 - (points[:, axis, None] - torch.arange(x.size(axis + 1))).abs()).relu()
@@ -79,6 +89,16 @@ CASES = {
     ),
     "average_pool": (F.avg_pool2d, lambda: (rand(2, 3, 9, 40), 3, 2)),
     "padded_pool": (F.avg_pool2d, lambda: (rand(2, 3, 9, 40), 3, 2, 1)),
+    "max_pool": (max_pool, lambda: (rand(2, 3, 9, 40), 3, 2, 1)),
+    "sparse_product": (
+        sparse_product,
+        lambda: (
+            torch.tensor([1, 4, 4, 80]),
+            torch.randint(7, (90,)),
+            rand(90),
+            rand(7, 19),
+        ),
+    ),
     "resample": (resample, lambda: (rand(3, 5, 6), 2.5 + 2 * rand(37, 2))),
     "moving_average": (moving_average, lambda: (rand(9, 19), rand(19).sigmoid())),
     "extremes": (extremes, lambda: (rand(37), torch.arange(37) % 5, 5)),
@@ -148,6 +168,16 @@ def test_the_first_of_equal_extremes_gets_the_gradient(derived, device):
     lowest, highest = derived.extremes(x, groups, 3)
     (10 * lowest + highest[:2].sum()).backward()
     assert x.grad.tolist() == [1, 10, 0, 0, 1, 0]
+
+
+@pytest.mark.parametrize("low", [0, -torch.inf])
+def test_a_tie_in_a_window_goes_where_torchs_does(derived, device, low):
+    x = torch.where(torch.rand(2, 9, 40) < 0.2, 1.0, low).double()
+    x[0, 4, 4] = torch.nan
+    ours, theirs = x.to(device, copy=True).requires_grad_(), x.requires_grad_()
+    derived.max_pool(ours, 3, 2, 1).sum().backward()
+    F.max_pool2d(theirs, 3, 2, 1).sum().backward()
+    assert ours.grad.tolist() == theirs.grad.tolist()
 
 
 def test_an_untaken_branch_leaks_no_nan(derived, device):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from opforge.autodiff import nests, slopes, tidy
 from opforge.autodiff.activity import Holder
@@ -23,19 +24,38 @@ def as_sums(work: ir.Block, active: frozenset[Holder], tapes: Tapes) -> ir.Block
     for statement in work.statements:
         statements += _accumulation(statement, active, tapes)
 
-    repeatable = {
-        loop.index
-        for loop in ir.walk(work)
-        if isinstance(loop, ir.For) and loop.combine and _is_repeatable(loop)
-    }
+    return _reductions(ir.Block(tuple(statements)), active, tapes)
 
-    def change(loop: ir.Statement) -> list[ir.Statement]:
-        if isinstance(loop, ir.For) and loop.combine in _EXTREMES:
-            is_active = loop.carried[0] in active
-            return _reduction(loop, loop.index in repeatable) if is_active else [loop]
-        return [loop]
 
-    return ir.rewrite(ir.Block(tuple(statements)), change)
+def _reductions(block: ir.Block, active: frozenset[Holder], tapes: Tapes) -> ir.Block:
+    def inside(inner: ir.Block) -> ir.Block:
+        return _reductions(inner, active, tapes)
+
+    statements: list[ir.Statement] = []
+    for loop in block.statements:
+        match loop:
+            case ir.For(carried=(result,), combine=combine) if (
+                combine in _EXTREMES and result in active
+            ):
+                nest = _window(loop, tapes)
+                is_scanned = len(nest) > 1 or not _is_repeatable(loop)
+                statements += _reduction(nest, inside(nest[-1].body), is_scanned)
+            case _:
+                statements.append(ir.map_blocks(loop, inside))
+    return ir.Block(tuple(statements), block.yields)
+
+
+def _window(loop: ir.For, tapes: Tapes) -> list[ir.For]:
+    """A reduction, with its further `for` clauses if none runs over a whole axis.
+
+    Those are few terms, so one pass in order is quicker than several side by side.
+    """
+    match loop.body.statements[-1:]:
+        case [ir.For(carried=loop.body.yields, combine=loop.combine) as inner] if not (
+            tapes.is_over_axis(loop) or tapes.is_over_axis(inner)
+        ):
+            return [loop, *_window(inner, tapes)]
+    return [loop]
 
 
 def _is_nan(value: ir.Expr) -> ir.Expr:
@@ -56,41 +76,71 @@ def _is_repeatable(statement: ir.Statement) -> bool:
     )
 
 
-def _reduction(loop: ir.For, is_repeatable: bool) -> list[ir.Statement]:
-    (result,), (term,), steps = loop.carried, loop.body.yields, loop.body.statements
+def _reduction(
+    nest: Sequence[ir.For], body: ir.Block, is_scanned: bool
+) -> list[ir.Statement]:
+    """`body` is that of the innermost loop."""
+    (result,), (term,), loop = nest[0].carried, body.yields, nest[0]
     extreme, winning, chosen = (
         ir.Var(name, result.type) for name in (result.name, "winning", "term")
     )
-    winner = ir.Var("winner", DType.i64)
-    if is_repeatable:
-        place = build.select(_attains(term, extreme), loop.index, _NOBODY)
-        first = replace(loop, body=ir.Block(steps, (place,)), combine=builtins.MIN)
-        search = [
-            replace(loop, carried=(extreme,)),
-            replace(first, carried=(winner,), initial=(_NOBODY,)),
-        ]
+    winners = tuple(ir.Var("winner", DType.i64) for _ in nest)
+    if is_scanned:
+        firsts = (*loop.initial, *(_NOBODY for _ in nest))
+        search = [_scan(nest, 0, body, (extreme, *winners), firsts)]
     else:
-        search = [_scan(loop, extreme, winner)]
-    nothing = slopes.zero(result.type)
-    wins = build.call(builtins.EQUAL, loop.index, winner)
-    branch = ir.If(wins, loop.body, ir.Block((), (nothing,)), (chosen,))
-    summed = replace(loop, body=ir.Block((branch,), (chosen,)), combine=builtins.ADD)
+        place = build.select(_attains(term, extreme), loop.index, _NOBODY)
+        first = replace(loop, body=replace(body, yields=(place,)), combine=builtins.MIN)
+        search = [
+            replace(loop, body=body, carried=(extreme,)),
+            replace(first, carried=winners, initial=(_NOBODY,)),
+        ]
+    pairs = zip(nest, winners, strict=True)
+    wins = (build.call(builtins.EQUAL, each.index, winner) for each, winner in pairs)
+    nothing = ir.Block((), (slopes.zero(result.type),))
+    branch = ir.If(reduce(build.conjunction, wins), body, nothing, (chosen,))
     return [
         *search,
-        replace(summed, carried=(winning,), initial=(nothing,)),
+        _summed(nest, ir.Block((branch,), (chosen,)), winning),
         ir.Let(result, ir.Call(builtins.GRAD_AS, (extreme, winning))),
     ]
 
 
-def _scan(loop: ir.For, extreme: ir.Var, winner: ir.Var) -> ir.For:
-    (term,) = loop.body.yields
-    beats = builtins.GREATER if loop.combine is builtins.MAX else builtins.LESS
-    leads = ir.Var("leads", DType.bool)
-    better = build.disjunction([build.call(beats, term, extreme), _is_nan(term)])
-    test = ir.Let(leads, build.conjunction(build.negation(_is_nan(extreme)), better))
-    yields = build.select(leads, term, extreme), build.select(leads, loop.index, winner)
-    body = ir.Block((*loop.body.statements, test), yields)
-    carried, initial = (extreme, winner), (*loop.initial, loop.start)
+def _summed(nest: Sequence[ir.For], body: ir.Block, total: ir.Var) -> ir.For:
+    loop, *inner = nest
+    if inner:
+        part = ir.Var(total.name, total.type)
+        summed = _summed(inner, body, part)
+        body = ir.Block((*loop.body.statements[:-1], summed), (part,))
+    loop = replace(loop, body=body, combine=builtins.ADD)
+    return replace(loop, carried=(total,), initial=(slopes.zero(total.type),))
+
+
+def _scan(
+    nest: Sequence[ir.For],
+    depth: int,
+    body: ir.Block,
+    carried: tuple[ir.Var, ...],
+    initial: tuple[ir.Expr, ...],
+) -> ir.For:
+    """Carries the extreme so far, and then its index in each loop."""
+    loop = nest[depth]
+    if nest[depth + 1 :]:
+        own = tuple(ir.Var(var.name, var.type) for var in carried)
+        inner = _scan(nest, depth + 1, body, own, carried)
+        body = ir.Block((*loop.body.statements[:-1], inner), own)
+    else:
+        (term,), (extreme, winner, *_) = body.yields, carried
+        beats = builtins.GREATER if loop.combine is builtins.MAX else builtins.LESS
+        better = build.disjunction([build.call(beats, term, extreme), _is_nan(term)])
+        overtakes = build.conjunction(build.negation(_is_nan(extreme)), better)
+        is_first = build.call(builtins.EQUAL, winner, _NOBODY)
+        test = ir.Let(
+            ir.Var("leads", DType.bool), build.disjunction([is_first, overtakes])
+        )
+        pairs = zip((term, *(each.index for each in nest)), carried, strict=True)
+        yields = tuple(build.select(test.var, new, old) for new, old in pairs)
+        body = ir.Block((*body.statements, test), yields)
     return ir.For(
         loop.index, loop.start, loop.stop, body, carried=carried, initial=initial
     )

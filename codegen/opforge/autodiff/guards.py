@@ -37,7 +37,9 @@ class _Guards:
         self._skipped = {
             s
             for s in work.statements
-            if nests.scattered(s) or tidy.stored(s).isdisjoint(flags)
+            if nests.scattered(s)
+            or nests.is_ragged(s)
+            or tidy.stored(s).isdisjoint(flags)
         }
         """The host skips these whole. Others stay in sight of the zeros they add to."""
         indices = {s.index for s in ir.walk(work) if isinstance(s, ir.For)}

@@ -43,15 +43,32 @@ def perfect(loop: ir.For) -> tuple[ir.For, ...]:
 
 def scattered(stage: ir.Statement) -> set[ir.Buffer]:
     """The tensors that are stored into at cells which data may choose."""
-    data: set[ir.Var] = set()
-    found: set[ir.Buffer] = set()
+    data = _data(stage)
+    return {
+        store.buffer.root
+        for store in ir.within(stage)
+        if isinstance(store, ir.Store)
+        if not data.isdisjoint(ir.variables(*store.subscripts))
+    }
+
+
+def is_ragged(stage: ir.Statement) -> bool:
+    """Whether data bounds a loop that stores, as offsets do a segment's."""
+    data = _data(stage)
+    return any(
+        not data.isdisjoint(ir.variables(loop.start, loop.stop))
+        for loop in ir.within(stage)
+        if isinstance(loop, ir.For) and tidy.stored(loop)
+    )
+
+
+def _data(stage: ir.Statement) -> set[ir.Var]:
+    """The values that come from tensors."""
+    found: set[ir.Var] = set()
     for statement in ir.within(stage):
-        reads = data.intersection(ir.variables(*ir.expressions(statement)))
-        if isinstance(statement, ir.Store):
-            if reads.intersection(ir.variables(*statement.subscripts)):
-                found.add(statement.buffer.root)
-        elif reads or tidy.loaded(statement):
-            data.update(ir.defined(statement))
+        reads = ir.variables(*ir.expressions(statement))
+        if tidy.loaded(statement) or not found.isdisjoint(reads):
+            found.update(ir.defined(statement))
     return found
 
 
@@ -137,6 +154,9 @@ class Tapes:
         if count is None or count in self._sizes:
             return count
         return build.call(builtins.MAX, count, ZERO)
+
+    def is_over_axis(self, loop: ir.For) -> bool:
+        return self.passes(loop) in self._sizes
 
     def make(self, var: ir.Var, nest: Nest, *, is_data: bool = False) -> Tape | None:
         """None if nothing bounds the passes.
