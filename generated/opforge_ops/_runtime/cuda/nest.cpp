@@ -15,7 +15,7 @@ constexpr Taste kTaste = {.strided = 0.7,
                           .irregular_and_unaligned = 0.5,
                           .ragged = 0.3,
                           .row = 4,
-                          .gathered_row = 4,
+                          .gathered_row = 0.5,
                           .scalar = 1,
                           .short_row = 16};
 
@@ -66,7 +66,10 @@ int choose_form(const Nest& nest, std::initializer_list<Offer> offers, int64_t r
                 const Limits& limits) {
   Nest judged = nest;
   judged.largest_span = 0;  // Even a gather's offsets are 64-bit here.
-  const int form = limits.allows_32bit ? judged.best(offers, row_stride, kTaste) : kScalar;
+  Taste taste = kTaste;
+  // Few points leave the device idle unless each has a team, even one that gathers.
+  if (nest.points() < kManyThreads / 2) taste.gathered_row = taste.row;
+  const int form = limits.allows_32bit ? judged.best(offers, row_stride, taste) : kScalar;
   if (form >= 0 && would_thrash(nest, offers)) return kScalar;
   return form == kScalar || plan_launch(nest, form, limits).points <= INT32_MAX ? form : kScalar;
 }
