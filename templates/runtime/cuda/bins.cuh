@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/cuda/faults.cuh"
+#include "runtime/cuda/launch.cuh"
 #include "runtime/cuda/nest.h"
 
 namespace of {
@@ -46,6 +47,7 @@ __global__ void __launch_bounds__(kBinThreads)
   extern __shared__ __align__(8) char memory[];
   U* const bins = reinterpret_cast<U*>(memory);
 
+  await_turn();
   for (int chunk = blockIdx.x; chunk < chunks; chunk += gridDim.x) {
     for (int at = threadIdx.x; at < kSquads * cells; at += kBinThreads)
       bins[at] = Combine::template kIdentity<U>;

@@ -5,8 +5,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #endif
 
-#include "runtime/cuda/faults.h"
-#include "runtime/cuda/platform.cuh"
+#include "runtime/cuda/launch.cuh"
 #include "runtime/cuda/runs.h"
 
 namespace of {
@@ -34,6 +33,7 @@ cudaError_t sort_pairs(Arguments&&... arguments) {
 
 template <class Work>
 __global__ void each_kernel(int64_t count, const Work work) {
+  cuda::await_turn();
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
   for (int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; at < count; at += step)
     work(at);
@@ -42,8 +42,7 @@ __global__ void each_kernel(int64_t count, const Work work) {
 template <class Work>
 void each(const Call& call, int64_t count, const Work& work) {
   const unsigned blocks = cuda::grid_size(count, cuda::kThreads, cuda::Limits::current());
-  each_kernel<<<blocks, cuda::kThreads, 0, static_cast<cudaStream_t>(call.stream)>>>(count, work);
-  cuda::check_launch(call.op);
+  cuda::launch(call, each_kernel<Work>, {blocks, cuda::kThreads}, count, work);
 }
 
 // The first rank from `low` to `high` whose key is at least this one.
@@ -85,12 +84,15 @@ constexpr int64_t kFewKeys = 4096;
 struct Counts {
   int below = 0, equal = 0, earlier = 0;
 
-  // A squad counts together.
+  // A squad counts together. The time goes in waiting for loads, so many are under way at once.
   __device__ Counts(const int32_t* keys, int count, int key, int place) {
-    for (int first = 0; first < count; first += cuda::kSquad) {
-      const int at = first + threadIdx.x % cuda::kSquad;
-      const int other = at < count ? keys[at] : INT32_MAX;
-      below += other < key, equal += other == key, earlier += other == key && at < place;
+    constexpr int kAhead = 16;
+    for (int first = threadIdx.x % cuda::kSquad; first < count; first += kAhead * cuda::kSquad) {
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const int at = first + i * cuda::kSquad, other = at < count ? keys[at] : INT32_MAX;
+        below += other < key, equal += other == key, earlier += other == key && at < place;
+      }
     }
     for (int distance = 1; distance < cuda::kSquad; distance *= 2) {
       below += cuda::partners_value(~0u, below, distance);
@@ -110,10 +112,11 @@ struct Rank {
     const int place = thread / cuda::kSquad;
     const bool is_key = place < count;
     const int key = is_key ? keys[place] : place - count;
+    const int position = is_key ? order[place] : 0;
     const Counts counts(keys, count, key, place);
     if (thread % cuda::kSquad) return;
     const int rank = counts.below + counts.earlier, end = counts.below + counts.equal;
-    if (is_key) sorted_keys[rank] = key, sorted_order[rank] = order[place];
+    if (is_key) sorted_keys[rank] = key, sorted_order[rank] = position;
     if (!is_key)
       firsts[key] = counts.below, lasts[key] = end;
     else if (cells > count)

@@ -4,8 +4,7 @@
 
 #include "runtime/core/inverse.h"
 #include "runtime/core/nest.h"
-#include "runtime/cuda/faults.h"
-#include "runtime/cuda/platform.cuh"
+#include "runtime/cuda/launch.cuh"
 
 namespace of {
 namespace {
@@ -63,6 +62,7 @@ __device__ void sort(const Inverse& table) {
 
 // The whole inversion of a large table whose keys are sorted, as those of a resampling are.
 __global__ void invert_sorted(const Inverse table) {
+  cuda::await_turn();
   const int64_t first = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
   if (is_shuffled(table, first, step)) table.starts.set(1, table.cells() + 1);
@@ -73,6 +73,7 @@ OF_INLINE bool is_small(const Inverse& table) { return table.count() + table.cel
 
 // A block for each table does what is left.
 __global__ void __launch_bounds__(kWideBlock) invert_rest(const Batch batch) {
+  cuda::await_turn();
   for (int number = blockIdx.x; number < batch.size; number += gridDim.x) {
     const Inverse table = batch.inverses[number];
     const int64_t flag = table.cells() + 1;
@@ -96,14 +97,13 @@ void invert(const Call& call, std::initializer_list<Inverse> inverses) {
       cudaMemsetAsync(table.starts.data + table.cells() + 1, 0, sizeof(int32_t), stream);
       const unsigned blocks =
           cuda::grid_size(table.cells() + table.count(), cuda::kThreads, limits);
-      invert_sorted<<<blocks, cuda::kThreads, 0, stream>>>(table);
+      cuda::launch(call, invert_sorted, {blocks, cuda::kThreads}, table);
     }
     batch.inverses[batch.size++] = table;
     if (batch.size == Batch::kCapacity || &table + 1 == inverses.end()) {
-      invert_rest<<<cuda::grid_size(batch.size, 1, limits), kWideBlock, 0, stream>>>(batch);
+      cuda::launch(call, invert_rest, {cuda::grid_size(batch.size, 1, limits), kWideBlock}, batch);
       batch.size = 0;
     }
-    cuda::check_launch(call.op);
   }
 }
 

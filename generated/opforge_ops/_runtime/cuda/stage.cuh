@@ -9,6 +9,7 @@
 #include "runtime/cuda/bins.cuh"
 #include "runtime/cuda/faults.cuh"
 #include "runtime/cuda/lanes.cuh"
+#include "runtime/cuda/launch.cuh"
 #include "runtime/cuda/runs.h"
 
 namespace of {
@@ -118,6 +119,7 @@ namespace cuda {
 template <class Point, int kBlocks, class Body>
 __global__ void __launch_bounds__(kThreads, kBlocks)
     stage_kernel(const typename Point::Mapping mapping, Reporter reporter, const Body body) {
+  await_turn();
   mapping.for_each(blockIdx.x, gridDim.x, threadIdx.x, blockDim.x,
                    [&](auto number, int rank) { body(Point{mapping, number, rank, reporter}); });
 }
@@ -140,10 +142,9 @@ class Stage : public Nest {
     if (points() == 0) return;
     using Own = Point<kAxes, T, kForm>;
     const cuda::Launch launch = cuda::plan_launch(*this, kForm, limits_);
-    cuda::stage_kernel<Own, (kForm == kScalar ? 1 : T::kBlocks)>
-        <<<launch.blocks, launch.threads, reserved_, stream()>>>(
-            typename Own::Mapping(*this, launch), reporter(), body);
-    cuda::check_launch(call.op);
+    cuda::launch(call, cuda::stage_kernel<Own, (kForm == kScalar ? 1 : T::kBlocks), Body>,
+                 {launch.blocks, launch.threads, size_t(reserved_)},
+                 typename Own::Mapping(*this, launch), reporter(), body);
   }
 
   // Whether one instruction can move any packet along an axis that starts at a multiple of its
@@ -180,14 +181,13 @@ class Stage : public Nest {
     const int cells = bins.footprint.span / chunks;
     const size_t bytes = cells * sizeof(Loaded<kType>) * (cuda::kBinThreads / cuda::kSquad);
     const cuda::Launch launch = cuda::plan_launch(*this, kScalar, limits_);
-    cuda::bin_kernel<Own>
-        <<<cuda::grid_size(chunks, 1, limits_), cuda::kBinThreads, bytes, stream()>>>(
-            typename Own::Mapping(*this, launch), reporter(), bins, cells, chunks, combine, body);
-    cuda::check_launch(call.op);
+    cuda::launch(call, cuda::bin_kernel<Own, kType, Combine, Body>,
+                 {cuda::grid_size(chunks, 1, limits_), cuda::kBinThreads, bytes},
+                 typename Own::Mapping(*this, launch), reporter(), bins, cells, chunks, combine,
+                 body);
   }
 
  private:
-  cudaStream_t stream() const { return static_cast<cudaStream_t>(call.stream); }
   cuda::Reporter reporter() const {
     return {can_fail_ ? cuda::fault_record(call.op) : nullptr, call.op};
   }

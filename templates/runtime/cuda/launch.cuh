@@ -1,0 +1,44 @@
+// Launches the kernels of a shaped op, each while the one before it is still running.
+//
+// A reproducible sum takes several small launches, and the gaps between them would cost more than
+// the work. From sm_90 on, a kernel's blocks can be placed early, and wait there.
+#pragma once
+
+#include "runtime/cuda/faults.h"
+#include "runtime/cuda/platform.cuh"
+
+namespace of::cuda {
+
+// A kernel that `launch` starts calls this before it touches memory.
+__device__ __forceinline__ void await_turn() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Whether the code that the current device runs has that wait. PTX for an older one does not.
+bool can_start_early();
+
+struct Shape {
+  unsigned blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+template <class... Parameters, class... Arguments>
+void launch(const Call& call, void (*kernel)(Parameters...), Shape shape,
+            const Arguments&... arguments) {
+  const auto stream = static_cast<cudaStream_t>(call.stream);
+#if defined(__HIPCC__)
+  kernel<<<shape.blocks, shape.threads, shape.shared_bytes, stream>>>(arguments...);
+#else
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {
+      shape.blocks, unsigned(shape.threads), shape.shared_bytes, stream, &early, can_start_early()};
+  cudaLaunchKernelEx(&config, kernel, arguments...);
+#endif
+  check_launch(call.op);
+}
+
+}  // namespace of::cuda
