@@ -137,7 +137,10 @@ def _divided(body: ir.Block) -> tuple[tuple[ir.Statement, ...], ir.Block]:
 
 
 def _without_data_checks(work: ir.Block) -> ir.Block:
-    """Repeating a check on floats would make a linear op save them."""
+    """Repeating a check on floats would make a linear op save them.
+
+    Nor is a loop worth repeating for its verdict, such as that a `max` has terms.
+    """
     tainted: set[ir.Var] = set()
 
     def kept(statement: ir.Statement) -> list[ir.Statement]:
@@ -148,6 +151,8 @@ def _without_data_checks(work: ir.Block) -> ir.Block:
         )
         if is_tainted:
             tainted.update(ir.defined(statement))
+        elif isinstance(statement, ir.For):
+            tainted.update(v for v in statement.carried if v.type is DType.bool)
         return [] if is_tainted and isinstance(statement, ir.Check) else [statement]
 
     return ir.rewrite(work, kept)
