@@ -26,6 +26,7 @@ class PointPrinter(Printer):
         self._messages: dict[str, str] = {}
         self._form: Form | None = None
         self._streams = Streams()
+        self._upcoming: dict[ir.Load, ir.For] = {}
         self._of_lane: set[ir.Var] = set()
         self._later: dict[ir.Var, str] = {}
         self._in_lanes = self._is_binning = False
@@ -82,6 +83,8 @@ class PointPrinter(Printer):
                 yield self._load(statement)
                 if statement.var in self._streams.keys.values():
                     yield self._look_ahead(statement)
+                if statement in self._upcoming:
+                    yield self._prefetch(statement, self._upcoming[statement])
             case ir.Store():
                 yield self._store(statement)
             case _:
@@ -137,6 +140,13 @@ class PointPrinter(Printer):
         if threads := self._streams.threads.get(load.var):
             guess = f"of::if_own({guess}, {self._listed((load.var, threads))})"
         return f"const int64_t {name} = {guess};"
+
+    def _prefetch(self, load: ir.Load, loop: ir.For) -> str:
+        row = f"{self.name(loop.index)} + 1"
+        spelt = zip(load.subscripts, self._subscripts(load), strict=True)
+        cell = ", ".join(row if at is loop.index else text for at, text in spelt)
+        call = f"of::prefetch({self._buffer(load.buffer)}, lanes, {cell});"
+        return f"if ({row} < {self._listed((loop.stop,))}) {call}"
 
     def _view(self, buffer: ir.Buffer, moved: ir.Expr) -> str:
         """On CUDA a load keeps its bits anyway."""

@@ -9,16 +9,16 @@ from opforge.emit import cpp
 from opforge.emit.point_printer import PointPrinter, combiner
 from opforge.lang import ir
 from opforge.lang.builtins import Target
-from opforge.schedule.cost import block_cost, has_loop
+from opforge.schedule.cost import block_cost, has_loop, held_values
 from opforge.schedule.shaped.forms import Form, forms
 from opforge.schedule.shaped.indices import is_number
 from opforge.schedule.shaped.jam import COPIES
 from opforge.schedule.shaped.plan import Launches
 from opforge.schedule.shaped.scatters.choice import scatters
-from opforge.schedule.shaped.sites import can_fail, loads, stores
+from opforge.schedule.shaped.sites import can_fail, stores
 from opforge.schedule.shaped.streams import streams
 from opforge.schedule.shaped.survey import Surveyed
-from opforge.schedule.shaped.teams import packed
+from opforge.schedule.shaped.teams import packed, upcoming
 from opforge.spec.dtypes import DType
 
 _RESERVED = ("stage", "form", "point", "lanes", "lane", "term", "is_dense")
@@ -152,9 +152,9 @@ class StagePrinter(PointPrinter):
         cost = f"/*cost=*/{block_cost(stage.body, passes=1)}"
         given = [f"{{{self._listed(stage.extents)}}}", f"/*inner_length=*/{length}"]
         if self._target is Target.CUDA:
-            count = sum(not load.buffer.limit for load in loads(stage))
+            count = held_values(stage.body)
             loops = ", /*has_loop=*/true" * has_loop(stage.body)
-            yield f"using Tile = of::Tile<{dtype}, {cost}, /*loads=*/{count}{loops}>;"
+            yield f"using Tile = of::Tile<{dtype}, {cost}, /*values=*/{count}{loops}>;"
             given.append(f"/*can_fail=*/{cpp.literal(can_fail(stage))}")
         else:
             yield f"using Tile = of::Tile<{dtype}>;"
@@ -198,6 +198,7 @@ class StagePrinter(PointPrinter):
             yield from self._statements(form.prologue)
             is_cuda = self._target is Target.CUDA
             self._streams = packed(form) if is_cuda else streams(form)
+            self._upcoming = upcoming(form) if is_cuda else {}
             if self._streams.loops:
                 test = "stage.is_packed({}, {})" if is_cuda else "{}.strides[{}] == 1"
                 units = dict.fromkeys(

@@ -1,4 +1,4 @@
-"""A rough count of the instructions that one element takes."""
+"""Rough counts of the instructions and the registers that one element takes."""
 
 from opforge.lang import builder as build
 from opforge.lang import ir
@@ -19,3 +19,11 @@ def block_cost(block: ir.Block, passes: int = _ASSUMED_PASSES) -> int:
 
 def has_loop(block: ir.Block) -> bool:
     return any(isinstance(statement, ir.Loop | ir.For) for statement in ir.walk(block))
+
+
+def held_values(block: ir.Block) -> int:
+    """For registers: the loads, but for tables', and a loop's state beyond a total."""
+    every = list(ir.walk(block))
+    state = max((len(s.carried) for s in every if isinstance(s, ir.For)), default=0)
+    loads = sum(isinstance(s, ir.Load) and not s.buffer.limit for s in every)
+    return loads + max(state - 1, 0)

@@ -13,19 +13,19 @@
 
 namespace of {
 
-// The lanes of a stage, given its main tensor's dtype, the cost of its body and the loads in it.
-// A light body waits for memory, so it needs many bytes under way: it takes two packets at once,
-// and is held to few registers, which lets more threads run. Plain maths takes two as well, since
-// it is bound by instructions, and finding a thread's place takes a tenth of them.
-template <DType kType, int kCost, int kLoads, bool kHasLoop = false>
+// The lanes of a stage, given its main tensor's dtype, the cost of its body and the values it
+// holds. A light body waits for memory, so it needs many bytes under way: it takes two packets at
+// once, and is held to few registers, which lets more threads run. Plain maths takes two as well,
+// since it is bound by instructions, and finding a thread's place takes a tenth of them.
+template <DType kType, int kCost, int kValues, bool kHasLoop = false>
 struct Tile {
   static constexpr int kPacket = size_of(kType) == 1 ? 8 : cuda::kVectorBytes / size_of(kType);
-  static constexpr bool kIsLight = kLoads <= 2 && kCost < (kPacket == 8 ? 20 : 60);
+  static constexpr bool kIsLight = kValues <= 2 && kCost < (kPacket == 8 ? 20 : 60);
   static constexpr bool kIsMaths =
-      !kHasLoop && 0 < kLoads && kLoads <= 3 && 100 <= kCost && kCost < 200;
+      !kHasLoop && 0 < kValues && kValues <= 3 && 100 <= kCost && kCost < 200;
   static constexpr int kLanes = kIsLight || kIsMaths ? 2 * kPacket : kPacket;
   // The blocks that should fit on a multiprocessor. Left alone, nvcc takes registers for two.
-  static constexpr int kBlocks = kLoads <= 1 && kCost < 60 ? 6 : kCost < 300 ? 4 : 2;
+  static constexpr int kBlocks = kValues <= 1 && kCost < 60 ? 6 : kCost < 300 ? 4 : 2;
 };
 
 template <DType kHalf>
@@ -262,6 +262,15 @@ __device__ __forceinline__ auto load(const View<kType, kRank, kIsGlobal>& view,
   };
   cuda::access(view, lanes, where, whole, single, finish, subscripts...);
   return result;
+}
+
+// Asks for what a later load will read, so that it finds it in the cache.
+template <DType kType, int kRank, class Index, class T, bool kIsWhole, class... Subscripts>
+__device__ __forceinline__ void prefetch(const View<kType, kRank>& view,
+                                         Lanes<Index, T, kIsWhole> lanes,
+                                         const Subscripts&... subscripts) {
+  const auto whole = [](int, const void* address) { cuda::prefetch(address); };
+  cuda::access(view, lanes, true, whole, [](int, const void*) {}, [] {}, subscripts...);
 }
 
 template <DType kType, int kRank, bool kIsGlobal, class Index, class T, bool kIsWhole, class Where,

@@ -1,8 +1,9 @@
-"""Finds the loops to streamline in a CUDA form whose threads share each row.
+"""Finds what speeds up a CUDA form in which a team of threads shares each row.
 
 Its loops are light, so the tests of each access for alignment and for the row's end
 would take as many instructions as the work. They are compiled a second time, for whole
-and aligned vectors.
+and aligned vectors. And a team that takes rows in turn has no load under way while it
+reduces, so it asks for the next row ahead.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from opforge.lang import ir
 from opforge.schedule import intrinsics
 from opforge.schedule.cost import block_cost
 from opforge.schedule.shaped.forms import Form
-from opforge.schedule.shaped.sites import accesses
+from opforge.schedule.shaped.ramps import is_ramp
+from opforge.schedule.shaped.sites import accesses, loads
 from opforge.schedule.shaped.streams import Streams
 
 # Past this, the tests are a small share of a pass.
@@ -40,3 +42,21 @@ def _following(form: Form, loop: ir.For) -> Iterator[tuple[ir.Access, int]]:
         match [(axis, s) for axis, s in cell if form.uniformity.varies(s)]:
             case [(axis, ir.Call(intrinsics.RAMP, (loop.index, ir.Const(1))))]:
                 yield access, axis
+
+
+def upcoming(form: Form) -> dict[ir.Load, ir.For]:
+    """The last load of each argument's row, with the loop over the rows.
+
+    That one finds its own row in the cache, so memory has nothing else to do.
+    """
+    found: dict[ir.Buffer, tuple[ir.Load, ir.For]] = {}
+    for loop in form.body.statements if form.axis is None else ():
+        if isinstance(loop, ir.For) and loop.order is ir.Order.SEQUENTIAL:
+            for load in loads(loop):
+                if (
+                    load.buffer.role is ir.Role.ARGUMENT
+                    and loop.index in load.subscripts
+                    and any(map(is_ramp, load.subscripts))
+                ):
+                    found[load.buffer] = load, loop
+    return dict(found.values())

@@ -10,10 +10,14 @@
 
 namespace of::cuda {
 
+constexpr unsigned kSmallGrid = 256;
+
 // A kernel that `launch` starts calls this before it touches memory.
 __device__ __forceinline__ void await_turn() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  // Beside a large grid, the next would be placed badly, and profiles would count its wait.
+  if (gridDim.x <= kSmallGrid) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

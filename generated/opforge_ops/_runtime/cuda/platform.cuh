@@ -78,6 +78,8 @@ __device__ __forceinline__ void sync_squad() {
   __builtin_amdgcn_wave_barrier();
 }
 
+__device__ __forceinline__ void prefetch(const void*) {}
+
 template <DType kHalf>
 __device__ __forceinline__ uint32_t to_halves(float low, float high) {
   return same_bits<uint16_t>(Half<kHalf>(low)) | uint32_t{same_bits<uint16_t>(Half<kHalf>(high))}
@@ -97,6 +99,10 @@ __device__ __forceinline__ U partners_value(unsigned peers, U value, int distanc
 __device__ __forceinline__ unsigned vote(bool holds) { return __ballot_sync(~0u, holds); }
 
 __device__ __forceinline__ void sync_squad() { __syncwarp(); }
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
 
 template <DType kHalf>
 __device__ __forceinline__ uint32_t to_halves(float low, float high) {

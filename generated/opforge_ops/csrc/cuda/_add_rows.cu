@@ -27,7 +27,7 @@ void add_rows_stages(const of::Call& call) {
         const auto source = of::open<kT, 2>(call, 0);
         const char* fault = "index {} is out of range for source, where N is {}";
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*loads=*/5>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*values=*/5>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
@@ -62,7 +62,7 @@ void add_rows_stages(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 2>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/9, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1, /*has_loop=*/true>;
         of::Stage<2, Tile> stage(call, {rows, D_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1});
         stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, bins, result);
@@ -124,7 +124,7 @@ void add_rows_stages(const of::Call& call) {
         const auto to_rows = of::open<of::i64, 1>(call, 2);
         const char* fault = "index {} is out of range for source, where N is {}";
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/29, /*loads=*/3>;
+        using Tile = of::Tile<of::i64, /*cost=*/29, /*values=*/3>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(from_rows, {0});
         stage.template run<of::kScalar>(
@@ -164,7 +164,7 @@ void add_rows_stages(const of::Call& call) {
           const auto from_rows = of::open<of::i64, 1>(call, 1);
           const auto factors = of::open<of::kDType<T>, 1>(call, 3);
           const auto source = of::open<kT, 2>(call, 0);
-          using Tile = of::Tile<kT, /*cost=*/30, /*loads=*/3, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/30, /*values=*/3, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_2, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.follow(source, {0, 1});
@@ -228,7 +228,7 @@ void add_rows_stages(const of::Call& call) {
         const int64_t extent_3 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_3, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>([=] __device__(
@@ -257,7 +257,7 @@ void add_rows_stages(const of::Call& call) {
         const auto factors = of::open<of::kDType<T>, 1>(call, 3);
         const auto source = of::open<kT, 2>(call, 0);
         const auto result = of::open<kT, 2>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/69, /*loads=*/4, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/69, /*values=*/4, /*has_loop=*/true>;
         of::Stage<2, Tile> stage(call, {runs, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(source, {0, 1});
         stage.follow(result, {0, 1});
@@ -407,7 +407,7 @@ void add_rows_stages_2(const of::Call& call) {
         const auto source = of::open<kT, 2>(call, 0);
         const char* fault = "index {} is out of range for source, where N is {}";
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*loads=*/5>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*values=*/5>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
@@ -442,7 +442,7 @@ void add_rows_stages_2(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 2>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/9, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1, /*has_loop=*/true>;
         of::Stage<2, Tile> stage(call, {rows, D_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1});
         stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, bins, result);
@@ -504,7 +504,7 @@ void add_rows_stages_2(const of::Call& call) {
         const auto to_rows = of::open<of::i64, 1>(call, 2);
         const char* fault = "index {} is out of range for source, where N is {}";
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/29, /*loads=*/3>;
+        using Tile = of::Tile<of::i64, /*cost=*/29, /*values=*/3>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(from_rows, {0});
         stage.template run<of::kScalar>(
@@ -544,7 +544,7 @@ void add_rows_stages_2(const of::Call& call) {
           const auto from_rows = of::open<of::i64, 1>(call, 1);
           const auto factors = of::open<of::kDType<T>, 1>(call, 3);
           const auto source = of::open<kT, 2>(call, 0);
-          using Tile = of::Tile<kT, /*cost=*/30, /*loads=*/3, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/30, /*values=*/3, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_2, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.follow(source, {0, 1});
@@ -608,7 +608,7 @@ void add_rows_stages_2(const of::Call& call) {
         const int64_t extent_3 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_3, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>([=] __device__(
@@ -637,7 +637,7 @@ void add_rows_stages_2(const of::Call& call) {
         const auto factors = of::open<of::kDType<T>, 1>(call, 3);
         const auto source = of::open<kT, 2>(call, 0);
         const auto result = of::open<kT, 2>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/69, /*loads=*/4, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/69, /*values=*/4, /*has_loop=*/true>;
         of::Stage<2, Tile> stage(call, {runs, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(source, {0, 1});
         stage.follow(result, {0, 1});

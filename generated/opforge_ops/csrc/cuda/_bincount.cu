@@ -34,7 +34,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* fault = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/20, /*loads=*/2, /*has_loop=*/true>;
+      using Tile = of::Tile<kI, /*cost=*/20, /*values=*/2, /*has_loop=*/true>;
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
       stage.follow(self, {-1});
@@ -114,7 +114,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
     }
     if (phase == 0) {
       {
-        using Tile = of::Tile<of::i32, /*cost=*/6, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
@@ -160,7 +160,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/10, /*loads=*/1>;
+        using Tile = of::Tile<of::i64, /*cost=*/10, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(bins, {0});
         stage.bin(
@@ -176,7 +176,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
       }
       {
         const auto result = of::open<of::i64, 1>(call, 3);
-        using Tile = of::Tile<of::i64, /*cost=*/7, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<of::i64, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
@@ -222,7 +222,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
         const auto self = of::open<kI, 1>(call, 0);
         const auto result = of::open<of::i64, 1>(call, 3);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/10, /*loads=*/1>;
+        using Tile = of::Tile<of::i64, /*cost=*/10, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(result, {0});
         stage.space_lanes();
@@ -291,7 +291,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* fault = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/18, /*loads=*/2, /*has_loop=*/true>;
+      using Tile = of::Tile<kI, /*cost=*/18, /*values=*/2, /*has_loop=*/true>;
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
       stage.follow(self, {-1});
@@ -369,7 +369,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
     }
     if (phase == 0) {
       {
-        using Tile = of::Tile<of::i64, /*cost=*/6, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
@@ -416,7 +416,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/9, /*loads=*/1>;
+        using Tile = of::Tile<of::i64, /*cost=*/9, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(bins, {0});
         stage.bin(
@@ -432,7 +432,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       }
       {
         const auto result = of::open<of::i64, 1>(call, 3);
-        using Tile = of::Tile<of::i64, /*cost=*/7, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<of::i64, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
@@ -478,7 +478,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         const auto self = of::open<kI, 1>(call, 0);
         const auto result = of::open<of::i64, 1>(call, 3);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/9, /*loads=*/1>;
+        using Tile = of::Tile<of::i64, /*cost=*/9, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(result, {0});
         stage.space_lanes();
@@ -547,7 +547,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* fault = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/20, /*loads=*/2, /*has_loop=*/true>;
+      using Tile = of::Tile<kI, /*cost=*/20, /*values=*/2, /*has_loop=*/true>;
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
       stage.follow(self, {-1});
@@ -627,7 +627,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
     }
     if (phase == 0) {
       {
-        using Tile = of::Tile<of::i32, /*cost=*/6, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
@@ -674,7 +674,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
@@ -690,7 +690,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       }
       {
         const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/7, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
@@ -745,7 +745,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI, /*cost=*/19, /*loads=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
@@ -767,7 +767,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const int64_t extent_3 = of::shift_right(terms, int64_t{5});
         {
           const auto weights = of::open<kW, 1>(call, 1);
-          using Tile = of::Tile<kW, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<1, Tile> stage(call, {extent_3}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.follow(weights, {0});
@@ -797,7 +797,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const int64_t extent_4 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<1, Tile> stage(call, {extent_4}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
@@ -823,7 +823,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/62, /*loads=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(weights, {0});
         stage.follow(result, {0});
@@ -908,7 +908,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* fault = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/20, /*loads=*/2, /*has_loop=*/true>;
+      using Tile = of::Tile<kI, /*cost=*/20, /*values=*/2, /*has_loop=*/true>;
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
       stage.follow(self, {-1});
@@ -988,7 +988,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
     }
     if (phase == 0) {
       {
-        using Tile = of::Tile<of::i32, /*cost=*/6, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
@@ -1035,7 +1035,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
@@ -1051,7 +1051,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
       }
       {
         const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/7, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
@@ -1106,7 +1106,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI, /*cost=*/19, /*loads=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
@@ -1128,7 +1128,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const int64_t extent_3 = of::shift_right(terms, int64_t{5});
         {
           const auto weights = of::open<kW, 1>(call, 1);
-          using Tile = of::Tile<kW, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<1, Tile> stage(call, {extent_3}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.follow(weights, {0});
@@ -1158,7 +1158,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const int64_t extent_4 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<1, Tile> stage(call, {extent_4}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
@@ -1184,7 +1184,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/62, /*loads=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(weights, {0});
         stage.follow(result, {0});
@@ -1268,7 +1268,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* fault = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/18, /*loads=*/2, /*has_loop=*/true>;
+      using Tile = of::Tile<kI, /*cost=*/18, /*values=*/2, /*has_loop=*/true>;
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
       stage.follow(self, {-1});
@@ -1346,7 +1346,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
     }
     if (phase == 0) {
       {
-        using Tile = of::Tile<of::i64, /*cost=*/6, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
@@ -1394,7 +1394,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
@@ -1410,7 +1410,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       }
       {
         const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/7, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
@@ -1465,7 +1465,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI, /*cost=*/18, /*loads=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
@@ -1487,7 +1487,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const int64_t extent_3 = of::shift_right(terms, int64_t{5});
         {
           const auto weights = of::open<kW, 1>(call, 1);
-          using Tile = of::Tile<kW, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<1, Tile> stage(call, {extent_3}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.follow(weights, {0});
@@ -1517,7 +1517,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const int64_t extent_4 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<1, Tile> stage(call, {extent_4}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
@@ -1543,7 +1543,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/62, /*loads=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(weights, {0});
         stage.follow(result, {0});
@@ -1627,7 +1627,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
     {
       const auto self = of::open<kI, 1>(call, 0);
       const char* fault = "the input must not be negative (self_value = {})";
-      using Tile = of::Tile<kI, /*cost=*/18, /*loads=*/2, /*has_loop=*/true>;
+      using Tile = of::Tile<kI, /*cost=*/18, /*values=*/2, /*has_loop=*/true>;
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
       stage.follow(self, {-1});
@@ -1705,7 +1705,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
     }
     if (phase == 0) {
       {
-        using Tile = of::Tile<of::i64, /*cost=*/6, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
         const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
@@ -1753,7 +1753,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
@@ -1769,7 +1769,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
       }
       {
         const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/7, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kW, /*cost=*/7, /*values=*/1, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
@@ -1824,7 +1824,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
-        using Tile = of::Tile<kI, /*cost=*/18, /*loads=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
@@ -1846,7 +1846,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const int64_t extent_3 = of::shift_right(terms, int64_t{5});
         {
           const auto weights = of::open<kW, 1>(call, 1);
-          using Tile = of::Tile<kW, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kW, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<1, Tile> stage(call, {extent_3}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.follow(weights, {0});
@@ -1876,7 +1876,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const int64_t extent_4 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<1, Tile> stage(call, {extent_4}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
@@ -1902,7 +1902,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto result = of::open<kW, 1>(call, 3);
-        using Tile = of::Tile<kW, /*cost=*/62, /*loads=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kW, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
         of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(weights, {0});
         stage.follow(result, {0});

@@ -22,7 +22,7 @@ void dot_rows_stages(const of::Call& call) {
     const auto result = of::open<kT, 1>(call, 4);
     const char* fault = "index {} is out of range for left, where M is {}";
     const char* fault_2 = "index {} is out of range for right, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/25, /*loads=*/4, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/25, /*values=*/4, /*has_loop=*/true>;
     of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/D_, /*can_fail=*/true);
     stage.follow(left, {0});
     stage.follow(result, {0});
@@ -172,7 +172,7 @@ void dot_rows_stages_2(const of::Call& call) {
     const auto result = of::open<kT, 1>(call, 4);
     const char* fault = "index {} is out of range for left, where M is {}";
     const char* fault_2 = "index {} is out of range for right, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/25, /*loads=*/4, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/25, /*values=*/4, /*has_loop=*/true>;
     of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/D_, /*can_fail=*/true);
     stage.follow(left, {0});
     stage.follow(result, {0});

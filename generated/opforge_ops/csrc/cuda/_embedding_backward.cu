@@ -24,7 +24,7 @@ void embedding_backward_stages(const of::Call& call) {
         const auto indices = of::open<kI, 1>(call, 1);
         const auto upstream = of::open<kT, 2>(call, 0);
         const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/15, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/15, /*values=*/2>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
@@ -44,7 +44,7 @@ void embedding_backward_stages(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 2>(call, 4);
-        using Tile = of::Tile<kT, /*cost=*/9, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1, /*has_loop=*/true>;
         of::Stage<2, Tile> stage(call, {rows, D_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1});
         stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, bins, result);
@@ -104,7 +104,7 @@ void embedding_backward_stages(const of::Call& call) {
       {
         const auto indices = of::open<kI, 1>(call, 1);
         const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kI, /*cost=*/19, /*loads=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(indices, {0});
         stage.template run<of::kScalar>(
@@ -130,7 +130,7 @@ void embedding_backward_stages(const of::Call& call) {
         const int64_t extent_2 = of::shift_right(terms, int64_t{5});
         {
           const auto upstream = of::open<kT, 2>(call, 0);
-          using Tile = of::Tile<kT, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_2, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.follow(upstream, {0, 1});
@@ -190,7 +190,7 @@ void embedding_backward_stages(const of::Call& call) {
         const int64_t extent_3 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_3, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>([=] __device__(
@@ -217,7 +217,7 @@ void embedding_backward_stages(const of::Call& call) {
       {
         const auto upstream = of::open<kT, 2>(call, 0);
         const auto result = of::open<kT, 2>(call, 4);
-        using Tile = of::Tile<kT, /*cost=*/62, /*loads=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
         of::Stage<2, Tile> stage(call, {runs, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(upstream, {0, 1});
         stage.follow(result, {0, 1});
@@ -360,7 +360,7 @@ void embedding_backward_stages_2(const of::Call& call) {
         const auto indices = of::open<kI, 1>(call, 1);
         const auto upstream = of::open<kT, 2>(call, 0);
         const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/15, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/15, /*values=*/2>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
@@ -380,7 +380,7 @@ void embedding_backward_stages_2(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 2>(call, 4);
-        using Tile = of::Tile<kT, /*cost=*/9, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1, /*has_loop=*/true>;
         of::Stage<2, Tile> stage(call, {rows, D_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1});
         stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, bins, result);
@@ -440,7 +440,7 @@ void embedding_backward_stages_2(const of::Call& call) {
       {
         const auto indices = of::open<kI, 1>(call, 1);
         const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kI, /*cost=*/19, /*loads=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(indices, {0});
         stage.template run<of::kScalar>(
@@ -466,7 +466,7 @@ void embedding_backward_stages_2(const of::Call& call) {
         const int64_t extent_2 = of::shift_right(terms, int64_t{5});
         {
           const auto upstream = of::open<kT, 2>(call, 0);
-          using Tile = of::Tile<kT, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_2, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.follow(upstream, {0, 1});
@@ -526,7 +526,7 @@ void embedding_backward_stages_2(const of::Call& call) {
         const int64_t extent_3 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_3, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>([=] __device__(
@@ -553,7 +553,7 @@ void embedding_backward_stages_2(const of::Call& call) {
       {
         const auto upstream = of::open<kT, 2>(call, 0);
         const auto result = of::open<kT, 2>(call, 4);
-        using Tile = of::Tile<kT, /*cost=*/62, /*loads=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
         of::Stage<2, Tile> stage(call, {runs, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(upstream, {0, 1});
         stage.follow(result, {0, 1});

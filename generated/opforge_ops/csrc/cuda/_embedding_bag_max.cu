@@ -22,7 +22,7 @@ void embedding_bag_max_stages(const of::Call& call) {
     const char* fault_2 = "offsets must not decrease (offsets_value = {})";
     const char* fault_3 =
         "offsets must not pass the number of indices (offsets_value = {}, E = {})";
-    using Tile = of::Tile<of::i64, /*cost=*/13, /*loads=*/2>;
+    using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
@@ -79,7 +79,7 @@ void embedding_bag_max_stages(const of::Call& call) {
     const auto winners = of::open<of::i64, 2>(call, 6);
     const char* fault = "index {} is out of range for indices, where E is {}";
     const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/56, /*loads=*/4, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/56, /*values=*/6, /*has_loop=*/true>;
     of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
                              /*can_fail=*/true);
     stage.follow(values, {0, 1});
@@ -235,7 +235,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
     const char* fault_2 = "offsets must not decrease (offsets_value = {})";
     const char* fault_3 =
         "offsets must not pass the number of indices (offsets_value = {}, E = {})";
-    using Tile = of::Tile<of::i64, /*cost=*/13, /*loads=*/2>;
+    using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
@@ -292,7 +292,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
     const auto winners = of::open<of::i64, 2>(call, 6);
     const char* fault = "index {} is out of range for indices, where E is {}";
     const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/56, /*loads=*/4, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/56, /*values=*/6, /*has_loop=*/true>;
     of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
                              /*can_fail=*/true);
     stage.follow(values, {0, 1});

@@ -18,7 +18,7 @@ void gather_kernel_2_stages(const of::Call& call) {
     const auto self = of::open<kT, 3>(call, 4);
     const auto result = of::open<kT, 3>(call, 3);
     const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
@@ -95,7 +95,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
     const auto self = of::open<kT, 3>(call, 4);
     const auto result = of::open<kT, 3>(call, 3);
     const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
@@ -171,7 +171,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
     const auto self = of::open<kT, 3>(call, 4);
     const auto result = of::open<kT, 3>(call, 3);
     const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
@@ -249,7 +249,7 @@ void gather_kernel_2_stages_4(const of::Call& call) {
     const auto self = of::open<kT, 3>(call, 4);
     const auto result = of::open<kT, 3>(call, 3);
     const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
@@ -328,7 +328,7 @@ void gather_kernel_2_stages_5(const of::Call& call) {
     const auto self = of::open<kT, 3>(call, 4);
     const auto result = of::open<kT, 3>(call, 3);
     const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
@@ -405,7 +405,7 @@ void gather_kernel_2_stages_6(const of::Call& call) {
     const auto self = of::open<kT, 3>(call, 4);
     const auto result = of::open<kT, 3>(call, 3);
     const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);

@@ -23,7 +23,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
                            of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
-    using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/114, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
@@ -49,7 +49,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 4);
-    using Tile = of::Tile<kT, /*cost=*/24, /*loads=*/1, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
     of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
@@ -176,7 +176,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
                            of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
-    using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/114, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
@@ -202,7 +202,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 4);
-    using Tile = of::Tile<kT, /*cost=*/24, /*loads=*/1, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
     of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),

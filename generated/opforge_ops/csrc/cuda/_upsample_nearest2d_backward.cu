@@ -34,7 +34,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64, /*cost=*/230, /*loads=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/230, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
@@ -80,7 +80,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
-    using Tile = of::Tile<kT, /*cost=*/41, /*loads=*/1, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/41, /*values=*/1, /*has_loop=*/true>;
     of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3});
@@ -290,7 +290,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   const int64_t uniform_6 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64, /*cost=*/230, /*loads=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/230, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
@@ -336,7 +336,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
-    using Tile = of::Tile<kT, /*cost=*/41, /*loads=*/1, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/41, /*values=*/1, /*has_loop=*/true>;
     of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3});

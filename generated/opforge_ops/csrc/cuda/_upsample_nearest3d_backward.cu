@@ -45,7 +45,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64, /*cost=*/345, /*loads=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/345, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
@@ -111,7 +111,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
-    using Tile = of::Tile<kT, /*cost=*/58, /*loads=*/1, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/58, /*values=*/1, /*has_loop=*/true>;
     of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
@@ -416,7 +416,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64, /*cost=*/345, /*loads=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/345, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
@@ -482,7 +482,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
-    using Tile = of::Tile<kT, /*cost=*/58, /*loads=*/1, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/58, /*values=*/1, /*has_loop=*/true>;
     of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});

@@ -17,7 +17,7 @@ void embedding_stages(const of::Call& call) {
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 5);
     const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
@@ -65,7 +65,7 @@ void embedding_stages_2(const of::Call& call) {
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 5);
     const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
@@ -112,7 +112,7 @@ void embedding_stages_3(const of::Call& call) {
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 5);
     const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
@@ -160,7 +160,7 @@ void embedding_stages_4(const of::Call& call) {
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 5);
     const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
@@ -209,7 +209,7 @@ void embedding_stages_5(const of::Call& call) {
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 5);
     const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
@@ -257,7 +257,7 @@ void embedding_stages_6(const of::Call& call) {
     const auto weight = of::open<kT, 2>(call, 0);
     const auto result = of::open<kT, 2>(call, 5);
     const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+    using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);

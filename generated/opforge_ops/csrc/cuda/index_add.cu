@@ -27,7 +27,7 @@ void index_add_stages(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::boolean, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::boolean, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -49,7 +49,7 @@ void index_add_stages(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -107,7 +107,7 @@ void index_add_stages(const of::Call& call) {
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -196,7 +196,7 @@ void index_add_stages_2(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -217,7 +217,7 @@ void index_add_stages_2(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -275,7 +275,7 @@ void index_add_stages_2(const of::Call& call) {
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -365,7 +365,7 @@ void index_add_stages_3(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -386,7 +386,7 @@ void index_add_stages_3(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -444,7 +444,7 @@ void index_add_stages_3(const of::Call& call) {
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -534,7 +534,7 @@ void index_add_stages_4(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -555,7 +555,7 @@ void index_add_stages_4(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -613,7 +613,7 @@ void index_add_stages_4(const of::Call& call) {
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -702,7 +702,7 @@ void index_add_stages_5(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::i32, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::i32, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -724,7 +724,7 @@ void index_add_stages_5(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -782,7 +782,7 @@ void index_add_stages_5(const of::Call& call) {
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -872,7 +872,7 @@ void index_add_stages_6(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::i64, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -894,7 +894,7 @@ void index_add_stages_6(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -952,7 +952,7 @@ void index_add_stages_6(const of::Call& call) {
         const auto index = of::open<kI, 1>(call, 2);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -1043,7 +1043,7 @@ void index_add_stages_7(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -1064,7 +1064,7 @@ void index_add_stages_7(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -1133,7 +1133,7 @@ void index_add_stages_7(const of::Call& call) {
       {
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/18, /*loads=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(index, {0});
         stage.template run<of::kScalar>(
@@ -1158,7 +1158,7 @@ void index_add_stages_7(const of::Call& call) {
         const int64_t extent_2 = of::shift_right(terms, int64_t{5});
         {
           const auto source = of::open<kT, 3>(call, 3);
-          using Tile = of::Tile<kT, /*cost=*/24, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
           of::Stage<3, Tile> stage(call, {extent_2, A_, Z_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.follow(source, {1, 0, 2});
@@ -1220,7 +1220,7 @@ void index_add_stages_7(const of::Call& call) {
         const int64_t extent_3 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<3, Tile> stage(call, {extent_3, A_, Z_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
@@ -1249,7 +1249,7 @@ void index_add_stages_7(const of::Call& call) {
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/63, /*loads=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {runs, A_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/false);
         stage.follow(source, {1, 0, 2});
@@ -1399,7 +1399,7 @@ void index_add_stages_8(const of::Call& call) {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -1420,7 +1420,7 @@ void index_add_stages_8(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -1489,7 +1489,7 @@ void index_add_stages_8(const of::Call& call) {
       {
         const auto index = of::open<kI, 1>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/18, /*loads=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.follow(index, {0});
         stage.template run<of::kScalar>(
@@ -1514,7 +1514,7 @@ void index_add_stages_8(const of::Call& call) {
         const int64_t extent_2 = of::shift_right(terms, int64_t{5});
         {
           const auto source = of::open<kT, 3>(call, 3);
-          using Tile = of::Tile<kT, /*cost=*/24, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
           of::Stage<3, Tile> stage(call, {extent_2, A_, Z_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.follow(source, {1, 0, 2});
@@ -1576,7 +1576,7 @@ void index_add_stages_8(const of::Call& call) {
         const int64_t extent_3 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<3, Tile> stage(call, {extent_3, A_, Z_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
@@ -1605,7 +1605,7 @@ void index_add_stages_8(const of::Call& call) {
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/63, /*loads=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {runs, A_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/false);
         stage.follow(source, {1, 0, 2});

@@ -26,7 +26,7 @@ void scatter_add_stages(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::boolean, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::boolean, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -48,7 +48,7 @@ void scatter_add_stages(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -106,7 +106,7 @@ void scatter_add_stages(const of::Call& call) {
         const auto index = of::open<kI, 3>(call, 2);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -197,7 +197,7 @@ void scatter_add_stages_2(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -218,7 +218,7 @@ void scatter_add_stages_2(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -276,7 +276,7 @@ void scatter_add_stages_2(const of::Call& call) {
         const auto index = of::open<kI, 3>(call, 2);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -367,7 +367,7 @@ void scatter_add_stages_3(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -388,7 +388,7 @@ void scatter_add_stages_3(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -446,7 +446,7 @@ void scatter_add_stages_3(const of::Call& call) {
         const auto index = of::open<kI, 3>(call, 2);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -536,7 +536,7 @@ void scatter_add_stages_4(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::i32, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::i32, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -558,7 +558,7 @@ void scatter_add_stages_4(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -616,7 +616,7 @@ void scatter_add_stages_4(const of::Call& call) {
         const auto index = of::open<kI, 3>(call, 2);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -706,7 +706,7 @@ void scatter_add_stages_5(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::i64, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -728,7 +728,7 @@ void scatter_add_stages_5(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -786,7 +786,7 @@ void scatter_add_stages_5(const of::Call& call) {
         const auto index = of::open<kI, 3>(call, 2);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/12, /*loads=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(result, {0, 1, 2});
@@ -877,7 +877,7 @@ void scatter_add_stages_6(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -898,7 +898,7 @@ void scatter_add_stages_6(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -981,7 +981,7 @@ void scatter_add_stages_6(const of::Call& call) {
       {
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/26, /*loads=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/26, /*values=*/1>;
         of::Stage<3, Tile> stage(call, {extent_5, extent_6, extent_7}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(index, {0, 1, 2});
@@ -1015,7 +1015,7 @@ void scatter_add_stages_6(const of::Call& call) {
         const int64_t extent_8 = of::shift_right(terms, int64_t{5});
         {
           const auto src = of::open<kT, 3>(call, 5);
-          using Tile = of::Tile<kT, /*cost=*/65, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true>;
           of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.follow(src, {1, 0, 2});
@@ -1090,7 +1090,7 @@ void scatter_add_stages_6(const of::Call& call) {
         const int64_t extent_9 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<3, Tile> stage(call, {extent_9, extent_2, extent_4},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.template run<of::kScalar>(
@@ -1119,7 +1119,7 @@ void scatter_add_stages_6(const of::Call& call) {
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/146, /*loads=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {runs, extent_2, extent_4}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/false);
         stage.follow(src, {1, 0, 2});
@@ -1291,7 +1291,7 @@ void scatter_add_stages_7(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*loads=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(bins, {0, 0, 0});
@@ -1312,7 +1312,7 @@ void scatter_add_stages_7(const of::Call& call) {
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*loads=*/1, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
@@ -1395,7 +1395,7 @@ void scatter_add_stages_7(const of::Call& call) {
       {
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/26, /*loads=*/1>;
+        using Tile = of::Tile<kI, /*cost=*/26, /*values=*/1>;
         of::Stage<3, Tile> stage(call, {extent_5, extent_6, extent_7}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.follow(index, {0, 1, 2});
@@ -1429,7 +1429,7 @@ void scatter_add_stages_7(const of::Call& call) {
         const int64_t extent_8 = of::shift_right(terms, int64_t{5});
         {
           const auto src = of::open<kT, 3>(call, 5);
-          using Tile = of::Tile<kT, /*cost=*/65, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true>;
           of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.follow(src, {1, 0, 2});
@@ -1504,7 +1504,7 @@ void scatter_add_stages_7(const of::Call& call) {
         const int64_t extent_9 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*loads=*/1, /*has_loop=*/true>;
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<3, Tile> stage(call, {extent_9, extent_2, extent_4},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.template run<of::kScalar>(
@@ -1533,7 +1533,7 @@ void scatter_add_stages_7(const of::Call& call) {
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/146, /*loads=*/2, /*has_loop=*/true>;
+        using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {runs, extent_2, extent_4}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/false);
         stage.follow(src, {1, 0, 2});

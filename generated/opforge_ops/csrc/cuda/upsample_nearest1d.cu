@@ -20,7 +20,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
   auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
-    using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/114, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
@@ -44,7 +44,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
   {
     const auto self = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 3);
-    using Tile = of::Tile<kT, /*cost=*/9, /*loads=*/1>;
+    using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1>;
     of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);
@@ -102,7 +102,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
   auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
-    using Tile = of::Tile<of::i64, /*cost=*/114, /*loads=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/114, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
@@ -126,7 +126,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
   {
     const auto self = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 3);
-    using Tile = of::Tile<kT, /*cost=*/9, /*loads=*/1>;
+    using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1>;
     of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);

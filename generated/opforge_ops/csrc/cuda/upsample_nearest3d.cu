@@ -36,7 +36,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64, /*cost=*/345, /*loads=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/345, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
@@ -96,7 +96,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
   {
     const auto self = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 5);
-    using Tile = of::Tile<kT, /*cost=*/15, /*loads=*/1>;
+    using Tile = of::Tile<kT, /*cost=*/15, /*values=*/1>;
     of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
@@ -185,7 +185,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
-    using Tile = of::Tile<of::i64, /*cost=*/345, /*loads=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/345, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
@@ -245,7 +245,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
   {
     const auto self = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 5);
-    using Tile = of::Tile<kT, /*cost=*/15, /*loads=*/1>;
+    using Tile = of::Tile<kT, /*cost=*/15, /*values=*/1>;
     of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
