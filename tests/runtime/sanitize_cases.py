@@ -98,6 +98,8 @@ def main():
     parser.add_argument("--device", default="cuda")
     device = parser.parse_args().device
     torch.manual_seed(0)
+    # torch's autograd thread aborts the process if it frees a gradient during the exit.
+    torch.autograd.set_multithreading_enabled(False)
     shaped = fixture("shaped")
     run_shaped(shaped, device)
     run_bad_indices(shaped, device)
