@@ -11,6 +11,7 @@ pytestmark = [
     pytest.mark.compiled,
     pytest.mark.skipif(not toolchain.find_hipcc(), reason="there is no hipcc"),
 ]
+HOST_ONLY = {"faults", "launch"}
 
 
 def compile_all(package, folder, kernels, *options):
@@ -26,9 +27,8 @@ def test_kernels_become_machine_code(library, tmp_path):
     package = generate_library(library)
     kernels = [*package.glob("csrc/cuda/*.cu"), *package.glob("_runtime/cuda/*.cu")]
     compile_all(package, tmp_path, kernels)
-    objects = [path.read_bytes() for path in tmp_path.glob("*.o")]
-    assert len(objects) == len(kernels)
-    assert sum(b"gfx90a" in each for each in objects) >= len(kernels) - 1
+    compiled = {p.stem for p in tmp_path.glob("*.o") if b"gfx90a" in p.read_bytes()}
+    assert compiled == {kernel.stem for kernel in kernels} - HOST_ONLY
 
 
 def test_the_librarys_kernels_are_valid(tmp_path):
