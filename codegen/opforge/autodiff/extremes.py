@@ -14,7 +14,6 @@ from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.spec.dtypes import DType
 
-_EXTREMES = (builtins.MAX, builtins.MIN)
 _NOBODY = build.constant(builtins.identity(builtins.MIN, DType.i64), DType.i64)
 
 
@@ -35,7 +34,7 @@ def _reductions(block: ir.Block, active: frozenset[Holder], tapes: Tapes) -> ir.
     for loop in block.statements:
         match loop:
             case ir.For(carried=(result,), combine=combine) if (
-                combine in _EXTREMES and result in active
+                combine in builtins.EXTREMES and result in active
             ):
                 nest = _window(loop, tapes)
                 is_scanned = len(nest) > 1 or not _is_repeatable(loop)
@@ -160,7 +159,7 @@ def _accumulation(
     [(store, nest)] = stores
     root, rank = store.buffer.root, _rank(nest, tapes)
     is_plain = root in active and root not in tidy.loaded(statement)
-    if store.combine not in _EXTREMES or not is_plain or rank is None:
+    if store.combine not in builtins.EXTREMES or not is_plain or rank is None:
         return [statement]
     return _Contest(statement, store, rank).statements()
 

@@ -33,6 +33,14 @@ def is_ordered(loop: ir.For | ir.Loop) -> bool:
     return isinstance(loop, ir.Loop) or loop.order is ir.Order.SEQUENTIAL
 
 
+def as_scan(loop: ir.For) -> ir.For:
+    """A reduction, as a loop that combines each term with what it carries."""
+    assert loop.combine
+    total = ir.Call(loop.combine, (*loop.carried, *loop.body.yields))
+    body = replace(loop.body, yields=(total,))
+    return replace(loop, body=body, order=ir.Order.SEQUENTIAL, combine=None)
+
+
 def perfect(loop: ir.For) -> tuple[ir.For, ...]:
     """A grid loop, and those that are all that it holds."""
     match loop.body.statements:

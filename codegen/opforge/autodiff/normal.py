@@ -90,17 +90,10 @@ def _counted(block: ir.Block) -> ir.Block:
     return ir.Block(tuple(builder.statements), block.yields)
 
 
-def _as_scan(loop: ir.For) -> ir.For:
-    assert loop.combine
-    total = ir.Call(loop.combine, (*loop.carried, *loop.body.yields))
-    body = replace(loop.body, yields=(total,))
-    return replace(loop, body=body, order=ir.Order.SEQUENTIAL, combine=None)
-
-
 def _with_plain_stores(statement: ir.Statement) -> Sequence[ir.Statement]:
     """Spells out a starting value, and keeps stores out of reductions."""
     if isinstance(statement, ir.For) and statement.combine and tidy.stored(statement):
-        return [_as_scan(statement)]
+        return [nests.as_scan(statement)]
     if not isinstance(statement, ir.Declare):
         return [statement]
     buffer, start, span = statement.buffer, statement.start, statement.span
@@ -182,7 +175,7 @@ def _in_order(work: ir.Block, active: frozenset[Holder]) -> ir.Block:
                 new = ir.Call(combine, (old.var, value))
                 return [old, replace(statement, value=new, combine=None)]
             case ir.For(carried=(total,), combine=builtins.MULTIPLY) if total in active:
-                return [_as_scan(statement)]
+                return [nests.as_scan(statement)]
             case ir.For(index) if index in ordered:
                 return [replace(statement, order=ir.Order.SEQUENTIAL)]
         return [statement]

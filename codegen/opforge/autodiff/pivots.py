@@ -12,11 +12,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from opforge.autodiff import slopes, tidy
+from opforge.autodiff import nests, slopes, tidy
 from opforge.autodiff.activity import Holder
 from opforge.lang import builtins, ir
 
-_EXTREMES = (builtins.MAX, builtins.MIN)
 _EXP, _LOG = builtins.FUNCTIONS["exp"], builtins.FUNCTIONS["log"]
 
 
@@ -45,7 +44,7 @@ def _gives_extreme(statement: ir.Statement, known: set[ir.Var]) -> bool:
     for each in ir.within(statement) if ir.defined(statement) else ():
         match each:
             case ir.For(combine=used) | ir.Let(value=ir.Call(used)) if (
-                used in _EXTREMES
+                used in builtins.EXTREMES
             ):
                 return True
             case ir.Let(value=ir.Select(_, a, b)) if a in known or b in known:
@@ -120,10 +119,7 @@ class _Rates:
 
     def _loop(self, loop: ir.For) -> list[_Rate]:
         """Guesses from a first pass what the carried values keep, and checks that."""
-        body = loop.body
-        if loop.combine:
-            total = ir.Call(loop.combine, (*loop.carried, *body.yields))
-            body = ir.Block(body.statements, (total,))
+        body = (nests.as_scan(loop) if loop.combine else loop).body
         if not loop.carried:
             return self.block(body)
         firsts = dict(zip(loop.carried, loop.initial, strict=True))

@@ -315,6 +315,7 @@ MAX = Builtin(
     runtime_function("max", 2),
     slopes=("0 if b > a or isnan(b) else d", "d if b > a or isnan(b) else 0"),
 )
+EXTREMES = (MAX, MIN)
 GRAD_AS = Builtin(
     "grad_as",
     2,
@@ -419,7 +420,7 @@ _FUNCTIONS = (
 
 def identity(combine: Builtin, dtype: DType) -> Number:
     """The value that a reduction starts from."""
-    if combine not in (MIN, MAX):
+    if combine not in EXTREMES:
         return int(combine is MULTIPLY)
     if dtype.is_int:
         return dtype.range[-1 if combine is MIN else 0]

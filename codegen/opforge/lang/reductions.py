@@ -19,7 +19,6 @@ _MAX_UNROLLED = 8
 
 _COMBINES = {"sum": builtins.ADD, "prod": builtins.MULTIPLY}
 _TRUTHS = {"any": builtins.MAX, "all": builtins.MIN}
-_EXTREMES = (builtins.MAX, builtins.MIN)
 
 
 def called(function: Value, node: ast.Call) -> Builtin | None:
@@ -27,7 +26,9 @@ def called(function: Value, node: ast.Call) -> Builtin | None:
     match function, node.args:
         case Special(name), [ast.GeneratorExp() | ast.ListComp()]:
             return _COMBINES.get(name)
-        case Builtin(), [ast.GeneratorExp() | ast.ListComp()] if function in _EXTREMES:
+        case Builtin(), [ast.GeneratorExp() | ast.ListComp()] if (
+            function in builtins.EXTREMES
+        ):
             return function
     return None
 
@@ -48,17 +49,17 @@ def lower(frame: Statements, combine: Builtin, node: ast.Call) -> Value:
     generator = node.args[0]
     assert isinstance(generator, ast.GeneratorExp | ast.ListComp)
     keywords = {word.arg: word.value for word in node.keywords}
-    if keywords and (list(keywords) != ["default"] or combine not in _EXTREMES):
+    if keywords and (list(keywords) != ["default"] or combine not in builtins.EXTREMES):
         raise Misuse("only max() and min() take a keyword, and it is 'default'")
 
     def term(inner: Statements) -> ir.Expr:
         value = inner.arithmetic.settle(number(inner.evaluate(generator.elt)))
-        counts = value.type is DType.bool and combine not in _EXTREMES
+        counts = value.type is DType.bool and combine not in builtins.EXTREMES
         return build.cast(value, DType.i64) if counts else value
 
     clauses = generator.generators
     total = _Reduction(combine, term, generator).over(frame, clauses)
-    if combine not in _EXTREMES:
+    if combine not in builtins.EXTREMES:
         return total or Literal(int(builtins.identity(combine, DType.i64)))
 
     found = _Reduction(builtins.MAX, lambda _: ir.TRUE, generator).over(frame, clauses)

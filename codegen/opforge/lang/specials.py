@@ -107,7 +107,7 @@ def check_with_values(arithmetic: Arithmetic, arguments: list[Value]) -> Value:
 
 
 def call_builtin(arithmetic: Arithmetic, builtin: Builtin, given: list[Value]) -> Value:
-    if builtin in (builtins.MIN, builtins.MAX):
+    if builtin in builtins.EXTREMES:
         if len(given) == 1 and isinstance(given[0], tuple) and given[0]:
             return _fold(arithmetic, builtin, given[0], None)
         if len(given) > 2:

@@ -41,7 +41,7 @@ class Wide(Arithmetic):
         self.has_tied = False
 
     def apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
-        chooses = builtin.is_predicate or builtin in (builtins.MIN, builtins.MAX)
+        chooses = builtin.is_predicate or builtin in builtins.EXTREMES
         if dtype.is_float and (builtin is _ABS or (chooses and len(values) == 2)):
             first, second = [0.0, *values][-2:]
             if abs(first - second) <= self._slack:

@@ -94,7 +94,7 @@ class Bounded(Arithmetic):
         return rough(result, error)
 
     def accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
-        if not dtype.is_float or way in (builtins.MIN, builtins.MAX):
+        if not dtype.is_float or way in builtins.EXTREMES:
             return self.apply(way, terms, dtype)
         if way is not builtins.ADD or not all(map(math.isfinite, terms)):
             result = self.apply(way, terms, dtype)
@@ -160,7 +160,7 @@ def _carried(
         return sum(errors)
     if math.isfinite(result) and builtin is builtins.MULTIPLY:
         return errors[0] * (abs(values[1]) + errors[1]) + errors[1] * abs(values[0])
-    if builtin in (builtins.MIN, builtins.MAX):
+    if builtin in builtins.EXTREMES:
         return max(errors) if math.isfinite(result) else 0.0
     # Trying the two ends would miss a pole or a crest between them.
     if builtin is builtins.DIVIDE and 2 * errors[1] > abs(values[1]):

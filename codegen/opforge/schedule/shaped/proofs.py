@@ -143,7 +143,7 @@ class Facts:
             algebra, condition = atom.condition
             tests = condition, build.negation(condition)
             sides = [self | Facts(algebra).given(test) for test in tests]
-        elif atom.operation in (builtins.MIN, builtins.MAX):
+        elif atom.operation in builtins.EXTREMES:
             a, b = atom.operands
             gap = a - b if atom.operation is builtins.MAX else b - a
             sides = [self | Facts(self.algebra, (fact,)) for fact in (gap, -gap)]

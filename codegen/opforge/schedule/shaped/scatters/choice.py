@@ -43,7 +43,7 @@ def scatters(*statements: ir.Statement) -> bool:
 
 
 def rounds_by_order(store: ir.Store) -> bool:
-    is_extreme = store.combine in (builtins.MAX, builtins.MIN)
+    is_extreme = store.combine in builtins.EXTREMES
     return store.buffer.type.is_float and not is_extreme
 
 
