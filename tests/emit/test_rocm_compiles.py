@@ -27,7 +27,9 @@ def test_kernels_become_machine_code(library, tmp_path):
     package = generate_library(library)
     kernels = [*package.glob("csrc/cuda/*.cu"), *package.glob("_runtime/cuda/*.cu")]
     compile_all(package, tmp_path, kernels)
-    compiled = {p.stem for p in tmp_path.glob("*.o") if b"gfx90a" in p.read_bytes()}
+    objects = list(tmp_path.glob("*.o"))
+    assert len(objects) == len(kernels)
+    compiled = {p.stem for p in objects if b"gfx90a" in p.read_bytes()}
     assert compiled == {kernel.stem for kernel in kernels} - HOST_ONLY
 
 
