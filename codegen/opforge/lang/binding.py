@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from opforge.lang.values import Misuse
-from opforge.spec.diagnostics import count, suggestion
+from opforge.spec.diagnostics import count, nearest
 
 _V = TypeVar("_V")
 
@@ -35,7 +35,7 @@ def bind(
     for word, value in keywords.items():
         name = "self" if word == "input" and word not in names else word
         if name not in names:
-            raise Misuse(f"there is no argument '{word}'{suggestion(word, names)}")
+            raise Misuse(f"there is no argument '{word}'{nearest(word, names)}")
         if name in given:
             raise Misuse(f"'{word}' is given twice")
         given[name] = value

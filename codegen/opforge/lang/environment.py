@@ -78,7 +78,7 @@ def _hint(name: str, known: list[str]) -> str:
     if name in torch_functions():
         return f"{suggestion(name, known)}; a formula calls torch's as torch.{name}"
     cpp = pasted.unknown_name(name)
-    return suggestion(name, known) or (f"; {cpp}" if cpp else "")
+    return f"; {cpp}" if cpp else suggestion(name, known)
 
 
 def environment(library: Library, report: Report) -> Environment:

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
+from opforge.spec.torch_names import torch_names
+
 # A message shows at most this much of its line on either side of the column.
 _CONTEXT = 200
 # Among more known words than this, a suggestion comes from the likeliest.
@@ -122,7 +124,17 @@ class Report:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The tail of a message about an unknown word: the nearest known one, if any."""
+    """The tail of a message about an unknown word: the nearest known one, if any.
+
+    A name that torch has is no typo: whoever writes `sinh` does not mean `sin`.
+    """
+    if _is_torchs(word):
+        return "; torch has this name, but it is not supported here"
+    return nearest(word, known)
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """Like `suggestion`, for a call's keyword, which cannot mean a torch function."""
     words = sorted(known)
     if len(words) > _COMPARED:
         # Comparing is slow, and a slip leaves the start or the end of a word whole.
@@ -130,6 +142,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
         words = [*_around(word, words), *(each[::-1] for each in ends)]
     close = difflib.get_close_matches(word, words, n=1)
     return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def _is_torchs(word: str) -> bool:
+    # A single letter is more likely a variable than the method `t`.
+    return len(word) > 1 and word in torch_names()
 
 
 def _around(word: str, ordered: list[str]) -> list[str]:
@@ -140,7 +157,8 @@ def _around(word: str, ordered: list[str]) -> list[str]:
 def choices(word: str, known: Iterable[str]) -> str:
     """Like `suggestion`, for a set that is small enough to list otherwise."""
     words = list(known)
-    return suggestion(word, words) or f"; expected one of {', '.join(words)}"
+    listed = f"; expected one of {', '.join(words)}"
+    return listed if _is_torchs(word) else nearest(word, words) or listed
 
 
 def count(number: int, noun: str) -> str:
