@@ -1,5 +1,6 @@
 """`opforge generate`: what it writes, what it leaves alone, and how it fails."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 from opforge.cli import main
+from opforge_ops._runtime.package import Package
 from support import ROOT, write_project
 
 OPS = """\
@@ -62,14 +64,109 @@ def test_unchanged_files_are_not_rewritten(folder):
     )
 
 
-def test_stale_files_go_and_the_users_files_stay(folder):
-    (folder / "generated/lib/csrc/notes.txt").write_text("mine")
-    write_project(folder, OPS.replace("library: lib", "library: renamed"))
+def test_stale_files_go_and_are_named(folder, capsys):
+    before = snapshot(folder)
+    write_project(folder, OPS.replace("double", "twice"), "")
+    assert main(["generate", str(folder), "--check"]) == 1
+    foreseen = re.findall(r"(generated/.*): no longer", capsys.readouterr().err)
     assert main(["generate", str(folder)]) == 0
-    assert [name for name in snapshot(folder) if "/lib/" in name] == [
-        "generated/lib/csrc/notes.txt"
-    ]
-    assert not (folder / "generated/lib/_runtime").exists()
+    named = re.findall(r"(generated/.*): removed", capsys.readouterr().out)
+    assert "generated/lib/csrc/cpu/double.cpp" in named
+    assert set(foreseen) == set(named) == before.keys() - snapshot(folder).keys()
+
+
+def test_copies_and_the_users_files_are_neither_removed_nor_compiled(folder):
+    package = folder / "generated/lib"
+    sources = Package(package).sources
+    shutil.copytree(package, folder / "generated/lib_v1")
+    shutil.copytree(package / "csrc", package / "csrc.old")
+    shutil.copytree(package / "csrc/cpu", package / "csrc/cpu/before")
+    for copy in ("double.cpp.bak", "double tuned.cpp", "../../../double.cpp"):
+        shutil.copy(package / "csrc/cpu/double.cpp", package / "csrc/cpu" / copy)
+    shutil.copy(package / "_runtime/loader.py", package / "_runtime/mine.py")
+    (package / "csrc/cpu/link.cpp").symlink_to("double.cpp")
+    (package / "csrc/cpu/notes.txt").write_text("mine")
+    before = snapshot(folder)
+    assert main(["generate", str(folder), "--check"]) == 0
+    assert main(["generate", str(folder)]) == 0
+    assert snapshot(folder) == before
+    assert "cpu/double.cpp" in sources and Package(package).sources == sources
+
+
+def test_another_library_is_left_alone_and_named_once(folder, capsys):
+    before = snapshot(folder)
+    write_project(folder, OPS.replace("library: lib", "library: renamed"))
+    for is_first in (True, False):
+        assert main(["generate", str(folder)]) == 0
+        assert ("generated/lib: left alone" in capsys.readouterr().out) == is_first
+    assert before.items() < snapshot(folder).items()
+
+
+def test_a_copy_of_a_hand_written_source_goes_and_the_source_stays(folder):
+    source = folder / "generated/mine.cpp"
+    shutil.copy(folder / "generated/lib/csrc/cpu/double.cpp", source)
+    key = "  handwritten: {cpu: {function: f, sources: [generated/mine.cpp]}}\n"
+    for ops in (OPS + key, OPS):
+        assert main(["generate", str(write_project(folder, ops))]) == 0
+        assert (folder / "generated/lib/csrc/handwritten").exists() == (key in ops)
+        assert source.exists()
+
+
+def a_file(path, elsewhere):
+    path.write_text("mine")
+
+
+def a_folder(path, elsewhere):
+    path.mkdir()
+
+
+def a_link(path, elsewhere):
+    path.symlink_to(elsewhere)
+
+
+def a_broken_link(path, elsewhere):
+    path.symlink_to("nowhere")
+
+
+def a_copy(path, elsewhere):
+    shutil.copy(path.with_name("double-backward.cpp"), path)
+
+
+@pytest.mark.parametrize(
+    ("name", "put"),
+    [
+        ("generated/lib/__init__.py", a_file),
+        ("generated/lib/.gitignore", a_file),
+        ("generated/ops.schema.json", a_file),
+        ("generated/lib/csrc", a_file),
+        ("generated/lib", a_file),
+        ("generated/lib/REFERENCE.md", a_folder),
+        ("generated/lib/csrc/cpu/double.cpp", a_link),
+        ("generated/lib/csrc/cpu", a_link),
+        ("generated/lib/py.typed", a_broken_link),
+        ("generated", a_broken_link),
+        ("generated/lib/csrc/cpu/double.cpp", a_copy),
+    ],
+)
+def test_what_is_in_the_way_is_named_and_nothing_is_written(folder, capsys, name, put):
+    put(folder / name, (folder / name).rename(folder / "elsewhere"))
+    write_project(folder, OPS.replace("* 2", "* 3"))
+    before = snapshot(folder)
+    for options in ([], ["--check"]):
+        assert main(["generate", str(folder), *options]) == 1
+        [error, advice] = capsys.readouterr().err.splitlines()
+        assert error.startswith(f"{folder / name}: error: ")
+        assert "nothing was written" in advice and snapshot(folder) == before
+
+
+def test_files_whose_banner_names_no_place_are_brought_up_to_date(folder):
+    wanted = snapshot(folder)
+    for name, content in wanted.items():
+        (folder / name).write_bytes(re.sub(rb"opforge as \S+", b"opforge", content))
+    kernels = folder / "generated/lib/csrc/cpu"
+    shutil.copy(kernels / "double.cpp", kernels / "removed_op.cpp")
+    assert main(["generate", str(folder)]) == 0
+    assert snapshot(folder) == wanted
 
 
 def test_a_failed_run_leaves_the_old_output_whole(folder):

@@ -73,12 +73,21 @@ def _project(folder: Path) -> Path:
 
 def _generate(folder: Path, only_check: bool) -> Path:
     from opforge import project
+    from opforge.emit import output
 
     package, changes = project.generate(_project(folder))
     stale = [f"{path}: {state}" for path, state in changes.describe()]
     if only_check and stale:
         raise UserError("\n".join([*stale, "run 'opforge generate' to update these"]))
+    is_new = not package.exists()
     changes.apply()
+    for path in changes.removals:
+        print(f"{path}: removed, as it is no longer generated")
+    for other in output.other_packages(package) if is_new else ():
+        print(
+            f"{other}: left alone. If {package.name} is its new name, "
+            "delete it, and change the name in setup.py"
+        )
     state = f"{count(len(stale), 'file')} updated" if stale else "up to date"
     print(f"{package}: {state}", flush=True)
     return package

@@ -86,10 +86,11 @@ def _plans(kernel: ShapedKernel) -> Plans:
 
 def generate(folder: Path) -> tuple[Path, output.Changes]:
     """The package's folder, and the changes that would bring it up to date."""
-    report, root = Report(), folder / "generated"
+    report = Report()
     library = load(folder, report)
     # Earlier ops are formatted, on other cores, while later ones are planned.
     with report.recovering():  # Printing, too, may find that an op is too deep.
         files = package.render(library, _checked(library, report))
     report.raise_if_any()
-    return root / library.name, output.compare(root, library.name, files)
+    changes = output.compare(folder / "generated" / library.name, files)
+    return changes.package, changes
