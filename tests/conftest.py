@@ -45,6 +45,11 @@ def samples():
 
 
 @pytest.fixture(scope="session")
+def checked():
+    return load_library("checked")
+
+
+@pytest.fixture(scope="session")
 def scalar_code():
     return load_library("scalar_code")
 

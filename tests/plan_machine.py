@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from bisect import bisect_left, bisect_right
 from itertools import product
 
@@ -12,6 +13,7 @@ from opforge.schedule import intrinsics
 from opforge.schedule.shaped.forms import forms
 from opforge.schedule.shaped.jam import COPIES
 from opforge.schedule.shaped.sites import stores
+from opforge.schedule.shaped.tracing import Untraced
 
 NARROW_LIMIT = 2**30
 MAX_PASSES = 3000
@@ -52,14 +54,18 @@ class PlanMachine(Bounded):
         self._plan, self._draw, self._target = plan, draw, target
         self._launches = plan.launches[target or Target.SIMD]
         self._in_place, self._in_stage, self._fault = in_place, False, None
-        self._limits = {}
+        self._limits, self._is_alarmed = {}, False
 
     def run(self):
         self.block(self._plan.shapes)
-        if self._in_place:
+        if self._in_place and self._launches.can_overwrite:
             [result] = (b for b in self._arrays if b.role is ir.Role.RESULT)
             self._arrays[result] = self._arguments[0]
         self.block(self._launches.host)
+        if self._is_alarmed and not self._in_place:
+            for buffer, array in self._arrays.items():
+                if buffer.role is ir.Role.RESULT and buffer.type.is_float:
+                    fill(array, math.nan)
         if self._fault:
             raise self._fault
         return self.results()
@@ -84,6 +90,7 @@ class PlanMachine(Bounded):
                 super()._statement(statement)
             except CheckFailed as fault:
                 self._fault = fault
+                self._is_alarmed |= isinstance(statement, Untraced)
         else:
             super()._statement(statement)
 
@@ -118,7 +125,7 @@ class PlanMachine(Bounded):
             fill(self._arrays[store.buffer], nothing)
         indices, body, axis, jammed = stage.indices, stage.body, None, None
         if self._target:
-            found = cached_forms(stage, self._target, self._launches.fresh)
+            found = cached_forms(stage, self._target, self._launches.stakes)
             offers = [found.scalar]
             if sum(map(abs, self._integers(stage.hints[3:]))) < NARROW_LIMIT:
                 offers += [*found.along, *filter(None, [found.rows])] * 3
@@ -167,17 +174,19 @@ class PlanMachine(Bounded):
                 return self._draw.choice([0, 0, 0, 1, 2]) * (self._evaluate(cells) > 0)
             case ir.Call(intrinsics.LEVELS):
                 return self._draw.choice([0, 1, 2, 2, 3])
+            case ir.Call(intrinsics.KEEPS, (failed,)):
+                is_kept = self._read(self._launches.stakes.is_kept)
+                return is_kept and self._evaluate(failed)
         return super()._evaluate(expr)
 
     def _read(self, read):
         if read.field is ir.Field.OVERWRITTEN:
-            return self._in_place
+            return self._in_place and self._launches.can_overwrite
         if read.field is ir.Field.UNKNOWN:
             return 0
         if read.field is ir.Field.SETTING:
-            return {"is_fresh": not self._in_place}.get(
-                read.name, self._draw.random() < 0.5
-            )
+            known = {"is_fresh": not self._in_place, "is_in_place": self._in_place}
+            return known.get(read.name, self._draw.random() < 0.5)
         if read.field is ir.Field.STRIDE:
             return int(not self._is_expanded(read.position, read.detail))
         return super()._read(read)

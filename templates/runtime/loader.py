@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import hashlib
 import os
@@ -105,7 +104,6 @@ class Library:
                     with _explained(own):
                         binaries.build([capability], lock)
                 self._open(binaries, capability)
-        atexit.register(self._report_at_exit)
 
     def _open(self, binaries: Binaries, capability: str) -> None:
         ctypes.CDLL(str(binaries.kernels(capability)))
@@ -146,14 +144,5 @@ class Library:
             switch(ctypes.c_bool(False))
 
     def synchronize(self) -> None:
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()
-            if fault := self._take_fault():
-                raise RuntimeError(fault.decode())
-
-    def _report_at_exit(self) -> None:
         if fault := self._take_fault():
-            message = (
-                f"{_PACKAGE.name}: a CUDA error was never collected: {fault.decode()}"
-            )
-            print(message, file=sys.stderr)
+            raise RuntimeError(fault.decode())

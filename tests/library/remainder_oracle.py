@@ -28,15 +28,20 @@ def exact(name: str, a: float, b: float) -> float:
 
 
 def assert_exact(
-    name: str, a: torch.Tensor, b: torch.Tensor, got: torch.Tensor
+    name: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    got: torch.Tensor,
+    dtype: torch.dtype | None = None,
 ) -> None:
     """Require the exact remainders, rounded to the dtype, with the signs of zeros."""
     a, b = torch.broadcast_tensors(a, b)
+    dtype = dtype or a.dtype
     assert a.numel() > 0
-    assert (got.dtype, got.shape) == (a.dtype, a.shape)
+    assert (got.dtype, got.shape) == (dtype, a.shape)
     pairs = list(zip(a.flatten().tolist(), b.flatten().tolist(), strict=True))
     # A sum of two floats survives rounding first to a format over twice as precise.
-    expected = torch.tensor([exact(name, *pair) for pair in pairs], dtype=a.dtype)
+    expected = torch.tensor([exact(name, *pair) for pair in pairs], dtype=dtype)
     rows = zip(pairs, got.flatten().tolist(), expected.tolist(), strict=True)
     for pair, result, value in rows:
         assert repr(result) == repr(value), f"{name}{pair}"

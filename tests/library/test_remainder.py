@@ -183,14 +183,15 @@ def test_broadcast_error_names_both_sizes(name, device):
     ],
     ids=str,
 )
-def test_number_on_either_side_takes_the_promoted_dtype(
+def test_number_on_either_side_takes_the_type_that_is_computed_in(
     name, dtype, number, promoted, device
 ):
     op = getattr(opforge_ops, name)
     x = torch.tensor([-100, -7, 1, 5, 99], dtype=dtype, device=device)
-    rounded = torch.tensor(number, dtype=promoted)
-    assert_exact(name, x.to(promoted), rounded, op(x, number))
-    assert_exact(name, rounded, x.to(promoted), op(number, x))
+    computed = torch.float32 if promoted.itemsize == 2 else promoted
+    given = torch.tensor(number, dtype=computed)
+    assert_exact(name, x.to(promoted), given, op(x, number), promoted)
+    assert_exact(name, given, x.to(promoted), op(number, x), promoted)
 
 
 @both_ops

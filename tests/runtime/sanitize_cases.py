@@ -106,6 +106,8 @@ def main():
     run_scatters(fixture("scatters"), device)
     run_derived(fixture("real_ops"), device)
     run_upsampling(importlib.import_module("opforge_ops"), device)
+    if device != "cpu":
+        torch.cuda.synchronize()
     print("ran every case")
 
 

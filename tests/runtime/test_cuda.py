@@ -80,11 +80,10 @@ def test_blocking_launches_raise_in_the_call(cuda):
     )
 
 
-def test_a_fault_that_nobody_collected_is_printed_at_exit(cuda):
-    done = run_python(FAULTY_CALL, path=[ROOT / "generated"])
-    assert (
-        "returned" in done.stdout and "never collected: remainder: Zero" in done.stderr
-    )
+def test_a_fault_that_nobody_collected_fails_the_process(cuda):
+    done = run_python(FAULTY_CALL, path=[ROOT / "generated"], check=False)
+    assert (done.returncode, done.stdout) == (1, "returned\n")
+    assert "never collected: remainder: Zero" in done.stderr
 
 
 @pytest.mark.parametrize("arrange", ["flat", "misaligned", "by a row", "transposed"])

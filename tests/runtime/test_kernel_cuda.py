@@ -32,6 +32,7 @@ def test_every_stage_runs_on_the_current_stream(shaped, cuda, op):
             torch.cuda._sleep(20_000_000)
             overwrite(arguments, fresh)
             results = getattr(shaped, op)(*arguments)
+        torch.cuda.synchronize()
         shaped.synchronize()
         assert_matches(op, results, oracle(op, *fresh), fresh[0], sizes)
 

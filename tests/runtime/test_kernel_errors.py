@@ -212,12 +212,13 @@ def test_a_call_that_fails_on_the_cpu_leaves_its_target_alone(shaped):
 
 
 @pytest.mark.parametrize("dim", [0, 1])
-def test_on_cuda_a_fresh_result_has_zeros_at_the_faults(shaped, cuda, dim):
+def test_on_cuda_a_fresh_result_has_nan_at_the_faults(shaped, cuda, dim):
     x = torch.rand(40, 40, device=cuda) + 1
     index = torch.arange(-5, 45, device=cuda)
-    expected = torch.nn.functional.pad(x, (5, 5, 0, 0) if dim else (0, 0, 5, 5))
-    # The allocator hands this block out again, so the zeros are not there by luck.
-    torch.full_like(expected, math.nan)
+    margins = (5, 5, 0, 0) if dim else (0, 0, 5, 5)
+    expected = torch.nn.functional.pad(x, margins, value=math.nan)
+    # The allocator hands this block out again, so the NaNs are not there by luck.
+    torch.zeros_like(expected)
     result = shaped.take(x, dim, index)
     with pytest.raises(ERRORS, match="take"):
         shaped.synchronize()

@@ -55,7 +55,7 @@ def test_a_norms_backward_takes_both_row_sums_in_one_loop(tmp_path):
     [plan] = derived_ops(tmp_path, text).backward.plans.values()
     host = plan.launches[Target.CUDA].host
     stage = next(s for s in ir.walk(host) if isinstance(s, ir.Stage))
-    rows = forms(stage, Target.CUDA, plan.launches[Target.CUDA].fresh).rows
+    rows = forms(stage, Target.CUDA, plan.launches[Target.CUDA].stakes).rows
     loops = (s for s in ir.walk(rows.body) if isinstance(s, ir.For))
     assert [len(loop.carried) for loop in loops if loop.carried] == [2]
     assert len(stage.survey.private) == 1
@@ -76,7 +76,7 @@ for n in grid(N):
     plan = planned(tmp_path, text)[1]
     host = plan.launches[Target.CUDA].host
     [stage] = (s for s in ir.walk(host) if isinstance(s, ir.Stage))
-    [form] = forms(stage, Target.CUDA, plan.launches[Target.CUDA].fresh).along
+    [form] = forms(stage, Target.CUDA, plan.launches[Target.CUDA].stakes).along
     *ahead, bunch, _ = bunched(form, form.body.statements[-1].body)
     assert [load.buffer.name for load in loads(*ahead)] == ["x", "y"]
     assert [let.var.name for let in bunch.lets] == ["a", "b", "c"]

@@ -81,7 +81,7 @@ def test_a_race_is_refused(tmp_path, store):
 def test_two_negative_extents_leave_no_cell_without_a_value(tmp_path):
     body = "result: T[n * k];for i, j in grid(n, k):;  result[i * k + j] = 1"
     for launches in plan_of(tmp_path, body).launches.values():
-        assert not any(buffer.name == "result" for buffer in launches.fresh)
+        assert not any(buffer.name == "result" for buffer in launches.stakes.fresh)
 
 
 @pytest.mark.parametrize(

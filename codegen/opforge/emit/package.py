@@ -39,6 +39,7 @@ _RUNTIME_SUFFIXES = (".py", ".h", ".hpp", ".cuh", ".cpp", ".cu")
 _USERS: dict[str, set[BodyKind | str]] = {
     "_runtime/torch/tensors/": {BodyKind.KERNEL, BodyKind.COMPOSITE},
     "_runtime/torch/shaped/": {BodyKind.KERNEL},
+    "_runtime/cuda/alarm.cu": {BodyKind.KERNEL},
     "_runtime/cuda/inverse.cu": {BodyKind.KERNEL},
     "_runtime/cuda/runs.cu": {"sort_runs"},
     "_runtime/torch/override.cpp": {"replaces"},

@@ -19,6 +19,7 @@ from opforge.schedule.shaped.sites import can_fail, stores
 from opforge.schedule.shaped.streams import streams
 from opforge.schedule.shaped.survey import Surveyed
 from opforge.schedule.shaped.teams import packed, upcoming
+from opforge.schedule.shaped.tracing import raises_alarm
 from opforge.spec.dtypes import DType
 
 _RESERVED = ("stage", "form", "point", "lanes", "lane", "term", "is_dense")
@@ -160,13 +161,15 @@ class StagePrinter(PointPrinter):
             yield f"using Tile = of::Tile<{dtype}>;"
             given.append(cost)
         yield f"of::Stage<{len(stage.indices)}, Tile> stage(call, {', '.join(given)});"
+        if self._target is Target.CUDA and can_fail(stage):
+            yield from self._on_fault(stage)
         if not is_number(stage.hints[2], 1):
             yield f"stage.repeats = {repeats};"
         for guide in (guide for guide in guides if guide.buffer in used):
             axes = [guide.axes.get(index, -1) for index in stage.indices]
             yield f"stage.follow({self._buffer(guide.buffer)}, {cpp.literal(axes)});"
 
-        found = forms(stage, self._target, self._launches.fresh)
+        found = forms(stage, self._target, self._launches.stakes)
         if stage.survey.is_binned:
             yield from [*self._bin(found.scalar), "}"]
             return
@@ -190,6 +193,12 @@ class StagePrinter(PointPrinter):
         scalar = self._run("of::kScalar", found.scalar)
         yield from ["{", *scalar, "}"] if offers else scalar
         yield "}"
+
+    def _on_fault(self, stage: ir.Stage) -> Iterator[str]:
+        if raises_alarm(stage):
+            yield "stage.spoil_on_fault();"
+        if is_kept := self._launches.stakes.is_kept:
+            yield f"stage.keeps_target = {self._listed((is_kept,))};"
 
     def _run(
         self, label: str, form: Form, private: Sequence[ir.Buffer] = ()

@@ -59,7 +59,7 @@ def kernel_count(plan: ShapedPlan, target: Target) -> int:
     return sum(
         1 if stage.survey.is_binned else 1 + len(found.along) + bool(found.rows)
         for stage in stages
-        for found in [forms(stage, target, launches.fresh)]
+        for found in [forms(stage, target, launches.stakes)]
     )
 
 
@@ -174,7 +174,7 @@ class _Reader:
         return [Step("; ".join(parts), warning)]
 
     def _lanes(self, stage: Surveyed) -> str:
-        found = forms(stage, self.target, self.plan.launches[self.target].fresh)
+        found = forms(stage, self.target, self.plan.launches[self.target].stakes)
         along = [stage.indices[f.axis].name for f in found.along if f.axis is not None]
         along += sorted(index.name for index in stage.survey.rows)
         if not along:

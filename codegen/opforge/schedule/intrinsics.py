@@ -42,6 +42,11 @@ LEADS = Builtin(
 )
 """Its operand in one of the threads that share a point, and false in the others."""
 
+KEEPS = Builtin(
+    "keeps", 1, Domain.BITS, bool, spelt("point.keeps({0})"), is_predicate=True
+)
+"""Its operand in a call whose target must outlast a fault, and false in any other."""
+
 PEAK = replace(builtins.MAX, name="peak")
 """The larger of two floats that have no sign bit, which is a cheaper atomic."""
 

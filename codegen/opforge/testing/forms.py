@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -61,13 +62,20 @@ def suited(subject: Subject, form: Form, found: list[Sample]) -> Iterator[Sample
 def _with_number(
     subject: Subject, sample: Sample, named: dict[str, Any], name: str
 ) -> Sample:
-    """Failing that, every tensor takes its first element, which is a valid call."""
+    """Beside halves, the number has digits that no half holds, if the op allows it.
+
+    Failing all else, every tensor takes its first element, which is a valid call.
+    """
 
     def changed(arguments: list[Any]) -> Sample:
         wanted = expectations.expected(subject, sample.variant, arguments)
         return replace(sample, arguments=arguments, expected=wanted)
 
     number = {name: named[name].flatten()[0]}
+    if number[name].dtype in (torch.float16, torch.bfloat16):
+        with suppress(Invalid):
+            finer = {name: number[name].float() * (1 - 3 * 2**-13)}
+            return changed([*(named | finer).values()])
     try:
         return changed([*(named | number).values()])
     except Invalid:

@@ -9,6 +9,8 @@ namespace of::cuda {
 struct Reporter {
   FaultRecord* record;
   const char* op;
+  Alarm alarm;
+  bool keeps_target = false;
   // The record is across the bus, so a thread looks at it only once.
   bool has_reported = false;
 
@@ -16,6 +18,7 @@ struct Reporter {
   template <int kCount>
   __device__ __forceinline__ void report(const char* message, const Shown* values,
                                          const char* const* names = nullptr) {
+    if (alarm.cell) *alarm.cell = alarm.serial;
     volatile int& state = record->state;
     const bool is_first = !has_reported && state == FaultRecord::kEmpty &&
                           atomicCAS(&record->state, FaultRecord::kEmpty, FaultRecord::kClaimed) ==

@@ -1,6 +1,6 @@
 // How a CUDA kernel reports bad data without a synchronisation and without an assert,
 // which would kill the context: it writes the first fault to host memory, where the
-// library's next call finds it.
+// library's next call finds it. One that nobody has collected by the end fails the process.
 #pragma once
 
 #include <string>
@@ -21,20 +21,25 @@ struct FaultRecord {
   Shown values[kMaxOperands];
 };
 
+constexpr int kMaxDevices = 64;
+
+int current_device(const char* op);
+
 // The current device's record, at the address that the device knows it by.
-FaultRecord* fault_record(const char* op);
+FaultRecord* fault_record(const Call& call);
 
 // These three are weak, as a build without nvcc has no definitions.
+
+// Follows the launches of a call that has asked for the record, so that they can be waited for.
+[[gnu::weak]] void watch(const Call& call);
 
 // Whether some kernel has recorded a fault. It makes no call to CUDA.
 [[gnu::weak]] bool has_fault();
 
-// Clears and describes a recorded fault; empty if there is none. With `wait`, kernels that
-// are still running finish first.
-[[gnu::weak]] std::string take_fault(bool wait);
-
-// Whether a stream's work is going into a graph. Nothing may then wait for the device.
-[[gnu::weak]] bool is_capturing(void* stream);
+// Clears and describes a recorded fault; empty if there is none. With `wait`, the watched calls
+// finish first. It touches only their devices, and leaves one alone if the caller's stream there is
+// being captured, since waiting would ruin the graph.
+[[gnu::weak]] std::string take_fault(bool wait, void* (*current_stream)(int device));
 
 // Raises the launch's error, if any, and under CUDA_LAUNCH_BLOCKING=1 its fault.
 void check_launch(const char* op);

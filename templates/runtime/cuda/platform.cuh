@@ -8,9 +8,17 @@
 
 #define cudaDeviceSynchronize hipDeviceSynchronize
 #define cudaError_t hipError_t
+#define cudaErrorNotReady hipErrorNotReady
+#define cudaEvent_t hipEvent_t
+#define cudaEventCreateWithFlags hipEventCreateWithFlags
+#define cudaEventDisableTiming hipEventDisableTiming
+#define cudaEventQuery hipEventQuery
+#define cudaEventRecord hipEventRecord
+#define cudaEventSynchronize hipEventSynchronize
 #define cudaGetDevice hipGetDevice
 #define cudaGetErrorString hipGetErrorString
 #define cudaGetLastError hipGetLastError
+#define cudaGetSymbolAddress hipGetSymbolAddress
 #define cudaHostGetDevicePointer hipHostGetDevicePointer
 #define cudaHostRegister hipHostRegister
 #define cudaHostRegisterMapped hipHostRegisterMapped
@@ -25,6 +33,7 @@
 #define cudaStreamCaptureStatus hipStreamCaptureStatus
 #define cudaStreamCaptureStatusNone hipStreamCaptureStatusNone
 #define cudaStreamIsCapturing hipStreamIsCapturing
+#define cudaStreamQuery hipStreamQuery
 #define cudaStreamSynchronize hipStreamSynchronize
 #define cudaSuccess hipSuccess
 #define cudaThreadExchangeStreamCaptureMode hipThreadExchangeStreamCaptureMode
@@ -39,6 +48,16 @@ using __nv_bfloat16 = hip_bfloat16;
 
 namespace of::cuda {
 
+// While this lives, its thread may make the calls that a graph capture would otherwise forbid.
+class BesideCapture {
+ public:
+  BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 template <DType kHalf>
 using Half = std::conditional_t<kHalf == f16, __half, __nv_bfloat16>;
 
@@ -49,6 +68,13 @@ OF_INLINE To same_bits(const From& from) {
   ::memcpy(static_cast<void*>(&to), &from, sizeof to);
   return to;
 }
+
+// The most threads that a multiprocessor holds, or as many as any launch bounds ask for.
+#if __CUDA_ARCH__ == 750
+constexpr int kResidentThreads = 1024;
+#else
+constexpr int kResidentThreads = 1536;
+#endif
 
 #if defined(__HIPCC__)
 constexpr bool kHasSignedWideAtomics = false;

@@ -37,14 +37,38 @@ struct Operands {
   // Null for an input that is a constant, and for a result that is not wanted.
   char* data[kInputs + kResults];
   bool is_packed[kInputs + kResults];
-  Storage constants[kInputs + 1];
+  Compute<Storage> constants[kInputs + 1];
+  const float* device_constants[kInputs + 1];
+
+  // A half cannot hold a constant, which therefore joins the elements once they are floats.
+  static constexpr bool kIsHalf = !std::is_same_v<Storage, Compute<Storage>>;
+
+  __device__ __forceinline__ Storage stored_constant(int i) const {
+    if constexpr (kIsHalf)
+      return {};
+    else
+      return constants[i];
+  }
+
+  __device__ __forceinline__ float wide_constant(int i) const {
+    return device_constants[i] ? *device_constants[i] : constants[i];
+  }
+
+  __device__ __forceinline__ Compute<Storage> widened(int i, Storage element,
+                                                      float constant) const {
+    if constexpr (kIsHalf)
+      return data[i] ? float(element) : constant;
+    else
+      return element;
+  }
 };
 
 template <int kInputs>
 struct FaultContext {
   Reporter reporter;
   const char* names[kInputs + 1];
-  bool is_fresh;
+  // Whether a faulty element of a result keeps its old value. Otherwise it is NaN, or an integer 0.
+  bool keeps;
 };
 
 template <class T, int kInputs>
@@ -98,6 +122,12 @@ __global__ void __launch_bounds__(kThreads)
   using Result = typename Loop::Result;
   constexpr int kInputs = Loop::kInputs, kResults = Loop::kResults;
 
+  float constants[kInputs + 1] = {};
+#pragma unroll
+  for (int i = 0; i < kInputs; ++i) {
+    if constexpr (Loop::Operands::kIsHalf) constants[i] = operands.wide_constant(i);
+  }
+
   const Index stride = Index{gridDim.x} * kThreads * kPoints;
   Index first = Index{blockIdx.x} * kThreads * kPoints + threadIdx.x;
   for (bool has_reported = false; first < indexer.points; first += stride) {
@@ -111,8 +141,9 @@ __global__ void __launch_bounds__(kThreads)
       if (places[p].count == 0) continue;
 #pragma unroll
       for (int i = 0; i < kInputs; ++i) {
-        loaded[p][i] = load<kWidth>(operands.data[i], operands.constants[i], places[p].offsets[i],
-                                    indexer.step(i), places[p].count, operands.is_packed[i]);
+        loaded[p][i] =
+            load<kWidth>(operands.data[i], operands.stored_constant(i), places[p].offsets[i],
+                         indexer.step(i), places[p].count, operands.is_packed[i]);
       }
     }
 
@@ -129,18 +160,19 @@ __global__ void __launch_bounds__(kThreads)
         Compute<Storage> in[kInputs + 1];
         Compute<Result> out[kResults];
 #pragma unroll
-        for (int i = 0; i < kInputs; ++i) in[i] = Compute<Storage>(inputs[i].lanes[lane]);
+        for (int i = 0; i < kInputs; ++i)
+          in[i] = operands.widened(i, inputs[i].lanes[lane], constants[i]);
         const Status status = apply(body, in, out, std::make_index_sequence<kInputs>(),
                                     std::make_index_sequence<kResults>());
         const bool failed = Loop::kCanFail && status.failed;
         if (failed) {
           if (!has_reported) report(faults, status.message, in);
           has_reported = true;
-          skipped |= unsigned{!faults.is_fresh} << lane;
+          skipped |= unsigned{faults.keeps} << lane;
         }
 #pragma unroll
         for (int r = 0; r < kResults; ++r)
-          results[r].lanes[lane] = Result(failed ? Compute<Result>{} : out[r]);
+          results[r].lanes[lane] = Result(failed ? kNan<Compute<Result>> : out[r]);
       }
 
 #pragma unroll
@@ -184,11 +216,11 @@ struct Pointwise {
     cuda::Limits limits = cuda::Limits::current();
     limits.allows_32bit = limits.allows_32bit && !kIsHeavy;
     Operands operands{};
-    FaultContext faults{
-        {kCanFail ? cuda::fault_record(call.op) : nullptr, call.op}, {}, call.is_fresh};
+    const bool keeps = call.is_in_place || (!call.is_fresh && std::is_integral_v<Result>);
+    FaultContext faults{{kCanFail ? cuda::fault_record(call) : nullptr, call.op}, {}, keeps};
     for (int i = 0; i < kInputs; ++i) {
-      ::memcpy(static_cast<void*>(&operands.constants[i]), iteration.arguments[i]->constant,
-               sizeof(Storage));
+      ::memcpy(&operands.constants[i], iteration.arguments[i]->constant, sizeof(Compute<Storage>));
+      operands.device_constants[i] = iteration.arguments[i]->device_constant;
       faults.names[i] = iteration.arguments[i]->name;
     }
 

@@ -6,14 +6,16 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "runtime/cuda/alarm.h"
 #include "runtime/cuda/faults.h"
+#include "runtime/torch/targets.h"
 
 namespace of {
 namespace {
 
-void* current_stream() {
+void* current_stream(int device) {
   const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
-  return cuda.getStreamNativeHandle(cuda.getStream(cuda.getDevice()));
+  return cuda.getStreamNativeHandle(cuda.getStream(at::Device(at::kCUDA, device)));
 }
 
 at::Device common_device(const Frame& frame) {
@@ -35,9 +37,8 @@ at::Device common_device(const Frame& frame) {
 }
 
 void raise_earlier_fault() {
-  // Collecting a fault waits for the device, which would ruin a capture. A later call does it.
-  if (!cuda::has_fault || !cuda::has_fault() || cuda::is_capturing(current_stream())) return;
-  const std::string fault = cuda::take_fault(/*wait=*/false);
+  if (!cuda::has_fault || !cuda::has_fault()) return;
+  const std::string fault = cuda::take_fault(/*wait=*/false, current_stream);
   if (fault.empty()) return;
   // Like all bad data, and unlike a refusal of this call's arguments, it is no c10::Error.
   throw std::runtime_error(fault +
@@ -81,14 +82,45 @@ Tensor new_tensor(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, at::Sc
   return new_tensor(C10_AS_INTARRAYREF_SLOW(sizes), C10_AS_INTARRAYREF_SLOW(strides), type, device);
 }
 
+bool overwrites_input(const Frame& frame) {
+  if (frame.overload.mode != Mode::out) return frame.overload.mode == Mode::inplace;
+  return std::ranges::any_of(frame.targets(), [&](int target) {
+    return std::ranges::any_of(frame.op.operands, [&](int input) {
+      return frame.tensor(input) && might_overlap(*frame.tensor(target), *frame.tensor(input));
+    });
+  });
+}
+
 void launch(const Kernels& kernels, Call& call, at::Device device) {
   if (!device.is_cuda()) return kernels.cpu(call);
   TORCH_CHECK(kernels.cuda, call.op,
               ": this library was built without CUDA kernels, as nvcc was not "
               "found; install the CUDA toolkit, or set CUDA_HOME, and import the library again");
-  call.stream = current_stream();
+  call.stream = current_stream(device.index());
   call.is_deterministic = at::globalContext().deterministicAlgorithms();
   kernels.cuda(call);
+  if (call.has_checks) cuda::watch(call);
+}
+
+void spoil_if_alarmed(const Call& call, c10::ArrayRef<Tensor> results) {
+  if (!call.alarm.cell || call.is_in_place) return;
+  c10::SmallVector<cuda::Floats, 1> floats;
+  for (const Tensor& result : results) {
+    if (!result.is_floating_point() || result.numel() == 0) continue;
+    cuda::Floats& added = floats.emplace_back(result.mutable_data_ptr(), result.element_size());
+    for (int64_t axis = 0; axis < result.dim(); ++axis) {
+      if (result.size(axis) > 1)
+        added.axis[added.axes++] = {result.size(axis), result.stride(axis)};
+    }
+  }
+  for (const cuda::Floats& each : floats) cuda::spoil(call, each, &each == &floats.back());
 }
 
 }  // namespace of
+
+// For the Python package's `synchronize`. It returns the fault, or an empty text.
+extern "C" OF_EXPORT const char* opforge_take_fault() {
+  using namespace of;
+  return error_of(
+      [] { return cuda::take_fault ? cuda::take_fault(/*wait=*/true, current_stream) : ""; });
+}

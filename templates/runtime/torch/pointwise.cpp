@@ -44,8 +44,7 @@ class PointwiseCall {
       }
     } else {
       for (int i = 0; i < frame_.op.results; ++i) {
-        results.push_back(!targets_.empty() && targets_[i].scalar_type() == type_ ? targets_[i]
-                                                                                  : allocate());
+        results.push_back(targets_.empty() ? allocate() : stand_in(targets_[i]));
       }
     }
     if (!device_.is_meta() || has_concrete_scalars()) launch(results);
@@ -64,6 +63,14 @@ class PointwiseCall {
     if (plain_) return new_tensor(plain_->sizes(), plain_->strides(), type_, device_);
     return new_tensor(layout_.sizes, layout_.strides, type_, device_);
   }
+
+  // What the kernel writes for a target. On CUDA a faulty element keeps the value that it has here.
+  Tensor stand_in(const Tensor& target) const {
+    if (target.scalar_type() == type_) return target;
+    return keeps_values() ? target.to(type_) : allocate();
+  }
+
+  bool keeps_values() const { return device_.is_cuda() && overwrites_input(frame_); }
 
   bool has_concrete_scalars() const {
     for (int position = 0; position < frame_.overload.arguments(); ++position) {
@@ -86,12 +93,18 @@ class PointwiseCall {
         set_constant(arguments[position], tensor->item(), dtype_, /*must_fit=*/false);
       } else {
         const auto clobbers = [&](const Tensor& target) { return might_clobber(target, *tensor); };
-        if (tensor->scalar_type() != scalar_type(dtype_) ||
-            std::ranges::any_of(targets_, clobbers)) {
-          tensor = &copies.emplace_back(
-              tensor->to(scalar_type(dtype_), /*non_blocking=*/false, /*copy=*/true));
-        }
-        point_at(arguments[position], *tensor, tensor->const_data_ptr());
+        // The target's stand-in has been converted already.
+        if (!targets_.empty() && tensor->is_same(targets_[0]) && type_ == scalar_type(dtype_) &&
+            keeps_values())
+          tensor = &results[0];
+        const bool is_number = is_wide_number(*tensor, dtype_);
+        const at::ScalarType type = is_number ? at::kFloat : scalar_type(dtype_);
+        if (tensor->scalar_type() != type || std::ranges::any_of(targets_, clobbers))
+          tensor = &copies.emplace_back(tensor->to(type, /*non_blocking=*/false, /*copy=*/true));
+        if (is_number)
+          arguments[position].device_constant = tensor->const_data_ptr<float>();
+        else
+          point_at(arguments[position], *tensor, tensor->const_data_ptr());
       }
     }
 
@@ -104,8 +117,10 @@ class PointwiseCall {
       call.count = result.numel();
     }
     call.results = outputs.data();
-    call.is_fresh =
-        std::ranges::none_of(targets_, [&](const Tensor& t) { return t.scalar_type() == type_; });
+    call.is_in_place = keeps_values();
+    call.is_fresh = !call.is_in_place && std::ranges::none_of(targets_, [&](const Tensor& t) {
+      return t.scalar_type() == type_;
+    });
 
     const Kernels& kernels =
         frame_.overload.is_backward ? frame_.op.derivative->fused : frame_.op.kernels;

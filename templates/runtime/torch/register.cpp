@@ -1,7 +1,6 @@
 // Puts ops into the dispatcher.
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
-#include "runtime/cuda/faults.h"
 #include "runtime/torch/registry.h"
 
 namespace of {
@@ -177,14 +176,8 @@ extern "C" OF_EXPORT const char* opforge_ops_with_unknowns() {
   });
 }
 
-// The Python package also calls these two. Each returns what went wrong, or an empty text.
-
+// The Python package also calls this. It returns what went wrong, or an empty text.
 extern "C" OF_EXPORT const char* opforge_define_ops() {
   static const std::string error = of::error_of([] { return of::define_ops(), ""; });
   return error.c_str();
-}
-
-extern "C" OF_EXPORT const char* opforge_take_fault() {
-  return of::error_of(
-      [] { return of::cuda::take_fault ? of::cuda::take_fault(/*wait=*/true) : ""; });
 }

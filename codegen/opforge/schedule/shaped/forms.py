@@ -69,13 +69,13 @@ class Forms:
     scalar: Form
 
 
-def forms(stage: Surveyed, target: Target, fresh: frozenset[ir.Buffer]) -> Forms:
+def forms(stage: Surveyed, target: Target, stakes: faults.Stakes) -> Forms:
     survey = stage.survey
 
     def prepared(rows: frozenset[ir.Var]) -> ir.Block:
         body = ir.rewrite(stage.body, lambda s: _as_lanes(s, rows))
         if target is Target.CUDA:
-            body = faults.tolerant(replace(stage, body=body), fresh)
+            body = faults.tolerant(replace(stage, body=body), stakes)
         return prune(_spelt_out(body))
 
     plain = prepared(frozenset())

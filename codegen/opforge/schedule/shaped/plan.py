@@ -15,6 +15,7 @@ from opforge.schedule.prune import prune
 from opforge.schedule.shaped import (
     bounds,
     coverage,
+    faults,
     fetches,
     overwrites,
     pairs,
@@ -26,6 +27,7 @@ from opforge.schedule.shaped import (
     strips,
     symbolic,
     tables,
+    tracing,
     validation,
 )
 from opforge.schedule.shaped.algebra import Algebra
@@ -51,8 +53,7 @@ class Launches:
     """What accumulates in memory, and so stays f32 until the end if it is a half."""
     can_fail: bool
     """Whether it may stop after it has begun to write."""
-    fresh: frozenset[ir.Buffer]
-    """The tensors that start with no value."""
+    stakes: faults.Stakes
     can_overwrite: bool
     """Whether the in-place form needs no temporary."""
     reach: Reach | None = None
@@ -109,8 +110,8 @@ def _common(
     direct = _overwriting(op, program, body)
     body = stages.each(stages.each(direct or body, pairs.paired), stages.hoisted)
     body = stages.each(starts.unless_replaced(body, sizes), starts.by_torch)
-    fresh = frozenset(program.buffers) - started
-    return _Common(op, program, body, widened, fresh, direct is not None)
+    stakes = faults.Stakes.of(op, program.buffers, frozenset(program.buffers) - started)
+    return _Common(op, program, body, widened, stakes, direct is not None)
 
 
 @dataclass
@@ -121,7 +122,7 @@ class _Common:
     program: Program
     body: ir.Block
     widened: frozenset[ir.Buffer]
-    fresh: frozenset[ir.Buffer]
+    stakes: faults.Stakes
     can_overwrite: bool
 
     def on_cpu(self) -> Launches:
@@ -135,17 +136,20 @@ class _Common:
         host = self._finished(host)
         reached = reach(self.op, self.program.body, host, self.widened)
         fails = fails and not validated
-        return Launches(host, self.widened, fails, self.fresh, direct, reached)
+        return Launches(host, self.widened, fails, self.stakes, direct, reached)
 
     def on_gpu(self, checked: list[ir.Expr]) -> Launches:
         """`checked` holds on the host."""
         host, widened = self.body, self.widened
+        results = (b for b in self.program.buffers if b.role is ir.Role.RESULT)
+        if any(result.type.is_float for result in results):
+            host = tracing.classified(host)
         if choice.scatters(*host.statements):
             sizes, atomics = self.program.sizes, self.op.allows_atomics
             host = choice.on_gpu(host, sizes, checked, atomics)
             widened = frozenset(w for w in widened if not _is_updated_once(host, w))
         host, fails = self._finished(host), can_fail(*self.body.statements)
-        return Launches(host, widened, fails, self.fresh, self.can_overwrite)
+        return Launches(host, widened, fails, self.stakes, self.can_overwrite)
 
     def _finished(self, host: ir.Block) -> ir.Block:
         if _stages(host) == _stages(self.body):

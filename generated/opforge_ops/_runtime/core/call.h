@@ -115,8 +115,10 @@ struct Argument {
   int rank = 0;
   const int64_t* sizes = nullptr;
   const int64_t* strides = nullptr;
-  // One element that stands for the whole tensor, where `data` is null.
+  // Where `data` is null, one number stands for the whole tensor. It has the type that elements
+  // load as, so beside halves it is a float, which may lie in a GPU's memory instead.
   alignas(8) unsigned char constant[8] = {};
+  const float* device_constant = nullptr;
 
   Number number;
   std::string_view text;
@@ -148,6 +150,12 @@ struct Argument {
 
 class Workspace;
 
+// How a CUDA kernel tells a later one of the same call about a fault: it writes `serial` to `cell`.
+struct Alarm {
+  uint64_t* cell = nullptr;
+  uint64_t serial = 0;
+};
+
 struct Call {
   const char* op = nullptr;
   // The dtype that every input has been promoted to.
@@ -157,6 +165,8 @@ struct Call {
   const Argument* results = nullptr;
   // Whether the results are new tensors, with nothing in them to lose.
   bool is_fresh = true;
+  // On CUDA, whether a result goes over an input, whose values a fault must not destroy.
+  bool is_in_place = false;
   // Whether torch has been told to use deterministic algorithms.
   bool is_deterministic = false;
   // With no elements, a call still runs the checks on its scalar arguments.
@@ -166,6 +176,9 @@ struct Call {
   // here.
   mutable Workspace* tensors = nullptr;
   int variant = 0;
+  // What the CUDA kernels have needed so far. See cuda/faults.h and cuda/alarm.h.
+  mutable bool has_checks = false;
+  mutable Alarm alarm;
 
   const Argument& operator[](int position) const { return arguments[position]; }
 

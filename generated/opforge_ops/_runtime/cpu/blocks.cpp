@@ -119,7 +119,7 @@ class BlockWalk {
     char* elements = place(i, count, padded);
     if (elements == staging(i)) {
       transfer(i, count, /*is_load=*/true);
-      const int size = size_of(call_.dtype);
+      const int size = size_of(dtype(i));
       copy(size, elements + count * size, 1, elements + (count - 1) * size, 0, padded - count);
     }
     if (!is_half(i)) return elements;
@@ -195,7 +195,8 @@ class BlockWalk {
   }
 
   DType dtype(int i) const {
-    return i >= iteration_.inputs && kernel_.returns_bool ? boolean : call_.dtype;
+    if (i >= iteration_.inputs) return kernel_.returns_bool ? boolean : call_.dtype;
+    return iteration_.arguments[i]->data ? call_.dtype : compute_dtype(call_.dtype);
   }
   bool is_half(int i) const { return dtype(i) != compute_dtype(dtype(i)); }
   char* buffer(int i) { return buffers_ + i * pitch_; }

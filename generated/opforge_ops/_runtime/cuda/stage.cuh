@@ -2,9 +2,11 @@
 // The kernel around a stage's body on CUDA.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/core/inverse.h"
+#include "runtime/cuda/alarm.h"
 #include "runtime/cuda/atomics.cuh"
 #include "runtime/cuda/bins.cuh"
 #include "runtime/cuda/faults.cuh"
@@ -41,6 +43,10 @@ struct Point {
   }
 
   __device__ __forceinline__ bool leads(bool condition) const { return condition && rank == 0; }
+
+  __device__ __forceinline__ bool keeps(bool failed) const {
+    return failed && reporter.keeps_target;
+  }
 
   // Stands in for a matrix of which the point uses only its own row, and each cell in one thread.
   // The row starts with no values.
@@ -116,8 +122,11 @@ struct Point {
 
 namespace cuda {
 
+template <int kWanted>
+constexpr int kResidentBlocks = std::min(kWanted, kResidentThreads / kThreads);
+
 template <class Point, int kBlocks, class Body>
-__global__ void __launch_bounds__(kThreads, kBlocks)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<kBlocks>)
     stage_kernel(const typename Point::Mapping mapping, Reporter reporter, const Body body) {
   await_turn();
   mapping.for_each(blockIdx.x, gridDim.x, threadIdx.x, blockDim.x,
@@ -170,6 +179,9 @@ class Stage : public Nest {
     return {std::exchange(reserved_, end), int(pitch), int32_t(length)};
   }
 
+  // For a stage that cannot tell which elements its faults affect.
+  void spoil_on_fault() { alarm_ = cuda::alarm_of(call); }
+
   // An atomic moves one element, so it is neighbouring threads that should have neighbours.
   void space_lanes() { is_aligned = false; }
 
@@ -187,15 +199,19 @@ class Stage : public Nest {
                  body);
   }
 
+  // Whether a point that fails must leave the result's values as they are.
+  bool keeps_target = false;
+
  private:
   cuda::Reporter reporter() const {
-    return {can_fail_ ? cuda::fault_record(call.op) : nullptr, call.op};
+    return {can_fail_ ? cuda::fault_record(call) : nullptr, call.op, alarm_, keeps_target};
   }
 
   // Four blocks with this much each still leave a multiprocessor some cache.
   static constexpr int kRoomBytes = 40 * 1024;
 
   int reserved_ = 0;
+  Alarm alarm_;
   const bool can_fail_;
   const cuda::Limits limits_ = cuda::Limits::current();
 };

@@ -67,6 +67,11 @@ at::ScalarType result_type(const Op& op, DType dtype) {
   return op.promotion == Promotion::always_bool ? at::kBool : scalar_type(dtype);
 }
 
+bool is_wide_number(const Tensor& operand, DType dtype) {
+  return dtype != compute_dtype(dtype) && operand.dim() == 0 &&
+         operand.scalar_type() != scalar_type(dtype);
+}
+
 Arguments::Arguments(const Frame& frame) {
   for (int position = 0; position < frame.overload.arguments(); ++position) {
     add(frame.op.name, frame.overload.names[position], frame[position]);
@@ -97,16 +102,14 @@ void Arguments::add(const char* op, const char* name, const IValue& value) {
 
 void set_constant(Argument& operand, const at::Scalar& value, DType dtype, bool must_fit) {
   const Number number = to_number(operand.op, value);
-  AT_DISPATCH_ALL_TYPES_AND3(
-      at::kBool, at::kHalf, at::kBFloat16, scalar_type(dtype), "constant", [&] {
-        if constexpr (std::is_integral_v<scalar_t>) {
-          TORCH_CHECK(!must_fit || number.fits<scalar_t>(), operand.op, ": ", operand.name, " = ",
-                      number.str(), " does not fit in ", dtype_name(scalar_type(dtype)));
-        }
-        using Loaded = std::conditional_t<std::is_arithmetic_v<scalar_t>, scalar_t, float>;
-        const scalar_t element = number.as<Loaded>();
-        std::memcpy(operand.constant, &element, sizeof element);
-      });
+  AT_DISPATCH_ALL_TYPES_AND(at::kBool, scalar_type(compute_dtype(dtype)), "constant", [&] {
+    if constexpr (std::is_integral_v<scalar_t>) {
+      TORCH_CHECK(!must_fit || number.fits<scalar_t>(), operand.op, ": ", operand.name, " = ",
+                  number.str(), " does not fit in ", dtype_name(scalar_type(dtype)));
+    }
+    const scalar_t element = number.as<scalar_t>();
+    std::memcpy(operand.constant, &element, sizeof element);
+  });
 }
 
 }  // namespace of

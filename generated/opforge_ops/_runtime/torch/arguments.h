@@ -16,6 +16,10 @@ DType promoted_dtype(const Frame& frame);
 
 at::ScalarType result_type(const Op& op, DType dtype);
 
+// Whether an operand is a 0-d tensor of another dtype beside halves. Like a Python number, it
+// reaches the body as a float32, and is not rounded to a half on the way.
+bool is_wide_number(const Tensor& operand, DType dtype);
+
 // Owns what a Call points to.
 class Arguments {
  public:
@@ -33,7 +37,8 @@ class Arguments {
   std::vector<std::vector<Number>> lists_;
 };
 
-// Makes an operand the constant `value`. A Python integer must fit; a tensor's wraps.
+// Makes an operand the constant `value`, in the type that `dtype` is computed in. A Python integer
+// must fit; a tensor's wraps.
 void set_constant(Argument& operand, const at::Scalar& value, DType dtype, bool must_fit);
 
 }  // namespace of

@@ -33,7 +33,13 @@ Tensor new_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, at::ScalarTy
 Tensor new_tensor(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, at::ScalarType type,
                   at::Device device);
 
+// Whether the call is in place, or an `out=` tensor may overlap an input.
+bool overwrites_input(const Frame& frame);
+
 // Runs the device's kernel, on its current stream. A meta call runs the CPU's.
 void launch(const Kernels& kernels, Call& call, at::Device device);
+
+// Ends a call that may have raised its alarm. See cuda/alarm.h.
+void spoil_if_alarmed(const Call& call, c10::ArrayRef<Tensor> results);
 
 }  // namespace of

@@ -22,11 +22,11 @@ Tensor half_turns(const Tensor& x) { return x - 2 * (0.5 * x).round(); }
 
 Tensor TensorCall::input(int position) const {
   const IValue& value = values_[position];
-  const at::ScalarType type = scalar_type(dtype);
-  const Tensor stored = value.isTensor() && value.toTensor().defined()
-                            ? value.toTensor().to(device_, type)
-                            : full(value.isScalar() ? value.toScalar() : 0, at::kDouble).to(type);
-  return stored.to(scalar_type(compute_dtype(dtype)));
+  const at::ScalarType loaded = scalar_type(compute_dtype(dtype));
+  if (!value.isTensor() || !value.toTensor().defined())
+    return full(value.isScalar() ? value.toScalar() : 0, at::kDouble).to(loaded);
+  const Tensor& given = value.toTensor();
+  return given.to(device_, is_wide_number(given, dtype) ? loaded : scalar_type(dtype)).to(loaded);
 }
 
 Tensor TensorCall::full(const at::Scalar& value, at::ScalarType type) const {

@@ -38,9 +38,13 @@ void run_batched(const Frame& frame, c10::DispatchKeySet) {
   }
 
   // A 0-d tensor counts for less in promotion, and its batch axis would hide that it is one.
-  const at::ScalarType type = scalar_type(promoted_dtype(frame));
+  const DType dtype = promoted_dtype(frame);
   const bool promotes =
       frame.any_tensor([&](const Tensor& t) { return is_batched(t) && t.dim() == 0; });
+  // A batch of numbers keeps its digits beside halves only if the whole call is in float32.
+  const bool widens = promotes && std::ranges::count(frame.op.dtypes, f32) &&
+                      frame.any_tensor([&](const Tensor& t) { return is_wide_number(t, dtype); });
+  const at::ScalarType type = scalar_type(widens ? f32 : dtype);
   for (const int position : frame.op.operands) {
     if (!frame.tensor(position)) continue;
     auto [tensor, axis] = functorch::unwrapTensorAtLevel(*frame.tensor(position), level);
@@ -51,6 +55,8 @@ void run_batched(const Frame& frame, c10::DispatchKeySet) {
   }
   frame.dispatch();
   for (int i = 0; i < frame.op.results; ++i) {
+    if (widens && targets.empty())
+      frame.result(i) = frame.result(i).to(result_type(frame.op, dtype));
     frame.result(i) =
         targets.empty() ? functorch::makeBatched(frame.result(i), std::optional<int64_t>(0), level)
                         : targets[i];

@@ -29,6 +29,7 @@ void add_rows_stages(const of::Call& call) {
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*values=*/5>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -126,6 +127,7 @@ void add_rows_stages(const of::Call& call) {
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<of::i64, /*cost=*/29, /*values=*/3>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(from_rows, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -409,6 +411,7 @@ void add_rows_stages_2(const of::Call& call) {
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*values=*/5>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -506,6 +509,7 @@ void add_rows_stages_2(const of::Call& call) {
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<of::i64, /*cost=*/29, /*values=*/3>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(from_rows, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {

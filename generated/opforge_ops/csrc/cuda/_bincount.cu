@@ -550,6 +550,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       using Tile = of::Tile<kI, /*cost=*/20, /*values=*/2, /*has_loop=*/true>;
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
+      stage.spoil_on_fault();
       stage.follow(self, {-1});
       stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
                     of::multiply(extent, share), of::multiply(extent, share), E_},
@@ -676,6 +677,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -747,6 +749,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -911,6 +914,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
       using Tile = of::Tile<kI, /*cost=*/20, /*values=*/2, /*has_loop=*/true>;
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
+      stage.spoil_on_fault();
       stage.follow(self, {-1});
       stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
                     of::multiply(extent, share), of::multiply(extent, share), E_},
@@ -1037,6 +1041,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -1108,6 +1113,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -1271,6 +1277,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       using Tile = of::Tile<kI, /*cost=*/18, /*values=*/2, /*has_loop=*/true>;
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
+      stage.spoil_on_fault();
       stage.follow(self, {-1});
       stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
                     of::multiply(extent, share), of::multiply(extent, share), E_},
@@ -1396,6 +1403,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -1467,6 +1475,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -1630,6 +1639,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
       using Tile = of::Tile<kI, /*cost=*/18, /*values=*/2, /*has_loop=*/true>;
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
+      stage.spoil_on_fault();
       stage.follow(self, {-1});
       stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
                     of::multiply(extent, share), of::multiply(extent, share), E_},
@@ -1755,6 +1765,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -1826,6 +1837,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent_2}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {

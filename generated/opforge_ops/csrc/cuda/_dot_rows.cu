@@ -69,15 +69,16 @@ void dot_rows_stages(const of::Call& call) {
                   of::load(right, lanes, OF_LANES(bool, active[lane] && is_sound_3[lane]),
                            right_rows_value, d);
               total =
-                  OF_LANES(T, total[lane] +
-                                  (is_sound_3[lane] ? left_value[lane] * right_value[lane] : 0.0f));
+                  OF_LANES(T, total[lane] + (is_sound_3[lane] ? left_value[lane] * right_value[lane]
+                                                              : of::kNan<float>));
             }
             value = total;
             is_sound = true;
           }
           const Vec<T, Tile> value_2 = OF_LANES(T, condition[lane] ? value[lane] : 0.0f);
           const Vec<bool, Tile> is_sound_4 = OF_LANES(bool, !condition[lane] || is_sound);
-          of::store(result, lanes, true, OF_LANES(T, is_sound_4[lane] ? value_2[lane] : 0.0f),
+          of::store(result, lanes, true,
+                    OF_LANES(T, is_sound_4[lane] ? value_2[lane] : of::kNan<float>),
                     of::ramp(e_first, int32_t{1}));
         }
       });
@@ -109,9 +110,10 @@ void dot_rows_stages(const of::Call& call) {
             const auto right_value =
                 of::load(right, lanes, is_sound_3, right_rows_value, of::dense(d_first));
             total_lanes = OF_LANES(
-                T, exists[lane] ? total_lanes[lane] +
-                                      (is_sound_3 ? left_value[lane] * right_value[lane] : 0.0f)
-                                : total_lanes[lane]);
+                T, exists[lane]
+                       ? total_lanes[lane] +
+                             (is_sound_3 ? left_value[lane] * right_value[lane] : of::kNan<float>)
+                       : total_lanes[lane]);
           });
           const T total = point.across(of::Sum(), total_lanes);
           value = total;
@@ -120,7 +122,7 @@ void dot_rows_stages(const of::Call& call) {
           value = 0.0f;
           is_sound = true;
         }
-        if (point.leads(true)) result.set(is_sound ? value : 0.0f, e);
+        if (point.leads(true)) result.set(is_sound ? value : of::kNan<float>, e);
       });
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -141,7 +143,7 @@ void dot_rows_stages(const of::Call& call) {
             const bool is_sound_3 =
                 is_sound_2 && ((right_rows_value >= 0) && (right_rows_value < N_));
             const T right_value = is_sound_3 ? right.get(right_rows_value, d) : 0;
-            total = total + (is_sound_3 ? left_value * right_value : 0.0f);
+            total = total + (is_sound_3 ? left_value * right_value : of::kNan<float>);
           }
           value = total;
           is_sound = true;
@@ -149,7 +151,7 @@ void dot_rows_stages(const of::Call& call) {
           value = 0.0f;
           is_sound = true;
         }
-        result.set(is_sound ? value : 0.0f, e);
+        result.set(is_sound ? value : of::kNan<float>, e);
       });
     }
   }
@@ -218,15 +220,17 @@ void dot_rows_stages_2(const of::Call& call) {
               const auto right_value =
                   of::load(right, lanes, OF_LANES(bool, active[lane] && is_sound_3[lane]),
                            right_rows_value, d);
-              total = OF_LANES(
-                  T, total[lane] + (is_sound_3[lane] ? left_value[lane] * right_value[lane] : 0.0));
+              total =
+                  OF_LANES(T, total[lane] + (is_sound_3[lane] ? left_value[lane] * right_value[lane]
+                                                              : of::kNan<double>));
             }
             value = total;
             is_sound = true;
           }
           const Vec<T, Tile> value_2 = OF_LANES(T, condition[lane] ? value[lane] : 0.0);
           const Vec<bool, Tile> is_sound_4 = OF_LANES(bool, !condition[lane] || is_sound);
-          of::store(result, lanes, true, OF_LANES(T, is_sound_4[lane] ? value_2[lane] : 0.0),
+          of::store(result, lanes, true,
+                    OF_LANES(T, is_sound_4[lane] ? value_2[lane] : of::kNan<double>),
                     of::ramp(e_first, int32_t{1}));
         }
       });
@@ -258,9 +262,10 @@ void dot_rows_stages_2(const of::Call& call) {
             const auto right_value =
                 of::load(right, lanes, is_sound_3, right_rows_value, of::dense(d_first));
             total_lanes = OF_LANES(
-                T, exists[lane] ? total_lanes[lane] +
-                                      (is_sound_3 ? left_value[lane] * right_value[lane] : 0.0)
-                                : total_lanes[lane]);
+                T, exists[lane]
+                       ? total_lanes[lane] +
+                             (is_sound_3 ? left_value[lane] * right_value[lane] : of::kNan<double>)
+                       : total_lanes[lane]);
           });
           const T total = point.across(of::Sum(), total_lanes);
           value = total;
@@ -269,7 +274,7 @@ void dot_rows_stages_2(const of::Call& call) {
           value = 0.0;
           is_sound = true;
         }
-        if (point.leads(true)) result.set(is_sound ? value : 0.0, e);
+        if (point.leads(true)) result.set(is_sound ? value : of::kNan<double>, e);
       });
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -290,7 +295,7 @@ void dot_rows_stages_2(const of::Call& call) {
             const bool is_sound_3 =
                 is_sound_2 && ((right_rows_value >= 0) && (right_rows_value < N_));
             const T right_value = is_sound_3 ? right.get(right_rows_value, d) : 0;
-            total = total + (is_sound_3 ? left_value * right_value : 0.0);
+            total = total + (is_sound_3 ? left_value * right_value : of::kNan<double>);
           }
           value = total;
           is_sound = true;
@@ -298,7 +303,7 @@ void dot_rows_stages_2(const of::Call& call) {
           value = 0.0;
           is_sound = true;
         }
-        result.set(is_sound ? value : 0.0, e);
+        result.set(is_sound ? value : of::kNan<double>, e);
       });
     }
   }

@@ -26,6 +26,7 @@ void embedding_backward_stages(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<of::kDType<T>, /*cost=*/15, /*values=*/2>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -106,6 +107,7 @@ void embedding_backward_stages(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(indices, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -362,6 +364,7 @@ void embedding_backward_stages_2(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<of::kDType<T>, /*cost=*/15, /*values=*/2>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -442,6 +445,7 @@ void embedding_backward_stages_2(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
         stage.follow(indices, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {

@@ -24,6 +24,7 @@ void embedding_bag_max_stages(const of::Call& call) {
         "offsets must not pass the number of indices (offsets_value = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    stage.spoil_on_fault();
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
     const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
@@ -150,7 +151,7 @@ void embedding_bag_max_stages(const of::Call& call) {
             is_first = is_first_2;
             is_sound_2 = is_sound_3;
           }
-          of::store(values, lanes, true, OF_LANES(T, is_sound_2 ? best[lane] : 0.0f), b,
+          of::store(values, lanes, true, OF_LANES(T, is_sound_2 ? best[lane] : of::kNan<float>), b,
                     of::ramp(d_first, int32_t{1}));
           of::store(winners, lanes, true, OF_LANES(int64_t, is_sound_2 ? winner[lane] : int64_t{0}),
                     b, of::ramp(d_first, int32_t{1}));
@@ -211,7 +212,7 @@ void embedding_bag_max_stages(const of::Call& call) {
           is_first = is_first_2;
           is_sound_2 = is_sound_3;
         }
-        values.set(is_sound_2 ? best : 0.0f, b, d);
+        values.set(is_sound_2 ? best : of::kNan<float>, b, d);
         winners.set(is_sound_2 ? winner : int64_t{0}, b, d);
       });
     }
@@ -237,6 +238,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
         "offsets must not pass the number of indices (offsets_value = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    stage.spoil_on_fault();
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
     const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
@@ -363,7 +365,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
             is_first = is_first_2;
             is_sound_2 = is_sound_3;
           }
-          of::store(values, lanes, true, OF_LANES(T, is_sound_2 ? best[lane] : 0.0), b,
+          of::store(values, lanes, true, OF_LANES(T, is_sound_2 ? best[lane] : of::kNan<double>), b,
                     of::ramp(d_first, int32_t{1}));
           of::store(winners, lanes, true, OF_LANES(int64_t, is_sound_2 ? winner[lane] : int64_t{0}),
                     b, of::ramp(d_first, int32_t{1}));
@@ -424,7 +426,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
           is_first = is_first_2;
           is_sound_2 = is_sound_3;
         }
-        values.set(is_sound_2 ? best : 0.0, b, d);
+        values.set(is_sound_2 ? best : of::kNan<double>, b, d);
         winners.set(is_sound_2 ? winner : int64_t{0}, b, d);
       });
     }

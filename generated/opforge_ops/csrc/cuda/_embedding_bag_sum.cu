@@ -25,6 +25,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
         "offsets must not pass the number of indices (offsets_value = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    stage.spoil_on_fault();
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
     const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
@@ -179,7 +180,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : 0.0f), b,
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<float>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
@@ -267,7 +268,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
         } else {
           value = total;
         }
-        result.set(is_sound ? value : 0.0f, b, d);
+        result.set(is_sound ? value : of::kNan<float>, b, d);
       });
     }
   }
@@ -293,6 +294,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
         "offsets must not pass the number of indices (offsets_value = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    stage.spoil_on_fault();
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
     const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
@@ -447,7 +449,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : 0.0), b,
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<double>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
@@ -535,7 +537,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
         } else {
           value = total;
         }
-        result.set(is_sound ? value : 0.0, b, d);
+        result.set(is_sound ? value : of::kNan<double>, b, d);
       });
     }
   }
@@ -561,6 +563,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
         "offsets must not pass the number of indices (offsets_value = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    stage.spoil_on_fault();
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
     const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
@@ -721,7 +724,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : 0.0f), b,
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<float>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
@@ -811,7 +814,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
         } else {
           value = total;
         }
-        result.set(is_sound ? value : 0.0f, b, d);
+        result.set(is_sound ? value : of::kNan<float>, b, d);
       });
     }
   }
@@ -837,6 +840,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
         "offsets must not pass the number of indices (offsets_value = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+    stage.spoil_on_fault();
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
     const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
@@ -997,7 +1001,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : 0.0), b,
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<double>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
@@ -1087,7 +1091,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
         } else {
           value = total;
         }
-        result.set(is_sound ? value : 0.0, b, d);
+        result.set(is_sound ? value : of::kNan<double>, b, d);
       });
     }
   }

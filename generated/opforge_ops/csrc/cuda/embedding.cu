@@ -226,7 +226,8 @@ void embedding_stages_5(const of::Call& call) {
           const int32_t d_first = lanes.first;
           const auto weight_value =
               of::load(weight, lanes, is_sound, indices_value, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? weight_value[lane] : 0.0f), b,
+          of::store(result, lanes, true,
+                    OF_LANES(T, is_sound ? weight_value[lane] : of::kNan<float>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
@@ -238,7 +239,7 @@ void embedding_stages_5(const of::Call& call) {
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
         const bool is_sound = (indices_value >= 0) && (indices_value < V_);
         const T weight_value = is_sound ? weight.get(indices_value, d) : 0;
-        result.set(is_sound ? weight_value : 0.0f, b, d);
+        result.set(is_sound ? weight_value : of::kNan<float>, b, d);
       });
     }
   }
@@ -274,7 +275,8 @@ void embedding_stages_6(const of::Call& call) {
           const int32_t d_first = lanes.first;
           const auto weight_value =
               of::load(weight, lanes, is_sound, indices_value, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? weight_value[lane] : 0.0), b,
+          of::store(result, lanes, true,
+                    OF_LANES(T, is_sound ? weight_value[lane] : of::kNan<double>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
@@ -286,7 +288,7 @@ void embedding_stages_6(const of::Call& call) {
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_);
         const bool is_sound = (indices_value >= 0) && (indices_value < V_);
         const T weight_value = is_sound ? weight.get(indices_value, d) : 0;
-        result.set(is_sound ? weight_value : 0.0, b, d);
+        result.set(is_sound ? weight_value : of::kNan<double>, b, d);
       });
     }
   }

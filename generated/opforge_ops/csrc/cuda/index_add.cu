@@ -30,6 +30,7 @@ void index_add_stages(const of::Call& call) {
         using Tile = of::Tile<of::boolean, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Largest(),
@@ -110,6 +111,7 @@ void index_add_stages(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
@@ -199,6 +201,7 @@ void index_add_stages_2(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -278,6 +281,7 @@ void index_add_stages_2(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
@@ -368,6 +372,7 @@ void index_add_stages_3(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -447,6 +452,7 @@ void index_add_stages_3(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
@@ -537,6 +543,7 @@ void index_add_stages_4(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -616,6 +623,7 @@ void index_add_stages_4(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
@@ -705,6 +713,7 @@ void index_add_stages_5(const of::Call& call) {
         using Tile = of::Tile<of::i32, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Sum(),
@@ -785,6 +794,7 @@ void index_add_stages_5(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
@@ -875,6 +885,7 @@ void index_add_stages_6(const of::Call& call) {
         using Tile = of::Tile<of::i64, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Sum(),
@@ -955,6 +966,7 @@ void index_add_stages_6(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_, alpha}, source, index, result);
@@ -1046,6 +1058,8 @@ void index_add_stages_7(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -1135,6 +1149,8 @@ void index_add_stages_7(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
         stage.follow(index, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
@@ -1402,6 +1418,8 @@ void index_add_stages_8(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -1491,6 +1509,8 @@ void index_add_stages_8(const of::Call& call) {
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kI, /*cost=*/18, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
         stage.follow(index, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {

@@ -326,8 +326,8 @@ void index_select_stages_5(const of::Call& call) {
           const int32_t z_first = lanes.first;
           const auto self_value =
               of::load(self, lanes, is_sound, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? self_value[lane] : 0.0f), a, e,
-                    of::ramp(z_first, int32_t{1}));
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? self_value[lane] : of::kNan<float>),
+                    a, e, of::ramp(z_first, int32_t{1}));
         }
       });
     } else if (form == 1) {
@@ -347,7 +347,8 @@ void index_select_stages_5(const of::Call& call) {
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
-          of::store(result, lanes, true, OF_LANES(T, is_sound[lane] ? self_value[lane] : 0.0f), a,
+          of::store(result, lanes, true,
+                    OF_LANES(T, is_sound[lane] ? self_value[lane] : of::kNan<float>), a,
                     of::ramp(e_first, int32_t{1}), z);
         }
       });
@@ -360,7 +361,7 @@ void index_select_stages_5(const of::Call& call) {
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
         const bool is_sound = (index_value >= 0) && (index_value < N_);
         const T self_value = is_sound ? self.get(a, index_value, z) : 0;
-        result.set(is_sound ? self_value : 0.0f, a, e, z);
+        result.set(is_sound ? self_value : of::kNan<float>, a, e, z);
       });
     }
   }
@@ -398,7 +399,8 @@ void index_select_stages_6(const of::Call& call) {
           const int32_t z_first = lanes.first;
           const auto self_value =
               of::load(self, lanes, is_sound, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? self_value[lane] : 0.0), a, e,
+          of::store(result, lanes, true,
+                    OF_LANES(T, is_sound ? self_value[lane] : of::kNan<double>), a, e,
                     of::ramp(z_first, int32_t{1}));
         }
       });
@@ -419,7 +421,8 @@ void index_select_stages_6(const of::Call& call) {
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
-          of::store(result, lanes, true, OF_LANES(T, is_sound[lane] ? self_value[lane] : 0.0), a,
+          of::store(result, lanes, true,
+                    OF_LANES(T, is_sound[lane] ? self_value[lane] : of::kNan<double>), a,
                     of::ramp(e_first, int32_t{1}), z);
         }
       });
@@ -432,7 +435,7 @@ void index_select_stages_6(const of::Call& call) {
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
         const bool is_sound = (index_value >= 0) && (index_value < N_);
         const T self_value = is_sound ? self.get(a, index_value, z) : 0;
-        result.set(is_sound ? self_value : 0.0, a, e, z);
+        result.set(is_sound ? self_value : of::kNan<double>, a, e, z);
       });
     }
   }

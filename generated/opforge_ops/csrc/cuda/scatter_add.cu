@@ -29,6 +29,7 @@ void scatter_add_stages(const of::Call& call) {
         using Tile = of::Tile<of::boolean, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Largest(),
@@ -109,6 +110,7 @@ void scatter_add_stages(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
@@ -200,6 +202,7 @@ void scatter_add_stages_2(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -279,6 +282,7 @@ void scatter_add_stages_2(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
@@ -370,6 +374,7 @@ void scatter_add_stages_3(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -449,6 +454,7 @@ void scatter_add_stages_3(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
@@ -539,6 +545,7 @@ void scatter_add_stages_4(const of::Call& call) {
         using Tile = of::Tile<of::i32, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Sum(),
@@ -619,6 +626,7 @@ void scatter_add_stages_4(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
@@ -709,6 +717,7 @@ void scatter_add_stages_5(const of::Call& call) {
         using Tile = of::Tile<of::i64, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(
             bins, of::Sum(),
@@ -789,6 +798,7 @@ void scatter_add_stages_5(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
@@ -880,6 +890,8 @@ void scatter_add_stages_6(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -984,6 +996,8 @@ void scatter_add_stages_6(const of::Call& call) {
         using Tile = of::Tile<kI, /*cost=*/26, /*values=*/1>;
         of::Stage<3, Tile> stage(call, {extent_5, extent_6, extent_7}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
         stage.follow(index, {0, 1, 2});
         stage.template run<of::kScalar>([=] __device__(
                                             const of::Point<3, Tile, of::kScalar>& point) {
@@ -1294,6 +1308,8 @@ void scatter_add_stages_7(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
@@ -1398,6 +1414,8 @@ void scatter_add_stages_7(const of::Call& call) {
         using Tile = of::Tile<kI, /*cost=*/26, /*values=*/1>;
         of::Stage<3, Tile> stage(call, {extent_5, extent_6, extent_7}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.keeps_target = call.is_in_place;
         stage.follow(index, {0, 1, 2});
         stage.template run<of::kScalar>([=] __device__(
                                             const of::Point<3, Tile, of::kScalar>& point) {

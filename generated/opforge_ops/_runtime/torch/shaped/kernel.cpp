@@ -39,15 +39,17 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
   if (!shapes.unknowns()) prepare_targets(frame, shapes);
 
   TensorWorkspace workspace(frame, shapes, device);
+  Call call{.op = frame.op.name, .arguments = shapes.arguments()};
   if (!device.is_meta()) {
-    Call call{.op = frame.op.name, .arguments = shapes.arguments()};
     call.is_fresh = frame.overload.mode == Mode::functional;
+    call.is_in_place = device.is_cuda() && overwrites_input(frame);
     call.tensors = &workspace;
     call.variant = shapes.variant();
     launch(frame.op.kernels, call, device);
   }
   if (shapes.unknowns()) prepare_targets(frame, shapes);
   Tensors results = workspace.finish(), targets = frame.target_tensors();
+  spoil_if_alarmed(call, results);
   for (size_t i = 0; i < targets.size(); ++i) {
     if (!targets[i].is_same(results[i]) && !device.is_meta()) targets[i].copy_(results[i]);
   }
