@@ -6,6 +6,7 @@ import os
 import re
 from pathlib import Path
 
+from opforge import origin
 from opforge.emit.rendering import render_plain
 from opforge.spec.diagnostics import UserError
 from opforge.spec.loader import can_name_library
@@ -23,19 +24,26 @@ _TEMPLATES = {
 def write(folder: Path) -> str:
     """Returns the library's name. If any file is in the way, it writes none."""
     wanted = [*_TEMPLATES, "generated"]
-    if taken := [name for name in wanted if os.path.lexists(folder / name)]:
+    taken = [name for name in wanted if os.path.lexists(folder / name)]
+    taken += [
+        f"a file {name}"
+        for name in (".github", ".github/workflows")
+        if os.path.lexists(folder / name) and not (folder / name).is_dir()
+    ]
+    if taken:
         message = f"{folder} already has {', '.join(taken)}, so nothing was written"
         raise UserError(f"opforge: error: {message}")
     templates = dict(_TEMPLATES)
     if not os.path.lexists(folder / ".gitignore"):
         templates[".gitignore"] = "gitignore"
     library = _library_name(folder.resolve().name)
-    distribution = library.replace("_", "-")
+    distribution, source = library.replace("_", "-"), origin.url()
     for name, template in templates.items():
         text = render_plain(
             f"project/{template}.jinja",
             library=library,
             distribution=distribution,
+            source=source,
         )
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, "utf-8")
