@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
+from opforge.templates.runtime.package import Package
 
 from opforge.cli import main
-from opforge_ops._runtime.package import Package
 from support import ROOT, write_project
 
 OPS = """\
@@ -157,6 +157,13 @@ def test_what_is_in_the_way_is_named_and_nothing_is_written(folder, capsys, name
         [error, advice] = capsys.readouterr().err.splitlines()
         assert error.startswith(f"{folder / name}: error: ")
         assert "nothing was written" in advice and snapshot(folder) == before
+
+
+def test_a_merge_conflict_is_resolved_by_generating(folder):
+    wanted, module = snapshot(folder), folder / "generated/lib/__init__.py"
+    module.write_bytes(b"<<<<<<< HEAD\n" + module.read_bytes())
+    assert main(["generate", str(folder)]) == 0
+    assert snapshot(folder) == wanted
 
 
 def test_files_whose_banner_names_no_place_are_brought_up_to_date(folder):

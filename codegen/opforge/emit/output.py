@@ -17,6 +17,7 @@ from opforge.emit.rendering import BANNER
 from opforge.spec.diagnostics import UserError
 
 _OPENING = re.compile(
+    r"(?:<{7} .*\n)?"  # A merge may have left a conflict in the first line.
     rf'(?:# |// |<!-- |{{\s*"\$comment":\s*"){BANNER}(?: as (?P<name>\S+))? from '
 )
 # Which files these folders hold depends on the ops. The others are in every package.
