@@ -9,6 +9,7 @@ import argparse
 import atexit
 import gc
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,18 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
     options = _parser().parse_args(arguments)
+    if arguments is None:  # The process is ours alone.
+        _exit_on_signals()
     try:
-        if options.command == "build":
-            _build(options.folder)
-        elif options.command == "init":
-            _init(options.folder)
-        elif options.command == "test":
-            _build(options.folder)
-            return testing.run(options.folder, options.k)
-        elif options.command == "explain":
-            _explain(options.folder, options.op)
-        else:
-            _generate(options.folder, options.check)
+        return _run(options)
     except UserError as error:
         print(error, file=sys.stderr)
         return 1
@@ -47,6 +40,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _exit_on_signals() -> None:
+    """As an exception, so that drafts are removed and other processes stopped."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, SIGHUP stays ignored.
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
+def _run(options: argparse.Namespace) -> int:
+    if options.command == "build":
+        _build(options.folder)
+    elif options.command == "init":
+        _init(options.folder)
+    elif options.command == "test":
+        _build(options.folder)
+        return testing.run(options.folder, options.k)
+    elif options.command == "explain":
+        _explain(options.folder, options.op)
+    else:
+        _generate(options.folder, options.check)
     return 0
 
 

@@ -6,16 +6,27 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opforge.spec.diagnostics import UserError
 
 # `python -m _runtime`, for the package that stdin names once it has been generated.
+# It stops when stdin closes, as that does however the process that started it ends.
 _PROGRAM = """
-import os, runpy, sys, torch
-sys.path.insert(0, os.fsdecode(sys.stdin.buffer.read()))
-runpy.run_module("_runtime", run_name="__main__")
+import os, runpy, signal, sys, threading
+
+def stop_when_abandoned():
+    os.read(0, 1)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+
+signal.signal(signal.SIGINT, lambda *_: None)
+import torch
+if package := os.read(0, 4096):
+    sys.path.insert(0, os.fsdecode(package))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    threading.Thread(target=stop_when_abandoned, daemon=True).start()
+    runpy.run_module("_runtime", run_name="__main__")
 """
 
 
@@ -27,15 +38,18 @@ def compiler() -> Iterator[Callable[[Path], None]]:
     """
     command = [sys.executable, "-P", "-c", _PROGRAM]
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+        command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
     ) as process:
 
         def compile_package(package: Path) -> None:
-            process.communicate(os.fsencode(package))
-            if process.returncode:
+            assert process.stdin
+            with suppress(BrokenPipeError):
+                process.stdin.write(os.fsencode(package))
+            if process.wait():
                 raise UserError(f"opforge: error: {package} was not built")
 
         try:
             yield compile_package
         finally:
-            process.kill()
+            process.terminate()
+            process.wait()

@@ -1,4 +1,4 @@
-"""`python -m _runtime [--every-capability]` compiles the package, and prints where.
+"""`python -m _runtime [--wheel]` compiles the package, and prints where.
 
 It runs with the package's own folder on the path, since importing the package would
 load its ops.
@@ -6,13 +6,19 @@ load its ops.
 
 import os
 import sys
+from pathlib import Path
 
-from . import loader, toolchain
+from . import finder, toolchain
+from .package import Package
 
 if __name__ == "__main__":
-    every = toolchain.CAPABILITIES if "--every-capability" in sys.argv else None
+    package, is_wheel = (
+        Package(Path(__file__).resolve().parents[1]),
+        "--wheel" in sys.argv,
+    )
+    capabilities = [*toolchain.CAPABILITIES] if is_wheel else [toolchain.capability()]
     try:
-        print(loader.build(every).name, flush=True)
+        print(finder.build(package, capabilities, is_wheel).folder.name, flush=True)
     except (toolchain.BuildError, OSError) as error:
         sys.exit(str(error))
     os._exit(0)  # Unloading torch takes half a second.

@@ -1,63 +1,24 @@
-"""Finds a package's binaries, compiling them first if need be, and loads them."""
+"""Loads a package's binaries, and registers its ops."""
 
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 
-from . import toolchain
+from . import finder, toolchain
 from .builder import Binaries
 from .names import overload_named
 from .package import Package
 
 _PACKAGE = Package(Path(__file__).resolve().parent.parent)
-
-
-def _beside_sources() -> Binaries:
-    return Binaries(_PACKAGE, _PACKAGE.folder / "_build" / toolchain.torch_tag())
-
-
-def _in_cache() -> Binaries:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    cache = Path(os.environ.get("OPFORGE_CACHE") or Path(home, "opforge"))
-    place = hashlib.sha256(os.fsencode(_PACKAGE.folder)).hexdigest()[:12]
-    return Binaries(
-        _PACKAGE, cache / f"{_PACKAGE.name}-{place}" / toolchain.torch_tag()
-    )
-
-
-def build(capabilities: Iterable[str] | None = None) -> Path:
-    """Compiles into the package itself, by default for this processor only."""
-    binaries = _beside_sources()
-    with binaries.locked() as lock:
-        binaries.build(capabilities or [toolchain.capability()], lock)
-    return binaries.folder
-
-
-@contextmanager
-def _explained(own: Binaries) -> Iterator[None]:
-    """Tells someone who installed a wheel why it wants a compiler after all."""
-    try:
-        yield
-    except toolchain.BuildError as error:
-        others = sorted(
-            {p.name for p in own.folder.parent.glob("*")} - {own.folder.name}
-        )
-        if not others or own.folder.exists():
-            raise
-        raise toolchain.BuildError(
-            f"{_PACKAGE.name} has binaries for {', '.join(others)}, but this is "
-            f"{own.folder.name}. Install that torch, or let it compile again: {error}"
-        ) from None
 
 
 def _text_function(function: Any) -> Callable[..., bytes]:
@@ -92,18 +53,8 @@ class Library:
     """The loaded binaries, whose ops are registered."""
 
     def __init__(self) -> None:
-        capability, own = toolchain.capability(), _beside_sources()
-        if own.serve(capability):
-            self._open(own, capability)
-        else:
-            # Where `opforge build` has left its objects, only what changed is compiled.
-            is_workshop = os.access(own.folder / "work", os.W_OK)
-            binaries = own if is_workshop else _in_cache()
-            with binaries.locked() as lock:
-                if not binaries.serve(capability):
-                    with _explained(own):
-                        binaries.build([capability], lock)
-                self._open(binaries, capability)
+        capability = toolchain.capability()
+        self._open(finder.find(_PACKAGE, capability), capability)
 
     def _open(self, binaries: Binaries, capability: str) -> None:
         ctypes.CDLL(str(binaries.kernels(capability)))
@@ -112,6 +63,7 @@ class Library:
             raise ImportError(
                 f"{_PACKAGE.name} cannot register its ops: {error.decode()}"
             )
+        glue.opforge_explain_no_cuda(os.fsencode(binaries.why_no_cuda()))
         for name in _text_function(glue.opforge_ops_with_unknowns)().decode().split():
             _register_fake(name)
         self._warn = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_char_p)(_warn)

@@ -43,13 +43,13 @@ class Manifest:
         return "\n".join([*self._rules(), *self._edges(), ""])
 
     def _rules(self) -> Iterator[str]:
-        launcher = toolchain.launcher()
-        host = [*launcher, *toolchain.compiler(), *toolchain.host_flags()]
-        yield from _rule("cxx", host, _COMPILE)
-        yield from _rule("link", toolchain.linker(cuda=False), _LINK)
-        yield from _rule("link_glue", toolchain.linker(self.cuda), _LINK)
+        host = toolchain.host_identity()
+        yield from _rule("cxx", toolchain.host_compiler(), _COMPILE, host)
+        yield from _rule("link", toolchain.linker(cuda=False), _LINK, host)
+        yield from _rule("link_glue", toolchain.linker(self.cuda), _LINK, host)
         if self.cuda:
-            yield from _rule("nvcc", [*toolchain.device_compiler(), "-Isrc"], _COMPILE)
+            nvcc = [*toolchain.device_compiler(), "-Isrc"]
+            yield from _rule("nvcc", nvcc, _COMPILE, toolchain.device_identity())
 
     def _edges(self) -> Iterator[str]:
         named, libraries = self.package.named, toolchain.torch_libraries()
@@ -87,7 +87,7 @@ class Manifest:
         first, name = self.capabilities[0], self.package.glue_name
         flags = [needed := self.package.kernels_name(first), *libraries]
         if any(source.startswith("handwritten/cuda/") for source in foreign):
-            flags += toolchain.TORCH_CUDA_LIBRARIES
+            flags += toolchain.torch_cuda_libraries()
         yield from _edge("link_glue", name, f"{objects} || {needed}", flags, name)
 
     def _handwritten(self) -> Iterator[tuple[str, list[str]]]:
@@ -102,9 +102,10 @@ def _quoted(words: Sequence[str]) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
-def _rule(name: str, command: Sequence[str], tail: str) -> Iterator[str]:
+def _rule(name: str, command: Sequence[str], tail: str, identity: str) -> Iterator[str]:
+    """ninja reruns a command that has changed, so a comment names its compiler."""
     yield f"rule {name}"
-    yield f"  command = {_quoted(command)} {tail}"
+    yield f"  command = {_quoted(command)} {tail} # {identity}"
     if tail == _COMPILE:
         yield from ("  depfile = $out.d", "  deps = gcc")
 

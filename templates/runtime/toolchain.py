@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import sysconfig
 from pathlib import Path
 
 import torch
+
+from . import processes
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq")
@@ -20,13 +24,20 @@ CAPABILITIES: dict[str, tuple[str, ...]] = {
     **({"AVX2": _AVX2, "AVX512": _AVX512} if platform.machine() == "x86_64" else {}),
 }
 
-TORCH_CUDA_LIBRARIES = ("-lc10_cuda", "-ltorch_cuda")
+# The variables that choose a compiler or its flags, and so are part of its identity.
+HOST_SETTINGS = ("CXX", "CXXFLAGS")
+_NVCC_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_HIPCC_FLAGS = ("HIPCC_COMPILE_FLAGS_APPEND", "HIPCC_LINK_FLAGS_APPEND")
 
 _TORCH = Path(torch.__file__).parent
 
 
 class BuildError(ImportError):
     """The package cannot be compiled. The message says why."""
+
+
+class MissingTool(BuildError):
+    """This machine has no fit compiler, so binaries from another one must do."""
 
 
 def capability() -> str:
@@ -61,14 +72,85 @@ def can_build_cuda() -> bool:
     return torch.version.cuda is not None and find_nvcc() is not None
 
 
+def why_no_cuda() -> str:
+    if is_rocm():
+        return "hipcc was not found; install ROCm, or set ROCM_HOME"
+    return "nvcc was not found; install the CUDA toolkit, or set CUDA_HOME"
+
+
+def device_settings() -> tuple[str, ...]:
+    return _HIPCC_FLAGS if is_rocm() else _NVCC_FLAGS
+
+
+def architectures() -> str:
+    """The GPUs that the user has listed, if any."""
+    variable = "PYTORCH_ROCM_ARCH" if is_rocm() else "TORCH_CUDA_ARCH_LIST"
+    return os.environ.get(variable, "")
+
+
+def host_identity() -> str:
+    """Changes with the C++ compiler and the user's flags. It starts no process."""
+    return _digest(*map(_program, _words("CXX") or ["c++"]), _words("CXXFLAGS"))
+
+
+def device_identity() -> str:
+    """The same for nvcc or hipcc."""
+    programs = [find_hipcc()] if is_rocm() else [find_nvcc(), _nvcc_host()]
+    flags = map(_words, device_settings())
+    return _digest(*(_program(program or "") for program in programs), *flags)
+
+
+def fault_identity() -> str:
+    """Changes with what may mend an nvcc that was at fault, the machine included."""
+    driver = Path("/proc/driver/nvidia")
+    files = [*driver.glob("version"), *sorted(driver.glob("gpus/*/information"))]
+    machine = [path.read_bytes().splitlines()[:1] for path in files]
+    return _digest(device_identity(), architectures(), machine)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
+
+
+def _program(word: str) -> object:
+    """What tells one release of a program from the next, or the word if it is none."""
+    if not (found := shutil.which(word)):
+        return word
+    status = os.stat(found)
+    # An image keeps only the whole seconds.
+    return os.path.realpath(found), status.st_size, int(status.st_mtime)
+
+
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BuildError(f"{variable} cannot be split into words: {error}") from None
+
+
+def _anchored(word: str) -> str:
+    """Builds run in another folder, from which `./my-g++` would not be found."""
+    return os.path.abspath(word) if "/" in word and shutil.which(word) else word
+
+
 def compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX") or "c++")
+    command = [*map(_anchored, _words("CXX") or ["c++"])]
     if not shutil.which(command[0]):
-        raise BuildError(
+        raise MissingTool(
             f"the C++ compiler '{command[0]}' was not found; install g++ 12 or newer "
             "(on Debian and Ubuntu: apt install g++), or name a compiler in CXX"
         )
     return command
+
+
+def host_compiler() -> list[str]:
+    """With its launcher and flags."""
+    return [*launcher(), *compiler(), *host_flags()]
+
+
+def environment() -> dict[str, str]:
+    """nvcc's variables go on its command line instead, where ccache sees them."""
+    return {name: text for name, text in os.environ.items() if name not in _NVCC_FLAGS}
 
 
 def ninja() -> str:
@@ -78,13 +160,16 @@ def ninja() -> str:
         BIN_DIR = ""
     found = shutil.which("ninja", path=BIN_DIR) or shutil.which("ninja")
     if not found:
-        raise BuildError("ninja was not found; install it with: pip install ninja")
+        raise MissingTool("ninja was not found; install it with: pip install ninja")
     return found
 
 
 def launcher() -> list[str]:
     """A program that wraps each compiler run, such as ccache."""
-    return shlex.split(os.environ.get("OPFORGE_COMPILER_LAUNCHER", ""))
+    command = [*map(_anchored, _words("OPFORGE_COMPILER_LAUNCHER"))]
+    if command and not shutil.which(command[0]):
+        raise MissingTool(f"OPFORGE_COMPILER_LAUNCHER, '{command[0]}', was not found")
+    return command
 
 
 def host_flags() -> list[str]:
@@ -101,7 +186,7 @@ def host_flags() -> list[str]:
         *("-DAT_PER_OPERATOR_HEADERS", "-Isrc", "-isystem", str(_TORCH / "include")),
         *("-idirafter", "src/runtime/torch"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *shlex.split(os.environ.get("CXXFLAGS", "")),
+        *_words("CXXFLAGS"),
     ]
 
 
@@ -135,7 +220,7 @@ def hipcc() -> list[str]:
 def device_compiler() -> list[str]:
     if is_rocm():
         return hipcc()
-    return [*launcher(), *nvcc(), *device_flags(), *architecture_flags()]
+    return [*launcher(), *nvcc(*device_flags(), *architecture_flags())]
 
 
 def extension_flags(device: str, suffix: str) -> list[str]:
@@ -147,9 +232,19 @@ def extension_flags(device: str, suffix: str) -> list[str]:
         sysconfig.get_path("include"),
     ]
     if device == "cuda":
-        folders.append(Path(find_nvcc() or "").resolve().parent.parent / "include")
+        # Naming this folder again would put it ahead of the C++ library's.
+        folders += {_toolkit() / "include"} - {Path("/usr/include")}
     flags = [word for folder in folders for word in ("-isystem", str(folder))]
-    if suffix == ".cu":
+    if device == "cuda" and is_rocm():
+        flags += ["-D__HIP_PLATFORM_AMD__=1", "-DUSE_ROCM=1", "-DHIPBLAS_V2"]
+        if suffix == ".cu":
+            flags += [
+                "-D__HIP_NO_HALF_OPERATORS__=1",
+                "-D__HIP_NO_HALF_CONVERSIONS__=1",
+            ]
+            flags += ["-DCUDA_HAS_FP16=1", "-DHIP_ENABLE_WARP_SYNC_BUILTINS=1"]
+            flags += ["-std=c++20"]
+    elif suffix == ".cu":
         halves = ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS")
         flags += [f"-D__CUDA_NO_{name}__" for name in (*halves, "HALF2_OPERATORS")]
         flags += ["-std=c++20", "--expt-relaxed-constexpr"]
@@ -169,16 +264,44 @@ def torch_libraries() -> list[str]:
     return [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
 
 
-def nvcc() -> list[str]:
-    return [find_nvcc() or "nvcc", f"-ccbin={compiler()[0]}"]
+def torch_cuda_libraries() -> list[str]:
+    kind = "hip" if is_rocm() else "cuda"
+    return [f"-lc10_{kind}", f"-ltorch_{kind}"]
+
+
+def nvcc(*flags: str) -> list[str]:
+    before, after = map(_words, _NVCC_FLAGS)
+    own = ("-ccbin", "--compiler-bindir")
+    is_chosen = any(word.startswith(own) for word in before + after)
+    host = [] if is_chosen else [f"-ccbin={_nvcc_host()}"]
+    return [_anchored(find_nvcc() or "nvcc"), *before, *host, *flags, *after]
+
+
+def _nvcc_host() -> str:
+    """nvcc takes one program, which in `CXX="ccache g++ -m64"` is g++."""
+    programs = ["c++", *filter(shutil.which, _words("CXX"))]
+    return _anchored(os.environ.get("NVCC_CCBIN") or programs[-1])
+
+
+def _toolkit() -> Path:
+    """The folder of CUDA or ROCm. nvcc is asked, since it may be a wrapper."""
+    if is_rocm():
+        return Path(find_hipcc() or "").resolve().parent.parent
+    command = nvcc("--dryrun", "-c", "any.cu")
+    _, output = processes.run(command, Path("/"), environment())
+    here = re.search(r"^#\$ _HERE_=(.*)", output, re.MULTILINE)
+    return Path(here[1] if here else Path(command[0]).parent).resolve().parent
 
 
 def linker(cuda: bool) -> list[str]:
     """nvcc links CUDA's runtime in, so that its version need not be that of torch's."""
-    if cuda and is_rocm():
-        libraries = Path(find_hipcc() or "").resolve().parent.parent / "lib"
-        return [*linker(cuda=False), f"-L{libraries}", "-Wl,--no-as-needed,-lamdhip64"]
-    if cuda:
-        linking = "-Xlinker=--no-undefined,--exclude-libs,ALL"
-        return [*nvcc(), "-shared", "--no-device-link", "-Xcompiler=-fopenmp", linking]
-    return [*compiler(), "-shared", "-fopenmp", "-Wl,--no-undefined"]
+    if not cuda:
+        return [*compiler(), "-shared", "-fopenmp", "-Wl,--no-undefined"]
+    # nvcc looks in lib64 by itself, but the wheels of cuda-toolkit have only lib.
+    libraries = f"-L{_toolkit() / 'lib'}"
+    if is_rocm():
+        return [*linker(cuda=False), libraries, "-Wl,--no-as-needed,-lamdhip64"]
+    linking = "-Xlinker=--no-undefined,--exclude-libs,ALL"
+    return nvcc(
+        "-shared", "--no-device-link", "-Xcompiler=-fopenmp", linking, libraries
+    )

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,6 +107,40 @@ def test_an_edited_body_recompiles_only_its_kernel_whatever_the_files_time(built
 def test_the_baseline_instruction_set_is_built_when_torch_picks_it(built):
     assert built.call(ATEN_CPU_CAPABILITY="default").stdout == "2\n"
     assert "compiling" not in built.call().stderr
+
+
+def test_a_binary_that_is_cut_short_is_mended_or_named(built):
+    for binary in built.folder.parent.glob("a cache/*/*/libtiny*.so"):
+        os.truncate(binary, binary.stat().st_size // 2)
+    message = built.call(CXX="no-such-compiler", check=False).stderr.splitlines()[-1]
+    assert "are damaged" in message and "Install tiny again" in message
+    assert built.call().stdout == "2\n"
+
+
+def test_the_nvcc_of_the_cuda_toolkit_wheels_builds_a_library_that_loads(built):
+    try:
+        wheel = metadata.distribution("nvidia-cuda-nvcc")
+    except metadata.PackageNotFoundError:
+        pytest.skip("the wheels of cuda-toolkit are not installed")
+    [nvcc] = [file.locate() for file in wheel.files if file.name == "nvcc"]
+    code = "import torch; torch.version.cuda = '13.0'" + CALL.format("cpu")
+    code += "print(tiny._library._glue._name)"
+    env = built.env | {"CUDA_HOME": str(nvcc.parents[1])}
+    done = run_python(code, path=[built.folder / "generated"], env=env)
+    result, glue = done.stdout.splitlines()
+    binary = Path(glue).read_bytes()
+    for stamp in built.folder.parent.glob("a cache/*/*/stamp.json"):
+        stamp.unlink()  # The other tests want no CUDA kernels.
+    assert result == "2" and b".nv_fatbin" in binary, done.stderr
+
+
+def test_with_a_faulty_nvcc_the_cpu_works_and_a_cuda_call_says_why(built, cuda):
+    env = {"CUDA_HOME": os.environ.get("CUDA_HOME", ""), "NVCC_CCBIN": "/no/such/g++"}
+    assert built.call(**env).stdout == "2\n"
+    message = built.call(cuda, check=False, **env).stderr
+    for stamp in built.folder.parent.glob("a cache/*/*/stamp.json"):
+        stamp.unlink()
+    assert "without CUDA kernels, as nvcc" in message and "/no/such" in message
 
 
 def test_without_nvcc_a_cuda_call_says_what_is_missing(built, cuda):

@@ -47,7 +47,9 @@ class Package:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the sources, and with the flags that compile them."""
-        digest = hashlib.sha256(Path(__file__).with_name("toolchain.py").read_bytes())
+        digest = hashlib.sha256()
+        for name in ("toolchain.py", "manifest.py"):
+            digest.update(Path(__file__).with_name(name).read_bytes())
         for name, content in self.sources.items():
             digest.update(b"%s\0%s\0" % (name.encode(), content))
         return digest.hexdigest()

@@ -31,7 +31,7 @@ class _BuildWithBinaries(build_py):
         shutil.rmtree(target, ignore_errors=True)
         super().run()
         if _HAS_TORCH and not self.editable_mode:
-            command = [sys.executable, "-m", "_runtime", "--every-capability"]
+            command = [sys.executable, "-m", "_runtime", "--wheel"]
             tag = subprocess.check_output(command, cwd=_PACKAGE, text=True).strip()
             built = Path("_build", tag)
             leftovers = shutil.ignore_patterns("work", "lock")

@@ -13,6 +13,8 @@
 namespace of {
 namespace {
 
+std::string why_no_cuda;
+
 void* current_stream(int device) {
   const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
   return cuda.getStreamNativeHandle(cuda.getStream(at::Device(at::kCUDA, device)));
@@ -91,11 +93,12 @@ bool overwrites_input(const Frame& frame) {
   });
 }
 
+extern "C" OF_EXPORT void opforge_explain_no_cuda(const char* reason) { why_no_cuda = reason; }
+
 void launch(const Kernels& kernels, Call& call, at::Device device) {
   if (!device.is_cuda()) return kernels.cpu(call);
-  TORCH_CHECK(kernels.cuda, call.op,
-              ": this library was built without CUDA kernels, as nvcc was not "
-              "found; install the CUDA toolkit, or set CUDA_HOME, and import the library again");
+  TORCH_CHECK(kernels.cuda, call.op, ": this library was built without CUDA kernels, as ",
+              why_no_cuda);
   call.stream = current_stream(device.index());
   call.is_deterministic = at::globalContext().deterministicAlgorithms();
   kernels.cuda(call);
