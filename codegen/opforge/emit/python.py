@@ -26,6 +26,7 @@ _ANNOTATIONS = {
 _GLOBALS = {
     *("_builtins", "_typing", "_tracing", "_call_overloaded", "_callers"),
     *("_Library", "_library", "_runtime", "_REPRODUCIBLE"),
+    *("_PACKAGE", "_listed", "_tag_compile_caches"),
 }
 _BUILTINS = re.compile(r"\b(bool|int|float|str|list|tuple|type|isinstance)\b")
 
@@ -49,6 +50,7 @@ class Function:
     docstring: str
     branches: list[Branch]
     overloads: list[str] = field(default_factory=list)
+    uses_listed: bool = False
 
 
 class Module:
@@ -127,7 +129,11 @@ class Module:
             branches.append(Branch(" and ".join(tests), call))
         signature = self._signature(op, is_inplace)
         return Function(
-            every[0].schema.name, signature, self._docstring([op], is_inplace), branches
+            every[0].schema.name,
+            signature,
+            self._docstring([op], is_inplace),
+            branches,
+            uses_listed=any(argument.length for argument in op.schema.arguments),
         )
 
     def _without_defaults(self, op: Op, form: Form, handle: str) -> list[Branch]:
@@ -154,6 +160,8 @@ class Module:
         name = _forms(ops[0], is_inplace)[0].schema.name
         spellings = list(dict.fromkeys(map(_spelling, ops)))
         given = f"{self._handle(name)}, {spellings}, args, kwargs"
+        if lists := _lists([form for op in ops for form in _forms(op, is_inplace)]):
+            given += f", lists={lists}"
         return Function(
             name,
             "(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any",
@@ -179,6 +187,8 @@ class Module:
             value = _name(op.schema, argument)
             if argument.name in outs:
                 value = "out" if len(outs) == 1 else f"out[{outs.index(argument.name)}]"
+            elif argument.length:
+                value = f"{self._global('_listed')}({value})"
             words.append(f"{argument.name}={value}" if argument.keyword_only else value)
         call = f"{callee}({', '.join(words)})"
         # torch.ops returns a list where torch's own functions return a tuple.
@@ -212,6 +222,22 @@ def _forms(op: Op, is_inplace: bool) -> list[Form]:
     return [
         form for form in forms.forms(op) if (form.mode is Mode.INPLACE) == is_inplace
     ]
+
+
+def _lists(every: Sequence[Form]) -> tuple[int | str, ...]:
+    """The positions and names at which a number can only stand for a list."""
+    found: dict[int | str, list[Parameter]] = {}
+    for form in every:
+        for position, argument in enumerate(form.schema.arguments):
+            found.setdefault(_name(form.schema, argument), []).append(argument)
+            if not argument.keyword_only:
+                found.setdefault(position, []).append(argument)
+    return tuple(
+        place
+        for place, arguments in found.items()
+        if any(a.length for a in arguments)
+        and all(a.is_list or a.kind in (Kind.TENSOR, Kind.STR) for a in arguments)
+    )
 
 
 def _has_plain_default(argument: Parameter) -> bool:

@@ -277,6 +277,8 @@ def _default(text: str, parameter: Parameter) -> Default:
         raise Mistake(parameter.span, message)
     if isinstance(default, str) and not (default.isascii() and default.isprintable()):
         raise Mistake(parameter.span, f"{message}: torch reads only printable ASCII")
+    if parameter.is_list and parameter.optional and default is not None:
+        raise Mistake(parameter.span, f"{message}: torch reads only None there")
     if parameter.length and not isinstance(default, tuple | str | None):
         return (default,) * parameter.length
     return default

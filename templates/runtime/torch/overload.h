@@ -26,6 +26,8 @@ struct Overload {
   std::vector<int> operands;
   // The arguments' names, in the declared order.
   std::vector<const char*> names;
+  // The position and the stated length of each list that has one, as `int[2]` has.
+  std::vector<std::pair<int, int>> sized_lists;
   const Overload* functional = nullptr;
   const Overload* backward = nullptr;
   // The private ops that hold its hand-written kernels. As theirs, a kernel gets its arguments
@@ -172,6 +174,9 @@ void bump_versions(const Frame& frame, c10::DispatchKeySet keys);
 void functionalize(const Frame& frame, c10::DispatchKeySet keys);
 void run_batched(const Frame& frame, c10::DispatchKeySet keys);
 void run_autocast(const Frame& frame, c10::DispatchKeySet keys);
+
+// As in ATen, one item stands for all of a list with a stated length: `[3]` becomes `[3, 3]`.
+void repeat_lone_items(const Frame& frame);
 
 void watch_subclasses(const Overload& overload);
 
