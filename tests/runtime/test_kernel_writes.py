@@ -84,7 +84,6 @@ def test_partial_overlap_is_refused(shaped, device):
     x = eighths(12).to(device)
     before, half = x.clone(), x.new_empty(4)
     for write in (
-        lambda: shaped.reverse(x[:-1], 0, out=x[1:]),
         lambda: shaped.reverse_(x.expand(2, 12), 1),
         lambda: shaped.reverse(before.expand(2, 12), 1, out=x.expand(2, 12)),
         lambda: shaped.add_to_odd_(x, x[:6]),
@@ -96,17 +95,31 @@ def test_partial_overlap_is_refused(shaped, device):
 
 
 @pytest.mark.parametrize("op", ["reverse", "softmax", "transpose", "matmul"])
-def test_an_out_that_is_the_input_is_right_or_refused(shaped, device, op):
+def test_an_out_that_is_the_input_goes_through_a_temporary(shaped, device, op):
     x = CASE_OF[op].maker()(130, 130).to(device)
     rest = {"transpose": (), "matmul": (x,)}.get(op, (0,))
     before, expected = x.clone(), oracle(op, x, *rest)
-    try:
-        getattr(shaped, op)(x, *rest, out=x)
-    except RuntimeError as error:
-        assert any(words in str(error) for words in OVERLAP.split("|"))
-        assert_identical(x, before)
-    else:
-        assert_matches(op, x, expected, before)
+    assert_matches(op, getattr(shaped, op)(x, *rest, out=x), expected, before)
+
+
+@pytest.mark.parametrize("shift", [1, -1, 500])
+def test_an_out_that_overlaps_an_input_in_part_gets_its_old_values(
+    shaped, device, shift
+):
+    x = eighths(3000).to(device)
+    source, out = x[600:2400], x[600 + shift : 2400 + shift]
+    expected = x.clone()
+    expected[600 + shift : 2400 + shift] = source.flip(0)
+    assert shaped.reverse(source, 0, out=out) is out
+    assert_identical(x, expected)
+
+
+def test_several_outs_may_overlap_an_input(shaped, device):
+    x = eighths(5, 7).to(device)
+    expected = shaped.extremes(x.clone(), 0)
+    shaped.extremes(x, 0, out=(x[1], x[3]))
+    assert_identical(x[1], expected[0])
+    assert_identical(x[3], expected[1])
 
 
 def test_overlap_that_torch_cannot_see_reads_the_old_values(shaped, device):
