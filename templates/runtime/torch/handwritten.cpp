@@ -64,10 +64,16 @@ void run_handwritten(const Frame& frame, c10::DispatchKeySet keys) {
   const Stack expected = expected_results(frame);
   Stack values = prepared_arguments(frame, on.device, expected[0].toTensor().sizes());
   const c10::DispatchKey key = keys.highestPriorityTypeId();
-  frame.overload.handwritten.at(key).redispatchBoxed(keys, &values);
   Tensors results;
-  for (size_t i = 0; i < values.size(); ++i)
-    results.push_back(conformed(frame, values[i].toTensor(), expected[i].toTensor(), on.device));
+  try {
+    frame.overload.handwritten.at(key).redispatchBoxed(keys, &values);
+    for (size_t i = 0; i < values.size(); ++i)
+      results.push_back(conformed(frame, values[i].toTensor(), expected[i].toTensor(), on.device));
+  } catch (const c10::Error&) {
+    // The arguments have been accepted, so override() must not take this for a refusal.
+    ++handwritten_failures;
+    throw;
+  }
   frame.finish(std::move(results));
 }
 

@@ -197,6 +197,8 @@ OF_OPTIONAL void define_cuts(const Overload& functional);
 
 // From handwritten.cpp, which most libraries do without.
 OF_OPTIONAL void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);
+// How many of this thread's calls have failed within a hand-written kernel.
+inline thread_local int64_t handwritten_failures = 0;
 
 // From tensors/, which a library of pointwise ops does without.
 OF_OPTIONAL void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);
