@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling as _tracing
 
+from ._runtime.caching import tag_compile_caches as _tag_compile_caches
 from ._runtime.calling import callers as _callers
+from ._runtime.calling import listed as _listed
+from ._runtime.loader import _PACKAGE
 from ._runtime.loader import Library as _Library
 
 __all__ = [
@@ -44,6 +47,7 @@ __all__ = [
 ]
 
 _library = _Library()
+_tag_compile_caches("opforge_ops", _PACKAGE.fingerprint)
 
 # Looking an overload up costs as much as a small call, so each is looked up once.
 _index_select_out = _callers(torch.ops.opforge_ops.index_select.out)
@@ -723,10 +727,12 @@ def upsample_nearest1d(
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     if out is not None:
-        return _upsample_nearest1d_out[_tracing()](input, output_size, scales, out=out)
+        return _upsample_nearest1d_out[_tracing()](
+            input, _listed(output_size), scales, out=out
+        )
     if not _tracing() and scales is None:
-        return _upsample_nearest1d_default[False](input, output_size)
-    return _upsample_nearest1d_default[_tracing()](input, output_size, scales)
+        return _upsample_nearest1d_default[False](input, _listed(output_size))
+    return _upsample_nearest1d_default[_tracing()](input, _listed(output_size), scales)
 
 
 def _upsample_nearest1d_backward(
@@ -743,10 +749,10 @@ def _upsample_nearest1d_backward(
     """
     if not _tracing() and scales is None:
         return _op__upsample_nearest1d_backward_default[False](
-            grad_output, output_size, input_size
+            grad_output, _listed(output_size), _listed(input_size)
         )
     return _op__upsample_nearest1d_backward_default[_tracing()](
-        grad_output, output_size, input_size, scales
+        grad_output, _listed(output_size), _listed(input_size), scales
     )
 
 
@@ -766,12 +772,12 @@ def upsample_nearest2d(
     """
     if out is not None:
         return _upsample_nearest2d_out[_tracing()](
-            input, output_size, scales_h, scales_w, out=out
+            input, _listed(output_size), scales_h, scales_w, out=out
         )
     if not _tracing() and scales_h is None and scales_w is None:
-        return _upsample_nearest2d_default[False](input, output_size)
+        return _upsample_nearest2d_default[False](input, _listed(output_size))
     return _upsample_nearest2d_default[_tracing()](
-        input, output_size, scales_h, scales_w
+        input, _listed(output_size), scales_h, scales_w
     )
 
 
@@ -790,10 +796,10 @@ def _upsample_nearest2d_backward(
     """
     if not _tracing() and scales_h is None and scales_w is None:
         return _op__upsample_nearest2d_backward_default[False](
-            grad_output, output_size, input_size
+            grad_output, _listed(output_size), _listed(input_size)
         )
     return _op__upsample_nearest2d_backward_default[_tracing()](
-        grad_output, output_size, input_size, scales_h, scales_w
+        grad_output, _listed(output_size), _listed(input_size), scales_h, scales_w
     )
 
 
@@ -815,12 +821,12 @@ def upsample_nearest3d(
     """
     if out is not None:
         return _upsample_nearest3d_out[_tracing()](
-            input, output_size, scales_d, scales_h, scales_w, out=out
+            input, _listed(output_size), scales_d, scales_h, scales_w, out=out
         )
     if not _tracing() and scales_d is None and scales_h is None and scales_w is None:
-        return _upsample_nearest3d_default[False](input, output_size)
+        return _upsample_nearest3d_default[False](input, _listed(output_size))
     return _upsample_nearest3d_default[_tracing()](
-        input, output_size, scales_d, scales_h, scales_w
+        input, _listed(output_size), scales_d, scales_h, scales_w
     )
 
 
@@ -840,8 +846,13 @@ def _upsample_nearest3d_backward(
     """
     if not _tracing() and scales_d is None and scales_h is None and scales_w is None:
         return _op__upsample_nearest3d_backward_default[False](
-            grad_output, output_size, input_size
+            grad_output, _listed(output_size), _listed(input_size)
         )
     return _op__upsample_nearest3d_backward_default[_tracing()](
-        grad_output, output_size, input_size, scales_d, scales_h, scales_w
+        grad_output,
+        _listed(output_size),
+        _listed(input_size),
+        scales_d,
+        scales_h,
+        scales_w,
     )

@@ -3,13 +3,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 
 Spelling = tuple[bool, Sequence[str]]
 """Whether `input` means `self`, and the arguments that `out` stands for."""
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, Real)
 
 
 def callers(overload: Any) -> dict[bool, Any]:
@@ -20,13 +23,31 @@ def callers(overload: Any) -> dict[bool, Any]:
     return {False: overload.op, True: overload}
 
 
+def listed(value: Any) -> Any:
+    """A number as a list of one item, which the op repeats to the stated length.
+
+    torch.ops takes a bare number for `int[2]`, but none for `SymInt[2]` or `bool[2]`,
+    and no symbolic one at all.
+    """
+    if isinstance(value, (list, tuple)):
+        return value
+    return [value] if isinstance(value, _NUMBERS) else value
+
+
 def call_overloaded(
     handle: dict[bool, Any],
     spellings: Sequence[Spelling],
     args: Sequence[Any],
     kwargs: dict[str, Any],
+    lists: Collection[int | str] = (),
 ) -> Any:
-    """Lets torch pick among the declarations of a name, however each is spelt."""
+    """Lets torch pick among the declarations of a name, however each is spelt.
+
+    At the positions and names in `lists`, a number can only stand for a list.
+    """
+    if lists:
+        args = [listed(v) if at in lists else v for at, v in enumerate(args)]
+        kwargs = {name: listed(v) if name in lists else v for name, v in kwargs.items()}
     if kwargs:
         readings = [_respelt(kwargs, *spelling) for spelling in spellings]
         kwargs = readings[0]

@@ -27,6 +27,8 @@ struct Overload {
   std::vector<int> operands;
   // The arguments' names, in the declared order.
   std::vector<const char*> names;
+  // The position and the stated length of each list that has one, as `int[2]` has.
+  std::vector<std::pair<int, int>> sized_lists;
   const Overload* functional = nullptr;
   const Overload* backward = nullptr;
   // The private ops that hold its hand-written kernels. As theirs, a kernel gets its arguments
@@ -174,6 +176,9 @@ void functionalize(const Frame& frame, c10::DispatchKeySet keys);
 void run_batched(const Frame& frame, c10::DispatchKeySet keys);
 void run_autocast(const Frame& frame, c10::DispatchKeySet keys);
 
+// As in ATen, one item stands for all of a list with a stated length: `[3]` becomes `[3, 3]`.
+void repeat_lone_items(const Frame& frame);
+
 void watch_subclasses(const Overload& overload);
 
 // Every overload of the library.
@@ -193,6 +198,8 @@ OF_OPTIONAL void define_cuts(const Overload& functional);
 
 // From handwritten.cpp, which most libraries do without.
 OF_OPTIONAL void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);
+// How many of this thread's calls have failed within a hand-written kernel.
+inline thread_local int64_t handwritten_failures = 0;
 
 // From tensors/, which a library of pointwise ops does without.
 OF_OPTIONAL void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);

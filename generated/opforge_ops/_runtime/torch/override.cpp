@@ -5,33 +5,60 @@
 // pair our forward with its own backward; with autograd's alone, inference mode would pass us by.
 #include <c10/util/ScopeExit.h>
 
+#include <atomic>
 #include <mutex>
 
 #include "runtime/torch/registry.h"
+
+namespace of {
+struct Internals;
+}
+
+// torch's own way to get a kernel, getComputedKernelForDispatchKey, adds to a list that never
+// shrinks: some kilobytes for each block. This class is a friend of the handle, and adds nothing.
+template <>
+class c10::TypedOperatorHandle<of::Internals> {
+ public:
+  static KernelFunction kernel_of(const OperatorHandle& handle, DispatchKey key) {
+    return handle.operatorDef_->op.lookup(DispatchKeySet(key));
+  }
+};
 
 namespace of {
 namespace {
 
 using c10::DispatchKey;
 
+// In any thread.
+std::atomic<int> open_blocks = 0;
+
 // The ops whose calls this thread is within. A body may call the op that it replaces, and a call
 // that was left to torch at one key must be left at the next.
 thread_local std::vector<const Op*> entered;
 
+// Grows with each write to a call's targets.
+int64_t version_of_targets(const Frame& frame) {
+  int64_t total = 0;
+  for (const Tensor& target : frame.target_tensors())
+    total += target.is_inference() ? 0 : target._version();
+  return total;
+}
+
 class Replacement {
  public:
-  Replacement(const Overload& ours, c10::SafeKernelFunction theirs)
+  Replacement(const Overload& ours, c10::KernelFunction theirs)
       : ours_(ours), theirs_(std::move(theirs)) {}
 
   void call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) const {
-    const bool is_offered = !std::ranges::count(entered, &ours_.op);
+    // Another library's block may outlast ours, and still hand on to this what it does not take.
+    const bool is_offered = open_blocks > 0 && !std::ranges::count(entered, &ours_.op);
     entered.push_back(&ours_.op);
     const auto leave = c10::make_scope_exit([] { entered.pop_back(); });
     if (!is_offered || !takes(stack)) theirs_.callBoxed(handle, keys, &stack);
   }
 
  private:
-  // Makes the call, unless the op refuses its arguments. Bad data is no c10::Error, so it raises.
+  // Makes the call, unless the op refuses its arguments.
   bool takes(Stack& stack) const {
     const Frame frame(ours_, stack);
     const auto is_foreign = [](const Tensor& tensor) {
@@ -40,18 +67,17 @@ class Replacement {
     };
     if (frame.any_tensor(is_foreign)) return false;
     Stack values(stack.end() - ours_.handle.schema().arguments().size(), stack.end());
+    const int64_t version = version_of_targets(frame), failures = handwritten_failures;
     try {
       ours_.handle.callBoxed(values);
-    } catch (const c10::NotImplementedError&) {
-      return false;
-    } catch (const c10::TypeError&) {
-      return false;
     } catch (const c10::OutOfMemoryError&) {
-      // It is no refusal. Whose kernel runs, and so the result, must not depend on free memory.
+      // Whose kernel runs, and so the result, must not depend on the state of the device.
+      throw;
+    } catch (const c10::AcceleratorError&) {
       throw;
     } catch (const c10::Error&) {
-      // Any other may come after a write, which torch would then repeat.
-      if (ours_.mode == Mode::inplace) throw;
+      // A generated kernel's bad data is no c10::Error. After a write, torch would repeat it.
+      if (handwritten_failures != failures || version_of_targets(frame) != version) throw;
       return false;
     }
     frame.finish_with(std::move(values));
@@ -59,7 +85,7 @@ class Replacement {
   }
 
   const Overload& ours_;
-  const c10::SafeKernelFunction theirs_;
+  const c10::KernelFunction theirs_;
 };
 
 bool is_written(const c10::Argument& argument) {
@@ -79,11 +105,11 @@ bool are_alike(const c10::FunctionSchema& ours, const c10::FunctionSchema& their
 
 void replace(torch::Library& library, const Overload& ours, const c10::OperatorHandle& theirs) {
   // All of torch's kernels are found first, since one key's may follow from another's.
-  std::vector<std::pair<DispatchKey, c10::SafeKernelFunction>> kernels;
+  std::vector<std::pair<DispatchKey, c10::KernelFunction>> kernels;
   for (const DispatchKey key :
        {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA}) {
     if (theirs.hasComputedKernelForDispatchKey(key))
-      kernels.emplace_back(key, theirs.getComputedKernelForDispatchKey(key));
+      kernels.emplace_back(key, c10::TypedOperatorHandle<Internals>::kernel_of(theirs, key));
   }
   for (auto& [key, kernel] : kernels) {
     const auto replacement = std::make_shared<Replacement>(ours, std::move(kernel));
@@ -124,17 +150,18 @@ std::unique_ptr<torch::Library> replace_all() {
 }  // namespace
 }  // namespace of
 
-// Counts the blocks that are open, in any thread. Returns what went wrong, or an empty text.
+extern "C" OF_EXPORT int opforge_open_blocks() { return of::open_blocks; }
+
+// Enters or leaves a block. Returns what went wrong, or an empty text.
 extern "C" OF_EXPORT const char* opforge_override(bool is_entering) {
   static std::mutex mutex;
-  static int depth = 0;
   // Never destroyed, since the dispatcher may be gone by then.
   static auto& library = *new std::unique_ptr<torch::Library>();
   return of::error_of([&] {
     const std::lock_guard lock(mutex);
-    if (is_entering && depth == 0) library = of::replace_all();
-    depth += is_entering ? 1 : -1;
-    if (depth == 0) library.reset();
+    if (is_entering && of::open_blocks == 0) library = of::replace_all();
+    of::open_blocks += is_entering ? 1 : -1;
+    if (of::open_blocks == 0) library.reset();
     return "";
   });
 }

@@ -79,6 +79,12 @@ Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_b
     std::rotate(overload.names.begin(), overload.names.begin() + 1,
                 overload.names.begin() + op.target + 1);
   }
+  for (int position = 0; position < op.arguments; ++position) {
+    const c10::FunctionSchema& own = handle.schema();
+    const int at = *own.argumentIndexWithName(overload.names[position]);
+    if (const int length = own.arguments()[at].N().value_or(0); length > 1)
+      overload.sized_lists.emplace_back(position, length);
+  }
   for (int i = 0; is_backward && i < 2 * op.results; ++i)
     overload.operands.push_back(op.arguments + i);
 
@@ -86,7 +92,9 @@ Overload& define_overload(const Op& op, const char* schema, Mode mode, bool is_b
     implement(
         handle, key,
         boxed([&overload, run = handler](const auto&, c10::DispatchKeySet keys, Stack& stack) {
-          run(Frame(overload, stack), keys);
+          const Frame frame(overload, stack);
+          repeat_lone_items(frame);
+          run(frame, keys);
         }));
   }
   if (is_backward)
@@ -123,6 +131,17 @@ c10::OperatorHandle define_private(const Overload& functional, std::string_view 
                              own.overload_name(), std::move(arguments), std::move(results));
   schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
   return define_schema(std::move(schema), /*tags=*/{});
+}
+
+void repeat_lone_items(const Frame& frame) {
+  for (const auto& [position, length] : frame.overload.sized_lists) {
+    IValue& value = frame[position];
+    if (!value.isList() || value.toListRef().size() != 1) continue;
+    // The caller's own list is left as it is.
+    c10::impl::GenericList items = value.toList().copy();
+    items.resize(length, value.toListRef()[0]);
+    value = std::move(items);
+  }
 }
 
 const std::vector<const Overload*>& defined_overloads() { return every_overload; }

@@ -65,11 +65,12 @@ void check_overlap(const Frame& frame, int position) {
   const Tensor& target = frame[position].toTensor();
   at::assert_no_internal_overlap(target);
   if (target.is_meta()) return;
-  for (const int operand : frame.op.operands) {
-    if (const Tensor* input = frame.tensor(operand)) at::assert_no_partial_overlap(target, *input);
-  }
   for (const int other : frame.targets()) {
     if (other != position) at::assert_no_overlap(target, frame[other].toTensor());
+  }
+  if (frame.op.body == Body::kernel && frame.overload.mode == Mode::out) return;
+  for (const int operand : frame.op.operands) {
+    if (const Tensor* input = frame.tensor(operand)) at::assert_no_partial_overlap(target, *input);
   }
 }
 
@@ -101,6 +102,9 @@ void bump_versions(const Frame& frame, c10::DispatchKeySet keys) {
 }
 
 void write_through_functional(const Frame& frame, Stack arguments) {
+  // A kernel's in-place and out= forms are not autocast, whichever way they are carried out.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(
+      frame.op.body == Body::composite ? c10::DispatchKeySet() : c10::autocast_dispatch_keyset);
   frame.overload.functional->handle.callBoxed(arguments);
   int index = 0;
   for (const int position : frame.targets()) {

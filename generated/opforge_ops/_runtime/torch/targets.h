@@ -11,7 +11,8 @@ namespace of {
 void prepare_target(const Frame& frame, int position, at::ScalarType type,
                     c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides);
 
-// Refuses a target that overlaps itself, an operand or another target in part.
+// Refuses a target that overlaps itself, another target, or an operand in part. The `out=` of a
+// shaped kernel may overlap any operand, since it then goes through a temporary.
 void check_overlap(const Frame& frame, int position);
 
 // Whether two tensors lie partly in the same stretch of memory.

@@ -12,6 +12,7 @@ namespace {
 void run_with_lengths(const Overload& functional, Stack& stack) {
   const std::vector<c10::SymInt> lengths = torch::jit::pop(stack).toSymIntVector();
   const Frame frame(functional, stack);
+  repeat_lone_items(frame);
   Shapes shapes(frame, lengths);
   const Tensors results = TensorWorkspace(frame, shapes, at::kMeta).finish();
   frame.finish_with({std::vector<Tensor>(results.begin(), results.end()), shapes.unknowns()});

@@ -123,12 +123,13 @@ bool contains(const std::vector<T>& list, const std::type_identity_t<T>& value) 
   return std::find(list.begin(), list.end(), value) != list.end();
 }
 
-// An argument such as `int[2]`, which torch lets a caller give any length.
+// An argument such as `int[2]`, which torch lets a caller give any length. As in ATen, it may be
+// empty, and an `int[1]` may have any number of items.
 template <class T>
 std::vector<T> of_length(const char* op, const std::string& name, std::vector<T> list,
                          int64_t length) {
-  TORCH_CHECK(len(list) == length, op, ": ", name, " must have ", length, " items, not ",
-              len(list));
+  TORCH_CHECK(len(list) == length || list.empty() || length == 1, op, ": ", name, " must have ",
+              length, " items, not ", len(list));
   return list;
 }
 
