@@ -152,10 +152,16 @@ helpers: |
       left = scaled_zeta(n, 1 - a, scale)
       return right - left if even else right + left
 
+  # The relative error of a few roundings in f64.
+  ROUNDING = 2.0**-50
+
   def nearest(position, length, outputs, scale):
       # The position of the input that one of the output reads.
-      if scale is not None and f64(scale) > 0:
-          source = i64(floor(f64(position) / f64(scale)))
+      factor = f64(0) if scale is None else f64(scale)
+      is_ratio = abs(factor * length - outputs) <= ROUNDING * f64(outputs)
+      if factor > 0 and not is_ratio:
+          # 33 / 1.1 is 29.999999999999996, only because 1.1 has been rounded.
+          source = i64(floor(f64(position) / factor * (1 + ROUNDING)))
       else:
           # position * length // outputs, in two steps, so that no product overflows.
           high, low = (position >> 20) * length, (position & 0xFFFFF) * length
@@ -296,8 +302,9 @@ ops:
   doc: |
     Resizes the last axis of an (N, C, W) tensor, by nearest neighbour.
 
-    Position `o` of the result reads position `o * W // OW` or, given a positive scale,
-    `min(floor(o / scale), W - 1)` in float64. The result has the input's memory format.
+    Position `o` of the result reads position `o * W // OW` or, given a positive scale
+    other than `OW / W`, `min(floor(o / scale), W - 1)`. The scale's own rounding moves no
+    position: at 1.1, position 33 reads 30. The result has the input's memory format.
     The gradient is the exact transpose, and has the same bits on every run.
   types: {T: [u8, floats]}
   autogen: [out]

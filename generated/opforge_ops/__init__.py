@@ -718,8 +718,9 @@ def upsample_nearest1d(
 ) -> Tensor:
     """Resizes the last axis of an (N, C, W) tensor, by nearest neighbour.
 
-    Position `o` of the result reads position `o * W // OW` or, given a positive scale,
-    `min(floor(o / scale), W - 1)` in float64. The result has the input's memory format.
+    Position `o` of the result reads position `o * W // OW` or, given a positive scale
+    other than `OW / W`, `min(floor(o / scale), W - 1)`. The scale's own rounding moves no
+    position: at 1.1, position 33 reads 30. The result has the input's memory format.
     The gradient is the exact transpose, and has the same bits on every run.
 
     Its tensors' dtypes are among uint8, float16, bfloat16, float32, float64.

@@ -1,13 +1,16 @@
 """Nearest upsampling follows its index rule, and its backward is the transpose."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from upsample_oracle import exact_forward, exact_gradient, gradient, sources, upsample
 
+import opforge_ops
 import strided
 from support import assert_identical
 
@@ -62,6 +65,32 @@ def test_the_gradient_under_a_scale_goes_where_the_forward_read(device):
     x = positions(3, device)
     assert upsample(x, [3], [1.2]).flatten().tolist() == [0, 0, 1]
     assert gradient(x, x + 1, [1.2]).flatten().tolist() == [3, 3, 0]
+
+
+@pytest.mark.parametrize("length", [100, 101])
+def test_position_33_at_a_scale_of_eleven_tenths_reads_30(device, length):
+    x, size = positions(length, device), [length * 11 // 10]
+    assert upsample(x, size, [1.1])[0, 0, 33].item() == 30
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_scale_factor_under_override_reads_where_torch_does(device, rank):
+    """Where torch's float32 product falls short of an integer, ours is exact."""
+    agreed = 0
+    cases = list(product(range(3, 41, rank), (20, 37, 100) if rank == 1 else (30, 31)))
+    for tenths, length in cases:
+        lengths, factors = [1] * rank, [1.0] * rank
+        lengths[tenths % rank], factors[tenths % rank] = length, tenths / 10
+        x = positions(length, device).float().view(1, 1, *lengths).requires_grad_()
+        theirs = F.interpolate(x, scale_factor=factors)
+        with opforge_ops.override():
+            ours = F.interpolate(x, scale_factor=factors)
+            [counts] = torch.autograd.grad(ours.sum(), x)
+        exact = torch.arange(ours.numel(), device=device) * 10 // tenths
+        assert torch.equal(ours.flatten(), exact.float()), (tenths, length)
+        assert torch.equal(counts.flatten(), exact.bincount(minlength=length).float())
+        agreed += torch.equal(ours, theirs)
+    assert agreed >= 0.8 * len(cases)
 
 
 def test_every_short_length_to_every_other(device):

@@ -1,6 +1,7 @@
 """Nearest upsampling and its transpose, from the index rule in Python's own numbers."""
 
 import math
+from fractions import Fraction
 
 import torch
 
@@ -19,9 +20,12 @@ def gradient(x, upstream, scales=()):
 
 
 def sources(length, new_length, scale=None):
-    if scale is not None and scale > 0:
-        return [math.floor(min(o / scale, length - 1)) for o in range(new_length)]
-    return [o * length // new_length for o in range(new_length)]
+    """A scale stands for the simple fraction that it was rounded from, if any."""
+    if scale is None or not scale > 0:
+        return [o * length // new_length for o in range(new_length)]
+    simple = Fraction(min(scale, 1e300)).limit_denominator(10**6)
+    meant = simple if math.isclose(simple, scale, rel_tol=2**-51) else scale
+    return [math.floor(min(o / meant, length - 1)) for o in range(new_length)]
 
 
 def tables(shape, size, scales):

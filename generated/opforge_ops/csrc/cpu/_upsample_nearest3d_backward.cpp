@@ -18,14 +18,20 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   const int64_t D_ = call[2].item<int64_t>(2);
   const int64_t H_ = call[2].item<int64_t>(3);
   const int64_t W_ = call[2].item<int64_t>(4);
-  const bool uniform = call[3].present && (call[3].as<double>() > 0.0);
-  const double scales_d = call[3].as<double>();
+  const double factor = !call[3].present ? 0.0 : call[3].as<double>();
+  const bool is_ratio = of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
+                        8.881784197001252e-16 * of::cast<double>(OD_);
+  const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
-  const bool uniform_3 = call[4].present && (call[4].as<double>() > 0.0);
-  const double scales_h = call[4].as<double>();
+  const double factor_2 = !call[4].present ? 0.0 : call[4].as<double>();
+  const bool is_ratio_2 = of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
+                          8.881784197001252e-16 * of::cast<double>(OH_);
+  const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
-  const bool uniform_5 = call[5].present && (call[5].as<double>() > 0.0);
-  const double scales_w = call[5].as<double>();
+  const double factor_3 = !call[5].present ? 0.0 : call[5].as<double>();
+  const bool is_ratio_3 = of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+                          8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
   auto d_starts = of::table(call, 2, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
@@ -46,13 +52,14 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                                  of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/348);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
         int64_t source{};
         if (uniform) {
-          const int64_t source_2 = of::cast<int64_t>(::floor(of::cast<double>(entry) / scales_d));
+          const int64_t source_2 =
+              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor * 1.0000000000000009));
           source = source_2;
         } else {
           const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), D_);
@@ -69,7 +76,8 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       if (entry < uniform_8) {
         int64_t source_4{};
         if (uniform_3) {
-          const int64_t source_5 = of::cast<int64_t>(::floor(of::cast<double>(entry) / scales_h));
+          const int64_t source_5 =
+              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
           source_4 = source_5;
         } else {
           const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), H_);
@@ -86,7 +94,8 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       if (entry < uniform_9) {
         int64_t source_7{};
         if (uniform_5) {
-          const int64_t source_8 = of::cast<int64_t>(::floor(of::cast<double>(entry) / scales_w));
+          const int64_t source_8 =
+              of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_3 * 1.0000000000000009));
           source_7 = source_8;
         } else {
           const int64_t high_3 = of::multiply(of::shift_right(entry, int64_t{20}), W_);
@@ -475,14 +484,20 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   const int64_t D_ = call[2].item<int64_t>(2);
   const int64_t H_ = call[2].item<int64_t>(3);
   const int64_t W_ = call[2].item<int64_t>(4);
-  const bool uniform = call[3].present && (call[3].as<T>() > 0.0);
-  const T scales_d = call[3].as<T>();
+  const T factor = !call[3].present ? 0.0 : call[3].as<T>();
+  const bool is_ratio = of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
+                        8.881784197001252e-16 * of::cast<T>(OD_);
+  const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
-  const bool uniform_3 = call[4].present && (call[4].as<T>() > 0.0);
-  const T scales_h = call[4].as<T>();
+  const T factor_2 = !call[4].present ? 0.0 : call[4].as<T>();
+  const bool is_ratio_2 = of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
+                          8.881784197001252e-16 * of::cast<T>(OH_);
+  const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
-  const bool uniform_5 = call[5].present && (call[5].as<T>() > 0.0);
-  const T scales_w = call[5].as<T>();
+  const T factor_3 = !call[5].present ? 0.0 : call[5].as<T>();
+  const bool is_ratio_3 = of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+                          8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
   auto d_starts = of::table(call, 2, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
@@ -503,13 +518,14 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                                  of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/345);
+    of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/348);
     stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
         int64_t source{};
         if (uniform) {
-          const int64_t source_2 = of::cast<int64_t>(::floor(of::cast<T>(entry) / scales_d));
+          const int64_t source_2 =
+              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor * 1.0000000000000009));
           source = source_2;
         } else {
           const int64_t high = of::multiply(of::shift_right(entry, int64_t{20}), D_);
@@ -526,7 +542,8 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       if (entry < uniform_8) {
         int64_t source_4{};
         if (uniform_3) {
-          const int64_t source_5 = of::cast<int64_t>(::floor(of::cast<T>(entry) / scales_h));
+          const int64_t source_5 =
+              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_2 * 1.0000000000000009));
           source_4 = source_5;
         } else {
           const int64_t high_2 = of::multiply(of::shift_right(entry, int64_t{20}), H_);
@@ -543,7 +560,8 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       if (entry < uniform_9) {
         int64_t source_7{};
         if (uniform_5) {
-          const int64_t source_8 = of::cast<int64_t>(::floor(of::cast<T>(entry) / scales_w));
+          const int64_t source_8 =
+              of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_3 * 1.0000000000000009));
           source_7 = source_8;
         } else {
           const int64_t high_3 = of::multiply(of::shift_right(entry, int64_t{20}), W_);

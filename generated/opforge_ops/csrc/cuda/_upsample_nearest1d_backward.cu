@@ -14,8 +14,10 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   const int64_t N_ = call[2].item<int64_t>(0);
   const int64_t C_ = call[2].item<int64_t>(1);
   const int64_t W_ = call[2].item<int64_t>(2);
-  const bool uniform = call[3].present && (call[3].as<double>() > 0.0);
-  const double scales = call[3].as<double>();
+  const double factor = !call[3].present ? 0.0 : call[3].as<double>();
+  const bool is_ratio = of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+                        8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
   auto w_starts = of::table(call, 2, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
@@ -23,13 +25,14 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
                            of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
-    using Tile = of::Tile<of::i64, /*cost=*/114, /*values=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/115, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
       if (uniform) {
-        const int64_t source_2 = of::cast<int64_t>(::floor(of::cast<double>(w) / scales));
+        const int64_t source_2 =
+            of::cast<int64_t>(::floor(of::cast<double>(w) / factor * 1.0000000000000009));
         source = source_2;
       } else {
         const int64_t high = of::multiply(of::shift_right(w, int64_t{20}), W_);
@@ -167,8 +170,10 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
   const int64_t N_ = call[2].item<int64_t>(0);
   const int64_t C_ = call[2].item<int64_t>(1);
   const int64_t W_ = call[2].item<int64_t>(2);
-  const bool uniform = call[3].present && (call[3].as<T>() > 0.0);
-  const T scales = call[3].as<T>();
+  const T factor = !call[3].present ? 0.0 : call[3].as<T>();
+  const bool is_ratio = of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+                        8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
   auto w_starts = of::table(call, 2, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
@@ -176,13 +181,14 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
                            of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
-    using Tile = of::Tile<of::i64, /*cost=*/114, /*values=*/0>;
+    using Tile = of::Tile<of::i64, /*cost=*/115, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
       if (uniform) {
-        const int64_t source_2 = of::cast<int64_t>(::floor(of::cast<T>(w) / scales));
+        const int64_t source_2 =
+            of::cast<int64_t>(::floor(of::cast<T>(w) / factor * 1.0000000000000009));
         source = source_2;
       } else {
         const int64_t high = of::multiply(of::shift_right(w, int64_t{20}), W_);
