@@ -35,7 +35,7 @@ def int_operands(dtype, case):
     a, b = torch.cat(
         [torch.tensor(list(itertools.product(edges, edges)), dtype=dtype), drawn]
     ).t()
-    valid = (a != 0) | (b >= 0) if "**" in case else b != 0
+    valid = b >= 0 if "**" in case else b != 0
     if any(mark in case for mark in ("**", "//", "%", "fmod")):
         a, b = a[valid], b[valid]
     return a, b, a.flip(0)

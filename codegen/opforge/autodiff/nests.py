@@ -9,6 +9,7 @@ from typing import TypeAlias
 from opforge.autodiff import tidy
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
+from opforge.lang import ranges as counting
 from opforge.spec.dtypes import DType
 
 Nest: TypeAlias = tuple[ir.For | ir.Loop, ...]
@@ -158,7 +159,7 @@ class Tapes:
         """How often a loop runs, if the host knows."""
         if isinstance(loop, ir.Loop):
             return None
-        count = self._on_host(minus(loop.stop, loop.start))
+        count = self._on_host(counting.passes(loop.start, loop.stop))
         if count is None or count in self._sizes:
             return count
         return build.call(builtins.MAX, count, ZERO)
@@ -231,6 +232,8 @@ class Tapes:
             case ir.Select(_, a, b):
                 either = builtins.MAX if is_upper else builtins.MIN
                 return self._bound(ir.Call(either, (a, b)), is_upper)
+            case ir.Call(counting.PASSES, bounds):
+                return self._bound(counting.unguarded(*bounds), is_upper)
             case ir.Call(builtin, (a, b)) if builtin in _MONOTONIC:
                 first = self._bound(a, is_upper)
                 second = self._bound(b, is_upper != (builtin is builtins.SUBTRACT))

@@ -49,7 +49,7 @@ class Tensors:
         view, subscripts = self._locate(arithmetic, buffer, at)
         var = ir.Var(f"{buffer.name}_value", buffer.type)
         arithmetic.builder.emit(ir.Load(var, view, subscripts))
-        return var
+        return arithmetic.builder.widening.read(var, buffer.name)
 
     def store(
         self,
@@ -97,7 +97,7 @@ class Tensors:
             elif not arithmetic.default(numeric := number(value)).is_int:
                 raise Misuse(f"a subscript is an integer, not {describe(value)}")
             else:
-                index = arithmetic.coerce(numeric, DType.i64)
+                index = arithmetic.index(numeric)
                 subscripts.append(arithmetic.builder.bind(index, "index"))
         groups = tuple(v.group if isinstance(v, GroupIndex) else None for v in given)
         return self._corner(buffer, groups), tuple(subscripts)

@@ -10,13 +10,20 @@ from opforge.lang import builder as build
 from opforge.lang import builtins, ir, limits
 from opforge.lang.builder import Builder
 from opforge.lang.builtins import Builtin, Domain
+from opforge.lang.overflows import OVERFLOWING
 from opforge.lang.values import Literal, Misuse, Numeric, Value, Weak, describe, number
+from opforge.lang.widening import is_narrow
 from opforge.spec.dtypes import DType, promote
 
 ZERO_DIVISION = "ZeroDivisionError: integer division or modulo by zero"
+NEGATIVE_EXPONENT = (
+    "an integer is needed here, but the exponent is negative; make the base a float"
+)
 
 # A weak value is rebuilt at each use, so a long chain of them would grow without bound.
 _MAX_WEAK_COST = 200
+
+_BELOW_I64 = (DType.bool, *filter(is_narrow, DType))
 
 _EXACT_ON_INTEGERS = {
     builtins.POWER: lambda a, b: a**b,
@@ -30,10 +37,14 @@ class Arithmetic:
     builder: Builder
     dtype: DType
     """The op's dtype."""
+    has_doubles: bool = False
+    """Whether a kernel declares an f64 tensor."""
 
     @property
     def real(self) -> DType:
         """The type of a float that meets no other."""
+        if self.has_doubles:
+            return DType.f64
         return self.dtype.compute if self.dtype.is_float else DType.f32
 
     def default(self, value: Numeric) -> DType:
@@ -72,8 +83,40 @@ class Arithmetic:
         if isinstance(value, Weak):
             adapts = dtype.is_float or (value.integers and dtype.is_int)
             built = value.build(dtype.compute if adapts else value.default)
+            if value.is_whole and dtype.is_float:
+                built = _exact_if_whole(value, built)
+            elif value.is_whole:
+                self.builder.check(value.is_whole, NEGATIVE_EXPONENT)
             value = self.builder.bind(built, value.name) if value.name else built
         return build.cast(value, dtype)
+
+    def part(self, value: Numeric, dtype: DType, whole: DType) -> ir.Expr:
+        """As `coerce`, but with no statement, for a part of a weak value.
+
+        That has the type `whole` by default. If it is an integer, it answers for the
+        powers in its parts.
+        """
+        if isinstance(value, Weak):
+            value = replace(value, name=None)
+            if whole.is_int and value.is_whole:
+                return value.build(dtype.compute)
+        return self.coerce(value, dtype)
+
+    def index(self, value: Numeric) -> ir.Expr:
+        """A subscript, a bound or a size. See Note [Indices are computed in i64]."""
+        for integer in integers(value):
+            if integer not in DType.i64.range:
+                raise Misuse(f"{integer} does not fit in i64")
+        if isinstance(value, Weak) and value.default.is_int:
+            value = replace(value, default=DType.i64)
+        self.builder.widening.indices.append(index := self.coerce(value, DType.i64))
+        return index
+
+    def term(self, value: Value) -> Value:
+        """A value as a sum or a product takes it: an integer becomes an i64."""
+        if isinstance(value, ir.Expr | Weak) and self.default(value) in _BELOW_I64:
+            return self.coerce(value, DType.i64)
+        return value
 
     def settle(self, value: Numeric) -> ir.Expr:
         return self.coerce(value, self.common([value]))
@@ -93,7 +136,7 @@ class Arithmetic:
             built = value.build(value.default)
             if build.cost(built) <= _MAX_WEAK_COST:
                 return replace(value, name=name) if ir.operands(built) else value
-            value = built
+            value = self.coerce(replace(value, name=None), value.default)
         return self.builder.bind(value, name) if isinstance(value, ir.Expr) else value
 
     def apply(self, builtin: Builtin, *arguments: Value) -> Numeric:
@@ -103,7 +146,7 @@ class Arithmetic:
             kind = describe(floats[0])
             raise Misuse(f"'{builtin.name}' takes integers, not {kind}")
         if builtin in builtins.ROUNDINGS and not floats:
-            return values[0]
+            return self.settle(values[0]) if wholeness(values) else values[0]
         if literals := _literals(values):
             return self._fold(builtin, literals)
         if builtin is builtins.POWER and (product := self._small_power(*values)):
@@ -114,42 +157,61 @@ class Arithmetic:
             dtype = self.real
         elif dtype is DType.bool and builtin.domain not in (Domain.BITS, Domain.ANY):
             dtype = DType.i64
+        if builtin is builtins.POWER and dtype.is_int:
+            return self._integer_power(values[0], values[1], dtype)
         if self._stays_weak(builtin, values, dtype):
-            inner = [
-                replace(v, name=None) if isinstance(v, Weak) else v for v in values
-            ]
-            return Weak(
-                dtype,
-                lambda t: build.call(builtin, *(self.coerce(v, t) for v in inner)),
-            )
+            return self._weak(builtin, values, dtype)
         operands = [self.coerce(value, dtype) for value in values]
-        if dtype.is_int and (builtin.divides or builtin is builtins.POWER):
-            operands = self._guard_division(builtin, *operands)
-        return build.call(builtin, *operands)
+        if dtype.is_int and builtin.divides:
+            operands[1] = self.builder.bind(operands[1], "divisor")
+            zero = build.constant(0, dtype)
+            nonzero = build.call(builtins.NOT_EQUAL, operands[1], zero)
+            self.builder.check(nonzero, ZERO_DIVISION)
+        return self._call(builtin, values, operands)
+
+    def _call(
+        self, builtin: Builtin, values: Sequence[Numeric], operands: list[ir.Expr]
+    ) -> ir.Expr:
+        """The operation on `values`, which `operands` give in its type."""
+        result = build.call(builtin, *operands)
+        if is_narrow(dtype := result.type):
+            literals = (integer for value in values for integer in integers(value))
+            if builtin in OVERFLOWING or any(n not in dtype.range for n in literals):
+                self.builder.widening.wrapping.add(result)
+        return result
 
     def _stays_weak(
         self, builtin: Builtin, values: list[Numeric], dtype: DType
     ) -> bool:
+        ring = builtin.wraps and builtin.domain is Domain.NUMBERS
+        if dtype.is_int and wholeness(values):
+            return ring
         if builtin.is_predicate or any(isinstance(v, ir.Expr) for v in values):
             return False
         from_scalar = any(isinstance(v, Weak) and not v.integers for v in values)
-        ring = builtin.wraps and builtin.domain is Domain.NUMBERS
         return dtype.is_float or (from_scalar and ring)
 
-    def _guard_division(
-        self, builtin: Builtin, a: ir.Expr, b: ir.Expr
-    ) -> list[ir.Expr]:
-        zero = build.constant(0, b.type)
-        b = self.builder.bind(b, "divisor" if builtin.divides else "exponent")
-        if builtin.divides:
-            valid = build.call(builtins.NOT_EQUAL, b, zero)
-        else:
-            a = self.builder.bind(a, "base")
-            natural = build.call(builtins.GREATER_EQUAL, b, zero)
-            nonzero = build.call(builtins.NOT_EQUAL, a, zero)
-            valid = build.select(natural, ir.TRUE, nonzero)
-        self.builder.check(valid, ZERO_DIVISION)
-        return [a, b]
+    def _weak(self, builtin: Builtin, values: Sequence[Numeric], dtype: DType) -> Weak:
+        def built(wanted: DType) -> ir.Expr:
+            operands = [self.part(value, wanted, dtype) for value in values]
+            return self._call(builtin, values, operands)
+
+        return Weak(dtype, built, is_whole=wholeness(values) if dtype.is_int else None)
+
+    def _integer_power(self, base: Numeric, exponent: Numeric, dtype: DType) -> Numeric:
+        """`2 ** -bits` is 0.125 where it meets a float, so its type stays open."""
+        count = self.coerce(exponent, dtype)
+        natural = build.call(builtins.GREATER_EQUAL, count, build.constant(0, dtype))
+        power = self._weak(builtins.POWER, [base, count], dtype)
+        is_whole = build.conjunction(natural, power.is_whole or ir.TRUE)
+        power = replace(power, is_whole=is_whole)
+        if isinstance(exponent, Literal) and not wholeness([base]):
+            return self.settle(power)
+        estimate = power.build(DType.f64)
+        if isinstance(estimate, ir.Const) and build.known(is_whole):
+            fits = dtype.range.start < estimate.value < dtype.range.stop
+            return self.settle(power) if fits else power
+        return power
 
     def _fold(self, builtin: Builtin, values: list[int | float]) -> Numeric:
         """Arithmetic on literals is Python's own: in doubles, or exact for integers."""
@@ -196,6 +258,21 @@ def integers(value: Numeric) -> tuple[int, ...]:
     if isinstance(value, Literal) and isinstance(value.value, int):
         return (value.value,)
     return (value.integers or ()) if isinstance(value, Weak) else ()
+
+
+def wholeness(values: Sequence[Numeric]) -> ir.Expr | None:
+    """Whether the powers of integers in some values are whole, if there are any."""
+    each = [v.is_whole for v in values if isinstance(v, Weak) and v.is_whole]
+    return reduce(build.conjunction, each) if each else None
+
+
+def _exact_if_whole(value: Weak, real: ir.Expr) -> ir.Expr:
+    """`pow` may round even `10 ** 3` wrongly, so the i64 stands wherever it can."""
+    assert value.is_whole
+    size = build.call(builtins.FUNCTIONS["abs"], real)
+    fits = build.call(builtins.LESS, size, build.constant(2**62, real.type))
+    exact = build.cast(value.build(DType.i64), real.type)
+    return build.select(build.conjunction(value.is_whole, fits), exact, real)
 
 
 def _integer(value: int) -> Literal:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from opforge.lang import builder as build
 from opforge.lang import ir
-from opforge.lang.arithmetic import Arithmetic, integers
+from opforge.lang.arithmetic import Arithmetic, integers, wholeness
 from opforge.lang.values import Literal, Numeric, Unusable, Value, Weak, describe, parts
 from opforge.spec.dtypes import DType
 
@@ -93,17 +91,19 @@ class Branch:
         if self._is_local(a) or self._is_local(b):
             return None
         arithmetic, condition = self._arithmetic, self._condition
-        x, y = (replace(v, name=None) if isinstance(v, Weak) else v for v in (a, b))
+        dtype = arithmetic.common([a, b])
 
-        def choice(dtype: DType) -> ir.Expr:
-            then, otherwise = (arithmetic.coerce(value, dtype) for value in (x, y))
+        def choice(wanted: DType) -> ir.Expr:
+            then, otherwise = (arithmetic.part(v, wanted, dtype) for v in (a, b))
             return build.select(condition, then, otherwise)
 
-        dtype = arithmetic.common([x, y])
-        typed = [value for value in (x, y) if isinstance(value, ir.Expr)]
+        if dtype.is_int and wholeness([a, b]):
+            x, y = (wholeness([value]) or ir.TRUE for value in (a, b))
+            return Weak(dtype, choice, is_whole=build.select(condition, x, y))
+        typed = [value for value in (a, b) if isinstance(value, ir.Expr)]
         if not typed:
             literals = (
-                integers(x) + integers(y) if integers(x) and integers(y) else None
+                integers(a) + integers(b) if integers(a) and integers(b) else None
             )
             return Weak(dtype, choice, literals)
         # A float that is computed on one side stays in a branch, where the slope of

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from opforge.lang import builtins, ir, limits, numbers
 from opforge.lang.builtins import Builtin
+from opforge.lang.widening import Widening
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 
+Stepped: TypeAlias = dict[ir.Expr, tuple[ir.Expr, ir.Expr]]
+"""For the index of a range with a step, the bounds that it lies between."""
+
 
 class Builder:
-    def __init__(self, *, binds_reads: bool = False) -> None:
+    def __init__(
+        self, *, binds_reads: bool = False, widened: frozenset[Hashable] = frozenset()
+    ) -> None:
         self._binds_reads = binds_reads
         self.statements: list[ir.Statement] = []
         self.hint = "value"
@@ -23,6 +30,8 @@ class Builder:
         """What the enclosing branches say of whether optional arguments are given."""
         self.callees: set[Op] = set()
         """The library's ops that the code calls."""
+        self.widening = Widening(widened)
+        self.stepped: Stepped = {}
         self._steps = 0
 
     def step(self) -> None:

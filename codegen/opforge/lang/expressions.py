@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from opforge.lang import accesses, builtins, ir, sequences
 from opforge.lang import builder as build
-from opforge.lang.arithmetic import Arithmetic
+from opforge.lang.arithmetic import Arithmetic, integers
 from opforge.lang.branches import Branch
 from opforge.lang.environment import (
     BUILT_IN,
@@ -101,6 +101,8 @@ class Expressions(ABC):
         self.builder = context.arithmetic.builder
         self.code = code
         self.scope = scope
+        self.assigning: Collection[str] = ()
+        """The names that the running statement gives new values."""
 
     @abstractmethod
     def call(self, node: ast.Call) -> Value: ...
@@ -198,7 +200,12 @@ class Expressions(ABC):
                     OPERATORS[type(op)], self.evaluate(operand)
                 )
             case ast.BinOp(left, op, right):
-                return self.binary(op, self.evaluate(left), self.evaluate(right))
+                a, b = self.evaluate(left), self.evaluate(right)
+                if self._is_assigned(left):
+                    return self.binary(op, a, self.term_of(a, op, b))
+                if self._is_assigned(right):
+                    return self.binary(op, self.term_of(b, op, a), b)
+                return self.binary(op, a, b)
             case ast.BoolOp(op, operands):
                 return self._short_circuit(op, operands)
             case ast.Compare(left, ops, rights):
@@ -236,6 +243,16 @@ class Expressions(ABC):
             else:
                 values.append(self.evaluate(node))
         return values
+
+    def _is_assigned(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Name) and node.id in self.assigning
+
+    def term_of(self, total: Value, op: ast.operator, value: Value) -> Value:
+        """After `total = 0`, `total += x` is a sum, and so an i64 even for a u8."""
+        is_literal = isinstance(total, Numeric) and integers(total)
+        if is_literal and isinstance(op, ast.Add | ast.Sub | ast.Mult):
+            return self.arithmetic.term(value)
+        return value
 
     def binary(self, op: ast.operator, a: Value, b: Value) -> Value:
         if isinstance(op, ast.Add) and isinstance(a, tuple) and isinstance(b, tuple):

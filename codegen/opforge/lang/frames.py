@@ -36,6 +36,7 @@ from opforge.lang.values import (
     describe,
     number,
 )
+from opforge.lang.widening import is_narrow
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Mistake, count
 from opforge.spec.dtypes import DType
@@ -86,9 +87,8 @@ class Frame(Statements):
                 return self._inline(function, arguments, keywords)
             case OpName(name):
                 overloads = self.context.environment.library.overloads[name]
-                return self._call_op(
-                    node, *op_calls.bind(overloads, arguments, keywords)
-                )
+                op, given = op_calls.bind(overloads, arguments, keywords)
+                return self._as_stated(self._call_op(node, op, given), node)
             case Builtin() | Special() | DType() if keywords:
                 raise Misuse("a built-in takes no keyword arguments")
             case Builtin():
@@ -98,8 +98,21 @@ class Frame(Statements):
             case Special(name):
                 return specials.call_special(self.arithmetic, name, arguments)
             case DType():
-                return specials.call_cast(self.arithmetic, function, arguments)
+                cast = specials.call_cast(self.arithmetic, function, arguments)
+                return self._as_stated(cast, node)
         raise Misuse(f"cannot call {describe(function)}")
+
+    def _as_stated(self, value: Value, node: ast.Call) -> Value:
+        """A cast or an op wraps as its type says, even on the way to a subscript."""
+        if isinstance(value, tuple):
+            return tuple(self._as_stated(item, node) for item in value)
+        if isinstance(value, ir.Var | ir.Call | ir.Select) and is_narrow(value.type):
+            value = ir.Cast(
+                value, value.type
+            )  # See Note [Indices are computed in i64].
+        if isinstance(value, ir.Cast):
+            return self.builder.widening.read(value, node)
+        return value
 
     def comprehend(
         self, item: ast.expr, clauses: list[ast.comprehension]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from opforge.lang import builder as build
-from opforge.lang import builtins, ir, syntax
+from opforge.lang import builtins, ir, ranges, syntax
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.statements import Statements
 from opforge.lang.values import Grid, GroupIndex, Misuse, Range, Unusable, Value, number
@@ -31,7 +31,7 @@ def bounds(arithmetic: Arithmetic, over: Range) -> tuple[ir.Expr, ir.Expr, ir.Ex
     """The start, the stop and the step, which is checked."""
     builder = arithmetic.builder
     start, stop, step = (
-        builder.bind(arithmetic.coerce(number(value), DType.i64), label)
+        builder.bind(arithmetic.index(number(value)), label)
         for label, value in vars(over).items()
     )
     builder.check(build.call(builtins.NOT_EQUAL, step, _ZERO), "range() step is zero")
@@ -46,12 +46,12 @@ def counted(arithmetic: Arithmetic, over: Range, name: str) -> Counted:
         index = ir.Var(name, DType.i64)
         return Counted(index, start, stop, index)
     index = ir.Var(f"{name}_pass", DType.i64)
+    passes = builder.bind(ranges.passes(start, stop, step), "passes")
     if fixed == -1:
-        passes = builder.bind(call(builtins.SUBTRACT, start, stop), "passes")
-        return Counted(index, _ZERO, passes, call(builtins.SUBTRACT, start, index))
-    behind = call(builtins.FLOOR_DIVIDE, call(builtins.SUBTRACT, start, stop), step)
-    passes = builder.bind(call(builtins.NEGATE, behind), "passes")
-    value = call(builtins.ADD, start, call(builtins.MULTIPLY, step, index))
+        value = call(builtins.SUBTRACT, start, index)
+    else:
+        value = call(builtins.ADD, start, call(builtins.MULTIPLY, step, index))
+    builder.stepped[value] = start, stop
     return Counted(index, _ZERO, passes, value)
 
 

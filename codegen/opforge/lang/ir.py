@@ -485,6 +485,14 @@ def introduced(statement: Statement) -> tuple[Var, ...]:
     return statement.indices if isinstance(statement, Stage) else defined(statement)
 
 
+def incoming(statement: If | Loop | For, var: Expr) -> tuple[Expr, Expr]:
+    """What each side of a branch, or a loop's start and its body, give a variable."""
+    at = defined(statement).index(var)
+    if isinstance(statement, If):
+        return statement.then.yields[at], statement.otherwise.yields[at]
+    return statement.initial[at], statement.body.yields[at]
+
+
 def walk(block: Block) -> Iterator[Statement]:
     return within(*block.statements)
 

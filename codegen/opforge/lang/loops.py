@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeAlias, TypeVar
 
 from opforge.lang import builder as build
-from opforge.lang import builtins, grids, ir, sequences, syntax
+from opforge.lang import builtins, grids, ir, ranges, sequences, syntax
 from opforge.lang.arithmetic import integers
 from opforge.lang.branches import UNREACHED
 from opforge.lang.expressions import usable
@@ -109,10 +109,10 @@ def _over_range(frame: Statements, node: ast.For, over: Range, runs_once: bool) 
         return build.select(rising, below, above)
 
     def one_pass() -> None:
-        index = frame.scope.names[counter]
+        index = arithmetic.settle(number(frame.scope.names[counter]))
         frame.assign(node.target, index)
         _pass(frame, node.body)
-        frame.scope.names[counter] = arithmetic.apply(builtins.ADD, index, step)
+        frame.scope.names[counter] = ranges.following(index, stop, step)
 
     frame.scope.names[counter] = start
     assigned = [counter, *syntax.bound_names([node.target, *node.body])]
@@ -301,7 +301,8 @@ class _Loop:
 
         later = self._shape(after[name])
         is_new = isinstance(before.get(name, Unusable()), Unusable) or name in FLAGS
-        return meet(later if is_new and shape is None else shape, later)
+        met = meet(later if is_new and shape is None else shape, later)
+        return _with_room(_with_room(met, before.get(name)), after[name])
 
     def _shape(self, value: Value) -> _Shape | None:
         if isinstance(value, tuple):
@@ -347,6 +348,15 @@ class _Loop:
                 yield ir.Undefined(variables.type)
 
         return tuple(e for n, v in carried.items() for e in flatten(v, names.get(n)))
+
+
+def _with_room(shape: _Shape, value: Value) -> _Shape:
+    """A literal that does not fit widens its variable, as `best = -1` does a u8."""
+    if isinstance(shape, tuple) and isinstance(value, tuple):
+        return tuple(map(_with_room, shape, value))
+    if isinstance(shape, DType) and shape.is_int and isinstance(value, Numeric):
+        return shape if all(n in shape.range for n in integers(value)) else DType.i64
+    return shape
 
 
 def _assigned_before(

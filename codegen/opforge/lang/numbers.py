@@ -87,7 +87,7 @@ def fused_multiply_add(a: Number, b: Number, c: Number) -> Number | Fraction:
 
 def power(a: Number, b: Number) -> Number:
     if isinstance(a, int) and isinstance(b, int):
-        return pow(a, abs(b), 1 << 64) if b >= 0 or abs(a) == 1 else 0
+        return pow(a, max(b, 0), 1 << 64)
     try:
         return math.pow(a, b)
     except (OverflowError, ValueError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from opforge.lang import builder as build
@@ -14,6 +14,7 @@ from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.environment import BUILT_IN, Environment
 from opforge.lang.expressions import AroundCall, Context
 from opforge.lang.frames import Frame
+from opforge.lang.overflows import insert_overflow_checks
 from opforge.lang.values import OptionalArgument, Scope, Undeclared, Value
 from opforge.lang.variants import Choice, Presence
 from opforge.spec.declarations import Op, Static
@@ -155,10 +156,36 @@ class _Lowering:
         self, types: dict[str, DType], choices: dict[int, Choice], fixed: dict[str, int]
     ) -> tuple[Program, bool]:
         """The program, and whether other dtypes that load alike would give the same."""
-        op, builder = self.op, build.Builder(binds_reads=True)
-        code = self.environment.bodies[op]
         own = next((dtype for dtype in types.values() if dtype.is_float), None)
-        arithmetic = Arithmetic(builder, own or types[op.types[0].name])
+        dtype = own or types[self.op.types[0].name]
+        arithmetic = Arithmetic(build.Builder(binds_reads=True), dtype)
+        # Only a lowering shows which tensors the body declares, and which of them give
+        # indices. Both decide types, so it is repeated if they do.
+        while True:
+            program = self._lowered(arithmetic, types, choices, fixed)
+            builder = arithmetic.builder
+            widened = builder.widening.needed(program.body)
+            again = Arithmetic(
+                build.Builder(binds_reads=True, widened=widened),
+                dtype,
+                has_doubles=arithmetic.has_doubles
+                or any(b.type is DType.f64 for b in program.buffers),
+            )
+            if widened == builder.widening.widened and again.real is arithmetic.real:
+                break
+            arithmetic = again
+        body = insert_overflow_checks(program.body, builder.stepped, has_host=True)
+        return replace(program, body=body), not builder.depends_on_half
+
+    def _lowered(
+        self,
+        arithmetic: Arithmetic,
+        types: dict[str, DType],
+        choices: dict[int, Choice],
+        fixed: dict[str, int],
+    ) -> Program:
+        op, builder = self.op, arithmetic.builder
+        code = self.environment.bodies[op]
         tensors = Tensors(op, builder.statements, fixed)
         mistakes = Report()
         context = Context(
@@ -193,13 +220,12 @@ class _Lowering:
                 raise Mistake(parameter.span, f"{message} '{parameter.name}: T[N]'")
         self._check_static_sizes(code)
         sizes = [*tensors.sizes.values(), *(group.count for group in tensors.groups)]
-        program = Program(
+        return Program(
             ir.Block(tuple(builder.statements)),
             tuple(tensors.buffers),
             frozenset(ir.variables(*sizes)),
             frozenset(builder.callees),
         )
-        return program, not builder.depends_on_half
 
     def _arguments(
         self, arithmetic: Arithmetic, choices: dict[int, Choice]

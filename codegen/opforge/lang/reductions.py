@@ -54,7 +54,7 @@ def lower(frame: Statements, combine: Builtin, node: ast.Call) -> Value:
 
     def term(inner: Statements) -> ir.Expr:
         value = inner.arithmetic.settle(number(inner.evaluate(generator.elt)))
-        counts = value.type is DType.bool and combine not in builtins.EXTREMES
+        counts = not value.type.is_float and combine not in builtins.EXTREMES
         return build.cast(value, DType.i64) if counts else value
 
     clauses = generator.generators

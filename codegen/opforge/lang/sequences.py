@@ -103,7 +103,10 @@ def item(arithmetic: Arithmetic, value: Value, index: Value) -> Value:
         arithmetic.builder.check(arithmetic.truth(enough), message)
         return _list_item(arithmetic, value, position)
     if position is None and value:
-        return _chosen_item(arithmetic, value, arithmetic.name(index, "index"))
+        arithmetic.builder.widening.indices.append(
+            at := arithmetic.settle(number(index))
+        )
+        return _chosen_item(arithmetic, value, arithmetic.name(at, "index"))
     if position is None or not -len(value) <= position < len(value):
         raise Misuse(f"this subscript is out of range for {describe(value)}")
     return value[position]

@@ -133,9 +133,7 @@ class _Declaration:
             )
         if isinstance(value, DType) or not arithmetic.default(number(value)).is_int:
             raise self._mistake(node, f"expected an integer, not {describe(value)}")
-        return self.frame.builder.bind(
-            arithmetic.coerce(number(value), DType.i64), name
-        )
+        return self.frame.builder.bind(arithmetic.index(number(value)), name)
 
     def _unbound(self, node: ast.expr) -> list[ast.Name]:
         scope = self.frame.scope

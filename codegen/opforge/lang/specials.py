@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
-from opforge.lang import builtins, grids, ir, sequences
+from opforge.lang import builtins, grids, ir, ranges, sequences
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.builtins import Builtin
 from opforge.lang.values import (
@@ -51,13 +51,15 @@ def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> V
         case "pow", [base, exponent]:
             return arithmetic.apply(builtins.POWER, base, exponent)
         case "sum", [values]:
-            return _fold(arithmetic, builtins.ADD, values, Literal(0))
+            terms = tuple(map(arithmetic.term, sequences.items(values)))
+            return _fold(arithmetic, builtins.ADD, terms, Literal(0))
         case "prod", [ir.Group() as group]:
             return group.count
         case "grid", [_, *_]:
             return Grid(tuple(_grid_axis(arithmetic, axis) for axis in arguments))
         case "prod", [values]:
-            return _fold(arithmetic, builtins.MULTIPLY, values, Literal(1))
+            factors = tuple(map(arithmetic.term, sequences.items(values)))
+            return _fold(arithmetic, builtins.MULTIPLY, factors, Literal(1))
         case "range", [stop]:
             return _range(arithmetic, Literal(0), stop, Literal(1))
         case "range", [start, stop]:
@@ -65,8 +67,7 @@ def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> V
         case "range", [start, stop, step]:
             return _range(arithmetic, start, stop, step)
         case "len", [Range() as over] if sequences.constant_range(over) is None:
-            loop = grids.counted(arithmetic, over, "index")
-            passes = arithmetic.apply(builtins.SUBTRACT, loop.stop, loop.start)
+            passes = ranges.passes(*grids.bounds(arithmetic, over))
             return arithmetic.apply(builtins.MAX, passes, Literal(0))
         case "len", [sequence]:
             return sequences.length(sequence)
@@ -143,7 +144,7 @@ def _range(arithmetic: Arithmetic, start: Value, stop: Value, step: Value) -> Ra
 def _before(arithmetic: Arithmetic, bound: Value) -> Value:
     """One less, as an i64: a u8 would wrap at zero."""
     if not isinstance(bound, Literal):
-        bound = arithmetic.coerce(number(bound), DType.i64)
+        bound = arithmetic.index(number(bound))
     return arithmetic.apply(builtins.SUBTRACT, bound, Literal(1))
 
 

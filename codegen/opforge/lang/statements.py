@@ -107,14 +107,13 @@ class Statements(Expressions):
             case ast.AnnAssign():
                 self.declare(node)
             case ast.Assign(targets, value):
-                hint = "_".join(syntax.bound_names(targets[:1]))
-                with self.builder.naming(hint):
-                    assigned = self.evaluate(value)
+                assigned = self._assigned(syntax.bound_names(targets[:1]), value)
                 for target in targets:
                     self.assign(target, assigned)
             case ast.AugAssign(ast.Name(name) as target, op, value):
+                total, term = self.lookup(name), self._assigned([name], value)
                 with self.builder.naming(name):
-                    updated = self.binary(op, self.lookup(name), self.evaluate(value))
+                    updated = self.binary(op, total, self.term_of(total, op, term))
                 self.assign(target, updated)
             case ast.Return(value):
                 with self.builder.naming(self.result_name):
@@ -145,6 +144,14 @@ class Statements(Expressions):
                 raise Misuse('to raise an error, write check(condition, "message")')
             case _:
                 raise Misuse("the language has no such statement")
+
+    def _assigned(self, names: list[str], value: ast.expr) -> Value:
+        self.assigning = names
+        try:
+            with self.builder.naming("_".join(names)):
+                return self.evaluate(value)
+        finally:
+            self.assigning = ()
 
     def assign(self, target: ast.expr, value: Value) -> None:
         match target:

@@ -43,8 +43,9 @@ class Literal:
 class Weak:
     """A run-time number that, like a literal, takes the type of what it meets.
 
-    A `float` or `Scalar` argument is one, as is arithmetic on such, and a choice
-    between literals. `build` gives the expression in the type that is settled on.
+    A `float` or `Scalar` argument is one, as are a choice between literals, a power
+    of integers, and arithmetic on such. `build` gives the expression in the type that
+    is settled on.
     """
 
     default: DType
@@ -52,6 +53,8 @@ class Weak:
     integers: tuple[int, ...] | None = None
     """For a choice between integer literals, the literals."""
     name: str | None = None
+    is_whole: ir.Expr | None = None
+    """If it is made with powers of integers, whether no exponent is negative."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.environment import Environment
 from opforge.lang.expressions import Context
 from opforge.lang.frames import run_op
-from opforge.lang.values import ListArgument, TextArgument, Value, Weak
+from opforge.lang.overflows import insert_overflow_checks
+from opforge.lang.values import ListArgument, Scope, TextArgument, Value, Weak
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Mistake, Report
 from opforge.spec.dtypes import DType
@@ -121,13 +122,14 @@ def lower_cases(
         if loaded in shared:
             variants.append(Variant(case, replace(shared[loaded], dtype=case.dtype)))
             continue
-        builder, mistakes = build.Builder(), Report()
-        types = {op.types[0].name: case.dtype}
-        context = Context(environment, Arithmetic(builder, case.dtype), types, mistakes)
+        mistakes, types = Report(), {op.types[0].name: case.dtype}
+        arithmetic = Arithmetic(build.Builder(), case.dtype)
+        context = Context(environment, arithmetic, types, mistakes)
         with limits.enforced(op), mistakes.recovering():
-            variants.append(Variant(case, _function(context, case, parameters, lower)))
+            function, builder = _function(context, case, parameters, lower)
+            variants.append(Variant(case, function))
             if loaded != case and not builder.depends_on_half:
-                shared[loaded] = variants[-1].function
+                shared[loaded] = function
         for mistake in mistakes:
             report.add(mistake.span, mistake.message)
     return tuple(variants)
@@ -135,20 +137,25 @@ def lower_cases(
 
 def _function(
     context: Context, case: Case, parameters: tuple[Parameter, ...], lower: Lowering
-) -> ir.Function:
-    choices = dict(case.choices)
-    values = [
-        argument_value(
-            context.arithmetic, position, p, choices.get(position, Presence.PRESENT)
-        )
-        for position, p in enumerate(parameters)
-    ]
-    results = lower(
-        context, {p.name: v for p, v in zip(parameters, values, strict=True)}
-    )
-    inputs = {at: value for at, value in enumerate(values) if isinstance(value, ir.Var)}
-    statements = tuple(context.arithmetic.builder.statements)
-    return ir.Function(case.dtype, inputs, ir.Block(statements, results))
+) -> tuple[ir.Function, build.Builder]:
+    choices, builder = dict(case.choices), context.arithmetic.builder
+    inputs: dict[int, ir.Var] = {}
+    names: dict[str, Value] = {}
+    for position, parameter in enumerate(parameters):
+        choice = choices.get(position, Presence.PRESENT)
+        value = argument_value(context.arithmetic, position, parameter, choice)
+        if isinstance(value, ir.Var):
+            inputs[position] = value
+            value = builder.widening.read(value, parameter.name)
+        names[parameter.name] = value
+    results = lower(context, names)
+    body = ir.Block(tuple(builder.statements), results)
+    if (widened := builder.widening.needed(body)) != builder.widening.widened:
+        arithmetic = Arithmetic(build.Builder(widened=widened), case.dtype)
+        context = replace(context, arithmetic=arithmetic, constants=Scope())
+        return _function(context, case, parameters, lower)
+    body = insert_overflow_checks(body, builder.stepped, has_host=False)
+    return ir.Function(case.dtype, inputs, body), builder
 
 
 def argument_value(

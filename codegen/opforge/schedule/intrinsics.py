@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from opforge.lang import builtins
 from opforge.lang.builtins import Builtin, Domain, runtime_function, spelt
+from opforge.lang.intervals import UNLESS_SYMBOLIC
 
 ANY = Builtin("any", 1, Domain.BITS, bool, runtime_function("any", 1))
 """Whether a mask holds for some element."""
@@ -117,5 +118,5 @@ CONCRETE = Builtin(
 SPREADS = frozenset({INDICES, TAIL, RAMP})
 """These differ between elements, whatever their operands."""
 
-COLLAPSES = frozenset({ANY, CONCRETE, *ACROSS.values()})
+COLLAPSES = frozenset({ANY, CONCRETE, UNLESS_SYMBOLIC, *ACROSS.values()})
 """These never do."""

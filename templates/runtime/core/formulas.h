@@ -124,14 +124,31 @@ OF_INLINE V shift_right(V a, V count) {
   return where(shifts_out(count), sign, bits_right(a, where(shifts_out(count), zero, count)));
 }
 
-// An integer power. A negative exponent gives the true value rounded toward zero.
+// (stop - start) / step, rounded up, where the difference may not fit. A count above the type
+// becomes its highest value, and one below it becomes zero.
+template <class V>
+OF_INLINE V passes(V start, V stop, V step) {
+  const V zero = constant<V>(0), one = constant<V>(1);
+  const V whole = subtract(floor_divide(stop, step), floor_divide(start, step));
+  const V rest = subtract(floor_modulo(stop, step), floor_modulo(start, step));
+  const V count = add(whole, where((rest != zero) & (V(rest ^ step) >= zero), one, zero));
+  const auto runs = ((step > zero) & (start < stop)) | ((step < zero) & (start > stop));
+  const V highest = constant<V>(kHighest<LaneOf<V>>);
+  return where(runs, where(is_negative(count), highest, count), of::min(count, zero));
+}
+
+// Only the sizes of a shape function can be symbolic.
+template <class T>
+OF_INLINE T unless_symbolic(T value) {
+  return value;
+}
+
+// An integer power. A negative exponent has been checked for, and counts as zero.
 template <class V>
 OF_INLINE V power(V base, V exponent) {
   const V zero = constant<V>(0), one = constant<V>(1);
-  const auto inverse = is_negative(exponent);
-  V result = where(inverse & (of::abs(base) != one), zero, one);
-  for (V bits = where(inverse, V(exponent & one), exponent); any(bits != zero);
-       bits = bits_right(bits, one)) {
+  V result = one;
+  for (V bits = of::max(exponent, zero); any(bits != zero); bits = bits_right(bits, one)) {
     result = where(V(bits & one) != zero, multiply(result, base), result);
     base = multiply(base, base);
   }

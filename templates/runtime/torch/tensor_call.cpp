@@ -99,6 +99,14 @@ Tensor floor_divide(Tensor a, Tensor b) {
   return at::where(flips, -a, a.div(nonzero(b).masked_fill(flips, 1), "floor"));
 }
 
+Tensor passes(Tensor start, Tensor stop, Tensor step) {
+  const Tensor whole = of::floor_divide(stop, step) - of::floor_divide(start, step);
+  const Tensor rest = floor_modulo(stop, step) - floor_modulo(start, step);
+  const Tensor count = whole + (rest.sign() * step.sign() > 0);
+  const Tensor runs = at::where(step > 0, start<stop, start> stop);
+  return at::where(runs, count.masked_fill(count < 0, kHighest<int64_t>), count.clamp_max(0));
+}
+
 Tensor sinpi(Tensor x) {
   const Tensor r = half_turns(x);
   return (std::numbers::pi * at::where(r.abs() > 0.5, r.sign() - r, r)).sin();

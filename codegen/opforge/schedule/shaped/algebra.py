@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from opforge.lang import builtins, ir
+from opforge.lang import builtins, ir, ranges
 from opforge.schedule.shaped.polynomials import Atom, Polynomial
 from opforge.spec.dtypes import DType
 
@@ -119,6 +119,10 @@ class Algebra:
                 meaning = Meaning(self._small(*operands[1:]), operands=operands[1:])
                 meaning.condition = self, condition
                 return self._atom(("select", expr.type), operands, meaning)
+            case ir.Call(ranges.PASSES, bounds) if self.wraps or self._small(
+                *operands[:2]
+            ):
+                return self.value(ranges.unguarded(*bounds))
             case ir.Call(builtin) if expr.type is DType.i64:
                 return self._integer(builtin, operands)
             case ir.Call(builtin, inner):

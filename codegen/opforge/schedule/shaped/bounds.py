@@ -11,7 +11,7 @@ from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.indices import ONE, ZERO, in_range, integer, less, subtract
 from opforge.schedule.shaped.polynomials import Polynomial
 from opforge.schedule.shaped.proofs import Facts
-from opforge.schedule.shaped.sites import Dependence, accesses, entered
+from opforge.schedule.shaped.sites import entered
 
 
 def checked(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
@@ -25,20 +25,6 @@ def checks(access: ir.Access) -> Iterator[ir.Check]:
     for axis, subscript in enumerate(access.subscripts):
         if not buffer.groups[axis] and buffer.role is not ir.Role.SCRATCH:
             yield _check(buffer, axis, subscript)
-
-
-def countable(stage: ir.Stage) -> list[ir.Statement]:
-    """A schedule sizes its tensors by the passes of loops, so those must not wrap."""
-    if all(access.buffer.role is not ir.Role.SCRATCH for access in accesses(stage)):
-        return [stage]
-    dependence = Dependence(stage)
-    wrapping = (
-        build.conjunction(less(r.start, r.stop), less(subtract(r.stop, r.start), ZERO))
-        for r in dependence.ranges.values()
-        if dependence.is_fixed(r.index) and not isinstance(r.start, ir.Const)
-    )
-    message = "a loop has 2**63 passes or more"
-    return [*(ir.Check(build.negation(each), message) for each in wrapping), stage]
 
 
 def _check(buffer: ir.Buffer, axis: int, subscript: ir.Expr) -> ir.Check:

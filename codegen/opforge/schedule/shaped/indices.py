@@ -7,6 +7,7 @@ from functools import reduce
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
+from opforge.lang import ranges as counting
 from opforge.spec.dtypes import DType
 
 
@@ -78,7 +79,7 @@ def in_range(value: ir.Expr, start: ir.Expr, stop: ir.Expr) -> ir.Expr:
 
 
 def passes(start: ir.Expr, stop: ir.Expr) -> ir.Expr:
-    return larger(subtract(stop, start), ZERO)
+    return larger(counting.passes(start, stop), ZERO)
 
 
 def every(conditions: Iterable[ir.Expr]) -> ir.Expr:

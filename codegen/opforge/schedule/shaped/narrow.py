@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
+from opforge.lang import ranges as counting
 from opforge.schedule.intrinsics import INDICES, RAMP, REST, TIMES
 from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.polynomials import Monomial, Polynomial
@@ -117,6 +118,14 @@ class Narrowing:
                 mask >= 0
             ):
                 return b
+            case ir.Call(counting.PASSES), [
+                Polynomial() as a,
+                Polynomial() as b,
+                c,
+            ] if (
+                c is not None
+            ):
+                return a + b
             case ir.Call(builtins.MULTIPLY), [Polynomial() as a, Polynomial() as b]:
                 return a * b if (a * b).degree <= 2 else None
             case ir.Call(builtin), [Polynomial() as a, Polynomial() as b] if (
@@ -215,6 +224,8 @@ class Narrowing:
                 return build.constant(value, DType.i32)
             case ir.Undefined():
                 return ir.Undefined(DType.i32)
+            case ir.Call(counting.PASSES, bounds):
+                return counting.unguarded(*map(self._narrowed, bounds))
         return ir.map_operands(expr, self._narrowed)
 
 

@@ -102,7 +102,7 @@ def _common(
     body = tables.tabulated(body, sizes)
     body = bounds.checked(body, sizes)
     body = stages.each(fetches.before_any(body, _without_host_checks), stages.trimmed)
-    body = starts.fused(stages.each(body, bounds.countable), sizes, checked)
+    body = starts.fused(body, sizes, checked)
     if stripped := strips.in_strips(body, sizes):
         body = starts.fused(stripped, sizes, checked)
         widened &= {s.buffer.root for s in stores(*body.statements) if s.combine}

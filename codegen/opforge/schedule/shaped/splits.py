@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
+from opforge.lang import ranges as counting
 from opforge.schedule.intrinsics import CHUNKS
 from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.indices import ONE, ZERO
@@ -58,7 +59,7 @@ class _Split:
 
     def statements(self) -> list[ir.Statement]:
         stage, (length, stride, _) = self.stage, self.stage.hints
-        longest = at.subtract(self.reductions[0].stop, self.reductions[0].start)
+        longest = counting.passes(self.reductions[0].start, self.reductions[0].stop)
         if self.reductions[0].index not in stage.survey.rows:
             stride = at.integer(2)
         count = ir.Call(CHUNKS, (at.product(stage.extents), longest, stride))
@@ -109,10 +110,16 @@ class _Split:
         share, start, stop = (
             ir.Var(name, DType.i64) for name in ("share", "start", "stop")
         )
+        first = at.multiply(self.chunk, share)
+        last = at.smaller(at.add(start, share), loop.stop)
+        if not at.is_number(loop.start, 0):
+            # The loop may end near the highest i64, so nothing may pass its end.
+            first = at.smaller(first, at.passes(loop.start, loop.stop))
+            last = at.add(start, at.smaller(share, at.passes(start, loop.stop)))
         return [
             ir.Let(share, build.select(runs, at.multiply(steps, unit), ZERO)),
-            ir.Let(start, at.add(loop.start, at.multiply(self.chunk, share))),
-            ir.Let(stop, at.smaller(at.add(start, share), loop.stop)),
+            ir.Let(start, at.add(loop.start, first)),
+            ir.Let(stop, last),
             replace(loop, start=start, stop=stop),
         ]
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from opforge.lang import builder as build
 from opforge.lang import ir
+from opforge.lang import ranges as counting
 from opforge.lang.shapes import MAX_AXES
 from opforge.schedule.hoist import hoist_block
 from opforge.schedule.prune import prune
@@ -17,7 +18,6 @@ from opforge.schedule.shaped.indices import (
     every,
     less,
     scratch,
-    subtract,
     when,
 )
 from opforge.schedule.shaped.sites import Dependence, can_fail, loads, ranges, stores
@@ -95,7 +95,7 @@ def _flattened(stage: ir.Stage) -> list[ir.Statement]:
                 before.append(ir.Let(own, first))
                 body = ir.substitute(body, {index: own})
             inner = ir.Block((*before, *body.statements))
-            extents = (*stage.extents, subtract(stop, start))
+            extents = (*stage.extents, counting.passes(start, stop))
             whole = ir.Stage((*stage.indices, index), extents, inner)
             return [*checks, *_flattened(whole)]
     return [stage]

@@ -13,6 +13,7 @@ from itertools import islice
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
+from opforge.lang import ranges as counting
 from opforge.schedule.shaped import indices as at
 from opforge.schedule.shaped.algebra import Algebra
 from opforge.schedule.shaped.overlap import never_meet
@@ -211,7 +212,7 @@ def _length(
 ) -> ir.Expr:
     """A loop's passes. If data decides, a guess: the points share out what it walks."""
     if dependence.is_fixed(loop.index):
-        return at.subtract(loop.stop, loop.start)
+        return counting.passes(loop.start, loop.stop)
     for buffer, axis in _moved(dependence, loop, data):
         sharers = dependence.sources(loop.start)
         extents = (

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
+from opforge.lang.intervals import UNLESS_SYMBOLIC
+from opforge.lang.ranges import PASSES
 from opforge.schedule.intrinsics import CONCRETE
 from opforge.schedule.prune import prune
 from opforge.schedule.shaped import bounds, fetches
@@ -18,9 +20,9 @@ _ON_SIZES = (
     *(builtins.ADD, builtins.SUBTRACT, builtins.MULTIPLY, builtins.NEGATE),
     *(builtins.FLOOR_DIVIDE, builtins.MODULO, builtins.MIN, builtins.MAX),
     *(builtins.EQUAL, builtins.NOT_EQUAL, builtins.LESS, builtins.LESS_EQUAL),
-    *(builtins.GREATER, builtins.GREATER_EQUAL),
+    *(builtins.GREATER, builtins.GREATER_EQUAL, PASSES, UNLESS_SYMBOLIC),
 )
-_ON_TRUTHS = (builtins.AND, builtins.OR, builtins.INVERT)
+_ON_TRUTHS = (builtins.AND, builtins.OR, builtins.INVERT, UNLESS_SYMBOLIC)
 
 
 class Symbols(Uniformity):

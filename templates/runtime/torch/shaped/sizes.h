@@ -26,6 +26,10 @@ struct Size {
 bool concrete(const Truth& truth);
 int64_t concrete(const Size& size);
 
+// Zero or false for a symbol, on which the compiled program then does not depend.
+inline int64_t unless_symbolic(Size size) { return size.value.maybe_as_int().value_or(0); }
+inline bool unless_symbolic(Truth truth) { return truth.value.maybe_as_bool().value_or(false); }
+
 // Whether it holds whatever the symbols stand for.
 inline bool is_evident(const Truth& truth) { return truth.value.maybe_as_bool().value_or(false); }
 
@@ -47,6 +51,7 @@ Size multiply(Size a, Size b);
 Size negate(Size a);
 Size floor_divide(Size a, Size b);
 Size floor_modulo(Size a, Size b);
+Size passes(Size start, Size stop, Size step);
 Size min(Size a, Size b);
 Size max(Size a, Size b);
 

@@ -255,7 +255,10 @@ def _ends(
     end = at.subtract(high, build.call(builtins.AND, high, mask))
     return [
         ir.Let(begin, at.add(low, build.call(builtins.AND, _negated(low), mask))),
-        ir.Let(covered, build.select(has_blocks, at.passes(begin, end), ZERO)),
+        ir.Let(
+            covered,
+            build.select(has_blocks, at.larger(at.subtract(end, begin), ZERO), ZERO),
+        ),
         Range(step, low, at.subtract(high, covered)),
         ir.Let(item, at.add(step, build.select(at.less(step, begin), ZERO, covered))),
     ], item
