@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from opforge_ops._runtime import toolchain
+from opforge.templates.runtime import toolchain
 from support import ROOT
 
 pytestmark = [

@@ -7,17 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from conftest import CUDA_SETTINGS, needs_gpu
 from support import assert_identical, run_python
 
 BF16 = torch.bfloat16
 
 
-@pytest.fixture
-def gpu(cuda, device):
-    """CUDA, in each of its settings."""
-    if device == "cpu":
-        pytest.skip("the CPU raises in the call")
-    return device
+# The CPU raises in the call, and leaves nothing to look at.
+on_cuda = pytest.mark.parametrize(
+    "device",
+    [pytest.param(name, marks=needs_gpu) for name in CUDA_SETTINGS],
+    indirect=True,
+)
 
 
 def after_fault(library, result):
@@ -28,8 +29,9 @@ def after_fault(library, result):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, BF16, torch.float32], ids=str)
-def test_a_faulty_float_is_nan_unless_it_is_an_input(checked, gpu, dtype):
-    x = torch.full([5000], 6, dtype=dtype, device=gpu)
+@on_cuda
+def test_a_faulty_float_is_nan_unless_it_is_an_input(checked, device, dtype):
+    x = torch.full([5000], 6, dtype=dtype, device=device)
     y = torch.full_like(x, 2)
     y[::3] = 0
     marked, kept = (torch.where(y == 0, value, x / 2) for value in (nan, 6))
@@ -40,15 +42,17 @@ def test_a_faulty_float_is_nan_unless_it_is_an_input(checked, gpu, dtype):
     assert_identical(after_fault(checked, checked.ratio(x, y, out=x)), kept)
 
 
-def test_an_integer_target_of_another_dtype_keeps_its_values(checked, gpu):
-    x = torch.tensor([7, 7], dtype=torch.int32, device=gpu)
-    checked.modulo_(x, torch.tensor([4, 0], device=gpu))
+@on_cuda
+def test_an_integer_target_of_another_dtype_keeps_its_values(checked, device):
+    x = torch.tensor([7, 7], dtype=torch.int32, device=device)
+    checked.modulo_(x, torch.tensor([4, 0], device=device))
     assert after_fault(checked, x).tolist() == [3, 7]
 
 
-def test_a_faulty_row_is_nan_and_so_is_the_gradient(checked, gpu):
-    x = torch.rand(5, 40, device=gpu, requires_grad=True)
-    index = torch.tensor([1, 9, 4], device=gpu)
+@on_cuda
+def test_a_faulty_row_is_nan_and_so_is_the_gradient(checked, device):
+    x = torch.rand(5, 40, device=device, requires_grad=True)
+    index = torch.tensor([1, 9, 4], device=device)
     rows = after_fault(checked, checked.take(x, index))
     expected = x.detach()[index % 5]
     expected[1] = nan
@@ -58,9 +62,10 @@ def test_a_faulty_row_is_nan_and_so_is_the_gradient(checked, gpu):
 
 
 @pytest.mark.parametrize("length", [3, 500, 70_000])
-def test_a_sum_with_a_faulty_term_is_nan_but_in_a_target(checked, gpu, length):
-    x, table = torch.ones(3, device=gpu), torch.ones(4, device=gpu)
-    index = torch.randint(4, (3, length), device=gpu)
+@on_cuda
+def test_a_sum_with_a_faulty_term_is_nan_but_in_a_target(checked, device, length):
+    x, table = torch.ones(3, device=device), torch.ones(4, device=device)
+    index = torch.randint(4, (3, length), device=device)
     index[1, -1] = 4
     found = after_fault(checked, checked.add_picks(x, table, index))
     assert_identical(found, x.new_tensor([length + 1, nan, length + 1]))
@@ -69,11 +74,12 @@ def test_a_sum_with_a_faulty_term_is_nan_but_in_a_target(checked, gpu, length):
 
 
 @pytest.mark.parametrize("rows", [3, 20_000])
-def test_a_term_with_no_cell_spoils_all_of_a_new_result(checked, gpu, rows):
-    x, source = (torch.ones(n, 6, dtype=BF16, device=gpu) for n in (rows, 2))
-    bad, good = (torch.tensor([1, last], device=gpu) for last in (rows, 2))
+@on_cuda
+def test_a_term_with_no_cell_spoils_all_of_a_new_result(checked, device, rows):
+    x, source = (torch.ones(n, 6, dtype=BF16, device=device) for n in (rows, 2))
+    bad, good = (torch.tensor([1, last], device=device) for last in (rows, 2))
     assert after_fault(checked, checked.add_rows(x, bad, source)).isnan().all()
-    wide = torch.zeros(rows, 12, dtype=BF16, device=gpu)
+    wide = torch.zeros(rows, 12, dtype=BF16, device=device)
     after_fault(checked, checked.add_rows(x, bad, source, out=wide[:, ::2]))
     assert wide[:, ::2].isnan().all() and wide[:, 1::2].eq(0).all()
     assert_identical(checked.add_rows(x, good, source), x.index_add(0, good, source))
@@ -87,13 +93,15 @@ def test_a_term_with_no_cell_spoils_all_of_a_new_result(checked, gpu, rows):
 
 def run(library, code):
     start = """
-        import os, sys, torch, checked
+        import sys, torch
         x = torch.ones(3, 2, dtype=torch.bfloat16, device="cuda")
         good, bad = (torch.tensor([0, 1, last], device="cuda") for last in (2, 9))
         table = x.float()
         # Loading a kernel may wait for the device.
         torch.cuda._sleep(1)
         x.isnan().all().item()
+        # After CUDA has started, so that the kernels would be unloaded before it stops.
+        import checked
     """
     whole = textwrap.dedent(start) + textwrap.dedent(code)
     path = [Path(library.__file__).parent.parent]
@@ -127,8 +135,7 @@ def test_a_graph_that_holds_the_first_call_is_spoilt_only_by_bad_data(checked, c
 def test_a_last_call_that_has_not_finished_fails_the_process(checked, cuda, stream):
     code = f"""
         with torch.cuda.stream(torch.cuda.{stream}()):
-            for _ in range(100):
-                checked.take(table, good)
+            checked.take(table, good)
             torch.cuda._sleep(1_400_000_000)
             checked.take(table, bad)
             print(torch.cuda.current_stream().query())

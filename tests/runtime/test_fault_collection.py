@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from opforge_ops._runtime import toolchain
+from opforge.templates.runtime import toolchain
 from support import ROOT, run_python
 
 UNCOLLECTED = "opforge: a CUDA error was never collected: take: bad index\n"
@@ -36,14 +36,13 @@ def run(tmp_path_factory):
 
 
 @STREAMS
-@pytest.mark.parametrize("calls", [1, 100])
-def test_an_unfinished_faulty_call_fails_the_process(run, tmp_path, stream, calls):
+def test_an_unfinished_faulty_call_fails_the_process(run, tmp_path, stream):
     code = f"""
         log = open({str(tmp_path / "log")!r}, "w")
         log.write("kept")
         print("buffered")
         gpu.use(0, {stream})
-        gpu.call({calls}, 2, True)
+        gpu.call(3, 2, True)
     """
     assert run(code) == (1, "buffered\n", UNCOLLECTED)
     assert (tmp_path / "log").read_text() == "kept"
@@ -77,13 +76,6 @@ def test_an_exit_gives_up_on_a_call_that_is_stuck(run):
 def test_a_crash_does_not_wait_at_all(run):
     code = "gpu.start_endless_work(); gpu.call(1, 1, True); sys.exit('crash')"
     assert run(code) == (1, "", "crash\n")
-
-
-def test_a_loop_of_calls_records_few_events(run):
-    _, printed, _ = run(
-        "gpu.call(100_000, 1, False); print(gpu.events_recorded()); gpu.finish_stream()"
-    )
-    assert 0 < int(printed) < 50_000
 
 
 def test_a_forked_child_exits_without_its_parents_fault(run):

@@ -40,7 +40,7 @@ struct Operands {
   Compute<Storage> constants[kInputs + 1];
   const float* device_constants[kInputs + 1];
 
-  // A half cannot hold a constant, which therefore joins the elements once they are floats.
+  // A half cannot hold a constant. Its elements load as zero instead, and `widened` adds its bits.
   static constexpr bool kIsHalf = !std::is_same_v<Storage, Compute<Storage>>;
 
   __device__ __forceinline__ Storage stored_constant(int i) const {
@@ -50,18 +50,30 @@ struct Operands {
       return constants[i];
   }
 
-  __device__ __forceinline__ float wide_constant(int i) const {
-    return device_constants[i] ? *device_constants[i] : constants[i];
-  }
-
-  __device__ __forceinline__ Compute<Storage> widened(int i, Storage element,
-                                                      float constant) const {
+  // Zero for a tensor.
+  __device__ __forceinline__ uint32_t constant_bits(int i) const {
     if constexpr (kIsHalf)
-      return data[i] ? float(element) : constant;
+      return __float_as_uint(device_constants[i] ? *device_constants[i] : constants[i]);
     else
-      return element;
+      return 0;
   }
 };
+
+// Given a choice between element and constant, nvcc would compile the body once for each. This has
+// none, and for bf16 it takes no more instructions than widening alone.
+template <class Storage, int kWidth>
+__device__ __forceinline__ Compute<Storage> widened(const Pack<Storage, kWidth>& pack, int lane,
+                                                    uint32_t constant_bits) {
+  if constexpr (std::is_same_v<Storage, Half<bf16>> && kWidth > 1) {
+    const uint32_t pair = same_bits<Pack<uint32_t, kWidth / 2>>(pack).lanes[lane / 2];
+    return __uint_as_float(lane % 2 ? (pair & 0xffff0000) | constant_bits
+                                    : (pair << 16) + constant_bits);
+  } else if constexpr (!std::is_same_v<Storage, Compute<Storage>>) {
+    return __uint_as_float(__float_as_uint(float(pack.lanes[lane])) | constant_bits);
+  } else {
+    return pack.lanes[lane];
+  }
+}
 
 template <int kInputs>
 struct FaultContext {
@@ -122,17 +134,12 @@ __global__ void __launch_bounds__(kThreads)
   using Result = typename Loop::Result;
   constexpr int kInputs = Loop::kInputs, kResults = Loop::kResults;
 
-  float constants[kInputs + 1] = {};
-#pragma unroll
-  for (int i = 0; i < kInputs; ++i) {
-    if constexpr (Loop::Operands::kIsHalf) constants[i] = operands.wide_constant(i);
-  }
-
   const Index stride = Index{gridDim.x} * kThreads * kPoints;
   Index first = Index{blockIdx.x} * kThreads * kPoints + threadIdx.x;
   for (bool has_reported = false; first < indexer.points; first += stride) {
     Place<Index, kInputs + kResults> places[kPoints];
     Loaded<Storage, kWidth> loaded[kPoints][kInputs + 1];
+    uint32_t constant_bits[kInputs + 1] = {};
 #pragma unroll
     for (int p = 0; p < kPoints; ++p) {
       const Index point = first + p * kThreads;
@@ -144,6 +151,7 @@ __global__ void __launch_bounds__(kThreads)
         loaded[p][i] =
             load<kWidth>(operands.data[i], operands.stored_constant(i), places[p].offsets[i],
                          indexer.step(i), places[p].count, operands.is_packed[i]);
+        if (!operands.is_packed[i]) constant_bits[i] = operands.constant_bits(i);
       }
     }
 
@@ -160,8 +168,7 @@ __global__ void __launch_bounds__(kThreads)
         Compute<Storage> in[kInputs + 1];
         Compute<Result> out[kResults];
 #pragma unroll
-        for (int i = 0; i < kInputs; ++i)
-          in[i] = operands.widened(i, inputs[i].lanes[lane], constants[i]);
+        for (int i = 0; i < kInputs; ++i) in[i] = widened(inputs[i], lane, constant_bits[i]);
         const Status status = apply(body, in, out, std::make_index_sequence<kInputs>(),
                                     std::make_index_sequence<kResults>());
         const bool failed = Loop::kCanFail && status.failed;

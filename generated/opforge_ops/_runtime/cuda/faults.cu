@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <future>
@@ -27,6 +28,7 @@ Backlog* const backlogs = new Backlog[kMaxDevices];
 std::atomic<uint64_t> devices_in_use{0};
 std::mutex mutex;
 
+using Clock = std::chrono::steady_clock;
 // How long a process that is exiting waits for launches, which may be stuck behind other work.
 constexpr auto kPatience = std::chrono::milliseconds(1500);
 
@@ -83,10 +85,10 @@ void raise_if_written(const char* op) {
 }
 
 // Says whether the current device has finished its launches, or found a fault, by a deadline.
-bool settles(int device, Backlog::Clock::time_point deadline) {
+bool settles(int device, Clock::time_point deadline) {
   const BesideCapture allowed;
   while (!is_written(device) && backlogs[device].is_running()) {
-    if (Backlog::Clock::now() > deadline) return false;
+    if (Clock::now() > deadline) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return true;
@@ -95,7 +97,7 @@ bool settles(int device, Backlog::Clock::time_point deadline) {
 // Runs when Python has finished, and so has flushed its files. A process that is already failing
 // waits for nothing, and keeps its status.
 void check_at_exit(int status, void*) {
-  const Backlog::Clock::time_point deadline = Backlog::Clock::now() + kPatience;
+  const Clock::time_point deadline = Clock::now() + kPatience;
   bool has_failed = false;
   for (uint64_t left = devices_in_use; left; left &= left - 1) {
     const int device = __builtin_ctzll(left);
