@@ -20,7 +20,16 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(
-    "library", ["opforge_ops", "samples", "scalar_code", "shaped", "scatters", "sized"]
+    "library",
+    [
+        "opforge_ops",
+        "samples",
+        "scalar_code",
+        "shaped",
+        "scatters",
+        "sized",
+        "integers",
+    ],
 )
 def test_every_kernel_compiles_without_a_warning(library, tmp_path):
     package = (

@@ -175,6 +175,8 @@ def test_a_total_that_starts_with_a_type_keeps_it(tmp_path):
         "t: i64[1]\nt[0] = ids[0] + ids[1]\nresult[0] = x[t[0]]",
         "result[0] = sum(x[j] for j in range(ids[0], ids[0] + ids[2] * 99))",
         "for j in range(ids[0] + ids[1]):\n  result[0] += 1",
+        "j = 0\nwhile j < ids[0] + ids[1]:\n  result[0] += x[j]\n  j += 1",
+        "result[0] = sum(1 for j in range(N) if ids[0] <= j < ids[0] + ids[1])",
         "for j in range(ids[0] + ids[1]):\n  if j > 400:\n    break\n  result[0] += 1",
     ],
 )
@@ -209,6 +211,7 @@ def test_a_pointwise_bound_or_tuple_subscript_does_not_wrap(tmp_path):
         ("x[u8(ids[0] + ids[1])]", 44),
         ("x[ids[0]] + (ids[0] + ids[1]) // 2", 222),
         ("x[~ids[0]]", 55),
+        ("ids[0] + ids[1] < x[45]", 1),
     ],
 )
 def test_other_arithmetic_on_bytes_still_wraps(tmp_path, value, expected):
@@ -274,6 +277,42 @@ def test_common_subscripts_get_no_overflow_check_in_their_loop(tmp_path, subscri
     assert not any(isinstance(s, ir.Check) for s in ir.within(body.statements[-1]))
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "j = sum(ids[e] * 4 for e in range(2))",
+        "j = 0\nfor e in range(2):\n  j = j * 4 + ids[e]",
+        "j = 0\nfor e in range(2):\n  j += ids[e] * 4\n  if j > N:\n    break",
+        "j = i64(f64(ids[0])) * 4",
+    ],
+)
+def test_overflow_is_found_through_loops_and_floats(tmp_path, lines):
+    head = "x: i64[N]\nids: i64[2]\nresult: i64[()]\n"
+    run = kernel(tmp_path, f"{head}{lines}\nresult[()] = x[j]")
+    assert run(list(range(9)), [1, 0]) == [4]
+    assert run(list(range(9)), [2**62, 0]) == FAILED
+
+
+def test_a_hash_that_a_loop_carries_may_wrap(tmp_path):
+    body = """
+    x: i64[N]
+    ids: i64[E]
+    result: i64[()]
+    h = 0
+    for e in range(E):
+        h = h * 31 + ids[e]
+    result[()] = x[h % N]
+    """
+    expected = wrapped(sum(99 * 31**power for power in range(20))) % 7
+    assert kernel(tmp_path, body)(list(range(7)), [99] * 20) == [expected]
+
+
+def test_a_scalar_in_a_subscript_does_not_wrap(tmp_path):
+    body = "x: i64[N]\nids: T[E]\nresult: i64[()]\nresult[()] = x[ids[0] + a * 2]"
+    run = kernel(tmp_path, body, "Tensor x, Tensor ids, Scalar a", "{T: u8}")
+    assert run(list(range(320)), [10], 150) == [310]
+
+
 def test_a_long_chain_of_choices_gets_a_check_for_each(tmp_path):
     body = """
     x: i64[N]
@@ -330,6 +369,12 @@ def test_a_negative_exponent_is_an_error_where_an_integer_is_needed(tmp_path, va
     assert run(5, 3) == eval(value, {"x": 5, "n": 3, "i64": int, "floor": int})
     with pytest.raises(CheckFailed, match="the exponent is negative"):
         run(5, -3)
+
+
+@pytest.mark.parametrize("value", ["2 ** -e", "2.0 ** (e - 127)", "2 ** (e * 3)"])
+def test_an_exponent_from_a_byte_does_not_wrap(tmp_path, value):
+    body = f"x: u8[N]\nresult: f64[()]\ne = x[0]\nresult[()] = {value}"
+    assert kernel(tmp_path, body, "Tensor x")([100]) == [eval(value, {"e": 100})]
 
 
 def test_a_negative_exponent_on_a_side_not_taken_is_no_error(tmp_path):

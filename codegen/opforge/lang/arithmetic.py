@@ -81,7 +81,8 @@ class Arithmetic:
         if isinstance(value, Literal):
             return build.constant(value.value, dtype)
         if isinstance(value, Weak):
-            adapts = dtype.is_float or (value.integers and dtype.is_int)
+            widens = dtype is DType.i64 and value.default.is_int and not value.is_whole
+            adapts = dtype.is_float or widens or (value.integers and dtype.is_int)
             built = value.build(dtype.compute if adapts else value.default)
             if value.is_whole and dtype.is_float:
                 built = _exact_if_whole(value, built)
@@ -149,8 +150,11 @@ class Arithmetic:
             return self.settle(values[0]) if wholeness(values) else values[0]
         if literals := _literals(values):
             return self._fold(builtin, literals)
-        if builtin is builtins.POWER and (product := self._small_power(*values)):
-            return product
+        if builtin is builtins.POWER:
+            if product := self._small_power(*values):
+                return product
+            if isinstance(values[1], ir.Expr):  # `2.0 ** (e - 127)` suits a u8 too.
+                self.builder.widening.indices.append(values[1])
 
         dtype = self.common(values, wraps=builtin.wraps)
         if builtin.domain is Domain.FLOATS and not dtype.is_float:

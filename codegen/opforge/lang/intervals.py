@@ -23,9 +23,12 @@ UNLESS_SYMBOLIC = Builtin(
 )
 """A size, or zero while it is traced as a symbol. The program gains no guard."""
 
-# What sizes, counters and coordinates are taken to stay within while generating. The
-# product of two then needs no check.
+# What sizes and counters are taken to stay within while generating. The product of two
+# then needs no check.
 _SMALL = 2**31
+# The same for an integer that is rounded from a float. Its neighbours need no check, so
+# that an infinite coordinate can still be clamped, but its multiples do.
+_COORDINATE = 2**62
 
 _ABS, _FMA = builtins.FUNCTIONS["abs"], builtins.FUNCTIONS["fma"]
 _End = TypeVar("_End")
@@ -120,7 +123,7 @@ class Static(_Intervals[int]):
             case ir.Var():
                 return self._variable(expr) or anything
             case ir.Cast(operand) if operand.type.is_float:
-                return Interval(-_SMALL, _SMALL)
+                return Interval(-_COORDINATE, _COORDINATE)
             case ir.Cast(operand):
                 return self.of(operand)
             case ir.Select(_, a, b):

@@ -8,13 +8,14 @@ operation on the way to an index is treated in the cheapest of three ways:
     ends of its operands' intervals.
   - One on data is checked where the index is used.
 
-What is masked with `&` or mixed with `^` is a hash, and may wrap.
+A hash may wrap: what is masked with `&` or mixed with `^`, and what a loop carries if
+only its remainder is used.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import islice, product
 
@@ -30,6 +31,7 @@ _ZERO = build.constant(0, DType.i64)
 _ABS, _FMA = builtins.FUNCTIONS["abs"], builtins.FUNCTIONS["fma"]
 _SUMS = (builtins.ADD, builtins.SUBTRACT)
 _HASHES = (builtins.AND, builtins.XOR)
+_REDUCING = (builtins.MODULO, builtins.FUNCTIONS["fmod"])
 
 OVERFLOWING = (
     *(*_SUMS, builtins.MULTIPLY, builtins.NEGATE, builtins.SHIFT_LEFT),
@@ -48,6 +50,17 @@ def insert_overflow_checks(
     return _Checks(body, stepped, has_host).inserted()
 
 
+@dataclass(frozen=True)
+class _Use:
+    """How a value is used."""
+
+    message: str
+    guards: tuple[ir.Expr, ...]
+    """The conditions under which it is."""
+    is_reduced: bool = False
+    """Whether only its remainder is."""
+
+
 class _Checks:
     def __init__(self, body: ir.Block, stepped: Stepped, has_host: bool) -> None:
         self._body, self._stepped, self._has_host = body, stepped, has_host
@@ -59,7 +72,7 @@ class _Checks:
         self._host = OnHost(self._definitions, stepped, self._given)
         self._on_host: dict[Hashable, ir.Check] = {}
         self._guards: dict[ir.Statement, tuple[ir.Expr, ...]] = {}
-        self._chosen: set[ir.Expr] = set()
+        self._demanded: set[ir.Expr] = set()
         self._added: dict[ir.Statement | ir.Block, list[ir.Statement]] = {}
         """What goes ahead of a statement, or at the end of a block."""
 
@@ -99,7 +112,7 @@ class _Checks:
                 values = over or ()
             case ir.For(_, start, stop):
                 values = start, stop
-        self._demand(statement, values, guards, f"{subject} overflows i64")
+        self._demand(statement, values, _Use(f"{subject} overflows i64", guards))
         if isinstance(statement, ir.For):
             self._limit(statement, guards)
         for block, inner in _sides(statement, guards):
@@ -131,23 +144,15 @@ class _Checks:
         return not all(end in _I64 for end in self._static.exact(expr))
 
     def _demand(
-        self,
-        place: ir.Statement | ir.Block,
-        values: Iterable[ir.Expr],
-        guards: tuple[ir.Expr, ...],
-        message: str,
+        self, place: ir.Statement | ir.Block, values: Iterable[ir.Expr], use: _Use
     ) -> None:
         seen: set[ir.Expr] = set()
-        found = [c for v in values for c in self._conditions(v, guards, message, seen)]
-        if found:
-            self._added.setdefault(place, []).append(ir.Check(_every(found), message))
+        if found := [c for value in values for c in self._conditions(value, use, seen)]:
+            check = ir.Check(_every(found), use.message)
+            self._added.setdefault(place, []).append(check)
 
     def _conditions(
-        self,
-        expr: ir.Expr,
-        guards: tuple[ir.Expr, ...],
-        message: str,
-        seen: set[ir.Expr],
+        self, expr: ir.Expr, use: _Use, seen: set[ir.Expr]
     ) -> Iterator[ir.Expr]:
         """What must hold, where a value is used, for nothing in it to have wrapped."""
         if expr.type is not DType.i64 or expr in seen or expr in self._stepped:
@@ -155,42 +160,51 @@ class _Checks:
         seen.add(expr)
         match self._definitions.get(expr) if isinstance(expr, ir.Var) else expr:
             case ir.Let(_, value) if not _has_choice(value):
-                yield from self._conditions(value, guards, message, seen)
-            case ir.Let() | ir.If() as choice if expr not in self._chosen:
-                self._chosen.add(expr)
-                self._demand_of_choice(choice, expr, message)
+                yield from self._conditions(value, use, seen)
+            case ir.Let() | ir.If() as choice:
+                self._demand_where_made(choice, expr, use)
+            case ir.Loop() | ir.For() as loop if not use.is_reduced:
+                is_counted = isinstance(loop, ir.Loop) and loop.over
+                if expr in (loop.carried[1:] if is_counted else loop.carried):
+                    self._demand_where_made(loop, expr, use)
             case ir.Select(condition, a, b):
                 for value, test in ((a, condition), (b, build.negation(condition))):
-                    found = self._conditions(value, (*guards, test), message, set(seen))
-                    if needed := list(found):
+                    inner = replace(use, guards=(*use.guards, test))
+                    if needed := list(self._conditions(value, inner, set(seen))):
                         yield build.select(test, _every(needed), ir.TRUE)
             case ir.Call(builtin, operands) as call if builtin not in _HASHES:
+                inner = replace(use, is_reduced=True) if builtin in _REDUCING else use
                 for operand in operands:
-                    yield from self._conditions(operand, guards, message, seen)
+                    yield from self._conditions(operand, inner, seen)
                 may_wrap = builtin in OVERFLOWING and self._can_wrap(call)
-                if may_wrap and not self._checked_on_host(call, guards, message):
+                if may_wrap and not self._checked_on_host(call, use):
                     yield _fits(builtin, *operands)
 
-    def _demand_of_choice(
-        self, choice: ir.Let | ir.If, var: ir.Expr, message: str
+    def _demand_where_made(
+        self, statement: ir.Let | ir.If | ir.Loop | ir.For, var: ir.Expr, use: _Use
     ) -> None:
-        """A choice is checked where it is made, once for all its uses."""
-        guards = self._guards[choice]
-        if isinstance(choice, ir.Let):
-            self._demand(choice, [choice.value], guards, message)
+        """A value with several origins is checked at each, once for all its uses."""
+        if var in self._demanded:
             return
-        sides = _sides(choice, guards), ir.incoming(choice, var)
-        for (block, inner), value in zip(*sides, strict=True):
-            self._demand(block, [value], inner, message)
+        self._demanded.add(var)
+        use = replace(use, guards=self._guards.get(statement, ()))
+        if isinstance(statement, ir.Let):
+            self._demand(statement, [statement.value], use)
+        elif isinstance(statement, ir.If):
+            sides = _sides(statement, use.guards), ir.incoming(statement, var)
+            for (block, guards), value in zip(*sides, strict=True):
+                self._demand(block, [value], replace(use, guards=guards))
+        else:
+            first, later = ir.incoming(statement, var)
+            self._demand(statement, [first], use)
+            self._demand(statement.body, [later], use)
 
-    def _checked_on_host(
-        self, call: ir.Call, guards: tuple[ir.Expr, ...], message: str
-    ) -> bool:
+    def _checked_on_host(self, call: ir.Call, use: _Use) -> bool:
         if not self._has_host or not all(map(self._host.of, call.operands)):
             return False
         operands = list(filter(None, map(self._host.of, call.operands)))
         for corner in dict.fromkeys(_corners(call.builtin, operands)):
-            self._require(_fits(call.builtin, *corner), guards, message)
+            self._require(_fits(call.builtin, *corner), use)
         return True
 
     def _limit(self, loop: ir.For, guards: tuple[ir.Expr, ...]) -> None:
@@ -202,17 +216,15 @@ class _Checks:
         if first and last:
             limit = build.constant(_TOO_MANY, DType.i64)
             few = build.call(builtins.LESS, ranges.passes(first, last), limit)
-            self._require(few, guards, "a loop has 2**62 passes or more")
+            self._require(few, _Use("a loop has 2**62 passes or more", guards))
 
-    def _require(
-        self, condition: ir.Expr, guards: tuple[ir.Expr, ...], message: str
-    ) -> None:
-        known = dict.fromkeys(filter(None, map(self._host.value, guards)))
+    def _require(self, condition: ir.Expr, use: _Use) -> None:
+        known = dict.fromkeys(filter(None, map(self._host.value, use.guards)))
         reached = _every(known)
         holds = build.select(reached, condition, ir.TRUE)
         if not build.known(holds):
             key = repr(holds), *ir.variables(holds)
-            self._on_host.setdefault(key, ir.Check(holds, message))
+            self._on_host.setdefault(key, ir.Check(holds, use.message))
 
 
 def _has_choice(value: ir.Expr) -> bool:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import permutations
 
 from opforge.lang import ir
 from opforge.spec.dtypes import DType, promote
@@ -46,21 +47,35 @@ class Widening:
         """The sources that must be read as i64, with those that already are."""
         if not self.wrapping:
             return self.widened
-        found, flow = set(self.widened), _Flow(body)
-        pending = [(index, False) for index in self.indices]
-        seen: set[tuple[ir.Expr, bool]] = set()
+        flow = _Flow(body)
+        positions = {expr for expr, _ in self._reached(flow, self.indices)}
+        positions.update(s.index for s in ir.walk(body) if isinstance(s, ir.For))
+        # In `while j < start + length`, the sum is as much a bound as in a range.
+        compared = [
+            side
+            for expr in ir.subexpressions(*ir.all_expressions(body))
+            if isinstance(expr, ir.Call) and expr.builtin.is_predicate
+            for side, other in permutations(expr.operands, 2)
+            if other.type is DType.i64 and positions.intersection(ir.variables(other))
+        ]
+        return self.widened | {
+            self._sources[expr]
+            for expr, wraps in self._reached(flow, [*self.indices, *compared])
+            if wraps and expr in self._sources
+        }
+
+    def _reached(self, flow: _Flow, roots: list[ir.Expr]) -> set[tuple[ir.Expr, bool]]:
+        """What some integers are made from, and whether it can wrap on the way."""
+        pending = [(root, False) for root in roots]
+        found: set[tuple[ir.Expr, bool]] = set()
         while pending:
-            expr, wraps = state = pending.pop()
-            if state in seen or not expr.type.is_int:
-                continue
-            seen.add(state)
+            expr, wraps = pending.pop()
             wraps |= expr in self.wrapping
-            if expr in self._sources:
-                if wraps:
-                    found.add(self._sources[expr])
-                wraps = False
-            pending += ((origin, wraps) for origin in flow.origins(expr))
-        return frozenset(found)
+            if expr.type.is_int and (expr, wraps) not in found:
+                found.add((expr, wraps))
+                wraps &= expr not in self._sources
+                pending += ((origin, wraps) for origin in flow.origins(expr))
+        return found
 
 
 class _Flow:
