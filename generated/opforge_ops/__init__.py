@@ -15,6 +15,7 @@ from ._runtime.calling import callers as _callers
 from ._runtime.calling import listed as _listed
 from ._runtime.loader import _PACKAGE
 from ._runtime.loader import Library as _Library
+from ._runtime.overriding import Override as _Override
 
 __all__ = [
     "index_select",
@@ -48,6 +49,7 @@ __all__ = [
 
 _library = _Library()
 _tag_compile_caches("opforge_ops", _PACKAGE.fingerprint)
+_override = _Override(_library)
 
 # Looking an overload up costs as much as a small call, so each is looked up once.
 _index_select_out = _callers(torch.ops.opforge_ops.index_select.out)
@@ -182,8 +184,9 @@ def override() -> _typing.ContextManager[None]:
     upsample_nearest3d.
 
     Their derivatives are ours too. Arguments that we do not take stay with torch.
+    Leaving the last block raises the error for any bad data that a CUDA kernel has met.
     """
-    return _library.override()
+    return _override.block()
 
 
 def index_select(

@@ -1,10 +1,12 @@
 """Entering and leaving `override()`, and the errors that pass through it."""
 
 import ctypes
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from support import load_library
 
@@ -95,3 +97,54 @@ def test_a_hand_written_in_place_form_is_not_autocast(calls):
     with torch.autocast("cpu"):
         assert calls.sqrt(x).dtype == torch.bfloat16
         assert torch.equal(calls.sqrt_(x), expected)
+
+
+@pytest.mark.parametrize("backward", ["inside", "outside"])
+@pytest.mark.parametrize("forward", ["inside", "outside", "in the function"])
+def test_a_checkpoint_recomputes_with_the_same_ops(calls, device, forward, backward):
+    def block(is_wanted):
+        return calls.override() if is_wanted else nullcontext()
+
+    def function(x):
+        with block(forward == "in the function"):
+            return F.leaky_relu(x).square()
+
+    x = torch.ones(1, device=device, requires_grad=True)
+    with block(forward == "inside"):
+        y = checkpoint(function, x, use_reentrant=False)
+    with block(backward == "inside"):
+        for _ in range(2):
+            (gradient,) = torch.autograd.grad(y, x, retain_graph=True)
+            assert gradient.item() == (2 if forward == "outside" else 202)
+        assert F.leaky_relu(x).item() == (101 if backward == "inside" else 1)
+
+
+def bad_call(cuda):
+    return F.leaky_relu(torch.full([3], 60.0, device=cuda))
+
+
+def test_leaving_the_outermost_block_raises_a_cuda_fault(calls, cuda):
+    reached = []
+    with pytest.raises(RuntimeError, match="input is too large"), calls.override():
+        with calls.override():
+            bad_call(cuda)
+        reached.append("the outer block's end")
+    assert reached
+    assert bad_call(cuda).tolist() == [60] * 3
+    calls.synchronize()
+
+
+def test_a_cuda_fault_does_not_mask_another_exception(calls, cuda):
+    with pytest.raises(KeyError), calls.override():
+        bad_call(cuda)
+        raise KeyError
+    with pytest.raises(RuntimeError, match="input is too large"):
+        calls.synchronize()
+
+
+def test_a_block_may_end_while_a_cuda_graph_is_captured(calls, cuda):
+    x, graph = torch.ones(3, device=cuda), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), calls.override():
+        y = F.leaky_relu(x)
+    graph.replay()
+    assert y.tolist() == [101] * 3

@@ -26,7 +26,7 @@ _ANNOTATIONS = {
 _GLOBALS = {
     *("_builtins", "_typing", "_tracing", "_call_overloaded", "_callers"),
     *("_Library", "_library", "_runtime", "_REPRODUCIBLE"),
-    *("_PACKAGE", "_listed", "_tag_compile_caches"),
+    *("_PACKAGE", "_listed", "_Override", "_override", "_tag_compile_caches"),
 }
 _BUILTINS = re.compile(r"\b(bool|int|float|str|list|tuple|type|isinstance)\b")
 

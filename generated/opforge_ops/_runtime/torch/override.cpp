@@ -31,6 +31,10 @@ using c10::DispatchKey;
 
 // In any thread.
 std::atomic<int> open_blocks = 0;
+// While a checkpoint recomputes what torch's own ops have run.
+thread_local bool is_suspended = false;
+
+bool is_on() { return open_blocks > 0 && !is_suspended; }
 
 // The ops whose calls this thread is within. A body may call the op that it replaces, and a call
 // that was left to torch at one key must be left at the next.
@@ -51,7 +55,7 @@ class Replacement {
 
   void call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack) const {
     // Another library's block may outlast ours, and still hand on to this what it does not take.
-    const bool is_offered = open_blocks > 0 && !std::ranges::count(entered, &ours_.op);
+    const bool is_offered = is_on() && !std::ranges::count(entered, &ours_.op);
     entered.push_back(&ours_.op);
     const auto leave = c10::make_scope_exit([] { entered.pop_back(); });
     if (!is_offered || !takes(stack)) theirs_.callBoxed(handle, keys, &stack);
@@ -151,6 +155,13 @@ std::unique_ptr<torch::Library> replace_all() {
 }  // namespace of
 
 extern "C" OF_EXPORT int opforge_open_blocks() { return of::open_blocks; }
+
+extern "C" OF_EXPORT int opforge_is_on() { return of::is_on(); }
+
+// Returns what held before.
+extern "C" OF_EXPORT bool opforge_suspend(bool is_suspended) {
+  return std::exchange(of::is_suspended, is_suspended);
+}
 
 // Enters or leaves a block. Returns what went wrong, or an empty text.
 extern "C" OF_EXPORT const char* opforge_override(bool is_entering) {
