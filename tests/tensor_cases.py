@@ -2,8 +2,11 @@
 
 import textwrap
 
+import torch_calls
+
 SCHEMA = (
-    "(int case, Tensor x, Tensor y, Tensor index, Tensor mask, Tensor[] xs, int n, "
+    "(int case, Tensor x, Tensor y, Tensor cube, Tensor block, Tensor index, "
+    "Tensor mask, Tensor[] xs, int n, "
     "SymInt k, float f, Scalar s, bool flag, str mode, int[] dims, SymInt[] sizes, "
     "int? no_int, int? some_int, Tensor? no_tensor, Tensor? some_tensor) -> Tensor[]"
 )
@@ -15,88 +18,16 @@ def each(names, *patterns):
     ]
 
 
-# x and y are (3, 4), in (0.1, 0.9); index is [2, 0, 2]; n is 1 and k is 2.
-TABLE = [
-    *each(
-        "abs neg sign sgn reciprocal square sqrt rsqrt exp exp2 expm1 log log1p log2 "
-        "log10 sin cos tan asin acos atan sinh cosh tanh asinh atanh sigmoid relu erf "
-        "erfc erfinv lgamma digamma floor ceil round trunc frac isnan isinf isfinite "
-        "signbit logical_not t squeeze contiguous clone detach conj half bfloat16 "
-        "float double int long bool to_dense max min all any prod nonzero flatten diag "
-        "tril triu diagonal diag_embed argmax argmin diff nan_to_num argsort",
-        "x.@()",
-    ),
-    *each(
-        "mul true_divide floor_divide remainder fmod copysign xlogy", "x.@(y), x.@(f)"
-    ),
-    *each("eq ne lt le gt ge div pow clamp clip clamp_min clamp_max", "x.@(y), x.@(f)"),
-    *each("bitwise_and bitwise_or bitwise_xor", "index.@(index + 1), index.@(k)"),
-    *each("add sub", "x.@(y, alpha=s), x.@(k, alpha=f)"),
-    *each(
-        "maximum minimum max min atan2 hypot logaddexp logical_and logical_or "
-        "logical_xor view_as reshape_as expand_as",
-        "x.@(y)",
-    ),
-    *each("view reshape", "x.@(k, -1), x.@(sizes), x.@(*sizes, 1), x.@(-1)"),
-    *each("expand repeat tile", "x.@(k, 3, 4)"),
-    *each("transpose swapaxes movedim", "x.@(0, n)"),
-    *each("cat concat stack", "torch.@(xs, n), torch.@([x, y])"),
-    *each(
-        "zeros ones", "torch.@(k, 3, device=x.device), torch.@(sizes, dtype=x.dtype)"
-    ),
-    *each("new_zeros new_ones", "x.@(k), x.@(sizes, dtype=torch.int32)"),
-    *each("zeros_like ones_like", "torch.@(x), torch.@(x, dtype=torch.long)"),
-    *each("sum mean nansum", "x.@(), x.@(n), x.@(dims, True, dtype=torch.float32)"),
-    *each("var std", "x.@(), x.@(n, correction=0), x.@(n, False, True)"),
-    *each("max min sort", "x.@(n).values, x.@(0)[1]"),
-    *each("amax amin logsumexp softmax log_softmax cumsum cumprod prod", "x.@(n)"),
-    *each("tensor scalar_tensor", "torch.@(k, dtype=torch.long)"),
-    *each("addcmul addcdiv", "x.@(y, x, value=s)"),
-    *each("matmul mm", "x.@(y.T)"),
-    *each("silu gelu leaky_relu softplus", "torch.nn.functional.@(x - 0.5)"),
-    *each("scatter scatter_add", "x.@(0, index[None], y)"),
-    *each("index_add index_copy", "x.@(0, index[:2], y[:2])"),
-    *each("index_fill", "x.@(n, index, f)"),
-    *each("all any", "mask.@(n, keepdim=True)"),
-    "x.new_full([x.size(0), x.numel(), x.dim(), *x.size()], x.is_floating_point())",
-    "x.to(torch.result_type(index, mask))",
-    "index.to(torch.promote_types(x.dtype, y.dtype))",
-    "(x + 1).acosh(), index.bitwise_not()",
-    "x.sum_to_size(1, 4), x.broadcast_to([k, 3, 4])",
-    "x.permute(n, 0), x.flip(dims), x[None].squeeze(0)",
-    "x.unsqueeze(n), x.unfold(1, 2, 1)",
-    "x.unflatten(n, [k, -1]), x.select(n, k)",
-    "x.narrow(n, 1, k), x.roll(k), x.roll(1, n)",
-    "torch.nn.functional.pad(x, [k, 0], value=f), x.nan_to_num(f, posinf=1)",
-    "*torch.broadcast_tensors(x, y[0]), *x.unbind(n), *x.chunk(2, n), *x.split(k)",
-    "*x.split([1, k]), *x.split_with_sizes([k, k], n)",
-    "*x.topk(k), x.sort(descending=True)[0]",
-    "x.to(torch.half), x.type(torch.int8)",
-    "index.to(x), x.to(x.device), index.type_as(x)",
-    "torch.full(sizes, f), torch.full([k], k), torch.full_like(x, s), torch.eye(k)",
-    "torch.arange(k), torch.arange(n, 4, f), torch.linspace(0, f, 5), torch.tensor(f)",
+# x and y are (3, 4), in (0.1, 0.9); cube and block are (2, 3, 4), in (-0.9, 0.9);
+# index is [2, 0, 2]; n is 1 and k is 2. See torch_calls.py for the table's records.
+CALLS = [
+    "torch.linalg.norm(torch.eye(4), 2), torch.linalg.norm(x), torch.linalg.norm(x, 1)",
+    "x.var(False), x.std(flag), x.var(0), x.var(n, False), torch.scalar_tensor(1)",
+    "x.sum(axis=0, keepdims=True), x.max(n).values, x.sort(0).indices",
+    "x.view(*sizes, 1), x.reshape(-1), x.squeeze(n), x.clamp(no_int, f), x.roll(1, n)",
     "torch.sparse_coo_tensor(index[None], x, [5, 4]).to_dense()",
-    "torch.sparse_coo_tensor(index[None], x, [5, 4], check_invariants=False)"
-    ".to_dense()",
-    "x.div(y, rounding_mode='floor'), x.div(f, rounding_mode='trunc'), torch.pow(f, x)",
-    "torch.polygamma(n, x), x.lerp(y, f)",
-    "x.lerp(y, x), x.clamp(max=f), x.clamp(no_int, f)",
-    "x.masked_fill(mask, s), x.masked_fill(mask, y.sum())",
-    "x.where(mask, y), x.where(mask, 0)",
-    "torch.where(mask, x, y), torch.where(mask, x, 0), torch.where(mask, f, y)",
-    "torch.where(mask, 1, 0), x.norm(), torch.linalg.vector_norm(x, 1, n)",
-    "x.index_select(n, index), x.gather(0, index[None])",
-    "x.take_along_dim(index[None], 1)",
-    "x.scatter(0, index[None], f), x.scatter_reduce(0, index[None], y, 'amax')",
-    "x.select_scatter(y[0], 0, k)",
-    "x.slice_scatter(y[:k], 0, end=k), x.masked_select(mask)",
-    "x.repeat_interleave(k, n), x.repeat_interleave(index, 0)",
-    "index.bincount(x[:, 0], 5)",
-    "torch.searchsorted(x.sort()[0], y, right=True)",
-    "torch.nn.functional.one_hot(index)",
-    "x[None].bmm(y.mT[None]), x.mv(y[0]), x[0].dot(y[0]), x[0].outer(y[1])",
-    "x[:, :3].addmm(x, y.T, beta=f), x[None, :, :3].baddbmm(x[None], y.T[None])",
-    "torch.nn.functional.linear(x, y, no_tensor), torch.einsum('ij,kj->ik', x, y)",
+    "torch.full([k], k), torch.full([k], flag), torch.tensor(k), torch.arange(n, 4, f)",
+    "torch.nn.functional.unfold(cube[None], 2, 1, 1), x.to(x.device), index.to(x)",
 ]
 
 OPERATORS = [
@@ -109,6 +40,14 @@ OPERATORS = [
     "torch.stack([x, y], -1)[mask, 1], torch.stack([x, y], -1)[y > 0.5, :1]",
     "x[mask, None], torch.stack([x, y])[..., 1, mask], x[..., None, mask]",
     "x[None][..., mask], x[index, 1:], sum(xs), sum(2 * t for t in xs), pow(x, 2)",
+    "cube[index[1], :, index], cube[:, index[0], index], x[index[0]], x[:flag, 2**n]",
+    "cube[0, mask.to(torch.uint8)], x[mask.any(), index], x[mask.all(), :, 1]",
+    "x * 2**-k, x * 2**-n * 3, index * 2**n, x.view(2**n, -1), x[: 3**n - 1]",
+    "index * (1 if flag else f), index * (f if flag else 1), index * max(k, f)",
+    "x * ((1 if flag else y) * 0.1), x * -(0.1 if flag else y)",
+    "(1 if n < 0 else y) / 3, x * abs(-0.1 if flag else y), x * max(1 if n else y, f)",
+    "(x * 600).half() % 257, x.half() / 1e5, x.half() * 1e-8, 257 % x.bfloat16()",
+    "(index * 100).to(torch.uint8).sum(), sum([mask, mask]), mask.cumsum(0)",
 ]
 
 NUMBERS = [
@@ -137,6 +76,14 @@ NUMBERS = [
     "*[i * j for i in range(3) if i != n for j in sizes], (n, k)[n], [f, 2.0][-n]",
     "*[i + a * b for i, (a, b) in enumerate(zip(sizes, x.shape, strict=True))]",
     "all(d > 0 for d in sizes), any([t.dim() == 3 for t in xs]), all([])",
+    "len(range(2, 5, 2**63 - 1)), *range(0, 2**63 - 1, 2**62)",
+    "*range(k, -(2**63), -(2**63)), len([*zip(range(-k), [], strict=True)]), 1 / 2**70",
+    "*range(-(2**62), 2**62 + 1, 2**62), *reversed(range(-(2**62), 2**62 + 1, 2**62))",
+    "*sizes[:: 2**63 - 1], *sizes[:: -(2**63)]",
+    "2**-k, 2**-k // 0.1, int(3 ** (39 * n)) % 10, round(3 ** (39 * n)) % 10",
+    "round(2.5 * n), round(-0.5 * n), -7 * n % -3, 7.5 % -k, -7.5 // k, 3**n & 1",
+    "+flag, abs(-0.0 * n), max(f, n), min(k, s)",
+    "*sorted([f, n, 0]), 2 ** (53 * n) + 1 > 2**53, (k ** (31 * k) - 1) * 2 + 1",
 ]
 
 STATEMENTS = [
@@ -215,10 +162,40 @@ STATEMENTS = [
         new = Tensor + T
     return [new]
     """,
+    """
+    low, whole, total = x.half() / 2, y.float() / 2, 0
+    low += y
+    whole *= x
+    total += low
+    return [low, whole, total]
+    """,
+    """
+    parts = [x, y, x + y]
+    for i, part in enumerate(parts):
+        if i + 1 < len(parts):
+            parts[i + 1] = parts[i + 1] + part
+        if len(parts) < 5:
+            parts.append(part * k)
+    return parts
+    """,
+    """
+    rows, row = [], []
+    for size in [*sizes, *x.shape, 5]:
+        if len(row) == k:
+            rows.append(row)
+            row = []
+        row.append(size)
+    rows[0] += [1]
+    return [x.new_zeros(shape) for shape in [*rows, row]]
+    """,
 ]
 
+# The compiler is quicker with several short functions.
+_SWEEP = [case.body(case.spellings[0]) for case in torch_calls.CASES]
+SWEEPS = {f"sweep{at // 40}": _SWEEP[at : at + 40] for at in range(0, len(_SWEEP), 40)}
+
 BODIES = {
-    "table": [f"return [{case}]" for case in TABLE],
+    "calls": [f"return [{case}]" for case in CALLS],
     "operators": [f"return [{case}]" for case in OPERATORS],
     "numbers": [
         f"return [x.new_full([], number) for number in [{case}]]" for case in NUMBERS
@@ -229,7 +206,7 @@ BODIES = {
 
 def ops_yaml():
     lines = ["ops:"]
-    for name, bodies in BODIES.items():
+    for name, bodies in (BODIES | SWEEPS).items():
         lines += [f"- func: {name}{SCHEMA}", "  composite: |"]
         for number, body in enumerate(bodies):
             lines += [f"    if case == {number}:", textwrap.indent(body, " " * 8)]

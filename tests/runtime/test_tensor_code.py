@@ -1,36 +1,22 @@
 """A composite body gives what the same text gives when Python runs it."""
 
 import math
-import textwrap
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
-from tensor_cases import BODIES
+import torch_calls
+from tensor_cases import BODIES, SWEEPS
+from torch_calls import arguments, in_python
 
 CASES = [
     pytest.param(name, number, body, id=f"{name}{number}")
     for name, bodies in BODIES.items()
     for number, body in enumerate(bodies)
 ]
-
-
-def arguments(device, s):
-    x, y, z = 0.1 + 0.8 * torch.rand(3, 3, 4, dtype=torch.float64, device=device)
-    return {
-        **{"x": x, "y": y, "index": torch.tensor([2, 0, 2], device=device)},
-        **{"mask": z > 0.5, "xs": [y, z], "n": 1, "k": 2, "f": 0.75, "s": s},
-        **{"flag": True, "mode": "sum", "dims": [0, -1], "sizes": [2, 6]},
-        **{"no_int": None, "some_int": 3, "no_tensor": None, "some_tensor": z},
-    }
-
-
-def in_python(body, values):
-    names = {"torch": torch}
-    exec(f"def f({', '.join(values)}):\n{textwrap.indent(body, '  ')}", names)
-    return names["f"](**values)
+PLACES = [(name, n) for name, bodies in SWEEPS.items() for n in range(len(bodies))]
 
 
 @pytest.mark.parametrize("s", [3, -1.5])
@@ -39,6 +25,21 @@ def test_a_body_means_what_python_does(composites, device, name, number, body, s
     values = arguments(device, s)
     actual = getattr(composites, name)(number, **values)
     assert_close(list(actual), in_python(body, values), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "place"),
+    list(zip(torch_calls.CASES, PLACES, strict=True)),
+    ids=[case.spellings[0] for case in torch_calls.CASES],
+)
+def test_a_record_means_what_torch_does(composites, device, case, place):
+    """test_torch_functions.py shows that each spelling gives the same C++."""
+    values, (name, number) = arguments(device, 3), place
+    actual = list(getattr(composites, name)(number, **values))
+    expected = case.in_torch(values)
+    assert expected
+    for each in expected.values():
+        assert_close(actual, each, equal_nan=True)
 
 
 def test_fake_tensors_predict_shapes_and_dtypes(composites):
@@ -96,7 +97,24 @@ def test_bad_arguments_are_named(composites):
         )
     values = arguments("cpu", 1) | {"index": torch.tensor([0, 1, 5])}
     with pytest.raises(IndexError, match="out of range for axis 0 of size 5"):
-        composites.table(case_with("table", "sparse_coo"), **values)
+        composites.calls(case_with("calls", "sparse_coo"), **values)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "given", "message"),
+    [
+        ("numbers", "-7 * n + 2", {"n": 2**62}, "OverflowError: -7 . 46116"),
+        ("numbers", "-7 * k - (n + 2)", {"k": 2**61}, "OverflowError"),
+        ("numbers", "s + s", {"s": 2**62}, "OverflowError"),
+        ("numbers", "k ** 3", {"k": 2**21}, "OverflowError"),
+        ("numbers", "n << 40", {"n": 2**23}, "OverflowError"),
+        ("numbers", "n << 40", {"n": -1}, "negative shift count"),
+        ("operators", "x.view(2**n", {"n": -1}, "a negative exponent gave 0.5"),
+    ],
+)
+def test_a_number_never_wraps(composites, name, text, given, message):
+    with pytest.raises((RuntimeError, ValueError, TypeError), match=message):
+        getattr(composites, name)(case_with(name, text), **arguments("cpu", 1) | given)
 
 
 def test_results_share_memory_only_as_the_schema_says(composites, device):

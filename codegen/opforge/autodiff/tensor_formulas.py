@@ -5,7 +5,8 @@ A formula takes, in this order: the op's arguments, its results, and the seeds (
 gradient for each result, or a tangent for each tensor argument). A gradient's formula
 then takes a flag for each of its targets, which says whether that one is wanted. Every
 tensor comes with its sizes, dtype and device, but with data only if some wanted formula
-reads that. A seed that autograd left undefined reads as zeros.
+reads that. A seed that autograd left undefined reads as zeros, which
+lang/tensors/seeds.py keeps from becoming NaN.
 """
 
 from __future__ import annotations
@@ -147,6 +148,8 @@ class _Mode:
         }
         programs.environment.check_names(code, given, programs.report)
         self.vocabulary.refuse_ambiguous(code)
+        # Derived kernels, which only the routines serve, keep their own zeros.
+        seeds = [each.var for each in inputs[len(declared) :] if each.var.name != MASK]
         program = programs.lower(
             op,
             code,
@@ -156,6 +159,7 @@ class _Mode:
             f"the formula for '{', '.join(target.name for target in formula.targets)}'",
             [types.of_parameter(replace(t, optional=False)) for t in formula.targets],
             as_derivative,
+            [] if programs.routines else seeds,
         )
         targets = tuple(map(declared.index, formula.targets))
         saves = tuple(i for i, p in enumerate(declared) if p.name in program.read)

@@ -19,6 +19,7 @@ _TYPES = {
     Base.BOOL: "bool",
     Base.INT: "int64_t",
     Base.SYMINT: "c10::SymInt",
+    Base.POWER: "at::Scalar",
     Base.FLOAT: "double",
     Base.SYMFLOAT: "c10::SymFloat",
     Base.SCALAR: "at::Scalar",
@@ -192,6 +193,8 @@ class _Printer:
                 )
 
     def _operand(self, value: ir.Expr) -> str:
+        while isinstance(value, ir.Call) and value.spelling == "{0}":
+            [value] = value.operands
         text = self.expression(value)
         is_loose = isinstance(value, ir.Call) and _is_loose(value.spelling)
         return f"({text})" if is_loose or text.startswith("-") else text

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import builtins as python
 import contextlib
+import copy
 import math
 import operator
 from collections.abc import Callable
@@ -114,7 +115,11 @@ class _Dialect(ast.NodeTransformer):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         old = ast.parse(ast.unparse(node.target), mode="eval").body
-        new = ast.BinOp(old, node.op, node.value)
+        new = ast.Call(
+            _hook("update"),
+            [old, ast.BinOp(copy.deepcopy(old), node.op, node.value)],
+            [],
+        )
         return self.visit_Assign(ast.Assign([node.target], new))
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
@@ -145,12 +150,19 @@ def _built_in() -> dict[str, Any]:
         "is_int": lambda dtype: not dtype.is_floating_point and dtype != torch.bool,
         "prod": lambda items, start=1: reduce(operator.mul, items, start),
         **{"<call>": _call, "<attribute>": _attribute, "<plain>": _plain},
+        "<update>": _updated,
     }
 
 
 def _plain(value: Any) -> Any:
     """Tuples and shapes are lists, and no two names share a list."""
     return list(value) if type(value) in (list, tuple, torch.Size) else value
+
+
+def _updated(old: Any, new: Any) -> Any:
+    """`+=` gives a tensor what torch would write to it, but in new memory."""
+    fits = isinstance(old, Tensor) and old.dim() == new.dim()
+    return new.to(old.dtype) if fits and torch.can_cast(new.dtype, old.dtype) else new
 
 
 def _call(function: Any, /, *given: Any, **keywords: Any) -> Any:
@@ -193,16 +205,24 @@ def _maths(name: str, *values: Any) -> Any:
         builtin = builtins.FUNCTIONS[name]
         result = builtin.evaluate(list(map(float, values)), DType.f64)
         return int(result) if builtin in builtins.ROUNDINGS else result
-    like = tensors[0]
-    operands = (
-        (
-            v
-            if isinstance(v, Tensor)
-            else like.new_full((), v, dtype=torch.result_type(like, v))
+    function = _ON_TENSORS.get(name) or getattr(torch, name)
+    if len(tensors) == len(values) or name == "fma":
+        return function(*values)
+    # A number is not rounded to a half that it meets.
+    [like] = tensors
+    is_half = like.dtype in (torch.float16, torch.bfloat16)
+    wide = like.float() if is_half else like
+    result = function(
+        *(
+            (
+                wide
+                if v is like
+                else wide.new_full((), v, dtype=torch.result_type(wide, v))
+            )
+            for v in values
         )
-        for v in values
     )
-    return (_ON_TENSORS.get(name) or getattr(torch, name))(*operands)
+    return result.to(like.dtype) if is_half else result
 
 
 def _extreme(name: str, *values: Any) -> Any:
@@ -211,8 +231,11 @@ def _extreme(name: str, *values: Any) -> Any:
             case [_, _]:
                 return getattr(torch, name)(a, b)
             case [tensor]:
-                clamp = tensor.clamp_max if name == "min" else tensor.clamp_min
-                return clamp(b if tensor is a else a)
-        return getattr(python, name)(a, b)
+                number = b if tensor is a else a
+                dtype = torch.result_type(tensor, number)
+                wide = torch.float64 if dtype.is_floating_point else torch.int64
+                bound = tensor.new_full((), number, dtype=wide)
+                return getattr(torch, name)(tensor.to(wide), bound).to(dtype)
+        return b if b != b else getattr(python, name)(a, b)
 
     return reduce(pick, values[0] if len(values) == 1 else values)

@@ -6,7 +6,7 @@ import ast
 from abc import ABC
 
 from opforge.lang.syntax import Code
-from opforge.lang.tensors import ir, iteration, operators, subscripts, types
+from opforge.lang.tensors import ir, iteration, operators, sharing, subscripts, types
 from opforge.lang.tensors.context import Context, Scope
 from opforge.lang.tensors.conversions import append, length, unpacked
 from opforge.lang.tensors.expressions import Expressions
@@ -20,18 +20,50 @@ class Assignments(Expressions, ABC):
         super().__init__(context, code, scope)
         self.block: ir.Block = []
 
-    def list_method(self, name: str, method: str, values: list[ir.Expr]) -> None:
+    def change(self, value: ir.Expr, name: str, node: ast.expr | ast.stmt) -> None:
+        """Changes a value through a name. See Note [Changes in place]."""
+        if not (identities := sharing.own(value)):
+            return
+        if sharing.is_hidden(identities):
+            raise Misuse(
+                "Python may show this change elsewhere too: a list has the value "
+                "twice, or a helper keeps it; assign a new value, as in a = a + b"
+            )
+        change = sharing.Change(identities, name, self.code.span(node))
+        self.context.changes.append(change)
+        for other, held in self.scope.names.items():
+            if other != name:
+                self.scope.names[other] = change.seen_by(held)
+
+    def update(self, node: ast.AugAssign) -> None:
+        """`a += b`, which changes a list or a tensor but replaces a number."""
+        old, operand = self.expressions([node.target, node.value])
+        if old.type in types.TENSORS:
+            old = ir.let(self.block, "target", self.converter.widen(old, types.TENSOR))
+        new = self.operate(node.op, old, operand)
+        if old.type is types.TENSOR:
+            new = ir.sharing(
+                ir.call("of::py::updated({0}, {1})", new.type, old, new), ir.shares(new)
+            )
+        match node.target:
+            case ast.Name(name) | ast.Subscript(ast.Name(name)):
+                self.change(old, name, node)
+        self.assign(node.target, new)
+
+    def list_method(
+        self, name: str, method: str, values: list[ir.Expr], node: ast.expr | ast.stmt
+    ) -> None:
         if method == "extend":
             self.converter.as_list(values[0])
-            longer = operators.concatenate(
-                self.converter, self._own_list(name), values[0]
-            )
+            items = self._own_list(name)
+            longer = operators.binary(self.converter, ast.Add(), items, values[0])
+            self.change(items, name, node)
             self.scope.names[name] = ir.let(self.block, name, longer)
         elif method == "insert":
             position = self.converter.expect(values[0], INT)
-            self.edit(name, "of::py::insert({0}, {1}, {2})", position, values[1])
+            self.edit(name, "of::py::insert({0}, {1}, {2})", node, position, values[1])
         else:
-            self.block.append(append(*self._editable(name, values[0])))
+            self.block.append(append(*self._editable(name, values[0], node)))
 
     def _own_list(self, name: str) -> ir.Expr:
         value = self.lookup(name)
@@ -45,33 +77,47 @@ class Assignments(Expressions, ABC):
             raise Misuse(f"'{name}' belongs to other code; change a copy, from list()")
         return value
 
-    def _editable(self, name: str, item: ir.Expr | None) -> tuple[ir.Var, ir.Expr]:
+    def _editable(
+        self, name: str, item: ir.Expr | None, node: ast.expr | ast.stmt
+    ) -> tuple[ir.Var, ir.Expr]:
         """A list as a variable that can hold an item, and the item in its type."""
         items = self._own_list(name)
+        self.change(items, name, node)
         kind = self.converter.as_list(items, item.type if item else INT)[1]
         kind = types.join(kind, item.type) if item else kind
         if not (isinstance(items, ir.Var) and items.is_mutable) or items.type != ListOf(
             kind
         ):
             copy = ir.Var(name, ListOf(kind), ir.origins(items), is_mutable=True)
+            copy.shares = ir.shares(items) - sharing.own(items)
+            copy.shares |= {ir.Identity(types.depth(copy.type), sharing.now())}
             self.block.append(ir.Let(copy, self.converter.widen(items, copy.type)))
             self.scope.names[name] = items = copy
         assert isinstance(items, ir.Var)
-        items.origins |= ir.origins(item or ir.NONE)
-        return items, self.converter.widen(item, kind) if item else ir.NONE
+        item = self.converter.widen(item, kind) if item else ir.NONE
+        items.origins |= ir.origins(item)
+        # An item that is assigned may well be the one that it replaces.
+        if not isinstance(node, ast.Subscript):
+            items.shares |= sharing.repeated([items.shares, ir.shares(item)])
+        items.shares |= ir.shares(item)
+        return items, item
 
     def edit(
-        self, name: str, spelling: str, position: ir.Expr, item: ir.Expr | None = None
+        self,
+        name: str,
+        spelling: str,
+        node: ast.expr | ast.stmt,
+        position: ir.Expr,
+        item: ir.Expr | None = None,
     ) -> None:
-        items, item = self._editable(name, item)
+        items, item = self._editable(name, item, node)
         self.block.append(ir.Do(ir.call(spelling, types.NONE, items, position, item)))
 
     def assign(self, target: ast.expr, value: ir.Expr) -> None:
         with self.at(target):
             match target:
                 case ast.Name(name):
-                    self.scope.names[name] = ir.let(self.block, name, value)
-                    self.scope.borrowed -= {name}
+                    self._bind_name(name, value)
                 case ast.Tuple(targets) | ast.List(targets):
                     stars = [isinstance(each, ast.Starred) for each in targets]
                     inner = [
@@ -89,9 +135,19 @@ class Assignments(Expressions, ABC):
                     self._own_list(name)
                     position = self.converter.expect(self.expression(index), INT)
                     at = "of::py::position({op}, {1}, of::py::len({0}))"
-                    self.edit(name, f"{{0}}[{at}] = {{2}}", position, value)
+                    self.edit(name, f"{{0}}[{at}] = {{2}}", target, position, value)
                 case _:
                     raise Misuse("only names and the items of lists can be assigned")
+
+    def _bind_name(self, name: str, value: ir.Expr) -> None:
+        names, old = self.scope.names, self.scope.names.get(name)
+        names[name] = held = ir.let(self.block, name, value)
+        self.scope.borrowed -= {name}
+        if isinstance(held, ir.Var) and not held.shares:
+            held.shares = frozenset([ir.Identity(0, sharing.now())])
+        if isinstance(old, ir.Expr):
+            given_up = ir.shares(old) - ir.shares(held)
+            sharing.release(given_up, names, self.block, self.first_serial)
 
     def unpack(self, value: ir.Expr, starred: list[bool]) -> list[ir.Expr]:
         """A value for each target. One that is starred takes a list."""
@@ -118,7 +174,8 @@ class Assignments(Expressions, ABC):
             if position in stars:
                 stop = ir.constant(from_end + 1 or None)
                 part = subscripts.Slice(ir.constant(position), stop, ir.constant(1))
-                items.append(subscripts.sliced(self.converter, held, part))
+                rest = subscripts.sliced(self.converter, held, part)
+                items.append(sharing.copied(rest, is_list=True))
             else:
                 index = from_end if stars and position > stars[0] else position
                 items.append(subscripts.item(self.converter, held, ir.constant(index)))

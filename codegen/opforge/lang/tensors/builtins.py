@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from opforge.lang import builtins as scalar
-from opforge.lang.tensors import calls, ir, operators, subscripts, table, types
+from opforge.lang.tensors import calls, ir, operators, sharing, subscripts, table, types
 from opforge.lang.tensors.context import Context
 from opforge.lang.tensors.conversions import Converter, element, length, mismatch
 from opforge.lang.tensors.types import (
@@ -16,6 +18,7 @@ from opforge.lang.tensors.types import (
     INT,
     INTEGERS,
     SCALAR,
+    SCALARS,
     SYMFLOAT,
     SYMINT,
     TENSOR,
@@ -53,6 +56,12 @@ _OF_ONE = (
     "type",
 )
 
+# Those whose derivative on tensors is the language's: runtime/torch/tensors/maths.h.
+_WITH_RULES = (
+    *("sqrt", "rsqrt", "exp", "expm1", "log", "log2", "log1p", "lgamma"),
+    *("sigmoid", "tanh", "atan2"),
+)
+
 Step = Callable[[ir.Expr, ir.Expr], ir.Expr]
 
 
@@ -81,8 +90,10 @@ def call(context: Context, name: str, values: list[ir.Expr]) -> ir.Expr:
         return operators.binary(converter, ast.Pow(), *values)
     if builtin:
         values = [converter.tensor_or_number(value) for value in values]
+        if split := operators.by_kind(converter, values, partial(call, context, name)):
+            return split
         if any(value.type is TENSOR for value in values):
-            return _on_tensors(context, builtin, values)
+            return sharing.computed(_on_tensors(context, builtin, values))
         return _on_numbers(converter, builtin, values)
     if name in _OF_ONE:
         return _of_one(context, name, values[0])
@@ -92,7 +103,7 @@ def call(context: Context, name: str, values: list[ir.Expr]) -> ir.Expr:
 def cast(context: Context, to: DType, value: ir.Expr) -> ir.Expr:
     converter = context.converter
     if value.type in TENSORS:
-        return calls.call_torch(context, table.FUNCTIONS["to"], [value, dtype(to)], {})
+        return calls.call_method(context, "to", value, dtype(to))
     if to is DType.bool:
         return converter.truth(value)
     if to not in (DType.i64, DType.f64):
@@ -114,7 +125,7 @@ def _of_one(context: Context, name: str, value: ir.Expr) -> ir.Expr:
             return ir.call("at::isIntegralType({0}, false)", BOOL, kind)
         case "int" | "float", _ if value.type not in types.NUMBERS:
             raise mismatch(value.type, "a number")
-        case "int", _ if value.type is SCALAR:
+        case "int", _ if value.type in SCALARS:
             return ir.call("of::py::integer({0})", SYMINT, value)
         case "int", _:
             return _on_numbers(converter, scalar.FUNCTIONS["trunc"], [value])
@@ -127,9 +138,10 @@ def _of_one(context: Context, name: str, value: ir.Expr) -> ir.Expr:
             return length(value)
         case "sorted", _:
             items, kind_of_item = converter.as_list(value)
-            if kind_of_item not in types.NUMBERS[1:-1]:
+            if kind_of_item not in types.NUMBERS[1:]:
                 raise mismatch(value.type, "a list of ints or of floats")
-            return ir.call("of::py::sorted({0})", items.type, items)
+            ordered = ir.call("of::py::sorted({0})", items.type, items)
+            return sharing.copied(ordered, is_list=True)
         case "all" | "any", _:
             spelling = "{0} && {1}" if name == "all" else "{0} || {1}"
             return _reduce(
@@ -138,7 +150,7 @@ def _of_one(context: Context, name: str, value: ir.Expr) -> ir.Expr:
                 lambda a, b: ir.call(spelling, BOOL, a, converter.truth(b)),
                 ir.constant(name == "all"),
             )
-    return value
+    return sharing.copied(value, is_list=name == "list")
 
 
 def _on_tensors(
@@ -149,24 +161,41 @@ def _on_tensors(
         product = operators.binary(converter, ast.Mult(), values[0], values[1])
         return operators.binary(converter, ast.Add(), product, values[2])
     like = next(value for value in values if value.type is TENSOR)
+    if all(value.type is TENSOR for value in values):
+        return _of_tensors(context, builtin, values)
+    # A number is not rounded to a half that it meets: the call is made in float32.
+    block: ir.Block = []
+    held = ir.let(block, "tensor", like)
+    wide = ir.let(block, "wide", ir.call("of::widened({0})", TENSOR, held))
+    beside = "of::py::number_beside({0}, {1})"
     tensors = [
-        (
-            value
-            if value.type is TENSOR
-            else ir.call(
-                "of::py::number_beside({0}, {1})",
-                TENSOR,
-                converter.widen(value, SCALAR),
-                like,
-            )
-        )
-        for value in values
+        wide if v is like else ir.call(beside, TENSOR, converter.widen(v, SCALAR), wide)
+        for v in values
     ]
+    result = _of_tensors(context, builtin, tensors)
+    return ir.inline(block, ir.call("of::py::narrowed({0}, {1})", TENSOR, result, held))
+
+
+def _of_tensors(
+    context: Context, builtin: scalar.Builtin, tensors: list[ir.Expr]
+) -> ir.Expr:
+    if builtin.name in _WITH_RULES:
+        return _by_rule(context, builtin.name, builtin.name, tensors)
     if builtin.name in table.FUNCTIONS:
-        return calls.call_torch(context, table.FUNCTIONS[builtin.name], tensors, {})
+        return calls.call_method(context, builtin.name, *tensors)
     if builtin is scalar.GRAD_AS:
-        context.uses.detached |= ir.origins(*values)
+        context.uses.detached |= ir.origins(*tensors)
     return ir.call(builtin.spellings[scalar.Target.TENSOR].f64, TENSOR, *tensors)
+
+
+def _by_rule(
+    context: Context, name: str, method: str, values: list[ir.Expr]
+) -> ir.Expr:
+    """The value of a tensor's method, with the derivative of a built-in."""
+    plain = calls.call_method(context, method, *values)
+    assert isinstance(plain, ir.Call)
+    operands = ", ".join(f"{{{position}}}" for position in range(len(values)))
+    return replace(plain, spelling=f"of::maths::{name}({operands})")
 
 
 def _on_numbers(
@@ -176,16 +205,15 @@ def _on_numbers(
     if builtin in scalar.ROUNDINGS:
         if first.type in INTEGERS:
             return converter.widen(first, types.join(first.type, INT))
-        return ir.call(
-            f"of::py::{name}({{0}})", SYMINT, converter.widen(first, SYMFLOAT)
-        )
+        return ir.call(f"of::py::{name}({{0}})", SYMINT, converter.widen(first, SCALAR))
     if name == "abs":
         block: ir.Block = []
         held = ir.let(block, "value", first)
-        is_negative = operators.binary(converter, ast.Lt(), held, ir.constant(0))
-        negated = operators.unary(converter, ast.USub(), held)
+        # `0 - x` is 0.0 for both zeros.
+        is_negative = operators.binary(converter, ast.LtE(), held, ir.constant(0))
+        negated = operators.binary(converter, ast.Sub(), ir.constant(0), held)
         return ir.inline(block, operators.choice(converter, is_negative, negated, held))
-    if name in ("sqrt", "rsqrt") and first.type in (SYMINT, SYMFLOAT):
+    if name in ("sqrt", "rsqrt") and first.type in (SYMINT, SYMFLOAT, *SCALARS):
         exponent = ir.constant(0.5 if name == "sqrt" else -0.5)
         return operators.binary(converter, ast.Pow(), first, exponent)
     return ir.call(
@@ -198,20 +226,21 @@ def _on_numbers(
 def _extreme(context: Context, name: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     converter = context.converter
     a, b = converter.tensor_or_number(a), converter.tensor_or_number(b)
+    if split := operators.by_kind(
+        converter, [a, b], lambda v: _extreme(context, name, *v)
+    ):
+        return split
     if a.type is TENSOR and b.type is TENSOR:
-        return calls.call_torch(context, table.FUNCTIONS[name], [a, b], {})
+        return _by_rule(context, name, name, [a, b])
     if TENSOR in (a.type, b.type):
-        clamp = table.FUNCTIONS["clamp_max" if name == "min" else "clamp_min"]
-        return calls.call_torch(
-            context, clamp, [a, b] if a.type is TENSOR else [b, a], {}
-        )
-    met = types.join_all([a.type, b.type, INT])
+        clamp = "clamp_max" if name == "min" else "clamp_min"
+        return _by_rule(context, name, clamp, [a, b] if a.type is TENSOR else [b, a])
+    met = types.promote(types.join(a.type, b.type))
     spelling = f"of::{name}<{{T}}>({{0}}, {{1}})"
     if met in (SYMINT, SYMFLOAT):
         spelling = f"{{0}}.{name}({{1}})"
-    elif met is SCALAR:
-        method = f"[](auto a, auto b) {{{{ return a.{name}(b); }}}}"
-        spelling = f"of::py::combine({{0}}, {{1}}, {method})"
+    elif met in SCALARS:
+        spelling = f"of::py::scalar_{name}({{0}}, {{1}})"
     return ir.call(spelling, met, converter.widen(a, met), converter.widen(b, met))
 
 
@@ -230,8 +259,10 @@ def _reduce(
     held = ir.let(block, "list", converter.as_list(items)[0])
     start = start or subscripts.item(converter, held, ir.constant(0))
     index = ir.Var("i", INT)
-    kind = types.join(start.type, step(start, element(held, index)).type)
-    total = ir.Var("total", kind, ir.origins(start, held), is_mutable=True)
+    first_step = step(start, element(held, index))
+    kind = types.join(start.type, first_step.type)
+    shared = sharing.joined([start, first_step], kind)
+    total = ir.Var("total", kind, ir.origins(start, first_step), True, shared)
     following = converter.widen(step(total, element(held, index)), kind)
     block.append(ir.Let(total, converter.widen(start, kind)))
     block.append(ir.Loop([ir.Assign(total, following)], index, length(held)))

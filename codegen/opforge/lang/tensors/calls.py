@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from opforge.lang.environment import Environment
-from opforge.lang.tensors import ir, signatures, table, types
+from opforge.lang.tensors import ir, sharing, signatures, table, types
 from opforge.lang.tensors.context import Context
-from opforge.lang.tensors.records import TorchFunction
+from opforge.lang.tensors.records import Owner, TorchFunction
 from opforge.lang.tensors.signatures import Argument
 from opforge.lang.values import Misuse
 from opforge.spec import forms
@@ -15,20 +15,26 @@ from opforge.spec.declarations import BodyKind, Op
 from opforge.spec.diagnostics import suggestion
 from opforge.spec.schema import Parameter
 
+# torch takes NumPy's names for these arguments too.
+_SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 
-def overloads(name: str, as_method: bool) -> list[TorchFunction]:
-    found = [f for f in table.FUNCTIONS.get(name, []) if f.is_method or not as_method]
-    if found:
+
+def overloads(owner: Owner, name: str) -> list[TorchFunction]:
+    if found := table.records(owner, name):
         return found
     hint = suggestion(name, table.FUNCTIONS)
     if name in table.FUNCTIONS:
         hint = f"; call it as torch.{name}(...)"
     elif name.endswith("_"):
-        hint = "; tensors cannot be changed in place here" + hint
+        hint = "; tensors cannot be changed in place here"
     elif name in ("item", "tolist"):
         hint = "; a tensor's values cannot become numbers here"
-    what = "tensor method" if as_method else "torch function"
+    what = "tensor method" if owner is Owner.TENSOR else "torch function"
     raise Misuse(f"'{name}' is not a {what} that opforge has{hint}")
+
+
+def call_method(context: Context, name: str, *arguments: ir.Expr) -> ir.Expr:
+    return call_torch(context, overloads(Owner.TENSOR, name), arguments, {})
 
 
 def call_torch(
@@ -37,12 +43,15 @@ def call_torch(
     arguments: Sequence[Argument],
     keywords: Mapping[str, ir.Expr],
 ) -> ir.Expr:
+    named = {_SYNONYMS.get(word, word): value for word, value in keywords.items()}
+    if len(named) < len(keywords):
+        raise Misuse("an argument is given twice, under both of its names")
     function, values = signatures.choose(
         context.converter,
         functions[0].name,
         ((function, function.slots) for function in functions),
         arguments,
-        keywords,
+        named,
     )
     context.uses.functions.append(function)
     for annotation, value in zip(function.annotations, values, strict=True):
@@ -50,7 +59,13 @@ def call_torch(
             context.uses.indices |= ir.origins(value)
     if function.name == "detach":
         context.uses.detached |= ir.origins(*values)
-    return ir.Call(function.spelling, tuple(values), function.result)
+    pairs = zip(function.slots, values, strict=True)
+    read = [value for slot, value in pairs if slot.reads_data]
+    origins = frozenset() if function.name.endswith("_like") else ir.origins(*read)
+    call = ir.Call(function.spelling, tuple(values), function.result, origins)
+    if function.name in table.VIEWS:
+        return ir.sharing(call, ir.shares(*read) - {sharing.MAY_BE_NUMBER})
+    return sharing.computed(ir.steep(call) if function.name in table.STEEP else call)
 
 
 def call_op(
@@ -77,7 +92,10 @@ def call_op(
             _note_use(context, op, parameter, ir.origins(value))
     results = tuple(map(types.of_parameter, schema.results))
     returned = results[0] if len(results) == 1 else types.TupleOf(results)
-    return ir.Invoke(schema, tuple(values), returned)
+    call = ir.Invoke(schema, tuple(values), returned)
+    pairs = zip(schema.arguments, values, strict=True)
+    bases = [value for parameter, value in pairs if parameter.alias]
+    return ir.sharing(call, ir.shares(*bases)) if bases else sharing.computed(call)
 
 
 def _is_derived(environment: Environment, op: Op, parameter: Parameter) -> bool:

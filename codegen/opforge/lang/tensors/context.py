@@ -11,7 +11,8 @@ from opforge.lang.environment import Environment
 from opforge.lang.syntax import Code
 from opforge.lang.tensors import ir
 from opforge.lang.tensors.conversions import Converter
-from opforge.lang.tensors.records import TorchFunction
+from opforge.lang.tensors.records import Owner, TorchFunction
+from opforge.lang.tensors.sharing import Change
 from opforge.lang.values import Unusable
 from opforge.spec.declarations import Op
 
@@ -23,6 +24,8 @@ class Function:
     scope: Scope
     defaults: Mapping[str, ir.Expr] = field(default_factory=dict)
     """As the `def` found them. A helper's are the same whenever they are evaluated."""
+    seen: int = 0
+    """How many changes in place there had been by then."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,9 @@ class Global:
 
 @dataclass(frozen=True)
 class TorchName:
-    """`torch` or one of its modules, `torch.name`, or `receiver.name`."""
+    """`torch` or one of its modules, a function of that, or `receiver.name`."""
 
+    owner: Owner = Owner.TORCH
     name: str = ""
     receiver: ir.Expr | None = None
 
@@ -93,3 +97,7 @@ class Context:
     uses: Uses = field(default_factory=Uses)
     entered: list[ast.AST] = field(default_factory=list)
     steps: int = 0
+    seeds: tuple[ir.Var, ...] = ()
+    """A formula's incoming gradients or tangents."""
+    changes: list[Change] = field(default_factory=list)
+    """Every change in place so far. See Note [Changes in place]."""

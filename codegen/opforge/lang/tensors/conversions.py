@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from opforge.lang.tensors import ir, types
+from opforge.lang.tensors import ir, sharing, types
 from opforge.lang.tensors.types import (
     BOOL,
     DESCRIBED,
     FLOAT,
     INT,
     NONE,
+    POWER,
     SCALAR,
     SYMFLOAT,
     SYMINT,
@@ -41,8 +42,11 @@ _CONVERSIONS: dict[tuple[Type, Type], str | Type] = {
     (SYMINT, SYMFLOAT): "{0}.operator c10::SymFloat()",
     (FLOAT, SYMFLOAT): _CONSTRUCT,
     (SYMFLOAT, FLOAT): _CONCRETE,
-    (SCALAR, FLOAT): SYMFLOAT,
-    (SCALAR, SYMFLOAT): "of::py::real({0})",
+    (POWER, INT): SYMINT,
+    (POWER, SYMINT): "of::py::exact_integer({op}, {0})",
+    **{(number, FLOAT): SYMFLOAT for number in types.SCALARS},
+    **{(number, SYMFLOAT): "of::py::real({0})" for number in types.SCALARS},
+    **{(number, POWER): _CONSTRUCT for number in types.INTEGERS},
     **{(number, SCALAR): _CONSTRUCT for number in types.NUMBERS[:-1]},
     (DESCRIBED, TENSOR): "{0}.tensor()",
     (ListOf(INT), ListOf(SYMINT)): "of::py::symbolic({0})",
@@ -84,9 +88,14 @@ class Converter:
 
     def widen(self, value: ir.Expr, wanted: Type) -> ir.Expr:
         """Converts to a type that the value fits, or that is a join of its own."""
-        given = value.type
-        if given == wanted:
+        if value.type == wanted:
             return value
+        converted = self._converted(value, wanted)
+        shared = ir.shares(converted) | sharing.joined([value], wanted)
+        return ir.sharing(converted, shared)
+
+    def _converted(self, value: ir.Expr, wanted: Type) -> ir.Expr:
+        given = value.type
         if given in (DESCRIBED, ListOf(DESCRIBED)) and wanted in (
             TENSOR,
             ListOf(TENSOR),
@@ -153,7 +162,7 @@ class Converter:
                 return ir.call("{0} && {1}", BOOL, value, present)
         if value.type not in types.NUMBERS:
             raise mismatch(value.type, "a condition")
-        number = self.widen(value, SYMFLOAT) if value.type is SCALAR else value
+        number = self.widen(value, SYMFLOAT) if value.type in types.SCALARS else value
         return ir.call("{0} != 0", BOOL, number)
 
 
@@ -184,7 +193,8 @@ def element(held: ir.Expr, index: ir.Expr) -> ir.Expr:
 
 def append(items: ir.Var, value: ir.Expr) -> ir.Do:
     items.origins |= ir.origins(value)
-    return ir.Do(ir.call("{0}.push_back({1})", NONE, items, value))
+    items.shares |= ir.shares(value)
+    return ir.Do(ir.call(ir.APPEND, NONE, items, value))
 
 
 def mapped(value: ir.Expr, function: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:

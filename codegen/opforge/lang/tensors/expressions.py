@@ -16,6 +16,8 @@ from opforge.lang.tensors import (
     calls,
     ir,
     operators,
+    seeds,
+    sharing,
     signatures,
     subscripts,
     table,
@@ -29,6 +31,7 @@ from opforge.lang.tensors.context import (
     Value,
 )
 from opforge.lang.tensors.conversions import mismatch
+from opforge.lang.tensors.records import Owner
 from opforge.lang.tensors.signatures import Argument, Starred
 from opforge.lang.tensors.types import BOOL, Maybe, TupleOf
 from opforge.lang.values import Misuse, Unusable, located
@@ -37,7 +40,13 @@ from opforge.spec.diagnostics import Mistake
 
 Facts = dict[str, Value]
 
-_MODULES = ("nn", "functional", "special", "linalg")
+_MODULES = {
+    (Owner.TORCH, "nn"): Owner.NN,
+    (Owner.NN, "functional"): Owner.FUNCTIONAL,
+    (Owner.TORCH, "functional"): Owner.TORCH,
+    (Owner.TORCH, "special"): Owner.SPECIAL,
+    (Owner.TORCH, "linalg"): Owner.LINALG,
+}
 _PROPERTIES: dict[str, tuple[str, types.Type]] = {
     "shape": ("{0}.sym_sizes().vec()", types.ListOf(types.SYMINT)),
     "ndim": ("{0}.dim()", types.INT),
@@ -66,6 +75,7 @@ class Expressions(ABC):
     def __init__(self, context: Context, code: Code, scope: Scope) -> None:
         self.context, self.code, self.scope = context, code, scope
         self.converter = context.converter
+        self.first_change, self.first_serial = len(context.changes), sharing.now()
 
     @abstractmethod
     def call(self, node: ast.Call) -> ir.Expr: ...
@@ -90,7 +100,42 @@ class Expressions(ABC):
         finally:
             self.scope.names = before
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Shows this scope's names what is changed in place meanwhile."""
+        seen = len(self.context.changes)
+        yield
+        if changes := self.context.changes[seen:]:
+            for name, value in self.scope.names.items():
+                self.scope.names[name] = sharing.after(changes, value)
+
+    def in_order(self, nodes: Sequence[ast.expr]) -> list[ir.Expr]:
+        """A later one may change an earlier one, as `grow(y)` may in `y + grow(y)`."""
+        changes = self.context.changes
+        found = [(self._unbounded(node), len(changes)) for node in nodes]
+        return [
+            self.current(node, *pair) for node, pair in zip(nodes, found, strict=True)
+        ]
+
+    def current(self, node: ast.expr, value: ir.Expr, seen: int) -> ir.Expr:
+        """A value that was worked out when there had been `seen` changes."""
+        now = sharing.after(self.context.changes[seen:], value)
+        if isinstance(now, Unusable):
+            raise Mistake(self.code.span(node), f"this {now.reason}")
+        return now
+
+    def expressions(self, nodes: Sequence[ast.expr]) -> list[ir.Expr]:
+        return list(map(self._fitting, nodes, self.in_order(nodes)))
+
     def expression(self, node: ast.expr) -> ir.Expr:
+        return self._fitting(node, self._unbounded(node))
+
+    def _fitting(self, node: ast.expr, value: ir.Expr) -> ir.Expr:
+        with self.at(node):
+            return operators.fitting(value)
+
+    def _unbounded(self, node: ast.expr) -> ir.Expr:
+        """A value, which may be a literal of more than 64 bits."""
         value = self.evaluate(node)
         if isinstance(value, Global) and value.name in dtypes.BY_NAME:
             return builtins.dtype(dtypes.BY_NAME[value.name])
@@ -101,23 +146,23 @@ class Expressions(ABC):
     def evaluate(self, node: ast.expr) -> Value:
         self.context.steps += 1
         limits.check_steps(self.context.steps)
-        with self.at(node):
+        with self.at(node), self.watching():
             return self._evaluate(node)
 
     def _evaluate(self, node: ast.expr) -> Value:
         match node:
             case ast.Constant(bool() | int() | float() | str() | None as value):
-                return operators.number(value)
+                return ir.constant(value)
             case ast.Name(name):
                 return self.lookup(name)
             case ast.Tuple(items) | ast.List(items):
-                return signatures.concatenated(self.converter, self.arguments(items))
+                return self._sequence(items, is_list=isinstance(node, ast.List))
             case ast.BinOp(left, op, right):
                 return self.binary(left, op, right)
             case ast.UnaryOp(ast.Not()):
                 return self.condition(node).value
             case ast.UnaryOp(op, operand):
-                return operators.unary(self.converter, op, self.expression(operand))
+                return self._unary(op, self._unbounded(operand))
             case ast.BoolOp(op, operands):
                 return self._chain(op, operands, only_bools=True).value
             case ast.Compare():
@@ -138,12 +183,41 @@ class Expressions(ABC):
                 return self._text(parts)
         raise Misuse("the language does not have this kind of expression")
 
+    def _unary(self, op: ast.unaryop, value: ir.Expr) -> ir.Expr:
+        match op, value:
+            case ast.USub(), ir.Const(int(number)):
+                return ir.constant(-number)
+        return operators.unary(self.converter, op, operators.fitting(value))
+
     def binary(self, left: ast.expr, op: ast.operator, right: ast.expr) -> ir.Expr:
-        operands = self.expression(left), self.expression(right)
+        operands = self.in_order([left, right])
+        if known := operators.folded(op, *operands):
+            return known
+        return self.operate(op, *map(self._fitting, (left, right), operands))
+
+    def operate(self, op: ast.operator, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+        if guarded := seeds.product(self.context, op, a, b):
+            return sharing.computed(guarded)
+        if isinstance(op, ast.Add | ast.Sub):
+            a, b = seeds.term(self.context, a), seeds.term(self.context, b)
         if isinstance(op, ast.MatMult):
             # The other operators are elementwise, and so reproducible.
             self.context.uses.functions += table.FUNCTIONS["matmul"]
-        return operators.binary(self.converter, op, *operands)
+        return operators.binary(self.converter, op, a, b)
+
+    def _sequence(self, nodes: list[ast.expr], is_list: bool) -> ir.Expr:
+        parts = self.arguments(nodes)
+        twice = sharing.repeated(
+            (
+                ir.shares(p.items) - sharing.own(p.items)
+                if isinstance(p, Starred)
+                else ir.shares(p)
+            )
+            for p in parts
+        )
+        return sharing.copied(
+            signatures.concatenated(self.converter, parts), is_list, twice
+        )
 
     def lookup(self, name: str) -> Value:
         scope: Scope | None = self.scope
@@ -151,24 +225,29 @@ class Expressions(ABC):
             scope = scope.parent
         unassigned = Unusable("may be read before it is assigned")
         value = scope.names.get(name, unassigned) if scope else self.global_name(name)
+        if scope is not self.scope:
+            value = sharing.after(self.context.changes[self.first_change :], value)
         if isinstance(value, Unusable):
             raise Misuse(f"'{name}' {value.reason}")
         return value
 
     def arguments(self, nodes: Sequence[ast.expr]) -> list[Argument]:
         found: list[Argument] = []
-        for node in nodes:
+        inner = [
+            node.value if isinstance(node, ast.Starred) else node for node in nodes
+        ]
+        for node, value in zip(nodes, self.expressions(inner), strict=True):
             if not isinstance(node, ast.Starred):
-                found.append(self.expression(node))
-            elif isinstance(spread := self.expression(node.value), ir.Pack):
-                found += spread.items
+                found.append(value)
+            elif isinstance(value, ir.Pack):
+                found += value.items
             else:
                 with self.at(node):
-                    found.append(Starred(self.converter.as_list(spread)[0]))
+                    found.append(Starred(self.converter.as_list(value)[0]))
         return found
 
     def condition(self, node: ast.expr) -> Condition:
-        with self.at(node):
+        with self.at(node), self.watching():
             match node:
                 case ast.UnaryOp(ast.Not(), operand):
                     return self.condition(operand).negated()
@@ -185,7 +264,7 @@ class Expressions(ABC):
     def _chain(
         self, op: ast.boolop, nodes: list[ast.expr], only_bools: bool
     ) -> Condition:
-        if only_bools and self.expression(nodes[0]).type not in (BOOL, *types.TENSORS):
+        if only_bools and self._type_of(nodes[0]) not in (BOOL, *types.TENSORS):
             raise Misuse("outside a condition, 'and' and 'or' take bools; use 'if'")
         first, is_and = self.condition(nodes[0]), isinstance(op, ast.And)
         if len(nodes) == 1 or first.value == ir.constant(not is_and):
@@ -201,8 +280,16 @@ class Expressions(ABC):
             return Condition(value, holds=known | rest.holds)
         return Condition(value, fails=known | rest.fails)
 
+    def _type_of(self, node: ast.expr) -> types.Type:
+        """Evaluates an expression without its changes."""
+        seen = len(self.context.changes)
+        with self.assuming({}):
+            kind = self.expression(node).type
+        del self.context.changes[seen:]
+        return kind
+
     def _comparison(self, node: ast.Compare) -> Condition:
-        values = list(map(self.expression, [node.left, *node.comparators]))
+        values = self.expressions([node.left, *node.comparators])
         found: list[Condition] = []
         for op, a, b in zip(node.ops, values, values[1:], strict=False):
             if isinstance(op, ast.Is | ast.IsNot):
@@ -255,8 +342,8 @@ class Expressions(ABC):
         )
 
     def _attribute(self, base: Value, name: str) -> Value:
-        if base == TorchName():
-            return _in_torch(name)
+        if isinstance(base, TorchName) and not base.name:
+            return _in_torch(base.owner, name)
         if not isinstance(base, ir.Expr):
             raise Misuse("a function has no attributes")
         if base.type is types.DTYPE and name == "is_floating_point":
@@ -264,6 +351,11 @@ class Expressions(ABC):
         if base.type == TupleOf((types.TENSOR,) * 2) and name in _FIELDS:
             position = ir.constant(_FIELDS.index(name))
             return subscripts.item(self.converter, base, position)
+        if isinstance(base.type, types.ListOf | TupleOf):
+            raise Misuse(
+                "a list has only append, extend and insert, each as a statement "
+                "and on a name, as in rows.append(row)"
+            )
         if base.type not in types.TENSORS:
             raise mismatch(base.type, f"a tensor before '.{name}'")
         if name in _PROPERTIES:
@@ -271,8 +363,8 @@ class Expressions(ABC):
         if name in _TRANSPOSES:
             tensor = self.converter.widen(base, types.TENSOR)
             return ir.call(_TRANSPOSES[name], types.TENSOR, tensor)
-        calls.overloads(name, as_method=True)
-        return TorchName(name, base)
+        calls.overloads(Owner.TENSOR, name)
+        return TorchName(Owner.TENSOR, name, base)
 
     def _text(self, nodes: list[ast.expr]) -> ir.Expr:
         parts: list[ir.Expr] = []
@@ -299,12 +391,14 @@ def _can_be_shown(kind: types.Type) -> bool:
     return isinstance(kind, types.Base) and kind not in (*types.TENSORS, types.NONE)
 
 
-def _in_torch(name: str) -> Value:
-    if name in _MODULES:
-        return TorchName()
+def _in_torch(owner: Owner, name: str) -> Value:
+    if (owner, name) in _MODULES:
+        return TorchName(_MODULES[owner, name])
+    if owner is Owner.NN:
+        raise Misuse("of torch.nn, only torch.nn.functional can be used here")
     if name in scalar.CONSTANTS:
         return ir.constant(scalar.CONSTANTS[name])
     if len(named := dtypes.GROUPS.get(name, ())) == 1:
         return builtins.dtype(named[0])
-    calls.overloads(name, as_method=False)
-    return TorchName(name)
+    calls.overloads(owner, name)
+    return TorchName(owner, name)

@@ -15,8 +15,8 @@ from opforge.lang.tensors import (
     calls,
     ir,
     iteration,
+    sharing,
     signatures,
-    table,
     types,
 )
 from opforge.lang.tensors.context import (
@@ -28,6 +28,7 @@ from opforge.lang.tensors.context import (
     Value,
 )
 from opforge.lang.tensors.conversions import append
+from opforge.lang.tensors.records import Owner
 from opforge.lang.tensors.signatures import Argument, Starred
 from opforge.lang.tensors.statements import Statements
 from opforge.lang.values import Closure, Misuse
@@ -46,7 +47,7 @@ class Frame(Statements):
                     frame.run([node])
                 value = frame.scope.names[name]
                 assert isinstance(value, ir.Expr)
-                return ir.inline(frame.block, value)
+                return _kept(ir.inline(frame.block, value))
         if name in scalar.CONSTANTS:
             return ir.constant(scalar.CONSTANTS[name])
         if name == "torch":
@@ -62,17 +63,27 @@ class Frame(Statements):
         function = self.evaluate(node.func)
         if isinstance(function, Global) and function.name in iteration.NAMES:
             return self._listed(node)
-        arguments = self.arguments(node.args)
-        keywords = {
-            word.arg or "**": self.expression(word.value) for word in node.keywords
-        }
+        seen, words = len(self.context.changes), node.keywords
+        given = self.arguments([*node.args, *(word.value for word in words)])
+        arguments, named = (
+            given[: len(given) - len(words)],
+            given[len(given) - len(words) :],
+        )
+        keywords = dict(
+            zip(
+                (word.arg or "**" for word in words),
+                signatures.plain(named),
+                strict=True,
+            )
+        )
         match function:
             case Function():
                 return self._inline(function, signatures.plain(arguments), keywords)
-            case TorchName(name, receiver) if name:
-                overloads = calls.overloads(name, as_method=receiver is not None)
-                given = [receiver, *arguments] if receiver else arguments
-                return calls.call_torch(self.context, overloads, given, keywords)
+            case TorchName(owner, name, receiver) if name:
+                if receiver:
+                    arguments.insert(0, self.current(node.func, receiver, seen))
+                overloads = calls.overloads(owner, name)
+                return calls.call_torch(self.context, overloads, arguments, keywords)
             case Routine(own):
                 return calls.call_torch(self.context, own, arguments, keywords)
             case Global(name) if self._means_op(name, arguments):
@@ -84,9 +95,9 @@ class Frame(Statements):
             case Global(name):
                 return builtins.call(self.context, name, signatures.plain(arguments))
             case ir.Var(type=types.DTYPE) | ir.Call(type=types.DTYPE):
-                given = [*arguments, function]
+                casts = calls.overloads(Owner.TENSOR, "to")
                 return calls.call_torch(
-                    self.context, table.FUNCTIONS["to"], given, keywords
+                    self.context, casts, [*arguments, function], keywords
                 )
         raise Misuse("this is not a function")
 
@@ -109,14 +120,26 @@ class Frame(Statements):
         return self.comprehend(item, [ast.comprehension(item, node, [], 0)])
 
     def comprehend(self, item: ast.expr, clauses: list[ast.comprehension]) -> ir.Expr:
+        seen = len(self.context.changes)
+        with self.watching():
+            items = self._comprehension(item, clauses)
+        # The next pass reads what this one has changed.
+        return (
+            self._comprehension(item, clauses) if self.context.changes[seen:] else items
+        )
+
+    def _comprehension(
+        self, item: ast.expr, clauses: list[ast.comprehension]
+    ) -> ir.Expr:
         frame = Frame(self.context, self.code, Scope(self.scope))
-        whole = frame.block
+        whole, loops = frame.block, []
         for clause in clauses:
             over = iteration.iterate(frame, frame.block, clause.iter)
+            loops.append(over)
             name = clause.target.id if isinstance(clause.target, ast.Name) else "i"
             is_range = over.item(index := ir.Var(name, types.INT)) is index
             index = index if is_range else ir.Var("i", types.INT)
-            loop = ir.Loop([], index, over.count)
+            loop = ir.Loop([], index, over.count())
             frame.block.append(loop)
             frame.block = loop.body
             frame.assign(clause.target, over.item(index))
@@ -128,7 +151,13 @@ class Frame(Statements):
         value = frame.expression(item)
         items = ir.Var("items", types.ListOf(value.type), is_mutable=True)
         frame.block.append(append(items, value))
-        return ir.inline([ir.Let(items, None), *whole], items)
+        for over in loops:
+            self.refuse_changes(over, frame.first_change)
+        # In `[y for _ in range(n)]`, every item is the same object.
+        is_outer = isinstance(item, ast.Name) and item.id not in frame.scope.names
+        twice = sharing.hidden(ir.shares(value)) if is_outer else ()
+        listed = ir.inline([ir.Let(items, None), *whole], items)
+        return sharing.copied(listed, is_list=True, more=twice)
 
     @contextmanager
     def _entering(self, node: ast.AST, message: str) -> Iterator[None]:
@@ -149,7 +178,11 @@ class Frame(Statements):
         )
         syntax.check_callable(function.code, node)
         defaults = {
-            name: function.defaults.get(name) or outside.expression(default)
+            name: (
+                outside.current(default, function.defaults[name], function.seen)
+                if name in function.defaults
+                else _kept(outside.expression(default))
+            )
             for name, default in syntax.defaults(node).items()
         }
         try:
@@ -179,5 +212,10 @@ class Frame(Statements):
         match frame.block:
             case [ir.Return(only)]:
                 return only
-        origins = ir.origins(*(each.value for each in frame.returns))
-        return ir.Inline(frame.block, kind, origins)
+        values = [each.value for each in frame.returns]
+        return ir.Inline(frame.block, kind, ir.origins(*values), ir.shares(*values))
+
+
+def _kept(value: ir.Expr) -> ir.Expr:
+    """A constant or a default. Python would keep a change to it for the next call."""
+    return ir.sharing(value, ir.shares(value) | sharing.hidden(ir.shares(value)))

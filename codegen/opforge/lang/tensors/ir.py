@@ -6,13 +6,25 @@ whatever Python would skip, after `and` or in a conditional expression, C++ skip
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from opforge.lang import limits
 from opforge.lang.tensors import types
 from opforge.lang.tensors.types import Type
 from opforge.spec.schema import Schema
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A list, or a tensor's memory. See Note [Changes in place]."""
+
+    depth: int
+    """That of its type. A value can hold only what is no deeper than itself."""
+    serial: int
+
+
+Identities: TypeAlias = frozenset[Identity]
 
 
 @dataclass(eq=False)
@@ -22,6 +34,8 @@ class Var:
     origins: frozenset[str] = frozenset()
     """The inputs whose tensors this value may be, or be computed from."""
     is_mutable: bool = False
+    shares: Identities = frozenset()
+    """What this value may be, hold, or be a view of."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class Pack:
 
     items: tuple[Expr, ...]
     type: types.TupleOf | types.ListOf
+    shares: Identities | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,9 @@ class Call:
     """C++, in which `{0}` is an operand, `{T}` the type, and `{op}` the op's name."""
     operands: tuple[Expr, ...]
     type: Type
+    origins: frozenset[str] | None = None
+    shares: Identities | None = None
+    """Here and in the other expressions, None stands for those of the operands."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +71,7 @@ class Invoke:
     schema: Schema
     operands: tuple[Expr, ...]
     type: Type
+    shares: Identities | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +81,7 @@ class Inline:
     body: Block
     type: Type
     origins: frozenset[str]
+    shares: Identities
 
 
 Expr: TypeAlias = Var | Const | Pack | Call | Invoke | Inline
@@ -116,6 +136,9 @@ Statement: TypeAlias = Let | Assign | Do | If | Loop | Jump | Return
 Block: TypeAlias = list[Statement]
 
 NONE = Const(None, types.NONE)
+APPEND = "{0}.push_back({1})"
+STEEP = "<steep>"
+"""An origin of whatever may be infinite or NaN though the inputs are finite."""
 
 _CONSTANT_TYPES = {bool: types.BOOL, int: types.INT, float: types.FLOAT, str: types.STR}
 
@@ -144,9 +167,43 @@ def origins(*values: Expr) -> frozenset[str]:
         match value:
             case Var() | Inline():
                 found |= value.origins
+            case Call(origins=frozenset(stated)):
+                found |= stated
             case Pack(items) | Call(_, items) | Invoke(_, items):
                 found |= origins(*items)
     return found
+
+
+def steep(value: Call) -> Call:
+    return replace(value, origins=origins(value) | {STEEP})
+
+
+def shares(*values: Expr) -> Identities:
+    found: set[Identity] = set()
+    for value in values:
+        if isinstance(value, Const) or (depth := types.depth(value.type)) < 0:
+            continue
+        match value:
+            case (
+                Pack(items, shares=None)
+                | Call(_, items, shares=None)
+                | Invoke(_, items, shares=None)
+            ):
+                held = shares(*items)
+            case _:
+                held = value.shares or frozenset()
+        lowest = 0 if types.holds_tensors(value.type) else 1
+        found |= {identity for identity in held if lowest <= identity.depth <= depth}
+    return frozenset(found)
+
+
+def sharing(value: Expr, identities: Identities) -> Expr:
+    """The same value, but for what it shares."""
+    if isinstance(value, Const) or types.depth(value.type) < 0:
+        return value
+    if isinstance(value, Var):
+        return Call("{0}", (value,), value.type, shares=identities)
+    return replace(value, shares=identities)
 
 
 def let(block: Block, name: str, value: Expr) -> Expr:
@@ -155,8 +212,8 @@ def let(block: Block, name: str, value: Expr) -> Expr:
         case Const() | Var(is_mutable=False):
             return value
         case Pack(items, types.TupleOf()):
-            return pack(*(let(block, name, item) for item in items))
-    var = Var(name, value.type, origins(value))
+            return replace(value, items=tuple(let(block, name, i) for i in items))
+    var = Var(name, value.type, origins(value), shares=shares(value))
     block.append(Let(var, value))
     return var
 
@@ -165,4 +222,4 @@ def inline(block: Block, value: Expr) -> Expr:
     """A value, after the statements that it needs."""
     if not block:
         return value
-    return Inline([*block, Return(value)], value.type, origins(value))
+    return Inline([*block, Return(value)], value.type, origins(value), shares(value))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 
-from opforge.lang.tensors import ir, operators, signatures, types
+from opforge.lang.tensors import ir, operators, sharing, signatures, subscripts, types
 from opforge.lang.tensors.context import Global
 from opforge.lang.tensors.conversions import element, length
 from opforge.lang.tensors.expressions import Expressions
@@ -18,32 +19,47 @@ NAMES = ("range", "zip", "enumerate", "reversed")
 
 @dataclass(frozen=True)
 class Iteration:
-    count: ir.Expr
-    """It may be negative, for no items."""
+    count: Callable[[], ir.Expr]
+    """It is worked out before each pass, and may be negative, for no items."""
     item: Callable[[ir.Expr], ir.Expr]
+    copies: ir.Identities = frozenset()
+    """The lists that it runs over a copy of, and so must not change meanwhile."""
 
 
-def iterate(frame: Expressions, block: ir.Block, node: ast.expr) -> Iteration:
-    """Adds to `block` what must be worked out before the loop."""
+def iterate(
+    frame: Expressions, block: ir.Block, node: ast.expr, edited: Collection[str] = ()
+) -> Iteration:
+    """Adds to `block` what must be worked out before the loop.
+
+    `edited` names the lists that the loop changes. Each pass reads them again.
+    """
     with frame.at(node):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
             function = frame.evaluate(node.func)
             if isinstance(function, Global) and function.name in NAMES:
-                return _built_in(frame, block, function.name, node)
+                return _built_in(frame, block, function.name, node, edited)
         value = frame.expression(node)
         if value.type in types.TENSORS:
             tensor = frame.converter.widen(value, types.TENSOR)
             value = ir.call("{0}.unbind(0)", types.ListOf(types.TENSOR), tensor)
+        elif isinstance(node, ast.Name) and node.id in edited and sharing.own(value):
+            return Iteration(
+                lambda: length(frame.expression(node)),
+                lambda i: subscripts.item(frame.converter, frame.expression(node), i),
+            )
         held = ir.let(block, "list", frame.converter.as_list(value)[0])
-        return Iteration(length(held), lambda index: element(held, index))
+        return Iteration(
+            lambda: length(held), lambda i: element(held, i), sharing.own(value)
+        )
 
 
 def _built_in(
-    frame: Expressions, block: ir.Block, name: str, node: ast.Call
+    frame: Expressions,
+    block: ir.Block,
+    name: str,
+    node: ast.Call,
+    edited: Collection[str],
 ) -> Iteration:
-    def arithmetic(op: ast.AST, a: ir.Expr, b: ir.Expr) -> ir.Expr:
-        return operators.binary(frame.converter, op, a, b)
-
     is_strict = False
     match name, node.keywords:
         case "zip", [ast.keyword("strict", ast.Constant(bool(is_strict)))]:
@@ -56,31 +72,35 @@ def _built_in(
             for value in signatures.plain(frame.arguments(node.args))
         ]
         if len(bounds) == 1:
-            return Iteration(bounds[0], lambda index: index)
+            return Iteration(lambda: bounds[0], lambda index: index)
         start, stop_at, step = [*bounds, ir.constant(1)][:3]
         spelling = "of::py::range_length({op}, {0}, {1}, {2})"
-        return Iteration(
-            ir.let(block, "count", ir.call(spelling, INT, start, stop_at, step)),
-            lambda i: arithmetic(ast.Add(), start, arithmetic(ast.Mult(), i, step)),
-        )
+        passes = ir.let(block, "count", ir.call(spelling, INT, start, stop_at, step))
+        item = "of::py::range_item({0}, {1}, {2})"
+        return Iteration(lambda: passes, lambda i: ir.call(item, INT, start, step, i))
     if name == "range" or not node.args or (name != "zip" and len(node.args) > 1):
         raise Misuse(f"{name}() cannot take {len(node.args)} arguments")
-    first, *others = parts = [iterate(frame, block, each) for each in node.args]
+    first, *others = parts = [iterate(frame, block, a, edited) for a in node.args]
     if name == "enumerate":
-        return Iteration(first.count, lambda index: ir.pack(index, first.item(index)))
+        return replace(first, item=lambda index: ir.pack(index, first.item(index)))
     if name == "reversed":
-        last = arithmetic(ast.Sub(), first.count, ir.constant(1))
+        size = ir.let(block, "count", first.count())
         return Iteration(
-            first.count, lambda i: first.item(arithmetic(ast.Sub(), last, i))
+            lambda: size,
+            lambda i: first.item(ir.call("{0} - 1 - {1}", INT, size, i)),
+            first.copies,
         )
-    count = first.count
-    for other in others:
-        if is_strict:
-            is_equal = arithmetic(ast.Eq(), first.count, other.count)
-            block.append(check(is_equal, ir.constant("zip(): the lengths differ")))
-        count = ir.call("std::min<int64_t>({0}, {1})", INT, count, other.count)
+    for other in others if is_strict else ():
+        sizes = (
+            ir.call("std::max<int64_t>({0}, 0)", INT, p.count()) for p in (first, other)
+        )
+        is_equal = operators.binary(frame.converter, ast.Eq(), *sizes)
+        block.append(check(is_equal, ir.constant("zip(): the lengths differ")))
+    shorter = partial(ir.call, "std::min<int64_t>({0}, {1})", INT)
     return Iteration(
-        count, lambda index: ir.pack(*(part.item(index) for part in parts))
+        lambda: reduce(shorter, (part.count() for part in others), first.count()),
+        lambda index: ir.pack(*(part.item(index) for part in parts)),
+        frozenset().union(*(part.copies for part in parts)),
     )
 
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from opforge.lang.tensors import ir, types
+from opforge.lang import limits
+from opforge.lang.tensors import ir, sharing, types
 from opforge.lang.tensors.conversions import Converter, mismatch, unpacked
 from opforge.lang.tensors.types import (
     BOOL,
@@ -17,7 +18,9 @@ from opforge.lang.tensors.types import (
     INT,
     INTEGERS,
     NUMBERS,
+    POWER,
     SCALAR,
+    SCALARS,
     SYMFLOAT,
     SYMINT,
     TENSOR,
@@ -39,8 +42,6 @@ class _Operator:
     """The tensor's method."""
     reflected: str = ""
     """The spelling for a number on the left of a tensor."""
-    functor: str = ""
-    """For two Scalars, if the result keeps their kind."""
 
 
 def _promoted(method: str) -> str:
@@ -48,9 +49,9 @@ def _promoted(method: str) -> str:
 
 
 _BINARY: dict[type[ast.AST], _Operator] = {
-    ast.Add: _Operator("+", operator.add, "add", "{1}.add({0})", "plus"),
-    ast.Sub: _Operator("-", operator.sub, "sub", "at::rsub({1}, {0})", "minus"),
-    ast.Mult: _Operator("*", operator.mul, "mul", "{1}.mul({0})", "multiplies"),
+    ast.Add: _Operator("+", operator.add, "add", "{1}.add({0})"),
+    ast.Sub: _Operator("-", operator.sub, "sub", "at::rsub({1}, {0})"),
+    ast.Mult: _Operator("*", operator.mul, "mul", "{1}.mul({0})"),
     ast.Div: _Operator("/", operator.truediv, "div", "{1}.reciprocal().mul({0})"),
     ast.FloorDiv: _Operator(
         "//", operator.floordiv, "floor_divide", _promoted("floor_divide")
@@ -77,30 +78,69 @@ _BINARY: dict[type[ast.AST], _Operator] = {
     ast.Gt: _Operator(">", operator.gt, "gt", "{1}.lt({0})"),
     ast.GtE: _Operator(">=", operator.ge, "ge", "{1}.le({0})"),
 }
-_NAMES = {"//": "floor_divide", "%": "modulo", "**": "power"}
-_SHIFTS = {"<<": "shift_left", ">>": "shift_right"}
+# For numbers, the functions of runtime/torch/tensors/python.h.
+_NAMES = {
+    **{"+": "add", "-": "subtract", "*": "multiply", "//": "floor_divide"},
+    **{"%": "modulo", "**": "power", "<<": "shift_left", ">>": "shift_right"},
+}
 _SEQUENCES = (ListOf, TupleOf)
 
 
 def binary(converter: Converter, node: ast.AST, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """An arithmetic operator or a comparison, other than `is` and `in`."""
     op = _BINARY[type(node)]
-    if folded := _folded(op, a, b):
-        return folded
+    if known := folded(node, a, b):
+        return fitting(known)
+    if split := by_kind(converter, [a, b], lambda pair: binary(converter, node, *pair)):
+        return split
     if a.type in TENSORS or b.type in TENSORS:
-        return _on_tensors(converter, op, a, b)
+        return sharing.computed(_on_tensors(converter, op, a, b))
     if isinstance(node, ast.cmpop):
         return _compare(converter, op, a, b)
     if a.type in NUMBERS and b.type in NUMBERS and op.symbol != "@":
         return _on_numbers(converter, op, a, b)
     lists = [value for value in (a, b) if isinstance(value.type, _SEQUENCES)]
+    is_list = any(map(sharing.own, lists))
     if op.symbol == "+" and len(lists) == 2:
-        return concatenate(converter, a, b)
+        twice = sharing.repeated(ir.shares(v) - sharing.own(v) for v in lists)
+        return sharing.copied(concatenate(converter, a, b), is_list, twice)
     if op.symbol == "*" and len(lists) == 1:
         items, _ = converter.as_list(lists[0])
         times = converter.expect(b if lists[0] is a else a, INT)
-        return ir.call("of::py::repeat({0}, {1})", items.type, items, times)
+        longer = ir.call("of::py::repeat({0}, {1})", items.type, items, times)
+        twice = sharing.hidden(ir.shares(items) - sharing.own(items))
+        return sharing.copied(longer, is_list, twice)
     raise _unsupported(op, a, b)
+
+
+def by_kind(
+    converter: Converter,
+    values: list[ir.Expr],
+    apply: Callable[[list[ir.Expr]], ir.Expr],
+) -> ir.Expr | None:
+    """Applies a function to values that may all be numbers, such as `1 if c else x`.
+
+    torch would take `0.1 * 1` to float32, if the 1 stood in for a tensor.
+    """
+    tensors = [at for at, value in enumerate(values) if value.type in TENSORS]
+    if not tensors or any(
+        sharing.MAY_BE_NUMBER not in ir.shares(values[at]) for at in tensors
+    ):
+        return None
+    block: ir.Block = []
+    held = [ir.let(block, "value", value) for value in values]
+    numbers, whole = list(held), list(held)
+    for at in tensors:
+        numbers[at] = ir.call("of::py::as_number({0})", SCALAR, held[at])
+        whole[at] = ir.sharing(held[at], ir.shares(held[at]) - {sharing.MAY_BE_NUMBER})
+    of_tensors = apply(whole)
+    try:
+        of_numbers = apply(numbers)
+    except Misuse:
+        return ir.inline(block, of_tensors)
+    tests = " && ".join(f"of::py::is_number({{{at}}})" for at in tensors)
+    are_numbers = ir.call(tests, BOOL, *held)
+    return ir.inline(block, choice(converter, are_numbers, of_numbers, of_tensors))
 
 
 def _unsupported(op: _Operator, a: ir.Expr, b: ir.Expr) -> Misuse:
@@ -111,33 +151,47 @@ def _unsupported(op: _Operator, a: ir.Expr, b: ir.Expr) -> Misuse:
     )
 
 
-def _folded(op: _Operator, a: ir.Expr, b: ir.Expr) -> ir.Expr | None:
+def folded(node: ast.AST, a: ir.Expr, b: ir.Expr) -> ir.Const | None:
+    """Arithmetic on literals has no limit of 64 bits, so `2**63 - 1` can be written."""
     if not isinstance(a, ir.Const) or not isinstance(b, ir.Const):
         return None
-    grows = op.symbol in ("**", "<<") and isinstance(b.value, int) and b.value > 64
-    if grows or (op.symbol in ("*", "%") and types.STR in (a.type, b.type)):
+    op = _BINARY[type(node)]
+    if op.symbol in ("*", "%") and types.STR in (a.type, b.type):
         return None
+    if isinstance(a.value, int) and isinstance(b.value, int):
+        bits, count = a.value.bit_length(), b.value
+        grown = {"**": bits * count, "<<": bits + count, "*": bits + count.bit_length()}
+        if grown.get(op.symbol, 0) > limits.MAX_LITERAL_BITS:
+            return None
     # What fails here is left to fail, if it is ever reached, at run time.
     with suppress(ArithmeticError, TypeError, ValueError):
         value = op.fold(a.value, b.value)
         if not isinstance(value, complex):
-            return number(value)
+            return ir.constant(value)
     return None
 
 
-def number(value: bool | int | float | str | None) -> ir.Const:
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise Misuse(f"{value} does not fit in 64 bits")
-    return ir.constant(value)
+def fitting(value: ir.Expr) -> ir.Expr:
+    match value:
+        case ir.Const(int(number)) if not -(2**63) <= number < 2**63:
+            shown = number if number.bit_length() < 200 else "this number"
+            raise Misuse(f"{shown} does not fit in 64 bits")
+    return value
 
 
 def _on_tensors(converter: Converter, op: _Operator, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     taken = TENSORS + NUMBERS if op.reflected else TENSORS
     if a.type not in taken or b.type not in taken:
         raise _unsupported(op, a, b)
+    # The slope of `x ** 2` is finite wherever x is, and so needs no guard.
+    is_gentle = _is_at_least(b, 1)
     a, b = (converter.widen(v, TENSOR if v.type in TENSORS else SCALAR) for v in (a, b))
     spelling = f"{{0}}.{op.method}({{1}})" if a.type is TENSOR else op.reflected
-    return ir.call(spelling, TENSOR, a, b)
+    if op.symbol == "**" and a.type is TENSOR and not is_gentle:
+        spelling = "of::maths::pow({0}, {1})"
+    result = ir.call(spelling, TENSOR, a, b)
+    is_steep = op.symbol == "**" or (op.symbol == "/" and b.type is TENSOR)
+    return ir.steep(result) if is_steep else result
 
 
 def _infix(
@@ -154,44 +208,45 @@ def _on_numbers(converter: Converter, op: _Operator, a: ir.Expr, b: ir.Expr) -> 
     def apply(spelling: str, kind: Type, *wanted: Type) -> ir.Expr:
         return ir.call(spelling, kind, *map(converter.widen, (a, b), wanted))
 
-    met = types.join_all([a.type, b.type, INT])
+    met, name = types.promote(a.type, b.type), _NAMES.get(op.symbol)
     real = FLOAT if met in (INT, FLOAT) else SYMFLOAT
+    checked = f"of::py::{name}({{op}}, {{0}}, {{1}})"
+    if op.symbol == "**" and met in INTEGERS and not _is_at_least(b, 0):
+        met = real if isinstance(b, ir.Const) else POWER
     match op.symbol:
-        case "+" | "-" | "*" if met is SCALAR:
-            spelling = f"of::py::combine({{0}}, {{1}}, std::{op.functor}())"
-            return apply(spelling, met, met, met)
-        case "//" | "%" | "**" if met is SCALAR:
-            spelling = f"of::py::scalar_{_NAMES[op.symbol]}({{op}}, {{0}}, {{1}})"
-            return apply(spelling, met, met, met)
+        case "+" | "-" | "*" | "//" | "%" | "**" if met in SCALARS:
+            return apply(f"of::py::scalar_{name}({{op}}, {{0}}, {{1}})", met, met, met)
+        case "+" | "-" | "*" if met in INTEGERS:
+            kinds = (types.promote(value.type) for value in (a, b))
+            return apply(checked, met, *kinds)
         case "+" | "-" | "*":
             return _infix(converter, op.symbol, met, a, b)
         case "/":
             return _infix(converter, op.symbol, real, a, b)
         case "//" | "%" if met in INTEGERS:
-            spelling = f"of::py::{_NAMES[op.symbol]}({{op}}, {{0}}, {{1}})"
-            return converter.widen(apply(spelling, SYMINT, SYMINT, SYMINT), met)
+            return converter.widen(apply(checked, SYMINT, SYMINT, SYMINT), met)
         case "//" | "%":
             name = "floor_divide" if op.symbol == "//" else "floor_modulo"
             return apply(f"of::{name}<double>({{0}}, {{1}})", FLOAT, FLOAT, FLOAT)
-        case "**" if met in INTEGERS and not _is_negative(b):
+        case "**" if met in INTEGERS:
             spelling = "of::py::integer_power({op}, {0}, {1})"
             return converter.widen(apply(spelling, SYMINT, SYMINT, INT), met)
         case "**":
             raised = apply("of::py::power({0}, {1})", SYMFLOAT, SYMFLOAT, SYMFLOAT)
             return converter.widen(raised, real)
-        case _ if met not in INTEGERS:
+        case _ if met not in (*INTEGERS, POWER):
             raise _unsupported(op, a, b)
         case "<<" | ">>":
-            spelling = f"of::{_SHIFTS[op.symbol]}<int64_t>({{0}}, {{1}})"
-            return apply(spelling, INT, INT, INT)
+            return apply(checked, INT, INT, INT)
     kind = BOOL if a.type is b.type is BOOL else INT
     return apply(f"{{T}}({{0}} {op.symbol} {{1}})", kind, kind, kind)
 
 
-def _is_negative(value: ir.Expr) -> bool:
-    return (
-        isinstance(value, ir.Const) and isinstance(value.value, int) and value.value < 0
-    )
+def _is_at_least(value: ir.Expr, lowest: int) -> bool:
+    match value:
+        case ir.Const(int(number) | float(number)):
+            return number >= lowest
+    return False
 
 
 def comparable(kind: Type) -> Type:
@@ -205,7 +260,7 @@ def comparable(kind: Type) -> Type:
             return TupleOf(tuple(map(comparable, items)))
     if kind in TENSORS:
         raise Misuse("tensors inside a list or an optional value cannot be compared")
-    return SYMFLOAT if kind is SCALAR else kind
+    return SYMFLOAT if kind in SCALARS else kind
 
 
 def _compare(converter: Converter, op: _Operator, a: ir.Expr, b: ir.Expr) -> ir.Expr:
@@ -216,6 +271,12 @@ def _compare(converter: Converter, op: _Operator, a: ir.Expr, b: ir.Expr) -> ir.
         met = types.join(a.type, b.type)
     except Misuse:
         raise _unsupported(op, a, b) from None
+    if are_numbers and (met := types.promote(a.type, b.type)) in SCALARS:
+        test = f"[](auto a, auto b) {{{{ return a {op.symbol} b; }}}}"
+        operands = converter.widen(a, SCALAR), converter.widen(b, SCALAR)
+        return ir.call(
+            f"of::py::combine({{0}}, {{1}}, {test}).toBool()", BOOL, *operands
+        )
     compared = _infix(converter, op.symbol, comparable(met), a, b)
     return ir.Call(compared.spelling, compared.operands, BOOL)
 
@@ -250,10 +311,14 @@ def unary(converter: Converter, node: ast.unaryop, value: ir.Expr) -> ir.Expr:
     value = converter.tensor_or_number(value)
     match node, value:
         case ast.UAdd(), _:
-            return value
+            return converter.widen(value, INT) if value.type is BOOL else value
+        case _ if split := by_kind(
+            converter, [value], lambda v: unary(converter, node, *v)
+        ):
+            return split
         case _ if value.type is TENSOR:
             method = "neg" if isinstance(node, ast.USub) else "bitwise_not"
-            return ir.call(f"{{0}}.{method}()", TENSOR, value)
+            return sharing.computed(ir.call(f"{{0}}.{method}()", TENSOR, value))
         case ast.USub(), _:
             return binary(converter, ast.Mult(), ir.constant(-1), value)
     return binary(

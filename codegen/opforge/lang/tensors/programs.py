@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from opforge.lang import limits, syntax
 from opforge.lang.environment import Environment
 from opforge.lang.syntax import Code
-from opforge.lang.tensors import builtins, ir, types
+from opforge.lang.tensors import builtins, ir, seeds, sharing, types
 from opforge.lang.tensors.context import (
     Context,
     Program,
@@ -34,7 +34,8 @@ def read_input(parameter: Parameter, position: int, tensor: types.Base) -> ir.Le
         value = ir.call(
             "of::py::of_length({op}, {0}, {1}, {2})", kind, name, value, length
         )
-    return ir.Let(ir.Var(parameter.name, kind, frozenset([parameter.name])), value)
+    origins, shares = frozenset([parameter.name]), sharing.of_input(kind)
+    return ir.Let(ir.Var(parameter.name, kind, origins, shares=shares), value)
 
 
 def composite_carriers(op: Op) -> dict[str, str]:
@@ -112,8 +113,9 @@ class Programs:
         subject: str,
         results: Sequence[Type],
         convert: Callable[[Converter, ir.Expr, Type], ir.Expr],
+        seeded: Sequence[ir.Var] = (),
     ) -> Program:
-        context = Context(self.environment, op, self.composite)
+        context = Context(self.environment, op, self.composite, seeds=tuple(seeded))
         context.globals.names |= dtype_variables(op, inputs, carriers)
         context.globals.names |= self.routines
         local = frozenset(syntax.bound_names(code.statements))
@@ -121,7 +123,9 @@ class Programs:
 
         def finish(value: ir.Expr) -> ir.Expr:
             items = _returned_items(frame, value, len(results), subject)
-            pairs = zip(items, results, strict=True)
+            _refuse_stale(context, value)
+            terms = (seeds.term(context, item) for item in items)
+            pairs = zip(terms, results, strict=True)
             return ir.pack(*(convert(context.converter, *pair) for pair in pairs))
 
         frame.finish = finish
@@ -132,6 +136,18 @@ class Programs:
             raise Mistake(span, f"missing return: {subject} can end without a value")
         read = frozenset(context.converter.read)
         return Program(tuple(inputs), frame.block, read, context.uses)
+
+
+def _refuse_stale(context: Context, value: ir.Expr) -> None:
+    """See Note [Changes in place]."""
+    origins = ir.origins(value)
+    for change in context.changes:
+        if change.mark in origins:
+            message = (
+                f"in Python this would also change a tensor that shares memory with "
+                f"'{change.name}' and is read later; make a new one, as in a = a + b"
+            )
+            raise Mistake(change.span, message)
 
 
 def _returned_items(

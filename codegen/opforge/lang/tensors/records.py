@@ -22,6 +22,7 @@ _ANNOTATIONS: dict[str, Type] = {
     "bool": types.BOOL,
     "int": types.INT,
     "ints": ListOf(types.INT),
+    "pair": ListOf(types.INT),  # One int stands for two.
     "size": types.SYMINT,
     "sizes": ListOf(types.SYMINT),
     "float": types.FLOAT,
@@ -29,6 +30,20 @@ _ANNOTATIONS: dict[str, Type] = {
     "dtype": types.DTYPE,
     "device": types.DEVICE,
 }
+
+
+_REPEATS = {"ints": 1, "sizes": 1, "pair": 2}
+
+
+class Owner(Enum):
+    """What comes before a function's name."""
+
+    TORCH = "torch"
+    TENSOR = "torch.Tensor"
+    NN = "torch.nn"
+    FUNCTIONAL = "torch.nn.functional"
+    SPECIAL = "torch.special"
+    LINALG = "torch.linalg"
 
 
 class Determinism(Enum):
@@ -50,6 +65,8 @@ class TorchFunction:
     determinism: Determinism
     is_method: bool
     """Whether `x.f(...)` may stand for `torch.f(x, ...)`."""
+    owner: Owner | None = None
+    """Set where this owner's function of the name differs from the others'."""
 
     @cached_property
     def _parameters(self) -> list[syntax.Parameter]:
@@ -78,7 +95,8 @@ def _slot(parameter: syntax.Parameter, annotation: str) -> Slot:
         Maybe(kind) if default and default.type is types.NONE else kind,
         default,
         keyword_only=parameter.keyword_only,
-        repeats=1 if annotation in ("ints", "sizes") or parameter.is_variadic else None,
+        repeats=1 if parameter.is_variadic else _REPEATS.get(annotation),
         is_variadic=parameter.is_variadic,
         reads_data=annotation != "Like",
+        takes_bool=annotation not in ("int", "size", *_REPEATS),
     )

@@ -27,6 +27,8 @@ class Slot:
     is_variadic: bool = False
     """Whether the list's items may be given one by one, as in `x.view(2, 3)`."""
     reads_data: bool = True
+    takes_bool: bool = True
+    """torch takes no bool for an int, and that is how it reads `x.var(False)`."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,11 @@ def _match(
 
 
 def _checked(slot: Slot, value: ir.Expr) -> ir.Expr:
+    wanted = f"{types.describe(slot.type)} for '{slot.name}'"
+    if value.type in (types.BOOL, Maybe(types.BOOL)) and not slot.takes_bool:
+        raise _WrongType(
+            f"expected {wanted}, not a bool; name the argument, or use int()"
+        )
     if fits(value.type, slot.type):
         return value
     inner = slot.type.inner if isinstance(slot.type, Maybe) else slot.type
@@ -142,5 +149,4 @@ def _checked(slot: Slot, value: ir.Expr) -> ir.Expr:
             item = ir.call("*{0}", value.type.inner, value)
             listed = ir.Pack((item,) * slot.repeats, ListOf(item.type))
             return ir.call("{0} ? {T}({1}) : {T}()", Maybe(listed.type), value, listed)
-    wanted = f"{types.describe(slot.type)} for '{slot.name}'"
     raise _WrongType(str(mismatch(value.type, wanted)))

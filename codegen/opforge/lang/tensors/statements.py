@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from opforge.lang import syntax
 from opforge.lang.syntax import Code
-from opforge.lang.tensors import ir, iteration, signatures, types
+from opforge.lang.tensors import ir, iteration, sharing, signatures, types
 from opforge.lang.tensors.assignments import Assignments
 from opforge.lang.tensors.context import (
     Context,
@@ -26,13 +26,13 @@ from opforge.lang.tensors.context import (
 from opforge.lang.tensors.expressions import Facts
 from opforge.lang.tensors.types import INT
 from opforge.lang.values import Misuse, Unusable
-from opforge.spec.diagnostics import count
+from opforge.spec.diagnostics import Mistake, count
 
 _LIST_METHODS = {"append": 1, "extend": 1, "insert": 2}
 _UNASSIGNED = Unusable("may be read before it is assigned")
 
 # A type can grow for ever, as in `x = [x]`.
-_MAX_PASSES = 8
+_MAX_PASSES = 16
 
 
 @dataclass(frozen=True)
@@ -83,17 +83,19 @@ class Statements(Assignments, ABC):
                 held = ir.let(self.block, "value", self.expression(value))
                 for target in targets:
                     self.assign(target, held)
-            case ast.AugAssign(target, op, value):
-                self.assign(target, self.binary(target, op, value))
+            case ast.AugAssign():
+                self.update(node)
             case ast.Delete([ast.Subscript(ast.Name(name), index)]):
                 position = self.converter.expect(self.expression(index), INT)
-                self.edit(name, "of::py::remove_at({op}, {0}, {1})", position)
+                self.edit(name, "of::py::remove_at({op}, {0}, {1})", node, position)
             case ast.FunctionDef(name):
                 defaults = {
                     word: ir.let(self.block, word, self.expression(default))
                     for word, default in syntax.defaults(node).items()
                 }
-                self.scope.names[name] = Function(node, self.code, self.scope, defaults)
+                self.scope.names[name] = Function(
+                    node, self.code, self.scope, defaults, len(self.context.changes)
+                )
             case ast.Expr(ast.Call() as call):
                 self._call_statement(call)
             case ast.Pass() | ast.Expr(ast.Constant(str())):
@@ -113,7 +115,7 @@ class Statements(Assignments, ABC):
                 if len(values) != _LIST_METHODS[method] or node.keywords:
                     taken = count(_LIST_METHODS[method], "argument")
                     raise Misuse(f"{method}() takes {taken}")
-                return self.list_method(name, method, values)
+                return self.list_method(name, method, values, node)
         function = self.evaluate(node.func)
         if function == Global("check"):
             if len(node.args) != 2 or node.keywords:
@@ -143,12 +145,12 @@ class Statements(Assignments, ABC):
         """A variable that can hold each of some values."""
         held = [value for value in values if isinstance(value, ir.Expr)]
         if len(held) < len(values):
-            return _UNASSIGNED
+            return next((v for v in values if isinstance(v, Unusable)), _UNASSIGNED)
         try:
             kind = types.join_all(value.type for value in held)
         except Misuse as misuse:
             return Unusable(f"has no one type: {misuse}")
-        return ir.Var(name, kind, ir.origins(*held), is_mutable=True)
+        return ir.Var(name, kind, ir.origins(*held), True, sharing.joined(held, kind))
 
     def _store(self, path: _Path, variables: dict[str, ir.Var]) -> None:
         for name, variable in variables.items():
@@ -192,13 +194,17 @@ class Statements(Assignments, ABC):
         """Lowers the body again until the types of what it carries have settled."""
         is_for = isinstance(node, ast.For)
         over = (
-            iteration.iterate(self, self.block, node.iter)
+            iteration.iterate(self, self.block, node.iter, _edited(node))
             if isinstance(node, ast.For)
             else None
         )
         index = ir.Var("i", INT) if is_for else None
         before, outer_jumps = dict(self.scope.names), self._jumps
-        returns = len(self.returns)
+        returns, seen, since = (
+            len(self.returns),
+            len(self.context.changes),
+            sharing.now(),
+        )
         carried: dict[str, Value] = {}
 
         def run_body() -> bool:
@@ -213,13 +219,16 @@ class Statements(Assignments, ABC):
 
         for _ in range(_MAX_PASSES):
             self._jumps, self.returns[returns:] = [], []
+            assumed = _summary(before | carried, since)
             body, continues = self._path(carried, run_body)
             ends = self._jumps + [body] * continues
-            if not self._widen_carried(before, carried, ends):
+            is_wider = self._widen_carried(before, carried, ends)
+            if not is_wider and _summary(before | carried, since) == assumed:
                 break
         else:
             raise Misuse("a value in this loop changes its type on every pass")
         self._jumps = outer_jumps
+        self.refuse_changes(over, seen)
 
         variables = {name: v for name, v in carried.items() if isinstance(v, ir.Var)}
         for name, variable in variables.items():
@@ -231,9 +240,15 @@ class Statements(Assignments, ABC):
         for end in ends:
             self._store(end, variables)
             end.block.extend([end.jump] if end.jump else [])
-        self.block.append(ir.Loop(body.block, index, over.count if over else None))
         self.scope.names |= carried
+        self.block.append(ir.Loop(body.block, index, over.count() if over else None))
         return is_for or ir.Jump("break") in [end.jump for end in ends]
+
+    def refuse_changes(self, over: iteration.Iteration | None, seen: int) -> None:
+        for change in self.context.changes[seen:]:
+            if over and change.identities & over.copies:
+                message = "a loop runs over this list; give it a copy, from list()"
+                raise Mistake(change.span, message)
 
     def _widen_carried(
         self, before: dict[str, Value], carried: dict[str, Value], ends: list[_Path]
@@ -245,11 +260,31 @@ class Statements(Assignments, ABC):
             if isinstance(start, Unusable) or all(value is start for value in values):
                 continue
             wider = self._variable(name, values)
-            if not (
+            if (
                 name in carried
                 and isinstance(start, ir.Var)
                 and isinstance(wider, ir.Var)
                 and (wider.type, wider.origins) == (start.type, start.origins)
             ):
+                start.shares = wider.shares
+            else:
                 carried[name], changed = wider, True
         return changed
+
+
+def _summary(names: dict[str, Value], since: int) -> object:
+    """What a pass of a loop can change in a variable without replacing it."""
+    origins = {n: ir.origins(v) for n, v in names.items() if isinstance(v, ir.Var)}
+    return origins, sharing.pattern(names, since)
+
+
+def _edited(loop: ast.For) -> set[str]:
+    """The lists that a loop changes by name, and never assigns to that name."""
+    found = set()
+    for node in ast.walk(loop):
+        match node:
+            case ast.Attribute(ast.Name(name), method) if method in _LIST_METHODS:
+                found.add(name)
+            case ast.Subscript(ast.Name(name), ctx=ast.Store() | ast.Del()):
+                found.add(name)
+    return found - {*syntax.bound_names([loop])}

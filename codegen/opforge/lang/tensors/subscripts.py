@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import TypeAlias
 
-from opforge.lang.tensors import calls, ir, table, types
+from opforge.lang.tensors import calls, ir, sharing, table, types
 from opforge.lang.tensors.context import Context
 from opforge.lang.tensors.conversions import Converter, mismatch, unpacked
 from opforge.lang.tensors.types import INT, ListOf, Maybe, TupleOf
@@ -25,6 +25,7 @@ class Slice:
 Index: TypeAlias = ir.Expr | Slice | EllipsisType
 
 _WHOLE = Slice(ir.NONE, ir.NONE, ir.constant(1))
+_INTEGERS = (INT, types.SYMINT, types.POWER)
 
 
 def subscript(context: Context, base: ir.Expr, indices: Sequence[Index]) -> ir.Expr:
@@ -35,7 +36,8 @@ def subscript(context: Context, base: ir.Expr, indices: Sequence[Index]) -> ir.E
     if len(indices) != 1 or isinstance(indices[0], EllipsisType):
         raise Misuse("a list takes one index or one slice")
     if isinstance(indices[0], Slice):
-        return sliced(context.converter, base, indices[0])
+        part = sliced(context.converter, base, indices[0])
+        return sharing.copied(part, is_list=bool(sharing.own(base)))
     return item(context.converter, base, indices[0])
 
 
@@ -78,13 +80,19 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
     """As in torch, numbers and slices are applied first, and index tensors last."""
 
     def apply(name: str, *arguments: ir.Expr) -> ir.Expr:
-        return calls.call_torch(
-            context, table.FUNCTIONS[name], [tensor, *arguments], {}
+        numbers = (
+            context.converter.widen(each, INT) if each.type is types.BOOL else each
+            for each in arguments
         )
+        return calls.call_method(context, name, tensor, *numbers)
 
     if indices.count(...) > 1:
         raise Misuse("a subscript has at most one '...'")
     split = indices.index(...) if ... in indices else len(indices)
+    if _WHOLE in indices or 0 < split < len(indices) - 1:
+        # Nothing else would notice that `x[:, :]` has too many for a vector.
+        axes = ir.constant(sum(map(_takes_an_axis, indices)))
+        tensor = ir.call("of::py::with_axes({op}, {0}, {1})", tensor.type, tensor, axes)
     by_tensor: list[tuple[int, ir.Expr]] = []
     block: ir.Block = []
     # Axes after the '...' are counted from the end.
@@ -96,12 +104,13 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
             if isinstance(index, Slice):
                 if index != _WHOLE:
                     tensor = apply("slice", at, index.start, index.stop, index.step)
-            elif index.type in (INT, types.SYMINT):
+            elif index.type in _INTEGERS:
                 tensor = apply("select", at, index)
                 continue
             elif index.type is types.NONE:
                 tensor = apply("unsqueeze", at)
             elif index.type in types.TENSORS:
+                index = context.converter.widen(index, types.TENSOR)
                 if any(later != _WHOLE for later in part[position + 1 :]):
                     index = ir.let(block, "index", index)
                 passed.append(index)
@@ -112,17 +121,23 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
     if not by_tensor:
         return tensor
     by_tensor.sort(key=lambda found: (found[0] < 0, found[0]))
-    axes = ir.pack(*(ir.constant(axis) for axis, _ in by_tensor))
+    places = ir.pack(*(ir.constant(axis) for axis, _ in by_tensor))
     tensors = ir.pack(*(index for _, index in by_tensor))
     context.uses.indices |= ir.origins(tensors)
-    indexed = calls.call_torch(context, [table.INDEX], [tensor, axes, tensors], {})
+    indexed = calls.call_torch(context, [table.INDEX], [tensor, places, tensors], {})
     return ir.inline(block, indexed)
+
+
+def _takes_an_axis(index: Index) -> bool:
+    if isinstance(index, ir.Expr):
+        return index.type in _INTEGERS
+    return isinstance(index, Slice)
 
 
 def _past_masks(axis: int, passed: list[ir.Expr]) -> ir.Expr:
     """`axis` counts one for each index tensor, but a mask covers as many as it has."""
     at: ir.Expr = ir.constant(axis)
-    extra = "({1}.scalar_type() == at::kBool ? {1}.dim() - 1 : 0)"
     for index in passed:
-        at = ir.call(f"{{0}} {'-' if axis < 0 else '+'} {extra}", INT, at, index)
+        sign = "-" if axis < 0 else "+"
+        at = ir.call(f"{{0}} {sign} of::py::extra_axes({{1}})", INT, at, index)
     return at

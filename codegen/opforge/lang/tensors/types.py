@@ -19,6 +19,8 @@ class Base(Enum):
     INT = "an int"
     SYMINT = "a size"
     """An int that may be symbolic under torch.compile, as a SYMFLOAT is a float."""
+    POWER = "a power of an int"
+    """What is made from `a ** b` of ints: an int, or a float if `b` was negative."""
     FLOAT = "a float"
     SYMFLOAT = "a float made from a size"
     SCALAR = "a Scalar"
@@ -49,12 +51,15 @@ Type: TypeAlias = Base | ListOf | Maybe | TupleOf
 
 TENSOR, DESCRIBED = Base.TENSOR, Base.DESCRIBED
 BOOL, INT, SYMINT = Base.BOOL, Base.INT, Base.SYMINT
-FLOAT, SYMFLOAT, SCALAR = Base.FLOAT, Base.SYMFLOAT, Base.SCALAR
+POWER, FLOAT, SYMFLOAT, SCALAR = Base.POWER, Base.FLOAT, Base.SYMFLOAT, Base.SCALAR
 STR, DTYPE, DEVICE, NONE = Base.STR, Base.DTYPE, Base.DEVICE, Base.NONE
 
 TENSORS = (TENSOR, DESCRIBED)
 INTEGERS = (BOOL, INT, SYMINT)
-NUMBERS = (*INTEGERS, FLOAT, SYMFLOAT, SCALAR)
+FLOATS = (FLOAT, SYMFLOAT)
+NUMBERS = (*INTEGERS, POWER, *FLOATS, SCALAR)
+SCALARS = (POWER, SCALAR)
+"""The numbers that are only known at run time to be ints or floats."""
 
 _OF_KIND = {
     Kind.SCALAR: SCALAR,
@@ -64,7 +69,7 @@ _OF_KIND = {
     Kind.BOOL: BOOL,
     Kind.STR: STR,
 }
-_SHOWN_AS = {DESCRIBED: TENSOR, SYMINT: INT, SYMFLOAT: FLOAT}
+_SHOWN_AS = {DESCRIBED: TENSOR, SYMINT: INT, POWER: INT, SYMFLOAT: FLOAT}
 
 
 def of_parameter(parameter: Parameter, tensor: Base = TENSOR) -> Type:
@@ -95,6 +100,23 @@ def holds_tensors(kind: Type) -> bool:
     return kind in TENSORS
 
 
+def depth(kind: Type) -> int:
+    """0 for a tensor, 1 for a list, 2 for a list of lists; -1 for a number or such."""
+    match kind:
+        case Maybe(inner):
+            return depth(inner)
+        case ListOf() | TupleOf():
+            return 1 + max([0, *map(depth, item_types(kind))])
+    return 0 if kind in TENSORS else -1
+
+
+def promote(*numbers: Type) -> Type:
+    """The type in which numbers meet in arithmetic."""
+    widest = max(INT, *numbers, key=NUMBERS.index)
+    may_be_symbolic = SYMINT in numbers or POWER in numbers
+    return SYMFLOAT if widest is FLOAT and may_be_symbolic else widest
+
+
 def join(a: Type, b: Type) -> Type:
     """The type of a value that is either an `a` or a `b`."""
     match a, b:
@@ -111,8 +133,8 @@ def join(a: Type, b: Type) -> Type:
         case ((TupleOf() | ListOf()) as one, (TupleOf() | ListOf()) as other):
             return ListOf(join_all([*item_types(one), *item_types(other)]))
     if a in NUMBERS and b in NUMBERS:
-        widest = max(a, b, key=NUMBERS.index)
-        return SYMFLOAT if widest is FLOAT and SYMINT in (a, b) else widest
+        # An int must stay one, since `x * 1` and `x * 1.0` may differ in dtype.
+        return SCALAR if (a in FLOATS) != (b in FLOATS) else promote(a, b)
     if a in TENSORS + NUMBERS and b in TENSORS + NUMBERS:
         return TENSOR
     raise Misuse(f"one value cannot be both {describe(a)} and {describe(b)}")

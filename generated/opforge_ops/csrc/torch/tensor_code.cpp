@@ -69,7 +69,10 @@ of::Results index_add_source_gradient(const of::Values& call) {
   const of::Described grad_result = call.get<of::Described>(6);
   const Tensor picked =
       ops::index_select_op.call<Tensor>(grad_result.tensor(), dim, index.tensor());
-  return of::Results((of::py::real(alpha) == c10::SymFloat(1.0)) ? picked : picked.mul(alpha));
+  return of::Results(
+      of::py::combine(alpha, at::Scalar(1), [](auto a, auto b) { return a == b; }).toBool()
+          ? picked
+          : picked.mul(alpha));
 }
 
 // The body of gather.
@@ -81,7 +84,7 @@ of::Results gather_kernel(const of::Values& call) {
     return of::Results(ops::gather_op.call<Tensor>(self, dim, index));
   }
   const int64_t rank = of::max<int64_t>(self.dim(), 1);
-  if (!((((-1) * rank) <= dim) && (dim < rank))) {
+  if (!((of::py::multiply(call.op, -1, rank) <= dim) && (dim < rank))) {
     of::fail(call.op,
              std::string(c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
                                   of::py::str(self.sym_sizes().vec()))));
@@ -139,7 +142,9 @@ of::Results gather_self_gradient(const of::Values& call) {
         return along_2
             .view_symint(of::py::symbolic(of::py::concatenate(
                 std::vector<int64_t>{-1},
-                of::py::repeat(std::vector<int64_t>{1}, (index.dim() - 1) - axis))))
+                of::py::repeat(
+                    std::vector<int64_t>{1},
+                    of::py::subtract(call.op, of::py::subtract(call.op, index.dim(), 1), axis)))))
             .expand_symint(index.sym_sizes().vec());
       }());
     }
@@ -182,12 +187,14 @@ of::Results gather_self_gradient(const of::Values& call) {
         of::py::item(call.op, coordinates_2, along)
             .clamp(std::optional<at::Scalar>(at::Scalar(0)),
                    std::optional<at::Scalar>(
-                       at::Scalar((of::py::item(call.op, shape, along) - 1).max(c10::SymInt(0)))));
+                       at::Scalar(of::py::subtract(call.op, of::py::item(call.op, shape, along), 1)
+                                      .max(c10::SymInt(0)))));
     const Tensor is_outside =
         inside.ne(of::py::item(call.op, coordinates_2, along))
             .view_symint(of::py::concatenate(
                 std::vector<c10::SymInt>{inside.sym_size(0)},
-                of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, values_2.dim() - 1))));
+                of::py::symbolic(of::py::repeat(std::vector<int64_t>{1},
+                                                of::py::subtract(call.op, values_2.dim(), 1)))));
     coordinates_2[of::py::position(call.op, along, of::py::len(coordinates_2))] = inside;
     const Tensor values_4 = values_2.masked_fill(is_outside, at::Scalar(0));
     return (false ? of::py::sparse_coo(at::stack(coordinates_2, 0), values_4, shape)
@@ -234,7 +241,7 @@ of::Results scatter_add_src_gradient(const of::Values& call) {
         const std::vector<c10::SymInt> rest = x_2.sym_sizes().vec();
         std::vector<c10::SymInt> rest_2 = rest;
         rest_2[of::py::position(call.op, i, of::py::len(rest_2))] =
-            (of::py::item(call.op, shape, i) - x_2.sym_size(i));
+            of::py::subtract(call.op, of::py::item(call.op, shape, i), x_2.sym_size(i));
         const Tensor x_4 = at::cat(
             std::vector<Tensor>{
                 x_2, at::zeros_symint(rest_2,
@@ -332,15 +339,17 @@ of::Results embedding_weight_gradient(const of::Values& call) {
           return along
               .view_symint(of::py::symbolic(of::py::concatenate(
                   std::vector<int64_t>{-1},
-                  of::py::repeat(std::vector<int64_t>{1}, (rows_2.dim() - 1) - 0))))
+                  of::py::repeat(
+                      std::vector<int64_t>{1},
+                      of::py::subtract(call.op, of::py::subtract(call.op, rows_2.dim(), 1), 0)))))
               .expand_symint(rows_2.sym_sizes().vec());
         }(),
         rows_2, factors_2, weight.sym_size(0)));
   }
   Tensor terms_2 = Tensor();
   if (scale_grad_by_freq) {
-    const Tensor terms_3 =
-        terms.mul(factors_2.unsqueeze(1)).to(grad_result.device(), grad_result.scalar_type());
+    const Tensor terms_3 = of::maths::times(terms, factors_2.unsqueeze(1))
+                               .to(grad_result.device(), grad_result.scalar_type());
     terms_2 = terms_3;
   } else {
     terms_2 = terms;
@@ -388,12 +397,14 @@ of::Results embedding_weight_gradient(const of::Values& call) {
         of::py::item(call.op, coordinates_2, 0)
             .clamp(std::optional<at::Scalar>(at::Scalar(0)),
                    std::optional<at::Scalar>(
-                       at::Scalar((of::py::item(call.op, shape, 0) - 1).max(c10::SymInt(0)))));
+                       at::Scalar(of::py::subtract(call.op, of::py::item(call.op, shape, 0), 1)
+                                      .max(c10::SymInt(0)))));
     const Tensor is_outside =
         inside.ne(of::py::item(call.op, coordinates_2, 0))
             .view_symint(of::py::concatenate(
                 std::vector<c10::SymInt>{inside.sym_size(0)},
-                of::py::symbolic(of::py::repeat(std::vector<int64_t>{1}, values_2.dim() - 1))));
+                of::py::symbolic(of::py::repeat(std::vector<int64_t>{1},
+                                                of::py::subtract(call.op, values_2.dim(), 1)))));
     coordinates_2[of::py::position(call.op, 0, of::py::len(coordinates_2))] = inside;
     const Tensor values_4 = values_2.masked_fill(is_outside, at::Scalar(0));
     return (false ? of::py::sparse_coo(at::stack(coordinates_2, 0), values_4, shape)
@@ -492,7 +503,8 @@ of::Results embedding_bag_kernel(const of::Values& call) {
       return std::monostate();
     }();
     const Tensor starts_3 = (*offsets).to(at::kLong);
-    const c10::SymInt bags_3 = (*offsets).sym_size(0) - int64_t(include_last_offset ? 1 : 0);
+    const c10::SymInt bags_3 =
+        of::py::subtract(call.op, (*offsets).sym_size(0), int64_t(include_last_offset ? 1 : 0));
     if (!(bags_3 >= 0)) {
       of::fail(call.op, "with include_last_offset, offsets must not be empty"s);
     }
@@ -502,7 +514,7 @@ of::Results embedding_bag_kernel(const of::Values& call) {
   std::optional<c10::SymInt> padding;
   if (padding_idx.has_value()) {
     const c10::SymInt rows = weight.sym_size(0);
-    if (!((((-1) * rows) <= (*padding_idx)) && ((*padding_idx) < rows))) {
+    if (!((of::py::multiply(call.op, -1, rows) <= (*padding_idx)) && ((*padding_idx) < rows))) {
       of::fail(call.op,
                std::string(c10::str("padding_idx "s, of::py::str(*padding_idx),
                                     " is out of range for "s, of::py::str(rows), " rows"s)));
@@ -553,7 +565,10 @@ of::Results embedding_bag_sum_weight_gradient(const of::Values& call) {
               return along
                   .view_symint(of::py::symbolic(of::py::concatenate(
                       std::vector<int64_t>{-1},
-                      of::py::repeat(std::vector<int64_t>{1}, (indices.dim() - 1) - 0))))
+                      of::py::repeat(
+                          std::vector<int64_t>{1},
+                          of::py::subtract(call.op, of::py::subtract(call.op, indices.dim(), 1),
+                                           0)))))
                   .expand_symint(indices.sym_sizes().vec());
             }(),
             false, true)
@@ -580,7 +595,7 @@ of::Results embedding_bag_sum_weight_gradient(const of::Values& call) {
     const Tensor factors_5 = factors_2.mul([&]() -> Tensor {
       const Tensor keys = bag.add(at::Scalar(1));
       const Tensor is_counted = bag.ge(at::Scalar(0));
-      const c10::SymInt count = bags + 1;
+      const c10::SymInt count = of::py::add(call.op, bags, 1);
       const Tensor totals = ops::index_add_op.call<Tensor>(
           at::zeros_symint(std::vector<c10::SymInt>{count},
                            of::py::options(std::optional<at::ScalarType>(at::kLong),
@@ -600,7 +615,7 @@ of::Results embedding_bag_sum_weight_gradient(const of::Values& call) {
     const Tensor factors_7 = factors_4.mul([&]() -> Tensor {
       const Tensor keys_2 = indices.tensor().masked_fill(bag.lt(at::Scalar(0)), at::Scalar(rows));
       const Tensor is_counted_2 = bag.ge(at::Scalar(0));
-      const c10::SymInt count_2 = rows + 1;
+      const c10::SymInt count_2 = of::py::add(call.op, rows, 1);
       const Tensor totals_2 = ops::index_add_op.call<Tensor>(
           at::zeros_symint(std::vector<c10::SymInt>{count_2},
                            of::py::options(std::optional<at::ScalarType>(at::kLong),
@@ -640,7 +655,10 @@ of::Results embedding_bag_sum_per_sample_weights_gradient(const of::Values& call
               return along
                   .view_symint(of::py::symbolic(of::py::concatenate(
                       std::vector<int64_t>{-1},
-                      of::py::repeat(std::vector<int64_t>{1}, (indices.dim() - 1) - 0))))
+                      of::py::repeat(
+                          std::vector<int64_t>{1},
+                          of::py::subtract(call.op, of::py::subtract(call.op, indices.dim(), 1),
+                                           0)))))
                   .expand_symint(indices.sym_sizes().vec());
             }(),
             false, true)
@@ -652,24 +670,28 @@ of::Results embedding_bag_sum_per_sample_weights_gradient(const of::Values& call
   }();
   const Tensor dots = ops::dot_rows_op.call<Tensor>(grad_result.tensor(), bag, weight.tensor(),
                                                     indices.tensor().to(at::kLong));
-  return of::Results(mean ? dots.mul([&]() -> Tensor {
-    const at::ScalarType dtype = grad_result.scalar_type();
-    return [&]() -> Tensor {
-      const Tensor keys = bag.add(at::Scalar(1));
-      const Tensor is_counted = bag.ge(at::Scalar(0));
-      const c10::SymInt count = bags + 1;
-      const Tensor totals = ops::index_add_op.call<Tensor>(
-          at::zeros_symint(std::vector<c10::SymInt>{count},
-                           of::py::options(std::optional<at::ScalarType>(at::kLong),
-                                           std::optional<at::Device>(), keys.options())),
-          0, keys, is_counted.to(at::kLong), at::Scalar(1));
-      return ops::index_select_op.call<Tensor>(totals, 0, keys)
-          .clamp_min(at::Scalar(1))
-          .to(dtype)
-          .reciprocal();
-    }();
-  }())
-                          : dots);
+  return of::Results(
+      mean ? of::maths::times(
+                 dots,
+                 [&]() -> Tensor {
+                   const at::ScalarType dtype = grad_result.scalar_type();
+                   return [&]() -> Tensor {
+                     const Tensor keys = bag.add(at::Scalar(1));
+                     const Tensor is_counted = bag.ge(at::Scalar(0));
+                     const c10::SymInt count = of::py::add(call.op, bags, 1);
+                     const Tensor totals = ops::index_add_op.call<Tensor>(
+                         at::zeros_symint(
+                             std::vector<c10::SymInt>{count},
+                             of::py::options(std::optional<at::ScalarType>(at::kLong),
+                                             std::optional<at::Device>(), keys.options())),
+                         0, keys, is_counted.to(at::kLong), at::Scalar(1));
+                     return ops::index_select_op.call<Tensor>(totals, 0, keys)
+                         .clamp_min(at::Scalar(1))
+                         .to(dtype)
+                         .reciprocal();
+                   }();
+                 }())
+           : dots);
 }
 
 // The tangent of result in _embedding_bag_sum.
@@ -691,17 +713,22 @@ of::Results embedding_bag_sum_result_tangent(const of::Values& call) {
       bags, padding_idx, mean, false);
   Tensor tangent_2 = Tensor();
   if (per_sample_weights_t_.has_value()) {
-    const Tensor tangent_3 = tangent.add([&]() -> Tensor {
-      const of::Described factors = *per_sample_weights_t_;
-      return ops::embedding_bag_sum_op.call<Tensor>(
-          weight.tensor(), indices.tensor(), offsets.tensor(),
-          std::optional<Tensor>(factors.tensor()), bags, padding_idx, mean, false);
-    }());
+    const Tensor tangent_3 =
+        of::term(tangent, of::is_missing(weight_t_))
+            .add(of::term(
+                [&]() -> Tensor {
+                  const of::Described factors = *per_sample_weights_t_;
+                  return ops::embedding_bag_sum_op.call<Tensor>(
+                      weight.tensor(), indices.tensor(), offsets.tensor(),
+                      std::optional<Tensor>(factors.tensor()), bags, padding_idx, mean, false);
+                }(),
+                of::is_missing(per_sample_weights_t_)));
     tangent_2 = tangent_3;
   } else {
     tangent_2 = tangent;
   }
-  return of::Results(tangent_2);
+  return of::Results(
+      of::term(tangent_2, of::is_missing(weight_t_) && of::is_missing(per_sample_weights_t_)));
 }
 
 // The gradient of weight in _embedding_bag_max.
@@ -715,49 +742,53 @@ of::Results embedding_bag_max_weight_gradient(const of::Values& call) {
   }
   const c10::SymInt rows = of::py::item(call.op, list, 0);
   const c10::SymInt width = of::py::item(call.op, list, 1);
-  return of::Results(
+  return of::Results(of::term(
       ops::scatter_add_op
           .call<Tensor>(
               at::zeros_symint(std::vector<c10::SymInt>{},
                                of::py::options(std::optional<at::ScalarType>(),
                                                std::optional<at::Device>(), grad_values.options()))
-                  .expand_symint(std::vector<c10::SymInt>{rows + 1, width}),
+                  .expand_symint(std::vector<c10::SymInt>{of::py::add(call.op, rows, 1), width}),
               0, winners.tensor(), grad_values.tensor())
           .slice_symint(0, std::optional<c10::SymInt>(), std::optional<c10::SymInt>(rows),
-                        c10::SymInt(1)));
+                        c10::SymInt(1)),
+      of::is_missing(grad_values)));
 }
 
 // The tangent of values in _embedding_bag_max.
 of::Results embedding_bag_max_values_tangent(const of::Values& call) {
   const of::Described winners = call.get<of::Described>(6);
   const of::Described weight_t_ = call.get<of::Described>(7);
-  return of::Results(ops::gather_op.call<Tensor>(
-      [&]() -> Tensor {
-        const c10::SymInt shape = weight_t_.sym_size(0) + 1;
-        const int64_t bound = of::min<int64_t>(weight_t_.dim(), 1);
-        Tensor x = weight_t_.tensor();
-        for (int64_t i = 0; i < bound; ++i) {
-          Tensor x_2 = Tensor();
-          if (x.sym_size(i) != of::py::item(call.op, std::vector<c10::SymInt>{shape}, i)) {
-            const std::vector<c10::SymInt> rest = x.sym_sizes().vec();
-            std::vector<c10::SymInt> rest_2 = rest;
-            rest_2[of::py::position(call.op, i, of::py::len(rest_2))] =
-                (of::py::item(call.op, std::vector<c10::SymInt>{shape}, i) - x.sym_size(i));
-            const Tensor x_3 = at::cat(
-                std::vector<Tensor>{
-                    x, at::zeros_symint(rest_2,
-                                        of::py::options(std::optional<at::ScalarType>(),
-                                                        std::optional<at::Device>(), x.options()))},
-                i);
-            x_2 = x_3;
-          } else {
-            x_2 = x;
-          }
-          x = x_2;
-        }
-        return x;
-      }(),
-      0, winners.tensor()));
+  return of::Results(of::term(
+      ops::gather_op.call<Tensor>(
+          [&]() -> Tensor {
+            const c10::SymInt shape = of::py::add(call.op, weight_t_.sym_size(0), 1);
+            const int64_t bound = of::min<int64_t>(weight_t_.dim(), 1);
+            Tensor x = weight_t_.tensor();
+            for (int64_t i = 0; i < bound; ++i) {
+              Tensor x_2 = Tensor();
+              if (x.sym_size(i) != of::py::item(call.op, std::vector<c10::SymInt>{shape}, i)) {
+                const std::vector<c10::SymInt> rest = x.sym_sizes().vec();
+                std::vector<c10::SymInt> rest_2 = rest;
+                rest_2[of::py::position(call.op, i, of::py::len(rest_2))] = of::py::subtract(
+                    call.op, of::py::item(call.op, std::vector<c10::SymInt>{shape}, i),
+                    x.sym_size(i));
+                const Tensor x_3 = at::cat(
+                    std::vector<Tensor>{
+                        x, at::zeros_symint(
+                               rest_2, of::py::options(std::optional<at::ScalarType>(),
+                                                       std::optional<at::Device>(), x.options()))},
+                    i);
+                x_2 = x_3;
+              } else {
+                x_2 = x;
+              }
+              x = x_2;
+            }
+            return x;
+          }(),
+          0, winners.tensor()),
+      of::is_missing(weight_t_)));
 }
 
 // The gradient of source in _add_rows.
@@ -793,8 +824,12 @@ of::Results add_rows_result_tangent(const of::Values& call) {
   const of::Described factors_t_ = call.get<of::Described>(9);
   const Tensor by_source = ops::add_rows_op.call<Tensor>(source_t_.tensor(), from_rows.tensor(),
                                                          to_rows.tensor(), factors.tensor(), rows);
-  return of::Results(by_source.add(ops::add_rows_op.call<Tensor>(
-      source.tensor(), from_rows.tensor(), to_rows.tensor(), factors_t_.tensor(), rows)));
+  return of::Results(of::term(
+      of::term(by_source, of::is_missing(source_t_))
+          .add(of::term(ops::add_rows_op.call<Tensor>(source.tensor(), from_rows.tensor(),
+                                                      to_rows.tensor(), factors_t_.tensor(), rows),
+                        of::is_missing(factors_t_))),
+      of::is_missing(source_t_) && of::is_missing(factors_t_)));
 }
 
 // The gradient of left in _dot_rows.
@@ -833,8 +868,12 @@ of::Results dot_rows_result_tangent(const of::Values& call) {
   const of::Described right_t_ = call.get<of::Described>(7);
   const Tensor by_left = ops::dot_rows_op.call<Tensor>(left_t_.tensor(), left_rows.tensor(),
                                                        right.tensor(), right_rows.tensor());
-  return of::Results(by_left.add(ops::dot_rows_op.call<Tensor>(
-      left.tensor(), left_rows.tensor(), right_t_.tensor(), right_rows.tensor())));
+  return of::Results(of::term(
+      of::term(by_left, of::is_missing(left_t_))
+          .add(of::term(ops::dot_rows_op.call<Tensor>(left.tensor(), left_rows.tensor(),
+                                                      right_t_.tensor(), right_rows.tensor()),
+                        of::is_missing(right_t_))),
+      of::is_missing(left_t_) && of::is_missing(right_t_)));
 }
 
 // The body of unbind.int.

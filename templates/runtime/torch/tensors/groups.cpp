@@ -3,8 +3,11 @@
 #include <ATen/FunctionalTensorWrapper.h>
 #include <ATen/functorch/BatchedTensorImpl.h>
 #include <ATen/functorch/TensorWrapper.h>
+#include <ATen/ops/_new_zeros_with_same_feature_meta.h>
 
 #include <unordered_set>
+
+#include "runtime/torch/autograd.h"
 
 namespace of {
 namespace {
@@ -40,6 +43,26 @@ bool any_layer(const Tensor& tensor, bool (*predicate)(const Tensor&)) {
     return any_layer(functional::from_functional_tensor(tensor), predicate);
   const Tensor* inner = wrapped_by_transform(tensor);
   return inner && any_layer(*inner, predicate);
+}
+
+bool is_followed(const Tensor& tensor) {
+  return any_layer(tensor, needs_grad) || any_layer(tensor, has_tangent);
+}
+
+void set_tangent(const Tensor& result, Tensor tangent) {
+  if (!tangent.defined()) return;
+  // torch lays a tangent out as its primal is, but for a view it asserts that this is done.
+  if (result.is_view() && !torch::autograd::utils::has_same_meta(tangent, result))
+    tangent = at::_new_zeros_with_same_feature_meta(tangent, result).copy_(tangent);
+  result._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
+}
+
+void replace_functional_value(const Tensor& view, const Tensor& value) {
+  namespace functional = at::functionalization::impl;
+  functional::sync(view);
+  functional::sync(value);
+  functional::unsafeGetFunctionalWrapper(view)->replace_(functional::from_functional_tensor(value),
+                                                         /*from_lazy_regenerate=*/true);
 }
 
 const void* memory_of(const Tensor& tensor) {

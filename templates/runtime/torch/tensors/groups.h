@@ -20,6 +20,16 @@ inline std::optional<int> base_of(const Op& op, int result) {
 // Whether a tensor, or one that torch.func has wrapped in it, satisfies a predicate.
 bool any_layer(const Tensor& tensor, bool (*predicate)(const Tensor&));
 
+// Whether autograd, at any level of torch.func, follows what is computed from a tensor.
+bool is_followed(const Tensor& tensor);
+
+// Gives a new result its tangent, if that is defined.
+void set_tangent(const Tensor& result, Tensor tangent);
+
+// Under functionalization, gives a view the history of `value`, which holds the same numbers. The
+// view stays linked to its base.
+void replace_functional_value(const Tensor& view, const Tensor& value);
+
 // The same for two tensors just if they share memory.
 const void* memory_of(const Tensor& tensor);
 

@@ -1,6 +1,5 @@
 #include "runtime/torch/tensors/node.h"
 
-#include <ATen/ops/_new_zeros_with_same_feature_meta.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
 namespace of {
@@ -35,12 +34,7 @@ void FormulaNode::set_tangents(const Frame& frame, Stack arguments) {
   const Groups tangents = formula_tangents(frame.overload, std::move(arguments), results);
   for (int i = 0; i < frame.op.results; ++i) {
     each_tensor(results[i], [&](const Tensor& result, int item) {
-      if (item >= std::ssize(tangents[i]) || !tangents[i][item].defined()) return;
-      Tensor tangent = tangents[i][item];
-      // torch lays a tangent out as its primal is, but for a view it asserts that this is done.
-      if (result.is_view() && !torch::autograd::utils::has_same_meta(tangent, result))
-        tangent = at::_new_zeros_with_same_feature_meta(tangent, result).copy_(tangent);
-      result._set_fw_grad(tangent, /*level=*/0, /*is_inplace_op=*/false);
+      if (item < std::ssize(tangents[i])) set_tangent(result, tangents[i][item]);
     });
   }
 }

@@ -45,6 +45,19 @@ class Described {
 
 std::vector<Tensor> tensors(const std::vector<Described>& list);
 
+// Whether autograd gave no value for a gradient or a tangent.
+inline bool is_missing(const Described& seed) { return !seed.data.defined(); }
+inline bool is_missing(const std::optional<Described>& seed) { return !seed || is_missing(*seed); }
+inline bool is_missing(const std::vector<Described>& seeds) {
+  return std::ranges::all_of(seeds, [](const Described& seed) { return is_missing(seed); });
+}
+
+// A term of a formula. If all its seeds are missing, a NaN in it is zero times an infinite slope.
+inline Tensor term(Tensor value, bool lacks_seeds) {
+  const bool clears = lacks_seeds && value.layout() == at::kStrided;
+  return clears ? value.masked_fill(value.isnan(), 0) : std::move(value);
+}
+
 // The arguments of derived kernels. The rare ones take halves as float32.
 Tensor widened(const Tensor& tensor);
 std::optional<Tensor> widened(const std::optional<Tensor>& tensor);

@@ -16,6 +16,7 @@
 #include "runtime/torch/autograd.h"
 #include "runtime/torch/targets.h"
 #include "runtime/torch/tensors/groups.h"
+#include "runtime/torch/tensors/rules.h"
 #include "runtime/torch/tensors/values.h"
 
 namespace of {
@@ -88,26 +89,39 @@ void track_views(const Frame& frame, c10::DispatchKeySet keys) {
   }
 }
 
-// Whether autograd, at any level of torch.func, follows what is computed from a tensor.
-bool is_followed(const Tensor& tensor) {
-  return any_layer(tensor, needs_grad) || any_layer(tensor, has_tangent);
+// Joins each view that the body makes of the arguments with the result of the op itself, which has
+// the right history but is a copy. `join(view, result, index)` gives the tensor to return.
+template <class Join>
+void restore_views(const Frame& frame, const Groups& views, Join join) {
+  for (size_t i = 0; i < views.size(); ++i) {
+    if (!base_of(frame.op, i)) continue;
+    size_t item = 0;
+    replace_tensors(frame.returned(i),
+                    [&](const Tensor& result) { return join(views[i][item++], result, i); });
+  }
 }
 
-// Running the body on batched tensors would hide the op, and so its formulas, from a
-// differentiation around the vmap. Where there is one, the op is called for each sample.
-void batch_composite(const Frame& frame, c10::DispatchKeySet keys) {
-  namespace functorch = at::functorch;
-  const auto layer = functorch::maybeCurrentDynamicLayer();
-  if (!layer || !any_differentiable(frame, is_followed)) return run_composite(frame, keys);
-  const int64_t level = layer->layerId();
-  if (!frame.any_tensor([&](const Tensor& t) { return functorch::isBatchedAtLevel(t, level); })) {
-    const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
-    return frame.dispatch();
-  }
-  if (layer->batchSize() == 0) return run_composite(frame, keys);
+// The body's results, if the op has views.
+Groups views_of(const Frame& frame, c10::DispatchKeySet keys) {
+  Groups views;
+  if (frame.op.bases.empty()) return views;
+  Stack stack = frame.declared();
+  run_composite(Frame(frame.overload, stack), keys);
+  for (const IValue& result : stack) views.push_back(tensors_in(result));
+  return views;
+}
 
+// Whether a result's tangent is the op of the arguments' tangents.
+bool has_linear_tangent(const Op& op, int result) {
+  return std::ranges::none_of(op.derivative->forward, [&](const Derivative::Formula& formula) {
+    return std::ranges::count(formula.targets, op.arguments + result) > 0;
+  });
+}
+
+void call_for_each_sample(const Frame& frame, int64_t level, int64_t count) {
+  namespace functorch = at::functorch;
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
-  std::vector<Stack> calls(layer->batchSize().guard_int(__FILE__, __LINE__), frame.declared());
+  std::vector<Stack> calls(count, frame.declared());
   for (const int position : frame.op.operands) {
     Groups samples;
     for (const Tensor& batched : tensors_in(frame[position])) {
@@ -136,6 +150,27 @@ void batch_composite(const Frame& frame, c10::DispatchKeySet keys) {
   frame.finish_with(std::move(results));
 }
 
+// Running the body on batched tensors would hide the op, and so its formulas, from a
+// differentiation around the vmap. Where there is one, the op is called for each sample.
+void batch_composite(const Frame& frame, c10::DispatchKeySet keys) {
+  namespace functorch = at::functorch;
+  const auto layer = functorch::maybeCurrentDynamicLayer();
+  if (!layer || !any_differentiable(frame, is_followed)) return run_composite(frame, keys);
+  const int64_t level = layer->layerId();
+  if (!frame.any_tensor([&](const Tensor& t) { return functorch::isBatchedAtLevel(t, level); })) {
+    const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
+    return frame.dispatch();
+  }
+  if (layer->batchSize() == 0) return run_composite(frame, keys);
+
+  const Groups views = views_of(frame, keys);
+  call_for_each_sample(frame, level, layer->batchSize().guard_int(__FILE__, __LINE__));
+  restore_views(frame, views, [&](const Tensor& view, const Tensor& result, int index) {
+    if (!is_followed(result)) return view.detach();
+    return view_differentiated_as(view, result, has_linear_tangent(frame.op, index));
+  });
+}
+
 // torch.compile has recorded the op's node by now, and does best with the calls inside.
 // Under torch.func.functionalize autograd is still to come, and must see the op itself.
 void functionalize_composite(const Frame& frame, c10::DispatchKeySet keys) {
@@ -144,6 +179,7 @@ void functionalize_composite(const Frame& frame, c10::DispatchKeySet keys) {
   if (!layer || layer->key() != at::functorch::TransformType::Functionalize ||
       !any_differentiable(frame, is_followed))
     return run_composite(frame, keys);
+  const Groups views = views_of(frame, keys);
   bool wraps = false;
   for (const int position : frame.op.operands) {
     replace_tensors(frame[position], [&](const Tensor& tensor) {
@@ -161,6 +197,11 @@ void functionalize_composite(const Frame& frame, c10::DispatchKeySet keys) {
     replace_tensors(frame.returned(i),
                     [](const Tensor& tensor) { return functional::to_functional_tensor(tensor); });
   }
+  restore_views(frame, views, [](const Tensor& view, const Tensor& result, int) {
+    if (!functional::isFunctionalTensor(view)) return result;
+    replace_functional_value(view, result);
+    return view;
+  });
 }
 
 }  // namespace
@@ -182,12 +223,8 @@ Handlers composite_handlers(const Overload& overload) {
   handlers[DispatchKey::CompositeExplicitAutograd] = run_composite;
   handlers[DispatchKey::Autograd] = run_tensor_autograd;
   if (!overload.op.bases.empty()) handlers[DispatchKey::ADInplaceOrView] = track_views;
-  // Where autograd follows, these two return a view's values and lose its link to the base.
-  // That would also lose torch's refusal to modify one of several views.
-  if (!has_several_views(overload)) {
-    handlers[DispatchKey::FuncTorchBatched] = batch_composite;
-    handlers[DispatchKey::Functionalize] = functionalize_composite;
-  }
+  handlers[DispatchKey::FuncTorchBatched] = batch_composite;
+  handlers[DispatchKey::Functionalize] = functionalize_composite;
   return handlers;
 }
 

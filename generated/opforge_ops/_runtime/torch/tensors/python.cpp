@@ -12,12 +12,25 @@ namespace of::py {
 namespace {
 
 c10::SymInt whole(double x) {
-  TORCH_CHECK(std::abs(x) < 0x1p62, "cannot convert ", x, " to an integer");
+  TORCH_CHECK(-0x1p63 <= x && x < 0x1p63, "cannot convert ", x, " to an integer");
   return static_cast<int64_t>(x);
 }
 
 void check_divisor(const char* op, const c10::SymInt& divisor) {
   TORCH_SYM_CHECK(divisor.sym_ne(0), op, ": ZeroDivisionError");
+}
+
+void check_overflow(const char* op, bool overflows, int64_t a, const char* symbol, int64_t b) {
+  TORCH_CHECK(!overflows, op, ": OverflowError: ", a, " ", symbol, " ", b,
+              " does not fit in 64 bits");
+}
+
+bool are_integers(const at::Scalar& a, const at::Scalar& b) {
+  return a.isIntegral(true) && b.isIntegral(true);
+}
+
+bool is_mask(const Tensor& index) {
+  return index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
 }
 
 }  // namespace
@@ -38,26 +51,82 @@ c10::SymFloat real(const at::Scalar& x) {
 }
 
 c10::SymInt integer(const at::Scalar& x) {
-  if (x.isFloatingPoint()) return trunc(real(x));
+  if (x.isFloatingPoint()) return trunc(x);
   return x.isSymInt() ? x.toSymInt() : c10::SymInt(x.toLong());
 }
 
-c10::SymInt floor(const c10::SymFloat& x) {
-  return x.is_symbolic() ? c10::SymInt(x.toSymNodeImpl()->floor()) : whole(std::floor(concrete(x)));
+c10::SymInt exact_integer(const char* op, const at::Scalar& x) {
+  TORCH_CHECK_TYPE(x.isIntegral(true), op, ": expected an int, but a negative exponent gave ", x);
+  return integer(x);
 }
 
-c10::SymInt ceil(const c10::SymFloat& x) {
-  return x.is_symbolic() ? c10::SymInt(x.toSymNodeImpl()->ceil()) : whole(std::ceil(concrete(x)));
+c10::SymInt floor(const at::Scalar& x) {
+  if (x.isIntegral(true)) return integer(x);
+  return x.isSymFloat() ? c10::SymInt(real(x).toSymNodeImpl()->floor())
+                        : whole(std::floor(x.toDouble()));
 }
 
-c10::SymInt trunc(const c10::SymFloat& x) { return x < c10::SymFloat(0) ? ceil(x) : floor(x); }
+c10::SymInt ceil(const at::Scalar& x) {
+  if (x.isIntegral(true)) return integer(x);
+  return x.isSymFloat() ? c10::SymInt(real(x).toSymNodeImpl()->ceil())
+                        : whole(std::ceil(x.toDouble()));
+}
 
-c10::SymInt round(const c10::SymFloat& x) { return whole(std::nearbyint(concrete(x))); }
+c10::SymInt trunc(const at::Scalar& x) { return real(x) < c10::SymFloat(0) ? ceil(x) : floor(x); }
+
+c10::SymInt round(const at::Scalar& x) {
+  return x.isIntegral(true) ? integer(x) : whole(std::nearbyint(concrete(real(x))));
+}
+
+int64_t add(const char* op, int64_t a, int64_t b) {
+  int64_t result;
+  check_overflow(op, __builtin_add_overflow(a, b, &result), a, "+", b);
+  return result;
+}
+
+int64_t subtract(const char* op, int64_t a, int64_t b) {
+  int64_t result;
+  check_overflow(op, __builtin_sub_overflow(a, b, &result), a, "-", b);
+  return result;
+}
+
+int64_t multiply(const char* op, int64_t a, int64_t b) {
+  int64_t result;
+  check_overflow(op, __builtin_mul_overflow(a, b, &result), a, "*", b);
+  return result;
+}
+
+int64_t shift_left(const char* op, int64_t a, int64_t count) {
+  const int64_t result = of::shift_left<int64_t>(a, count);
+  check_overflow(op, shift_right(op, result, count) != a || (a && !result), a, "<<", count);
+  return result;
+}
+
+int64_t shift_right(const char* op, int64_t a, int64_t count) {
+  TORCH_CHECK_VALUE(count >= 0, op, ": negative shift count");
+  return of::shift_right<int64_t>(a, count);
+}
+
+c10::SymInt add(const char* op, const c10::SymInt& a, const c10::SymInt& b) {
+  const auto x = a.maybe_as_int(), y = b.maybe_as_int();
+  return x && y ? c10::SymInt(add(op, *x, *y)) : a + b;
+}
+
+c10::SymInt subtract(const char* op, const c10::SymInt& a, const c10::SymInt& b) {
+  const auto x = a.maybe_as_int(), y = b.maybe_as_int();
+  return x && y ? c10::SymInt(subtract(op, *x, *y)) : a - b;
+}
+
+c10::SymInt multiply(const char* op, const c10::SymInt& a, const c10::SymInt& b) {
+  const auto x = a.maybe_as_int(), y = b.maybe_as_int();
+  return x && y ? c10::SymInt(multiply(op, *x, *y)) : a * b;
+}
 
 // SymInt's own operators follow Python for symbolic values, and C++ for plain ones.
 c10::SymInt floor_divide(const char* op, const c10::SymInt& a, const c10::SymInt& b) {
   check_divisor(op, b);
   const auto x = a.maybe_as_int(), y = b.maybe_as_int();
+  if (y == -1) return subtract(op, c10::SymInt(0), a);
   return x && y ? c10::SymInt(of::floor_divide<int64_t>(*x, *y)) : a / b;
 }
 
@@ -68,10 +137,9 @@ c10::SymInt modulo(const char* op, const c10::SymInt& a, const c10::SymInt& b) {
 }
 
 c10::SymInt integer_power(const char* op, const c10::SymInt& base, int64_t exponent) {
-  TORCH_CHECK(exponent >= 0, op, ": an integer cannot be raised to the negative power ", exponent);
   if (exponent == 0) return 1;
   const c10::SymInt root = integer_power(op, base, exponent / 2);
-  return exponent % 2 ? root * root * base : root * root;
+  return multiply(op, root, exponent % 2 ? multiply(op, root, base) : root);
 }
 
 c10::SymFloat power(const c10::SymFloat& base, const c10::SymFloat& exponent) {
@@ -80,26 +148,86 @@ c10::SymFloat power(const c10::SymFloat& base, const c10::SymFloat& exponent) {
   return c10::SymFloat(node->float_pow(node->wrap_float(concrete(exponent))));
 }
 
+at::Scalar scalar_add(const char* op, const at::Scalar& a, const at::Scalar& b) {
+  if (are_integers(a, b)) return add(op, integer(a), integer(b));
+  return real(a) + real(b);
+}
+
+at::Scalar scalar_subtract(const char* op, const at::Scalar& a, const at::Scalar& b) {
+  if (are_integers(a, b)) return subtract(op, integer(a), integer(b));
+  return real(a) - real(b);
+}
+
+at::Scalar scalar_multiply(const char* op, const at::Scalar& a, const at::Scalar& b) {
+  if (are_integers(a, b)) return multiply(op, integer(a), integer(b));
+  return real(a) * real(b);
+}
+
 at::Scalar scalar_floor_divide(const char* op, const at::Scalar& a, const at::Scalar& b) {
-  if (a.isIntegral(true) && b.isIntegral(true)) return floor_divide(op, integer(a), integer(b));
+  if (are_integers(a, b)) return floor_divide(op, integer(a), integer(b));
   return of::floor_divide<double>(a.toDouble(), b.toDouble());
 }
 
 at::Scalar scalar_modulo(const char* op, const at::Scalar& a, const at::Scalar& b) {
-  if (a.isIntegral(true) && b.isIntegral(true)) return modulo(op, integer(a), integer(b));
+  if (are_integers(a, b)) return modulo(op, integer(a), integer(b));
   return of::floor_modulo<double>(a.toDouble(), b.toDouble());
 }
 
 at::Scalar scalar_power(const char* op, const at::Scalar& a, const at::Scalar& b) {
-  if (a.isIntegral(true) && b.isIntegral(true) && b.toLong() >= 0)
-    return integer_power(op, integer(a), b.toLong());
+  if (are_integers(a, b) && b.toLong() >= 0) return integer_power(op, integer(a), b.toLong());
   return power(real(a), real(b));
+}
+
+at::Scalar scalar_max(const at::Scalar& a, const at::Scalar& b) {
+  if (a.isSymbolic() || b.isSymbolic())
+    return combine(a, b, [](auto x, auto y) { return x.max(y); });
+  return combine(b, a, std::greater()).toBool() || std::isnan(b.toDouble()) ? b : a;
+}
+
+at::Scalar scalar_min(const at::Scalar& a, const at::Scalar& b) {
+  if (a.isSymbolic() || b.isSymbolic())
+    return combine(a, b, [](auto x, auto y) { return x.min(y); });
+  return combine(b, a, std::less()).toBool() || std::isnan(b.toDouble()) ? b : a;
 }
 
 Tensor as_tensor(const at::Scalar& x) { return at::native::wrapped_scalar_tensor(x); }
 
+// `item` would go through the dispatcher, where a tracer takes it for a tensor's value.
+at::Scalar as_number(const Tensor& x) {
+  if (x.scalar_type() == at::kBool) return *x.const_data_ptr<bool>();
+  if (x.scalar_type() == at::kLong) return *x.const_data_ptr<int64_t>();
+  return *x.const_data_ptr<double>();
+}
+
+std::pair<int64_t, int64_t> integer_range(at::ScalarType type) {
+  const int unused = 64 - 8 * c10::elementSize(type);
+  if (!c10::isSignedType(type)) return {0, std::min<uint64_t>(UINT64_MAX >> unused, INT64_MAX)};
+  return {INT64_MIN >> unused, INT64_MAX >> unused};
+}
+
+void check_fits(const at::Scalar& x, at::ScalarType type) {
+  if (x.isSymbolic() || !c10::isIntegralType(type, /*includeBool=*/false)) return;
+  const auto [lowest, highest] = integer_range(type);
+  TORCH_CHECK(lowest <= x.toLong() && x.toLong() <= highest, x, " does not fit in a tensor of ",
+              dtype_name(type));
+}
+
 Tensor number_beside(const at::Scalar& x, const Tensor& other) {
-  return at::scalar_tensor(x, other.options().dtype(at::result_type(other, x)));
+  const at::ScalarType type = at::result_type(other, x);
+  check_fits(x, type);
+  return at::scalar_tensor(x, other.options().dtype(type));
+}
+
+Tensor narrowed(const Tensor& result, const Tensor& original) {
+  const at::ScalarType type = original.scalar_type();
+  return c10::isReducedFloatingType(type) ? result.to(type) : result;
+}
+
+Tensor updated(const Tensor& target, const Tensor& result) {
+  // A target that is a number takes the result's dtype, as does one that torch could not write to.
+  const bool keeps = !is_number(target) && target.dim() == result.dim() &&
+                     c10::canCast(result.scalar_type(), target.scalar_type());
+  return keeps ? result.to(target.scalar_type()) : result;
 }
 
 Tensor sparse_coo(const Tensor& indices, const Tensor& values, c10::SymIntArrayRef sizes) {
@@ -121,24 +249,48 @@ at::TensorOptions options(std::optional<at::ScalarType> dtype, std::optional<at:
   return device ? otherwise.device(*device) : otherwise;
 }
 
+Tensor with_axes(const char* op, Tensor x, int64_t count) {
+  TORCH_CHECK_INDEX(count <= x.dim(), op, ": too many indices for a tensor of dimension ", x.dim());
+  return x;
+}
+
+int64_t extra_axes(const Tensor& index) { return is_mask(index) ? index.dim() - 1 : 0; }
+
 Tensor index(const Tensor& x, const std::vector<int64_t>& axes,
              const std::vector<Tensor>& indices) {
-  // A mask covers as many axes as it has.
-  const auto extra = [](const Tensor& t) { return t.scalar_type() == at::kBool ? t.dim() - 1 : 0; };
   int64_t rank = x.dim();
-  for (const Tensor& tensor : indices) rank -= extra(tensor);
+  for (const Tensor& tensor : indices) rank -= extra_axes(tensor);
+  Tensor indexed = x;
+  // The index tensors so far, and the axes of `indexed` that they cover beyond one each.
   c10::List<std::optional<Tensor>> list;
+  int64_t covered = 0, dropped = 0;
   for (size_t i = 0; i < axes.size(); ++i) {
-    list.resize(c10::maybe_wrap_dim(axes[i], rank, /*wrap_scalar=*/false));
-    list.push_back(indices[i]);
+    const Tensor& tensor = indices[i];
+    const int64_t place = c10::maybe_wrap_dim(axes[i], rank, /*wrap_scalar=*/false) - dropped;
+    if (tensor.dim() == 0 && !is_mask(tensor)) {
+      // It acts as an int does, and so has no say in where the other indices' axes go.
+      c10::List<std::optional<Tensor>> alone;
+      alone.resize(place + covered);
+      alone.push_back(tensor.unsqueeze(0));
+      indexed = indexed.index(alone).squeeze(place + covered);
+      ++dropped;
+      continue;
+    }
+    // A 0-d mask covers a new axis.
+    if (tensor.dim() == 0) indexed = indexed.unsqueeze(place + covered);
+    list.resize(place);
+    list.push_back(tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor);
+    covered += std::max<int64_t>(extra_axes(tensor), 0);
   }
-  return x.index(list);
+  return list.empty() ? indexed : indexed.index(list);
 }
 
 int64_t range_length(const char* op, int64_t start, int64_t stop, int64_t step) {
   TORCH_CHECK_VALUE(step != 0, op, ": a step cannot be zero");
   if (step > 0 ? start >= stop : start <= stop) return 0;
-  return (stop - start - (step > 0 ? 1 : -1)) / step + 1;
+  const __int128 length = (__int128(stop) - start - (step > 0 ? 1 : -1)) / step + 1;
+  check_overflow(op, length > INT64_MAX, stop, "-", start);
+  return static_cast<int64_t>(length);
 }
 
 int64_t position(const char* op, int64_t index, int64_t length) {

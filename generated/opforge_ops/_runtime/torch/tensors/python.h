@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "runtime/torch/tensor_call.h"
+#include "runtime/torch/tensors/maths.h"
 #include "runtime/torch/tensors/values.h"
 
 namespace of::py {
@@ -21,32 +22,64 @@ std::vector<c10::SymInt> symbolic(const std::vector<int64_t>& list);
 c10::SymFloat real(const at::Scalar& x);
 c10::SymInt integer(const at::Scalar& x);
 
-c10::SymInt floor(const c10::SymFloat& x);
-c10::SymInt ceil(const c10::SymFloat& x);
-c10::SymInt trunc(const c10::SymFloat& x);
-c10::SymInt round(const c10::SymFloat& x);
+// A number made from `a ** b`, where an int is needed.
+c10::SymInt exact_integer(const char* op, const at::Scalar& x);
 
+c10::SymInt floor(const at::Scalar& x);
+c10::SymInt ceil(const at::Scalar& x);
+c10::SymInt trunc(const at::Scalar& x);
+c10::SymInt round(const at::Scalar& x);
+
+// Python's ints have no limit, so these raise where they would wrap. With Scalars, the result is an
+// integer if both are.
+int64_t add(const char* op, int64_t a, int64_t b);
+int64_t subtract(const char* op, int64_t a, int64_t b);
+int64_t multiply(const char* op, int64_t a, int64_t b);
+int64_t shift_left(const char* op, int64_t a, int64_t count);
+int64_t shift_right(const char* op, int64_t a, int64_t count);
+c10::SymInt add(const char* op, const c10::SymInt& a, const c10::SymInt& b);
+c10::SymInt subtract(const char* op, const c10::SymInt& a, const c10::SymInt& b);
+c10::SymInt multiply(const char* op, const c10::SymInt& a, const c10::SymInt& b);
 c10::SymInt floor_divide(const char* op, const c10::SymInt& a, const c10::SymInt& b);
 c10::SymInt modulo(const char* op, const c10::SymInt& a, const c10::SymInt& b);
 c10::SymInt integer_power(const char* op, const c10::SymInt& base, int64_t exponent);
 c10::SymFloat power(const c10::SymFloat& base, const c10::SymFloat& exponent);
 
-// Arithmetic on two Scalars, whose result is an integer if both are.
+// Applies a function to two Scalars, as integers if both are.
 template <class Function>
 at::Scalar combine(const at::Scalar& a, const at::Scalar& b, Function function) {
   if (a.isIntegral(true) && b.isIntegral(true)) return function(integer(a), integer(b));
   return function(real(a), real(b));
 }
 
+at::Scalar scalar_add(const char* op, const at::Scalar& a, const at::Scalar& b);
+at::Scalar scalar_subtract(const char* op, const at::Scalar& a, const at::Scalar& b);
+at::Scalar scalar_multiply(const char* op, const at::Scalar& a, const at::Scalar& b);
 at::Scalar scalar_floor_divide(const char* op, const at::Scalar& a, const at::Scalar& b);
 at::Scalar scalar_modulo(const char* op, const at::Scalar& a, const at::Scalar& b);
 at::Scalar scalar_power(const char* op, const at::Scalar& a, const at::Scalar& b);
 
+// The winner keeps its kind, so `max(2, 0.5)` is an int.
+at::Scalar scalar_max(const at::Scalar& a, const at::Scalar& b);
+at::Scalar scalar_min(const at::Scalar& a, const at::Scalar& b);
+
 // A number where a tensor is needed. It promotes as a Python number does.
 Tensor as_tensor(const at::Scalar& x);
+inline bool is_number(const Tensor& x) { return x.unsafeGetTensorImpl()->is_wrapped_number(); }
+at::Scalar as_number(const Tensor& x);
+
+// The lowest and the highest value of an integer dtype.
+std::pair<int64_t, int64_t> integer_range(at::ScalarType type);
+void check_fits(const at::Scalar& x, at::ScalarType type);
 
 // A number as a 0-d tensor, with the device and the dtype that it has when it meets `other`.
 Tensor number_beside(const at::Scalar& x, const Tensor& other);
+
+// Rounds what was computed from `widened(original)`.
+Tensor narrowed(const Tensor& result, const Tensor& original);
+
+// What `target += x` leaves, given `target + x`: torch keeps the target's dtype.
+Tensor updated(const Tensor& target, const Tensor& result);
 
 // Raises if an index is out of range, where torch would go on to write out of bounds.
 Tensor sparse_coo(const Tensor& indices, const Tensor& values, c10::SymIntArrayRef sizes);
@@ -54,10 +87,21 @@ Tensor sparse_coo(const Tensor& indices, const Tensor& values, c10::SymIntArrayR
 at::TensorOptions options(std::optional<at::ScalarType> dtype, std::optional<at::Device> device,
                           at::TensorOptions otherwise = {});
 
+// Raises unless a tensor has that many axes to subscript.
+Tensor with_axes(const char* op, Tensor x, int64_t count);
+
+// How many axes an index tensor covers, beyond one: a mask covers as many as it has.
+int64_t extra_axes(const Tensor& index);
+
 // `x[..., i, :, j]`, given the axes of the index tensors.
 Tensor index(const Tensor& x, const std::vector<int64_t>& axes, const std::vector<Tensor>& indices);
 
 int64_t range_length(const char* op, int64_t start, int64_t stop, int64_t step);
+
+// The item at an index of a range. It fits in 64 bits, even where `index * step` does not.
+inline int64_t range_item(uint64_t start, uint64_t step, uint64_t index) {
+  return static_cast<int64_t>(start + index * step);
+}
 
 // The position of `list[index]`.
 int64_t position(const char* op, int64_t index, int64_t length);
@@ -98,7 +142,8 @@ std::vector<T> concatenate(std::vector<T> list, const std::vector<T>& more) {
 template <class T>
 std::vector<T> repeat(const std::vector<T>& list, int64_t times) {
   std::vector<T> found;
-  for (int64_t i = 0; i < times; ++i) found.insert(found.end(), list.begin(), list.end());
+  for (int64_t i = 0; i < times && !list.empty(); ++i)
+    found.insert(found.end(), list.begin(), list.end());
   return found;
 }
 
@@ -114,7 +159,8 @@ void remove_at(const char* op, std::vector<T>& list, int64_t index) {
 
 template <class T>
 std::vector<T> sorted(std::vector<T> list) {
-  std::sort(list.begin(), list.end());
+  std::stable_sort(list.begin(), list.end(),
+                   [](const T& a, const T& b) { return combine(a, b, std::less()).toBool(); });
   return list;
 }
 
