@@ -105,6 +105,8 @@ def test_the_host_matches_the_reference(scalar_code, device, case, dtype):
 def test_tensor_ops_match_the_fused_kernel(scalar_code, device, which):
     a, b, c = (torch.randn(3, 200, dtype=torch.float64, device=device) * 4).unbind()
     b = b + b.sign()
+    if which < 0 and "**" in INT_CASES[~which]:
+        b = b.abs()
     x = torch.zeros_like(a, requires_grad=True)
     a = a + a.sign()
 
