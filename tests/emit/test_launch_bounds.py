@@ -4,8 +4,8 @@ import re
 import subprocess
 
 import pytest
-
 from opforge.templates.runtime import toolchain
+
 from support import ROOT
 
 pytestmark = [

@@ -5,8 +5,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-
 from opforge.templates.runtime import toolchain
+
 from support import ROOT, run_python
 
 UNCOLLECTED = "opforge: a CUDA error was never collected: take: bad index\n"
