@@ -9,8 +9,8 @@ import pytest
 import torch
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
+from opforge.templates.runtime import toolchain
 
-from opforge_ops._runtime import toolchain
 from support import ROOT
 
 ROWS, SCALAR = -2, -1

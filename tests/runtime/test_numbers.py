@@ -43,6 +43,12 @@ def test_512_modulo_257_is_255(checked, device, spelt):
     assert checked.modulo(spelt(513, device), x).tolist() == [1] * 3
 
 
+@spellings
+def test_a_body_that_reads_only_the_number(checked, device, spelt):
+    x = torch.zeros(99, dtype=F16, device=device)
+    assert checked.third(x, spelt(96_000, device)).tolist() == [32_000] * 99
+
+
 @cases
 @spellings
 def test_every_form_and_layout(checked, device, dtype, size, number, spelt):

@@ -26,7 +26,9 @@ class Planner {
 
   Geometry plan(char* const* data) const {
     const int width = kVectorBytes / input_size_;
-    bool is_wide = axes_ == 1 || it_.sizes[0] >= width;
+    // Next to no call has only a constant to read, so pointwise.cuh has no wide kernel for it.
+    const bool is_constant = it_.inputs == 1 && !data[0];
+    bool is_wide = !is_constant && (axes_ == 1 || it_.sizes[0] >= width);
     for (int i = it_.inputs; i < it_.operands; ++i) {
       is_wide = is_wide && (!data[i] || is_packed(data[i], i, width));
     }

@@ -2,6 +2,7 @@
 // The kernel around a pointwise body on CUDA.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -125,8 +126,9 @@ __device__ __forceinline__ Loaded<Storage, kWidth> load(const char* data, Storag
   return same_bits<Loaded<Storage, kWidth>>(pack);
 }
 
-// Each thread loads kPoints points before it computes any, to keep memory busy.
-template <class Loop, int kWidth, int kPoints, class Indexer, class Body>
+// Each thread loads kPoints points before it computes any, to keep memory busy. Without
+// kTakesConstants, every half input must be a tensor.
+template <class Loop, int kWidth, int kPoints, bool kTakesConstants, class Indexer, class Body>
 __global__ void __launch_bounds__(kThreads)
     pointwise_kernel(const typename Loop::Operands operands, const Indexer indexer,
                      const typename Loop::FaultContext faults, const Body body) {
@@ -152,7 +154,7 @@ __global__ void __launch_bounds__(kThreads)
         loaded[p][i] =
             load<kWidth>(operands.data[i], operands.stored_constant(i), places[p].offsets[i],
                          indexer.step(i), places[p].count, operands.is_packed[i]);
-        if (!operands.is_packed[i]) constant_bits[i] = operands.constant_bits(i);
+        if (kTakesConstants && !operands.is_packed[i]) constant_bits[i] = operands.constant_bits(i);
       }
     }
 
@@ -238,25 +240,32 @@ struct Pointwise {
             operands.data[i] = geometry.data[i];
             operands.is_packed[i] = geometry.is_packed[i];
           }
-          const auto launch = [&](auto indexer, auto width, auto points) {
+          const auto launch = [&](auto indexer, auto width, auto points, auto takes_constants) {
             const unsigned blocks =
                 cuda::grid_size(geometry.points, cuda::kThreads * points, limits);
-            cuda::pointwise_kernel<Pointwise, decltype(width)::value, decltype(points)::value>
+            cuda::pointwise_kernel<Pointwise, decltype(width)::value, decltype(points)::value,
+                                   decltype(takes_constants)::value>
                 <<<blocks, cuda::kThreads, 0, static_cast<cudaStream_t>(call.stream)>>>(
                     operands, indexer, faults, body);
           };
           constexpr int kWide = cuda::kVectorBytes / sizeof(Storage);
           if (geometry.is_flat) {
-            launch(cuda::FlatIndexer<kOperands, kWide>(geometry), Int<kWide>(),
-                   Int<(kWide == 2 && !kIsHeavy ? 2 : 1)>());
+            const cuda::FlatIndexer<kOperands, kWide> indexer(geometry);
+            const Int<(kWide == 2 && !kIsHeavy ? 2 : 1)> points;
+            if (std::count(geometry.data, geometry.data + kInputs, nullptr))
+              launch(indexer, Int<kWide>(), points, Int<kHasWideConstants>());
+            else
+              launch(indexer, Int<kWide>(), points, Int<(kHasWideConstants && kIsHeavy)>());
           } else if (!geometry.fits_32bit) {
-            launch(cuda::NestedIndexer<uint64_t, kOperands, 1>(geometry), Int<1>(), Int<1>());
+            launch(cuda::NestedIndexer<uint64_t, kOperands, 1>(geometry), Int<1>(), Int<1>(),
+                   Int<true>());
           } else if constexpr (!kIsHeavy) {
             if (geometry.width > 1) {
               launch(cuda::NestedIndexer<uint32_t, kOperands, kWide>(geometry), Int<kWide>(),
-                     Int<1>());
+                     Int<1>(), Int<kHasWideConstants>());
             } else {
-              launch(cuda::NestedIndexer<uint32_t, kOperands, 1>(geometry), Int<1>(), Int<4>());
+              launch(cuda::NestedIndexer<uint32_t, kOperands, 1>(geometry), Int<1>(), Int<4>(),
+                     Int<true>());
             }
           }
           cuda::check_launch(call.op);
@@ -264,6 +273,11 @@ struct Pointwise {
   }
 
  private:
+  // Whether points of several halves may have a constant. A lone input never does, since
+  // geometry.cpp makes its points narrow. Looking for one costs up to a twentieth, so dense
+  // tensors, where speed matters most, have a kernel that does not.
+  static constexpr bool kHasWideConstants = Operands::kIsHalf && kInputs > 1;
+
   template <int kValue>
   using Int = std::integral_constant<int, kValue>;
 };
