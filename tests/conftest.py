@@ -91,6 +91,11 @@ def derived():
     return load_library("derived")
 
 
+@pytest.fixture(scope="session")
+def singular():
+    return load_library("singular")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("runtime", "library"):

@@ -15,6 +15,7 @@ from opforge.lang.environment import Environment, environment
 from opforge.lang.programs import ShapedKernel, lower_kernel
 from opforge.lang.tensors.programs import Programs
 from opforge.lang.variants import lower_op
+from opforge.schedule import recorded
 from opforge.schedule.ops import CheckedOp, CompositeOp, Plans, PointwiseOp, ShapedOp
 from opforge.schedule.shaped import widths
 from opforge.schedule.shaped.meetings import meetings
@@ -43,12 +44,14 @@ def _checked(library: Library, report: Report) -> Iterator[CheckedOp]:
         with report.recovering(), limits.enforced(op):
             kernels[op] = widths.shared(lower_kernel(names, op, report))
             names.floats[op] = kernels[op].floats
+    pointwise: list[PointwiseOp] = []
     for op in library.ops:
         ops: list[CheckedOp] = []
         with report.recovering(), limits.enforced(op):
             match op.kind:
                 case BodyKind.POINTWISE:
-                    ops.append(_check_pointwise(names, op, report))
+                    pointwise.append(_check_pointwise(names, op, report))
+                    ops.append(pointwise[-1])
                 case BodyKind.KERNEL if op in kernels:
                     ops += _check_shaped(programs, kernels[op])
                 case BodyKind.COMPOSITE:
@@ -57,6 +60,8 @@ def _checked(library: Library, report: Report) -> Iterator[CheckedOp]:
                     ops.append(CompositeOp(op, body, formulas))
         if not any(report):
             yield from ops
+    if not any(report):
+        yield from recorded.private_ops(names, pointwise, report)
     report.raise_if_any()
 
 

@@ -164,23 +164,25 @@ def test_a_kink_or_a_pole_counts_neither_way(tmp_path, samples):
         run(subject(tmp_path, ops % "0", entry, "samples"), "backward")
 
 
+CLIP = """
+- func: clip(float[] bounds, Tensor self, str side="both") -> Tensor
+  types: {T: f64}
+  inputs: |
+    bounds = [0.0, 0.0]
+    self = one_of(0, between(-1, 1))
+    side = "both"
+  pointwise: return %s
+"""
+
+
 @pytest.mark.parametrize(
-    "body", ["min(max(self, 0), 0)", "0 if self < 0 else 0 if self > 0 else self"]
+    "body",
+    ["0 * self", "min(max(self, 0), 0)", "0 if self < 0 else 0 if self > 0 else self"],
 )
-def test_kinks_that_hide_one_another_do_not_count(tmp_path, samples, body):
-    """Every body here is flat, and the compiled gradient is 1 at 0."""
-    ops = """
-    - func: clip(float[] bounds, Tensor self, str side="both") -> Tensor
-      types: {T: f64}
-      inputs: |
-        bounds = [0.0, 0.0]
-        self = one_of(0, between(-1, 1))
-        side = "both"
-      pointwise: return %s
-    """
-    run(subject(tmp_path, ops % body, None, "samples"), "backward")
+def test_a_tie_is_no_excuse_where_the_body_is_smooth(tmp_path, samples, body):
+    """Every body here is flat, and the compiled gradient is not 0 at 0."""
     with pytest.raises(Failure, match="is wrong"):
-        run(subject(tmp_path, ops % "0 * self", None, "samples"), "backward")
+        run(subject(tmp_path, CLIP % body, None, "samples"), "backward")
 
 
 ROUNDED = """

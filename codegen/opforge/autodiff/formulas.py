@@ -12,11 +12,12 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from opforge.autodiff import pointwise, slopes
 from opforge.autodiff.vocabulary import Vocabulary
 from opforge.lang import builder as build
-from opforge.lang import ir, syntax, variants
+from opforge.lang import builtins, ir, syntax, variants
 from opforge.lang.environment import Environment
 from opforge.lang.expressions import Context
 from opforge.lang.frames import run_code
@@ -202,10 +203,31 @@ class _Mode:
                 values | seeds, tuple
             )
             subject = f"the formula for '{', '.join(t.name for t in targets)}'"
-            return run_code(
-                context, formula.code, names, name, len(targets), dtype, subject
-            )
+            builder = context.arithmetic.builder
+            with builder.block() as statements:
+                found = run_code(
+                    context, formula.code, names, name, len(targets), dtype, subject
+                )
+            read = ir.free_variables(ir.Block(tuple(statements), found))
+            builder.statements += statements
+            used = [var for var in read if var in seeds.values()]
+            return tuple(_strongly_zero(builder, value, used, name) for value in found)
         return zeros
+
+
+def _strongly_zero(
+    builder: build.Builder, value: ir.Expr, seeds: list[ir.Var], name: str
+) -> ir.Expr:
+    """A formula's value, or 0 for a NaN where all its seeds are 0.
+
+    So `grad / self` needs no guard of its own. See Note [Strong zeros].
+    """
+    if not seeds or value in seeds:
+        return value
+    value, nothing = builder.bind(value, name), slopes.zero(value.type)
+    tests = [build.call(builtins.EQUAL, seed, nothing) for seed in seeds]
+    is_nan = build.call(builtins.FUNCTIONS["isnan"], value)
+    return build.select(reduce(build.conjunction, tests, is_nan), nothing, value)
 
 
 def _when_wanted(

@@ -221,14 +221,8 @@ class _Signature:
             *(Parameter(flag, Kind.BOOL, schema.span) for flag in self.flags.values()),
         )
         results = tuple(map(tensor, self.gives.values()))
-        schema = replace(schema, name=self.name, arguments=arguments, results=results)
-        return replace(
-            self.primal,
-            schema=schema,
-            autogen=frozenset(),
-            autocast=None,
-            replaces=None,
-            handwritten=(),
+        return self.primal.as_private(
+            replace(schema, name=self.name, arguments=arguments, results=results)
         )
 
     def _layouts(self, variants: list[ShapedVariant]) -> Mapping[str, str]:

@@ -37,7 +37,8 @@ def is_ordered(loop: ir.For | ir.Loop) -> bool:
 def as_scan(loop: ir.For) -> ir.For:
     """A reduction, as a loop that combines each term with what it carries."""
     assert loop.combine
-    total = ir.Call(loop.combine, (*loop.carried, *loop.body.yields))
+    step = builtins.reducing(loop.combine, loop.carried[0].type)
+    total = ir.Call(step, (*loop.carried, *loop.body.yields))
     body = replace(loop.body, yields=(total,))
     return replace(loop, body=body, order=ir.Order.SEQUENTIAL, combine=None)
 

@@ -172,7 +172,7 @@ def _in_order(work: ir.Block, active: frozenset[Holder]) -> ir.Block:
                 statement
             ):
                 old = ir.Load(ir.Var(f"old_{buffer.name}", buffer.type), buffer, cell)
-                new = ir.Call(combine, (old.var, value))
+                new = ir.Call(builtins.reducing(combine, buffer.type), (old.var, value))
                 return [old, replace(statement, value=new, combine=None)]
             case ir.For(carried=(total,), combine=builtins.MULTIPLY) if total in active:
                 return [nests.as_scan(statement)]

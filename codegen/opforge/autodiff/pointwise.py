@@ -12,7 +12,6 @@ from dataclasses import replace
 from opforge.autodiff import activity, slopes, tidy
 from opforge.autodiff.calls import Stated
 from opforge.autodiff.tangents import with_tangents
-from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.lang.expressions import Context
 from opforge.lang.frames import run_op
@@ -60,7 +59,7 @@ def gradient(
     first = grads[0] if len(grads) == 1 else slopes.one(given.type)
     body = with_tangents(body, active, {given: first}, {})
     terms = [
-        tangent if len(grads) == 1 else build.call(builtins.MULTIPLY, grad, tangent)
+        tangent if len(grads) == 1 else slopes.chained(builtins.MULTIPLY, grad, tangent)
         for tangent, grad in zip(body.yields, grads, strict=True)
         if tidy.key(tangent) != tidy.key(slopes.zero(tangent.type))
     ]

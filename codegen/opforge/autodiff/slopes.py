@@ -1,19 +1,42 @@
 """The chain rule for one operation, from the slopes in its built-in's record.
 
 A scalar's derivative is its own transpose, so both modes use these.
+
+Note [Strong zeros]
+In the chain rule, zero times anything is zero, even times an infinity or NaN. In
+`sqrt(max(x, 0))` at -1, the slope of `max` is 0 and that of `sqrt` is infinite, and the
+derivative is 0. One mode meets the zero first and the other meets it last, so it counts
+as either factor. These products are built-ins and not selects, since their own
+derivative by a factor that happens to be zero is the other factor.
 """
 
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 
 from opforge.lang import builder as build
-from opforge.lang import builtins, ir
+from opforge.lang import builtins, ir, numbers
 from opforge.lang.builder import Builder
 from opforge.lang.expressions import OPERATORS
 from opforge.spec.dtypes import DType
+
+STRONG_MULTIPLY = replace(
+    builtins.MULTIPLY,
+    name="strong_multiply",
+    reference=lambda a, b: 0.0 if a == 0 or b == 0 else a * b,
+    spellings=builtins.runtime_function("strong_multiply", 2),
+)
+STRONG_DIVIDE = replace(
+    builtins.DIVIDE,
+    name="strong_divide",
+    reference=lambda a, b: 0.0 if a == 0 or math.isinf(b) else numbers.divide(a, b),
+    spellings=builtins.runtime_function("strong_divide", 2),
+)
+STRONG = {builtins.MULTIPLY: STRONG_MULTIPLY, builtins.DIVIDE: STRONG_DIVIDE}
 
 ALONG = builtins.Builtin(
     "along",
@@ -36,6 +59,13 @@ def one(dtype: DType) -> ir.Expr:
 
 def detached(value: ir.Expr) -> ir.Expr:
     return ir.Call(builtins.GRAD_AS, (value, zero(value.type)))
+
+
+def chained(operator: builtins.Builtin, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """A product or a quotient of derivatives. Most constants need no guard."""
+    constants = (each.value for each in (a, b) if isinstance(each, ir.Const))
+    is_safe = any(0 < abs(value) < math.inf for value in constants)
+    return build.call(operator if is_safe else STRONG[operator], a, b)
 
 
 def total(terms: Iterable[ir.Expr]) -> ir.Expr | None:
@@ -98,6 +128,11 @@ def _parsed(slope: str) -> list[ast.stmt]:
     return ast.parse(slope).body
 
 
+@cache
+def _has_seed(node: ast.expr) -> bool:
+    return any(isinstance(n, ast.Name) and n.id == "d" for n in ast.walk(node))
+
+
 def _built(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
     def call(builtin: builtins.Builtin, *nodes: ast.expr) -> ir.Expr:
         return build.call(builtin, *(_built(each, names) for each in nodes))
@@ -111,12 +146,15 @@ def _built(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
             return build.constant(number, names["y"].type)
         case ast.UnaryOp(op, operand):
             return call(OPERATORS[type(op)], operand)
+        case ast.BinOp(left, ast.Mult() | ast.Div() as op, right) if _has_seed(node):
+            factors = _built(left, names), _built(right, names)
+            return chained(OPERATORS[type(op)], *factors)
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             return call(OPERATORS[type(op)], left, right)
         case ast.BoolOp(op, both):
             return call(builtins.AND if isinstance(op, ast.And) else builtins.OR, *both)
         case ast.Call(ast.Name(name), operands):
-            return call(builtins.FUNCTIONS[name], *operands)
+            return call(builtins.IN_SLOPES[name], *operands)
         case ast.IfExp(test, then, otherwise):
             return build.select(*(_built(n, names) for n in (test, then, otherwise)))
     raise ValueError(f"a slope cannot contain {ast.unparse(node)}")

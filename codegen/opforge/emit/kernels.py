@@ -51,15 +51,13 @@ class KernelView:
     routes: list[Route]
 
 
-def view(
-    kernel: Kernel, target: Target, name: str, library: str, names: cpp.Names
-) -> KernelView:
+def view(kernel: Kernel, target: Target, name: str, names: cpp.Names) -> KernelView:
     """Cases whose code is the same, once the dtype is called T, share one function."""
     groups: dict[FunctionView, list[Case]] = {}
     printed: dict[ir.Block, FunctionView] = {}
     for variant in kernel.variants:
         if (body := variant.function.body) not in printed:
-            printed[body] = _function(kernel, variant.function, target, library)
+            printed[body] = _function(kernel, variant.function, target)
         groups.setdefault(printed[body], []).append(variant.case)
 
     functions, called = [], {}
@@ -93,11 +91,9 @@ def view(
     return KernelView(name, returns_bool, functions, refusals(kernel.op), routes)
 
 
-def _function(
-    kernel: Kernel, function: ir.Function, target: Target, library: str
-) -> FunctionView:
+def _function(kernel: Kernel, function: ir.Function, target: Target) -> FunctionView:
     planned = plan(function, target)
-    printer = PointwisePrinter(planned, target, library)
+    printer = PointwisePrinter(planned, target)
     inputs = [
         f"const {printer.type(var.type, True)} {printer.name(var)}"
         for var in planned.inputs.values()

@@ -150,9 +150,7 @@ class _Sources:
                 (own.backward, own.tangents), op.derivatives.as_tensor_ops, strict=False
             )
             self._formulas += [
-                kernels.view(
-                    kernel, Target.TENSOR, name, self._library, self._formula_names
-                )
+                kernels.view(kernel, Target.TENSOR, name, self._formula_names)
                 for name, kernel in recorded
             ]
         for stem, name, kernel in compiled:
@@ -259,7 +257,7 @@ def _kernel_sources(
         f"csrc/{folder}/{stem}.{suffix}": rendering.render(
             f"{folder}/kernel.{suffix}.jinja",
             namespace=f"{library}_{folder}",
-            kernel=kernels.view(kernel, target, name, library, cpp.Names()),
+            kernel=kernels.view(kernel, target, name, cpp.Names()),
         )
         for target, (folder, suffix) in _BACK_ENDS.items()
     }

@@ -13,6 +13,7 @@ from opforge.schedule.shaped.bunches import Bunch, bunched
 from opforge.schedule.shaped.forms import Form
 from opforge.schedule.shaped.plan import Launches
 from opforge.schedule.shaped.ramps import is_ramp
+from opforge.schedule.shaped.speculation import is_guarded
 from opforge.schedule.shaped.streams import Streams
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
@@ -29,7 +30,7 @@ class PointPrinter(Printer):
         self._upcoming: dict[ir.Load, ir.For] = {}
         self._of_lane: set[ir.Var] = set()
         self._later: dict[ir.Var, str] = {}
-        self._in_lanes = self._is_binning = False
+        self._in_lanes = self._is_binning = self._speculates = False
 
     def type(self, dtype: DType, varies: bool) -> str:
         scalar = super().type(dtype, False)
@@ -173,6 +174,9 @@ class PointPrinter(Printer):
         subscripts = self._subscripts(store)
         value = self._whole(store.value, self._in_lanes)
         where = self._listed((store.where,))
+        if self._speculates and store.value.type.is_float:
+            lanes = f", lanes, {where}" if self._in_lanes else ""
+            value = f"chain.watch({value}{lanes})"
         if store.is_atomic:
             buffer = f"of::atomic({buffer}, {combiner(store)})"
         if self._in_lanes:
@@ -198,6 +202,9 @@ class PointPrinter(Printer):
 
     def _call(self, call: ir.Call) -> Code:
         builtin = call.builtin
+        if self._speculates and is_guarded(call):
+            operands = ", ".join(self._expr(each).text for each in call.operands)
+            return Code(f"chain.{builtin.name}({operands})")
         if builtin in COLLAPSES:
             spelling = builtin.spellings[self._target].of(call.type)
             return Code(spelling.format(self._whole(call.operands[0], varies=True)))

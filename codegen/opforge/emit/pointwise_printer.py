@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from opforge.autodiff.masked_ops import masked_schema
 from opforge.emit import cpp
 from opforge.emit.printer import UNARY, Printer
 from opforge.lang import ir
@@ -12,10 +13,9 @@ from opforge.schedule.pointwise import Plan
 
 
 class PointwisePrinter(Printer):
-    def __init__(self, plan: Plan, target: Target, library: str) -> None:
+    def __init__(self, plan: Plan, target: Target) -> None:
         super().__init__(plan.dtype.compute, target, plan.uniformity)
         self._plan = plan
-        self._library = library
         self._faults: dict[str, str] = {}
 
     def function(self, stores: Sequence[str]) -> tuple[str, str]:
@@ -73,9 +73,10 @@ class PointwisePrinter(Printer):
                 operands.append(self._value(operand, parameter.is_tensor).text)
             else:
                 operands.append(cpp.literal(operand))
-        target = cpp.literal(f"{self._library}::{schema.name}"), cpp.literal(
-            schema.overload
-        )
+        if call.where is not ir.TRUE:
+            schema = masked_schema(schema)
+            operands.append(self._whole(call.where, varies=True))
+        target = map(cpp.literal, (schema.name, schema.overload))
         arguments = [*target, cpp.dtype_name(call.dtype), f"{{{', '.join(operands)}}}"]
         results = f"call.invoke({', '.join(arguments)})"
         if len(call.results) > 1:

@@ -236,7 +236,7 @@ class Printer:
     def _applied(self, call: ir.Call, varies: bool) -> Code:
         target = self._target if varies or self._in_cuda_kernel else Target.HOST
         dtype = call.operands[-1].type
-        spelling = call.builtin.spellings[target].of(dtype)
+        spelling = call.builtin.spelling(target, dtype)
 
         if infix := _INFIX.fullmatch(spelling):
             # Operators take a scalar on either side. Only sums and products go without

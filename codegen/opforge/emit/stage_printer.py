@@ -16,13 +16,14 @@ from opforge.schedule.shaped.jam import COPIES
 from opforge.schedule.shaped.plan import Launches
 from opforge.schedule.shaped.scatters.choice import scatters
 from opforge.schedule.shaped.sites import can_fail, stores
+from opforge.schedule.shaped.speculation import can_speculate
 from opforge.schedule.shaped.streams import streams
 from opforge.schedule.shaped.survey import Surveyed
 from opforge.schedule.shaped.teams import packed, upcoming
 from opforge.schedule.shaped.tracing import raises_alarm
 from opforge.spec.dtypes import DType
 
-_RESERVED = ("stage", "form", "point", "lanes", "lane", "term", "is_dense")
+_RESERVED = ("stage", "form", "point", "lanes", "lane", "term", "is_dense", "chain")
 
 
 class StagePrinter(PointPrinter):
@@ -229,7 +230,11 @@ class StagePrinter(PointPrinter):
         for buffer, room in rooms.items():
             near = self._buffers[buffer] = self._names.fresh(f"own_{buffer.name}")
             yield f"const auto {near} = point.borrow({far[buffer]}, {room});"
+        self._speculates = self._target is Target.CUDA and can_speculate(form, rooms)
+        yield from ["point.speculate([&](auto& chain) {"] if self._speculates else ()
         yield from self._body(form)
+        yield from ["});"] if self._speculates else ()
+        self._speculates = False
         for buffer, room in rooms.items():
             yield f"point.give_back({far[buffer]}, {room});"
         self._buffers |= far

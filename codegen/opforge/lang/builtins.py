@@ -6,7 +6,8 @@ of operand. Float spellings name their precision, so an f32 never reaches a doub
 function. In a spelling, `{0}` is an operand and `{T}` is the operands' scalar type.
 
 A record also has a slope for each operand: `d` times the derivative by that operand, in
-Python's syntax, over the operands `a`, `b` and `c` and the result `y`.
+Python's syntax, over the operands `a`, `b` and `c` and the result `y`. Whatever `d` is
+multiplied or divided by may be infinite: see Note [Strong zeros].
 """
 
 from __future__ import annotations
@@ -79,6 +80,16 @@ class Builtin:
     def __repr__(self) -> str:
         return self.name
 
+    def spelling(self, target: Target, dtype: DType) -> str:
+        if target is Target.TENSOR and self.is_dispatched(dtype):
+            return f'call.builtin("{self.name}", {_operands(self.arity)})'
+        return self.spellings[target].of(dtype)
+
+    def is_dispatched(self, dtype: DType) -> bool:
+        """Whether tensors get it from a private op. See autodiff/builtin_op.py."""
+        is_linear = self.name in ("+", "-")
+        return dtype.is_float and not is_linear and not self.is_predicate
+
     def evaluate(self, values: list[Number], dtype: DType) -> Number:
         """The result for operands of one type. A reference's overflow is +inf."""
         try:
@@ -130,7 +141,7 @@ def runtime_function(name: str, arity: int) -> dict[Target, Spelling]:
 def _libm(
     name: str, arity: int = 1, *, vec: str = "", libm: str = ""
 ) -> dict[Target, Spelling]:
-    """A function of C's maths library that `at::vec` and tensors have as a method.
+    """A function of C's maths library that `at::vec` has as a method.
 
     `vec` names the runtime's replacement where the method of `at::vec` will not do.
     """
@@ -139,7 +150,6 @@ def _libm(
     return _targets(
         _spell(f"::{libm}f({operands})", f"::{libm}({operands})"),
         simd=f"of::{vec}({operands})" if vec else _spell(*method),
-        tensor=f"{{0}}.{name}({'{1}' if arity == 2 else ''})",
     )
 
 
@@ -215,6 +225,23 @@ def _sigmoid(x: float) -> float:
     return 1 / (1 + math.exp(-x)) if x > 0 else math.exp(x) / (1 + math.exp(x))
 
 
+def _extreme(name: str, beats: str, reference: Callable[..., Number]) -> Builtin:
+    """`min` or `max`. A tie is split evenly, and a NaN wins."""
+    second = f"b {beats} a or isnan(b)"
+    slopes = (
+        f"0 if {second} else 0.5 * d if a == b else d",
+        f"d if {second} else 0.5 * d if a == b else 0",
+    )
+    spellings = runtime_function(name, 2)
+    return Builtin(name, 2, Domain.ANY, reference, spellings, slopes=slopes)
+
+
+def _keeping_first(extreme: Builtin, beats: str) -> Builtin:
+    second = f"b {beats} a or isnan(b)"
+    slopes = (f"0 if {second} else d", f"d if {second} else 0")
+    return replace(extreme, name=f"first_{extreme.name}", slopes=slopes)
+
+
 # Digamma: reflect, step up by ten, and sum the asymptotic series there. Each side of
 # the reflection gets a harmless operand where it is not taken.
 _LGAMMA_SLOPE = f"""
@@ -227,7 +254,19 @@ series = w * (1 / 12 - w * (1 / 120 - w * (1 / 252 - w * tail)))
 turn = a if a < 0.5 else 0.5
 d * (log(z) - 0.5 / z - series - steps - pi * cospi(turn) / sinpi(turn))
 """
-_GAUSSIAN = f"{2 / math.sqrt(math.pi)} * exp(-a * a)"
+_GAUSSIAN = f"({2 / math.sqrt(math.pi)} * exp(-a * a))"
+# 1 - y * y would lose every digit as y nears 1.
+_TANH_SLOPE = """
+rise = 1 + abs(y)
+d * (1 - y * y if abs(a) < 0.5 else exp(-2 * abs(a)) * rise * rise)
+"""
+# Scaled, so that the squares neither overflow nor vanish. At the origin it is 0.
+_ATAN2_SLOPE = """
+size = grad_as(max(abs(a), abs(b)), 0)
+u = a / size
+v = b / size
+d * (0 if size == 0 or isinf(size) else {} / (u * u + v * v) / size)
+"""
 
 ADD = _arithmetic("+", "add", operator.add).sloping("d", "d")
 SUBTRACT = _arithmetic("-", "subtract", operator.sub).sloping("d", "-d")
@@ -239,7 +278,7 @@ DIVIDE = Builtin(
     numbers.divide,
     _targets("{0} / {1}"),
     cost=8,
-    slopes=("d / b", "-d * y / b"),
+    slopes=("d / b", "-(d / b) * y"),
 )
 FLOOR_DIVIDE = _division("//", "floor_divide", numbers.floor_divide)
 MODULO = _division("%", "floor_modulo", numbers.floor_modulo).sloping(
@@ -257,7 +296,7 @@ POWER = Builtin(
     cost=80,
     is_approximate=True,
     slopes=(
-        "d * b * (1 if a == 0 and b == 0 else a) ** (b - 1)",
+        "d * b * a ** (b - 1)",
         "d * y * log(1 if a == 0 and b >= 0 else a)",
     ),
 )
@@ -299,23 +338,10 @@ GREATER_EQUAL = _comparison(">=", operator.ge)
 SQRT = Builtin(
     "sqrt", 1, Domain.FLOATS, math.sqrt, _libm("sqrt"), cost=8, slopes=("d / (2 * y)",)
 )
-MIN = Builtin(
-    "min",
-    2,
-    Domain.ANY,
-    lambda a, b: b if b < a or b != b else a,
-    runtime_function("min", 2),
-    slopes=("0 if b < a or isnan(b) else d", "d if b < a or isnan(b) else 0"),
-)
-MAX = Builtin(
-    "max",
-    2,
-    Domain.ANY,
-    lambda a, b: b if b > a or b != b else a,
-    runtime_function("max", 2),
-    slopes=("0 if b > a or isnan(b) else d", "d if b > a or isnan(b) else 0"),
-)
-EXTREMES = (MAX, MIN)
+MIN = _extreme("min", "<", lambda a, b: b if b < a or b != b else a)
+MAX = _extreme("max", ">", lambda a, b: b if b > a or b != b else a)
+_FIRST = {MAX: _keeping_first(MAX, ">"), MIN: _keeping_first(MIN, "<")}
+EXTREMES = (MAX, MIN, *_FIRST.values())
 GRAD_AS = Builtin(
     "grad_as",
     2,
@@ -359,15 +385,15 @@ _FUNCTIONS = (
     _maths("sin", math.sin, "d * cos(a)", vec="sin"),
     _maths("cos", math.cos, "-d * sin(a)", vec="cos"),
     _maths("tan", math.tan, "d * (1 + y * y)", vec="tan"),
-    _maths("tanh", math.tanh, "d * (1 - y * y)", vec="hyperbolic_tangent"),
+    _maths("tanh", math.tanh, _TANH_SLOPE, vec="hyperbolic_tangent"),
     _maths("erf", math.erf, f"d * {_GAUSSIAN}", vec="error_function"),
     _maths("erfc", math.erfc, f"-d * {_GAUSSIAN}"),
     _maths("lgamma", _lgamma, _LGAMMA_SLOPE),
     _maths(
         "atan2",
         math.atan2,
-        "d * b / (a * a + b * b)",
-        "-d * a / (a * a + b * b)",
+        _ATAN2_SLOPE.format("v"),
+        _ATAN2_SLOPE.format("-u"),
         cost=50,
     ),
     _of_half_turns("sinpi", numbers.sinpi, "d * pi * cospi(a)"),
@@ -375,8 +401,8 @@ _FUNCTIONS = (
     _maths(
         "sigmoid",
         _sigmoid,
-        "d * y * (1 - y)",
-        spellings=_targets("of::sigmoid({0})", tensor="{0}.sigmoid()"),
+        "d * sigmoid_slope(a, y)",
+        spellings=_targets("of::sigmoid({0})"),
         cost=40,
     ),
     _division("fmod", "fmod", numbers.truncated_modulo).sloping(
@@ -418,6 +444,11 @@ _FUNCTIONS = (
 )
 
 
+def reducing(combine: Builtin, dtype: DType) -> Builtin:
+    """One step of a reduction, in which the first winner takes the whole derivative."""
+    return _FIRST.get(combine, combine) if dtype.is_float else combine
+
+
 def identity(combine: Builtin, dtype: DType) -> Number:
     """The value that a reduction starts from."""
     if combine not in EXTREMES:
@@ -430,4 +461,18 @@ def identity(combine: Builtin, dtype: DType) -> Number:
 
 
 FUNCTIONS = {builtin.name: builtin for builtin in _FUNCTIONS}
+IN_SLOPES = {
+    # It is cheap beside its second operand, the sigmoid, whose exponential it shares.
+    "sigmoid_slope": Builtin(
+        "sigmoid_slope",
+        2,
+        Domain.FLOATS,
+        lambda a, y: y * _sigmoid(-a),
+        runtime_function("sigmoid_slope", 2),
+        cost=4,
+        is_approximate=True,
+        slopes=("-d * (y * tanh(0.5 * a))", None),
+    ),
+    **FUNCTIONS,
+}
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}

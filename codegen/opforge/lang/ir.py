@@ -208,6 +208,8 @@ class Invoke:
     operands: tuple[Operand, ...]
     results: tuple[Var, ...]
     span: Span
+    where: Expr = TRUE
+    """The elements that make the call. The others' results mean nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -444,7 +446,8 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return ()
         case Routine():
             return statement.values
-    return tuple(item for operand in statement.operands for item in items_of(operand))
+    items = (item for operand in statement.operands for item in items_of(operand))
+    return (*items, statement.where)
 
 
 def items_of(operand: Operand) -> tuple[Expr, ...]:
@@ -581,7 +584,8 @@ def map_statement(
             return tuple(map(expr, item))
         return expr(item) if isinstance(item, Expr) else item
 
-    return replace(statement, operands=tuple(map(operand, statement.operands)))
+    changed = tuple(map(operand, statement.operands))
+    return replace(statement, operands=changed, where=expr(statement.where))
 
 
 def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:

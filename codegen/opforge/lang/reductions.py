@@ -127,8 +127,9 @@ class _Reduction:
 
     def _unrolled(self, frame: Statements, terms: list[ir.Expr]) -> ir.Expr:
         arithmetic = frame.arithmetic
+        step = builtins.reducing(self.combine, arithmetic.common(terms))
         total = reduce(
-            lambda a, b: arithmetic.settle(arithmetic.apply(self.combine, a, b)), terms
+            lambda a, b: arithmetic.settle(arithmetic.apply(step, a, b)), terms
         )
         return frame.builder.bind(total, self._name())
 

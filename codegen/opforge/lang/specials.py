@@ -110,13 +110,20 @@ def check_with_values(arithmetic: Arithmetic, arguments: list[Value]) -> Value:
 def call_builtin(arithmetic: Arithmetic, builtin: Builtin, given: list[Value]) -> Value:
     if builtin in builtins.EXTREMES:
         if len(given) == 1 and isinstance(given[0], tuple) and given[0]:
-            return _fold(arithmetic, builtin, given[0], None)
+            return _extreme(arithmetic, builtin, given[0])
         if len(given) > 2:
-            return _fold(arithmetic, builtin, tuple(given), None)
+            return _extreme(arithmetic, builtin, tuple(given))
     if len(given) != builtin.arity:
         wanted = count(builtin.arity, "argument")
         raise Misuse(f"{builtin.name}() takes {wanted}, not {len(given)}")
     return arithmetic.apply(builtin, *given)
+
+
+def _extreme(
+    arithmetic: Arithmetic, builtin: Builtin, terms: tuple[Value, ...]
+) -> Value:
+    step = builtins.reducing(builtin, arithmetic.common(list(map(number, terms))))
+    return reduce(lambda a, b: arithmetic.apply(step, a, b), terms)
 
 
 def call_cast(arithmetic: Arithmetic, dtype: DType, given: list[Value]) -> Value:

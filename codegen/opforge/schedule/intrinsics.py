@@ -11,9 +11,6 @@ from opforge.lang.intervals import UNLESS_SYMBOLIC
 ANY = Builtin("any", 1, Domain.BITS, bool, runtime_function("any", 1))
 """Whether a mask holds for some element."""
 
-GATE = Builtin("gate", 2, Domain.ANY, lambda mask, x: x, runtime_function("gate", 2))
-"""Its second operand, through which derivatives flow only where the mask holds."""
-
 INDICES = Builtin(
     "indices",
     1,

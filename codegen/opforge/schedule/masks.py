@@ -3,7 +3,7 @@
 Afterwards every `If` and `Loop` has a uniform condition. Where elements disagreed, both
 sides run and a `Select` picks; a loop runs until its last element is done. Running a
 side for an element that did not take it is harmless, since expressions are total and
-each check, load and store is confined to the elements that reach it.
+each check, call, load and store is confined to the elements that reach it.
 """
 
 from __future__ import annotations
@@ -13,27 +13,20 @@ from dataclasses import dataclass, replace
 from opforge.lang import builder as build
 from opforge.lang import builtins, ir
 from opforge.schedule.cost import block_cost, has_loop
-from opforge.schedule.intrinsics import ANY, GATE, TAIL
+from opforge.schedule.intrinsics import ANY, TAIL
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
 
 
-@dataclass(frozen=True)
-class Masking:
-    skip_above: float
-    """A side that costs more is skipped when no element takes it."""
-    gates: bool
-    """Whether to keep a side's derivative, which may be NaN, from other elements."""
-
-
-def mask(block: ir.Block, uniformity: Uniformity, masking: Masking) -> ir.Block:
-    return _Masker(uniformity, masking).block(block, ir.TRUE)
+def mask(block: ir.Block, uniformity: Uniformity, skip_above: float) -> ir.Block:
+    """A side that costs more than `skip_above` is skipped when no element takes it."""
+    return _Masker(uniformity, skip_above).block(block, ir.TRUE)
 
 
 @dataclass(frozen=True)
 class _Masker:
     uniformity: Uniformity
-    masking: Masking
+    skip_above: float
     tail: ir.Expr = ir.TRUE
     """The lanes that the enclosing loop has elements for, which accesses know."""
 
@@ -54,6 +47,8 @@ class _Masker:
             ) if active is not self.tail or self.uniformity.varies(condition):
                 weakened = build.select(active, condition, ir.TRUE)
                 return [replace(statement, condition=weakened)]
+            case ir.Invoke():
+                return [replace(statement, where=active)]
             case ir.Load() | ir.Store():
                 return [self._access(statement, active)]
             case ir.For(order=ir.Order.LANES):
@@ -97,8 +92,8 @@ class _Masker:
             ir.blocks(branch), (condition, build.negation(condition)), strict=True
         ):
             lanes = builder.bind(build.conjunction(active, taken), "active")
-            masked = self._side(side, lanes)
-            if has_loop(side) or block_cost(side) > self.masking.skip_above:
+            masked = self.block(side, lanes)
+            if has_loop(side) or block_cost(side) > self.skip_above:
                 results = tuple(ir.Var(var.name, var.type) for var in branch.results)
                 nothing = tuple(ir.Undefined(var.type) for var in results)
                 skipped = ir.Block((), nothing)
@@ -115,7 +110,7 @@ class _Masker:
         entering, running = ir.Var("live", DType.bool), ir.Var("active", DType.bool)
         test = self.block(loop.test, entering)
         again = ir.Let(running, build.conjunction(entering, test.yields[0]))
-        body = self._side(loop.body, running)
+        body = self.block(loop.body, running)
         yields = [
             build.select(running, later, var) if self._must_stand_still(var) else later
             for var, later in zip(loop.carried, body.yields, strict=True)
@@ -131,17 +126,6 @@ class _Masker:
         """Once its element has left the loop. A stray float might slow the others."""
         matters = carried.type.is_float or self.uniformity.is_read_after(carried)
         return matters and self.uniformity.varies(carried)
-
-    def _side(self, block: ir.Block, lanes: ir.Expr) -> ir.Block:
-        masked = self.block(block, lanes)
-        gated: dict[ir.Var, ir.Expr] = {}
-        lets = []
-        for var in ir.free_variables(block) if self.masking.gates else ():
-            if var.type.is_float and self.uniformity.varies(var):
-                gated[var] = inner = ir.Var(var.name, var.type)
-                lets.append(ir.Let(inner, ir.Call(GATE, (lanes, var))))
-        masked = ir.substitute(masked, gated)
-        return ir.Block((*lets, *masked.statements), masked.yields)
 
 
 def as_loop(loop: ir.For) -> ir.Loop:

@@ -9,16 +9,16 @@ from opforge.lang import ir
 from opforge.lang.builtins import Target
 from opforge.schedule.cost import block_cost
 from opforge.schedule.hoist import hoist
-from opforge.schedule.masks import Masking, mask
+from opforge.schedule.masks import mask
 from opforge.schedule.prune import prune
 from opforge.schedule.uniformity import Uniformity
 from opforge.spec.dtypes import DType
 
-_MASKINGS = {
+_SKIP_ABOVE = {
     # Below this cost, a mispredicted test would take longer than the side itself.
-    Target.SIMD: Masking(skip_above=12, gates=False),
+    Target.SIMD: 12,
     # Testing a tensor waits for its device, so only a loop does.
-    Target.TENSOR: Masking(skip_above=math.inf, gates=True),
+    Target.TENSOR: math.inf,
 }
 
 # Instructions that make a thread worth waking.
@@ -46,9 +46,9 @@ class Plan:
 def plan(function: ir.Function, target: Target) -> Plan:
     prologue, body = hoist(function)
     cost = block_cost(body)
-    if target in _MASKINGS:
+    if target in _SKIP_ABOVE:
         uniformity = Uniformity(body, function.inputs.values())
-        body = prune(mask(body, uniformity, _MASKINGS[target]))
+        body = prune(mask(body, uniformity, _SKIP_ABOVE[target]))
     read = set(ir.free_variables(body))
     return Plan(
         function.dtype,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 
@@ -119,6 +119,17 @@ class Op:
         """Whether a result can be a float, so that autograd has something to record."""
         return self.promotion is not Promotion.ALWAYS_BOOL and any(
             dtype.is_float for variable in self.types for dtype in variable.dtypes
+        )
+
+    def as_private(self, schema: Schema) -> Op:
+        """One that the generator makes from it, with no other forms or kernels."""
+        return replace(
+            self,
+            schema=schema,
+            autogen=frozenset(),
+            autocast=None,
+            replaces=None,
+            handwritten=(),
         )
 
     def result_dtype(self, promoted: DType) -> DType:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from itertools import pairwise
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -24,28 +25,20 @@ from opforge.testing.tensors import leaves, mapped, on_host, widened
 
 Function: TypeAlias = Callable[[Arguments], list[Tensor]]
 
+Directions: TypeAlias = Mapping[int, list[Tensor]]
+"""By an argument's position, a direction for each of its tensors."""
+
 _STEPS = {torch.float64: 1e-6, torch.float32: 2**-9}
-# Far more than a step moves a value.
-_TIE_SLACK = 1e-4
-_ABS = builtins.FUNCTIONS["abs"]
+# The share of an element's slope that may be in doubt, for it to count as smooth.
+_SMOOTH = {torch.float64: 1e-4, torch.float32: 3e-2}
+# A jump or a cube root's pole looks alike from both sides, but not at a longer step.
+_LONGER = 16
 
 
 class Wide(Arithmetic):
-    """Every float is an f64, so that small steps are not lost in rounding.
-
-    Where it chooses between two floats that are within `slack`, it takes them as equal.
-    """
-
-    def __init__(self, slack: float = 0) -> None:
-        self._slack = slack
-        self.has_tied = False
+    """Every float is an f64, so that small steps are not lost in rounding."""
 
     def apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
-        chooses = builtin.is_predicate or builtin in builtins.EXTREMES
-        if dtype.is_float and (builtin is _ABS or (chooses and len(values) == 2)):
-            first, second = [0.0, *values][-2:]
-            if abs(first - second) <= self._slack:
-                self.has_tied, values = True, [first] * len(values)
         return builtin.evaluate(values, DType.f64 if dtype.is_float else dtype)
 
     def cast(self, value: Number, to: DType) -> Number:
@@ -58,8 +51,7 @@ class Surrogate(Wide):
     Later runs keep that run's decisions, which the moved value must not change.
     """
 
-    def __init__(self, slack: float = 0) -> None:
-        super().__init__(slack)
+    def __init__(self) -> None:
         self._tape: list[Number] = []
         self._replay: Iterator[Number] | None = None
 
@@ -101,18 +93,14 @@ class Differences:
         self._arguments = arguments
         self._here = function(arguments)
 
-    def along(self, position: int, direction: list[Tensor]) -> Slopes:
+    def along(self, directions: Directions, steps: float = 1) -> Slopes:
         """Raises `Invalid` if a step leaves the op's domain."""
-        dtype = leaves(self._arguments[position])[0].dtype
-        step = _STEPS.get(dtype)
-        if not step:
-            raise Invalid(f"{dtype} is too coarse for finite differences")
+        step = steps * _STEPS[self._coarsest(directions)]
 
         def at(distance: float) -> list[Tensor]:
-            moves, moved = iter(direction), list(self._arguments)
-            moved[position] = mapped(
-                lambda x: x + distance * next(moves).to(dtype), moved[position]
-            )
+            moved = list(self._arguments)
+            for position, direction in directions.items():
+                moved[position] = _stepped(moved[position], direction, distance)
             found = self._function(moved)
             if [t.shape for t in found] != [t.shape for t in self._here]:
                 raise Invalid("a small step changes a shape")
@@ -128,25 +116,47 @@ class Differences:
             )
         return Slopes(values, doubts)
 
+    def smooth_along(self, directions: Directions) -> list[Tensor]:
+        """The results' elements that have one finite slope along a direction."""
+        near, far = self.along(directions), self.along(directions, _LONGER)
+        gaps = [a - b for a, b in zip(near.values, far.values, strict=True)]
+        return self._certain(directions, near, gaps)
 
-class _AtTie(Differences):
-    """Also doubts what changes if each tie is kept, as a derived gradient keeps it.
+    def differentiable(self, directions: Sequence[Directions]) -> list[Tensor]:
+        """The elements whose slopes add up as these directions do.
 
-    Kinks can hide one another: `min(max(x, 0), 0)` is flat, but at 0 it takes x twice.
-    """
+        Kinks can hide one another. The median of three equal numbers has the same slope
+        on both sides of any line, and yet it has no gradient.
+        """
+        found = [torch.ones_like(value, dtype=torch.bool) for value in self._here]
+        for (u, a), (v, b) in pairwise((each, self.along(each)) for each in directions):
+            summed = {at: list(map(torch.add, u[at], v[at])) for at in u}
+            both = self.along(summed)
+            slopes = zip(both.values, a.values, b.values, strict=True)
+            certain = self._certain(summed, both, [z - x - y for z, x, y in slopes])
+            found = list(map(torch.logical_and, found, certain))
+        return found
 
-    def __init__(
-        self, function: Function, tied: Function, arguments: Arguments
-    ) -> None:
-        super().__init__(function, arguments)
-        self._tied = Differences(tied, arguments)
+    def _certain(
+        self, directions: Directions, slopes: Slopes, gaps: list[Tensor]
+    ) -> list[Tensor]:
+        share = _SMOOTH[self._coarsest(directions)]
+        every = zip(slopes.values, slopes.doubts, gaps, self._here, strict=True)
+        return [
+            doubt + gap.abs() < share * (slope.abs() + here.double().abs() + 0.1)
+            for slope, doubt, gap, here in every
+        ]
 
-    def along(self, position: int, direction: list[Tensor]) -> Slopes:
-        found = super().along(position, direction)
-        kept = self._tied.along(position, direction).values
-        each = zip(found.values, found.doubts, kept, strict=True)
-        doubts = [doubt + (slope - other).abs() for slope, doubt, other in each]
-        return Slopes(found.values, doubts)
+    def _coarsest(self, directions: Directions) -> torch.dtype:
+        dtypes = (x.dtype for at in directions for x in leaves(self._arguments[at]))
+        if (dtype := min(dtypes, key=lambda each: each.itemsize)) not in _STEPS:
+            raise Invalid(f"{dtype} is too coarse for finite differences")
+        return dtype
+
+
+def _stepped(value: Any, direction: list[Tensor], distance: float) -> Any:
+    moves = iter(direction)
+    return mapped(lambda x: x + distance * next(moves).to(x.dtype), value)
 
 
 def of_body(subject: Subject, sample: Sample) -> Differences:
@@ -161,7 +171,14 @@ def of_body(subject: Subject, sample: Sample) -> Differences:
         return Differences(in_python, sample.arguments)
 
     def interpreted(arithmetic: Wide, arguments: Arguments) -> list[Tensor]:
-        results = machines.run(subject.op, sample.variant, arguments, arithmetic)
+        op, variant = subject.op, sample.variant
+        if subject.is_pointwise:  # One element that leaves the domain spoils no other.
+            shape, rows = machines.elements(op, variant, arguments, arithmetic)
+            lost: list[Number] = [math.nan] * len(op.schema.results)
+            valid = [lost if isinstance(row, Invalid) else row for row in rows]
+            results = machines.gathered(op, variant, shape, valid)
+        else:
+            results = machines.run(op, variant, arguments, arithmetic)
         if isinstance(arithmetic, Surrogate):
             arithmetic.rewind()
         return [
@@ -170,11 +187,7 @@ def of_body(subject: Subject, sample: Sample) -> Differences:
         ]
 
     kind = Surrogate if hints.of(subject, sample.variant).has_proxy else Wide
-    function = partial(interpreted, exact := kind())
-    plain = Differences(function, wide)
-    if not exact.has_tied:
-        return plain
-    return _AtTie(function, partial(interpreted, kind(_TIE_SLACK)), wide)
+    return Differences(partial(interpreted, kind()), wide)
 
 
 def dot(first: list[Tensor], second: list[Tensor], is_absolute: bool = False) -> float:

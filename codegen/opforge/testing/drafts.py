@@ -68,6 +68,8 @@ class Recipe:
     """Which of the likely domains each tensor takes."""
     round: int = 0
     """Changes the elements of tensors, and nothing else."""
+    levels: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    """For some float tensors, the only values to take, as far as `inputs` allows."""
 
 
 class Draft(ABC):
@@ -326,6 +328,10 @@ class Draft(ABC):
             if not rule:
                 raise
             raise Invalid(str(Mistake(rule.span, f"this raises {error!r}"))) from None
+        if dtype.is_float and (levels := recipe.levels.get(name)):
+            if domain and rule and rule.value:
+                levels = tuple(each for each in levels if each in domain.edges([each]))
+            return OneOf(levels).draw(shape, dtype, random) if levels else values
         specials = self._specials(dtype)
         if domain and rule and rule.value:
             is_wanted = recipe.profile is not Profile.EXTREME or dtype.is_float

@@ -27,6 +27,7 @@ from opforge.testing.subjects import (
     Untested,
 )
 from opforge.testing.tensors import leaves, mapped, moved, transposed
+from opforge.testing.ties import probes_at_ties
 
 _SEARCHED_ELEMENTS = 24
 
@@ -83,10 +84,12 @@ def check_forward_mode(subject: Subject, typing: Typing, device: str) -> None:
 
 def _check(subject: Subject, typing: Typing, device: str, *modes: _Mode) -> None:
     problems: list[Failure] = []
-    for each in _applicable(subject, typing).values():
+    is_finest = _is_finest(subject, typing)
+    for position, each in _applicable(subject, typing).items():
+        tied = probes_at_ties(subject, typing).get(position, []) if is_finest else []
         try:
             for mode in modes:
-                _check_argument(each, device, mode, _is_finest(subject, typing))
+                _check_argument(each + tied, device, mode, is_finest)
         except Failure as failure:
             problems.append(failure)
     if problems:
@@ -113,10 +116,15 @@ def _check_argument(
         if not probe.truth or (mode.is_forward and not probe.forward_truth):
             continue
         value = mode.measure(probe, device)
-        # A result that is not finite gets no seed, but zero times infinity is NaN.
-        if probe.sample.is_finite or not math.isnan(value):
-            counted += 1
-            wrong += [] if _holds(probe, mode, value) else [(probe, value)]
+        if not math.isnan(value) and not _holds(probe, mode, value):
+            probe = probe.without_kinks()
+            value = mode.measure(probe, device)
+        if not _is_telling(probe, value):
+            continue
+        counted += 1
+        wrong += [] if _holds(probe, mode, value) else [(probe, value)]
+        if wrong and is_finest:
+            break
     if wrong and (is_finest or 2 * len(wrong) > counted):
         raise _failure(*wrong[0], device, mode)
     if not counted and mode.is_forward and any(probe.truth for probe in each):
@@ -129,9 +137,15 @@ def _check_argument(
         raise Untested.at(subject.op.schema.span, message)
 
 
+def _is_telling(probe: Probe, value: float) -> bool:
+    if math.isnan(value):
+        return not probe.may_be_nan
+    return bool(probe.truth) and any(seed.any() for seed in probe.seeds)
+
+
 def _holds(probe: Probe, mode: _Mode, value: float) -> bool:
     truths = [probe.truth, probe.forward_truth if mode.is_forward else None]
-    return any(abs(value - t.value) <= t.allowance for t in truths if t)
+    return any(truth.admits(value) for truth in truths if truth)
 
 
 def _elements(probe: Probe) -> Iterator[tuple[tuple[int, ...], Probe]]:
@@ -155,12 +169,13 @@ def _failure(probe: Probe, value: float, device: str, mode: _Mode) -> Failure:
             cell = at if len(shapes) == 1 else None
             break
     assert probe.truth
+    unseeded = ", with no weight on some," * any(not s.all() for s in probe.seeds)
     return reports.failure(
         subject,
         f"the {mode.noun} of '{subject.op.name}' for '{probe.name}' is wrong",
         probe.sample.arguments,
-        f"The derivative of a weighted sum of the results {where} is {value:.6g}, "
-        f"but {probe.truth.value:.6g} by {probe.truth.source}.",
+        f"The derivative of a weighted sum of the results{unseeded} {where} "
+        f"is {value:.6g}, but {probe.truth.value:.6g} by {probe.truth.source}.",
         span=_formula(probe, mode),
         cell=cell,
     )
@@ -199,11 +214,10 @@ def _is_plain(probe: Probe) -> bool:
         return False
     try:
         compiled = Differences(lambda given: leaves(subject.call(given)), arguments)
-        found = compiled.along(probe.position, probe.direction)
+        found = compiled.along({probe.position: probe.direction})
     except (Invalid, RuntimeError):
         return False
-    gap = abs(dot(probe.seeds, found.values) - probe.truth.value)
-    return gap <= probe.truth.allowance and bool(probe.is_dense)
+    return probe.truth.admits(dot(probe.seeds, found.values)) and bool(probe.is_dense)
 
 
 def _gradcheck(probe: Probe, device: str) -> str:

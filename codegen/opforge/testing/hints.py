@@ -81,7 +81,7 @@ def _of_code(code: ir.Function | Program) -> Hints:
     hints, statements = Hints(), list(ir.walk(code.body))
     hints.follow(code.body)
     hints.may_not_end = any(isinstance(s, ir.Loop) for s in statements)
-    limiting = (builtins.MIN, builtins.MAX, builtins.MODULO, builtins.AND)
+    limiting = (*builtins.EXTREMES, builtins.MODULO, builtins.AND)
     for expr in ir.subexpressions(*ir.all_expressions(code.body)):
         if isinstance(expr, ir.Read) and expr.field is ir.Field.EQUALS:
             hints.note(expr.detail)

@@ -6,13 +6,13 @@ compares the one number u.Jv that both modes give with the first of these that e
   - autograd of the `reference`, where that is not its own true derivative;
   - for a composite with no entry or with `grad_as`, autograd of its body as Python;
   - finite differences of the body, in which `grad_as` follows its proxy.
-A sample at a kink proves nothing: the two sides disagree there, or a tie decides.
+A result at a kink proves nothing, and gets no seed. One that is smooth at a tie counts.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -46,6 +46,8 @@ _CLOSENESS = {
 }
 # The share of a derivative's size that may be in doubt, for a sample to count.
 _CLEAR = 0.03
+# A hidden kink escapes about one pair of directions in five.
+_KINK_DIRECTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class Truth:
     source: str
     is_true: bool = True
     """Whether finite differences of the op itself should find it too."""
+
+    def admits(self, value: float) -> bool:
+        return abs(value - self.value) <= self.allowance
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,32 @@ class Probe:
     direction: list[Tensor]
     seeds: list[Tensor]
     differences: Differences | None
+    is_at_tie: bool = False
+    """Then only finite differences count, since torch's own slopes may be wrong too."""
+    may_be_nan: bool = False
+    """Whether that is no fault, as elements with no seed may cause it."""
+
+    def within(self, masks: list[Tensor]) -> Probe:
+        """With seeds for only some of the results' elements."""
+        return replace(self, seeds=list(map(torch.mul, self.seeds, masks)))
+
+    def without_kinks(self) -> Probe:
+        """With seeds only where the results are differentiable by every argument."""
+        if not self.differences:
+            return self
+        random, arguments = Random(self.sample.recipe.seed), self.sample.arguments
+        floats = _floats(self.subject, self.sample)
+        for positions in (floats, [self.position]):
+            directions = [
+                {
+                    at: [_vector(x, random) for x in leaves(arguments[at])]
+                    for at in positions
+                }
+                for _ in range(_KINK_DIRECTIONS)
+            ]
+            with suppress(Invalid):
+                return self.within(self.differences.differentiable(directions))
+        return self
 
     @property
     def name(self) -> str:
@@ -90,7 +121,7 @@ class Probe:
         for tensor in inputs:
             tensor.requires_grad_()
         seeded = zip(leaves(function(arguments)), self.seeds, strict=True)
-        live = [(y, seed.to(y)) for y, seed in seeded if y.requires_grad]
+        live = [(y, seed.to(y)) for y, seed in seeded if y.requires_grad and seed.any()]
         if not live or not own:
             return None
         outputs, seeds = zip(*live, strict=True)
@@ -132,7 +163,8 @@ class Probe:
     def _follows_calls(self) -> bool:
         subject = self.subject
         has_proxy = hints.of(subject, self.sample.variant).has_proxy
-        return subject.is_composite and (has_proxy or not subject.has_entry)
+        follows = subject.is_composite and (has_proxy or not subject.has_entry)
+        return follows and not self.is_at_tie
 
     @cached_property
     def forward_truth(self) -> Truth | None:
@@ -149,15 +181,18 @@ class Probe:
 
     @cached_property
     def of_body(self) -> Truth | None:
-        subject, arguments = self.subject, self.sample.arguments
-        has_proxy = hints.of(subject, self.sample.variant).has_proxy
-        if self._follows_calls:
-            body = partial(composites.run, subject)
-            return self._by_autograd(body, arguments, "its body as Python", 0.0)
+        if not self._follows_calls:
+            return self.of_differences
+        body = partial(composites.run, self.subject)
+        return self._by_autograd(body, self.sample.arguments, "its body as Python", 0.0)
+
+    @cached_property
+    def of_differences(self) -> Truth | None:
+        has_proxy = hints.of(self.subject, self.sample.variant).has_proxy
         if not self.differences:
             return None
         try:
-            found = self.differences.along(self.position, self.direction)
+            found = self.differences.along({self.position: self.direction})
         except Invalid:
             return None
         size = dot(self.seeds, found.values, True) + self._floor
@@ -172,11 +207,11 @@ class Probe:
     def of_reference(self) -> Truth | None:
         """Of the first reading of the reference that autograd can follow."""
         reference, own = partial(references.evaluate, self.subject), self.of_body
-        if not self.subject.op.reference or not own or not own.is_true:
+        if not self.subject.op.reference or self.is_at_tie or not (own and own.is_true):
             return None
         for given in (mapped(widened, self.sample.arguments), self.sample.arguments):
             if found := self._by_autograd(reference, given, "its reference", None):
-                is_true = abs(found.value - own.value) <= own.allowance
+                is_true = own.admits(found.value)
                 return replace(found, is_true=is_true or self._bears_out(given, found))
         return None
 
@@ -190,7 +225,7 @@ class Probe:
         reference = partial(references.evaluate, self.subject)
         try:
             found = Differences(reference, arguments).along(
-                self.position, self.direction
+                {self.position: self.direction}
             )
         except Invalid:
             return False
@@ -235,20 +270,28 @@ def probes(subject: Subject, typing: Typing) -> dict[int, list[Probe]]:
         )
         chosen += [sample for sample in others if sample.is_finite]
     by_position: dict[int, list[Probe]] = {}
-    for sample in chosen:
-        random, seeds = Random(sample.recipe.seed), _seeds(subject, sample)
-        if not any(seed.any() for seed in seeds):
-            continue
-        differences = None
-        with suppress(Invalid):
-            differences = of_body(subject, sample)
-        for position in subject.differentiable:
-            given = leaves(sample.arguments[position])
-            if given and all(tensor.is_floating_point() for tensor in given):
-                direction = [_vector(tensor, random) for tensor in given]
-                probe = Probe(subject, sample, position, direction, seeds, differences)
-                by_position.setdefault(position, []).append(probe)
+    for probe in (probe for sample in chosen for probe in probes_at(subject, sample)):
+        by_position.setdefault(probe.position, []).append(probe)
     return {position: _judgeable(each) for position, each in by_position.items()}
+
+
+def probes_at(subject: Subject, sample: Sample) -> Iterator[Probe]:
+    """One for each argument that has a gradient."""
+    random, seeds = Random(sample.recipe.seed), _seeds(subject, sample)
+    if not any(seed.any() for seed in seeds):
+        return
+    differences = None
+    with suppress(Invalid):
+        differences = of_body(subject, sample)
+    for position in _floats(subject, sample):
+        direction = [_vector(x, random) for x in leaves(sample.arguments[position])]
+        probe = Probe(subject, sample, position, direction, seeds, differences)
+        yield replace(probe, may_be_nan=not sample.is_finite)
+
+
+def _floats(subject: Subject, sample: Sample) -> list[int]:
+    given = {at: leaves(sample.arguments[at]) for at in subject.differentiable}
+    return [at for at, x in given.items() if x and all(map(torch.is_floating_point, x))]
 
 
 def _judgeable(each: list[Probe]) -> list[Probe]:

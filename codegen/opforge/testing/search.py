@@ -85,7 +85,7 @@ class Search:
                 break
             blamed = names
             try:
-                sample = self._evaluated(draft)
+                sample = self.evaluated(draft)
             except Invalid as invalid:
                 self.reason, blamed = str(invalid), _blamed(draft, invalid) or names
                 long += isinstance(invalid, TooLong)
@@ -156,7 +156,7 @@ class Search:
             raise problem
         return best
 
-    def _evaluated(self, draft: Draft) -> Sample:
+    def evaluated(self, draft: Draft) -> Sample:
         subject, recipe, arguments = self.subject, draft.recipe, draft.arguments()
         if subject.is_pointwise and len({t.shape for t in leaves(arguments)}) == 1:
             return _repaired(subject, recipe, arguments)

@@ -46,6 +46,8 @@ def _strategy(kind: str, qualified: str, call: Any) -> OpStrategy:
     whole: _Way = [Replicate()] * results, dict.fromkeys(tensors, Replicate())
     if kind == "kernel":
         ways = [whole, *_shaped(qualified, given, results)]
+    elif kind == "sum":
+        ways = [whole, *_sum(tensors["terms"].ndim, given["axes"])]
     else:
         ways = [whole, *_pointwise(tensors, results)]
     found = expand_to_full_mesh_op_strategy(
@@ -73,6 +75,12 @@ def _pointwise(tensors: dict[str, OpStrategy], results: int) -> Iterator[_Way]:
             )
             for name, shape in shapes.items()
         }
+
+
+def _sum(rank: int, axes: list[int]) -> Iterator[_Way]:
+    yield [Partial()], {"terms": Partial()}
+    for axis in range(rank):
+        yield [Partial() if axis in axes else Shard(axis)], {"terms": Shard(axis)}
 
 
 def _shaped(qualified: str, given: dict[str, Any], results: int) -> Iterator[_Way]:

@@ -12,6 +12,7 @@
 #include "runtime/cuda/lanes.cuh"
 #include "runtime/cuda/launch.cuh"
 #include "runtime/cuda/runs.h"
+#include "runtime/cuda/speculation.cuh"
 
 namespace of {
 
@@ -99,6 +100,20 @@ struct Point {
       if (squad * cuda::kSquad < team) value = combine(value, of_squads[squad]);
     __syncthreads();
     return value;
+  }
+
+  // Runs `body(chain)` without guards, and again with them if the point has stored a NaN.
+  template <class Body>
+  __device__ __forceinline__ void speculate(Body body) const {
+    Chain</*kIsGuarded=*/false> plain;
+    body(plain);
+    bool has_nan = plain.has_nan;
+    if constexpr (kForm == kRows) {
+      has_nan = 1 << mapping.team_bits > cuda::kSquad
+                    ? __syncthreads_or(has_nan)
+                    : across(Sum(), each_lane<int, T>([&](int) { return has_nan; }));
+    }
+    if (Chain</*kIsGuarded=*/true> guarded; __builtin_expect(has_nan, 0)) body(guarded);
   }
 
   // Records a failure and returns. The body skips what depends on the check.

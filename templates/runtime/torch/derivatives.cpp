@@ -7,16 +7,6 @@
 namespace of {
 namespace {
 
-// Whether anything might differentiate or batch what is computed from this value.
-bool is_watched(const IValue& value) {
-  if (!value.isTensor() || !value.toTensor().defined()) return false;
-  const Tensor& tensor = value.toTensor();
-  const c10::DispatchKeySet keys = tensor.key_set();
-  return keys.has(c10::DispatchKey::FuncTorchGradWrapper) ||
-         keys.has(c10::DispatchKey::FuncTorchBatched) || keys.has(c10::DispatchKey::Batched) ||
-         has_tangent(tensor) || (tensor.requires_grad() && at::GradMode::is_enabled());
-}
-
 IValue or_none(Tensor tensor) { return tensor.defined() ? IValue(std::move(tensor)) : IValue(); }
 
 // Runs formulas as tensor ops. Each wanted value is returned with the sizes of `like`.
@@ -24,7 +14,7 @@ variable_list run_recorded(const Overload& functional, TensorFunction function, 
                            const Stack& values, const std::vector<bool>& wanted,
                            const Tensor& like) {
   const Arguments arguments(functional.op.name, values, functional.names);
-  TensorCall call({functional.op.name, dtype, arguments.data()}, values.data(), like.device(),
+  TensorCall call({functional.op.name, dtype, arguments.data()}, values.data(), like,
                   wanted.size());
   function(call);
   variable_list results(wanted.size());
@@ -45,6 +35,15 @@ c10::List<bool> flags(const std::vector<bool>& wanted) {
 }
 
 }  // namespace
+
+bool is_watched(const IValue& value) {
+  if (!value.isTensor() || !value.toTensor().defined()) return false;
+  const Tensor& tensor = value.toTensor();
+  const c10::DispatchKeySet keys = tensor.key_set();
+  return keys.has(c10::DispatchKey::FuncTorchGradWrapper) ||
+         keys.has(c10::DispatchKey::FuncTorchBatched) || keys.has(c10::DispatchKey::Batched) ||
+         has_tangent(tensor) || (tensor.requires_grad() && at::GradMode::is_enabled());
+}
 
 variable_list input_gradients(const Overload& functional, DType dtype, Stack values,
                               variable_list grads, const std::vector<bool>& wanted) {

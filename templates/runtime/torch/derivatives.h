@@ -15,8 +15,11 @@ inline bool can_have_gradient(const Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex();
 }
 
+// Whether anything might differentiate or batch what is computed from this value.
+bool is_watched(const IValue& value);
+
 // The gradient of each input that is wanted, in the order of Derivative::gradients. It has
-// the results' shape and dtype; the engine sums and casts it to the input's. `values` are
+// the results' shape and dtype; the node and the engine sum and cast it. `values` are
 // the op's arguments and results, with None for a tensor that no wanted formula names.
 variable_list input_gradients(const Overload& functional, DType dtype, Stack values,
                               variable_list grads, const std::vector<bool>& wanted);

@@ -8,7 +8,8 @@ namespace of {
 namespace {
 
 variable_list pointwise_gradients(const Request& request, DType dtype, Stack values,
-                                  const variable_list& grads, const Stack& tensors) {
+                                  const PointwiseNode::Shapes& shapes, const variable_list& grads,
+                                  const Stack& tensors) {
   for (size_t i = 0; i < tensors.size(); ++i) values[request.saved[i].position] = tensors[i];
   const auto& formulas = request.functional.op.derivative->gradients;
   std::vector<bool> wanted;
@@ -20,7 +21,8 @@ variable_list pointwise_gradients(const Request& request, DType dtype, Stack val
   for (const Place& input : request.inputs) {
     const auto formula =
         std::ranges::find(formulas, input.position, &Derivative::Gradient::position);
-    by_edge.push_back(std::move(found[formula - formulas.begin()]));
+    const size_t at = formula - formulas.begin();
+    by_edge.push_back(unbroadcast(std::move(found[at]), shapes[at]));
   }
   return by_edge;
 }
@@ -144,6 +146,10 @@ PointwiseNode::PointwiseNode(const Frame& frame)
       values_(frame.op.arguments + frame.op.results) {
   for (int position = 0; position < frame.op.arguments; ++position)
     values_[position] = without_tensors(frame[position]);
+  for (const Derivative::Gradient& gradient : frame.op.derivative->gradients) {
+    const Tensor* input = frame.tensor(gradient.position);
+    shapes_.push_back(input ? unit_axes(*input) : UnitAxes());
+  }
 }
 
 void PointwiseNode::set_tangents(const Frame& frame, Stack arguments) {
@@ -159,15 +165,16 @@ void PointwiseNode::set_tangents(const Frame& frame, Stack arguments) {
 void PointwiseNode::collect(CompiledNodeArgs& args) const {
   args.collect(scalar_type(dtype_));
   for (const IValue& value : values_) args.collect(value, /*nested=*/true);
+  for (const UnitAxes& shape : shapes_) args.collect(c10::ArrayRef<bool>(shape));
 }
 
 variable_list PointwiseNode::gradients(const Request& request, const variable_list& grads,
                                        const Stack& tensors) const {
-  return pointwise_gradients(request, dtype_, values_, grads, tensors);
+  return pointwise_gradients(request, dtype_, values_, shapes_, grads, tensors);
 }
 
 BackwardNode::GradientFunction PointwiseNode::detached(Request request) const {
-  return std::bind_front(pointwise_gradients, std::move(request), dtype_, values_);
+  return std::bind_front(pointwise_gradients, std::move(request), dtype_, values_, shapes_);
 }
 
 }  // namespace of

@@ -5,6 +5,7 @@
 
 #include "runtime/torch/compat.h"
 #include "runtime/torch/derivatives.h"
+#include "runtime/torch/unbroadcast.h"
 
 namespace of {
 
@@ -80,6 +81,8 @@ class BackwardNode : public torch::autograd::TraceableFunction {
 
 class PointwiseNode final : public BackwardNode {
  public:
+  using Shapes = c10::SmallVector<UnitAxes, 2>;
+
   explicit PointwiseNode(const Frame& frame);
 
   // Gives a call's results their tangents, given the arguments, which carry theirs.
@@ -95,6 +98,8 @@ class PointwiseNode final : public BackwardNode {
   const DType dtype_;
   // The op's arguments and results.
   Stack values_;
+  // For each of the op's gradients.
+  Shapes shapes_;
 };
 
 }  // namespace of

@@ -14,8 +14,9 @@ using at::Tensor;
 
 class TensorCall : public Call {
  public:
-  TensorCall(const Call& call, const c10::IValue* values, at::Device device, size_t results)
-      : Call(call), values_(values), device_(device), stored_(results) {}
+  // `like` has the results' shape and device.
+  TensorCall(const Call& call, const c10::IValue* values, Tensor like, size_t results)
+      : Call(call), values_(values), like_(std::move(like)), stored_(results) {}
 
   // An operand in the compute type. None reads as zero.
   Tensor input(int position) const;
@@ -33,6 +34,9 @@ class TensorCall : public Call {
   std::vector<Tensor> invoke(const char* name, const char* overload, DType dtype,
                              std::vector<c10::IValue> arguments) const;
 
+  // Applies a built-in to floats through the library's private op, which has its slopes.
+  Tensor builtin(const char* name, Tensor a, Tensor b = {}, Tensor c = {}) const;
+
   void store(int index, Tensor value) { stored_[index] = std::move(value); }
   const Tensor& stored(int index) const { return stored_[index]; }
 
@@ -43,7 +47,7 @@ class TensorCall : public Call {
   Tensor full(const at::Scalar& value, at::ScalarType type) const;
 
   const c10::IValue* values_;
-  at::Device device_;
+  Tensor like_;
   std::vector<Tensor> stored_;
 };
 
@@ -55,12 +59,10 @@ Tensor round_to(const Tensor& x) {
   return x.to(kHalf == f16 ? at::kHalf : at::kBFloat16).to(at::kFloat);
 }
 
-// These overloads take their operands by value, so that they win over the templates for
-// numbers in formulas.h.
+// For masks, predicates and integers. These overloads take their operands by value, so that they
+// win over the templates for numbers in formulas.h.
 bool any(Tensor mask);
 Tensor where(Tensor condition, Tensor a, Tensor b);
-Tensor gate(Tensor mask, Tensor x);
-Tensor grad_as(Tensor value, Tensor proxy);
 Tensor abs(Tensor x);
 Tensor is_nan(Tensor x);
 Tensor is_inf(Tensor x);
@@ -74,7 +76,5 @@ Tensor shift_left(Tensor a, Tensor count);
 Tensor shift_right(Tensor a, Tensor count);
 Tensor passes(Tensor start, Tensor stop, Tensor step);
 Tensor power(Tensor base, Tensor exponent);
-Tensor sinpi(Tensor x);
-Tensor cospi(Tensor x);
 
 }  // namespace of

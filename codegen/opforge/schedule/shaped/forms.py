@@ -14,7 +14,7 @@ from opforge.lang import ir
 from opforge.lang.builtins import Target
 from opforge.schedule.cost import block_cost
 from opforge.schedule.intrinsics import ACROSS, LEADS
-from opforge.schedule.masks import Masking, mask
+from opforge.schedule.masks import mask
 from opforge.schedule.prune import prune
 from opforge.schedule.shaped import faults, fusion, jam, ramps
 from opforge.schedule.shaped.indices import ZERO
@@ -24,7 +24,8 @@ from opforge.schedule.shaped.slices import invariant
 from opforge.schedule.shaped.survey import Surveyed
 from opforge.schedule.uniformity import Uniformity
 
-_MASKING = Masking(skip_above=12, gates=False)
+# A side of a branch that costs more is skipped when no lane takes it.
+_SKIP_ABOVE = 12
 
 # Copies of a larger body would take long to compile, and run out of registers.
 _MAX_JAMMED_COST = 120
@@ -195,7 +196,7 @@ def _vectorized(stage: ir.Stage, body: ir.Block, axis: int | None) -> Form:
     is_regular = all(ramps.is_ramp(at) or not varies(at) for at in subscripts)
     loops = (s for s in ir.walk(body) if isinstance(s, ir.For))
     is_even = not any(varies(loop.start) or varies(loop.stop) for loop in loops)
-    body = prune(mask(body, uniformity, _MASKING))
+    body = prune(mask(body, uniformity, _SKIP_ABOVE))
     read = tuple(ir.free_variables(body))
     prologue = prune(ir.Block(tuple(narrowing.host_twins()), read))
     twins = tuple(map(narrowing.twin, stage.indices))

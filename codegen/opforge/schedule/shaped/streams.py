@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from opforge.autodiff import slopes
 from opforge.lang import builtins, ir
 from opforge.schedule.cost import block_cost
 from opforge.schedule.intrinsics import OWNER, TAIL
@@ -26,8 +27,8 @@ _PLAIN = {
     *(builtins.ADD, builtins.SUBTRACT, builtins.MULTIPLY, builtins.DIVIDE),
     *(builtins.NEGATE, builtins.AND, builtins.OR, builtins.INVERT, builtins.EQUAL),
     *(builtins.LESS, builtins.LESS_EQUAL, builtins.GREATER, builtins.GREATER_EQUAL),
-    *(builtins.FUNCTIONS[name] for name in ("min", "max", "abs", "fma", "sigmoid")),
-    *(builtins.GRAD_AS, TAIL),
+    *(builtins.IN_SLOPES[name] for name in ("abs", "fma", "sigmoid", "sigmoid_slope")),
+    *(builtins.GRAD_AS, TAIL, *builtins.EXTREMES, *slopes.STRONG.values()),
 }
 
 

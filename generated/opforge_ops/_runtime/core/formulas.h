@@ -53,6 +53,19 @@ OF_INLINE V grad_as(V value, V /*proxy*/) {
   return value;
 }
 
+// The chain rule's product and quotient, in which zero times anything is zero.
+template <class V>
+OF_INLINE V strong_multiply(V a, V b) {
+  const V zero = constant<V>(0);
+  return where((a != zero) & (b != zero), a * b, zero);
+}
+
+template <class V>
+OF_INLINE V strong_divide(V a, V b) {
+  const V zero = constant<V>(0);
+  return where((a == zero) | is_inf(b), zero, a / b);
+}
+
 template <class V>
 OF_INLINE V fma(V a, V b, V c) {
   if constexpr (kIsFloat<V>)
@@ -164,6 +177,12 @@ OF_INLINE V rsqrt(V x) {
 template <class V>
 OF_INLINE V sigmoid(V x) {
   return constant<V>(1) / (constant<V>(1) + exponential(-x));
+}
+
+// Given y = sigmoid(x). The usual y * (1 - y) would lose every digit as y nears 1.
+template <class V>
+OF_INLINE V sigmoid_slope(V x, V y) {
+  return y * where(x > constant<V>(0), y * exponential(-x), constant<V>(1) - y);
 }
 
 // x less the nearest even integer, exactly.

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "runtime/torch/registry.h"
+#include "runtime/torch/unbroadcast.h"
 
 namespace of {
 namespace {
@@ -14,13 +15,6 @@ using c10::DispatchKey;
 const char* library_name = nullptr;
 torch::Library* library = nullptr;
 auto& every_overload = *new std::vector<const Overload*>();
-
-c10::OperatorHandle define_schema(c10::FunctionSchema schema, const std::vector<at::Tag>& tags) {
-  const c10::OperatorName local = schema.operator_name();
-  library->def(std::move(schema), tags);
-  return c10::Dispatcher::singleton().findSchemaOrThrow(
-      c10::str(library_name, "::", local.name).c_str(), local.overload_name.c_str());
-}
 
 Handlers on_every_device(Handler handler) {
   return {{DispatchKey::CPU, handler}, {DispatchKey::CUDA, handler}, {DispatchKey::Meta, handler}};
@@ -113,6 +107,17 @@ void define_handwritten(Overload& functional, DispatchKey key, torch::CppFunctio
 
 }  // namespace
 
+c10::OperatorHandle define_schema(c10::FunctionSchema schema, const std::vector<at::Tag>& tags) {
+  const c10::OperatorName local = schema.operator_name();
+  library->def(std::move(schema), tags);
+  return own_op(local.name, local.overload_name.c_str());
+}
+
+c10::OperatorHandle own_op(std::string_view name, const char* overload) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(c10::str(library_name, "::", name).c_str(),
+                                                        overload);
+}
+
 void implement(const c10::OperatorHandle& handle, DispatchKey key, torch::CppFunction kernel) {
   library->impl(c10::toString(handle.operator_name()).c_str(),
                 torch::dispatch(key, std::move(kernel)));
@@ -162,6 +167,7 @@ void define(const char* space, Op description) {
   if (!library) {
     library_name = space;
     library = new torch::Library(torch::Library::DEF, space, std::nullopt, __FILE__, __LINE__);
+    define_sum();
   }
   const Op& op = *new Op(std::move(description));
   std::vector<Overload*> overloads;

@@ -23,6 +23,10 @@ torch::CppFunction boxed(Function function) {
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Functor>(std::move(function)));
 }
 
+// Adds an op to the library, and finds one, by a name with no namespace.
+c10::OperatorHandle define_schema(c10::FunctionSchema schema, const std::vector<at::Tag>& tags);
+c10::OperatorHandle own_op(std::string_view name, const char* overload = "");
+
 // Gives one of the library's ops a kernel, for the life of the process.
 void implement(const c10::OperatorHandle& handle, c10::DispatchKey key, torch::CppFunction kernel);
 

@@ -28,7 +28,7 @@ extern "C" OF_EXPORT void opforge_set_notify(bool (*function)()) { of::notify = 
 // A line for each overload that DTensor needs a rule for: its kind, and its name.
 extern "C" OF_EXPORT const char* opforge_define_cuts() {
   static const std::string lines = [] {
-    std::string found;
+    std::string found = c10::str("sum ", of::own_op("_opforge_sum").operator_name(), "\n");
     for (const of::Overload* overload : of::defined_overloads()) {
       const of::Op& op = overload->op;
       if (op.body == of::Body::composite || op.shapes.has_unknowns) continue;

@@ -4,33 +4,36 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
-#include <numbers>
-
 #include "runtime/torch/arguments.h"
+#include "runtime/torch/derivatives.h"
+#include "runtime/torch/layout.h"
+#include "runtime/torch/registry.h"
+#include "runtime/torch/unbroadcast.h"
 
 namespace of {
 namespace {
 
 // An element that a check or a branch has ruled out may still hold a zero divisor.
-Tensor nonzero(const Tensor& divisor) {
-  return divisor.is_floating_point() ? divisor : divisor.masked_fill(divisor == 0, 1);
-}
-
-Tensor half_turns(const Tensor& x) { return x - 2 * (0.5 * x).round(); }
+Tensor nonzero(const Tensor& divisor) { return divisor.masked_fill(divisor == 0, 1); }
 
 }  // namespace
 
 Tensor TensorCall::input(int position) const {
   const IValue& value = values_[position];
-  const at::ScalarType loaded = scalar_type(compute_dtype(dtype));
+  const at::ScalarType type = scalar_type(compute_dtype(dtype));
   if (!value.isTensor() || !value.toTensor().defined())
-    return full(value.isScalar() ? value.toScalar() : 0, at::kDouble).to(loaded);
+    return full(value.isScalar() ? value.toScalar() : 0, at::kDouble).to(type);
   const Tensor& given = value.toTensor();
-  return given.to(device_, is_wide_number(given, dtype) ? loaded : scalar_type(dtype)).to(loaded);
+  const Tensor loaded =
+      given.to(like_.device(), is_wide_number(given, dtype) ? type : scalar_type(dtype)).to(type);
+  // If torch's ops broadcast it, they would also sum its next derivative. See unbroadcast.h.
+  const bool spreads = is_summed_in_parallel(like_) && is_watched(loaded) &&
+                       !std::ranges::equal(loaded.sym_sizes(), like_.sym_sizes(), is_same);
+  return spreads ? builtin("identity", loaded, like_.detach().to(type)) : loaded;
 }
 
 Tensor TensorCall::full(const at::Scalar& value, at::ScalarType type) const {
-  return at::scalar_tensor(value, at::TensorOptions(type).device(device_));
+  return at::scalar_tensor(value, at::TensorOptions(type).device(like_.device()));
 }
 
 std::vector<Tensor> TensorCall::invoke(const char* name, const char* overload, DType operand_dtype,
@@ -39,7 +42,7 @@ std::vector<Tensor> TensorCall::invoke(const char* name, const char* overload, D
     if (argument.isTensor()) argument = argument.toTensor().to(scalar_type(operand_dtype));
   }
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, overload).callBoxed(stack);
+  own_op(name, overload).callBoxed(stack);
   std::vector<Tensor> tensors;
   for (const IValue& result : stack) {
     const Tensor& tensor = result.toTensor();
@@ -47,6 +50,14 @@ std::vector<Tensor> TensorCall::invoke(const char* name, const char* overload, D
         tensor.is_floating_point() ? tensor.to(scalar_type(compute_dtype(operand_dtype))) : tensor);
   }
   return tensors;
+}
+
+Tensor TensorCall::builtin(const char* name, Tensor a, Tensor b, Tensor c) const {
+  static const c10::OperatorHandle handle = own_op("_opforge_builtin");
+  const Tensor unused = at::scalar_tensor(0, a.scalar_type());
+  Stack stack{std::move(a), b.defined() ? b : unused, c.defined() ? c : unused, name};
+  handle.callBoxed(stack);
+  return std::move(stack[0]).toTensor();
 }
 
 void TensorCall::require(const Tensor& holds, const char* message) const {
@@ -75,17 +86,11 @@ bool any(Tensor mask) { return mask._is_any_true().item<bool>(); }
 
 Tensor where(Tensor condition, Tensor a, Tensor b) { return at::where(condition, a, b); }
 
-Tensor gate(Tensor mask, Tensor x) { return at::where(mask, x, x.detach()); }
-
-Tensor grad_as(Tensor value, Tensor proxy) {
-  return value.detach() + at::where(proxy.isfinite(), proxy - proxy.detach(), 0);
-}
-
 Tensor abs(Tensor x) { return x.abs(); }
 Tensor is_nan(Tensor x) { return x.isnan(); }
 Tensor is_inf(Tensor x) { return x.isinf(); }
-Tensor min(Tensor a, Tensor b) { return at::where((b < a) | b.isnan(), b, a); }
-Tensor max(Tensor a, Tensor b) { return at::where((b > a) | b.isnan(), b, a); }
+Tensor min(Tensor a, Tensor b) { return at::where(b < a, b, a); }
+Tensor max(Tensor a, Tensor b) { return at::where(b > a, b, a); }
 Tensor fma(Tensor a, Tensor b, Tensor c) { return c.addcmul(a, b); }
 Tensor fmod(Tensor a, Tensor b) { return a.fmod(nonzero(b)); }
 Tensor floor_modulo(Tensor a, Tensor b) { return a.remainder(nonzero(b)); }
@@ -94,7 +99,6 @@ Tensor shift_right(Tensor a, Tensor count) { return a.bitwise_right_shift(count)
 Tensor power(Tensor base, Tensor exponent) { return base.pow(exponent); }
 
 Tensor floor_divide(Tensor a, Tensor b) {
-  if (a.is_floating_point()) return a.div(b, "floor");
   // The lowest integer over -1 would trap.
   const Tensor flips = b.dtype() == at::kByte ? b != b : b == -1;
   return at::where(flips, -a, a.div(nonzero(b).masked_fill(flips, 1), "floor"));
@@ -106,16 +110,6 @@ Tensor passes(Tensor start, Tensor stop, Tensor step) {
   const Tensor count = whole + (rest.sign() * step.sign() > 0);
   const Tensor runs = at::where(step > 0, start<stop, start> stop);
   return at::where(runs, count.masked_fill(count < 0, kHighest<int64_t>), count.clamp_max(0));
-}
-
-Tensor sinpi(Tensor x) {
-  const Tensor r = half_turns(x);
-  return (std::numbers::pi * at::where(r.abs() > 0.5, r.sign() - r, r)).sin();
-}
-
-Tensor cospi(Tensor x) {
-  const Tensor r = half_turns(x);
-  return (std::numbers::pi * at::where(r < 0, 0.5 + r, 0.5 - r)).sin();
 }
 
 }  // namespace of

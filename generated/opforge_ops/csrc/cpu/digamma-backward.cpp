@@ -40,11 +40,13 @@ void digamma_backward_f32(const of::Call& call) {
         trigamma = of::fma(cot, cot, 9.869604f - value_2);
       }
       const Vec<T> trigamma_2 = of::where(condition_2, trigamma, value_2);
-      grad_self_2 = grad_result * trigamma_2;
+      const Vec<T> grad_self_3 = grad_result * trigamma_2;
+      grad_self_2 =
+          of::where(of::is_nan(grad_self_3) & (grad_result == 0.0f), Vec<T>(0.0f), grad_self_3);
     }
     grad_self = grad_self_2;
   };
-  Loop::run(call, /*inputs=*/{0, 2}, /*grain=*/4096, body);
+  Loop::run(call, /*inputs=*/{0, 2}, /*grain=*/2048, body);
 }
 
 // digamma: grad_self for f64.
@@ -99,7 +101,9 @@ void digamma_backward_f64(const of::Call& call) {
         trigamma = of::fma(cot, cot, 9.869604401089358 - value_2);
       }
       const Vec<T> trigamma_2 = of::where(condition_2, trigamma, value_2);
-      grad_self_2 = grad_result * trigamma_2;
+      const Vec<T> grad_self_3 = grad_result * trigamma_2;
+      grad_self_2 =
+          of::where(of::is_nan(grad_self_3) & (grad_result == 0.0), Vec<T>(0.0), grad_self_3);
     }
     grad_self = grad_self_2;
   };

@@ -697,7 +697,9 @@ void polygamma_backward_f32(const of::Call& call) {
         }
         polygamma = polygamma_2;
       }
-      grad_self_2 = grad_result * polygamma;
+      const Vec<T> grad_self_3 = grad_result * polygamma;
+      grad_self_2 =
+          of::where(of::is_nan(grad_self_3) & (grad_result == 0.0f), Vec<T>(0.0f), grad_self_3);
     }
     grad_self = grad_self_2;
   };
@@ -1420,7 +1422,9 @@ void polygamma_backward_f64(const of::Call& call) {
         }
         polygamma = polygamma_2;
       }
-      grad_self_2 = grad_result * polygamma;
+      const Vec<T> grad_self_3 = grad_result * polygamma;
+      grad_self_2 =
+          of::where(of::is_nan(grad_self_3) & (grad_result == 0.0), Vec<T>(0.0), grad_self_3);
     }
     grad_self = grad_self_2;
   };

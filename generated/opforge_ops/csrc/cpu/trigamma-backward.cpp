@@ -518,7 +518,9 @@ void trigamma_backward_f32(const of::Call& call) {
         total_6 = total_22;
       }
       const Vec<double, T> total_23 = of::where(condition_4, total_6, scaled_zeta_4);
-      grad_self_2 = grad_result * of::cast<T>(-total_23);
+      const Vec<T> grad_self_3 = grad_result * of::cast<T>(-total_23);
+      grad_self_2 =
+          of::where(of::is_nan(grad_self_3) & (grad_result == 0.0f), Vec<T>(0.0f), grad_self_3);
     }
     grad_self = grad_self_2;
   };
@@ -1007,7 +1009,9 @@ void trigamma_backward_f64(const of::Call& call) {
         total_6 = total_22;
       }
       const Vec<T> total_23 = of::where(condition_4, total_6, scaled_zeta_4);
-      grad_self_2 = grad_result * -total_23;
+      const Vec<T> grad_self_3 = grad_result * -total_23;
+      grad_self_2 =
+          of::where(of::is_nan(grad_self_3) & (grad_result == 0.0), Vec<T>(0.0), grad_self_3);
     }
     grad_self = grad_self_2;
   };

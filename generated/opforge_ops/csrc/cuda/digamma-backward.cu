@@ -44,7 +44,8 @@ void digamma_backward_f32(const of::Call& call) {
       } else {
         trigamma = value_2;
       }
-      grad_self_2 = grad_result * trigamma;
+      const T grad_self_3 = grad_result * trigamma;
+      grad_self_2 = of::is_nan(grad_self_3) && (grad_result == 0.0f) ? 0.0f : grad_self_3;
     }
     grad_self = grad_self_2;
     return {};
@@ -109,7 +110,8 @@ void digamma_backward_f64(const of::Call& call) {
       } else {
         trigamma = value_2;
       }
-      grad_self_2 = grad_result * trigamma;
+      const T grad_self_3 = grad_result * trigamma;
+      grad_self_2 = of::is_nan(grad_self_3) && (grad_result == 0.0) ? 0.0 : grad_self_3;
     }
     grad_self = grad_self_2;
     return {};

@@ -14,8 +14,9 @@ void fmod_Tensor_backward_f32(const of::Call& call) {
                                    T& grad_other) -> of::Status {
     T grad_other_2{};
     if (wants_other) {
-      grad_other_2 =
+      const T grad_other_3 =
           -grad_result * ::copysignf(of::floor_divide(of::abs(self), of::abs(other)), self * other);
+      grad_other_2 = of::is_nan(grad_other_3) && (grad_result == 0.0f) ? 0.0f : grad_other_3;
     }
     grad_self = grad_result;
     grad_other = grad_other_2;
@@ -35,8 +36,9 @@ void fmod_Tensor_backward_f64(const of::Call& call) {
                                    T& grad_other) -> of::Status {
     T grad_other_2{};
     if (wants_other) {
-      grad_other_2 =
+      const T grad_other_3 =
           -grad_result * ::copysign(of::floor_divide(of::abs(self), of::abs(other)), self * other);
+      grad_other_2 = of::is_nan(grad_other_3) && (grad_result == 0.0) ? 0.0 : grad_other_3;
     }
     grad_self = grad_result;
     grad_other = grad_other_2;

@@ -667,7 +667,8 @@ void polygamma_backward_f32(const of::Call& call) {
         }
         polygamma = polygamma_2;
       }
-      grad_self_2 = grad_result * polygamma;
+      const T grad_self_3 = grad_result * polygamma;
+      grad_self_2 = of::is_nan(grad_self_3) && (grad_result == 0.0f) ? 0.0f : grad_self_3;
     }
     grad_self = grad_self_2;
     return {};
@@ -1372,7 +1373,8 @@ void polygamma_backward_f64(const of::Call& call) {
         }
         polygamma = polygamma_2;
       }
-      grad_self_2 = grad_result * polygamma;
+      const T grad_self_3 = grad_result * polygamma;
+      grad_self_2 = of::is_nan(grad_self_3) && (grad_result == 0.0) ? 0.0 : grad_self_3;
     }
     grad_self = grad_self_2;
     return {};

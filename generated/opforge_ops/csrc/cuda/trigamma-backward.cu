@@ -488,7 +488,8 @@ void trigamma_backward_f32(const of::Call& call) {
       } else {
         total_5 = scaled_zeta_3;
       }
-      grad_self_2 = grad_result * of::cast<T>(-total_5);
+      const T grad_self_3 = grad_result * of::cast<T>(-total_5);
+      grad_self_2 = of::is_nan(grad_self_3) && (grad_result == 0.0f) ? 0.0f : grad_self_3;
     }
     grad_self = grad_self_2;
     return {};
@@ -975,7 +976,8 @@ void trigamma_backward_f64(const of::Call& call) {
       } else {
         total_5 = scaled_zeta_3;
       }
-      grad_self_2 = grad_result * -total_5;
+      const T grad_self_3 = grad_result * -total_5;
+      grad_self_2 = of::is_nan(grad_self_3) && (grad_result == 0.0) ? 0.0 : grad_self_3;
     }
     grad_self = grad_self_2;
     return {};

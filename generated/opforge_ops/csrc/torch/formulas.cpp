@@ -6,32 +6,77 @@ namespace {
 
 using at::Tensor;
 
-// remainder.Tensor: grad_self, grad_other for f16, bf16, f32, f64.
+// remainder.Tensor: grad_self, grad_other for f16, bf16, f32.
 template <class T>
-void remainder_Tensor_backward_float(of::TensorCall& call) {
+void remainder_Tensor_backward_f32(of::TensorCall& call) {
   const bool wants_other = call[4].item<bool>(1);
   const Tensor self = call.input(0);
   const Tensor other = call.input(1);
   const Tensor grad_result = call.input(3);
   Tensor grad_other{};
   if (wants_other) {
-    grad_other = -grad_result * of::floor_divide(self, other);
+    const Tensor grad_other_2 = call.builtin("*", -grad_result, call.builtin("//", self, other));
+    grad_other =
+        of::where(of::is_nan(grad_other_2) & (grad_result == 0.0f), call.splat(0.0f), grad_other_2);
   }
   call.store(0, grad_result);
   call.store(1, grad_other);
 }
 
-// fmod.Tensor: grad_self, grad_other for f16, bf16, f32, f64.
+// remainder.Tensor: grad_self, grad_other for f64.
 template <class T>
-void fmod_Tensor_backward_float(of::TensorCall& call) {
+void remainder_Tensor_backward_f64(of::TensorCall& call) {
   const bool wants_other = call[4].item<bool>(1);
   const Tensor self = call.input(0);
   const Tensor other = call.input(1);
   const Tensor grad_result = call.input(3);
   Tensor grad_other{};
   if (wants_other) {
+    const Tensor grad_other_2 = call.builtin("*", -grad_result, call.builtin("//", self, other));
     grad_other =
-        -grad_result * of::floor_divide(of::abs(self), of::abs(other)).copysign(self * other);
+        of::where(of::is_nan(grad_other_2) & (grad_result == 0.0), call.splat(0.0), grad_other_2);
+  }
+  call.store(0, grad_result);
+  call.store(1, grad_other);
+}
+
+// fmod.Tensor: grad_self, grad_other for f16, bf16, f32.
+template <class T>
+void fmod_Tensor_backward_f32(of::TensorCall& call) {
+  const bool wants_other = call[4].item<bool>(1);
+  const Tensor self = call.input(0);
+  const Tensor other = call.input(1);
+  const Tensor grad_result = call.input(3);
+  Tensor grad_other{};
+  if (wants_other) {
+    const Tensor grad_other_2 = call.builtin(
+        "*", -grad_result,
+        call.builtin("copysign",
+                     call.builtin("//", call.builtin("abs", self), call.builtin("abs", other)),
+                     call.builtin("*", self, other)));
+    grad_other =
+        of::where(of::is_nan(grad_other_2) & (grad_result == 0.0f), call.splat(0.0f), grad_other_2);
+  }
+  call.store(0, grad_result);
+  call.store(1, grad_other);
+}
+
+// fmod.Tensor: grad_self, grad_other for f64.
+template <class T>
+void fmod_Tensor_backward_f64(of::TensorCall& call) {
+  const bool wants_other = call[4].item<bool>(1);
+  const Tensor self = call.input(0);
+  const Tensor other = call.input(1);
+  const Tensor grad_result = call.input(3);
+  Tensor grad_other{};
+  if (wants_other) {
+    const Tensor grad_other_2 = call.builtin(
+        "*", -grad_result,
+        call.builtin("copysign",
+                     call.builtin("//", call.builtin("abs", self), call.builtin("abs", other)),
+                     call.builtin("*", self, other)));
+    grad_other =
+        of::where(of::is_nan(grad_other_2) & (grad_result == 0.0), call.splat(0.0), grad_other_2);
   }
   call.store(0, grad_result);
   call.store(1, grad_other);
@@ -45,8 +90,10 @@ void digamma_backward_f32(of::TensorCall& call) {
   const Tensor grad_result = call.input(2);
   Tensor grad_self{};
   if (wants_self) {
-    const Tensor trigamma = call.invoke("opforge_ops::trigamma", "", of::f32, {self})[0];
-    grad_self = grad_result * trigamma;
+    const Tensor trigamma = call.invoke("trigamma", "", of::f32, {self})[0];
+    const Tensor grad_self_2 = call.builtin("*", grad_result, trigamma);
+    grad_self =
+        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0f), call.splat(0.0f), grad_self_2);
   }
   call.store(0, grad_self);
 }
@@ -59,8 +106,10 @@ void digamma_backward_f64(of::TensorCall& call) {
   const Tensor grad_result = call.input(2);
   Tensor grad_self{};
   if (wants_self) {
-    const Tensor trigamma = call.invoke("opforge_ops::trigamma", "", of::f64, {self})[0];
-    grad_self = grad_result * trigamma;
+    const Tensor trigamma = call.invoke("trigamma", "", of::f64, {self})[0];
+    const Tensor grad_self_2 = call.builtin("*", grad_result, trigamma);
+    grad_self =
+        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0), call.splat(0.0), grad_self_2);
   }
   call.store(0, grad_self);
 }
@@ -73,9 +122,10 @@ void trigamma_backward_f32(of::TensorCall& call) {
   const Tensor grad_result = call.input(2);
   Tensor grad_self{};
   if (wants_self) {
-    const Tensor polygamma =
-        call.invoke("opforge_ops::polygamma", "", of::f32, {int64_t{2}, self})[0];
-    grad_self = grad_result * polygamma;
+    const Tensor polygamma = call.invoke("polygamma", "", of::f32, {int64_t{2}, self})[0];
+    const Tensor grad_self_2 = call.builtin("*", grad_result, polygamma);
+    grad_self =
+        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0f), call.splat(0.0f), grad_self_2);
   }
   call.store(0, grad_self);
 }
@@ -88,9 +138,10 @@ void trigamma_backward_f64(of::TensorCall& call) {
   const Tensor grad_result = call.input(2);
   Tensor grad_self{};
   if (wants_self) {
-    const Tensor polygamma =
-        call.invoke("opforge_ops::polygamma", "", of::f64, {int64_t{2}, self})[0];
-    grad_self = grad_result * polygamma;
+    const Tensor polygamma = call.invoke("polygamma", "", of::f64, {int64_t{2}, self})[0];
+    const Tensor grad_self_2 = call.builtin("*", grad_result, polygamma);
+    grad_self =
+        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0), call.splat(0.0), grad_self_2);
   }
   call.store(0, grad_self);
 }
@@ -104,8 +155,10 @@ void polygamma_backward_f32(of::TensorCall& call) {
   const Tensor grad_result = call.input(3);
   Tensor grad_self{};
   if (wants_self) {
-    const Tensor polygamma = call.invoke("opforge_ops::polygamma", "", of::f32, {n, self})[0];
-    grad_self = grad_result * polygamma;
+    const Tensor polygamma = call.invoke("polygamma", "", of::f32, {n, self})[0];
+    const Tensor grad_self_2 = call.builtin("*", grad_result, polygamma);
+    grad_self =
+        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0f), call.splat(0.0f), grad_self_2);
   }
   call.store(0, grad_self);
 }
@@ -119,10 +172,142 @@ void polygamma_backward_f64(of::TensorCall& call) {
   const Tensor grad_result = call.input(3);
   Tensor grad_self{};
   if (wants_self) {
-    const Tensor polygamma = call.invoke("opforge_ops::polygamma", "", of::f64, {n, self})[0];
-    grad_self = grad_result * polygamma;
+    const Tensor polygamma = call.invoke("polygamma", "", of::f64, {n, self})[0];
+    const Tensor grad_self_2 = call.builtin("*", grad_result, polygamma);
+    grad_self =
+        of::where(of::is_nan(grad_self_2) & (grad_result == 0.0), call.splat(0.0), grad_self_2);
   }
   call.store(0, grad_self);
+}
+
+// _opforge_builtin: grad_a, grad_b, grad_c for f32.
+template <class T>
+void opforge_builtin_backward_f32(of::TensorCall& call) {
+  const T grad_c = 0.0f;
+  const bool wants_a = call[6].item<bool>(0);
+  const bool is_operator = call[3].is_text("*");
+  const bool is_abs = call[3].is_text("abs");
+  const bool is_copysign = call[3].is_text("copysign");
+  const bool is_identity = call[3].is_text("identity");
+  const bool is_strong_multiply = call[3].is_text("strong_multiply");
+  const bool wants_b = call[6].item<bool>(1);
+  const Tensor a = call.input(0);
+  const Tensor b = call.input(1);
+  const Tensor grad = call.input(5);
+  Tensor grad_a{};
+  if (wants_a) {
+    Tensor value{};
+    if (is_operator) {
+      value = call.builtin("strong_multiply", grad, b);
+    } else {
+      value = call.splat(0.0f);
+    }
+    Tensor value_2{};
+    if (is_abs) {
+      value_2 = of::where(a > 0.0f, grad, of::where(a < 0.0f, -grad, call.splat(0.0f)));
+    } else {
+      value_2 = value;
+    }
+    Tensor value_3{};
+    if (is_copysign) {
+      const Tensor y = call.builtin("copysign", a, b);
+      value_3 = of::where(a == 0.0f, call.splat(0.0f), of::where(y == a, grad, -grad));
+    } else {
+      value_3 = value_2;
+    }
+    const Tensor value_4 = is_identity ? grad : value_3;
+    Tensor value_5{};
+    if (is_strong_multiply) {
+      value_5 = call.builtin("strong_multiply", grad, b);
+    } else {
+      value_5 = value_4;
+    }
+    grad_a = value_5;
+  }
+  Tensor grad_b{};
+  if (wants_b) {
+    Tensor value_6{};
+    if (is_operator) {
+      value_6 = call.builtin("strong_multiply", grad, a);
+    } else {
+      value_6 = call.splat(0.0f);
+    }
+    Tensor value_7{};
+    if (is_strong_multiply) {
+      value_7 = call.builtin("strong_multiply", grad, a);
+    } else {
+      value_7 = value_6;
+    }
+    grad_b = value_7;
+  }
+  call.store(0, grad_a);
+  call.store(1, grad_b);
+  call.store(2, call.splat(grad_c));
+}
+
+// _opforge_builtin: grad_a, grad_b, grad_c for f64.
+template <class T>
+void opforge_builtin_backward_f64(of::TensorCall& call) {
+  const T grad_c = 0.0;
+  const bool wants_a = call[6].item<bool>(0);
+  const bool is_operator = call[3].is_text("*");
+  const bool is_abs = call[3].is_text("abs");
+  const bool is_copysign = call[3].is_text("copysign");
+  const bool is_identity = call[3].is_text("identity");
+  const bool is_strong_multiply = call[3].is_text("strong_multiply");
+  const bool wants_b = call[6].item<bool>(1);
+  const Tensor a = call.input(0);
+  const Tensor b = call.input(1);
+  const Tensor grad = call.input(5);
+  Tensor grad_a{};
+  if (wants_a) {
+    Tensor value{};
+    if (is_operator) {
+      value = call.builtin("strong_multiply", grad, b);
+    } else {
+      value = call.splat(0.0);
+    }
+    Tensor value_2{};
+    if (is_abs) {
+      value_2 = of::where(a > 0.0, grad, of::where(a < 0.0, -grad, call.splat(0.0)));
+    } else {
+      value_2 = value;
+    }
+    Tensor value_3{};
+    if (is_copysign) {
+      const Tensor y = call.builtin("copysign", a, b);
+      value_3 = of::where(a == 0.0, call.splat(0.0), of::where(y == a, grad, -grad));
+    } else {
+      value_3 = value_2;
+    }
+    const Tensor value_4 = is_identity ? grad : value_3;
+    Tensor value_5{};
+    if (is_strong_multiply) {
+      value_5 = call.builtin("strong_multiply", grad, b);
+    } else {
+      value_5 = value_4;
+    }
+    grad_a = value_5;
+  }
+  Tensor grad_b{};
+  if (wants_b) {
+    Tensor value_6{};
+    if (is_operator) {
+      value_6 = call.builtin("strong_multiply", grad, a);
+    } else {
+      value_6 = call.splat(0.0);
+    }
+    Tensor value_7{};
+    if (is_strong_multiply) {
+      value_7 = call.builtin("strong_multiply", grad, a);
+    } else {
+      value_7 = value_6;
+    }
+    grad_b = value_7;
+  }
+  call.store(0, grad_a);
+  call.store(1, grad_b);
+  call.store(2, call.splat(grad_c));
 }
 
 }  // namespace
@@ -130,13 +315,13 @@ void polygamma_backward_f64(of::TensorCall& call) {
 namespace opforge_ops_formulas {
 
 void remainder_Tensor_backward(of::TensorCall& call) {
-  if (call.is(of::f16, of::bf16, of::f32)) return remainder_Tensor_backward_float<float>(call);
-  if (call.is(of::f64)) return remainder_Tensor_backward_float<double>(call);
+  if (call.is(of::f16, of::bf16, of::f32)) return remainder_Tensor_backward_f32<float>(call);
+  if (call.is(of::f64)) return remainder_Tensor_backward_f64<double>(call);
 }
 
 void fmod_Tensor_backward(of::TensorCall& call) {
-  if (call.is(of::f16, of::bf16, of::f32)) return fmod_Tensor_backward_float<float>(call);
-  if (call.is(of::f64)) return fmod_Tensor_backward_float<double>(call);
+  if (call.is(of::f16, of::bf16, of::f32)) return fmod_Tensor_backward_f32<float>(call);
+  if (call.is(of::f64)) return fmod_Tensor_backward_f64<double>(call);
 }
 
 void digamma_backward(of::TensorCall& call) {
@@ -152,6 +337,11 @@ void trigamma_backward(of::TensorCall& call) {
 void polygamma_backward(of::TensorCall& call) {
   if (call.is(of::f16, of::bf16, of::f32)) return polygamma_backward_f32<float>(call);
   if (call.is(of::f64)) return polygamma_backward_f64<double>(call);
+}
+
+void opforge_builtin_backward(of::TensorCall& call) {
+  if (call.is(of::f32)) return opforge_builtin_backward_f32<float>(call);
+  if (call.is(of::f64)) return opforge_builtin_backward_f64<double>(call);
 }
 
 }  // namespace opforge_ops_formulas

@@ -30,6 +30,8 @@ OF_EXPORT void upsample_nearest2d_kernel(const of::Call&);
 OF_EXPORT void upsample_nearest2d_backward_kernel(const of::Call&);
 OF_EXPORT void upsample_nearest3d_kernel(const of::Call&);
 OF_EXPORT void upsample_nearest3d_backward_kernel(const of::Call&);
+OF_EXPORT void opforge_builtin_kernel(const of::Call&);
+OF_EXPORT void opforge_builtin_backward(const of::Call&);
 }  // namespace opforge_ops_cpu
 
 namespace opforge_ops_cuda {
@@ -60,6 +62,8 @@ OF_OPTIONAL void upsample_nearest2d_kernel(const of::Call&);
 OF_OPTIONAL void upsample_nearest2d_backward_kernel(const of::Call&);
 OF_OPTIONAL void upsample_nearest3d_kernel(const of::Call&);
 OF_OPTIONAL void upsample_nearest3d_backward_kernel(const of::Call&);
+OF_OPTIONAL void opforge_builtin_kernel(const of::Call&);
+OF_OPTIONAL void opforge_builtin_backward(const of::Call&);
 }  // namespace opforge_ops_cuda
 
 namespace opforge_ops_formulas {
@@ -68,6 +72,7 @@ void fmod_Tensor_backward(of::TensorCall&);
 void digamma_backward(of::TensorCall&);
 void trigamma_backward(of::TensorCall&);
 void polygamma_backward(of::TensorCall&);
+void opforge_builtin_backward(of::TensorCall&);
 extern const of::ShapeFunction index_select_shapes;
 extern const of::ShapeFunction index_add_shapes;
 extern const of::ShapeFunction gather_shapes_2;
@@ -1242,6 +1247,40 @@ of::Op upsample_nearest3d_backward_op() {
   };
 }
 
+of::Op opforge_builtin_op() {
+  return {
+      .name = "_opforge_builtin",
+      .body = of::Body::pointwise,
+      .arguments = 4,
+      .results = 1,
+      .operands = {0, 1, 2},
+      .target = 0,
+      .dtypes = {of::f32, of::f64},
+      .promotion = of::Promotion::standard,
+      .autocast = of::Autocast::none,
+      .kernels = {cpu::opforge_builtin_kernel, cuda::opforge_builtin_kernel},
+      .forms =
+          {
+              {"_opforge_builtin(Tensor a, Tensor b, Tensor c, str name) -> Tensor",
+               of::Mode::functional, /*functional=*/0,
+               "__opforge_builtin_fused_backward(Tensor? a, Tensor? b, Tensor? c, str name, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+          },
+      .derivative =
+          of::Derivative{
+              .node_name = "OpforgeBuiltinBackward",
+              .gradients =
+                  {
+                      {.position = 0, .saves = {0, 1, 2}, .passes = std::nullopt},
+                      {.position = 1, .saves = {0, 1, 2}, .passes = std::nullopt},
+                      {.position = 2, .saves = {0, 1, 2}, .passes = std::nullopt},
+                  },
+              .constant_results = {},
+              .fused = {cpu::opforge_builtin_backward, cuda::opforge_builtin_backward},
+              .recorded = formulas::opforge_builtin_backward,
+          },
+  };
+}
+
 }  // namespace
 
 void of::define_ops() {
@@ -1272,4 +1311,5 @@ void of::define_ops() {
   of::define("opforge_ops", upsample_nearest2d_backward_op());
   of::define("opforge_ops", upsample_nearest3d_op());
   of::define("opforge_ops", upsample_nearest3d_backward_op());
+  of::define("opforge_ops", opforge_builtin_op());
 }
