@@ -10,6 +10,7 @@ from importlib import resources
 
 from opforge.lang import builtins, syntax
 from opforge.lang.syntax import Code
+from opforge.lang.tensors import table as tensor_table
 from opforge.lang.values import Closure, Literal, Special, Value
 from opforge.spec import dtypes, pasted
 from opforge.spec.declarations import BodyKind, Library, Op
@@ -65,16 +66,20 @@ class Environment:
         """Reports unknown names, also in code that no dtype reaches."""
         library = self.library
         tables = (given, self.helpers, BUILT_IN, library.overloads, library.broken)
+        # A helper may be for code of either kind, so it is given the names of both.
+        on_tensors = {*TENSOR_NAMES} <= {*given} and "grid" not in given
         for name, bound in syntax.free_names(code.statements) if self.complete else ():
             if not any(name.id in table for table in tables):
                 known = [word for table in (bound, *tables) for word in table]
-                hint = _hint(name.id, known)
+                hint = _hint(name.id, known, on_tensors)
                 report.add(code.span(name), f"unknown name '{name.id}'{hint}")
 
 
-def _hint(name: str, known: list[str]) -> str:
+def _hint(name: str, known: list[str], on_tensors: bool) -> str:
     if name in _HINTS:
         return _HINTS[name]
+    if on_tensors and name in tensor_table.FUNCTIONS:
+        return f"; call it as torch.{name}(...)"
     if name in torch_functions():
         return f"{suggestion(name, known)}; a formula calls torch's as torch.{name}"
     cpp = pasted.unknown_name(name)

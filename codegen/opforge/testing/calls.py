@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import torch
+
 from opforge.testing import reports
 from opforge.testing.subjects import REFUSALS, Arguments, Subject
 from opforge.testing.tensors import leaves
@@ -32,6 +34,7 @@ def guarded(subject: Subject, what: str, arguments: Arguments) -> Iterator[None]
     try:
         yield
         if any(tensor.is_cuda for tensor in leaves(arguments)):
+            torch.cuda.synchronize()
             sys.modules[subject.library.name].synchronize()
     except REFUSALS as error:
         message = f"{what} raises on a valid call"

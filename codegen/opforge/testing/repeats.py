@@ -138,7 +138,8 @@ def check_repeatable(subject: Subject, typing: Typing, device: str) -> None:
         # torch's own sums depend on the number of threads, and a formula may use them.
         if device == "cpu" and not subject.is_composite:
             with threads(_THREADS):
-                forward.compare(first, f"on {_THREADS} threads")
+                own = run if subject.is_pointwise or not subject.has_entry else forward
+                own.compare(first, f"on {_THREADS} threads")
 
 
 def check_capped_grid(subject: Subject, typing: Typing, device: str) -> None:

@@ -16,7 +16,7 @@ namespace {
 // The most pieces, and the least length of one along the axis that is cut.
 constexpr int64_t kMaxPieces = 32, kMinLength = 8;
 
-bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
+bool is_one(const c10::SymInt& size) { return size.maybe_as_int() == 1; }
 
 Tensor serial_sum(const Tensor& terms, at::IntArrayRef axes) {
   const auto restore =
@@ -40,9 +40,9 @@ Tensor sum_in_pieces(const Tensor& terms, at::IntArrayRef axes) {
 
 }  // namespace
 
-UnitAxes unit_axes(const Tensor& input) {
+UnitAxes unit_axes(c10::SymIntArrayRef sizes) {
   UnitAxes found;
-  for (const c10::SymInt& size : input.sym_sizes()) found.push_back(is_one(size));
+  for (const c10::SymInt& size : sizes) found.push_back(is_one(size));
   return found;
 }
 
@@ -52,7 +52,8 @@ bool is_summed_in_parallel(const Tensor& tensor) {
 }
 
 Tensor unbroadcast(Tensor gradient, const UnitAxes& input) {
-  if (!gradient.defined() || !is_summed_in_parallel(gradient)) return gradient;
+  if (!gradient.defined() || gradient.layout() != at::kStrided || !is_summed_in_parallel(gradient))
+    return gradient;
   std::vector<int64_t> axes;
   for (int64_t axis = 0, own = std::ssize(input) - gradient.dim(); axis < gradient.dim(); ++axis) {
     if ((axis + own < 0 || input[axis + own]) && !is_one(gradient.sym_size(axis)))

@@ -185,7 +185,7 @@ def _of_tensors(
         return calls.call_method(context, builtin.name, *tensors)
     if builtin is scalar.GRAD_AS:
         context.uses.detached |= ir.origins(*tensors)
-    return ir.call(builtin.spellings[scalar.Target.TENSOR].f64, TENSOR, *tensors)
+    return ir.call(_in_runtime(builtin.name, len(tensors)), TENSOR, *tensors)
 
 
 def _by_rule(
@@ -194,8 +194,12 @@ def _by_rule(
     """The value of a tensor's method, with the derivative of a built-in."""
     plain = calls.call_method(context, method, *values)
     assert isinstance(plain, ir.Call)
-    operands = ", ".join(f"{{{position}}}" for position in range(len(values)))
-    return replace(plain, spelling=f"of::maths::{name}({operands})")
+    return replace(plain, spelling=_in_runtime(name, len(values)))
+
+
+def _in_runtime(name: str, arity: int) -> str:
+    operands = ", ".join(f"{{{position}}}" for position in range(arity))
+    return f"of::maths::{name}({operands})"
 
 
 def _on_numbers(

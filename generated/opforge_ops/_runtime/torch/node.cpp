@@ -149,7 +149,7 @@ PointwiseNode::PointwiseNode(const Frame& frame)
     values_[position] = without_tensors(frame[position]);
   for (const Derivative::Gradient& gradient : frame.op.derivative->gradients) {
     const Tensor* input = frame.tensor(gradient.position);
-    shapes_.push_back(input ? unit_axes(*input) : UnitAxes());
+    shapes_.push_back(input ? unit_axes(input->sym_sizes()) : UnitAxes());
   }
 }
 

@@ -146,7 +146,7 @@ Groups formula_gradients(const Op& op, FormulaValues values, const Group& grads,
     run_formula(op, formula, values, gradients);
   }
 
-  // The engine undoes broadcasting and promotion, but does not spread a single number.
+  // The engine undoes promotion, but does not spread a single number.
   for (int position = 0; position < op.arguments; ++position) {
     for (size_t i = 0; i < gradients[position].size(); ++i) {
       Tensor& gradient = gradients[position][i];
@@ -155,6 +155,7 @@ Groups formula_gradients(const Op& op, FormulaValues values, const Group& grads,
         gradient = gradient.to(input.device(), input.scalar_type());
         if (gradient.dim() < input.dim()) gradient = gradient.expand_symint(input.sym_sizes());
       }
+      gradient = unbroadcast(std::move(gradient), unit_axes(input.sym_sizes()));
     }
   }
   return gradients;

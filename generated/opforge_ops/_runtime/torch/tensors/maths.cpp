@@ -116,6 +116,9 @@ const Rule kMinNumber(
     "MinNumber", [](X x) { return x.a.clamp_max(representable(x.number, x.a, 1)); },
     [](D d, X x) { return share(d, x.a > x.number, x.a == x.number); });
 
+// x less the nearest even integer.
+Tensor half_turns(const Tensor& x) { return x - 2 * (0.5 * x).round(); }
+
 }  // namespace
 
 Tensor times(const Tensor& d, const Tensor& slope) { return kTimes({d, slope}); }
@@ -139,5 +142,19 @@ Tensor max(const Tensor& a, const Tensor& b) { return kMax({a, b}); }
 Tensor max(const Tensor& x, const at::Scalar& bound) { return kMaxNumber({x, {}, bound}); }
 Tensor min(const Tensor& a, const Tensor& b) { return kMin({a, b}); }
 Tensor min(const Tensor& x, const at::Scalar& bound) { return kMinNumber({x, {}, bound}); }
+
+Tensor sinpi(const Tensor& x) {
+  const Tensor r = half_turns(x);
+  return (std::numbers::pi * (r.sign() - r).where(r.abs() > 0.5, r)).sin();
+}
+
+Tensor cospi(const Tensor& x) {
+  const Tensor r = half_turns(x);
+  return (std::numbers::pi * (0.5 + r).where(r < 0, 0.5 - r)).sin();
+}
+
+Tensor grad_as(const Tensor& value, const Tensor& proxy) {
+  return value.detach() + (proxy - proxy.detach()).where(proxy.isfinite(), 0);
+}
 
 }  // namespace of::maths
