@@ -22,7 +22,7 @@ def by_name(singular):
         ("naive_cross_entropy", "forward_mode", r"(?s)for 'x' is wrong.* x = 0\.0"),
         ("naive_twice_and_root", "backward", "no weight on some.* is nan"),
         ("naive_product", "forward_mode", "(?s)for 'x' is wrong.* is nan"),
-        ("naive_length", "backward", "is nan, but 0 by finite differences"),
+        ("naive_cubed_length", "backward", "is nan, but .* by finite differences"),
         ("clamped_cross_entropy", "backward", "by finite differences"),
     ],
 )
