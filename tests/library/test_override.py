@@ -129,6 +129,11 @@ def test_bad_data_gets_the_librarys_error():
     assert x.tolist() == [0, 0, 0]
 
 
+def test_a_check_of_a_size_that_was_read_from_data_is_no_refusal():
+    with opforge_ops.override(), pytest.raises(RuntimeError, match="too many bins"):
+        torch.bincount(torch.tensor([2**62]))
+
+
 @pytest.mark.filterwarnings("error")
 def test_it_nests_spans_threads_and_ends_with_an_exception(capfd):
     def is_ours():

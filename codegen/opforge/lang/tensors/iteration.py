@@ -106,5 +106,5 @@ def _built_in(
 
 def check(condition: ir.Expr, message: ir.Expr) -> ir.Statement:
     """The message is worked out only if it is needed."""
-    failure = ir.call("of::fail({op}, {0})", types.NONE, message)
+    failure = ir.call("of::refuse({op}, {0})", types.NONE, message)
     return ir.If(operators.negation(condition), [ir.Do(failure)])
