@@ -101,3 +101,28 @@ def test_a_default_that_torch_cannot_read_is_a_mistake(tmp_path):
 def test_any_other_length_is_refused(calls, x, op):
     with pytest.raises(RuntimeError, match="stride must have 2 items"):
         getattr(calls, op)(x, 2, [1, 1, 1])
+
+
+@pytest.mark.parametrize("stride", [(), ([],)], ids=["default", "given"])
+def test_a_kernel_takes_an_empty_list(calls, x, stride):
+    expected = F.avg_pool2d(x, [3, 2])
+    assert_same_with_gradient(calls.pool(x, [3, 2], *stride), expected, x)
+    assert_close(torch.ops.calls.pool(x, [3, 2], *stride), expected)
+    with FakeTensorMode() as mode:
+        assert calls.pool(mode.from_tensor(x), [3, 2], *stride).shape == expected.shape
+    assert torch.autograd.gradgradcheck(lambda x: calls.pool(x, 3, *stride), x[:1, :4])
+
+
+def test_a_pointwise_op_takes_an_empty_list(calls, x):
+    assert_same_with_gradient(calls.weigh(x, [2, 3]), x * 6, x)
+    assert_same_with_gradient(calls.weigh(x, [2, 3], 5), x * 25, x)
+    assert_close(torch.func.grad(lambda x: calls.weigh(x, 3).sum())(x), 9 + 0 * x)
+
+
+def test_a_list_that_the_body_does_not_test_cannot_be_empty(calls, x):
+    with pytest.raises(RuntimeError, match="size must have 2 items"):
+        calls.weigh(x, [])
+
+
+def test_a_formula_need_not_read_a_list_that_is_none(calls, x):
+    assert_same_with_gradient(calls.digits(x, 2), x + 61.5, x)

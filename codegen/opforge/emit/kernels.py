@@ -139,6 +139,8 @@ def holds(position: int, choice: Choice) -> str:
     argument = f"call[{position}]"
     if isinstance(choice, Presence):
         return f"{'!' * (choice is Presence.ABSENT)}{argument}.present"
+    if isinstance(choice, tuple):
+        return f"{argument}.present && {argument}.length == 0"
     method = {str: "is_text", float: "is_float"}.get(type(choice), "is_integer")
     return f"{argument}.{method}({cpp.literal(choice)})"
 

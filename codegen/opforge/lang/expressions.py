@@ -308,6 +308,13 @@ class Expressions(ABC):
                     self._compare(ast.Eq(), a, item) for item in sequences.items(b)
                 ]
                 return build.disjunction(tests)
+        if isinstance(op, ast.Eq) and isinstance(a, tuple) and isinstance(b, tuple):
+            if len(a) != len(b):
+                return ir.FALSE
+            differ = (
+                self._compare(ast.NotEq(), *pair) for pair in zip(a, b, strict=True)
+            )
+            return build.negation(build.disjunction(list(differ)))
         if isinstance(a, ir.Group) and isinstance(b, ir.Group):
             return accesses.compare_groups(op, a, b)
         if isinstance(a, DType) and isinstance(b, DType) and a.compute is b.compute:

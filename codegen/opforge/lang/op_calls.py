@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opforge.lang import binding, ir
+from opforge.lang import binding, ir, sized_lists
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.values import (
     ListArgument,
@@ -72,6 +72,8 @@ def _argument(callee: Arithmetic, parameter: Parameter, value: Value) -> Value:
     kind = parameter.kind
     if value is None and parameter.optional:
         return None
+    if parameter.length:
+        value = sized_lists.repeated(value, parameter.length)
     if parameter.is_list and isinstance(value, tuple):
         return tuple(_number(callee, parameter, item) for item in value)
     if parameter.is_list and isinstance(value, ListArgument):

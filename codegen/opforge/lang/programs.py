@@ -139,11 +139,12 @@ class _Lowering:
             fixed = {name: value for one in picked for name, value in one.items()}
             shared: list[tuple[Mapping[str, DType], Program]] = []
             seen = set()
+            own = replace(self, report=variants.report_for(choices, self.report))
             for types in bindings:
                 program = next((p for t, p in shared if _stands_for(t, types)), None)
-                with self.report.recovering():
+                with own.report.recovering():
                     if not program:
-                        program, is_general = self._program(types, dict(choices), fixed)
+                        program, is_general = own._program(types, dict(choices), fixed)
                         if is_general:
                             shared.append((types, program))
                     variant = ShapedVariant(types, choices, program)

@@ -10,7 +10,7 @@ from itertools import product
 from typing import TypeAlias
 
 from opforge.lang import builder as build
-from opforge.lang import ir, limits, op_calls, sequences
+from opforge.lang import ir, limits, op_calls, sequences, sized_lists
 from opforge.lang.arithmetic import Arithmetic
 from opforge.lang.environment import Environment
 from opforge.lang.expressions import Context
@@ -32,7 +32,8 @@ class Presence(Enum):
     PRESENT = auto()
 
 
-Choice: TypeAlias = Presence | bool | int | float | str
+Choice: TypeAlias = Presence | bool | int | float | str | tuple[()]
+"""The empty tuple is an empty list, where the schema states a length."""
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,21 @@ def choice_axes(op: Op, names: Collection[str]) -> list[list[tuple[int, Choice]]
     axes: list[list[tuple[int, Choice]]] = []
     for position, argument in enumerate(op.schema.arguments):
         static = statics.get(argument.name)
-        if argument.name in names and (static or argument.optional):
+        may_be_empty = sized_lists.may_be_empty(op, argument)
+        # A stated length is checked even by code that does not read the list.
+        is_read = argument.name in names or argument.length
+        if is_read and (static or argument.optional or may_be_empty):
             choices: list[Choice] = [Presence.ABSENT] if argument.optional else []
             choices += static.values if static else []
+            choices += [()] if may_be_empty else []
             choices += [Presence.PRESENT] if not static or static.others else []
             axes.append([(position, choice) for choice in choices])
     return axes
+
+
+def report_for(choices: Iterable[tuple[int, Choice]], report: Report) -> Report:
+    """Code need not suit an empty list. Such a call then fails the length's check."""
+    return Report() if any(choice == () for _, choice in choices) else report
 
 
 def check_count(op: Op, total: int) -> None:
@@ -125,13 +135,15 @@ def lower_cases(
         mistakes, types = Report(), {op.types[0].name: case.dtype}
         arithmetic = Arithmetic(build.Builder(), case.dtype)
         context = Context(environment, arithmetic, types, mistakes)
+        own = report_for(case.choices, report)
         with limits.enforced(op), mistakes.recovering():
             function, builder = _function(context, case, parameters, lower)
-            variants.append(Variant(case, function))
-            if loaded != case and not builder.depends_on_half:
-                shared[loaded] = function
+            if own is report or not any(mistakes):
+                variants.append(Variant(case, function))
+                if loaded != case and not builder.depends_on_half:
+                    shared[loaded] = function
         for mistake in mistakes:
-            report.add(mistake.span, mistake.message)
+            own.add(mistake.span, mistake.message)
     return tuple(variants)
 
 

@@ -124,14 +124,16 @@ class Draft(ABC):
         choice = choices.get(position)
         if parameter and parameter.is_tensor:
             return None if choice is Presence.ABSENT else self._tensors(parameter, rule)
+        if choice == ():
+            return []
         if choice is not None and choice is not Presence.PRESENT:
             return None if choice is Presence.ABSENT else choice
         if not rule or not rule.value:
-            return self._default(name, parameter)
+            return _repeated(parameter, self._default(name, parameter))
         value = self._number(name, parameter, self.evaluate(rule, rule.value, name))
         if value is None and choice is Presence.PRESENT:
             raise Invalid(f"'inputs' leaves out {name}")
-        return value
+        return _repeated(parameter, value)
 
     def evaluate(self, rule: Rule, node: ast.expr, own: str = "") -> Any:
         """In its own rule, a name means what would be drawn without that."""
@@ -369,3 +371,10 @@ class Draft(ABC):
             if random.random() < share:
                 flat[at] = pool[random.randrange(len(pool))]
         return flat.view(values.shape)
+
+
+def _repeated(parameter: Parameter | None, value: Any) -> Any:
+    """A lone item stands for all of a list with a stated length."""
+    if parameter and parameter.length and isinstance(value, list) and len(value) == 1:
+        return value * parameter.length
+    return value

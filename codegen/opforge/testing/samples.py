@@ -167,7 +167,7 @@ def _called(subject: Subject, typing: Typing, count: int) -> list[Sample]:
 def _is(argument: object, choice: Choice) -> bool:
     if isinstance(choice, Presence):
         return (argument is None) == (choice is Presence.ABSENT)
-    return argument == choice
+    return argument == ([] if choice == () else choice)
 
 
 def _converted(subject: Subject, variant: Variant, arguments: Arguments) -> Arguments:
