@@ -172,7 +172,7 @@ DETERMINISM: _typing.Mapping[str, _typing.Mapping[str, _typing.Mapping[str, str]
 
 
 def synchronize() -> None:
-    """Waits for CUDA, and raises the error for any bad data that a kernel has met."""
+    """Waits for the CUDA calls that can meet bad data, and raises the error for any."""
     _library.synchronize()
 
 

@@ -7,8 +7,7 @@ import ctypes
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -85,16 +84,6 @@ class Library:
         for line in lines:
             sharding.register(*line.split())
         return True
-
-    @contextmanager
-    def override(self) -> Iterator[None]:
-        switch = _text_function(self._glue.opforge_override)
-        if error := switch(ctypes.c_bool(True)):
-            raise RuntimeError(f"{_PACKAGE.name} cannot override: {error.decode()}")
-        try:
-            yield
-        finally:
-            switch(ctypes.c_bool(False))
 
     def synchronize(self) -> None:
         if fault := self._take_fault():

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <initializer_list>
 #include <limits>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -79,6 +80,16 @@ std::string describe_fault(const char* message, int count, const char* const* na
 [[noreturn]] void fail(const char* op, const std::string& message);
 [[noreturn, gnu::cold]] void fail(const char* op, const char* message,
                                   std::initializer_list<Shown> values);
+
+// The error for arguments that an op does not take, whatever its tensors hold. It comes before
+// any write, so override() can leave the call to torch.
+struct Refusal : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+[[noreturn]] void refuse(const char* op, const std::string& message);
+[[noreturn, gnu::cold]] void refuse(const char* op, const char* message,
+                                    std::initializer_list<Shown> values);
 
 // A number in every precision, so that an f32 kernel never converts a double.
 struct Number {
@@ -189,7 +200,7 @@ struct Call {
 
   template <class... Values>
   void require(bool condition, const char* message, Values... values) const {
-    if (!condition) fail(op, message, {Shown(values)...});
+    if (!condition) refuse(op, message, {Shown(values)...});
   }
 };
 

@@ -53,15 +53,21 @@ void fail(const char* op, const std::string& message) {
   throw std::runtime_error(op + (": " + message));
 }
 
+void refuse(const char* op, const char* message, std::initializer_list<Shown> values) {
+  refuse(op, describe_fault(message, values.size(), nullptr, values.begin()));
+}
+
+void refuse(const char* op, const std::string& message) { throw Refusal(op + (": " + message)); }
+
 std::string Number::str() const { return is_integer ? show<int64_t>(&i64) : show<double>(&f64); }
 
 void Argument::refuse_number() const {
-  fail(op, name + (" = " + number.str()) + " does not fit the inputs' integer dtype");
+  refuse(op, name + (" = " + number.str()) + " does not fit the inputs' integer dtype");
 }
 
 void Argument::refuse_choice(const char* allowed) const {
   const std::string given = text.data() ? "'" + std::string(text) + "'" : number.str();
-  fail(op, name + (" must be one of " + std::string(allowed)) + ", not " + given);
+  refuse(op, name + (" must be one of " + std::string(allowed)) + ", not " + given);
 }
 
 std::string filled_in(std::string_view message, const std::vector<std::string>& values) {

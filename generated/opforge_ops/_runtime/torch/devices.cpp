@@ -98,8 +98,9 @@ extern "C" OF_EXPORT void opforge_explain_no_cuda(const char* reason) { why_no_c
 
 void launch(const Kernels& kernels, Call& call, at::Device device) {
   if (!device.is_cuda()) return kernels.cpu(call);
-  TORCH_CHECK(kernels.cuda, call.op, ": this library was built without CUDA kernels, as ",
-              why_no_cuda);
+  // This is no c10::Error, which override() would take for a refusal and hide.
+  if (!kernels.cuda)
+    fail(call.op, c10::str("this library was built without CUDA kernels, as ", why_no_cuda));
   call.stream = current_stream(device.index());
   call.is_deterministic = at::globalContext().deterministicAlgorithms();
   kernels.cuda(call);

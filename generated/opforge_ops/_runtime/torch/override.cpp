@@ -74,6 +74,8 @@ class Replacement {
     const int64_t version = version_of_targets(frame), failures = handwritten_failures;
     try {
       ours_.handle.callBoxed(values);
+    } catch (const Refusal&) {
+      return false;
     } catch (const c10::OutOfMemoryError&) {
       // Whose kernel runs, and so the result, must not depend on the state of the device.
       throw;

@@ -85,9 +85,9 @@ of::Results gather_kernel(const of::Values& call) {
   }
   const int64_t rank = of::max<int64_t>(self.dim(), 1);
   if (!((of::py::multiply(call.op, -1, rank) <= dim) && (dim < rank))) {
-    of::fail(call.op,
-             std::string(c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
-                                  of::py::str(self.sym_sizes().vec()))));
+    of::refuse(call.op,
+               std::string(c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                                    of::py::str(self.sym_sizes().vec()))));
   }
   return of::Results(at::zeros_symint(
       index.sym_sizes().vec(), of::py::options(std::optional<at::ScalarType>(),
@@ -267,8 +267,8 @@ of::Results bincount_kernel(const of::Values& call) {
       0, "self"s,
       std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong});
   if (!(self.dim() == 1)) {
-    of::fail(call.op, std::string(c10::str("the input must be 1-D, but its shape is "s,
-                                           of::py::str(self.sym_sizes().vec()))));
+    of::refuse(call.op, std::string(c10::str("the input must be 1-D, but its shape is "s,
+                                             of::py::str(self.sym_sizes().vec()))));
   }
   const Tensor values = (self.scalar_type() == at::kLong) ? self : self.to(at::kInt);
   if (!weights.has_value()) {
@@ -438,32 +438,32 @@ of::Results embedding_bag_kernel(const of::Values& call) {
   call.require_dtype(
       0, "weight"s, std::vector<at::ScalarType>{at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
   if (!of::py::contains(std::vector<std::string>{"sum"s, "mean"s, "max"s}, mode)) {
-    of::fail(call.op,
-             std::string(c10::str("mode must be sum, mean or max, not "s, of::py::str(mode))));
+    of::refuse(call.op,
+               std::string(c10::str("mode must be sum, mean or max, not "s, of::py::str(mode))));
   }
   if (!(weight.dim() == 2)) {
-    of::fail(call.op, std::string(c10::str("weight must be 2-D, but its shape is "s,
-                                           of::py::str(weight.sym_sizes().vec()))));
+    of::refuse(call.op, std::string(c10::str("weight must be 2-D, but its shape is "s,
+                                             of::py::str(weight.sym_sizes().vec()))));
   }
   [&]() -> std::monostate {
     if (!((indices.scalar_type() == at::kInt) || (indices.scalar_type() == at::kLong))) {
-      of::fail(call.op,
-               std::string(c10::str(of::py::str("indices"s), " must be int32 or int64, not "s,
-                                    of::py::str(indices.scalar_type()))));
+      of::refuse(call.op,
+                 std::string(c10::str(of::py::str("indices"s), " must be int32 or int64, not "s,
+                                      of::py::str(indices.scalar_type()))));
     }
     return std::monostate();
   }();
   std::optional<Tensor> factors;
   if (per_sample_weights.has_value()) {
     if (!(mode == "sum"s)) {
-      of::fail(call.op, std::string(c10::str("per_sample_weights needs the mode sum, not "s,
-                                             of::py::str(mode))));
+      of::refuse(call.op, std::string(c10::str("per_sample_weights needs the mode sum, not "s,
+                                               of::py::str(mode))));
     }
     if (!((*per_sample_weights).sym_sizes().vec() == indices.sym_sizes().vec())) {
-      of::fail(call.op,
-               std::string(c10::str("per_sample_weights must have the shape of indices, "s,
-                                    of::py::str(indices.sym_sizes().vec()), ", not "s,
-                                    of::py::str((*per_sample_weights).sym_sizes().vec()))));
+      of::refuse(call.op,
+                 std::string(c10::str("per_sample_weights must have the shape of indices, "s,
+                                      of::py::str(indices.sym_sizes().vec()), ", not "s,
+                                      of::py::str((*per_sample_weights).sym_sizes().vec()))));
     }
     const Tensor factors_2 = (*per_sample_weights).flatten(0, -1);
     factors = std::optional<Tensor>(factors_2);
@@ -474,8 +474,8 @@ of::Results embedding_bag_kernel(const of::Values& call) {
   c10::SymInt bags = c10::SymInt();
   if (!offsets.has_value()) {
     if (!(indices.dim() == 2)) {
-      of::fail(call.op, std::string(c10::str("without offsets, indices must be 2-D, not "s,
-                                             of::py::str(indices.sym_sizes().vec()))));
+      of::refuse(call.op, std::string(c10::str("without offsets, indices must be 2-D, not "s,
+                                               of::py::str(indices.sym_sizes().vec()))));
     }
     const Tensor starts_2 = at::arange(at::Scalar(indices.sym_size(0)),
                                        of::py::options(std::optional<at::ScalarType>(),
@@ -486,19 +486,19 @@ of::Results embedding_bag_kernel(const of::Values& call) {
     bags = bags_2;
   } else {
     if (!(indices.dim() == 1)) {
-      of::fail(call.op, std::string(c10::str("with offsets, indices must be 1-D, not "s,
-                                             of::py::str(indices.sym_sizes().vec()))));
+      of::refuse(call.op, std::string(c10::str("with offsets, indices must be 1-D, not "s,
+                                               of::py::str(indices.sym_sizes().vec()))));
     }
     if (!((*offsets).dim() == 1)) {
-      of::fail(call.op, std::string(c10::str("offsets must be 1-D, but its shape is "s,
-                                             of::py::str((*offsets).sym_sizes().vec()))));
+      of::refuse(call.op, std::string(c10::str("offsets must be 1-D, but its shape is "s,
+                                               of::py::str((*offsets).sym_sizes().vec()))));
     }
     [&]() -> std::monostate {
       const Tensor index = *offsets;
       if (!((index.scalar_type() == at::kInt) || (index.scalar_type() == at::kLong))) {
-        of::fail(call.op,
-                 std::string(c10::str(of::py::str("offsets"s), " must be int32 or int64, not "s,
-                                      of::py::str(index.scalar_type()))));
+        of::refuse(call.op,
+                   std::string(c10::str(of::py::str("offsets"s), " must be int32 or int64, not "s,
+                                        of::py::str(index.scalar_type()))));
       }
       return std::monostate();
     }();
@@ -506,7 +506,7 @@ of::Results embedding_bag_kernel(const of::Values& call) {
     const c10::SymInt bags_3 =
         of::py::subtract(call.op, (*offsets).sym_size(0), int64_t(include_last_offset ? 1 : 0));
     if (!(bags_3 >= 0)) {
-      of::fail(call.op, "with include_last_offset, offsets must not be empty"s);
+      of::refuse(call.op, "with include_last_offset, offsets must not be empty"s);
     }
     starts = starts_3;
     bags = bags_3;
@@ -515,9 +515,9 @@ of::Results embedding_bag_kernel(const of::Values& call) {
   if (padding_idx.has_value()) {
     const c10::SymInt rows = weight.sym_size(0);
     if (!((of::py::multiply(call.op, -1, rows) <= (*padding_idx)) && ((*padding_idx) < rows))) {
-      of::fail(call.op,
-               std::string(c10::str("padding_idx "s, of::py::str(*padding_idx),
-                                    " is out of range for "s, of::py::str(rows), " rows"s)));
+      of::refuse(call.op,
+                 std::string(c10::str("padding_idx "s, of::py::str(*padding_idx),
+                                      " is out of range for "s, of::py::str(rows), " rows"s)));
     }
     const c10::SymInt padding_2 = of::py::modulo(call.op, *padding_idx, rows);
     padding = std::optional<c10::SymInt>(padding_2);
@@ -526,7 +526,7 @@ of::Results embedding_bag_kernel(const of::Values& call) {
   }
   if (mode == "max"s) {
     if (scale_grad_by_freq) {
-      of::fail(call.op, "scale_grad_by_freq does not go with the mode max"s);
+      of::refuse(call.op, "scale_grad_by_freq does not go with the mode max"s);
     }
     return of::Results([&]() -> Tensor {
       const std::tuple<Tensor, Tensor> results =
@@ -738,7 +738,7 @@ of::Results embedding_bag_max_weight_gradient(const of::Values& call) {
   const of::Described grad_values = call.get<of::Described>(7);
   const std::vector<c10::SymInt> list = weight.sym_sizes().vec();
   if (!(of::py::len(list) == 2)) {
-    of::fail(call.op, c10::str("expected 2 values to unpack, not "s, of::py::len(list)));
+    of::refuse(call.op, c10::str("expected 2 values to unpack, not "s, of::py::len(list)));
   }
   const c10::SymInt rows = of::py::item(call.op, list, 0);
   const c10::SymInt width = of::py::item(call.op, list, 1);
@@ -902,16 +902,16 @@ of::Results stack_kernel(const of::Values& call) {
   const std::vector<Tensor> tensors = call.get<std::vector<Tensor>>(0);
   const int64_t dim = call.get<int64_t>(1);
   if (!(of::py::len(tensors) > 0)) {
-    of::fail(call.op, "expects a non-empty list of tensors"s);
+    of::refuse(call.op, "expects a non-empty list of tensors"s);
   }
   const std::vector<c10::SymInt> shape = of::py::item(call.op, tensors, 0).sym_sizes().vec();
   for (int64_t i = 0; i < of::py::len(tensors); ++i) {
     const Tensor tensor = tensors[i];
     if (!(tensor.sym_sizes().vec() == shape)) {
-      of::fail(call.op, std::string(c10::str("expects each tensor to be equal size, but got "s,
-                                             of::py::str(shape), " at entry 0 and "s,
-                                             of::py::str(tensor.sym_sizes().vec()), " at entry "s,
-                                             of::py::str(i))));
+      of::refuse(call.op, std::string(c10::str("expects each tensor to be equal size, but got "s,
+                                               of::py::str(shape), " at entry 0 and "s,
+                                               of::py::str(tensor.sym_sizes().vec()), " at entry "s,
+                                               of::py::str(i))));
     }
   }
   if ((0 <= dim) && (dim < of::py::len(shape))) {

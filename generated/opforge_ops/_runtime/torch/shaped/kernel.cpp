@@ -45,7 +45,14 @@ void run_kernel(const Frame& frame, c10::DispatchKeySet keys) {
     call.is_in_place = device.is_cuda() && overwrites_input(frame);
     call.tensors = &workspace;
     call.variant = shapes.variant();
-    launch(frame.op.kernels, call, device);
+    try {
+      launch(frame.op.kernels, call, device);
+    } catch (const Refusal& refusal) {
+      // A check between two stages may have read a size from data, or follow a write.
+      if (frame.op.waits || workspace.may_have_overwritten())
+        throw std::runtime_error(refusal.what());
+      throw;
+    }
   }
   if (shapes.unknowns()) prepare_targets(frame, shapes);
   Tensors results = workspace.finish(), targets = frame.target_tensors();

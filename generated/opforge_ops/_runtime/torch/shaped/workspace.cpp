@@ -134,6 +134,7 @@ const Tensor& TensorWorkspace::opened(int slot, DType dtype, bool keeps_values, 
   }
   const Slot& declared = shapes_.slots()[slot];
   const Tensor& own = tensor(slot);
+  has_opened_result_ |= root(slot) == frame_.op.arguments;
   const bool has_values = std::exchange(held_[root(slot)].has_values, true);
   Tensor& copy = held_[slot].copy;
   if (!copy.defined()) {

@@ -13,6 +13,8 @@ class TensorWorkspace final : public Workspace {
 
   // The results, with all that the kernel has written.
   Tensors finish();
+  // Whether the kernel has been given an in-place call's target to write to.
+  bool may_have_overwritten() const { return has_opened_result_ && overwritten(frame_.op.target); }
 
   void begin(bool can_fail, bool can_overwrite) override;
   void settle(int slot, std::initializer_list<int64_t> sizes) override;
@@ -53,6 +55,7 @@ class TensorWorkspace final : public Workspace {
   c10::SmallVector<c10::DataPtr, 8> scratch_;
   // Copies that a stage may still be reading.
   Tensors retired_;
+  bool has_opened_result_ = false;
 };
 
 }  // namespace of
