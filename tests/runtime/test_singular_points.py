@@ -131,6 +131,27 @@ def test_a_padding_row_with_no_gradient_gets_none(singular, device, padding):
     assert_all([gradient(singular.normalize, x, seed)], [[0], [2]])
 
 
+@pytest.mark.parametrize("width", [5, LENGTH, 4096])
+def test_padding_rows_leave_a_weights_gradient_alone(singular, device, width):
+    x, seed = torch.randn(2, 300, width, device=device)
+    weight = torch.randn(width, device=device)
+    for row, padding in ((0, 0), (77, math.nan), (299, math.inf)):
+        x[row], seed[row] = padding, 0
+    is_real = seed.any(1)
+
+    def gradients(f, x, weight, seed):
+        return func.vjp(f, x, weight)[1](seed)
+
+    by_x, by_weight = gradients(singular.rms_norm, x, weight, seed)
+    expected = gradients(
+        lambda x, w: torch.nn.functional.rms_norm(x, [width], w, 0),
+        *(each.double() for each in (x[is_real], weight, seed[is_real])),
+    )
+    assert not by_x[~is_real].any()
+    for found, wanted in zip((by_x[is_real], by_weight), expected, strict=True):
+        torch.testing.assert_close(found, wanted.float(), rtol=1e-4, atol=1e-4)
+
+
 def test_an_unused_result_adds_nothing(singular, device):
     x = torch.tensor([0, -1], dtype=torch.float64, device=device)
     assert_all(firsts(lambda x: singular.twice_and_root(x)[0], x), 2)

@@ -107,7 +107,7 @@ struct Point {
   __device__ __forceinline__ void speculate(Body body) const {
     Chain</*kIsGuarded=*/false> plain;
     body(plain);
-    bool has_nan = plain.has_nan;
+    bool has_nan = plain.has_nan();
     if constexpr (kForm == kRows) {
       has_nan = 1 << mapping.team_bits > cuda::kSquad
                     ? __syncthreads_or(has_nan)
