@@ -273,12 +273,20 @@ class _Report:
             glue += ["shapes"] * isinstance(checked, ShapedOp)
             if _programs(checked, Pass.FORWARD) or _programs(checked, Pass.BACKWARD):
                 glue.append("tensor_code")
+        # What formulas call when they run as tensor ops.
+        shared = [
+            stem
+            for op, each in self.ops.items()
+            if "formulas" in glue and op not in self.library.ops
+            if isinstance(each, PointwiseOp)
+            for stem in [op.name, *[f"{op.name}-backward"] * bool(each.derivatives)]
+        ]
         root = f"generated/{self.library.name}"
         return [
             *(
-                f"{root}/csrc/{device}/{stem}.{suffix}"
+                f"{root}/csrc/{device}/{stem}.{suffix}{' (shared)' * (stem in shared)}"
                 for device, suffix in _SUFFIXES.items()
-                for stem in stems
+                for stem in stems + shared
             ),
             *(
                 f"{root}/csrc/handwritten/{kernel.device}/{name}"
