@@ -12,7 +12,7 @@ arguments["package_dir"] |= {
 }
 arguments["package_data"] |= {
     "opforge": ["py.typed"],
-    "opforge.lang": ["*.txt"],
+    "opforge.frontend": ["*.txt"],
     "opforge.templates": ["*/*.jinja", "runtime/*.py", "runtime/**/*"],
 }
 setup(**arguments)

@@ -2,7 +2,7 @@ import hypothesis
 import pytest
 import torch
 
-from support import load_library
+from support.projects import load_library
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None)
 hypothesis.settings.load_profile("seeded")

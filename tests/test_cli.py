@@ -9,7 +9,7 @@ import pytest
 from opforge.templates.runtime.package import Package
 
 from opforge.cli import main
-from support import ROOT, write_project
+from support.projects import ROOT, write_project
 
 OPS = """\
 library: lib

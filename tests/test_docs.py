@@ -5,10 +5,10 @@ import re
 import pytest
 
 from opforge import project
-from opforge.lang import builtins
-from opforge.lang.environment import torch_functions
+from opforge.frontend.environment import torch_functions
+from opforge.ir import builtins
 from opforge.spec import keys
-from support import ROOT, load_library, write_project
+from support.projects import ROOT, load_library, write_project
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

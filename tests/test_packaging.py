@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from support import ROOT, run_python
+from support.projects import ROOT, run_python
 
 pytestmark = pytest.mark.compiled
 

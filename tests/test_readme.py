@@ -5,7 +5,7 @@ import re
 import pytest
 
 from opforge.cli import main
-from support import ROOT, run_python, write_project
+from support.projects import ROOT, run_python, write_project
 
 
 @pytest.mark.compiled

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from opforge import origin, scaffold
 from opforge.spec.diagnostics import UserError
-from support import ROOT
+from support.projects import ROOT
 
 GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc", "requested_revision": "main"}}
 WHEEL = {"archive_info": {"hashes": {"sha256": "123"}}}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opforge_ops  # noqa: F401  (built once, ahead of the example)
-from support import ROOT
+from support.projects import ROOT
 
 
 @pytest.mark.compiled

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from opforge_ops._runtime import toolchain
-from support import ROOT, run_python
+from support.projects import ROOT, run_python
 
 pytestmark = [pytest.mark.compiled, pytest.mark.xdist_group("tutorial")]
 

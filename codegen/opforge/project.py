@@ -5,25 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from opforge.autodiff.activity import asking_for_entry
-from opforge.autodiff.formulas import differentiate
-from opforge.autodiff.shaped import differentiate_kernel
-from opforge.autodiff.tensor_formulas import differentiate_composite
+from opforge import private_ops
+from opforge.analysis.aliasing import meetings
+from opforge.analysis.uniformity import check_calls
+from opforge.compiled import CheckedOp, CompositeOp, Plans, PointwiseOp, ShapedOp
 from opforge.emit import output, package
-from opforge.lang import inputs, limits
-from opforge.lang.environment import Environment, environment
-from opforge.lang.programs import ShapedKernel, lower_kernel
-from opforge.lang.tensors.programs import Programs
-from opforge.lang.variants import lower_op
-from opforge.schedule import recorded
-from opforge.schedule.ops import CheckedOp, CompositeOp, Plans, PointwiseOp, ShapedOp
-from opforge.schedule.shaped import widths
-from opforge.schedule.shaped.meetings import meetings
-from opforge.schedule.shaped.plan import plan
-from opforge.schedule.uniformity import check_calls
+from opforge.frontend import inputs
+from opforge.frontend.composite.programs import Programs
+from opforge.frontend.environment import Environment, environment
+from opforge.frontend.kernel.variants import lower_kernel
+from opforge.frontend.scalar.variants import lower_op
+from opforge.ir.programs import ShapedKernel
+from opforge.lower import index_widths
+from opforge.pipeline import plan
+from opforge.spec import limits
 from opforge.spec.declarations import BodyKind, Library, Op
 from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
+from opforge.transform.autodiff.activity import asking_for_entry
+from opforge.transform.autodiff.formulas import differentiate
+from opforge.transform.autodiff.shaped import differentiate_kernel
+from opforge.transform.autodiff.tensor_formulas import differentiate_composite
 
 
 def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
@@ -42,7 +44,7 @@ def _checked(library: Library, report: Report) -> Iterator[CheckedOp]:
     kernels: dict[Op, ShapedKernel] = {}
     for op in (op for op in library.ops if op.kind is BodyKind.KERNEL):
         with report.recovering(), limits.enforced(op):
-            kernels[op] = widths.shared(lower_kernel(names, op, report))
+            kernels[op] = index_widths.shared(lower_kernel(names, op, report))
             names.floats[op] = kernels[op].floats
     pointwise: list[PointwiseOp] = []
     for op in library.ops:
@@ -61,7 +63,7 @@ def _checked(library: Library, report: Report) -> Iterator[CheckedOp]:
         if not any(report):
             yield from ops
     if not any(report):
-        yield from recorded.private_ops(names, pointwise, report)
+        yield from private_ops.private_ops(names, pointwise, report)
     report.raise_if_any()
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from opforge import project
 from opforge_ops._runtime import toolchain
-from support import ROOT, generate_library, write_project
+from support.projects import ROOT, generate_library, write_project
 
 pytestmark = [
     pytest.mark.compiled,

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from opforge.templates.runtime import toolchain
 
-from support import ROOT
+from support.projects import ROOT
 
 pytestmark = [
     pytest.mark.compiled,

@@ -4,7 +4,7 @@ import re
 
 from opforge import project
 from opforge.emit import package, parts
-from support import write_project
+from support.projects import write_project
 
 OPS = """
 library: lib

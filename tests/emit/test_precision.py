@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from opforge import project
-from opforge.lang import builtins
+from opforge.ir import builtins
 from opforge_ops._runtime import toolchain
-from support import write_project
+from support.projects import write_project
 
 pytestmark = pytest.mark.compiled
 

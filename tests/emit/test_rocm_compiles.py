@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from opforge_ops._runtime import toolchain
-from support import ROOT, generate_library
+from support.projects import ROOT, generate_library
 
 pytestmark = [
     pytest.mark.compiled,

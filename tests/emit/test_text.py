@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from mistakes import mistakes, one_op
 from opforge import project
 from opforge.emit import cpp, markdown, package
-from support import write_project
+from support.mistakes import mistakes, one_op
+from support.projects import write_project
 
 
 def generated(folder, doc):

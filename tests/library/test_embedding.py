@@ -3,14 +3,14 @@
 import random
 from itertools import product
 
-import indexed_oracle as oracle
 import pytest
 import torch
-from indexed_oracle import DTYPES, FLOATS, INDEX_DTYPES, whole_numbers
 
 import opforge_ops
-import strided
-from support import assert_identical
+from support import indexed_oracle as oracle
+from support import strided
+from support.indexed_oracle import DTYPES, FLOATS, INDEX_DTYPES, whole_numbers
+from support.projects import assert_identical
 
 MODES = ["sum", "mean", "max"]
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -4,7 +4,12 @@ import math
 
 import pytest
 import torch
-from gamma_oracle import (
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from mpmath import mp
+
+import opforge_ops
+from support.gamma_oracle import (
     FLOATS,
     around,
     assert_accurate,
@@ -14,11 +19,6 @@ from gamma_oracle import (
     uniform,
     whole_range,
 )
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
-from mpmath import mp
-
-import opforge_ops
 
 INF, NAN = math.inf, math.nan
 ROOT = 1.4616321449683623

@@ -4,10 +4,10 @@ import functools
 
 import pytest
 import torch
-from gamma_oracle import FLOATS, exact
 from torch.autograd import gradcheck, gradgradcheck
 
 import opforge_ops
+from support.gamma_oracle import FLOATS, exact
 
 POINTS = [-6.3, -1.75, -0.4, 0.3, 1.0, 1.46, 4.5, 11.9, 12.1, 80.0]
 

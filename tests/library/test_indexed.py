@@ -2,14 +2,21 @@
 
 import random
 
-import indexed_oracle as oracle
 import pytest
 import torch
-from indexed_oracle import DTYPES, FLOATS, INDEX_DTYPES, INTEGERS, moved, whole_numbers
 
 import opforge_ops
-import strided
-from support import assert_identical
+from support import indexed_oracle as oracle
+from support import strided
+from support.indexed_oracle import (
+    DTYPES,
+    FLOATS,
+    INDEX_DTYPES,
+    INTEGERS,
+    moved,
+    whole_numbers,
+)
+from support.projects import assert_identical
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 every_sum = pytest.mark.parametrize("op", ["index_add", "scatter_add"])

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from indexed_calls import NAMES, calls, even, skewed
 
 import opforge_ops
-from support import assert_identical, needs_free_memory
+from support.indexed_calls import NAMES, calls, even, skewed
+from support.projects import assert_identical, needs_free_memory
 
 # Rows, indices and width. Each is enough work for several threads.
 SPREADS = {

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from indexed_calls import NAMES, calls
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
 
 import opforge_ops
+from support.indexed_calls import NAMES, calls
 
 TRUE_DERIVATIVES = [name for name in NAMES if not name.endswith(("padded", "scaled"))]
 every_call = pytest.mark.parametrize("name", NAMES)

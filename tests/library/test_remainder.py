@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from remainder_oracle import FLOATS, INTS, assert_exact
 
 import opforge_ops
+from support.remainder_oracle import FLOATS, INTS, assert_exact
 
 INF, NAN = math.inf, math.nan
 

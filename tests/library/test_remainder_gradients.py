@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from remainder_oracle import FLOATS, quotient
 from torch.autograd import gradcheck, gradgradcheck
 
 import opforge_ops
+from support.remainder_oracle import FLOATS, quotient
 
 both_ops = pytest.mark.parametrize("name", ["remainder", "fmod"])
 fused_and_not = pytest.mark.parametrize("create_graph", [False, True])

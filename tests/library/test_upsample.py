@@ -8,11 +8,17 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from upsample_oracle import exact_forward, exact_gradient, gradient, sources, upsample
 
 import opforge_ops
-import strided
-from support import assert_identical
+from support import strided
+from support.projects import assert_identical
+from support.upsample_oracle import (
+    exact_forward,
+    exact_gradient,
+    gradient,
+    sources,
+    upsample,
+)
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 RESIZES = [

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
-from upsample_oracle import exact_forward, exact_gradient, gradient, upsample
 
 import opforge_ops
-import strided
-from support import assert_identical
+from support import strided
+from support.projects import assert_identical
+from support.upsample_oracle import exact_forward, exact_gradient, gradient, upsample
 
 every_rank = pytest.mark.parametrize(
     ("sizes", "size"),

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from upsample_oracle import gradient, upsample
 
-from support import needs_free_memory
+from support.projects import needs_free_memory
+from support.upsample_oracle import gradient, upsample
 
 # Keeps these in one worker, so that two of them never share the GPU's memory.
 pytestmark = pytest.mark.xdist_group("huge")

@@ -19,11 +19,9 @@ FIXTURES = ("shaped", "scatters", "real_ops")
 BUILT = [TESTS / ".built" / name / "generated" for name in FIXTURES]
 sys.path[:0] = map(str, [TESTS, TESTS.parent, TESTS.parent / "generated", *BUILT])
 
-import real_cases  # noqa: E402
-import scatter_cases  # noqa: E402
-import strided  # noqa: E402
-from comparisons import gradients, of_floats  # noqa: E402
-from shaped_cases import CASES, on_tensors  # noqa: E402
+from support import real_cases, scatter_cases, strided  # noqa: E402
+from support.comparisons import gradients, of_floats  # noqa: E402
+from support.shaped_cases import CASES, on_tensors  # noqa: E402
 
 
 def run_shaped(shaped, device):
@@ -90,7 +88,7 @@ def fixture(name):
         # The copy that the tests have built, since generating it again takes a while.
         return importlib.import_module(name)
     except ModuleNotFoundError:
-        return importlib.import_module("support").load_library(name)
+        return importlib.import_module("support.projects").load_library(name)
 
 
 def main():

@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 
-from support import assert_identical
+from support.projects import assert_identical
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from support import assert_identical
+from support.projects import assert_identical
 
 CASES = {
     "square": lambda s, a, b: s.square(a),

@@ -16,7 +16,7 @@ from opforge.templates.runtime import finder, probes, toolchain
 from opforge.templates.runtime.package import Package
 from opforge.templates.runtime.toolchain import BuildError
 
-from support import run_python, write_project
+from support.projects import run_python, write_project
 
 SOURCES = {
     "_runtime/cpu/pointwise.h": "#ifndef VALUE\n#define VALUE 1\n#endif",

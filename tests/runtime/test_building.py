@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from opforge.cli import main
-from support import run_python, write_project
+from support.projects import run_python, write_project
 
 pytestmark = [pytest.mark.compiled, pytest.mark.xdist_group("building")]
 

@@ -6,9 +6,9 @@ import math
 import pytest
 import torch
 
-from builtin_cases import APPROXIMATE, FLOAT_CASES, INT_CASES
-from oracle import interpret
-from support import assert_identical
+from support.builtin_cases import APPROXIMATE, FLOAT_CASES, INT_CASES
+from support.oracle import interpret
+from support.projects import assert_identical
 
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.0, 3.0, 0.1, 1e-30, 7e5, -3e9]
 SPECIAL += [1e-40, 2e38, math.inf, -math.inf, math.nan]

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import opforge_ops
-from support import assert_identical
+from support.projects import assert_identical
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import json
 import shutil
 
 from opforge import compiling, project
-from support import BUILT, ROOT, load_library, run_python
+from support.projects import BUILT, ROOT, load_library, run_python
 
 COMPILE = """
     import json, torch, calls

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from oracle import interpret
-from programs import COMPILED_PROGRAMS, random_program, run_as_python
-from support import assert_identical
+from support.oracle import interpret
+from support.programs import COMPILED_PROGRAMS, random_program, run_as_python
+from support.projects import assert_identical
 
 
 def collatz(n):

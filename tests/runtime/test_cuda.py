@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opforge_ops
-from support import ROOT, assert_identical, needs_free_memory, run_python
+from support.projects import ROOT, assert_identical, needs_free_memory, run_python
 
 FAULT = r"remainder: ZeroDivisionError.*\(self = 7, other = 0\)"
 FAULTY_CALL = """

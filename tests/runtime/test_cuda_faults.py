@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from conftest import CUDA_SETTINGS, needs_gpu
-from support import assert_identical, run_python
+from support.projects import assert_identical, run_python
 
 BF16 = torch.bfloat16
 

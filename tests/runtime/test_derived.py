@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from comparisons import (
+from support.comparisons import (
     SECOND_DERIVATIVES,
     assert_alike,
     gradients,
@@ -18,9 +18,9 @@ from comparisons import (
     saved_by,
     tangents,
 )
-from float_kernels import COMPILED_KERNELS, random_kernel
-from gradients import derived_ops, dot, run, slope, values
-from kernels import as_arrays
+from support.float_kernels import COMPILED_KERNELS, random_kernel
+from support.gradients import derived_ops, dot, run, slope, values
+from support.kernels import as_arrays
 
 pytestmark = pytest.mark.xdist_group("derived")
 

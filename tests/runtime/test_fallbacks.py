@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import assert_identical, load_library
+from support.projects import assert_identical, load_library
 
 aten = torch.ops.aten
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from opforge.templates.runtime import toolchain
 
-from support import ROOT, run_python
+from support.projects import ROOT, run_python
 
 UNCOLLECTED = "opforge: a CUDA error was never collected: take: bad index\n"
 UNCHECKED = "opforge: cuda:0 is still busy at exit, so its last calls are unchecked\n"

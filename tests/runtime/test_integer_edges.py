@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from range_cases import SHORT_RANGES, wrapped
-from support import load_library
+from support.projects import load_library
+from support.range_cases import SHORT_RANGES, wrapped
 
 
 @pytest.fixture(scope="module")

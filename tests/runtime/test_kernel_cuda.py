@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from shaped_cases import CASE_OF, assert_matches, assert_right, eighths, oracle
-from support import needs_free_memory
+from support.projects import needs_free_memory
+from support.shaped_cases import CASE_OF, assert_matches, assert_right, eighths, oracle
 
 every_op = pytest.mark.parametrize("op", sorted(CASE_OF))
 # The second is long enough to be split, and so to need a workspace.

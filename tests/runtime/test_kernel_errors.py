@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
-from shaped_cases import BF16, F64, I32, I64, assert_right, eighths, on_tensors
-from support import assert_identical
+from support.projects import assert_identical
+from support.shaped_cases import BF16, F64, I32, I64, assert_right, eighths, on_tensors
 
 ERRORS = (RuntimeError, IndexError)
 

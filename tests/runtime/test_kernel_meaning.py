@@ -16,11 +16,18 @@ import pytest
 import torch
 import yaml
 
-from everyday_cases import CALLS
-from kernels import FAILED, as_arrays, meaning, planned, random_kernel, variant_for
 from opforge import compiling, project
 from opforge.spec.diagnostics import UserError
-from support import BUILT, FIXTURES, write_project
+from support.everyday_cases import CALLS
+from support.kernels import (
+    FAILED,
+    as_arrays,
+    meaning,
+    planned,
+    random_kernel,
+    variant_for,
+)
+from support.projects import BUILT, FIXTURES, write_project
 
 SEEDS = range(int(os.environ.get("OPFORGE_TEST_KERNELS", 0)))
 

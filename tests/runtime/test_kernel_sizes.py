@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-import strided
+from support import strided
 
 ROWS, COLUMNS = [0, 2, 2], [1.5, 0.0, 0.5]
 PICTURE = [[0, 1], [0, 0], [2, 0]]

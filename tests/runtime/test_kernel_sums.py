@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-import strided
-from shaped_cases import CASES, as_tuple, assert_right, eighths, noise
-from support import assert_identical
+from support import strided
+from support.projects import assert_identical
+from support.shaped_cases import CASES, as_tuple, assert_right, eighths, noise
 
 LONG = 2**20 + 3
 SUMS = [

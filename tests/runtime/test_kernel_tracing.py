@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-import strided
-from shaped_cases import CASE_OF, CASES, as_tuple, eighths, indices, on_tensors
+from support import strided
+from support.shaped_cases import CASE_OF, CASES, as_tuple, eighths, indices, on_tensors
 
 
 @pytest.fixture(autouse=True)

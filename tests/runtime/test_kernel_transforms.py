@@ -7,7 +7,7 @@ import torch
 from torch import func
 from torch.autograd import gradcheck, gradgradcheck
 
-from shaped_cases import (
+from support.shaped_cases import (
     ALONG,
     CASE_OF,
     CASES,

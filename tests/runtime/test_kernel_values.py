@@ -6,8 +6,9 @@ import math
 import pytest
 import torch
 
-import strided
-from shaped_cases import (
+from support import strided
+from support.projects import assert_identical
+from support.shaped_cases import (
     ALONG,
     CASE_OF,
     CASES,
@@ -17,7 +18,6 @@ from shaped_cases import (
     eighths,
     on_tensors,
 )
-from support import assert_identical
 
 LENGTHS = [1, 3, 7, 8, 9, 16, 17, 33, 100, 1025]
 NEED_A_LENGTH = ("extremes", "reflect_pad", "_reflect_pad_backward")

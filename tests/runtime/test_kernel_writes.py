@@ -3,9 +3,16 @@
 import pytest
 import torch
 
-import strided
-from shaped_cases import CASE_OF, as_tuple, assert_matches, cases_of, eighths, oracle
-from support import assert_identical
+from support import strided
+from support.projects import assert_identical
+from support.shaped_cases import (
+    CASE_OF,
+    as_tuple,
+    assert_matches,
+    cases_of,
+    eighths,
+    oracle,
+)
 
 OVERLAP = "single memory location|overlap"
 IN_PLACE = cases_of(

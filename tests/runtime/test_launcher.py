@@ -11,7 +11,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from opforge.templates.runtime import toolchain
 
-from support import ROOT
+from support.projects import ROOT
 
 ROWS, SCALAR = -2, -1
 LANES = 8

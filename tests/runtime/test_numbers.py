@@ -5,7 +5,7 @@ import torch
 from torch import func
 from torch.autograd import forward_ad
 
-from support import assert_identical
+from support.projects import assert_identical
 
 F16, BF16 = torch.float16, torch.bfloat16
 

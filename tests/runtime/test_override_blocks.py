@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from support import load_library
+from support.projects import load_library
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import ROOT, run_python
+from support.projects import ROOT, run_python
 
 
 def printed(code, **options):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import formulas
-from comparisons import (
+from support.comparisons import (
     SECOND_DERIVATIVES,
     assert_alike,
     gradients,
@@ -15,8 +15,8 @@ from comparisons import (
     saved_by,
     tangents,
 )
-from real_cases import CALLS, case, rand
-from support import assert_identical, load_library
+from support.projects import assert_identical, load_library
+from support.real_cases import CALLS, case, rand
 
 pytestmark = pytest.mark.xdist_group("real_ops")
 

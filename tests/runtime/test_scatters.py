@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from scatter_cases import SPREADS, TYPED, case, indices, moved, values
-from support import assert_identical
+from support.projects import assert_identical
+from support.scatter_cases import SPREADS, TYPED, case, indices, moved, values
 
 # Cells, terms and row length: few cells, few terms, long runs and odd rows.
 SIZES = [(3, 700, 1), (40_000, 90, 2), (5000, 40_000, 1), (70, 3000, 67), (1, 1, 1)]

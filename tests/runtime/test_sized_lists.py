@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
-from mistakes import mistakes, one_op
-from support import load_library
+from support.mistakes import mistakes, one_op
+from support.projects import load_library
 
 
 @pytest.fixture(scope="module")

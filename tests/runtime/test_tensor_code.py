@@ -7,9 +7,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
-import torch_calls
-from tensor_cases import BODIES, SWEEPS
-from torch_calls import arguments, in_python
+from support import torch_calls
+from support.tensor_cases import BODIES, SWEEPS
+from support.torch_calls import arguments, in_python
 
 CASES = [
     pytest.param(name, number, body, id=f"{name}{number}")

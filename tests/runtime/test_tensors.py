@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opforge_ops
-from support import assert_identical
+from support.projects import assert_identical
 
 DTYPES = [
     torch.uint8,

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import func
 
-from support import assert_identical
+from support.projects import assert_identical
 
 
 def blend(a, b):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import assert_identical
+from support.projects import assert_identical
 
 OVERLAP = "refers? to a single memory location"
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from mistakes import mistakes, one_op
 from opforge import project
 from opforge.spec import forms
-from support import write_project
+from support.mistakes import mistakes, one_op
+from support.projects import write_project
 
 FLOAT_OP = one_op("return x * y", "f(Tensor x, Tensor y, int n=1) -> Tensor", "floats")
 

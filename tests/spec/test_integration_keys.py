@@ -2,7 +2,7 @@
 
 import pytest
 
-from mistakes import mistakes
+from support.mistakes import mistakes
 
 OP = (
     "library: lib\nops:\n- func: {}\n  types: {{T: i32}}\n  pointwise: return 1\n  {}\n"

@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 import yaml
 
-from mistakes import mistakes, one_op
 from opforge import project
 from opforge.spec import keys
-from support import FIXTURES, ROOT, write_project
+from support.mistakes import mistakes, one_op
+from support.projects import FIXTURES, ROOT, write_project
 
 FILES = sorted(
     [*ROOT.glob("*.yaml"), *FIXTURES.rglob("*.yaml"), *ROOT.glob("examples/**/*.yaml")]

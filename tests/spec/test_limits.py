@@ -4,11 +4,11 @@ import textwrap
 
 import pytest
 
-from mistakes import mistakes, one_op
 from opforge import project
 from opforge.cli import main
 from opforge.spec.diagnostics import suggestion
-from support import write_project
+from support.mistakes import mistakes, one_op
+from support.projects import write_project
 
 BODIES = ["pointwise", "kernel", "composite"]
 

@@ -5,11 +5,11 @@ import json
 import pytest
 import yaml
 
-from mistakes import mistakes, one_op
 from opforge import project
 from opforge.emit import package
 from opforge.spec.diagnostics import UserError
-from support import write_project
+from support.mistakes import mistakes, one_op
+from support.projects import write_project
 
 FUNC = "f(Tensor x, float by=2.0) -> Tensor"
 OPS = f"""\

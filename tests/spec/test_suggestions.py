@@ -9,7 +9,7 @@ from torchgen.model import BaseTy
 from opforge import project
 from opforge.spec.diagnostics import UserError, suggestion
 from opforge.spec.torch_names import torch_names
-from support import ROOT, write_project
+from support.projects import ROOT, write_project
 
 UNSUPPORTED = "torch has this name, but it is not supported here"
 OP = "library: lib\nops:\n- func: cot(Tensor x) -> Tensor\n"

@@ -8,9 +8,9 @@ import os
 import pytest
 import torch
 
-from described import run, subject
-from opforge.testing import checks
-from opforge.testing.subjects import Failure, Subject, Untested
+from opforge.testing.checks import registry
+from opforge.testing.op_under_test import Failure, Subject, Untested
+from support.described import run, subject
 
 pytestmark = pytest.mark.compiled
 
@@ -39,11 +39,11 @@ def place(device, request):
 
 def test_a_right_op_passes_every_check(square, place):
     described = square(more="reference: self ** 2")
-    cases = list(checks.cases([described], [place]))
+    cases = list(registry.cases([described], [place]))
     for case in cases:
         case.run()
     absent = {"capped_grid"} if place == "cpu" else set()
-    assert {case.check for case in cases} == set(checks.CHECKS) - absent
+    assert {case.check for case in cases} == set(registry.CHECKS) - absent
 
 
 @pytest.mark.parametrize("check", ["values", "forms"])

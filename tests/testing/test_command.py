@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from opforge.testing import command
-from support import BUILT, ROOT
+from support.projects import BUILT, ROOT
 
 pytestmark = pytest.mark.compiled
 

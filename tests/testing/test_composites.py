@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from described import subject
-from opforge.lang import builtins
+from opforge.ir import builtins
 from opforge.spec.dtypes import DType
-from opforge.testing import composites
+from opforge.testing.oracle import composites
+from support.described import subject
 
 NUMBERS = [0.7, -1.3, 2.5]
 SIGNATURE = "(Tensor a, Tensor b, Tensor c) -> Tensor"

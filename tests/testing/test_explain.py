@@ -9,7 +9,7 @@ from opforge import project
 from opforge.cli import main
 from opforge.emit import package
 from opforge.explain.report import explain
-from support import FIXTURES, write_project
+from support.projects import FIXTURES, write_project
 
 checked = cache(project.check)
 

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from described import calls, subject
-from opforge.testing import expectations, samples
-from opforge.testing.drafts import Profile
-from opforge.testing.subjects import Untested
+from opforge.testing.generate import samples
+from opforge.testing.generate.arguments import Profile
+from opforge.testing.op_under_test import Untested
+from opforge.testing.oracle import expectations
+from support.described import calls, subject
 
 GATHER = """
 - func: f(Tensor x, int dim, Tensor index) -> Tensor

@@ -7,12 +7,12 @@ import textwrap
 import pytest
 import torch
 
-from described import calls, subject
-from mistakes import mistakes
 from opforge import project
-from opforge.testing.drafts import Profile
-from opforge.testing.subjects import Failure, Untested
-from support import ROOT, write_project
+from opforge.testing.generate.arguments import Profile
+from opforge.testing.op_under_test import Failure, Untested
+from support.described import calls, subject
+from support.mistakes import mistakes
+from support.projects import ROOT, write_project
 
 KERNEL = """\
 - func: f(Tensor x, Tensor index, int k, float p, str mode, int[2] pair) -> Tensor

@@ -2,10 +2,10 @@
 
 import pytest
 
-from described import run
 from opforge import project
-from opforge.testing.subjects import Failure, subjects
-from support import FIXTURES
+from opforge.testing.op_under_test import Failure, subjects
+from support.described import run
+from support.projects import FIXTURES
 
 pytestmark = pytest.mark.compiled
 

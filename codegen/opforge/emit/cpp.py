@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from opforge.lang import numbers
+from opforge.ir import numbers
 from opforge.spec.dtypes import DType
 
 _KEYWORDS = """

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from opforge import ir
 from opforge.emit import cpp
 from opforge.emit.pointwise_printer import PointwisePrinter
-from opforge.lang import ir
-from opforge.lang.builtins import Target
-from opforge.lang.variants import Case, Choice, Kernel, Presence
-from opforge.schedule.pointwise import plan
+from opforge.ir.builtins import Target
+from opforge.ir.programs import Case, Choice, Kernel, Presence
 from opforge.spec.declarations import Op, Promotion
 from opforge.spec.dtypes import DType
+from opforge.target.pointwise import plan
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from importlib.resources.abc import Traversable
 from pathlib import PurePath
 from typing import TypeAlias
 
-from opforge.autodiff.tensor_formulas import TensorDerivatives, TensorFormula
+from opforge.analysis.sharding import cuts
+from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.emit import (
     cpp,
     formatting,
@@ -24,15 +25,14 @@ from opforge.emit import (
     verdicts,
 )
 from opforge.emit.rendering import TEMPLATES, banner
-from opforge.lang import limits
-from opforge.lang.builtins import Target
-from opforge.lang.variants import Kernel
-from opforge.schedule import determinism
-from opforge.schedule.determinism import Causes
-from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
-from opforge.schedule.shaped.independence import cuts
-from opforge.schedule.waits import waiting
+from opforge.ir.builtins import Target
+from opforge.ir.programs import Kernel
+from opforge.properties import determinism
+from opforge.properties.determinism import Causes
+from opforge.properties.host_syncs import waiting
+from opforge.spec import limits
 from opforge.spec.declarations import BodyKind, Library, Op
+from opforge.transform.autodiff.tensor_formulas import TensorDerivatives, TensorFormula
 
 _RUNTIME_SUFFIXES = (".py", ".h", ".hpp", ".cuh", ".cpp", ".cu")
 # A library builds faster without the parts of the runtime that it has no use for.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from opforge.lang import ir
-from opforge.lang.builtins import Target
-from opforge.lang.programs import Program, ShapedKernel
-from opforge.schedule.ops import Plans
-from opforge.schedule.shaped.plan import ShapedPlan
-from opforge.schedule.shaped.sites import accesses
-from opforge.schedule.shaped.survey import Surveyed
+from opforge import ir
+from opforge.analysis.accesses import accesses
+from opforge.analysis.vector_axes import Surveyed
+from opforge.compiled import Plans
+from opforge.ir.builtins import Target
+from opforge.ir.programs import Program, ShapedKernel
+from opforge.pipeline import ShapedPlan
 
 # Vector accesses, on which compilers spend their time. nvcc takes about half a minute.
 _MOST_WORK = 500

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from opforge import ir
+from opforge.analysis.uniformity import Uniformity
 from opforge.emit.printer import LOGIC, Code, Printer
-from opforge.lang import builder as build
-from opforge.lang import builtins, ir
-from opforge.lang.builtins import Target
-from opforge.schedule.intrinsics import COLLAPSES, COMBINERS, SPREADS
-from opforge.schedule.shaped.bunches import Bunch, bunched
-from opforge.schedule.shaped.forms import Form
-from opforge.schedule.shaped.plan import Launches
-from opforge.schedule.shaped.ramps import is_ramp
-from opforge.schedule.shaped.speculation import is_guarded
-from opforge.schedule.shaped.streams import Streams
-from opforge.schedule.uniformity import Uniformity
+from opforge.ir import builder as build
+from opforge.ir import builtins
+from opforge.ir.builtins import Target
+from opforge.ir.intrinsics import COLLAPSES, COMBINERS, SPREADS
+from opforge.pipeline import Launches
 from opforge.spec.dtypes import DType
+from opforge.target.cpu_streams import Streams
+from opforge.target.ramps import is_ramp
+from opforge.target.register_pressure import Bunch, bunched
+from opforge.target.speculation import is_guarded
+from opforge.target.vectorize import Form
 
 
 class PointPrinter(Printer):
@@ -162,7 +163,7 @@ class PointPrinter(Printer):
             given = ", ".join(["lanes", self._listed((load.where,)), *subscripts])
             value = f"of::load({buffer}, {given})"
             if load.var.type is DType.i64 and isinstance(load.buffer.element, str):
-                value = f"of::widened({value})"  # See schedule/shaped/widths.py.
+                value = f"of::widened({value})"  # See lower/index_widths.py.
             return f"const auto {self.name(load.var)} = {value};"
         value = f"{buffer}.get({', '.join(subscripts)})"
         if not build.known(load.where):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from opforge.autodiff.masked_ops import masked_schema
+from opforge import ir
 from opforge.emit import cpp
 from opforge.emit.printer import UNARY, Printer
-from opforge.lang import ir
-from opforge.lang.builtins import Target
-from opforge.schedule.pointwise import Plan
+from opforge.ir.builtins import Target
+from opforge.target.pointwise import Plan
+from opforge.transform.autodiff.masked_ops import masked_schema
 
 
 class PointwisePrinter(Printer):

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from opforge import ir
+from opforge.analysis.uniformity import Uniformity
 from opforge.emit import cpp
-from opforge.lang import ir
-from opforge.lang.builtins import Target
-from opforge.schedule.uniformity import Uniformity
+from opforge.ir.builtins import Target
 from opforge.spec.dtypes import DType
 
 ATOM, UNARY, _PRODUCT, _SUM, _COMPARISON, LOGIC, _CHOICE = range(7)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from opforge.emit import verdicts
-from opforge.schedule.determinism import Causes
+from opforge.properties.determinism import Causes
 from opforge.spec import forms
 from opforge.spec.declarations import Autogen, BodyKind, Library, Op, Promotion
 from opforge.spec.dtypes import DType

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from opforge.emit import markdown, python, verdicts
-from opforge.schedule.determinism import Causes
+from opforge.properties.determinism import Causes
 from opforge.spec import forms
 from opforge.spec.declarations import Library
 

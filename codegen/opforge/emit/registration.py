@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opforge.autodiff.formulas import Derivatives, Gradient
-from opforge.autodiff.tensor_formulas import TensorDerivatives
+from opforge.analysis.sharding import Cut, Uncut
 from opforge.emit import cpp
-from opforge.schedule.shaped.independence import Cut, Uncut
 from opforge.spec import forms
 from opforge.spec.declarations import Op, Promotion
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Schema
+from opforge.transform.autodiff.formulas import Derivatives, Gradient
+from opforge.transform.autodiff.tensor_formulas import TensorDerivatives
 
 
 @dataclass(frozen=True)

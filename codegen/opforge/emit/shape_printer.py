@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from opforge import ir
 from opforge.emit import cpp
 from opforge.emit.printer import Code, Printer
-from opforge.lang import ir
-from opforge.lang.builtins import Target
-from opforge.schedule.intrinsics import CONCRETE
-from opforge.schedule.shaped.symbolic import Symbols
+from opforge.ir.builtins import Target
+from opforge.ir.intrinsics import CONCRETE
+from opforge.lower.shape_function import Symbols
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 

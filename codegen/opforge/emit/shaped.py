@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from opforge.compiled import Plans
 from opforge.emit import cpp, kernels
 from opforge.emit.parts import parts
 from opforge.emit.shape_printer import ShapePrinter
 from opforge.emit.stage_printer import StagePrinter
-from opforge.lang.builtins import Target
-from opforge.lang.programs import Program, ShapedKernel, ShapedVariant
-from opforge.schedule.ops import Plans
-from opforge.schedule.shaped.fetches import unknown_results
+from opforge.ir.builtins import Target
+from opforge.ir.programs import Program, ShapedKernel, ShapedVariant
+from opforge.lower.dynamic_shapes import unknown_results
 from opforge.spec.dtypes import DType
 
 _NONE = "nullptr"

@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from opforge import ir
+from opforge.analysis.accesses import can_fail, stores
+from opforge.analysis.cost import block_cost, has_loop, held_values
+from opforge.analysis.vector_axes import Surveyed
 from opforge.emit import cpp
 from opforge.emit.point_printer import PointPrinter, combiner
-from opforge.lang import ir
-from opforge.lang.builtins import Target
-from opforge.schedule.cost import block_cost, has_loop, held_values
-from opforge.schedule.shaped.forms import Form, forms
-from opforge.schedule.shaped.indices import is_number
-from opforge.schedule.shaped.jam import COPIES
-from opforge.schedule.shaped.plan import Launches
-from opforge.schedule.shaped.scatters.choice import scatters
-from opforge.schedule.shaped.sites import can_fail, stores
-from opforge.schedule.shaped.speculation import can_speculate
-from opforge.schedule.shaped.streams import streams
-from opforge.schedule.shaped.survey import Surveyed
-from opforge.schedule.shaped.teams import packed, upcoming
-from opforge.schedule.shaped.tracing import raises_alarm
+from opforge.ir.builtins import Target
+from opforge.ir.index_math import is_number
+from opforge.loops.unroll_and_jam import COPIES
+from opforge.pipeline import Launches
+from opforge.reduce.strategy import scatters
 from opforge.spec.dtypes import DType
+from opforge.target.cpu_streams import streams
+from opforge.target.cuda_teams import packed, upcoming
+from opforge.target.fault_attribution import raises_alarm
+from opforge.target.speculation import can_speculate
+from opforge.target.vectorize import Form, forms
 
 _RESERVED = ("stage", "form", "point", "lanes", "lane", "term", "is_dense", "chain")
 

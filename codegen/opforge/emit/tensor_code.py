@@ -9,9 +9,9 @@ from functools import cache
 from string import Formatter
 
 from opforge.emit import cpp
-from opforge.lang.tensors import ir
-from opforge.lang.tensors.context import Program
-from opforge.lang.tensors.types import Base, ListOf, Maybe, TupleOf, Type
+from opforge.frontend.composite import ir
+from opforge.frontend.composite.context import Program
+from opforge.frontend.composite.types import Base, ListOf, Maybe, TupleOf, Type
 
 _TYPES = {
     Base.TENSOR: "Tensor",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from opforge.schedule.determinism import DEVICES, Cause, Causes, Pass, Source
+from opforge.properties.determinism import DEVICES, Cause, Causes, Pass, Source
 from opforge.spec.declarations import Op
 
 REPRODUCIBLE = "reproducible"

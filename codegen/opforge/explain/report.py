@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from opforge import ir
+from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.emit import verdicts
 from opforge.emit.parts import parts
 from opforge.explain import schedules, variants
 from opforge.explain.schedules import Step
-from opforge.lang import ir
-from opforge.lang.tensors import table, types
-from opforge.lang.tensors.context import Program
-from opforge.schedule import determinism, waits
-from opforge.schedule.determinism import DEVICES, Causes, Pass, Source
-from opforge.schedule.ops import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
+from opforge.frontend.composite import table, types
+from opforge.frontend.composite.context import Program
+from opforge.properties import determinism, host_syncs
+from opforge.properties.determinism import DEVICES, Causes, Pass, Source
 from opforge.spec import forms
 from opforge.spec.declarations import Library, Op
 from opforge.spec.diagnostics import UserError, count, suggestion
@@ -188,13 +188,13 @@ class _Report:
         for which in (Pass.FORWARD, Pass.BACKWARD):
             reached, programs = self._reached(which)
             for checked in (each for each in reached if isinstance(each, ShapedOp)):
-                if most := waits.fetch_count(checked):
+                if most := host_syncs.fetch_count(checked):
                     sizes = count(most, "size")
                     found.append(f"{which.value}: {checked.op.name} waits for {sizes}")
             found += [
                 f"{which.value}: torch.{name} may wait, if it runs"
                 for program in programs
-                for name in waits.torch_functions(program)
+                for name in host_syncs.torch_functions(program)
             ]
         own = self.checked
         recorded = (

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from opforge.lang import ir
-from opforge.lang.builtins import Builtin, Target
-from opforge.lang.variants import Kernel
-from opforge.schedule import intrinsics, pointwise
-from opforge.schedule.shaped.forms import forms
-from opforge.schedule.shaped.plan import ShapedPlan
-from opforge.schedule.shaped.scatters.choice import can_vary
-from opforge.schedule.shaped.sites import loads, stores
-from opforge.schedule.shaped.survey import Surveyed
+from opforge import ir
+from opforge.analysis.accesses import loads, stores
+from opforge.analysis.vector_axes import Surveyed
+from opforge.ir import intrinsics
+from opforge.ir.builtins import Builtin, Target
+from opforge.ir.programs import Kernel
+from opforge.pipeline import ShapedPlan
+from opforge.reduce.strategy import can_vary
+from opforge.target import pointwise
+from opforge.target.vectorize import forms
 
 _ROUTINES = {
     "fill": "fills {}",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from opforge.compiled import CheckedOp, PointwiseOp, ShapedOp
 from opforge.explain import schedules
 from opforge.explain.schedules import Step
-from opforge.lang.variants import Choice, Presence
-from opforge.schedule.determinism import DEVICES
-from opforge.schedule.ops import CheckedOp, PointwiseOp, ShapedOp
+from opforge.ir.programs import Choice, Presence
+from opforge.properties.determinism import DEVICES
 from opforge.spec.diagnostics import count
 
 

@@ -6,7 +6,7 @@ import re
 from functools import cache
 from importlib import resources
 
-from opforge.spec.diagnostics import Mistake, suggestion
+from opforge.spec.diagnostics import Diagnostic, suggestion
 from opforge.spec.document import Node
 from opforge.spec.schema import Schema
 
@@ -18,13 +18,13 @@ def replaced(node: Node, schema: Schema) -> str:
     theirs = _schemas().get(name)
     if not theirs:
         hint = suggestion(name, _schemas())
-        raise Mistake(text.span, f"ATen has no op '{name}'{hint}")
+        raise Diagnostic(text.span, f"ATen has no op '{name}'{hint}")
     if _signature(str(schema)) not in map(_signature, theirs):
         message = (
             f"to replace '{name}', '{schema.full_name}' needs the arguments and "
             f"results of {' or '.join(theirs)}"
         )
-        raise Mistake(text.span, message)
+        raise Diagnostic(text.span, message)
     return name
 
 

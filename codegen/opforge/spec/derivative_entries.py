@@ -10,7 +10,7 @@ from opforge.spec import schema as schemas
 from opforge.spec.declarations import BodyKind, Derivative, Formula, Library, Op
 from opforge.spec.diagnostics import (
     AlreadyReported,
-    Mistake,
+    Diagnostic,
     Report,
     Span,
     count,
@@ -29,11 +29,11 @@ def read_derivatives(entries: list[Node], library: Library, report: Report) -> L
         with report.recovering():
             fields = entry.fields("an entry")
             if "name" not in fields:
-                raise Mistake(entry.span, "this entry has no 'name'")
+                raise Diagnostic(entry.span, "this entry has no 'name'")
             name = fields.pop("name").value.text("'name'")
             op = _find(name, library, meant)
             if op in derivatives:
-                raise Mistake(name.span, f"'{op.name}' already has an entry")
+                raise Diagnostic(name.span, f"'{op.name}' already has an entry")
             derivatives[op] = _derivative(op, name.span, fields, report)
     return replace(library, derivatives=derivatives, misnamed=frozenset(meant))
 
@@ -54,16 +54,18 @@ def _find(name: Text, library: Library, meant: set[str]) -> Op:
                 wanted, [*library.overloads, *(o.name for o in overloads)]
             )
             meant.update(re.findall(r"'(\w+)", hint))
-            raise Mistake(name.span, f"ops.yaml declares no op '{wanted}'{hint}")
+            raise Diagnostic(name.span, f"ops.yaml declares no op '{wanted}'{hint}")
         if len(matches) > 1:
             listed = ", ".join(op.name for op in matches)
-            raise Mistake(name.span, f"'{wanted}' has overloads; name one of {listed}")
+            raise Diagnostic(
+                name.span, f"'{wanted}' has overloads; name one of {listed}"
+            )
         if "(" in name.value and schemas.parse(name) != matches[0].schema:
             message = (
                 f"this schema differs from the one in ops.yaml: {matches[0].schema}"
             )
-            raise Mistake(name.span, message)
-    except Mistake:
+            raise Diagnostic(name.span, message)
+    except Diagnostic:
         meant.add(base)
         raise
     return matches[0]
@@ -96,7 +98,7 @@ def _derivative(
                     tangents.append(Formula(targets, text))
             elif word in keys.AUTOMATIC:
                 message = f"{word} belongs under a result's key, not an input's"
-                raise Mistake(text.span, message)
+                raise Diagnostic(text.span, message)
             elif word != keys.NON_DIFFERENTIABLE:
                 gradients.append(Formula(targets, text))
     missing = tuple(t for t in op.schema.tensors if t.name not in covered)
@@ -123,15 +125,15 @@ def _targets(op: Op, key: Text, covered: set[str]) -> tuple[Parameter, ...]:
         name, span = word[0], key.part(*word.span())
         if name not in known:
             hint = suggestion(name, known)
-            raise Mistake(span, f"'{op.schema.name}' has no argument '{name}'{hint}")
+            raise Diagnostic(span, f"'{op.schema.name}' has no argument '{name}'{hint}")
         if not known[name].is_tensor:
-            raise Mistake(span, f"'{name}' is not a tensor, so it has no gradient")
+            raise Diagnostic(span, f"'{name}' is not a tensor, so it has no gradient")
         if name in covered:
-            raise Mistake(span, f"'{name}' already has a formula")
+            raise Diagnostic(span, f"'{name}' already has a formula")
         covered.add(name)
         targets.append(known[name])
     if len({target in op.schema.results for target in targets}) != 1:
-        raise Mistake(key.span, "a key names either inputs or results")
+        raise Diagnostic(key.span, "a key names either inputs or results")
     return tuple(targets)
 
 
@@ -141,5 +143,5 @@ def _masked_results(op: Op, node: Node) -> set[str]:
     results = op.schema.results
     if len(flags) != len(results) or not set(flags) <= {"true", "false"}:
         wanted = count(len(results), "flag")
-        raise Mistake(node.span, f"expected {wanted}, true or false for each result")
+        raise Diagnostic(node.span, f"expected {wanted}, true or false for each result")
     return {r.name for r, flag in zip(results, flags, strict=True) if flag == "false"}

@@ -50,7 +50,7 @@ class Span:
         return line, at - starts[line - 1] + 1, text
 
 
-class Mistake(Exception):
+class Diagnostic(Exception):
     """Something wrong in a user's file. Any other exception is a bug in opforge."""
 
     def __init__(self, span: Span, message: str) -> None:
@@ -97,21 +97,21 @@ class Report:
     """The mistakes found so far. A place is reported once, whatever the dtype."""
 
     def __init__(self) -> None:
-        self._mistakes: dict[tuple[Span, str], Mistake] = {}
+        self._mistakes: dict[tuple[Span, str], Diagnostic] = {}
 
-    def __iter__(self) -> Iterator[Mistake]:
+    def __iter__(self) -> Iterator[Diagnostic]:
         return iter(self._mistakes.values())
 
     def add(self, span: Span, message: str, topic: str = "") -> None:
         """Records a mistake. `topic` keeps apart different mistakes at one place."""
-        self._mistakes.setdefault((span, topic), Mistake(span, message))
+        self._mistakes.setdefault((span, topic), Diagnostic(span, message))
 
     @contextmanager
     def recovering(self) -> Iterator[None]:
         """Records a mistake that the block raises, and carries on after the block."""
         try:
             yield
-        except Mistake as mistake:
+        except Diagnostic as mistake:
             self.add(mistake.span, mistake.message)
         except AlreadyReported:
             pass

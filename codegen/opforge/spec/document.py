@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 from opforge.spec import reader
-from opforge.spec.diagnostics import Mistake, Report, Source, Span, choices
+from opforge.spec.diagnostics import Diagnostic, Report, Source, Span, choices
 from opforge.spec.text import Text
 
 _MERGE = "tag:yaml.org,2002:merge"
@@ -17,7 +17,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 @dataclass(frozen=True)
 class Node:
-    """A YAML value. Each accessor raises a `Mistake` if it has another shape."""
+    """A YAML value. Each accessor raises a `Diagnostic` if it has another shape."""
 
     _node: yaml.Node
     _source: Source
@@ -35,26 +35,28 @@ class Node:
 
     def text(self, what: str) -> Text:
         if not isinstance(self._node, yaml.ScalarNode):
-            raise Mistake(self.span, f"{what} must be text, not a list or a mapping")
+            raise Diagnostic(self.span, f"{what} must be text, not a list or a mapping")
         try:
             # JSON, and some writers of YAML, escape an emoji as two halves.
             value = self._node.value.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeDecodeError:
             message = f"{what} has a \\u escape that is only half of a character"
-            raise Mistake(self.span, message) from None
+            raise Diagnostic(self.span, message) from None
         return Text(value, self.span, self._node.style)
 
     def word(self, what: str, known: Collection[str]) -> str:
         word = self.text(what).value
         if word not in known:
-            raise Mistake(self.span, f"unknown {what} '{word}'{choices(word, known)}")
+            raise Diagnostic(
+                self.span, f"unknown {what} '{word}'{choices(word, known)}"
+            )
         return word
 
     def items(self, what: str) -> list[Node]:
         if self.is_empty:
             return []
         if not isinstance(self._node, yaml.SequenceNode):
-            raise Mistake(
+            raise Diagnostic(
                 self.span, f"{what} must be a list, with '-' before each item"
             )
         return [self._child(node) for node in self._node.value]
@@ -76,7 +78,9 @@ class Node:
 
     def _fields(self, what: str, seen: dict[int, dict[str, Field]]) -> dict[str, Field]:
         if not isinstance(self._node, yaml.MappingNode):
-            raise Mistake(self.span, f"{what} must be a mapping of 'key: value' lines")
+            raise Diagnostic(
+                self.span, f"{what} must be a mapping of 'key: value' lines"
+            )
         if id(self._node) in seen:
             return seen[id(self._node)]
         fields = seen[id(self._node)] = {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opforge.spec import keys
 from opforge.spec.declarations import Handwritten
-from opforge.spec.diagnostics import Mistake
+from opforge.spec.diagnostics import Diagnostic
 from opforge.spec.document import Field, Node
 
 _HEADERS = (".h", ".hpp", ".cuh")
@@ -23,15 +23,17 @@ def read(node: Node, folder: Path) -> tuple[Handwritten, ...]:
 def _kernel(device: str, field: Field, folder: Path) -> Handwritten:
     fields = field.value.fields(f"'{device}'", keys.HANDWRITTEN)
     if missing := [key for key in keys.HANDWRITTEN if key not in fields]:
-        raise Mistake(field.key.span, f"a hand-written kernel needs '{missing[0]}'")
+        raise Diagnostic(field.key.span, f"a hand-written kernel needs '{missing[0]}'")
     function = fields["function"].value.text("'function'")
     if not re.fullmatch(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", function.value, re.ASCII):
-        raise Mistake(function.span, f"'{function.value}' cannot name a C++ function")
+        raise Diagnostic(
+            function.span, f"'{function.value}' cannot name a C++ function"
+        )
     items = fields["sources"].value.one_or_more()
     sources = dict(_source(item, device, folder) for item in items)
     if not next(iter(sources), "").endswith(_COMPILED[device]):
         message = "the first source defines the function, so it is not a header"
-        raise Mistake(fields["sources"].value.span, message)
+        raise Diagnostic(fields["sources"].value.span, message)
     return Handwritten(device, function.value, sources, field.key.span)
 
 
@@ -40,16 +42,16 @@ def _source(node: Node, device: str, folder: Path) -> tuple[str, str]:
     path = Path(name.value)
     if path.suffix not in suffixes:
         message = f"a source for '{device}' ends in one of {', '.join(suffixes)}"
-        raise Mistake(name.span, message)
+        raise Diagnostic(name.span, message)
     if not all(re.fullmatch(r"\w[\w.+-]*", part, re.ASCII) for part in path.parts):
         message = (
             "a source lies within the project's folder, and its path has only "
             "letters, digits and '_.+-'"
         )
-        raise Mistake(name.span, message)
+        raise Diagnostic(name.span, message)
     try:
         return path.as_posix(), (folder / path).read_text("utf-8-sig")
     except OSError as error:
-        raise Mistake(name.span, f"cannot read {path}: {error.strerror}") from None
+        raise Diagnostic(name.span, f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise Mistake(name.span, f"{path} is not UTF-8: {error.reason}") from None
+        raise Diagnostic(name.span, f"{path} is not UTF-8: {error.reason}") from None

@@ -12,7 +12,7 @@ from opforge.spec import document, forms, keys, op_entries
 from opforge.spec import schema as schemas
 from opforge.spec.declarations import Library, Op
 from opforge.spec.derivative_entries import read_derivatives
-from opforge.spec.diagnostics import Mistake, Report
+from opforge.spec.diagnostics import Diagnostic, Report
 from opforge.spec.document import Field, Node
 from opforge.spec.text import Text
 
@@ -63,15 +63,15 @@ def can_name_library(name: str) -> bool:
 
 def _library_name(root: Node, fields: dict[str, Field]) -> str:
     if "library" not in fields:
-        raise Mistake(
+        raise Diagnostic(
             root.span, "ops.yaml needs a name for the package: 'library: NAME'"
         )
     name = fields["library"].value.text("'library'")
     if not schemas.is_name(name.value):
-        raise Mistake(name.span, f"'{name.value}' cannot name a Python package")
+        raise Diagnostic(name.span, f"'{name.value}' cannot name a Python package")
     schemas.check_length(name.value, name.span)
     if not can_name_library(name.value):
-        raise Mistake(
+        raise Diagnostic(
             name.span, f"Python or torch already uses the name '{name.value}'"
         )
     return name.value
@@ -120,17 +120,17 @@ class _Contents:
         path = chain[-1].parent / name.value
         if not os.path.isfile(path):
             self._unread += 1
-            raise Mistake(name.span, f"there is no file '{name.value}' to include")
+            raise Diagnostic(name.span, f"there is no file '{name.value}' to include")
         if path.resolve() in (link.resolve() for link in chain):
             cycle = " -> ".join(link.name for link in (*chain, path))
-            raise Mistake(name.span, f"these files include each other: {cycle}")
+            raise Diagnostic(name.span, f"these files include each other: {cycle}")
         if path.resolve() in self._included:
             return
         self._included.add(path.resolve())
         self._unread += 1
         if len(chain) > MAX_INCLUDE_DEPTH:
             message = f"files include one another at most {MAX_INCLUDE_DEPTH} deep"
-            raise Mistake(name.span, message)
+            raise Diagnostic(name.span, message)
         shown = os.path.relpath(path, self.folder)
         root = document.read(path, shown, self.report)
         fields = {} if root.is_empty else root.fields(shown, keys.INCLUDED)
@@ -139,7 +139,9 @@ class _Contents:
     def _add_op(self, entry: Node) -> None:
         fields = entry.fields("an op", keys.OP)
         if "func" not in fields:
-            raise Mistake(entry.span, "this op has no schema; give it one under 'func'")
+            raise Diagnostic(
+                entry.span, "this op has no schema; give it one under 'func'"
+            )
         func = fields["func"].value.text("a schema")
         try:
             schema = schemas.parse(func)
@@ -153,5 +155,5 @@ class _Contents:
                 line, _, _ = other.schema.span.locate()
                 place = f"{other.schema.span.source.name}:{line}"
                 message = f"'{form.schema.full_name}' is already declared by {place}"
-                raise Mistake(op.schema.span, message)
+                raise Diagnostic(op.schema.span, message)
         self.ops.append(op)

@@ -21,7 +21,7 @@ from opforge.spec.declarations import (
 )
 from opforge.spec.diagnostics import (
     AlreadyReported,
-    Mistake,
+    Diagnostic,
     Report,
     choices,
     suggestion,
@@ -82,7 +82,7 @@ def read_op(
             f"'{schema.full_name}' has no body; "
             "give it one under 'pointwise', 'kernel' or 'composite'"
         )
-        raise Mistake(schema.span, message)
+        raise Diagnostic(schema.span, message)
     body = fields[kind.value].value.text("a body")
     if not types:
         raise AlreadyReported
@@ -115,7 +115,7 @@ def _body_kind(schema: Schema, fields: dict[str, Field], report: Report) -> Body
     given = [BodyKind(key) for key in fields if key in {k.value for k in BodyKind}]
     if len(given) > 1:
         message = f"'{schema.full_name}' already has a body, under '{given[0].value}'"
-        raise Mistake(fields[given[1].value].key.span, message)
+        raise Diagnostic(fields[given[1].value].key.span, message)
     for key, field in fields.items():
         if given and given[0] not in keys.OP[key].bodies:
             message = f"'{key}' does not apply to a {given[0].value} op"
@@ -136,14 +136,14 @@ def _check_name(schema: Schema) -> None:
         message = (
             "a name that ends in '_' is an in-place form; use 'autogen: [inplace]'"
         )
-        raise Mistake(schema.span, message)
+        raise Diagnostic(schema.span, message)
     if (
         schema.name in _RESERVED_NAMES
         or schema.name.endswith(forms.BACKWARD_SUFFIX)
         or schema.overload in _RESERVED_OVERLOADS
         or schema.overload.startswith("_")
     ):
-        raise Mistake(schema.span, f"the name '{schema.full_name}' is reserved")
+        raise Diagnostic(schema.span, f"the name '{schema.full_name}' is reserved")
 
 
 def _check_count(schema: Schema, kind: BodyKind) -> None:
@@ -155,7 +155,7 @@ def _check_count(schema: Schema, kind: BodyKind) -> None:
             f"this op takes at most {most} arguments, "
             f"since torch allows {MAX_ARGUMENTS} and its other forms need the rest"
         )
-        raise Mistake(schema.span, message)
+        raise Diagnostic(schema.span, message)
 
 
 def _check_compiled(
@@ -165,28 +165,28 @@ def _check_compiled(
     subject = f"a {kind.value} op"
     if len(types) > 1 and kind is BodyKind.POINTWISE:
         message = "a pointwise op has one dtype variable, which all inputs promote to"
-        raise Mistake(types[1].span, message)
+        raise Diagnostic(types[1].span, message)
     for parameter in schema.arguments + schema.results:
         if parameter.alias:
             message = (
                 f"{subject} returns fresh tensors; "
                 "'autogen: [inplace, out]' adds the forms that write to arguments"
             )
-            raise Mistake(parameter.span, message)
+            raise Diagnostic(parameter.span, message)
         if parameter.is_tensor and parameter.is_list:
-            raise Mistake(parameter.span, f"{subject} has no lists of tensors")
+            raise Diagnostic(parameter.span, f"{subject} has no lists of tensors")
         if any(parameter.name == variable.name for variable in types):
             message = f"'{parameter.name}' is already the op's dtype variable"
-            raise Mistake(parameter.span, message)
+            raise Diagnostic(parameter.span, message)
     for result in schema.results:
         if not result.is_tensor or result.optional:
-            raise Mistake(result.span, f"each result of {subject} is a Tensor")
+            raise Diagnostic(result.span, f"each result of {subject} is a Tensor")
     if not forms.required_tensors(schema) or not schema.results:
         message = f"{subject} takes at least one Tensor and returns at least one"
-        raise Mistake(schema.span, message)
+        raise Diagnostic(schema.span, message)
     if len(schema.tensors + schema.results) > MAX_TENSORS:
         message = f"an op has at most {MAX_TENSORS} tensors, its results included"
-        raise Mistake(schema.span, message)
+        raise Diagnostic(schema.span, message)
 
 
 def _check_composite(schema: Schema) -> None:
@@ -196,23 +196,23 @@ def _check_composite(schema: Schema) -> None:
                 "a composite op does not write to its arguments; "
                 "'autogen: [inplace, out]' adds the forms that do"
             )
-            raise Mistake(parameter.span, message)
+            raise Diagnostic(parameter.span, message)
         if (
             parameter.is_tensor
             and parameter.is_list
             and (parameter.optional or parameter.length)
         ):
-            raise Mistake(parameter.span, "a list of tensors is a plain Tensor[]")
+            raise Diagnostic(parameter.span, "a list of tensors is a plain Tensor[]")
     bases = forms.bases(schema)
     for result, base in zip(schema.results, bases, strict=True):
         if not result.is_tensor or result.optional:
             message = "each result of a composite op is a Tensor or a Tensor[]"
-            raise Mistake(result.span, message)
+            raise Diagnostic(result.span, message)
         if result.alias and base is None:
             message = (
                 f"no argument is marked Tensor({result.alias}) for this to be a view of"
             )
-            raise Mistake(result.span, message)
+            raise Diagnostic(result.span, message)
     for position, argument in enumerate(schema.arguments):
         if argument.alias and (
             position not in bases or argument.is_list or argument.optional
@@ -220,17 +220,17 @@ def _check_composite(schema: Schema) -> None:
             message = (
                 "only one plain Tensor, of which a result is a view, has each mark"
             )
-            raise Mistake(argument.span, message)
+            raise Diagnostic(argument.span, message)
     if not forms.required_tensors(schema) or not schema.results:
         message = "a composite op takes at least one Tensor and returns at least one"
-        raise Mistake(schema.span, message)
+        raise Diagnostic(schema.span, message)
 
 
 def _types(node: Node) -> tuple[TypeVariable, ...]:
     variables: dict[str, TypeVariable] = {}
     for name, field in node.fields("'types'").items():
         if not is_name(name) or name in GROUPS:
-            raise Mistake(field.key.span, f"'{name}' cannot name a dtype variable")
+            raise Diagnostic(field.key.span, f"'{name}' cannot name a dtype variable")
         dtypes: set[DType] = set()
         follows: list[str] = []
         for item in field.value.one_or_more():
@@ -242,17 +242,17 @@ def _types(node: Node) -> tuple[TypeVariable, ...]:
             else:
                 listed = ["floats", "ints", *map(str, DType)]
                 hint = suggestion(word, GROUPS) or choices(word, listed)
-                raise Mistake(item.span, f"unknown dtype '{word}'{hint}")
+                raise Diagnostic(item.span, f"unknown dtype '{word}'{hint}")
         listed_dtypes = tuple(dtypes)
         dtypes.update(*(variables[word].dtypes for word in follows))
         if not dtypes:
-            raise Mistake(field.value.span, f"'{name}' needs at least one dtype")
+            raise Diagnostic(field.value.span, f"'{name}' needs at least one dtype")
         ordered = tuple(dtype for dtype in DType if dtype in dtypes)
         variables[name] = TypeVariable(
             name, ordered, field.key.span, tuple(follows), listed_dtypes
         )
     if not variables:
-        raise Mistake(node.span, "'types' needs a variable, such as {T: floats}")
+        raise Diagnostic(node.span, "'types' needs a variable, such as {T: floats}")
     return tuple(variables.values())
 
 
@@ -260,24 +260,24 @@ def _autogen(node: Node, schema: Schema, kind: BodyKind) -> frozenset[Autogen]:
     wanted = {_member(Autogen, "form", item): item for item in node.one_or_more()}
     if Autogen.INPLACE in wanted and len(schema.results) != 1:
         message = "only an op with one result has an in-place form"
-        raise Mistake(wanted[Autogen.INPLACE].span, message)
+        raise Diagnostic(wanted[Autogen.INPLACE].span, message)
     for form in (form for form in wanted if form is not Autogen.SCALAR):
         if any(result.alias or result.is_list for result in schema.results):
             message = f"an op that returns a view or a list has no '{form.value}' form"
-            raise Mistake(wanted[form].span, message)
+            raise Diagnostic(wanted[form].span, message)
     if Autogen.INPLACE in wanted and forms.target(schema).is_list:
         message = "the in-place form overwrites one tensor, not a list"
-        raise Mistake(wanted[Autogen.INPLACE].span, message)
+        raise Diagnostic(wanted[Autogen.INPLACE].span, message)
     if Autogen.SCALAR in wanted and kind is not BodyKind.POINTWISE:
         message = "only a pointwise op has 'scalar' forms"
-        raise Mistake(wanted[Autogen.SCALAR].span, message)
+        raise Diagnostic(wanted[Autogen.SCALAR].span, message)
     if Autogen.SCALAR in wanted and len(forms.required_tensors(schema)) < 2:
         message = "'scalar' needs two or more tensors, so that one remains"
-        raise Mistake(wanted[Autogen.SCALAR].span, message)
+        raise Diagnostic(wanted[Autogen.SCALAR].span, message)
     for argument in schema.arguments:
         if Autogen.OUT in wanted and argument.name in ("out", *forms.out_names(schema)):
             message = f"the out= form needs the name '{argument.name}'; rename this"
-            raise Mistake(argument.span, message)
+            raise Diagnostic(argument.span, message)
     return frozenset(wanted)
 
 
@@ -297,15 +297,15 @@ def _statics(node: Node, schema: Schema, kind: BodyKind) -> tuple[Static, ...]:
         if name not in arguments and kind is not BodyKind.KERNEL:
             hint = suggestion(name, arguments)
             message = f"'{schema.full_name}' has no argument '{name}'{hint}"
-            raise Mistake(field.key.span, message)
+            raise Diagnostic(field.key.span, message)
         # Whether a kernel has a size of this name is known once its body is read.
         argument = arguments.get(name, Parameter(name, Kind.INT, field.key.span))
         if argument.is_list or argument.kind in (Kind.TENSOR, Kind.SCALAR):
             message = "only an int, float, bool or str argument can be static"
-            raise Mistake(field.key.span, message)
+            raise Diagnostic(field.key.span, message)
         items = field.value.one_or_more()
         if not items:
-            raise Mistake(field.value.span, f"'{name}' needs at least one value")
+            raise Diagnostic(field.value.span, f"'{name}' needs at least one value")
         fixed = [item for item in items if not _is_any(item)]
         values = dict.fromkeys(_static_value(item, argument) for item in fixed)
         others = len(fixed) < len(items)
@@ -334,4 +334,4 @@ def _static_value(node: Node, argument: Parameter) -> bool | int | float | str:
     except (KeyError, ValueError):
         pass
     message = f"'{word}' is not a value of {argument.kind.value} {argument.name}"
-    raise Mistake(node.span, message)
+    raise Diagnostic(node.span, message)

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from opforge.spec import pasted
-from opforge.spec.diagnostics import Mistake, Source, Span
+from opforge.spec.diagnostics import Diagnostic, Source, Span
 
 NULL = "tag:yaml.org,2002:null"
 
@@ -29,17 +29,17 @@ def compose(path: Path, name: str) -> tuple[yaml.Node, Source]:
         with path.open("rb") as file:
             content = file.read(_MAX_SIZE + 1)
     except OSError as error:
-        raise Mistake(top, f"cannot read {path}: {error.strerror}") from None
+        raise Diagnostic(top, f"cannot read {path}: {error.strerror}") from None
     if len(content) > _MAX_SIZE:
         message = f"a file holds at most {MAX_MEBIBYTES} MiB; divide it with 'include'"
-        raise Mistake(top, message)
+        raise Diagnostic(top, message)
     try:
         loader = _Loader(content, name)
     except yaml.reader.ReaderError as error:
         source = Source(name, content.decode(error.encoding, "replace"))
         at = len(content[: error.position].decode(error.encoding))
         message = f"this is not {error.encoding.upper()} text; {_ENCODINGS}"
-        raise Mistake(Span(source, at, at + 1), message) from None
+        raise Diagnostic(Span(source, at, at + 1), message) from None
     try:
         return loader.root(), loader.source
     except yaml.MarkedYAMLError as error:
@@ -60,7 +60,7 @@ class _Loader(yaml.SafeLoader):
         if found := self.NON_PRINTABLE.search(data):
             fix = _ENCODINGS if found[0] == "\0" else "delete it"
             message = f"YAML takes no character U+{ord(found[0]):04X}; {fix}"
-            raise Mistake(Span(self.source, *found.span()), message)
+            raise Diagnostic(Span(self.source, *found.span()), message)
 
     def root(self) -> yaml.Node:
         """The one document. An empty one, as after a closing `---`, does not count."""
@@ -127,13 +127,13 @@ class _Loader(yaml.SafeLoader):
             message = f"the YAML is nested too deeply; the limit is {MAX_DEPTH} levels"
             raise self._mistake(event, message)
 
-    def _mistake(self, event: yaml.Event, message: str) -> Mistake:
+    def _mistake(self, event: yaml.Event, message: str) -> Diagnostic:
         assert event.start_mark and event.end_mark
         span = Span(self.source, event.start_mark.index, event.end_mark.index)
-        return Mistake(span, message)
+        return Diagnostic(span, message)
 
 
-def _syntax_mistake(error: yaml.MarkedYAMLError, source: Source) -> Mistake:
+def _syntax_mistake(error: yaml.MarkedYAMLError, source: Source) -> Diagnostic:
     at = error.problem_mark.index if error.problem_mark else 0
     here = Span(source, at, at + 1)
     line, column, text = here.locate()
@@ -152,4 +152,4 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, source: Source) -> Mistake:
         problem = cpp[2]
     elif column > len(key) + 1 and text[column - 1 : column] == ":":
         problem = "text that holds ': ' needs quotes, or '|' and a line of its own"
-    return Mistake(here, f"invalid YAML: {problem}")
+    return Diagnostic(here, f"invalid YAML: {problem}")

@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from torchgen import model
 
-from opforge.spec.diagnostics import Mistake, Span, choices
+from opforge.spec.diagnostics import Diagnostic, Span, choices
 from opforge.spec.text import Text
 
 Default: TypeAlias = bool | int | float | str | tuple[bool | int | float, ...] | None
@@ -133,32 +133,34 @@ def is_name(word: str) -> bool:
 
 def check_length(name: str, span: Span) -> None:
     if len(name) > MAX_NAME_LENGTH:
-        raise Mistake(span, f"a name has at most {MAX_NAME_LENGTH} characters")
+        raise Diagnostic(span, f"a name has at most {MAX_NAME_LENGTH} characters")
 
 
 def parse(text: Text) -> Schema:
     source = text.value
     head = _SHAPE.match(source)
     if not head:
-        raise Mistake(text.span, "bad schema: expected 'name(arguments) -> results'")
+        raise Diagnostic(text.span, "bad schema: expected 'name(arguments) -> results'")
     name_span = text.part(*head.span("name"))
     name, dot, overload = head["name"].partition(".")
     if not is_name(name) or (dot and not is_name(overload)):
         hint = "; leave out the namespace" if "::" in name else ""
         message = f"bad schema: '{head['name']}' cannot name an op{hint}"
-        raise Mistake(name_span, message)
+        raise Diagnostic(name_span, message)
     check_length(head["name"], name_span)
 
     argument_pieces, end = _split(text, head.end())
     arrow = re.compile(r"\s*->\s*(?=\S)").match(source, end)
     if not arrow:
         message = "bad schema: expected '->' and the results after the arguments"
-        raise Mistake(text.part(end - 1, len(source)), message)
+        raise Diagnostic(text.part(end - 1, len(source)), message)
     result_pieces, end = [(arrow.end(), len(source.rstrip()))], len(source)
     if source[arrow.end()] == "(":
         result_pieces, end = _split(text, arrow.end())
     if source[end:].strip():
-        raise Mistake(text.part(end, len(source)), "bad schema: text after the results")
+        raise Diagnostic(
+            text.part(end, len(source)), "bad schema: text after the results"
+        )
 
     arguments, results = _arguments(text, argument_pieces), _results(
         text, result_pieces
@@ -167,7 +169,7 @@ def parse(text: Text) -> Schema:
     for parameter in arguments + results:
         if parameter.name in seen:
             message = f"bad schema: the name '{parameter.name}' is used twice"
-            raise Mistake(parameter.span, message)
+            raise Diagnostic(parameter.span, message)
         seen.add(parameter.name)
     return Schema(name, overload, arguments, results, name_span)
 
@@ -183,14 +185,16 @@ def _split(text: Text, opening: int) -> tuple[list[tuple[int, int]], int]:
                 pieces.append((tokens[0].start(), tokens[-1].end()))
             elif pieces or token[0] == ",":
                 message = f"bad schema: nothing stands before this '{token[0]}'"
-                raise Mistake(text.part(*token.span()), message)
+                raise Diagnostic(text.part(*token.span()), message)
             if token[0] == ")":
                 return pieces, token.end()
             tokens = []
         else:
             depth += (token[0] in ("(", "[")) - (token[0] in (")", "]"))
             tokens.append(token)
-    raise Mistake(text.part(opening, opening + 1), "bad schema: this '(' is not closed")
+    raise Diagnostic(
+        text.part(opening, opening + 1), "bad schema: this '(' is not closed"
+    )
 
 
 def _arguments(text: Text, pieces: list[tuple[int, int]]) -> tuple[Parameter, ...]:
@@ -209,7 +213,7 @@ def _arguments(text: Text, pieces: list[tuple[int, int]]) -> tuple[Parameter, ..
             parameter = replace(parameter, has_default=True, default=value)
         elif not keyword_only and arguments and arguments[-1].has_default:
             message = f"'{parameter.name}' needs a default, as it follows one that has"
-            raise Mistake(span, f"bad schema: {message}")
+            raise Diagnostic(span, f"bad schema: {message}")
         arguments.append(parameter)
     return tuple(arguments)
 
@@ -230,15 +234,17 @@ def _parameter(piece: str, span: Span, unnamed: str | None) -> Parameter:
     parts = _PARAMETER.fullmatch(piece.strip())
     name = parts and (parts[3] or unnamed)
     if not parts or not name:
-        raise Mistake(span, f"bad schema: expected a type and a name, not '{piece}'")
+        raise Diagnostic(span, f"bad schema: expected a type and a name, not '{piece}'")
     if not is_name(name):
-        raise Mistake(span, f"bad schema: '{name}' cannot be a name in Python and C++")
+        raise Diagnostic(
+            span, f"bad schema: '{name}' cannot be a name in Python and C++"
+        )
     kinds = [kind.value for kind in Kind]
     if parts[1] not in kinds:
         hint = choices(parts[1], kinds)
-        raise Mistake(span, f"bad schema: unsupported type '{parts[1]}'{hint}")
+        raise Diagnostic(span, f"bad schema: unsupported type '{parts[1]}'{hint}")
     type_text = re.sub(r"\s", "", parts[1] + parts[2]).replace("->", " -> ")
-    unsupported = Mistake(span, f"bad schema: unsupported type '{type_text}'")
+    unsupported = Diagnostic(span, f"bad schema: unsupported type '{type_text}'")
     try:
         parsed = model.Argument.parse(f"{type_text} {name}")
     except (AssertionError, RuntimeError, ValueError):
@@ -253,7 +259,7 @@ def _parameter(piece: str, span: Span, unnamed: str | None) -> Parameter:
         raise unsupported
     if sequence and (sequence.size or 0) > MAX_LIST_LENGTH:
         message = f"bad schema: a list's stated length is at most {MAX_LIST_LENGTH:,}"
-        raise Mistake(span, message)
+        raise Diagnostic(span, message)
     return Parameter(
         name,
         Kind(parts[1]),
@@ -271,14 +277,14 @@ def _default(text: str, parameter: Parameter) -> Default:
     try:
         value = ast.literal_eval(text)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise Mistake(parameter.span, message) from None
+        raise Diagnostic(parameter.span, message) from None
     default: Default = tuple(value) if isinstance(value, list) else value
     if not parameter.accepts(default) or default in (math.inf, -math.inf):
-        raise Mistake(parameter.span, message)
+        raise Diagnostic(parameter.span, message)
     if isinstance(default, str) and not (default.isascii() and default.isprintable()):
-        raise Mistake(parameter.span, f"{message}: torch reads only printable ASCII")
+        raise Diagnostic(parameter.span, f"{message}: torch reads only printable ASCII")
     if parameter.is_list and parameter.optional and default is not None:
-        raise Mistake(parameter.span, f"{message}: torch reads only None there")
+        raise Diagnostic(parameter.span, f"{message}: torch reads only None there")
     if parameter.length and not isinstance(default, tuple | str | None):
         return (default,) * parameter.length
     return default

@@ -16,9 +16,9 @@ import torch
 
 from opforge import project
 from opforge.spec.diagnostics import count
-from opforge.testing import checks
-from opforge.testing.checks import Case
-from opforge.testing.subjects import Failure, Gap, Inapplicable, Untested, subjects
+from opforge.testing.checks import registry
+from opforge.testing.checks.registry import Case
+from opforge.testing.op_under_test import Failure, Gap, Inapplicable, Untested, subjects
 
 
 class Project(pytest.File):
@@ -29,7 +29,7 @@ class Project(pytest.File):
         sys.path.insert(0, str(self.path.parent / "generated"))
         importlib.import_module(library.name)
         devices = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
-        for case in checks.cases(subjects(library, ops), devices):
+        for case in registry.cases(subjects(library, ops), devices):
             yield Item.from_parent(self, name=str(case), case=case)
 
 

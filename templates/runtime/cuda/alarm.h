@@ -1,6 +1,6 @@
 // Makes a call's results NaN after a fault that belongs to no one element, such as a term with an
 // index out of range. The faulty thread raises the call's alarm, and a last kernel looks at it.
-// See opforge's schedule/shaped/faults.py for the checks that need this.
+// See opforge's target/fault_tolerance.py for the checks that need this.
 #pragma once
 
 #include "runtime/core/iteration.h"

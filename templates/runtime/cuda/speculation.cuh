@@ -1,5 +1,5 @@
 // The chain rule's arithmetic, with or without its guards.
-// See opforge's schedule/shaped/speculation.py.
+// See opforge's target/speculation.py.
 #pragma once
 
 #include "runtime/core/formulas.h"

@@ -9,7 +9,7 @@
 namespace of {
 
 // A kernel does nothing to `table` but start it, and accumulate into the slices along `axis`
-// that `keys` lists. See schedule/shaped/scatters/reach.py.
+// that `keys` lists. See reduce/partial_upcast.py.
 struct Reach {
   Unopened table;
   // The slot of which the table is a corner, or its own.

@@ -16,7 +16,7 @@ int64_t chunks(int64_t points, int64_t length, int64_t stride);
 // The pieces to cut rows into, each of which sums so many columns for itself. At least one.
 int64_t strips(int64_t rows, int64_t columns);
 
-// The levels of blocks over so many sorted terms. See opforge's schedule/shaped/scatters/runs.py.
+// The levels of blocks over so many sorted terms. See opforge's reduce/sort_reduce.py.
 int64_t levels(int64_t terms);
 
 // The chunks to sum terms in, each with its own copy of the cells. Zero if those do not fit.
@@ -55,7 +55,7 @@ struct Passes {
   OF_INLINE void operator++() { at += gap * (T::kLanes / T::kPacket); }
   OF_INLINE Lanes<Index, T> operator*() const { return {at, spacing, gap, stop - at}; }
 
-  // Runs a body that is also compiled for whole passes. See opforge's schedule/shaped/teams.py.
+  // Runs a body that is also compiled for whole passes. See opforge's target/cuda_teams.py.
   template <class Body>
   OF_INLINE void each(bool is_dense, Body body) {
     if (is_dense && spacing == 1 && at % T::kPacket == 0) {

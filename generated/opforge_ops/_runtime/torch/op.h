@@ -51,7 +51,7 @@ struct Handwritten {
 constexpr int kWhole = -1, kSummed = -2;
 
 // Positions count an op's arguments, then its results. For what the functions take, see
-// Note [The arguments of a derivative] in opforge's autodiff/formulas.py.
+// Note [The arguments of a derivative] in opforge's transform/autodiff/formulas.py.
 struct Derivative {
   struct Gradient {
     int position;
@@ -77,7 +77,8 @@ struct Derivative {
   TensorFunction tangents = nullptr;
   std::vector<int> tangent_results;
 
-  // For any other. See Note [The values of a tensor formula] in autodiff/tensor_formulas.py.
+  // For any other. See Note [The values of a tensor formula] in
+  // transform/autodiff/tensor_formulas.py.
   std::vector<Formula> backward;
   std::vector<Formula> forward;
   // The results whose tangent is the op itself, applied to the arguments' tangents.

@@ -5,9 +5,168 @@ namespace {
 
 using of::Vec;
 
-// index_add, for T in bool; I in i32, i64.
+// index_add, for T in bool; I in i32.
 template <of::DType kT, of::DType kI>
 void index_add_stages(const of::Call& call) {
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t A_ = call.tensors->size(0, 0);
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t Z_ = call.tensors->size(0, 2);
+    const int64_t E_ = call.tensors->size(2, 0);
+    if ((0 < A_) && (0 < Z_)) {
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+        stage.follow(index, {0});
+        stage.narrow({E_, int64_t{1}, N_}, index);
+        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (form == 0) {
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
+              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+            });
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+          });
+        }
+      }
+    }
+  }
+  const int64_t A_2 = call.tensors->size(0, 0);
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t Z_2 = call.tensors->size(0, 2);
+  const int64_t E_2 = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
+  }
+  const bool uniform = call[4].as<int64_t>() != 0;
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
+                                 /*cost=*/19);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+                     index, source, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+              if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, of::max(old_result, source_value & uniform), a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+              if (of::owner(index_2, shares_2) == part) {
+                for (int64_t z = start; z < stop; ++z) {
+                  const bool source_value = source.get(a, e, z);
+                  const bool old_result = result.get(a, index_2, z);
+                  result.set(of::max(old_result, source_value && uniform), a, index_2, z);
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/14);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const bool source_value = source.get(a, e, z);
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const bool old_result = result.get(a, index_2, z);
+            result.set(of::max(old_result, source_value && uniform), a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// index_add, for T in bool; I in i64.
+template <of::DType kT, of::DType kI>
+void index_add_stages_2(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
     const int64_t A_ = call.tensors->size(0, 0);
@@ -162,9 +321,170 @@ void index_add_stages(const of::Call& call) {
   }
 }
 
-// index_add, for T in u8; I in i32, i64.
+// index_add, for T in u8; I in i32.
 template <of::DType kT, of::DType kI>
-void index_add_stages_2(const of::Call& call) {
+void index_add_stages_3(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t A_ = call.tensors->size(0, 0);
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t Z_ = call.tensors->size(0, 2);
+    const int64_t E_ = call.tensors->size(2, 0);
+    if ((0 < A_) && (0 < Z_)) {
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+        stage.follow(index, {0});
+        stage.narrow({E_, int64_t{1}, N_}, index);
+        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (form == 0) {
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
+              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+            });
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+          });
+        }
+      }
+    }
+  }
+  const int64_t A_2 = call.tensors->size(0, 0);
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t Z_2 = call.tensors->size(0, 2);
+  const int64_t E_2 = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
+  }
+  const T factor = of::cast<T>(of::cast<int64_t>(call[4].as<double>()));
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
+                                 /*cost=*/19);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+                     index, source, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+              if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + factor * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+              if (of::owner(index_2, shares_2) == part) {
+                for (int64_t z = start; z < stop; ++z) {
+                  const T source_value = source.get(a, e, z);
+                  const T old_result = result.get(a, index_2, z);
+                  result.set(of::add(old_result, of::multiply(factor, source_value)), a, index_2,
+                             z);
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/14);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const T source_value = source.get(a, e, z);
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const T old_result = result.get(a, index_2, z);
+            result.set(of::add(old_result, of::multiply(factor, source_value)), a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// index_add, for T in u8; I in i64.
+template <of::DType kT, of::DType kI>
+void index_add_stages_4(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
@@ -321,9 +641,169 @@ void index_add_stages_2(const of::Call& call) {
   }
 }
 
-// index_add, for T in i8, i16; I in i32, i64.
+// index_add, for T in i8, i16; I in i32.
 template <of::DType kT, of::DType kI>
-void index_add_stages_3(const of::Call& call) {
+void index_add_stages_5(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t A_ = call.tensors->size(0, 0);
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t Z_ = call.tensors->size(0, 2);
+    const int64_t E_ = call.tensors->size(2, 0);
+    if ((0 < A_) && (0 < Z_)) {
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+        stage.follow(index, {0});
+        stage.narrow({E_, int64_t{1}, N_}, index);
+        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (form == 0) {
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
+              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+            });
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+          });
+        }
+      }
+    }
+  }
+  const int64_t A_2 = call.tensors->size(0, 0);
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t Z_2 = call.tensors->size(0, 2);
+  const int64_t E_2 = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
+  }
+  const T alpha = call[4].as<T>();
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
+                                 /*cost=*/19);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+                     index, source, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+              if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+              if (of::owner(index_2, shares_2) == part) {
+                for (int64_t z = start; z < stop; ++z) {
+                  const T source_value = source.get(a, e, z);
+                  const T old_result = result.get(a, index_2, z);
+                  result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_2, z);
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/14);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const T source_value = source.get(a, e, z);
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const T old_result = result.get(a, index_2, z);
+            result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// index_add, for T in i8, i16; I in i64.
+template <of::DType kT, of::DType kI>
+void index_add_stages_6(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
@@ -480,9 +960,168 @@ void index_add_stages_3(const of::Call& call) {
   }
 }
 
-// index_add, for T in i32; I in i32, i64.
+// index_add, for T in i32; I in i32.
 template <of::DType kT, of::DType kI>
-void index_add_stages_4(const of::Call& call) {
+void index_add_stages_7(const of::Call& call) {
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t A_ = call.tensors->size(0, 0);
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t Z_ = call.tensors->size(0, 2);
+    const int64_t E_ = call.tensors->size(2, 0);
+    if ((0 < A_) && (0 < Z_)) {
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+        stage.follow(index, {0});
+        stage.narrow({E_, int64_t{1}, N_}, index);
+        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (form == 0) {
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
+              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+            });
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+          });
+        }
+      }
+    }
+  }
+  const int64_t A_2 = call.tensors->size(0, 0);
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t Z_2 = call.tensors->size(0, 2);
+  const int64_t E_2 = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
+  }
+  const int32_t alpha = call[4].as<int32_t>();
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
+                                 /*cost=*/19);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+                     index, source, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+              if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+              if (of::owner(index_2, shares_2) == part) {
+                for (int64_t z = start; z < stop; ++z) {
+                  const int32_t source_value = source.get(a, e, z);
+                  const int32_t old_result = result.get(a, index_2, z);
+                  result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_2, z);
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/14);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int32_t source_value = source.get(a, e, z);
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const int32_t old_result = result.get(a, index_2, z);
+            result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// index_add, for T in i32; I in i64.
+template <of::DType kT, of::DType kI>
+void index_add_stages_8(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
     const int64_t A_ = call.tensors->size(0, 0);
@@ -638,9 +1277,169 @@ void index_add_stages_4(const of::Call& call) {
   }
 }
 
-// index_add, for T in i64; I in i32, i64.
+// index_add, for T in i64; I in i32.
 template <of::DType kT, of::DType kI>
-void index_add_stages_5(const of::Call& call) {
+void index_add_stages_9(const of::Call& call) {
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t A_ = call.tensors->size(0, 0);
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t Z_ = call.tensors->size(0, 2);
+    const int64_t E_ = call.tensors->size(2, 0);
+    if ((0 < A_) && (0 < Z_)) {
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+        stage.follow(index, {0});
+        stage.narrow({E_, int64_t{1}, N_}, index);
+        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (form == 0) {
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
+              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+            });
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+          });
+        }
+      }
+    }
+  }
+  const int64_t A_2 = call.tensors->size(0, 0);
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t Z_2 = call.tensors->size(0, 2);
+  const int64_t E_2 = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
+  }
+  const int64_t alpha = call[4].as<int64_t>();
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
+                                 /*cost=*/19);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2, -1});
+        stage.narrow(
+            {A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+             of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2, alpha},
+            index, source, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+              if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value = of::widened(
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first)));
+                  const auto old_result = of::widened(of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first)));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+              if (of::owner(index_2, shares_2) == part) {
+                for (int64_t z = start; z < stop; ++z) {
+                  const int64_t source_value = source.get(a, e, z);
+                  const int64_t old_result = result.get(a, index_2, z);
+                  result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_2, z);
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/14);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t source_value = source.get(a, e, z);
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const int64_t old_result = result.get(a, index_2, z);
+            result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// index_add, for T in i64; I in i64.
+template <of::DType kT, of::DType kI>
+void index_add_stages_10(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
     const int64_t A_ = call.tensors->size(0, 0);
@@ -797,9 +1596,176 @@ void index_add_stages_5(const of::Call& call) {
   }
 }
 
-// index_add, for T in f16, bf16, f32; I in i32, i64.
+// index_add, for T in f16, bf16, f32; I in i32.
 template <of::DType kT, of::DType kI>
-void index_add_stages_6(const of::Call& call) {
+void index_add_stages_11(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  of::Confined confined(call, {.table = {5, kT},
+                               .whole = 5,
+                               .rank = 3,
+                               .axis = 1,
+                               .keys = {/*index*/ 2, kI},
+                               .keys_rank = 1,
+                               .may_renumber = true});
+  if (!call.is_fresh) {
+    const int64_t A_ = call.tensors->size(0, 0);
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t Z_ = call.tensors->size(0, 2);
+    const int64_t E_ = call.tensors->size(2, 0);
+    if ((0 < A_) && (0 < Z_)) {
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+        stage.follow(index, {0});
+        stage.narrow({E_, int64_t{1}, N_}, index);
+        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (form == 0) {
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
+              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+            });
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+          });
+        }
+      }
+    }
+  }
+  const int64_t A_2 = call.tensors->size(0, 0);
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t Z_2 = call.tensors->size(0, 2);
+  const int64_t E_2 = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, of::f32}, {/*self*/ 0, kT});
+  }
+  const T alpha = call[4].as<T>();
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto result = of::open<of::f32, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::f32>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
+                                 /*cost=*/19);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+                     index, source, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+              if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+              if (of::owner(index_2, shares_2) == part) {
+                for (int64_t z = start; z < stop; ++z) {
+                  const T source_value = source.get(a, e, z);
+                  const T old_result = result.get(a, index_2, z);
+                  result.set(old_result + alpha * source_value, a, index_2, z);
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<of::f32, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::f32>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/14);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const T source_value = source.get(a, e, z);
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const T old_result = result.get(a, index_2, z);
+            result.set(old_result + alpha * source_value, a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// index_add, for T in f16, bf16, f32; I in i64.
+template <of::DType kT, of::DType kI>
+void index_add_stages_12(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   of::Confined confined(call, {.table = {5, kT},
@@ -962,9 +1928,169 @@ void index_add_stages_6(const of::Call& call) {
   }
 }
 
-// index_add, for T in f64; I in i32, i64.
+// index_add, for T in f64; I in i32.
 template <of::DType kT, of::DType kI>
-void index_add_stages_7(const of::Call& call) {
+void index_add_stages_13(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t A_ = call.tensors->size(0, 0);
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t Z_ = call.tensors->size(0, 2);
+    const int64_t E_ = call.tensors->size(2, 0);
+    if ((0 < A_) && (0 < Z_)) {
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kI>;
+        of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+        stage.follow(index, {0});
+        stage.narrow({E_, int64_t{1}, N_}, index);
+        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (form == 0) {
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = index.strides[0] == 1;
+          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+            point.lanes().each(is_dense, [&](const auto lanes) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = lanes.mask();
+              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
+              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+            });
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+            const int64_t e = point[0];
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+          });
+        }
+      }
+    }
+  }
+  const int64_t A_2 = call.tensors->size(0, 0);
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t Z_2 = call.tensors->size(0, 2);
+  const int64_t E_2 = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
+  }
+  const T alpha = call[4].as<T>();
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
+                                 /*cost=*/19);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+                     index, source, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+              if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+                  const int32_t z_first = lanes.first;
+                  const auto source_value =
+                      of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
+                  const auto old_result = of::load(
+                      result, lanes, true, a, of::key(index_2, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, old_result + alpha * source_value, a,
+                            of::key(index_2, later_index), of::dense(z_first));
+                });
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              const int32_t index_value = index.get(e);
+              const int64_t index_2 = of::cast<int64_t>(index_value);
+              point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+              if (of::owner(index_2, shares_2) == part) {
+                for (int64_t z = start; z < stop; ++z) {
+                  const T source_value = source.get(a, e, z);
+                  const T old_result = result.get(a, index_2, z);
+                  result.set(old_result + alpha * source_value, a, index_2, z);
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/14);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const T source_value = source.get(a, e, z);
+            const int32_t index_value = index.get(e);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const T old_result = result.get(a, index_2, z);
+            result.set(old_result + alpha * source_value, a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// index_add, for T in f64; I in i64.
+template <of::DType kT, of::DType kI>
+void index_add_stages_14(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
@@ -1126,16 +2252,16 @@ namespace opforge_ops_cpu {
 
 OF_EXPORT void index_add_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      index_add_stages<of::boolean, of::i32>, index_add_stages<of::boolean, of::i64>,
-      index_add_stages_2<of::u8, of::i32>,    index_add_stages_2<of::u8, of::i64>,
-      index_add_stages_3<of::i8, of::i32>,    index_add_stages_3<of::i8, of::i64>,
-      index_add_stages_3<of::i16, of::i32>,   index_add_stages_3<of::i16, of::i64>,
-      index_add_stages_4<of::i32, of::i32>,   index_add_stages_4<of::i32, of::i64>,
-      index_add_stages_5<of::i64, of::i32>,   index_add_stages_5<of::i64, of::i64>,
-      index_add_stages_6<of::f16, of::i32>,   index_add_stages_6<of::f16, of::i64>,
-      index_add_stages_6<of::bf16, of::i32>,  index_add_stages_6<of::bf16, of::i64>,
-      index_add_stages_6<of::f32, of::i32>,   index_add_stages_6<of::f32, of::i64>,
-      index_add_stages_7<of::f64, of::i32>,   index_add_stages_7<of::f64, of::i64>};
+      index_add_stages<of::boolean, of::i32>, index_add_stages_2<of::boolean, of::i64>,
+      index_add_stages_3<of::u8, of::i32>,    index_add_stages_4<of::u8, of::i64>,
+      index_add_stages_5<of::i8, of::i32>,    index_add_stages_6<of::i8, of::i64>,
+      index_add_stages_5<of::i16, of::i32>,   index_add_stages_6<of::i16, of::i64>,
+      index_add_stages_7<of::i32, of::i32>,   index_add_stages_8<of::i32, of::i64>,
+      index_add_stages_9<of::i64, of::i32>,   index_add_stages_10<of::i64, of::i64>,
+      index_add_stages_11<of::f16, of::i32>,  index_add_stages_12<of::f16, of::i64>,
+      index_add_stages_11<of::bf16, of::i32>, index_add_stages_12<of::bf16, of::i64>,
+      index_add_stages_11<of::f32, of::i32>,  index_add_stages_12<of::f32, of::i64>,
+      index_add_stages_13<of::f64, of::i32>,  index_add_stages_14<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -5,9 +5,199 @@ namespace {
 
 using of::Vec;
 
-// scatter_add, for T in bool; I in i32, i64.
+// scatter_add, for T in bool; I in i32.
 template <of::DType kT, of::DType kI>
 void scatter_add_stages(const of::Call& call) {
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t A_ = call.tensors->size(2, 0);
+    const int64_t E_ = call.tensors->size(2, 1);
+    const int64_t Z_ = call.tensors->size(2, 2);
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const char* fault = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+      stage.follow(index, {0, 1, 2});
+      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
+      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (form == 2) {
+        const int32_t Z_2 = of::cast<int32_t>(Z_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+          const int32_t a = point[0];
+          const int32_t e = point[1];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t z_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else if (form == 1) {
+        const int32_t E_2 = of::cast<int32_t>(E_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
+        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+          const int32_t a = point[0];
+          const int32_t z = point[2];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t e_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else {
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int32_t index_value = index.get(a, e, z);
+          const int64_t index_2 = of::cast<int64_t>(index_value);
+          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+        });
+      }
+    }
+  }
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t A_2 = call.tensors->size(2, 0);
+  const int64_t E_2 = call.tensors->size(2, 1);
+  const int64_t Z_2 = call.tensors->size(2, 2);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
+  }
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const bool is_expanded = call.tensors->stride(2, 2) == 0;
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices),
+                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/23);
+        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+                      of::multiply(slices, width),
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                     index, src, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+                if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value =
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, of::max(old_result, src_value), a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
+                }
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+                if (of::owner(index_2, shares_2) == part) {
+                  for (int64_t z_row = int64_t{0};
+                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                    const int64_t z = of::add(z_key, z_row);
+                    const bool src_value = src.get(a, e, z);
+                    const bool old_result = result.get(a, index_2, z);
+                    result.set(of::max(old_result, src_value), a, index_2, z);
+                  }
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const bool src_value = src.get(a, e, z);
+            const int32_t index_value = index.get(a, e, z);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const bool old_result = result.get(a, index_2, z);
+            result.set(of::max(old_result, src_value), a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// scatter_add, for T in bool; I in i64.
+template <of::DType kT, of::DType kI>
+void scatter_add_stages_2(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
     const int64_t N_ = call.tensors->size(0, 1);
@@ -193,9 +383,200 @@ void scatter_add_stages(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in u8, i8, i16; I in i32, i64.
+// scatter_add, for T in u8, i8, i16; I in i32.
 template <of::DType kT, of::DType kI>
-void scatter_add_stages_2(const of::Call& call) {
+void scatter_add_stages_3(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t A_ = call.tensors->size(2, 0);
+    const int64_t E_ = call.tensors->size(2, 1);
+    const int64_t Z_ = call.tensors->size(2, 2);
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const char* fault = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+      stage.follow(index, {0, 1, 2});
+      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
+      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (form == 2) {
+        const int32_t Z_2 = of::cast<int32_t>(Z_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+          const int32_t a = point[0];
+          const int32_t e = point[1];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t z_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else if (form == 1) {
+        const int32_t E_2 = of::cast<int32_t>(E_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
+        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+          const int32_t a = point[0];
+          const int32_t z = point[2];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t e_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else {
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int32_t index_value = index.get(a, e, z);
+          const int64_t index_2 = of::cast<int64_t>(index_value);
+          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+        });
+      }
+    }
+  }
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t A_2 = call.tensors->size(2, 0);
+  const int64_t E_2 = call.tensors->size(2, 1);
+  const int64_t Z_2 = call.tensors->size(2, 2);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
+  }
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const bool is_expanded = call.tensors->stride(2, 2) == 0;
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices),
+                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/23);
+        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+                      of::multiply(slices, width),
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                     index, src, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+                if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value =
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
+                }
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+                if (of::owner(index_2, shares_2) == part) {
+                  for (int64_t z_row = int64_t{0};
+                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                    const int64_t z = of::add(z_key, z_row);
+                    const T src_value = src.get(a, e, z);
+                    const T old_result = result.get(a, index_2, z);
+                    result.set(of::add(old_result, src_value), a, index_2, z);
+                  }
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const T src_value = src.get(a, e, z);
+            const int32_t index_value = index.get(a, e, z);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const T old_result = result.get(a, index_2, z);
+            result.set(of::add(old_result, src_value), a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// scatter_add, for T in u8, i8, i16; I in i64.
+template <of::DType kT, of::DType kI>
+void scatter_add_stages_4(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
@@ -382,9 +763,199 @@ void scatter_add_stages_2(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in i32; I in i32, i64.
+// scatter_add, for T in i32; I in i32.
 template <of::DType kT, of::DType kI>
-void scatter_add_stages_3(const of::Call& call) {
+void scatter_add_stages_5(const of::Call& call) {
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t A_ = call.tensors->size(2, 0);
+    const int64_t E_ = call.tensors->size(2, 1);
+    const int64_t Z_ = call.tensors->size(2, 2);
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const char* fault = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+      stage.follow(index, {0, 1, 2});
+      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
+      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (form == 2) {
+        const int32_t Z_2 = of::cast<int32_t>(Z_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+          const int32_t a = point[0];
+          const int32_t e = point[1];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t z_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else if (form == 1) {
+        const int32_t E_2 = of::cast<int32_t>(E_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
+        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+          const int32_t a = point[0];
+          const int32_t z = point[2];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t e_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else {
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int32_t index_value = index.get(a, e, z);
+          const int64_t index_2 = of::cast<int64_t>(index_value);
+          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+        });
+      }
+    }
+  }
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t A_2 = call.tensors->size(2, 0);
+  const int64_t E_2 = call.tensors->size(2, 1);
+  const int64_t Z_2 = call.tensors->size(2, 2);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
+  }
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const bool is_expanded = call.tensors->stride(2, 2) == 0;
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices),
+                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/23);
+        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+                      of::multiply(slices, width),
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                     index, src, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+                if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value =
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
+                }
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+                if (of::owner(index_2, shares_2) == part) {
+                  for (int64_t z_row = int64_t{0};
+                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                    const int64_t z = of::add(z_key, z_row);
+                    const int32_t src_value = src.get(a, e, z);
+                    const int32_t old_result = result.get(a, index_2, z);
+                    result.set(of::add(old_result, src_value), a, index_2, z);
+                  }
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int32_t src_value = src.get(a, e, z);
+            const int32_t index_value = index.get(a, e, z);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const int32_t old_result = result.get(a, index_2, z);
+            result.set(of::add(old_result, src_value), a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// scatter_add, for T in i32; I in i64.
+template <of::DType kT, of::DType kI>
+void scatter_add_stages_6(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
     const int64_t N_ = call.tensors->size(0, 1);
@@ -570,9 +1141,199 @@ void scatter_add_stages_3(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in i64; I in i32, i64.
+// scatter_add, for T in i64; I in i32.
 template <of::DType kT, of::DType kI>
-void scatter_add_stages_4(const of::Call& call) {
+void scatter_add_stages_7(const of::Call& call) {
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t A_ = call.tensors->size(2, 0);
+    const int64_t E_ = call.tensors->size(2, 1);
+    const int64_t Z_ = call.tensors->size(2, 2);
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const char* fault = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+      stage.follow(index, {0, 1, 2});
+      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
+      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (form == 2) {
+        const int32_t Z_2 = of::cast<int32_t>(Z_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+          const int32_t a = point[0];
+          const int32_t e = point[1];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t z_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else if (form == 1) {
+        const int32_t E_2 = of::cast<int32_t>(E_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
+        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+          const int32_t a = point[0];
+          const int32_t z = point[2];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t e_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else {
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int32_t index_value = index.get(a, e, z);
+          const int64_t index_2 = of::cast<int64_t>(index_value);
+          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+        });
+      }
+    }
+  }
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t A_2 = call.tensors->size(2, 0);
+  const int64_t E_2 = call.tensors->size(2, 1);
+  const int64_t Z_2 = call.tensors->size(2, 2);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
+  }
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const bool is_expanded = call.tensors->stride(2, 2) == 0;
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices),
+                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/23);
+        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+                      of::multiply(slices, width),
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                     index, src, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+                if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value = of::widened(
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first)));
+                        const auto old_result = of::widened(of::load(result, lanes, true, a,
+                                                                     of::key(index_2, later_index),
+                                                                     of::dense(z_first)));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
+                }
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+                if (of::owner(index_2, shares_2) == part) {
+                  for (int64_t z_row = int64_t{0};
+                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                    const int64_t z = of::add(z_key, z_row);
+                    const int64_t src_value = src.get(a, e, z);
+                    const int64_t old_result = result.get(a, index_2, z);
+                    result.set(of::add(old_result, src_value), a, index_2, z);
+                  }
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t src_value = src.get(a, e, z);
+            const int32_t index_value = index.get(a, e, z);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const int64_t old_result = result.get(a, index_2, z);
+            result.set(of::add(old_result, src_value), a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// scatter_add, for T in i64; I in i64.
+template <of::DType kT, of::DType kI>
+void scatter_add_stages_8(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
     const int64_t N_ = call.tensors->size(0, 1);
@@ -758,9 +1519,207 @@ void scatter_add_stages_4(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in f16, bf16, f32; I in i32, i64.
+// scatter_add, for T in f16, bf16, f32; I in i32.
 template <of::DType kT, of::DType kI>
-void scatter_add_stages_5(const of::Call& call) {
+void scatter_add_stages_9(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  of::Confined confined(call, {.table = {6, kT},
+                               .whole = 4,
+                               .rank = 3,
+                               .axis = 1,
+                               .keys = {/*index*/ 2, kI},
+                               .keys_rank = 3,
+                               .may_renumber = true});
+  if (!call.is_fresh) {
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t A_ = call.tensors->size(2, 0);
+    const int64_t E_ = call.tensors->size(2, 1);
+    const int64_t Z_ = call.tensors->size(2, 2);
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const char* fault = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+      stage.follow(index, {0, 1, 2});
+      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
+      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (form == 2) {
+        const int32_t Z_2 = of::cast<int32_t>(Z_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+          const int32_t a = point[0];
+          const int32_t e = point[1];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t z_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else if (form == 1) {
+        const int32_t E_2 = of::cast<int32_t>(E_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
+        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+          const int32_t a = point[0];
+          const int32_t z = point[2];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t e_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else {
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int32_t index_value = index.get(a, e, z);
+          const int64_t index_2 = of::cast<int64_t>(index_value);
+          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+        });
+      }
+    }
+  }
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t A_2 = call.tensors->size(2, 0);
+  const int64_t E_2 = call.tensors->size(2, 1);
+  const int64_t Z_2 = call.tensors->size(2, 2);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result_2*/ 4, of::f32}, {/*self*/ 0, kT});
+  }
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const bool is_expanded = call.tensors->stride(2, 2) == 0;
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices),
+                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto result = of::open<of::f32, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::f32>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/23);
+        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+                      of::multiply(slices, width),
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                     index, src, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+                if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value =
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
+                }
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+                if (of::owner(index_2, shares_2) == part) {
+                  for (int64_t z_row = int64_t{0};
+                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                    const int64_t z = of::add(z_key, z_row);
+                    const T src_value = src.get(a, e, z);
+                    const T old_result = result.get(a, index_2, z);
+                    result.set(old_result + src_value, a, index_2, z);
+                  }
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto result = of::open<of::f32, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::f32>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const T src_value = src.get(a, e, z);
+            const int32_t index_value = index.get(a, e, z);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const T old_result = result.get(a, index_2, z);
+            result.set(old_result + src_value, a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// scatter_add, for T in f16, bf16, f32; I in i64.
+template <of::DType kT, of::DType kI>
+void scatter_add_stages_10(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   of::Confined confined(call, {.table = {6, kT},
@@ -954,9 +1913,200 @@ void scatter_add_stages_5(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in f64; I in i32, i64.
+// scatter_add, for T in f64; I in i32.
 template <of::DType kT, of::DType kI>
-void scatter_add_stages_6(const of::Call& call) {
+void scatter_add_stages_11(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  if (!call.is_fresh) {
+    const int64_t N_ = call.tensors->size(0, 1);
+    const int64_t A_ = call.tensors->size(2, 0);
+    const int64_t E_ = call.tensors->size(2, 1);
+    const int64_t Z_ = call.tensors->size(2, 2);
+    {
+      const auto index = of::open<kI, 3>(call, 2);
+      const char* fault = "index {} is out of range for result, where N is {}";
+      using Tile = of::Tile<kI>;
+      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/7);
+      stage.follow(index, {0, 1, 2});
+      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
+      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (form == 2) {
+        const int32_t Z_2 = of::cast<int32_t>(Z_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[2] == 1;
+        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+          const int32_t a = point[0];
+          const int32_t e = point[1];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t z_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else if (form == 1) {
+        const int32_t E_2 = of::cast<int32_t>(E_);
+        const int32_t N_2 = of::cast<int32_t>(N_);
+        const bool is_dense = index.strides[1] == 1;
+        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+          const int32_t a = point[0];
+          const int32_t z = point[2];
+          point.lanes().each(is_dense, [&](const auto lanes) {
+            const int32_t e_first = lanes.first;
+            const Vec<bool, Tile> exists = lanes.mask();
+            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
+            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
+            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
+          });
+        });
+      } else {
+        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int32_t index_value = index.get(a, e, z);
+          const int64_t index_2 = of::cast<int64_t>(index_value);
+          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
+        });
+      }
+    }
+  }
+  const int64_t N_2 = call.tensors->size(0, 1);
+  const int64_t A_2 = call.tensors->size(2, 0);
+  const int64_t E_2 = call.tensors->size(2, 1);
+  const int64_t Z_2 = call.tensors->size(2, 2);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
+  }
+  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
+    if (1 < Z_2) {
+      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+      const int64_t steps =
+          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_2, steps, terms);
+      const int64_t width = of::min(
+          of::multiply(
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              int64_t{512}),
+          Z_2);
+      const int64_t slices =
+          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+      const bool is_expanded = call.tensors->stride(2, 2) == 0;
+      const int64_t shares_2 =
+          of::shares(of::multiply(A_2, slices),
+                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      {
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/23);
+        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.follow(result, {0, 2, -1});
+        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+                      of::multiply(slices, width),
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                     index, src, result);
+        const int form =
+            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
+        if (form == of::kRows) {
+          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t Z_3 = of::cast<int32_t>(Z_2);
+          const int32_t E_3 = of::cast<int32_t>(E_2);
+          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
+          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t a = point[0];
+            const int32_t slice = point[1];
+            const int32_t part = point[2];
+            const int32_t start = of::multiply(slice, width_2);
+            const int32_t stop = of::min(of::add(start, width_2), Z_3);
+            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t later_index =
+                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_3);
+                if (of::owner(index_2, shares_2) == of::cast<int64_t>(part)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                      .each(is_dense, [&](const auto lanes) {
+                        const int32_t z_row_first = lanes.first;
+                        const int32_t z_first = of::add(z_key, z_row_first);
+                        const auto src_value =
+                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                        const auto old_result =
+                            of::load(result, lanes, true, a, of::key(index_2, later_index),
+                                     of::dense(z_first));
+                        of::store(result, lanes, true, old_result + src_value, a,
+                                  of::key(index_2, later_index), of::dense(z_first));
+                      });
+                }
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+            const int64_t a = point[0];
+            const int64_t slice = point[1];
+            const int64_t part = point[2];
+            const int64_t start = of::multiply(slice, width);
+            const int64_t stop = of::min(of::add(start, width), Z_2);
+            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
+                   ++z_key) {
+                const int32_t index_value = index.get(a, e, z_key);
+                const int64_t index_2 = of::cast<int64_t>(index_value);
+                point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+                if (of::owner(index_2, shares_2) == part) {
+                  for (int64_t z_row = int64_t{0};
+                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                    const int64_t z = of::add(z_key, z_row);
+                    const T src_value = src.get(a, e, z);
+                    const T old_result = result.get(a, index_2, z);
+                    result.set(old_result + src_value, a, index_2, z);
+                  }
+                }
+              }
+            }
+          });
+        }
+      }
+    } else {
+      {
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT>;
+        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_2;
+        stage.follow(result, {0, 2});
+        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          const int64_t a = point[0];
+          const int64_t z = point[1];
+          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const T src_value = src.get(a, e, z);
+            const int32_t index_value = index.get(a, e, z);
+            const int64_t index_2 = of::cast<int64_t>(index_value);
+            point.require((index_2 >= 0) && (index_2 < N_2), fault, index_2, N_2);
+            const T old_result = result.get(a, index_2, z);
+            result.set(old_result + src_value, a, index_2, z);
+          }
+        });
+      }
+    }
+  }
+}
+
+// scatter_add, for T in f64; I in i64.
+template <of::DType kT, of::DType kI>
+void scatter_add_stages_12(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
   if (!call.is_fresh) {
@@ -1149,16 +2299,16 @@ namespace opforge_ops_cpu {
 
 OF_EXPORT void scatter_add_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      scatter_add_stages<of::boolean, of::i32>, scatter_add_stages<of::boolean, of::i64>,
-      scatter_add_stages_2<of::u8, of::i32>,    scatter_add_stages_2<of::u8, of::i64>,
-      scatter_add_stages_2<of::i8, of::i32>,    scatter_add_stages_2<of::i8, of::i64>,
-      scatter_add_stages_2<of::i16, of::i32>,   scatter_add_stages_2<of::i16, of::i64>,
-      scatter_add_stages_3<of::i32, of::i32>,   scatter_add_stages_3<of::i32, of::i64>,
-      scatter_add_stages_4<of::i64, of::i32>,   scatter_add_stages_4<of::i64, of::i64>,
-      scatter_add_stages_5<of::f16, of::i32>,   scatter_add_stages_5<of::f16, of::i64>,
-      scatter_add_stages_5<of::bf16, of::i32>,  scatter_add_stages_5<of::bf16, of::i64>,
-      scatter_add_stages_5<of::f32, of::i32>,   scatter_add_stages_5<of::f32, of::i64>,
-      scatter_add_stages_6<of::f64, of::i32>,   scatter_add_stages_6<of::f64, of::i64>};
+      scatter_add_stages<of::boolean, of::i32>, scatter_add_stages_2<of::boolean, of::i64>,
+      scatter_add_stages_3<of::u8, of::i32>,    scatter_add_stages_4<of::u8, of::i64>,
+      scatter_add_stages_3<of::i8, of::i32>,    scatter_add_stages_4<of::i8, of::i64>,
+      scatter_add_stages_3<of::i16, of::i32>,   scatter_add_stages_4<of::i16, of::i64>,
+      scatter_add_stages_5<of::i32, of::i32>,   scatter_add_stages_6<of::i32, of::i64>,
+      scatter_add_stages_7<of::i64, of::i32>,   scatter_add_stages_8<of::i64, of::i64>,
+      scatter_add_stages_9<of::f16, of::i32>,   scatter_add_stages_10<of::f16, of::i64>,
+      scatter_add_stages_9<of::bf16, of::i32>,  scatter_add_stages_10<of::bf16, of::i64>,
+      scatter_add_stages_9<of::f32, of::i32>,   scatter_add_stages_10<of::f32, of::i64>,
+      scatter_add_stages_11<of::f64, of::i32>,  scatter_add_stages_12<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -5,9 +5,347 @@ namespace {
 
 using of::Vec;
 
-// _embedding_backward, for T in f16, bf16, f32; I in i32, i64.
+// _embedding_backward, for T in f16, bf16, f32; I in i32.
 template <of::DType kT, of::DType kI>
 void embedding_backward_stages(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
+  const int64_t rows = call[2].as<int64_t>();
+  const int64_t padding_idx = call[3].as<int64_t>();
+  const int64_t E_ = call.tensors->size(0, 0);
+  const int64_t D_ = call.tensors->size(0, 1);
+  of::fill(call, {/*result*/ 4, kT}, 0.0f);
+  if ((0 < E_) && (0 < D_)) {
+    const int64_t cells = of::multiply(rows, D_);
+    const int64_t chunks = of::bin_chunks(of::multiply(E_, D_), cells, int64_t{4});
+    if (0 < chunks) {
+      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      {
+        const auto indices = of::open<kI, 1>(call, 1);
+        const auto upstream = of::open<kT, 2>(call, 0);
+        const char* fault = "index {} is out of range for result, where rows is {}";
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
+        of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.follow(bins, {0, 0});
+        stage.bin(bins, of::Sum(),
+                  [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
+                    const int64_t e = point[0];
+                    const int64_t d = point[1];
+                    const int32_t indices_value = indices.get(e);
+                    if (of::cast<int64_t>(indices_value) != padding_idx) {
+                      const T upstream_value = upstream.get(e, d);
+                      const int64_t index = of::cast<int64_t>(indices_value);
+                      point.require((index >= 0) && (index < rows), fault, index, rows);
+                      const bool is_sound = (index >= 0) && (index < rows);
+                      if (is_sound)
+                        term = {int(of::add(of::multiply(index, D_), d)), upstream_value};
+                    }
+                  });
+      }
+      {
+        const auto result = of::open<kT, 2>(call, 4);
+        using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1, /*has_loop=*/true>;
+        of::Stage<2, Tile> stage(call, {rows, D_}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.follow(result, {0, 1});
+        stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, bins, result);
+        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (form == of::kRows) {
+          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const int32_t D_2 = of::cast<int32_t>(D_);
+          const bool is_dense = stage.is_packed(bins, 1);
+          stage.template run<of::kRows>([=] __device__(const of::Point<2, Tile, of::kRows>& point) {
+            const int32_t cell = point[0];
+            const int32_t cell_2 = point[1];
+            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto part =
+                  of::load(bins, lanes, true, of::add(of::multiply(cell, D_2), cell_2),
+                           of::dense(chunk_first));
+              total_lanes =
+                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+            });
+            const T total = point.across(of::Sum(), total_lanes);
+            if (total != 0.0f) {
+              const T old_result = result.get(cell, cell_2);
+              if (point.leads(true)) result.set(old_result + total, cell, cell_2);
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
+                const int64_t cell = point[0];
+                const int64_t cell_2 = point[1];
+                T total = 0.0f;
+                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+                  const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
+                  total = total + part;
+                }
+                if (total != 0.0f) {
+                  const T old_result = result.get(cell, cell_2);
+                  result.set(old_result + total, cell, cell_2);
+                }
+              });
+        }
+      }
+    } else {
+      const int64_t terms = of::max(E_, int64_t{0});
+      const int64_t levels = of::levels(terms);
+      const int64_t runs = of::min(terms, rows);
+      auto keys = of::table(call, 2, terms, rows);
+      auto order = of::table(call, 3, terms, terms);
+      auto firsts = of::table(call, 4, runs, terms);
+      auto lasts = of::table(call, 5, runs, terms);
+      const auto blocks = of::scratch<of::kDType<T>, 2>(
+          call, 6, {of::shift_right(terms, int64_t{5}), of::max(D_, int64_t{0})});
+      const bool uniform = 0 < D_;
+      const int64_t extent = of::max(E_, int64_t{0});
+      {
+        const auto indices = of::open<kI, 1>(call, 1);
+        const char* fault = "index {} is out of range for result, where rows is {}";
+        using Tile = of::Tile<kI, /*cost=*/21, /*values=*/1>;
+        of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.follow(indices, {0});
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              order.set(e, e);
+              keys.set(rows, e);
+              if (uniform) {
+                const int32_t indices_value = indices.get(e);
+                if (of::cast<int64_t>(indices_value) != padding_idx) {
+                  const int64_t index = of::cast<int64_t>(indices_value);
+                  point.require((index >= 0) && (index < rows), fault, index, rows);
+                  const bool is_sound = (index >= 0) && (index < rows);
+                  if ((index >= 0) && (index < rows)) {
+                    if (is_sound) keys.set(index, e);
+                  }
+                }
+              }
+            });
+      }
+      of::sort_runs(call, keys, order, firsts, lasts, rows);
+      if (0 < levels) {
+        const int64_t extent_2 = of::shift_right(terms, int64_t{5});
+        {
+          const auto upstream = of::open<kT, 2>(call, 0);
+          using Tile = of::Tile<kT, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<2, Tile> stage(call, {extent_2, D_}, /*inner_length=*/int64_t{1},
+                                   /*can_fail=*/false);
+          stage.follow(upstream, {0, 1});
+          stage.narrow(
+              {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, D_, rows, terms}, keys,
+              order, upstream, blocks);
+          const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+          if (form == 1) {
+            const int32_t D_2 = of::cast<int32_t>(D_);
+            const int32_t rows_2 = of::cast<int32_t>(rows);
+            stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
+              const int32_t block = point[0];
+              const int32_t first = of::multiply(block, int32_t{32});
+              const int32_t low_key = keys.get(first);
+              const int32_t high_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
+              for (const auto lanes : point.lanes()) {
+                const int32_t d_first = lanes.first;
+                if ((low_key == high_key) && (low_key < rows_2)) {
+                  Vec<T, Tile> total = OF_LANES(T, 0.0f);
+                  for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
+                    const int32_t position = order.get(of::add(first, item));
+                    const auto upstream_value =
+                        of::load(upstream, lanes, true, position, of::ramp(d_first, int32_t{1}));
+                    total = OF_LANES(T, total[lane] + upstream_value[lane]);
+                  }
+                  of::store(blocks, lanes, true, total, block, of::ramp(d_first, int32_t{1}));
+                }
+              }
+            });
+          } else {
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
+                  const int64_t block = point[0];
+                  const int64_t d = point[1];
+                  const int64_t first = of::multiply(block, int64_t{32});
+                  const int64_t low_key = keys.get(first);
+                  const int64_t high_key = keys.get(of::subtract(
+                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+                  if ((low_key == high_key) && (low_key < rows)) {
+                    T total = 0.0f;
+                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                      const int64_t position = order.get(of::add(first, item));
+                      const T upstream_value = upstream.get(position, d);
+                      total = total + upstream_value;
+                    }
+                    blocks.set(total, block, d);
+                  }
+                });
+          }
+        }
+      }
+      for (int64_t level = int64_t{1}; level < levels; ++level) {
+        const int64_t uniform_2 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t uniform_3 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t uniform_4 = of::multiply(level, int64_t{5});
+        const int64_t extent_3 =
+            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+        {
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<2, Tile> stage(call, {extent_3, D_}, /*inner_length=*/int64_t{1},
+                                   /*can_fail=*/false);
+          stage.template run<of::kScalar>([=] __device__(
+                                              const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t block = point[0];
+            const int64_t d = point[1];
+            const int64_t first = of::shift_left(block, uniform_2);
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_2), int64_t{1}));
+            if ((low_key == high_key) && (low_key < rows)) {
+              T total = 0.0f;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const T part = blocks.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_3), d);
+                total = total + part;
+              }
+              blocks.set(total, of::shift_left(block, uniform_4), d);
+            }
+          });
+        }
+      }
+      const bool uniform_5 = 0 < levels;
+      {
+        const auto upstream = of::open<kT, 2>(call, 0);
+        const auto result = of::open<kT, 2>(call, 4);
+        using Tile = of::Tile<kT, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+        of::Stage<2, Tile> stage(call, {runs, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
+        stage.follow(upstream, {0, 1});
+        stage.follow(result, {0, 1});
+        stage.narrow({runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
+                      of::multiply(int64_t{4}, levels)},
+                     firsts, lasts, keys, order, upstream, blocks, result);
+        const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+        if (form == 1) {
+          const int32_t D_2 = of::cast<int32_t>(D_);
+          const int32_t levels_2 = of::cast<int32_t>(levels);
+          stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
+            const int32_t run = point[0];
+            const int32_t first = firsts.get(run);
+            const int32_t last = lasts.get(run);
+            for (const auto lanes : point.lanes()) {
+              const int32_t d_first = lanes.first;
+              if (first < last) {
+                const int32_t key = keys.get(first);
+                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
+                const int32_t covered =
+                    uniform_5 ? of::max(of::subtract(
+                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
+                                        int32_t{0})
+                              : int32_t{0};
+                Vec<T, Tile> total = OF_LANES(T, 0.0f);
+                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
+                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
+                  const int32_t position = order.get(item);
+                  const auto upstream_value =
+                      of::load(upstream, lanes, true, position, of::ramp(d_first, int32_t{1}));
+                  total = OF_LANES(T, total[lane] + upstream_value[lane]);
+                }
+                Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
+                for (int32_t level_2 = int32_t{0};
+                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
+                     ++level_2) {
+                  const int32_t low = of::negate(of::shift_right(
+                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
+                  const int32_t high =
+                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
+                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
+                  const int32_t covered_2 =
+                      of::add(level_2, int32_t{1}) < levels_2
+                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
+                                                 begin_2),
+                                    int32_t{0})
+                          : int32_t{0};
+                  Vec<T, Tile> total_3 = total_2;
+                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
+                    const int32_t item_2 =
+                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
+                    const auto part = of::load(
+                        blocks, lanes, true,
+                        of::shift_left(of::cast<int64_t>(item_2),
+                                       of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
+                        of::ramp(d_first, int32_t{1}));
+                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
+                  }
+                  total_2 = total_3;
+                }
+                const auto old_result =
+                    of::load(result, lanes, true, key, of::ramp(d_first, int32_t{1}));
+                of::store(result, lanes, true,
+                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), key,
+                          of::ramp(d_first, int32_t{1}));
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=] __device__(
+                                              const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t run = point[0];
+            const int64_t d = point[1];
+            const int64_t first = firsts.get(run);
+            const int64_t last = lasts.get(run);
+            if (first < last) {
+              const int64_t key = keys.get(first);
+              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+              const int64_t covered =
+                  uniform_5 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
+                                                   begin),
+                                      int64_t{0})
+                            : int64_t{0};
+              T total = 0.0f;
+              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
+                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+                const int64_t position = order.get(item);
+                const T upstream_value = upstream.get(position, d);
+                total = total + upstream_value;
+              }
+              T total_2 = 0.0f;
+              for (int64_t level_2 = int64_t{0};
+                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
+                const int64_t low = of::negate(of::shift_right(
+                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                const int64_t high =
+                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+                const int64_t covered_2 =
+                    of::add(level_2, int64_t{1}) < levels
+                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
+                                               begin_2),
+                                  int64_t{0})
+                        : int64_t{0};
+                T total_3 = total_2;
+                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
+                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
+                  const T part =
+                      blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})), d);
+                  total_3 = total_3 + part;
+                }
+                total_2 = total_3;
+              }
+              const T old_result = result.get(key, d);
+              result.set(old_result + (total + total_2), key, d);
+            }
+          });
+        }
+      }
+    }
+  }
+}
+
+// _embedding_backward, for T in f16, bf16, f32; I in i64.
+template <of::DType kT, of::DType kI>
+void embedding_backward_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t rows = call[2].as<int64_t>();
@@ -343,9 +681,347 @@ void embedding_backward_stages(const of::Call& call) {
   }
 }
 
-// _embedding_backward, for T in f64; I in i32, i64.
+// _embedding_backward, for T in f64; I in i32.
 template <of::DType kT, of::DType kI>
-void embedding_backward_stages_2(const of::Call& call) {
+void embedding_backward_stages_3(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
+  const int64_t rows = call[2].as<int64_t>();
+  const int64_t padding_idx = call[3].as<int64_t>();
+  const int64_t E_ = call.tensors->size(0, 0);
+  const int64_t D_ = call.tensors->size(0, 1);
+  of::fill(call, {/*result*/ 4, kT}, 0.0);
+  if ((0 < E_) && (0 < D_)) {
+    const int64_t cells = of::multiply(rows, D_);
+    const int64_t chunks = of::bin_chunks(of::multiply(E_, D_), cells, int64_t{8});
+    if (0 < chunks) {
+      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      {
+        const auto indices = of::open<kI, 1>(call, 1);
+        const auto upstream = of::open<kT, 2>(call, 0);
+        const char* fault = "index {} is out of range for result, where rows is {}";
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
+        of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.follow(bins, {0, 0});
+        stage.bin(bins, of::Sum(),
+                  [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
+                    const int64_t e = point[0];
+                    const int64_t d = point[1];
+                    const int32_t indices_value = indices.get(e);
+                    if (of::cast<int64_t>(indices_value) != padding_idx) {
+                      const T upstream_value = upstream.get(e, d);
+                      const int64_t index = of::cast<int64_t>(indices_value);
+                      point.require((index >= 0) && (index < rows), fault, index, rows);
+                      const bool is_sound = (index >= 0) && (index < rows);
+                      if (is_sound)
+                        term = {int(of::add(of::multiply(index, D_), d)), upstream_value};
+                    }
+                  });
+      }
+      {
+        const auto result = of::open<kT, 2>(call, 4);
+        using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1, /*has_loop=*/true>;
+        of::Stage<2, Tile> stage(call, {rows, D_}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.follow(result, {0, 1});
+        stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, bins, result);
+        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (form == of::kRows) {
+          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const int32_t D_2 = of::cast<int32_t>(D_);
+          const bool is_dense = stage.is_packed(bins, 1);
+          stage.template run<of::kRows>([=] __device__(const of::Point<2, Tile, of::kRows>& point) {
+            const int32_t cell = point[0];
+            const int32_t cell_2 = point[1];
+            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto part =
+                  of::load(bins, lanes, true, of::add(of::multiply(cell, D_2), cell_2),
+                           of::dense(chunk_first));
+              total_lanes =
+                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+            });
+            const T total = point.across(of::Sum(), total_lanes);
+            if (total != 0.0) {
+              const T old_result = result.get(cell, cell_2);
+              if (point.leads(true)) result.set(old_result + total, cell, cell_2);
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
+                const int64_t cell = point[0];
+                const int64_t cell_2 = point[1];
+                T total = 0.0;
+                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+                  const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
+                  total = total + part;
+                }
+                if (total != 0.0) {
+                  const T old_result = result.get(cell, cell_2);
+                  result.set(old_result + total, cell, cell_2);
+                }
+              });
+        }
+      }
+    } else {
+      const int64_t terms = of::max(E_, int64_t{0});
+      const int64_t levels = of::levels(terms);
+      const int64_t runs = of::min(terms, rows);
+      auto keys = of::table(call, 2, terms, rows);
+      auto order = of::table(call, 3, terms, terms);
+      auto firsts = of::table(call, 4, runs, terms);
+      auto lasts = of::table(call, 5, runs, terms);
+      const auto blocks = of::scratch<of::kDType<T>, 2>(
+          call, 6, {of::shift_right(terms, int64_t{5}), of::max(D_, int64_t{0})});
+      const bool uniform = 0 < D_;
+      const int64_t extent = of::max(E_, int64_t{0});
+      {
+        const auto indices = of::open<kI, 1>(call, 1);
+        const char* fault = "index {} is out of range for result, where rows is {}";
+        using Tile = of::Tile<kI, /*cost=*/21, /*values=*/1>;
+        of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
+        stage.spoil_on_fault();
+        stage.follow(indices, {0});
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
+              const int64_t e = point[0];
+              order.set(e, e);
+              keys.set(rows, e);
+              if (uniform) {
+                const int32_t indices_value = indices.get(e);
+                if (of::cast<int64_t>(indices_value) != padding_idx) {
+                  const int64_t index = of::cast<int64_t>(indices_value);
+                  point.require((index >= 0) && (index < rows), fault, index, rows);
+                  const bool is_sound = (index >= 0) && (index < rows);
+                  if ((index >= 0) && (index < rows)) {
+                    if (is_sound) keys.set(index, e);
+                  }
+                }
+              }
+            });
+      }
+      of::sort_runs(call, keys, order, firsts, lasts, rows);
+      if (0 < levels) {
+        const int64_t extent_2 = of::shift_right(terms, int64_t{5});
+        {
+          const auto upstream = of::open<kT, 2>(call, 0);
+          using Tile = of::Tile<kT, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<2, Tile> stage(call, {extent_2, D_}, /*inner_length=*/int64_t{1},
+                                   /*can_fail=*/false);
+          stage.follow(upstream, {0, 1});
+          stage.narrow(
+              {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, D_, rows, terms}, keys,
+              order, upstream, blocks);
+          const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+          if (form == 1) {
+            const int32_t D_2 = of::cast<int32_t>(D_);
+            const int32_t rows_2 = of::cast<int32_t>(rows);
+            stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
+              const int32_t block = point[0];
+              const int32_t first = of::multiply(block, int32_t{32});
+              const int32_t low_key = keys.get(first);
+              const int32_t high_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
+              for (const auto lanes : point.lanes()) {
+                const int32_t d_first = lanes.first;
+                if ((low_key == high_key) && (low_key < rows_2)) {
+                  Vec<T, Tile> total = OF_LANES(T, 0.0);
+                  for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
+                    const int32_t position = order.get(of::add(first, item));
+                    const auto upstream_value =
+                        of::load(upstream, lanes, true, position, of::ramp(d_first, int32_t{1}));
+                    total = OF_LANES(T, total[lane] + upstream_value[lane]);
+                  }
+                  of::store(blocks, lanes, true, total, block, of::ramp(d_first, int32_t{1}));
+                }
+              }
+            });
+          } else {
+            stage.template run<of::kScalar>(
+                [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
+                  const int64_t block = point[0];
+                  const int64_t d = point[1];
+                  const int64_t first = of::multiply(block, int64_t{32});
+                  const int64_t low_key = keys.get(first);
+                  const int64_t high_key = keys.get(of::subtract(
+                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+                  if ((low_key == high_key) && (low_key < rows)) {
+                    T total = 0.0;
+                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                      const int64_t position = order.get(of::add(first, item));
+                      const T upstream_value = upstream.get(position, d);
+                      total = total + upstream_value;
+                    }
+                    blocks.set(total, block, d);
+                  }
+                });
+          }
+        }
+      }
+      for (int64_t level = int64_t{1}; level < levels; ++level) {
+        const int64_t uniform_2 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t uniform_3 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t uniform_4 = of::multiply(level, int64_t{5});
+        const int64_t extent_3 =
+            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
+        {
+          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
+          of::Stage<2, Tile> stage(call, {extent_3, D_}, /*inner_length=*/int64_t{1},
+                                   /*can_fail=*/false);
+          stage.template run<of::kScalar>([=] __device__(
+                                              const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t block = point[0];
+            const int64_t d = point[1];
+            const int64_t first = of::shift_left(block, uniform_2);
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_2), int64_t{1}));
+            if ((low_key == high_key) && (low_key < rows)) {
+              T total = 0.0;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const T part = blocks.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_3), d);
+                total = total + part;
+              }
+              blocks.set(total, of::shift_left(block, uniform_4), d);
+            }
+          });
+        }
+      }
+      const bool uniform_5 = 0 < levels;
+      {
+        const auto upstream = of::open<kT, 2>(call, 0);
+        const auto result = of::open<kT, 2>(call, 4);
+        using Tile = of::Tile<kT, /*cost=*/62, /*values=*/2, /*has_loop=*/true>;
+        of::Stage<2, Tile> stage(call, {runs, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
+        stage.follow(upstream, {0, 1});
+        stage.follow(result, {0, 1});
+        stage.narrow({runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
+                      of::multiply(int64_t{4}, levels)},
+                     firsts, lasts, keys, order, upstream, blocks, result);
+        const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+        if (form == 1) {
+          const int32_t D_2 = of::cast<int32_t>(D_);
+          const int32_t levels_2 = of::cast<int32_t>(levels);
+          stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
+            const int32_t run = point[0];
+            const int32_t first = firsts.get(run);
+            const int32_t last = lasts.get(run);
+            for (const auto lanes : point.lanes()) {
+              const int32_t d_first = lanes.first;
+              if (first < last) {
+                const int32_t key = keys.get(first);
+                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
+                const int32_t covered =
+                    uniform_5 ? of::max(of::subtract(
+                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
+                                        int32_t{0})
+                              : int32_t{0};
+                Vec<T, Tile> total = OF_LANES(T, 0.0);
+                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
+                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
+                  const int32_t position = order.get(item);
+                  const auto upstream_value =
+                      of::load(upstream, lanes, true, position, of::ramp(d_first, int32_t{1}));
+                  total = OF_LANES(T, total[lane] + upstream_value[lane]);
+                }
+                Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
+                for (int32_t level_2 = int32_t{0};
+                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
+                     ++level_2) {
+                  const int32_t low = of::negate(of::shift_right(
+                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
+                  const int32_t high =
+                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
+                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
+                  const int32_t covered_2 =
+                      of::add(level_2, int32_t{1}) < levels_2
+                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
+                                                 begin_2),
+                                    int32_t{0})
+                          : int32_t{0};
+                  Vec<T, Tile> total_3 = total_2;
+                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
+                    const int32_t item_2 =
+                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
+                    const auto part = of::load(
+                        blocks, lanes, true,
+                        of::shift_left(of::cast<int64_t>(item_2),
+                                       of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
+                        of::ramp(d_first, int32_t{1}));
+                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
+                  }
+                  total_2 = total_3;
+                }
+                const auto old_result =
+                    of::load(result, lanes, true, key, of::ramp(d_first, int32_t{1}));
+                of::store(result, lanes, true,
+                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), key,
+                          of::ramp(d_first, int32_t{1}));
+              }
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>([=] __device__(
+                                              const of::Point<2, Tile, of::kScalar>& point) {
+            const int64_t run = point[0];
+            const int64_t d = point[1];
+            const int64_t first = firsts.get(run);
+            const int64_t last = lasts.get(run);
+            if (first < last) {
+              const int64_t key = keys.get(first);
+              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+              const int64_t covered =
+                  uniform_5 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
+                                                   begin),
+                                      int64_t{0})
+                            : int64_t{0};
+              T total = 0.0;
+              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
+                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+                const int64_t position = order.get(item);
+                const T upstream_value = upstream.get(position, d);
+                total = total + upstream_value;
+              }
+              T total_2 = 0.0;
+              for (int64_t level_2 = int64_t{0};
+                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
+                const int64_t low = of::negate(of::shift_right(
+                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                const int64_t high =
+                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+                const int64_t covered_2 =
+                    of::add(level_2, int64_t{1}) < levels
+                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
+                                               begin_2),
+                                  int64_t{0})
+                        : int64_t{0};
+                T total_3 = total_2;
+                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
+                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
+                  const T part =
+                      blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})), d);
+                  total_3 = total_3 + part;
+                }
+                total_2 = total_3;
+              }
+              const T old_result = result.get(key, d);
+              result.set(old_result + (total + total_2), key, d);
+            }
+          });
+        }
+      }
+    }
+  }
+}
+
+// _embedding_backward, for T in f64; I in i64.
+template <of::DType kT, of::DType kI>
+void embedding_backward_stages_4(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t rows = call[2].as<int64_t>();
@@ -687,10 +1363,10 @@ namespace opforge_ops_cuda {
 
 void embedding_backward_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      embedding_backward_stages<of::f16, of::i32>,   embedding_backward_stages<of::f16, of::i64>,
-      embedding_backward_stages<of::bf16, of::i32>,  embedding_backward_stages<of::bf16, of::i64>,
-      embedding_backward_stages<of::f32, of::i32>,   embedding_backward_stages<of::f32, of::i64>,
-      embedding_backward_stages_2<of::f64, of::i32>, embedding_backward_stages_2<of::f64, of::i64>};
+      embedding_backward_stages<of::f16, of::i32>,   embedding_backward_stages_2<of::f16, of::i64>,
+      embedding_backward_stages<of::bf16, of::i32>,  embedding_backward_stages_2<of::bf16, of::i64>,
+      embedding_backward_stages<of::f32, of::i32>,   embedding_backward_stages_2<of::f32, of::i64>,
+      embedding_backward_stages_3<of::f64, of::i32>, embedding_backward_stages_4<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

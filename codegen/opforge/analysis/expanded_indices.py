@@ -1,0 +1,55 @@
+"""Finds the index tensors that pick whole rows, if the call has them expanded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from opforge import ir
+from opforge.analysis.accesses import Dependence, loads
+from opforge.analysis.vector_axes import stride
+from opforge.ir import index_math as at
+
+
+@dataclass(frozen=True)
+class Readers:
+    """The loads of arguments that move along an index, and decide some subscripts."""
+
+    index: ir.Var
+    variables: frozenset[ir.Var]
+    is_expanded: ir.Expr
+    """Whether all of them have stride 0 along it."""
+
+    def reading_at(self, body: ir.Block, place: ir.Expr) -> ir.Block:
+        """The body, in which they read there instead of at the index."""
+
+        def change(s: ir.Statement) -> list[ir.Statement]:
+            if not isinstance(s, ir.Load) or s.var not in self.variables:
+                return [s]
+            cell = (place if each is self.index else each for each in s.subscripts)
+            return [replace(s, subscripts=tuple(cell))]
+
+        return ir.rewrite(body, change)
+
+
+def readers(
+    stage: ir.Stage, index: ir.Var, served: Iterable[ir.Access]
+) -> Readers | None:
+    """Those that decide where the given accesses go, if there are any."""
+    used = Dependence(stage).sources(*(s for each in served for s in each.subscripts))
+    found = [
+        load
+        for load in loads(stage)
+        if load.var in used
+        and load.buffer.role is ir.Role.ARGUMENT
+        and index in load.subscripts
+    ]
+    if not found:
+        return None
+    is_expanded = at.every(
+        at.equal(stride(load.buffer, axis), at.ZERO)
+        for load in found
+        for axis, subscript in enumerate(load.subscripts)
+        if subscript is index
+    )
+    return Readers(index, frozenset(load.var for load in found), is_expanded)

@@ -1,0 +1,47 @@
+"""An op once every stage but the last has run, with a record for each kind of body."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from opforge.frontend.composite import context
+from opforge.ir.programs import Kernel, Program, ShapedKernel
+from opforge.pipeline import ShapedPlan
+from opforge.spec.declarations import Op
+from opforge.transform.autodiff.formulas import Derivatives
+from opforge.transform.autodiff.tensor_formulas import TensorDerivatives
+
+Plans: TypeAlias = Mapping[Program, ShapedPlan]
+
+
+@dataclass(frozen=True)
+class PointwiseOp:
+    forward: Kernel
+    derivatives: Derivatives | None
+
+    @property
+    def op(self) -> Op:
+        return self.forward.op
+
+
+@dataclass(frozen=True)
+class ShapedOp:
+    kernel: ShapedKernel
+    plans: Plans
+    derivatives: TensorDerivatives | None
+
+    @property
+    def op(self) -> Op:
+        return self.kernel.op
+
+
+@dataclass(frozen=True)
+class CompositeOp:
+    op: Op
+    body: context.Program
+    derivatives: TensorDerivatives | None
+
+
+CheckedOp: TypeAlias = PointwiseOp | ShapedOp | CompositeOp

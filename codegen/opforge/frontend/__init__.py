@@ -1,0 +1,1 @@
+"""Lowers the Python in the YAML files to typed IR."""

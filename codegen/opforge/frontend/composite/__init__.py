@@ -1,0 +1,1 @@
+"""Code on whole tensors, which is translated statement by statement."""

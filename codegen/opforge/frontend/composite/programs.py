@@ -1,0 +1,184 @@
+"""Lowers a whole body or formula: its inputs, its statements and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from opforge.frontend import syntax
+from opforge.frontend.composite import builtins, ir, seeds, sharing, types
+from opforge.frontend.composite.context import Context, Program, Routine, Scope, Value
+from opforge.frontend.composite.conversions import Converter, fits, mismatch, unpacked
+from opforge.frontend.composite.frames import Frame
+from opforge.frontend.composite.types import ListOf, Maybe, TupleOf, Type
+from opforge.frontend.environment import Environment
+from opforge.frontend.syntax import Code
+from opforge.frontend.values import Misuse, Unusable
+from opforge.spec import limits
+from opforge.spec.declarations import Op
+from opforge.spec.diagnostics import AlreadyReported, Diagnostic, Report, count
+from opforge.spec.schema import Parameter
+
+
+def read_input(parameter: Parameter, position: int, tensor: types.Base) -> ir.Let:
+    """The value at a position of the call."""
+    kind = types.of_parameter(parameter, tensor)
+    value = ir.call(f"call.get<{{T}}>({position})", kind)
+    if parameter.length and not parameter.optional and not parameter.is_tensor:
+        name, length = ir.constant(parameter.name), ir.constant(parameter.length)
+        value = ir.call(
+            "of::py::of_length({op}, {0}, {1}, {2})", kind, name, value, length
+        )
+    origins, shares = frozenset([parameter.name]), sharing.of_input(kind)
+    return ir.Let(ir.Var(parameter.name, kind, origins, shares=shares), value)
+
+
+def composite_carriers(op: Op) -> dict[str, str]:
+    """In a composite op, the first dtype variable is the first tensor's dtype."""
+    return {op.types[0].name: op.schema.tensors[0].name}
+
+
+def dtype_variables(
+    op: Op, inputs: Sequence[ir.Let], carriers: Mapping[str, str]
+) -> dict[str, Value]:
+    """`carriers` names, for some variables, a tensor that has that dtype."""
+    unbound = Unusable("is not known here; take a tensor's dtype, as in x.dtype")
+    found: dict[str, Value] = {variable.name: unbound for variable in op.types}
+    tensors = {e.var.name: e.var for e in inputs if e.var.type in types.TENSORS}
+    for variable, name in carriers.items():
+        if name in tensors:
+            found[variable] = ir.call("{0}.scalar_type()", types.DTYPE, tensors[name])
+    return found
+
+
+@dataclass
+class Programs:
+    """Lowers the library's tensor-level code, and each composite body only once."""
+
+    environment: Environment
+    report: Report
+    routines: Mapping[str, Routine] = field(default_factory=dict)
+    _bodies: dict[Op, Program | None] = field(default_factory=dict)
+    _entered: list[Op] = field(default_factory=list)
+
+    def composite(self, op: Op) -> Program:
+        if op in self._entered:
+            cycle = " -> ".join(
+                o.name for o in [*self._entered[self._entered.index(op) :], op]
+            )
+            raise Misuse(f"the language has no recursion: {cycle}")
+        if op not in self._bodies:
+            limits.check_call_depth(len(self._entered))
+            self._bodies[op] = None
+            self._entered.append(op)
+            with self.report.recovering():
+                self._bodies[op] = self._composite(op)
+            self._entered.pop()
+        if program := self._bodies[op]:
+            return program
+        raise AlreadyReported
+
+    def _composite(self, op: Op) -> Program:
+        if op not in self.environment.bodies:
+            raise AlreadyReported
+        inputs = [
+            read_input(parameter, position, types.TENSOR)
+            for position, parameter in enumerate(op.schema.arguments)
+        ]
+        results = [types.of_parameter(result) for result in op.schema.results]
+        program = self.lower(
+            op,
+            self.environment.bodies[op],
+            inputs,
+            composite_carriers(op),
+            {each.var.name: each.var for each in inputs},
+            f"'{op.name}'",
+            results,
+            Converter.expect,
+        )
+        return replace(program, body=_dtype_checks(op) + program.body)
+
+    def lower(
+        self,
+        op: Op,
+        code: Code,
+        inputs: Sequence[ir.Let],
+        carriers: Mapping[str, str],
+        names: Mapping[str, Value],
+        subject: str,
+        results: Sequence[Type],
+        convert: Callable[[Converter, ir.Expr, Type], ir.Expr],
+        seeded: Sequence[ir.Var] = (),
+    ) -> Program:
+        context = Context(self.environment, op, self.composite, seeds=tuple(seeded))
+        context.globals.names |= dtype_variables(op, inputs, carriers)
+        context.globals.names |= self.routines
+        local = frozenset(syntax.bound_names(code.statements))
+        frame = Frame(context, code, Scope(context.globals, dict(names), local))
+
+        def finish(value: ir.Expr) -> ir.Expr:
+            items = _returned_items(frame, value, len(results), subject)
+            _refuse_stale(context, value)
+            terms = (seeds.term(context, item) for item in items)
+            pairs = zip(terms, results, strict=True)
+            return ir.pack(*(convert(context.converter, *pair) for pair in pairs))
+
+        frame.finish = finish
+        with limits.enforced(op):
+            falls_through = frame.run(code.statements)
+        if falls_through:
+            span = code.span(code.statements[-1]) if code.statements else code.text.span
+            raise Diagnostic(span, f"missing return: {subject} can end without a value")
+        read = frozenset(context.converter.read)
+        return Program(tuple(inputs), frame.block, read, context.uses)
+
+
+def _refuse_stale(context: Context, value: ir.Expr) -> None:
+    """See Note [Changes in place]."""
+    origins = ir.origins(value)
+    for change in context.changes:
+        if change.mark in origins:
+            message = (
+                f"in Python this would also change a tensor that shares memory with "
+                f"'{change.name}' and is read later; make a new one, as in a = a + b"
+            )
+            raise Diagnostic(change.span, message)
+
+
+def _returned_items(
+    frame: Frame, value: ir.Expr, wanted: int, subject: str
+) -> Sequence[ir.Expr]:
+    if wanted == 1:
+        return [value]
+    if isinstance(value.type, TupleOf) and len(value.type.items) == wanted:
+        return unpacked(frame.block, value)
+    if isinstance(value.type, ListOf):
+        return frame.unpack(value, [False] * wanted)
+    given = types.describe(value.type)
+    raise Misuse(f"{subject} returns {count(wanted, 'value')}, not {given}")
+
+
+def as_derivative(converter: Converter, value: ir.Expr, wanted: Type) -> ir.Expr:
+    """A gradient or a tangent may also be None, or a number for all its elements."""
+    if value.type in types.NUMBERS and wanted is types.TENSOR:
+        exact = converter.widen(value, types.SCALAR)
+        return ir.call("at::scalar_tensor({0}, at::kDouble)", wanted, exact)
+    for kind in (wanted, Maybe(wanted)):
+        if fits(value.type, kind):
+            return converter.widen(value, kind)
+    raise mismatch(value.type, types.describe(wanted))
+
+
+def _dtype_checks(op: Op) -> ir.Block:
+    """The first tensor has a dtype of the first variable."""
+    if not op.declares_types:
+        return []
+    first = op.schema.tensors[0]
+    dtypes = ir.Pack(
+        tuple(map(builtins.dtype, op.types[0].dtypes)), ListOf(types.DTYPE)
+    )
+    position = ir.constant(op.schema.arguments.index(first))
+    spelling = "call.require_dtype({0}, {1}, {2})"
+    return [
+        ir.Do(ir.call(spelling, types.NONE, position, ir.constant(first.name), dtypes))
+    ]

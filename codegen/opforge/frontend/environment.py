@@ -1,0 +1,149 @@
+"""The names that every body of a library can see: helpers, ops and built-ins."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+
+from opforge.frontend import syntax
+from opforge.frontend.composite import table as tensor_table
+from opforge.frontend.syntax import Code
+from opforge.frontend.values import Closure, Literal, Special, Value
+from opforge.ir import builtins
+from opforge.spec import dtypes, pasted
+from opforge.spec.declarations import BodyKind, Library, Op
+from opforge.spec.diagnostics import Report, suggestion
+from opforge.spec.text import Text
+
+_SPECIALS = (
+    *("check", "is_int", "type", "pow", "sum", "prod"),
+    *("range", "len", "reversed", "enumerate", "zip", "tuple"),
+)
+
+BUILT_IN: dict[str, Value] = {
+    **builtins.FUNCTIONS,
+    **{name: Literal(value) for name, value in builtins.CONSTANTS.items()},
+    **dtypes.BY_NAME,
+    **{name: Special(name) for name in _SPECIALS},
+}
+
+# What composite bodies and tensor-level formulas have besides.
+TENSOR_NAMES = ("torch", "int", "float", "list", "sorted", "all", "any")
+# What kernels have besides.
+KERNEL_NAMES = ("grid", "any", "all")
+
+_HINTS = {
+    "float": "; cast with f32(x), f64(x) or the op's dtype variable",
+    "int": "; cast with i64(x) or i32(x)",
+    "math": "; call maths functions by their bare names, as in exp(x)",
+    "torch": "; a body works on single numbers, with built-ins such as exp(x)",
+    "true": "; did you mean 'True'?",
+    "false": "; did you mean 'False'?",
+}
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An assignment in `helpers`. It may read the dtype, so each op evaluates it."""
+
+    node: ast.Assign
+    code: Code
+
+
+@dataclass
+class Environment:
+    library: Library
+    helpers: dict[str, Closure | Constant] = field(default_factory=dict)
+    bodies: dict[Op, Code] = field(default_factory=dict)
+    floats: dict[Op, frozenset[str]] = field(default_factory=dict)
+    """For each kernel that has been lowered, the tensors that can be floats."""
+    complete: bool = True
+    """False if some helpers could not be parsed, so that any name may be one."""
+
+    def check_names(self, code: Code, given: Collection[str], report: Report) -> None:
+        """Reports unknown names, also in code that no dtype reaches."""
+        library = self.library
+        tables = (given, self.helpers, BUILT_IN, library.overloads, library.broken)
+        # A helper may be for code of either kind, so it is given the names of both.
+        on_tensors = {*TENSOR_NAMES} <= {*given} and "grid" not in given
+        for name, bound in syntax.free_names(code.statements) if self.complete else ():
+            if not any(name.id in table for table in tables):
+                known = [word for table in (bound, *tables) for word in table]
+                hint = _hint(name.id, known, on_tensors)
+                report.add(code.span(name), f"unknown name '{name.id}'{hint}")
+
+
+def _hint(name: str, known: list[str], on_tensors: bool) -> str:
+    if name in _HINTS:
+        return _HINTS[name]
+    if on_tensors and name in tensor_table.FUNCTIONS:
+        return f"; call it as torch.{name}(...)"
+    if name in torch_functions():
+        return f"{suggestion(name, known)}; a formula calls torch's as torch.{name}"
+    cpp = pasted.unknown_name(name)
+    return f"; {cpp}" if cpp else suggestion(name, known)
+
+
+def environment(library: Library, report: Report) -> Environment:
+    """Parses the library's code, and checks the names in it."""
+    found = Environment(library)
+    parsed: list[Code] = []
+    for text in library.helpers:
+        with report.recovering():
+            parsed.append(syntax.parse(text))
+            _add_helpers(found.helpers, parsed[-1], report)
+    found.complete = len(parsed) == len(library.helpers)
+    variables = {"T", *(variable.name for op in library.ops for variable in op.types)}
+    if any(op.kind is not BodyKind.POINTWISE for op in library.ops):
+        variables.update(TENSOR_NAMES, KERNEL_NAMES)
+    for code in parsed:
+        found.check_names(code, variables, report)
+    for op in library.ops:
+        with report.recovering():
+            found.bodies[op] = syntax.parse(op.body)
+            found.check_names(found.bodies[op], names_of(op), report)
+        with report.recovering():
+            if op.reference:
+                syntax.parse(op.reference)
+    return found
+
+
+def names_of(op: Op) -> list[str]:
+    named: Iterable[str] = (argument.name for argument in op.schema.arguments)
+    own = {BodyKind.KERNEL: [*KERNEL_NAMES], BodyKind.COMPOSITE: [*TENSOR_NAMES]}
+    return [*named, *(variable.name for variable in op.types), *own.get(op.kind, [])]
+
+
+def _add_helpers(
+    helpers: dict[str, Closure | Constant], code: Code, report: Report
+) -> None:
+    for node in code.statements:
+        helper: Closure | Constant
+        match node:
+            case ast.FunctionDef():
+                helper = Closure(node, code, None)
+            case ast.Assign():
+                helper = Constant(node, code)
+            case ast.Expr(ast.Constant(str())):
+                continue
+            case _:
+                report.add(code.span(node), "helpers hold only functions and constants")
+                continue
+        for name in syntax.bound_names([node]):
+            if helpers.setdefault(name, helper) is not helper:
+                report.add(code.span(node), f"the helper '{name}' is already defined")
+
+
+@cache
+def torch_functions() -> dict[str, Closure]:
+    """The torch functions that a formula may call, written in the language."""
+    text = resources.files(__package__).joinpath("torch_functions.txt").read_text()
+    code = Code(Text.standalone("<torch>", text), ast.parse(text).body, True)
+    return {
+        node.name.removeprefix("torch_"): Closure(node, code, None)
+        for node in code.statements
+        if isinstance(node, ast.FunctionDef)
+    }

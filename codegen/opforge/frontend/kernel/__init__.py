@@ -1,0 +1,1 @@
+"""What a `kernel` body has besides: declarations, grids, accesses and reductions."""

@@ -1,0 +1,1 @@
+"""Code on single numbers, which is partially evaluated into single assignments."""

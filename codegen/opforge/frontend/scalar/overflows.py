@@ -1,0 +1,299 @@
+"""Makes it an error when i64 arithmetic for a subscript, a bound or a size overflows.
+
+A wrapped subscript can land in range: `ids[e] * 2**22` is 0 for an id of 2**42. Each
+operation on the way to an index is treated in the cheapest of three ways:
+
+  - Most cannot overflow, as intervals show while generating. They get no check.
+  - One on loop indices and arguments is checked by the host, once for the call, at the
+    ends of its operands' intervals.
+  - One on data is checked where the index is used.
+
+A hash may wrap: what is masked with `&` or mixed with `^`, and what a loop carries if
+only its remainder is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import islice, product
+
+from opforge import ir
+from opforge.analysis.intervals import Interval, OnHost, Static, Stepped
+from opforge.ir import builder as build
+from opforge.ir import builtins, trip_counts
+from opforge.ir.builtins import Builtin
+from opforge.spec.dtypes import DType
+
+_I64 = DType.i64.range
+_ZERO = build.constant(0, DType.i64)
+_ABS, _FMA = builtins.FUNCTIONS["abs"], builtins.FUNCTIONS["fma"]
+_SUMS = (builtins.ADD, builtins.SUBTRACT)
+_HASHES = (builtins.AND, builtins.XOR)
+_REDUCING = (builtins.MODULO, builtins.FUNCTIONS["fmod"])
+
+OVERFLOWING = (
+    *(*_SUMS, builtins.MULTIPLY, builtins.NEGATE, builtins.SHIFT_LEFT),
+    *(builtins.POWER, _ABS, _FMA),
+)
+
+# No axis is this long, and no loop of this many passes would ever end.
+_TOO_MANY = 2**62
+_MAX_TERMS = 16
+
+
+def insert_overflow_checks(
+    body: ir.Block, stepped: Stepped, *, has_host: bool
+) -> ir.Block:
+    """A shaped kernel `has_host`: code ahead of its loops that runs once."""
+    return _Checks(body, stepped, has_host).inserted()
+
+
+@dataclass(frozen=True)
+class _Use:
+    """How a value is used."""
+
+    message: str
+    guards: tuple[ir.Expr, ...]
+    """The conditions under which it is."""
+    is_reduced: bool = False
+    """Whether only its remainder is."""
+
+
+class _Checks:
+    def __init__(self, body: ir.Block, stepped: Stepped, has_host: bool) -> None:
+        self._body, self._stepped, self._has_host = body, stepped, has_host
+        self._definitions = {v: s for s in ir.walk(body) for v in ir.introduced(s)}
+        declared = (s.buffer for s in body.statements if isinstance(s, ir.Declare))
+        sizes = (size for buffer in declared for size in buffer.shape)
+        self._static = Static(self._definitions, stepped, sizes)
+        self._given: set[ir.Var] = set()
+        self._host = OnHost(self._definitions, stepped, self._given)
+        self._on_host: dict[Hashable, ir.Check] = {}
+        self._guards: dict[ir.Statement, tuple[ir.Expr, ...]] = {}
+        self._demanded: set[ir.Expr] = set()
+        self._added: dict[ir.Statement | ir.Block, list[ir.Statement]] = {}
+        """What goes ahead of a statement, or at the end of a block."""
+
+    def inserted(self) -> ir.Block:
+        for statement in self._body.statements:
+            if isinstance(statement, ir.Let) and isinstance(statement.value, ir.Read):
+                self._given.add(statement.var)
+            earlier = len(self._on_host)
+            self._visit(statement, ())
+            if checks := list(self._on_host.values())[earlier:]:
+                lets = self._host.definitions(check.condition for check in checks)
+                self._added.setdefault(statement, [])[:0] = [*lets, *checks]
+        return self._block(self._body) if self._added else self._body
+
+    def _block(self, block: ir.Block) -> ir.Block:
+        statements: list[ir.Statement] = []
+        for statement in block.statements:
+            statements += self._added.get(statement, ())
+            changed = ir.map_blocks(statement, self._block)
+            if isinstance(statement, ir.Loop) and isinstance(changed, ir.Loop):
+                changed = replace(changed, over=statement.over)
+            statements.append(changed)
+        return ir.Block((*statements, *self._added.get(block, ())), block.yields)
+
+    def _visit(self, statement: ir.Statement, guards: tuple[ir.Expr, ...]) -> None:
+        """`guards` are the conditions of the branches around it."""
+        self._guards[statement] = guards
+        values: Iterable[ir.Expr] = ()
+        subject = "a loop's bound"
+        match statement:
+            case ir.Load(buffer=buffer) | ir.Store(buffer=buffer):
+                subject = f"a subscript of {buffer.name}"
+                values = (p for s in statement.subscripts for p in self._at_risk(s))
+            case ir.Declare(buffer, values):
+                subject = f"a size of {buffer.name}"
+            case ir.Loop(over=over):
+                values = over or ()
+            case ir.For(_, start, stop):
+                values = start, stop
+        self._demand(statement, values, _Use(f"{subject} overflows i64", guards))
+        if isinstance(statement, ir.For):
+            self._limit(statement, guards)
+        for block, inner in _sides(statement, guards):
+            for each in block.statements:
+                self._visit(each, inner)
+
+    def _at_risk(self, subscript: ir.Expr) -> list[ir.Expr]:
+        """The parts of a subscript whose overflow its range check could miss.
+
+        A sum that overflows by little, as `ids[e] + 1` may, lands far out of range.
+        """
+        terms = list(islice(self._terms(subscript, 1), _MAX_TERMS))
+        ends = [sorted(sign * end for end in self._static.of(t)) for t, sign in terms]
+        low, high = map(sum, zip(*ends, strict=True))
+        is_caught = len(terms) < _MAX_TERMS and _TOO_MANY - 2**64 < low <= high < 2**64
+        return [term for term, _ in terms] if is_caught else [subscript]
+
+    def _terms(self, expr: ir.Expr, sign: int) -> Iterator[tuple[ir.Expr, int]]:
+        match self._definitions.get(expr) if isinstance(expr, ir.Var) else expr:
+            case ir.Let(_, value):
+                yield from self._terms(value, sign)
+            case ir.Call(builtin, (a, b)) if builtin in _SUMS and self._can_wrap(expr):
+                yield from self._terms(a, sign)
+                yield from self._terms(b, sign if builtin is builtins.ADD else -sign)
+            case _:
+                yield expr, sign
+
+    def _can_wrap(self, expr: ir.Expr) -> bool:
+        return not all(end in _I64 for end in self._static.exact(expr))
+
+    def _demand(
+        self, place: ir.Statement | ir.Block, values: Iterable[ir.Expr], use: _Use
+    ) -> None:
+        seen: set[ir.Expr] = set()
+        if found := [c for value in values for c in self._conditions(value, use, seen)]:
+            check = ir.Check(_every(found), use.message)
+            self._added.setdefault(place, []).append(check)
+
+    def _conditions(
+        self, expr: ir.Expr, use: _Use, seen: set[ir.Expr]
+    ) -> Iterator[ir.Expr]:
+        """What must hold, where a value is used, for nothing in it to have wrapped."""
+        if expr.type is not DType.i64 or expr in seen or expr in self._stepped:
+            return
+        seen.add(expr)
+        match self._definitions.get(expr) if isinstance(expr, ir.Var) else expr:
+            case ir.Let(_, value) if not _has_choice(value):
+                yield from self._conditions(value, use, seen)
+            case ir.Let() | ir.If() as choice:
+                self._demand_where_made(choice, expr, use)
+            case ir.Loop() | ir.For() as loop if not use.is_reduced:
+                is_counted = isinstance(loop, ir.Loop) and loop.over
+                if expr in (loop.carried[1:] if is_counted else loop.carried):
+                    self._demand_where_made(loop, expr, use)
+            case ir.Select(condition, a, b):
+                for value, test in ((a, condition), (b, build.negation(condition))):
+                    inner = replace(use, guards=(*use.guards, test))
+                    if needed := list(self._conditions(value, inner, set(seen))):
+                        yield build.select(test, _every(needed), ir.TRUE)
+            case ir.Call(builtin, operands) as call if builtin not in _HASHES:
+                inner = replace(use, is_reduced=True) if builtin in _REDUCING else use
+                for operand in operands:
+                    yield from self._conditions(operand, inner, seen)
+                may_wrap = builtin in OVERFLOWING and self._can_wrap(call)
+                if may_wrap and not self._checked_on_host(call, use):
+                    yield _fits(builtin, *operands)
+
+    def _demand_where_made(
+        self, statement: ir.Let | ir.If | ir.Loop | ir.For, var: ir.Expr, use: _Use
+    ) -> None:
+        """A value with several origins is checked at each, once for all its uses."""
+        if var in self._demanded:
+            return
+        self._demanded.add(var)
+        use = replace(use, guards=self._guards.get(statement, ()))
+        if isinstance(statement, ir.Let):
+            self._demand(statement, [statement.value], use)
+        elif isinstance(statement, ir.If):
+            sides = _sides(statement, use.guards), ir.incoming(statement, var)
+            for (block, guards), value in zip(*sides, strict=True):
+                self._demand(block, [value], replace(use, guards=guards))
+        else:
+            first, later = ir.incoming(statement, var)
+            self._demand(statement, [first], use)
+            self._demand(statement.body, [later], use)
+
+    def _checked_on_host(self, call: ir.Call, use: _Use) -> bool:
+        if not self._has_host or not all(map(self._host.of, call.operands)):
+            return False
+        operands = list(filter(None, map(self._host.of, call.operands)))
+        for corner in dict.fromkeys(_corners(call.builtin, operands)):
+            self._require(_fits(call.builtin, *corner), use)
+        return True
+
+    def _limit(self, loop: ir.For, guards: tuple[ir.Expr, ...]) -> None:
+        """Schedules cut a loop into chunks, which needs room above its passes."""
+        start, stop = map(self._static.of, (loop.start, loop.stop))
+        if stop.high - start.low < _TOO_MANY:
+            return
+        first, last = map(self._host.value, (loop.start, loop.stop))
+        if first and last:
+            limit = build.constant(_TOO_MANY, DType.i64)
+            few = build.call(builtins.LESS, trip_counts.passes(first, last), limit)
+            self._require(few, _Use("a loop has 2**62 passes or more", guards))
+
+    def _require(self, condition: ir.Expr, use: _Use) -> None:
+        known = dict.fromkeys(filter(None, map(self._host.value, use.guards)))
+        reached = _every(known)
+        holds = build.select(reached, condition, ir.TRUE)
+        if not build.known(holds):
+            key = repr(holds), *ir.variables(holds)
+            self._on_host.setdefault(key, ir.Check(holds, use.message))
+
+
+def _has_choice(value: ir.Expr) -> bool:
+    return any(isinstance(part, ir.Select) for part in ir.subexpressions(value))
+
+
+def _sides(
+    statement: ir.Statement, guards: tuple[ir.Expr, ...]
+) -> list[tuple[ir.Block, tuple[ir.Expr, ...]]]:
+    """A statement's blocks, each with the conditions under which it runs."""
+    if not isinstance(statement, ir.If):
+        return [(block, guards) for block in ir.blocks(statement)]
+    return [
+        (statement.then, (*guards, statement.condition)),
+        (statement.otherwise, (*guards, build.negation(statement.condition))),
+    ]
+
+
+def _corners(
+    builtin: Builtin, operands: list[Interval[ir.Expr]]
+) -> Iterable[tuple[ir.Expr, ...]]:
+    """The operands for which an operation is lowest or highest."""
+    if builtin is builtins.ADD:
+        return zip(*operands, strict=True)
+    if builtin is builtins.SUBTRACT:
+        return zip(operands[0], reversed(operands[1]), strict=True)
+    return product(*operands)
+
+
+def _fits(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
+    """Whether an i64 operation gives its true value."""
+    call, result = build.call, build.call(builtin, *operands)
+    match builtin, operands:
+        case builtins.SUBTRACT, (value, ir.Const(int(term))):
+            return _within(value, _I64[0] + term, _I64[-1] + term)
+        case builtins.ADD, (value, ir.Const(int(term))) | (ir.Const(int(term)), value):
+            return _within(value, _I64[0] - term, _I64[-1] - term)
+        case builtins.MULTIPLY, (value, ir.Const(int(factor))) | (
+            ir.Const(int(factor)),
+            value,
+        ) if (
+            factor >= 0
+        ):
+            if factor == 0:
+                return ir.TRUE
+            return _within(value, -(-_I64[0] // factor), _I64[-1] // factor)
+        case builtins.ADD, (a, b):  # It has moved from `a` the way that `b` points.
+            fell = call(builtins.LESS, result, a)
+            return call(builtins.XOR, fell, call(builtins.GREATER_EQUAL, b, _ZERO))
+        case builtins.SUBTRACT, (a, b):
+            rose = call(builtins.GREATER, result, a)
+            return call(builtins.XOR, rose, call(builtins.GREATER_EQUAL, b, _ZERO))
+        case builtins.SHIFT_LEFT, (a, count):
+            return call(builtins.EQUAL, call(builtins.SHIFT_RIGHT, result, count), a)
+    # A wrapped result is off by 2**64 or more, which even an f32 estimate shows.
+    estimate = call(builtin, *(build.cast(each, DType.f32) for each in operands))
+    error = call(builtins.SUBTRACT, estimate, build.cast(result, DType.f32))
+    return call(builtins.LESS, call(_ABS, error), build.constant(2**62, DType.f32))
+
+
+def _within(value: ir.Expr, low: int, high: int) -> ir.Expr:
+    tests = (builtins.GREATER_EQUAL, low), (builtins.LESS_EQUAL, high)
+    return _every(
+        build.call(compare, value, build.constant(end, DType.i64))
+        for compare, end in tests
+        if _I64[0] < end < _I64[-1]
+    )
+
+
+def _every(conditions: Iterable[ir.Expr]) -> ir.Expr:
+    everything: list[ir.Expr] = [ir.TRUE, *conditions]
+    return reduce(build.conjunction, everything)

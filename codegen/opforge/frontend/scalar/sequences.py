@@ -1,0 +1,145 @@
+"""Tuples, list arguments and ranges: their lengths, items and slices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opforge import ir
+from opforge.frontend.scalar.arithmetic import Arithmetic
+from opforge.frontend.scalar.branches import Branch
+from opforge.frontend.values import (
+    GroupIndex,
+    ListArgument,
+    Literal,
+    Misuse,
+    Range,
+    Unusable,
+    Value,
+    Weak,
+    constant_integer,
+    describe,
+    number,
+)
+from opforge.ir import builder as build
+from opforge.ir import builtins
+from opforge.spec import limits
+from opforge.spec.diagnostics import count
+from opforge.spec.dtypes import DType
+
+_HINTS: dict[type, str] = {
+    ir.Buffer: "; its declaration names its sizes, so loop over those and subscript it",
+    ir.Group: "; outside a declaration it takes no '*', and grid() loops over it",
+    GroupIndex: "; it is one subscript, with no '*'",
+}
+
+
+def constant_range(value: Value) -> range | None:
+    if not isinstance(value, Range):
+        return None
+    start, stop, step = map(constant_integer, (value.start, value.stop, value.step))
+    return (
+        None if start is None or stop is None or not step else range(start, stop, step)
+    )
+
+
+def items(value: Value) -> tuple[Value, ...]:
+    """The items of a sequence whose length is known while generating."""
+    if isinstance(value, tuple):
+        return value
+    if (indices := constant_range(value)) is not None:
+        limits.check_steps(len(indices[: limits.MAX_STEPS + 1]))
+        return tuple(ir.Const(index, DType.i64) for index in indices)
+    if isinstance(value, ListArgument):
+        raise Misuse(
+            f"the length of '{value.name}' is not known while generating; "
+            f"unpack it, as in 'a, b = {value.name}'"
+        )
+    if isinstance(value, Range):
+        raise Misuse("here a range must have bounds that are known while generating")
+    hint = _HINTS.get(type(value), "")
+    raise Misuse(f"expected a tuple, not {describe(value)}{hint}")
+
+
+def length(value: Value) -> Value:
+    if isinstance(value, ListArgument):
+        name = f"{value.name}_length"
+        return ir.Read(value.position, name, DType.i64, ir.Field.LENGTH)
+    return Literal(len(items(value)))
+
+
+def unpack(arithmetic: Arithmetic, value: Value, wanted: int) -> tuple[Value, ...]:
+    if isinstance(value, ListArgument):
+        right = arithmetic.apply(builtins.EQUAL, length(value), Literal(wanted))
+        message = f"{value.name} must have {count(wanted, 'item')}"
+        arithmetic.builder.check(arithmetic.truth(right), message)
+        return tuple(_list_item(arithmetic, value, index) for index in range(wanted))
+    if len(found := items(value)) != wanted:
+        raise Misuse(f"cannot unpack {describe(found)} into {count(wanted, 'name')}")
+    return found
+
+
+def sliced(value: Value, parts: Sequence[Value]) -> Value:
+    if isinstance(value, ir.Buffer):
+        raise Misuse("a tensor is read one element at a time, so it takes no slice")
+    bounds = [constant_integer(part) for part in parts]
+    if bounds.count(None) != sum(part is None for part in parts) or bounds[2] == 0:
+        raise Misuse("a slice takes integers that are known while generating")
+    return items(value)[slice(*bounds)]
+
+
+def item(arithmetic: Arithmetic, value: Value, index: Value) -> Value:
+    if not isinstance(value, tuple | ListArgument):
+        hint = "; test it with 'is None' first" if value is None else ""
+        raise Misuse(f"cannot subscript {describe(value)}{hint}")
+    if not arithmetic.default(number(index)).is_int:
+        raise Misuse(f"a subscript is an integer, not {describe(index)}")
+    position = constant_integer(index)
+    if isinstance(value, ListArgument):
+        if position is None:
+            raise Misuse(f"a subscript of '{value.name}' must be a constant")
+        needed = position + 1 if position >= 0 else -position
+        enough = arithmetic.apply(
+            builtins.GREATER_EQUAL, length(value), Literal(needed)
+        )
+        message = f"{value.name} must have at least {count(needed, 'item')}"
+        arithmetic.builder.check(arithmetic.truth(enough), message)
+        return _list_item(arithmetic, value, position)
+    if position is None and value:
+        arithmetic.builder.widening.indices.append(
+            at := arithmetic.settle(number(index))
+        )
+        return _chosen_item(arithmetic, value, arithmetic.name(at, "index"))
+    if position is None or not -len(value) <= position < len(value):
+        raise Misuse(f"this subscript is out of range for {describe(value)}")
+    return value[position]
+
+
+def _list_item(arithmetic: Arithmetic, value: ListArgument, index: int) -> Value:
+    def read(dtype: DType) -> ir.Expr:
+        name = f"{value.name}_{index if index >= 0 else 'last'}"
+        return ir.Read(value.position, name, dtype, ir.Field.ITEM, index)
+
+    return Weak(arithmetic.real, read) if value.item.is_float else read(value.item)
+
+
+def _chosen_item(
+    arithmetic: Arithmetic, value: tuple[Value, ...], index: Value
+) -> Value:
+    """The item at a run-time position, as a chain of choices."""
+
+    def test(builtin: builtins.Builtin, position: int) -> ir.Expr:
+        return arithmetic.truth(arithmetic.apply(builtin, index, Literal(position)))
+
+    inside = build.conjunction(
+        test(builtins.GREATER_EQUAL, 0), test(builtins.LESS, len(value))
+    )
+    arithmetic.builder.check(inside, "IndexError: tuple index out of range")
+    chosen = value[0]
+    for position, candidate in enumerate(value[1:], start=1):
+        branch = Branch(arithmetic, test(builtins.EQUAL, position), [], [])
+        chosen = branch.join(candidate, chosen, "item")
+        if isinstance(chosen, Unusable):
+            raise Misuse(f"this item {chosen.reason}")
+        branch.emit()
+        chosen = arithmetic.name(chosen, "item")
+    return chosen

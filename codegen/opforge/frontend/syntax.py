@@ -1,0 +1,273 @@
+"""Parses the Python in a YAML scalar, and finds the names that it reads and binds."""
+
+from __future__ import annotations
+
+import ast
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate, chain
+
+from opforge.spec import pasted
+from opforge.spec.diagnostics import Diagnostic, Span
+from opforge.spec.limits import MAX_NESTING
+from opforge.spec.text import Text
+
+_COMPREHENSIONS = (ast.GeneratorExp, ast.ListComp)
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """Parsed statements. They are only ever read, never executed."""
+
+    text: Text
+    statements: list[ast.stmt]
+    is_builtin: bool = False
+    """Whether opforge wrote it, so that its mistakes are those of the caller."""
+
+    def span(self, node: ast.expr | ast.stmt | ast.arg | ast.keyword) -> Span:
+        start = self._offset(node.lineno, node.col_offset)
+        end = self._offset(node.end_lineno or node.lineno, node.end_col_offset or 0)
+        return self.text.part(start, end)
+
+    @cached_property
+    def _lines(self) -> list[tuple[int, bytes]]:
+        margin = _margin(self.text)
+        lines = self.text.value[margin:].split("\n")
+        starts = accumulate((len(line) + 1 for line in lines), initial=margin)
+        return [(at, line.encode()) for at, line in zip(starts, lines, strict=False)]
+
+    def _offset(self, line: int, byte: int) -> int:
+        start, encoded = self._lines[min(line, len(self._lines)) - 1]
+        return start + len(encoded[:byte].decode())
+
+
+def _margin(text: Text) -> int:
+    """Spaces after an opening quote are no indent."""
+    return len(text.value) - len(text.value.lstrip(" ")) if text.style != "|" else 0
+
+
+def parse(text: Text) -> Code:
+    too_deep = f"this is nested too deeply; the limit is {MAX_NESTING} levels"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            code = Code(text, ast.parse(text.value[_margin(text) :]).body)
+    except SyntaxError as error:
+        raise _syntax_mistake(text, error) from None
+    except (RecursionError, MemoryError):
+        raise Diagnostic(text.span, too_deep) from None
+    except ValueError as error:
+        raise Diagnostic(text.span, f"this cannot be parsed: {error}") from None
+    level: list[ast.AST] = [*code.statements]
+    for _ in range(MAX_NESTING):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+        for node in level:
+            match node:
+                case ast.Constant(str(string)) if "\0" in string:
+                    message = "a string cannot hold '\\0', at which C++ would end it"
+                    raise Diagnostic(code.span(node), message)
+        if not level:
+            return code
+    raise Diagnostic(text.span, too_deep)
+
+
+def _syntax_mistake(text: Text, error: SyntaxError) -> Diagnostic:
+    lines = text.value.split("\n")[: (error.lineno or 1) - 1]
+    start = sum(len(line) + 1 for line in lines) or _margin(text)
+    line = text.value[start:].partition("\n")[0]
+    if cpp := pasted.syntax(line):
+        span = text.part(start + cpp[0], start + cpp[1])
+        return Diagnostic(span, f"invalid syntax: {cpp[2]}")
+    indent = line[: len(line) - len(line.lstrip(" \t"))]
+    at = start + max((error.offset or 1) - 1, len(indent))
+    span = text.part(at, at + 1)
+    problem = error.msg.removeprefix("invalid syntax").lstrip(". ")
+    if isinstance(error, IndentationError) and re.search(r"(?m)^ *\t", text.value):
+        problem = "this code is indented with a tab; use spaces throughout"
+    elif text.style != "|" and span.locate()[0] > text.part(start, start).locate()[0]:
+        problem = "YAML joined these lines into one; start them with '|' to keep them"
+    return Diagnostic(
+        span, f"invalid syntax: {problem}" if problem else "invalid syntax"
+    )
+
+
+def _refuse_cpp(code: Code) -> None:
+    """Much of a formula of PyTorch's parses as Python, and means nothing in it."""
+    for node in (node for each in code.statements for node in ast.walk(each)):
+        match node:
+            case ast.Call(ast.Attribute(attr=name)) if advice := pasted.method(name):
+                raise Diagnostic(code.span(node), advice)
+            case ast.Set() | ast.Dict([]):
+                raise Diagnostic(code.span(node), pasted.advice(pasted.BRACES))
+
+
+def parse_formula(text: Text) -> Code:
+    """A formula is an expression, or statements that return."""
+    code = parse(text)
+    _refuse_cpp(code)
+    match code.statements:
+        case [*before, ast.Expr(value) as last]:
+            return Code(text, [*before, ast.copy_location(ast.Return(value), last)])
+    return code
+
+
+def _in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Nodes at any depth, without the insides of functions and comprehensions."""
+    return chain.from_iterable(map(_own_scope, nodes))
+
+
+@lru_cache(maxsize=4096)
+def _own_scope(root: ast.AST) -> tuple[ast.AST, ...]:
+    """Cached, since a body is lowered again for each dtype."""
+    found, pending = [], [root]
+    while pending:
+        found.append(node := pending.pop())
+        if not isinstance(node, (ast.FunctionDef, *_COMPREHENSIONS)):
+            pending += list(ast.iter_child_nodes(node))[::-1]
+    return tuple(found)
+
+
+def bound_names(nodes: Iterable[ast.AST]) -> list[str]:
+    names = [
+        node.name if isinstance(node, ast.FunctionDef) else node.id
+        for node in _in_scope(nodes)
+        if isinstance(node, ast.FunctionDef)
+        or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    ]
+    return list(dict.fromkeys(names))
+
+
+def size_names(nodes: Iterable[ast.AST]) -> list[str]:
+    """The names in the shapes of declarations. A first use of one binds it."""
+    return [
+        name.id
+        for node in _in_scope(nodes)
+        if isinstance(node, ast.AnnAssign)
+        and isinstance(node.annotation, ast.Subscript)
+        for name in ast.walk(node.annotation.slice)
+        if isinstance(name, ast.Name)
+    ]
+
+
+def update(
+    node: ast.Assign | ast.AugAssign,
+) -> tuple[ast.Subscript, ast.operator | str, ast.expr] | None:
+    """The cell, operation and operand of `t[i] += e` or `t[i] = max(t[i], e)`."""
+    op: ast.operator | str
+    match node:
+        case ast.AugAssign(ast.Subscript() as cell, operator, value):
+            return cell, operator, value
+        case ast.Assign([ast.Subscript() as cell], ast.BinOp(a, ast.Add() as op, b)):
+            pass
+        case ast.Assign(
+            [ast.Subscript() as cell],
+            ast.Call(ast.Name("max" | "min" as op), [a, b], []),
+        ):
+            pass
+        case _:
+            return None
+    others = [side for side in (a, b) if ast.unparse(side) != ast.unparse(cell)]
+    return (cell, op, others[0]) if len(others) == 1 else None
+
+
+@lru_cache(maxsize=1024)
+def local_names(function: ast.FunctionDef) -> frozenset[str]:
+    return frozenset(bound_names(function.body))
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    annotation: ast.expr | None
+    default: ast.expr | None
+    keyword_only: bool = False
+    is_variadic: bool = False
+
+
+def parameters(function: ast.FunctionDef) -> list[Parameter]:
+    declared = function.args
+    positional = [*declared.posonlyargs, *declared.args]
+    padding = [None] * (len(positional) - len(declared.defaults))
+    by_position = zip(positional, [*padding, *declared.defaults], strict=True)
+    by_keyword = zip(declared.kwonlyargs, declared.kw_defaults, strict=True)
+    rest = [declared.vararg] if declared.vararg else []
+    return [
+        *(Parameter(p.arg, p.annotation, default) for p, default in by_position),
+        *(Parameter(p.arg, p.annotation, None, is_variadic=True) for p in rest),
+        *(
+            Parameter(p.arg, p.annotation, default, keyword_only=True)
+            for p, default in by_keyword
+        ),
+    ]
+
+
+def defaults(function: ast.FunctionDef) -> dict[str, ast.expr]:
+    return {p.name: p.default for p in parameters(function) if p.default}
+
+
+def check_callable(code: Code, function: ast.FunctionDef) -> None:
+    if function.args.vararg or function.args.kwarg or function.decorator_list:
+        message = "a function takes no decorators, *args or **kwargs"
+        raise Diagnostic(code.span(function), message)
+    names = [parameter.name for parameter in parameters(function)]
+    if len(set(names)) < len(names):
+        raise Diagnostic(code.span(function), "two parameters have the same name")
+
+
+def free_names(
+    nodes: Iterable[ast.AST], bound: frozenset[str] = frozenset()
+) -> Iterator[tuple[ast.Name, frozenset[str]]]:
+    """Each read of a name that the code does not bind, with the names bound there."""
+    nodes = list(nodes)
+    bound |= frozenset(bound_names(nodes) + size_names(nodes))
+    for node in _in_scope(nodes):
+        if isinstance(node, ast.Name) and node.id not in bound:
+            yield node, bound
+        elif isinstance(node, ast.FunctionDef):
+            yield from free_names(defaults(node).values(), bound)
+            own = frozenset(parameter.name for parameter in parameters(node))
+            yield from free_names(node.body, bound | own)
+        elif isinstance(node, _COMPREHENSIONS):
+            yield from free_names(ast.iter_child_nodes(node), bound)
+
+
+def returns_a_value(statements: list[ast.stmt]) -> bool:
+    return any(node.value for node in returns(statements))
+
+
+def returns(statements: list[ast.stmt]) -> list[ast.Return]:
+    return [node for node in _in_scope(statements) if isinstance(node, ast.Return)]
+
+
+def always_exits(statements: list[ast.stmt]) -> bool:
+    """Whether every path ends in `return`, `break` or `continue`."""
+    match statements:
+        case [*_, ast.Return() | ast.Break() | ast.Continue()]:
+            return True
+        case [*_, ast.If(body=body, orelse=orelse)]:
+            return always_exits(body) and always_exits(orelse)
+    return False
+
+
+def breaks(statements: list[ast.stmt]) -> bool:
+    """Whether a loop with this body has a `break` of its own."""
+    return any(
+        isinstance(s, ast.Break)
+        or (isinstance(s, ast.If) and breaks(s.body + s.orelse))
+        for s in statements
+    )
+
+
+def subscript_names(nodes: Iterable[ast.AST]) -> set[tuple[str, str]]:
+    """The pairs (a, i) for which the code has `a[... i ...]`."""
+    return {
+        (base.id, index.id)
+        for outer in nodes
+        for node in ast.walk(outer)
+        if isinstance(node, ast.Subscript)
+        for base in ast.walk(node.value)
+        for index in ast.walk(node.slice)
+        if isinstance(base, ast.Name) and isinstance(index, ast.Name)
+    }

@@ -1,0 +1,235 @@
+"""What a name or an expression can stand for while a body is lowered.
+
+Only an `ir.Expr` exists at run time. Tuples, strings, dtypes, functions and `None`
+are resolved here, and leave no trace in the IR.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from opforge import ir
+from opforge.frontend.syntax import Code
+from opforge.ir.builtins import Builtin
+from opforge.spec.diagnostics import Diagnostic
+from opforge.spec.dtypes import DType
+
+
+class Misuse(Exception):
+    """A type error. The code that is lowering the expression knows where it stands."""
+
+
+@contextmanager
+def located(code: Code, node: ast.expr | ast.stmt) -> Iterator[None]:
+    """Makes a `Misuse` the mistake of a node."""
+    try:
+        yield
+    except Misuse as misuse:
+        raise Diagnostic(code.span(node), str(misuse)) from None
+
+
+@dataclass(frozen=True)
+class Literal:
+    """A number written in the source, or folded from such. It has no type yet."""
+
+    value: int | float
+
+
+@dataclass(frozen=True, eq=False)
+class Weak:
+    """A run-time number that, like a literal, takes the type of what it meets.
+
+    A `float` or `Scalar` argument is one, as are a choice between literals, a power
+    of integers, and arithmetic on such. `build` gives the expression in the type that
+    is settled on.
+    """
+
+    default: DType
+    build: Callable[[DType], ir.Expr]
+    integers: tuple[int, ...] | None = None
+    """For a choice between integer literals, the literals."""
+    name: str | None = None
+    is_whole: ir.Expr | None = None
+    """If it is made with powers of integers, whether no exponent is negative."""
+
+
+@dataclass(frozen=True)
+class TextArgument:
+    position: int
+    name: str
+
+
+@dataclass(frozen=True)
+class ListArgument:
+    position: int
+    name: str
+    item: DType
+
+
+@dataclass(frozen=True, eq=False)
+class OptionalArgument:
+    """A number that may be None at run time. A test of that reveals its value."""
+
+    present: ir.Read
+    value: Value
+
+
+@dataclass(frozen=True)
+class Undeclared:
+    """A tensor of the schema, ahead of its declaration."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class GroupIndex:
+    """A position in a group of axes. It is good only as a subscript."""
+
+    index: ir.Var
+    group: ir.Group
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    axes: tuple[ir.Group | Range, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    start: Value
+    stop: Value
+    step: Value
+
+
+@dataclass(eq=False)
+class Scope:
+    """The names of one running function, inside those of the one that defined it."""
+
+    parent: Scope | None = None
+    local: frozenset[str] = frozenset()
+    names: dict[str, Value] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    node: ast.FunctionDef
+    code: Code
+    scope: Scope | None
+    """None for a helper."""
+    defaults: Mapping[str, Value] = field(default_factory=dict)
+    """As the `def` found them. A helper's are the same whenever they are evaluated."""
+
+
+@dataclass(frozen=True)
+class Special:
+    """A function that lowering itself carries out, such as `len` or `check`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class OpName:
+    name: str
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """`torch`, in a formula."""
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """`x.exp`, which calls `function` with `x` first."""
+
+    function: Value
+    receiver: Value
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A name that is a mistake to read. With no reason, the mistake is reported."""
+
+    reason: str | None = None
+
+
+Numeric: TypeAlias = ir.Expr | Literal | Weak
+Value: TypeAlias = (
+    "Numeric | tuple[Value, ...] | str | DType | TextArgument | ListArgument"
+    " | Range | Closure | Builtin | Special | OpName | Namespace | Method | Unusable"
+    " | ir.Buffer | ir.Group | GroupIndex | Grid | OptionalArgument"
+    " | Undeclared | None"
+)
+
+
+def parts(value: Value) -> tuple[Value, ...]:
+    """The values that another holds."""
+    match value:
+        case Range(start, stop, step):
+            return start, stop, step
+        case Grid(axes):
+            return axes
+        case Closure(defaults=defaults):
+            return tuple(defaults.values())
+        case Method(receiver=receiver):
+            return (receiver,)
+    return value if isinstance(value, tuple) else ()
+
+
+def describe(value: Value) -> str:
+    """A value's type, as a message names it."""
+    match value:
+        case Literal(int()):
+            return "an integer"
+        case Literal():
+            return "a float"
+        case Weak():
+            return "a float" if value.default.is_float else "an integer"
+        case tuple():
+            return f"a tuple of {len(value)}"
+        case str() | TextArgument():
+            return "a string"
+        case None:
+            return "None"
+        case DType():
+            return "a dtype"
+        case ListArgument():
+            return "a list"
+        case Range():
+            return "a range"
+        case Namespace():
+            return "a module"
+        case ir.Buffer():
+            return f"the tensor '{value.name}'"
+        case Undeclared():
+            return f"'{value.name}' ahead of its declaration"
+        case ir.Group():
+            return f"the group of axes '{value.name}'"
+        case GroupIndex():
+            return f"a position in the group '{value.group.name}'"
+        case Grid():
+            return "a grid"
+    return str(value.type) if isinstance(value, ir.Expr) else "a function"
+
+
+_HINTS = {
+    type(None): "; test it with 'is None' first",
+    ir.Buffer: "; subscript it",
+    ir.Group: "; prod() gives its number of elements",
+}
+
+
+def number(value: Value) -> Numeric:
+    if isinstance(value, Numeric):
+        return value
+    hint = _HINTS.get(type(value), "")
+    raise Misuse(f"expected a number, not {describe(value)}{hint}")
+
+
+def constant_integer(value: Value) -> int | None:
+    if isinstance(value, Literal | ir.Const) and type(value.value) is int:
+        return value.value
+    return None

@@ -1,0 +1,478 @@
+"""The operators and built-in functions, one record each.
+
+A record says what the built-in takes, what it means (a Python reference, which the
+interpreter and constant folding run), and how each back end spells it for each kind
+of operand. Float spellings name their precision, so an f32 never reaches a double
+function. In a spelling, `{0}` is an operand and `{T}` is the operands' scalar type.
+
+A record also has a slope for each operand: `d` times the derivative by that operand, in
+Python's syntax, over the operands `a`, `b` and `c` and the result `y`. Whatever `d` is
+multiplied or divided by may be infinite: see Note [Strong zeros].
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from fractions import Fraction
+from typing import Any
+
+from opforge.ir import numbers
+from opforge.ir.numbers import Number
+from opforge.spec.dtypes import DType
+
+
+class Target(Enum):
+    HOST = auto()
+    CUDA = auto()
+    SIMD = auto()
+    TENSOR = auto()
+
+
+class Domain(Enum):
+    """The operands that a built-in takes."""
+
+    FLOATS = auto()  # Integers and bools become floats.
+    NUMBERS = auto()  # Bools become integers.
+    INTEGERS = auto()  # Bools become integers; floats are a type error.
+    BITS = auto()  # Floats are a type error.
+    ANY = auto()
+
+
+@dataclass(frozen=True)
+class Spelling:
+    f32: str
+    f64: str
+    integer: str
+    boolean: str
+
+    def of(self, dtype: DType) -> str:
+        if dtype.is_float:
+            return self.f64 if dtype is DType.f64 else self.f32
+        return self.integer if dtype.is_int else self.boolean
+
+
+@dataclass(frozen=True, eq=False)
+class Builtin:
+    name: str
+    arity: int
+    domain: Domain
+    reference: Callable[..., Number | Fraction]
+    spellings: Mapping[Target, Spelling]
+    cost: int = 1
+    """Roughly, instructions. Schedules weigh skipping a block against testing it."""
+    is_predicate: bool = False
+    wraps: bool = False
+    """Whether wrapping an integer operand first gives the same wrapped result."""
+    divides: bool = False
+    """Whether an integer zero as the second operand is an error."""
+    is_approximate: bool = False
+    """Whether a back end's float may differ from the reference in its last bits."""
+    slopes: tuple[str | None, ...] = ()
+    """None, or no slopes at all, where a small change of a float changes nothing."""
+
+    def sloping(self, *slopes: str | None) -> Builtin:
+        return replace(self, slopes=slopes)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def spelling(self, target: Target, dtype: DType) -> str:
+        if target is Target.TENSOR and self.is_dispatched(dtype):
+            return f'call.builtin("{self.name}", {_operands(self.arity)})'
+        return self.spellings[target].of(dtype)
+
+    def is_dispatched(self, dtype: DType) -> bool:
+        """Whether tensors get it from a private op. See `builtin_op`."""
+        is_linear = self.name in ("+", "-")
+        return dtype.is_float and not is_linear and not self.is_predicate
+
+    def evaluate(self, values: list[Number], dtype: DType) -> Number:
+        """The result for operands of one type. A reference's overflow is +inf."""
+        try:
+            result = self.reference(*values)
+        except ValueError:
+            result = math.nan
+        except OverflowError:
+            result = math.inf
+        return numbers.convert(result, DType.bool if self.is_predicate else dtype)
+
+
+def _spell(
+    f32: str, f64: str | None = None, *, integer: str = "", boolean: str = ""
+) -> Spelling:
+    return Spelling(f32, f64 or f32, integer or f32, boolean or integer or f32)
+
+
+def _targets(
+    scalar: str | Spelling,
+    simd: str | Spelling | None = None,
+    tensor: str | Spelling | None = None,
+    cuda: str | Spelling | None = None,
+) -> dict[Target, Spelling]:
+    """A back end that is not given spells it as scalar code does."""
+    given = {
+        Target.HOST: scalar,
+        Target.SIMD: simd,
+        Target.TENSOR: tensor,
+        Target.CUDA: cuda,
+    }
+    chosen = {target: text or scalar for target, text in given.items()}
+    return {t: _spell(s) if isinstance(s, str) else s for t, s in chosen.items()}
+
+
+def _operands(arity: int) -> str:
+    return ", ".join(f"{{{position}}}" for position in range(arity))
+
+
+def spelt(text: str, cuda: str | None = None) -> dict[Target, Spelling]:
+    """One spelling for every type."""
+    return _targets(text, cuda=cuda)
+
+
+def runtime_function(name: str, arity: int) -> dict[Target, Spelling]:
+    """A function that the runtime defines for every back end and type."""
+    return _targets(f"of::{name}({_operands(arity)})")
+
+
+def _libm(
+    name: str, arity: int = 1, *, vec: str = "", libm: str = ""
+) -> dict[Target, Spelling]:
+    """A function of C's maths library that `at::vec` has as a method.
+
+    `vec` names the runtime's replacement where the method of `at::vec` will not do.
+    """
+    operands, libm = _operands(arity), libm or name
+    method = [f"of::vectorized<&of::{p}::{name}>({operands})" for p in ("F32", "F64")]
+    return _targets(
+        _spell(f"::{libm}f({operands})", f"::{libm}({operands})"),
+        simd=f"of::{vec}({operands})" if vec else _spell(*method),
+    )
+
+
+def _arithmetic(symbol: str, name: str, reference: Callable[..., Any]) -> Builtin:
+    # Scalar C++ widens small integers, and CUDA has no -fwrapv.
+    infix = f"{{0}} {symbol} {{1}}"
+    scalar = _spell(infix, integer=f"of::{name}({{0}}, {{1}})")
+    spellings = _targets(scalar, infix, infix)
+    return Builtin(symbol, 2, Domain.NUMBERS, reference, spellings, wraps=True)
+
+
+def _bitwise(symbol: str, logical: str, reference: Callable[..., Any]) -> Builtin:
+    infix = f"{{0}} {symbol} {{1}}"
+    scalar = _spell(f"{{T}}({infix})", boolean=f"{{0}} {logical} {{1}}")
+    spellings = _targets(scalar, infix, infix)
+    return Builtin(symbol, 2, Domain.BITS, reference, spellings, wraps=True)
+
+
+def _comparison(symbol: str, reference: Callable[..., Any]) -> Builtin:
+    spellings = _targets(f"{{0}} {symbol} {{1}}")
+    return Builtin(symbol, 2, Domain.NUMBERS, reference, spellings, is_predicate=True)
+
+
+def _division(name: str, runtime: str, reference: Callable[..., Any]) -> Builtin:
+    spellings = runtime_function(runtime, 2)
+    return Builtin(name, 2, Domain.NUMBERS, reference, spellings, 30, divides=True)
+
+
+def _rounding(name: str, reference: Callable[[float], int], libm: str = "") -> Builtin:
+    def rounded(x: float) -> float:
+        return math.copysign(reference(x), x) if math.isfinite(x) else x
+
+    return Builtin(name, 1, Domain.FLOATS, rounded, _libm(name, libm=libm))
+
+
+def _maths(
+    name: str,
+    reference: Callable[..., Any],
+    *slopes: str,
+    spellings: Mapping[Target, Spelling] | None = None,
+    vec: str = "",
+    cost: int = 30,
+) -> Builtin:
+    """A function of floats, one for each slope. By default it is the C library's."""
+    spellings = spellings or _libm(name, len(slopes), vec=vec)
+    return Builtin(
+        name,
+        len(slopes),
+        Domain.FLOATS,
+        reference,
+        spellings,
+        cost,
+        is_approximate=True,
+        slopes=slopes,
+    )
+
+
+def _of_half_turns(name: str, reference: Callable[..., Any], slope: str) -> Builtin:
+    cuda = _spell(f"::{name}f({{0}})", f"::{name}({{0}})")
+    spellings = _targets(f"of::{name}({{0}})", cuda=cuda)
+    return _maths(name, reference, slope, spellings=spellings, cost=40)
+
+
+def _pole(reference: Callable[[float], float], at: float) -> Callable[[float], float]:
+    return lambda x: -math.inf if x == at else reference(x)
+
+
+def _lgamma(x: float) -> float:
+    return math.inf if x <= 0 and x % 1 == 0 else math.lgamma(x)
+
+
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x)) if x > 0 else math.exp(x) / (1 + math.exp(x))
+
+
+def _extreme(name: str, beats: str, reference: Callable[..., Number]) -> Builtin:
+    """`min` or `max`. A tie is split evenly, and a NaN wins."""
+    second = f"b {beats} a or isnan(b)"
+    slopes = (
+        f"0 if {second} else 0.5 * d if a == b else d",
+        f"d if {second} else 0.5 * d if a == b else 0",
+    )
+    spellings = runtime_function(name, 2)
+    return Builtin(name, 2, Domain.ANY, reference, spellings, slopes=slopes)
+
+
+def _keeping_first(extreme: Builtin, beats: str) -> Builtin:
+    second = f"b {beats} a or isnan(b)"
+    slopes = (f"0 if {second} else d", f"d if {second} else 0")
+    return replace(extreme, name=f"first_{extreme.name}", slopes=slopes)
+
+
+# Digamma: reflect, step up by ten, and sum the asymptotic series there. Each side of
+# the reflection gets a harmless operand where it is not taken.
+_LGAMMA_SLOPE = f"""
+x = 1 - a if a < 0.5 else a
+steps = {" + ".join(f"1 / (x + {step})" for step in range(10))}
+z = x + 10
+w = 1 / (z * z)
+tail = 1 / 240 - w * (1 / 132 - w * (691 / 32760 - w / 12))
+series = w * (1 / 12 - w * (1 / 120 - w * (1 / 252 - w * tail)))
+turn = a if a < 0.5 else 0.5
+d * (log(z) - 0.5 / z - series - steps - pi * cospi(turn) / sinpi(turn))
+"""
+_GAUSSIAN = f"({2 / math.sqrt(math.pi)} * exp(-a * a))"
+# 1 - y * y would lose every digit as y nears 1.
+_TANH_SLOPE = """
+rise = 1 + abs(y)
+d * (1 - y * y if abs(a) < 0.5 else exp(-2 * abs(a)) * rise * rise)
+"""
+# Scaled, so that the squares neither overflow nor vanish. At the origin it is 0.
+_ATAN2_SLOPE = """
+size = grad_as(max(abs(a), abs(b)), 0)
+u = a / size
+v = b / size
+d * (0 if size == 0 or isinf(size) else {} / (u * u + v * v) / size)
+"""
+
+ADD = _arithmetic("+", "add", operator.add).sloping("d", "d")
+SUBTRACT = _arithmetic("-", "subtract", operator.sub).sloping("d", "-d")
+MULTIPLY = _arithmetic("*", "multiply", operator.mul).sloping("d * b", "d * a")
+DIVIDE = Builtin(
+    "/",
+    2,
+    Domain.FLOATS,
+    numbers.divide,
+    _targets("{0} / {1}"),
+    cost=8,
+    slopes=("d / b", "-(d / b) * y"),
+)
+FLOOR_DIVIDE = _division("//", "floor_divide", numbers.floor_divide)
+MODULO = _division("%", "floor_modulo", numbers.floor_modulo).sloping(
+    "d", "-d * (a // b)"
+)
+POWER = Builtin(
+    "**",
+    2,
+    Domain.NUMBERS,
+    numbers.power,
+    {
+        target: _spell(floats.f32, floats.f64, integer="of::power({0}, {1})")
+        for target, floats in _libm("pow", 2).items()
+    },
+    cost=80,
+    is_approximate=True,
+    slopes=(
+        "d * b * a ** (b - 1)",
+        "d * y * log(1 if a == 0 and b >= 0 else a)",
+    ),
+)
+NEGATE = Builtin(
+    "-",
+    1,
+    Domain.NUMBERS,
+    operator.neg,
+    _targets(_spell("-{0}", integer="of::negate({0})"), "-{0}", "-{0}"),
+    wraps=True,
+    slopes=("-d",),
+)
+
+AND = _bitwise("&", "&&", operator.and_)
+OR = _bitwise("|", "||", operator.or_)
+XOR = _bitwise("^", "!=", operator.xor)
+INVERT = Builtin(
+    "~",
+    1,
+    Domain.BITS,
+    lambda x: not x if isinstance(x, bool) else ~x,
+    _targets(_spell("{T}(~{0})", boolean="!{0}"), "~{0}", "~{0}"),
+    wraps=True,
+)
+SHIFT_LEFT = Builtin(
+    "<<", 2, Domain.INTEGERS, numbers.shift_left, runtime_function("shift_left", 2)
+)
+SHIFT_RIGHT = Builtin(
+    ">>", 2, Domain.INTEGERS, numbers.shift_right, runtime_function("shift_right", 2)
+)
+
+EQUAL = _comparison("==", operator.eq)
+NOT_EQUAL = _comparison("!=", operator.ne)
+LESS = _comparison("<", operator.lt)
+LESS_EQUAL = _comparison("<=", operator.le)
+GREATER = _comparison(">", operator.gt)
+GREATER_EQUAL = _comparison(">=", operator.ge)
+
+SQRT = Builtin(
+    "sqrt", 1, Domain.FLOATS, math.sqrt, _libm("sqrt"), cost=8, slopes=("d / (2 * y)",)
+)
+MIN = _extreme("min", "<", lambda a, b: b if b < a or b != b else a)
+MAX = _extreme("max", ">", lambda a, b: b if b > a or b != b else a)
+_FIRST = {MAX: _keeping_first(MAX, ">"), MIN: _keeping_first(MIN, "<")}
+EXTREMES = (MAX, MIN, *_FIRST.values())
+GRAD_AS = Builtin(
+    "grad_as",
+    2,
+    Domain.FLOATS,
+    lambda value, proxy: value,
+    _targets("of::grad_as({0}, {1})"),
+    slopes=(None, "d"),
+)
+ROUNDINGS = (
+    _rounding("round", round, libm="rint"),
+    _rounding("floor", math.floor),
+    _rounding("ceil", math.ceil),
+    _rounding("trunc", math.trunc),
+)
+
+_FUNCTIONS = (
+    MIN,
+    MAX,
+    SQRT,
+    *ROUNDINGS,
+    Builtin(
+        "abs",
+        1,
+        Domain.NUMBERS,
+        abs,
+        runtime_function("abs", 1),
+        slopes=("d if a > 0 else -d if a < 0 else 0",),
+    ),
+    _maths(
+        "rsqrt",
+        lambda x: numbers.divide(1.0, math.sqrt(x)),
+        "-0.5 * d * y * y * y",
+        spellings=_libm("rsqrt") | {Target.HOST: _spell("of::rsqrt({0})")},
+        cost=12,
+    ),
+    _maths("exp", math.exp, "d * y", vec="exponential"),
+    _maths("expm1", math.expm1, "d * exp(a)"),
+    _maths("log", _pole(math.log, 0), "d / a"),
+    _maths("log1p", _pole(math.log1p, -1), "d * (1 / (1 + a))", vec="log_one_plus"),
+    _maths("log2", _pole(math.log2, 0), f"d / (a * {math.log(2)})", vec="log2"),
+    _maths("sin", math.sin, "d * cos(a)", vec="sin"),
+    _maths("cos", math.cos, "-d * sin(a)", vec="cos"),
+    _maths("tan", math.tan, "d * (1 + y * y)", vec="tan"),
+    _maths("tanh", math.tanh, _TANH_SLOPE, vec="hyperbolic_tangent"),
+    _maths("erf", math.erf, f"d * {_GAUSSIAN}", vec="error_function"),
+    _maths("erfc", math.erfc, f"-d * {_GAUSSIAN}"),
+    _maths("lgamma", _lgamma, _LGAMMA_SLOPE),
+    _maths(
+        "atan2",
+        math.atan2,
+        _ATAN2_SLOPE.format("v"),
+        _ATAN2_SLOPE.format("-u"),
+        cost=50,
+    ),
+    _of_half_turns("sinpi", numbers.sinpi, "d * pi * cospi(a)"),
+    _of_half_turns("cospi", numbers.cospi, "-d * pi * sinpi(a)"),
+    _maths(
+        "sigmoid",
+        _sigmoid,
+        "d * sigmoid_slope(a, y)",
+        spellings=_targets("of::sigmoid({0})"),
+        cost=40,
+    ),
+    _division("fmod", "fmod", numbers.truncated_modulo).sloping(
+        "d", "-d * copysign(abs(a) // abs(b), a * b)"
+    ),
+    Builtin(
+        "fma",
+        3,
+        Domain.NUMBERS,
+        numbers.fused_multiply_add,
+        runtime_function("fma", 3),
+        slopes=("d * b", "d * a", "d"),
+    ),
+    Builtin(
+        "copysign",
+        2,
+        Domain.FLOATS,
+        math.copysign,
+        _libm("copysign", 2, vec="copysign"),
+        slopes=("0 if a == 0 else d if y == a else -d", None),
+    ),
+    Builtin(
+        "isnan",
+        1,
+        Domain.FLOATS,
+        math.isnan,
+        runtime_function("is_nan", 1),
+        is_predicate=True,
+    ),
+    Builtin(
+        "isinf",
+        1,
+        Domain.FLOATS,
+        math.isinf,
+        runtime_function("is_inf", 1),
+        is_predicate=True,
+    ),
+    GRAD_AS,
+)
+
+
+def reducing(combine: Builtin, dtype: DType) -> Builtin:
+    """One step of a reduction, in which the first winner takes the whole derivative."""
+    return _FIRST.get(combine, combine) if dtype.is_float else combine
+
+
+def identity(combine: Builtin, dtype: DType) -> Number:
+    """The value that a reduction starts from."""
+    if combine not in EXTREMES:
+        return int(combine is MULTIPLY)
+    if dtype.is_int:
+        return dtype.range[-1 if combine is MIN else 0]
+    if dtype is DType.bool:
+        return combine is MIN
+    return math.inf if combine is MIN else -math.inf
+
+
+FUNCTIONS = {builtin.name: builtin for builtin in _FUNCTIONS}
+IN_SLOPES = {
+    # It is cheap beside its second operand, the sigmoid, whose exponential it shares.
+    "sigmoid_slope": Builtin(
+        "sigmoid_slope",
+        2,
+        Domain.FLOATS,
+        lambda a, y: y * _sigmoid(-a),
+        runtime_function("sigmoid_slope", 2),
+        cost=4,
+        is_approximate=True,
+        slopes=("-d * (y * tanh(0.5 * a))", None),
+    ),
+    **FUNCTIONS,
+}
+CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}

@@ -1,0 +1,127 @@
+"""Built-ins that only schedules use, once a value stands for many elements."""
+
+import math
+import operator
+from dataclasses import replace
+
+from opforge.ir import builtins
+from opforge.ir.builtins import Builtin, Domain, runtime_function, spelt
+
+ANY = Builtin("any", 1, Domain.BITS, bool, runtime_function("any", 1))
+"""Whether a mask holds for some element."""
+
+INDICES = Builtin(
+    "indices",
+    1,
+    Domain.INTEGERS,
+    lambda first: first,
+    spelt("lanes.indices({0})", cuda="lanes.index({0}, lane)"),
+)
+"""The index of each lane of a loop, given that of the first."""
+
+TAIL = Builtin(
+    "tail",
+    1,
+    Domain.INTEGERS,
+    lambda first: True,
+    spelt("lanes.mask()", cuda="lanes.has(lane)"),
+    is_predicate=True,
+)
+"""The lanes that the loop over an index has elements for."""
+
+RAMP = Builtin(
+    "ramp", 2, Domain.INTEGERS, lambda first, step: first, runtime_function("ramp", 2)
+)
+"""A subscript that is `first` in lane 0, and rises by `step` with the loop's index."""
+
+LEADS = Builtin(
+    "leads", 1, Domain.BITS, bool, spelt("point.leads({0})"), is_predicate=True
+)
+"""Its operand in one of the threads that share a point, and false in the others."""
+
+KEEPS = Builtin(
+    "keeps", 1, Domain.BITS, bool, spelt("point.keeps({0})"), is_predicate=True
+)
+"""Its operand in a call whose target must outlast a fault, and false in any other."""
+
+PEAK = replace(builtins.MAX, name="peak")
+"""The larger of two floats that have no sign bit, which is a cheaper atomic."""
+
+COMBINERS = {
+    builtins.ADD: "Sum",
+    builtins.MULTIPLY: "Product",
+    builtins.MAX: "Largest",
+    builtins.MIN: "Smallest",
+    PEAK: "Peak",
+}
+"""The runtime's names for the ways to accumulate."""
+
+ACROSS = {
+    combine: Builtin(
+        name, 1, Domain.ANY, lambda x: x, spelt(f"point.across(of::{name}(), {{0}})")
+    )
+    for combine, name in COMBINERS.items()
+}
+"""Combines the lanes of all the threads that share a point."""
+
+CHUNKS = Builtin(
+    "chunks", 3, Domain.INTEGERS, lambda *_: 1, runtime_function("chunks", 3)
+)
+"""The pieces to cut reductions into, given the points, their length and stride."""
+
+STRIPS = Builtin(
+    "strips", 2, Domain.INTEGERS, lambda *_: 1, runtime_function("strips", 2)
+)
+"""The pieces to cut rows into, given their number and the columns that they sum."""
+
+SHARES = Builtin(
+    "shares", 3, Domain.INTEGERS, lambda *_: 1, runtime_function("shares", 3)
+)
+"""The threads for each point, given the points, the most that help, and the work."""
+
+OWNER = Builtin("owner", 2, Domain.INTEGERS, operator.mod, runtime_function("owner", 2))
+"""Which of so many threads takes a key."""
+
+TIMES, REST = (
+    replace(general, name=name, spellings=runtime_function(name, 2), cost=8)
+    for general, name in ((builtins.FLOOR_DIVIDE, "times"), (builtins.MODULO, "rest"))
+)
+"""The quotient and remainder of a position over a size, which have no signs to mind."""
+
+LEVELS = Builtin(
+    "levels", 1, Domain.INTEGERS, lambda _: 1, runtime_function("levels", 1)
+)
+"""The height of the tree of partial sums over so many sorted terms."""
+
+BIN_CHUNKS = Builtin(
+    "bin_chunks", 3, Domain.INTEGERS, lambda *_: 0, runtime_function("bin_chunks", 3)
+)
+"""The private copies to sum in, if any, given the terms, the cells and their bytes."""
+
+
+def _binade(x: float) -> float:
+    return math.ldexp(0.5, math.frexp(x)[1]) if math.isfinite(x) else x
+
+
+BINADE = Builtin("binade", 1, Domain.FLOATS, _binade, runtime_function("binade", 1))
+"""A power of two, above half of a number that is not negative. inf and NaN remain."""
+
+CONCRETE = Builtin(
+    "concrete", 1, Domain.ANY, lambda x: x, runtime_function("concrete", 1)
+)
+"""The value of a symbolic size, on which the compiled program then depends."""
+
+UNLESS_SYMBOLIC = Builtin(
+    "unless_symbolic",
+    1,
+    Domain.ANY,
+    lambda x: x,
+    runtime_function("unless_symbolic", 1),
+)
+"""A size, or zero while it is traced as a symbol. The program gains no guard."""
+
+SPREADS = frozenset({INDICES, TAIL, RAMP})
+"""These differ between elements, whatever their operands."""
+
+COLLAPSES = frozenset({ANY, CONCRETE, UNLESS_SYMBOLIC, *ACROSS.values()})
+"""These never do."""

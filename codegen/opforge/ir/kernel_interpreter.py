@@ -1,0 +1,153 @@
+"""Runs a shaped kernel in order, on Python numbers. This is what it means.
+
+As in the IR, a group of axes is one axis, and `@` has put each axis in its place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+from opforge import ir
+from opforge.ir.builtins import Builtin
+from opforge.ir.interpreter import CheckFailed, Machine
+from opforge.ir.numbers import Number
+from opforge.ir.programs import Program
+from opforge.spec.dtypes import DType
+
+Cell = tuple[int, ...]
+
+
+class OutOfRange(Exception):
+    """A subscript is outside its axis."""
+
+
+class Unwritten(Exception):
+    """A cell is read before it has a value."""
+
+
+@dataclass
+class Array:
+    shape: tuple[int, ...]
+    cells: dict[Cell, Number] = field(default_factory=dict)
+    """Those that have a value."""
+
+    @staticmethod
+    def of(shape: Sequence[int], values: Iterable[Number]) -> Array:
+        cells = product(*map(range, shape))
+        return Array(tuple(shape), dict(zip(cells, values, strict=True)))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def flat(self) -> list[Number | None]:
+        return [self.cells.get(cell) for cell in product(*map(range, self.shape))]
+
+
+def run(program: Program, arguments: Sequence[Any]) -> dict[str, Array]:
+    """The results by name, for arguments in schema order. A tensor is an `Array`."""
+    machine = ShapedMachine(arguments)
+    machine.block(program.body)
+    return machine.results()
+
+
+class ShapedMachine(Machine):
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        super().__init__(arguments, {})
+        self._arrays: dict[ir.Buffer, Array] = {}
+        self._groups: dict[int, int] = {}
+
+    def results(self) -> dict[str, Array]:
+        return {
+            buffer.name: array
+            for buffer, array in self._arrays.items()
+            if buffer.role is ir.Role.RESULT
+        }
+
+    def _statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Declare(buffer):
+                if not buffer.base:
+                    self._declare(statement)
+            case ir.Load(var, _, _, where):
+                is_read = self._evaluate(where)
+                self._values[var] = (
+                    self._load(statement)
+                    if is_read
+                    else self._evaluate(ir.Undefined(var.type))
+                )
+            case ir.Store(buffer, _, value, combine):
+                if self._evaluate(statement.where):
+                    new = self._evaluate(value)
+                    if combine:
+                        old = self._load(statement)
+                        new = self._accumulate(combine, [old, new], buffer.type)
+                    self._arrays[buffer.root].cells[self._cell(statement)] = new
+            case ir.For():
+                self._for(statement)
+            case _:
+                super()._statement(statement)
+
+    def _declare(self, declared: ir.Declare) -> None:
+        buffer, start = declared.buffer, declared.start
+        if buffer.role is ir.Role.ARGUMENT:
+            array = self._arguments[buffer.slot]
+            for group, size in zip(buffer.groups, array.shape, strict=True):
+                if group and self._groups.setdefault(group.number, size) != size:
+                    raise CheckFailed(f"{buffer.name} must have shape {declared.text}")
+        else:
+            array = Array(self._integers(declared.sizes[: len(buffer.shape)]))
+        self._arrays[buffer] = array
+        if isinstance(start, ir.Buffer):
+            for cell, value in self._arrays[start].cells.items():
+                copied = ir.Cast(ir.Const(value, start.type), buffer.type)
+                array.cells[cell] = self._evaluate(copied)
+        elif start:
+            array.cells = Array.of(
+                array.shape, [self._evaluate(start)] * array.size
+            ).cells
+
+    def _for(self, loop: ir.For) -> None:
+        self._assign(loop.carried, [self._evaluate(expr) for expr in loop.initial])
+        for index in self._passes(loop):
+            self._values[loop.index] = index
+            yielded = self.block(loop.body)
+            if loop.combine:
+                (total,) = loop.carried
+                terms = [self._values[total], *yielded]
+                yielded = [self._accumulate(loop.combine, terms, total.type)]
+            self._assign(loop.carried, yielded)
+
+    def _accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
+        return way.evaluate(terms, dtype)
+
+    def _passes(self, loop: ir.For) -> Sequence[int]:
+        return range(*self._integers((loop.start, loop.stop)))
+
+    def _integers(self, values: Iterable[ir.Expr]) -> Cell:
+        return tuple(int(self._evaluate(value)) for value in values)
+
+    def _cell(self, access: ir.Access) -> Cell:
+        cell = self._integers(access.subscripts)
+        shape = self._arrays[access.buffer.root].shape
+        if not all(0 <= at < size for at, size in zip(cell, shape, strict=True)):
+            raise OutOfRange(f"{access.buffer.name} has no element {list(cell)}")
+        return cell
+
+    def _load(self, access: ir.Access) -> Number:
+        cell, cells = self._cell(access), self._arrays[access.buffer.root].cells
+        if cell not in cells:
+            raise Unwritten(f"{access.buffer.name}{list(cell)} has no value yet")
+        return cells[cell]
+
+    def _read(self, read: ir.Read) -> Any:
+        if read.field is ir.Field.SIZE:
+            return self._arguments[read.position].shape[read.detail]
+        if read.field is ir.Field.WITHIN:
+            assert isinstance(read.detail, int)
+            return self._groups[read.position] <= self._groups[read.detail]
+        return super()._read(read)

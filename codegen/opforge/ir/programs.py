@@ -1,0 +1,101 @@
+"""An op's body as IR, once for each case that it is specialised on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeAlias
+
+from opforge import ir
+from opforge.spec.declarations import Op
+from opforge.spec.dtypes import DType
+
+
+class Presence(Enum):
+    ABSENT = auto()
+    PRESENT = auto()
+
+
+Choice: TypeAlias = Presence | bool | int | float | str | tuple[()]
+"""The empty tuple is an empty list, where the schema states a length."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """A dtype, and what is fixed about the arguments at some positions."""
+
+    dtype: DType
+    choices: tuple[tuple[int, Choice], ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    case: Case
+    function: ir.Function
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Elementwise code for an op. The first variant that matches a call is its own."""
+
+    op: Op
+    results: tuple[str, ...]
+    variants: tuple[Variant, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    body: ir.Block
+    buffers: tuple[ir.Buffer, ...]
+    sizes: frozenset[ir.Var]
+    """The variables that declarations bind. None is negative."""
+    callees: frozenset[Op] = frozenset()
+    """The ops whose bodies it has inlined."""
+
+
+@dataclass(frozen=True, eq=False)
+class ShapedVariant:
+    types: Mapping[str, DType]
+    choices: tuple[tuple[int, Choice], ...]
+    program: Program
+    """Shared by the variants that differ only in dtypes that load as f32."""
+
+    def dtype(self, buffer: ir.Buffer) -> DType:
+        element = buffer.element
+        return self.types[element] if isinstance(element, str) else element
+
+
+@dataclass(frozen=True)
+class ShapedKernel:
+    """The first variant that matches a call is its own."""
+
+    op: Op
+    variants: tuple[ShapedVariant, ...]
+
+    @property
+    def floats(self) -> frozenset[str]:
+        """The arguments and results that some variant has as floats."""
+        return frozenset(
+            buffer.name
+            for variant in self.variants
+            for buffer in variant.program.buffers
+            if buffer.type.is_float and buffer.role is not ir.Role.TEMPORARY
+        )
+
+    @property
+    def callees(self) -> frozenset[Op]:
+        return frozenset().union(*(v.program.callees for v in self.variants))
+
+    @property
+    def carriers(self) -> dict[str, str]:
+        """For some dtype variables, an argument or result that always has the dtype."""
+        each = [
+            {
+                (b.element, b.name)
+                for b in variant.program.buffers
+                if b.role is not ir.Role.TEMPORARY and isinstance(b.element, str)
+            }
+            for variant in self.variants
+        ]
+        return dict(sorted(set.intersection(*each)))

@@ -1,1 +1,0 @@
-"""Bodies and formulas to typed IR; the built-ins; an interpreter."""

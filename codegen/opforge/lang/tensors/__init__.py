@@ -1,1 +1,0 @@
-"""Composite bodies and tensor-level formulas, from Python's syntax to a typed IR."""

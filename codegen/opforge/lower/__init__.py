@@ -1,0 +1,1 @@
+"""From what a kernel means to stages that are safe to run."""

@@ -1,0 +1,107 @@
+"""Shows each subscript to be in range, or checks it. Drops tests that cannot fail."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from opforge import ir
+from opforge.analysis.accesses import entered
+from opforge.analysis.polynomials import Polynomial
+from opforge.analysis.prover import Facts
+from opforge.analysis.symbolic_int import Algebra
+from opforge.ir import builder as build
+from opforge.ir.index_math import ONE, ZERO, in_range, integer, less, subtract
+
+
+def checked(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+    facts = Facts(Algebra.of(body, sizes, wraps=False))
+    return _block(body, _Known(facts, facts, {}, is_host=True))
+
+
+def checks(access: ir.Access) -> Iterator[ir.Check]:
+    """A group's index needs none, nor does a tensor that a schedule made for itself."""
+    buffer = access.buffer
+    for axis, subscript in enumerate(access.subscripts):
+        if not buffer.groups[axis] and buffer.role is not ir.Role.SCRATCH:
+            yield _check(buffer, axis, subscript)
+
+
+def _check(buffer: ir.Buffer, axis: int, subscript: ir.Expr) -> ir.Check:
+    size = buffer.shape[axis]
+    named = size.name if isinstance(size, ir.Var) else "its size"
+    message = f"index {{}} is out of range for {buffer.name}, where {named} is {{}}"
+    return ir.Check(in_range(subscript, ZERO, size), message, (subscript, size))
+
+
+@dataclass(frozen=True)
+class _Known:
+    facts: Facts
+    firm: Facts
+    """Those that rest on no check in a stage, which a GPU carries on after."""
+    loaded: dict[Polynomial, ir.Var]
+    is_host: bool
+
+    def inside(self, statement: ir.Statement, side: int) -> _Known:
+        conditions = entered(statement, side)
+        facts = self.facts.given(*conditions)
+        firm = facts if self.firm is self.facts else self.firm.given(*conditions)
+        is_host = self.is_host and not isinstance(statement, ir.Stage)
+        return _Known(facts, firm, dict(self.loaded), is_host)
+
+    def after(self, condition: ir.Expr) -> _Known:
+        facts = self.facts.given(condition)
+        return replace(self, facts=facts, firm=facts if self.is_host else self.firm)
+
+
+def _block(block: ir.Block, known: _Known) -> ir.Block:
+    done: list[ir.Statement] = []
+    for statement in block.statements:
+        needed = checks(statement) if isinstance(statement, ir.Access) else ()
+        for check in [statement] if isinstance(statement, ir.Check) else needed:
+            if not known.facts.proves(check.condition):
+                done.append(check)
+                known = known.after(check.condition)
+        if not isinstance(statement, ir.Check):
+            done += _statement(statement, known)
+    return ir.Block(tuple(done), block.yields)
+
+
+def _statement(statement: ir.Statement, known: _Known) -> list[ir.Statement]:
+    match statement:
+        case ir.Load(var, buffer) if buffer.role is ir.Role.ARGUMENT:
+            earlier = known.loaded.setdefault(known.facts.algebra.value(var), var)
+            return [statement if earlier is var else ir.Let(var, earlier)]
+        case ir.Store():
+            is_safe = all(known.firm.proves(c.condition) for c in checks(statement))
+            return [replace(statement, is_safe=is_safe)]
+        case ir.If(condition, then, _, results) if known.firm.proves(condition):
+            taken = _block(then, replace(known, loaded=dict(known.loaded)))
+            return [*taken.statements, *map(ir.Let, results, taken.yields)]
+        case ir.For() if not known.is_host:
+            return _loop(statement, known)
+    sides = iter(range(len(ir.blocks(statement))))
+    return [
+        ir.map_blocks(
+            statement, lambda b: _block(b, known.inside(statement, next(sides)))
+        )
+    ]
+
+
+def _loop(loop: ir.For, known: _Known) -> list[ir.Statement]:
+    """Where the index is itself a subscript, checks its ends instead of every pass."""
+    inside = known.inside(loop, 0)
+    ahead: list[ir.Statement] = []
+    for access in loop.body.statements:
+        if isinstance(access, ir.Check):
+            break
+        for check in checks(access) if isinstance(access, ir.Access) else ():
+            subscript, size = check.values
+            if subscript is loop.index and not inside.facts.proves(check.condition):
+                ends = less(integer(-1), loop.start), less(size, loop.stop)
+                fits = build.conjunction(ends[0], build.negation(ends[1]))
+                holds = build.select(less(loop.start, loop.stop), fits, ir.TRUE)
+                worst = build.select(ends[0], subtract(loop.stop, ONE), loop.start)
+                ahead.append(ir.Check(holds, check.message, (worst, size)))
+                inside = inside.after(fits)
+    return [*ahead, replace(loop, body=_block(loop.body, inside))]

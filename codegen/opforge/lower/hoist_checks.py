@@ -1,0 +1,26 @@
+"""Makes a kernel's checks a pass of their own, ahead of any write."""
+
+from __future__ import annotations
+
+from opforge import ir
+from opforge.analysis.accesses import loads
+from opforge.ir import builder as build
+from opforge.ir.index_math import when
+from opforge.lower import partition
+from opforge.opt.dce import prune
+from opforge.opt.slicing import clone, without
+from opforge.spec.dtypes import DType
+
+_IS_FRESH = ir.Read(0, "is_fresh", DType.bool, ir.Field.SETTING)
+
+
+def validated(body: ir.Block) -> ir.Block | None:
+    """None if a check needs something that the kernel itself writes."""
+    checks = ir.Block(
+        without(body.statements, ir.Store, ir.Declare, ir.Invert, ir.Routine)
+    )
+    checks = prune(partition.each(checks, partition.trimmed))
+    if any(x.buffer.role is not ir.Role.ARGUMENT for x in loads(*checks.statements)):
+        return None
+    first = when(build.negation(_IS_FRESH), *clone(checks, {}).statements)
+    return ir.Block((*first, *body.statements))

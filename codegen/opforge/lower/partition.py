@@ -1,0 +1,211 @@
+"""Divides a program between the host and its stages, and gives each stage its grid."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from opforge import ir
+from opforge.analysis.accesses import Dependence, can_fail, loads, ranges, stores
+from opforge.frontend.kernel.shapes import MAX_AXES
+from opforge.ir import builder as build
+from opforge.ir import trip_counts as counting
+from opforge.ir.index_math import ZERO, add, every, less, scratch, when
+from opforge.lower import dynamic_shapes
+from opforge.opt.dce import prune
+from opforge.opt.licm import hoist_block
+from opforge.opt.slicing import clone
+from opforge.spec.dtypes import DType
+
+
+def divide(body: ir.Block) -> ir.Block:
+    started = ir.rewrite(ir.Block(tuple(map(_unordered, body.statements))), _with_start)
+    divided = _Division(dynamic_shapes.behind_sizes(started)).block(started)
+    assert divided is not None
+    return each(each(divided, hoisted), _flattened)
+
+
+def each(
+    body: ir.Block, change: Callable[[ir.Stage], Iterable[ir.Statement]]
+) -> ir.Block:
+    """The host's code with each stage replaced."""
+    statements: list[ir.Statement] = []
+    for statement in body.statements:
+        if isinstance(statement, ir.Stage):
+            statements += change(statement)
+        elif ir.blocks(statement):
+            statements.append(
+                ir.map_blocks(statement, lambda inner: each(inner, change))
+            )
+        else:
+            statements.append(statement)
+    return ir.Block(tuple(statements), body.yields)
+
+
+def hoisted(stage: ir.Stage) -> list[ir.Statement]:
+    """A stage after the work that the host can do for it."""
+    prologue, body = hoist_block(stage.body, stage.indices)
+    statements = list(prologue.statements)
+    if body.statements:
+        statements.append(replace(stage, body=body))
+    if not can_fail(*prologue.statements):
+        return statements
+    return when(every(less(ZERO, extent) for extent in stage.extents), *statements)
+
+
+def trimmed(stage: ir.Stage) -> list[ir.Statement]:
+    """A stage that only checks need not run along the axes that its checks ignore."""
+    body = prune(stage.body)
+    if not body.statements:
+        return []
+    if stores(*body.statements):
+        return [replace(stage, body=body)]
+    used = ir.free_variables(body)
+    kept = [loop for loop in ranges(stage) if loop.index in used]
+    rest = (less(ZERO, loop.stop) for loop in ranges(stage) if loop not in kept)
+    indices, extents = tuple(r.index for r in kept), tuple(r.stop for r in kept)
+    return when(every(rest), ir.Stage(indices, extents, body))
+
+
+def _flattened(stage: ir.Stage) -> list[ir.Statement]:
+    """Takes a nested grid into the stage's own, if what is ahead is cheap to redo."""
+    match stage.body.statements:
+        case [*before, ir.For(index, start, stop, body) as loop] if (
+            loop.is_grid
+            and len(stage.indices) < MAX_AXES
+            and Dependence(stage).is_host(start, stop)
+            and not any(
+                isinstance(s, ir.Store | ir.For | ir.Loop) for s in ir.within(*before)
+            )
+        ):
+            # The checks ahead of an empty grid are still made.
+            checks = trimmed(replace(stage, body=ir.Block(tuple(before))))
+            if checks:
+                alone = clone(ir.Block(tuple(checks)), {}).statements
+                checks = when(build.negation(less(start, stop)), *alone)
+            if (first := add(start, index)) is not index:
+                own = ir.Var(index.name, index.type)
+                before.append(ir.Let(own, first))
+                body = ir.substitute(body, {index: own})
+            inner = ir.Block((*before, *body.statements))
+            extents = (*stage.extents, counting.passes(start, stop))
+            whole = ir.Stage((*stage.indices, index), extents, inner)
+            return [*checks, *_flattened(whole)]
+    return [stage]
+
+
+def filling(buffer: ir.Buffer, start: ir.Expr | ir.Buffer) -> ir.Stage:
+    cell = tuple(ir.Var("cell", DType.i64) for _ in buffer.shape)
+    statements: list[ir.Statement] = []
+    if isinstance(start, ir.Buffer):
+        loaded = ir.Var(f"{start.name}_value", start.type)
+        statements.append(ir.Load(loaded, start, cell))
+        start = build.cast(loaded, buffer.type)
+    statements.append(ir.Store(buffer, cell, start))
+    return ir.Stage(cell, buffer.shape, ir.Block(tuple(statements)))
+
+
+def _with_start(statement: ir.Statement) -> list[ir.Statement]:
+    if isinstance(statement, ir.Declare) and statement.start is not None:
+        return [
+            replace(statement, start=None),
+            filling(statement.buffer, statement.start),
+        ]
+    return [statement]
+
+
+def _unordered(loop: ir.Statement) -> ir.Statement:
+    """A `range` that only scatters is a grid, but for the order of its sums."""
+    if not isinstance(loop, ir.For) or loop.carried or loop.order is ir.Order.ANY:
+        return loop
+    ways = {(store.buffer.root, store.combine) for store in stores(loop)}
+    written = {root for root, combine in ways if combine}
+    is_read = any(load.buffer.root in written for load in loads(loop))
+    cells = (subscript for store in stores(loop) for subscript in store.subscripts)
+    scatters = Dependence(ir.Stage((), (), ir.Block((loop,)))).is_data(*cells)
+    is_free = scatters and len(written) == len(ways) and not is_read
+    return replace(loop, order=ir.Order.ANY) if is_free else loop
+
+
+def _is_grid(statement: ir.Statement) -> bool:
+    return isinstance(statement, ir.Stage) or (
+        isinstance(statement, ir.For) and statement.is_grid
+    )
+
+
+class _Division:
+    """A value that one stage computes for another travels in a 0-d tensor."""
+
+    def __init__(self, fetched: set[ir.Var]) -> None:
+        self._fetched = fetched
+        self._cells: dict[ir.Var, ir.Buffer] = {}
+
+    def block(self, block: ir.Block) -> ir.Block | None:
+        """None if the host cannot know what the block yields."""
+        done: list[ir.Statement] = []
+        pending: list[ir.Statement] = []
+
+        def launch(rest: int) -> None:
+            later = ir.free_variables(ir.Block(block.statements[rest:]))
+            done.extend(self._stage(pending, later) if pending else ())
+            pending.clear()
+
+        for position, statement in enumerate(block.statements):
+            hosted = self._on_host(statement)
+            # What only computes on the host goes ahead of the stage being gathered.
+            if any(map(_is_grid, ir.within(hosted) if hosted else [statement])):
+                launch(position)
+            if hosted:
+                done.append(hosted)
+                continue
+            pending.append(statement)
+            for var in ir.defined(statement):
+                self._cells[var] = scratch(var.name, var.type, ()).buffer
+            fetched = [var for var in ir.defined(statement) if var in self._fetched]
+            if _is_grid(statement) or fetched:
+                launch(position + 1)
+            done += [ir.Load(var, self._cells.pop(var), ()) for var in fetched]
+        launch(len(block.statements))
+        return (
+            None
+            if self._is_data(*block.yields)
+            else ir.Block(tuple(done), block.yields)
+        )
+
+    def _is_data(self, *values: ir.Expr) -> bool:
+        return not self._cells.keys().isdisjoint(ir.variables(*values))
+
+    def _on_host(self, statement: ir.Statement) -> ir.Statement | None:
+        """The statement as the host runs it, if it does."""
+        reads_data = self._is_data(*ir.expressions(statement))
+        if isinstance(statement, ir.Declare) and reads_data:
+            raise dynamic_shapes.misplaced(statement)
+        inner = list(ir.within(statement))
+        if not self._is_data(*ir.free_variables(ir.Block((statement,)))) and not any(
+            isinstance(s, ir.Access) for s in inner
+        ):
+            return statement
+        if reads_data or _is_grid(statement) or not any(map(_is_grid, inner)):
+            return None
+        blocks = list(filter(None, map(self.block, ir.blocks(statement))))
+        if len(blocks) < len(ir.blocks(statement)):
+            return None
+        return ir.map_blocks(statement, lambda _: blocks.pop(0))
+
+    def _stage(
+        self, part: list[ir.Statement], later: list[ir.Var]
+    ) -> list[ir.Statement]:
+        stage = (
+            part[0]
+            if isinstance(part[0], ir.Stage)
+            else ir.Stage((), (), ir.Block(tuple(part)))
+        )
+        taken = [var for var in ir.free_variables(stage.body) if var in self._cells]
+        given = [var for s in part for var in ir.defined(s) if var in later]
+        statements = (
+            *(ir.Load(var, self._cells[var], ()) for var in taken),
+            *stage.body.statements,
+            *(ir.Store(self._cells[var], (), var) for var in given),
+        )
+        made = (ir.Declare(self._cells[var], ()) for var in given)
+        return [*made, replace(stage, body=clone(ir.Block(statements), {}))]

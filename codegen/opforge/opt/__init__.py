@@ -1,0 +1,1 @@
+"""Clean-ups that serve every kind of body."""

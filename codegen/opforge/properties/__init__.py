@@ -1,0 +1,1 @@
+"""What is derived about whole ops, through all that they call."""

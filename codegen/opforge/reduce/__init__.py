@@ -1,0 +1,1 @@
+"""How accumulations that collide are kept apart: the choice, and each strategy."""

@@ -1,0 +1,42 @@
+"""Notices at the call that an index tensor is expanded, and so picks whole rows.
+
+An axis is run as two loops, whose indices add up to its own. The index tensor is read
+at the first. If its stride is zero the second takes every pass, and else the first.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opforge import ir
+from opforge.analysis.accesses import Range, stores
+from opforge.analysis.expanded_indices import Readers, readers
+from opforge.ir import builder as build
+from opforge.ir import index_math as at
+
+
+@dataclass(frozen=True)
+class Expansion(Readers):
+    keys: ir.Var
+    row: ir.Var
+
+    def loops(self, start: ir.Expr, stop: ir.Expr) -> tuple[Range, Range]:
+        """In place of a loop that has at least one pass."""
+        last = build.select(self.is_expanded, at.add(start, at.ONE), stop)
+        length = build.select(self.is_expanded, at.subtract(stop, start), at.ONE)
+        return Range(self.keys, start, last), Range(self.row, at.ZERO, length)
+
+    def applied(self, body: ir.Block) -> ir.Block:
+        whole = ir.Let(self.index, at.add(self.keys, self.row))
+        return ir.Block((whole, *self.reading_at(body, self.keys).statements))
+
+
+def expansion(stage: ir.Stage, index: ir.Var) -> Expansion | None:
+    """For an axis that moves through both the destination and an index tensor."""
+    colliding = [store for store in stores(stage) if store.collides]
+    if any(index in store.collides for store in colliding):
+        return None
+    if not (found := readers(stage, index, colliding)):
+        return None
+    keys, row = (ir.Var(f"{index.name}_{part}", index.type) for part in ("key", "row"))
+    return Expansion(index, found.variables, found.is_expanded, keys, row)

@@ -1,0 +1,166 @@
+"""Keeps accumulations apart by running the loops that they collide along in order.
+
+This is right for any kernel. It is also the CPU's schedule, where the terms stream
+through the cache once and threads own disjoint cells: a slice of each row, and the
+rows whose keys hash to them. So a cell gets its terms in one order, on any threads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opforge import ir
+from opforge.analysis.accesses import Dependence, Range, loads, ranges, stores
+from opforge.analysis.vector_axes import Survey, decided, stride
+from opforge.ir import builder as build
+from opforge.ir import builtins
+from opforge.ir import index_math as at
+from opforge.ir.index_math import ONE, ZERO
+from opforge.ir.intrinsics import OWNER, SHARES
+from opforge.opt.slicing import clone, invariant
+from opforge.reduce.expanded_versions import expansion
+from opforge.spec.dtypes import DType
+
+# A thread's slice of a row is a multiple of this many elements. With short ones, each
+# core's prefetcher keeps taking the next lines away from the other.
+_SLICE = 512
+# Below this length, passing over another thread's row costs as much as adding it.
+_SHORT_ROW = 16
+
+
+def in_order(stage: ir.Stage) -> ir.Stage:
+    """The other axes remain the stage's own."""
+    colliding, body = _sequential(stage)
+    for loop in reversed(ranges(stage)):
+        if loop.index in colliding:
+            body = ir.Block((ir.For(loop.index, ZERO, loop.stop, body),))
+    kept = [loop for loop in ranges(stage) if loop.index not in colliding]
+    return ir.Stage(tuple(r.index for r in kept), tuple(r.stop for r in kept), body)
+
+
+def streamed(stage: ir.Stage) -> list[ir.Statement]:
+    """The loops nest as the author wrote them, so a row is added a vector at a time."""
+    colliding, body = _sequential(stage)
+    loops = ranges(stage)
+    first = next((n for n, r in enumerate(loops) if r.index in colliding), len(loops))
+    if all(loop.index in colliding for loop in loops[first:]):
+        return [in_order(stage)]
+    launch = _Stream(stage, colliding, loops[:first], loops[first:]).statements(body)
+    # A loop of one pass for each term would double the time.
+    lengths = (loop.stop for loop in loops[first:] if loop.index not in colliding)
+    plain = clone(ir.Block((in_order(stage),)), {}).statements[0]
+    assert isinstance(plain, ir.Stage)
+    terms = at.product(loop.stop for loop in loops if loop.index in colliding)
+    lean = decided(ranges(plain), plain.body.statements, hints=(ONE, ONE, terms))
+    has_rows = at.less(ONE, at.product(lengths))
+    choice = ir.If(has_rows, ir.Block(tuple(launch)), ir.Block((lean,)), ())
+    return at.when(at.every(at.less(ZERO, extent) for extent in stage.extents), choice)
+
+
+def _sequential(stage: ir.Stage) -> tuple[set[ir.Var], ir.Block]:
+    colliding = {index for store in stores(stage) for index in store.collides}
+
+    def change(statement: ir.Statement) -> list[ir.Statement]:
+        if isinstance(statement, ir.For) and statement.index in colliding:
+            return [replace(statement, order=ir.Order.SEQUENTIAL)]
+        return [statement]
+
+    return colliding, ir.rewrite(stage.body, change)
+
+
+class _Stream:
+    def __init__(
+        self,
+        stage: ir.Stage,
+        colliding: set[ir.Var],
+        outer: list[Range],
+        inner: list[Range],
+    ) -> None:
+        self._stage, self._colliding = stage, colliding
+        self._outer, self._inner = outer, inner
+        self._host = build.Builder(binds_reads=True)
+        self._work = self._host.bind(at.product(stage.extents), "terms")
+
+    def statements(self, body: ir.Block) -> list[ir.Statement]:
+        free = [loop for loop in self._inner if loop.index not in self._colliding]
+        ahead, sliced, width = self._slice(free[0])
+        loops = [sliced if loop is free[0] else loop for loop in self._inner]
+        row, length = free[-1].index, width if len(free) == 1 else free[-1].stop
+        if found := expansion(self._stage, row):
+            flag = self._host.bind(found.is_expanded, "is_expanded")
+            found, place = replace(found, is_expanded=flag), self._inner.index(free[-1])
+            if place == len(loops) - 1:
+                loops[place:] = found.loops(loops[place].start, loops[place].stop)
+                body, row = found.applied(body), found.row
+                length = build.select(flag, length, ONE)
+
+        for loop in reversed(loops):
+            body = self._loop(loop, body, length if loop.index is row else None)
+        repeats = at.product(r.stop for r in self._inner if r is not free[-1])
+        if found:
+            repeats = at.multiply(repeats, build.select(flag, ONE, width))
+        hints = length, self._stride(free[-1].index), repeats
+        survey = Survey(rows=frozenset([row]))
+        stage = decided(self._outer, (*ahead, *body.statements), survey, hints)
+        return [*self._host.statements, stage]
+
+    def _shared(self, name: str, most: ir.Expr) -> Range:
+        """A new axis, along which threads divide the cells."""
+        points = at.product(loop.stop for loop in self._outer)
+        count = self._host.bind(ir.Call(SHARES, (points, most, self._work)), "shares")
+        self._outer.append(Range(ir.Var(name, DType.i64), ZERO, count))
+        return self._outer[-1]
+
+    def _slice(self, loop: Range) -> tuple[list[ir.Statement], Range, ir.Expr]:
+        """What finds a thread's part of a loop, that part, and its usual length."""
+        # Only the last axis is likely to be dense, and so to need whole cache lines.
+        step = at.integer(_SLICE) if loop is self._inner[-1] else ONE
+        steps = self._host.bind(_divided_up(loop.stop, step), "steps")
+        axis = self._shared("slice", steps)
+        rounded = at.multiply(_divided_up(steps, axis.stop), step)
+        width = self._host.bind(at.smaller(rounded, loop.stop), "width")
+        start, stop = ir.Var("start", DType.i64), ir.Var("stop", DType.i64)
+        ahead: list[ir.Statement] = [
+            ir.Let(start, at.multiply(axis.index, width)),
+            ir.Let(stop, at.smaller(at.add(start, width), loop.stop)),
+        ]
+        # Rounding can leave the last slices empty, and a slice must have a pass.
+        count = self._host.bind(_divided_up(loop.stop, width), "slices")
+        self._outer[-1] = replace(axis, stop=count)
+        return ahead, Range(loop.index, start, stop), width
+
+    def _loop(self, loop: Range, body: ir.Block, length: ir.Expr | None) -> ir.Block:
+        """`length` is given for the row."""
+        order = ir.Order.SEQUENTIAL if loop.index in self._colliding else ir.Order.ANY
+        if length is None:
+            return ir.Block((ir.For(loop.index, loop.start, loop.stop, body, order),))
+        ahead, rest = invariant(body, loop.index)
+        row = ir.For(loop.index, loop.start, loop.stop, ir.Block(rest), order)
+        return ir.Block((*ahead, *at.when(self._is_own(ahead, length), row)))
+
+    def _is_own(self, ahead: tuple[ir.Statement, ...], length: ir.Expr) -> ir.Expr:
+        """Whether a row falls to this thread, if its key is known ahead of it."""
+        store, *others = stores(self._stage)
+        known = {var for statement in ahead for var in ir.defined(statement)}
+        is_data = Dependence(self._stage).is_data
+        keys = [key for key in store.subscripts if key in known and is_data(key)]
+        is_read = any(x.buffer.root is store.buffer.root for x in loads(self._stage))
+        if others or is_read or not keys:
+            return ir.TRUE
+        is_short = at.less(length, at.integer(_SHORT_ROW))
+        part = self._shared("part", build.select(is_short, ONE, self._work))
+        return at.equal(ir.Call(OWNER, (keys[0], part.stop)), part.index)
+
+    def _stride(self, index: ir.Var) -> ir.Expr:
+        strides = (
+            stride(store.buffer, store.subscripts.index(index))
+            for store in stores(self._stage)
+            if index in store.subscripts and store.buffer.role is not ir.Role.SCRATCH
+        )
+        return next(strides, ONE)
+
+
+def _divided_up(count: ir.Expr, by: ir.Expr) -> ir.Expr:
+    if at.is_number(by, 1):
+        return count
+    return at.add(build.call(builtins.FLOOR_DIVIDE, at.subtract(count, ONE), by), ONE)

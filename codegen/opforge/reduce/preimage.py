@@ -1,0 +1,278 @@
+"""Finds, for a cell of a tensor, the points of a loop nest whose subscripts reach it.
+
+An affine subscript is solved for one of its indices, and if that one's loop is a window
+that slides, `brackets` say which windows to try. Any other function of indices is
+evaluated at all of them, and the table is inverted, so that the inverse is exact
+whatever the function rounds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from opforge import ir
+from opforge.analysis.accesses import Dependence, Range, Step, digits
+from opforge.analysis.symbolic_int import Algebra
+from opforge.ir import builder as build
+from opforge.ir import builtins
+from opforge.ir import index_math as at
+from opforge.ir.index_math import ONE, ZERO
+from opforge.opt.slicing import computing
+from opforge.reduce.window_bounds import Brackets
+from opforge.spec.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Guard:
+    condition: ir.Expr
+
+
+Layer = ir.Statement | Guard | Range
+"""One step into a gather: a statement to run, a test to pass, or a loop to sum over."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """The stage that evaluates a function, and the tensors that hold its inverse."""
+
+    declared: tuple[ir.Declare, ...]
+    evaluation: ir.Stage
+    inverse: ir.Inverse
+
+
+@dataclass
+class Preimage:
+    layers: list[Layer] = field(default_factory=list)
+    """They define the indices in `solved`."""
+    solved: set[ir.Var] = field(default_factory=set)
+    unchecked: set[ir.Var] = field(default_factory=set)
+    """Solved indices that may lie outside their loops."""
+    tables: list[Table] = field(default_factory=list)
+    ahead: list[ir.Statement] = field(default_factory=list)
+    """What else the host must launch first."""
+    searches: bool = False
+    """Whether finding a point takes more than one lookup and some additions."""
+    settled: set[ir.Statement | Step] = field(default_factory=set)
+    """The checks and branches on the way that these points are known to pass."""
+
+
+@dataclass(frozen=True)
+class Solver:
+    algebra: Algebra
+    dependence: Dependence
+    steps: Sequence[Step]
+    """From the stage to the store."""
+    store: ir.Store
+    loops: Sequence[Range]
+    cell: Sequence[ir.Var]
+
+    def preimage(self) -> Preimage | None:
+        subscripts, found = self.store.subscripts, Preimage()
+        if self.dependence.is_data(*subscripts):
+            return None
+        # With such bounds, a cell would have to try every pass of the loops around.
+        moving = self.dependence.sources(*subscripts)
+        ragged = (r for r in self.loops if r.index in moving)
+        if any(self.dependence.is_data(r.start, r.stop) for r in ragged):
+            return None
+        for axes in self._coupled():
+            used = self.dependence.sources(*(subscripts[axis] for axis in axes))
+            loops = [loop for loop in self.loops if loop.index in used]
+            if not loops:
+                fixed = self._evaluated(found, subscripts[axes[0]], {})
+                found.layers.append(Guard(at.equal(self.cell[axes[0]], fixed)))
+            elif len(axes) > 1 or not self._solve(found, axes[0], loops):
+                if not all(self.dependence.is_fixed(loop.index) for loop in loops):
+                    return None
+                self._tabulate(found, axes, loops)
+            found.solved.update(used)
+        return found
+
+    def _coupled(self) -> list[list[int]]:
+        """The axes, gathered so that no two sets share an index."""
+        sets: list[tuple[list[int], frozenset[ir.Var]]] = []
+        for axis, subscript in enumerate(self.store.subscripts):
+            axes, used = [axis], self.dependence.sources(subscript)
+            for other in [other for other in sets if other[1] & used]:
+                sets.remove(other)
+                axes, used = other[0] + axes, other[1] | used
+            sets.append((axes, used))
+        return [axes for axes, _ in sets]
+
+    def _evaluated(
+        self, found: Preimage, value: ir.Expr, indices: dict[ir.Var, ir.Expr]
+    ) -> ir.Expr:
+        block = computing(self.steps, [value], indices)
+        found.layers += block.statements
+        return block.yields[0]
+
+    def _slope(self, subscript: ir.Expr, index: ir.Var) -> int | None:
+        here, there = self.algebra, self.algebra.elsewhere([index])
+        step = here.value(index) - there.value(index)
+        change = here.value(subscript) - there.value(subscript)
+        parts = change.split(max(here.value(index).atoms))
+        return parts[0].constant if parts and change == parts[0] * step else None
+
+    def _solve(self, found: Preimage, axis: int, loops: list[Range]) -> bool:
+        """Solves for the outermost index, or for one whose bounds the host lacks."""
+        subscript, is_fixed = self.store.subscripts[axis], self.dependence.is_fixed
+        pivot = next((loop for loop in loops if not is_fixed(loop.index)), loops[0])
+        others = [loop for loop in loops if loop is not pivot]
+        slope = self._slope(subscript, pivot.index)
+        if not slope or not all(is_fixed(loop.index) for loop in others):
+            return False
+        if others and abs(slope) != 1:
+            return False
+        if self._slides(found, axis, pivot) or any(
+            self._spans(axis, loop) and not self._can_shorten(axis, pivot, loop)
+            for loop in others[-1:]
+        ):
+            if not self._bracket(found, axis, pivot, slope):
+                return False
+        elif others:
+            found.layers += others[:-1]
+            found.layers.append(self._shortened(found, axis, pivot, others[-1], slope))
+        rest = self._evaluated(found, subscript, {pivot.index: ZERO})
+        gap = _signed_gap(self.cell[axis], rest, slope)
+        if abs(slope) != 1:
+            size = at.integer(abs(slope))
+            found.layers.append(
+                Guard(at.equal(build.call(builtins.MODULO, gap, size), ZERO))
+            )
+            gap = build.call(builtins.FLOOR_DIVIDE, gap, size)
+        found.layers.append(ir.Let(pivot.index, gap))
+        found.unchecked.add(pivot.index)
+        return True
+
+    def _slides(self, found: Preimage, axis: int, loop: Range) -> bool:
+        """Whether both ends of what a loop reaches move with an index that is open."""
+        sources, subscripts = self.dependence.sources, list(self.store.subscripts)
+        own = subscripts.pop(axis)
+        settled = found.solved | sources(*subscripts) | {loop.index}
+        return not self.dependence.is_fixed(loop.index) and all(
+            sources(own, end) - settled for end in (loop.start, loop.stop)
+        )
+
+    def _spans(self, axis: int, loop: Range) -> bool:
+        """Whether a loop's length and that of the axis come from one number."""
+        size = self.store.buffer.shape[axis]
+        return not self._givens(size).isdisjoint(self._givens(loop.start, loop.stop))
+
+    def _givens(self, *values: ir.Expr) -> set[ir.Var]:
+        found: set[ir.Var] = set()
+        for var in ir.variables(*values):
+            let = self.algebra.definitions.get(var)
+            found |= (isinstance(let, ir.Let) and self._givens(let.value)) or {var}
+        return found
+
+    def _can_shorten(self, axis: int, pivot: Range, loop: Range) -> bool:
+        """A short loop is better left whole: all lanes then take the same passes."""
+        may_be_long = loop.index in ir.introduced(self.steps[0].statement) or (
+            self._spans(axis, loop) and not self._spans(axis, pivot)
+        )
+        slope = self._slope(self.store.subscripts[axis], loop.index)
+        return (
+            may_be_long and slope in (1, -1) and self.dependence.is_fixed(pivot.index)
+        )
+
+    def _bracket(self, found: Preimage, axis: int, loop: Range, slope: int) -> bool:
+        subscript = self.store.subscripts[axis]
+        moving = self.dependence.sources(subscript, loop.start, loop.stop)
+        index, *more = moving - {loop.index}
+        if more or not self.dependence.is_fixed(index):
+            return False
+        windows, window = self.dependence.ranges[index], ir.Var(index.name, DType.i64)
+        indices = {index: at.add(windows.start, window), loop.index: ZERO}
+        ends = [loop.start, at.subtract(loop.stop, ONE)]
+        block = computing(self.steps, [subscript, *ends], indices)
+        rest, *ends = block.yields
+        low, high = (
+            at.add(rest, at.multiply(end, at.integer(slope)))
+            for end in (ends if slope > 0 else reversed(ends))
+        )
+        items = Range(ir.Var(loop.index.name, DType.i64), low, at.add(high, ONE))
+        brackets = Brackets.of(windows.passes, self.store.buffer.shape[axis])
+        noting = ir.Block((*block.statements, brackets.marking(window, items)))
+        found.ahead += brackets.launches(window, noting)
+
+        read = brackets.read(self.cell[axis])
+        found.layers += read
+        first, last = (at.add(windows.start, load.var) for load in read)
+        found.layers.append(_clipped(found, windows, first, last))
+        found.solved.add(index)
+        found.searches = True
+        return True
+
+    def _shortened(
+        self, found: Preimage, axis: int, pivot: Range, loop: Range, slope: int
+    ) -> Range:
+        """Keeps only the passes that the pivot can match."""
+        subscript = self.store.subscripts[axis]
+        own = self._slope(subscript, loop.index)
+        if not own or not self._can_shorten(axis, pivot, loop):
+            return loop
+        first, last = pivot.start, at.subtract(pivot.stop, ONE)
+        ends = (last, first) if own == slope else (first, last)
+        rests = (
+            self._evaluated(found, subscript, {pivot.index: end, loop.index: ZERO})
+            for end in ends
+        )
+        low, high = (_signed_gap(self.cell[axis], rest, own) for rest in rests)
+        return _clipped(found, loop, low, at.add(high, ONE))
+
+    def _tabulate(self, found: Preimage, axes: list[int], loops: list[Range]) -> None:
+        shape = [self.store.buffer.shape[axis] for axis in axes]
+        cells, name = at.product(shape), loops[0].index.name
+        count = at.product(at.passes(loop.start, loop.stop) for loop in loops)
+        declared = (
+            at.scratch(f"{name}_targets", DType.i64, [count]),
+            at.scratch(
+                f"{name}_starts", DType.i64, [at.add(cells, at.integer(2))], count
+            ),
+            at.scratch(f"{name}_order", DType.i64, [count], at.subtract(count, ONE)),
+        )
+        keys, starts, order = (declaration.buffer for declaration in declared)
+
+        point = ir.Var(name, DType.i64)
+        subscripts = [self.store.subscripts[axis] for axis in axes]
+        block = computing(self.steps, subscripts, digits(point, loops))
+        key = at.number(block.yields, shape)
+        if len(axes) > 1:
+            inside = at.every(map(at.in_range, block.yields, [ZERO] * len(axes), shape))
+            key = build.select(inside, key, cells)
+        evaluation = ir.Block((*block.statements, ir.Store(keys, (point,), key)))
+        stage = ir.Stage((point,), (count,), evaluation)
+        found.tables.append(Table(declared, stage, ir.Inverse(keys, starts, order)))
+
+        own = at.number([self.cell[axis] for axis in axes], shape)
+        first, last, is_shuffled, rank, listed, source = (
+            ir.Var(f"{name}_{part}", DType.i64)
+            for part in ("first", "last", "is_shuffled", "rank", "listed", "source")
+        )
+        lookup = ir.Block((ir.Load(listed, order, (rank,)),), (listed,))
+        found.layers[:0] = [
+            ir.Load(first, starts, (own,)),
+            ir.Load(last, starts, (at.add(own, ONE),)),
+            ir.Load(is_shuffled, starts, (at.add(cells, ONE),)),
+        ]
+        found.layers += [
+            Range(rank, first, last),
+            ir.If(
+                at.equal(is_shuffled, ZERO), ir.Block((), (rank,)), lookup, (source,)
+            ),
+            *(ir.Let(*pair) for pair in digits(source, loops).items()),
+        ]
+        found.unchecked.update(loop.index for loop in loops)
+        found.searches |= len(loops) > 1
+
+
+def _clipped(found: Preimage, loop: Range, first: ir.Expr, end: ir.Expr) -> Range:
+    start, stop = ir.Var("start", DType.i64), ir.Var("stop", DType.i64)
+    found.layers.append(ir.Let(start, at.larger(loop.start, first)))
+    found.layers.append(ir.Let(stop, at.smaller(loop.stop, end)))
+    return Range(loop.index, start, stop)
+
+
+def _signed_gap(cell: ir.Expr, rest: ir.Expr, slope: int) -> ir.Expr:
+    return at.subtract(cell, rest) if slope > 0 else at.subtract(rest, cell)

@@ -1,0 +1,151 @@
+"""Computes the terms of an accumulation again, in a stage that sums them by cell.
+
+That takes a copy of the code that leads to the store. What would be slow or impossible
+to recompute, the original stage leaves in a tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from opforge import ir
+from opforge.analysis.accesses import (
+    Dependence,
+    Range,
+    Site,
+    entered,
+    loads,
+    ranges,
+    stores,
+)
+from opforge.ir import builder as build
+from opforge.ir import builtins
+from opforge.ir import index_math as at
+from opforge.opt.dce import prune
+from opforge.opt.slicing import clone, without
+from opforge.reduce.preimage import Guard, Layer, Preimage
+from opforge.spec.dtypes import DType
+
+
+def remainder(
+    stage: ir.Stage,
+    instead: Callable[[ir.Store], Iterable[ir.Statement]],
+    spilled: Sequence[ir.Store],
+) -> ir.Stage:
+    """The stage with each of its stores replaced, and with the spills."""
+
+    def spills(statement: ir.Statement, *, each_pass: bool) -> list[ir.Statement]:
+        own = {r.index for r in ranges(statement)}
+        return [
+            store
+            for store in spilled
+            if store.value in ir.defined(statement)
+            and own.isdisjoint(ir.variables(*store.subscripts)) != each_pass
+        ]
+
+    def change(statement: ir.Statement) -> list[ir.Statement]:
+        if isinstance(statement, ir.Store):
+            return list(instead(statement))
+        if isinstance(statement, ir.For):
+            body = (*spills(statement, each_pass=True), *statement.body.statements)
+            statement = replace(statement, body=ir.Block(body, statement.body.yields))
+        return [statement, *spills(statement, each_pass=False)]
+
+    return replace(stage, body=prune(ir.rewrite(stage.body, change)))
+
+
+class Terms:
+    def __init__(
+        self,
+        stage: ir.Stage,
+        dependence: Dependence,
+        combine: builtins.Builtin,
+        dtype: DType,
+    ) -> None:
+        self._stage, self._dependence, self._combine = stage, dependence, combine
+        self._identity = build.constant(builtins.identity(combine, dtype), dtype)
+        self._written = {store.buffer.root for store in stores(stage)}
+        self._spills: dict[tuple[ir.Var, int], ir.Store] = {}
+        self._unavailable: set[ir.Buffer] = set()
+        """The spills that cannot be made, as the host does not know their sizes."""
+
+    def combined(self, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+        return ir.Call(self._combine, (a, b))
+
+    def spills(self, *statements: ir.Statement) -> tuple[ir.Store, ...] | None:
+        """Those that some code reads, or None if one of them cannot be made."""
+        read = {load.buffer for load in loads(*statements)}
+        if not read.isdisjoint(self._unavailable):
+            return None
+        return tuple(store for store in self._spills.values() if store.buffer in read)
+
+    def total(self, site: Site, preimage: Preimage, value: ir.Expr) -> ir.Block:
+        """The code that yields all that one store adds to a cell."""
+        layers = list(preimage.layers)
+        steps = site.steps_from(self._stage)
+        every = [loop for step in steps for loop in ranges(step.statement)]
+        around: list[Range] = []
+        for depth, step in enumerate(steps):
+            before = (s for s in step.before if depth and s not in preimage.settled)
+            for statement in without(before, ir.Store):
+                layers += self._recalled(
+                    statement, around, is_innermost=around == every
+                )
+            if isinstance(step.statement, ir.If) and step not in preimage.settled:
+                layers += map(Guard, entered(step.statement, step.side))
+            for loop in ranges(step.statement):
+                around.append(loop)
+                if loop.index in preimage.unchecked:
+                    layers.append(Guard(at.in_range(loop.index, loop.start, loop.stop)))
+                elif loop.index not in preimage.solved:
+                    layers.append(loop)
+            if isinstance(step.statement, ir.For):
+                layers += [self._spilled(var, around) for var in step.statement.carried]
+        return clone(prune(self.nested(layers, value)), {})
+
+    def _recalled(
+        self, statement: ir.Statement, around: list[Range], is_innermost: bool
+    ) -> list[Layer]:
+        is_lost = any(load.buffer.root in self._written for load in loads(statement))
+        is_slow = any(isinstance(s, ir.For | ir.Loop) for s in ir.within(statement))
+        is_sized = all(self._dependence.is_fixed(loop.index) for loop in around)
+        if is_lost or (is_slow and is_sized and not is_innermost):
+            return [self._spilled(var, around) for var in ir.defined(statement)]
+        return [statement]
+
+    def _spilled(self, var: ir.Var, around: list[Range]) -> ir.Load:
+        shape = (at.passes(loop.start, loop.stop) for loop in around)
+        cell = tuple(at.subtract(loop.index, loop.start) for loop in around)
+        kept = ir.Store(
+            at.scratch(f"{var.name}_kept", var.type, shape).buffer, cell, var
+        )
+        kept = self._spills.setdefault((var, len(around)), kept)
+        if not all(self._dependence.is_fixed(loop.index) for loop in around):
+            self._unavailable.add(kept.buffer)
+        return ir.Load(var, kept.buffer, cell)
+
+    def nested(self, layers: Sequence[Layer], value: ir.Expr) -> ir.Block:
+        """The code that yields the total of a value, over the loops among `layers`."""
+        statements: list[ir.Statement] = []
+        for layer in reversed(layers):
+            inner, total = ir.Block(tuple(statements), (value,)), ir.Var(
+                "total", value.type
+            )
+            if isinstance(layer, Guard):
+                nothing = ir.Block((), (self._identity,))
+                statements, value = [
+                    ir.If(layer.condition, inner, nothing, (total,))
+                ], total
+            elif isinstance(layer, Range):
+                loop = ir.For(layer.index, layer.start, layer.stop, inner, ir.Order.ANY)
+                loop = replace(
+                    loop,
+                    carried=(total,),
+                    initial=(self._identity,),
+                    combine=self._combine,
+                )
+                statements, value = [loop], total
+            else:
+                statements.insert(0, layer)
+        return ir.Block(tuple(statements), (value,))

@@ -1,0 +1,284 @@
+"""Sums by sorting: the terms of each key become a run, which one thread adds up.
+
+A long run must not be one thread's work. So each aligned block of 32 sorted terms that
+lies within one run is summed first, then each such block of 32 blocks, and so on. A
+run then has at most 62 things to add at each level. The order depends on the keys
+alone, and each cell is updated once, so halves round once without a float32 copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from opforge import ir
+from opforge.analysis.accesses import Dependence, Range, Step, digits
+from opforge.analysis.vector_axes import Survey, decided
+from opforge.ir import builder as build
+from opforge.ir import builtins
+from opforge.ir import index_math as at
+from opforge.ir.index_math import ONE, ZERO
+from opforge.ir.intrinsics import LEVELS, REST, TIMES
+from opforge.opt.dce import prune
+from opforge.opt.slicing import clone, without
+from opforge.reduce.preimage import Layer, Preimage
+from opforge.reduce.rematerialize import Terms
+from opforge.reduce.sort_keys import Keyed, tests
+from opforge.spec.dtypes import DType
+
+# A block has 2**_BITS items. It is kBlockBits in runtime/cuda/nest.cpp.
+_BITS = 5
+
+
+@dataclass(frozen=True)
+class Sorted:
+    ahead: tuple[ir.Statement, ...]
+    """What the host does before the original stage."""
+    summing: tuple[ir.Statement, ...]
+    spills: tuple[ir.Store, ...]
+    reported: frozenset[ir.Statement]
+    """The checks that it makes for every point."""
+
+
+def by_sorting(stage: ir.Stage, keyed: Keyed) -> Sorted | None:
+    store = keyed.site.access
+    assert isinstance(store, ir.Store) and store.combine
+    terms = Terms(stage, Dependence(stage), store.combine, store.buffer.type)
+    position = ir.Var("position", DType.i64)
+    passed = {p for p in keyed.prefix if isinstance(p, ir.Check | Step)}
+    preimage = Preimage(
+        [ir.Let(*pair) for pair in digits(position, keyed.loops, TIMES, REST).items()],
+        {loop.index for loop in (*keyed.loops, *keyed.rows)},
+        settled=set(passed),
+    )
+    term = terms.total(keyed.site, preimage, store.value)
+    if spills := terms.spills(*term.statements):
+        # The checks must be made again, and they may need spills of their own.
+        term = terms.total(keyed.site, replace(preimage, settled=set()), store.value)
+        spills = terms.spills(*term.statements)
+    if spills is None or not all(spill.value.type.is_float for spill in spills):
+        # A point that fails spills nothing, and a stray integer may be a subscript.
+        return None
+    summing = _Runs(keyed, store, terms, position, term).statements()
+    checks = frozenset(p for p in passed if isinstance(p, ir.Check))
+    ahead = tuple(at.declared(spill.buffer) for spill in spills)
+    return Sorted(ahead, tuple(summing), spills, checks)
+
+
+def _var(name: str) -> ir.Var:
+    return ir.Var(name, DType.i64)
+
+
+@dataclass
+class _Runs:
+    keyed: Keyed
+    store: ir.Store
+    terms: Terms
+    position: ir.Var
+    term: ir.Block
+    """Yields what the key's loops add in the pass numbered `position`."""
+
+    def __post_init__(self) -> None:
+        host = self.host = build.Builder()
+        passes = (loop.passes for loop in self.keyed.loops)
+        self.count = host.bind(at.product(passes), "terms")
+        self.cells = host.bind(at.product(a.size for a in self.keyed.axes), "cells")
+        self.levels = host.bind(ir.Call(LEVELS, (self.count,)), "levels")
+        self.runs = host.bind(at.smaller(self.count, self.cells), "runs")
+        row = (loop.passes for loop in self.keyed.rows)
+        declared = (
+            at.scratch("keys", DType.i64, [self.count], self.cells),
+            at.scratch("order", DType.i64, [self.count], self.count),
+            at.scratch("firsts", DType.i64, [self.runs], self.count),
+            at.scratch("lasts", DType.i64, [self.runs], self.count),
+            at.scratch(
+                "blocks", self.store.buffer.type, [at.halved(self.count, _BITS), *row]
+            ),
+        )
+        host.statements += declared
+        self.keys, self.order, self.firsts, self.lasts, self.blocks = (
+            declaration.buffer for declaration in declared
+        )
+
+    def statements(self) -> list[ir.Statement]:
+        level, tables = _var("level"), (self.keys, self.order, self.firsts, self.lasts)
+        upper = ir.Block((self._blocks(level),))
+        return [
+            *self.host.statements,
+            self._listing(),
+            ir.Routine("sort_runs", tables, (self.cells,)),
+            *at.when(at.less(ZERO, self.levels), self._blocks(None)),
+            ir.For(level, ONE, self.levels, upper),
+            self._cells(),
+        ]
+
+    def _listing(self) -> ir.Statement:
+        """A pass that never gets to the store keeps a key past the last cell."""
+        loops, axes = self.keyed.loops, self.keyed.axes
+        own = [Range(_var(loop.index.name), ZERO, loop.passes) for loop in loops]
+        place = _var("position")
+        key = at.number((axis.key for axis in axes), (axis.size for axis in axes))
+        inside = (at.in_range(a.key, ZERO, a.size) for a in axes if not a.row)
+        statements = at.when(at.every(inside), ir.Store(self.keys, (place,), key))
+        for passage in reversed(self.keyed.prefix):
+            if isinstance(passage, ir.Check):
+                statements.insert(0, passage)
+            elif not isinstance(passage, Step | Range):
+                statements[:0] = without([passage], ir.Store)
+            elif passage not in loops:
+                statements = at.when(at.every(tests(passage)), *statements)
+        body = (
+            ir.Let(place, at.number((r.index for r in own), (r.stop for r in own))),
+            ir.Store(self.order, (place,), place),
+            ir.Store(self.keys, (place,), self.cells),
+            *(
+                ir.Let(loop.index, at.add(loop.start, fresh.index))
+                for loop, fresh in zip(loops, own, strict=True)
+            ),
+            *_needed(statements),
+        )
+        return decided(own, clone(prune(ir.Block(body)), {}).statements)
+
+    def _stage(
+        self, axis: Range, body: Sequence[ir.Statement], lanes: bool
+    ) -> ir.Stage:
+        """Over one axis and the rows."""
+        rows = [Range(_var(r.index.name), ZERO, r.stop) for r in self.keyed.rows]
+        renamed = zip(self.keyed.rows, rows, strict=True)
+        block = clone(ir.Block(tuple(body)), {a.index: b.index for a, b in renamed})
+        is_dense = lanes and any(last.row for last in self.keyed.axes[-1:])
+        survey = Survey(dense=(rows[-1].index,) if is_dense else ())
+        return decided([axis, *rows], block.statements, survey)
+
+    def _terms(self, layers: list[Layer], rank: ir.Expr) -> ir.Block:
+        """The total of the terms at some sorted ranks."""
+        listed = ir.Load(self.position, self.order, (rank,))
+        inner = [*layers, listed, *self.term.statements]
+        return self.terms.nested(inner, self.term.yields[0])
+
+    def _partials(self, layers: list[Layer], item: ir.Expr, level: ir.Expr) -> ir.Block:
+        """A block's sum has overwritten that of its own first block."""
+        part = ir.Var("part", self.blocks.type)
+        load = ir.Load(part, self.blocks, self._slot(item, level))
+        return self.terms.nested([*layers, load], part)
+
+    def _slot(self, item: ir.Expr, level: ir.Expr) -> tuple[ir.Expr, ...]:
+        return _scaled(item, level), *(loop.index for loop in self.keyed.rows)
+
+    def _blocks(self, level: ir.Var | None) -> ir.Stage:
+        """The lowest level, which is 0, sums terms. Any other sums the level below."""
+        block, item, first = _var("block"), _var("item"), _var("first")
+        low, high = _var("low_key"), _var("high_key")
+        height = at.add(level or ZERO, ONE)
+        items: list[Layer] = [Range(item, ZERO, at.integer(1 << _BITS))]
+        if level:
+            below = at.add(_scaled(block, ONE), item)
+            total = self._partials(items, below, at.subtract(level, ONE))
+        else:
+            total = self._terms(items, at.add(first, item))
+        kept = ir.Store(self.blocks, self._slot(block, level or ZERO), total.yields[0])
+        last = at.subtract(_scaled(at.add(block, ONE), height), ONE)
+        is_one_run = at.every([at.equal(low, high), at.less(low, self.cells)])
+        body = (
+            ir.Let(first, _scaled(block, height)),
+            ir.Load(low, self.keys, (first,)),
+            ir.Load(high, self.keys, (last,)),
+            *at.when(is_one_run, *total.statements, kept),
+        )
+        count = _shrunk(self.count, height)
+        return self._stage(Range(block, ZERO, count), body, lanes=not level)
+
+    def _cells(self) -> ir.Stage:
+        run, first, last, key, level = map(
+            _var, ("run", "first", "last", "key", "level")
+        )
+        direct = self._terms(*_ends(first, last, at.less(ZERO, self.levels)))
+
+        height, low, high = at.add(level, ONE), _var("low"), _var("high")
+        is_long = at.less(at.integer((1 << _BITS) - 1), at.subtract(last, first))
+        layers, item = _ends(low, high, at.less(height, self.levels))
+        layers[:0] = [
+            Range(level, ZERO, build.select(is_long, self.levels, ZERO)),
+            ir.Let(low, _negated(_shrunk(_negated(first), height))),
+            ir.Let(high, _shrunk(last, height)),
+        ]
+        blocks = self._partials(layers, item, level)
+
+        axes = [(_var("cell"), axis) for axis in self.keyed.axes]
+        keyed = [Range(v, ZERO, a.size) for v, a in axes if a.key is not ZERO]
+        parts = digits(key, keyed, TIMES, REST)
+        cell = (
+            at.add(parts.get(var, ZERO), axis.row.index if axis.row else ZERO)
+            for var, axis in axes
+        )
+        total = self.terms.combined(direct.yields[0], blocks.yields[0])
+        updated = (
+            ir.Load(key, self.keys, (first,)),
+            *direct.statements,
+            *blocks.statements,
+            ir.Store(self.store.buffer, tuple(cell), total, self.store.combine),
+        )
+        body = (
+            ir.Load(first, self.firsts, (run,)),
+            ir.Load(last, self.lasts, (run,)),
+            *at.when(at.less(first, last), *updated),
+        )
+        return self._stage(Range(run, ZERO, self.runs), body, lanes=True)
+
+
+def _needed(statements: list[ir.Statement]) -> list[ir.Statement]:
+    """Drops what only holds checks inside, since that may need the other indices."""
+    live: set[ir.Var] = set()
+
+    def visit(inner: Sequence[ir.Statement]) -> list[ir.Statement]:
+        kept: list[ir.Statement] = []
+        for position, statement in reversed(list(enumerate(inner))):
+            if position == len(inner) - 1 and isinstance(statement, ir.If):
+                then = ir.Block(tuple(visit(statement.then.statements)))
+                statement = replace(statement, then=then)
+            elif not isinstance(statement, ir.Effect) and live.isdisjoint(
+                ir.defined(statement)
+            ):
+                continue
+            live.update(ir.free_variables(ir.Block((statement,))))
+            kept.insert(0, statement)
+        return kept
+
+    return visit(statements)
+
+
+def _ends(
+    low: ir.Expr, high: ir.Expr, has_blocks: ir.Expr
+) -> tuple[list[Layer], ir.Var]:
+    """A loop over the items from `low` to `high` that no whole block covers."""
+    begin, covered, step, item = map(_var, ("begin", "covered", "step", "item"))
+    mask = at.integer((1 << _BITS) - 1)
+    end = at.subtract(high, build.call(builtins.AND, high, mask))
+    return [
+        ir.Let(begin, at.add(low, build.call(builtins.AND, _negated(low), mask))),
+        ir.Let(
+            covered,
+            build.select(has_blocks, at.larger(at.subtract(end, begin), ZERO), ZERO),
+        ),
+        Range(step, low, at.subtract(high, covered)),
+        ir.Let(item, at.add(step, build.select(at.less(step, begin), ZERO, covered))),
+    ], item
+
+
+def _negated(value: ir.Expr) -> ir.Expr:
+    return build.call(builtins.NEGATE, value)
+
+
+def _scaled(item: ir.Expr, levels: ir.Expr) -> ir.Expr:
+    """Its first item, so many levels down."""
+    if at.is_number(levels, 0):
+        return item
+    if at.is_number(levels, 1):
+        return at.multiply(item, at.integer(1 << _BITS))
+    return build.call(builtins.SHIFT_LEFT, item, at.multiply(levels, at.integer(_BITS)))
+
+
+def _shrunk(item: ir.Expr, levels: ir.Expr) -> ir.Expr:
+    return build.call(
+        builtins.SHIFT_RIGHT, item, at.multiply(levels, at.integer(_BITS))
+    )

@@ -1,0 +1,210 @@
+"""Picks, for each tensor that a stage scatters into, how its terms are kept apart.
+
+The CPU runs them in order. For a GPU, `ragged` first gives a loop fixed bounds where
+it can. The first of these that applies is then taken:
+
+| Accumulation                                          | Schedule             |
+|-------------------------------------------------------|----------------------|
+| One term a point into few cells, which the call tells | `bins`               |
+| Of integers, or `max` or `min`                        | atomics              |
+| With keys that can be listed ahead                    | `runs`               |
+| A sum that the stage's own points collide in          | `fixed`              |
+| Any other, or one whose tensor is used in other ways  | `ordered`            |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from opforge import ir
+from opforge.analysis.accesses import accesses, loads, ranges, sites, stores
+from opforge.analysis.prover import Facts
+from opforge.analysis.symbolic_int import Algebra
+from opforge.frontend.kernel.shapes import MAX_AXES
+from opforge.ir import builder as build
+from opforge.ir import builtins
+from opforge.ir import index_math as at
+from opforge.lower import partition
+from opforge.opt.dce import prune
+from opforge.opt.slicing import clone
+from opforge.reduce import owner_computes, privatize, ragged
+from opforge.reduce.expanded_versions import Expansion, expansion
+from opforge.reduce.fixed_point import FixedPoint
+from opforge.reduce.rematerialize import remainder
+from opforge.reduce.sort_keys import keyed
+from opforge.reduce.sort_reduce import Sorted, by_sorting
+from opforge.spec.dtypes import DType
+
+_IS_DETERMINISTIC = ir.Read(0, "is_deterministic", DType.bool, ir.Field.SETTING)
+
+
+def scatters(*statements: ir.Statement) -> bool:
+    return any(store.collides for store in stores(*statements))
+
+
+def rounds_by_order(store: ir.Store) -> bool:
+    is_extreme = store.combine in builtins.EXTREMES
+    return store.buffer.type.is_float and not is_extreme
+
+
+def can_vary(*statements: ir.Statement) -> bool:
+    """Whether two runs may round differently."""
+    return any(
+        store.is_atomic
+        and store.buffer.role is not ir.Role.SCRATCH
+        and rounds_by_order(store)
+        for store in stores(*statements)
+    )
+
+
+def on_cpu(body: ir.Block) -> ir.Block:
+    return partition.each(
+        body, lambda s: owner_computes.streamed(s) if scatters(s) else [s]
+    )
+
+
+def on_gpu(
+    body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr], atomics: bool
+) -> ir.Block:
+    """`checked` holds on the host. `atomics` allows them for floats."""
+    body = partition.each(body, _rectangular)
+    facts = Facts(Algebra.of(body, sizes, wraps=False)).given(*checked)
+
+    def change(stage: ir.Stage) -> list[ir.Statement]:
+        if not scatters(stage):
+            return [stage]
+        free = _only_accumulated(stage)
+        kept_apart = _reproducible(facts, stage)
+        if not atomics or not any(rounds_by_order(s) and s.collides for s in free):
+            return kept_apart
+        quick = clone(ir.Block((owner_computes.in_order(_atomic(stage, free)),)), {})
+        return [ir.If(_IS_DETERMINISTIC, ir.Block(tuple(kept_apart)), quick, ())]
+
+    return partition.each(body, change)
+
+
+def _rectangular(stage: ir.Stage) -> list[ir.Statement]:
+    free = _only_accumulated(stage)
+    is_sum = any(map(rounds_by_order, free)) and len(free) == len(stores(stage))
+    return (ragged.interchanged(stage) if is_sum else None) or [stage]
+
+
+def _only_accumulated(stage: ir.Stage) -> list[ir.Store]:
+    """The stores into each tensor that collides and has no other use in the stage."""
+    found: list[ir.Store] = []
+    for first in {s.buffer.root: s for s in stores(stage) if s.collides}.values():
+        own = [a for a in accesses(stage) if a.buffer.root is first.buffer.root]
+        alike = [
+            store
+            for store in stores(*own)
+            if (store.buffer, store.combine) == (first.buffer, first.combine)
+        ]
+        found += alike if len(alike) == len(own) else []
+    return found
+
+
+def _atomic(stage: ir.Stage, chosen: list[ir.Store]) -> ir.Stage:
+    def change(statement: ir.Statement) -> list[ir.Statement]:
+        if isinstance(statement, ir.Store) and statement in chosen:
+            return [replace(statement, collides=frozenset(), is_atomic=True)]
+        return [statement]
+
+    return replace(stage, body=ir.rewrite(stage.body, change))
+
+
+def _reproducible(facts: Facts, stage: ir.Stage) -> list[ir.Statement]:
+    free = _only_accumulated(stage)
+    launches = _Choice(facts, stage).statements()
+    match [
+        site for site in sites(ir.Block((stage,))) if isinstance(site.access, ir.Store)
+    ]:
+        case [site] if free and privatize.suits(stage, site):
+            launches = privatize.binned_or(stage, free[0], launches)
+    return at.when(at.every(at.less(at.ZERO, n) for n in stage.extents), *launches)
+
+
+@dataclass
+class _Choice:
+    facts: Facts
+    stage: ir.Stage
+    sorts: dict[ir.Store, Sorted] = field(default_factory=dict)
+    fixed: dict[ir.Buffer, FixedPoint] = field(default_factory=dict)
+
+    def statements(self) -> list[ir.Statement]:
+        exact = [s for s in _only_accumulated(self.stage) if not rounds_by_order(s)]
+        whole = self.stage = _atomic(self.stage, exact)
+        host, expansions = self._expand()
+        if not self._choose(expansions) and expansions:
+            self.stage, host = whole, []
+            self._choose([])
+        return [
+            *host,
+            *(statement for each in self.sorts.values() for statement in each.ahead),
+            *(statement for each in self.fixed.values() for statement in each.ahead()),
+            *self._first_pass(),
+            *(statement for each in self.sorts.values() for statement in each.summing),
+            *self._second_pass(),
+        ]
+
+    def _expand(self) -> tuple[list[ir.Statement], list[Expansion]]:
+        host, found = build.Builder(binds_reads=True), []
+        for index in self.stage.indices if scatters(self.stage) else ():
+            each, loops = expansion(self.stage, index), ranges(self.stage)
+            if not each or len(loops) >= MAX_AXES:
+                continue
+            each = replace(each, is_expanded=host.bind(each.is_expanded, "is_expanded"))
+            place = self.stage.indices.index(index)
+            loops[place : place + 1] = each.loops(at.ZERO, loops[place].stop)
+            extents = tuple(host.bind(loop.stop, "extent") for loop in loops)
+            indices = tuple(loop.index for loop in loops)
+            self.stage = ir.Stage(indices, extents, each.applied(self.stage.body))
+            found.append(each)
+        return host.statements, found
+
+    def _choose(self, expansions: list[Expansion]) -> bool:
+        """Says whether everything is sorted."""
+        stage = self.stage
+        self.sorts, self.fixed = {}, {}
+        free = [store for store in _only_accumulated(stage) if not store.is_atomic]
+        written = {store.buffer.root for store in stores(stage)}
+        can_repeat = written.isdisjoint(load.buffer.root for load in loads(stage))
+        everywhere = {site.access: site for site in sites(ir.Block((stage,)))}
+        for buffer in dict.fromkeys(store.buffer for store in free):
+            own, found = [store for store in free if store.buffer is buffer], {}
+            for store in own:
+                key = keyed(self.facts, stage, everywhere[store], expansions)
+                if key and (each := by_sorting(stage, key)):
+                    found[store] = each
+            is_wide = any(index in s.collides for s in own for index in stage.indices)
+            if len(found) == len(own):
+                self.sorts |= found
+            elif is_wide and can_repeat and own[0].combine is builtins.ADD:
+                self.fixed[buffer] = FixedPoint.of(stage, own[0])
+        return all(store in self.sorts for store in stores(stage) if store.collides)
+
+    def _first_pass(self) -> list[ir.Statement]:
+        """The stage itself, unless it would only repeat the checks of the sorts."""
+
+        def instead(store: ir.Store) -> Iterable[ir.Statement]:
+            if store.buffer in self.fixed:
+                return [self.fixed[store.buffer].measuring(store)]
+            return [] if store in self.sorts else [store]
+
+        spills = [store for each in self.sorts.values() for store in each.spills]
+        rest = remainder(self.stage, instead, spills)
+        reported = {check for each in self.sorts.values() for check in each.reported}
+        checks = {s for s in ir.within(self.stage) if isinstance(s, ir.Check)}
+        if not stores(rest) and checks <= reported:
+            return []
+        return partition.trimmed(owner_computes.in_order(rest))
+
+    def _second_pass(self) -> list[ir.Statement]:
+        def instead(store: ir.Store) -> Iterable[ir.Statement]:
+            found = self.fixed.get(store.buffer)
+            return found.adding(store) if found else []
+
+        if not self.fixed:
+            return []
+        adding = clone(prune(ir.Block((remainder(self.stage, instead, []),))), {})
+        return [*adding.statements, *(each.finishing() for each in self.fixed.values())]

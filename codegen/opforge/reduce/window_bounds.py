@@ -1,0 +1,61 @@
+"""Notes, for each item of an axis, the first and the last window that covers it.
+
+An item then finds its windows without trying them all. Windows may overlap or come in
+any order, so those between the two must still be tested. Only a GPU needs this.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opforge import ir
+from opforge.analysis.accesses import Range
+from opforge.analysis.vector_axes import Survey, decided
+from opforge.ir import builder as build
+from opforge.ir import builtins
+from opforge.ir import index_math as at
+from opforge.ir.index_math import ONE, ZERO
+from opforge.lower import partition
+from opforge.spec.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Brackets:
+    windows: ir.Expr
+    firsts: ir.Buffer
+    lasts: ir.Buffer
+    """One past each item's last window."""
+
+    @staticmethod
+    def of(windows: ir.Expr, items: ir.Expr) -> Brackets:
+        tables = (at.scratch(name, DType.i64, [items]) for name in ("firsts", "lasts"))
+        return Brackets(windows, *(table.buffer for table in tables))
+
+    def marking(self, window: ir.Expr, items: Range) -> ir.For:
+        """Leaves out the items that are out of range."""
+        cell = (items.index,)
+        marks = (
+            ir.Store(self.firsts, cell, window, builtins.MIN, is_atomic=True),
+            ir.Store(
+                self.lasts, cell, at.add(window, ONE), builtins.MAX, is_atomic=True
+            ),
+        )
+        start = at.larger(items.start, ZERO)
+        stop = at.smaller(items.stop, *self.firsts.shape)
+        return ir.For(items.index, start, stop, ir.Block(marks), ir.Order.ANY)
+
+    def launches(self, window: ir.Var, body: ir.Block) -> list[ir.Statement]:
+        """Fills the tables. `body` has the `marking` of one window."""
+        rows = frozenset(s.index for s in ir.walk(body) if isinstance(s, ir.For))
+        length = build.call(builtins.FLOOR_DIVIDE, *self.firsts.shape, self.windows)
+        loop, hints = Range(window, ZERO, self.windows), (length, ONE, ONE)
+        return [
+            *map(at.declared, (self.firsts, self.lasts)),
+            partition.filling(self.firsts, self.windows),
+            partition.filling(self.lasts, ZERO),
+            decided([loop], body.statements, Survey(rows=rows), hints),
+        ]
+
+    def read(self, item: ir.Expr) -> tuple[ir.Load, ir.Load]:
+        first, last = ir.Var("first", DType.i64), ir.Var("last", DType.i64)
+        return ir.Load(first, self.firsts, (item,)), ir.Load(last, self.lasts, (item,))

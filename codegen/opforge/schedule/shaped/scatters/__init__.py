@@ -1,1 +1,0 @@
-"""Schedules for the accumulations whose cells only the data can tell."""

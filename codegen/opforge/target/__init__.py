@@ -1,0 +1,1 @@
+"""What is particular to SIMD code and to CUDA."""

@@ -1,0 +1,185 @@
+"""Lets a stage carry on after a failed check, as it must on a GPU.
+
+A point that has failed reads nothing more. Where it knows the cell, it stores NaN for a
+float, and zero for an integer that has no starting value. A faulty term makes a float
+reduction NaN. In a parallel loop the failure ends with the pass, so only the faulty
+element is lost. An in-place target loses nothing: such a point leaves it alone.
+
+`tracing` finds the faults for which that is not enough.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from opforge import ir
+from opforge.analysis.accesses import Dependence, can_fail
+from opforge.ir import builder as build
+from opforge.ir.intrinsics import KEEPS
+from opforge.spec import forms
+from opforge.spec.declarations import Autogen, Op
+from opforge.spec.dtypes import DType
+from opforge.target.predicate import as_loop
+
+
+@dataclass(frozen=True)
+class Stakes:
+    """What a kernel's tensors hold before its stores."""
+
+    fresh: frozenset[ir.Buffer]
+    """Those that have no value until their stores give them one."""
+    target: ir.Buffer | None = None
+    """The result of an op that has an in-place form."""
+    is_kept: ir.Read | None = None
+    """Whether in this call that result holds values that a fault must not destroy."""
+
+    @staticmethod
+    def of(op: Op, buffers: Sequence[ir.Buffer], fresh: frozenset[ir.Buffer]) -> Stakes:
+        if Autogen.INPLACE not in op.autogen:
+            return Stakes(fresh)
+        named = {buffer.name: buffer.root for buffer in buffers}
+        result = named[op.schema.results[0].name]
+        slot = named[forms.target(op.schema).name].slot
+        field = ir.Field.OVERWRITTEN if result in fresh else ir.Field.SETTING
+        return Stakes(fresh, result, ir.Read(slot, "is_in_place", DType.bool, field))
+
+
+def tolerant(stage: ir.Stage, stakes: Stakes) -> ir.Block:
+    return _Tolerance(Dependence(stage), stakes).block(stage.body, ir.TRUE)[0]
+
+
+def can_mark(store: ir.Store) -> bool:
+    """Whether a point that has failed still has the cell to itself."""
+    is_shared = store.collides or store.is_atomic
+    return store.is_safe and not is_shared and store.buffer.role is not ir.Role.SCRATCH
+
+
+def _flag() -> ir.Var:
+    return ir.Var("is_sound", DType.bool)
+
+
+def _start(spare: ir.Const | ir.Buffer, cell: tuple[ir.Expr, ...]) -> ir.Block:
+    if isinstance(spare, ir.Const):
+        return ir.Block((), (spare,))
+    load = ir.Load(ir.Var(f"{spare.name}_value", spare.type), spare, cell)
+    return ir.Block((load,), (load.var,))
+
+
+@dataclass(frozen=True)
+class _Tolerance:
+    dependence: Dependence
+    stakes: Stakes
+
+    def block(self, block: ir.Block, sound: ir.Expr) -> tuple[ir.Block, ir.Expr]:
+        """The block, and whether the point is still sound at its end."""
+        statements: list[ir.Statement] = []
+        for statement in block.statements:
+            changed, sound = self._statement(statement, sound)
+            statements += changed
+        return ir.Block(tuple(statements), block.yields), sound
+
+    def _reporting(self, block: ir.Block, sound: ir.Expr) -> ir.Block:
+        """The block, with its soundness as a last yield."""
+        changed, sound = self.block(block, sound)
+        return ir.Block(changed.statements, (*changed.yields, sound))
+
+    def _statement(
+        self, statement: ir.Statement, sound: ir.Expr
+    ) -> tuple[list[ir.Statement], ir.Expr]:
+        flag = _flag()
+        match statement:
+            case ir.Check(condition):
+                first = replace(
+                    statement, condition=build.select(sound, condition, ir.TRUE)
+                )
+                return [first, ir.Let(flag, build.conjunction(sound, condition))], flag
+            case ir.Store() if sound is not ir.TRUE and self._is_marked(statement):
+                return self._marking(statement, sound), sound
+            case ir.Load() | ir.Store():
+                where = build.conjunction(sound, statement.where)
+                return [replace(statement, where=where)], sound
+            case ir.If(condition, then, otherwise, results) if can_fail(statement):
+                sides = self._reporting(then, sound), self._reporting(otherwise, sound)
+                return [ir.If(condition, *sides, (*results, flag))], flag
+            case ir.For():
+                return self._for(statement, sound)
+            case ir.Loop():
+                return self._loop(statement, sound)
+        return [
+            ir.map_blocks(statement, lambda inner: self.block(inner, sound)[0])
+        ], sound
+
+    def _is_marked(self, store: ir.Store) -> bool:
+        is_blank = store.buffer.root in self.stakes.fresh and not store.combine
+        needs_value = store.buffer.type.is_float or is_blank
+        return bool(store.spare) or (can_mark(store) and needs_value)
+
+    def _marking(self, store: ir.Store, sound: ir.Expr) -> list[ir.Statement]:
+        dtype, failed = store.value.type, build.negation(sound)
+        mark = build.constant(math.nan if dtype.is_float else 0, dtype)
+        value = build.select(sound, store.value, mark)
+        is_target = store.buffer.root is self.stakes.target
+        keeps = ir.Call(KEEPS, (failed,)) if is_target else ir.FALSE
+        if store.spare and (is_target or not dtype.is_float):
+            chosen, start = ir.Var("value", dtype), _start(
+                store.spare, store.subscripts
+            )
+            starts = keeps if dtype.is_float else failed
+            choice = ir.If(starts, start, ir.Block((), (value,)), (chosen,))
+            return [choice, replace(store, value=chosen)]
+        where = build.conjunction(store.where, build.negation(keeps))
+        return [replace(store, value=value, where=where)]
+
+    def _lost_term(self, identity: ir.Expr, sound: ir.Expr) -> ir.Expr:
+        """It is left out where a NaN could be added to the caller's own values."""
+        if not identity.type.is_float:
+            return identity
+        nan = build.constant(math.nan, identity.type)
+        if not self.stakes.target or self.stakes.target in self.stakes.fresh:
+            return nan
+        return build.select(ir.Call(KEEPS, (build.negation(sound),)), identity, nan)
+
+    def _for(self, loop: ir.For, sound: ir.Expr) -> tuple[list[ir.Statement], ir.Expr]:
+        # Bad data can make a loop all but endless, so it ends with the first fault.
+        if self.dependence.is_data(loop.start, loop.stop):
+            if can_fail(loop) and loop.order is not ir.Order.LANES:
+                return self._loop(as_loop(loop), sound)
+            loop = replace(loop, stop=build.select(sound, loop.stop, loop.start))
+        if loop.carried and not loop.combine and can_fail(loop):
+            flag = _flag()
+            body = self._reporting(loop.body, flag)
+            carried, initial = (*loop.carried, flag), (*loop.initial, sound)
+            return [replace(loop, body=body, carried=carried, initial=initial)], flag
+        body, after = self.block(loop.body, sound)
+        if loop.combine and can_fail(loop):
+            (term,), lost = body.yields, self._lost_term(loop.initial[0], after)
+            body = replace(body, yields=(build.select(after, term, lost),))
+        return [replace(loop, body=body)], sound
+
+    def _loop(
+        self, loop: ir.Loop, sound: ir.Expr
+    ) -> tuple[list[ir.Statement], ir.Expr]:
+        if sound is ir.TRUE and not can_fail(loop):
+            return [loop], sound
+        if can_fail(*loop.test.statements):
+            return self._loop(_tested_inside(loop), sound)
+        flag = _flag()
+        test = self.block(loop.test, flag)[0]
+        test = replace(test, yields=(build.conjunction(flag, *test.yields),))
+        body = self._reporting(loop.body, ir.TRUE)
+        return [
+            ir.Loop((*loop.carried, flag), (*loop.initial, sound), test, body)
+        ], flag
+
+
+def _tested_inside(loop: ir.Loop) -> ir.Loop:
+    """The same loop with its test in its body, from where a fault can be handed on."""
+    goes_on = ir.Var("goes_on", DType.bool)
+    results = tuple(ir.Var(var.name, var.type) for var in loop.carried)
+    (again,) = loop.test.yields
+    chosen = ir.If(again, loop.body, ir.Block((), loop.carried), results)
+    body = ir.Block((*loop.test.statements, chosen), (*results, again))
+    test = ir.Block((), (goes_on,))
+    return ir.Loop((*loop.carried, goes_on), (*loop.initial, ir.TRUE), test, body)

@@ -1,0 +1,1 @@
+"""Compares a compiled op with the oracle."""

@@ -1,0 +1,42 @@
+"""Puts a failed check into words."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from opforge.spec.diagnostics import Span
+from opforge.testing.op_under_test import Arguments, Failure, Subject
+
+_SHOWN_ELEMENTS = 12
+
+
+def failure(
+    subject: Subject,
+    message: str,
+    arguments: Arguments,
+    *details: str,
+    span: Span | None = None,
+    cell: tuple[int, ...] | None = None,
+) -> Failure:
+    """Of a pointwise op's tensors, only the elements at `cell` are shown."""
+    lines = list(details)
+    for name, value in subject.named(arguments).items():
+        if subject.is_pointwise and cell is not None and isinstance(value, Tensor):
+            own = zip(cell[len(cell) - value.dim() :], value.shape, strict=True)
+            value = value[tuple(min(at, size - 1) for at, size in own)].item()
+        lines.append(f"  {name} = {_shown(value)}")
+    return Failure.at(span or subject.op.schema.span, message, *lines)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    if not isinstance(value, Tensor):
+        return repr(value)
+    first = value.detach().flatten()[:_SHOWN_ELEMENTS].tolist()
+    numbers = [f"{n:.6g}" if isinstance(n, float) else str(n) for n in first]
+    numbers += ["..."] * (value.numel() > len(first))
+    dtype = str(value.dtype).removeprefix("torch.")
+    return f"{dtype}{list(value.shape)} ({', '.join(numbers)})"

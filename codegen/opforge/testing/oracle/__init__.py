@@ -1,0 +1,1 @@
+"""What a call and its derivatives should give."""

@@ -1,0 +1,242 @@
+"""Runs a composite body as Python, which is what its C++ must mean.
+
+The library's ops in it are the compiled ones, each of which has tests of its own.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins as python
+import contextlib
+import copy
+import math
+import operator
+from collections.abc import Callable
+from functools import cache, partial, reduce
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from opforge.frontend import syntax
+from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES
+from opforge.ir import builtins
+from opforge.spec.dtypes import BY_NAME, DType
+from opforge.testing.op_under_test import Arguments, Invalid, Subject
+from opforge.testing.tensors import leaves, torch_dtype
+
+_MODULES = (torch, torch.nn.functional, torch.special, torch.linalg, torch.ops.aten)
+
+
+def _sign_and_rest(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Splits off the whole half turns, which only change a sine's sign."""
+    whole = (x * 1.0).round()
+    return 1 - 2 * whole.remainder(2), x - whole
+
+
+def _sinpi(x: Tensor) -> Tensor:
+    sign, rest = _sign_and_rest(x)
+    return sign * torch.sin(math.pi * rest)
+
+
+def _cospi(x: Tensor) -> Tensor:
+    sign, rest = _sign_and_rest(x)
+    return sign * torch.sin(math.pi * (0.5 - rest.abs()))
+
+
+def _grad_as(value: Tensor, proxy: Tensor) -> Tensor:
+    return value.detach() + (proxy - proxy.detach()).where(proxy.isfinite(), 0)
+
+
+# The built-ins that torch has no function for.
+_ON_TENSORS: dict[str, Callable[..., Any]] = {
+    "fma": lambda a, b, c: a * b + c,
+    "sinpi": _sinpi,
+    "cospi": _cospi,
+    "grad_as": _grad_as,
+}
+
+
+def run(subject: Subject, arguments: Arguments) -> list[Any]:
+    """The results, each a tensor or a list of them, or `Invalid`."""
+    first = leaves(arguments)[0].dtype
+    try:
+        results = _function(subject, first)(*map(_plain, arguments))
+    except Exception as error:
+        raise Invalid(f"as Python, the body raises {error!r}") from None
+    return list(results) if len(subject.op.schema.results) > 1 else [results]
+
+
+@cache
+def _function(subject: Subject, first: torch.dtype) -> Callable[..., Any]:
+    library, op = subject.library, subject.op
+    names = _built_in() | {op.types[0].name: first}
+    for name in library.overloads:
+        packet = getattr(getattr(torch.ops, library.name), name)
+        if name not in BUILT_IN and name not in TENSOR_NAMES:
+            names[name] = packet
+        elif name != op.schema.name:
+            builtin = names.get(name) or getattr(python, name)
+            names[name] = partial(_op_or_builtin, packet, builtin)
+    for text in library.helpers:
+        for statement in syntax.parse(text).statements:
+            # A constant that only scalar code can evaluate is of no use here.
+            with contextlib.suppress(Exception):
+                _execute(statement, names)
+    parameters = ", ".join(argument.name for argument in op.schema.arguments)
+    [function] = ast.parse(f"def body({parameters}): pass").body
+    assert isinstance(function, ast.FunctionDef)
+    function.name, function.body = "<body>", syntax.parse(op.body).statements
+    _execute(function, names)
+    return cast(Callable[..., Any], names[function.name])
+
+
+def _execute(statement: ast.stmt, names: dict[str, Any]) -> None:
+    module = ast.Module([_Dialect().visit(statement)], [])
+    for node in ast.walk(module):
+        vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
+    exec(compile(module, "<composite>", "exec"), names)
+
+
+class _Dialect(ast.NodeTransformer):
+    """Spells out where the language differs from Python."""
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        return ast.Call(_hook("call"), [node.func, *node.args], node.keywords)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        owner = self.visit(node.value)
+        return ast.Call(_hook("attribute"), [owner, ast.Constant(node.attr)], [])
+
+    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+        self.generic_visit(node)
+        node.value = ast.Call(_hook("plain"), [node.value], [])
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+        old = ast.parse(ast.unparse(node.target), mode="eval").body
+        new = ast.Call(
+            _hook("update"),
+            [old, ast.BinOp(copy.deepcopy(old), node.op, node.value)],
+            [],
+        )
+        return self.visit_Assign(ast.Assign([node.target], new))
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.slice, ast.List) and hasattr(node.slice, "is_tuple"):
+            node.slice = ast.Tuple(node.slice.elts, ast.Load())
+        return node
+
+    def visit_Tuple(self, node: ast.Tuple) -> ast.expr:
+        self.generic_visit(node)
+        listed = ast.List(node.elts, node.ctx)
+        vars(listed)["is_tuple"] = True
+        return listed
+
+
+def _hook(name: str) -> ast.expr:
+    return ast.Name(f"<{name}>", ast.Load())
+
+
+def _built_in() -> dict[str, Any]:
+    return {
+        **{name: partial(_maths, name) for name in builtins.FUNCTIONS},
+        **builtins.CONSTANTS,
+        **{name: torch_dtype(dtype) for name, dtype in BY_NAME.items()},
+        **{name: partial(_extreme, name) for name in ("min", "max")},
+        **{"torch": torch, "check": _check, "pow": operator.pow, "abs": abs},
+        "type": operator.attrgetter("dtype"),
+        "is_int": lambda dtype: not dtype.is_floating_point and dtype != torch.bool,
+        "prod": lambda items, start=1: reduce(operator.mul, items, start),
+        **{"<call>": _call, "<attribute>": _attribute, "<plain>": _plain},
+        "<update>": _updated,
+    }
+
+
+def _plain(value: Any) -> Any:
+    """Tuples and shapes are lists, and no two names share a list."""
+    return list(value) if type(value) in (list, tuple, torch.Size) else value
+
+
+def _updated(old: Any, new: Any) -> Any:
+    """`+=` gives a tensor what torch would write to it, but in new memory."""
+    fits = isinstance(old, Tensor) and old.dim() == new.dim()
+    return new.to(old.dtype) if fits and torch.can_cast(new.dtype, old.dtype) else new
+
+
+def _call(function: Any, /, *given: Any, **keywords: Any) -> Any:
+    if not isinstance(function, torch.dtype):
+        return _plain(function(*given, **keywords))
+    (value,) = given
+    if isinstance(value, Tensor):
+        return value.to(function)
+    return {torch.bool: bool, torch.int64: int}.get(function, float)(value)
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if any(owner is module for module in _MODULES):
+        found = next(getattr(m, name) for m in (owner, *_MODULES) if hasattr(m, name))
+    elif isinstance(owner, Tensor) and not hasattr(owner, name):
+        found = partial(_attribute(torch, name), owner)
+    else:
+        found = _plain(getattr(owner, name))
+    return partial(_stably, found) if name in ("sort", "argsort") else found
+
+
+def _stably(sort: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
+    rest = [value for value in given if not isinstance(value, Tensor)]
+    named = dict(zip(("dim", "descending"), rest, strict=False))
+    return sort(*leaves(given), **{"stable": True, **named, **keywords})
+
+
+def _check(condition: Any, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def _op_or_builtin(packet: Any, builtin: Any, /, *given: Any, **keywords: Any) -> Any:
+    is_op = leaves([*given, *keywords.values()])
+    return (packet if is_op else builtin)(*given, **keywords)
+
+
+def _maths(name: str, *values: Any) -> Any:
+    if not (tensors := leaves(values)):
+        builtin = builtins.FUNCTIONS[name]
+        result = builtin.evaluate(list(map(float, values)), DType.f64)
+        return int(result) if builtin in builtins.ROUNDINGS else result
+    function = _ON_TENSORS.get(name) or getattr(torch, name)
+    if len(tensors) == len(values) or name == "fma":
+        return function(*values)
+    # A number is not rounded to a half that it meets.
+    [like] = tensors
+    is_half = like.dtype in (torch.float16, torch.bfloat16)
+    wide = like.float() if is_half else like
+    result = function(
+        *(
+            (
+                wide
+                if v is like
+                else wide.new_full((), v, dtype=torch.result_type(wide, v))
+            )
+            for v in values
+        )
+    )
+    return result.to(like.dtype) if is_half else result
+
+
+def _extreme(name: str, *values: Any) -> Any:
+    def pick(a: Any, b: Any) -> Any:
+        match leaves([a, b]):
+            case [_, _]:
+                return getattr(torch, name)(a, b)
+            case [tensor]:
+                number = b if tensor is a else a
+                dtype = torch.result_type(tensor, number)
+                wide = torch.float64 if dtype.is_floating_point else torch.int64
+                bound = tensor.new_full((), number, dtype=wide)
+                return getattr(torch, name)(tensor.to(wide), bound).to(dtype)
+        return b if b != b else getattr(python, name)(a, b)
+
+    return reduce(pick, values[0] if len(values) == 1 else values)

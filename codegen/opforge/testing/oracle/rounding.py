@@ -1,0 +1,180 @@
+"""Interprets with a bound on how far a right kernel may be from each value.
+
+Most arithmetic has the same bits on every back end, and gets no slack at all. Error
+enters at maths functions and at sums, whose order is free, and is carried from there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from opforge.ir import builtins, numbers
+from opforge.ir.builtins import Builtin
+from opforge.ir.numbers import Number
+from opforge.spec.dtypes import FLOATS, DType
+from opforge.testing.tensors import torch_dtype
+
+_MATHS_ULPS = 8
+_EPSILON = {dtype: torch.finfo(torch_dtype(dtype)).eps for dtype in FLOATS}
+_TINY = {dtype: torch.finfo(torch_dtype(dtype)).tiny for dtype in FLOATS}
+
+
+class Rough(float):
+    error: float
+
+
+class Total(Rough):
+    """A sum so far. Its error holds for any order of its terms."""
+
+    inherited: float
+    mass: float
+    terms: int
+
+
+def rough(value: Number, error: float) -> Number:
+    if not error:
+        return float(value)
+    found = Rough(value)
+    found.error = error
+    return found
+
+
+def error_of(value: Number) -> float:
+    return value.error if isinstance(value, Rough) else 0.0
+
+
+class Arithmetic:
+    """The interpreter's own arithmetic."""
+
+    is_doubtful = False
+    """Whether rounding alone may have decided a branch or an integer."""
+
+    def apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
+        return builtin.evaluate(values, dtype)
+
+    def accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
+        return self.apply(way, terms, dtype)
+
+    def cast(self, value: Number, to: DType) -> Number:
+        return numbers.convert(value, to)
+
+    def reloaded(self, value: Number, dtype: DType) -> Number:
+        """A value that a kernel has stored as a half, or has kept as it was."""
+        return value
+
+
+class Bounded(Arithmetic):
+    """Unless `is_literal`, a bound also covers the formula rounded in other ways."""
+
+    def __init__(self, is_literal: bool) -> None:
+        self._is_literal = is_literal
+
+    def apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
+        result = builtin.evaluate(values, dtype)
+        if not dtype.is_float:
+            return result
+        errors = [error_of(value) for value in values]
+        if builtin.is_predicate:
+            gap = abs(values[0] - values[-1]) if len(values) == 2 else math.inf
+            self.is_doubtful |= any(errors) and gap <= 2 * sum(errors)
+            return result
+        error = _carried(builtin, values, errors, result, dtype) if any(errors) else 0.0
+        if not math.isfinite(result):
+            return rough(result, error)
+        unit = _EPSILON[dtype] * abs(result)
+        if builtin.is_approximate:
+            # At its roots, every library's lgamma has an absolute error.
+            floor = _EPSILON[dtype] if builtin.name == "lgamma" else _TINY[dtype]
+            error += _MATHS_ULPS * (unit + floor)
+        elif error or not self._is_literal:
+            error += unit + (_TINY[dtype] * _EPSILON[dtype] if error else 0)
+        return rough(result, error)
+
+    def accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
+        if not dtype.is_float or way in builtins.EXTREMES:
+            return self.apply(way, terms, dtype)
+        if way is not builtins.ADD or not all(map(math.isfinite, terms)):
+            result = self.apply(way, terms, dtype)
+            own = 2 * _EPSILON[dtype] * abs(result) + _TINY[dtype]
+            return rough(result, error_of(result) + (own if own < math.inf else 0))
+        old, term = terms
+        total = Total(way.evaluate(terms, dtype))
+        total.inherited, total.mass, total.terms = (
+            (old.inherited, old.mass, old.terms)
+            if isinstance(old, Total)
+            else (error_of(old), abs(old), 1)
+        )
+        total.inherited += error_of(term)
+        total.mass += abs(term)
+        total.terms += 1
+        total.error = total.inherited + total.terms * _EPSILON[dtype] * total.mass
+        return total
+
+    def cast(self, value: Number, to: DType) -> Number:
+        result, error = numbers.convert(value, to), error_of(value)
+        near = _around(value, 2 * error) if error else ()
+        spread = _spread(result, (numbers.convert(each, to) for each in near))
+        if not to.is_float:
+            self.is_doubtful |= bool(spread) or error == math.inf
+            return result
+        if not self._is_literal and math.isfinite(result):
+            spread += _EPSILON[to] * (abs(result) + _TINY[to])
+        return rough(result, math.inf if error == math.inf else spread)
+
+    def reloaded(self, value: Number, dtype: DType) -> Number:
+        if isinstance(value, Total):
+            return value
+        stored = self.cast(value, dtype)
+        error = max(error_of(value), error_of(stored) + _spread(value, [stored]))
+        return rough(value, error)
+
+
+def _around(value: Number, error: float) -> tuple[float, float]:
+    return value - error, value + error
+
+
+def _spread(value: Number, others: Iterable[Number]) -> float:
+    """How far the furthest of the others is."""
+    worst = 0.0
+    for other in others:
+        if other != value and not (math.isnan(other) and math.isnan(value)):
+            gap = abs(other - value)
+            worst = max(worst, math.inf if math.isnan(gap) else gap)
+    return worst
+
+
+def _carried(
+    builtin: Builtin,
+    values: list[Number],
+    errors: list[float],
+    result: Number,
+    dtype: DType,
+) -> float:
+    """What the operands' errors can do to a result."""
+    if math.inf in errors:
+        return math.inf
+    if math.isfinite(result) and builtin.name in ("+", "-"):
+        return sum(errors)
+    if math.isfinite(result) and builtin is builtins.MULTIPLY:
+        return errors[0] * (abs(values[1]) + errors[1]) + errors[1] * abs(values[0])
+    if builtin in builtins.EXTREMES:
+        return max(errors) if math.isfinite(result) else 0.0
+    # Trying the two ends would miss a pole or a crest between them.
+    if builtin is builtins.DIVIDE and 2 * errors[1] > abs(values[1]):
+        return math.inf
+    if builtin.is_approximate and max(errors) > 0.1:
+        return math.inf
+    return sum(
+        _spread(
+            result,
+            (
+                builtin.evaluate([*values[:at], near, *values[at + 1 :]], dtype)
+                for near in _around(values[at], error)
+            ),
+        )
+        for at, error in enumerate(errors)
+        if error
+    )

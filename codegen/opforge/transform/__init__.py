@@ -1,0 +1,1 @@
+"""Programs that make further, private ops from an op."""

@@ -1,0 +1,1 @@
+"""Derivatives: from formulas, or from the body."""

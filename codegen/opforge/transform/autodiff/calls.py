@@ -1,0 +1,92 @@
+"""Gives a call of one of the library's ops the derivative that the op's entry states.
+
+A body inlines such a call, and would otherwise be differentiated through the inlined
+code, which may be an approximation or a `while` loop.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from opforge import ir
+from opforge.frontend import syntax
+from opforge.frontend.scalar.expressions import Context, RunOp
+from opforge.frontend.scalar.frames import run_code
+from opforge.frontend.values import Namespace, Value
+from opforge.spec.declarations import Formula, Op
+from opforge.transform.autodiff import rules
+from opforge.transform.autodiff.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Stated:
+    order: int
+    """How often the code will be differentiated here, as opposed to by autograd."""
+
+    def __call__(
+        self, context: Context, op: Op, values: dict[str, Value], run: RunOp
+    ) -> tuple[ir.Expr, ...]:
+        library = context.environment.library
+        inner = Stated(self.order - 1) if self.order > 1 else None
+        plain = run(replace(context, around_calls=None), values, context.inline_ops)
+        if not all(result.type.is_float for result in plain):
+            return plain
+        bind = context.arithmetic.builder.bind
+        results = [bind(rules.detached(r) if context.inline_ops else r) for r in plain]
+
+        entry = library.entry(op)
+        if unstated := entry.unstated:
+            held: dict[str, Value] = {
+                p.name: rules.detached(value)
+                for p in op.schema.tensors
+                if p not in unstated and isinstance(value := values[p.name], ir.Expr)
+            }
+            through = run(context, values | held, True)
+            results = [
+                bind(ir.Call(rules.ALONG, (result, part, rules.one(part.type))))
+                for result, part in zip(results, through, strict=True)
+            ]
+        if op not in library.derivatives:
+            return tuple(results)
+
+        # A formula may read the results, and then needs their derivatives in turn.
+        known = inner(context, op, values, run) if inner else plain
+        context = replace(context, around_calls=inner, stack=())
+        for at, result in enumerate(op.schema.results):
+            if result.name in entry.constant_results:
+                results[at] = rules.detached(results[at])
+                continue
+            for formula in entry.gradients:
+                for operand, slope in _slopes(context, op, formula, values, known, at):
+                    results[at] = bind(
+                        ir.Call(rules.ALONG, (results[at], operand, slope))
+                    )
+        return tuple(results)
+
+
+def _slopes(
+    context: Context,
+    op: Op,
+    formula: Formula,
+    values: dict[str, Value],
+    results: tuple[ir.Expr, ...],
+    seeded: int,
+) -> list[tuple[ir.Expr, ir.Expr]]:
+    """Each target that is present, with one result's derivative by it."""
+    operands = [values[target.name] for target in formula.targets]
+    if all(operand is None for operand in operands):
+        return []
+    dtype = context.arithmetic.dtype
+    vocabulary, given = Vocabulary.reverse(op.schema), dict(values)
+    for at, (result, seed) in enumerate(
+        zip(op.schema.results, vocabulary.seeds, strict=True)
+    ):
+        given[result.name] = results[at]
+        given[seed.name] = (rules.one if at == seeded else rules.zero)(dtype.compute)
+    names = {"torch": Namespace(), **vocabulary.values(given, tuple)}
+    code, subject = syntax.parse_formula(formula.text), f"a formula of '{op.name}'"
+    found = run_code(context, code, names, "slope", len(operands), dtype, subject)
+    pairs = zip(operands, found, strict=True)
+    return [
+        (operand, slope) for operand, slope in pairs if isinstance(operand, ir.Expr)
+    ]

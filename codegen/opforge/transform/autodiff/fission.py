@@ -1,0 +1,126 @@
+"""Gives a stage of its own to each gradient that several points add to.
+
+Its collisions then hold up no other, and it costs nothing where it is not wanted. A
+norm's sums of columns stay where they are: a schedule takes them in the same pass.
+
+A schedule has each cell of such a gradient compute its own terms again. In a
+convolution, that would repeat the forward pass for every tap. So the first stage leaves
+the costly values that terms share in temporaries, and the later ones read those.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from opforge import ir
+from opforge.ir import builder as build
+from opforge.opt import cse
+from opforge.transform.autodiff import loop_nests
+from opforge.transform.autodiff.loop_nests import Meet, Tapes
+
+# From this cost, a value is cheaper to read back than to compute several times.
+_COSTLY = 24
+
+
+def spilled(
+    work: ir.Block, gradients: Collection[ir.Buffer], meet: Meet, tapes: Tapes
+) -> ir.Block:
+    statements: list[ir.Statement] = []
+    for stage in work.statements:
+        if isinstance(stage, ir.For) and stage.is_grid:
+            known = len(tapes.declared)
+            parts = _cut(stage, gradients, meet, tapes)
+            statements += [*tapes.declared[known:], *parts]
+        else:
+            statements.append(stage)
+    return cse.tidied(ir.Block(tuple(statements)))
+
+
+def _cut(
+    stage: ir.For, gradients: Collection[ir.Buffer], meet: Meet, tapes: Tapes
+) -> list[ir.Statement]:
+    loops = loop_nests.perfect(stage)
+    body = loops[-1].body.statements
+    if cse.stored(stage) & cse.loaded(stage) or not all(map(tapes.passes, loops)):
+        return [stage]
+    columns = loop_nests.column_sums(loops[-1].body)
+    later = [own for own in _colliding(stage, gradients, meet) if own[0] not in columns]
+    moved = [store for own in later for store in own]
+    scattered = loop_nests.scattered(stage)
+    gathered = [store for store in moved if store.buffer.root not in scattered]
+
+    def adding(stores: list[ir.Store]) -> tuple[ir.Statement, ...]:
+        own = cse.only_stores(body, stores.__contains__)
+        return cse.live(ir.Block(own), cse.stored(*stores)).statements
+
+    shared = _shared(adding(gathered))
+    kept = {
+        var: tape for var in shared if (tape := tapes.make(var, loops, is_data=True))
+    }
+    first = [
+        *cse.only_stores(body, lambda store: store not in moved),
+        *(tape.store(var) for var, tape in kept.items()),
+    ]
+    parts = [first]
+    for own in later:
+        parts.append([])
+        recalls = kept if own[0] in gathered else {}
+        for statement in adding(own):
+            known = (var for var in ir.defined(statement) if var in recalls)
+            parts[-1] += [statement, *(kept[var].load(var) for var in known)]
+    return [loop_nests.around(loops, part) for part in parts]
+
+
+def _colliding(
+    stage: ir.For, gradients: Collection[ir.Buffer], meet: Meet
+) -> Iterator[list[ir.Store]]:
+    """The stores into each such gradient, but for one in deeper loops."""
+    stores: dict[ir.Buffer, dict[ir.Store, int]] = defaultdict(dict)
+    for store, nest in loop_nests.nested(ir.Block((stage,))):
+        if isinstance(store, ir.Store) and store.buffer.root in gradients:
+            stores[store.buffer.root][store] = len(nest)
+    for depths in stores.values():
+        own = list(depths)
+        if all(store.combine for store in own) and any(
+            meet(a, b) for at, a in enumerate(own) for b in own[at:]
+        ):
+            deepest, *rest = sorted(own, key=lambda store: -depths[store])
+            is_alone = rest and depths[rest[0]] < depths[deepest]
+            yield rest if is_alone and not meet(deepest, deepest) else own
+
+
+def _shared(statements: tuple[ir.Statement, ...]) -> list[ir.Var]:
+    """The last costly values on which more than one term rests."""
+    reads = {s: ir.free_variables(ir.Block((s,))) for s in statements}
+    slices: dict[ir.Var, set[ir.Statement]] = defaultdict(set)
+    for statement in statements:
+        own = {statement}.union(*(slices[var] for var in reads[statement]))
+        slices.update(dict.fromkeys(ir.defined(statement), own))
+
+    found: list[ir.Var] = []
+    terms: dict[ir.Var, set[tuple[ir.Statement, int]]] = defaultdict(set)
+    for statement in reversed(statements):
+        served: set[tuple[ir.Statement, int]] = {
+            (store, run)
+            for store, nest in loop_nests.nested(ir.Block((statement,)))
+            if isinstance(store, ir.Store)
+            for run in range(2 if nest else 1)
+        }
+        for var in ir.defined(statement):
+            if len(terms[var]) > 1 and sum(map(_cost, slices[var])) >= _COSTLY:
+                found.append(var)
+            else:
+                served |= terms[var]
+        for var in reads[statement]:
+            terms[var] |= served
+    return found
+
+
+def _cost(statement: ir.Statement) -> int:
+    if any(isinstance(s, ir.For | ir.Loop) for s in ir.within(statement)):
+        return _COSTLY
+    floats = (e for e in ir.all_expressions(ir.Block((statement,))) if e.type.is_float)
+    return build.cost(*floats) + sum(
+        isinstance(s, ir.Load) for s in ir.within(statement)
+    )

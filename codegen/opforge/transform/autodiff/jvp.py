@@ -1,0 +1,113 @@
+"""Forward mode: computes each active value's tangent beside the value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from opforge import ir
+from opforge.ir import builder as build
+from opforge.opt import cse
+from opforge.transform.autodiff import rules
+from opforge.transform.autodiff.activity import Holder
+
+
+def with_tangents(
+    block: ir.Block,
+    active: frozenset[Holder],
+    seeds: Mapping[ir.Var, ir.Expr],
+    twins: Mapping[ir.Buffer, ir.Buffer],
+) -> ir.Block:
+    """A block that yields the tangents of what this one yields.
+
+    It must be `in_steps`, and reduce or accumulate active values only by adding.
+    `twins` has the tensor that holds each active tensor's tangents.
+    """
+    found = _Tangents(active, dict(seeds), twins).block(
+        block, [True] * len(block.yields)
+    )
+    return ir.Block(found.statements, found.yields[len(block.yields) :])
+
+
+class _Tangents:
+    def __init__(
+        self,
+        active: frozenset[Holder],
+        tangents: dict[ir.Var, ir.Expr],
+        twins: Mapping[ir.Buffer, ir.Buffer],
+    ) -> None:
+        self._active, self._tangents, self._twins = active, tangents, twins
+        self._builder = build.Builder()
+
+    def block(self, block: ir.Block, flags: list[bool]) -> ir.Block:
+        """Yields, after its own values, the tangents of the flagged ones."""
+        with self._builder.block() as statements:
+            for statement in block.statements:
+                self._statement(statement)
+        return ir.Block(tuple(statements), self._extended(block.yields, flags))
+
+    def _of(self, value: ir.Expr) -> ir.Expr:
+        found = self._tangents.get(value) if isinstance(value, ir.Var) else None
+        return found or rules.zero(value.type)
+
+    def _extended(
+        self, values: tuple[ir.Expr, ...], flags: list[bool]
+    ) -> tuple[ir.Expr, ...]:
+        flagged = (value for value, flag in zip(values, flags, strict=True) if flag)
+        return *values, *map(self._of, flagged)
+
+    def _new(self, *variables: ir.Var) -> tuple[ir.Var, ...]:
+        new = {v: ir.Var(f"d_{v.name}", v.type) for v in variables if v in self._active}
+        self._tangents.update(new)
+        return tuple(new.values())
+
+    def _statement(self, statement: ir.Statement) -> None:
+        emit = self._builder.emit
+        flags = [var in self._active for var in ir.defined(statement)]
+        match statement:
+            case ir.Let() if any(flags):
+                emit(statement)
+                self._let(statement)
+            case ir.Load(var, buffer, cell) if any(flags):
+                emit(statement)
+                emit(ir.Load(self._new(var)[0], self._twins[buffer], cell))
+            case ir.Store(buffer, _, value) if buffer.root in self._active:
+                emit(statement)
+                emit(
+                    replace(
+                        statement, buffer=self._twins[buffer], value=self._of(value)
+                    )
+                )
+            case ir.If(condition, then, otherwise, results):
+                sides = self.block(then, flags), self.block(otherwise, flags)
+                emit(ir.If(condition, *sides, results + self._new(*results)))
+            case ir.For(combine=combine, carried=carried) if combine:
+                emit(statement)
+                if any(flags):
+                    body = self.block(statement.body, flags)
+                    terms = replace(body, yields=body.yields[1:])
+                    emit(replace(statement, body=terms, carried=self._new(*carried)))
+            case ir.For() | ir.Loop():
+                initial = self._extended(statement.initial, flags)
+                carried = statement.carried + self._new(*statement.carried)
+                if isinstance(statement, ir.Loop):
+                    test = self.block(statement.test, [False])
+                    statement = replace(statement, test=test)
+                body = self.block(statement.body, flags)
+                emit(replace(statement, carried=carried, initial=initial, body=body))
+            case _:
+                emit(statement)
+
+    def _let(self, let: ir.Let) -> None:
+        operands, value = ir.operands(let.value), let.value
+        if isinstance(value, ir.Select):
+            tangent = build.select(value.condition, *map(self._of, operands[1:]))
+        else:
+            terms = [
+                rules.scaled(self._builder, let, at, self._of(operands[at]))
+                for at in rules.sloping(value)
+                if operands[at] in self._tangents
+            ]
+            tangent = build.cast(rules.total(terms) or self._of(value), let.var.type)
+        name = cse.PART if let.var.name == cse.PART else f"d_{let.var.name}"
+        self._tangents[let.var] = self._builder.bind(tangent, name)

@@ -1,0 +1,70 @@
+"""Private forms of pointwise ops, which run only where a further tensor is not zero.
+
+A recorded formula runs both sides of a branch, on whole tensors. In `f(x) if x > 0 else
+0` it calls the masked form of `f`, whose checks and loops never see the other elements.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opforge import ir
+from opforge.frontend.environment import Environment
+from opforge.frontend.scalar.variants import lower_op
+from opforge.ir import builder as build
+from opforge.ir import builtins
+from opforge.ir.programs import Kernel
+from opforge.spec.declarations import Op
+from opforge.spec.diagnostics import Report
+from opforge.spec.schema import Kind, Parameter, Schema
+from opforge.transform.autodiff import rules
+from opforge.transform.autodiff.formulas import Derivatives, differentiate
+
+
+def masked_schema(schema: Schema) -> Schema:
+    plain = (
+        replace(a, keyword_only=False, has_default=False) for a in schema.arguments
+    )
+    mask = Parameter("_opforge_mask", Kind.TENSOR, schema.span)
+    name = f"_opforge_masked_{schema.name}"
+    return replace(schema, name=name, arguments=(*plain, mask))
+
+
+def define(
+    environment: Environment, op: Op, report: Report
+) -> tuple[Kernel, Derivatives | None]:
+    """It has the body and the formulas of `op`. Its other elements are zeros."""
+    masked, library = op.as_private(masked_schema(op.schema)), environment.library
+    environment = replace(
+        environment,
+        library=replace(
+            library, derivatives={**library.derivatives, masked: library.entry(op)}
+        ),
+        bodies={**environment.bodies, masked: environment.bodies[op]},
+    )
+    forward = _predicated(lower_op(environment, masked, report))
+    if not (derivatives := differentiate(environment, masked, report)):
+        return forward, None
+    mask = len(op.schema.arguments)
+    return forward, replace(
+        derivatives,
+        gradients=tuple(
+            replace(each, saves=(*each.saves, mask)) for each in derivatives.gradients
+        ),
+        fused=_predicated(derivatives.fused),
+        recorded=_predicated(derivatives.recorded),
+        tangents=derivatives.tangents and _predicated(derivatives.tangents),
+    )
+
+
+def _predicated(kernel: Kernel) -> Kernel:
+    def predicated(function: ir.Function) -> ir.Function:
+        mask, body = function.inputs[len(kernel.op.schema.arguments) - 1], function.body
+        is_set = build.call(builtins.NOT_EQUAL, mask, rules.zero(mask.type))
+        zeros = ir.Block((), tuple(rules.zero(value.type) for value in body.yields))
+        results = tuple(ir.Var("value", value.type) for value in body.yields)
+        branch = ir.If(is_set, body, zeros, results)
+        return replace(function, body=ir.Block((branch,), results))
+
+    variants = (replace(v, function=predicated(v.function)) for v in kernel.variants)
+    return replace(kernel, variants=tuple(variants))

@@ -1,0 +1,208 @@
+"""Leaves out, at run time, the work and the memory of the results that nobody wants.
+
+Such a result is empty. The nests of loops stay as they are, for a schedule's sake: only
+their innermost statements go under a branch, and an unwanted reduction has no passes.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import groupby
+from typing import TypeAlias
+
+from opforge import ir
+from opforge.ir import builder as build
+from opforge.opt import cse
+from opforge.transform.autodiff import loop_nests, rules
+
+_Needs: TypeAlias = frozenset[ir.Buffer]
+"""The results for which something is computed."""
+
+# Below this cost, arithmetic is not worth a branch.
+_CHEAP = 8
+
+
+def guarded(work: ir.Block, flags: Mapping[ir.Buffer, ir.Expr]) -> ir.Block:
+    """`flags` says whether each result is wanted. At least one is."""
+    return _Guards(work, flags).work() if len(flags) > 1 else work
+
+
+class _Guards:
+    def __init__(self, work: ir.Block, flags: Mapping[ir.Buffer, ir.Expr]) -> None:
+        self._work, self._flags, self._all = work, flags, frozenset(flags)
+        self._buffers: dict[ir.Buffer, _Needs] = defaultdict(frozenset)
+        self._variables: dict[ir.Var, _Needs] = defaultdict(frozenset)
+        self._declared = [s for s in work.statements if isinstance(s, ir.Declare)]
+        self._skipped = {
+            s
+            for s in work.statements
+            if loop_nests.scattered(s)
+            or loop_nests.is_ragged(s)
+            or cse.stored(s).isdisjoint(flags)
+        }
+        """The host skips these whole. Others stay in sight of the zeros they add to."""
+        indices = {s.index for s in ir.walk(work) if isinstance(s, ir.For)}
+        self._walked = {
+            (store.buffer.root, axis)
+            for store in ir.walk(work)
+            if isinstance(store, ir.Store)
+            for axis, subscript in enumerate(store.subscripts)
+            if subscript in indices
+        }
+        for declared in self._declared:
+            if declared.buffer in flags:
+                self._buffers[declared.buffer] = frozenset([declared.buffer])
+            elif declared.span:  # The author's own must be seen to be filled.
+                self._buffers[declared.buffer] = self._all
+
+    def work(self) -> ir.Block:
+        while True:
+            before = dict(self._buffers)
+            self._variables.clear()
+            work = self._block(self._work, self._all, [])
+            if before == self._buffers:
+                return self._emptied(cse.numbered(work))
+
+    def _wants(self, needs: _Needs) -> ir.Expr:
+        return build.disjunction(f for b, f in self._flags.items() if b in needs)
+
+    def _demand(self, needs: _Needs, *values: ir.Expr) -> None:
+        for var in ir.variables(*values):
+            self._variables[var] |= needs
+
+    def _block(self, block: ir.Block, known: _Needs, wanted: list[_Needs]) -> ir.Block:
+        """One of `known` is wanted wherever the block runs. `wanted` is by yield."""
+        for value, needs in zip(block.yields, wanted, strict=True):
+            self._demand(needs, value)
+        marked = [self._statement(s, known) for s in reversed(block.statements)][::-1]
+        statements: list[ir.Statement] = []
+        position = 0
+        for needs, run in groupby(marked, key=lambda pair: pair[1]):
+            own = tuple(statement for statement, _ in run)
+            position += len(own)
+            if needs == known or _is_cheap(own):
+                statements += own
+                continue
+            rest = ir.Block(tuple(s for s, _ in marked[position:]), block.yields)
+            later = set(ir.free_variables(rest))
+            results = tuple(v for s in own for v in ir.defined(s) if v in later)
+            nothing = ir.Block((), tuple(rules.zero(var.type) for var in results))
+            taken = ir.Block(own, results)
+            statements.append(ir.If(self._wants(needs), taken, nothing, results))
+        return ir.Block(tuple(statements), block.yields)
+
+    def _needs(self, statement: ir.Statement, known: _Needs) -> _Needs:
+        """Subscripts and conditions are always computed, to keep accesses in range."""
+        defined = ir.defined(statement)
+        if not all(var.type.is_float for var in defined):
+            return known
+        needs = frozenset[ir.Buffer]().union(
+            *(self._variables[var] for var in defined),
+            *(self._buffers[buffer] for buffer in cse.stored(statement)),
+        )
+        return needs & known or known
+
+    def _statement(
+        self, statement: ir.Statement, known: _Needs
+    ) -> tuple[ir.Statement, _Needs]:
+        """The statement, and the results for which it runs."""
+        needs = self._needs(statement, known)
+        wanted = [self._variables[var] & needs for var in ir.defined(statement)]
+        if any(map(self._is_always_written, cse.stored(statement))):
+            runs = known
+        else:
+            runs = needs
+        match statement:
+            case ir.Store(_, cell, value):
+                self._demand(needs, value)
+                self._demand(runs, *cell)
+                return statement, runs
+            case ir.Load(_, buffer):
+                self._buffers[buffer.root] |= needs
+            case ir.If():
+                if any(isinstance(s, ir.For) for s in ir.within(statement)):
+                    runs = known
+                wanted = [
+                    w if v.type.is_float else runs
+                    for v, w in zip(statement.results, wanted, strict=True)
+                ]
+                statement = ir.map_blocks(
+                    statement, lambda b: self._block(b, runs, wanted)
+                )
+            case ir.For(start=start, stop=stop, combine=combine) if combine:
+                body = self._block(statement.body, needs, [needs])
+                if needs != known:
+                    stop = build.select(self._wants(needs), stop, start)
+                statement, runs = replace(statement, stop=stop, body=body), known
+            case ir.For(body=body, is_grid=True) if statement in self._skipped:
+                statement = replace(statement, body=self._block(body, runs, []))
+            case ir.For(body=body) if not statement.carried:
+                has_loops = any(isinstance(s, ir.For) for s in body.statements)
+                inside = known if has_loops else runs
+                body = self._block(body, inside, [])
+                if inside != known:
+                    body = ir.Block((ir.If(self._wants(runs), body, ir.Block(), ()),))
+                statement, runs = replace(statement, body=body), known
+            case ir.For() | ir.Loop():
+                statement = ir.map_blocks(
+                    statement, lambda b: self._block(b, known, [known] * len(b.yields))
+                )
+                runs = known
+        self._demand(runs, *ir.expressions(statement))
+        return statement, runs
+
+    def _is_always_written(self, buffer: ir.Buffer) -> bool:
+        """One store to each cell costs less than zeros and then additions."""
+        return buffer in self._flags and self._axis(buffer) is None
+
+    def _axis(self, root: ir.Buffer) -> int | None:
+        """The one to empty, on whose length no proof can then rest.
+
+        That is one which data subscripts, or else the last, so a batch can be sharded.
+        """
+        plain = [axis for axis, group in enumerate(root.groups) if not group]
+        if plain:
+            return min(reversed(plain), key=lambda axis: (root, axis) in self._walked)
+        has_corners = any(declared.buffer.base is root for declared in self._declared)
+        return len(root.shape) - 1 if root.shape and not has_corners else None
+
+    def _emptied(self, work: ir.Block) -> ir.Block:
+        """Gives a tensor that is not needed no elements."""
+        new: dict[ir.Buffer, ir.Buffer] = {}
+        sizes: dict[ir.Buffer, ir.Let] = {}
+        for declared in self._declared:
+            buffer, root = declared.buffer, declared.buffer.root
+            needs, axis = self._buffers[root], self._axis(root)
+            if (
+                needs in (self._all, frozenset())
+                or axis is None
+                or root.role is ir.Role.ARGUMENT
+            ):
+                continue
+            if not buffer.base:
+                size = buffer.shape[axis]
+                name = size.name if isinstance(size, ir.Var) else "size"
+                chosen = ir.Select(self._wants(needs), size, loop_nests.ZERO)
+                sizes[root] = ir.Let(ir.Var(name, size.type), chosen)
+            shape = (*buffer.shape[:axis], sizes[root].var, *buffer.shape[axis + 1 :])
+            new[buffer] = replace(buffer, shape=shape, base=new.get(root))
+
+        def change(statement: ir.Statement) -> list[ir.Statement]:
+            if not isinstance(statement, ir.Access | ir.Declare):
+                return [statement]
+            if not (buffer := new.get(statement.buffer)):
+                return [statement]
+            if isinstance(statement, ir.Declare) and not buffer.base:
+                let = sizes[statement.buffer]
+                shape = tuple(let.value if n is let.var else n for n in buffer.shape)
+                return [let, replace(statement, buffer=buffer, sizes=shape)]
+            return [replace(statement, buffer=buffer)]
+
+        return ir.rewrite(work, change)
+
+
+def _is_cheap(statements: tuple[ir.Statement, ...]) -> bool:
+    values = [s.value for s in statements if isinstance(s, ir.Let)]
+    return len(values) == len(statements) and build.cost(*values) < _CHEAP

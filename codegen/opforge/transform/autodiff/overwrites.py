@@ -1,0 +1,114 @@
+"""What a kernel's stores do to the cells that were read or written before them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+from opforge import ir
+from opforge.transform.autodiff import loop_nests, rules
+from opforge.transform.autodiff.activity import Holder
+from opforge.transform.autodiff.loop_nests import Meet
+
+
+class Overwrites:
+    def __init__(self, work: ir.Block, active: frozenset[Holder], meet: Meet) -> None:
+        self._work, self._active, self._meet = work, active, cache(meet)
+        self.nests = {
+            s: n for s, n in loop_nests.nested(work) if isinstance(s, ir.Access)
+        }
+        self._positions = {access: at for at, access in enumerate(self.nests)}
+        self._started = {
+            s.buffer for s in work.statements if isinstance(s, ir.Declare) and s.start
+        }
+
+    def stores(self, root: ir.Buffer) -> list[ir.Store]:
+        return [
+            s for s in self.nests if isinstance(s, ir.Store) and s.buffer.root is root
+        ]
+
+    def loads(self, root: ir.Buffer) -> list[ir.Load]:
+        """Those that are active."""
+        every = (s for s in self.nests if isinstance(s, ir.Load))
+        return [s for s in every if s.buffer.root is root and s.var in self._active]
+
+    def spoiler(self, load: ir.Load) -> ir.Store | None:
+        """A store that may change what a load has read."""
+        stores = self.stores(load.buffer.root)
+        later = next((s for s in stores if self._may_follow(s, load)), None)
+        if later and load.buffer.root not in self._started:
+            # A cell is not read before its first store, so an only store is no danger.
+            pairs = ((a, b) for a in stores for b in stores)
+            return later if any(self._may_follow(*pair) for pair in pairs) else None
+        return later
+
+    def replaced(self, store: ir.Store) -> Iterator[ir.Store]:
+        """The stores of active values that this one may undo."""
+        for earlier in () if store.combine else self.stores(store.buffer.root):
+            is_active = not self._active.isdisjoint(rules.sources(earlier.value))
+            if is_active and self._may_follow(store, earlier):
+                yield earlier
+
+    def _may_follow(self, store: ir.Store, other: ir.Access) -> bool:
+        # Points of a grid that are not racing keep to their own cells.
+        shared = (loop for loop in self.nests[store] if loop in self.nests[other])
+        is_later = self._positions[store] > self._positions[other]
+        return (is_later or any(map(loop_nests.is_ordered, shared))) and self._meet(
+            other, store
+        )
+
+    def copy_into(self, result: ir.Buffer) -> tuple[ir.Load, ir.Store] | None:
+        """How a result starts as an argument, if each later store only updates a cell.
+
+        That is so where no two meet, and the argument is read only at the cells that
+        are then stored. Its gradient is the result's, updated likewise.
+        """
+        stores = self.stores(result)
+        if not stores or stores[0].combine or self.loads(result):
+            return None
+        first, *updates = stores
+        blocks = [b for s in ir.walk(self._work) for b in ir.blocks(s)]
+        beside = {s: block.statements for block in blocks for s in block.statements}
+        match beside.get(first):
+            case [ir.Load(var, source, cell) as load, _] if (
+                var is first.value
+                and source.role is ir.Role.ARGUMENT
+                and source.groups == result.groups
+                and cell == first.subscripts
+                and self._is_everywhere(first)
+                and all(a is b for a, b in zip(source.shape, result.shape, strict=True))
+            ):
+                pass
+            case _:
+                return None
+        if any(
+            store.combine or set(self.replaced(store)) - {first} for store in updates
+        ):
+            return None
+        for read in self.loads(source):
+            twins = (s for s in beside.get(read, ()) if s in updates)
+            if read is not load and not any(is_same_cell(read, s) for s in twins):
+                return None
+        return load, first
+
+    def _is_everywhere(self, store: ir.Store) -> bool:
+        outermost = self.nests[store][0] if self.nests[store] else None
+        if not isinstance(outermost, ir.For) or outermost not in self._work.statements:
+            return False
+        loops = loop_nests.perfect(outermost)
+        return (
+            store in loops[-1].body.statements
+            and all(loop.is_grid and loop.start is loop_nests.ZERO for loop in loops)
+            and tuple(loop.index for loop in loops) == store.subscripts
+            and tuple(loop.stop for loop in loops) == store.buffer.root.shape
+        )
+
+
+def is_same_cell(a: ir.Statement, b: ir.Statement) -> bool:
+    """Whether two accesses, to tensors of one shape, are spelt alike."""
+    return (
+        isinstance(a, ir.Access)
+        and isinstance(b, ir.Access)
+        and a.buffer.groups == b.buffer.groups
+        and a.subscripts == b.subscripts
+    )

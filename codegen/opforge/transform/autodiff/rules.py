@@ -1,0 +1,174 @@
+"""The chain rule for one operation, from the slopes in its built-in's record.
+
+A scalar's derivative is its own transpose, so both modes use these.
+
+Note [Strong zeros]
+In the chain rule, zero times anything is zero, even times an infinity or NaN. In
+`sqrt(max(x, 0))` at -1, the slope of `max` is 0 and that of `sqrt` is infinite, and the
+derivative is 0. One mode meets the zero first and the other meets it last, so it counts
+as either factor. These products are built-ins and not selects, since their own
+derivative by a factor that happens to be zero is the other factor.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+
+from opforge import ir
+from opforge.frontend.scalar.expressions import OPERATORS
+from opforge.ir import builder as build
+from opforge.ir import builtins, numbers
+from opforge.ir.builder import Builder
+from opforge.opt import cse
+from opforge.spec.dtypes import DType
+
+STRONG_MULTIPLY = replace(
+    builtins.MULTIPLY,
+    name="strong_multiply",
+    reference=lambda a, b: 0.0 if a == 0 or b == 0 else a * b,
+    spellings=builtins.runtime_function("strong_multiply", 2),
+)
+STRONG_DIVIDE = replace(
+    builtins.DIVIDE,
+    name="strong_divide",
+    reference=lambda a, b: 0.0 if a == 0 or math.isinf(b) else numbers.divide(a, b),
+    spellings=builtins.runtime_function("strong_divide", 2),
+)
+STRONG = {builtins.MULTIPLY: STRONG_MULTIPLY, builtins.DIVIDE: STRONG_DIVIDE}
+
+ALONG = builtins.Builtin(
+    "along",
+    3,
+    builtins.Domain.FLOATS,
+    lambda value, operand, slope: value,
+    {},
+    slopes=("d", "d * c", None),
+)
+"""Its first operand, whose derivative by the second is greater by the third."""
+
+
+def zero(dtype: DType) -> ir.Expr:
+    return build.constant(0, dtype)
+
+
+def one(dtype: DType) -> ir.Expr:
+    return build.constant(1, dtype)
+
+
+def detached(value: ir.Expr) -> ir.Expr:
+    return ir.Call(builtins.GRAD_AS, (value, zero(value.type)))
+
+
+def chained(operator: builtins.Builtin, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """A product or a quotient of derivatives. Most constants need no guard."""
+    constants = (each.value for each in (a, b) if isinstance(each, ir.Const))
+    is_safe = any(0 < abs(value) < math.inf for value in constants)
+    return build.call(operator if is_safe else STRONG[operator], a, b)
+
+
+def total(terms: Iterable[ir.Expr]) -> ir.Expr | None:
+    found = None
+    for term in terms:
+        match found, term:
+            case None, _:
+                found = term
+            case _, ir.Call(builtins.NEGATE, (negated,)):
+                found = build.call(builtins.SUBTRACT, found, negated)
+            case _:
+                found = build.call(builtins.ADD, found, term)
+    return found
+
+
+def settled(block: ir.Block, *, keeps_proxies: bool = False) -> ir.Block:
+    """Without the operations that only say what a value's derivative is."""
+    dropped = [ALONG] if keeps_proxies else [ALONG, builtins.GRAD_AS]
+
+    def plain(expr: ir.Expr) -> ir.Expr:
+        if isinstance(expr, ir.Call) and expr.builtin in dropped:
+            return plain(expr.operands[0])
+        return ir.map_operands(expr, plain)
+
+    return cse.tidied(ir.map_expressions(block, plain))
+
+
+def sloping(value: ir.Expr) -> list[int]:
+    """The positions of the operands that a value has a derivative by."""
+    if not value.type.is_float:
+        return []
+    match value:
+        case ir.Call(builtin):
+            return [at for at, slope in enumerate(builtin.slopes) if slope]
+        case ir.Cast(operand) if operand.type.is_float:
+            return [0]
+        case ir.Select():
+            return [1, 2]
+    return []
+
+
+def sources(value: ir.Expr) -> list[ir.Var]:
+    """The variables that a value has a derivative by."""
+    if isinstance(value, ir.Var):
+        return [value] if value.type.is_float else []
+    return [var for at in sloping(value) for var in sources(ir.operands(value)[at])]
+
+
+def scaled(builder: Builder, let: ir.Let, position: int, seed: ir.Expr) -> ir.Expr:
+    """`seed` times the derivative of a variable by one operand, in the seed's type."""
+    value = let.value
+    if isinstance(value, ir.Select):
+        nothing = zero(seed.type)
+        sides = (seed, nothing) if position == 1 else (nothing, seed)
+        return build.select(value.condition, *sides)
+    if not isinstance(value, ir.Call):
+        return seed
+    names = dict(zip("abc", value.operands, strict=False)) | {"y": let.var, "d": seed}
+    slope = value.builtin.slopes[position]
+    assert slope
+    for statement in _parsed(slope):
+        match statement:
+            case ast.Assign([ast.Name(name)], node):
+                names[name] = builder.bind(_built(node, names), name)
+            case ast.Expr(node):
+                return _built(node, names)
+    raise ValueError(f"the slope of {value.builtin} does not end in an expression")
+
+
+@cache
+def _parsed(slope: str) -> list[ast.stmt]:
+    return ast.parse(slope).body
+
+
+@cache
+def _has_seed(node: ast.expr) -> bool:
+    return any(isinstance(n, ast.Name) and n.id == "d" for n in ast.walk(node))
+
+
+def _built(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
+    def call(builtin: builtins.Builtin, *nodes: ast.expr) -> ir.Expr:
+        return build.call(builtin, *(_built(each, names) for each in nodes))
+
+    match node:
+        case ast.Name(name) if name in names:
+            return names[name]
+        case ast.Name(name):
+            return build.constant(builtins.CONSTANTS[name], names["y"].type)
+        case ast.Constant(int(number) | float(number)):
+            return build.constant(number, names["y"].type)
+        case ast.UnaryOp(op, operand):
+            return call(OPERATORS[type(op)], operand)
+        case ast.BinOp(left, ast.Mult() | ast.Div() as op, right) if _has_seed(node):
+            factors = _built(left, names), _built(right, names)
+            return chained(OPERATORS[type(op)], *factors)
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+            return call(OPERATORS[type(op)], left, right)
+        case ast.BoolOp(op, both):
+            return call(builtins.AND if isinstance(op, ast.And) else builtins.OR, *both)
+        case ast.Call(ast.Name(name), operands):
+            return call(builtins.IN_SLOPES[name], *operands)
+        case ast.IfExp(test, then, otherwise):
+            return build.select(*(_built(n, names) for n in (test, then, otherwise)))
+    raise ValueError(f"a slope cannot contain {ast.unparse(node)}")

@@ -1,0 +1,66 @@
+"""A shaped kernel's derivatives: those of its entry, and the rest from its body."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opforge.frontend.composite.programs import Programs
+from opforge.frontend.kernel.variants import lower_kernel
+from opforge.ir.programs import ShapedKernel
+from opforge.spec.diagnostics import Diagnostic
+from opforge.transform.autodiff.activity import asking_for_entry
+from opforge.transform.autodiff.bodies import Meetings
+from opforge.transform.autodiff.calls import Stated
+from opforge.transform.autodiff.kernels import Derived, derive_kernels
+from opforge.transform.autodiff.tensor_formulas import (
+    TensorDerivatives,
+    differentiate_tensors,
+)
+from opforge.transform.autodiff.wiring import Links
+
+
+def differentiate_kernel(
+    programs: Programs, kernel: ShapedKernel, meetings: Meetings
+) -> list[tuple[ShapedKernel, TensorDerivatives | None]]:
+    """The kernel, and then the private ones that it needs, each with its formulas."""
+    op, library, floats = kernel.op, programs.environment.library, kernel.floats
+    entry = library.entry(op)
+    stated = differentiate_tensors(programs, op, floats, kernel.carriers)
+    constant = entry.constant_results
+    outputs = tuple(r for r in op.schema.results if r.name in floats - constant)
+    unstated = tuple(t for t in entry.unstated if t.name in floats)
+    if not outputs or not unstated:
+        return [(kernel, stated if stated and stated.gradients else None)]
+
+    covered, source = entry.covered, kernel
+    if not kernel.callees.isdisjoint(library.derivatives):
+        source = lower_kernel(programs.environment, op, programs.report, Stated(2))
+
+    def derive(names: set[str]) -> Derived:
+        inputs = tuple(t for t in op.schema.tensors if t.name in names & floats)
+        return derive_kernels(source, inputs, outputs, meetings, library.overloads)
+
+    # A second derivative of one gradient is by every input, whoever gave its formula.
+    with asking_for_entry(op, unstated):
+        try:
+            derived = derive({t.name for t in (*unstated, *covered)})
+        except Diagnostic:
+            if not covered:
+                raise
+            derived = derive({t.name for t in unstated})
+    links = Links(op, derived, [t for t in covered if t not in derived.inputs])
+
+    # Beside a formula, tangents follow from the gradients, so that the modes agree.
+    given = {r.name for f in entry.tangents for r in f.targets}
+    given |= entry.linear_results
+    own = links.of_op(
+        unstated, [r for r in outputs if not covered and r.name not in given]
+    )
+    if stated:
+        own = replace(
+            stated,
+            gradients=stated.gradients + own.gradients,
+            tangents=stated.tangents + own.tangents,
+            unstated=(),
+        )
+    return [(kernel, own), *((each, links.of_kernel(each)) for each in derived.kernels)]

@@ -1,0 +1,176 @@
+"""Detaches an extreme that cancels out, as the peak that a softmax subtracts does.
+
+Its gradient is zero but for rounding, and would cost a search for the winner and a sum
+for each use. To see that it cancels, follow the slope of each later value by it: that
+is a constant until `exp`, and then a constant times the value itself, until `log`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from opforge import ir
+from opforge.ir import builtins
+from opforge.opt import cse
+from opforge.transform.autodiff import loop_nests, rules
+from opforge.transform.autodiff.activity import Holder
+
+_EXP, _LOG = builtins.FUNCTIONS["exp"], builtins.FUNCTIONS["log"]
+
+
+def detached(block: ir.Block, active: frozenset[Holder]) -> ir.Block:
+    statements: list[ir.Statement] = []
+    extremes: set[ir.Var] = set()
+    for at, outer in enumerate(block.statements):
+        statement = ir.map_blocks(outer, lambda inner: detached(inner, active))
+        pivots: set[ir.Var] = set()
+        if _gives_extreme(statement, extremes):
+            rest = ir.Block(block.statements[at + 1 :], block.yields)
+            given = [var for var in ir.defined(statement) if var in active]
+            extremes.update(given)
+            pivots = {var for var in given if _cancels(var, rest)}
+        statements.append(renamed := cse.renaming(statement, pivots))
+        statements += (
+            ir.Let(old, ir.Call(builtins.GRAD_AS, (new, rules.zero(old.type))))
+            for old, new in zip(ir.defined(statement), ir.defined(renamed), strict=True)
+            if old in pivots
+        )
+    return ir.Block(tuple(statements), block.yields)
+
+
+def _gives_extreme(statement: ir.Statement, known: set[ir.Var]) -> bool:
+    """Also where it only chooses between an earlier one and a default."""
+    for each in ir.within(statement) if ir.defined(statement) else ():
+        match each:
+            case ir.For(combine=used) | ir.Let(value=ir.Call(used)) if (
+                used in builtins.EXTREMES
+            ):
+                return True
+            case ir.Let(value=ir.Select(_, a, b)) if a in known or b in known:
+                return True
+    return False
+
+
+def _cancels(pivot: ir.Var, rest: ir.Block) -> bool:
+    try:
+        return not any(_Rates({pivot: _Rate(1)}).block(rest))
+    except _Unknown:
+        return False
+
+
+class _Unknown(Exception):
+    """Some slope has neither of the two forms, or reaches a tensor."""
+
+
+@dataclass(frozen=True)
+class _Rate:
+    """A slope: a number, times powers of values that the pivot does not change."""
+
+    number: float = 0
+    powers: frozenset[tuple[Hashable, int]] = frozenset()
+    is_relative: bool = False
+    """Whether the value itself is a further factor."""
+
+    def __bool__(self) -> bool:
+        return self.number != 0
+
+    def plus(self, other: _Rate, sign: int) -> _Rate:
+        if self and other and self.powers != other.powers:
+            raise _Unknown
+        number = self.number + sign * other.number
+        return replace(self or other, number=number) if number else _Rate()
+
+    def times(self, factor: ir.Expr, power: int) -> _Rate:
+        if isinstance(factor, ir.Const) and 0 < abs(factor.value) < math.inf:
+            scale = factor.value if power > 0 else 1 / factor.value
+            return replace(self, number=self.number * scale)
+        if not isinstance(factor, ir.Var | ir.Read):
+            raise _Unknown
+        powers = Counter(dict(self.powers))
+        powers[cse.key(factor)] += power
+        return replace(self, powers=frozenset(p for p in powers.items() if p[1]))
+
+
+class _Rates:
+    def __init__(self, known: dict[ir.Var, _Rate]) -> None:
+        self._known = known
+
+    def block(self, block: ir.Block) -> list[_Rate]:
+        for statement in block.statements:
+            found = self._statement(statement)
+            self._known.update(zip(ir.defined(statement), found, strict=True))
+        return [self._of(value) for value in block.yields]
+
+    def _statement(self, statement: ir.Statement) -> Sequence[_Rate]:
+        match statement:
+            case ir.Let(_, value):
+                return [self._of(value)]
+            case ir.If(_, then, otherwise):
+                for side in then, otherwise:
+                    self.block(side)
+                sides = zip(then.yields, otherwise.yields, strict=True)
+                return [self._either(pair) for pair in sides]
+            case ir.For():
+                return self._loop(statement)
+        if any(map(self._of, ir.all_expressions(ir.Block((statement,))))):
+            raise _Unknown
+        return [_Rate() for _ in ir.defined(statement)]
+
+    def _loop(self, loop: ir.For) -> list[_Rate]:
+        """Guesses from a first pass what the carried values keep, and checks that."""
+        body = (loop_nests.as_scan(loop) if loop.combine else loop).body
+        if not loop.carried:
+            return self.block(body)
+        firsts = dict(zip(loop.carried, loop.initial, strict=True))
+        guess = self.block(ir.substitute(body, firsts))
+        self._known.update(zip(loop.carried, guess, strict=True))
+        own = {var for each in ir.within(loop) for var in ir.introduced(each)}
+        if self.block(body) != guess or any(
+            var in own for rate in guess for var, _ in rate.powers
+        ):
+            raise _Unknown
+        return [self._either(pair) for pair in firsts.items()]
+
+    def _either(self, values: Iterable[ir.Expr]) -> _Rate:
+        """The one rate that all have. A zero has any relative rate."""
+        rates = {value: self._of(value) for value in values}
+        rate = next(filter(None, rates.values()), _Rate())
+        for value, own in rates.items():
+            is_zero = isinstance(value, ir.Const) and value.value == 0
+            if own != rate and not (is_zero and rate.is_relative):
+                raise _Unknown
+        return rate
+
+    def _of(self, expr: ir.Expr) -> _Rate:
+        if isinstance(expr, ir.Var):
+            return self._known.get(expr, _Rate())
+        operands = ir.operands(expr)
+        if not expr.type.is_float or not any(rates := list(map(self._of, operands))):
+            return _Rate()
+        if isinstance(expr, ir.Call):
+            return self._of_call(expr, rates)
+        return rates[0] if isinstance(expr, ir.Cast) else self._either(operands[1:])
+
+    def _of_call(self, call: ir.Call, rates: list[_Rate]) -> _Rate:
+        is_relative = all(rate.is_relative for rate in rates if rate)
+        is_absolute = not any(rate.is_relative for rate in rates)
+        sign = -1 if call.builtin in (builtins.SUBTRACT, builtins.DIVIDE) else 1
+        match call.builtin, rates:
+            case builtins.ADD | builtins.SUBTRACT, [a, b] if is_absolute:
+                return a.plus(b, sign)
+            case builtins.ADD | builtins.SUBTRACT, _:
+                return self._either(call.operands)
+            case builtins.MULTIPLY | builtins.DIVIDE, [a, b] if is_relative:
+                return a.plus(b, sign)
+            case builtins.MULTIPLY | builtins.DIVIDE, [a, b] if not b:
+                return a.times(call.operands[1], sign)
+            case builtins.MULTIPLY, [a, b] if not a:
+                return b.times(call.operands[0], 1)
+            case builtins.NEGATE, [a]:
+                return a if is_relative else _Rate().plus(a, -1)
+            case function, [a] if function is (_LOG if is_relative else _EXP):
+                return replace(a, is_relative=not is_relative)
+        raise _Unknown

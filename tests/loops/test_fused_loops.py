@@ -1,0 +1,151 @@
+"""The passes that spare a kernel a walk over its data, or a costly call."""
+
+import math
+import random
+
+import pytest
+
+from opforge import ir
+from opforge.analysis.accesses import loads
+from opforge.ir.builtins import Target
+from opforge.ir.interpreter import CheckFailed
+from opforge.ir.kernel_interpreter import Array
+from opforge.target.register_pressure import bunched
+from opforge.target.vectorize import forms
+from support.gradients import assert_differentiates, derived_ops
+from support.kernels import assert_agrees, kernel_op, planned
+from support.plan_machine import PlanMachine
+
+NORM = """
+x: T[B, S, D]
+w: T[D]
+result: T[B, S, D]
+for b, s in grid(B, S):
+    r = rsqrt(sum(x[b, s, d] ** 2 for d in range(D)))
+    for d in grid(D):
+        result[b, s, d] = x[b, s, d] * r * w[d] + w[d] ** 2
+"""
+LEADING = """
+x: T[N]
+picks: i64[M]
+check(M <= N, "too many")
+result: T[N] = x
+for m in grid(M):
+    result[m] = 10 * x[picks[m]]
+"""
+
+
+def noise(draw, *shape):
+    return Array.of(shape, (draw.uniform(-1, 1) for _ in range(math.prod(shape))))
+
+
+def test_a_norm_gets_both_gradients_from_one_pass(tmp_path):
+    text = kernel_op(NORM, "f(Tensor x, Tensor w) -> Tensor", "{T: f64}")
+    ops, draw = derived_ops(tmp_path, text), random.Random(0)
+    [plan] = ops.backward.plans.values()
+    for launches in plan.launches.values():
+        stages = (s for s in ir.walk(launches.host) if isinstance(s, ir.Stage))
+        read = [{load.buffer.name for load in loads(stage)} for stage in stages]
+        assert sum("x" in names for names in read) == 1
+    assert_differentiates(ops, [noise(draw, 2, 3, 2), noise(draw, 2)], draw)
+
+
+def test_a_norms_backward_takes_both_row_sums_in_one_loop(tmp_path):
+    text = kernel_op(NORM, "f(Tensor x, Tensor w) -> Tensor", "{T: f64}")
+    [plan] = derived_ops(tmp_path, text).backward.plans.values()
+    host = plan.launches[Target.CUDA].host
+    stage = next(s for s in ir.walk(host) if isinstance(s, ir.Stage))
+    rows = forms(stage, Target.CUDA, plan.launches[Target.CUDA].stakes).rows
+    loops = (s for s in ir.walk(rows.body) if isinstance(s, ir.For))
+    assert [len(loop.carried) for loop in loops if loop.carried] == [2]
+    assert len(stage.survey.private) == 1
+
+
+def test_slow_arithmetic_waits_for_every_load_and_keeps_only_its_result(tmp_path):
+    body = """
+x: T[N]
+y: T[N]
+result: T[N]
+for n in grid(N):
+    a = exp(x[n])
+    b = a / (1 + a)
+    c = b * y[n] + a
+    result[n] = c * c
+"""
+    text = kernel_op(body, "f(Tensor x, Tensor y) -> Tensor", "{T: f64}")
+    plan = planned(tmp_path, text)[1]
+    host = plan.launches[Target.CUDA].host
+    [stage] = (s for s in ir.walk(host) if isinstance(s, ir.Stage))
+    [form] = forms(stage, Target.CUDA, plan.launches[Target.CUDA].stakes).along
+    *ahead, bunch, _ = bunched(form, form.body.statements[-1].body)
+    assert [load.buffer.name for load in loads(*ahead)] == ["x", "y"]
+    assert [let.var.name for let in bunch.lets] == ["a", "b", "c"]
+    assert [var.name for var in bunch.kept] == ["c"]
+
+
+class Counting(PlanMachine):
+    copies = 0
+
+    def _statement(self, statement):
+        self.copies += isinstance(statement, ir.Routine)
+        super()._statement(statement)
+
+
+@pytest.fixture
+def leading(tmp_path):
+    return planned(tmp_path, kernel_op(LEADING, "f(Tensor x, Tensor picks) -> Tensor"))[
+        1
+    ]
+
+
+@pytest.mark.parametrize(
+    ("picks", "expected", "copies"),
+    [([2, 0, 1], [30, 10, 20], 0), ([2, 0], [30, 10, 3], 1)],
+)
+def test_a_start_is_copied_only_if_some_of_it_stays(leading, picks, expected, copies):
+    arguments = [Array.of([3], [1, 2, 3]), Array.of([len(picks)], picks)]
+    machine = Counting(leading, arguments, random.Random(0), Target.SIMD)
+    assert (machine.run()["result"].flat(), machine.copies) == (expected, copies)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_fault_on_a_gpu_still_leaves_the_starting_value(leading, seed):
+    arguments = [Array.of([3], [1, 2, 3]), Array.of([3], [2, 7, 0])]
+    machine = PlanMachine(leading, arguments, random.Random(seed), Target.CUDA)
+    with pytest.raises(CheckFailed):
+        machine.run()
+    assert machine.results()["result"].flat() == [30, 2, 10]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "z + log1p(exp(-z)) if z > 0 else log1p(exp(z))",
+        "exp(z) + 1 if -z <= 0 else exp(-z)",
+        "exp(-z) if z < 0 else 1 / exp(z)",
+        "exp(2 * z) if z > 0.5 else -exp(z)",
+    ],
+)
+def test_both_sides_of_a_branch_share_a_costly_call(tmp_path, value):
+    body = (
+        f"x: T[N]\nresult: T[N]\nfor n in grid(N):\n  z = x[n]\n  result[n] = {value}"
+    )
+    program, plan, _ = planned(
+        tmp_path, kernel_op(body, "f(Tensor x) -> Tensor", "{T: f64}")
+    )
+    every = ir.subexpressions(*ir.all_expressions(plan.launches[Target.SIMD].host))
+    assert [e.builtin.name for e in every if isinstance(e, ir.Call)].count("exp") == 1
+    points = Array.of([7], [-800.0, -1.5, -0.0, 0.0, 0.25, 2.0, 800.0])
+    assert assert_agrees(program, plan, [points], random.Random(0))
+
+
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [("x[n] if n % 3 else -x[n]", 1), ("x[n] if n % 3 else x[N - 1 - n]", 2)],
+)
+def test_both_sides_of_a_branch_share_a_load(tmp_path, value, count):
+    body = f"x: T[N]\nresult: T[N]\nfor n in grid(N):\n  result[n] = {value}"
+    program, plan, _ = planned(tmp_path, kernel_op(body, "f(Tensor x) -> Tensor"))
+    assert len(loads(*plan.launches[Target.CUDA].host.statements)) == count
+    points = Array.of([5], [3, 1, 4, 1, 5])
+    assert assert_agrees(program, plan, [points], random.Random(0))

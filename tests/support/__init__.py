@@ -1,0 +1,1 @@
+"""What tests share: projects, cases, random programs and oracles."""

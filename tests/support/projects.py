@@ -1,0 +1,99 @@
+"""Writes, generates, builds and runs the projects that tests use."""
+
+import fcntl
+import importlib
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from opforge import compiling, project
+from support import builtin_cases, float_kernels, tensor_cases
+
+ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
+# Kept between runs, so that only what has changed is compiled again.
+BUILT = ROOT / "tests" / ".built"
+
+
+def write_project(folder, ops, derivatives=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "ops.yaml").write_text(textwrap.dedent(ops).lstrip("\n"))
+    if derivatives is not None:
+        text = textwrap.dedent(derivatives).lstrip("\n")
+        (folder / "derivatives.yaml").write_text(text)
+    return folder
+
+
+def copy_project(name, folder):
+    """Writes a fixture or an example, with the computed files that it may include."""
+    example = ROOT / "examples" / name
+    sources = (
+        example.glob("*.yaml") if example.exists() else (FIXTURES / name).iterdir()
+    )
+    for source in sources:
+        (folder / source.name).write_bytes(source.read_bytes())
+    (folder / "builtins.yaml").write_text(builtin_cases.helpers_yaml())
+    (folder / "tensor_cases.yaml").write_text(tensor_cases.ops_yaml())
+    (folder / "float_kernels.yaml").write_text(float_kernels.ops_yaml())
+
+
+def ops_of(fixture):
+    """By name, each op of a fixture as an ops.yaml of its own."""
+    text = (FIXTURES / fixture / "ops.yaml").read_text()
+    header, *ops = re.split(r"(?m)^(?=- func)", text)
+    return {re.match(r"- func: (\w+)", op)[1]: header + op for op in ops}
+
+
+def generate_library(name):
+    """Generates a fixture or an example, and returns the package's folder."""
+    folder = BUILT / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        copy_project(name, folder)
+        package, changes = project.generate(folder)
+        changes.apply()
+    return package
+
+
+def load_library(name):
+    package = generate_library(name)
+    with compiling.compiler() as compile_package:
+        compile_package(package)
+    sys.path.insert(0, str(package.parent))
+    return importlib.import_module(package.name)
+
+
+def run_python(code, *, path=(), env=None, check=True, **options):
+    """Runs code in a new interpreter, with folders added to its path."""
+    folders = [*map(str, path), *filter(None, [os.environ.get("PYTHONPATH")])]
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(folders), **(env or {})},
+        capture_output=True,
+        text=True,
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def assert_identical(actual, expected):
+    """The same values, NaNs and signs of zero."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    if actual.is_floating_point():
+        numbers = ~expected.isnan()
+        assert torch.equal(actual.signbit()[numbers], expected.signbit()[numbers])
+
+
+def needs_free_memory(gibibytes):
+    """Skips the test unless the GPU has that much to spare."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gibibytes << 30:
+        pytest.skip(f"this needs {gibibytes} GiB of free GPU memory")
