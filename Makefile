@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CPP := $(shell find templates/runtime -name '*.h' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cu*')
 
-.PHONY: demo build test quick lint format benchmark
+.PHONY: demo build test quick lint format benchmark compare
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,11 @@ format: $(VENV)/installed
 	$(BIN)/black --quiet .
 	$(BIN)/clang-format -i $(CPP)
 	$(BIN)/opforge generate
+
+# Shows how the working tree's generated code differs from that of the commit BASE.
+BASE ?= HEAD
+compare: $(VENV)/installed
+	$(BIN)/python tools/compare_generated.py $(BASE)
 
 benchmark: build
 	$(BIN)/python -m benchmarks
