@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opforge import private_ops
-from opforge.analysis.aliasing import meetings
 from opforge.analysis.uniformity import check_calls
 from opforge.compiled import CheckedOp, CompositeOp, Plans, PointwiseOp, ShapedOp
 from opforge.emit import output, package
@@ -79,7 +78,7 @@ def _check_pointwise(names: Environment, op: Op, report: Report) -> PointwiseOp:
 def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[ShapedOp]:
     """The op, and the private ones that differentiate it."""
     op, plans = kernel.op, _plans(kernel)
-    (_, formulas), *derived = differentiate_kernel(programs, kernel, meetings)
+    (_, formulas), *derived = differentiate_kernel(programs, kernel)
     unstated = programs.environment.library.unstated(op)
     with asking_for_entry(op, (t for t in unstated if t.name in kernel.floats)):
         private = [ShapedOp(each, _plans(each), own) for each, own in derived]

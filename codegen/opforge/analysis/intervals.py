@@ -143,7 +143,7 @@ class Static(_Intervals[int]):
             case builtins.POWER:
                 largest = max(*map(abs, a), 1) ** max(b.high, 0)
                 return Interval(-largest, largest)
-            case trip_counts.PASSES:
+            case trip_counts.TRIP_COUNT:
                 largest = max(a.high, operands[1].high) - min(a.low, operands[1].low)
                 return Interval(-largest, largest)
         if builtin is _FMA:

@@ -120,7 +120,7 @@ class Algebra:
                 meaning = Meaning(self._small(*operands[1:]), operands=operands[1:])
                 meaning.condition = self, condition
                 return self._atom(("select", expr.type), operands, meaning)
-            case ir.Call(trip_counts.PASSES, bounds) if self.wraps or self._small(
+            case ir.Call(trip_counts.TRIP_COUNT, bounds) if self.wraps or self._small(
                 *operands[:2]
             ):
                 return self.value(trip_counts.unguarded(*bounds))

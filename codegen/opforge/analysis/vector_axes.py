@@ -16,9 +16,8 @@ from opforge.analysis.accesses import Dependence, Range, Site, sites
 from opforge.analysis.dependence import never_meet
 from opforge.analysis.symbolic_int import Algebra
 from opforge.ir import builder as build
-from opforge.ir import builtins
+from opforge.ir import builtins, trip_counts
 from opforge.ir import index_math as at
-from opforge.ir import trip_counts as counting
 from opforge.spec.dtypes import DType
 
 # In a channels-last tensor, this axis has unit stride.
@@ -213,7 +212,7 @@ def _length(
 ) -> ir.Expr:
     """A loop's passes. If data decides, a guess: the points share out what it walks."""
     if dependence.is_fixed(loop.index):
-        return counting.passes(loop.start, loop.stop)
+        return trip_counts.trip_count(loop.start, loop.stop)
     for buffer, axis in _moved(dependence, loop, data):
         sharers = dependence.sources(loop.start)
         extents = (

@@ -7,8 +7,7 @@ from functools import reduce
 
 from opforge import ir
 from opforge.ir import builder as build
-from opforge.ir import builtins
-from opforge.ir import trip_counts as counting
+from opforge.ir import builtins, trip_counts
 from opforge.spec.dtypes import DType
 
 
@@ -80,7 +79,7 @@ def in_range(value: ir.Expr, start: ir.Expr, stop: ir.Expr) -> ir.Expr:
 
 
 def passes(start: ir.Expr, stop: ir.Expr) -> ir.Expr:
-    return larger(counting.passes(start, stop), ZERO)
+    return larger(trip_counts.trip_count(start, stop), ZERO)
 
 
 def every(conditions: Iterable[ir.Expr]) -> ir.Expr:

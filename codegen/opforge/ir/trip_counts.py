@@ -1,4 +1,4 @@
-"""Counts the passes of a range without overflow, however far apart its bounds are."""
+"""Counts the iterations of a range without overflow, whatever its bounds are."""
 
 from __future__ import annotations
 
@@ -11,25 +11,27 @@ from opforge.spec.dtypes import DType
 _ONE = build.constant(1, DType.i64)
 
 
-def _passes(start: int, stop: int, step: int) -> int:
+def _trip_count(start: int, stop: int, step: int) -> int:
     count = -((start - stop) // step) if step else 0
     if count in DType.i64.range:
         return count
     return DType.i64.range[-1] if count > 0 else 0
 
 
-PASSES = Builtin("passes", 3, Domain.INTEGERS, _passes, runtime_function("passes", 3))
+TRIP_COUNT = Builtin(
+    "passes", 3, Domain.INTEGERS, _trip_count, runtime_function("passes", 3)
+)
 """`(stop - start) / step`, rounded up. It is zero or negative for an empty range.
 
 A count above i64 becomes the highest i64, and one below it becomes zero.
 """
 
 
-def passes(start: ir.Expr, stop: ir.Expr, step: ir.Expr = _ONE) -> ir.Expr:
+def trip_count(start: ir.Expr, stop: ir.Expr, step: ir.Expr = _ONE) -> ir.Expr:
     match start, step:
         case ir.Const(0), ir.Const(1):
             return stop
-    return build.call(PASSES, start, stop, step)
+    return build.call(TRIP_COUNT, start, stop, step)
 
 
 def unguarded(start: ir.Expr, stop: ir.Expr, step: ir.Expr) -> ir.Expr:
@@ -43,8 +45,8 @@ def unguarded(start: ir.Expr, stop: ir.Expr, step: ir.Expr) -> ir.Expr:
     return build.call(builtins.NEGATE, build.call(builtins.FLOOR_DIVIDE, behind, step))
 
 
-def following(index: ir.Expr, stop: ir.Expr, step: ir.Expr) -> ir.Expr:
-    """The index of the next pass, or `stop` where adding the step would overflow."""
+def next_index(index: ir.Expr, stop: ir.Expr, step: ir.Expr) -> ir.Expr:
+    """The next iteration's index, or `stop` where adding the step would overflow."""
     added = build.call(builtins.ADD, index, step)
     match stop, step:
         case _, ir.Const(1 | -1):

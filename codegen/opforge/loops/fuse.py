@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.opt import cse
+from opforge.ir.equality import structural_key
 
 
 def side_by_side(stage: ir.Stage, host: ir.Block) -> ir.Stage:
@@ -58,13 +58,15 @@ def _only_reads(statement: ir.Statement) -> bool:
 
 
 def _range(loop: ir.For) -> tuple[object, ...]:
-    return loop.order, cse.key(loop.start), cse.key(loop.stop)
+    return loop.order, structural_key(loop.start), structural_key(loop.stop)
 
 
 def _at_full_length(loop: ir.For, end: ir.Expr | None) -> ir.For:
     """A reduction that may be left without passes skips its terms instead."""
     match end:
-        case ir.Select(runs, stop, none) if cse.key(none) == cse.key(loop.start):
+        case ir.Select(runs, stop, none) if structural_key(none) == structural_key(
+            loop.start
+        ):
             term = ir.Var("term", loop.carried[0].type)
             chosen = ir.If(runs, loop.body, ir.Block((), loop.initial), (term,))
             return replace(loop, stop=stop, body=ir.Block((chosen,), (term,)))

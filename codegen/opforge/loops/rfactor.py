@@ -14,9 +14,8 @@ from opforge import ir
 from opforge.analysis.accesses import Dependence
 from opforge.analysis.vector_axes import Survey, Surveyed
 from opforge.ir import builder as build
-from opforge.ir import builtins
+from opforge.ir import builtins, trip_counts
 from opforge.ir import index_math as at
-from opforge.ir import trip_counts as counting
 from opforge.ir.index_math import ONE, ZERO
 from opforge.ir.intrinsics import CHUNKS
 from opforge.spec.dtypes import DType
@@ -60,7 +59,9 @@ class _Split:
 
     def statements(self) -> list[ir.Statement]:
         stage, (length, stride, _) = self.stage, self.stage.hints
-        longest = counting.passes(self.reductions[0].start, self.reductions[0].stop)
+        longest = trip_counts.trip_count(
+            self.reductions[0].start, self.reductions[0].stop
+        )
         if self.reductions[0].index not in stage.survey.rows:
             stride = at.integer(2)
         count = ir.Call(CHUNKS, (at.product(stage.extents), longest, stride))

@@ -12,6 +12,7 @@ from functools import reduce
 
 from opforge import ir
 from opforge.analysis.accesses import Range, digits, ranges, stores
+from opforge.analysis.loop_nests import column_sums
 from opforge.analysis.symbolic_int import Algebra
 from opforge.analysis.vector_axes import Survey, decided, surveyed
 from opforge.ir import builder as build
@@ -22,7 +23,6 @@ from opforge.ir.intrinsics import STRIPS
 from opforge.loops import fuse
 from opforge.lower import partition
 from opforge.spec.dtypes import DType
-from opforge.transform.autodiff.loop_nests import column_sums
 
 
 def in_strips(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block | None:

@@ -9,7 +9,7 @@ from opforge import ir
 from opforge.analysis.accesses import Dependence, can_fail, loads, ranges, stores
 from opforge.frontend.kernel.shapes import MAX_AXES
 from opforge.ir import builder as build
-from opforge.ir import trip_counts as counting
+from opforge.ir import trip_counts
 from opforge.ir.index_math import ZERO, add, every, less, scratch, when
 from opforge.lower import dynamic_shapes
 from opforge.opt.dce import prune
@@ -88,7 +88,7 @@ def _flattened(stage: ir.Stage) -> list[ir.Statement]:
                 before.append(ir.Let(own, first))
                 body = ir.substitute(body, {index: own})
             inner = ir.Block((*before, *body.statements))
-            extents = (*stage.extents, counting.passes(start, stop))
+            extents = (*stage.extents, trip_counts.trip_count(start, stop))
             whole = ir.Stage((*stage.indices, index), extents, inner)
             return [*checks, *_flattened(whole)]
     return [stage]

@@ -10,7 +10,7 @@ from opforge.analysis.uniformity import Uniformity
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.intrinsics import CONCRETE, UNLESS_SYMBOLIC
-from opforge.ir.trip_counts import PASSES
+from opforge.ir.trip_counts import TRIP_COUNT
 from opforge.lower import bounds, dynamic_shapes
 from opforge.opt.dce import prune
 from opforge.opt.slicing import without
@@ -20,7 +20,7 @@ _ON_SIZES = (
     *(builtins.ADD, builtins.SUBTRACT, builtins.MULTIPLY, builtins.NEGATE),
     *(builtins.FLOOR_DIVIDE, builtins.MODULO, builtins.MIN, builtins.MAX),
     *(builtins.EQUAL, builtins.NOT_EQUAL, builtins.LESS, builtins.LESS_EQUAL),
-    *(builtins.GREATER, builtins.GREATER_EQUAL, PASSES, UNLESS_SYMBOLIC),
+    *(builtins.GREATER, builtins.GREATER_EQUAL, TRIP_COUNT, UNLESS_SYMBOLIC),
 )
 _ON_TRUTHS = (builtins.AND, builtins.OR, builtins.INVERT, UNLESS_SYMBOLIC)
 

@@ -13,7 +13,9 @@ from difflib import SequenceMatcher
 from opforge import ir
 from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.opt import cse
+from opforge.ir.equality import structural_key
+from opforge.opt import anf
+from opforge.opt.cse import number_values
 
 # Costs: of a call that is worth pairing, and of one that is worth a branch.
 _SLOW, _COSTLY = 8, 30
@@ -32,14 +34,14 @@ _IS_ABOVE = {
 def paired(stage: ir.Stage) -> list[ir.Statement]:
     if any(map(_common_loads, ir.walk(stage.body))):
         ahead = ir.rewrite(stage.body, lambda s: [*_common_loads(s), s])
-        stage = replace(stage, body=cse.numbered(ahead))
+        stage = replace(stage, body=number_values(ahead))
     branches = (s for s in ir.walk(stage.body) if isinstance(s, ir.If))
     if not any(_costly(b.then) & _costly(b.otherwise) for b in branches):
         return [stage]
-    body = cse.in_steps(stage.body)
+    body = anf.flatten(stage.body)
     pairing = _Pairing({s.var: s.value for s in ir.walk(body) if isinstance(s, ir.Let)})
-    body = cse.numbered(ir.rewrite(body, pairing.flattened))
-    return [replace(stage, body=cse.readable(body))]
+    body = number_values(ir.rewrite(body, pairing.flattened))
+    return [replace(stage, body=anf.inline_temporaries(body))]
 
 
 def _common_loads(branch: ir.Statement) -> list[ir.Load]:
@@ -55,7 +57,7 @@ def _first_loads(side: ir.Block) -> dict[Hashable, ir.Load]:
     for load in side.statements:
         if not isinstance(load, ir.Load) or load.buffer.role is not ir.Role.ARGUMENT:
             break
-        found[load.buffer, *map(cse.key, load.subscripts)] = load
+        found[load.buffer, *map(structural_key, load.subscripts)] = load
     return found
 
 
@@ -104,7 +106,7 @@ class _Pairing:
                 while (statement := statements.pop(0)) is not let:
                     builder.emit(statement)
             operands = (
-                builder.bind(self._either(branch.condition, *two, call), cse.PART)
+                builder.bind(self._either(branch.condition, *two, call), anf.UNNAMED)
                 for two in zip(call.operands, twin.operands, strict=True)
             )
             builder.emit(ir.Let(first.var, ir.Call(call.builtin, tuple(operands))))

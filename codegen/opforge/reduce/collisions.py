@@ -12,12 +12,12 @@ from functools import partial
 
 from opforge import ir
 from opforge.analysis.accesses import sites
+from opforge.analysis.loop_nests import column_sums
 from opforge.analysis.symbolic_int import Algebra
 from opforge.ir.builtins import Target
 from opforge.lower import partition
 from opforge.lower.races import Collision, accumulations
 from opforge.reduce import scatter_to_gather
-from opforge.transform.autodiff.loop_nests import column_sums
 
 
 def resolved(body: ir.Block, sizes: frozenset[ir.Var]) -> dict[Target, ir.Block]:

@@ -18,9 +18,9 @@ from opforge.analysis.cost import block_cost
 from opforge.ir import builtins
 from opforge.ir import index_math as at
 from opforge.ir.intrinsics import OWNER, TAIL
+from opforge.ir.strong_zeros import STRONG
 from opforge.target.ramps import is_ramp
 from opforge.target.vectorize import Form
-from opforge.transform.autodiff import rules
 
 # Past this, a second copy would cost more in compiling than it saves in running.
 _MAX_COST = 250
@@ -29,7 +29,7 @@ _PLAIN = {
     *(builtins.NEGATE, builtins.AND, builtins.OR, builtins.INVERT, builtins.EQUAL),
     *(builtins.LESS, builtins.LESS_EQUAL, builtins.GREATER, builtins.GREATER_EQUAL),
     *(builtins.IN_SLOPES[name] for name in ("abs", "fma", "sigmoid", "sigmoid_slope")),
-    *(builtins.GRAD_AS, TAIL, *builtins.EXTREMES, *rules.STRONG.values()),
+    *(builtins.GRAD_AS, TAIL, *builtins.EXTREMES, *STRONG.values()),
 }
 
 

@@ -12,9 +12,8 @@ from opforge import ir
 from opforge.analysis.accesses import ranges
 from opforge.analysis.polynomials import Monomial, Polynomial
 from opforge.ir import builder as build
-from opforge.ir import builtins
+from opforge.ir import builtins, trip_counts
 from opforge.ir import index_math as at
-from opforge.ir import trip_counts as counting
 from opforge.ir.intrinsics import INDICES, RAMP, REST, TIMES
 from opforge.spec.dtypes import DType
 
@@ -119,7 +118,7 @@ class Narrowing:
                 mask >= 0
             ):
                 return b
-            case ir.Call(counting.PASSES), [
+            case ir.Call(trip_counts.TRIP_COUNT), [
                 Polynomial() as a,
                 Polynomial() as b,
                 c,
@@ -225,8 +224,8 @@ class Narrowing:
                 return build.constant(value, DType.i32)
             case ir.Undefined():
                 return ir.Undefined(DType.i32)
-            case ir.Call(counting.PASSES, bounds):
-                return counting.unguarded(*map(self._narrowed, bounds))
+            case ir.Call(trip_counts.TRIP_COUNT, bounds):
+                return trip_counts.unguarded(*map(self._narrowed, bounds))
         return ir.map_operands(expr, self._narrowed)
 
 

@@ -13,8 +13,8 @@ from collections.abc import Collection
 from opforge import ir
 from opforge.analysis.accesses import loads, stores
 from opforge.analysis.cost import block_cost
+from opforge.ir.strong_zeros import STRONG
 from opforge.target.vectorize import Form
-from opforge.transform.autodiff import rules
 
 # Past this, the guards are too small a share to be worth compiling the body twice.
 _MAX_COST = 200
@@ -40,4 +40,4 @@ def can_speculate(form: Form, private: Collection[ir.Buffer]) -> bool:
 
 
 def is_guarded(expr: ir.Expr) -> bool:
-    return isinstance(expr, ir.Call) and expr.builtin in rules.STRONG.values()
+    return isinstance(expr, ir.Call) and expr.builtin in STRONG.values()

@@ -56,7 +56,7 @@ def counted(arithmetic: Arithmetic, over: Range, name: str) -> Counted:
         index = ir.Var(name, DType.i64)
         return Counted(index, start, stop, index)
     index = ir.Var(f"{name}_pass", DType.i64)
-    passes = builder.bind(trip_counts.passes(start, stop, step), "passes")
+    passes = builder.bind(trip_counts.trip_count(start, stop, step), "passes")
     if fixed == -1:
         value = call(builtins.SUBTRACT, start, index)
     else:

@@ -123,7 +123,7 @@ def _over_range(frame: Statements, node: ast.For, over: Range, runs_once: bool) 
         index = arithmetic.settle(number(frame.scope.names[counter]))
         frame.assign(node.target, index)
         _pass(frame, node.body)
-        frame.scope.names[counter] = trip_counts.following(index, stop, step)
+        frame.scope.names[counter] = trip_counts.next_index(index, stop, step)
 
     frame.scope.names[counter] = start
     assigned = [counter, *syntax.bound_names([node.target, *node.body])]

@@ -215,7 +215,7 @@ class _Checks:
         first, last = map(self._host.value, (loop.start, loop.stop))
         if first and last:
             limit = build.constant(_TOO_MANY, DType.i64)
-            few = build.call(builtins.LESS, trip_counts.passes(first, last), limit)
+            few = build.call(builtins.LESS, trip_counts.trip_count(first, last), limit)
             self._require(few, _Use("a loop has 2**62 passes or more", guards))
 
     def _require(self, condition: ir.Expr, use: _Use) -> None:

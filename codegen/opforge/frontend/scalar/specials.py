@@ -70,7 +70,7 @@ def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> V
         case "range", [start, stop, step]:
             return _range(arithmetic, start, stop, step)
         case "len", [Range() as over] if sequences.constant_range(over) is None:
-            passes = trip_counts.passes(*grids.bounds(arithmetic, over))
+            passes = trip_counts.trip_count(*grids.bounds(arithmetic, over))
             return arithmetic.apply(builtins.MAX, passes, Literal(0))
         case "len", [sequence]:
             return sequences.length(sequence)

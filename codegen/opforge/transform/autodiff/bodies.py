@@ -14,27 +14,25 @@ Second derivatives are symmetric, so these four serve both modes in either order
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from opforge import ir
+from opforge.analysis.aliasing import analyze_aliases
 from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.opt import cse
+from opforge.opt import anf
+from opforge.opt.cse import rename_definitions, simplify
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import activity, rules, shadows
 from opforge.transform.autodiff.fission import spilled
 from opforge.transform.autodiff.jvp import with_tangents
-from opforge.transform.autodiff.loop_nests import Meet
 from opforge.transform.autodiff.normalize import Normal
 from opforge.transform.autodiff.output_mask import guarded
 from opforge.transform.autodiff.store_merging import merged
 from opforge.transform.autodiff.vjp import reversed_work
-
-Meetings: TypeAlias = Callable[[ir.Block, frozenset[ir.Var]], Meet]
-"""A schedule's analysis of a body, given the variables that are sizes."""
 
 Names: TypeAlias = Mapping[str, str]
 """For some tensors, the parameters that hold their derivatives."""
@@ -48,11 +46,11 @@ class Body:
     measured: frozenset[ir.Var] = frozenset()
     """The lengths that depended on data, and that a seed's shape now tells."""
 
-    def backward(self, seeds: Names, gradients: Names, meetings: Meetings) -> Body:
+    def backward(self, seeds: Names, gradients: Names) -> Body:
         lengths = {n for b in self.code.outputs for n in ir.variables(*b.shape)}
         work = self.code.work.statements
         measured = lengths.intersection(var for s in work for var in ir.defined(s))
-        rest = ir.Block(tuple(cse.renaming(s, measured) for s in work))
+        rest = ir.Block(tuple(rename_definitions(s, measured) for s in work))
         code, declared = replace(self.code, work=rest), self.code.declarations()
         given = self._arguments(code.outputs, seeds)
         made = {
@@ -61,7 +59,7 @@ class Body:
         }
         backward = reversed_work(
             code,
-            meetings(code.whole, code.sizes),
+            analyze_aliases(code.whole, code.sizes),
             {output: seed.buffer for output, seed in given.items()},
             made,
         )
@@ -70,7 +68,7 @@ class Body:
         return replace(found, measured=frozenset(measured))
 
     def tangent(self, directions: Names, tangents: Names) -> Body:
-        code = replace(self.code, work=cse.in_steps(self.code.work))
+        code = replace(self.code, work=anf.flatten(self.code.work))
         active, given = code.active(), self._arguments(code.inputs, directions)
         found = shadows.Twins()
         found.update({buffer: twin.buffer for buffer, twin in given.items()})
@@ -85,7 +83,7 @@ class Body:
         work = with_tangents(code.work, active, {}, found)
         work = shadows.declared_first(*found.declared, *work.statements)
         outputs = tuple(found[buffer] for buffer in code.outputs)
-        work = cse.live(cse.numbered(work), outputs)
+        work = simplify(work, outputs)
         work = shadows.with_buffers(
             work,
             lambda b: b if b.name in tangents.values() else shadows.as_temporary(b),
@@ -103,15 +101,17 @@ class Body:
         work = self.code.work
         return {b.name for b in self.code.inputs if not activity.is_polynomial(work, b)}
 
-    def settled(self, meetings: Meetings | None = None) -> Body:
+    def settled(self) -> Body:
         """Ready to run, and no longer to differentiate."""
         code = replace(self.code, work=rules.settled(self.code.work))
-        if meetings:
-            meet = meetings(code.whole, code.sizes)
-            code = replace(
-                code, work=spilled(code.work, code.outputs, meet, code.tapes())
-            )
         return replace(self, code=code)
+
+    def distribute(self) -> Body:
+        """Gives each gradient whose accumulations collide a loop nest of its own."""
+        code = self.code
+        meet = analyze_aliases(code.whole, code.sizes)
+        work = spilled(code.work, code.outputs, meet, code.tapes())
+        return replace(self, code=replace(code, work=work))
 
     def block(self, op: Op, flags: Names) -> ir.Block:
         """As the body of `op`, in which `flags` say which results are wanted."""
@@ -124,7 +124,8 @@ class Body:
             if (name := flags.get(b.name))
         }
         work = guarded(
-            cse.readable(self.code.work), {b: let.var for b, let in reads.items()}
+            anf.inline_temporaries(self.code.work),
+            {b: let.var for b, let in reads.items()},
         )
         unknown = set(self.measured)
         host = [

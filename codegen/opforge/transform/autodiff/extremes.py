@@ -7,14 +7,17 @@ from dataclasses import replace
 from functools import reduce
 
 from opforge import ir
+from opforge.analysis.effects import loaded_buffers
+from opforge.analysis.loop_nests import Nest, walk_with_nests
 from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.opt import cse
+from opforge.ir.index_math import ZERO, subtract
 from opforge.spec.dtypes import DType
-from opforge.transform.autodiff import loop_nests, rules
+from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Holder
-from opforge.transform.autodiff.loop_nests import ZERO, Tapes
+from opforge.transform.autodiff.loop_builders import for_each_element
 from opforge.transform.autodiff.shadows import Twins
+from opforge.transform.autodiff.tape import Tapes
 
 _NOBODY = build.constant(builtins.identity(builtins.MIN, DType.i64), DType.i64)
 
@@ -153,27 +156,27 @@ def _accumulation(
     """Keeps the points of a stage parallel, if its one store is a `max` or a `min`."""
     stores = [
         (store, nest)
-        for store, nest in loop_nests.nested(ir.Block((statement,)))
+        for store, nest in walk_with_nests(ir.Block((statement,)))
         if isinstance(store, ir.Store)
     ]
     if len(stores) != 1 or ir.defined(statement) or not _is_repeatable(statement):
         return [statement]
     [(store, nest)] = stores
     root, rank = store.buffer.root, _rank(nest, tapes)
-    is_plain = root in active and root not in cse.loaded(statement)
+    is_plain = root in active and root not in loaded_buffers(statement)
     if store.combine not in builtins.EXTREMES or not is_plain or rank is None:
         return [statement]
     return _Contest(statement, store, rank).statements()
 
 
-def _rank(nest: loop_nests.Nest, tapes: Tapes) -> ir.Expr | None:
+def _rank(nest: Nest, tapes: Tapes) -> ir.Expr | None:
     """The number of a point, in the order that Python would take them."""
     rank: ir.Expr = ZERO
     for loop in nest:
         if isinstance(loop, ir.Loop) or not (count := tapes.passes(loop)):
             return None
         earlier = build.call(builtins.MULTIPLY, rank, count)
-        own = loop_nests.minus(loop.index, loop.start)
+        own = subtract(loop.index, loop.start)
         rank = own if rank is ZERO else build.call(builtins.ADD, earlier, own)
     return rank
 
@@ -198,7 +201,7 @@ class _Contest:
         def each_cell(
             body: Callable[[tuple[ir.Var, ...]], list[ir.Statement]],
         ) -> Sequence[ir.Statement]:
-            return loop_nests.everywhere(
+            return for_each_element(
                 held, lambda at: [ir.Load(old, held, at), *body(at)]
             )
 

@@ -14,17 +14,26 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from opforge import ir
+from opforge.analysis.aliasing import MayAlias
+from opforge.analysis.effects import loaded_buffers, stored_buffers
+from opforge.analysis.loop_nests import (
+    column_sums,
+    perfect_nest,
+    scattered_buffers,
+    walk_with_nests,
+)
 from opforge.ir import builder as build
-from opforge.opt import cse
-from opforge.transform.autodiff import loop_nests
-from opforge.transform.autodiff.loop_nests import Meet, Tapes
+from opforge.opt.cse import simplify
+from opforge.opt.dead_stores import eliminate_dead_stores, filter_stores
+from opforge.transform.autodiff.loop_builders import wrap_in_loops
+from opforge.transform.autodiff.tape import Tapes
 
 # From this cost, a value is cheaper to read back than to compute several times.
 _COSTLY = 24
 
 
 def spilled(
-    work: ir.Block, gradients: Collection[ir.Buffer], meet: Meet, tapes: Tapes
+    work: ir.Block, gradients: Collection[ir.Buffer], meet: MayAlias, tapes: Tapes
 ) -> ir.Block:
     statements: list[ir.Statement] = []
     for stage in work.statements:
@@ -34,32 +43,34 @@ def spilled(
             statements += [*tapes.declared[known:], *parts]
         else:
             statements.append(stage)
-    return cse.tidied(ir.Block(tuple(statements)))
+    return simplify(ir.Block(tuple(statements)))
 
 
 def _cut(
-    stage: ir.For, gradients: Collection[ir.Buffer], meet: Meet, tapes: Tapes
+    stage: ir.For, gradients: Collection[ir.Buffer], meet: MayAlias, tapes: Tapes
 ) -> list[ir.Statement]:
-    loops = loop_nests.perfect(stage)
+    loops = perfect_nest(stage)
     body = loops[-1].body.statements
-    if cse.stored(stage) & cse.loaded(stage) or not all(map(tapes.passes, loops)):
+    if stored_buffers(stage) & loaded_buffers(stage) or not all(
+        map(tapes.passes, loops)
+    ):
         return [stage]
-    columns = loop_nests.column_sums(loops[-1].body)
+    columns = column_sums(loops[-1].body)
     later = [own for own in _colliding(stage, gradients, meet) if own[0] not in columns]
     moved = [store for own in later for store in own]
-    scattered = loop_nests.scattered(stage)
+    scattered = scattered_buffers(stage)
     gathered = [store for store in moved if store.buffer.root not in scattered]
 
     def adding(stores: list[ir.Store]) -> tuple[ir.Statement, ...]:
-        own = cse.only_stores(body, stores.__contains__)
-        return cse.live(ir.Block(own), cse.stored(*stores)).statements
+        own = filter_stores(body, stores.__contains__)
+        return eliminate_dead_stores(ir.Block(own), stored_buffers(*stores)).statements
 
     shared = _shared(adding(gathered))
     kept = {
         var: tape for var in shared if (tape := tapes.make(var, loops, is_data=True))
     }
     first = [
-        *cse.only_stores(body, lambda store: store not in moved),
+        *filter_stores(body, lambda store: store not in moved),
         *(tape.store(var) for var, tape in kept.items()),
     ]
     parts = [first]
@@ -69,15 +80,15 @@ def _cut(
         for statement in adding(own):
             known = (var for var in ir.defined(statement) if var in recalls)
             parts[-1] += [statement, *(kept[var].load(var) for var in known)]
-    return [loop_nests.around(loops, part) for part in parts]
+    return [wrap_in_loops(loops, part) for part in parts]
 
 
 def _colliding(
-    stage: ir.For, gradients: Collection[ir.Buffer], meet: Meet
+    stage: ir.For, gradients: Collection[ir.Buffer], meet: MayAlias
 ) -> Iterator[list[ir.Store]]:
     """The stores into each such gradient, but for one in deeper loops."""
     stores: dict[ir.Buffer, dict[ir.Store, int]] = defaultdict(dict)
-    for store, nest in loop_nests.nested(ir.Block((stage,))):
+    for store, nest in walk_with_nests(ir.Block((stage,))):
         if isinstance(store, ir.Store) and store.buffer.root in gradients:
             stores[store.buffer.root][store] = len(nest)
     for depths in stores.values():
@@ -103,7 +114,7 @@ def _shared(statements: tuple[ir.Statement, ...]) -> list[ir.Var]:
     for statement in reversed(statements):
         served: set[tuple[ir.Statement, int]] = {
             (store, run)
-            for store, nest in loop_nests.nested(ir.Block((statement,)))
+            for store, nest in walk_with_nests(ir.Block((statement,)))
             if isinstance(store, ir.Store)
             for run in range(2 if nest else 1)
         }

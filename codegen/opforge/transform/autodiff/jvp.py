@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from opforge import ir
 from opforge.ir import builder as build
-from opforge.opt import cse
+from opforge.opt import anf
 from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Holder
 
@@ -109,5 +109,5 @@ class _Tangents:
                 if operands[at] in self._tangents
             ]
             tangent = build.cast(rules.total(terms) or self._of(value), let.var.type)
-        name = cse.PART if let.var.name == cse.PART else f"d_{let.var.name}"
+        name = anf.UNNAMED if let.var.name == anf.UNNAMED else f"d_{let.var.name}"
         self._tangents[let.var] = self._builder.bind(tangent, name)

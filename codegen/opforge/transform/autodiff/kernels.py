@@ -13,13 +13,15 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from opforge import ir
+from opforge.analysis.effects import loaded_buffers
+from opforge.ir.index_math import ZERO
 from opforge.ir.programs import Presence, Program, ShapedKernel, ShapedVariant
-from opforge.opt import cse
+from opforge.opt.dead_stores import eliminate_dead_stores
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Kind, Parameter
-from opforge.transform.autodiff import loop_nests, rules, shadows
-from opforge.transform.autodiff.bodies import Body, Meetings, Names
+from opforge.transform.autodiff import rules, shadows
+from opforge.transform.autodiff.bodies import Body, Names
 from opforge.transform.autodiff.normalize import normalised
 
 
@@ -48,7 +50,6 @@ def derive_kernels(
     kernel: ShapedKernel,
     inputs: tuple[Parameter, ...],
     outputs: tuple[Parameter, ...],
-    meetings: Meetings,
     taken: Collection[str],
 ) -> Derived:
     """`taken` has the names of the library's ops."""
@@ -71,7 +72,7 @@ def derive_kernels(
 
     @cache
     def backward(program: Program) -> Body:
-        return primal(program).backward(seeds, gradients, meetings)
+        return primal(program).backward(seeds, gradients)
 
     @cache
     def tangent(program: Program) -> Body:
@@ -91,7 +92,7 @@ def derive_kernels(
     wide = _wide(native)
     present = {_key(variant) for variant in native}
     first = signature("backward", [seeds], gradients).kernel(
-        lambda program: backward(program).settled(meetings),
+        lambda program: backward(program).settled().distribute(),
         native,
         [v for v in wide if _key(v, widens=True) not in present],
     )
@@ -108,7 +109,9 @@ def derive_kernels(
         ).kernel(lambda p: tangent(p).tangent(others, changed).settled(), [], wide)
     kernels = filter(None, (first, second, hessian, curvature))
     programs = {v.program for each in kernels for v in each.variants}
-    reads = frozenset(b.name for p in programs for b in cse.loaded(*p.body.statements))
+    reads = frozenset(
+        b.name for p in programs for b in loaded_buffers(*p.body.statements)
+    )
     factors = reads.intersection(gradients) if flags else frozenset()
     for program in {variant.program for variant in native}:
         factors -= primal(program).nonlinear()
@@ -123,8 +126,10 @@ def _read_for(kernel: ShapedKernel, result: str, names: frozenset[str]) -> set[s
     """Those of some tensors that one result depends on."""
     found: set[str] = set()
     for program in {v.program for v in kernel.variants} if names else ():
-        kept = cse.live(program.body, [b for b in program.buffers if b.name == result])
-        found.update(b.name for b in cse.loaded(*kept.statements))
+        kept = eliminate_dead_stores(
+            program.body, [b for b in program.buffers if b.name == result]
+        )
+        found.update(b.name for b in loaded_buffers(*kept.statements))
     return found & names
 
 
@@ -229,7 +234,7 @@ class _Signature:
         """Where a result is laid out as an argument, so are the derivatives of both."""
         given = {old: new for names in self.takes for old, new in names.items()}
         read = {
-            b.name for v in variants for b in cse.loaded(*v.program.body.statements)
+            b.name for v in variants for b in loaded_buffers(*v.program.body.statements)
         }
         layouts: dict[str, str] = {}
         for result, like in self.primal.layouts.items():
@@ -256,9 +261,7 @@ def _in_slots(op: Op, block: ir.Block, sizes: frozenset[ir.Var]) -> Program:
     schema = op.schema
     slots = {p.name: at for at, p in enumerate(schema.arguments + schema.results)}
     made = {s.buffer.name for s in block.statements if isinstance(s, ir.Declare)}
-    empty = ir.Buffer(
-        "", ir.Role.RESULT, DType.f32, DType.f32, (loop_nests.ZERO,), (None,)
-    )
+    empty = ir.Buffer("", ir.Role.RESULT, DType.f32, DType.f32, (ZERO,), (None,))
     unused = (
         ir.Declare(replace(empty, name=r.name), empty.shape, (), rules.zero(empty.type))
         for r in schema.results

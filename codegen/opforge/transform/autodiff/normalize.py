@@ -10,23 +10,29 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from opforge import ir
+from opforge.analysis.effects import loaded_buffers, stored_buffers
+from opforge.analysis.loop_nests import is_sequential, walk_with_nests
 from opforge.frontend.kernel import grids
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.body_builder import BodyBuilder
 from opforge.frontend.values import Range
 from opforge.ir import builder as build
 from opforge.ir import builtins
+from opforge.ir.equality import structural_key
+from opforge.ir.index_math import ZERO
 from opforge.ir.programs import Program
-from opforge.opt import cse
+from opforge.opt import anf
+from opforge.opt.cse import number_values
 from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import (
     activity,
     extremes,
-    loop_nests,
     shadows,
     shift_invariance,
 )
 from opforge.transform.autodiff.activity import Holder
+from opforge.transform.autodiff.loop_builders import for_each_element, reduction_to_scan
+from opforge.transform.autodiff.tape import Tapes
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,8 @@ class Normal:
     def active(self) -> frozenset[Holder]:
         return activity.active(self.work, self.inputs, self.outputs)
 
-    def tapes(self) -> loop_nests.Tapes:
-        return loop_nests.Tapes(self.work, self.groups, self.sizes)
+    def tapes(self) -> Tapes:
+        return Tapes(self.work, self.groups, self.sizes)
 
     def declarations(self) -> dict[ir.Buffer, ir.Declare]:
         every = (*self.host, *self.work.statements)
@@ -64,7 +70,7 @@ def normalised(
     floats = [b for b in declared if b.type.is_float and not b.base]
     normal = Normal(
         host,
-        cse.in_steps(_without_data_checks(work)),
+        anf.flatten(_without_data_checks(work)),
         tuple(b for b in floats if b.name in inputs),
         tuple(b for b in floats if b.name in outputs),
         tuple({g: None for b in program.buffers for g in b.groups if g}),
@@ -76,8 +82,8 @@ def normalised(
     active = normal.active()
     activity.refuse_while(normal.work, active)
     work = extremes.as_sums(normal.work, active, normal.tapes())
-    normal = replace(normal, work=cse.in_steps(_in_order(work, active)))
-    return replace(normal, work=cse.numbered(_reads_lifted(normal)))
+    normal = replace(normal, work=anf.flatten(_in_order(work, active)))
+    return replace(normal, work=number_values(_reads_lifted(normal)))
 
 
 def _counted(block: ir.Block) -> ir.Block:
@@ -104,8 +110,12 @@ def _counted(block: ir.Block) -> ir.Block:
 
 def _with_plain_stores(statement: ir.Statement) -> Sequence[ir.Statement]:
     """Spells out a starting value, and keeps stores out of reductions."""
-    if isinstance(statement, ir.For) and statement.combine and cse.stored(statement):
-        return [loop_nests.as_scan(statement)]
+    if (
+        isinstance(statement, ir.For)
+        and statement.combine
+        and stored_buffers(statement)
+    ):
+        return [reduction_to_scan(statement)]
     if not isinstance(statement, ir.Declare):
         return [statement]
     buffer, start, span = statement.buffer, statement.start, statement.span
@@ -119,7 +129,7 @@ def _with_plain_stores(statement: ir.Statement) -> Sequence[ir.Statement]:
         value = build.cast(load.var, buffer.type)
         return [load, ir.Store(buffer, cell, value, span=span)]
 
-    return [replace(statement, start=None), *loop_nests.everywhere(buffer, fill)]
+    return [replace(statement, start=None), *for_each_element(buffer, fill)]
 
 
 def _divided(body: ir.Block) -> tuple[tuple[ir.Statement, ...], ir.Block]:
@@ -152,7 +162,7 @@ def _without_data_checks(work: ir.Block) -> ir.Block:
         reads = ir.free_variables(ir.Block((statement,)))
         is_tainted = not tainted.isdisjoint(reads) or any(
             buffer.type.is_float or buffer.role is not ir.Role.ARGUMENT
-            for buffer in cse.loaded(statement)
+            for buffer in loaded_buffers(statement)
         )
         if is_tainted:
             tainted.update(ir.defined(statement))
@@ -173,7 +183,7 @@ def _in_order(work: ir.Block, active: frozenset[Holder]) -> ir.Block:
     def is_spelt_out(s: ir.Store) -> bool:
         return s.buffer.root in active and s.combine not in (None, builtins.ADD)
 
-    for store, nest in loop_nests.nested(work):
+    for store, nest in walk_with_nests(work):
         if isinstance(store, ir.Store) and is_spelt_out(store):
             grids = (loop for loop in nest if isinstance(loop, ir.For))
             ordered.update(g.index for g in grids if not _is_apart(g, store))
@@ -187,7 +197,7 @@ def _in_order(work: ir.Block, active: frozenset[Holder]) -> ir.Block:
                 new = ir.Call(builtins.reducing(combine, buffer.type), (old.var, value))
                 return [old, replace(statement, value=new, combine=None)]
             case ir.For(carried=(total,), combine=builtins.MULTIPLY) if total in active:
-                return [loop_nests.as_scan(statement)]
+                return [reduction_to_scan(statement)]
             case ir.For(index) if index in ordered:
                 return [replace(statement, order=ir.Order.SEQUENTIAL)]
         return [statement]
@@ -211,18 +221,21 @@ def _reads_lifted(normal: Normal) -> ir.Block:
     Their gradients then add up in a variable, and are stored once.
     """
     stops = {
-        loop.index: cse.key(loop.stop)
+        loop.index: structural_key(loop.stop)
         for loop in ir.walk(normal.work)
-        if isinstance(loop, ir.For) and cse.key(loop.start) == cse.key(loop_nests.ZERO)
+        if isinstance(loop, ir.For)
+        and structural_key(loop.start) == structural_key(ZERO)
     }
 
     def is_safe(subscript: ir.Expr, size: ir.Expr) -> bool:
         if isinstance(subscript, ir.Const) and isinstance(size, ir.Const):
             return 0 <= subscript.value < size.value
-        return isinstance(subscript, ir.Var) and stops.get(subscript) == cse.key(size)
+        return isinstance(subscript, ir.Var) and stops.get(subscript) == structural_key(
+            size
+        )
 
     def change(statement: ir.Statement) -> list[ir.Statement]:
-        is_scan = isinstance(statement, ir.For) and loop_nests.is_ordered(statement)
+        is_scan = isinstance(statement, ir.For) and is_sequential(statement)
         if not is_scan and not isinstance(statement, ir.If):
             return [statement]
         lifted: list[ir.Statement] = [

@@ -13,9 +13,12 @@ from itertools import groupby
 from typing import TypeAlias
 
 from opforge import ir
+from opforge.analysis.effects import stored_buffers
+from opforge.analysis.loop_nests import is_ragged, scattered_buffers
 from opforge.ir import builder as build
-from opforge.opt import cse
-from opforge.transform.autodiff import loop_nests, rules
+from opforge.ir.index_math import ZERO
+from opforge.opt.cse import number_values
+from opforge.transform.autodiff import rules
 
 _Needs: TypeAlias = frozenset[ir.Buffer]
 """The results for which something is computed."""
@@ -38,9 +41,9 @@ class _Guards:
         self._skipped = {
             s
             for s in work.statements
-            if loop_nests.scattered(s)
-            or loop_nests.is_ragged(s)
-            or cse.stored(s).isdisjoint(flags)
+            if scattered_buffers(s)
+            or is_ragged(s)
+            or stored_buffers(s).isdisjoint(flags)
         }
         """The host skips these whole. Others stay in sight of the zeros they add to."""
         indices = {s.index for s in ir.walk(work) if isinstance(s, ir.For)}
@@ -63,7 +66,7 @@ class _Guards:
             self._variables.clear()
             work = self._block(self._work, self._all, [])
             if before == self._buffers:
-                return self._emptied(cse.numbered(work))
+                return self._emptied(number_values(work))
 
     def _wants(self, needs: _Needs) -> ir.Expr:
         return build.disjunction(f for b, f in self._flags.items() if b in needs)
@@ -100,7 +103,7 @@ class _Guards:
             return known
         needs = frozenset[ir.Buffer]().union(
             *(self._variables[var] for var in defined),
-            *(self._buffers[buffer] for buffer in cse.stored(statement)),
+            *(self._buffers[buffer] for buffer in stored_buffers(statement)),
         )
         return needs & known or known
 
@@ -110,7 +113,7 @@ class _Guards:
         """The statement, and the results for which it runs."""
         needs = self._needs(statement, known)
         wanted = [self._variables[var] & needs for var in ir.defined(statement)]
-        if any(map(self._is_always_written, cse.stored(statement))):
+        if any(map(self._is_always_written, stored_buffers(statement))):
             runs = known
         else:
             runs = needs
@@ -184,7 +187,7 @@ class _Guards:
             if not buffer.base:
                 size = buffer.shape[axis]
                 name = size.name if isinstance(size, ir.Var) else "size"
-                chosen = ir.Select(self._wants(needs), size, loop_nests.ZERO)
+                chosen = ir.Select(self._wants(needs), size, ZERO)
                 sizes[root] = ir.Let(ir.Var(name, size.type), chosen)
             shape = (*buffer.shape[:axis], sizes[root].var, *buffer.shape[axis + 1 :])
             new[buffer] = replace(buffer, shape=shape, base=new.get(root))

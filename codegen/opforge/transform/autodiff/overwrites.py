@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from functools import cache
 
 from opforge import ir
-from opforge.transform.autodiff import loop_nests, rules
+from opforge.analysis.aliasing import MayAlias
+from opforge.analysis.loop_nests import is_sequential, perfect_nest, walk_with_nests
+from opforge.ir.index_math import ZERO
+from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Holder
-from opforge.transform.autodiff.loop_nests import Meet
 
 
 class Overwrites:
-    def __init__(self, work: ir.Block, active: frozenset[Holder], meet: Meet) -> None:
+    def __init__(
+        self, work: ir.Block, active: frozenset[Holder], meet: MayAlias
+    ) -> None:
         self._work, self._active, self._meet = work, active, cache(meet)
         self.nests = {
-            s: n for s, n in loop_nests.nested(work) if isinstance(s, ir.Access)
+            s: n for s, n in walk_with_nests(work) if isinstance(s, ir.Access)
         }
         self._positions = {access: at for at, access in enumerate(self.nests)}
         self._started = {
@@ -53,7 +57,7 @@ class Overwrites:
         # Points of a grid that are not racing keep to their own cells.
         shared = (loop for loop in self.nests[store] if loop in self.nests[other])
         is_later = self._positions[store] > self._positions[other]
-        return (is_later or any(map(loop_nests.is_ordered, shared))) and self._meet(
+        return (is_later or any(map(is_sequential, shared))) and self._meet(
             other, store
         )
 
@@ -95,10 +99,10 @@ class Overwrites:
         outermost = self.nests[store][0] if self.nests[store] else None
         if not isinstance(outermost, ir.For) or outermost not in self._work.statements:
             return False
-        loops = loop_nests.perfect(outermost)
+        loops = perfect_nest(outermost)
         return (
             store in loops[-1].body.statements
-            and all(loop.is_grid and loop.start is loop_nests.ZERO for loop in loops)
+            and all(loop.is_grid and loop.start is ZERO for loop in loops)
             and tuple(loop.index for loop in loops) == store.subscripts
             and tuple(loop.stop for loop in loops) == store.buffer.root.shape
         )

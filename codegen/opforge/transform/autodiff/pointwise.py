@@ -14,8 +14,10 @@ from opforge.frontend.scalar.expressions import Context
 from opforge.frontend.scalar.frames import run_op
 from opforge.frontend.values import Value
 from opforge.ir import builtins
+from opforge.ir.equality import structural_key
 from opforge.ir.programs import Kernel
-from opforge.opt import cse
+from opforge.opt import anf
+from opforge.opt.dead_stores import eliminate_dead_stores
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Report
 from opforge.spec.schema import Parameter
@@ -54,7 +56,7 @@ def gradient(
         ir.Block(tuple(statements), tuple(results)),
         lambda s: [] if isinstance(s, ir.Check) else [s],
     )
-    body = cse.in_steps(unchecked)
+    body = anf.flatten(unchecked)
     active = activity.active(body, [given], ir.variables(*body.yields))
     with activity.asking_for_entry(op, entry.unstated):
         activity.refuse_while(body, active)
@@ -63,10 +65,12 @@ def gradient(
     terms = [
         tangent if len(grads) == 1 else rules.chained(builtins.MULTIPLY, grad, tangent)
         for tangent, grad in zip(body.yields, grads, strict=True)
-        if cse.key(tangent) != cse.key(rules.zero(tangent.type))
+        if structural_key(tangent) != structural_key(rules.zero(tangent.type))
     ]
     body = replace(body, yields=(rules.total(terms) or rules.zero(given.type),))
-    body = cse.readable(rules.settled(body, keeps_proxies=not context.inline_ops))
+    body = anf.inline_temporaries(
+        rules.settled(body, keeps_proxies=not context.inline_ops)
+    )
     builder.statements += body.statements
     return body.yields[0]
 
@@ -81,7 +85,9 @@ def needs(kernels: Iterable[Kernel], at: int) -> tuple[tuple[int, ...], int | No
         # The backward knows that an optional tensor was given only if it was saved.
         saves.update(schema.arguments.index(t) for t in schema.tensors if t.optional)
         for function in (variant.function for variant in kernel.variants):
-            body = cse.live(replace(function.body, yields=(function.body.yields[at],)))
+            body = eliminate_dead_stores(
+                replace(function.body, yields=(function.body.yields[at],))
+            )
             read, last = ir.free_variables(body), body.statements[-1]
             saves.update(
                 p for p, var in function.inputs.items() if var in read and p < declared

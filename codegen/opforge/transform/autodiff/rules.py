@@ -1,13 +1,7 @@
 """The chain rule for one operation, from the slopes in its built-in's record.
 
 A scalar's derivative is its own transpose, so both modes use these.
-
-Note [Strong zeros]
-In the chain rule, zero times anything is zero, even times an infinity or NaN. In
-`sqrt(max(x, 0))` at -1, the slope of `max` is 0 and that of `sqrt` is infinite, and the
-derivative is 0. One mode meets the zero first and the other meets it last, so it counts
-as either factor. These products are built-ins and not selects, since their own
-derivative by a factor that happens to be zero is the other factor.
+See Note [Strong zeros].
 """
 
 from __future__ import annotations
@@ -15,30 +9,16 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache
 
 from opforge import ir
 from opforge.frontend.scalar.expressions import OPERATORS
 from opforge.ir import builder as build
-from opforge.ir import builtins, numbers
+from opforge.ir import builtins
 from opforge.ir.builder import Builder
-from opforge.opt import cse
+from opforge.ir.strong_zeros import STRONG
+from opforge.opt.cse import simplify
 from opforge.spec.dtypes import DType
-
-STRONG_MULTIPLY = replace(
-    builtins.MULTIPLY,
-    name="strong_multiply",
-    reference=lambda a, b: 0.0 if a == 0 or b == 0 else a * b,
-    spellings=builtins.runtime_function("strong_multiply", 2),
-)
-STRONG_DIVIDE = replace(
-    builtins.DIVIDE,
-    name="strong_divide",
-    reference=lambda a, b: 0.0 if a == 0 or math.isinf(b) else numbers.divide(a, b),
-    spellings=builtins.runtime_function("strong_divide", 2),
-)
-STRONG = {builtins.MULTIPLY: STRONG_MULTIPLY, builtins.DIVIDE: STRONG_DIVIDE}
 
 ALONG = builtins.Builtin(
     "along",
@@ -92,7 +72,7 @@ def settled(block: ir.Block, *, keeps_proxies: bool = False) -> ir.Block:
             return plain(expr.operands[0])
         return ir.map_operands(expr, plain)
 
-    return cse.tidied(ir.map_expressions(block, plain))
+    return simplify(ir.map_expressions(block, plain))
 
 
 def sloping(value: ir.Expr) -> list[int]:

@@ -9,7 +9,6 @@ from opforge.frontend.kernel.variants import lower_kernel
 from opforge.ir.programs import ShapedKernel
 from opforge.spec.diagnostics import Diagnostic
 from opforge.transform.autodiff.activity import asking_for_entry
-from opforge.transform.autodiff.bodies import Meetings
 from opforge.transform.autodiff.calls import Stated
 from opforge.transform.autodiff.kernels import Derived, derive_kernels
 from opforge.transform.autodiff.tensor_formulas import (
@@ -20,7 +19,7 @@ from opforge.transform.autodiff.wiring import Links
 
 
 def differentiate_kernel(
-    programs: Programs, kernel: ShapedKernel, meetings: Meetings
+    programs: Programs, kernel: ShapedKernel
 ) -> list[tuple[ShapedKernel, TensorDerivatives | None]]:
     """The kernel, and then the private ones that it needs, each with its formulas."""
     op, library, floats = kernel.op, programs.environment.library, kernel.floats
@@ -38,7 +37,7 @@ def differentiate_kernel(
 
     def derive(names: set[str]) -> Derived:
         inputs = tuple(t for t in op.schema.tensors if t.name in names & floats)
-        return derive_kernels(source, inputs, outputs, meetings, library.overloads)
+        return derive_kernels(source, inputs, outputs, library.overloads)
 
     # A second derivative of one gradient is by every input, whoever gave its formula.
     with asking_for_entry(op, unstated):

@@ -14,9 +14,11 @@ from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.ir import builtins
-from opforge.opt import cse
-from opforge.transform.autodiff import loop_nests, rules
+from opforge.ir.equality import structural_key
+from opforge.opt.cse import rename_definitions
+from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Holder
+from opforge.transform.autodiff.loop_builders import reduction_to_scan
 
 _EXP, _LOG = builtins.FUNCTIONS["exp"], builtins.FUNCTIONS["log"]
 
@@ -32,7 +34,7 @@ def detached(block: ir.Block, active: frozenset[Holder]) -> ir.Block:
             given = [var for var in ir.defined(statement) if var in active]
             extremes.update(given)
             pivots = {var for var in given if _cancels(var, rest)}
-        statements.append(renamed := cse.renaming(statement, pivots))
+        statements.append(renamed := rename_definitions(statement, pivots))
         statements += (
             ir.Let(old, ir.Call(builtins.GRAD_AS, (new, rules.zero(old.type))))
             for old, new in zip(ir.defined(statement), ir.defined(renamed), strict=True)
@@ -90,7 +92,7 @@ class _Rate:
         if not isinstance(factor, ir.Var | ir.Read):
             raise _Unknown
         powers = Counter(dict(self.powers))
-        powers[cse.key(factor)] += power
+        powers[structural_key(factor)] += power
         return replace(self, powers=frozenset(p for p in powers.items() if p[1]))
 
 
@@ -121,7 +123,7 @@ class _Rates:
 
     def _loop(self, loop: ir.For) -> list[_Rate]:
         """Guesses from a first pass what the carried values keep, and checks that."""
-        body = (loop_nests.as_scan(loop) if loop.combine else loop).body
+        body = (reduction_to_scan(loop) if loop.combine else loop).body
         if not loop.carried:
             return self.block(body)
         firsts = dict(zip(loop.carried, loop.initial, strict=True))

@@ -9,10 +9,13 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
 from opforge import ir
+from opforge.analysis.effects import loaded_buffers, stored_buffers
 from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.opt import cse
-from opforge.transform.autodiff import loop_nests, rules
+from opforge.ir.equality import structural_key
+from opforge.ir.index_math import ZERO
+from opforge.opt.cse import number_values
+from opforge.transform.autodiff import rules
 
 
 def merged(work: ir.Block, gradients: Collection[ir.Buffer]) -> ir.Block:
@@ -20,14 +23,14 @@ def merged(work: ir.Block, gradients: Collection[ir.Buffer]) -> ir.Block:
         stores = [s for s in ir.within(statement) if isinstance(s, ir.Store)]
         return all(s.combine and s.buffer.root in gradients for s in stores)
 
-    fused = _folded(cse.numbered(_loops_fused(work, only_adds)), only_adds)
+    fused = _folded(number_values(_loops_fused(work, only_adds)), only_adds)
     return _stores_merged(fused, only_adds)
 
 
 def _loops_fused(
     block: ir.Block, only_adds: Callable[[ir.Statement], bool]
 ) -> ir.Block:
-    written = cse.stored(*block.statements)
+    written = stored_buffers(*block.statements)
     statements: list[ir.Statement] = []
     waiting: dict[ir.For, list[Hashable]] = {}
     for loop in block.statements:
@@ -35,11 +38,11 @@ def _loops_fused(
             isinstance(loop, ir.For)
             and loop.is_grid
             and only_adds(loop)
-            and written.isdisjoint(cse.loaded(loop))
+            and written.isdisjoint(loaded_buffers(loop))
         ):
             extents = _extents(loop)
             for earlier in list(waiting):
-                shared = cse.stored(earlier) & cse.stored(loop)
+                shared = stored_buffers(earlier) & stored_buffers(loop)
                 if shared and waiting[earlier] == extents:
                     del waiting[earlier]
                     statements.remove(earlier)
@@ -54,7 +57,7 @@ def _loops_fused(
 
 def _extents(loop: ir.For) -> list[Hashable]:
     """Of a grid, and of those that it holds beside plain statements."""
-    own: list[Hashable] = [(cse.key(loop.start), cse.key(loop.stop))]
+    own: list[Hashable] = [(structural_key(loop.start), structural_key(loop.stop))]
     match [s for s in loop.body.statements if not isinstance(s, ir.Let | ir.Load)]:
         case [ir.For(is_grid=True) as inner]:
             return own + _extents(inner)
@@ -66,7 +69,7 @@ def _folded(block: ir.Block, only_adds: Callable[[ir.Statement], bool]) -> ir.Bl
 
     That is the gradient of a loss which reads both a row and its entry at a label.
     """
-    written = cse.stored(*block.statements)
+    written = stored_buffers(*block.statements)
     statements = [
         ir.map_blocks(s, lambda b: _folded(b, only_adds)) for s in block.statements
     ]
@@ -75,7 +78,7 @@ def _folded(block: ir.Block, only_adds: Callable[[ir.Statement], bool]) -> ir.Bl
             if (
                 isinstance(loop, ir.For)
                 and only_adds(loop)
-                and written.isdisjoint(cse.loaded(loop))
+                and written.isdisjoint(loaded_buffers(loop))
                 and (term := _as_pass(store, loop))
             ):
                 first, last = sorted([statements.index(store), statements.index(loop)])
@@ -92,9 +95,11 @@ def _as_pass(store: ir.Store, loop: ir.For) -> ir.Store | None:
         if not isinstance(other, ir.Store) or other.buffer is not store.buffer:
             continue
         axes = zip(store.subscripts, other.subscripts, store.buffer.shape, strict=True)
-        match [axis for axis in axes if cse.key(axis[0]) != cse.key(axis[1])]:
+        match [
+            axis for axis in axes if structural_key(axis[0]) != structural_key(axis[1])
+        ]:
             case [(place, loop.index, size)] if _extents(loop) == [
-                (cse.key(loop_nests.ZERO), cse.key(size))
+                (structural_key(ZERO), structural_key(size))
             ]:
                 is_here = build.call(builtins.EQUAL, loop.index, place)
                 nothing = rules.zero(store.value.type)
@@ -110,7 +115,7 @@ def _stores_merged(
     for statement in block.statements:
         statement = ir.map_blocks(statement, lambda b: _stores_merged(b, only_adds))
         if isinstance(statement, ir.Store) and only_adds(statement):
-            cell = statement.buffer, *map(cse.key, statement.subscripts)
+            cell = statement.buffer, *map(structural_key, statement.subscripts)
             if earlier := waiting.get(cell):
                 statements.remove(earlier)
                 total = rules.total([earlier.value, statement.value])

@@ -14,14 +14,19 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from opforge import ir
+from opforge.analysis.aliasing import MayAlias
+from opforge.analysis.effects import loaded_buffers, stored_buffers
+from opforge.analysis.loop_nests import Nest, is_sequential
 from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.opt import cse
+from opforge.ir.index_math import ONE, subtract
+from opforge.opt.cse import simplify
+from opforge.opt.dead_stores import eliminate_dead_stores, remove_stores
 from opforge.spec.diagnostics import Diagnostic
-from opforge.transform.autodiff import loop_nests, rules, shadows
-from opforge.transform.autodiff.loop_nests import ONE, Meet, Nest, Tape
+from opforge.transform.autodiff import rules, shadows
 from opforge.transform.autodiff.normalize import Normal
 from opforge.transform.autodiff.overwrites import Overwrites, is_same_cell
+from opforge.transform.autodiff.tape import Tape
 
 _Terms: TypeAlias = dict[ir.Var, list[ir.Expr]]
 """For each variable, what its readers have added to its adjoint."""
@@ -29,7 +34,7 @@ _Terms: TypeAlias = dict[ir.Var, list[ir.Expr]]
 
 def reversed_work(
     normal: Normal,
-    meet: Meet,
+    meet: MayAlias,
     seeds: Mapping[ir.Buffer, ir.Buffer],
     gradients: Mapping[ir.Buffer, ir.Declare],
 ) -> ir.Block:
@@ -41,7 +46,7 @@ class _Reversal:
     def __init__(
         self,
         normal: Normal,
-        meet: Meet,
+        meet: MayAlias,
         seeds: Mapping[ir.Buffer, ir.Buffer],
         gradients: Mapping[ir.Buffer, ir.Declare],
     ) -> None:
@@ -69,9 +74,9 @@ class _Reversal:
             *first.statements,
             *self._builder.statements,
         )
-        work = cse.live(cse.numbered(work), self._gradients)
+        work = simplify(work, self._gradients)
         for buffer, store in self._lost.items():
-            if buffer in cse.loaded(*work.statements):
+            if buffer in loaded_buffers(*work.statements):
                 assert store.span
                 message = (
                     f"this may overwrite an element of '{store.buffer.name}' that was "
@@ -132,17 +137,17 @@ class _Reversal:
                 return [self._reads[load.var].load(load.var)]
             return [load]
 
-        return ir.rewrite(ir.Block(cse.without_stores(statements)), recalled).statements
+        return ir.rewrite(ir.Block(remove_stores(statements)), recalled).statements
 
     def _scan_tapes(
         self, statements: Iterable[ir.Statement], nest: Nest
     ) -> dict[ir.Var, Tape]:
         """A tape is read before the next pass of an ordered loop around it."""
-        points = tuple(loop for loop in nest if not loop_nests.is_ordered(loop))
+        points = tuple(loop for loop in nest if not is_sequential(loop))
         return {
             var: tape
             for loop in statements
-            if isinstance(loop, ir.For) and loop_nests.is_ordered(loop)
+            if isinstance(loop, ir.For) and is_sequential(loop)
             for var in loop.carried
             if (tape := self._tapes.make(var, (*points, loop)))
         }
@@ -196,7 +201,7 @@ class _Reversal:
                 case ir.Load(var), [seed] if var in self._active:
                     self._load(statement, seed)
                 case _ if not any(seeds) and self._active.isdisjoint(
-                    cse.stored(statement)
+                    stored_buffers(statement)
                 ):
                     pass
                 case ir.Let(_, value), [seed] if seed:
@@ -266,7 +271,7 @@ class _Reversal:
         nest: Nest,
         scans: dict[ir.Var, Tape],
     ) -> None:
-        if not loop_nests.is_ordered(loop):
+        if not is_sequential(loop):
             statements, outer = self._block(loop.body, seeds, (*nest, loop))
             return self._in_any_order(loop, statements, outer, terms, nest)
 
@@ -285,7 +290,7 @@ class _Reversal:
                 else:
                     carried[later[var]] = seed or nothing, earlier
                 self._add(terms, first, later[var])
-        is_summed = cse.stored(*statements) <= self._gradients
+        is_summed = stored_buffers(*statements) <= self._gradients
         if is_summed and not carried:
             return self._in_any_order(loop, statements, outer, terms, nest)
         self._in_order(loop, statements, carried | self._sums(outer, terms))
@@ -316,9 +321,7 @@ class _Reversal:
     ) -> None:
         """`carried` has each variable's first value, and what a pass makes of it."""
         turn = ir.Var(f"{loop.index.name}_back", loop.index.type)
-        index = loop_nests.minus(
-            loop_nests.minus(loop.stop, ONE), loop_nests.minus(turn, loop.start)
-        )
+        index = subtract(subtract(loop.stop, ONE), subtract(turn, loop.start))
         yields = tuple(value for _, value in carried.values())
         body = ir.Block((ir.Let(loop.index, index), *statements), yields)
         initial = tuple(first for first, _ in carried.values())
@@ -345,14 +348,14 @@ class _Reversal:
             return replace(reduction, carried=(total,), initial=(first,))
 
         emit = self._builder.emit
-        needed = cse.live(ir.Block(statements, tuple(outer.values())), ())
-        if not cse.stored(*needed.statements):
+        needed = eliminate_dead_stores(ir.Block(statements, tuple(outer.values())), ())
+        if not stored_buffers(*needed.statements):
             for var, term in outer.items():
-                emit(summed(var, ir.Block(cse.without_stores(statements), (term,))))
+                emit(summed(var, ir.Block(remove_stores(statements), (term,))))
             return emit(over(ir.Block(statements)))
 
         # The terms rest on the body's own stores, so it runs once and leaves them.
-        points = (*(each for each in nest if not loop_nests.is_ordered(each)), loop)
+        points = (*(each for each in nest if not is_sequential(each)), loop)
         kept = {v: t for v in outer if (t := self._tapes.make(v, points, is_data=True))}
         if len(kept) < len(outer):
             return self._in_order(loop, statements, self._sums(outer, terms))

@@ -1,137 +1,17 @@
-"""The loops around a statement, and tensors that hold a value for each pass."""
+"""Tapes: buffers that save a value in each iteration, for a later loop to read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from opforge import ir
+from opforge.analysis.loop_nests import Nest, is_sequential
 from opforge.ir import builder as build
-from opforge.ir import builtins
-from opforge.ir import trip_counts as counting
-from opforge.opt import cse
-from opforge.spec.dtypes import DType
+from opforge.ir import builtins, trip_counts
+from opforge.ir.index_math import ONE, ZERO, subtract
 
-Nest: TypeAlias = tuple[ir.For | ir.Loop, ...]
-"""Outermost first."""
-
-Meet: TypeAlias = Callable[[ir.Access, ir.Access], bool]
-"""Whether two accesses, or two runs of one, may reach the same cell."""
-
-ZERO, ONE = build.constant(0, DType.i64), build.constant(1, DType.i64)
 _MONOTONIC = (builtins.ADD, builtins.SUBTRACT, builtins.MIN, builtins.MAX)
-
-
-def nested(block: ir.Block, nest: Nest = ()) -> Iterator[tuple[ir.Statement, Nest]]:
-    for statement in block.statements:
-        yield statement, nest
-        inside = (*nest, statement) if isinstance(statement, ir.For | ir.Loop) else nest
-        for inner in ir.blocks(statement):
-            yield from nested(inner, inside)
-
-
-def is_ordered(loop: ir.For | ir.Loop) -> bool:
-    return isinstance(loop, ir.Loop) or loop.order is ir.Order.SEQUENTIAL
-
-
-def as_scan(loop: ir.For) -> ir.For:
-    """A reduction, as a loop that combines each term with what it carries."""
-    assert loop.combine
-    step = builtins.reducing(loop.combine, loop.carried[0].type)
-    total = ir.Call(step, (*loop.carried, *loop.body.yields))
-    body = replace(loop.body, yields=(total,))
-    return replace(loop, body=body, order=ir.Order.SEQUENTIAL, combine=None)
-
-
-def perfect(loop: ir.For) -> tuple[ir.For, ...]:
-    """A grid loop, and those that are all that it holds."""
-    match loop.body.statements:
-        case [ir.For(is_grid=True) as inner]:
-            return loop, *perfect(inner)
-    return (loop,)
-
-
-def scattered(stage: ir.Statement) -> set[ir.Buffer]:
-    """The tensors that are stored into at cells which data may choose."""
-    data = _data(stage)
-    return {
-        store.buffer.root
-        for store in ir.within(stage)
-        if isinstance(store, ir.Store)
-        if not data.isdisjoint(ir.variables(*store.subscripts))
-    }
-
-
-def is_ragged(stage: ir.Statement) -> bool:
-    """Whether data bounds a loop that stores, as offsets do a segment's."""
-    data = _data(stage)
-    return any(
-        not data.isdisjoint(ir.variables(loop.start, loop.stop))
-        for loop in ir.within(stage)
-        if isinstance(loop, ir.For) and cse.stored(loop)
-    )
-
-
-def _data(stage: ir.Statement) -> set[ir.Var]:
-    """The values that come from tensors."""
-    found: set[ir.Var] = set()
-    for statement in ir.within(stage):
-        reads = ir.variables(*ir.expressions(statement))
-        if cse.loaded(statement) or not found.isdisjoint(reads):
-            found.update(ir.defined(statement))
-    return found
-
-
-def column_sums(body: ir.Block) -> dict[ir.Store, ir.For]:
-    """The additions to a vector, by a point that reduces and writes a row as long.
-
-    Each comes with the loop along the vector. They can share the rows' pass.
-    """
-    reduces = any(isinstance(s, ir.For) and s.combine for s in body.statements)
-    if not reduces or cse.stored(*body.statements) & cse.loaded(*body.statements):
-        return {}
-    every = [(s, nest) for s, nest in nested(body) if isinstance(s, ir.Store)]
-    along = {
-        store: loop
-        for store, nest in every
-        for loop in nest
-        if len(nest) == 1 and isinstance(loop, ir.For) and loop.is_grid
-        if store.subscripts[-1:] == (loop.index,)
-        and cse.key(loop.start) == cse.key(ZERO)
-    }
-    rows = {cse.key(loop.stop) for s, loop in along.items() if len(s.subscripts) > 1}
-    return {
-        store: loop
-        for store, loop in along.items()
-        if store.combine is builtins.ADD
-        and len(store.subscripts) == 1
-        and cse.key(loop.stop) in rows
-        and sum(other.buffer.root is store.buffer for other, _ in every) == 1
-    }
-
-
-def around(loops: Sequence[ir.For], statements: Sequence[ir.Statement]) -> ir.Statement:
-    body = ir.Block(tuple(statements))
-    for loop in reversed(loops):
-        body = ir.Block((replace(loop, body=body),))
-    return body.statements[0]
-
-
-def everywhere(
-    buffer: ir.Buffer, body: Callable[[tuple[ir.Var, ...]], Sequence[ir.Statement]]
-) -> Sequence[ir.Statement]:
-    """Runs some statements at each cell of a tensor."""
-    cell = tuple(ir.Var("cell", DType.i64) for _ in buffer.shape)
-    loops = [
-        ir.For(index, ZERO, size, ir.Block(), ir.Order.ANY)
-        for index, size in zip(cell, buffer.shape, strict=True)
-    ]
-    return [around(loops, body(cell))] if loops else body(cell)
-
-
-def minus(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    return a if cse.key(b) == cse.key(ZERO) else build.call(builtins.SUBTRACT, a, b)
 
 
 @dataclass(frozen=True)
@@ -161,7 +41,7 @@ class Tapes:
         """How often a loop runs, if the host knows."""
         if isinstance(loop, ir.Loop):
             return None
-        count = self._on_host(counting.passes(loop.start, loop.stop))
+        count = self._on_host(trip_counts.trip_count(loop.start, loop.stop))
         if count is None or count in self._sizes:
             return count
         return build.call(builtins.MAX, count, ZERO)
@@ -177,17 +57,17 @@ class Tapes:
         neighbouring cells.
         """
         sizes, cell, role = [], [], ir.Role.TEMPORARY if is_data else ir.Role.SCRATCH
-        for loop in nest if is_data else sorted(nest, key=is_ordered, reverse=True):
+        for loop in nest if is_data else sorted(nest, key=is_sequential, reverse=True):
             if isinstance(loop, ir.Loop):
                 return None
             if count := self.passes(loop):
-                cell.append(minus(loop.index, loop.start))
+                cell.append(subtract(loop.index, loop.start))
             elif count := self._axis_walked(loop, nest):
                 cell.append(loop.index)
                 role = ir.Role.TEMPORARY  # Its subscripts are checked.
             elif not is_data and (ends := self._triangle(loop)):
-                count = build.call(builtins.MAX, minus(ends[1], ends[0]), ZERO)
-                cell.append(minus(loop.index, ends[0]))
+                count = build.call(builtins.MAX, subtract(ends[1], ends[0]), ZERO)
+                cell.append(subtract(loop.index, ends[0]))
                 role = ir.Role.TEMPORARY
             else:
                 return None
@@ -230,12 +110,12 @@ class Tapes:
                 return self._bound(value, is_upper)
             case ir.For(index, start, stop) if index is expr:
                 end = self._bound(stop if is_upper else start, is_upper)
-                return end and (minus(end, ONE) if is_upper else end)
+                return end and (subtract(end, ONE) if is_upper else end)
             case ir.Select(_, a, b):
                 either = builtins.MAX if is_upper else builtins.MIN
                 return self._bound(ir.Call(either, (a, b)), is_upper)
-            case ir.Call(counting.PASSES, bounds):
-                return self._bound(counting.unguarded(*bounds), is_upper)
+            case ir.Call(trip_counts.TRIP_COUNT, bounds):
+                return self._bound(trip_counts.unguarded(*bounds), is_upper)
             case ir.Call(builtin, (a, b)) if builtin in _MONOTONIC:
                 first = self._bound(a, is_upper)
                 second = self._bound(b, is_upper != (builtin is builtins.SUBTRACT))

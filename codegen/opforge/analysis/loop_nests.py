@@ -1,0 +1,102 @@
+"""Queries about loop nests: which loops enclose a statement, and what they store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from opforge import ir
+from opforge.analysis.effects import loaded_buffers, stored_buffers
+from opforge.ir import builtins
+from opforge.ir.equality import structural_key
+from opforge.ir.index_math import ZERO
+
+Nest: TypeAlias = tuple[ir.For | ir.Loop, ...]
+"""The loops around a statement, outermost first."""
+
+
+def walk_with_nests(
+    block: ir.Block, nest: Nest = ()
+) -> Iterator[tuple[ir.Statement, Nest]]:
+    for statement in block.statements:
+        yield statement, nest
+        inside = (*nest, statement) if isinstance(statement, ir.For | ir.Loop) else nest
+        for inner in ir.blocks(statement):
+            yield from walk_with_nests(inner, inside)
+
+
+def is_sequential(loop: ir.For | ir.Loop) -> bool:
+    return isinstance(loop, ir.Loop) or loop.order is ir.Order.SEQUENTIAL
+
+
+def perfect_nest(loop: ir.For) -> tuple[ir.For, ...]:
+    """A grid loop, and the grid loops that are perfectly nested in it."""
+    match loop.body.statements:
+        case [ir.For(is_grid=True) as inner]:
+            return loop, *perfect_nest(inner)
+    return (loop,)
+
+
+def scattered_buffers(stage: ir.Statement) -> set[ir.Buffer]:
+    """The buffers that are stored into at data-dependent subscripts."""
+    data = _data_dependent(stage)
+    return {
+        store.buffer.root
+        for store in ir.within(stage)
+        if isinstance(store, ir.Store)
+        if not data.isdisjoint(ir.variables(*store.subscripts))
+    }
+
+
+def is_ragged(stage: ir.Statement) -> bool:
+    """Whether a loop that stores has data-dependent bounds, such as offsets."""
+    data = _data_dependent(stage)
+    return any(
+        not data.isdisjoint(ir.variables(loop.start, loop.stop))
+        for loop in ir.within(stage)
+        if isinstance(loop, ir.For) and stored_buffers(loop)
+    )
+
+
+def _data_dependent(stage: ir.Statement) -> set[ir.Var]:
+    """The variables that are computed from the elements of tensors."""
+    found: set[ir.Var] = set()
+    for statement in ir.within(stage):
+        reads = ir.variables(*ir.expressions(statement))
+        if loaded_buffers(statement) or not found.isdisjoint(reads):
+            found.update(ir.defined(statement))
+    return found
+
+
+def column_sums(body: ir.Block) -> dict[ir.Store, ir.For]:
+    """Finds `dw[j] += ...` in a body that also reduces, and writes a row `dx[i, j]`.
+
+    This is the shape of a norm's backward. Each such store comes with its loop over
+    `j`. Autodiff leaves these sums in the rows' stage, and the scheduler runs them
+    there, so that each row is read once.
+    """
+    reduces = any(isinstance(s, ir.For) and s.combine for s in body.statements)
+    if not reduces or stored_buffers(*body.statements) & loaded_buffers(
+        *body.statements
+    ):
+        return {}
+    every = [(s, nest) for s, nest in walk_with_nests(body) if isinstance(s, ir.Store)]
+    along = {
+        store: loop
+        for store, nest in every
+        for loop in nest
+        if len(nest) == 1 and isinstance(loop, ir.For) and loop.is_grid
+        if store.subscripts[-1:] == (loop.index,)
+        and structural_key(loop.start) == structural_key(ZERO)
+    }
+    rows = {
+        structural_key(loop.stop) for s, loop in along.items() if len(s.subscripts) > 1
+    }
+    return {
+        store: loop
+        for store, loop in along.items()
+        if store.combine is builtins.ADD
+        and len(store.subscripts) == 1
+        and structural_key(loop.stop) in rows
+        and sum(other.buffer.root is store.buffer for other, _ in every) == 1
+    }

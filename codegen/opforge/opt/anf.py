@@ -1,0 +1,70 @@
+"""Converts floats to A-normal form, in which each operation has a variable, and back.
+
+y = exp(a * b)    <->    part = a * b
+                         y = exp(part)
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from opforge import ir
+from opforge.ir import builder as build
+from opforge.opt.cse import number_values
+
+UNNAMED = "part"
+"""The name of a value that the author gave none."""
+
+_MAX_INLINED = 12
+
+
+def flatten(block: ir.Block) -> ir.Block:
+    """Binds every float operation to a variable, and numbers the values."""
+    builder = build.Builder()
+
+    def operation(expr: ir.Expr) -> ir.Expr:
+        return ir.map_operands(expr, named)
+
+    def named(expr: ir.Expr) -> ir.Expr:
+        value = operation(expr)
+        return builder.bind(value, UNNAMED) if value.type.is_float else value
+
+    def steps(inner: ir.Block) -> ir.Block:
+        with builder.block() as statements:
+            for statement in inner.statements:
+                change = operation if isinstance(statement, ir.Let) else named
+                builder.emit(ir.map_statement(statement, change, steps))
+            yields = tuple(map(named, inner.yields))
+        return ir.Block(tuple(statements), yields)
+
+    return number_values(steps(block))
+
+
+def inline_temporaries(block: ir.Block) -> ir.Block:
+    """Substitutes each unnamed value that has one use back into that use."""
+    uses = Counter(ir.variables(*ir.all_expressions(block)))
+
+    def inlined(inner: ir.Block) -> ir.Block:
+        waiting: dict[ir.Var, ir.Let] = {}
+        moved: set[ir.Statement] = set()
+
+        def expr(value: ir.Expr) -> ir.Expr:
+            if isinstance(value, ir.Var) and value in waiting:
+                moved.add(waiting[value])
+                return waiting[value].value
+            return ir.map_operands(value, expr)
+
+        statements = []
+        for statement in inner.statements:
+            statements.append(new := ir.map_statement(statement, expr, inlined))
+            if (
+                isinstance(new, ir.Let)
+                and new.var.name.endswith(UNNAMED)
+                and uses[new.var] == 1
+                and len(list(ir.subexpressions(new.value))) <= _MAX_INLINED
+            ):
+                waiting[new.var] = new
+        yields = tuple(map(expr, inner.yields))
+        return ir.Block(tuple(s for s in statements if s not in moved), yields)
+
+    return inlined(block)
