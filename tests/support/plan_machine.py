@@ -107,7 +107,7 @@ class PlanMachine(Bounded):
 
     def _declare(self, declared):
         # After a fetch, the host declares again what the shape function has declared.
-        made = self._arrays.get(declared.buffer) if declared.span else None
+        made = self._arrays.get(declared.buffer) if declared.is_authored else None
         if made is None or made.shape != self._integers(declared.sizes):
             super()._declare(declared)
         if declared.buffer.limit:

@@ -40,9 +40,7 @@ def readers(
     found = [
         load
         for load in loads(stage)
-        if load.var in used
-        and load.buffer.role is ir.Role.ARGUMENT
-        and index in load.subscripts
+        if load.var in used and load.buffer.is_read_only and index in load.subscripts
     ]
     if not found:
         return None

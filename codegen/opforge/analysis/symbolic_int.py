@@ -64,7 +64,8 @@ class Algebra:
         statements = list(ir.walk(body))
         definitions = {var: s for s in statements for var in ir.introduced(s)}
         algebra = Algebra(definitions, sizes, wraps)
-        for declared in (s for s in statements if isinstance(s, ir.Declare) and s.span):
+        declarations = (s for s in statements if isinstance(s, ir.Declare))
+        for declared in (each for each in declarations if each.is_authored):
             for size in map(algebra.value, declared.sizes):
                 if size.lone_atom:
                     algebra.meanings[size.lone_atom].is_small = True
@@ -167,7 +168,7 @@ class Algebra:
                 meaning = Meaning(self._small(limit), zero, limit)
                 at = (limit, *map(self.value, subscripts))
                 return self._atom(buffer, at, meaning, _INNER)
-            case ir.Load(_, buffer, subscripts) if buffer.role is ir.Role.ARGUMENT:
+            case ir.Load(_, buffer, subscripts) if buffer.is_read_only:
                 meaning = Meaning(low=zero if var.type is DType.u8 else None)
                 at = tuple(map(self.value, subscripts))
                 return self._atom(buffer, at, meaning, _INNER)

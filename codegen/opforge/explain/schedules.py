@@ -133,7 +133,7 @@ class _Reader:
             return [] if own else [Step(text, warning)]
         inner = list(ir.within(*stage.body.statements))
         has_loop = any(isinstance(s, ir.For | ir.Loop) for s in inner)
-        is_data = any(load.buffer.role is ir.Role.ARGUMENT for load in loads(stage))
+        is_data = any(load.buffer.is_read_only for load in loads(stage))
         is_whole = not stage.indices or stage.survey.is_split
         if written and not own and not (is_data and is_whole and has_loop):
             return []  # It keeps a schedule's books.

@@ -183,9 +183,10 @@ class Loop:
     test: Block
     body: Block
     span: Span | None = None
-    """The condition, if the author wrote a `while`."""
     over: tuple[Expr, Expr, Expr] | None = None
     """What the first carried value counts through, until a pass rebuilds the loop."""
+    is_while: bool = False
+    """Whether the author wrote a `while`, whose condition is at `span`."""
 
 
 @dataclass(frozen=True)
@@ -245,6 +246,8 @@ class Buffer:
     """The tensor of which this is the leading corner, with shorter groups."""
     limit: Expr | None = None
     """For a table of positions: each is between zero and this."""
+    is_read_only: bool = False
+    """Whether the kernel never writes it, so that its loads may be moved and merged."""
 
     @property
     def root(self) -> Buffer:
@@ -263,6 +266,8 @@ class Declare:
     start: Expr | Buffer | None = None
     text: str = ""
     span: Span | None = None
+    is_authored: bool = False
+    """Whether it is in the source. The compiler initializes and sizes its own."""
 
 
 @_common

@@ -204,7 +204,7 @@ def map_statement(
             initial = tuple(map(expr, statement.initial))
             test = block(statement.test)
             body = block(statement.body)
-            return Loop(statement.carried, initial, test, body, statement.span)
+            return replace(statement, initial=initial, test=test, body=body, over=None)
         case For():
             start, stop, *first = map(expr, expressions(statement))
             body = block(statement.body)

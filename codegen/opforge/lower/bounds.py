@@ -69,7 +69,7 @@ def _block(block: ir.Block, known: _Known) -> ir.Block:
 
 def _statement(statement: ir.Statement, known: _Known) -> list[ir.Statement]:
     match statement:
-        case ir.Load(var, buffer) if buffer.role is ir.Role.ARGUMENT:
+        case ir.Load(var, buffer) if buffer.is_read_only:
             earlier = known.loaded.setdefault(known.facts.algebra.value(var), var)
             return [statement if earlier is var else ir.Let(var, earlier)]
         case ir.Store():

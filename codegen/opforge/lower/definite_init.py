@@ -32,7 +32,7 @@ def filled(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     algebra = Algebra.of(body, sizes, wraps=True)
 
     def with_zeros(declared: ir.Statement) -> list[ir.Statement]:
-        if not isinstance(declared, ir.Declare) or not declared.span:
+        if not isinstance(declared, ir.Declare) or not declared.is_authored:
             return [declared]
         buffer = declared.buffer
         if buffer.role is ir.Role.ARGUMENT:
@@ -50,6 +50,7 @@ def filled(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
             cause = f"cannot show that every element of '{buffer.name}' is written"
             if any(s.combine and s.buffer.root is buffer for s in stores(*statements)):
                 cause += " before it is accumulated into"
+            assert declared.span
             raise Diagnostic(
                 declared.span,
                 f"{cause}; give it a value to start with, "

@@ -20,7 +20,7 @@ def validated(body: ir.Block) -> ir.Block | None:
         without(body.statements, ir.Store, ir.Declare, ir.Invert, ir.Routine)
     )
     checks = prune(partition.each(checks, partition.trimmed))
-    if any(x.buffer.role is not ir.Role.ARGUMENT for x in loads(*checks.statements)):
+    if not all(load.buffer.is_read_only for load in loads(*checks.statements)):
         return None
     first = when(build.negation(_IS_FRESH), *clone(checks, {}).statements)
     return ir.Block((*first, *body.statements))

@@ -52,7 +52,7 @@ class _Comparison:
                 return self._twins[a] is b
             case ir.Buffer(), ir.Buffer():
                 self._twins[a] = b
-                if a.element == self._variable and a.role is ir.Role.ARGUMENT:
+                if a.element == self._variable and a.is_read_only:
                     a = replace(a, type=DType.i64)
             case ir.Load(), ir.Load() if a.buffer.element == self._variable:
                 self._loaded[a.var] = b.var

@@ -38,7 +38,7 @@ class Fill:
             ):
                 fill = Fill(buffer, value)
             case [ir.Load(var, source, read), ir.Store(buffer, cell, value, None)] if (
-                value is var and read == cell and source.role is ir.Role.ARGUMENT
+                value is var and read == cell and source.is_read_only
             ):
                 fill = Fill(buffer, source)
             case _:

@@ -92,7 +92,7 @@ class _ValueNumbering:
             case ir.Let(var, value):
                 own = self._define_once(var, structural_key(value))
                 return ir.Let(own, value) if own else None
-            case ir.Load(var, buffer, subscripts) if buffer.role is ir.Role.ARGUMENT:
+            case ir.Load(var, buffer, subscripts) if buffer.is_read_only:
                 own = self._define_once(var, (buffer, *map(structural_key, subscripts)))
                 return replace(new, var=own) if own else None
             case ir.Load(var):

@@ -55,7 +55,7 @@ def _common_loads(branch: ir.Statement) -> list[ir.Load]:
 def _first_loads(side: ir.Block) -> dict[Hashable, ir.Load]:
     found: dict[Hashable, ir.Load] = {}
     for load in side.statements:
-        if not isinstance(load, ir.Load) or load.buffer.role is not ir.Role.ARGUMENT:
+        if not isinstance(load, ir.Load) or not load.buffer.is_read_only:
             break
         found[load.buffer, *map(structural_key, load.subscripts)] = load
     return found

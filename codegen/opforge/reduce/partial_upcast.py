@@ -71,7 +71,7 @@ def _listed(body: ir.Block, root: ir.Buffer) -> Reach | None:
     origins: dict[ir.Expr, ir.Buffer] = {
         load.var: load.buffer
         for load in loads(*body.statements)
-        if load.buffer.role is ir.Role.ARGUMENT and load.var.type.is_int
+        if load.buffer.is_read_only and load.var.type.is_int
     }
     casts = []
     for statement in ir.walk(body):

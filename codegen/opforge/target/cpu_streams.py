@@ -65,7 +65,7 @@ def streams(form: Form) -> Streams:
     loaded: dict[ir.Expr, ir.Var] = {
         load.var: load.var
         for load in loads(*form.body.statements)
-        if load.buffer.role is ir.Role.ARGUMENT and load.subscripts
+        if load.buffer.is_read_only and load.subscripts
         if load.where is ir.TRUE and not load.var.type.is_float
     }
     for statement in inner:

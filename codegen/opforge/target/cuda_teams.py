@@ -54,7 +54,7 @@ def upcoming(form: Form) -> dict[ir.Load, ir.For]:
         if isinstance(loop, ir.For) and loop.order is ir.Order.SEQUENTIAL:
             for load in loads(loop):
                 if (
-                    load.buffer.role is ir.Role.ARGUMENT
+                    load.buffer.is_read_only
                     and loop.index in load.subscripts
                     and any(map(is_ramp, load.subscripts))
                 ):

@@ -63,7 +63,7 @@ class Tensors:
     ) -> None:
         if not isinstance(buffer, ir.Buffer):
             raise Misuse(f"cannot store into {describe(buffer)}")
-        if buffer.role is ir.Role.ARGUMENT:
+        if buffer.is_read_only:
             raise Misuse(
                 f"'{buffer.name}' is an argument, which a kernel only reads; "
                 "store into a result, and add 'autogen: [inplace]' to overwrite"

@@ -77,10 +77,14 @@ class _Declaration:
         ]
         shape = tuple(a.count if isinstance(a, ir.Group) else a for a in axes)
         groups = tuple(a if isinstance(a, ir.Group) else None for a in axes)
-        buffer = ir.Buffer(self.name, role, element, loaded, shape, groups, slot)
+        buffer = ir.Buffer(
+            self.name, role, element, loaded, shape, groups, slot, is_read_only=is_given
+        )
         first = self._start(buffer, start) if start else None
         sizes, span = () if is_given else shape, frame.code.span(self.node.target)
-        declared = ir.Declare(buffer, sizes, places, first, self.text, span)
+        declared = ir.Declare(
+            buffer, sizes, places, first, self.text, span, is_authored=True
+        )
         top.insert(position if is_given else len(top), declared)
         self.tensors.buffers.append(buffer)
         frame.scope.names[self.name] = buffer

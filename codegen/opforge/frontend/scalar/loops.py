@@ -145,7 +145,7 @@ def _note(
     """Says how the loop just emitted was written, which differentiation asks."""
     loop = frame.builder.statements.pop()
     assert isinstance(loop, ir.Loop)
-    frame.builder.emit(replace(loop, span=span, over=over))
+    frame.builder.emit(replace(loop, span=span, over=over, is_while=span is not None))
 
 
 def _make_counted(frame: Statements, over: Range) -> None:

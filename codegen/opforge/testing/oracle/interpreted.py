@@ -145,7 +145,7 @@ class Machine(ShapedMachine):
     def _load(self, access: ir.Access) -> Number:
         value, buffer = super()._load(access), access.buffer
         dtype = self._variant.dtypes[buffer.name]
-        if buffer.role is ir.Role.ARGUMENT or dtype is dtype.compute:
+        if buffer.is_read_only or dtype is dtype.compute:
             return value
         return self._arithmetic.reloaded(value, dtype)
 

@@ -49,7 +49,8 @@ def is_polynomial(block: ir.Block, tensor: ir.Buffer) -> bool:
 def refuse_while(block: ir.Block, holders: frozenset[Holder]) -> None:
     """It mostly runs until a value settles, when its derivative may not have."""
     for loop in ir.walk(block):
-        if isinstance(loop, ir.Loop) and loop.span:
+        if isinstance(loop, ir.Loop) and loop.is_while:
+            assert loop.span
             written = (
                 s.buffer.root for s in ir.within(loop) if isinstance(s, ir.Store)
             )

@@ -78,7 +78,7 @@ class Body:
                 found.add(buffer, twin)
             elif buffer in active and buffer not in given:
                 twin = shadows.like(declared, f"d_{buffer.name}", buffer.role)
-                is_filled = declared.start is None and not declared.span
+                is_filled = declared.start is None and not declared.is_authored
                 found.add(buffer, replace(twin, start=None) if is_filled else twin)
         work = with_tangents(code.work, active, {}, found)
         work = shadows.declared_first(*found.declared, *work.statements)

@@ -161,7 +161,7 @@ def _without_data_checks(work: ir.Block) -> ir.Block:
     def kept(statement: ir.Statement) -> list[ir.Statement]:
         reads = ir.free_variables(ir.Block((statement,)))
         is_tainted = not tainted.isdisjoint(reads) or any(
-            buffer.type.is_float or buffer.role is not ir.Role.ARGUMENT
+            buffer.type.is_float or not buffer.is_read_only
             for buffer in loaded_buffers(statement)
         )
         if is_tainted:

@@ -57,7 +57,7 @@ class _Guards:
         for declared in self._declared:
             if declared.buffer in flags:
                 self._buffers[declared.buffer] = frozenset([declared.buffer])
-            elif declared.span:  # The author's own must be seen to be filled.
+            elif declared.is_authored:  # It must be seen to be filled.
                 self._buffers[declared.buffer] = self._all
 
     def work(self) -> ir.Block:

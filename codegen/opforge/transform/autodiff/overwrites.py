@@ -76,7 +76,7 @@ class Overwrites:
         match beside.get(first):
             case [ir.Load(var, source, cell) as load, _] if (
                 var is first.value
-                and source.role is ir.Role.ARGUMENT
+                and source.is_read_only
                 and source.groups == result.groups
                 and cell == first.subscripts
                 and self._is_everywhere(first)

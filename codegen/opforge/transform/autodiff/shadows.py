@@ -19,6 +19,7 @@ def like(declared: ir.Declare, name: str, role: ir.Role) -> ir.Declare:
         model.type if role in (ir.Role.TEMPORARY, ir.Role.SCRATCH) else model.element
     )
     buffer = replace(model, name=name, role=role, element=element, slot=NO_SLOT)
+    buffer = replace(buffer, is_read_only=role is ir.Role.ARGUMENT)
     if role is ir.Role.ARGUMENT:
         return replace(declared, buffer=buffer, sizes=(), start=None)
     return ir.Declare(buffer, buffer.shape, declared.places, rules.zero(buffer.type))

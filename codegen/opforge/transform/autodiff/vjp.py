@@ -115,7 +115,7 @@ class _Reversal:
             self._adjoints.add(root, declared)
 
     def _taping(self, load: ir.Statement) -> list[ir.Statement]:
-        if not isinstance(load, ir.Load) or load.buffer.role is ir.Role.ARGUMENT:
+        if not isinstance(load, ir.Load) or load.buffer.is_read_only:
             return [load]
         original = next(
             (s for s in self._overwrites.nests if load.var in ir.defined(s)), None
