@@ -65,7 +65,7 @@ class _Comparison:
                 return len(a) == len(b) and all(map(self.same, a, b))
         if a is b or type(a) is not type(b) or isinstance(a, Span):
             return a == b
-        if not is_dataclass(a) or type(a).__module__ != ir.__name__:
+        if not is_dataclass(a) or type(a).__module__ != ir.Var.__module__:
             return a == b
         return all(self.same(getattr(a, f.name), getattr(b, f.name)) for f in fields(a))
 
