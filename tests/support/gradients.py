@@ -11,6 +11,7 @@ from opforge.ir import kernel_interpreter
 from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
 from opforge.ir.programs import Presence
+from opforge.ir.verifier import verify
 from opforge.spec.dtypes import DType
 from support.kernels import assert_agrees
 from support.projects import write_project
@@ -27,8 +28,7 @@ def derived_ops(folder, ops, derivatives=None):
     checked = project.check(write_project(folder, ops, derivatives))[1]
     primal, *others = (op for op in checked if isinstance(op, ShapedOp))
     for program in (program for op in others for program in op.plans):
-        defined = [var for s in ir.walk(program.body) for var in ir.introduced(s)]
-        assert len(defined) == len(set(defined)), "a variable is assigned twice"
+        verify(program)
     found = {op.kernel.op.schema.name.rpartition("_")[2]: op for op in others}
     return SimpleNamespace(primal=primal, **{"hessian": None, **found})
 
