@@ -74,7 +74,7 @@ class Builtin:
     slopes: tuple[str | None, ...] = ()
     """None, or no slopes at all, where a small change of a float changes nothing."""
 
-    def sloping(self, *slopes: str | None) -> Builtin:
+    def with_slopes(self, *slopes: str | None) -> Builtin:
         return replace(self, slopes=slopes)
 
     def __repr__(self) -> str:
@@ -236,7 +236,7 @@ def _extreme(name: str, beats: str, reference: Callable[..., Number]) -> Builtin
     return Builtin(name, 2, Domain.ANY, reference, spellings, slopes=slopes)
 
 
-def _keeping_first(extreme: Builtin, beats: str) -> Builtin:
+def _first_wins(extreme: Builtin, beats: str) -> Builtin:
     second = f"b {beats} a or isnan(b)"
     slopes = (f"0 if {second} else d", f"d if {second} else 0")
     return replace(extreme, name=f"first_{extreme.name}", slopes=slopes)
@@ -268,9 +268,9 @@ v = b / size
 d * (0 if size == 0 or isinf(size) else {} / (u * u + v * v) / size)
 """
 
-ADD = _arithmetic("+", "add", operator.add).sloping("d", "d")
-SUBTRACT = _arithmetic("-", "subtract", operator.sub).sloping("d", "-d")
-MULTIPLY = _arithmetic("*", "multiply", operator.mul).sloping("d * b", "d * a")
+ADD = _arithmetic("+", "add", operator.add).with_slopes("d", "d")
+SUBTRACT = _arithmetic("-", "subtract", operator.sub).with_slopes("d", "-d")
+MULTIPLY = _arithmetic("*", "multiply", operator.mul).with_slopes("d * b", "d * a")
 DIVIDE = Builtin(
     "/",
     2,
@@ -281,7 +281,7 @@ DIVIDE = Builtin(
     slopes=("d / b", "-(d / b) * y"),
 )
 FLOOR_DIVIDE = _division("//", "floor_divide", numbers.floor_divide)
-MODULO = _division("%", "floor_modulo", numbers.floor_modulo).sloping(
+MODULO = _division("%", "floor_modulo", numbers.floor_modulo).with_slopes(
     "d", "-d * (a // b)"
 )
 POWER = Builtin(
@@ -340,7 +340,7 @@ SQRT = Builtin(
 )
 MIN = _extreme("min", "<", lambda a, b: b if b < a or b != b else a)
 MAX = _extreme("max", ">", lambda a, b: b if b > a or b != b else a)
-_FIRST = {MAX: _keeping_first(MAX, ">"), MIN: _keeping_first(MIN, "<")}
+_FIRST = {MAX: _first_wins(MAX, ">"), MIN: _first_wins(MIN, "<")}
 EXTREMES = (MAX, MIN, *_FIRST.values())
 GRAD_AS = Builtin(
     "grad_as",
@@ -405,7 +405,7 @@ _FUNCTIONS = (
         spellings=_targets("of::sigmoid({0})"),
         cost=40,
     ),
-    _division("fmod", "fmod", numbers.truncated_modulo).sloping(
+    _division("fmod", "fmod", numbers.truncated_modulo).with_slopes(
         "d", "-d * copysign(abs(a) // abs(b), a * b)"
     ),
     Builtin(
@@ -444,7 +444,7 @@ _FUNCTIONS = (
 )
 
 
-def reducing(combine: Builtin, dtype: DType) -> Builtin:
+def reduction_step(combine: Builtin, dtype: DType) -> Builtin:
     """One step of a reduction, in which the first winner takes the whole derivative."""
     return _FIRST.get(combine, combine) if dtype.is_float else combine
 

@@ -130,7 +130,7 @@ class _Reduction:
 
     def _unrolled(self, frame: Statements, terms: list[ir.Expr]) -> ir.Expr:
         arithmetic = frame.arithmetic
-        step = builtins.reducing(self.combine, arithmetic.common(terms))
+        step = builtins.reduction_step(self.combine, arithmetic.common(terms))
         total = reduce(
             lambda a, b: arithmetic.settle(arithmetic.apply(step, a, b)), terms
         )

@@ -125,7 +125,7 @@ def call_builtin(arithmetic: Arithmetic, builtin: Builtin, given: list[Value]) -
 def _extreme(
     arithmetic: Arithmetic, builtin: Builtin, terms: tuple[Value, ...]
 ) -> Value:
-    step = builtins.reducing(builtin, arithmetic.common(list(map(number, terms))))
+    step = builtins.reduction_step(builtin, arithmetic.common(list(map(number, terms))))
     return reduce(lambda a, b: arithmetic.apply(step, a, b), terms)
 
 

@@ -1,4 +1,4 @@
-"""Finds the values with a derivative: they vary with an input, and reach a result."""
+"""Activity analysis: finds the values that vary with an input and reach a result."""
 
 from __future__ import annotations
 
@@ -14,23 +14,25 @@ from opforge.spec.diagnostics import Diagnostic
 from opforge.spec.schema import Parameter
 from opforge.transform.autodiff import rules
 
-Holder: TypeAlias = ir.Var | ir.Buffer
-_Edges: TypeAlias = dict[Holder, list[Holder]]
+Location: TypeAlias = ir.Var | ir.Buffer
+"""What can hold a derivative."""
+
+_Edges: TypeAlias = dict[Location, list[Location]]
 
 _RING = (builtins.ADD, builtins.SUBTRACT, builtins.MULTIPLY, builtins.NEGATE)
 
 
-def active(
-    block: ir.Block, inputs: Iterable[Holder], outputs: Iterable[Holder]
-) -> frozenset[Holder]:
-    """A tensor is active as a whole, under the name of its root."""
-    onward, back = _edges(block)
-    return frozenset(_reached(onward, inputs) & _reached(back, outputs))
+def find_active(
+    block: ir.Block, inputs: Iterable[Location], outputs: Iterable[Location]
+) -> frozenset[Location]:
+    """A buffer is active as a whole, so the set holds roots and no subviews."""
+    successors, predecessors = _dataflow_graph(block)
+    return frozenset(_reachable(successors, inputs) & _reachable(predecessors, outputs))
 
 
 def is_polynomial(block: ir.Block, tensor: ir.Buffer) -> bool:
     """Whether a tensor is only added and multiplied, so that zeros in it do no harm."""
-    varying = _reached(_edges(block)[0], [tensor])
+    varying = _reachable(_dataflow_graph(block)[0], [tensor])
     for expr in ir.subexpressions(*ir.all_expressions(block)):
         match expr:
             case ir.Call(builtins.DIVIDE, (_, divisor)):
@@ -46,50 +48,54 @@ def is_polynomial(block: ir.Block, tensor: ir.Buffer) -> bool:
     return True
 
 
-def refuse_while(block: ir.Block, holders: frozenset[Holder]) -> None:
-    """It mostly runs until a value settles, when its derivative may not have."""
+def refuse_active_while(block: ir.Block, locations: frozenset[Location]) -> None:
+    """Refuses a `while` loop that changes an active value.
+
+    Such a loop usually runs until a value converges, when its derivative may not have.
+    """
     for loop in ir.walk(block):
         if isinstance(loop, ir.Loop) and loop.is_while:
             assert loop.span
             written = (
                 s.buffer.root for s in ir.within(loop) if isinstance(s, ir.Store)
             )
-            for holder in (*loop.carried, *written):
-                if holder in holders:
-                    message = f"this 'while' loop changes '{holder.name}'"
+            for location in (*loop.carried, *written):
+                if location in locations:
+                    message = f"this 'while' loop changes '{location.name}'"
                     raise Diagnostic(loop.span, message)
 
 
 @contextmanager
 def asking_for_entry(op: Op, tensors: Iterable[Parameter]) -> Iterator[None]:
-    """Words a mistake as the reason why a body cannot be differentiated."""
+    """Rewords a diagnostic as the reason why a body cannot be differentiated."""
     try:
         yield
-    except Diagnostic as mistake:
+    except Diagnostic as error:
         names = ", ".join(f"'{tensor.name}'" for tensor in tensors)
         message = (
-            f"'{op.name}' cannot be differentiated from its body: {mistake.message}; "
+            f"'{op.name}' cannot be differentiated from its body: {error.message}; "
             f"give a formula or non_differentiable for {names} in derivatives.yaml"
         )
-        raise Diagnostic(mistake.span, message) from None
+        raise Diagnostic(error.span, message) from None
 
 
-def _edges(block: ir.Block) -> tuple[_Edges, _Edges]:
-    """From each holder to those that vary with it, and the other way."""
-    onward: _Edges = defaultdict(list)
-    back: _Edges = defaultdict(list)
+def _dataflow_graph(block: ir.Block) -> tuple[_Edges, _Edges]:
+    """The successors and the predecessors of each location."""
+    successors: _Edges = defaultdict(list)
+    predecessors: _Edges = defaultdict(list)
     for statement in ir.walk(block):
         for target, value in _flows(statement):
-            given: Iterable[Holder] = (
+            given: Iterable[Location] = (
                 [value] if isinstance(value, ir.Buffer) else rules.sources(value)
             )
             for source in given:
-                onward[source].append(target)
-                back[target].append(source)
-    return onward, back
+                successors[source].append(target)
+                predecessors[target].append(source)
+    return successors, predecessors
 
 
-def _flows(statement: ir.Statement) -> Iterator[tuple[Holder, ir.Expr | ir.Buffer]]:
+def _flows(statement: ir.Statement) -> Iterator[tuple[Location, ir.Expr | ir.Buffer]]:
+    """Each location that a statement writes, with what it writes there."""
     match statement:
         case ir.Let(var, value):
             yield var, value
@@ -106,11 +112,11 @@ def _flows(statement: ir.Statement) -> Iterator[tuple[Holder, ir.Expr | ir.Buffe
             yield from zip(statement.carried * 2, given, strict=True)
 
 
-def _reached(edges: _Edges, first: Iterable[Holder]) -> set[Holder]:
-    found: set[Holder] = set()
-    pending = list(first)
+def _reachable(edges: _Edges, roots: Iterable[Location]) -> set[Location]:
+    found: set[Location] = set()
+    pending = list(roots)
     while pending:
-        if (holder := pending.pop()) not in found:
-            found.add(holder)
-            pending += edges[holder]
+        if (location := pending.pop()) not in found:
+            found.add(location)
+            pending += edges[location]
     return found

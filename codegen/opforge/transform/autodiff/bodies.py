@@ -27,12 +27,12 @@ from opforge.opt.cse import rename_definitions, simplify
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import activity, rules, shadows
-from opforge.transform.autodiff.fission import spilled
-from opforge.transform.autodiff.jvp import with_tangents
-from opforge.transform.autodiff.normalize import Normal
-from opforge.transform.autodiff.output_mask import guarded
-from opforge.transform.autodiff.store_merging import merged
-from opforge.transform.autodiff.vjp import reversed_work
+from opforge.transform.autodiff.fission import distribute_loops
+from opforge.transform.autodiff.jvp import jvp
+from opforge.transform.autodiff.normalize import NormalForm
+from opforge.transform.autodiff.output_mask import apply_output_mask
+from opforge.transform.autodiff.store_merging import merge_stores
+from opforge.transform.autodiff.vjp import vjp
 
 Names: TypeAlias = Mapping[str, str]
 """For some tensors, the parameters that hold their derivatives."""
@@ -42,78 +42,69 @@ Names: TypeAlias = Mapping[str, str]
 class Body:
     """A program whose tensors have no slots yet, and which can be differentiated."""
 
-    code: Normal
-    measured: frozenset[ir.Var] = frozenset()
-    """The lengths that depended on data, and that a seed's shape now tells."""
+    code: NormalForm
+    data_sizes: frozenset[ir.Var] = frozenset()
+    """The sizes that the primal kernel computes from data. The seeds have them."""
 
     def backward(self, seeds: Names, gradients: Names) -> Body:
-        lengths = {n for b in self.code.outputs for n in ir.variables(*b.shape)}
-        work = self.code.work.statements
-        measured = lengths.intersection(var for s in work for var in ir.defined(s))
-        rest = ir.Block(tuple(rename_definitions(s, measured) for s in work))
-        code, declared = replace(self.code, work=rest), self.code.declarations()
-        given = self._arguments(code.outputs, seeds)
-        made = {
-            b: shadows.like(declared[b], gradients[b.name], ir.Role.RESULT)
-            for b in code.inputs
+        """Reverse mode: takes a seed for each output, and gives the gradients."""
+        statements, declared = self.code.work.statements, self.code.declarations()
+        sizes = {n for b in self.code.outputs for n in ir.variables(*b.shape)}
+        data_sizes = sizes.intersection(v for s in statements for v in ir.defined(s))
+        given = self._shadow_arguments(self.code.outputs, seeds)
+        seeded = {output: seed.buffer for output, seed in given.items()}
+        results = {
+            b: shadows.declare_shadow(declared[b], gradients[b.name], ir.Role.RESULT)
+            for b in self.code.inputs
         }
-        backward = reversed_work(
-            code,
-            analyze_aliases(code.whole, code.sizes),
-            {output: seed.buffer for output, seed in given.items()},
-            made,
-        )
-        outputs = tuple(gradient.buffer for gradient in made.values())
-        found = self._then(given, merged(backward, outputs), outputs)
-        return replace(found, measured=frozenset(measured))
+        outputs = tuple(gradient.buffer for gradient in results.values())
+
+        work = ir.Block(tuple(rename_definitions(s, data_sizes) for s in statements))
+        work = vjp(replace(self.code, work=work), seeded, results)
+        work = merge_stores(work, outputs)
+        body = self._with_work(given, work, outputs)
+        return replace(body, data_sizes=frozenset(data_sizes))
 
     def tangent(self, directions: Names, tangents: Names) -> Body:
+        """Forward mode: takes a direction for each input, and gives the tangents."""
         code = replace(self.code, work=anf.flatten(self.code.work))
-        active, given = code.active(), self._arguments(code.inputs, directions)
-        found = shadows.Twins()
-        found.update({buffer: twin.buffer for buffer, twin in given.items()})
-        for buffer, declared in code.declarations().items():
-            if buffer in code.outputs:
-                twin = shadows.like(declared, tangents[buffer.name], ir.Role.RESULT)
-                found.add(buffer, twin)
-            elif buffer in active and buffer not in given:
-                twin = shadows.like(declared, f"d_{buffer.name}", buffer.role)
-                is_filled = declared.start is None and not declared.is_authored
-                found.add(buffer, replace(twin, start=None) if is_filled else twin)
-        work = with_tangents(code.work, active, {}, found)
-        work = shadows.declared_first(*found.declared, *work.statements)
-        outputs = tuple(found[buffer] for buffer in code.outputs)
+        active, given = code.active(), self._shadow_arguments(code.inputs, directions)
+        shadows_of = _tangent_buffers(code, active, given, tangents)
+        outputs = tuple(shadows_of[buffer] for buffer in code.outputs)
+
+        def demote(b: ir.Buffer) -> ir.Buffer:
+            return b if b.name in tangents.values() else shadows.as_temporary(b)
+
+        work = jvp(code.work, active, {}, shadows_of)
+        work = shadows.sink_declarations(*shadows_of.declared, *work.statements)
         work = simplify(work, outputs)
-        work = shadows.with_buffers(
-            work,
-            lambda b: b if b.name in tangents.values() else shadows.as_temporary(b),
-        )
-        return self._then(given, work, outputs)
+        work = shadows.map_buffers(work, demote)
+        return self._with_work(given, work, outputs)
 
-    def is_curved(self) -> bool:
-        """Whether a derivative varies with the inputs, other than in jumps."""
+    def has_second_derivative(self) -> bool:
+        """For a first derivative: whether it varies with the inputs, but for jumps."""
         return bool(
-            activity.active(self.code.work, self.code.inputs, self.code.outputs)
+            activity.find_active(self.code.work, self.code.inputs, self.code.outputs)
         )
 
-    def nonlinear(self) -> set[str]:
-        """The inputs that it does more with than to add and multiply them."""
+    def nonlinear_inputs(self) -> set[str]:
+        """The inputs that are used in more than sums and products."""
         work = self.code.work
         return {b.name for b in self.code.inputs if not activity.is_polynomial(work, b)}
 
-    def settled(self) -> Body:
-        """Ready to run, and no longer to differentiate."""
-        code = replace(self.code, work=rules.settled(self.code.work))
+    def finalize(self) -> Body:
+        """The body to run, which can no longer be differentiated."""
+        code = replace(self.code, work=rules.strip_annotations(self.code.work))
         return replace(self, code=code)
 
     def distribute(self) -> Body:
         """Gives each gradient whose accumulations collide a loop nest of its own."""
         code = self.code
-        meet = analyze_aliases(code.whole, code.sizes)
-        work = spilled(code.work, code.outputs, meet, code.tapes())
+        may_alias = analyze_aliases(code.whole, code.sizes)
+        work = distribute_loops(code.work, code.outputs, may_alias, code.tapes())
         return replace(self, code=replace(code, work=work))
 
-    def block(self, op: Op, flags: Names) -> ir.Block:
+    def to_block(self, op: Op, flags: Names) -> ir.Block:
         """As the body of `op`, in which `flags` say which results are wanted."""
         positions = {a.name: at for at, a in enumerate(op.schema.arguments)}
         reads = {
@@ -123,26 +114,26 @@ class Body:
             for b in self.code.outputs
             if (name := flags.get(b.name))
         }
-        work = guarded(
-            anf.inline_temporaries(self.code.work),
-            {b: let.var for b, let in reads.items()},
-        )
-        unknown = set(self.measured)
+        work = anf.inline_temporaries(self.code.work)
+        work = apply_output_mask(work, {b: let.var for b, let in reads.items()})
+        unknown = set(self.data_sizes)
         host = [
-            new for s in self.code.host for new in _with_sizes(s, positions, unknown)
+            new
+            for s in self.code.host
+            for new in _check_or_bind_sizes(s, positions, unknown)
         ]
         return ir.Block((*host, *reads.values(), *work.statements))
 
-    def _arguments(
+    def _shadow_arguments(
         self, models: tuple[ir.Buffer, ...], names: Names
     ) -> dict[ir.Buffer, ir.Declare]:
         declared = self.code.declarations()
         return {
-            b: shadows.like(declared[b], names[b.name], ir.Role.ARGUMENT)
+            b: shadows.declare_shadow(declared[b], names[b.name], ir.Role.ARGUMENT)
             for b in models
         }
 
-    def _then(
+    def _with_work(
         self,
         given: Mapping[ir.Buffer, ir.Declare],
         work: ir.Block,
@@ -154,10 +145,30 @@ class Body:
         )
 
 
-def _with_sizes(
+def _tangent_buffers(
+    code: NormalForm,
+    active: frozenset[activity.Location],
+    directions: Mapping[ir.Buffer, ir.Declare],
+    tangents: Names,
+) -> shadows.Shadows:
+    """The shadows of the inputs, the outputs and the active temporaries."""
+    found = shadows.Shadows()
+    found.update({buffer: shadow.buffer for buffer, shadow in directions.items()})
+    for buffer, declared in code.declarations().items():
+        if buffer in code.outputs:
+            name = tangents[buffer.name]
+            found.add(buffer, shadows.declare_shadow(declared, name, ir.Role.RESULT))
+        elif buffer in active and buffer not in directions:
+            shadow = shadows.declare_shadow(declared, f"d_{buffer.name}", buffer.role)
+            is_filled = declared.start is None and not declared.is_authored
+            found.add(buffer, replace(shadow, start=None) if is_filled else shadow)
+    return found
+
+
+def _check_or_bind_sizes(
     statement: ir.Statement, positions: Mapping[str, int], unknown: set[ir.Var]
 ) -> list[ir.Statement]:
-    """A seed or a direction must match the op's own arguments, or settles a length."""
+    """Checks the shape of a seed or a direction, or reads an `unknown` size from it."""
     if (
         not isinstance(statement, ir.Declare)
         or statement.buffer.slot != shadows.NO_SLOT

@@ -82,14 +82,18 @@ class _Functions:
         def scaled(builtin: Builtin) -> ir.Block:
             builder = build.Builder()
             builder.emit(let := ir.Let(ir.Var("y", self._dtype), self._call(builtin)))
-            found = rules.scaled(builder, let, at, self._seed)
+            found = rules.apply_slope(builder, let, at, self._seed)
             return ir.Block(tuple(builder.statements), (found,))
 
         name = self._inputs[at].name
-        sloping = [b for b in self._builtins if at in rules.sloping(self._call(b))]
+        differentiable = [
+            b
+            for b in self._builtins
+            if at in rules.differentiable_operands(self._call(b))
+        ]
         return ir.If(
             ir.Read(_FLAGS, f"wants_{name}", DType.bool, ir.Field.ITEM, at),
-            self._switch(sloping, scaled),
+            self._switch(differentiable, scaled),
             ir.Block((), (ir.Undefined(self._dtype),)),
             (ir.Var(f"grad_{name}", self._dtype),),
         )

@@ -19,7 +19,7 @@ from opforge.transform.autodiff.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Stated:
+class StatedDerivatives:
     order: int
     """How often the code will be differentiated here, as opposed to by autograd."""
 
@@ -27,23 +27,23 @@ class Stated:
         self, context: Context, op: Op, values: dict[str, Value], run: RunOp
     ) -> tuple[ir.Expr, ...]:
         library = context.environment.library
-        inner = Stated(self.order - 1) if self.order > 1 else None
+        inner = StatedDerivatives(self.order - 1) if self.order > 1 else None
         plain = run(replace(context, around_calls=None), values, context.inline_ops)
         if not all(result.type.is_float for result in plain):
             return plain
         bind = context.arithmetic.builder.bind
-        results = [bind(rules.detached(r) if context.inline_ops else r) for r in plain]
+        results = [bind(rules.detach(r) if context.inline_ops else r) for r in plain]
 
         entry = library.entry(op)
         if unstated := entry.unstated:
-            held: dict[str, Value] = {
-                p.name: rules.detached(value)
+            detached: dict[str, Value] = {
+                p.name: rules.detach(value)
                 for p in op.schema.tensors
                 if p not in unstated and isinstance(value := values[p.name], ir.Expr)
             }
-            through = run(context, values | held, True)
+            through = run(context, values | detached, True)
             results = [
-                bind(ir.Call(rules.ALONG, (result, part, rules.one(part.type))))
+                bind(ir.Call(rules.WITH_SLOPE, (result, part, rules.one(part.type))))
                 for result, part in zip(results, through, strict=True)
             ]
         if op not in library.derivatives:
@@ -54,12 +54,12 @@ class Stated:
         context = replace(context, around_calls=inner, stack=())
         for at, result in enumerate(op.schema.results):
             if result.name in entry.constant_results:
-                results[at] = rules.detached(results[at])
+                results[at] = rules.detach(results[at])
                 continue
             for formula in entry.gradients:
                 for operand, slope in _slopes(context, op, formula, values, known, at):
                     results[at] = bind(
-                        ir.Call(rules.ALONG, (results[at], operand, slope))
+                        ir.Call(rules.WITH_SLOPE, (results[at], operand, slope))
                     )
         return tuple(results)
 

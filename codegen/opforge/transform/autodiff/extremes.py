@@ -1,4 +1,11 @@
-"""Restates `max` and `min` of many terms as the sum of one: the first that wins."""
+"""Rewrites `max` and `min` of many terms as a sum, whose derivative is known.
+
+The whole derivative goes to the first term that attains the extreme:
+
+    peak = max(x[i] for i in grid(N))
+    winner = min(i for i in grid(N) if x[i] == peak)
+    result = grad_as(peak, sum(x[i] for i in grid(N) if i == winner))
+"""
 
 from __future__ import annotations
 
@@ -14,26 +21,30 @@ from opforge.ir import builtins
 from opforge.ir.index_math import ZERO, subtract
 from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import rules
-from opforge.transform.autodiff.activity import Holder
+from opforge.transform.autodiff.activity import Location
 from opforge.transform.autodiff.loop_builders import for_each_element
-from opforge.transform.autodiff.shadows import Twins
+from opforge.transform.autodiff.shadows import Shadows
 from opforge.transform.autodiff.tape import Tapes
 
-_NOBODY = build.constant(builtins.identity(builtins.MIN, DType.i64), DType.i64)
+_NO_INDEX = build.constant(builtins.identity(builtins.MIN, DType.i64), DType.i64)
 
 
-def as_sums(work: ir.Block, active: frozenset[Holder], tapes: Tapes) -> ir.Block:
-    """Leaves an accumulation as it is if its terms cannot be numbered."""
+def lower_to_sums(
+    work: ir.Block, active: frozenset[Location], tapes: Tapes
+) -> ir.Block:
+    """Leaves an accumulation as it is if the host cannot number its iterations."""
     statements: list[ir.Statement] = []
     for statement in work.statements:
-        statements += _accumulation(statement, active, tapes)
+        statements += _lower_accumulation(statement, active, tapes)
 
-    return _reductions(ir.Block(tuple(statements)), active, tapes)
+    return _lower_reductions(ir.Block(tuple(statements)), active, tapes)
 
 
-def _reductions(block: ir.Block, active: frozenset[Holder], tapes: Tapes) -> ir.Block:
+def _lower_reductions(
+    block: ir.Block, active: frozenset[Location], tapes: Tapes
+) -> ir.Block:
     def inside(inner: ir.Block) -> ir.Block:
-        return _reductions(inner, active, tapes)
+        return _lower_reductions(inner, active, tapes)
 
     statements: list[ir.Statement] = []
     for loop in block.statements:
@@ -41,24 +52,24 @@ def _reductions(block: ir.Block, active: frozenset[Holder], tapes: Tapes) -> ir.
             case ir.For(carried=(result,), combine=combine) if (
                 combine in builtins.EXTREMES and result in active
             ):
-                nest = _window(loop, tapes)
-                is_scanned = len(nest) > 1 or not _is_repeatable(loop)
-                statements += _reduction(nest, inside(nest[-1].body), is_scanned)
+                nest = _window_nest(loop, tapes)
+                is_scanned = len(nest) > 1 or not _is_reproducible(loop)
+                statements += _lower_reduction(nest, inside(nest[-1].body), is_scanned)
             case _:
                 statements.append(ir.map_blocks(loop, inside))
     return ir.Block(tuple(statements), block.yields)
 
 
-def _window(loop: ir.For, tapes: Tapes) -> list[ir.For]:
+def _window_nest(loop: ir.For, tapes: Tapes) -> list[ir.For]:
     """A reduction, with its further `for` clauses if none runs over a whole axis.
 
-    Those are few terms, so one pass in order is quicker than several side by side.
+    Those have few terms, so one sequential scan is faster than several reductions.
     """
     match loop.body.statements[-1:]:
         case [ir.For(carried=loop.body.yields, combine=loop.combine) as inner] if not (
             tapes.is_over_axis(loop) or tapes.is_over_axis(inner)
         ):
-            return [loop, *_window(inner, tapes)]
+            return [loop, *_window_nest(inner, tapes)]
     return [loop]
 
 
@@ -70,7 +81,7 @@ def _attains(term: ir.Expr, extreme: ir.Expr) -> ir.Expr:
     return build.disjunction([build.call(builtins.EQUAL, term, extreme), _is_nan(term)])
 
 
-def _is_repeatable(statement: ir.Statement) -> bool:
+def _is_reproducible(statement: ir.Statement) -> bool:
     """Whether a second run gives the same bits: a schedule may reorder a sum."""
     return not any(
         isinstance(loop, ir.For)
@@ -80,7 +91,7 @@ def _is_repeatable(statement: ir.Statement) -> bool:
     )
 
 
-def _reduction(
+def _lower_reduction(
     nest: Sequence[ir.For], body: ir.Block, is_scanned: bool
 ) -> list[ir.Statement]:
     """`body` is that of the innermost loop."""
@@ -90,14 +101,14 @@ def _reduction(
     )
     winners = tuple(ir.Var("winner", DType.i64) for _ in nest)
     if is_scanned:
-        firsts = (*loop.initial, *(_NOBODY for _ in nest))
-        search = [_scan(nest, 0, body, (extreme, *winners), firsts)]
+        firsts = (*loop.initial, *(_NO_INDEX for _ in nest))
+        search = [_argmax_scan(nest, 0, body, (extreme, *winners), firsts)]
     else:
-        place = build.select(_attains(term, extreme), loop.index, _NOBODY)
+        place = build.select(_attains(term, extreme), loop.index, _NO_INDEX)
         first = replace(loop, body=replace(body, yields=(place,)), combine=builtins.MIN)
         search = [
             replace(loop, body=body, carried=(extreme,)),
-            replace(first, carried=winners, initial=(_NOBODY,)),
+            replace(first, carried=winners, initial=(_NO_INDEX,)),
         ]
     pairs = zip(nest, winners, strict=True)
     wins = (build.call(builtins.EQUAL, each.index, winner) for each, winner in pairs)
@@ -105,40 +116,40 @@ def _reduction(
     branch = ir.If(reduce(build.conjunction, wins), body, nothing, (chosen,))
     return [
         *search,
-        _summed(nest, ir.Block((branch,), (chosen,)), winning),
+        _sum_over(nest, ir.Block((branch,), (chosen,)), winning),
         ir.Let(result, ir.Call(builtins.GRAD_AS, (extreme, winning))),
     ]
 
 
-def _summed(nest: Sequence[ir.For], body: ir.Block, total: ir.Var) -> ir.For:
+def _sum_over(nest: Sequence[ir.For], body: ir.Block, total: ir.Var) -> ir.For:
     loop, *inner = nest
     if inner:
         part = ir.Var(total.name, total.type)
-        summed = _summed(inner, body, part)
+        summed = _sum_over(inner, body, part)
         body = ir.Block((*loop.body.statements[:-1], summed), (part,))
     loop = replace(loop, body=body, combine=builtins.ADD)
     return replace(loop, carried=(total,), initial=(rules.zero(total.type),))
 
 
-def _scan(
+def _argmax_scan(
     nest: Sequence[ir.For],
     depth: int,
     body: ir.Block,
     carried: tuple[ir.Var, ...],
     initial: tuple[ir.Expr, ...],
 ) -> ir.For:
-    """Carries the extreme so far, and then its index in each loop."""
+    """Carries the extreme so far, and its index in each loop."""
     loop = nest[depth]
     if nest[depth + 1 :]:
         own = tuple(ir.Var(var.name, var.type) for var in carried)
-        inner = _scan(nest, depth + 1, body, own, carried)
+        inner = _argmax_scan(nest, depth + 1, body, own, carried)
         body = ir.Block((*loop.body.statements[:-1], inner), own)
     else:
         (term,), (extreme, winner, *_) = body.yields, carried
         beats = builtins.GREATER if loop.combine is builtins.MAX else builtins.LESS
         better = build.disjunction([build.call(beats, term, extreme), _is_nan(term)])
         overtakes = build.conjunction(build.negation(_is_nan(extreme)), better)
-        is_first = build.call(builtins.EQUAL, winner, _NOBODY)
+        is_first = build.call(builtins.EQUAL, winner, _NO_INDEX)
         test = ir.Let(
             ir.Var("leads", DType.bool), build.disjunction([is_first, overtakes])
         )
@@ -150,30 +161,30 @@ def _scan(
     )
 
 
-def _accumulation(
-    statement: ir.Statement, active: frozenset[Holder], tapes: Tapes
+def _lower_accumulation(
+    statement: ir.Statement, active: frozenset[Location], tapes: Tapes
 ) -> Sequence[ir.Statement]:
-    """Keeps the points of a stage parallel, if its one store is a `max` or a `min`."""
+    """Keeps a loop nest parallel, if its only store accumulates a `max` or a `min`."""
     stores = [
         (store, nest)
         for store, nest in walk_with_nests(ir.Block((statement,)))
         if isinstance(store, ir.Store)
     ]
-    if len(stores) != 1 or ir.defined(statement) or not _is_repeatable(statement):
+    if len(stores) != 1 or ir.defined(statement) or not _is_reproducible(statement):
         return [statement]
     [(store, nest)] = stores
-    root, rank = store.buffer.root, _rank(nest, tapes)
+    root, rank = store.buffer.root, _linear_index(nest, tapes)
     is_plain = root in active and root not in loaded_buffers(statement)
     if store.combine not in builtins.EXTREMES or not is_plain or rank is None:
         return [statement]
-    return _Contest(statement, store, rank).statements()
+    return _ScatteredExtreme(statement, store, rank).statements()
 
 
-def _rank(nest: Nest, tapes: Tapes) -> ir.Expr | None:
-    """The number of a point, in the order that Python would take them."""
+def _linear_index(nest: Nest, tapes: Tapes) -> ir.Expr | None:
+    """The number of an iteration, in the order that Python would run them."""
     rank: ir.Expr = ZERO
     for loop in nest:
-        if isinstance(loop, ir.Loop) or not (count := tapes.passes(loop)):
+        if isinstance(loop, ir.Loop) or not (count := tapes.trip_count(loop)):
             return None
         earlier = build.call(builtins.MULTIPLY, rank, count)
         own = subtract(loop.index, loop.start)
@@ -181,28 +192,28 @@ def _rank(nest: Nest, tapes: Tapes) -> ir.Expr | None:
     return rank
 
 
-class _Contest:
-    """Finds each cell's extreme, then its first winner, and then adds only that."""
+class _ScatteredExtreme:
+    """Finds each element's extreme, then its first winner, and adds only that term."""
 
     def __init__(self, stage: ir.Statement, store: ir.Store, rank: ir.Expr) -> None:
-        self._stage, self._store, self._rank = stage, store, rank
-        self._held = store.buffer.root
+        self._stage, self._store, self._linear_index = stage, store, rank
+        self._target = store.buffer.root
         self._declared: list[ir.Statement] = []
 
     def statements(self) -> list[ir.Statement]:
-        store, held, rank = self._store, self._held, self._rank
-        cell, term = store.subscripts, store.value
-        extremes, some_extremes = self._like("extreme", held.type)
-        winners, some_winners = self._like("winner", DType.i64)
-        old, extreme = ir.Var("old", held.type), ir.Var("extreme", held.type)
+        store, target, rank = self._store, self._target, self._linear_index
+        subscripts, term = store.subscripts, store.value
+        extremes, some_extremes = self._temporary("extreme", target.type)
+        winners, some_winners = self._temporary("winner", DType.i64)
+        old, extreme = ir.Var("old", target.type), ir.Var("extreme", target.type)
         winner = ir.Var("winner", DType.i64)
         stays = build.constant(-1, DType.i64)
 
-        def each_cell(
+        def each_element(
             body: Callable[[tuple[ir.Var, ...]], list[ir.Statement]],
         ) -> Sequence[ir.Statement]:
             return for_each_element(
-                held, lambda at: [ir.Load(old, held, at), *body(at)]
+                target, lambda at: [ir.Load(old, target, at), *body(at)]
             )
 
         def put(buffer: ir.Buffer, at: Sequence[ir.Expr], value: ir.Expr) -> ir.Store:
@@ -212,38 +223,38 @@ class _Contest:
             wins = _attains(old, extreme)
             return [
                 ir.Load(extreme, extremes, at),
-                put(winners, at, build.select(wins, stays, _NOBODY)),
-                put(held, at, build.select(wins, old, rules.zero(held.type))),
+                put(winners, at, build.select(wins, stays, _NO_INDEX)),
+                put(target, at, build.select(wins, old, rules.zero(target.type))),
             ]
 
-        claim = replace(put(some_winners, cell, rank), combine=builtins.MIN)
+        claim = replace(put(some_winners, subscripts, rank), combine=builtins.MIN)
         has_won = build.call(builtins.EQUAL, winner, rank)
         return [
             *self._declared,
-            *each_cell(lambda at: [put(extremes, at, old)]),
-            *self._with(replace(store, buffer=some_extremes)),
-            *each_cell(kept),
-            *self._with(
-                ir.Load(extreme, some_extremes, cell),
+            *each_element(lambda at: [put(extremes, at, old)]),
+            *self._replace_store(replace(store, buffer=some_extremes)),
+            *each_element(kept),
+            *self._replace_store(
+                ir.Load(extreme, some_extremes, subscripts),
                 _when(_attains(term, extreme), claim),
             ),
-            *self._with(
-                ir.Load(winner, some_winners, cell),
+            *self._replace_store(
+                ir.Load(winner, some_winners, subscripts),
                 _when(has_won, replace(store, combine=builtins.ADD)),
             ),
         ]
 
-    def _like(self, name: str, dtype: DType) -> tuple[ir.Buffer, ir.Buffer]:
-        """A temporary, and the corner of it that the store reaches."""
-        name, role = f"{self._held.name}_{name}", ir.Role.TEMPORARY
-        whole = replace(self._held, name=name, role=role, element=dtype, type=dtype)
-        made = Twins()
-        made.add(self._held, ir.Declare(whole, whole.shape))
-        corner = made[self._store.buffer]
+    def _temporary(self, name: str, dtype: DType) -> tuple[ir.Buffer, ir.Buffer]:
+        """A buffer like the target, and the subview of it that the store reaches."""
+        name, role = f"{self._target.name}_{name}", ir.Role.TEMPORARY
+        whole = replace(self._target, name=name, role=role, element=dtype, type=dtype)
+        made = Shadows()
+        made.add(self._target, ir.Declare(whole, whole.shape))
+        subview = made[self._store.buffer]
         self._declared += made.declared
-        return whole, corner
+        return whole, subview
 
-    def _with(self, *statements: ir.Statement) -> Sequence[ir.Statement]:
+    def _replace_store(self, *statements: ir.Statement) -> Sequence[ir.Statement]:
         """The stage, with these in place of its store."""
         stage = ir.Block((self._stage,))
         return ir.rewrite(

@@ -1,11 +1,12 @@
-"""Gives a stage of its own to each gradient that several points add to.
+"""Loop fission: each gradient whose accumulations collide gets a nest of its own.
 
-Its collisions then hold up no other, and it costs nothing where it is not wanted. A
-norm's sums of columns stay where they are: a schedule takes them in the same pass.
+Its collisions then slow no other gradient, and it costs nothing when it is not wanted.
+Column sums, as in a norm's backward, stay: the scheduler runs them with the rows.
 
-A schedule has each cell of such a gradient compute its own terms again. In a
-convolution, that would repeat the forward pass for every tap. So the first stage leaves
-the costly values that terms share in temporaries, and the later ones read those.
+The scheduler turns such a nest into a gather, in which each element recomputes its
+terms. In a convolution, that would repeat the forward pass for every tap. So the first
+nest spills the costly values that terms share to temporaries, and the later ones reload
+them.
 """
 
 from __future__ import annotations
@@ -32,31 +33,35 @@ from opforge.transform.autodiff.tape import Tapes
 _COSTLY = 24
 
 
-def spilled(
-    work: ir.Block, gradients: Collection[ir.Buffer], meet: MayAlias, tapes: Tapes
+def distribute_loops(
+    work: ir.Block, gradients: Collection[ir.Buffer], may_alias: MayAlias, tapes: Tapes
 ) -> ir.Block:
     statements: list[ir.Statement] = []
     for stage in work.statements:
         if isinstance(stage, ir.For) and stage.is_grid:
             known = len(tapes.declared)
-            parts = _cut(stage, gradients, meet, tapes)
+            parts = _distribute(stage, gradients, may_alias, tapes)
             statements += [*tapes.declared[known:], *parts]
         else:
             statements.append(stage)
     return simplify(ir.Block(tuple(statements)))
 
 
-def _cut(
-    stage: ir.For, gradients: Collection[ir.Buffer], meet: MayAlias, tapes: Tapes
+def _distribute(
+    stage: ir.For, gradients: Collection[ir.Buffer], may_alias: MayAlias, tapes: Tapes
 ) -> list[ir.Statement]:
     loops = perfect_nest(stage)
     body = loops[-1].body.statements
     if stored_buffers(stage) & loaded_buffers(stage) or not all(
-        map(tapes.passes, loops)
+        map(tapes.trip_count, loops)
     ):
         return [stage]
     columns = column_sums(loops[-1].body)
-    later = [own for own in _colliding(stage, gradients, meet) if own[0] not in columns]
+    later = [
+        own
+        for own in _colliding_stores(stage, gradients, may_alias)
+        if own[0] not in columns
+    ]
     moved = [store for own in later for store in own]
     scattered = scattered_buffers(stage)
     gathered = [store for store in moved if store.buffer.root not in scattered]
@@ -65,28 +70,28 @@ def _cut(
         own = filter_stores(body, stores.__contains__)
         return eliminate_dead_stores(ir.Block(own), stored_buffers(*stores)).statements
 
-    shared = _shared(adding(gathered))
-    kept = {
+    shared = _values_to_spill(adding(gathered))
+    spills = {
         var: tape for var in shared if (tape := tapes.make(var, loops, is_data=True))
     }
     first = [
         *filter_stores(body, lambda store: store not in moved),
-        *(tape.store(var) for var, tape in kept.items()),
+        *(tape.store(var) for var, tape in spills.items()),
     ]
     parts = [first]
     for own in later:
         parts.append([])
-        recalls = kept if own[0] in gathered else {}
+        reloaded = spills if own[0] in gathered else {}
         for statement in adding(own):
-            known = (var for var in ir.defined(statement) if var in recalls)
-            parts[-1] += [statement, *(kept[var].load(var) for var in known)]
+            known = (var for var in ir.defined(statement) if var in reloaded)
+            parts[-1] += [statement, *(spills[var].load(var) for var in known)]
     return [wrap_in_loops(loops, part) for part in parts]
 
 
-def _colliding(
-    stage: ir.For, gradients: Collection[ir.Buffer], meet: MayAlias
+def _colliding_stores(
+    stage: ir.For, gradients: Collection[ir.Buffer], may_alias: MayAlias
 ) -> Iterator[list[ir.Store]]:
-    """The stores into each such gradient, but for one in deeper loops."""
+    """The stores into each such gradient, but for a deeper one that is alone."""
     stores: dict[ir.Buffer, dict[ir.Store, int]] = defaultdict(dict)
     for store, nest in walk_with_nests(ir.Block((stage,))):
         if isinstance(store, ir.Store) and store.buffer.root in gradients:
@@ -94,15 +99,15 @@ def _colliding(
     for depths in stores.values():
         own = list(depths)
         if all(store.combine for store in own) and any(
-            meet(a, b) for at, a in enumerate(own) for b in own[at:]
+            may_alias(a, b) for at, a in enumerate(own) for b in own[at:]
         ):
             deepest, *rest = sorted(own, key=lambda store: -depths[store])
             is_alone = rest and depths[rest[0]] < depths[deepest]
-            yield rest if is_alone and not meet(deepest, deepest) else own
+            yield rest if is_alone and not may_alias(deepest, deepest) else own
 
 
-def _shared(statements: tuple[ir.Statement, ...]) -> list[ir.Var]:
-    """The last costly values on which more than one term rests."""
+def _values_to_spill(statements: tuple[ir.Statement, ...]) -> list[ir.Var]:
+    """The last costly values that more than one term depends on."""
     reads = {s: ir.free_variables(ir.Block((s,))) for s in statements}
     slices: dict[ir.Var, set[ir.Statement]] = defaultdict(set)
     for statement in statements:

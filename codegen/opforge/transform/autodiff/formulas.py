@@ -93,7 +93,7 @@ def differentiate(
         )
         passes = reverse.passed_seed(formula)
         if not formula.code:
-            saves, passes = pointwise.needs([fused, recorded], len(gradients))
+            saves, passes = pointwise.saved_tensors([fused, recorded], len(gradients))
         for target in formula.targets:
             gradients.append(Gradient(values.index(target.name), saves, passes))
 
@@ -169,9 +169,11 @@ class _Mode:
                 ]
                 name = pattern.format(formula.targets[0].name)
                 with context.arithmetic.builder.block() as statements:
-                    found = self._computed(context, formula, name, values, seeded)
+                    found = self._emit_formula(context, formula, name, values, seeded)
                 body = ir.Block(tuple(statements), found)
-                results += _when_wanted(context.arithmetic.builder, flags, name, body)
+                results += _emit_if_wanted(
+                    context.arithmetic.builder, flags, name, body
+                )
             return tuple(results)
 
         floats = [dtype for dtype in op.types[0].dtypes if dtype.is_float]
@@ -185,7 +187,7 @@ class _Mode:
             ),
         )
 
-    def _computed(
+    def _emit_formula(
         self,
         context: Context,
         formula: _Parsed,
@@ -193,7 +195,7 @@ class _Mode:
         values: dict[str, Value],
         seeds: dict[str, Value],
     ) -> tuple[ir.Expr, ...]:
-        """Zeros for tensors that were not given, or after a mistake."""
+        """Zeros for tensors that were not given, or after an error."""
         op, targets, dtype = self.op, formula.targets, context.arithmetic.dtype
         zeros = (rules.zero(dtype.compute),) * len(targets)
         if all(values[t.name] is None and t.name in formula.reads for t in targets):
@@ -201,7 +203,9 @@ class _Mode:
         with context.report.recovering():
             if not formula.code:
                 given = list(seeds.values())
-                return (pointwise.gradient(context, op, targets[0], values, given),)
+                return (
+                    pointwise.emit_gradient(context, op, targets[0], values, given),
+                )
             names = {"torch": Namespace()} | self.vocabulary.values(
                 values | seeds, tuple
             )
@@ -214,11 +218,13 @@ class _Mode:
             read = ir.free_variables(ir.Block(tuple(statements), found))
             builder.statements += statements
             used = [var for var in read if var in seeds.values()]
-            return tuple(_strongly_zero(builder, value, used, name) for value in found)
+            return tuple(
+                _with_strong_zero(builder, value, used, name) for value in found
+            )
         return zeros
 
 
-def _strongly_zero(
+def _with_strong_zero(
     builder: build.Builder, value: ir.Expr, seeds: list[ir.Var], name: str
 ) -> ir.Expr:
     """A formula's value, or 0 for a NaN where all its seeds are 0.
@@ -233,7 +239,7 @@ def _strongly_zero(
     return build.select(reduce(build.conjunction, tests, is_nan), nothing, value)
 
 
-def _when_wanted(
+def _emit_if_wanted(
     builder: build.Builder, flags: list[ir.Read], name: str, body: ir.Block
 ) -> tuple[ir.Var, ...]:
     """What a block yields, computed only if one of the flags is set."""

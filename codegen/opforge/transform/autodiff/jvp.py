@@ -9,34 +9,34 @@ from opforge import ir
 from opforge.ir import builder as build
 from opforge.opt import anf
 from opforge.transform.autodiff import rules
-from opforge.transform.autodiff.activity import Holder
+from opforge.transform.autodiff.activity import Location
 
 
-def with_tangents(
+def jvp(
     block: ir.Block,
-    active: frozenset[Holder],
+    active: frozenset[Location],
     seeds: Mapping[ir.Var, ir.Expr],
-    twins: Mapping[ir.Buffer, ir.Buffer],
+    shadows: Mapping[ir.Buffer, ir.Buffer],
 ) -> ir.Block:
     """A block that yields the tangents of what this one yields.
 
-    It must be `in_steps`, and reduce or accumulate active values only by adding.
-    `twins` has the tensor that holds each active tensor's tangents.
+    It must be in A-normal form, and reduce or accumulate active values only by adding.
+    `shadows` has the buffer that holds each active buffer's tangents.
     """
-    found = _Tangents(active, dict(seeds), twins).block(
+    found = _ForwardMode(active, dict(seeds), shadows).block(
         block, [True] * len(block.yields)
     )
     return ir.Block(found.statements, found.yields[len(block.yields) :])
 
 
-class _Tangents:
+class _ForwardMode:
     def __init__(
         self,
-        active: frozenset[Holder],
+        active: frozenset[Location],
         tangents: dict[ir.Var, ir.Expr],
-        twins: Mapping[ir.Buffer, ir.Buffer],
+        shadows: Mapping[ir.Buffer, ir.Buffer],
     ) -> None:
-        self._active, self._tangents, self._twins = active, tangents, twins
+        self._active, self._tangents, self._shadows = active, tangents, shadows
         self._builder = build.Builder()
 
     def block(self, block: ir.Block, flags: list[bool]) -> ir.Block:
@@ -44,19 +44,19 @@ class _Tangents:
         with self._builder.block() as statements:
             for statement in block.statements:
                 self._statement(statement)
-        return ir.Block(tuple(statements), self._extended(block.yields, flags))
+        return ir.Block(tuple(statements), self._with_tangents(block.yields, flags))
 
-    def _of(self, value: ir.Expr) -> ir.Expr:
+    def _tangent(self, value: ir.Expr) -> ir.Expr:
         found = self._tangents.get(value) if isinstance(value, ir.Var) else None
         return found or rules.zero(value.type)
 
-    def _extended(
+    def _with_tangents(
         self, values: tuple[ir.Expr, ...], flags: list[bool]
     ) -> tuple[ir.Expr, ...]:
         flagged = (value for value, flag in zip(values, flags, strict=True) if flag)
-        return *values, *map(self._of, flagged)
+        return *values, *map(self._tangent, flagged)
 
-    def _new(self, *variables: ir.Var) -> tuple[ir.Var, ...]:
+    def _define_tangents(self, *variables: ir.Var) -> tuple[ir.Var, ...]:
         new = {v: ir.Var(f"d_{v.name}", v.type) for v in variables if v in self._active}
         self._tangents.update(new)
         return tuple(new.values())
@@ -68,28 +68,42 @@ class _Tangents:
             case ir.Let() if any(flags):
                 emit(statement)
                 self._let(statement)
-            case ir.Load(var, buffer, cell) if any(flags):
+            case ir.Load(var, buffer, subscripts) if any(flags):
                 emit(statement)
-                emit(ir.Load(self._new(var)[0], self._twins[buffer], cell))
+                emit(
+                    ir.Load(
+                        self._define_tangents(var)[0], self._shadows[buffer], subscripts
+                    )
+                )
             case ir.Store(buffer, _, value) if buffer.root in self._active:
                 emit(statement)
                 emit(
                     replace(
-                        statement, buffer=self._twins[buffer], value=self._of(value)
+                        statement,
+                        buffer=self._shadows[buffer],
+                        value=self._tangent(value),
                     )
                 )
             case ir.If(condition, then, otherwise, results):
                 sides = self.block(then, flags), self.block(otherwise, flags)
-                emit(ir.If(condition, *sides, results + self._new(*results)))
+                emit(
+                    ir.If(condition, *sides, results + self._define_tangents(*results))
+                )
             case ir.For(combine=combine, carried=carried) if combine:
                 emit(statement)
                 if any(flags):
                     body = self.block(statement.body, flags)
                     terms = replace(body, yields=body.yields[1:])
-                    emit(replace(statement, body=terms, carried=self._new(*carried)))
+                    emit(
+                        replace(
+                            statement,
+                            body=terms,
+                            carried=self._define_tangents(*carried),
+                        )
+                    )
             case ir.For() | ir.Loop():
-                initial = self._extended(statement.initial, flags)
-                carried = statement.carried + self._new(*statement.carried)
+                initial = self._with_tangents(statement.initial, flags)
+                carried = statement.carried + self._define_tangents(*statement.carried)
                 if isinstance(statement, ir.Loop):
                     test = self.block(statement.test, [False])
                     statement = replace(statement, test=test)
@@ -101,13 +115,15 @@ class _Tangents:
     def _let(self, let: ir.Let) -> None:
         operands, value = ir.operands(let.value), let.value
         if isinstance(value, ir.Select):
-            tangent = build.select(value.condition, *map(self._of, operands[1:]))
+            tangent = build.select(value.condition, *map(self._tangent, operands[1:]))
         else:
             terms = [
-                rules.scaled(self._builder, let, at, self._of(operands[at]))
-                for at in rules.sloping(value)
+                rules.apply_slope(self._builder, let, at, self._tangent(operands[at]))
+                for at in rules.differentiable_operands(value)
                 if operands[at] in self._tangents
             ]
-            tangent = build.cast(rules.total(terms) or self._of(value), let.var.type)
+            tangent = build.cast(
+                rules.add_up(terms) or self._tangent(value), let.var.type
+            )
         name = anf.UNNAMED if let.var.name == anf.UNNAMED else f"d_{let.var.name}"
         self._tangents[let.var] = self._builder.bind(tangent, name)

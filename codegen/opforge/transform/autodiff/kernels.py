@@ -22,11 +22,11 @@ from opforge.spec.dtypes import DType
 from opforge.spec.schema import Kind, Parameter
 from opforge.transform.autodiff import rules, shadows
 from opforge.transform.autodiff.bodies import Body, Names
-from opforge.transform.autodiff.normalize import normalised
+from opforge.transform.autodiff.normalize import normalize
 
 
 @dataclass(frozen=True)
-class Derived:
+class DerivedKernels:
     """See the table in bodies.py. The last two are None where they would be zero."""
 
     inputs: tuple[Parameter, ...]
@@ -51,7 +51,7 @@ def derive_kernels(
     inputs: tuple[Parameter, ...],
     outputs: tuple[Parameter, ...],
     taken: Collection[str],
-) -> Derived:
+) -> DerivedKernels:
     """`taken` has the names of the library's ops."""
     op = kernel.op
     used = {b.name for v in kernel.variants for b in v.program.buffers}
@@ -68,7 +68,7 @@ def derive_kernels(
 
     @cache
     def primal(program: Program) -> Body:
-        return Body(normalised(program, gradients, seeds))
+        return Body(normalize(program, gradients, seeds))
 
     @cache
     def backward(program: Program) -> Body:
@@ -89,24 +89,26 @@ def derive_kernels(
     native = [
         v for v in kernel.variants if _has_floats(v, gradients) and _is_general(op, v)
     ]
-    wide = _wide(native)
-    present = {_key(variant) for variant in native}
+    wide = _widened_variants(native)
+    present = {_dispatch_key(variant) for variant in native}
     first = signature("backward", [seeds], gradients).kernel(
-        lambda program: backward(program).settled().distribute(),
+        lambda program: backward(program).finalize().distribute(),
         native,
-        [v for v in wide if _key(v, widens=True) not in present],
+        [v for v in wide if _dispatch_key(v, widens=True) not in present],
     )
     second = signature("tangent", [directions], tangents).kernel(
-        lambda program: tangent(program).settled(), [], wide
+        lambda program: tangent(program).finalize(), [], wide
     )
     hessian = curvature = None
-    if any(backward(variant.program).is_curved() for variant in wide):
+    if any(backward(variant.program).has_second_derivative() for variant in wide):
         hessian = signature(
             "hessian", [seeds, directions], only(changes, inputs)
-        ).kernel(lambda p: backward(p).tangent(directions, changed).settled(), [], wide)
+        ).kernel(
+            lambda p: backward(p).tangent(directions, changed).finalize(), [], wide
+        )
         curvature = signature(
             "curvature", [directions, others], only(changes, outputs)
-        ).kernel(lambda p: tangent(p).tangent(others, changed).settled(), [], wide)
+        ).kernel(lambda p: tangent(p).tangent(others, changed).finalize(), [], wide)
     kernels = filter(None, (first, second, hessian, curvature))
     programs = {v.program for each in kernels for v in each.variants}
     reads = frozenset(
@@ -114,16 +116,20 @@ def derive_kernels(
     )
     factors = reads.intersection(gradients) if flags else frozenset()
     for program in {variant.program for variant in native}:
-        factors -= primal(program).nonlinear()
+        factors -= primal(program).nonlinear_inputs()
     needs = {
-        p: reads - factors | _read_for(first, gradients[p.name], factors)
+        p: reads - factors | _tensors_read_for(first, gradients[p.name], factors)
         for p in inputs
     }
-    return Derived(inputs, outputs, reads, needs, first, second, hessian, curvature)
+    return DerivedKernels(
+        inputs, outputs, reads, needs, first, second, hessian, curvature
+    )
 
 
-def _read_for(kernel: ShapedKernel, result: str, names: frozenset[str]) -> set[str]:
-    """Those of some tensors that one result depends on."""
+def _tensors_read_for(
+    kernel: ShapedKernel, result: str, names: frozenset[str]
+) -> set[str]:
+    """Those of the tensors in `names` that one result depends on."""
     found: set[str] = set()
     for program in {v.program for v in kernel.variants} if names else ():
         kept = eliminate_dead_stores(
@@ -144,8 +150,8 @@ def _has_floats(variant: ShapedVariant, names: Collection[str]) -> bool:
     return any(b.type.is_float and b.name in names for b in variant.program.buffers)
 
 
-def _key(variant: ShapedVariant, widens: bool = False) -> object:
-    """What tells the calls of one variant from those of another."""
+def _dispatch_key(variant: ShapedVariant, widens: bool = False) -> object:
+    """What distinguishes the calls of one variant from those of another."""
     buffers, statements = variant.program.buffers, variant.program.body.statements
     dtypes = (variant.dtype(b) for b in buffers if b.role is ir.Role.ARGUMENT)
     sizes = (s.condition for s in statements if isinstance(s, ir.Assumption))
@@ -165,18 +171,20 @@ def _is_general(op: Op, variant: ShapedVariant) -> bool:
     )
 
 
-def _wide(variants: list[ShapedVariant]) -> list[ShapedVariant]:
-    """As few as serve every call whose halves have been widened."""
+def _widened_variants(variants: list[ShapedVariant]) -> list[ShapedVariant]:
+    """The fewest variants that serve every call whose halves are widened to f32."""
     chosen: dict[object, ShapedVariant] = {}
     for variant in variants:
-        key = _key(variant, widens=True)
-        if key not in chosen or key == _key(variant):
+        key = _dispatch_key(variant, widens=True)
+        if key not in chosen or key == _dispatch_key(variant):
             chosen[key] = variant
     return list(chosen.values())
 
 
 @dataclass(frozen=True)
 class _Signature:
+    """The schema of a derived kernel. It `takes` derivatives, and `gives` others."""
+
     primal: Op
     name: str
     takes: Sequence[Names]
@@ -193,8 +201,10 @@ class _Signature:
 
         @cache
         def program(primal: Program, widens: bool) -> Program:
-            block = body(primal).block(op, self.flags)
-            return _in_slots(op, _widened(block) if widens else block, primal.sizes)
+            block = body(primal).to_block(op, self.flags)
+            return _assign_slots(
+                op, _widen_halves(block) if widens else block, primal.sizes
+            )
 
         variants = [replace(v, program=program(v.program, False)) for v in native]
         for variant in wide:
@@ -243,7 +253,7 @@ class _Signature:
         return layouts
 
 
-def _widened(block: ir.Block) -> ir.Block:
+def _widen_halves(block: ir.Block) -> ir.Block:
     def unrounded(expr: ir.Expr) -> ir.Expr:
         if isinstance(expr, ir.Cast) and expr.to is not expr.type:
             return unrounded(expr.operand)
@@ -253,11 +263,11 @@ def _widened(block: ir.Block) -> ir.Block:
         is_fixed = isinstance(buffer.element, DType)
         return replace(buffer, element=buffer.type) if is_fixed else buffer
 
-    return shadows.with_buffers(ir.map_expressions(block, unrounded), wide)
+    return shadows.map_buffers(ir.map_expressions(block, unrounded), wide)
 
 
-def _in_slots(op: Op, block: ir.Block, sizes: frozenset[ir.Var]) -> Program:
-    """A result that this variant has no use for is empty."""
+def _assign_slots(op: Op, block: ir.Block, sizes: frozenset[ir.Var]) -> Program:
+    """Numbers the buffers. A result that this variant does not compute is empty."""
     schema = op.schema
     slots = {p.name: at for at, p in enumerate(schema.arguments + schema.results)}
     made = {s.buffer.name for s in block.statements if isinstance(s, ir.Declare)}
@@ -282,5 +292,5 @@ def _in_slots(op: Op, block: ir.Block, sizes: frozenset[ir.Var]) -> Program:
             return [replace(statement, span=schema.span)]
         return [statement]
 
-    body = shadows.with_buffers(ir.Block((*block.statements, *unused)), in_slot)
+    body = shadows.map_buffers(ir.Block((*block.statements, *unused)), in_slot)
     return Program(ir.rewrite(body, located), tuple(buffers), sizes)

@@ -12,9 +12,9 @@ from opforge.spec.dtypes import DType
 
 
 def reduction_to_scan(loop: ir.For) -> ir.For:
-    """A reduction, as a loop that combines each term with what it carries."""
+    """Rewrites a reduction as a sequential loop that carries the running total."""
     assert loop.combine
-    step = builtins.reducing(loop.combine, loop.carried[0].type)
+    step = builtins.reduction_step(loop.combine, loop.carried[0].type)
     total = ir.Call(step, (*loop.carried, *loop.body.yields))
     body = replace(loop.body, yields=(total,))
     return replace(loop, body=body, order=ir.Order.SEQUENTIAL, combine=None)
@@ -23,6 +23,7 @@ def reduction_to_scan(loop: ir.For) -> ir.For:
 def wrap_in_loops(
     loops: Sequence[ir.For], statements: Sequence[ir.Statement]
 ) -> ir.Statement:
+    """Puts statements in copies of `loops`, which come outermost first."""
     body = ir.Block(tuple(statements))
     for loop in reversed(loops):
         body = ir.Block((replace(loop, body=body),))
@@ -32,10 +33,10 @@ def wrap_in_loops(
 def for_each_element(
     buffer: ir.Buffer, body: Callable[[tuple[ir.Var, ...]], Sequence[ir.Statement]]
 ) -> Sequence[ir.Statement]:
-    """Runs some statements at each cell of a tensor."""
-    cell = tuple(ir.Var("cell", DType.i64) for _ in buffer.shape)
+    """Builds a grid over a buffer. `body` gives the statements for some subscripts."""
+    subscripts = tuple(ir.Var("cell", DType.i64) for _ in buffer.shape)
     loops = [
         ir.For(index, ZERO, size, ir.Block(), ir.Order.ANY)
-        for index, size in zip(cell, buffer.shape, strict=True)
+        for index, size in zip(subscripts, buffer.shape, strict=True)
     ]
-    return [wrap_in_loops(loops, body(cell))] if loops else body(cell)
+    return [wrap_in_loops(loops, body(subscripts))] if loops else body(subscripts)

@@ -1,7 +1,7 @@
-"""Private forms of pointwise ops, which run only where a further tensor is not zero.
+"""Masked versions of pointwise ops, which run only where a mask is not zero.
 
 A recorded formula runs both sides of a branch, on whole tensors. In `f(x) if x > 0 else
-0` it calls the masked form of `f`, whose checks and loops never see the other elements.
+0` it calls the masked version of `f`, whose checks and loops never see the others.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def define(
         ),
         bodies={**environment.bodies, masked: environment.bodies[op]},
     )
-    forward = _predicated(lower_op(environment, masked, report))
+    forward = _apply_mask(lower_op(environment, masked, report))
     if not (derivatives := differentiate(environment, masked, report)):
         return forward, None
     mask = len(op.schema.arguments)
@@ -51,13 +51,13 @@ def define(
         gradients=tuple(
             replace(each, saves=(*each.saves, mask)) for each in derivatives.gradients
         ),
-        fused=_predicated(derivatives.fused),
-        recorded=_predicated(derivatives.recorded),
-        tangents=derivatives.tangents and _predicated(derivatives.tangents),
+        fused=_apply_mask(derivatives.fused),
+        recorded=_apply_mask(derivatives.recorded),
+        tangents=derivatives.tangents and _apply_mask(derivatives.tangents),
     )
 
 
-def _predicated(kernel: Kernel) -> Kernel:
+def _apply_mask(kernel: Kernel) -> Kernel:
     def predicated(function: ir.Function) -> ir.Function:
         mask, body = function.inputs[len(kernel.op.schema.arguments) - 1], function.body
         is_set = build.call(builtins.NOT_EQUAL, mask, rules.zero(mask.type))

@@ -1,12 +1,13 @@
-"""Restates a kernel with fewer constructs, so that the two modes have fewer cases.
+"""Rewrites a kernel with fewer constructs, so that `jvp` and `vjp` have fewer cases.
 
-Afterwards a tensor starts as a constant or as nothing, every active loop is counted,
-and active values are reduced or accumulated only by adding.
+Afterwards floats are in A-normal form, a buffer's initializer is a constant or absent,
+every active loop is counted, and active values are reduced or accumulated only by
+adding.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from opforge import ir
@@ -25,21 +26,25 @@ from opforge.opt import anf
 from opforge.opt.cse import number_values
 from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import (
-    activity,
     extremes,
     shadows,
-    shift_invariance,
 )
-from opforge.transform.autodiff.activity import Holder
+from opforge.transform.autodiff.activity import (
+    Location,
+    find_active,
+    refuse_active_while,
+)
 from opforge.transform.autodiff.loop_builders import for_each_element, reduction_to_scan
+from opforge.transform.autodiff.shift_invariance import detach_shifts
 from opforge.transform.autodiff.tape import Tapes
 
 
 @dataclass(frozen=True)
-class Normal:
+class NormalForm:
     host: tuple[ir.Statement, ...]
     """What needs no tensor's values: the arguments' declarations, checks and sizes."""
     work: ir.Block
+    """The rest, which is what gets differentiated."""
     inputs: tuple[ir.Buffer, ...]
     outputs: tuple[ir.Buffer, ...]
     groups: tuple[ir.Group, ...]
@@ -49,8 +54,8 @@ class Normal:
     def whole(self) -> ir.Block:
         return ir.Block(self.host + self.work.statements)
 
-    def active(self) -> frozenset[Holder]:
-        return activity.active(self.work, self.inputs, self.outputs)
+    def active(self) -> frozenset[Location]:
+        return find_active(self.work, self.inputs, self.outputs)
 
     def tapes(self) -> Tapes:
         return Tapes(self.work, self.groups, self.sizes)
@@ -60,41 +65,44 @@ class Normal:
         return {s.buffer: s for s in every if isinstance(s, ir.Declare)}
 
 
-def normalised(
-    program: Program, inputs: Collection[str], outputs: Collection[str]
-) -> Normal:
-    """For the derivative of the named results by the named arguments."""
-    body = shadows.with_buffers(_counted(program.body), shadows.as_temporary)
-    host, work = _divided(ir.rewrite(body, _with_plain_stores))
+def normalize(
+    program: Program, input_names: Collection[str], output_names: Collection[str]
+) -> NormalForm:
+    """Prepares to differentiate the named results by the named arguments."""
+    body = _count_early_exit_loops(program.body)
+    body = shadows.map_buffers(body, shadows.as_temporary)
+    body = ir.rewrite(body, _serialize_storing_reduction)
+    body = ir.rewrite(body, _expand_initializer)
+    host, work = _split_off_host(body)
+
     declared = (s.buffer for s in body.statements if isinstance(s, ir.Declare))
     floats = [b for b in declared if b.type.is_float and not b.base]
-    normal = Normal(
-        host,
-        anf.flatten(_without_data_checks(work)),
-        tuple(b for b in floats if b.name in inputs),
-        tuple(b for b in floats if b.name in outputs),
-        tuple({g: None for b in program.buffers for g in b.groups if g}),
-        program.sizes,
-    )
-    normal = replace(
-        normal, work=shift_invariance.detached(normal.work, normal.active())
-    )
-    active = normal.active()
-    activity.refuse_while(normal.work, active)
-    work = extremes.as_sums(normal.work, active, normal.tapes())
-    normal = replace(normal, work=anf.flatten(_in_order(work, active)))
-    return replace(normal, work=number_values(_reads_lifted(normal)))
+    inputs = tuple(b for b in floats if b.name in input_names)
+    outputs = tuple(b for b in floats if b.name in output_names)
+    groups = tuple({g: None for b in program.buffers for g in b.groups if g})
+
+    work = _drop_data_checks(work)
+    work = anf.flatten(work)
+    work = detach_shifts(work, find_active(work, inputs, outputs))
+    active = find_active(work, inputs, outputs)
+    refuse_active_while(work, active)
+    work = extremes.lower_to_sums(work, active, Tapes(work, groups, program.sizes))
+    work = _serialize_non_sums(work, active)
+    work = anf.flatten(work)
+    work = _hoist_input_loads(work, inputs)
+    work = number_values(work)
+    return NormalForm(host, work, inputs, outputs, groups, program.sizes)
 
 
-def _counted(block: ir.Block) -> ir.Block:
-    """A `for` that is left early runs on instead, with nothing to do."""
+def _count_early_exit_loops(block: ir.Block) -> ir.Block:
+    """A `for` with a `break` runs to its end instead, with its body under a flag."""
     builder = BodyBuilder()
     for statement in block.statements:
         if isinstance(statement, ir.Loop) and statement.over:
             counter, *carried = statement.carried
             arithmetic = Arithmetic(builder, DType.i64)
             span = grids.counted(arithmetic, Range(*statement.over), counter.name)
-            body = _counted(statement.body)
+            body = _count_early_exit_loops(statement.body)
             later = tuple(ir.Var(var.name, var.type) for var in carried)
             sides = replace(body, yields=body.yields[1:]), ir.Block((), tuple(carried))
             step = ir.If(statement.test.yields[0], *sides, later)
@@ -104,35 +112,41 @@ def _counted(block: ir.Block) -> ir.Block:
                 replace(loop, carried=tuple(carried), initial=statement.initial[1:])
             )
         else:
-            builder.emit(ir.map_blocks(statement, _counted))
+            builder.emit(ir.map_blocks(statement, _count_early_exit_loops))
     return ir.Block(tuple(builder.statements), block.yields)
 
 
-def _with_plain_stores(statement: ir.Statement) -> Sequence[ir.Statement]:
-    """Spells out a starting value, and keeps stores out of reductions."""
+def _serialize_storing_reduction(statement: ir.Statement) -> list[ir.Statement]:
+    """A reduction whose terms also store becomes a sequential loop."""
     if (
         isinstance(statement, ir.For)
         and statement.combine
         and stored_buffers(statement)
     ):
         return [reduction_to_scan(statement)]
+    return [statement]
+
+
+def _expand_initializer(statement: ir.Statement) -> list[ir.Statement]:
+    """Turns `y: T[N] = x` into a declaration and a loop, unless `x` is a constant."""
     if not isinstance(statement, ir.Declare):
         return [statement]
     buffer, start, span = statement.buffer, statement.start, statement.span
     if start is None or isinstance(start, ir.Const):
         return [statement]
 
-    def fill(cell: tuple[ir.Var, ...]) -> list[ir.Statement]:
+    def fill(subscripts: tuple[ir.Var, ...]) -> list[ir.Statement]:
         if not isinstance(start, ir.Buffer):
-            return [ir.Store(buffer, cell, start, span=span)]
-        load = ir.Load(ir.Var(f"{start.name}_value", start.type), start, cell)
+            return [ir.Store(buffer, subscripts, start, span=span)]
+        load = ir.Load(ir.Var(f"{start.name}_value", start.type), start, subscripts)
         value = build.cast(load.var, buffer.type)
-        return [load, ir.Store(buffer, cell, value, span=span)]
+        return [load, ir.Store(buffer, subscripts, value, span=span)]
 
     return [replace(statement, start=None), *for_each_element(buffer, fill)]
 
 
-def _divided(body: ir.Block) -> tuple[tuple[ir.Statement, ...], ir.Block]:
+def _split_off_host(body: ir.Block) -> tuple[tuple[ir.Statement, ...], ir.Block]:
+    """Separates the top-level statements that depend on no tensor's elements."""
     host: list[ir.Statement] = []
     work: list[ir.Statement] = []
     data: set[ir.Var] = set()
@@ -151,10 +165,10 @@ def _divided(body: ir.Block) -> tuple[tuple[ir.Statement, ...], ir.Block]:
     return tuple(host), ir.Block(tuple(work))
 
 
-def _without_data_checks(work: ir.Block) -> ir.Block:
-    """Repeating a check on floats would make a linear op save them.
+def _drop_data_checks(work: ir.Block) -> ir.Block:
+    """Drops the checks that read floats, which would make a linear op save them.
 
-    Nor is a loop worth repeating for its verdict, such as that a `max` has terms.
+    So too those that need a loop for their condition, such as that a `max` has terms.
     """
     tainted: set[ir.Var] = set()
 
@@ -173,40 +187,47 @@ def _without_data_checks(work: ir.Block) -> ir.Block:
     return ir.rewrite(work, kept)
 
 
-def _in_order(work: ir.Block, active: frozenset[Holder]) -> ir.Block:
-    """Takes products a factor at a time, which needs no division, and so suits zeros.
+def _serialize_non_sums(work: ir.Block, active: frozenset[Location]) -> ir.Block:
+    """Makes products sequential, so that their derivative need not divide by a zero.
 
-    So too any accumulation other than a sum, in the loops along which it collides.
+    Any other accumulation but a sum becomes a load and a store, and the loops along
+    which it collides become sequential.
     """
-    ordered: set[ir.Var] = set()
+    serialized: set[ir.Var] = set()
 
-    def is_spelt_out(s: ir.Store) -> bool:
+    def needs_load(s: ir.Store) -> bool:
         return s.buffer.root in active and s.combine not in (None, builtins.ADD)
 
     for store, nest in walk_with_nests(work):
-        if isinstance(store, ir.Store) and is_spelt_out(store):
+        if isinstance(store, ir.Store) and needs_load(store):
             grids = (loop for loop in nest if isinstance(loop, ir.For))
-            ordered.update(g.index for g in grids if not _is_apart(g, store))
+            serialized.update(
+                g.index for g in grids if not _has_disjoint_slices(g, store)
+            )
 
     def change(statement: ir.Statement) -> list[ir.Statement]:
         match statement:
-            case ir.Store(buffer, cell, value, combine) if combine and is_spelt_out(
+            case ir.Store(buffer, subscripts, value, combine) if combine and needs_load(
                 statement
             ):
-                old = ir.Load(ir.Var(f"old_{buffer.name}", buffer.type), buffer, cell)
-                new = ir.Call(builtins.reducing(combine, buffer.type), (old.var, value))
+                old = ir.Load(
+                    ir.Var(f"old_{buffer.name}", buffer.type), buffer, subscripts
+                )
+                new = ir.Call(
+                    builtins.reduction_step(combine, buffer.type), (old.var, value)
+                )
                 return [old, replace(statement, value=new, combine=None)]
             case ir.For(carried=(total,), combine=builtins.MULTIPLY) if total in active:
                 return [reduction_to_scan(statement)]
-            case ir.For(index) if index in ordered:
+            case ir.For(index) if index in serialized:
                 return [replace(statement, order=ir.Order.SEQUENTIAL)]
         return [statement]
 
     return ir.rewrite(work, change)
 
 
-def _is_apart(loop: ir.For, store: ir.Store) -> bool:
-    """Whether each pass keeps to its own slice of the store's tensor."""
+def _has_disjoint_slices(loop: ir.For, store: ir.Store) -> bool:
+    """Whether each iteration accesses only its own slice of the store's buffer."""
     cells = [
         access.subscripts
         for access in ir.within(loop)
@@ -215,14 +236,14 @@ def _is_apart(loop: ir.For, store: ir.Store) -> bool:
     return any(set(axis) == {loop.index} for axis in zip(*cells, strict=True))
 
 
-def _reads_lifted(normal: Normal) -> ir.Block:
-    """Moves reads of an input out of branches and scans, where that is surely in range.
+def _hoist_input_loads(work: ir.Block, inputs: Collection[ir.Buffer]) -> ir.Block:
+    """Hoists loads of inputs out of branches and scans, if they are surely in range.
 
-    Their gradients then add up in a variable, and are stored once.
+    Their adjoints then add up in a variable, and are stored once.
     """
     stops = {
         loop.index: structural_key(loop.stop)
-        for loop in ir.walk(normal.work)
+        for loop in ir.walk(work)
         if isinstance(loop, ir.For)
         and structural_key(loop.start) == structural_key(ZERO)
     }
@@ -238,20 +259,20 @@ def _reads_lifted(normal: Normal) -> ir.Block:
         is_scan = isinstance(statement, ir.For) and is_sequential(statement)
         if not is_scan and not isinstance(statement, ir.If):
             return [statement]
-        lifted: list[ir.Statement] = [
+        hoisted: list[ir.Statement] = [
             load
             for block in ir.blocks(statement)
             for load in block.statements
             if isinstance(load, ir.Load)
-            and load.buffer in normal.inputs
+            and load.buffer in inputs
             and all(map(is_safe, load.subscripts, load.buffer.shape))
             and set(load.subscripts).isdisjoint(ir.introduced(statement))
         ]
 
         def rest(block: ir.Block) -> ir.Block:
-            kept = tuple(s for s in block.statements if s not in lifted)
+            kept = tuple(s for s in block.statements if s not in hoisted)
             return ir.Block(kept, block.yields)
 
-        return [*lifted, ir.map_blocks(statement, rest)]
+        return [*hoisted, ir.map_blocks(statement, rest)]
 
-    return ir.rewrite(normal.work, change)
+    return ir.rewrite(work, change)

@@ -1,7 +1,8 @@
-"""Leaves out, at run time, the work and the memory of the results that nobody wants.
+"""Skips, at run time, the work and the memory of the gradients that are not wanted.
 
-Such a result is empty. The nests of loops stay as they are, for a schedule's sake: only
-their innermost statements go under a branch, and an unwanted reduction has no passes.
+Such a result is empty. The loop nests keep their structure, which the scheduler needs:
+only their innermost statements go under a branch, and an unwanted reduction has no
+iterations.
 """
 
 from __future__ import annotations
@@ -27,12 +28,12 @@ _Needs: TypeAlias = frozenset[ir.Buffer]
 _CHEAP = 8
 
 
-def guarded(work: ir.Block, flags: Mapping[ir.Buffer, ir.Expr]) -> ir.Block:
+def apply_output_mask(work: ir.Block, flags: Mapping[ir.Buffer, ir.Expr]) -> ir.Block:
     """`flags` says whether each result is wanted. At least one is."""
-    return _Guards(work, flags).work() if len(flags) > 1 else work
+    return _OutputMask(work, flags).run() if len(flags) > 1 else work
 
 
-class _Guards:
+class _OutputMask:
     def __init__(self, work: ir.Block, flags: Mapping[ir.Buffer, ir.Expr]) -> None:
         self._work, self._flags, self._all = work, flags, frozenset(flags)
         self._buffers: dict[ir.Buffer, _Needs] = defaultdict(frozenset)
@@ -45,9 +46,9 @@ class _Guards:
             or is_ragged(s)
             or stored_buffers(s).isdisjoint(flags)
         }
-        """The host skips these whole. Others stay in sight of the zeros they add to."""
+        """The host skips these whole. The others can fuse with their zero fills."""
         indices = {s.index for s in ir.walk(work) if isinstance(s, ir.For)}
-        self._walked = {
+        self._indexed_axes = {
             (store.buffer.root, axis)
             for store in ir.walk(work)
             if isinstance(store, ir.Store)
@@ -57,16 +58,16 @@ class _Guards:
         for declared in self._declared:
             if declared.buffer in flags:
                 self._buffers[declared.buffer] = frozenset([declared.buffer])
-            elif declared.is_authored:  # It must be seen to be filled.
+            elif declared.is_authored:  # Definite initialization must still hold.
                 self._buffers[declared.buffer] = self._all
 
-    def work(self) -> ir.Block:
+    def run(self) -> ir.Block:
         while True:
             before = dict(self._buffers)
             self._variables.clear()
             work = self._block(self._work, self._all, [])
             if before == self._buffers:
-                return self._emptied(number_values(work))
+                return self._shrink_unwanted(number_values(work))
 
     def _wants(self, needs: _Needs) -> ir.Expr:
         return build.disjunction(f for b, f in self._flags.items() if b in needs)
@@ -118,9 +119,9 @@ class _Guards:
         else:
             runs = needs
         match statement:
-            case ir.Store(_, cell, value):
+            case ir.Store(_, subscripts, value):
                 self._demand(needs, value)
-                self._demand(runs, *cell)
+                self._demand(runs, *subscripts)
                 return statement, runs
             case ir.Load(_, buffer):
                 self._buffers[buffer.root] |= needs
@@ -157,27 +158,30 @@ class _Guards:
         return statement, runs
 
     def _is_always_written(self, buffer: ir.Buffer) -> bool:
-        """One store to each cell costs less than zeros and then additions."""
-        return buffer in self._flags and self._axis(buffer) is None
+        """One store to each element costs less than zeros and then additions."""
+        return buffer in self._flags and self._axis_to_shrink(buffer) is None
 
-    def _axis(self, root: ir.Buffer) -> int | None:
-        """The one to empty, on whose length no proof can then rest.
+    def _axis_to_shrink(self, root: ir.Buffer) -> int | None:
+        """The axis whose size becomes zero, which the prover can then no longer use.
 
-        That is one which data subscripts, or else the last, so a batch can be sharded.
+        It is one that data subscripts, or else the last, so that a batch can be
+        sharded.
         """
         plain = [axis for axis, group in enumerate(root.groups) if not group]
         if plain:
-            return min(reversed(plain), key=lambda axis: (root, axis) in self._walked)
-        has_corners = any(declared.buffer.base is root for declared in self._declared)
-        return len(root.shape) - 1 if root.shape and not has_corners else None
+            return min(
+                reversed(plain), key=lambda axis: (root, axis) in self._indexed_axes
+            )
+        has_subviews = any(declared.buffer.base is root for declared in self._declared)
+        return len(root.shape) - 1 if root.shape and not has_subviews else None
 
-    def _emptied(self, work: ir.Block) -> ir.Block:
-        """Gives a tensor that is not needed no elements."""
+    def _shrink_unwanted(self, work: ir.Block) -> ir.Block:
+        """Gives a buffer no elements in the calls that do not need it."""
         new: dict[ir.Buffer, ir.Buffer] = {}
         sizes: dict[ir.Buffer, ir.Let] = {}
         for declared in self._declared:
             buffer, root = declared.buffer, declared.buffer.root
-            needs, axis = self._buffers[root], self._axis(root)
+            needs, axis = self._buffers[root], self._axis_to_shrink(root)
             if (
                 needs in (self._all, frozenset())
                 or axis is None

@@ -1,4 +1,4 @@
-"""What a kernel's stores do to the cells that were read or written before them."""
+"""Finds the stores that overwrite what a kernel has loaded or stored before."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from opforge.analysis.aliasing import MayAlias
 from opforge.analysis.loop_nests import is_sequential, perfect_nest, walk_with_nests
 from opforge.ir.index_math import ZERO
 from opforge.transform.autodiff import rules
-from opforge.transform.autodiff.activity import Holder
+from opforge.transform.autodiff.activity import Location
 
 
 class Overwrites:
     def __init__(
-        self, work: ir.Block, active: frozenset[Holder], meet: MayAlias
+        self, work: ir.Block, active: frozenset[Location], may_alias: MayAlias
     ) -> None:
-        self._work, self._active, self._meet = work, active, cache(meet)
+        self._work, self._active, self._may_alias = work, active, cache(may_alias)
         self.nests = {
             s: n for s, n in walk_with_nests(work) if isinstance(s, ir.Access)
         }
         self._positions = {access: at for at, access in enumerate(self.nests)}
-        self._started = {
+        self._initialized = {
             s.buffer for s in work.statements if isinstance(s, ir.Declare) and s.start
         }
 
@@ -32,70 +32,74 @@ class Overwrites:
         ]
 
     def loads(self, root: ir.Buffer) -> list[ir.Load]:
-        """Those that are active."""
+        """The active loads from a buffer."""
         every = (s for s in self.nests if isinstance(s, ir.Load))
         return [s for s in every if s.buffer.root is root and s.var in self._active]
 
-    def spoiler(self, load: ir.Load) -> ir.Store | None:
-        """A store that may change what a load has read."""
+    def clobbering_store(self, load: ir.Load) -> ir.Store | None:
+        """A store that may overwrite what a load has read."""
         stores = self.stores(load.buffer.root)
         later = next((s for s in stores if self._may_follow(s, load)), None)
-        if later and load.buffer.root not in self._started:
-            # A cell is not read before its first store, so an only store is no danger.
+        if later and load.buffer.root not in self._initialized:
+            # No load precedes an element's first store, so it takes two to clobber.
             pairs = ((a, b) for a in stores for b in stores)
             return later if any(self._may_follow(*pair) for pair in pairs) else None
         return later
 
-    def replaced(self, store: ir.Store) -> Iterator[ir.Store]:
-        """The stores of active values that this one may undo."""
+    def killed_stores(self, store: ir.Store) -> Iterator[ir.Store]:
+        """The stores of active values that this one may overwrite."""
         for earlier in () if store.combine else self.stores(store.buffer.root):
             is_active = not self._active.isdisjoint(rules.sources(earlier.value))
             if is_active and self._may_follow(store, earlier):
                 yield earlier
 
     def _may_follow(self, store: ir.Store, other: ir.Access) -> bool:
-        # Points of a grid that are not racing keep to their own cells.
+        # Iterations of a race-free grid touch only their own elements.
         shared = (loop for loop in self.nests[store] if loop in self.nests[other])
         is_later = self._positions[store] > self._positions[other]
-        return (is_later or any(map(is_sequential, shared))) and self._meet(
+        return (is_later or any(map(is_sequential, shared))) and self._may_alias(
             other, store
         )
 
     def copy_into(self, result: ir.Buffer) -> tuple[ir.Load, ir.Store] | None:
-        """How a result starts as an argument, if each later store only updates a cell.
+        """The copy of an argument that starts a result, if later stores only update it.
 
-        That is so where no two meet, and the argument is read only at the cells that
-        are then stored. Its gradient is the result's, updated likewise.
+        No two of those may alias, and the argument must be read only at the elements
+        that they store. Its gradient is then the result's, with the same elements
+        updated.
         """
         stores = self.stores(result)
         if not stores or stores[0].combine or self.loads(result):
             return None
         first, *updates = stores
         blocks = [b for s in ir.walk(self._work) for b in ir.blocks(s)]
-        beside = {s: block.statements for block in blocks for s in block.statements}
-        match beside.get(first):
-            case [ir.Load(var, source, cell) as load, _] if (
+        siblings = {s: block.statements for block in blocks for s in block.statements}
+        match siblings.get(first):
+            case [ir.Load(var, source, subscripts) as load, _] if (
                 var is first.value
                 and source.is_read_only
                 and source.groups == result.groups
-                and cell == first.subscripts
-                and self._is_everywhere(first)
+                and subscripts == first.subscripts
+                and self._covers_buffer(first)
                 and all(a is b for a, b in zip(source.shape, result.shape, strict=True))
             ):
                 pass
             case _:
                 return None
         if any(
-            store.combine or set(self.replaced(store)) - {first} for store in updates
+            store.combine or set(self.killed_stores(store)) - {first}
+            for store in updates
         ):
             return None
         for read in self.loads(source):
-            twins = (s for s in beside.get(read, ()) if s in updates)
-            if read is not load and not any(is_same_cell(read, s) for s in twins):
+            stores_nearby = (s for s in siblings.get(read, ()) if s in updates)
+            if read is not load and not any(
+                is_same_element(read, s) for s in stores_nearby
+            ):
                 return None
         return load, first
 
-    def _is_everywhere(self, store: ir.Store) -> bool:
+    def _covers_buffer(self, store: ir.Store) -> bool:
         outermost = self.nests[store][0] if self.nests[store] else None
         if not isinstance(outermost, ir.For) or outermost not in self._work.statements:
             return False
@@ -108,8 +112,8 @@ class Overwrites:
         )
 
 
-def is_same_cell(a: ir.Statement, b: ir.Statement) -> bool:
-    """Whether two accesses, to tensors of one shape, are spelt alike."""
+def is_same_element(a: ir.Statement, b: ir.Statement) -> bool:
+    """Whether two accesses, to buffers of one shape, have the same subscripts."""
     return (
         isinstance(a, ir.Access)
         and isinstance(b, ir.Access)

@@ -1,6 +1,6 @@
 """The gradients of a pointwise op, from its body.
 
-An input is one number, so forward mode gives its whole derivative in one pass, and
+An input is one number, so forward mode gives its whole derivative in one sweep, and
 needs no tape for a loop. Autograd gets the other modes and orders from the gradients.
 """
 
@@ -22,11 +22,11 @@ from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Report
 from opforge.spec.schema import Parameter
 from opforge.transform.autodiff import activity, rules
-from opforge.transform.autodiff.calls import Stated
-from opforge.transform.autodiff.jvp import with_tangents
+from opforge.transform.autodiff.calls import StatedDerivatives
+from opforge.transform.autodiff.jvp import jvp
 
 
-def gradient(
+def emit_gradient(
     context: Context,
     op: Op,
     target: Parameter,
@@ -36,13 +36,15 @@ def gradient(
     """Emits the code for one input's gradient, given a seed for each result."""
     builder, library = context.arithmetic.builder, context.environment.library
     entry, given = library.entry(op), values[target.name]
-    own = replace(context, around_calls=Stated(1), stack=(op,), report=Report())
+    own = replace(
+        context, around_calls=StatedDerivatives(1), stack=(op,), report=Report()
+    )
     with builder.block() as statements:
         arguments = {a.name: values[a.name] for a in op.schema.arguments}
         every = zip(
             op.schema.results, run_op(own, op, arguments, "value"), seeds, strict=True
         )
-    if any(own.report):  # The body itself has a mistake.
+    if any(own.report):  # The body itself has an error.
         raise AlreadyReported
     results, grads = [], []
     for result, value, seed in every:
@@ -57,25 +59,27 @@ def gradient(
         lambda s: [] if isinstance(s, ir.Check) else [s],
     )
     body = anf.flatten(unchecked)
-    active = activity.active(body, [given], ir.variables(*body.yields))
+    active = activity.find_active(body, [given], ir.variables(*body.yields))
     with activity.asking_for_entry(op, entry.unstated):
-        activity.refuse_while(body, active)
+        activity.refuse_active_while(body, active)
     first = grads[0] if len(grads) == 1 else rules.one(given.type)
-    body = with_tangents(body, active, {given: first}, {})
+    body = jvp(body, active, {given: first}, {})
     terms = [
-        tangent if len(grads) == 1 else rules.chained(builtins.MULTIPLY, grad, tangent)
+        tangent if len(grads) == 1 else rules.chain(builtins.MULTIPLY, grad, tangent)
         for tangent, grad in zip(body.yields, grads, strict=True)
         if structural_key(tangent) != structural_key(rules.zero(tangent.type))
     ]
-    body = replace(body, yields=(rules.total(terms) or rules.zero(given.type),))
+    body = replace(body, yields=(rules.add_up(terms) or rules.zero(given.type),))
     body = anf.inline_temporaries(
-        rules.settled(body, keeps_proxies=not context.inline_ops)
+        rules.strip_annotations(body, keeps_proxies=not context.inline_ops)
     )
     builder.statements += body.statements
     return body.yields[0]
 
 
-def needs(kernels: Iterable[Kernel], at: int) -> tuple[tuple[int, ...], int | None]:
+def saved_tensors(
+    kernels: Iterable[Kernel], at: int
+) -> tuple[tuple[int, ...], int | None]:
     """The tensors that a gradient reads, and the result whose seed it may just be."""
     saves: set[int] = set()
     passes: set[int | None] = set()

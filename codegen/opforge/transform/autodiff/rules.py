@@ -20,7 +20,7 @@ from opforge.ir.strong_zeros import STRONG
 from opforge.opt.cse import simplify
 from opforge.spec.dtypes import DType
 
-ALONG = builtins.Builtin(
+WITH_SLOPE = builtins.Builtin(
     "along",
     3,
     builtins.Domain.FLOATS,
@@ -28,7 +28,7 @@ ALONG = builtins.Builtin(
     {},
     slopes=("d", "d * c", None),
 )
-"""Its first operand, whose derivative by the second is greater by the third."""
+"""Equals `value`, with `slope` added to its derivative with respect to `operand`."""
 
 
 def zero(dtype: DType) -> ir.Expr:
@@ -39,18 +39,19 @@ def one(dtype: DType) -> ir.Expr:
     return build.constant(1, dtype)
 
 
-def detached(value: ir.Expr) -> ir.Expr:
+def detach(value: ir.Expr) -> ir.Expr:
     return ir.Call(builtins.GRAD_AS, (value, zero(value.type)))
 
 
-def chained(operator: builtins.Builtin, a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    """A product or a quotient of derivatives. Most constants need no guard."""
+def chain(operator: builtins.Builtin, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """A product or a quotient in the chain rule, with strong zeros if it needs them."""
     constants = (each.value for each in (a, b) if isinstance(each, ir.Const))
     is_safe = any(0 < abs(value) < math.inf for value in constants)
     return build.call(operator if is_safe else STRONG[operator], a, b)
 
 
-def total(terms: Iterable[ir.Expr]) -> ir.Expr | None:
+def add_up(terms: Iterable[ir.Expr]) -> ir.Expr | None:
+    """The sum of some terms, or None if there are none."""
     found = None
     for term in terms:
         match found, term:
@@ -63,9 +64,9 @@ def total(terms: Iterable[ir.Expr]) -> ir.Expr | None:
     return found
 
 
-def settled(block: ir.Block, *, keeps_proxies: bool = False) -> ir.Block:
-    """Without the operations that only say what a value's derivative is."""
-    dropped = [ALONG] if keeps_proxies else [ALONG, builtins.GRAD_AS]
+def strip_annotations(block: ir.Block, *, keeps_proxies: bool = False) -> ir.Block:
+    """Removes the operations that only state a derivative, such as `grad_as`."""
+    dropped = [WITH_SLOPE] if keeps_proxies else [WITH_SLOPE, builtins.GRAD_AS]
 
     def plain(expr: ir.Expr) -> ir.Expr:
         if isinstance(expr, ir.Call) and expr.builtin in dropped:
@@ -75,8 +76,8 @@ def settled(block: ir.Block, *, keeps_proxies: bool = False) -> ir.Block:
     return simplify(ir.map_expressions(block, plain))
 
 
-def sloping(value: ir.Expr) -> list[int]:
-    """The positions of the operands that a value has a derivative by."""
+def differentiable_operands(value: ir.Expr) -> list[int]:
+    """The positions of the operands through which a derivative flows."""
     if not value.type.is_float:
         return []
     match value:
@@ -90,14 +91,18 @@ def sloping(value: ir.Expr) -> list[int]:
 
 
 def sources(value: ir.Expr) -> list[ir.Var]:
-    """The variables that a value has a derivative by."""
+    """The variables through which a derivative flows into a value."""
     if isinstance(value, ir.Var):
         return [value] if value.type.is_float else []
-    return [var for at in sloping(value) for var in sources(ir.operands(value)[at])]
+    return [
+        var
+        for at in differentiable_operands(value)
+        for var in sources(ir.operands(value)[at])
+    ]
 
 
-def scaled(builder: Builder, let: ir.Let, position: int, seed: ir.Expr) -> ir.Expr:
-    """`seed` times the derivative of a variable by one operand, in the seed's type."""
+def apply_slope(builder: Builder, let: ir.Let, position: int, seed: ir.Expr) -> ir.Expr:
+    """`seed` times the partial derivative for one operand, in the seed's type."""
     value = let.value
     if isinstance(value, ir.Select):
         nothing = zero(seed.type)
@@ -108,17 +113,17 @@ def scaled(builder: Builder, let: ir.Let, position: int, seed: ir.Expr) -> ir.Ex
     names = dict(zip("abc", value.operands, strict=False)) | {"y": let.var, "d": seed}
     slope = value.builtin.slopes[position]
     assert slope
-    for statement in _parsed(slope):
+    for statement in _parse_slope(slope):
         match statement:
             case ast.Assign([ast.Name(name)], node):
-                names[name] = builder.bind(_built(node, names), name)
+                names[name] = builder.bind(_build(node, names), name)
             case ast.Expr(node):
-                return _built(node, names)
+                return _build(node, names)
     raise ValueError(f"the slope of {value.builtin} does not end in an expression")
 
 
 @cache
-def _parsed(slope: str) -> list[ast.stmt]:
+def _parse_slope(slope: str) -> list[ast.stmt]:
     return ast.parse(slope).body
 
 
@@ -127,9 +132,9 @@ def _has_seed(node: ast.expr) -> bool:
     return any(isinstance(n, ast.Name) and n.id == "d" for n in ast.walk(node))
 
 
-def _built(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
+def _build(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
     def call(builtin: builtins.Builtin, *nodes: ast.expr) -> ir.Expr:
-        return build.call(builtin, *(_built(each, names) for each in nodes))
+        return build.call(builtin, *(_build(each, names) for each in nodes))
 
     match node:
         case ast.Name(name) if name in names:
@@ -141,8 +146,8 @@ def _built(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
         case ast.UnaryOp(op, operand):
             return call(OPERATORS[type(op)], operand)
         case ast.BinOp(left, ast.Mult() | ast.Div() as op, right) if _has_seed(node):
-            factors = _built(left, names), _built(right, names)
-            return chained(OPERATORS[type(op)], *factors)
+            factors = _build(left, names), _build(right, names)
+            return chain(OPERATORS[type(op)], *factors)
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             return call(OPERATORS[type(op)], left, right)
         case ast.BoolOp(op, both):
@@ -150,5 +155,5 @@ def _built(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
         case ast.Call(ast.Name(name), operands):
             return call(builtins.IN_SLOPES[name], *operands)
         case ast.IfExp(test, then, otherwise):
-            return build.select(*(_built(n, names) for n in (test, then, otherwise)))
+            return build.select(*(_build(n, names) for n in (test, then, otherwise)))
     raise ValueError(f"a slope cannot contain {ast.unparse(node)}")

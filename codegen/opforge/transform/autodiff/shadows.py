@@ -1,4 +1,4 @@
-"""The tensors that hold the derivatives of other tensors."""
+"""Shadow buffers, which hold the tangents or the adjoints of other buffers."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from opforge.transform.autodiff import rules
 NO_SLOT = -1
 
 
-def like(declared: ir.Declare, name: str, role: ir.Role) -> ir.Declare:
-    """A tensor of that shape. A new one starts as zeros; a temporary is never half."""
+def declare_shadow(declared: ir.Declare, name: str, role: ir.Role) -> ir.Declare:
+    """A buffer of the same shape. A new one is zeroed; a temporary is never half."""
     model = declared.buffer
     element = (
         model.type if role in (ir.Role.TEMPORARY, ir.Role.SCRATCH) else model.element
@@ -25,8 +25,8 @@ def like(declared: ir.Declare, name: str, role: ir.Role) -> ir.Declare:
     return ir.Declare(buffer, buffer.shape, declared.places, rules.zero(buffer.type))
 
 
-class Twins(dict[ir.Buffer, ir.Buffer]):
-    """Given a twin for a whole tensor, makes those for its corners."""
+class Shadows(dict[ir.Buffer, ir.Buffer]):
+    """The shadow of each buffer. That of a subview is declared when first asked for."""
 
     def __init__(self) -> None:
         self.declared: list[ir.Statement] = []
@@ -35,23 +35,23 @@ class Twins(dict[ir.Buffer, ir.Buffer]):
         self[model] = declared.buffer
         self.declared.append(declared)
 
-    def __missing__(self, corner: ir.Buffer) -> ir.Buffer:
-        if not corner.base:
-            raise KeyError(corner.name)
-        whole = self[corner.base]
-        part = replace(whole, shape=corner.shape, groups=corner.groups, base=whole)
-        self.add(corner, ir.Declare(part, ()))
+    def __missing__(self, subview: ir.Buffer) -> ir.Buffer:
+        if not subview.base:
+            raise KeyError(subview.name)
+        whole = self[subview.base]
+        part = replace(whole, shape=subview.shape, groups=subview.groups, base=whole)
+        self.add(subview, ir.Declare(part, ()))
         return part
 
 
 def as_temporary(buffer: ir.Buffer) -> ir.Buffer:
-    """What was a result is only a step on the way to its derivative."""
+    """A result of the primal kernel is only an intermediate in its derivative."""
     is_result = buffer.role is ir.Role.RESULT
     return replace(buffer, role=ir.Role.TEMPORARY) if is_result else buffer
 
 
-def with_buffers(block: ir.Block, change: Callable[[ir.Buffer], ir.Buffer]) -> ir.Block:
-    """Changes each tensor once, in the order in which they are met."""
+def map_buffers(block: ir.Block, change: Callable[[ir.Buffer], ir.Buffer]) -> ir.Block:
+    """Replaces each buffer, calling `change` once for each, in order of appearance."""
 
     @cache
     def new(buffer: ir.Buffer) -> ir.Buffer:
@@ -68,8 +68,8 @@ def with_buffers(block: ir.Block, change: Callable[[ir.Buffer], ir.Buffer]) -> i
     return ir.rewrite(block, changed)
 
 
-def declared_first(*statements: ir.Statement) -> ir.Block:
-    """Puts each declaration just ahead of its tensor's first use."""
+def sink_declarations(*statements: ir.Statement) -> ir.Block:
+    """Moves each declaration to just before the first use of its buffer."""
     declared = {s.buffer: s for s in statements if isinstance(s, ir.Declare)}
     done: list[ir.Statement] = []
 

@@ -9,13 +9,13 @@ from opforge.frontend.kernel.variants import lower_kernel
 from opforge.ir.programs import ShapedKernel
 from opforge.spec.diagnostics import Diagnostic
 from opforge.transform.autodiff.activity import asking_for_entry
-from opforge.transform.autodiff.calls import Stated
-from opforge.transform.autodiff.kernels import Derived, derive_kernels
+from opforge.transform.autodiff.calls import StatedDerivatives
+from opforge.transform.autodiff.kernels import DerivedKernels, derive_kernels
 from opforge.transform.autodiff.tensor_formulas import (
     TensorDerivatives,
     differentiate_tensors,
 )
-from opforge.transform.autodiff.wiring import Links
+from opforge.transform.autodiff.wiring import Wiring
 
 
 def differentiate_kernel(
@@ -33,9 +33,11 @@ def differentiate_kernel(
 
     covered, source = entry.covered, kernel
     if not kernel.callees.isdisjoint(library.derivatives):
-        source = lower_kernel(programs.environment, op, programs.report, Stated(2))
+        source = lower_kernel(
+            programs.environment, op, programs.report, StatedDerivatives(2)
+        )
 
-    def derive(names: set[str]) -> Derived:
+    def derive(names: set[str]) -> DerivedKernels:
         inputs = tuple(t for t in op.schema.tensors if t.name in names & floats)
         return derive_kernels(source, inputs, outputs, library.overloads)
 
@@ -47,12 +49,12 @@ def differentiate_kernel(
             if not covered:
                 raise
             derived = derive({t.name for t in unstated})
-    links = Links(op, derived, [t for t in covered if t not in derived.inputs])
+    wiring = Wiring(op, derived, [t for t in covered if t not in derived.inputs])
 
     # Beside a formula, tangents follow from the gradients, so that the modes agree.
     given = {r.name for f in entry.tangents for r in f.targets}
     given |= entry.linear_results
-    own = links.of_op(
+    own = wiring.of_op(
         unstated, [r for r in outputs if not covered and r.name not in given]
     )
     if stated:
@@ -62,4 +64,7 @@ def differentiate_kernel(
             tangents=stated.tangents + own.tangents,
             unstated=(),
         )
-    return [(kernel, own), *((each, links.of_kernel(each)) for each in derived.kernels)]
+    return [
+        (kernel, own),
+        *((each, wiring.of_kernel(each)) for each in derived.kernels),
+    ]

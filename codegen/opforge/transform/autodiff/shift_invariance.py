@@ -17,28 +17,28 @@ from opforge.ir import builtins
 from opforge.ir.equality import structural_key
 from opforge.opt.cse import rename_definitions
 from opforge.transform.autodiff import rules
-from opforge.transform.autodiff.activity import Holder
+from opforge.transform.autodiff.activity import Location
 from opforge.transform.autodiff.loop_builders import reduction_to_scan
 
 _EXP, _LOG = builtins.FUNCTIONS["exp"], builtins.FUNCTIONS["log"]
 
 
-def detached(block: ir.Block, active: frozenset[Holder]) -> ir.Block:
+def detach_shifts(block: ir.Block, active: frozenset[Location]) -> ir.Block:
     statements: list[ir.Statement] = []
     extremes: set[ir.Var] = set()
     for at, outer in enumerate(block.statements):
-        statement = ir.map_blocks(outer, lambda inner: detached(inner, active))
-        pivots: set[ir.Var] = set()
+        statement = ir.map_blocks(outer, lambda inner: detach_shifts(inner, active))
+        shifts: set[ir.Var] = set()
         if _gives_extreme(statement, extremes):
             rest = ir.Block(block.statements[at + 1 :], block.yields)
             given = [var for var in ir.defined(statement) if var in active]
             extremes.update(given)
-            pivots = {var for var in given if _cancels(var, rest)}
-        statements.append(renamed := rename_definitions(statement, pivots))
+            shifts = {var for var in given if _cancels(var, rest)}
+        statements.append(renamed := rename_definitions(statement, shifts))
         statements += (
             ir.Let(old, ir.Call(builtins.GRAD_AS, (new, rules.zero(old.type))))
             for old, new in zip(ir.defined(statement), ir.defined(renamed), strict=True)
-            if old in pivots
+            if old in shifts
         )
     return ir.Block(tuple(statements), block.yields)
 
@@ -56,9 +56,9 @@ def _gives_extreme(statement: ir.Statement, known: set[ir.Var]) -> bool:
     return False
 
 
-def _cancels(pivot: ir.Var, rest: ir.Block) -> bool:
+def _cancels(shift: ir.Var, rest: ir.Block) -> bool:
     try:
-        return not any(_Rates({pivot: _Rate(1)}).block(rest))
+        return not any(_Slopes({shift: _Slope(1)}).block(rest))
     except _Unknown:
         return False
 
@@ -68,8 +68,8 @@ class _Unknown(Exception):
 
 
 @dataclass(frozen=True)
-class _Rate:
-    """A slope: a number, times powers of values that the pivot does not change."""
+class _Slope:
+    """A number, times powers of values that the shift does not change."""
 
     number: float = 0
     powers: frozenset[tuple[Hashable, int]] = frozenset()
@@ -79,13 +79,13 @@ class _Rate:
     def __bool__(self) -> bool:
         return self.number != 0
 
-    def plus(self, other: _Rate, sign: int) -> _Rate:
+    def plus(self, other: _Slope, sign: int) -> _Slope:
         if self and other and self.powers != other.powers:
             raise _Unknown
         number = self.number + sign * other.number
-        return replace(self or other, number=number) if number else _Rate()
+        return replace(self or other, number=number) if number else _Slope()
 
-    def times(self, factor: ir.Expr, power: int) -> _Rate:
+    def times(self, factor: ir.Expr, power: int) -> _Slope:
         if isinstance(factor, ir.Const) and 0 < abs(factor.value) < math.inf:
             scale = factor.value if power > 0 else 1 / factor.value
             return replace(self, number=self.number * scale)
@@ -96,33 +96,33 @@ class _Rate:
         return replace(self, powers=frozenset(p for p in powers.items() if p[1]))
 
 
-class _Rates:
-    def __init__(self, known: dict[ir.Var, _Rate]) -> None:
+class _Slopes:
+    def __init__(self, known: dict[ir.Var, _Slope]) -> None:
         self._known = known
 
-    def block(self, block: ir.Block) -> list[_Rate]:
+    def block(self, block: ir.Block) -> list[_Slope]:
         for statement in block.statements:
             found = self._statement(statement)
             self._known.update(zip(ir.defined(statement), found, strict=True))
-        return [self._of(value) for value in block.yields]
+        return [self._slope(value) for value in block.yields]
 
-    def _statement(self, statement: ir.Statement) -> Sequence[_Rate]:
+    def _statement(self, statement: ir.Statement) -> Sequence[_Slope]:
         match statement:
             case ir.Let(_, value):
-                return [self._of(value)]
+                return [self._slope(value)]
             case ir.If(_, then, otherwise):
                 for side in then, otherwise:
                     self.block(side)
                 sides = zip(then.yields, otherwise.yields, strict=True)
-                return [self._either(pair) for pair in sides]
+                return [self._join(pair) for pair in sides]
             case ir.For():
                 return self._loop(statement)
-        if any(map(self._of, ir.all_expressions(ir.Block((statement,))))):
+        if any(map(self._slope, ir.all_expressions(ir.Block((statement,))))):
             raise _Unknown
-        return [_Rate() for _ in ir.defined(statement)]
+        return [_Slope() for _ in ir.defined(statement)]
 
-    def _loop(self, loop: ir.For) -> list[_Rate]:
-        """Guesses from a first pass what the carried values keep, and checks that."""
+    def _loop(self, loop: ir.For) -> list[_Slope]:
+        """Guesses the carried values' slopes from one iteration, and checks that."""
         body = (reduction_to_scan(loop) if loop.combine else loop).body
         if not loop.carried:
             return self.block(body)
@@ -131,40 +131,42 @@ class _Rates:
         self._known.update(zip(loop.carried, guess, strict=True))
         own = {var for each in ir.within(loop) for var in ir.introduced(each)}
         if self.block(body) != guess or any(
-            var in own for rate in guess for var, _ in rate.powers
+            var in own for slope in guess for var, _ in slope.powers
         ):
             raise _Unknown
-        return [self._either(pair) for pair in firsts.items()]
+        return [self._join(pair) for pair in firsts.items()]
 
-    def _either(self, values: Iterable[ir.Expr]) -> _Rate:
-        """The one rate that all have. A zero has any relative rate."""
-        rates = {value: self._of(value) for value in values}
-        rate = next(filter(None, rates.values()), _Rate())
-        for value, own in rates.items():
+    def _join(self, values: Iterable[ir.Expr]) -> _Slope:
+        """The one slope that all have. A zero has any relative slope."""
+        slopes = {value: self._slope(value) for value in values}
+        slope = next(filter(None, slopes.values()), _Slope())
+        for value, own in slopes.items():
             is_zero = isinstance(value, ir.Const) and value.value == 0
-            if own != rate and not (is_zero and rate.is_relative):
+            if own != slope and not (is_zero and slope.is_relative):
                 raise _Unknown
-        return rate
+        return slope
 
-    def _of(self, expr: ir.Expr) -> _Rate:
+    def _slope(self, expr: ir.Expr) -> _Slope:
         if isinstance(expr, ir.Var):
-            return self._known.get(expr, _Rate())
+            return self._known.get(expr, _Slope())
         operands = ir.operands(expr)
-        if not expr.type.is_float or not any(rates := list(map(self._of, operands))):
-            return _Rate()
+        if not expr.type.is_float or not any(
+            slopes := list(map(self._slope, operands))
+        ):
+            return _Slope()
         if isinstance(expr, ir.Call):
-            return self._of_call(expr, rates)
-        return rates[0] if isinstance(expr, ir.Cast) else self._either(operands[1:])
+            return self._slope_of_call(expr, slopes)
+        return slopes[0] if isinstance(expr, ir.Cast) else self._join(operands[1:])
 
-    def _of_call(self, call: ir.Call, rates: list[_Rate]) -> _Rate:
-        is_relative = all(rate.is_relative for rate in rates if rate)
-        is_absolute = not any(rate.is_relative for rate in rates)
+    def _slope_of_call(self, call: ir.Call, slopes: list[_Slope]) -> _Slope:
+        is_relative = all(slope.is_relative for slope in slopes if slope)
+        is_absolute = not any(slope.is_relative for slope in slopes)
         sign = -1 if call.builtin in (builtins.SUBTRACT, builtins.DIVIDE) else 1
-        match call.builtin, rates:
+        match call.builtin, slopes:
             case builtins.ADD | builtins.SUBTRACT, [a, b] if is_absolute:
                 return a.plus(b, sign)
             case builtins.ADD | builtins.SUBTRACT, _:
-                return self._either(call.operands)
+                return self._join(call.operands)
             case builtins.MULTIPLY | builtins.DIVIDE, [a, b] if is_relative:
                 return a.plus(b, sign)
             case builtins.MULTIPLY | builtins.DIVIDE, [a, b] if not b:
@@ -172,7 +174,7 @@ class _Rates:
             case builtins.MULTIPLY, [a, b] if not a:
                 return b.times(call.operands[0], 1)
             case builtins.NEGATE, [a]:
-                return a if is_relative else _Rate().plus(a, -1)
+                return a if is_relative else _Slope().plus(a, -1)
             case function, [a] if function is (_LOG if is_relative else _EXP):
                 return replace(a, is_relative=not is_relative)
         raise _Unknown

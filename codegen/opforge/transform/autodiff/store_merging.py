@@ -1,6 +1,6 @@
-"""Brings together what is added to one cell of a gradient, so that it is stored once.
+"""Merges the additions to one element of a gradient, so that it is stored once.
 
-Nothing reads a gradient, so the additions to it may be put off and reordered.
+Nothing reads a gradient, so the additions to it may be delayed and reordered.
 """
 
 from __future__ import annotations
@@ -18,18 +18,18 @@ from opforge.opt.cse import number_values
 from opforge.transform.autodiff import rules
 
 
-def merged(work: ir.Block, gradients: Collection[ir.Buffer]) -> ir.Block:
+def merge_stores(work: ir.Block, gradients: Collection[ir.Buffer]) -> ir.Block:
     def only_adds(statement: ir.Statement) -> bool:
         stores = [s for s in ir.within(statement) if isinstance(s, ir.Store)]
         return all(s.combine and s.buffer.root in gradients for s in stores)
 
-    fused = _folded(number_values(_loops_fused(work, only_adds)), only_adds)
-    return _stores_merged(fused, only_adds)
+    work = _fuse_loops(work, only_adds)
+    work = number_values(work)
+    work = _fold_into_row_loops(work, only_adds)
+    return _merge_same_element(work, only_adds)
 
 
-def _loops_fused(
-    block: ir.Block, only_adds: Callable[[ir.Statement], bool]
-) -> ir.Block:
+def _fuse_loops(block: ir.Block, only_adds: Callable[[ir.Statement], bool]) -> ir.Block:
     written = stored_buffers(*block.statements)
     statements: list[ir.Statement] = []
     waiting: dict[ir.For, list[Hashable]] = {}
@@ -51,12 +51,12 @@ def _loops_fused(
                     loop = replace(loop, body=both)
             waiting[loop] = extents
         statements.append(loop)
-    inner = (ir.map_blocks(s, lambda b: _loops_fused(b, only_adds)) for s in statements)
+    inner = (ir.map_blocks(s, lambda b: _fuse_loops(b, only_adds)) for s in statements)
     return ir.Block(tuple(inner), block.yields)
 
 
 def _extents(loop: ir.For) -> list[Hashable]:
-    """Of a grid, and of those that it holds beside plain statements."""
+    """The bounds of a grid, and of a grid in it that has only values beside it."""
     own: list[Hashable] = [(structural_key(loop.start), structural_key(loop.stop))]
     match [s for s in loop.body.statements if not isinstance(s, ir.Let | ir.Load)]:
         case [ir.For(is_grid=True) as inner]:
@@ -64,14 +64,17 @@ def _extents(loop: ir.For) -> list[Hashable]:
     return own
 
 
-def _folded(block: ir.Block, only_adds: Callable[[ir.Statement], bool]) -> ir.Block:
-    """Moves an addition to one cell of a row into the loop that adds to all of it.
+def _fold_into_row_loops(
+    block: ir.Block, only_adds: Callable[[ir.Statement], bool]
+) -> ir.Block:
+    """Moves an addition to one element of a row into the loop that adds to all of it.
 
     That is the gradient of a loss which reads both a row and its entry at a label.
     """
     written = stored_buffers(*block.statements)
     statements = [
-        ir.map_blocks(s, lambda b: _folded(b, only_adds)) for s in block.statements
+        ir.map_blocks(s, lambda b: _fold_into_row_loops(b, only_adds))
+        for s in block.statements
     ]
     for store in [s for s in statements if isinstance(s, ir.Store) and only_adds(s)]:
         for loop in statements:
@@ -79,7 +82,7 @@ def _folded(block: ir.Block, only_adds: Callable[[ir.Statement], bool]) -> ir.Bl
                 isinstance(loop, ir.For)
                 and only_adds(loop)
                 and written.isdisjoint(loaded_buffers(loop))
-                and (term := _as_pass(store, loop))
+                and (term := _as_loop_term(store, loop))
             ):
                 first, last = sorted([statements.index(store), statements.index(loop)])
                 body = ir.Block((*loop.body.statements, term))
@@ -89,8 +92,8 @@ def _folded(block: ir.Block, only_adds: Callable[[ir.Statement], bool]) -> ir.Bl
     return ir.Block(tuple(statements), block.yields)
 
 
-def _as_pass(store: ir.Store, loop: ir.For) -> ir.Store | None:
-    """The same addition by each pass of a loop, in which all but one add zero."""
+def _as_loop_term(store: ir.Store, loop: ir.For) -> ir.Store | None:
+    """The same addition in each iteration of a loop, where all but one add zero."""
     for other in loop.body.statements if loop.is_grid else ():
         if not isinstance(other, ir.Store) or other.buffer is not store.buffer:
             continue
@@ -107,20 +110,22 @@ def _as_pass(store: ir.Store, loop: ir.For) -> ir.Store | None:
     return None
 
 
-def _stores_merged(
+def _merge_same_element(
     block: ir.Block, only_adds: Callable[[ir.Statement], bool]
 ) -> ir.Block:
     statements: list[ir.Statement] = []
     waiting: dict[Hashable, ir.Store] = {}
     for statement in block.statements:
-        statement = ir.map_blocks(statement, lambda b: _stores_merged(b, only_adds))
+        statement = ir.map_blocks(
+            statement, lambda b: _merge_same_element(b, only_adds)
+        )
         if isinstance(statement, ir.Store) and only_adds(statement):
-            cell = statement.buffer, *map(structural_key, statement.subscripts)
-            if earlier := waiting.get(cell):
+            subscripts = statement.buffer, *map(structural_key, statement.subscripts)
+            if earlier := waiting.get(subscripts):
                 statements.remove(earlier)
-                total = rules.total([earlier.value, statement.value])
+                total = rules.add_up([earlier.value, statement.value])
                 assert total
                 statement = replace(statement, value=total)
-            waiting[cell] = statement
+            waiting[subscripts] = statement
         statements.append(statement)
     return ir.Block(tuple(statements), block.yields)

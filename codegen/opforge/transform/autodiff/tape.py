@@ -16,18 +16,20 @@ _MONOTONIC = (builtins.ADD, builtins.SUBTRACT, builtins.MIN, builtins.MAX)
 
 @dataclass(frozen=True)
 class Tape:
+    """A buffer, and the subscripts of the current iteration's element."""
+
     buffer: ir.Buffer
-    cell: tuple[ir.Expr, ...]
+    subscripts: tuple[ir.Expr, ...]
 
     def store(self, value: ir.Expr) -> ir.Store:
-        return ir.Store(self.buffer, self.cell, value)
+        return ir.Store(self.buffer, self.subscripts, value)
 
     def load(self, var: ir.Var) -> ir.Load:
-        return ir.Load(var, self.buffer, self.cell)
+        return ir.Load(var, self.buffer, self.subscripts)
 
 
 class Tapes:
-    """Makes the tensors. `declared` must run ahead of the code that uses them."""
+    """Allocates tapes. `declared` must run before the code that uses them."""
 
     def __init__(
         self, work: ir.Block, groups: Sequence[ir.Group], sizes: Collection[ir.Var]
@@ -37,8 +39,8 @@ class Tapes:
         self._groups = {group.count: group for group in groups}
         self.declared: list[ir.Declare] = []
 
-    def passes(self, loop: ir.For | ir.Loop) -> ir.Expr | None:
-        """How often a loop runs, if the host knows."""
+    def trip_count(self, loop: ir.For | ir.Loop) -> ir.Expr | None:
+        """The number of iterations, if the host can compute it."""
         if isinstance(loop, ir.Loop):
             return None
         count = self._on_host(trip_counts.trip_count(loop.start, loop.stop))
@@ -47,27 +49,31 @@ class Tapes:
         return build.call(builtins.MAX, count, ZERO)
 
     def is_over_axis(self, loop: ir.For) -> bool:
-        return self.passes(loop) in self._sizes
+        return self.trip_count(loop) in self._sizes
 
     def make(self, var: ir.Var, nest: Nest, *, is_data: bool = False) -> Tape | None:
-        """None if nothing bounds the passes.
+        """A tape for `var` in a nest, or None if the host cannot bound the iterations.
 
-        A schedule lays its lanes along a tensor that `is_data`, as along an argument.
-        The others have their ordered loops first, so that neighbouring points touch
-        neighbouring cells.
+        With `is_data`, the axes follow the nest, and the scheduler vectorizes along
+        them as it does along an argument's. Otherwise the sequential loops come first,
+        so that neighbouring threads touch neighbouring elements.
         """
-        sizes, cell, role = [], [], ir.Role.TEMPORARY if is_data else ir.Role.SCRATCH
+        sizes, subscripts, role = (
+            [],
+            [],
+            ir.Role.TEMPORARY if is_data else ir.Role.SCRATCH,
+        )
         for loop in nest if is_data else sorted(nest, key=is_sequential, reverse=True):
             if isinstance(loop, ir.Loop):
                 return None
-            if count := self.passes(loop):
-                cell.append(subtract(loop.index, loop.start))
-            elif count := self._axis_walked(loop, nest):
-                cell.append(loop.index)
+            if count := self.trip_count(loop):
+                subscripts.append(subtract(loop.index, loop.start))
+            elif count := self._indexed_axis_size(loop, nest):
+                subscripts.append(loop.index)
                 role = ir.Role.TEMPORARY  # Its subscripts are checked.
-            elif not is_data and (ends := self._triangle(loop)):
+            elif not is_data and (ends := self._triangular_range(loop)):
                 count = build.call(builtins.MAX, subtract(ends[1], ends[0]), ZERO)
-                cell.append(subtract(loop.index, ends[0]))
+                subscripts.append(subtract(loop.index, ends[0]))
                 role = ir.Role.TEMPORARY
             else:
                 return None
@@ -79,10 +85,10 @@ class Tapes:
         name = f"{var.name}_{'kept' if is_data else 'tape'}"
         buffer = ir.Buffer(name, role, var.type, var.type, tuple(sizes), groups)
         self.declared.append(ir.Declare(buffer, buffer.shape))
-        return Tape(buffer, tuple(cell))
+        return Tape(buffer, tuple(subscripts))
 
-    def _axis_walked(self, loop: ir.For, nest: Nest) -> ir.Expr | None:
-        """The length of an axis that bounds an index, in a tensor no smaller."""
+    def _indexed_axis_size(self, loop: ir.For, nest: Nest) -> ir.Expr | None:
+        """The size of an axis that the index subscripts, in a buffer no smaller."""
         indices = {each.index for each in nest if isinstance(each, ir.For)}
         for access in ir.within(
             *(s for s in nest[-1].body.statements if not ir.blocks(s))
@@ -92,17 +98,17 @@ class Tapes:
                 return self._on_host(size)
         return None
 
-    def _triangle(self, loop: ir.For) -> tuple[ir.Expr, ir.Expr] | None:
-        """The widest range of a loop, if other indices move only one of its ends.
+    def _triangular_range(self, loop: ir.For) -> tuple[ir.Expr, ir.Expr] | None:
+        """The widest range of a loop, if other indices move only one of its bounds.
 
-        For a window, whose ends both move, that would be far more than a pass needs.
+        For a sliding window, whose bounds both move, that would waste most of the tape.
         """
         start, stop = self._bound(loop.start, False), self._bound(loop.stop, True)
         is_anchored = self._on_host(loop.start) or self._on_host(loop.stop)
         return (start, stop) if start and stop and is_anchored else None
 
     def _bound(self, expr: ir.Expr, is_upper: bool) -> ir.Expr | None:
-        """What the host can say of an integer that the indices of loops decide."""
+        """An upper or a lower bound, for the host, on an expression of loop indices."""
         if known := self._on_host(expr):
             return known
         match self._definitions.get(expr) if isinstance(expr, ir.Var) else expr:
@@ -126,6 +132,7 @@ class Tapes:
         return None
 
     def _on_host(self, expr: ir.Expr) -> ir.Expr | None:
+        """The expression in terms of host values only, if it can be."""
         values: dict[ir.Var, ir.Expr] = {}
         for var in ir.variables(expr):
             match self._definitions.get(var):

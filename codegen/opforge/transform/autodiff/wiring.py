@@ -18,7 +18,7 @@ from opforge.spec.declarations import Derivative, Formula, Library, Op
 from opforge.spec.diagnostics import Report
 from opforge.spec.schema import Parameter
 from opforge.spec.text import Text
-from opforge.transform.autodiff.kernels import Derived
+from opforge.transform.autodiff.kernels import DerivedKernels
 from opforge.transform.autodiff.tensor_formulas import (
     MASK,
     TensorDerivatives,
@@ -46,14 +46,14 @@ _ROUTINES = {
 }
 
 
-class Links:
+class Wiring:
     """`foreign` are the tensors that have a gradient, though the kernels give none."""
 
     def __init__(
-        self, op: Op, derived: Derived, foreign: Collection[Parameter]
+        self, op: Op, derived: DerivedKernels, foreign: Collection[Parameter]
     ) -> None:
         self._op, self._derived, self._foreign = op, derived, foreign
-        self._arguments = _renamed(op).schema.arguments
+        self._arguments = _with_numbered_names(op).schema.arguments
         self._inputs = [
             self._arguments[op.schema.arguments.index(p)] for p in derived.inputs
         ]
@@ -62,7 +62,7 @@ class Links:
         self, inputs: Collection[Parameter], outputs: Collection[Parameter]
     ) -> TensorDerivatives:
         """The gradients of some inputs, and the tangents of some results."""
-        derived, op = self._derived, _renamed(self._op)
+        derived, op = self._derived, _with_numbered_names(self._op)
         results = [
             op.schema.results[self._op.schema.results.index(r)] for r in derived.outputs
         ]
@@ -76,10 +76,10 @@ class Links:
             for r, own in zip(results, derived.outputs, strict=True)
         ]
         needs = [derived.needs[p] for p in derived.inputs if p in inputs]
-        found = self._lowered(
+        found = self._lower(
             op,
-            [self._by_input(wanted, derived.backward, _seeds(results), needs=needs)],
-            [self._by_output(given, derived.tangent, _tangents(x))] if outputs else [],
+            [self._per_input(wanted, derived.backward, _seeds(results), needs=needs)],
+            [self._per_output(given, derived.tangent, _tangents(x))] if outputs else [],
         )
         [gradients], arguments = found.gradients, self._op.schema.arguments
         saves = tuple(
@@ -91,7 +91,7 @@ class Links:
         return replace(found, gradients=(replace(gradients, saves=saves),))
 
     def of_kernel(self, kernel: ShapedKernel) -> TensorDerivatives:
-        derived, op = self._derived, _renamed(kernel.op)
+        derived, op = self._derived, _with_numbered_names(kernel.op)
         own, results = op.schema.arguments[len(self._arguments) :], op.schema.results
         inputs, outputs = len(derived.inputs), len(derived.outputs)
         x = self._inputs
@@ -100,8 +100,8 @@ class Links:
             g, flags = own[:outputs], _names(own[outputs:])
             u = self._seeds_if_wanted(results, flags)
             gradients = [
-                self._by_output(g, derived.tangent, u),
-                *self._bent(_names(g), u),
+                self._per_output(g, derived.tangent, u),
+                *self._second_derivative(_names(g), u),
             ]
             terms = [self._call(kernel, _tangents(g), flags=flags)]
             if derived.hessian:
@@ -112,8 +112,8 @@ class Links:
         elif kernel is derived.tangent:
             v, g = own, tuple(results)
             gradients = [
-                self._by_input(v, derived.backward, _seeds(g)),
-                *self._bent(_seeds(g), _names(v)),
+                self._per_input(v, derived.backward, _seeds(g)),
+                *self._second_derivative(_seeds(g), _names(v)),
             ]
             terms = [self._call(kernel, _tangents(v))]
             if derived.curvature:
@@ -124,29 +124,31 @@ class Links:
             g, v = own[:outputs], own[outputs : outputs + inputs]
             u = self._seeds_if_wanted(results, _names(own[outputs + inputs :]))
             gradients = [
-                self._by_output(g, derived.curvature, _names(v), u),
-                self._by_input(v, kernel, _names(g), u),
-                *self._refused(derived.inputs, _NO_THIRD_ORDER),
+                self._per_output(g, derived.curvature, _names(v), u),
+                self._per_input(v, kernel, _names(g), u),
+                *self._refusals(derived.inputs, _NO_THIRD_ORDER),
             ]
         else:
             assert derived.hessian
             v, w = own[:inputs], own[inputs:]
             gradients = [
-                self._by_input(v, derived.hessian, _seeds(results), _names(w)),
-                self._by_input(w, derived.hessian, _seeds(results), _names(v)),
-                *self._refused(derived.inputs, _NO_THIRD_ORDER),
+                self._per_input(v, derived.hessian, _seeds(results), _names(w)),
+                self._per_input(w, derived.hessian, _seeds(results), _names(v)),
+                *self._refusals(derived.inputs, _NO_THIRD_ORDER),
             ]
-        refused = self._refused(self._foreign, "has no second derivative by '{}'")
+        refused = self._refusals(self._foreign, "has no second derivative by '{}'")
         # With no formula, a tangent comes from the gradients, and so is refused too.
-        return self._lowered(op, gradients + refused, [] if refused else tangents)
+        return self._lower(op, gradients + refused, [] if refused else tangents)
 
-    def _bent(self, seeds: list[str], directions: list[str]) -> list[Formula]:
+    def _second_derivative(
+        self, seeds: list[str], directions: list[str]
+    ) -> list[Formula]:
         """The gradient, by the inputs, of a first derivative."""
         if hessian := self._derived.hessian:
-            return [self._by_input(self._inputs, hessian, seeds, directions)]
+            return [self._per_input(self._inputs, hessian, seeds, directions)]
         return [_formula([p], "0") for p in self._inputs]
 
-    def _refused(self, tensors: Collection[Parameter], reason: str) -> list[Formula]:
+    def _refusals(self, tensors: Collection[Parameter], reason: str) -> list[Formula]:
         advice = "for more, give it formulas in derivatives.yaml"
         return [
             _formula([own], f"check(False, {message!r})\nreturn 0")
@@ -182,7 +184,7 @@ class Links:
         given += [f"{prefix}({name})" for names in tensors for name in names]
         return f"{kernel.op.schema.name}({', '.join([*given, *flags])})"
 
-    def _by_input(
+    def _per_input(
         self,
         targets: Sequence[Parameter | None],
         kernel: ShapedKernel,
@@ -200,7 +202,7 @@ class Links:
         call = self._call(kernel, *tensors, flags=flags, needs=needs)
         return _formula(real, f"found = {call}\nreturn {', '.join(items)}")
 
-    def _by_output(
+    def _per_output(
         self,
         targets: Sequence[Parameter | None],
         kernel: ShapedKernel,
@@ -212,7 +214,7 @@ class Links:
         items = (f"found[{at}]" for at, p in enumerate(targets) if p)
         return _formula(real, f"found = {call}\nreturn {', '.join(items)}")
 
-    def _lowered(
+    def _lower(
         self, op: Op, gradients: list[Formula], tangents: list[Formula]
     ) -> TensorDerivatives:
         callees = tuple(kernel.op for kernel in self._derived.kernels)
@@ -226,7 +228,7 @@ class Links:
         return replace(found, is_transposable=True)
 
 
-def _renamed(op: Op) -> Op:
+def _with_numbered_names(op: Op) -> Op:
     """Numbered names meet none of those that have a meaning in a formula."""
     schema = op.schema
     every = enumerate(schema.arguments + schema.results)
