@@ -14,7 +14,7 @@ from opforge.emit import tensor_code
 from opforge.frontend.composite import ir, signatures, table, types
 from opforge.frontend.composite.conversions import Converter
 from opforge.frontend.composite.records import Owner
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 from support import torch_calls
 from support.projects import write_project
 from support.tensor_cases import SCHEMA
@@ -90,7 +90,7 @@ def test_an_argument_goes_where_torch_puts_it(owner, name):
             ]
             try:
                 record, _ = signatures.choose(Converter(), name, overloads, given, {})
-            except Misuse:
+            except LoweringError:
                 continue
             if any(slot.is_variadic for slot in record.slots):
                 continue

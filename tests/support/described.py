@@ -5,14 +5,14 @@ import textwrap
 from opforge import project
 from opforge.testing.checks import registry
 from opforge.testing.generate import samples
-from opforge.testing.op_under_test import subjects
+from opforge.testing.op_under_test import ops_under_test
 from support.projects import write_project
 
 
 def subject(folder, ops, derivatives=None, library="lib", name=None):
     """With a fixture's library, the description is paired with that compiled op."""
     text = f"library: {library}\nops:\n{textwrap.dedent(ops).lstrip()}"
-    found = subjects(*project.check(write_project(folder, text, derivatives)))
+    found = ops_under_test(*project.check(write_project(folder, text, derivatives)))
     return next(each for each in found if name in (None, each.op.name))
 
 

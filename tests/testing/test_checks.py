@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from opforge.testing.checks import registry
-from opforge.testing.op_under_test import Failure, Subject, Untested
+from opforge.testing.op_under_test import Failure, OpUnderTest, Untested
 from support.described import run, subject
 
 pytestmark = pytest.mark.compiled
@@ -71,9 +71,9 @@ def test_an_error_at_a_special_value_is_seen(square, body, words):
 
 def patched(monkeypatch, change):
     """Stands in for a faulty kernel."""
-    call = Subject.call
+    call = OpUnderTest.call
     monkeypatch.setattr(
-        Subject, "call", lambda s, given: change(*given, *call(s, given))
+        OpUnderTest, "call", lambda s, given: change(*given, *call(s, given))
     )
 
 

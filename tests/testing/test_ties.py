@@ -3,7 +3,7 @@
 import pytest
 
 from opforge import project
-from opforge.testing.op_under_test import Failure, subjects
+from opforge.testing.op_under_test import Failure, ops_under_test
 from support.described import run
 from support.projects import FIXTURES
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.compiled
 
 @pytest.fixture(scope="module")
 def by_name(singular):
-    return {s.op.name: s for s in subjects(*project.check(FIXTURES / "singular"))}
+    return {s.op.name: s for s in ops_under_test(*project.check(FIXTURES / "singular"))}
 
 
 @pytest.mark.parametrize(

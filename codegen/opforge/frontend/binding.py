@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 from opforge.spec.diagnostics import count, nearest
 
 _V = TypeVar("_V")
@@ -30,17 +30,19 @@ def bind(
     positional = [p.name for p in parameters if not p.keyword_only]
     if len(arguments) > len(positional):
         taken = count(len(positional), "positional argument")
-        raise Misuse(f"too many arguments: it takes {taken}, not {len(arguments)}")
+        raise LoweringError(
+            f"too many arguments: it takes {taken}, not {len(arguments)}"
+        )
     given = dict(zip(positional, arguments, strict=False))
     for word, value in keywords.items():
         name = "self" if word == "input" and word not in names else word
         if name not in names:
-            raise Misuse(f"there is no argument '{word}'{nearest(word, names)}")
+            raise LoweringError(f"there is no argument '{word}'{nearest(word, names)}")
         if name in given:
-            raise Misuse(f"'{word}' is given twice")
+            raise LoweringError(f"'{word}' is given twice")
         given[name] = value
     for name in (name for name in names if name not in given):
         if name not in defaults:
-            raise Misuse(f"the argument '{name}' is missing")
+            raise LoweringError(f"the argument '{name}' is missing")
         given[name] = defaults[name]
     return given

@@ -43,7 +43,7 @@ def check(environment: Environment, report: Report) -> None:
 
 
 def read(op: Op) -> list[Rules]:
-    """The kinds of call that an op with no mistakes states, or one with no rules."""
+    """The kinds of call that an op with no errors states, or one with no rules."""
     sizes = _sizes(op, syntax.parse(op.body))
     return [_Block(op, syntax.parse(text), sizes).rules() for text in op.inputs] or [{}]
 

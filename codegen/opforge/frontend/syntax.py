@@ -25,7 +25,7 @@ class Code:
     text: Text
     statements: list[ast.stmt]
     is_builtin: bool = False
-    """Whether opforge wrote it, so that its mistakes are those of the caller."""
+    """Whether opforge wrote it, so that its errors are those of the caller."""
 
     def span(self, node: ast.expr | ast.stmt | ast.arg | ast.keyword) -> Span:
         start = self._offset(node.lineno, node.col_offset)
@@ -55,7 +55,7 @@ def parse(text: Text) -> Code:
         with warnings.catch_warnings(action="ignore"):
             code = Code(text, ast.parse(text.value[_margin(text) :]).body)
     except SyntaxError as error:
-        raise _syntax_mistake(text, error) from None
+        raise _syntax_diagnostic(text, error) from None
     except (RecursionError, MemoryError):
         raise Diagnostic(text.span, too_deep) from None
     except ValueError as error:
@@ -73,7 +73,7 @@ def parse(text: Text) -> Code:
     raise Diagnostic(text.span, too_deep)
 
 
-def _syntax_mistake(text: Text, error: SyntaxError) -> Diagnostic:
+def _syntax_diagnostic(text: Text, error: SyntaxError) -> Diagnostic:
     lines = text.value.split("\n")[: (error.lineno or 1) - 1]
     start = sum(len(line) + 1 for line in lines) or _margin(text)
     line = text.value[start:].partition("\n")[0]
@@ -154,22 +154,22 @@ def size_names(nodes: Iterable[ast.AST]) -> list[str]:
 def update(
     node: ast.Assign | ast.AugAssign,
 ) -> tuple[ast.Subscript, ast.operator | str, ast.expr] | None:
-    """The cell, operation and operand of `t[i] += e` or `t[i] = max(t[i], e)`."""
+    """The element, operation and operand of `t[i] += e` or `t[i] = max(t[i], e)`."""
     op: ast.operator | str
     match node:
-        case ast.AugAssign(ast.Subscript() as cell, operator, value):
-            return cell, operator, value
-        case ast.Assign([ast.Subscript() as cell], ast.BinOp(a, ast.Add() as op, b)):
+        case ast.AugAssign(ast.Subscript() as element, operator, value):
+            return element, operator, value
+        case ast.Assign([ast.Subscript() as element], ast.BinOp(a, ast.Add() as op, b)):
             pass
         case ast.Assign(
-            [ast.Subscript() as cell],
+            [ast.Subscript() as element],
             ast.Call(ast.Name("max" | "min" as op), [a, b], []),
         ):
             pass
         case _:
             return None
-    others = [side for side in (a, b) if ast.unparse(side) != ast.unparse(cell)]
-    return (cell, op, others[0]) if len(others) == 1 else None
+    others = [side for side in (a, b) if ast.unparse(side) != ast.unparse(element)]
+    return (element, op, others[0]) if len(others) == 1 else None
 
 
 @lru_cache(maxsize=1024)

@@ -19,17 +19,17 @@ from opforge.spec.diagnostics import Diagnostic
 from opforge.spec.dtypes import DType
 
 
-class Misuse(Exception):
-    """A type error. The code that is lowering the expression knows where it stands."""
+class LoweringError(Exception):
+    """A user's error with no position yet. `located` gives it one."""
 
 
 @contextmanager
 def located(code: Code, node: ast.expr | ast.stmt) -> Iterator[None]:
-    """Makes a `Misuse` the mistake of a node."""
+    """Turns a `LoweringError` into a diagnostic that points at a node."""
     try:
         yield
-    except Misuse as misuse:
-        raise Diagnostic(code.span(node), str(misuse)) from None
+    except LoweringError as error:
+        raise Diagnostic(code.span(node), str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Unusable:
-    """A name that is a mistake to read. With no reason, the mistake is reported."""
+    """A name that is an error to read. With no reason, the error is reported."""
 
     reason: str | None = None
 
@@ -226,7 +226,7 @@ def number(value: Value) -> Numeric:
     if isinstance(value, Numeric):
         return value
     hint = _HINTS.get(type(value), "")
-    raise Misuse(f"expected a number, not {describe(value)}{hint}")
+    raise LoweringError(f"expected a number, not {describe(value)}{hint}")
 
 
 def constant_integer(value: Value) -> int | None:

@@ -45,7 +45,7 @@ class Builder:
 
 
 def known(condition: object) -> bool | None:
-    """A condition's value, if it is decided while generating."""
+    """A condition's value, if it is a constant."""
     return bool(condition.value) if isinstance(condition, ir.Const) else None
 
 

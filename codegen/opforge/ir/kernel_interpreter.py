@@ -26,7 +26,7 @@ class OutOfRange(Exception):
 
 
 class Unwritten(Exception):
-    """A cell is read before it has a value."""
+    """An element is read before it has a value."""
 
 
 @dataclass

@@ -170,7 +170,7 @@ class Library:
     ops: tuple[Op, ...]
     derivatives: Mapping[Op, Derivative]
     broken: frozenset[str]
-    """Ops whose declarations have mistakes. What mentions them reports nothing more."""
+    """Ops whose declarations have errors. What mentions them reports nothing more."""
     misnamed: frozenset[str] = frozenset()
     """Ops whose entries in derivatives.yaml may be among those that were not read."""
 

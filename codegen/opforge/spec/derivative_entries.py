@@ -102,7 +102,7 @@ def _derivative(
             elif word != keys.NON_DIFFERENTIABLE:
                 gradients.append(Formula(targets, text))
     missing = tuple(t for t in op.schema.tensors if t.name not in covered)
-    if readable < len(fields):  # A misspelt key is one mistake, not two.
+    if readable < len(fields):  # A misspelt key is one error, not two.
         missing = ()
     is_constant = op.kind is BodyKind.POINTWISE and not op.can_be_differentiated
     if is_constant and (gradients or tangents):

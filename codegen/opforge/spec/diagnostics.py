@@ -1,4 +1,4 @@
-"""Users' mistakes: where they are, how they read, and how a run collects them."""
+"""Users' errors: where they are, how they read, and how a run collects them."""
 
 from __future__ import annotations
 
@@ -62,8 +62,8 @@ class Diagnostic(Exception):
         line, column, text = self.span.locate()
         before = text[: column - 1][-_CONTEXT:]
         rest = text[column - 1 : column - 1 + _CONTEXT]
-        margin = "".join(c if c == "\t" else " " * _cells(c) for c in before)
-        width = sum(map(_cells, rest[: self.span.end - self.span.start]))
+        margin = "".join(c if c == "\t" else " " * _display_width(c) for c in before)
+        width = sum(map(_display_width, rest[: self.span.end - self.span.start]))
         shown = re.sub(
             r"[\0-\x08\n-\x1f\x7f-\x9f\u2028\u2029]", "\ufffd", before + rest
         )
@@ -73,7 +73,7 @@ class Diagnostic(Exception):
         )
 
 
-def _cells(character: str) -> int:
+def _display_width(character: str) -> int:
     """How wide a terminal draws it."""
     if unicodedata.category(character) in ("Mn", "Me", "Cf"):
         return 0
@@ -86,7 +86,7 @@ def visible(text: str) -> str:
 
 
 class AlreadyReported(Exception):
-    """Abandons work that rests on an earlier mistake, so as not to report it twice."""
+    """Abandons work that rests on an earlier error, so as not to report it twice."""
 
 
 class UserError(Exception):
@@ -94,7 +94,7 @@ class UserError(Exception):
 
 
 class Report:
-    """The mistakes found so far. A place is reported once, whatever the dtype."""
+    """The errors found so far. A place is reported once, whatever the dtype."""
 
     def __init__(self) -> None:
         self._mistakes: dict[tuple[Span, str], Diagnostic] = {}
@@ -103,21 +103,21 @@ class Report:
         return iter(self._mistakes.values())
 
     def add(self, span: Span, message: str, topic: str = "") -> None:
-        """Records a mistake. `topic` keeps apart different mistakes at one place."""
+        """Records an error. `topic` keeps apart different errors at one place."""
         self._mistakes.setdefault((span, topic), Diagnostic(span, message))
 
     @contextmanager
     def recovering(self) -> Iterator[None]:
-        """Records a mistake that the block raises, and carries on after the block."""
+        """Records an error that the block raises, and carries on after the block."""
         try:
             yield
-        except Diagnostic as mistake:
-            self.add(mistake.span, mistake.message)
+        except Diagnostic as diagnostic:
+            self.add(diagnostic.span, diagnostic.message)
         except AlreadyReported:
             pass
 
     def raise_if_any(self) -> None:
-        files = list(dict.fromkeys(mistake.span.source for mistake in self))
+        files = list(dict.fromkeys(diagnostic.span.source for diagnostic in self))
         ordered = sorted(self, key=lambda m: (files.index(m.span.source), m.span.start))
         if ordered:
             raise UserError("\n".join(map(str, ordered)))

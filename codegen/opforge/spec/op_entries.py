@@ -50,7 +50,7 @@ _E = TypeVar("_E", bound=Enum)
 def read_op(
     schema: Schema, fields: dict[str, Field], folder: Path, report: Report
 ) -> Op:
-    """The op of an entry. A key with a mistake counts as absent, where it can."""
+    """The op of an entry. A key with an error counts as absent, where it can."""
 
     def optional(key: str, read: Callable[[Node], _T]) -> _T | None:
         if key in fields:

@@ -43,7 +43,7 @@ def compose(path: Path, name: str) -> tuple[yaml.Node, Source]:
     try:
         return loader.root(), loader.source
     except yaml.MarkedYAMLError as error:
-        raise _syntax_mistake(error, loader.source) from None
+        raise _syntax_diagnostic(error, loader.source) from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -71,7 +71,7 @@ class _Loader(yaml.SafeLoader):
             if (node := self.get_node()) and node.tag != NULL:
                 if root.tag != NULL:
                     message = "a file holds one YAML document, and this starts another"
-                    raise self._mistake(event, message)
+                    raise self._diagnostic(event, message)
                 root = node
         return root
 
@@ -87,7 +87,7 @@ class _Loader(yaml.SafeLoader):
                 f"YAML takes '{event.tag}' for a tag; quote text that starts with '!', "
                 "and in code write 'not' or '~' for C++'s '!'"
             )
-            raise self._mistake(event, message)
+            raise self._diagnostic(event, message)
         # YAML lets an anchor be set again, which PyYAML would refuse.
         self.anchors.pop(event.anchor, None)
         self._extents.pop(event.anchor, None)
@@ -110,7 +110,7 @@ class _Loader(yaml.SafeLoader):
                 else f"there is no anchor '&{alias.anchor}' earlier in this file; "
                 "quote text that starts with '*'"
             )
-            raise self._mistake(alias, message)
+            raise self._diagnostic(alias, message)
         size, depth = self._extents[alias.anchor]
         self._reach(self._depth + depth, alias)
         self._aliased += size
@@ -119,21 +119,21 @@ class _Loader(yaml.SafeLoader):
                 "with its aliases written out, the file would pass "
                 f"the limit of {MAX_MEBIBYTES} MiB"
             )
-            raise self._mistake(alias, message)
+            raise self._diagnostic(alias, message)
 
     def _reach(self, depth: int, event: yaml.Event) -> None:
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
             message = f"the YAML is nested too deeply; the limit is {MAX_DEPTH} levels"
-            raise self._mistake(event, message)
+            raise self._diagnostic(event, message)
 
-    def _mistake(self, event: yaml.Event, message: str) -> Diagnostic:
+    def _diagnostic(self, event: yaml.Event, message: str) -> Diagnostic:
         assert event.start_mark and event.end_mark
         span = Span(self.source, event.start_mark.index, event.end_mark.index)
         return Diagnostic(span, message)
 
 
-def _syntax_mistake(error: yaml.MarkedYAMLError, source: Source) -> Diagnostic:
+def _syntax_diagnostic(error: yaml.MarkedYAMLError, source: Source) -> Diagnostic:
     at = error.problem_mark.index if error.problem_mark else 0
     here = Span(source, at, at + 1)
     line, column, text = here.locate()

@@ -85,11 +85,11 @@ class Typing:
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class OpUnderTest:
     library: Library
     checked: CheckedOp
     causes: Causes
-    callers: tuple[Subject, ...] = ()
+    callers: tuple[OpUnderTest, ...] = ()
     """For a private op, the public ones that reach it."""
 
     @property
@@ -156,10 +156,10 @@ class Subject:
         return dict(zip(names, arguments, strict=True))
 
 
-def subjects(library: Library, ops: Sequence[CheckedOp]) -> list[Subject]:
+def ops_under_test(library: Library, ops: Sequence[CheckedOp]) -> list[OpUnderTest]:
     """Those that the author declared. Derived ops are tested as their gradients."""
     causes, declared = determinism.causes(ops), set(library.ops)
-    found = {c.op: Subject(library, c, causes) for c in ops if c.op in declared}
+    found = {c.op: OpUnderTest(library, c, causes) for c in ops if c.op in declared}
     callees = {checked.op: _callees(checked) for checked in ops}
     for caller in [each for op, each in found.items() if not _is_private(op)]:
         reached, pending = set[Op](), [caller.op]

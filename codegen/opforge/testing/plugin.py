@@ -18,7 +18,13 @@ from opforge import project
 from opforge.spec.diagnostics import count
 from opforge.testing.checks import registry
 from opforge.testing.checks.registry import Case
-from opforge.testing.op_under_test import Failure, Gap, Inapplicable, Untested, subjects
+from opforge.testing.op_under_test import (
+    Failure,
+    Gap,
+    Inapplicable,
+    Untested,
+    ops_under_test,
+)
 
 
 class Project(pytest.File):
@@ -29,7 +35,7 @@ class Project(pytest.File):
         sys.path.insert(0, str(self.path.parent / "generated"))
         importlib.import_module(library.name)
         devices = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
-        for case in registry.cases(subjects(library, ops), devices):
+        for case in registry.cases(ops_under_test(library, ops), devices):
             yield Item.from_parent(self, name=str(case), case=case)
 
 
@@ -54,7 +60,7 @@ class Item(pytest.Item):
 
 
 class Summary:
-    """Says each mistake once, however many dtypes and devices show it."""
+    """Says each error once, however many dtypes and devices show it."""
 
     def __init__(self, progress: Path) -> None:
         self._progress = progress

@@ -18,7 +18,7 @@ from opforge.frontend.composite.conversions import append, length, unpacked
 from opforge.frontend.composite.expressions import Expressions
 from opforge.frontend.composite.types import INT, ListOf, TupleOf
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 from opforge.spec.diagnostics import count
 
 
@@ -32,7 +32,7 @@ class Assignments(Expressions, ABC):
         if not (identities := sharing.own(value)):
             return
         if sharing.is_hidden(identities):
-            raise Misuse(
+            raise LoweringError(
                 "Python may show this change elsewhere too: a list has the value "
                 "twice, or a helper keeps it; assign a new value, as in a = a + b"
             )
@@ -77,11 +77,13 @@ class Assignments(Expressions, ABC):
         if not isinstance(value, ir.Expr) or not isinstance(
             value.type, ListOf | TupleOf
         ):
-            raise Misuse(
+            raise LoweringError(
                 f"'{name}' is not a list, and nothing else can be changed in place here"
             )
         if name in self.scope.borrowed or name not in self.scope.names:
-            raise Misuse(f"'{name}' belongs to other code; change a copy, from list()")
+            raise LoweringError(
+                f"'{name}' belongs to other code; change a copy, from list()"
+            )
         return value
 
     def _editable(
@@ -144,7 +146,9 @@ class Assignments(Expressions, ABC):
                     at = "of::py::position({op}, {1}, of::py::len({0}))"
                     self.edit(name, f"{{0}}[{at}] = {{2}}", target, position, value)
                 case _:
-                    raise Misuse("only names and the items of lists can be assigned")
+                    raise LoweringError(
+                        "only names and the items of lists can be assigned"
+                    )
 
     def _bind_name(self, name: str, value: ir.Expr) -> None:
         names, old = self.scope.names, self.scope.names.get(name)
@@ -160,13 +164,13 @@ class Assignments(Expressions, ABC):
         """A value for each target. One that is starred takes a list."""
         targets, stars = len(starred), [i for i, flag in enumerate(starred) if flag]
         if len(stars) > 1:
-            raise Misuse("an assignment has at most one '*'")
+            raise LoweringError("an assignment has at most one '*'")
         needed = targets - len(stars)
         wanted = "at least " * len(stars) + count(needed, "value")
         if isinstance(value.type, TupleOf):
             given = len(value.type.items)
             if given < needed or (given > needed and not stars):
-                raise Misuse(f"expected {wanted} to unpack, not {given}")
+                raise LoweringError(f"expected {wanted} to unpack, not {given}")
             held: ir.Expr = ir.pack(*unpacked(self.block, value))
         else:
             held = ir.let(self.block, "list", self.converter.as_list(value)[0])

@@ -33,7 +33,7 @@ from opforge.frontend.composite.types import (
     ListOf,
     TupleOf,
 )
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 from opforge.ir import builtins as scalar
 from opforge.spec import dtypes
 from opforge.spec.diagnostics import count
@@ -93,7 +93,9 @@ def call(context: Context, name: str, values: list[ir.Expr]) -> ir.Expr:
     builtin = scalar.FUNCTIONS.get(name)
     arity = builtin.arity if builtin else 2 if name == "pow" else 1
     if len(values) != arity:
-        raise Misuse(f"{name}() takes {count(arity, 'argument')}, not {len(values)}")
+        raise LoweringError(
+            f"{name}() takes {count(arity, 'argument')}, not {len(values)}"
+        )
     if name == "pow":
         return operators.binary(converter, ast.Pow(), *values)
     if builtin:
@@ -115,7 +117,9 @@ def cast(context: Context, to: DType, value: ir.Expr) -> ir.Expr:
     if to is DType.bool:
         return converter.truth(value)
     if to not in (DType.i64, DType.f64):
-        raise Misuse(f"a number here is an i64 or an f64; only a tensor can be {to}")
+        raise LoweringError(
+            f"a number here is an i64 or an f64; only a tensor can be {to}"
+        )
     return _of_one(context, "float" if to.is_float else "int", value)
 
 
@@ -266,7 +270,9 @@ def _reduce(
             first = step(first, other)
         return first
     if items.type in TENSORS:
-        raise Misuse("expected a list; reduce a tensor with its method, as in x.sum()")
+        raise LoweringError(
+            "expected a list; reduce a tensor with its method, as in x.sum()"
+        )
     block: ir.Block = []
     held = ir.let(block, "list", converter.as_list(items)[0])
     start = start or subscripts.item(converter, held, ir.constant(0))

@@ -9,7 +9,7 @@ from opforge.frontend.composite.context import Context
 from opforge.frontend.composite.records import Owner, TorchFunction
 from opforge.frontend.composite.signatures import Argument
 from opforge.frontend.environment import Environment
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 from opforge.spec import forms
 from opforge.spec.declarations import BodyKind, Op
 from opforge.spec.diagnostics import suggestion
@@ -30,7 +30,7 @@ def overloads(owner: Owner, name: str) -> list[TorchFunction]:
     elif name in ("item", "tolist"):
         hint = "; a tensor's values cannot become numbers here"
     what = "tensor method" if owner is Owner.TENSOR else "torch function"
-    raise Misuse(f"'{name}' is not a {what} that opforge has{hint}")
+    raise LoweringError(f"'{name}' is not a {what} that opforge has{hint}")
 
 
 def call_method(context: Context, name: str, *arguments: ir.Expr) -> ir.Expr:
@@ -45,7 +45,7 @@ def call_torch(
 ) -> ir.Expr:
     named = {_SYNONYMS.get(word, word): value for word, value in keywords.items()}
     if len(named) < len(keywords):
-        raise Misuse("an argument is given twice, under both of its names")
+        raise LoweringError("an argument is given twice, under both of its names")
     function, values = signatures.choose(
         context.converter,
         functions[0].name,

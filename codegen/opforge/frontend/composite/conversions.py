@@ -23,7 +23,7 @@ from opforge.frontend.composite.types import (
     Type,
     describe,
 )
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 
 _CONSTRUCT, _CAST = "{T}({0})", "static_cast<{T}>({0})"
 _CONCRETE = "of::py::concrete({0})"
@@ -71,9 +71,9 @@ def fits(given: Type, wanted: Type) -> bool:
     return False
 
 
-def mismatch(given: Type, wanted: str) -> Misuse:
+def mismatch(given: Type, wanted: str) -> LoweringError:
     hint = "; test it with 'is None' first" if isinstance(given, Maybe) else ""
-    return Misuse(f"expected {wanted}, not {describe(given)}{hint}")
+    return LoweringError(f"expected {wanted}, not {describe(given)}{hint}")
 
 
 @dataclass
@@ -153,7 +153,7 @@ class Converter:
             case _, ListOf() | types.Base.STR:
                 return ir.call("!{0}.empty()", BOOL, value)
             case _, types.Base.TENSOR | types.Base.DESCRIBED:
-                raise Misuse(
+                raise LoweringError(
                     "a condition cannot depend on a tensor's values here; "
                     "use torch.where, or a pointwise or kernel op"
                 )

@@ -26,7 +26,7 @@ from opforge.frontend.composite.records import Owner
 from opforge.frontend.composite.signatures import Argument, Starred
 from opforge.frontend.composite.types import BOOL, Maybe, TupleOf
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import Misuse, Unusable, located
+from opforge.frontend.values import LoweringError, Unusable, located
 from opforge.ir import builtins as scalar
 from opforge.spec import dtypes, limits
 from opforge.spec.diagnostics import Diagnostic
@@ -174,7 +174,7 @@ class Expressions(ABC):
                 return self.comprehend(item, clauses)
             case ast.JoinedStr(parts):
                 return self._text(parts)
-        raise Misuse("the language does not have this kind of expression")
+        raise LoweringError("the language does not have this kind of expression")
 
     def _unary(self, op: ast.unaryop, value: ir.Expr) -> ir.Expr:
         match op, value:
@@ -221,7 +221,7 @@ class Expressions(ABC):
         if scope is not self.scope:
             value = sharing.after(self.context.changes[self.first_change :], value)
         if isinstance(value, Unusable):
-            raise Misuse(f"'{name}' {value.reason}")
+            raise LoweringError(f"'{name}' {value.reason}")
         return value
 
     def arguments(self, nodes: Sequence[ast.expr]) -> list[Argument]:
@@ -258,7 +258,9 @@ class Expressions(ABC):
         self, op: ast.boolop, nodes: list[ast.expr], only_bools: bool
     ) -> Condition:
         if only_bools and self._type_of(nodes[0]) not in (BOOL, *types.TENSORS):
-            raise Misuse("outside a condition, 'and' and 'or' take bools; use 'if'")
+            raise LoweringError(
+                "outside a condition, 'and' and 'or' take bools; use 'if'"
+            )
         first, is_and = self.condition(nodes[0]), isinstance(op, ast.And)
         if len(nodes) == 1 or first.value == ir.constant(not is_and):
             return first
@@ -287,7 +289,9 @@ class Expressions(ABC):
         for op, a, b in zip(node.ops, values, values[1:], strict=False):
             if isinstance(op, ast.Is | ast.IsNot):
                 if b != ir.NONE or len(node.ops) > 1:
-                    raise Misuse("'is' only tests for None; compare values with '=='")
+                    raise LoweringError(
+                        "'is' only tests for None; compare values with '=='"
+                    )
                 test = self._is_none(node.left, a)
             elif isinstance(op, ast.In | ast.NotIn):
                 test = Condition(operators.contains(self.converter, a, b))
@@ -338,14 +342,14 @@ class Expressions(ABC):
         if isinstance(base, TorchName) and not base.name:
             return _in_torch(base.owner, name)
         if not isinstance(base, ir.Expr):
-            raise Misuse("a function has no attributes")
+            raise LoweringError("a function has no attributes")
         if base.type is types.DTYPE and name == "is_floating_point":
             return ir.call("at::isFloatingType({0})", BOOL, base)
         if base.type == TupleOf((types.TENSOR,) * 2) and name in _FIELDS:
             position = ir.constant(_FIELDS.index(name))
             return subscripts.item(self.converter, base, position)
         if isinstance(base.type, types.ListOf | TupleOf):
-            raise Misuse(
+            raise LoweringError(
                 "a list has only append, extend and insert, each as a statement "
                 "and on a name, as in rows.append(row)"
             )
@@ -369,9 +373,11 @@ class Expressions(ABC):
             if isinstance(value.type, TupleOf):
                 value = self.converter.as_list(value)[0]
             if node.format_spec or node.conversion >= 0:
-                raise Misuse("a value in a message takes no format")
+                raise LoweringError("a value in a message takes no format")
             if not _can_be_shown(value.type):
-                raise Misuse(f"a message cannot show {types.describe(value.type)}")
+                raise LoweringError(
+                    f"a message cannot show {types.describe(value.type)}"
+                )
             parts.append(ir.call("of::py::str({0})", types.STR, value))
         operands = "".join(f", {{{position}}}" for position in range(len(parts)))
         return ir.call(f"{{T}}(c10::str({operands[2:]}))", types.STR, *parts)
@@ -388,7 +394,7 @@ def _in_torch(owner: Owner, name: str) -> Value:
     if (owner, name) in _MODULES:
         return TorchName(_MODULES[owner, name])
     if owner is Owner.NN:
-        raise Misuse("of torch.nn, only torch.nn.functional can be used here")
+        raise LoweringError("of torch.nn, only torch.nn.functional can be used here")
     if name in scalar.CONSTANTS:
         return ir.constant(scalar.CONSTANTS[name])
     if len(named := dtypes.GROUPS.get(name, ())) == 1:

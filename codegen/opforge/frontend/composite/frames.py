@@ -30,7 +30,7 @@ from opforge.frontend.composite.records import Owner
 from opforge.frontend.composite.signatures import Argument, Starred
 from opforge.frontend.composite.statements import Statements
 from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES, Constant
-from opforge.frontend.values import Closure, Misuse
+from opforge.frontend.values import Closure, LoweringError
 from opforge.ir import builtins as scalar
 from opforge.spec import limits
 from opforge.spec.diagnostics import AlreadyReported, suggestion
@@ -57,7 +57,9 @@ class Frame(Statements):
         if name in environment.library.broken or not environment.complete:
             raise AlreadyReported
         if not any(name in table for table in known):
-            raise Misuse(f"unknown name '{name}'{suggestion(name, chain(*known))}")
+            raise LoweringError(
+                f"unknown name '{name}'{suggestion(name, chain(*known))}"
+            )
         return Global(name)
 
     def call(self, node: ast.Call) -> ir.Expr:
@@ -90,9 +92,9 @@ class Frame(Statements):
             case Global(name) if self._means_op(name, arguments):
                 return calls.call_op(self.context, name, arguments, keywords)
             case Global("check"):
-                raise Misuse("check() is a statement, and has no value")
+                raise LoweringError("check() is a statement, and has no value")
             case Global() if keywords:
-                raise Misuse("a built-in takes no keyword arguments")
+                raise LoweringError("a built-in takes no keyword arguments")
             case Global(name):
                 return builtins.call(self.context, name, signatures.plain(arguments))
             case ir.Var(type=types.DTYPE) | ir.Call(type=types.DTYPE):
@@ -100,7 +102,7 @@ class Frame(Statements):
                 return calls.call_torch(
                     self.context, casts, [*arguments, function], keywords
                 )
-        raise Misuse("this is not a function")
+        raise LoweringError("this is not a function")
 
     def _means_op(self, name: str, arguments: list[Argument]) -> bool:
         """A built-in's name is the op's only for tensors, and outside the op itself."""
@@ -124,7 +126,7 @@ class Frame(Statements):
         seen = len(self.context.changes)
         with self.watching():
             items = self._comprehension(item, clauses)
-        # The next pass reads what this one has changed.
+        # The next iteration reads what this one has changed.
         return (
             self._comprehension(item, clauses) if self.context.changes[seen:] else items
         )
@@ -163,7 +165,7 @@ class Frame(Statements):
     @contextmanager
     def _entering(self, node: ast.AST, message: str) -> Iterator[None]:
         if node in self.context.entered:
-            raise Misuse(message)
+            raise LoweringError(message)
         self.context.entered.append(node)
         limits.check_call_depth(len(self.context.entered))
         try:
@@ -188,8 +190,8 @@ class Frame(Statements):
         }
         try:
             return binding.bind(syntax.parameters(node), defaults, arguments, keywords)
-        except Misuse as misuse:
-            raise Misuse(f"{node.name}(): {misuse}") from None
+        except LoweringError as error:
+            raise LoweringError(f"{node.name}(): {error}") from None
 
     def _inline(
         self, function: Function, arguments: list[ir.Expr], keywords: dict[str, ir.Expr]
@@ -206,7 +208,7 @@ class Frame(Statements):
                 frame.returns.append(ir.Return(ir.NONE))
                 frame.block.append(frame.returns[-1])
         if not frame.returns:
-            raise Misuse(f"'{node.name}' never returns")
+            raise LoweringError(f"'{node.name}' never returns")
         kind = types.join_all(each.value.type for each in frame.returns)
         for each in frame.returns:
             each.value = self.converter.widen(each.value, kind)

@@ -19,7 +19,7 @@ from opforge.frontend.composite.context import Global
 from opforge.frontend.composite.conversions import element, length
 from opforge.frontend.composite.expressions import Expressions
 from opforge.frontend.composite.types import INT
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 
 NAMES = ("range", "zip", "enumerate", "reversed")
 
@@ -27,7 +27,7 @@ NAMES = ("range", "zip", "enumerate", "reversed")
 @dataclass(frozen=True)
 class Iteration:
     count: Callable[[], ir.Expr]
-    """It is worked out before each pass, and may be negative, for no items."""
+    """It is worked out before each iteration. A negative one means no items."""
     item: Callable[[ir.Expr], ir.Expr]
     copies: ir.Identities = frozenset()
     """The lists that it runs over a copy of, and so must not change meanwhile."""
@@ -38,7 +38,7 @@ def iterate(
 ) -> Iteration:
     """Adds to `block` what must be worked out before the loop.
 
-    `edited` names the lists that the loop changes. Each pass reads them again.
+    `edited` names the lists that the loop changes. Each iteration reads them again.
     """
     with frame.at(node):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
@@ -72,7 +72,7 @@ def _built_in(
         case "zip", [ast.keyword("strict", ast.Constant(bool(is_strict)))]:
             pass
         case _, [_, *_]:
-            raise Misuse(f"{name}() takes no keyword arguments")
+            raise LoweringError(f"{name}() takes no keyword arguments")
     if name == "range" and 1 <= len(node.args) <= 3:
         bounds = [
             ir.let(block, "bound", frame.converter.expect(value, INT))
@@ -82,11 +82,11 @@ def _built_in(
             return Iteration(lambda: bounds[0], lambda index: index)
         start, stop_at, step = [*bounds, ir.constant(1)][:3]
         spelling = "of::py::range_length({op}, {0}, {1}, {2})"
-        passes = ir.let(block, "count", ir.call(spelling, INT, start, stop_at, step))
+        trips = ir.let(block, "count", ir.call(spelling, INT, start, stop_at, step))
         item = "of::py::range_item({0}, {1}, {2})"
-        return Iteration(lambda: passes, lambda i: ir.call(item, INT, start, step, i))
+        return Iteration(lambda: trips, lambda i: ir.call(item, INT, start, step, i))
     if name == "range" or not node.args or (name != "zip" and len(node.args) > 1):
-        raise Misuse(f"{name}() cannot take {len(node.args)} arguments")
+        raise LoweringError(f"{name}() cannot take {len(node.args)} arguments")
     first, *others = parts = [iterate(frame, block, a, edited) for a in node.args]
     if name == "enumerate":
         return replace(first, item=lambda index: ir.pack(index, first.item(index)))

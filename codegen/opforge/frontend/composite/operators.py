@@ -30,7 +30,7 @@ from opforge.frontend.composite.types import (
     Type,
     describe,
 )
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 from opforge.spec import limits
 
 
@@ -136,16 +136,16 @@ def by_kind(
     of_tensors = apply(whole)
     try:
         of_numbers = apply(numbers)
-    except Misuse:
+    except LoweringError:
         return ir.inline(block, of_tensors)
     tests = " && ".join(f"of::py::is_number({{{at}}})" for at in tensors)
     are_numbers = ir.call(tests, BOOL, *held)
     return ir.inline(block, choice(converter, are_numbers, of_numbers, of_tensors))
 
 
-def _unsupported(op: _Operator, a: ir.Expr, b: ir.Expr) -> Misuse:
+def _unsupported(op: _Operator, a: ir.Expr, b: ir.Expr) -> LoweringError:
     optional = isinstance(a.type, Maybe) or isinstance(b.type, Maybe)
-    return Misuse(
+    return LoweringError(
         f"'{op.symbol}' does not apply to {describe(a.type)} and {describe(b.type)}"
         + "; test it with 'is None' first" * optional
     )
@@ -175,7 +175,7 @@ def fitting(value: ir.Expr) -> ir.Expr:
     match value:
         case ir.Const(int(number)) if not -(2**63) <= number < 2**63:
             shown = number if number.bit_length() < 200 else "this number"
-            raise Misuse(f"{shown} does not fit in 64 bits")
+            raise LoweringError(f"{shown} does not fit in 64 bits")
     return value
 
 
@@ -259,7 +259,9 @@ def comparable(kind: Type) -> Type:
         case TupleOf(items):
             return TupleOf(tuple(map(comparable, items)))
     if kind in TENSORS:
-        raise Misuse("tensors inside a list or an optional value cannot be compared")
+        raise LoweringError(
+            "tensors inside a list or an optional value cannot be compared"
+        )
     return SYMFLOAT if kind in SCALARS else kind
 
 
@@ -269,7 +271,7 @@ def _compare(converter: Converter, op: _Operator, a: ir.Expr, b: ir.Expr) -> ir.
         raise _unsupported(op, a, b)
     try:
         met = types.join(a.type, b.type)
-    except Misuse:
+    except LoweringError:
         raise _unsupported(op, a, b) from None
     if are_numbers and (met := types.promote(a.type, b.type)) in SCALARS:
         test = f"[](auto a, auto b) {{{{ return a {op.symbol} b; }}}}"

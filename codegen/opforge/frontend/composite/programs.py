@@ -13,7 +13,7 @@ from opforge.frontend.composite.frames import Frame
 from opforge.frontend.composite.types import ListOf, Maybe, TupleOf, Type
 from opforge.frontend.environment import Environment
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import Misuse, Unusable
+from opforge.frontend.values import LoweringError, Unusable
 from opforge.spec import limits
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Diagnostic, Report, count
@@ -66,7 +66,7 @@ class Programs:
             cycle = " -> ".join(
                 o.name for o in [*self._entered[self._entered.index(op) :], op]
             )
-            raise Misuse(f"the language has no recursion: {cycle}")
+            raise LoweringError(f"the language has no recursion: {cycle}")
         if op not in self._bodies:
             limits.check_call_depth(len(self._entered))
             self._bodies[op] = None
@@ -155,7 +155,7 @@ def _returned_items(
     if isinstance(value.type, ListOf):
         return frame.unpack(value, [False] * wanted)
     given = types.describe(value.type)
-    raise Misuse(f"{subject} returns {count(wanted, 'value')}, not {given}")
+    raise LoweringError(f"{subject} returns {count(wanted, 'value')}, not {given}")
 
 
 def as_derivative(converter: Converter, value: ir.Expr, wanted: Type) -> ir.Expr:

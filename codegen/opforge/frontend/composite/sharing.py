@@ -139,7 +139,7 @@ def holders(names: Mapping[str, object]) -> dict[Identity, frozenset[str]]:
 
 
 def pattern(names: Mapping[str, object], since: int) -> set[object]:
-    """Which names share what. It settles in a loop, whose passes make new objects."""
+    """Which names share what. It converges although iterations make new objects."""
     return {
         (identity.depth, min(identity.serial, since), group)
         for identity, group in holders(names).items()

@@ -10,7 +10,7 @@ from opforge.frontend import binding
 from opforge.frontend.composite import ir, operators, types
 from opforge.frontend.composite.conversions import Converter, fits, mismatch
 from opforge.frontend.composite.types import ListOf, Maybe, Type
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 from opforge.spec.schema import Default, Schema
 
 _T = TypeVar("_T")
@@ -41,7 +41,7 @@ class Starred:
 Argument = ir.Expr | Starred
 
 
-class _WrongType(Misuse):
+class _WrongType(LoweringError):
     """Says more than a wrong number of arguments does, when no overload fits."""
 
 
@@ -83,7 +83,7 @@ def plain(arguments: Iterable[Argument]) -> list[ir.Expr]:
     found = []
     for argument in arguments:
         if isinstance(argument, Starred):
-            raise Misuse(
+            raise LoweringError(
                 "the length of this list is not known, so '*' cannot spread it"
             )
         found.append(argument)
@@ -98,21 +98,21 @@ def choose(
     keywords: Mapping[str, ir.Expr],
 ) -> tuple[_T, list[ir.Expr]]:
     """The first overload that takes the arguments, and them in its order and types."""
-    problems: list[tuple[tuple[bool, int], Misuse]] = []
+    problems: list[tuple[tuple[bool, int], LoweringError]] = []
     for overload, slots in overloads:
         values: list[ir.Expr] = []
         try:
             given = _match(converter, slots, arguments, keywords)
             for slot in slots:
                 values.append(_checked(slot, given[slot.name]))
-        except Misuse as problem:
+        except LoweringError as problem:
             problems.append(((isinstance(problem, _WrongType), len(values)), problem))
             continue
         return overload, [
             converter.widen(value, slot.type) if slot.reads_data else value
             for slot, value in zip(slots, values, strict=True)
         ]
-    raise Misuse(f"{name}(): {max(problems, key=lambda found: found[0])[1]}")
+    raise LoweringError(f"{name}(): {max(problems, key=lambda found: found[0])[1]}")
 
 
 def _match(

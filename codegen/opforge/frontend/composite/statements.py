@@ -19,7 +19,7 @@ from opforge.frontend.composite.context import Context, Function, Global, Scope,
 from opforge.frontend.composite.expressions import Facts
 from opforge.frontend.composite.types import INT
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import Misuse, Unusable
+from opforge.frontend.values import LoweringError, Unusable
 from opforge.spec.diagnostics import Diagnostic, count
 
 _LIST_METHODS = {"append": 1, "extend": 1, "insert": 2}
@@ -63,7 +63,7 @@ class Statements(Assignments, ABC):
                 return False
             case ast.Break() | ast.Continue():
                 if self._jumps is None:
-                    raise Misuse("this is not inside a loop")
+                    raise LoweringError("this is not inside a loop")
                 jump = ir.Jump("break" if isinstance(node, ast.Break) else "continue")
                 self._jumps.append(_Path(self.block, dict(self.scope.names), jump))
                 return False
@@ -95,11 +95,13 @@ class Statements(Assignments, ABC):
             case ast.Pass() | ast.Expr(ast.Constant(str())):
                 pass
             case ast.Expr():
-                raise Misuse("this value is not used; did you mean to return it?")
+                raise LoweringError(
+                    "this value is not used; did you mean to return it?"
+                )
             case ast.Assert() | ast.Raise():
-                raise Misuse('raise an error with check(condition, "message")')
+                raise LoweringError('raise an error with check(condition, "message")')
             case _:
-                raise Misuse("the language does not have this kind of statement")
+                raise LoweringError("the language does not have this kind of statement")
         return True
 
     def _call_statement(self, node: ast.Call) -> None:
@@ -108,12 +110,12 @@ class Statements(Assignments, ABC):
                 values = signatures.plain(self.arguments(node.args))
                 if len(values) != _LIST_METHODS[method] or node.keywords:
                     taken = count(_LIST_METHODS[method], "argument")
-                    raise Misuse(f"{method}() takes {taken}")
+                    raise LoweringError(f"{method}() takes {taken}")
                 return self.list_method(name, method, values, node)
         function = self.evaluate(node.func)
         if function == Global("check"):
             if len(node.args) != 2 or node.keywords:
-                raise Misuse("check() takes a condition and a message")
+                raise LoweringError("check() takes a condition and a message")
             test = self.condition(node.args[0])
             with self.at(node.args[1]):
                 message = self.converter.expect(
@@ -124,7 +126,9 @@ class Statements(Assignments, ABC):
         elif isinstance(function, Function):
             self.block.append(ir.Do(self.expression(node)))
         else:
-            raise Misuse("this value is not used; did you mean to assign or return it?")
+            raise LoweringError(
+                "this value is not used; did you mean to assign or return it?"
+            )
 
     def _path(self, facts: Facts, run: Callable[[], bool]) -> tuple[_Path, bool]:
         """Runs code apart, and says whether its end can be reached."""
@@ -142,8 +146,8 @@ class Statements(Assignments, ABC):
             return next((v for v in values if isinstance(v, Unusable)), _UNASSIGNED)
         try:
             kind = types.join_all(value.type for value in held)
-        except Misuse as misuse:
-            return Unusable(f"has no one type: {misuse}")
+        except LoweringError as error:
+            return Unusable(f"has no one type: {error}")
         return ir.Var(name, kind, ir.origins(*held), True, sharing.joined(held, kind))
 
     def _store(self, path: _Path, variables: dict[str, ir.Var]) -> None:
@@ -220,7 +224,7 @@ class Statements(Assignments, ABC):
             if not is_wider and _summary(before | carried, since) == assumed:
                 break
         else:
-            raise Misuse("a value in this loop changes its type on every pass")
+            raise LoweringError("a value in this loop changes its type on every pass")
         self._jumps = outer_jumps
         self.refuse_changes(over, seen)
 
@@ -267,7 +271,7 @@ class Statements(Assignments, ABC):
 
 
 def _summary(names: dict[str, Value], since: int) -> object:
-    """What a pass of a loop can change in a variable without replacing it."""
+    """What an iteration can change in a variable without replacing it."""
     origins = {n: ir.origins(v) for n, v in names.items() if isinstance(v, ir.Var)}
     return origins, sharing.pattern(names, since)
 

@@ -11,7 +11,7 @@ from opforge.frontend.composite import calls, ir, sharing, table, types
 from opforge.frontend.composite.context import Context
 from opforge.frontend.composite.conversions import Converter, mismatch, unpacked
 from opforge.frontend.composite.types import INT, ListOf, Maybe, TupleOf
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 from opforge.spec.diagnostics import count
 
 
@@ -34,7 +34,7 @@ def subscript(context: Context, base: ir.Expr, indices: Sequence[Index]) -> ir.E
     if not isinstance(base.type, ListOf | TupleOf):
         raise mismatch(base.type, "a tensor or a list before '['")
     if len(indices) != 1 or isinstance(indices[0], EllipsisType):
-        raise Misuse("a list takes one index or one slice")
+        raise LoweringError("a list takes one index or one slice")
     if isinstance(indices[0], Slice):
         part = sliced(context.converter, base, indices[0])
         return sharing.copied(part, is_list=bool(sharing.own(base)))
@@ -49,7 +49,7 @@ def item(converter: Converter, items: ir.Expr, index: ir.Expr) -> ir.Expr:
             known = unpacked(block, items)
             if not -len(known) <= position < len(known):
                 size = count(len(known), "item")
-                raise Misuse(f"index {position} is out of range for {size}")
+                raise LoweringError(f"index {position} is out of range for {size}")
             return ir.inline(block, known[position])
         case ir.Call("{0}.sym_sizes().vec()", (tensor,)), _:
             return ir.call("{0}.sym_size({1})", types.SYMINT, tensor, index)
@@ -87,7 +87,7 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
         return calls.call_method(context, name, tensor, *numbers)
 
     if indices.count(...) > 1:
-        raise Misuse("a subscript has at most one '...'")
+        raise LoweringError("a subscript has at most one '...'")
     split = indices.index(...) if ... in indices else len(indices)
     if _WHOLE in indices or 0 < split < len(indices) - 1:
         # Nothing else would notice that `x[:, :]` has too many for a vector.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
-from opforge.frontend.values import Misuse
+from opforge.frontend.values import LoweringError
 from opforge.spec.schema import Kind, Parameter
 
 
@@ -137,7 +137,7 @@ def join(a: Type, b: Type) -> Type:
         return SCALAR if (a in FLOATS) != (b in FLOATS) else promote(a, b)
     if a in TENSORS + NUMBERS and b in TENSORS + NUMBERS:
         return TENSOR
-    raise Misuse(f"one value cannot be both {describe(a)} and {describe(b)}")
+    raise LoweringError(f"one value cannot be both {describe(a)} and {describe(b)}")
 
 
 def join_all(kinds: Iterable[Type]) -> Type:

@@ -8,7 +8,14 @@ from dataclasses import dataclass, field, replace
 
 from opforge import ir
 from opforge.frontend.scalar.arithmetic import Arithmetic
-from opforge.frontend.values import GroupIndex, Misuse, Scope, Value, describe, number
+from opforge.frontend.values import (
+    GroupIndex,
+    LoweringError,
+    Scope,
+    Value,
+    describe,
+    number,
+)
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
@@ -62,9 +69,9 @@ class Tensors:
         span: Span,
     ) -> None:
         if not isinstance(buffer, ir.Buffer):
-            raise Misuse(f"cannot store into {describe(buffer)}")
+            raise LoweringError(f"cannot store into {describe(buffer)}")
         if buffer.is_read_only:
-            raise Misuse(
+            raise LoweringError(
                 f"'{buffer.name}' is an argument, which a kernel only reads; "
                 "store into a result, and add 'autogen: [inplace]' to overwrite"
             )
@@ -74,7 +81,9 @@ class Tensors:
         stored = element(arithmetic, buffer, value)
         if combine is builtins.SUBTRACT:
             if buffer.type is DType.bool:
-                raise Misuse(f"'{buffer.name}' holds bools, which cannot be subtracted")
+                raise LoweringError(
+                    f"'{buffer.name}' holds bools, which cannot be subtracted"
+                )
             # Only now, since a narrower operand would wrap in its own type.
             combine, stored = builtins.ADD, build.call(builtins.NEGATE, stored)
         arithmetic.builder.emit(ir.Store(view, subscripts, stored, combine, span))
@@ -85,25 +94,25 @@ class Tensors:
         given = at if isinstance(at, tuple) else (at,)
         if len(given) != len(buffer.shape):
             wanted = count(len(buffer.shape), "subscript")
-            raise Misuse(f"'{buffer.name}' takes {wanted}, not {len(given)}")
+            raise LoweringError(f"'{buffer.name}' takes {wanted}, not {len(given)}")
         subscripts: list[ir.Expr] = []
         for group, value in zip(buffer.groups, given, strict=True):
             if group and isinstance(value, GroupIndex):
                 subscripts.append(value.index)
             elif group:
-                raise Misuse(
+                raise LoweringError(
                     f"'*{group.name}' takes an index from grid({group.name}), "
                     f"not {describe(value)}"
                 )
             elif not arithmetic.default(numeric := number(value)).is_int:
-                raise Misuse(f"a subscript is an integer, not {describe(value)}")
+                raise LoweringError(f"a subscript is an integer, not {describe(value)}")
             else:
                 index = arithmetic.index(numeric)
                 subscripts.append(arithmetic.builder.bind(index, "index"))
         groups = tuple(v.group if isinstance(v, GroupIndex) else None for v in given)
-        return self._corner(buffer, groups), tuple(subscripts)
+        return self._subview(buffer, groups), tuple(subscripts)
 
-    def _corner(
+    def _subview(
         self, buffer: ir.Buffer, groups: tuple[ir.Group | None, ...]
     ) -> ir.Buffer:
         """The part of a tensor that indices from other, shorter groups can reach."""
@@ -115,16 +124,18 @@ class Tensors:
             for group, size in zip(groups, buffer.shape, strict=True)
         )
         slot = self.next_slot()
-        corner = replace(buffer, shape=shape, groups=groups, slot=slot, base=buffer)
-        self.buffers.append(corner)
-        self.top.append(ir.Declare(corner, ()))
-        return corner
+        subview = replace(buffer, shape=shape, groups=groups, slot=slot, base=buffer)
+        self.buffers.append(subview)
+        self.top.append(ir.Declare(subview, ()))
+        return subview
 
 
 def element(arithmetic: Arithmetic, buffer: ir.Buffer, value: Value) -> ir.Expr:
     numeric = number(value)
     if arithmetic.default(numeric).is_float and not buffer.type.is_float:
-        raise Misuse(f"'{buffer.name}' holds {buffer.type}, not floats; cast this")
+        raise LoweringError(
+            f"'{buffer.name}' holds {buffer.type}, not floats; cast this"
+        )
     return arithmetic.coerce(numeric, buffer.type)
 
 
@@ -140,4 +151,4 @@ def compare_groups(op: ast.cmpop, a: ir.Group, b: ir.Group) -> ir.Expr:
             return within(b, a)
         case ast.Eq():
             return build.conjunction(within(a, b), within(b, a))
-    raise Misuse("groups of axes compare with <=, >=, == and !=")
+    raise LoweringError("groups of axes compare with <=, >=, == and !=")

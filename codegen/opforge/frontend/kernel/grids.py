@@ -1,4 +1,4 @@
-"""Lowers `for ... in grid(...)`, and counts the passes of a range."""
+"""Lowers `for ... in grid(...)`, and turns a range into a counted loop."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from opforge.frontend.scalar.statements import Statements
 from opforge.frontend.values import (
     Grid,
     GroupIndex,
-    Misuse,
+    LoweringError,
     Range,
     Unusable,
     Value,
@@ -28,7 +28,7 @@ _ZERO = build.constant(0, DType.i64)
 
 
 @dataclass(frozen=True)
-class Counted:
+class CountedLoop:
     """A loop as `index` rising by one, and the `value` that the author's name takes."""
 
     index: ir.Var
@@ -48,39 +48,39 @@ def bounds(arithmetic: Arithmetic, over: Range) -> tuple[ir.Expr, ir.Expr, ir.Ex
     return start, stop, step
 
 
-def counted(arithmetic: Arithmetic, over: Range, name: str) -> Counted:
+def to_counted_loop(arithmetic: Arithmetic, over: Range, name: str) -> CountedLoop:
     builder, call = arithmetic.builder, build.call
     start, stop, step = bounds(arithmetic, over)
     fixed = step.value if isinstance(step, ir.Const) else None
     if fixed == 1:
         index = ir.Var(name, DType.i64)
-        return Counted(index, start, stop, index)
+        return CountedLoop(index, start, stop, index)
     index = ir.Var(f"{name}_pass", DType.i64)
-    passes = builder.bind(trip_counts.trip_count(start, stop, step), "passes")
+    trips = builder.bind(trip_counts.trip_count(start, stop, step), "passes")
     if fixed == -1:
         value = call(builtins.SUBTRACT, start, index)
     else:
         value = call(builtins.ADD, start, call(builtins.MULTIPLY, step, index))
     builder.stepped[value] = start, stop
-    return Counted(index, _ZERO, passes, value)
+    return CountedLoop(index, _ZERO, trips, value)
 
 
 def axes_of(
     frame: Statements, target: ast.expr, over: Grid | Range
-) -> tuple[list[Counted], Value]:
+) -> tuple[list[CountedLoop], Value]:
     """The loops of a grid or a range, outermost first, and what the target takes."""
     axes = over.axes if isinstance(over, Grid) else (over,)
     names = syntax.bound_names([target])
-    loops: list[Counted] = []
+    loops: list[CountedLoop] = []
     values: list[Value] = []
     for position, axis in enumerate(axes):
         name = names[position] if len(names) == len(axes) else "index"
         if isinstance(axis, Range):
-            loops.append(counted(frame.arithmetic, axis, name))
+            loops.append(to_counted_loop(frame.arithmetic, axis, name))
             values.append(loops[-1].value)
         else:
             index = ir.Var(name, DType.i64)
-            loops.append(Counted(index, _ZERO, axis.count, index))
+            loops.append(CountedLoop(index, _ZERO, axis.count, index))
             values.append(GroupIndex(index, axis))
     is_single = len(values) == 1 and isinstance(target, ast.Name)
     return loops, values[0] if is_single else tuple(values)
@@ -90,7 +90,9 @@ def lower(
     frame: Statements, node: ast.For, over: Grid, run: Callable[[], None]
 ) -> None:
     if syntax.breaks(node.body) or syntax.returns(node.body):
-        raise Misuse("a grid runs in any order, so it takes no 'break' or 'return'")
+        raise LoweringError(
+            "a grid runs in any order, so it takes no 'break' or 'return'"
+        )
     loops, value = axes_of(frame, node.target, over)
     names = node.target.elts if isinstance(node.target, ast.Tuple) else ()
     is_starred = any(isinstance(name, ast.Starred) for name in names)

@@ -11,20 +11,28 @@ from opforge import ir
 from opforge.frontend.kernel import grids
 from opforge.frontend.scalar import sequences
 from opforge.frontend.scalar.statements import Statements
-from opforge.frontend.values import Grid, Literal, Misuse, Range, Special, Value, number
+from opforge.frontend.values import (
+    Grid,
+    Literal,
+    LoweringError,
+    Range,
+    Special,
+    Value,
+    number,
+)
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
 from opforge.spec.dtypes import DType
 
-# A range with constant bounds and no more passes than this is unrolled.
+# A range with constant bounds and no more iterations than this is unrolled.
 _MAX_UNROLLED = 8
 
 _COMBINES = {"sum": builtins.ADD, "prod": builtins.MULTIPLY}
 _TRUTHS = {"any": builtins.MAX, "all": builtins.MIN}
 
 
-def called(function: Value, node: ast.Call) -> Builtin | None:
+def combiner_of(function: Value, node: ast.Call) -> Builtin | None:
     """How the terms are combined, if the call is a reduction."""
     match function, node.args:
         case Special(name), [ast.GeneratorExp() | ast.ListComp()]:
@@ -36,7 +44,7 @@ def called(function: Value, node: ast.Call) -> Builtin | None:
     return None
 
 
-def quantified(frame: Statements, name: str, node: ast.Call) -> ir.Expr:
+def lower_any_or_all(frame: Statements, name: str, node: ast.Call) -> ir.Expr:
     """`any` or `all`. Unlike Python's, they look at every term."""
     match node.args, node.keywords:
         case [ast.GeneratorExp() | ast.ListComp() as generator], []:
@@ -45,7 +53,7 @@ def quantified(frame: Statements, name: str, node: ast.Call) -> ir.Expr:
             )
             total = reduction.over(frame, generator.generators)
             return total or build.constant(name == "all", DType.bool)
-    raise Misuse(f"expected {name}(condition for ... in ...)")
+    raise LoweringError(f"expected {name}(condition for ... in ...)")
 
 
 def lower(frame: Statements, combine: Builtin, node: ast.Call) -> Value:
@@ -53,7 +61,7 @@ def lower(frame: Statements, combine: Builtin, node: ast.Call) -> Value:
     assert isinstance(generator, ast.GeneratorExp | ast.ListComp)
     keywords = {word.arg: word.value for word in node.keywords}
     if keywords and (list(keywords) != ["default"] or combine not in builtins.EXTREMES):
-        raise Misuse("only max() and min() take a keyword, and it is 'default'")
+        raise LoweringError("only max() and min() take a keyword, and it is 'default'")
 
     def term(inner: Statements) -> ir.Expr:
         value = inner.arithmetic.settle(number(inner.evaluate(generator.elt)))
@@ -73,7 +81,7 @@ def lower(frame: Statements, combine: Builtin, node: ast.Call) -> Value:
         )
     message = f"{combine.name}() of an empty sequence"
     if not found:
-        raise Misuse(f"{message}; give it 'default='")
+        raise LoweringError(f"{message}; give it 'default='")
     frame.builder.check(found, message)
     return total
 
@@ -93,7 +101,7 @@ class _Reduction:
             return self.term(frame)
         clause, iterated = clauses[0], frame.evaluate(clauses[0].iter)
 
-        def one_pass(item: Value) -> ir.Expr | None:
+        def iteration(item: Value) -> ir.Expr | None:
             inner = frame.child()
             inner.assign(clause.target, item)
             return self._filtered(inner, clause.ifs, clauses[1:])
@@ -104,12 +112,12 @@ class _Reduction:
             or grids.indexes_a_tuple(frame, clause.target, [self.generator])
         )
         if unrolls or not isinstance(iterated, Grid | Range):
-            terms = list(filter(None, map(one_pass, sequences.items(iterated))))
+            terms = list(filter(None, map(iteration, sequences.items(iterated))))
             return self._unrolled(frame, terms) if terms else None
 
         loops, item = grids.axes_of(frame, clause.target, iterated)
         with frame.builder.block() as statements:
-            total = one_pass(item)
+            total = iteration(item)
         if total is None:
             return None
         if total is ir.TRUE and self.combine is builtins.MAX:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from opforge import ir
 from opforge.frontend.kernel import accesses
 from opforge.frontend.scalar.statements import Statements
-from opforge.frontend.values import Misuse, describe, number
+from opforge.frontend.values import LoweringError, describe, number
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.spec.diagnostics import Diagnostic, suggestion
@@ -23,25 +23,25 @@ _ZERO = build.constant(0, DType.i64)
 def declare(frame: Statements, node: ast.AnnAssign) -> None:
     tensors = frame.context.tensors
     if not tensors:
-        raise Misuse("the language has no such statement")
+        raise LoweringError("the language has no such statement")
     match node:
         case ast.AnnAssign(ast.Name(name), ast.Subscript(dtype, shape), start):
             items = shape.elts if isinstance(shape, ast.Tuple) else [shape]
         case _:
-            raise Misuse(
+            raise LoweringError(
                 "a declaration reads 'name: T[sizes]', or 'T[()]' with no axes"
             )
     if name in frame.scope.names and frame.scope.names[name] is None:
         return
     if frame.builder.statements is not tensors.top or frame.scope.parent:
-        raise Misuse(
+        raise LoweringError(
             "a declaration stands at the top of the body, or under an 'if' on "
             "'is None', a dtype or a static value"
         )
     if any(buffer.name == name for buffer in tensors.buffers):
-        raise Misuse(f"'{name}' is already declared")
+        raise LoweringError(f"'{name}' is already declared")
     if len(items) > MAX_AXES:
-        raise Misuse(f"a declaration has at most {MAX_AXES} sizes and groups")
+        raise LoweringError(f"a declaration has at most {MAX_AXES} sizes and groups")
     text = f"[{', '.join(map(ast.unparse, items))}]"
     _Declaration(frame, tensors, node, name, text).lower(dtype, items, start)
 
@@ -67,7 +67,9 @@ class _Declaration:
         places = tuple(self._integer(at, "place") if at else None for _, at in parts)
         is_given = role is ir.Role.ARGUMENT
         if is_given and start:
-            raise self._mistake(start, "an argument has its own values to start with")
+            raise self._diagnostic(
+                start, "an argument has its own values to start with"
+            )
         self._check_groups(items, any(places), is_given)
 
         position = len(top)
@@ -89,7 +91,7 @@ class _Declaration:
         self.tensors.buffers.append(buffer)
         frame.scope.names[self.name] = buffer
 
-    def _mistake(self, node: ast.expr, message: str) -> Diagnostic:
+    def _diagnostic(self, node: ast.expr, message: str) -> Diagnostic:
         return Diagnostic(self.frame.code.span(node), message)
 
     def _check_form(self, item: ast.expr) -> None:
@@ -104,14 +106,14 @@ class _Declaration:
                 message = "put the place in brackets, as in 'N @ (dim + 1)'"
             case _:
                 return
-        raise self._mistake(item, message)
+        raise self._diagnostic(item, message)
 
     def _role(self) -> tuple[ir.Role, int]:
         schema = self.tensors.op.schema
         for slot, parameter in enumerate(schema.arguments + schema.results):
             if parameter.name == self.name:
                 if not parameter.is_tensor:
-                    raise Misuse(f"'{self.name}' is not a tensor")
+                    raise LoweringError(f"'{self.name}' is not a tensor")
                 is_argument = slot < len(schema.arguments)
                 return ir.Role.ARGUMENT if is_argument else ir.Role.RESULT, slot
         return ir.Role.TEMPORARY, self.tensors.next_slot()
@@ -119,7 +121,7 @@ class _Declaration:
     def _element(self, node: ast.expr) -> tuple[DType | str, DType]:
         dtype = self.frame.evaluate(node)
         if not isinstance(dtype, DType):
-            raise self._mistake(node, f"expected a dtype, not {describe(dtype)}")
+            raise self._diagnostic(node, f"expected a dtype, not {describe(dtype)}")
         if isinstance(node, ast.Name) and node.id in self.frame.context.types:
             return node.id, dtype.compute
         self.frame.builder.depends_on_half |= dtype is not dtype.compute
@@ -131,14 +133,14 @@ class _Declaration:
             message = (
                 f"no declaration of an argument has given '{unknown.id}' yet{hint}"
             )
-            raise self._mistake(unknown, message)
+            raise self._diagnostic(unknown, message)
         arithmetic, value = self.frame.arithmetic, self.frame.evaluate(node)
         if isinstance(value, ir.Group):
-            raise self._mistake(
+            raise self._diagnostic(
                 node, f"'{value.name}' is a group; write '*{value.name}'"
             )
         if isinstance(value, DType) or not arithmetic.default(number(value)).is_int:
-            raise self._mistake(node, f"expected an integer, not {describe(value)}")
+            raise self._diagnostic(node, f"expected an integer, not {describe(value)}")
         return self.frame.builder.bind(arithmetic.index(number(value)), name)
 
     def _unbound(self, node: ast.expr) -> list[ast.Name]:
@@ -157,15 +159,15 @@ class _Declaration:
         new = [i for i in items if isinstance(i, ast.Starred) and self._unbound(i)]
         if binds and len(new) > (2 if is_placed else 1):
             message = "nothing says where this group starts; place an axis with '@'"
-            raise self._mistake(new[-1], message)
+            raise self._diagnostic(new[-1], message)
 
     def _group(self, item: ast.Starred) -> ir.Group:
         if unknown := self._unbound(item):
             message = f"no declaration of an argument has given '*{unknown[0].id}' yet"
-            raise self._mistake(item, message)
+            raise self._diagnostic(item, message)
         group = self.frame.evaluate(item.value)
         if not isinstance(group, ir.Group):
-            raise self._mistake(
+            raise self._diagnostic(
                 item, f"'*' takes a group of axes, not {describe(group)}"
             )
         return group
@@ -197,7 +199,7 @@ class _Declaration:
             case ast.Starred():
                 return self._group(item)
         if len(unbound) > 1:
-            raise self._mistake(item, "one axis can give only one new size")
+            raise self._diagnostic(item, "one axis can give only one new size")
         if unbound:
             self._solve(item, given, item, given)
         size = self._integer(item, f"{self.name}_size")
@@ -223,7 +225,7 @@ class _Declaration:
                 pass
             case _:
                 message = "a new size stands alone, or in a form such as '2 * D + 1'"
-                raise self._mistake(item, message)
+                raise self._diagnostic(item, message)
         other = self._integer(old, "part")
         if isinstance(op, ast.Mult):
             divides = build.conjunction(
@@ -277,7 +279,7 @@ class _Declaration:
             return frame.builder.bind(first, "start")
         if value.groups != buffer.groups:
             message = f"'{value.name}' is declared with other axes than {self.text}"
-            raise self._mistake(node, message)
+            raise self._diagnostic(node, message)
         accesses.element(frame.arithmetic, buffer, ir.Undefined(value.type))
         for own, other in zip(buffer.shape, value.shape, strict=True):
             if own is not other:

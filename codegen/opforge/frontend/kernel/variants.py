@@ -42,16 +42,16 @@ def lower_kernel(
         if a.optional and not (a.is_tensor or a.is_list or a.kind is Kind.STR)
     }
     for late in dict.fromkeys([frozenset(numbers - statics), frozenset[str]()]):
-        mistakes = Report()
+        diagnostics = Report()
         with limits.enforced(op):
             found = tuple(
-                _Lowering(environment, op, late, mistakes, around_calls).variants()
+                _Lowering(environment, op, late, diagnostics, around_calls).variants()
             )
-        if not any(mistakes) and found:
+        if not any(diagnostics) and found:
             _check_variables(op, found)
             return ShapedKernel(op, found)
-    for mistake in mistakes:
-        report.add(mistake.span, mistake.message)
+    for diagnostic in diagnostics:
+        report.add(diagnostic.span, diagnostic.message)
     raise AlreadyReported
 
 
@@ -109,7 +109,7 @@ class _Lowering:
         # Only a lowering shows which tensors the body declares, and which of them give
         # indices. Both decide types, so it is repeated if they do.
         while True:
-            program = self._lowered(arithmetic, types, choices, fixed)
+            program = self._lower_body(arithmetic, types, choices, fixed)
             builder = arithmetic.builder
             widened = builder.widening.needed(program.body)
             again = Arithmetic(
@@ -124,7 +124,7 @@ class _Lowering:
         body = insert_overflow_checks(program.body, builder.stepped, has_host=True)
         return replace(program, body=body), not builder.depends_on_half
 
-    def _lowered(
+    def _lower_body(
         self,
         arithmetic: Arithmetic,
         types: dict[str, DType],
@@ -134,9 +134,9 @@ class _Lowering:
         op, builder = self.op, arithmetic.builder
         code = self.environment.bodies[op]
         tensors = Tensors(op, builder.statements, fixed)
-        mistakes = Report()
+        diagnostics = Report()
         context = Context(
-            self.environment, arithmetic, types, mistakes, tensors=tensors
+            self.environment, arithmetic, types, diagnostics, tensors=tensors
         )
         context.stack, context.around_calls = (op,), self.around_calls
         for node in syntax.returns(code.statements):
@@ -152,9 +152,9 @@ class _Lowering:
         ]
         tensors.scope = Scope(None, frozenset(local), names)
         Frame(context, code, tensors.scope).run(code.statements)
-        for mistake in mistakes:
-            self.report.add(mistake.span, mistake.message)
-        if any(mistakes):
+        for diagnostic in diagnostics:
+            self.report.add(diagnostic.span, diagnostic.message)
+        if any(diagnostics):
             raise AlreadyReported
 
         declared = {buffer.name for buffer in tensors.buffers}

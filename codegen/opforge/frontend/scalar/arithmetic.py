@@ -12,7 +12,7 @@ from opforge.frontend.scalar.overflows import OVERFLOWING
 from opforge.frontend.scalar.widening import is_narrow
 from opforge.frontend.values import (
     Literal,
-    Misuse,
+    LoweringError,
     Numeric,
     Value,
     Weak,
@@ -82,7 +82,7 @@ class Arithmetic:
         if met.is_int and (wraps or all(integer in met.range for integer in literals)):
             return met
         if not wraps and any(integer not in DType.i64.range for integer in literals):
-            raise Misuse(f"{max(literals, key=abs)} does not fit in i64")
+            raise LoweringError(f"{max(literals, key=abs)} does not fit in i64")
         return DType.i64
 
     def coerce(self, value: Numeric, dtype: DType) -> ir.Expr:
@@ -117,7 +117,7 @@ class Arithmetic:
         """A subscript, a bound or a size. See Note [Indices are computed in i64]."""
         for integer in integers(value):
             if integer not in DType.i64.range:
-                raise Misuse(f"{integer} does not fit in i64")
+                raise LoweringError(f"{integer} does not fit in i64")
         if isinstance(value, Weak) and value.default.is_int:
             value = replace(value, default=DType.i64)
         self.builder.widening.indices.append(index := self.coerce(value, DType.i64))
@@ -155,7 +155,7 @@ class Arithmetic:
         floats = [value for value in values if self.default(value).is_float]
         if floats and builtin.domain in (Domain.INTEGERS, Domain.BITS):
             kind = describe(floats[0])
-            raise Misuse(f"'{builtin.name}' takes integers, not {kind}")
+            raise LoweringError(f"'{builtin.name}' takes integers, not {kind}")
         if builtin in builtins.ROUNDINGS and not floats:
             return self.settle(values[0]) if wholeness(values) else values[0]
         if literals := _literals(values):
@@ -234,10 +234,10 @@ class Arithmetic:
             if 0 <= values[1] <= 4096 and abs(values[0]) < 1 << 4096:
                 return _integer(_EXACT_ON_INTEGERS[builtin](*values))
             if builtin is not builtins.POWER:
-                raise Misuse(f"cannot shift by {values[1]}")
+                raise LoweringError(f"cannot shift by {values[1]}")
             exact = False
         if exact and builtin.divides and values[1] == 0:
-            raise Misuse("integer division by zero")
+            raise LoweringError("integer division by zero")
         if exact:
             result = builtin.reference(*values)
         else:
@@ -291,7 +291,7 @@ def _exact_if_whole(value: Weak, real: ir.Expr) -> ir.Expr:
 
 def _integer(value: int) -> Literal:
     if value.bit_length() > limits.MAX_LITERAL_BITS:
-        raise Misuse(f"a constant has at most {limits.MAX_LITERAL_BITS:,} bits")
+        raise LoweringError(f"a constant has at most {limits.MAX_LITERAL_BITS:,} bits")
     return Literal(value)
 
 

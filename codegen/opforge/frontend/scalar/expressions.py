@@ -24,8 +24,8 @@ from opforge.frontend.syntax import Code
 from opforge.frontend.values import (
     Closure,
     Literal,
+    LoweringError,
     Method,
-    Misuse,
     Namespace,
     Numeric,
     OpName,
@@ -123,8 +123,8 @@ class Expressions(ABC):
         self.builder.step()
         try:  # As `located` does, but this runs for every node.
             return self._evaluate(node)
-        except Misuse as misuse:
-            raise Diagnostic(self.code.span(node), str(misuse)) from None
+        except LoweringError as error:
+            raise Diagnostic(self.code.span(node), str(error)) from None
 
     def condition(self, node: ast.expr) -> ir.Expr:
         with located(self.code, node):
@@ -180,7 +180,7 @@ class Expressions(ABC):
             return OpName(name)
         if name in environment.library.broken or not environment.complete:
             raise AlreadyReported
-        raise Misuse(f"unknown name '{name}'")
+        raise LoweringError(f"unknown name '{name}'")
 
     def _evaluate(self, node: ast.expr) -> Value:
         match node:
@@ -236,7 +236,7 @@ class Expressions(ABC):
                 return self.comprehend(item, clauses)
             case ast.Call():
                 return self.call(node)
-        raise Misuse("the language has no such expression")
+        raise LoweringError("the language has no such expression")
 
     def evaluate_all(self, nodes: list[ast.expr]) -> list[Value]:
         values: list[Value] = []
@@ -261,7 +261,7 @@ class Expressions(ABC):
         if isinstance(op, ast.Add) and isinstance(a, tuple) and isinstance(b, tuple):
             return a + b
         if type(op) not in OPERATORS:
-            raise Misuse("the language has no such operator")
+            raise LoweringError("the language has no such operator")
         return self.arithmetic.apply(OPERATORS[type(op)], a, b)
 
     def _short_circuit(self, op: ast.boolop, operands: list[ast.expr]) -> Value:
@@ -327,7 +327,7 @@ class Expressions(ABC):
         for optional, other in ((a, b), (b, a)):
             if isinstance(optional, OptionalArgument):
                 if other is not None or not isinstance(op, ast.Eq | ast.Is):
-                    raise Misuse("this may be None")
+                    raise LoweringError("this may be None")
                 return build.negation(optional.present)
         if isinstance(op, ast.Eq | ast.Is):
             if (
@@ -340,17 +340,19 @@ class Expressions(ABC):
                 if isinstance(argument, TextArgument) and isinstance(text, str):
                     position, name = argument.position, argument.name
                     return ir.Read(position, name, DType.bool, ir.Field.EQUALS, text)
-        raise Misuse(f"cannot compare {describe(a)} with {describe(b)} like this")
+        raise LoweringError(
+            f"cannot compare {describe(a)} with {describe(b)} like this"
+        )
 
     def _attribute(self, base: Value, name: str) -> Value:
         if isinstance(base, Numeric) and name == "dtype":
             return self.arithmetic.default(base)
         if isinstance(base, ir.Buffer):
-            raise Misuse(
+            raise LoweringError(
                 "a tensor has no attributes here; its declaration names its sizes"
             )
         if not isinstance(base, Numeric | Namespace):
-            raise Misuse(f"{describe(base)} has no attributes")
+            raise LoweringError(f"{describe(base)} has no attributes")
         if isinstance(base, Namespace) and name in (
             *dtypes.BY_NAME,
             *builtins.CONSTANTS,
@@ -359,7 +361,7 @@ class Expressions(ABC):
         known: dict[str, Value] = {**builtins.FUNCTIONS, **torch_functions()}
         if name not in known:
             hint = suggestion(name, known)
-            raise Misuse(
+            raise LoweringError(
                 f"'{name}' is not an elementwise function that opforge has{hint}"
             )
         return known[name] if isinstance(base, Namespace) else Method(known[name], base)
@@ -368,4 +370,6 @@ class Expressions(ABC):
 def usable(value: Value, subject: str) -> Value:
     if not isinstance(value, Unusable):
         return value
-    raise Misuse(f"{subject} {value.reason}") if value.reason else AlreadyReported
+    raise (
+        LoweringError(f"{subject} {value.reason}") if value.reason else AlreadyReported
+    )

@@ -17,8 +17,8 @@ from opforge.frontend.scalar.widening import is_narrow
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import (
     Closure,
+    LoweringError,
     Method,
-    Misuse,
     OpName,
     Scope,
     Special,
@@ -63,11 +63,11 @@ class Frame(Statements):
 
     def call(self, node: ast.Call) -> Value:
         function = self.evaluate(node.func)
-        if self.context.tensors and (combine := reductions.called(function, node)):
+        if self.context.tensors and (combine := reductions.combiner_of(function, node)):
             return reductions.lower(self, combine, node)
         match function, node.args:
             case Special("any" | "all" as kind), _:
-                return reductions.quantified(self, kind, node)
+                return reductions.lower_any_or_all(self, kind, node)
             case Special("sum" | "prod" as kind), [ast.GeneratorExp() as generator]:
                 return self._accumulate(kind, generator)
         arguments = self.evaluate_all(node.args)
@@ -85,7 +85,7 @@ class Frame(Statements):
                 op, given = op_calls.bind(overloads, arguments, keywords)
                 return self._as_stated(self._call_op(node, op, given), node)
             case Builtin() | Special() | DType() if keywords:
-                raise Misuse("a built-in takes no keyword arguments")
+                raise LoweringError("a built-in takes no keyword arguments")
             case Builtin():
                 return specials.call_builtin(self.arithmetic, function, arguments)
             case Special("check") if self.context.tensors:
@@ -95,7 +95,7 @@ class Frame(Statements):
             case DType():
                 cast = specials.call_cast(self.arithmetic, function, arguments)
                 return self._as_stated(cast, node)
-        raise Misuse(f"cannot call {describe(function)}")
+        raise LoweringError(f"cannot call {describe(function)}")
 
     def _as_stated(self, value: Value, node: ast.Call) -> Value:
         """A cast or an op wraps as its type says, even on the way to a subscript."""
@@ -119,13 +119,13 @@ class Frame(Statements):
         for value in sequences.items(self.evaluate(clauses[0].iter)):
             frame = self.child()
             frame.assign(clauses[0].target, value)
-            if all(map(frame._passes, clauses[0].ifs)):
+            if all(map(frame._filter_holds, clauses[0].ifs)):
                 values += frame.comprehend(item, clauses[1:])
         return tuple(values)
 
-    def _passes(self, test: ast.expr) -> bool:
+    def _filter_holds(self, test: ast.expr) -> bool:
         if (decided := build.known(self.condition(test))) is None:
-            raise Misuse("only sum() and prod() take an 'if' on run-time values")
+            raise LoweringError("only sum() and prod() take an 'if' on run-time values")
         return decided
 
     def _accumulate(self, name: str, generator: ast.GeneratorExp) -> Value:
@@ -160,8 +160,8 @@ class Frame(Statements):
         }
         try:
             given = binding.bind(parameters, defaults, arguments, keywords)
-        except Misuse as misuse:
-            raise Misuse(f"{node.name}(): {misuse}") from None
+        except LoweringError as error:
+            raise LoweringError(f"{node.name}(): {error}") from None
         context = self._entering(node, node.name)
         local = syntax.local_names(node)
         frame = Frame(context, closure.code, Scope(closure.scope, local))
@@ -172,9 +172,9 @@ class Frame(Statements):
             frame.scope.names[name] = self.arithmetic.name(value, name)
         try:
             return frame.run_function(node.body, f"'{node.name}'")
-        except Diagnostic as mistake:
+        except Diagnostic as diagnostic:
             if closure.code.is_builtin:
-                raise Misuse(mistake.message) from None
+                raise LoweringError(diagnostic.message) from None
             raise
 
     def _call_op(self, node: ast.Call, op: Op, given: dict[str, Value]) -> Value:
@@ -207,7 +207,7 @@ class Frame(Statements):
 
     def _entering(self, function: object, name: str) -> Context:
         if function in self.context.stack:
-            raise Misuse(f"'{name}' calls itself; the language has no recursion")
+            raise LoweringError(f"'{name}' calls itself; the language has no recursion")
         limits.check_call_depth(len(self.context.stack))
         return replace(self.context, stack=(*self.context.stack, function))
 
@@ -237,7 +237,7 @@ def run_code(
     def convert(value: Value) -> ir.Expr:
         numeric = number(value)
         if arithmetic.default(numeric).is_float and not dtype.is_float:
-            raise Misuse(
+            raise LoweringError(
                 f"a float is returned where the result is {dtype}; "
                 "cast it, or give the op 'promote: int_to_float'"
                 if dtype is arithmetic.dtype
@@ -251,7 +251,9 @@ def run_code(
         values = value if isinstance(value, tuple) else (value,)
         if value is None or len(values) != wanted:
             wanted_text = count(wanted, "value")
-            raise Misuse(f"{subject} returns {wanted_text}, not {describe(value)}")
+            raise LoweringError(
+                f"{subject} returns {wanted_text}, not {describe(value)}"
+            )
         return tuple(map(convert, values))
 
     local = frozenset(syntax.bound_names(code.statements))

@@ -26,7 +26,7 @@ from opforge.frontend.scalar.statements import (
 from opforge.frontend.values import (
     Grid,
     Literal,
-    Misuse,
+    LoweringError,
     Numeric,
     Range,
     Unusable,
@@ -43,7 +43,7 @@ from opforge.spec.dtypes import DType
 
 def lower(frame: Statements, node: ast.While | ast.For) -> None:
     if node.orelse:
-        raise Misuse("a loop takes no 'else'")
+        raise LoweringError("a loop takes no 'else'")
     outer, frame.partial = frame.partial, set()
     try:
         if isinstance(node, ast.While):
@@ -65,19 +65,21 @@ def _while(frame: Statements, node: ast.While) -> None:
         frame,
         syntax.bound_names(node.body),
         partial(frame.condition, node.test),
-        partial(_pass, frame, node.body),
+        partial(_run_body, frame, node.body),
         runs_once=bool(entered),
     ).lower()
-    _note(frame, span=frame.code.span(node.test))
+    _annotate_loop(frame, span=frame.code.span(node.test))
     if entered and isinstance(node.test, ast.Constant) and not syntax.breaks(node.body):
         if build.known(frame.scope.names[RETURNED]) is False:
-            raise Misuse("this loop never ends; it needs a 'break' or a 'return'")
+            raise LoweringError(
+                "this loop never ends; it needs a 'break' or a 'return'"
+            )
         frame.scope.names[RETURNED] = ir.TRUE
 
 
 def _for(frame: Statements, node: ast.For, iterated: Value) -> None:
     if isinstance(iterated, Grid):
-        grids.lower(frame, node, iterated, partial(_pass, frame, node.body))
+        grids.lower(frame, node, iterated, partial(_run_body, frame, node.body))
         return
     indices = sequences.constant_range(iterated)
     if isinstance(iterated, Range) and (
@@ -87,15 +89,15 @@ def _for(frame: Statements, node: ast.For, iterated: Value) -> None:
         _over_range(frame, node, iterated, runs_once=bool(indices))
         return
 
-    def one_pass(item: Value) -> None:
+    def iteration(item: Value) -> None:
         frame.assign(node.target, item)
-        _pass(frame, node.body)
+        _run_body(frame, node.body)
 
     for item in sequences.items(iterated):
-        frame.unless(STOP, partial(one_pass, item))
+        frame.unless(STOP, partial(iteration, item))
 
 
-def _pass(frame: Statements, body: list[ast.stmt]) -> None:
+def _run_body(frame: Statements, body: list[ast.stmt]) -> None:
     frame.run(body)
     for name in frame.partial or ():
         frame.scope.names[name] = Unusable("is not assigned if a pass ends early")
@@ -119,25 +121,25 @@ def _over_range(frame: Statements, node: ast.For, over: Range, runs_once: bool) 
         )
         return build.select(rising, below, above)
 
-    def one_pass() -> None:
+    def iteration() -> None:
         index = arithmetic.settle(number(frame.scope.names[counter]))
         frame.assign(node.target, index)
-        _pass(frame, node.body)
+        _run_body(frame, node.body)
         frame.scope.names[counter] = trip_counts.next_index(index, stop, step)
 
     frame.scope.names[counter] = start
     assigned = [counter, *syntax.bound_names([node.target, *node.body])]
-    _Loop(frame, assigned, test, one_pass, runs_once).lower()
+    _Loop(frame, assigned, test, iteration, runs_once).lower()
     del frame.scope.names[counter]
     if frame.context.tensors and not (
         syntax.breaks(node.body) or syntax.returns(node.body)
     ):
         _make_counted(frame, Range(start, stop, step))
     else:
-        _note(frame, over=(start, stop, step))
+        _annotate_loop(frame, over=(start, stop, step))
 
 
-def _note(
+def _annotate_loop(
     frame: Statements,
     span: Span | None = None,
     over: tuple[ir.Expr, ir.Expr, ir.Expr] | None = None,
@@ -153,7 +155,7 @@ def _make_counted(frame: Statements, over: Range) -> None:
     loop = frame.builder.statements.pop()
     assert isinstance(loop, ir.Loop)
     counter, *carried = loop.carried
-    span = grids.counted(frame.arithmetic, over, counter.name)
+    span = grids.to_counted_loop(frame.arithmetic, over, counter.name)
     body = ir.Block(
         (ir.Let(counter, span.value), *loop.body.statements), loop.body.yields[1:]
     )
@@ -165,7 +167,7 @@ def _make_counted(frame: Statements, over: Range) -> None:
 
 # The types of a carried value. `Literal(0)` and `Literal(0.0)` stand for an integer
 # and a float that have met nothing yet.
-_Shape: TypeAlias = "DType | Literal | tuple[_Shape, ...]"
+_CarriedType: TypeAlias = "DType | Literal | tuple[_CarriedType, ...]"
 _Item = TypeVar("_Item")
 
 
@@ -191,7 +193,7 @@ class _Loop:
     frame: Statements
     assigned: list[str]
     test: Callable[[], ir.Expr]
-    one_pass: Callable[[], None]
+    iteration: Callable[[], None]
     runs_once: bool
 
     def lower(self) -> None:
@@ -199,8 +201,8 @@ class _Loop:
         before = frame.scope.names
         trial = self._infer(before)
         carried, after = trial.carried, trial.after
-        for mistake in trial.report:
-            frame.context.report.add(mistake.span, mistake.message)
+        for diagnostic in trial.report:
+            frame.context.report.add(diagnostic.span, diagnostic.message)
         for name in (name for name in carried if after[name] is not UNREACHED):
             usable(after[name], f"'{name}', which this loop carries,")
 
@@ -236,47 +238,56 @@ class _Loop:
             frame.scope.names = before
 
     def _infer(self, before: dict[str, Value]) -> _Trial:
-        def seen(shapes: dict[str, _Shape]) -> str:
-            """A pass starts with its flags clear, and cannot read a new name."""
-            visible = _assigned_before(shapes, before)
+        def seen(types: dict[str, _CarriedType]) -> str:
+            """An iteration starts with its flags clear, and cannot read a new name."""
+            visible = _assigned_before(types, before)
             return repr({name: visible[name] for name in visible if name not in FLAGS})
 
-        shapes = {
-            name: shape
+        types = {
+            name: carried_type
             for name in self.assigned
-            if name in before and (shape := self._shape(before[name])) is not None
+            if name in before
+            and (carried_type := self._type_of(before[name])) is not None
         }
-        trial = self._trial(before, shapes)
+        trial = self._trial(before, types)
         while True:
-            after, widened = trial.after, dict(shapes)
+            after, widened = trial.after, dict(types)
             for name in (*self.assigned, STOP, RETURNED, VALUE):
                 if self._is_carried(name, before, after):
-                    widened[name] = self._widen(name, shapes.get(name), before, after)
-            if repr(widened) == repr(shapes):
-                widened = {name: self._settle(shape) for name, shape in shapes.items()}
-            if repr(widened) == repr(shapes):
+                    widened[name] = self._widen(name, types.get(name), before, after)
+            if repr(widened) == repr(types):
+                widened = {
+                    name: self._settle(carried_type)
+                    for name, carried_type in types.items()
+                }
+            if repr(widened) == repr(types):
                 return trial
-            if seen(widened) == seen(shapes):
+            if seen(widened) == seen(types):
                 kept = _assigned_before(trial.carried, before)
                 trial = replace(trial, carried=self._carried(widened) | kept)
             else:
                 trial = self._trial(before, widened)
-            shapes = widened
+            types = widened
 
-    def _trial(self, before: dict[str, Value], shapes: dict[str, _Shape]) -> _Trial:
-        frame, found, carried = self.frame, Report(), self._carried(shapes)
+    def _trial(
+        self, before: dict[str, Value], types: dict[str, _CarriedType]
+    ) -> _Trial:
+        frame, found, carried = self.frame, Report(), self._carried(types)
         report, frame.context.report = frame.context.report, found
         frame.scope.names = before | _assigned_before(carried, before)
         frame.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
         try:
             with frame.builder.block() as body:
-                self.one_pass()
+                self.iteration()
             return _Trial(carried, body, frame.scope.names, found)
         finally:
             frame.context.report, frame.scope.names = report, before
 
-    def _carried(self, shapes: dict[str, _Shape]) -> dict[str, Value]:
-        return {name: self._variables(name, shape) for name, shape in shapes.items()}
+    def _carried(self, types: dict[str, _CarriedType]) -> dict[str, Value]:
+        return {
+            name: self._variables(name, carried_type)
+            for name, carried_type in types.items()
+        }
 
     def _is_carried(
         self, name: str, before: dict[str, Value], after: dict[str, Value]
@@ -288,20 +299,20 @@ class _Loop:
         if name in before and not isinstance(before[name], Unusable):
             return after[name] is not before[name]
         wanted = name == VALUE or self.runs_once
-        return wanted and self._shape(after[name]) is not None
+        return wanted and self._type_of(after[name]) is not None
 
     def _widen(
         self,
         name: str,
-        shape: _Shape | None,
+        carried_type: _CarriedType | None,
         before: dict[str, Value],
         after: dict[str, Value],
-    ) -> _Shape:
-        def meet(a: _Shape | None, b: _Shape | None) -> _Shape:
+    ) -> _CarriedType:
+        def meet(a: _CarriedType | None, b: _CarriedType | None) -> _CarriedType:
             if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
                 return tuple(map(meet, a, b))
             if isinstance(a, tuple | None) or isinstance(b, tuple | None):
-                raise Misuse(
+                raise LoweringError(
                     f"'{name}' is {describe(before.get(name))} before this loop and "
                     f"{describe(after[name])} after a pass; a loop carries only numbers"
                 )
@@ -310,14 +321,16 @@ class _Loop:
             values = [s if isinstance(s, Literal) else ir.Undefined(s) for s in (a, b)]
             return self.frame.arithmetic.common(values)
 
-        later = self._shape(after[name])
+        later = self._type_of(after[name])
         is_new = isinstance(before.get(name, Unusable()), Unusable) or name in FLAGS
-        met = meet(later if is_new and shape is None else shape, later)
-        return _with_room(_with_room(met, before.get(name)), after[name])
+        met = meet(later if is_new and carried_type is None else carried_type, later)
+        return _widen_for_literals(
+            _widen_for_literals(met, before.get(name)), after[name]
+        )
 
-    def _shape(self, value: Value) -> _Shape | None:
+    def _type_of(self, value: Value) -> _CarriedType | None:
         if isinstance(value, tuple):
-            items = [self._shape(item) for item in value]
+            items = [self._type_of(item) for item in value]
             return None if None in items else tuple(s for s in items if s is not None)
         if not isinstance(value, Numeric):
             return None
@@ -326,21 +339,23 @@ class _Loop:
             return dtype
         return Literal(0.0 if dtype.is_float else 0)
 
-    def _settle(self, shape: _Shape) -> _Shape:
-        if isinstance(shape, tuple):
-            return tuple(map(self._settle, shape))
+    def _settle(self, carried_type: _CarriedType) -> _CarriedType:
+        if isinstance(carried_type, tuple):
+            return tuple(map(self._settle, carried_type))
         return (
-            shape if isinstance(shape, DType) else self.frame.arithmetic.default(shape)
+            carried_type
+            if isinstance(carried_type, DType)
+            else self.frame.arithmetic.default(carried_type)
         )
 
-    def _variables(self, name: str, shape: _Shape) -> Value:
+    def _variables(self, name: str, carried_type: _CarriedType) -> Value:
         name = self.frame.result_name if name == VALUE else name.strip("<> ")
-        if isinstance(shape, tuple):
-            return tuple(self._variables(name, item) for item in shape)
-        if isinstance(shape, DType):
-            return ir.Var(name, shape)
-        default = self.frame.arithmetic.default(shape)
-        return Weak(default, partial(ir.Var, name), integers(shape) or None)
+        if isinstance(carried_type, tuple):
+            return tuple(self._variables(name, item) for item in carried_type)
+        if isinstance(carried_type, DType):
+            return ir.Var(name, carried_type)
+        default = self.frame.arithmetic.default(carried_type)
+        return Weak(default, partial(ir.Var, name), integers(carried_type) or None)
 
     def _values(
         self, carried: dict[str, Value], names: dict[str, Value]
@@ -361,13 +376,21 @@ class _Loop:
         return tuple(e for n, v in carried.items() for e in flatten(v, names.get(n)))
 
 
-def _with_room(shape: _Shape, value: Value) -> _Shape:
+def _widen_for_literals(carried_type: _CarriedType, value: Value) -> _CarriedType:
     """A literal that does not fit widens its variable, as `best = -1` does a u8."""
-    if isinstance(shape, tuple) and isinstance(value, tuple):
-        return tuple(map(_with_room, shape, value))
-    if isinstance(shape, DType) and shape.is_int and isinstance(value, Numeric):
-        return shape if all(n in shape.range for n in integers(value)) else DType.i64
-    return shape
+    if isinstance(carried_type, tuple) and isinstance(value, tuple):
+        return tuple(map(_widen_for_literals, carried_type, value))
+    if (
+        isinstance(carried_type, DType)
+        and carried_type.is_int
+        and isinstance(value, Numeric)
+    ):
+        return (
+            carried_type
+            if all(n in carried_type.range for n in integers(value))
+            else DType.i64
+        )
+    return carried_type
 
 
 def _assigned_before(

@@ -8,7 +8,7 @@ from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.values import (
     ListArgument,
     Literal,
-    Misuse,
+    LoweringError,
     Numeric,
     TextArgument,
     Value,
@@ -43,9 +43,9 @@ def bind(
         defaults = {p.name: constant(p.default) for p in parameters if p.has_default}
         try:
             return op, binding.bind(parameters, defaults, arguments, keywords)
-        except Misuse as misuse:
-            problem = f"{op.schema}: {misuse}"
-    raise Misuse(problem)
+        except LoweringError as error:
+            problem = f"{op.schema}: {error}"
+    raise LoweringError(problem)
 
 
 def dtype(caller: Arithmetic, op: Op, given: dict[str, Value]) -> DType:
@@ -58,7 +58,9 @@ def dtype(caller: Arithmetic, op: Op, given: dict[str, Value]) -> DType:
     if met not in taken and met is caller.dtype.compute:
         met, caller.builder.depends_on_half = caller.dtype, True
     if met not in taken:
-        raise Misuse(f"'{op.name}' takes {', '.join(map(str, taken))}, not {met}")
+        raise LoweringError(
+            f"'{op.name}' takes {', '.join(map(str, taken))}, not {met}"
+        )
     return met
 
 
@@ -102,9 +104,9 @@ def _number(callee: Arithmetic, parameter: Parameter, value: Value) -> Value:
     return callee.coerce(value, exact.get(kind, DType.i64))
 
 
-def _wrong(parameter: Parameter, value: Value) -> Misuse:
+def _wrong(parameter: Parameter, value: Value) -> LoweringError:
     wanted = f"{parameter.type_text} {parameter.name}"
-    return Misuse(f"cannot pass {describe(value)} for '{wanted}'")
+    return LoweringError(f"cannot pass {describe(value)} for '{wanted}'")
 
 
 def invoke(

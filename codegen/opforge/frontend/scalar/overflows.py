@@ -38,7 +38,7 @@ OVERFLOWING = (
     *(builtins.POWER, _ABS, _FMA),
 )
 
-# No axis is this long, and no loop of this many passes would ever end.
+# No axis is this long, and no loop of this many iterations would ever end.
 _TOO_MANY = 2**62
 _MAX_TERMS = 16
 
@@ -47,7 +47,7 @@ def insert_overflow_checks(
     body: ir.Block, stepped: Stepped, *, has_host: bool
 ) -> ir.Block:
     """A shaped kernel `has_host`: code ahead of its loops that runs once."""
-    return _Checks(body, stepped, has_host).inserted()
+    return _OverflowChecks(body, stepped, has_host).run()
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class _Use:
     """Whether only its remainder is."""
 
 
-class _Checks:
+class _OverflowChecks:
     def __init__(self, body: ir.Block, stepped: Stepped, has_host: bool) -> None:
         self._body, self._stepped, self._has_host = body, stepped, has_host
         self._definitions = {v: s for s in ir.walk(body) for v in ir.introduced(s)}
@@ -72,11 +72,11 @@ class _Checks:
         self._host = OnHost(self._definitions, stepped, self._given)
         self._on_host: dict[Hashable, ir.Check] = {}
         self._guards: dict[ir.Statement, tuple[ir.Expr, ...]] = {}
-        self._demanded: set[ir.Expr] = set()
+        self._checked: set[ir.Expr] = set()
         self._added: dict[ir.Statement | ir.Block, list[ir.Statement]] = {}
         """What goes ahead of a statement, or at the end of a block."""
 
-    def inserted(self) -> ir.Block:
+    def run(self) -> ir.Block:
         for statement in self._body.statements:
             if isinstance(statement, ir.Let) and isinstance(statement.value, ir.Read):
                 self._given.add(statement.var)
@@ -112,9 +112,9 @@ class _Checks:
                 values = over or ()
             case ir.For(_, start, stop):
                 values = start, stop
-        self._demand(statement, values, _Use(f"{subject} overflows i64", guards))
+        self._check_before(statement, values, _Use(f"{subject} overflows i64", guards))
         if isinstance(statement, ir.For):
-            self._limit(statement, guards)
+            self._check_trip_count(statement, guards)
         for block, inner in _sides(statement, guards):
             for each in block.statements:
                 self._visit(each, inner)
@@ -143,7 +143,7 @@ class _Checks:
     def _can_wrap(self, expr: ir.Expr) -> bool:
         return not all(end in _I64 for end in self._static.exact(expr))
 
-    def _demand(
+    def _check_before(
         self, place: ir.Statement | ir.Block, values: Iterable[ir.Expr], use: _Use
     ) -> None:
         seen: set[ir.Expr] = set()
@@ -162,11 +162,11 @@ class _Checks:
             case ir.Let(_, value) if not _has_choice(value):
                 yield from self._conditions(value, use, seen)
             case ir.Let() | ir.If() as choice:
-                self._demand_where_made(choice, expr, use)
+                self._check_at_definition(choice, expr, use)
             case ir.Loop() | ir.For() as loop if not use.is_reduced:
                 is_counted = isinstance(loop, ir.Loop) and loop.over
                 if expr in (loop.carried[1:] if is_counted else loop.carried):
-                    self._demand_where_made(loop, expr, use)
+                    self._check_at_definition(loop, expr, use)
             case ir.Select(condition, a, b):
                 for value, test in ((a, condition), (b, build.negation(condition))):
                     inner = replace(use, guards=(*use.guards, test))
@@ -180,35 +180,35 @@ class _Checks:
                 if may_wrap and not self._checked_on_host(call, use):
                     yield _fits(builtin, *operands)
 
-    def _demand_where_made(
+    def _check_at_definition(
         self, statement: ir.Let | ir.If | ir.Loop | ir.For, var: ir.Expr, use: _Use
     ) -> None:
         """A value with several origins is checked at each, once for all its uses."""
-        if var in self._demanded:
+        if var in self._checked:
             return
-        self._demanded.add(var)
+        self._checked.add(var)
         use = replace(use, guards=self._guards.get(statement, ()))
         if isinstance(statement, ir.Let):
-            self._demand(statement, [statement.value], use)
+            self._check_before(statement, [statement.value], use)
         elif isinstance(statement, ir.If):
             sides = _sides(statement, use.guards), ir.incoming(statement, var)
             for (block, guards), value in zip(*sides, strict=True):
-                self._demand(block, [value], replace(use, guards=guards))
+                self._check_before(block, [value], replace(use, guards=guards))
         else:
             first, later = ir.incoming(statement, var)
-            self._demand(statement, [first], use)
-            self._demand(statement.body, [later], use)
+            self._check_before(statement, [first], use)
+            self._check_before(statement.body, [later], use)
 
     def _checked_on_host(self, call: ir.Call, use: _Use) -> bool:
         if not self._has_host or not all(map(self._host.of, call.operands)):
             return False
         operands = list(filter(None, map(self._host.of, call.operands)))
         for corner in dict.fromkeys(_corners(call.builtin, operands)):
-            self._require(_fits(call.builtin, *corner), use)
+            self._check_on_host(_fits(call.builtin, *corner), use)
         return True
 
-    def _limit(self, loop: ir.For, guards: tuple[ir.Expr, ...]) -> None:
-        """Schedules cut a loop into chunks, which needs room above its passes."""
+    def _check_trip_count(self, loop: ir.For, guards: tuple[ir.Expr, ...]) -> None:
+        """Schedules cut a loop into chunks, which needs room above its trip count."""
         start, stop = map(self._static.of, (loop.start, loop.stop))
         if stop.high - start.low < _TOO_MANY:
             return
@@ -216,9 +216,9 @@ class _Checks:
         if first and last:
             limit = build.constant(_TOO_MANY, DType.i64)
             few = build.call(builtins.LESS, trip_counts.trip_count(first, last), limit)
-            self._require(few, _Use("a loop has 2**62 passes or more", guards))
+            self._check_on_host(few, _Use("a loop has 2**62 passes or more", guards))
 
-    def _require(self, condition: ir.Expr, use: _Use) -> None:
+    def _check_on_host(self, condition: ir.Expr, use: _Use) -> None:
         known = dict.fromkeys(filter(None, map(self._host.value, use.guards)))
         reached = _every(known)
         holds = build.select(reached, condition, ir.TRUE)

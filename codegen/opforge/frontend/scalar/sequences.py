@@ -11,7 +11,7 @@ from opforge.frontend.values import (
     GroupIndex,
     ListArgument,
     Literal,
-    Misuse,
+    LoweringError,
     Range,
     Unusable,
     Value,
@@ -50,14 +50,16 @@ def items(value: Value) -> tuple[Value, ...]:
         limits.check_steps(len(indices[: limits.MAX_STEPS + 1]))
         return tuple(ir.Const(index, DType.i64) for index in indices)
     if isinstance(value, ListArgument):
-        raise Misuse(
+        raise LoweringError(
             f"the length of '{value.name}' is not known while generating; "
             f"unpack it, as in 'a, b = {value.name}'"
         )
     if isinstance(value, Range):
-        raise Misuse("here a range must have bounds that are known while generating")
+        raise LoweringError(
+            "here a range must have bounds that are known while generating"
+        )
     hint = _HINTS.get(type(value), "")
-    raise Misuse(f"expected a tuple, not {describe(value)}{hint}")
+    raise LoweringError(f"expected a tuple, not {describe(value)}{hint}")
 
 
 def length(value: Value) -> Value:
@@ -74,29 +76,33 @@ def unpack(arithmetic: Arithmetic, value: Value, wanted: int) -> tuple[Value, ..
         arithmetic.builder.check(arithmetic.truth(right), message)
         return tuple(_list_item(arithmetic, value, index) for index in range(wanted))
     if len(found := items(value)) != wanted:
-        raise Misuse(f"cannot unpack {describe(found)} into {count(wanted, 'name')}")
+        raise LoweringError(
+            f"cannot unpack {describe(found)} into {count(wanted, 'name')}"
+        )
     return found
 
 
 def sliced(value: Value, parts: Sequence[Value]) -> Value:
     if isinstance(value, ir.Buffer):
-        raise Misuse("a tensor is read one element at a time, so it takes no slice")
+        raise LoweringError(
+            "a tensor is read one element at a time, so it takes no slice"
+        )
     bounds = [constant_integer(part) for part in parts]
     if bounds.count(None) != sum(part is None for part in parts) or bounds[2] == 0:
-        raise Misuse("a slice takes integers that are known while generating")
+        raise LoweringError("a slice takes integers that are known while generating")
     return items(value)[slice(*bounds)]
 
 
 def item(arithmetic: Arithmetic, value: Value, index: Value) -> Value:
     if not isinstance(value, tuple | ListArgument):
         hint = "; test it with 'is None' first" if value is None else ""
-        raise Misuse(f"cannot subscript {describe(value)}{hint}")
+        raise LoweringError(f"cannot subscript {describe(value)}{hint}")
     if not arithmetic.default(number(index)).is_int:
-        raise Misuse(f"a subscript is an integer, not {describe(index)}")
+        raise LoweringError(f"a subscript is an integer, not {describe(index)}")
     position = constant_integer(index)
     if isinstance(value, ListArgument):
         if position is None:
-            raise Misuse(f"a subscript of '{value.name}' must be a constant")
+            raise LoweringError(f"a subscript of '{value.name}' must be a constant")
         needed = position + 1 if position >= 0 else -position
         enough = arithmetic.apply(
             builtins.GREATER_EQUAL, length(value), Literal(needed)
@@ -110,7 +116,7 @@ def item(arithmetic: Arithmetic, value: Value, index: Value) -> Value:
         )
         return _chosen_item(arithmetic, value, arithmetic.name(at, "index"))
     if position is None or not -len(value) <= position < len(value):
-        raise Misuse(f"this subscript is out of range for {describe(value)}")
+        raise LoweringError(f"this subscript is out of range for {describe(value)}")
     return value[position]
 
 
@@ -139,7 +145,7 @@ def _chosen_item(
         branch = Branch(arithmetic, test(builtins.EQUAL, position), [], [])
         chosen = branch.join(candidate, chosen, "item")
         if isinstance(chosen, Unusable):
-            raise Misuse(f"this item {chosen.reason}")
+            raise LoweringError(f"this item {chosen.reason}")
         branch.emit()
         chosen = arithmetic.name(chosen, "item")
     return chosen

@@ -11,7 +11,7 @@ from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.values import (
     Grid,
     Literal,
-    Misuse,
+    LoweringError,
     Range,
     Value,
     constant_integer,
@@ -70,8 +70,8 @@ def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> V
         case "range", [start, stop, step]:
             return _range(arithmetic, start, stop, step)
         case "len", [Range() as over] if sequences.constant_range(over) is None:
-            passes = trip_counts.trip_count(*grids.bounds(arithmetic, over))
-            return arithmetic.apply(builtins.MAX, passes, Literal(0))
+            trips = trip_counts.trip_count(*grids.bounds(arithmetic, over))
+            return arithmetic.apply(builtins.MAX, trips, Literal(0))
         case "len", [sequence]:
             return sequences.length(sequence)
         case "reversed", [Range(start, stop, step)] if constant_integer(step) == 1:
@@ -87,7 +87,7 @@ def call_special(arithmetic: Arithmetic, name: str, arguments: list[Value]) -> V
             return tuple(zip(*map(sequences.items, arguments), strict=False))
         case "tuple", [sequence]:
             return sequences.items(sequence)
-    raise Misuse(f"expected {_USAGE[name]}")
+    raise LoweringError(f"expected {_USAGE[name]}")
 
 
 def check_with_values(arithmetic: Arithmetic, arguments: list[Value]) -> Value:
@@ -96,7 +96,7 @@ def check_with_values(arithmetic: Arithmetic, arguments: list[Value]) -> Value:
         case [condition, str() as message]:
             holds = arithmetic.truth(condition)
         case _:
-            raise Misuse(f"expected {_USAGE['check']}")
+            raise LoweringError(f"expected {_USAGE['check']}")
     named = {
         expr.name: expr
         for expr in ir.subexpressions(holds)
@@ -118,7 +118,7 @@ def call_builtin(arithmetic: Arithmetic, builtin: Builtin, given: list[Value]) -
             return _extreme(arithmetic, builtin, tuple(given))
     if len(given) != builtin.arity:
         wanted = count(builtin.arity, "argument")
-        raise Misuse(f"{builtin.name}() takes {wanted}, not {len(given)}")
+        raise LoweringError(f"{builtin.name}() takes {wanted}, not {len(given)}")
     return arithmetic.apply(builtin, *given)
 
 
@@ -131,7 +131,7 @@ def _extreme(
 
 def call_cast(arithmetic: Arithmetic, dtype: DType, given: list[Value]) -> Value:
     if len(given) != 1:
-        raise Misuse(f"a cast takes 1 argument, not {len(given)}")
+        raise LoweringError(f"a cast takes 1 argument, not {len(given)}")
     return arithmetic.coerce(number(given[0]), dtype)
 
 
@@ -145,9 +145,9 @@ def _fold(
 def _range(arithmetic: Arithmetic, start: Value, stop: Value, step: Value) -> Range:
     for bound in (start, stop, step):
         if arithmetic.default(number(bound)).is_float:
-            raise Misuse(f"range() takes integers, not {describe(bound)}")
+            raise LoweringError(f"range() takes integers, not {describe(bound)}")
     if constant_integer(step) == 0:
-        raise Misuse("range() step is zero")
+        raise LoweringError("range() step is zero")
     return Range(start, stop, step)
 
 
@@ -162,5 +162,5 @@ def _grid_axis(arithmetic: Arithmetic, axis: Value) -> ir.Group | Range:
     if isinstance(axis, ir.Group | Range):
         return axis
     if not arithmetic.default(number(axis)).is_int:
-        raise Misuse(f"grid() takes sizes, not {describe(axis)}")
+        raise LoweringError(f"grid() takes sizes, not {describe(axis)}")
     return Range(Literal(0), axis, Literal(1))

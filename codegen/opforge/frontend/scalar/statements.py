@@ -23,7 +23,7 @@ from opforge.frontend.scalar.expressions import OPERATORS, Context, Expressions,
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import (
     Closure,
-    Misuse,
+    LoweringError,
     Scope,
     Unusable,
     Value,
@@ -46,12 +46,12 @@ class Statements(Expressions):
     def __init__(self, context: Context, code: Code, scope: Scope) -> None:
         super().__init__(context, code, scope)
         self.partial: set[str] | None = None
-        """In a loop, the names that a pass has not assigned if it ended early."""
+        """In a loop, the names that an iteration leaves unassigned if it ends early."""
         self.result_name = "result"
         self.finish: Callable[[Value], Value] = lambda value: value
         """Checks and converts each returned value."""
         self._may_have_returned = False
-        """Whether a statement with a mistake was meant to, so that none is missing."""
+        """Whether a statement with an error was meant to, so that none is missing."""
         scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
 
     @abstractmethod
@@ -74,7 +74,7 @@ class Statements(Expressions):
             return None
         with located(self.code, statements[-1]):
             if not build.known(names[RETURNED]):
-                raise Misuse(f"missing return: {subject} can end without one")
+                raise LoweringError(f"missing return: {subject} can end without one")
             return usable(names[VALUE], f"what {subject} returns")
 
     def run(self, statements: list[ast.stmt]) -> None:
@@ -92,7 +92,7 @@ class Statements(Expressions):
 
     @contextmanager
     def recovering(self, node: ast.stmt | ast.expr) -> Iterator[None]:
-        """Reports a mistake, and marks what the statement would have assigned."""
+        """Reports an error, and marks what the statement would have assigned."""
         try:
             with located(self.code, node):
                 yield
@@ -132,7 +132,7 @@ class Statements(Expressions):
                 self.scope.names[VALUE] = returned
                 self.scope.names.update(dict.fromkeys(FLAGS, ir.TRUE))
             case ast.Break() | ast.Continue() if self.partial is None:
-                raise Misuse("this is not inside a loop")
+                raise LoweringError("this is not inside a loop")
             case ast.Break():
                 self.scope.names.update({SKIP: ir.TRUE, STOP: ir.TRUE})
             case ast.Continue():
@@ -148,13 +148,17 @@ class Statements(Expressions):
             case ast.Expr(value):
                 if not isinstance(self.evaluate(value), str | None):
                     self._may_have_returned = True
-                    raise Misuse("this value is not used; is a 'return' missing?")
+                    raise LoweringError(
+                        "this value is not used; is a 'return' missing?"
+                    )
             case ast.Pass():
                 pass
             case ast.Assert() | ast.Raise():
-                raise Misuse('to raise an error, write check(condition, "message")')
+                raise LoweringError(
+                    'to raise an error, write check(condition, "message")'
+                )
             case _:
-                raise Misuse("the language has no such statement")
+                raise LoweringError("the language has no such statement")
 
     def _assigned(self, names: list[str], value: ast.expr) -> Value:
         self.assigning = names

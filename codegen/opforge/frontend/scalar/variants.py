@@ -104,18 +104,18 @@ def lower_cases(
         if loaded in shared:
             variants.append(Variant(case, replace(shared[loaded], dtype=case.dtype)))
             continue
-        mistakes, types = Report(), {op.types[0].name: case.dtype}
+        diagnostics, types = Report(), {op.types[0].name: case.dtype}
         arithmetic = Arithmetic(BodyBuilder(), case.dtype)
-        context = Context(environment, arithmetic, types, mistakes)
+        context = Context(environment, arithmetic, types, diagnostics)
         own = report_for(case.choices, report)
-        with limits.enforced(op), mistakes.recovering():
+        with limits.enforced(op), diagnostics.recovering():
             function, builder = _function(context, case, parameters, lower)
-            if own is report or not any(mistakes):
+            if own is report or not any(diagnostics):
                 variants.append(Variant(case, function))
                 if loaded != case and not builder.depends_on_half:
                     shared[loaded] = function
-        for mistake in mistakes:
-            own.add(mistake.span, mistake.message)
+        for diagnostic in diagnostics:
+            own.add(diagnostic.span, diagnostic.message)
     return tuple(variants)
 
 

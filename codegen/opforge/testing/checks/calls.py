@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from opforge.testing.checks import reports
-from opforge.testing.op_under_test import REFUSALS, Arguments, Subject
+from opforge.testing.op_under_test import REFUSALS, Arguments, OpUnderTest
 from opforge.testing.tensors import leaves
 
 # These send small tensors down the paths of huge ones. Each launch reads them.
@@ -29,7 +29,7 @@ def launching(setting: str) -> Iterator[None]:
 
 
 @contextmanager
-def guarded(subject: Subject, what: str, arguments: Arguments) -> Iterator[None]:
+def guarded(subject: OpUnderTest, what: str, arguments: Arguments) -> Iterator[None]:
     """Around calls that must succeed. It also collects the faults of CUDA kernels."""
     try:
         yield
@@ -41,6 +41,6 @@ def guarded(subject: Subject, what: str, arguments: Arguments) -> Iterator[None]
         raise reports.failure(subject, message, arguments, str(error)) from None
 
 
-def call(subject: Subject, arguments: Arguments) -> list[Any]:
+def call(subject: OpUnderTest, arguments: Arguments) -> list[Any]:
     with guarded(subject, f"'{subject.op.name}'", arguments):
         return subject.call(arguments)

@@ -28,7 +28,13 @@ from opforge.testing.generate import input_inference, samples
 from opforge.testing.generate.arguments import Profile
 from opforge.testing.generate.domains import Between
 from opforge.testing.generate.search import Sample
-from opforge.testing.op_under_test import REFUSALS, Arguments, Invalid, Subject, Typing
+from opforge.testing.op_under_test import (
+    REFUSALS,
+    Arguments,
+    Invalid,
+    OpUnderTest,
+    Typing,
+)
 from opforge.testing.oracle import composites, references
 from opforge.testing.oracle.differences import Differences, dot, of_body
 from opforge.testing.tensors import leaves, mapped, moved, on_host, widened
@@ -46,7 +52,7 @@ _KINK_DIRECTIONS = 8
 
 
 @dataclass(frozen=True)
-class Truth:
+class ExpectedDerivative:
     value: float
     allowance: float
     source: str
@@ -58,10 +64,10 @@ class Truth:
 
 
 @dataclass(frozen=True)
-class Probe:
-    """A sample, an argument, and the two vectors of the note above."""
+class DirectionalDerivative:
+    """u.Jv for one argument at one sample. `direction` is v, and `seeds` are u."""
 
-    subject: Subject
+    subject: OpUnderTest
     sample: Sample
     position: int
     direction: list[Tensor]
@@ -72,11 +78,11 @@ class Probe:
     may_be_nan: bool = False
     """Whether that is no fault, as elements with no seed may cause it."""
 
-    def within(self, masks: list[Tensor]) -> Probe:
+    def within(self, masks: list[Tensor]) -> DirectionalDerivative:
         """With seeds for only some of the results' elements."""
         return replace(self, seeds=list(map(torch.mul, self.seeds, masks)))
 
-    def without_kinks(self) -> Probe:
+    def without_kinks(self) -> DirectionalDerivative:
         """With seeds only where the results are differentiable by every argument."""
         if not self.differences:
             return self
@@ -162,7 +168,7 @@ class Probe:
         return follows and not self.is_at_tie
 
     @cached_property
-    def forward_truth(self) -> Truth | None:
+    def forward_truth(self) -> ExpectedDerivative | None:
         """As in torch, a tangent may be the true one where the gradient is not."""
         if not self._follows_calls or not self.of_body:
             return self.of_body
@@ -175,14 +181,14 @@ class Probe:
         return replace(self.of_body, value=dot(self.seeds, found), allowance=allowance)
 
     @cached_property
-    def of_body(self) -> Truth | None:
+    def of_body(self) -> ExpectedDerivative | None:
         if not self._follows_calls:
             return self.of_differences
         body = partial(composites.run, self.subject)
         return self._by_autograd(body, self.sample.arguments, "its body as Python", 0.0)
 
     @cached_property
-    def of_differences(self) -> Truth | None:
+    def of_differences(self) -> ExpectedDerivative | None:
         has_proxy = input_inference.of(self.subject, self.sample.variant).has_proxy
         if not self.differences:
             return None
@@ -196,10 +202,12 @@ class Probe:
             return None
         source = "the interpreter" if has_proxy else "finite differences"
         allowance = self.closeness * size + 2 * doubt
-        return Truth(dot(self.seeds, found.values), allowance, source, not has_proxy)
+        return ExpectedDerivative(
+            dot(self.seeds, found.values), allowance, source, not has_proxy
+        )
 
     @cached_property
-    def of_reference(self) -> Truth | None:
+    def of_reference(self) -> ExpectedDerivative | None:
         """Of the first reading of the reference that autograd can follow."""
         reference, own = partial(references.evaluate, self.subject), self.of_body
         if not self.subject.op.reference or self.is_at_tie or not (own and own.is_true):
@@ -207,15 +215,20 @@ class Probe:
         for given in (mapped(widened, self.sample.arguments), self.sample.arguments):
             if found := self._by_autograd(reference, given, "its reference", None):
                 is_true = own.admits(found.value)
-                return replace(found, is_true=is_true or self._bears_out(given, found))
+                return replace(
+                    found,
+                    is_true=is_true or self._agrees_with_differences(given, found),
+                )
         return None
 
     @property
-    def truth(self) -> Truth | None:
+    def truth(self) -> ExpectedDerivative | None:
         stated = self.of_reference
         return stated if stated and not stated.is_true else self.of_body
 
-    def _bears_out(self, arguments: Arguments, stated: Truth) -> bool:
+    def _agrees_with_differences(
+        self, arguments: Arguments, stated: ExpectedDerivative
+    ) -> bool:
         """Whether the reference's own finite differences agree with its autograd."""
         reference = partial(references.evaluate, self.subject)
         try:
@@ -241,21 +254,29 @@ class Probe:
         arguments: Arguments,
         source: str,
         absent: float | None,
-    ) -> Truth | None:
+    ) -> ExpectedDerivative | None:
         try:
             found = self.gradient(function, moved(arguments, "cpu"))
         except (Invalid, *REFUSALS):
             return None
         if found is None:
-            return None if absent is None else Truth(absent, 0.0, source, False)
+            return (
+                None
+                if absent is None
+                else ExpectedDerivative(absent, 0.0, source, False)
+            )
         size = dot(self.direction, found, True) + self._floor
         value = dot(self.direction, found)
-        truth = Truth(value, self.closeness * size, f"autograd of {source}", False)
+        truth = ExpectedDerivative(
+            value, self.closeness * size, f"autograd of {source}", False
+        )
         return None if math.isnan(value) else truth
 
 
 @lru_cache(maxsize=128)
-def probes(subject: Subject, typing: Typing) -> dict[int, list[Probe]]:
+def derivatives_to_check(
+    subject: OpUnderTest, typing: Typing
+) -> dict[int, list[DirectionalDerivative]]:
     """By the position of each argument that has a gradient at these dtypes."""
     found = samples.of(subject, typing)
     chosen = found.typical
@@ -264,13 +285,19 @@ def probes(subject: Subject, typing: Typing) -> dict[int, list[Probe]]:
             found.of(Profile.BROADCAST, Profile.SCALAR) + found.of(Profile.TAIL)[:2]
         )
         chosen += [sample for sample in others if sample.is_finite]
-    by_position: dict[int, list[Probe]] = {}
-    for probe in (probe for sample in chosen for probe in probes_at(subject, sample)):
-        by_position.setdefault(probe.position, []).append(probe)
-    return {position: _judgeable(each) for position, each in by_position.items()}
+    by_position: dict[int, list[DirectionalDerivative]] = {}
+    for derivative in (
+        derivative
+        for sample in chosen
+        for derivative in derivatives_at(subject, sample)
+    ):
+        by_position.setdefault(derivative.position, []).append(derivative)
+    return {position: _checkable(each) for position, each in by_position.items()}
 
 
-def probes_at(subject: Subject, sample: Sample) -> Iterator[Probe]:
+def derivatives_at(
+    subject: OpUnderTest, sample: Sample
+) -> Iterator[DirectionalDerivative]:
     """One for each argument that has a gradient."""
     random, seeds = Random(sample.recipe.seed), _seeds(subject, sample)
     if not any(seed.any() for seed in seeds):
@@ -280,19 +307,23 @@ def probes_at(subject: Subject, sample: Sample) -> Iterator[Probe]:
         differences = of_body(subject, sample)
     for position in _floats(subject, sample):
         direction = [_vector(x, random) for x in leaves(sample.arguments[position])]
-        probe = Probe(subject, sample, position, direction, seeds, differences)
-        yield replace(probe, may_be_nan=not sample.is_finite)
+        derivative = DirectionalDerivative(
+            subject, sample, position, direction, seeds, differences
+        )
+        yield replace(derivative, may_be_nan=not sample.is_finite)
 
 
-def _floats(subject: Subject, sample: Sample) -> list[int]:
+def _floats(subject: OpUnderTest, sample: Sample) -> list[int]:
     given = {at: leaves(sample.arguments[at]) for at in subject.differentiable}
     return [at for at, x in given.items() if x and all(map(torch.is_floating_point, x))]
 
 
-def _judgeable(each: list[Probe]) -> list[Probe]:
+def _checkable(each: list[DirectionalDerivative]) -> list[DirectionalDerivative]:
     """Once the reference has shown an untrue gradient, nothing else can judge one."""
-    stated = [probe for probe in each if probe.of_reference]
-    is_untrue = any(probe.truth is probe.of_reference for probe in stated)
+    stated = [derivative for derivative in each if derivative.of_reference]
+    is_untrue = any(
+        derivative.truth is derivative.of_reference for derivative in stated
+    )
     return stated if is_untrue else each
 
 
@@ -302,7 +333,7 @@ def _vector(like: Tensor, random: Random) -> Tensor:
     return sizes * (2 * Between(0, 1).draw(like.shape, DType.i64, random) - 1)
 
 
-def _seeds(subject: Subject, sample: Sample) -> list[Tensor]:
+def _seeds(subject: OpUnderTest, sample: Sample) -> list[Tensor]:
     """They are zero where a result has no derivative."""
     random = Random(f"{sample.recipe.seed}/seeds")
     constant = subject.library.entry(subject.op).constant_results

@@ -19,7 +19,7 @@ from opforge.testing.generate.search import Sample
 from opforge.testing.op_under_test import (
     Inapplicable,
     Invalid,
-    Subject,
+    OpUnderTest,
     Typing,
     Untested,
 )
@@ -30,7 +30,7 @@ _TYPICAL = (Profile.ORDINARY, Profile.CALLED)
 _PROFILES = (*_TYPICAL, Profile.TAIL, Profile.EMPTY, Profile.SCALAR)
 
 
-def check_forms(subject: Subject, typing: Typing, device: str) -> None:
+def check_forms(subject: OpUnderTest, typing: Typing, device: str) -> None:
     found, schema = samples.of(subject, typing).of(*_PROFILES), subject.op.schema
     target = leaves(subject.named(found[0].arguments)[forms.target(schema).name])[0]
     every = forms.forms(subject.op)[1:]
@@ -43,12 +43,12 @@ def check_forms(subject: Subject, typing: Typing, device: str) -> None:
         for sample in fitting:
             for layout in (tensors.contiguous, tensors.strided, tensors.transposed):
                 _check(subject, form, sample, device, layout)
-        if not any(sample.is_telling for sample in fitting):
+        if not any(sample.is_informative for sample in fitting):
             message = f"no valid input for '{form.schema.full_name}' could be made"
             raise Untested.at(schema.span, message)
 
 
-def suited(subject: Subject, form: Form, found: list[Sample]) -> Iterator[Sample]:
+def suited(subject: OpUnderTest, form: Form, found: list[Sample]) -> Iterator[Sample]:
     """The samples that a form takes. A tensor that a number stands for is made 0-d."""
     for sample in found:
         if form.number:
@@ -69,7 +69,7 @@ def suited(subject: Subject, form: Form, found: list[Sample]) -> Iterator[Sample
 
 
 def _with_number(
-    subject: Subject, sample: Sample, named: dict[str, Any], name: str
+    subject: OpUnderTest, sample: Sample, named: dict[str, Any], name: str
 ) -> Sample:
     """Beside halves, the number has digits that no half holds, if the op allows it.
 
@@ -93,7 +93,7 @@ def _with_number(
 
 
 def arguments_of(
-    subject: Subject, form: Form, sample: Sample, device: str, layout: Layout
+    subject: OpUnderTest, form: Form, sample: Sample, device: str, layout: Layout
 ) -> dict[str, Any]:
     named = subject.named(moved(sample.arguments, device, layout))
     if form.number:
@@ -111,7 +111,7 @@ def arguments_of(
 
 
 def _check(
-    subject: Subject, form: Form, sample: Sample, device: str, layout: Layout
+    subject: OpUnderTest, form: Form, sample: Sample, device: str, layout: Layout
 ) -> None:
     name, given = form.schema.full_name, moved(sample.arguments, device, layout)
     if not values.takes_layout(subject, given):

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import torch
 
 from opforge.testing.checks import forms, gradients, repeats, tracing, values
-from opforge.testing.op_under_test import Subject, Typing
+from opforge.testing.op_under_test import OpUnderTest, Typing
 
 
 @dataclass(frozen=True)
 class Check:
-    run: Callable[[Subject, Typing, str], None]
-    applies: Callable[[Subject, Typing, str], object] = lambda *_: True
+    run: Callable[[OpUnderTest, Typing, str], None]
+    applies: Callable[[OpUnderTest, Typing, str], object] = lambda *_: True
 
 
-def _may_have_gradients(subject: Subject, typing: Typing, device: str) -> bool:
+def _may_have_gradients(subject: OpUnderTest, typing: Typing, device: str) -> bool:
     """A kernel may name a float dtype in a declaration, whatever its variables are."""
     declared = (dtype for each in typing.variants for dtype in each.dtypes.values())
     is_real = any(dtype.is_float for dtype in (*typing.dtypes, *declared))
@@ -42,7 +42,7 @@ CHECKS = {
 
 @dataclass(frozen=True)
 class Case:
-    subject: Subject
+    subject: OpUnderTest
     typing: Typing
     device: str
     check: str
@@ -57,7 +57,7 @@ class Case:
             CHECKS[self.check].run(self.subject, self.typing, self.device)
 
 
-def cases(subjects: Iterable[Subject], devices: list[str]) -> Iterator[Case]:
+def cases(subjects: Iterable[OpUnderTest], devices: list[str]) -> Iterator[Case]:
     for subject in subjects:
         for typing in subject.typings:
             for device in devices:

@@ -14,17 +14,17 @@ from torch import Tensor
 
 from opforge.properties.determinism import Pass
 from opforge.testing.checks import calls, reports, values
-from opforge.testing.checks.directional_derivatives import probes
+from opforge.testing.checks.directional_derivatives import derivatives_to_check
 from opforge.testing.generate import input_inference, samples
 from opforge.testing.generate.arguments import Profile
 from opforge.testing.generate.recording import seed_for
-from opforge.testing.generate.search import Search, draft_of
+from opforge.testing.generate.search import Search, sampler_for
 from opforge.testing.op_under_test import (
     REFUSALS,
     Arguments,
     Inapplicable,
     Invalid,
-    Subject,
+    OpUnderTest,
     Typing,
 )
 from opforge.testing.oracle import expectations
@@ -40,7 +40,7 @@ _LOOSE_ULPS = 64
 
 
 @lru_cache(maxsize=1)
-def _large(subject: Subject, typing: Typing) -> Arguments:
+def _large(subject: OpUnderTest, typing: Typing) -> Arguments:
     """A call that fills many threads and blocks. The interpreter does not see it."""
     found = samples.of(subject, typing)
     model = (found.of(Profile.ORDINARY) or found.typical)[0]
@@ -52,10 +52,10 @@ def _large(subject: Subject, typing: Typing) -> Arguments:
         or input_inference.of(subject, model.variant).may_not_end
     ):
         return largest
-    draft = draft_of(subject, model.recipe)
-    draft.arguments()
+    sampler = sampler_for(subject, model.recipe)
+    sampler.arguments()
     for volume in _VOLUMES:
-        length = int(volume ** (1 / max(len(draft.sizes), 1)))
+        length = int(volume ** (1 / max(len(sampler.sizes), 1)))
         recipe = replace(model.recipe, profile=Profile.LARGE, length=length)
         try:
             arguments = Search(subject).screened(recipe, Random(0)).arguments()
@@ -73,7 +73,7 @@ def _large(subject: Subject, typing: Typing) -> Arguments:
 
 @dataclass(frozen=True)
 class _Run:
-    subject: Subject
+    subject: OpUnderTest
     arguments: Arguments
     inputs: list[int]
     """The positions of those whose gradients are taken."""
@@ -108,11 +108,13 @@ class _Run:
             )
 
 
-def _runs(subject: Subject, typing: Typing, device: str) -> Iterator[_Run]:
+def _runs(subject: OpUnderTest, typing: Typing, device: str) -> Iterator[_Run]:
     inputs = [
         position
-        for position, each in probes(subject, typing).items()
-        if any(probe.truth and probe.is_dense is not None for probe in each)
+        for position, each in derivatives_to_check(subject, typing).items()
+        if any(
+            derivative.truth and derivative.is_dense is not None for derivative in each
+        )
     ]
     called = samples.of(subject, typing).of(Profile.CALLED)
     yield _Run(
@@ -132,7 +134,7 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def check_repeatable(subject: Subject, typing: Typing, device: str) -> None:
+def check_repeatable(subject: OpUnderTest, typing: Typing, device: str) -> None:
     if not subject.is_reproducible(Pass.FORWARD, device):
         raise Inapplicable("it is not said to be reproducible")
     for whole in _runs(subject, typing, device):
@@ -147,7 +149,7 @@ def check_repeatable(subject: Subject, typing: Typing, device: str) -> None:
                 own.compare(first, f"on {_THREADS} threads")
 
 
-def check_capped_grid(subject: Subject, typing: Typing, device: str) -> None:
+def check_capped_grid(subject: OpUnderTest, typing: Typing, device: str) -> None:
     runs = [(run, run.outcome()) for run in _runs(subject, typing, device)]
     for setting in calls.CUDA_SETTINGS:
         with calls.launching(setting):

@@ -7,24 +7,24 @@ from typing import Any
 from torch import Tensor
 
 from opforge.spec.diagnostics import Span
-from opforge.testing.op_under_test import Arguments, Failure, Subject
+from opforge.testing.op_under_test import Arguments, Failure, OpUnderTest
 
 _SHOWN_ELEMENTS = 12
 
 
 def failure(
-    subject: Subject,
+    subject: OpUnderTest,
     message: str,
     arguments: Arguments,
     *details: str,
     span: Span | None = None,
-    cell: tuple[int, ...] | None = None,
+    index: tuple[int, ...] | None = None,
 ) -> Failure:
-    """Of a pointwise op's tensors, only the elements at `cell` are shown."""
+    """Of a pointwise op's tensors, only the elements at `element` are shown."""
     lines = list(details)
     for name, value in subject.named(arguments).items():
-        if subject.is_pointwise and cell is not None and isinstance(value, Tensor):
-            own = zip(cell[len(cell) - value.dim() :], value.shape, strict=True)
+        if subject.is_pointwise and index is not None and isinstance(value, Tensor):
+            own = zip(index[len(index) - value.dim() :], value.shape, strict=True)
             value = value[tuple(min(at, size - 1) for at, size in own)].item()
         lines.append(f"  {name} = {_shown(value)}")
     return Failure.at(span or subject.op.schema.span, message, *lines)

@@ -1,4 +1,4 @@
-"""Probes at ties, zeros and constant rows, where a formula is most often wrong.
+"""Derivatives at ties, zeros and constant rows, where a formula is most often wrong.
 
 Random inputs never land on such a point. Results with a kink or a pole there get no
 seed. The rest are smooth, so finite differences say what the derivative is.
@@ -14,43 +14,49 @@ from itertools import cycle
 
 from torch import Tensor
 
-from opforge.testing.checks.directional_derivatives import Probe, probes, probes_at
+from opforge.testing.checks.directional_derivatives import (
+    DirectionalDerivative,
+    derivatives_at,
+    derivatives_to_check,
+)
 from opforge.testing.generate import input_inference
 from opforge.testing.generate.arguments import Profile, Recipe
-from opforge.testing.generate.search import Search, draft_of
-from opforge.testing.op_under_test import Invalid, Subject, Typing
+from opforge.testing.generate.search import Search, sampler_for
+from opforge.testing.op_under_test import Invalid, OpUnderTest, Typing
 
 # With the constants that the body compares with. Zero comes up twice as often.
 _TIES = (0.0, 0.0, 1.0, -1.0, 0.5, 2.0)
 
 
 @lru_cache(maxsize=16)
-def probes_at_ties(subject: Subject, typing: Typing) -> dict[int, list[Probe]]:
+def derivatives_at_ties(
+    subject: OpUnderTest, typing: Typing
+) -> dict[int, list[DirectionalDerivative]]:
     """By position, for the arguments whose gradient is meant to be the true one."""
-    found: dict[int, list[Probe]] = {}
+    found: dict[int, list[DirectionalDerivative]] = {}
     models: dict[str, Recipe] = {}
-    for position, each in probes(subject, typing).items():
+    for position, each in derivatives_to_check(subject, typing).items():
         ordinary = [p for p in each if p.sample.profile is Profile.ORDINARY]
         if ordinary and all(map(_is_true, each)):
             found[position] = []
             models |= {p.sample.recipe.seed: p.sample.recipe for p in ordinary}
     for recipe in _recipes(subject, list(models.values())):
         with suppress(Invalid):
-            sample = Search(subject).evaluated(draft_of(subject, recipe))
-            for probe in probes_at(subject, sample):
-                if probe.position in found:
-                    found[probe.position] += _where_smooth(probe)
+            sample = Search(subject).evaluated(sampler_for(subject, recipe))
+            for derivative in derivatives_at(subject, sample):
+                if derivative.position in found:
+                    found[derivative.position] += _where_smooth(derivative)
     return found
 
 
-def _is_true(probe: Probe) -> bool:
-    if input_inference.of(probe.subject, probe.sample.variant).has_proxy:
+def _is_true(derivative: DirectionalDerivative) -> bool:
+    if input_inference.of(derivative.subject, derivative.sample.variant).has_proxy:
         return False
-    meant, true = probe.truth, probe.of_differences
+    meant, true = derivative.truth, derivative.of_differences
     return not meant or not true or true.admits(meant.value)
 
 
-def _recipes(subject: Subject, models: list[Recipe]) -> Iterator[Recipe]:
+def _recipes(subject: OpUnderTest, models: list[Recipe]) -> Iterator[Recipe]:
     """Ordinary calls with other floats: ties, all zeros, all ones, and some zeros."""
     names = [tensor.name for tensor in subject.op.schema.tensors]
     for model in models:
@@ -64,28 +70,32 @@ def _recipes(subject: Subject, models: list[Recipe]) -> Iterator[Recipe]:
             yield replace(model, levels=levels)
 
 
-def _where_smooth(probe: Probe) -> Iterator[Probe]:
+def _where_smooth(derivative: DirectionalDerivative) -> Iterator[DirectionalDerivative]:
     """With all of the results in use, and then with each alone."""
-    if not probe.differences:
+    if not derivative.differences:
         return
     try:
-        smooth = probe.differences.smooth_along({probe.position: probe.direction})
+        smooth = derivative.differences.smooth_along(
+            {derivative.position: derivative.direction}
+        )
     except Invalid:
         return
-    seeded = [at for at, seed in enumerate(probe.seeds) if seed.any()]
-    has_several = len(probe.subject.op.schema.results) > 1
+    seeded = [at for at, seed in enumerate(derivative.seeds) if seed.any()]
+    has_several = len(derivative.subject.op.schema.results) > 1
     for used in [seeded, *([at] for at in seeded if has_several)]:
         kept = [mask & (at in used) for at, mask in enumerate(smooth)]
-        excused = _may_be_nan(probe, used, smooth)
-        yield replace(probe.within(kept), is_at_tie=True, may_be_nan=excused)
+        excused = _may_be_nan(derivative, used, smooth)
+        yield replace(derivative.within(kept), is_at_tie=True, may_be_nan=excused)
 
 
-def _may_be_nan(probe: Probe, used: list[int], smooth: list[Tensor]) -> bool:
+def _may_be_nan(
+    derivative: DirectionalDerivative, used: list[int], smooth: list[Tensor]
+) -> bool:
     """Whether elements with no seed may spoil the gradient, as they do in torch.
 
     That is so outside a tensor-level formula's domain, and at any pole of torch's own.
     """
-    subject, values = probe.subject, probe.sample.expected.values
+    subject, values = derivative.subject, derivative.sample.expected.values
     if subject.is_composite and not subject.has_entry:
         return not all(smooth[at].all() for at in used)
     return not subject.is_pointwise and not all(

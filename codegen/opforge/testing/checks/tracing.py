@@ -12,21 +12,25 @@ from opforge.spec import forms
 from opforge.spec.forms import Form, Mode
 from opforge.testing import tensors
 from opforge.testing.checks import reports
-from opforge.testing.checks.directional_derivatives import probes
+from opforge.testing.checks.directional_derivatives import derivatives_to_check
 from opforge.testing.checks.forms import arguments_of, suited
 from opforge.testing.generate import samples
 from opforge.testing.generate.search import Sample
-from opforge.testing.op_under_test import Gap, Subject, Typing, spread
+from opforge.testing.op_under_test import Gap, OpUnderTest, Typing, spread
 from opforge.testing.tensors import leaves
 
 _QUICK = ("test_schema", "test_autograd_registration", "test_faketensor")
 _COMPILING = ("test_aot_dispatch_dynamic",)
 
 
-def check_opcheck(subject: Subject, typing: Typing, device: str) -> None:
+def check_opcheck(subject: OpUnderTest, typing: Typing, device: str) -> None:
     """Compiling is slow and cares little for dtypes, so only the first gets it."""
     found = samples.of(subject, typing).typical
-    every = [probe for each in probes(subject, typing).values() for probe in each]
+    every = [
+        derivative
+        for each in derivatives_to_check(subject, typing).values()
+        for derivative in each
+    ]
     is_first = typing is next(t for t in subject.typings if samples.exist(subject, t))
     for form in forms.forms(subject.op):
         if not (sample := next(suited(subject, form, found), None)):
@@ -35,9 +39,13 @@ def check_opcheck(subject: Subject, typing: Typing, device: str) -> None:
             arguments_of(subject, form, sample, device, tensors.misaligned)
             for _ in range(2)
         )
-        for probe in every if form.mode is Mode.FUNCTIONAL else ():
-            if probe.sample.recipe is sample.recipe and probe.truth and probe.is_dense:
-                for tensor in leaves(tracked[probe.name]):
+        for derivative in every if form.mode is Mode.FUNCTIONAL else ():
+            if (
+                derivative.sample.recipe is sample.recipe
+                and derivative.truth
+                and derivative.is_dense
+            ):
+                for tensor in leaves(tracked[derivative.name]):
                     tensor.requires_grad_()
         _run(subject, form, sample, tracked, _QUICK)
         if is_first and sample.is_finite:
@@ -47,7 +55,7 @@ def check_opcheck(subject: Subject, typing: Typing, device: str) -> None:
 
 
 def _run(
-    subject: Subject,
+    subject: OpUnderTest,
     form: Form,
     sample: Sample,
     named: dict[str, Any],

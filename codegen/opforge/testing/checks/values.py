@@ -24,7 +24,7 @@ from opforge.testing.op_under_test import (
     Gap,
     Inapplicable,
     Invalid,
-    Subject,
+    OpUnderTest,
     Typing,
     Untested,
 )
@@ -38,7 +38,7 @@ _LENGTHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 1027, 819
 _RESIDUE = 1e-14
 
 
-def check_values(subject: Subject, typing: Typing, device: str) -> None:
+def check_values(subject: OpUnderTest, typing: Typing, device: str) -> None:
     found, agreed = samples.of(subject, typing), 0
     for sample in _with_lengths(subject, found):
         for layout, arguments in _laid_out(sample, device):
@@ -58,7 +58,7 @@ def check_values(subject: Subject, typing: Typing, device: str) -> None:
 
 
 def agrees(
-    subject: Subject,
+    subject: OpUnderTest,
     sample: Sample,
     arguments: Arguments,
     results: Any,
@@ -78,17 +78,17 @@ def agrees(
     names = [result.name for result in subject.op.schema.results]
     difference = expectations.difference(results, wanted, names)
     if not difference:
-        return sample.is_telling
+        return sample.is_informative
     if wanted.is_doubtful:
         return False
     oracle = "its body, run as Python" if subject.is_composite else "the interpreter"
     message = f"'{name or subject.op.name}' differs from {oracle}"
     detail = f"With {sample.profile.value} inputs, {circumstance}: {difference.text}"
-    raise reports.failure(subject, message, arguments, detail, cell=difference.cell)
+    raise reports.failure(subject, message, arguments, detail, index=difference.index)
 
 
 def _of_composite(
-    subject: Subject, sample: Sample, arguments: Arguments, results: Any
+    subject: OpUnderTest, sample: Sample, arguments: Arguments, results: Any
 ) -> Expected:
     """Runs the body again, since torch may round by the layout and the device."""
     try:
@@ -101,7 +101,7 @@ def _of_composite(
     return replace(wanted, is_doubtful=is_widened)
 
 
-def takes_layout(subject: Subject, arguments: Arguments) -> bool:
+def takes_layout(subject: OpUnderTest, arguments: Arguments) -> bool:
     """A composite's body may itself refuse some strides, as `view` does."""
     if not subject.is_composite or _runs(subject, arguments):
         return True
@@ -112,13 +112,13 @@ def takes_layout(subject: Subject, arguments: Arguments) -> bool:
     return False
 
 
-def _runs(subject: Subject, arguments: Arguments) -> bool:
+def _runs(subject: OpUnderTest, arguments: Arguments) -> bool:
     with suppress(Invalid):
         return bool(composites.run(subject, arguments))
     return False
 
 
-def _with_lengths(subject: Subject, found: Samples) -> Iterator[Sample]:
+def _with_lengths(subject: OpUnderTest, found: Samples) -> Iterator[Sample]:
     yield from found.found
     if subject.is_pointwise:
         models = cycle(found.of(Profile.TAIL, Profile.SPECIAL) or found.found[:1])
@@ -135,7 +135,7 @@ def _laid_out(sample: Sample, device: str) -> Iterator[tuple[str, Arguments]]:
         )
 
 
-def check_reference(subject: Subject, typing: Typing, device: str) -> None:
+def check_reference(subject: OpUnderTest, typing: Typing, device: str) -> None:
     assert subject.op.reference
     span, compared, refusal = subject.op.reference.span, 0, ""
     for sample in samples.of(subject, typing).found:
@@ -161,7 +161,7 @@ def check_reference(subject: Subject, typing: Typing, device: str) -> None:
     raise Untested.at(span, message, refusal)
 
 
-def _is_taken(subject: Subject, typing: Typing) -> bool:
+def _is_taken(subject: OpUnderTest, typing: Typing) -> bool:
     with suppress(Inapplicable, Failure):
         for sample in samples.of(subject, typing).typical:
             with suppress(Invalid):
@@ -170,7 +170,7 @@ def _is_taken(subject: Subject, typing: Typing) -> bool:
 
 
 def _matches(
-    subject: Subject,
+    subject: OpUnderTest,
     sample: Sample,
     results: list[Tensor],
     readings: list[list[Tensor]],
@@ -189,19 +189,19 @@ def _matches(
         if difference and bounds.is_doubtful:
             return False
     if not difference:
-        return sample.is_telling
+        return sample.is_informative
     raise reports.failure(
         subject,
         f"'{subject.op.name}' differs from its reference",
         sample.arguments,
         f"With {sample.profile.value} inputs: {difference.text}",
         span=subject.op.reference.span,
-        cell=difference.cell,
+        index=difference.index,
     )
 
 
 def _from_reference(
-    subject: Subject, sample: Sample, own: Expected, readings: list[list[Tensor]]
+    subject: OpUnderTest, sample: Sample, own: Expected, readings: list[list[Tensor]]
 ) -> expectations.Difference | None:
     names = [result.name for result in subject.op.schema.results]
     shapes = [result.shape for result in own.values]
@@ -209,7 +209,7 @@ def _from_reference(
     if not fitting:
         theirs = [list(tensor.shape) for tensor in readings[0]]
         text = f"the shapes are {list(map(list, shapes))}, not {theirs}"
-        return expectations.Difference(text) if sample.is_telling else None
+        return expectations.Difference(text) if sample.is_informative else None
     values, errors = [], []
     for at, (result, bound) in enumerate(zip(own.values, own.errors, strict=True)):
         is_wrong = torch.ones(result.shape, dtype=torch.bool)
@@ -230,7 +230,7 @@ def _from_reference(
 
 
 def _has_no_answer(
-    subject: Subject, sample: Sample, result: Tensor, value: Tensor
+    subject: OpUnderTest, sample: Sample, result: Tensor, value: Tensor
 ) -> Tensor:
     """Where a reference says nothing: at poles, and at a NaN of its own making."""
     value = value.double()

@@ -26,7 +26,7 @@ from opforge.spec.dtypes import DType
 from opforge.spec.schema import Kind, Parameter
 from opforge.testing.generate import domains, input_inference
 from opforge.testing.generate.domains import Domain, OneOf
-from opforge.testing.op_under_test import Failure, Invalid, Subject, Variant
+from opforge.testing.op_under_test import Failure, Invalid, OpUnderTest, Variant
 from opforge.testing.tensors import leaves, torch_dtype
 
 TAILS = (17, 19, 35, 67)
@@ -52,7 +52,7 @@ class Profile(Enum):
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides a draft."""
+    """All that decides what a sampler draws."""
 
     variant: Variant
     rules: Rules
@@ -64,7 +64,7 @@ class Recipe:
     """That of every axis of a large call."""
     retries: Mapping[str, int] = field(default_factory=dict)
     """How often each size or number has been drawn again."""
-    tastes: Mapping[str, int] = field(default_factory=dict)
+    domain_choices: Mapping[str, int] = field(default_factory=dict)
     """Which of the likely domains each tensor takes."""
     round: int = 0
     """Changes the elements of tensors, and nothing else."""
@@ -72,11 +72,13 @@ class Recipe:
     """For some float tensors, the only values to take, as far as `inputs` allows."""
 
 
-class Draft(ABC):
-    def __init__(self, subject: Subject, recipe: Recipe) -> None:
+class Sampler(ABC):
+    """Draws one call from a recipe. Each kind of body has a subclass."""
+
+    def __init__(self, subject: OpUnderTest, recipe: Recipe) -> None:
         self.subject = subject
         self.recipe = recipe
-        self.hints = input_inference.of(subject, recipe.variant)
+        self.inferred = input_inference.of(subject, recipe.variant)
         self.drawn: list[str] = []
         """The names that a retry could change."""
         self.sizes: list[str] = []
@@ -91,7 +93,7 @@ class Draft(ABC):
         return self.recipe.variant.dtype
 
     def _likely(self, name: str, dtype: DType) -> list[Domain]:
-        return domains.usual(dtype, tuple(filter(None, self.hints.floats)))
+        return domains.usual(dtype, tuple(filter(None, self.inferred.floats)))
 
     def _is_group(self, name: str) -> bool:
         return False
@@ -181,7 +183,7 @@ class Draft(ABC):
         match self._number_dtype(parameter):
             case _ if parameter.kind is Kind.STR:
                 return random.choice(
-                    [*self.hints.words, *filter(None, [default])] or [""]
+                    [*self.inferred.words, *filter(None, [default])] or [""]
                 )
             case DType.bool:
                 return random.random() < 0.5
@@ -191,14 +193,14 @@ class Draft(ABC):
                 return float(f"{default * random.uniform(0.5, 1.5):.3g}")
             case DType.f64:
                 return round(random.uniform(0.1, random.choice((1, 3))), 2)
-        if name in self.hints.places or _DIMENSION.fullmatch(parameter.name):
+        if name in self.inferred.places or _DIMENSION.fullmatch(parameter.name):
             return random.choice((0, 0, 1, 1, 2, -1, -1, -2))
         if parameter.kind is Kind.SYMINT:
             return self._size(name)
         if parameter.kind is Kind.SCALAR:
             return random.randint(1, 3)
-        if self.hints.integers and random.random() < 0.3:
-            return random.choice(self.hints.integers)
+        if self.inferred.integers and random.random() < 0.3:
+            return random.choice(self.inferred.integers)
         if name in self.recipe.retries and random.random() < 0.3:
             return random.choice(_OTHER_SIZES)
         return random.choice((0, 1, 1, 2, 2, 2, 3, 3, 4, 5))
@@ -238,7 +240,9 @@ class Draft(ABC):
         if owner not in self.sizes:
             self.sizes.append(owner)
         is_retried = name in recipe.retries and random.random() < 0.5
-        marks = [n for n in self.hints.integers if 1 < n <= 256] if is_retried else []
+        marks = (
+            [n for n in self.inferred.integers if 1 < n <= 256] if is_retried else []
+        )
         if recipe.profile is Profile.LARGE:
             size = recipe.length + random.randrange(4 + 12 * is_retried)
         elif owner == recipe.focus and recipe.profile is Profile.EMPTY:
@@ -283,7 +287,7 @@ class Draft(ABC):
         if not rule or not rule.value:
             if is_open and self._random(f"{name}?").random() < 0.4:
                 return None
-            stated: Any = self._taste(name)
+            stated: Any = self._chosen_domain(name)
         else:
             stated = self.evaluate(rule, rule.value, name)
             may_lack = isinstance(stated, OneOf) and None in stated.choices
@@ -318,16 +322,16 @@ class Draft(ABC):
             return stated
         return stated.to(torch_dtype(dtype)).contiguous()
 
-    def _taste(self, name: str) -> Domain:
+    def _chosen_domain(self, name: str) -> Domain:
         likely = self._likely(name, self._dtype(name))
-        return likely[self.recipe.tastes.get(name, 0) % len(likely)]
+        return likely[self.recipe.domain_choices.get(name, 0) % len(likely)]
 
     def _tensor(self, name: str, domain: Domain | None, item: int = 0) -> Tensor:
         recipe, dtype, shape = self.recipe, self._dtype(name), self._shape(name)
         random = Random(f"{recipe.seed}/{name}/{item}/{recipe.round}")
         rule = recipe.rules.get(name)
         try:
-            values = (domain or self._taste(name)).draw(shape, dtype, random)
+            values = (domain or self._chosen_domain(name)).draw(shape, dtype, random)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             if not rule:
                 raise
@@ -342,7 +346,7 @@ class Draft(ABC):
         if domain and rule and rule.value:
             is_wanted = recipe.profile is not Profile.EXTREME or dtype.is_float
             specials = domain.edges(specials) if specials and is_wanted else []
-        elif name in self.hints.limits or name in self.hints.bounds:
+        elif name in self.inferred.limits or name in self.inferred.bounds:
             specials = []
         if not dtype.is_float:
             specials = [s for s in specials if s % 1 == 0 and int(s) in dtype.range]
@@ -352,7 +356,7 @@ class Draft(ABC):
         return self._with_specials(name, values, pool, random)
 
     def _specials(self, dtype: DType) -> list[float]:
-        marks = self.hints.floats if dtype.is_float else self.hints.integers
+        marks = self.inferred.floats if dtype.is_float else self.inferred.integers
         plain: list[float] = list(dict.fromkeys([0, 1, -1, 0.5, 2, -3, *marks[:6]]))
         match self.recipe.profile:
             case Profile.TIES:

@@ -8,11 +8,11 @@ from functools import cached_property
 from opforge.compiled import CompositeOp
 from opforge.spec.dtypes import BY_NAME, DType
 from opforge.testing.generate import domains
-from opforge.testing.generate.arguments import Draft, Profile
+from opforge.testing.generate.arguments import Profile, Sampler
 from opforge.testing.generate.domains import Domain
 
 
-class CompositeDraft(Draft):
+class CompositeSampler(Sampler):
     @cached_property
     def _declared(self) -> dict[str, bool]:
         """The sizes that `inputs` names, and whether each is a group."""

@@ -12,13 +12,13 @@ from opforge import ir
 from opforge.frontend import syntax
 from opforge.ir import builtins
 from opforge.ir.programs import Program
-from opforge.testing.op_under_test import Subject, Variant
+from opforge.testing.op_under_test import OpUnderTest, Variant
 
 _LARGEST_LANDMARK = 1000
 
 
 @dataclass
-class Hints:
+class InferredInputs:
     integers: list[int] = field(default_factory=list)
     floats: list[float] = field(default_factory=list)
     words: list[str] = field(default_factory=list)
@@ -75,38 +75,40 @@ class Hints:
 
 
 @cache
-def of(subject: Subject, variant: Variant) -> Hints:
+def of(subject: OpUnderTest, variant: Variant) -> InferredInputs:
     return _of_code(variant.code) if variant.code else _of_text(subject)
 
 
-def _of_code(code: ir.Function | Program) -> Hints:
-    hints, statements = Hints(), list(ir.walk(code.body))
-    hints.follow(code.body)
-    hints.may_not_end = any(isinstance(s, ir.Loop) for s in statements)
+def _of_code(code: ir.Function | Program) -> InferredInputs:
+    inferred, statements = InferredInputs(), list(ir.walk(code.body))
+    inferred.follow(code.body)
+    inferred.may_not_end = any(isinstance(s, ir.Loop) for s in statements)
     limiting = (*builtins.EXTREMES, builtins.MODULO, builtins.AND)
     for expr in ir.subexpressions(*ir.all_expressions(code.body)):
         if isinstance(expr, ir.Read) and expr.field is ir.Field.EQUALS:
-            hints.note(expr.detail)
+            inferred.note(expr.detail)
         elif isinstance(expr, ir.Call):
-            hints.has_proxy |= expr.builtin is builtins.GRAD_AS
+            inferred.has_proxy |= expr.builtin is builtins.GRAD_AS
             if expr.builtin.is_predicate or expr.builtin in limiting:
                 for operand in expr.operands:
-                    hints.note(operand.value if isinstance(operand, ir.Const) else None)
+                    inferred.note(
+                        operand.value if isinstance(operand, ir.Const) else None
+                    )
     lets = {s.var: s.value for s in statements if isinstance(s, ir.Let)}
     declared = (s for s in statements if isinstance(s, ir.Declare))
     pending = [place for s in declared for place in s.places if place]
     while pending:
         for expr in ir.subexpressions(pending.pop()):
             if isinstance(expr, ir.Read):
-                hints.places.add(expr.name)
+                inferred.places.add(expr.name)
             elif isinstance(expr, ir.Var) and expr in lets:
                 pending.append(lets[expr])
-    return hints
+    return inferred
 
 
-def _of_text(subject: Subject) -> Hints:
+def _of_text(subject: OpUnderTest) -> InferredInputs:
     """Of a composite, with the helpers and the ops that it may reach."""
-    hints, library = Hints(), subject.library
+    inferred, library = InferredInputs(), subject.library
     named: dict[str, list[ast.stmt]] = {
         name: [s for op in ops for s in syntax.parse(op.body).statements]
         for name, ops in library.overloads.items()
@@ -118,9 +120,9 @@ def _of_text(subject: Subject) -> Hints:
     while pending:
         for node in ast.walk(pending.pop()):
             if isinstance(node, ast.Name):
-                hints.has_proxy |= node.id == "grad_as"
+                inferred.has_proxy |= node.id == "grad_as"
                 pending += named.pop(node.id, [])
-            hints.may_not_end |= isinstance(node, ast.While)
+            inferred.may_not_end |= isinstance(node, ast.While)
             for inner in ast.walk(node) if isinstance(node, ast.Compare) else ():
-                hints.note(inner.value if isinstance(inner, ast.Constant) else None)
-    return hints
+                inferred.note(inner.value if isinstance(inner, ast.Constant) else None)
+    return inferred

@@ -16,9 +16,9 @@ from opforge.ir.numbers import Number
 from opforge.ir.programs import Program
 from opforge.spec.dtypes import DType
 from opforge.testing.generate import domains
-from opforge.testing.generate.arguments import Draft, Profile, Recipe
+from opforge.testing.generate.arguments import Profile, Recipe, Sampler
 from opforge.testing.generate.domains import Between, Domain
-from opforge.testing.op_under_test import Invalid, Subject
+from opforge.testing.op_under_test import Invalid, OpUnderTest
 from opforge.testing.oracle.axes import Axes, meeting
 
 _LONGEST_AXIS = 1 << 24
@@ -77,14 +77,14 @@ def _reads(field: ir.Field, *values: ir.Expr) -> list[ir.Read]:
     return [e for e in every if isinstance(e, ir.Read) and e.field is field]
 
 
-class _Host(Machine):
+class _LazyHostInterpreter(Machine):
     """Runs a statement of the top of the body when something needs its variables."""
 
     def __init__(self, outline: _Outline, read: Callable[[ir.Read], Any]) -> None:
         super().__init__((), {})
         self._outline = outline
         self._reader = read
-        self._passes = 0
+        self._steps = 0
 
     def run(self, statement: ir.Statement) -> None:
         self._statement(statement)
@@ -93,8 +93,8 @@ class _Host(Machine):
         return int(self._evaluate(value))
 
     def _statement(self, statement: ir.Statement) -> None:
-        self._passes += 1
-        if isinstance(statement, ir.For) or self._passes > _LONGEST_HOST_LOOP:
+        self._steps += 1
+        if isinstance(statement, ir.For) or self._steps > _LONGEST_HOST_LOOP:
             raise _NeedsData
         super()._statement(statement)
 
@@ -109,13 +109,13 @@ class _Host(Machine):
         return self._reader(read)
 
 
-class KernelDraft(Draft):
-    def __init__(self, subject: Subject, recipe: Recipe) -> None:
+class KernelSampler(Sampler):
+    def __init__(self, subject: OpUnderTest, recipe: Recipe) -> None:
         super().__init__(subject, recipe)
         assert isinstance(recipe.variant.code, Program)
         self._program = recipe.variant.code
         self._outline = _outline(self._program)
-        self._host = _Host(self._outline, self._read)
+        self._host = _LazyHostInterpreter(self._outline, self._read)
         self._axes = Axes()
         self._lengths: dict[tuple[int, Any], int] = {}
         self._names = list(self._parameters)
@@ -160,7 +160,7 @@ class KernelDraft(Draft):
 
     def _likely(self, name: str, dtype: DType) -> list[Domain]:
         usual, limits = super()._likely(name, dtype), []
-        for length in self.hints.limits.get(name, ()):
+        for length in self.inferred.limits.get(name, ()):
             try:
                 limits.append(self._host.integer(length))
             except _NeedsData:
@@ -171,7 +171,7 @@ class KernelDraft(Draft):
         if dtype.is_float:
             return [Between(0, limit * 0.99), *usual]
         own = [*domains.positions(limit), *domains.offsets(limit)]
-        return [*(own[3:] + own[:3] if name in self.hints.bounds else own), *usual]
+        return [*(own[3:] + own[:3] if name in self.inferred.bounds else own), *usual]
 
     def _owner(self, group: ir.Group) -> str:
         declarations = self._outline.arguments.items()

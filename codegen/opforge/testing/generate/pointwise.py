@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from opforge.spec.dtypes import DType
-from opforge.testing.generate.arguments import TAILS, Draft, Profile
+from opforge.testing.generate.arguments import TAILS, Profile, Sampler
 from opforge.testing.tensors import torch_dtype
 
 # Every pair of this many values is tried.
 _POOL = 14
 
 
-class PointwiseDraft(Draft):
+class PointwiseSampler(Sampler):
     def _place(self, name: str) -> int:
         return [tensor.name for tensor in self.subject.op.schema.tensors].index(name)
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opforge.testing.op_under_test import REFUSALS, Arguments, Invalid, Subject
+from opforge.testing.op_under_test import REFUSALS, Arguments, Invalid, OpUnderTest
 from opforge.testing.oracle import composites
 from opforge.testing.tensors import contiguous, leaves, mapped, moved
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, callee: Subject) -> None:
+    def __init__(self, callee: OpUnderTest) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._schema = callee.op.schema
         self._overload = callee.overload(self._schema)
@@ -33,8 +33,8 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def both_ways(
-    subject: Subject, arguments: Arguments, forward: Callable[[Arguments], Any]
+def run_forward_and_backward(
+    subject: OpUnderTest, arguments: Arguments, forward: Callable[[Arguments], Any]
 ) -> None:
     given = moved(arguments, "cpu")
     for tensor in leaves([given[position] for position in subject.differentiable]):
@@ -48,12 +48,14 @@ def seed_for(result: torch.Tensor) -> torch.Tensor:
     return torch.arange(result.numel()).add(1).sin().view(result.shape).to(result)
 
 
-def calls(caller: Subject, arguments: Arguments, callee: Subject) -> list[Arguments]:
+def calls(
+    caller: OpUnderTest, arguments: Arguments, callee: OpUnderTest
+) -> list[Arguments]:
     forward = partial(composites.run, caller) if caller.is_composite else caller.call
     # The caller's own tests report what goes wrong in it.
     with _Recorder(callee) as recorder, suppress(Invalid, *REFUSALS):
-        both_ways(caller, arguments, forward)
+        run_forward_and_backward(caller, arguments, forward)
         if caller.is_composite and caller.has_entry:
-            both_ways(caller, arguments, caller.call)
+            run_forward_and_backward(caller, arguments, caller.call)
     found: list[Arguments] = recorder.calls
     return found

@@ -20,7 +20,7 @@ from opforge.testing.op_under_test import (
     Failure,
     Inapplicable,
     Invalid,
-    Subject,
+    OpUnderTest,
     Typing,
     Untested,
     Variant,
@@ -52,11 +52,11 @@ class Samples:
         return self.of(Profile.CALLED) or self.of(Profile.ORDINARY)
 
 
-def exist(subject: Subject, typing: Typing) -> bool:
+def exist(subject: OpUnderTest, typing: Typing) -> bool:
     return bool(_samples(subject, typing).found)
 
 
-def of(subject: Subject, typing: Typing) -> Samples:
+def of(subject: OpUnderTest, typing: Typing) -> Samples:
     """At least one is typical."""
     samples, op = _samples(subject, typing), subject.op
     if samples.found:
@@ -70,7 +70,7 @@ def of(subject: Subject, typing: Typing) -> Samples:
 
 
 @lru_cache(maxsize=128)
-def _samples(subject: Subject, typing: Typing) -> Samples:
+def _samples(subject: OpUnderTest, typing: Typing) -> Samples:
     searcher, name = Search(subject), subject.op.name
     count = _THOROUGH if _is_thorough(subject, typing) else _BRIEF
     try:
@@ -88,7 +88,7 @@ def _samples(subject: Subject, typing: Typing) -> Samples:
     return Samples(found, searcher.reason, gaps)
 
 
-def _is_thorough(subject: Subject, typing: Typing) -> bool:
+def _is_thorough(subject: OpUnderTest, typing: Typing) -> bool:
     first = subject.typings[0]
     return typing is first or typing.precision == first.precision > 0
 
@@ -128,7 +128,7 @@ def _edges(searcher: Search, typing: Typing) -> Iterator[tuple[Profile, str | No
         yield from ((Profile.EMPTY, size), (Profile.TAIL, size))
 
 
-def _described(subject: Subject, variant: Variant) -> str:
+def _described(subject: OpUnderTest, variant: Variant) -> str:
     names = [argument.name for argument in subject.op.schema.arguments]
     fixed = [
         f"{names[at]} {c.name.lower() if isinstance(c, Presence) else f'= {c!r}'}"
@@ -138,7 +138,7 @@ def _described(subject: Subject, variant: Variant) -> str:
 
 
 @lru_cache(maxsize=4)
-def _recorded(subject: Subject) -> list[Arguments]:
+def _recorded(subject: OpUnderTest) -> list[Arguments]:
     found: list[Arguments] = []
     for caller in subject.callers:
         with suppress(Failure, StopIteration):
@@ -148,7 +148,7 @@ def _recorded(subject: Subject) -> list[Arguments]:
     return found
 
 
-def _called(subject: Subject, typing: Typing, count: int) -> list[Sample]:
+def _called(subject: OpUnderTest, typing: Typing, count: int) -> list[Sample]:
     """What the library's public ops pass to a private one, at these dtypes."""
     found: list[Sample] = []
     for variant in typing.variants if not subject.op.inputs else ():
@@ -160,7 +160,7 @@ def _called(subject: Subject, typing: Typing, count: int) -> list[Sample]:
                 given = _converted(subject, variant, arguments)
                 with suppress(Invalid):
                     own.append(search.evaluated(subject, recipe, given))
-        found += [sample for sample in own if sample.is_telling]
+        found += [sample for sample in own if sample.is_informative]
     return found
 
 
@@ -170,7 +170,9 @@ def _is(argument: object, choice: Choice) -> bool:
     return argument == ([] if choice == () else choice)
 
 
-def _converted(subject: Subject, variant: Variant, arguments: Arguments) -> Arguments:
+def _converted(
+    subject: OpUnderTest, variant: Variant, arguments: Arguments
+) -> Arguments:
     def converted(name: str, value: object) -> object:
         def change(tensor: Tensor) -> Tensor:
             dtype = variant.dtypes.get(name, variant.dtype)

@@ -11,11 +11,17 @@ import torch
 
 from opforge import ir
 from opforge.testing.generate import recording
-from opforge.testing.generate.arguments import Draft, Profile, Recipe
-from opforge.testing.generate.composite import CompositeDraft
-from opforge.testing.generate.kernel import KernelDraft
-from opforge.testing.generate.pointwise import PointwiseDraft
-from opforge.testing.op_under_test import REFUSALS, Arguments, Invalid, Subject, Variant
+from opforge.testing.generate.arguments import Profile, Recipe, Sampler
+from opforge.testing.generate.composite import CompositeSampler
+from opforge.testing.generate.kernel import KernelSampler
+from opforge.testing.generate.pointwise import PointwiseSampler
+from opforge.testing.op_under_test import (
+    REFUSALS,
+    Arguments,
+    Invalid,
+    OpUnderTest,
+    Variant,
+)
 from opforge.testing.oracle import expectations, interpreted, references
 from opforge.testing.oracle.expectations import Expected
 from opforge.testing.oracle.interpreted import TooLong
@@ -48,19 +54,21 @@ class Sample:
         return self.recipe.variant
 
     @property
-    def is_telling(self) -> bool:
+    def is_informative(self) -> bool:
         """Whether some number in the results could be wrong."""
         pairs = zip(self.expected.values, self.expected.errors, strict=True)
         return any((v.isfinite() & error.isfinite()).any() for v, error in pairs)
 
     @property
     def is_finite(self) -> bool:
-        return self.is_telling and all(v.isfinite().all() for v in self.expected.values)
+        return self.is_informative and all(
+            v.isfinite().all() for v in self.expected.values
+        )
 
 
 @dataclass
 class Search:
-    subject: Subject
+    subject: OpUnderTest
     reason: str = "every result is empty or not finite"
     """Why the latest call was refused."""
     sizes: list[str] = field(default_factory=list)
@@ -75,73 +83,75 @@ class Search:
         random, is_composite = Random(model.seed), self.subject.is_composite
         names = [tensor.name for tensor in self.subject.op.schema.tensors]
         tried = {n: random.randrange(3) for n in names if random.random() < 0.4}
-        recipe = replace(model, tastes={**model.tastes, **tried})
+        recipe = replace(model, domain_choices={**model.domain_choices, **tried})
         recipe = recipe if self._has_found and not self._has_hung else model
         best, long = None, 0
         for number in range(self._effort * (_GUESSES if is_composite else _ROUNDS)):
             try:
-                draft = self.screened(replace(recipe, round=number), random)
+                sampler = self.screened(replace(recipe, round=number), random)
             except Invalid as invalid:
                 self.reason = str(invalid) or self.reason
                 break
             blamed = names
             try:
-                sample = self.evaluated(draft)
+                sample = self.evaluated(sampler)
             except Invalid as invalid:
-                self.reason, blamed = str(invalid), _blamed(draft, invalid) or names
+                self.reason, blamed = str(invalid), _blamed(sampler, invalid) or names
                 long += isinstance(invalid, TooLong)
                 self._has_hung |= bool(long)
             else:
                 is_wanted = sample.is_finite or model.profile is not Profile.ORDINARY
                 if not self._has_flaw(sample):
                     if is_wanted:
-                        return self._accepted(sample, draft)
-                    best = sample if sample.is_telling else best
-                elif not best and not self._has_found and sample.is_telling:
+                        return self._accepted(sample, sampler)
+                    best = sample if sample.is_informative else best
+                elif not best and not self._has_found and sample.is_informative:
                     best = sample
             if long >= _LONG_CALLS * self._effort or (
                 best and not self.flaw and number > _FUSSY_ROUNDS
             ):
                 break
-            recipe = self._next(draft, model, blamed, random, is_fresh=bool(long))
+            recipe = self._next(sampler, model, blamed, random, is_fresh=bool(long))
         return best
 
     @property
     def _effort(self) -> int:
         return 1 if self._has_found else _FIRST_EFFORT
 
-    def _accepted(self, sample: Sample, draft: Draft) -> Sample:
+    def _accepted(self, sample: Sample, sampler: Sampler) -> Sample:
         self._has_found = True
         if sample.profile is Profile.ORDINARY:
-            self.sizes += [size for size in draft.sizes if size not in self.sizes]
+            self.sizes += [size for size in sampler.sizes if size not in self.sizes]
         return sample
 
     def _next(
         self,
-        draft: Draft,
+        sampler: Sampler,
         model: Recipe,
         blamed: list[str],
         random: Random,
         is_fresh: bool,
     ) -> Recipe:
         """Other domains for the blamed tensors, and at times other sizes too."""
-        recipe, tastes = draft.recipe, dict(draft.recipe.tastes)
+        recipe, domain_choices = sampler.recipe, dict(sampler.recipe.domain_choices)
         for name in blamed:
             if self._has_found and recipe.round % 4 < 2:
-                tastes[name] = model.tastes.get(name, 0)
+                domain_choices[name] = model.domain_choices.get(name, 0)
             elif len(blamed) == 1 and not self._has_found:
-                tastes[name] = tastes.get(name, 0) + 1
+                domain_choices[name] = domain_choices.get(name, 0) + 1
             elif len(blamed) == 1 or random.random() < 0.6:
-                tastes[name] = random.randrange(random.choice((3, 60)))
+                domain_choices[name] = random.randrange(random.choice((3, 60)))
         if not (is_fresh or self.subject.is_composite or recipe.round % 3 == 2):
-            return replace(recipe, tastes=tastes)
-        free = {name: 1 for name in draft.guesses() if random.random() < 0.7}
+            return replace(recipe, domain_choices=domain_choices)
+        free = {name: 1 for name in sampler.guesses() if random.random() < 0.7}
         seed, retries = f"{model.seed}#{recipe.round}", {**model.retries, **free}
-        return replace(recipe, seed=seed, retries=retries, tastes=tastes)
+        return replace(
+            recipe, seed=seed, retries=retries, domain_choices=domain_choices
+        )
 
-    def screened(self, recipe: Recipe, random: Random) -> Draft:
+    def screened(self, recipe: Recipe, random: Random) -> Sampler:
         """Changes a size or a number at a time, and keeps what gets no less far."""
-        best = draft_of(self.subject, recipe)
+        best = sampler_for(self.subject, recipe)
         progress, problem = best.screen()
         for _ in range(self._effort * _REDRAWS):
             if not problem or not best.drawn:
@@ -149,16 +159,16 @@ class Search:
             names = random.choices(best.drawn, k=random.choice((1, 1, 2, 3)))
             retries = {name: random.getrandbits(30) for name in names}
             changed = replace(best.recipe, retries={**best.recipe.retries, **retries})
-            draft = draft_of(self.subject, changed)
-            reached, other = draft.screen()
+            sampler = sampler_for(self.subject, changed)
+            reached, other = sampler.screen()
             if reached >= progress or not other:
-                best, progress, problem = draft, reached, other
+                best, progress, problem = sampler, reached, other
         if problem:
             raise problem
         return best
 
-    def evaluated(self, draft: Draft) -> Sample:
-        subject, recipe, arguments = self.subject, draft.recipe, draft.arguments()
+    def evaluated(self, sampler: Sampler) -> Sample:
+        subject, recipe, arguments = self.subject, sampler.recipe, sampler.arguments()
         if subject.is_pointwise and len({t.shape for t in leaves(arguments)}) == 1:
             return _repaired(subject, recipe, arguments)
         return evaluated(subject, recipe, arguments)
@@ -169,20 +179,22 @@ class Search:
         if not subject.is_composite or not subject.has_entry or subject.op.inputs:
             return False
         try:
-            recording.both_ways(subject, sample.arguments, subject.call)
+            recording.run_forward_and_backward(subject, sample.arguments, subject.call)
         except REFUSALS as error:
             self.flaw = str(error).partition("\n")[0]
             return True
         return False
 
 
-def draft_of(subject: Subject, recipe: Recipe) -> Draft:
+def sampler_for(subject: OpUnderTest, recipe: Recipe) -> Sampler:
     if subject.is_pointwise:
-        return PointwiseDraft(subject, recipe)
-    return (CompositeDraft if subject.is_composite else KernelDraft)(subject, recipe)
+        return PointwiseSampler(subject, recipe)
+    return (CompositeSampler if subject.is_composite else KernelSampler)(
+        subject, recipe
+    )
 
 
-def evaluated(subject: Subject, recipe: Recipe, arguments: Arguments) -> Sample:
+def evaluated(subject: OpUnderTest, recipe: Recipe, arguments: Arguments) -> Sample:
     """Raises `Invalid` unless the op takes these.
 
     A composite's own checks say so, and Python or `reference` says what it gives.
@@ -197,20 +209,20 @@ def evaluated(subject: Subject, recipe: Recipe, arguments: Arguments) -> Sample:
     except Invalid:
         if not subject.is_composite or not subject.op.reference:
             raise
-        expected = references.standing_in(subject, arguments)
+        expected = references.expected_from_reference(subject, arguments)
     return Sample(recipe, arguments, expected)
 
 
-def _blamed(draft: Draft, invalid: Invalid) -> list[str]:
+def _blamed(sampler: Sampler, invalid: Invalid) -> list[str]:
     """The tensors that the failed statement depends on."""
     failed = invalid.statement
     values = failed.subscripts if isinstance(failed, ir.Access) else ()
     values = (failed.condition,) if isinstance(failed, ir.Check) else values
-    tensors = draft.subject.op.schema.tensors
-    return [t.name for t in tensors if t.name in draft.hints.sources(values)]
+    tensors = sampler.subject.op.schema.tensors
+    return [t.name for t in tensors if t.name in sampler.inferred.sources(values)]
 
 
-def _repaired(subject: Subject, recipe: Recipe, arguments: list[Any]) -> Sample:
+def _repaired(subject: OpUnderTest, recipe: Recipe, arguments: list[Any]) -> Sample:
     """Replaces the elements that a pointwise body refuses with others that it takes."""
     op, variant = subject.op, recipe.variant
     shape, rows = interpreted.elements(
@@ -231,4 +243,4 @@ def _repaired(subject: Subject, recipe: Recipe, arguments: list[Any]) -> Sample:
     results = interpreted.gathered(op, variant, shape, [valid[at] for at in picks])
     chosen = torch.tensor(picks, dtype=torch.int64)
     repaired = mapped(lambda tensor: tensor.flatten()[chosen].view(shape), arguments)
-    return Sample(recipe, repaired, expectations.of_cells(results))
+    return Sample(recipe, repaired, expectations.from_interpreter(results))

@@ -22,7 +22,7 @@ from opforge.frontend import syntax
 from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES
 from opforge.ir import builtins
 from opforge.spec.dtypes import BY_NAME, DType
-from opforge.testing.op_under_test import Arguments, Invalid, Subject
+from opforge.testing.op_under_test import Arguments, Invalid, OpUnderTest
 from opforge.testing.tensors import leaves, torch_dtype
 
 _MODULES = (torch, torch.nn.functional, torch.special, torch.linalg, torch.ops.aten)
@@ -57,7 +57,7 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def run(subject: Subject, arguments: Arguments) -> list[Any]:
+def run(subject: OpUnderTest, arguments: Arguments) -> list[Any]:
     """The results, each a tensor or a list of them, or `Invalid`."""
     first = leaves(arguments)[0].dtype
     try:
@@ -68,7 +68,7 @@ def run(subject: Subject, arguments: Arguments) -> list[Any]:
 
 
 @cache
-def _function(subject: Subject, first: torch.dtype) -> Callable[..., Any]:
+def _function(subject: OpUnderTest, first: torch.dtype) -> Callable[..., Any]:
     library, op = subject.library, subject.op
     names = _built_in() | {op.types[0].name: first}
     for name in library.overloads:

@@ -19,7 +19,7 @@ from opforge.ir.numbers import Number
 from opforge.spec.dtypes import DType
 from opforge.testing.generate import input_inference
 from opforge.testing.generate.search import Sample
-from opforge.testing.op_under_test import Arguments, Invalid, Subject
+from opforge.testing.op_under_test import Arguments, Invalid, OpUnderTest
 from opforge.testing.oracle import composites, interpreted
 from opforge.testing.oracle.rounding import Arithmetic
 from opforge.testing.tensors import leaves, mapped, on_host, widened
@@ -160,7 +160,7 @@ def _stepped(value: Any, direction: list[Tensor], distance: float) -> Any:
     return mapped(lambda x: x + distance * next(moves).to(x.dtype), value)
 
 
-def of_body(subject: Subject, sample: Sample) -> Differences:
+def of_body(subject: OpUnderTest, sample: Sample) -> Differences:
     wide = mapped(widened, sample.arguments)
     if subject.is_composite:
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opforge.testing.op_under_test import Arguments, Subject, Variant
+from opforge.testing.op_under_test import Arguments, OpUnderTest, Variant
 from opforge.testing.oracle import composites, interpreted
-from opforge.testing.oracle.interpreted import Cells
+from opforge.testing.oracle.interpreted import ResultValues
 from opforge.testing.oracle.rounding import Bounded, error_of
 from opforge.testing.tensors import leaves, mapped, on_host, torch_dtype
 
@@ -35,17 +35,20 @@ class Expected:
 
 
 def expected(
-    subject: Subject, variant: Variant, arguments: Arguments, is_literal: bool = True
+    subject: OpUnderTest,
+    variant: Variant,
+    arguments: Arguments,
+    is_literal: bool = True,
 ) -> Expected:
     """Raises `Invalid` for a call that the body refuses. See `Bounded` for the flag."""
     if subject.is_composite:
         return near(composites.run(subject, arguments), _COMPOSITE_ULPS)
     arithmetic = Bounded(is_literal and subject.is_literal)
     results = interpreted.run(subject.op, variant, arguments, arithmetic)
-    return replace(of_cells(results), is_doubtful=arithmetic.is_doubtful)
+    return replace(from_interpreter(results), is_doubtful=arithmetic.is_doubtful)
 
 
-def of_cells(results: Sequence[Cells]) -> Expected:
+def from_interpreter(results: Sequence[ResultValues]) -> Expected:
     values, errors = [], []
     for result in results:
         numbers = torch.tensor(result.values, dtype=torch_dtype(result.dtype))
@@ -81,7 +84,7 @@ def wrong(actual: Tensor, value: Tensor, error: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Difference:
     text: str
-    cell: tuple[int, ...] | None = None
+    index: tuple[int, ...] | None = None
 
 
 def difference(
@@ -99,13 +102,13 @@ def difference(
         if actual.shape != value.shape:
             shapes = f"{list(actual.shape)}, not {list(value.shape)}"
             return Difference(f"{name} has shape {shapes}")
-        if len(cells := wrong(actual, value, error).nonzero()):
-            cell = tuple(cells[0].tolist())
-            allowed = f" ± {error[cell].item():.2g}" if error[cell] else ""
+        if len(indices := wrong(actual, value, error).nonzero()):
+            index = tuple(indices[0].tolist())
+            allowed = f" ± {error[index].item():.2g}" if error[index] else ""
             return Difference(
-                f"{name}{list(cell) or ''} is {actual[cell].item()}, "
-                f"not {value[cell].item()}{allowed} "
-                f"({len(cells)} of {value.numel()} elements differ)",
-                cell,
+                f"{name}{list(index) or ''} is {actual[index].item()}, "
+                f"not {value[index].item()}{allowed} "
+                f"({len(indices)} of {value.numel()} elements differ)",
+                index,
             )
     return None

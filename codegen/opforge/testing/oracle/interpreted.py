@@ -27,7 +27,7 @@ from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 from opforge.testing.op_under_test import Arguments, Invalid, Variant
 from opforge.testing.oracle.axes import Axes, Placed
-from opforge.testing.oracle.rounding import Arithmetic, rough
+from opforge.testing.oracle.rounding import Arithmetic, approximate
 
 # These bound the time of a test, and keep an endless loop from reaching a kernel.
 _CALL_STEPS = 150_000
@@ -42,7 +42,7 @@ class TooLong(Invalid):
 
 
 @dataclass(frozen=True)
-class Cells:
+class ResultValues:
     """A result, as the interpreter's numbers."""
 
     dtype: DType
@@ -50,7 +50,7 @@ class Cells:
     values: Sequence[Number]
 
 
-class Machine(ShapedMachine):
+class TensorInterpreter(ShapedMachine):
     """Also knows the shapes of groups, and gives up after some steps."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Machine(ShapedMachine):
             self._values[var] = float(value) if var.type.is_float else value
         return self.block(function.body)
 
-    def result(self, name: str) -> Cells:
+    def result(self, name: str) -> ResultValues:
         placed, dtype = self._placed[name], self._variant.dtypes[name]
         flat = self.results()[name].flat()
         order = placed.order
@@ -81,7 +81,7 @@ class Machine(ShapedMachine):
             if (value := flat[position]) is None:
                 raise Invalid(f"an element of {name} is never written")
             values.append(self._cast(value, dtype))
-        return Cells(dtype, placed.shape, values)
+        return ResultValues(dtype, placed.shape, values)
 
     def _spend(self, steps: int) -> None:
         self._steps -= steps
@@ -91,7 +91,7 @@ class Machine(ShapedMachine):
     def _statement(self, statement: ir.Statement) -> None:
         try:
             if isinstance(statement, ir.Declare) and statement.buffer.base:
-                self._check_corner(statement.buffer)
+                self._check_subview(statement.buffer)
             super()._statement(statement)
         except (CheckFailed, OutOfRange, Unwritten) as error:
             raise Invalid(str(error), statement) from None
@@ -127,8 +127,8 @@ class Machine(ShapedMachine):
             self._placed[buffer.name] = self._axes.create(buffer, places, lengths)
         super()._declare(declared)
 
-    def _check_corner(self, corner: ir.Buffer) -> None:
-        for part, whole in zip(corner.groups, corner.root.groups, strict=True):
+    def _check_subview(self, subview: ir.Buffer) -> None:
+        for part, whole in zip(subview.groups, subview.root.groups, strict=True):
             if part and whole and not self._axes.is_within(part.number, whole.number):
                 raise Invalid(f"*{part.name} does not fit within *{whole.name}")
 
@@ -163,12 +163,12 @@ class Machine(ShapedMachine):
 
 def run(
     op: Op, variant: Variant, arguments: Arguments, arithmetic: Arithmetic
-) -> list[Cells]:
+) -> list[ResultValues]:
     """The results of a call with CPU tensors, or `Invalid`."""
     if isinstance(variant.code, Program):
-        machine = Machine(variant, arguments, arithmetic, _CALL_STEPS)
-        machine.block(variant.code.body)
-        return [machine.result(result.name) for result in op.schema.results]
+        interpreter = TensorInterpreter(variant, arguments, arithmetic, _CALL_STEPS)
+        interpreter.block(variant.code.body)
+        return [interpreter.result(result.name) for result in op.schema.results]
     shape, rows = elements(op, variant, arguments, arithmetic)
     valid = []
     for row in rows:
@@ -180,10 +180,12 @@ def run(
 
 def gathered(
     op: Op, variant: Variant, shape: tuple[int, ...], rows: list[list[Number]]
-) -> list[Cells]:
+) -> list[ResultValues]:
     """The results of a pointwise op, from those of each element."""
     dtype, count = _result_dtype(op, variant), len(op.schema.results)
-    return [Cells(dtype, shape, [row[at] for row in rows]) for at in range(count)]
+    return [
+        ResultValues(dtype, shape, [row[at] for row in rows]) for at in range(count)
+    ]
 
 
 def elements(
@@ -207,14 +209,16 @@ def elements(
             given[position] = value
         steps = _ELEMENT_STEPS >> min(long, _HALVINGS)
         try:
-            results = Machine(variant, given, arithmetic, steps).element(function)
+            results = TensorInterpreter(variant, given, arithmetic, steps).element(
+                function
+            )
         except Invalid as invalid:
             long += isinstance(invalid, TooLong)
             rows.append(invalid)
         else:
             row = [arithmetic.cast(result, dtype) for result in results]
             rows.append(
-                [rough(0, math.inf)] * len(row) if arithmetic.is_doubtful else row
+                [approximate(0, math.inf)] * len(row) if arithmetic.is_doubtful else row
             )
         arithmetic.is_doubtful = False
     return shape, rows

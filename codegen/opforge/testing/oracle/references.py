@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opforge.frontend import syntax
-from opforge.testing.op_under_test import Arguments, Invalid, Subject
+from opforge.testing.op_under_test import Arguments, Invalid, OpUnderTest
 from opforge.testing.oracle import expectations
 from opforge.testing.oracle.expectations import Expected
 from opforge.testing.tensors import leaves, mapped, moved, widened
@@ -20,7 +20,7 @@ _CLOSENESS = 2e-5
 _HALF_ULPS = 4
 
 
-def evaluate(subject: Subject, arguments: Arguments) -> list[Tensor]:
+def evaluate(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
     """Raises `Invalid` if the reference does not take these."""
     assert subject.op.reference
     statements = syntax.parse(subject.op.reference).statements
@@ -40,7 +40,7 @@ def evaluate(subject: Subject, arguments: Arguments) -> list[Tensor]:
         raise Invalid(f"{type(error).__name__}: {error}") from None
 
 
-def readings(subject: Subject, arguments: Arguments) -> list[list[Tensor]]:
+def readings(subject: OpUnderTest, arguments: Arguments) -> list[list[Tensor]]:
     """In float64 and at the arguments' own dtypes, as far as it takes them."""
     found, refusals = [], []
     for given in (mapped(widened, arguments), arguments):
@@ -63,7 +63,7 @@ def slack(value: Tensor, dtype: torch.dtype) -> Tensor:
     return closeness * (sizes + sizes.median() + info.tiny)
 
 
-def standing_in(subject: Subject, arguments: Arguments) -> Expected:
+def expected_from_reference(subject: OpUnderTest, arguments: Arguments) -> Expected:
     """For a composite body that Python cannot run."""
     values = expectations.near(evaluate(subject, moved(arguments, "cpu")), 0).values
     return Expected(values, [slack(value, value.dtype) for value in values])

@@ -22,11 +22,11 @@ _EPSILON = {dtype: torch.finfo(torch_dtype(dtype)).eps for dtype in FLOATS}
 _TINY = {dtype: torch.finfo(torch_dtype(dtype)).tiny for dtype in FLOATS}
 
 
-class Rough(float):
+class Approximate(float):
     error: float
 
 
-class Total(Rough):
+class Total(Approximate):
     """A sum so far. Its error holds for any order of its terms."""
 
     inherited: float
@@ -34,16 +34,16 @@ class Total(Rough):
     terms: int
 
 
-def rough(value: Number, error: float) -> Number:
+def approximate(value: Number, error: float) -> Number:
     if not error:
         return float(value)
-    found = Rough(value)
+    found = Approximate(value)
     found.error = error
     return found
 
 
 def error_of(value: Number) -> float:
-    return value.error if isinstance(value, Rough) else 0.0
+    return value.error if isinstance(value, Approximate) else 0.0
 
 
 class Arithmetic:
@@ -81,9 +81,13 @@ class Bounded(Arithmetic):
             gap = abs(values[0] - values[-1]) if len(values) == 2 else math.inf
             self.is_doubtful |= any(errors) and gap <= 2 * sum(errors)
             return result
-        error = _carried(builtin, values, errors, result, dtype) if any(errors) else 0.0
+        error = (
+            _propagated_error(builtin, values, errors, result, dtype)
+            if any(errors)
+            else 0.0
+        )
         if not math.isfinite(result):
-            return rough(result, error)
+            return approximate(result, error)
         unit = _EPSILON[dtype] * abs(result)
         if builtin.is_approximate:
             # At its roots, every library's lgamma has an absolute error.
@@ -91,7 +95,7 @@ class Bounded(Arithmetic):
             error += _MATHS_ULPS * (unit + floor)
         elif error or not self._is_literal:
             error += unit + (_TINY[dtype] * _EPSILON[dtype] if error else 0)
-        return rough(result, error)
+        return approximate(result, error)
 
     def accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
         if not dtype.is_float or way in builtins.EXTREMES:
@@ -99,7 +103,9 @@ class Bounded(Arithmetic):
         if way is not builtins.ADD or not all(map(math.isfinite, terms)):
             result = self.apply(way, terms, dtype)
             own = 2 * _EPSILON[dtype] * abs(result) + _TINY[dtype]
-            return rough(result, error_of(result) + (own if own < math.inf else 0))
+            return approximate(
+                result, error_of(result) + (own if own < math.inf else 0)
+            )
         old, term = terms
         total = Total(way.evaluate(terms, dtype))
         total.inherited, total.mass, total.terms = (
@@ -122,14 +128,14 @@ class Bounded(Arithmetic):
             return result
         if not self._is_literal and math.isfinite(result):
             spread += _EPSILON[to] * (abs(result) + _TINY[to])
-        return rough(result, math.inf if error == math.inf else spread)
+        return approximate(result, math.inf if error == math.inf else spread)
 
     def reloaded(self, value: Number, dtype: DType) -> Number:
         if isinstance(value, Total):
             return value
         stored = self.cast(value, dtype)
         error = max(error_of(value), error_of(stored) + _spread(value, [stored]))
-        return rough(value, error)
+        return approximate(value, error)
 
 
 def _around(value: Number, error: float) -> tuple[float, float]:
@@ -146,7 +152,7 @@ def _spread(value: Number, others: Iterable[Number]) -> float:
     return worst
 
 
-def _carried(
+def _propagated_error(
     builtin: Builtin,
     values: list[Number],
     errors: list[float],

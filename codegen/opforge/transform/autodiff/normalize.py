@@ -101,7 +101,9 @@ def _count_early_exit_loops(block: ir.Block) -> ir.Block:
         if isinstance(statement, ir.Loop) and statement.over:
             counter, *carried = statement.carried
             arithmetic = Arithmetic(builder, DType.i64)
-            span = grids.counted(arithmetic, Range(*statement.over), counter.name)
+            span = grids.to_counted_loop(
+                arithmetic, Range(*statement.over), counter.name
+            )
             body = _count_early_exit_loops(statement.body)
             later = tuple(ir.Var(var.name, var.type) for var in carried)
             sides = replace(body, yields=body.yields[1:]), ir.Block((), tuple(carried))
@@ -228,12 +230,12 @@ def _serialize_non_sums(work: ir.Block, active: frozenset[Location]) -> ir.Block
 
 def _has_disjoint_slices(loop: ir.For, store: ir.Store) -> bool:
     """Whether each iteration accesses only its own slice of the store's buffer."""
-    cells = [
+    accessed = [
         access.subscripts
         for access in ir.within(loop)
         if isinstance(access, ir.Access) and access.buffer.root is store.buffer.root
     ]
-    return any(set(axis) == {loop.index} for axis in zip(*cells, strict=True))
+    return any(set(axis) == {loop.index} for axis in zip(*accessed, strict=True))
 
 
 def _hoist_input_loads(work: ir.Block, inputs: Collection[ir.Buffer]) -> ir.Block:
