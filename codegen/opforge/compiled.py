@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from opforge.frontend.composite import context
-from opforge.ir.programs import Kernel, Program, ShapedKernel
-from opforge.pipeline import ShapedPlan
+from opforge.ir.plans import Cut, PointwisePlans, ShapedPlans
+from opforge.ir.programs import Kernel, ShapedKernel
 from opforge.spec.declarations import Op
 from opforge.transform.autodiff.formulas import Derivatives
 from opforge.transform.autodiff.tensor_formulas import TensorDerivatives
-
-Plans: TypeAlias = Mapping[Program, ShapedPlan]
 
 
 @dataclass(frozen=True)
 class PointwiseOp:
     forward: Kernel
     derivatives: Derivatives | None
+    plans: PointwisePlans
 
     @property
     def op(self) -> Op:
@@ -29,8 +28,10 @@ class PointwiseOp:
 @dataclass(frozen=True)
 class ShapedOp:
     kernel: ShapedKernel
-    plans: Plans
+    plans: ShapedPlans
     derivatives: TensorDerivatives | None
+    cuts: Sequence[Cut]
+    """The ways in which it can be sharded."""
 
     @property
     def op(self) -> Op:

@@ -1,252 +1,274 @@
-"""Takes a shaped kernel from what it means to the stages that compute it."""
+"""Every pass, in order: from what an op means to the program that is printed.
+
+A shaped kernel goes through four phases:
+
+1. `plan_shaped` partitions it into host code and stages, and resolves collisions.
+2. `_optimize` makes the stages safe, and improves them for any back end.
+3. `_plan_for_cpu` and `_plan_for_gpu` schedule the scatters, and `_schedule` the rest.
+4. `_lower_for_cpu` and `_lower_for_gpu` compile each stage into its versions.
+
+A pointwise op needs only `plan_pointwise`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import combinations
+from functools import cached_property, partial
 
 from opforge import ir
-from opforge.analysis.accesses import Site, can_fail, sites, stores
-from opforge.analysis.dependence import are_alternatives, never_meet
+from opforge.analysis.accesses import can_fail, stores
+from opforge.analysis.cost import block_cost
 from opforge.analysis.symbolic_int import Algebra
-from opforge.analysis.vector_axes import Surveyed, surveyed
-from opforge.ir import builder as build
+from opforge.analysis.uniformity import Uniformity
+from opforge.analysis.vector_axes import choose_schedule
 from opforge.ir.builtins import Target
-from opforge.ir.programs import Program
-from opforge.loops import materialize, rfactor, rfactor_columns
-from opforge.lower import (
-    bounds,
-    definite_init,
-    dynamic_shapes,
-    hoist_checks,
-    in_place,
-    init_elision,
+from opforge.ir.plans import Launches, PointwisePlan, PointwisePlans, ShapedPlan
+from opforge.ir.programs import Kernel, Program
+from opforge.loops.materialize import materialize_subscripts
+from opforge.loops.rfactor import split_reductions
+from opforge.loops.rfactor_columns import split_column_sums
+from opforge.lower import dynamic_shapes, init_elision
+from opforge.lower.bounds import insert_bounds_checks
+from opforge.lower.definite_init import ensure_initialized, host_checks
+from opforge.lower.hoist_checks import hoist_checks
+from opforge.lower.in_place import overwrite_target
+from opforge.lower.partition import (
+    drop_unused_axes,
+    hoist_invariants,
+    map_stages,
     partition,
-    shape_function,
 )
-from opforge.opt import tail_merge
+from opforge.lower.shape_function import Symbols, extract_shape_function
 from opforge.opt.dce import prune
-from opforge.reduce import collisions, strategy
-from opforge.reduce.partial_upcast import Reach, reach
-from opforge.spec import forms
+from opforge.opt.licm import hoist_block
+from opforge.opt.tail_merge import merge_tails
+from opforge.reduce import strategy, upcast
+from opforge.reduce.collisions import resolve_collisions
+from opforge.reduce.partial_upcast import find_partial_upcast
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.diagnostics import Diagnostic
-from opforge.spec.dtypes import DType
-from opforge.target import broadcast_index, fault_attribution, fault_tolerance
-from opforge.target.narrow_indices import Narrowing
+from opforge.target import pointwise, vectorize
+from opforge.target.allocate import allocate_scratch, promote_to_shared_memory
+from opforge.target.broadcast_index import version_broadcast_index
+from opforge.target.fault_attribution import mark_untraced_checks
+from opforge.target.fault_tolerance import InitialState, tolerate_faults
+from opforge.target.launch_info import describe_launch
+from opforge.target.lower_reductions import lower_reductions
+from opforge.target.narrow_indices import bound_indices, narrow_indices
+from opforge.target.predicate import predicate, predicate_version
+from opforge.target.prefetch import prefetch_indexed_rows, prefetch_next_row
+from opforge.target.raw_copies import mark_raw_copies
+from opforge.target.register_pressure import serialize_lanes
+from opforge.target.speculation import speculate
+from opforge.target.vectorize import map_versions
+from opforge.target.version_loops import version_loops_on_cpu, version_loops_on_gpu
+from opforge.transform.autodiff.formulas import Derivatives
+from opforge.transform.autodiff.masked_ops import masked_schema
+
+_ALL, _ROWS = tuple(ir.VersionKind), (ir.VersionKind.ROWS,)
 
 
-@dataclass(frozen=True)
-class Launches:
-    """What one back end runs."""
-
-    host: ir.Block
-    """What launches the stages. Their hints end with the terms of `Narrowing`."""
-    widened: frozenset[ir.Buffer]
-    """What accumulates in memory, and so stays f32 until the end if it is a half."""
-    can_fail: bool
-    """Whether it may stop after it has begun to write."""
-    stakes: fault_tolerance.Stakes
-    can_overwrite: bool
-    """Whether the in-place form needs no temporary."""
-    reach: Reach | None = None
-
-    @property
-    def routines(self) -> set[str]:
-        """What it calls in the runtime."""
-        return {s.name for s in ir.walk(self.host) if isinstance(s, ir.Routine)}
-
-    @property
-    def can_vary(self) -> bool:
-        return strategy.can_vary(*self.host.statements)
-
-
-@dataclass(frozen=True)
-class ShapedPlan:
-    shapes: ir.Block
-    """The checks and declarations, which also run on meta tensors."""
-    launches: Mapping[Target, Launches]
-
-
-def plan(op: Op, program: Program) -> ShapedPlan:
+def plan_shaped(op: Op, program: Program) -> ShapedPlan:
     sizes = program.sizes
-    body = partition.divide(program.body)
-    shapes = shape_function.shape_function(body, sizes)
+    body = partition(program.body)
+
+    shapes = extract_shape_function(body, sizes)
+    is_dynamic = bool(dynamic_shapes.unknown_results(shapes))
     if Autogen.INPLACE in op.autogen:
         dynamic_shapes.refuse_in_place(shapes)
-    if op.handwritten and dynamic_shapes.unknown_results(shapes):
+    if op.handwritten and is_dynamic:
         message = "the results of a hand-written kernel cannot have sizes from data"
         raise Diagnostic(op.handwritten[0].span, message)
-    checked = definite_init.host_checks(body)
-    bodies = collisions.resolved(definite_init.filled(body, sizes), sizes)
-    cpu = gpu = _common(op, program, bodies[Target.SIMD], checked)
+
+    checked = host_checks(body)
+    body = ensure_initialized(body, sizes)
+    bodies = resolve_collisions(body, sizes)
+    cpu = gpu = _optimize(op, program, bodies[Target.SIMD], checked)
     if bodies[Target.CUDA] is not bodies[Target.SIMD]:
-        gpu = _common(op, program, bodies[Target.CUDA], checked)
-    launches = {Target.SIMD: cpu.on_cpu(), Target.CUDA: gpu.on_gpu(checked)}
-    return ShapedPlan(shapes, launches)
-
-
-def _common(
-    op: Op, program: Program, body: ir.Block, checked: list[ir.Expr]
-) -> _Common:
-    """The passes that are the same for both back ends."""
-    sizes = program.sizes
-    widened = _accumulated_in_memory(body, sizes)
-    body = materialize.tabulated(body, sizes)
-    body = bounds.checked(body, sizes)
-    body = partition.each(
-        dynamic_shapes.before_any(body, _without_host_checks), partition.trimmed
-    )
-    body = init_elision.fused(body, sizes, checked)
-    if stripped := rfactor_columns.in_strips(body, sizes):
-        body = init_elision.fused(stripped, sizes, checked)
-        widened &= {s.buffer.root for s in stores(*body.statements) if s.combine}
-    started = {
-        fill.buffer for fill in map(init_elision.Fill.of, body.statements) if fill
+        gpu = _optimize(op, program, bodies[Target.CUDA], checked)
+    launches = {
+        Target.SIMD: _plan_for_cpu(cpu),
+        Target.CUDA: _plan_for_gpu(gpu, checked),
     }
-    direct = _overwriting(op, program, body)
-    body = partition.each(
-        partition.each(direct or body, tail_merge.paired), partition.hoisted
-    )
-    body = partition.each(
-        init_elision.unless_replaced(body, sizes), init_elision.by_torch
-    )
-    stakes = fault_tolerance.Stakes.of(
-        op, program.buffers, frozenset(program.buffers) - started
-    )
-    return _Common(op, program, body, widened, stakes, direct is not None)
+    symbolic = Symbols(shapes, op.symbolic_arguments)
+    return ShapedPlan(shapes, symbolic, is_dynamic, launches)
+
+
+def _optimize(
+    op: Op, program: Program, body: ir.Block, checked: list[ir.Expr]
+) -> _Optimized:
+    """`checked` holds on the host."""
+    sizes = program.sizes
+    widened = upcast.accumulated_in_memory(body, sizes)
+    body = materialize_subscripts(body, sizes)
+    body = insert_bounds_checks(body, sizes)
+    body = dynamic_shapes.drop_shape_checks(body)
+    body = map_stages(body, drop_unused_axes)
+    body = init_elision.fuse_fills(body, sizes, checked)
+    if split := split_column_sums(body, sizes):
+        body = init_elision.fuse_fills(split, sizes, checked)
+        widened &= {s.buffer.root for s in stores(*body.statements) if s.combine}
+    initial_state = InitialState.of(op, program, body)
+    direct = overwrite_target(op, program, body)
+    body = map_stages(direct or body, merge_tails)
+    body = map_stages(body, hoist_invariants)
+    body = init_elision.skip_overwritten_fills(body, sizes)
+    body = map_stages(body, init_elision.delegate_fill)
+    return _Optimized(op, program, body, widened, initial_state, direct is not None)
+
+
+def _plan_for_cpu(given: _Optimized) -> Launches:
+    host, widened = given.body, given.widened
+    fails = can_fail(*host.statements)
+    if given.can_overwrite and fails and (checked_first := hoist_checks(host)):
+        host, fails = checked_first, False
+    if strategy.scatters(*host.statements):
+        host = strategy.schedule_scatters_on_cpu(host)
+    else:
+        host = map_stages(host, version_broadcast_index)
+    host = given.schedule(host)
+    partial_upcast = find_partial_upcast(given.op, given.program.body, host, widened)
+    host = _lower_for_cpu(host, has_upcasts=bool(widened))
+    varies = strategy.can_vary(*host.statements)
+    return Launches(host, widened, fails, given.can_overwrite, varies, partial_upcast)
+
+
+def _plan_for_gpu(given: _Optimized, checked: list[ir.Expr]) -> Launches:
+    host, widened, program = given.body, given.widened, given.program
+    fails = can_fail(*host.statements)
+    if any(b.role is ir.Role.RESULT and b.type.is_float for b in program.buffers):
+        host = mark_untraced_checks(host)
+    if strategy.scatters(*host.statements):
+        atomics = given.op.allows_atomics
+        host = strategy.schedule_scatters_on_gpu(host, program.sizes, checked, atomics)
+        widened = frozenset(w for w in widened if not upcast.is_updated_once(host, w))
+    host = given.schedule(host)
+    host = _lower_for_gpu(host, given.initial_state)
+    varies = strategy.can_vary(*host.statements)
+    return Launches(host, widened, fails, given.can_overwrite, varies)
+
+
+def _schedule(op: Op, host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+    algebra = Algebra.of(host, sizes, wraps=True)
+
+    def choose(stage: ir.Stage) -> list[ir.Statement]:
+        schedule = choose_schedule(algebra, stage, frozenset(op.layouts))
+        if op.is_rare:  # The scalar version alone compiles several times faster.
+            schedule = replace(schedule, vector_axes=(), row_loops=frozenset())
+        return [replace(stage, schedule=schedule)]
+
+    host = map_stages(host, choose)
+    if not op.is_rare:
+        host = map_stages(host, split_reductions)
+    host = map_stages(host, hoist_invariants)
+    host = map_stages(host, bound_indices)
+    return prune(host)
+
+
+def _lower_for_cpu(host: ir.Block, *, has_upcasts: bool) -> ir.Block:
+    host = allocate_scratch(host)
+    host = map_stages(host, vectorize.create_versions)
+    host = map_versions(host, lower_reductions, _ALL)
+    host = map_versions(host, vectorize.fuse_row_loops, _ROWS)
+    host = map_versions(host, vectorize.vectorize_loops, _ROWS)
+    host = map_stages(host, vectorize.vectorize_axes_on_cpu)
+    host = map_versions(host, narrow_indices)
+    host = map_versions(host, predicate_version)
+    host = map_versions(host, version_loops_on_cpu)
+    host = map_versions(host, prefetch_indexed_rows)
+    if not has_upcasts:
+        host = map_versions(host, mark_raw_copies)
+    return map_stages(host, partial(describe_launch, target=Target.SIMD))
+
+
+def _lower_for_gpu(host: ir.Block, state: InitialState) -> ir.Block:
+    host = allocate_scratch(host)
+    host = map_stages(host, vectorize.create_versions)
+    host = map_versions(host, partial(tolerate_faults, initial=state), _ALL)
+    host = map_versions(host, lower_reductions, _ALL)
+    host = map_versions(host, vectorize.fuse_row_loops, _ROWS)
+    host = map_versions(host, vectorize.elect_leader, _ROWS)
+    host = map_versions(host, vectorize.vectorize_loops, _ROWS)
+    host = map_stages(host, vectorize.vectorize_axes_on_gpu)
+    host = map_versions(host, narrow_indices)
+    host = map_versions(host, predicate_version)
+    host = map_versions(host, version_loops_on_gpu, _ROWS)
+    host = map_versions(host, serialize_lanes)
+    host = map_versions(host, prefetch_next_row, _ROWS)
+    host = map_stages(host, promote_to_shared_memory)
+    host = map_versions(host, speculate)
+    describe = partial(describe_launch, target=Target.CUDA, keeps_target=state.is_kept)
+    return map_stages(host, describe)
 
 
 @dataclass
-class _Common:
-    """A body at the point where the back ends part."""
+class _Optimized:
+    """A kernel at the point where the back ends part."""
 
     op: Op
     program: Program
     body: ir.Block
     widened: frozenset[ir.Buffer]
-    stakes: fault_tolerance.Stakes
+    initial_state: InitialState
     can_overwrite: bool
 
-    def on_cpu(self) -> Launches:
-        fails, direct = can_fail(*self.body.statements), self.can_overwrite
-        validated = hoist_checks.validated(self.body) if direct and fails else None
-        host = validated or self.body
-        if strategy.scatters(*host.statements):
-            host = strategy.on_cpu(host)
-        else:
-            host = partition.each(host, broadcast_index.by_rows)
-        host = self._finished(host)
-        reached = reach(self.op, self.program.body, host, self.widened)
-        fails = fails and not validated
-        return Launches(host, self.widened, fails, self.stakes, direct, reached)
-
-    def on_gpu(self, checked: list[ir.Expr]) -> Launches:
-        """`checked` holds on the host."""
-        host, widened = self.body, self.widened
-        results = (b for b in self.program.buffers if b.role is ir.Role.RESULT)
-        if any(result.type.is_float for result in results):
-            host = fault_attribution.classified(host)
-        if strategy.scatters(*host.statements):
-            sizes, atomics = self.program.sizes, self.op.allows_atomics
-            host = strategy.on_gpu(host, sizes, checked, atomics)
-            widened = frozenset(w for w in widened if not _is_updated_once(host, w))
-        host, fails = self._finished(host), can_fail(*self.body.statements)
-        return Launches(host, widened, fails, self.stakes, self.can_overwrite)
-
-    def _finished(self, host: ir.Block) -> ir.Block:
+    def schedule(self, host: ir.Block) -> ir.Block:
+        """Most bodies come through both back ends unchanged, and are scheduled once."""
         if _stages(host) == _stages(self.body):
-            return self._shared
-        return _finished(self.op, host, self.program.sizes)
+            return self._scheduled
+        return _schedule(self.op, host, self.program.sizes)
 
     @cached_property
-    def _shared(self) -> ir.Block:
-        """Most bodies come through both back ends unchanged."""
-        return _finished(self.op, self.body, self.program.sizes)
+    def _scheduled(self) -> ir.Block:
+        return _schedule(self.op, self.body, self.program.sizes)
 
 
 def _stages(body: ir.Block) -> list[ir.Stage]:
     return [statement for statement in ir.walk(body) if isinstance(statement, ir.Stage)]
 
 
-def _finished(op: Op, body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
-    """Tells each stage what may run as lanes, and what the launcher must know."""
-    algebra = Algebra.of(body, sizes, wraps=True)
-    free_layouts = frozenset(op.layouts)
-    body = partition.each(body, lambda s: [surveyed(algebra, s, free_layouts)])
-    body = partition.each(body, _without_lanes if op.is_rare else _split)
-    return prune(partition.each(partition.each(body, partition.hoisted), _with_fit))
+def plan_pointwise(forward: Kernel, derivatives: Derivatives | None) -> PointwisePlans:
+    """Each kernel for the CPU and CUDA, and the formulas also as tensor ops."""
+    compiled = [forward, derivatives.fused] if derivatives else [forward]
+    recorded = derivatives.as_tensor_ops if derivatives else []
+    plans = {}
+    for kernels, targets in (
+        (compiled, (Target.SIMD, Target.CUDA)),
+        (recorded, (Target.TENSOR,)),
+    ):
+        functions = {v.function.body: v.function for k in kernels for v in k.variants}
+        for body, function in functions.items():
+            for target, plan in zip(
+                targets, plan_function(function, targets), strict=True
+            ):
+                plans[body, target] = plan
+    return plans
 
 
-def _without_host_checks(body: ir.Block) -> ir.Block:
-    """Drops what the shape function has done by the time that a kernel runs."""
-    statements = (
-        ir.map_blocks(s, _without_host_checks) if not isinstance(s, ir.Stage) else s
-        for s in body.statements
-        if not isinstance(s, ir.Check)
-        and not (isinstance(s, ir.Declare) and s.buffer.slot >= 0)
-    )
-    return ir.Block(tuple(statements), body.yields)
-
-
-def _accumulated_in_memory(
-    body: ir.Block, sizes: frozenset[ir.Var]
-) -> frozenset[ir.Buffer]:
-    algebra = Algebra.of(body, sizes, wraps=True)
-    adding = [
-        site
-        for site in sites(body)
-        if isinstance(site.access, ir.Store) and site.access.combine
-    ]
-    roots = {store.buffer.root for store in stores(*body.statements) if store.combine}
-    return frozenset(
-        root
-        for root in roots
-        if root.type is DType.f32
-        and not never_meet(algebra, [s for s in adding if s.access.buffer.root is root])
-    )
-
-
-def _is_updated_once(body: ir.Block, root: ir.Buffer) -> bool:
-    """Whether the schedules that sum a cell's terms apart have left one update."""
-    adding: list[Site] = []
-    for site in sites(body):
-        store = site.access
-        if isinstance(store, ir.Store) and store.combine and store.buffer.root is root:
-            around = (step.statement for step in site.path)
-            is_repeated = any(isinstance(s, ir.For | ir.Loop) for s in around)
-            if is_repeated or store.collides or store.is_atomic:
-                return False
-            adding.append(site)
-    return all(are_alternatives(*pair) for pair in combinations(adding, 2))
-
-
-def _overwriting(op: Op, program: Program, body: ir.Block) -> ir.Block | None:
-    if Autogen.INPLACE not in op.autogen:
-        return None
-    named = {buffer.name: buffer.root for buffer in program.buffers}
-    target, result = forms.target(op.schema), op.schema.results[0]
-    return in_place.overwriting(
-        body, program.sizes, named[target.name], named[result.name]
-    )
-
-
-def _split(stage: ir.Stage) -> list[ir.Statement]:
-    assert isinstance(stage, Surveyed)
-    return rfactor.split(stage)
-
-
-def _without_lanes(stage: ir.Stage) -> list[ir.Statement]:
-    """Leaves a stage its scalar form alone, which compiles several times faster."""
-    assert isinstance(stage, Surveyed)
-    return [replace(stage, survey=replace(stage.survey, dense=(), rows=frozenset()))]
-
-
-def _with_fit(stage: ir.Stage) -> list[ir.Statement]:
-    builder = build.Builder(binds_reads=True)
-    extents = tuple(builder.bind(extent, "extent") for extent in stage.extents)
-    stage = replace(stage, extents=extents)
-    terms = Narrowing(stage).terms()
-    return [*builder.statements, replace(stage, hints=(*stage.hints, *terms))]
+def plan_function(
+    function: ir.Function, targets: Iterable[Target]
+) -> Iterator[PointwisePlan]:
+    inputs = function.inputs
+    prologue, hoisted = hoist_block(function.body, inputs.values())
+    cost = block_cost(hoisted)
+    for target in targets:
+        body = hoisted
+        if target in pointwise.SKIP_ABOVE:
+            uniformity = Uniformity(body, inputs.values())
+            body = predicate(body, uniformity, pointwise.SKIP_ABOVE[target])
+            body = prune(body)
+        read = set(ir.free_variables(body))
+        calls = (s for s in ir.walk(body) if isinstance(s, ir.Invoke))
+        masked = (call.op for call in calls if call.where is not ir.TRUE)
+        yield PointwisePlan(
+            function.dtype,
+            prologue,
+            {position: var for position, var in inputs.items() if var in read},
+            body,
+            Uniformity(body, inputs.values()),
+            can_fail(*body.statements),
+            pointwise.grain(cost),
+            is_heavy=cost > pointwise.HEAVY_COST,
+            masked={op: masked_schema(op.schema) for op in masked},
+        )

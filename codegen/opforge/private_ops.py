@@ -8,10 +8,12 @@ from opforge import ir
 from opforge.compiled import PointwiseOp
 from opforge.frontend.environment import Environment
 from opforge.ir.builtins import Builtin, Target
+from opforge.ir.programs import Kernel
+from opforge.pipeline import plan_pointwise
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Report
-from opforge.target.pointwise import plan
 from opforge.transform.autodiff import builtin_op, masked_ops
+from opforge.transform.autodiff.formulas import Derivatives
 
 
 def private_ops(
@@ -23,12 +25,12 @@ def private_ops(
     while waiting := [op for op in environment.library.ops if op in called - masked]:
         for op in waiting:
             masked.add(op)
-            yield (made := PointwiseOp(*masked_ops.define(environment, op, report)))
+            yield (made := _planned(*masked_ops.define(environment, op, report)))
             called.update(_callees(made))
 
     builtins = {each for each in called if isinstance(each, Builtin)}
     while builtins:
-        made = PointwiseOp(*builtin_op.define(sorted(builtins, key=repr)))
+        made = _planned(*builtin_op.define(sorted(builtins, key=repr)))
         further = {each for each in _callees(made) if isinstance(each, Builtin)}
         if further <= builtins:
             yield made
@@ -36,22 +38,21 @@ def private_ops(
         builtins |= further
 
 
+def _planned(forward: Kernel, derivatives: Derivatives | None) -> PointwiseOp:
+    return PointwiseOp(forward, derivatives, plan_pointwise(forward, derivatives))
+
+
 def _callees(op: PointwiseOp) -> Iterator[Builtin | Op]:
     """The built-ins that it applies to tensors, and the ops that it calls masked."""
     if not op.derivatives:
         return
     yield builtin_op.IDENTITY
-    kernels = op.derivatives.as_tensor_ops
-    functions = {v.function.body: v.function for k in kernels for v in k.variants}
-    for function in functions.values():
-        planned = plan(function, Target.TENSOR)
-        for statement in ir.walk(planned.body):
-            if isinstance(statement, ir.Invoke) and statement.where is not ir.TRUE:
-                yield statement.op
-        for expr in ir.subexpressions(*ir.all_expressions(planned.body)):
+    for plan in (p for (_, target), p in op.plans.items() if target is Target.TENSOR):
+        yield from plan.masked
+        for expr in ir.subexpressions(*ir.all_expressions(plan.body)):
             if (
                 isinstance(expr, ir.Call)
                 and expr.builtin.is_dispatched(expr.type)
-                and planned.uniformity.varies(expr)
+                and plan.varying.varies(expr)
             ):
                 yield expr.builtin

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opforge import private_ops
+from opforge.analysis.sharding import cuts
 from opforge.analysis.uniformity import check_calls
-from opforge.compiled import CheckedOp, CompositeOp, Plans, PointwiseOp, ShapedOp
+from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.emit import output, package
 from opforge.frontend import inputs
 from opforge.frontend.composite.programs import Programs
 from opforge.frontend.environment import Environment, environment
 from opforge.frontend.kernel.variants import lower_kernel
 from opforge.frontend.scalar.variants import lower_op
+from opforge.ir.plans import ShapedPlans
 from opforge.ir.programs import ShapedKernel
 from opforge.lower import index_widths
-from opforge.pipeline import plan
+from opforge.pipeline import plan_pointwise, plan_shaped
 from opforge.spec import limits
 from opforge.spec.declarations import BodyKind, Library, Op
 from opforge.spec.diagnostics import Report
@@ -43,7 +45,7 @@ def _checked(library: Library, report: Report) -> Iterator[CheckedOp]:
     kernels: dict[Op, ShapedKernel] = {}
     for op in (op for op in library.ops if op.kind is BodyKind.KERNEL):
         with report.recovering(), limits.enforced(op):
-            kernels[op] = index_widths.shared(lower_kernel(names, op, report))
+            kernels[op] = index_widths.share_programs(lower_kernel(names, op, report))
             names.floats[op] = kernels[op].floats
     pointwise: list[PointwiseOp] = []
     for op in library.ops:
@@ -72,7 +74,7 @@ def _check_pointwise(names: Environment, op: Op, report: Report) -> PointwiseOp:
     for kernel in derivatives.as_tensor_ops if derivatives else ():
         for variant in kernel.variants:
             check_calls(variant.function)
-    return PointwiseOp(forward, derivatives)
+    return PointwiseOp(forward, derivatives, plan_pointwise(forward, derivatives))
 
 
 def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[ShapedOp]:
@@ -81,13 +83,15 @@ def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[ShapedOp]:
     (_, formulas), *derived = differentiate_kernel(programs, kernel)
     unstated = programs.environment.library.unstated(op)
     with asking_for_entry(op, (t for t in unstated if t.name in kernel.floats)):
-        private = [ShapedOp(each, _plans(each), own) for each, own in derived]
-    return [ShapedOp(kernel, plans, formulas), *private]
+        private = [
+            ShapedOp(each, _plans(each), own, cuts(each)) for each, own in derived
+        ]
+    return [ShapedOp(kernel, plans, formulas, cuts(kernel)), *private]
 
 
-def _plans(kernel: ShapedKernel) -> Plans:
+def _plans(kernel: ShapedKernel) -> ShapedPlans:
     distinct = dict.fromkeys(variant.program for variant in kernel.variants)
-    return {each: plan(kernel.op, each) for each in distinct}
+    return {each: plan_shaped(kernel.op, each) for each in distinct}
 
 
 def generate(folder: Path) -> tuple[Path, output.Changes]:

@@ -10,8 +10,6 @@ from opforge.analysis.accesses import loads
 from opforge.ir.builtins import Target
 from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
-from opforge.target.register_pressure import bunched
-from opforge.target.vectorize import forms
 from support.gradients import assert_differentiates, derived_ops
 from support.kernels import assert_agrees, kernel_op, planned
 from support.plan_machine import PlanMachine
@@ -53,12 +51,22 @@ def test_a_norm_gets_both_gradients_from_one_pass(tmp_path):
 def test_a_norms_backward_takes_both_row_sums_in_one_loop(tmp_path):
     text = kernel_op(NORM, "f(Tensor x, Tensor w) -> Tensor", "{T: f64}")
     [plan] = derived_ops(tmp_path, text).backward.plans.values()
-    host = plan.launches[Target.CUDA].host
-    stage = next(s for s in ir.walk(host) if isinstance(s, ir.Stage))
-    rows = forms(stage, Target.CUDA, plan.launches[Target.CUDA].stakes).rows
+    rows, _ = plan.launches[Target.CUDA].stages[0].versions
     loops = (s for s in ir.walk(rows.body) if isinstance(s, ir.For))
     assert [len(loop.carried) for loop in loops if loop.carried] == [2]
-    assert len(stage.survey.private) == 1
+    allocation, speculation = rows.body.statements
+    assert allocation.buffer.space is ir.MemorySpace.SHARED
+    assert isinstance(speculation, ir.Speculate)
+
+
+def test_a_team_prefetches_the_next_row_of_each_matrix_once(tmp_path):
+    body = NORM.replace("B, S", "B").replace("b, s", "b")
+    text = kernel_op(body, "f(Tensor x, Tensor w) -> Tensor", "{T: f64}")
+    [plan] = derived_ops(tmp_path, text).backward.plans.values()
+    rows, _ = plan.launches[Target.CUDA].stages[0].versions
+    fetched = [s.buffer for s in ir.walk(rows.body) if isinstance(s, ir.Prefetch)]
+    assert len(set(fetched)) == len(fetched) == 2
+    assert all(buffer.is_read_only and len(buffer.shape) == 2 for buffer in fetched)
 
 
 def test_slow_arithmetic_waits_for_every_load_and_keeps_only_its_result(tmp_path):
@@ -74,13 +82,11 @@ for n in grid(N):
 """
     text = kernel_op(body, "f(Tensor x, Tensor y) -> Tensor", "{T: f64}")
     plan = planned(tmp_path, text)[1]
-    host = plan.launches[Target.CUDA].host
-    [stage] = (s for s in ir.walk(host) if isinstance(s, ir.Stage))
-    [form] = forms(stage, Target.CUDA, plan.launches[Target.CUDA].stakes).along
-    *ahead, bunch, _ = bunched(form, form.body.statements[-1].body)
+    [stage] = plan.launches[Target.CUDA].stages
+    *ahead, by_lane, _ = stage.versions[0].body.statements[-1].body.statements
     assert [load.buffer.name for load in loads(*ahead)] == ["x", "y"]
-    assert [let.var.name for let in bunch.lets] == ["a", "b", "c"]
-    assert [var.name for var in bunch.kept] == ["c"]
+    assert [let.var.name for let in by_lane.body.statements] == ["a", "b", "c"]
+    assert [var.name for var in by_lane.results] == ["c"]
 
 
 class Counting(PlanMachine):

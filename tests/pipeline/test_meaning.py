@@ -22,17 +22,30 @@ EVERYDAY = ops_of("everyday")
 SHORT = [seed for seed in range(70) if len(random_kernel(seed)) < 600]
 
 
-@pytest.mark.parametrize("seed", SHORT)
-def test_a_random_kernel_is_refused_or_keeps_its_meaning(tmp_path, seed):
+def outcomes_of(folder, seed):
+    """What the program and its plans agreed on in some calls. None if it is refused."""
     try:
-        program, plan, op = planned(tmp_path, random_kernel(seed))
+        program, plan, op = planned(folder, random_kernel(seed))
     except UserError as error:
         assert re.match(r"ops.yaml:\d+:\d+: error: (points|cannot show)", str(error))
-        return
+        return None
     assert all(isinstance(text, str) for text in printed(plan, op))
     draw = random.Random(seed)
-    for _ in range(6):
-        assert_agrees(program, plan, random_arguments(draw), draw)
+    return [
+        assert_agrees(program, plan, random_arguments(draw), draw) for _ in range(6)
+    ]
+
+
+def test_random_kernels_keep_their_meaning(tmp_path):
+    accepted = []
+    for seed in SHORT:
+        try:
+            accepted += filter(None, [outcomes_of(tmp_path / str(seed), seed)])
+        except Exception as error:
+            error.add_note(f"with seed {seed}:\n{random_kernel(seed)}")
+            raise
+    computed = [o for calls in accepted for o in calls if o not in (None, FAILED)]
+    assert len(accepted) >= 20 and len(computed) >= 50
 
 
 @pytest.mark.parametrize("name", EVERYDAY)

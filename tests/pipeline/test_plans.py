@@ -82,7 +82,7 @@ def test_a_race_is_refused(tmp_path, store):
 def test_two_negative_extents_leave_no_cell_without_a_value(tmp_path):
     body = "result: T[n * k];for i, j in grid(n, k):;  result[i * k + j] = 1"
     for launches in plan_of(tmp_path, body).launches.values():
-        assert not any(buffer.name == "result" for buffer in launches.stakes.fresh)
+        assert launches.routines == {"fill"}
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_on_the_cpu_colliding_sums_are_solved_tabulated_or_ordered(
 @pytest.mark.parametrize(("at", "tables"), [("j * N // M", 1), ("j", 0)])
 def test_only_a_costly_subscript_is_tabulated(tmp_path, at, tables):
     body = f"result: T[N, M];for i, j in grid(N, M):;  result[i, j] = m[i, {at}]"
-    assert len(found(plan_of(tmp_path, body), ir.Declare)) == tables
+    assert len(found(plan_of(tmp_path, body), ir.Allocate)) == tables
 
 
 @pytest.mark.parametrize(

@@ -37,5 +37,5 @@ PLAIN = "result[index[e], z] += source[e, z]"
 )
 def test_the_axis_and_whether_keys_may_change(tmp_path, dtypes, start, body, expected):
     ops = OPS.format(dtypes=dtypes, start=start, body=body)
-    found = planned(tmp_path, ops)[1].launches[Target.SIMD].reach
+    found = planned(tmp_path, ops)[1].launches[Target.SIMD].partial_upcast
     assert (found and (found.axis, found.may_renumber)) == expected

@@ -16,7 +16,7 @@ from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
 from opforge.ir.programs import Presence
 from opforge.opt.dce import prune
-from opforge.pipeline import plan
+from opforge.pipeline import plan_shaped
 from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
 from support.plan_machine import Bounded, PlanMachine, TooLong
@@ -45,7 +45,7 @@ def planned(folder, ops, arguments=None):
     with report.recovering():
         kernel = lower_kernel(environment(library, report), op, report)
         program = variant_for(kernel, arguments).program
-        found = plan(op, program)
+        found = plan_shaped(op, program)
     report.raise_if_any()
     return program, found, op
 
@@ -77,7 +77,7 @@ def printed(plan, op):
         StagePrinter(plan.launches[target], None, target, variables).function()
         for target in (Target.SIMD, Target.CUDA)
     )
-    return [ShapePrinter(op, plan.shapes).function(), *stages]
+    return [ShapePrinter(op, plan).function(), *stages]
 
 
 def meaning(program, arguments, steps=4000):

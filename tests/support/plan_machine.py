@@ -1,4 +1,4 @@
-"""Runs a shaped plan as a back end may: in any order, in any form, with one lane."""
+"""Runs a final program as a back end may: in any order, in any version, with lanes."""
 
 import copy
 import functools
@@ -11,14 +11,14 @@ from opforge.analysis.accesses import stores
 from opforge.ir import intrinsics, kernel_interpreter
 from opforge.ir.builtins import Target, identity
 from opforge.ir.interpreter import CheckFailed
-from opforge.loops.unroll_and_jam import COPIES
-from opforge.target.fault_attribution import Untraced
-from opforge.target.vectorize import forms
+from opforge.ir.lanes import Varying, is_vector_loop
+from opforge.ir.strong_zeros import STRONG
 
 NARROW_LIMIT = 2**30
-MAX_PASSES = 3000
+MAX_ITERATIONS = 3000
 
-cached_forms = functools.lru_cache(maxsize=64)(forms)
+PLAIN = {intrinsics.SPECULATIVE[strong]: plain for plain, strong in STRONG.items()}
+COMBINED = {across: combine for combine, across in intrinsics.ACROSS.items()}
 
 
 class TooLong(Exception):
@@ -39,21 +39,153 @@ class Bounded(kernel_interpreter.ShapedMachine):
     def _declare(self, declared):
         sizes = self._integers(declared.sizes[: len(declared.buffer.shape)])
         assert min(sizes, default=0) >= 0, f"{declared.buffer.name} has shape {sizes}"
-        if max(sizes, default=0) > MAX_PASSES:
+        if max(sizes, default=0) > MAX_ITERATIONS:
             raise TooLong
         super()._declare(declared)
 
 
-class PlanMachine(Bounded):
-    """With no target, the CPU's stages run as they are. A GPU's survive a fault."""
+class Vector(tuple):
+    """A value for each lane."""
+
+    def __bool__(self):
+        raise AssertionError("a branch or a loop depends on a lane")
+
+
+class VersionMachine(Bounded):
+    """Runs one point of a version, with each statement taking all lanes together."""
+
+    def __init__(self, arguments, draw, steps):
+        super().__init__(arguments, steps)
+        self._draw, self._varying, self._width = draw, Varying(), 1
+        self._lane = None  # That of the expression being evaluated.
+        self._existing = None  # In a vector loop, the lanes that have elements.
+        self._is_speculating = self._has_stored_nan = False
+
+    def _point(self, body):
+        self.block(body)
+        for each in body.statements:
+            if isinstance(each, ir.Allocate):
+                own = self._arrays.pop(each.buffer)
+                self._arrays[each.home].cells.update(own.cells)
+
+    def _statement(self, statement):
+        match statement:
+            case ir.Let():
+                super()._statement(statement)
+            case ir.Load(var) if self._varying.varies(var):
+                values = dict.fromkeys(
+                    range(self._width), 0.0 if var.type.is_float else 0
+                )
+                for lane in self._lanes(self._existing):
+                    super()._statement(statement)
+                    values[lane] = self._values[var]
+                self._values[var] = Vector(values.values())
+            case ir.Store():
+                for _ in self._lanes(self._existing or [0]):
+                    super()._statement(statement)
+                    if statement.is_watched and self._evaluate(statement.where):
+                        self._has_stored_nan |= math.isnan(
+                            self._evaluate(statement.value)
+                        )
+            case ir.Check():
+                for _ in self._lanes(range(self._width)):
+                    super()._statement(statement)
+            case ir.For() if is_vector_loop(statement):
+                self._vector_loop(statement)
+            case ir.ForEachLane(body, results):
+                self.block(body)
+                for let in body.statements:
+                    if let.var not in results:
+                        del self._values[let.var]
+            case ir.Speculate(body):
+                self._is_speculating, self._has_stored_nan = True, False
+                self.block(body)
+                self._is_speculating = False
+                if self._has_stored_nan:
+                    self.block(body)
+            case ir.Allocate(buffer, _, home) if home:
+                self._arrays[buffer] = kernel_interpreter.Array(
+                    self._arrays[home].shape
+                )
+            case ir.LookAhead(var):
+                self._values[var] = -1  # A guess may be wrong.
+            case ir.Prefetch():
+                pass
+            case _:
+                super()._statement(statement)
+
+    def _lanes(self, lanes):
+        """Makes each in turn the one that expressions are evaluated for."""
+        outer = self._lane
+        for self._lane in lanes:
+            yield self._lane
+        self._lane = outer
+
+    def _vector_loop(self, loop):
+        start, stop = self._integers((loop.start, loop.stop))
+        self._assign(loop.carried, [self._evaluate(each) for each in loop.initial])
+        for first in self._shuffled(range(start, stop, self._width)):
+            self._values[loop.index] = first
+            self._existing = range(min(self._width, stop - first))
+            self._assign(loop.carried, self.block(loop.body))
+        self._existing = None
+
+    def _shuffled(self, indices):
+        is_long = indices[MAX_ITERATIONS:]
+        return indices if is_long else self._draw.sample(indices, len(indices))
+
+    def _passes(self, loop):
+        indices = super()._passes(loop)
+        return indices if loop.order is ir.Order.SEQUENTIAL else self._shuffled(indices)
+
+    def _in_each_lane(self, expr):
+        return Vector([self._evaluate(expr) for _ in self._lanes(range(self._width))])
+
+    def _evaluate(self, expr):
+        if self._lane is None:
+            if self._varying.varies(expr):
+                return self._in_each_lane(expr)
+            [value] = [self._evaluate(expr) for _ in self._lanes([0])]
+            return value
+        if type(expr) is ir.Var:
+            value = self._values[expr]
+            assert type(value) is not Vector or expr in self._varying.variables
+            return value[self._lane] if type(value) is Vector else value
+        if type(expr) is ir.Call and expr.builtin is intrinsics.ANY:
+            return any(self._in_each_lane(*expr.operands))
+        if type(expr) is ir.Call and expr.builtin in COMBINED:
+            combine, terms = COMBINED[expr.builtin], self._in_each_lane(*expr.operands)
+            return functools.reduce(
+                lambda *two: combine.evaluate(two, expr.type), terms
+            )
+        return super()._evaluate(expr)
+
+    def _apply(self, builtin, values, dtype):
+        match builtin:
+            case intrinsics.INDICES | intrinsics.DENSE:
+                return values[0] + self._lane
+            case intrinsics.RAMP:
+                return values[0] + values[1] * self._lane
+            case intrinsics.TAIL:
+                return self._lane in self._existing
+        if self._is_speculating:
+            builtin = PLAIN.get(builtin, builtin)
+        return super()._apply(builtin, values, dtype)
+
+
+class PlanMachine(VersionMachine):
+    """With no target, the bodies of the CPU's stages run instead of their versions.
+
+    A GPU's stages carry on after a fault.
+    """
 
     def __init__(
         self, plan, arguments, draw, target=None, in_place=False, steps=400_000
     ):
-        super().__init__(copy.deepcopy(arguments), steps)
-        self._plan, self._draw, self._target = plan, draw, target
+        super().__init__(copy.deepcopy(arguments), draw, steps)
+        self._plan, self._target = plan, target
         self._launches = plan.launches[target or Target.SIMD]
-        self._in_place, self._in_stage, self._fault = in_place, False, None
+        self._in_place, self._launch, self._fault = in_place, None, None
         self._limits, self._is_alarmed = {}, False
 
     def run(self):
@@ -73,7 +205,7 @@ class PlanMachine(Bounded):
     def _statement(self, statement):
         if isinstance(statement, ir.Stage):
             self._stage(statement)
-        elif isinstance(statement, ir.Load) and self._fault and not self._in_stage:
+        elif isinstance(statement, ir.Load) and self._fault and not self._launch:
             raise self._fault
         elif isinstance(statement, ir.Invert):
             for inverse in statement.inverses:
@@ -81,16 +213,18 @@ class PlanMachine(Bounded):
         elif isinstance(statement, ir.Routine):
             arrays = (self._arrays[buffer] for buffer in statement.buffers)
             ROUTINES[statement.name](*arrays, *map(self._evaluate, statement.values))
+        elif isinstance(statement, ir.Allocate) and not statement.home:
+            self._declare(ir.Declare(statement.buffer, statement.sizes))
         elif (
             isinstance(statement, ir.Check)
-            and self._in_stage
+            and self._launch
             and self._target is Target.CUDA
         ):
             try:
                 super()._statement(statement)
             except CheckFailed as fault:
-                self._fault = fault
-                self._is_alarmed |= isinstance(statement, Untraced)
+                self._fault, self._lane = fault, None
+                self._is_alarmed |= self._launch.raises_alarm
         else:
             super()._statement(statement)
 
@@ -117,39 +251,34 @@ class PlanMachine(Bounded):
         extents = self._integers(stage.extents)
         if min(extents, default=1) <= 0:
             return
-        if max(extents, default=0) > MAX_PASSES:
+        if max(extents, default=0) > MAX_ITERATIONS:
             raise TooLong
-        if stage.survey.is_binned:
+        if stage.schedule.is_binned:
             [store] = stores(stage)
             nothing = identity(store.combine, store.buffer.type)
             fill(self._arrays[store.buffer], nothing)
-        indices, body, axis, jammed = stage.indices, stage.body, None, None
-        if self._target:
-            found = cached_forms(stage, self._target, self._launches.stakes)
-            offers = [found.scalar]
-            if sum(map(abs, self._integers(stage.hints[3:]))) < NARROW_LIMIT:
-                offers += [*found.along, *filter(None, [found.rows])] * 3
-            form = self._draw.choice(offers)
-            self.block(form.prologue)
-            indices, body, axis = form.indices, form.body, form.axis
-            jammed = form.jammed
-        ranges = [
-            range(0, 1 if at == axis else n, COPIES if at == jammed else 1)
-            for at, n in enumerate(extents)
-        ]
+        version = self._choose_version(stage)
+        self.block(version.prologue)
+        ranges = [range(1 if at == version.axis else n) for at, n in enumerate(extents)]
+        if (axis := version.jammed_axis) is not None:
+            ranges[axis] = ranges[axis][:: version.jammed_points]
         points = list(product(*ranges))
         self._draw.shuffle(points)
-        self._in_stage, host = True, self._values
+        self._launch, self._varying = stage.launch, Varying(version.vectors)
+        self._width = self._draw.choice([2, 3]) if version.vectors else 1
+        host = self._values
         for point in points:
-            self._values = host | dict(zip(indices, point, strict=True))
-            self.block(body)
-        self._in_stage, self._values = False, host
+            self._values = host | dict(zip(version.indices, point, strict=True))
+            self._point(version.body)
+        self._launch, self._values, self._width = None, host, 1
 
-    def _passes(self, loop):
-        passes = super()._passes(loop)
-        if loop.order is ir.Order.SEQUENTIAL or passes[MAX_PASSES:]:
-            return passes
-        return self._draw.sample(passes, len(passes))
+    def _choose_version(self, stage):
+        if not self._target:
+            scalar = ir.VersionKind.SCALAR
+            return ir.Version(scalar, stage.indices, stage.extents, stage.body)
+        *vectorized, fallback = stage.versions
+        bound = sum(map(abs, self._integers(stage.schedule.index_bound)))
+        return self._draw.choice([fallback, *vectorized * 3 * (bound < NARROW_LIMIT)])
 
     def _invert(self, inverse):
         keys = self._arrays[inverse.keys].flat()
@@ -175,7 +304,7 @@ class PlanMachine(Bounded):
             case ir.Call(intrinsics.LEVELS):
                 return self._draw.choice([0, 1, 2, 2, 3])
             case ir.Call(intrinsics.KEEPS, (failed,)):
-                is_kept = self._read(self._launches.stakes.is_kept)
+                is_kept = self._read(self._launch.keeps_target)
                 return is_kept and self._evaluate(failed)
         return super()._evaluate(expr)
 

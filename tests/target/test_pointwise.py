@@ -7,7 +7,7 @@ import pytest
 from opforge import ir, project
 from opforge.ir import interpreter
 from opforge.ir.builtins import Target
-from opforge.target.pointwise import plan
+from opforge.pipeline import plan_function
 from support.mistakes import one_op
 from support.programs import random_program, run_as_python
 from support.projects import write_project
@@ -16,7 +16,8 @@ from support.projects import write_project
 def planned(folder, body, target, dtype="i64", arguments="Tensor x, Tensor y, int n"):
     ops = one_op(body, f"f({arguments}) -> Tensor", dtype)
     [op] = project.check(write_project(folder, ops))[1]
-    return plan(op.forward.variants[0].function, target)
+    [plan] = plan_function(op.forward.variants[0].function, [target])
+    return plan
 
 
 def kinds(block):
@@ -69,7 +70,7 @@ def test_a_counter_stays_scalar_in_a_loop_that_elements_leave_unevenly(tmp_path)
     body = "for i in range(n):\n    if x > 99:\n        break\n    x += i\nreturn x"
     found = planned(tmp_path, body, Target.SIMD)
     [loop] = [s for s in ir.walk(found.body) if isinstance(s, ir.Loop)]
-    varies = {var.name: found.uniformity.varies(var) for var in loop.carried}
+    varies = {var.name: found.varying.varies(var) for var in loop.carried}
     assert varies["x"] and not varies["i"]
 
 

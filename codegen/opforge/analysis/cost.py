@@ -10,6 +10,8 @@ _ACCESS_COST = 3
 def block_cost(block: ir.Block, passes: int = _ASSUMED_PASSES) -> int:
     total = build.cost(*block.yields)
     for statement in block.statements:
+        if type(statement) is ir.Prefetch:
+            continue  # It shares its address with a load, and nothing waits for it.
         inner = sum(block_cost(part, passes) for part in ir.blocks(statement))
         times = passes if isinstance(statement, ir.Loop | ir.For) else 1
         total += build.cost(*ir.expressions(statement)) + times * inner

@@ -6,26 +6,14 @@ and those loops' indices to be nothing but subscripts of those axes.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from enum import Enum
-from typing import TypeAlias
+from collections.abc import Iterator
 
 from opforge import ir
 from opforge.analysis.accesses import accesses, stores
 from opforge.ir import builtins
 from opforge.ir.index_math import is_number
+from opforge.ir.plans import Cut, Uncut
 from opforge.ir.programs import Program, ShapedKernel
-
-
-class Uncut(Enum):
-    WHOLE = "whole"
-    """Every part has all of the tensor."""
-    SUMMED = "summed"
-    """The result is the sum of what the parts give."""
-
-
-Cut: TypeAlias = Mapping[int, int | Uncut]
-"""By slot, the declared axis of an argument or a result that is cut."""
 
 
 def cuts(kernel: ShapedKernel) -> list[Cut]:

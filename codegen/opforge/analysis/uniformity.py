@@ -6,30 +6,20 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from opforge import ir
-from opforge.ir.intrinsics import COLLAPSES, SPREADS
+from opforge.ir.lanes import Varying
 from opforge.spec.diagnostics import Diagnostic
 
-_DECIDED = COLLAPSES | SPREADS
 
-
-class Uniformity:
+class Uniformity(Varying):
     def __init__(self, block: ir.Block, inputs: Iterable[ir.Var]) -> None:
         self._varying = set(inputs)
+        super().__init__(self._varying)
         self._block = block
         self._settle(block)
 
     @cached_property
     def _escaping(self) -> set[ir.Var]:
         return _read_after_their_loop(self._block)
-
-    def varies(self, expr: ir.Expr) -> bool:
-        if type(expr) is ir.Var:
-            return expr in self._varying
-        if type(expr) is ir.Const:
-            return False
-        if type(expr) is ir.Call and expr.builtin in _DECIDED:
-            return expr.builtin in SPREADS
-        return any(map(self.varies, ir.operands(expr)))
 
     def is_read_after(self, carried: ir.Var) -> bool:
         """Whether anything reads a value after the loop that carries it."""

@@ -1,13 +1,13 @@
-"""Looks over a stage for the loops that are worth running as lanes.
+"""Finds the loops of a stage that are worth vectorizing.
 
-Which of them has unit stride is known only at the call, so each gets its own code, and
-the launcher picks by the strides of the tensors that the survey names.
+Which of them has unit stride is known only at the call, so each gets a version, and
+the launcher picks by the strides of the tensors that the schedule names as guides.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import islice
 
@@ -24,54 +24,20 @@ from opforge.spec.dtypes import DType
 _CHANNEL_AXIS = 1
 
 
-@dataclass(frozen=True)
-class Guide:
-    """A tensor, and the axis of it that each of the stage's indices moves along."""
-
-    buffer: ir.Buffer
-    axes: Mapping[ir.Var, int]
-
-
-@dataclass(frozen=True)
-class Survey:
-    guides: tuple[Guide, ...] = ()
-    """The access with the most traffic, then the main store."""
-    dense: tuple[ir.Var, ...] = ()
-    """The stage's indices that have unit stride in some usual layout."""
-    rows: frozenset[ir.Var] = frozenset()
-    """Inner loops that can be lanes instead, shared by the threads of one point."""
-    is_shareable: bool = False
-    """Whether the passes of inner loops may go to different threads."""
-    is_binned: bool = False
-    """Whether its one store goes through shared memory. See `scatters/bins.py`."""
-    private: tuple[ir.Buffer, ...] = ()
-    """Matrices with a row for each point, each of whose cells keeps to one thread."""
-    is_split: bool = False
-    """Whether its first index runs over the chunks of reductions. See `splits.py`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Surveyed(ir.Stage):
-    """Its hints are its inner loops' length and stride, and how often they run."""
-
-    survey: Survey = Survey()
-
-
-def decided(
+def scheduled_stage(
     loops: Sequence[Range],
     statements: Iterable[ir.Statement],
-    survey: Survey | None = None,
-    hints: tuple[ir.Expr, ir.Expr, ir.Expr] = (at.ONE, at.ONE, at.ONE),
-) -> Surveyed:
-    """A stage that a schedule makes for itself, and needs only guides for."""
+    schedule: ir.Schedule | None = None,
+) -> ir.Stage:
+    """A stage whose maker has chosen its schedule, which lacks only layout guides."""
     indices, extents = tuple(r.index for r in loops), tuple(r.stop for r in loops)
     body = ir.Block(tuple(statements))
-    return Surveyed(indices, extents, body, hints, survey or Survey())
+    return ir.Stage(indices, extents, body, schedule or ir.Schedule())
 
 
-def surveyed(
+def choose_schedule(
     algebra: Algebra, stage: ir.Stage, free_layouts: frozenset[str]
-) -> Surveyed:
+) -> ir.Schedule:
     """`free_layouts` names the tensors that may well be channels-last."""
     dependence, found = Dependence(stage), list(sites(ir.Block((stage,))))
     data = [site for site in found if _is_data(site.access)]
@@ -83,28 +49,29 @@ def surveyed(
     written = [site for site in data if isinstance(site.access, ir.Store)]
     leading = [max(some, key=traffic) for some in (data, written) if some]
     guides = tuple(_guide(dependence, stage, site) for site in dict.fromkeys(leading))
-    if isinstance(stage, Surveyed):
-        return replace(stage, survey=replace(stage.survey, guides=guides))
+    if stage.schedule:
+        return replace(stage.schedule, guides=guides)
     is_shareable = _is_shareable(algebra, found)
     rows = list(_rows(dependence, stage.body, data)) if is_shareable else []
     dense = _dense(guides[-1], free_layouts) if guides else ()
     channels = (channel(dependence, stage, site.access.subscripts) for site in found)
-    survey = Survey(
-        guides,
-        tuple(dict.fromkeys((*dense, *islice(filter(None, channels), 1)))),
-        frozenset(loop.index for loop in rows),
-        is_shareable,
-    )
     inner = [s for s in ir.walk(stage.body) if isinstance(s, ir.For)]
     lengths = [_length(dependence, stage, loop, data) for loop in rows or inner]
     strides = [
         stride(*pair) for loop in rows for pair in _moved(dependence, loop, data)
     ]
-    hints = tuple(
+    inner_length, row_stride = (
         reduce(at.larger, _distinct(algebra, some) or [at.ONE])
         for some in (lengths, strides)
     )
-    return Surveyed(stage.indices, stage.extents, stage.body, (*hints, at.ONE), survey)
+    return ir.Schedule(
+        guides,
+        tuple(dict.fromkeys((*dense, *islice(filter(None, channels), 1)))),
+        frozenset(loop.index for loop in rows),
+        is_shareable,
+        inner_length=inner_length,
+        row_stride=row_stride,
+    )
 
 
 def _is_data(access: ir.Access) -> bool:
@@ -117,7 +84,7 @@ def _distinct(algebra: Algebra, values: list[ir.Expr]) -> list[ir.Expr]:
     return list({algebra.value(value): value for value in values}.values())
 
 
-def _guide(dependence: Dependence, stage: ir.Stage, site: Site) -> Guide:
+def _guide(dependence: Dependence, stage: ir.Stage, site: Site) -> ir.LayoutGuide:
     axes: dict[ir.Var, int] = {}
     alone: dict[ir.Var, int] = {}
     for axis, subscript in enumerate(site.access.subscripts):
@@ -130,10 +97,10 @@ def _guide(dependence: Dependence, stage: ir.Stage, site: Site) -> Guide:
         axes |= dict.fromkeys(moving, axis)
         alone |= dict.fromkeys(moving, axis) if len(moving) == 1 else {}
     # A sorted term's number reaches every axis, but only moves along that of the keys.
-    return Guide(site.access.buffer, axes | alone)
+    return ir.LayoutGuide(site.access.buffer, axes | alone)
 
 
-def _dense(guide: Guide, free_layouts: frozenset[str]) -> tuple[ir.Var, ...]:
+def _dense(guide: ir.LayoutGuide, free_layouts: frozenset[str]) -> tuple[ir.Var, ...]:
     """The last axis that an index moves along, and those that empty groups uncover."""
     movers, buffer = {axis: index for index, axis in guide.axes.items()}, guide.buffer
     found = []

@@ -8,10 +8,10 @@ from opforge import ir
 from opforge.emit import cpp
 from opforge.emit.pointwise_printer import PointwisePrinter
 from opforge.ir.builtins import Target
+from opforge.ir.plans import PointwisePlan, PointwisePlans
 from opforge.ir.programs import Case, Choice, Kernel, Presence
 from opforge.spec.declarations import Op, Promotion
 from opforge.spec.dtypes import DType
-from opforge.target.pointwise import plan
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,15 @@ class KernelView:
     routes: list[Route]
 
 
-def view(kernel: Kernel, target: Target, name: str, names: cpp.Names) -> KernelView:
+def view(
+    kernel: Kernel, plans: PointwisePlans, target: Target, name: str, names: cpp.Names
+) -> KernelView:
     """Cases whose code is the same, once the dtype is called T, share one function."""
     groups: dict[FunctionView, list[Case]] = {}
     printed: dict[ir.Block, FunctionView] = {}
     for variant in kernel.variants:
         if (body := variant.function.body) not in printed:
-            printed[body] = _function(kernel, variant.function, target)
+            printed[body] = _function(kernel, plans[body, target], target)
         groups.setdefault(printed[body], []).append(variant.case)
 
     functions, called = [], {}
@@ -91,19 +93,18 @@ def view(kernel: Kernel, target: Target, name: str, names: cpp.Names) -> KernelV
     return KernelView(name, returns_bool, functions, refusals(kernel.op), routes)
 
 
-def _function(kernel: Kernel, function: ir.Function, target: Target) -> FunctionView:
-    planned = plan(function, target)
-    printer = PointwisePrinter(planned, target)
+def _function(kernel: Kernel, plan: PointwisePlan, target: Target) -> FunctionView:
+    printer = PointwisePrinter(plan, target)
     inputs = [
         f"const {printer.type(var.type, True)} {printer.name(var)}"
-        for var in planned.inputs.values()
+        for var in plan.inputs.values()
     ]
     if target is Target.TENSOR:
         stores = [f"call.store({index}, {{}});" for index in range(len(kernel.results))]
         prologue, body = printer.function(stores)
         loads = [
             f"{declaration} = call.input({position});"
-            for declaration, position in zip(inputs, planned.inputs, strict=True)
+            for declaration, position in zip(inputs, plan.inputs, strict=True)
         ]
         return FunctionView(
             prologue, "", "\n".join([*loads, body]), (), (), False, 0, False
@@ -111,7 +112,7 @@ def _function(kernel: Kernel, function: ir.Function, target: Target) -> Function
 
     results = [
         ir.Var(name, value.type)
-        for name, value in zip(kernel.results, planned.body.yields, strict=True)
+        for name, value in zip(kernel.results, plan.body.yields, strict=True)
     ]
     outputs = [
         f"{printer.type(var.type, True)}& {printer.name(var)}" for var in results
@@ -123,11 +124,11 @@ def _function(kernel: Kernel, function: ir.Function, target: Target) -> Function
         prologue,
         ", ".join(inputs + outputs),
         body,
-        tuple(planned.inputs),
+        tuple(plan.inputs),
         kernel.results,
-        planned.can_fail,
-        planned.grain,
-        planned.is_heavy,
+        plan.can_fail,
+        plan.grain,
+        plan.is_heavy,
     )
 
 

@@ -9,7 +9,6 @@ from importlib.resources.abc import Traversable
 from pathlib import PurePath
 from typing import TypeAlias
 
-from opforge.analysis.sharding import cuts
 from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.emit import (
     cpp,
@@ -26,6 +25,7 @@ from opforge.emit import (
 )
 from opforge.emit.rendering import TEMPLATES, banner
 from opforge.ir.builtins import Target
+from opforge.ir.plans import PointwisePlans
 from opforge.ir.programs import Kernel
 from opforge.properties import determinism
 from opforge.properties.determinism import Causes
@@ -150,12 +150,14 @@ class _Sources:
                 (own.backward, own.tangents), op.derivatives.as_tensor_ops, strict=False
             )
             self._formulas += [
-                kernels.view(kernel, Target.TENSOR, name, self._formula_names)
+                kernels.view(kernel, op.plans, Target.TENSOR, name, self._formula_names)
                 for name, kernel in recorded
             ]
         for stem, name, kernel in compiled:
             self._kernel_names.append(name)
-            yield from _kernel_sources(self._library, stem, name, kernel).items()
+            yield from _kernel_sources(
+                self._library, stem, name, kernel, op.plans
+            ).items()
         self._ops[op.op] = registration.view(op.op, op.derivatives, own)
 
     def _shaped(self, checked: ShapedOp) -> Iterator[File]:
@@ -183,7 +185,7 @@ class _Sources:
         self, checked: ShapedOp | CompositeOp, own: registration.Symbols
     ) -> None:
         formulas = self._add_formulas(checked.op, checked.derivatives)
-        ways = cuts(checked.kernel) if isinstance(checked, ShapedOp) else ()
+        ways = checked.cuts if isinstance(checked, ShapedOp) else ()
         self._ops[checked.op] = registration.view(
             checked.op, None, own, formulas, cuts=ways
         )
@@ -251,13 +253,13 @@ class _Sources:
 
 
 def _kernel_sources(
-    library: str, stem: str, name: str, kernel: Kernel
+    library: str, stem: str, name: str, kernel: Kernel, plans: PointwisePlans
 ) -> dict[str, str]:
     return {
         f"csrc/{folder}/{stem}.{suffix}": rendering.render(
             f"{folder}/kernel.{suffix}.jinja",
             namespace=f"{library}_{folder}",
-            kernel=kernels.view(kernel, target, name, cpp.Names()),
+            kernel=kernels.view(kernel, plans, target, name, cpp.Names()),
         )
         for target, (folder, suffix) in _BACK_ENDS.items()
     }

@@ -5,19 +5,16 @@ from __future__ import annotations
 import math
 
 from opforge import ir
-from opforge.analysis.accesses import accesses
-from opforge.analysis.vector_axes import Surveyed
-from opforge.compiled import Plans
 from opforge.ir.builtins import Target
+from opforge.ir.plans import ShapedPlan, ShapedPlans
 from opforge.ir.programs import Program, ShapedKernel
-from opforge.pipeline import ShapedPlan
 
 # Vector accesses, on which compilers spend their time. nvcc takes about half a minute.
 _MOST_WORK = 500
 _SCALAR_WORK = 0.25
 
 
-def parts(kernel: ShapedKernel, plans: Plans) -> dict[str, list[Program]]:
+def parts(kernel: ShapedKernel, plans: ShapedPlans) -> dict[str, list[Program]]:
     """The programs of each file, by the file's stem."""
     work = dict.fromkeys(plans, 0.0)
     for variant in kernel.variants:
@@ -36,8 +33,8 @@ def parts(kernel: ShapedKernel, plans: Plans) -> dict[str, list[Program]]:
 
 def _work(plan: ShapedPlan) -> float:
     return sum(
-        len(accesses(stage))
-        * (len(stage.survey.dense) + bool(stage.survey.rows) + _SCALAR_WORK)
-        for stage in ir.walk(plan.launches[Target.CUDA].host)
-        if isinstance(stage, Surveyed)
+        sum(isinstance(s, ir.Access) for s in ir.walk(stage.body))
+        * (len(schedule.vector_axes) + bool(schedule.row_loops) + _SCALAR_WORK)
+        for stage in plan.launches[Target.CUDA].stages
+        if (schedule := stage.schedule)
     )

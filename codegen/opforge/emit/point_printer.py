@@ -5,33 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from opforge import ir
-from opforge.analysis.uniformity import Uniformity
 from opforge.emit.printer import LOGIC, Code, Printer
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.builtins import Target
 from opforge.ir.intrinsics import COLLAPSES, COMBINERS, SPREADS
-from opforge.pipeline import Launches
+from opforge.ir.lanes import Varying, is_ramp
 from opforge.spec.dtypes import DType
-from opforge.target.cpu_streams import Streams
-from opforge.target.ramps import is_ramp
-from opforge.target.register_pressure import Bunch, bunched
-from opforge.target.speculation import is_guarded
-from opforge.target.vectorize import Form
+
+_HOST = ir.Version(ir.VersionKind.SCALAR, (), (), ir.Block())
 
 
 class PointPrinter(Printer):
-    def __init__(self, own: DType | None, target: Target, launches: Launches) -> None:
-        super().__init__(own, target, Uniformity(ir.Block(), ()))
-        self._launches = launches
+    def __init__(self, own: DType | None, target: Target) -> None:
+        super().__init__(own, target, Varying())
         self._buffers: dict[ir.Buffer, str] = {}
         self._messages: dict[str, str] = {}
-        self._form: Form | None = None
-        self._streams = Streams()
-        self._upcoming: dict[ir.Load, ir.For] = {}
-        self._of_lane: set[ir.Var] = set()
-        self._later: dict[ir.Var, str] = {}
-        self._in_lanes = self._is_binning = self._speculates = False
+        self._version = _HOST
+        self._lane_locals: set[ir.Var] = set()
+        self._in_lanes = False
 
     def type(self, dtype: DType, varies: bool) -> str:
         scalar = super().type(dtype, False)
@@ -45,32 +37,28 @@ class PointPrinter(Printer):
     def _listed(self, values: tuple[ir.Expr, ...]) -> str:
         return ", ".join(self._whole(value, self._varies(value)) for value in values)
 
-    def _body(self, form: Form) -> Iterator[str]:
-        self._on_host, self._uniformity, self._form = False, form.uniformity, form
-        used = ir.free_variables(form.body)
-        for axis, index in enumerate(form.indices):
+    def _point(self, version: ir.Version, block: ir.Block) -> Iterator[str]:
+        """The point's indices, and a block that is all of the version's work."""
+        self._version, self._varying = version, Varying(version.vectors)
+        self._on_host, used = False, ir.free_variables(block)
+        for axis, index in enumerate(version.indices):
             if index in used:
                 yield f"const {self._declaration(index)} = point[{axis}];"
-        yield from self._statements(form.body)
-        self._on_host = True
+        yield from self._statements(block)
+        self._version, self._on_host = _HOST, True
 
-    def _statements(self, block: ir.Block) -> Iterator[str]:
-        form = self._form if self._in_cuda_kernel else None
-        for each in bunched(form, block) if form else block.statements:
-            yield from (
-                self._bunch(each) if isinstance(each, Bunch) else self._statement(each)
-            )
-
-    def _bunch(self, bunch: Bunch) -> Iterator[str]:
-        names = {let.var: self.name(let.var) for let in bunch.lets}
-        yield from (f"{self._declaration(var)};" for var in names if var in bunch.kept)
+    def _for_each_lane(self, loop: ir.ForEachLane) -> Iterator[str]:
+        lets = [s for s in loop.body.statements if isinstance(s, ir.Let)]
+        names = {let.var: self.name(let.var) for let in lets}
+        yield from (f"{self._declaration(var)};" for var in loop.results)
         yield "OF_EACH_LANE {"
-        self._of_lane = names.keys() - bunch.kept
-        for let in bunch.lets:
-            own = f"const {self.type(let.var.type, False)} {names[let.var]}"
-            place = f"{names[let.var]}.lanes[lane]" if let.var in bunch.kept else own
+        self._lane_locals = names.keys() - loop.results
+        for let in lets:
+            local = f"const {self.type(let.var.type, False)} {names[let.var]}"
+            is_result = let.var in loop.results
+            place = f"{names[let.var]}.lanes[lane]" if is_result else local
             yield f"{place} = {self._expr(let.value).text};"
-        self._of_lane = set()
+        self._lane_locals = set()
         yield "}"
 
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
@@ -83,12 +71,14 @@ class PointPrinter(Printer):
                 yield f"point.require({', '.join(filter(None, given))});"
             case ir.Load():
                 yield self._load(statement)
-                if statement.var in self._streams.keys.values():
-                    yield self._look_ahead(statement)
-                if statement in self._upcoming:
-                    yield self._prefetch(statement, self._upcoming[statement])
             case ir.Store():
                 yield self._store(statement)
+            case ir.ForEachLane():
+                yield from self._for_each_lane(statement)
+            case ir.LookAhead():
+                yield self._look_ahead(statement)
+            case ir.Prefetch():
+                yield self._prefetch(statement)
             case _:
                 yield from super()._statement(statement)
 
@@ -102,63 +92,49 @@ class PointPrinter(Printer):
         if loop.order is not ir.Order.LANES:
             yield from super()._for_header(loop)
             return
-        is_inner = self._form is not None and self._form.axis is None
+        is_inner = self._version.kind is ir.VersionKind.ROWS
         bounds = self._listed((loop.start, loop.stop)) if is_inner else ""
-        passes = f"point.lanes({bounds})"
-        if loop in self._streams.broad:
+        vectors = f"point.lanes({bounds})"
+        if loop.specialization is ir.Specialization.BROAD:
             each = "template each</*kMayBeBroad=*/true>"
-            yield f"{passes}.{each}(is_dense, [&](const auto lanes) {{"
+            yield f"{vectors}.{each}(is_dense, [&](const auto lanes) {{"
             yield "using Tile = typename decltype(lanes)::Tile;"
-        elif loop in self._streams.loops:
-            yield f"{passes}.each(is_dense, [&](const auto lanes) {{"
+        elif loop.specialization is ir.Specialization.DENSE:
+            yield f"{vectors}.each(is_dense, [&](const auto lanes) {{"
         else:
-            yield f"for (const auto lanes : {passes}) {{"
+            yield f"for (const auto lanes : {vectors}) {{"
         yield f"const {self._declaration(loop.index)} = lanes.first;"
 
     def _for_footer(self, loop: ir.For) -> str:
-        return "});" if loop in self._streams.loops else "}"
+        return "}" if loop.specialization is ir.Specialization.NONE else "});"
 
-    def _subscripts(self, access: ir.Access) -> list[str]:
-        dense = self._streams.dense.get(access)
+    def _subscripts(self, subscripts: tuple[ir.Expr, ...]) -> list[str]:
+        return [
+            self._expr(at).text if is_ramp(at) else self._listed((at,))
+            for at in subscripts
+        ]
 
-        def spelt(axis: int, at: ir.Expr) -> str:
-            if axis == dense:
-                return f"of::dense({self._expr(ir.operands(at)[0]).text})"
-            if is_ramp(at):
-                return self._expr(at).text
-            text = self._whole(at, self._varies(at))
-            if dense is not None and at in self._streams.keys:
-                return f"of::key({text}, {self._later[self._streams.keys[at]]})"
-            if axis == self._streams.cursors.get(access):
-                return f"of::cursor({text})"
-            return text
+    def _look_ahead(self, ahead: ir.LookAhead) -> str:
+        given = [self._buffer(ahead.buffer), *self._subscripts(ahead.subscripts)]
+        guess = f"of::later({', '.join(given)})"
+        if ahead.ownership:
+            guess = f"of::if_own({guess}, {self._listed(ahead.ownership)})"
+        return f"const int64_t {self.name(ahead.var)} = {guess};"
 
-        return [spelt(*each) for each in enumerate(access.subscripts)]
-
-    def _look_ahead(self, load: ir.Load) -> str:
-        name = self._later[load.var] = self._names.fresh(f"later_{load.buffer.name}")
-        given = ", ".join([self._buffer(load.buffer), *self._subscripts(load)])
-        guess = f"of::later({given})"
-        if threads := self._streams.threads.get(load.var):
-            guess = f"of::if_own({guess}, {self._listed((load.var, threads))})"
-        return f"const int64_t {name} = {guess};"
-
-    def _prefetch(self, load: ir.Load, loop: ir.For) -> str:
-        row = f"{self.name(loop.index)} + 1"
-        spelt = zip(load.subscripts, self._subscripts(load), strict=True)
-        cell = ", ".join(row if at is loop.index else text for at, text in spelt)
-        call = f"of::prefetch({self._buffer(load.buffer)}, lanes, {cell});"
-        return f"if ({row} < {self._listed((loop.stop,))}) {call}"
+    def _prefetch(self, prefetch: ir.Prefetch) -> str:
+        row, subscripts = f"{self.name(prefetch.index)} + 1", prefetch.subscripts
+        spelt = zip(subscripts, self._subscripts(subscripts), strict=True)
+        given = ", ".join(row if at is prefetch.index else text for at, text in spelt)
+        call = f"of::prefetch({self._buffer(prefetch.buffer)}, lanes, {given});"
+        return f"if ({row} < {self._listed((prefetch.stop,))}) {call}"
 
     def _view(self, buffer: ir.Buffer, moved: ir.Expr) -> str:
-        """On CUDA a load keeps its bits anyway."""
-        is_copy = self._form is not None and moved in self._form.copied
-        if is_copy and self._target is Target.SIMD and not self._launches.widened:
-            return f"of::bits({self._buffer(buffer)})"
-        return self._buffer(buffer)
+        name = self._buffer(buffer)
+        return f"of::bits({name})" if moved in self._version.raw else name
 
     def _load(self, load: ir.Load) -> str:
-        buffer, subscripts = self._view(load.buffer, load.var), self._subscripts(load)
+        buffer = self._view(load.buffer, load.var)
+        subscripts = self._subscripts(load.subscripts)
         if self._varies(load.var):
             given = ", ".join(["lanes", self._listed((load.where,)), *subscripts])
             value = f"of::load({buffer}, {given})"
@@ -172,10 +148,10 @@ class PointPrinter(Printer):
 
     def _store(self, store: ir.Store) -> str:
         buffer = self._view(store.buffer, store.value)
-        subscripts = self._subscripts(store)
+        subscripts = self._subscripts(store.subscripts)
         value = self._whole(store.value, self._in_lanes)
         where = self._listed((store.where,))
-        if self._speculates and store.value.type.is_float:
+        if store.is_watched:
             lanes = f", lanes, {where}" if self._in_lanes else ""
             value = f"chain.watch({value}{lanes})"
         if store.is_atomic:
@@ -184,7 +160,7 @@ class PointPrinter(Printer):
             given = ", ".join([buffer, "lanes", where, value, *subscripts])
             return f"of::store({given});"
         test = "" if build.known(store.where) else f"if ({where}) "
-        if self._is_binning:
+        if self._version.kind is ir.VersionKind.BINNED:
             return f"{test}term = {{int({subscripts[0]}), {value}}};"
         return f"{test}{buffer}.set({', '.join([value, *subscripts])});"
 
@@ -198,14 +174,11 @@ class PointPrinter(Printer):
 
     def _expr(self, expr: ir.Expr) -> Code:
         if isinstance(expr, ir.Var) and self._in_cuda_kernel and self._varies(expr):
-            return Code(self.name(expr) + "[lane]" * (expr not in self._of_lane))
+            return Code(self.name(expr) + "[lane]" * (expr not in self._lane_locals))
         return super()._expr(expr)
 
     def _call(self, call: ir.Call) -> Code:
         builtin = call.builtin
-        if self._speculates and is_guarded(call):
-            operands = ", ".join(self._expr(each).text for each in call.operands)
-            return Code(f"chain.{builtin.name}({operands})")
         if builtin in COLLAPSES:
             spelling = builtin.spellings[self._target].of(call.type)
             return Code(spelling.format(self._whole(call.operands[0], varies=True)))
@@ -218,7 +191,7 @@ class PointPrinter(Printer):
             and builtin.cost >= 30
             and not self._varies(call)
         ):
-            # The C library rounds otherwise, and a value must not depend on the form.
+            # The C library rounds otherwise, and every version must give one value.
             return Code(f"{self._applied(call, varies=True).text}[0]")
         return super()._call(call)
 

@@ -8,13 +8,12 @@ from opforge import ir
 from opforge.emit import cpp
 from opforge.emit.printer import UNARY, Printer
 from opforge.ir.builtins import Target
-from opforge.target.pointwise import Plan
-from opforge.transform.autodiff.masked_ops import masked_schema
+from opforge.ir.plans import PointwisePlan
 
 
 class PointwisePrinter(Printer):
-    def __init__(self, plan: Plan, target: Target) -> None:
-        super().__init__(plan.dtype.compute, target, plan.uniformity)
+    def __init__(self, plan: PointwisePlan, target: Target) -> None:
+        super().__init__(plan.dtype.compute, target, plan.varying)
         self._plan = plan
         self._faults: dict[str, str] = {}
 
@@ -74,7 +73,7 @@ class PointwisePrinter(Printer):
             else:
                 operands.append(cpp.literal(operand))
         if call.where is not ir.TRUE:
-            schema = masked_schema(schema)
+            schema = self._plan.masked[call.op]
             operands.append(self._whole(call.where, varies=True))
         target = map(cpp.literal, (schema.name, schema.overload))
         arguments = [*target, cpp.dtype_name(call.dtype), f"{{{', '.join(operands)}}}"]

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opforge import ir
-from opforge.analysis.uniformity import Uniformity
 from opforge.emit import cpp
 from opforge.ir.builtins import Target
+from opforge.ir.lanes import Varying
 from opforge.spec.dtypes import DType
 
 ATOM, UNARY, _PRODUCT, _SUM, _COMPARISON, LOGIC, _CHOICE = range(7)
@@ -37,12 +37,10 @@ class Printer:
     _SHAPES = "call.tensors->"
     """What answers questions about the tensors of a shaped kernel."""
 
-    def __init__(
-        self, own: DType | None, target: Target, uniformity: Uniformity
-    ) -> None:
+    def __init__(self, own: DType | None, target: Target, varying: Varying) -> None:
         self._own = own
         self._target = target
-        self._uniformity = uniformity
+        self._varying = varying
         self._names = cpp.Names()
         self._variables: dict[ir.Var, str] = {}
         self._on_host = True
@@ -66,7 +64,7 @@ class Printer:
         return self._target is Target.CUDA and not self._on_host
 
     def _varies(self, expr: ir.Expr) -> bool:
-        return not self._on_host and self._uniformity.varies(expr)
+        return not self._on_host and self._varying.varies(expr)
 
     def _declaration(self, var: ir.Var) -> str:
         return f"{self.type(var.type, self._varies(var))} {self.name(var)}"

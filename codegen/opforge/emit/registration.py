@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opforge.analysis.sharding import Cut, Uncut
 from opforge.emit import cpp
+from opforge.ir.plans import Cut, Uncut
 from opforge.spec import forms
 from opforge.spec.declarations import Op, Promotion
 from opforge.spec.dtypes import DType

@@ -9,7 +9,7 @@ from opforge.emit import cpp
 from opforge.emit.printer import Code, Printer
 from opforge.ir.builtins import Target
 from opforge.ir.intrinsics import CONCRETE
-from opforge.lower.shape_function import Symbols
+from opforge.ir.plans import ShapedPlan
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 
@@ -17,9 +17,9 @@ from opforge.spec.dtypes import DType
 class ShapePrinter(Printer):
     _SHAPES = "call."
 
-    def __init__(self, op: Op, body: ir.Block) -> None:
-        super().__init__(None, Target.HOST, Symbols(body, op.symbolic_arguments))
-        self._op, self._body, self._on_host = op, body, False
+    def __init__(self, op: Op, plan: ShapedPlan) -> None:
+        super().__init__(None, Target.HOST, plan.symbolic)
+        self._op, self._body, self._on_host = op, plan.shapes, False
 
     def function(self) -> str:
         return "\n".join(self._statements(self._body))

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from opforge.compiled import Plans
 from opforge.emit import cpp, kernels
 from opforge.emit.parts import parts
 from opforge.emit.shape_printer import ShapePrinter
 from opforge.emit.stage_printer import StagePrinter
 from opforge.ir.builtins import Target
+from opforge.ir.plans import ShapedPlans
 from opforge.ir.programs import Program, ShapedKernel, ShapedVariant
-from opforge.lower.dynamic_shapes import unknown_results
 from opforge.spec.dtypes import DType
 
 _NONE = "nullptr"
@@ -50,7 +49,7 @@ class ShapesView:
 
 
 def kernel_views(
-    kernel: ShapedKernel, plans: Plans, target: Target, name: str
+    kernel: ShapedKernel, plans: ShapedPlans, target: Target, name: str
 ) -> dict[str, KernelView]:
     """By the stems of their files. The first hands on the variants of the others."""
     divided = parts(kernel, plans)
@@ -67,7 +66,9 @@ def kernel_views(
     return dict(zip(divided, (first, *others), strict=True))
 
 
-def _view(kernel: ShapedKernel, plans: Plans, target: Target, name: str) -> KernelView:
+def _view(
+    kernel: ShapedKernel, plans: ShapedPlans, target: Target, name: str
+) -> KernelView:
     """Variants whose code is the same, but for their dtypes, share one function."""
     names, op = cpp.Names(), kernel.op
     parameters = {
@@ -122,11 +123,9 @@ def _own_variable(variant: ShapedVariant) -> str | None:
 
 
 def shapes_view(
-    kernel: ShapedKernel, plans: Plans, name: str, names: cpp.Names
+    kernel: ShapedKernel, plans: ShapedPlans, name: str, names: cpp.Names
 ) -> ShapesView:
-    bodies = {
-        p: ShapePrinter(kernel.op, plan.shapes).function() for p, plan in plans.items()
-    }
+    bodies = {p: ShapePrinter(kernel.op, plan).function() for p, plan in plans.items()}
     functions = {
         body: names.fresh(f"{name}_rule") for body in dict.fromkeys(bodies.values())
     }
@@ -145,5 +144,5 @@ def shapes_view(
         ]
         routes.append(" && ".join(tests))
     listed = [Function(label, body) for body, label in functions.items()]
-    has_unknowns = any(unknown_results(plan.shapes) for plan in plans.values())
+    has_unknowns = any(plan.has_dynamic_results for plan in plans.values())
     return ShapesView(name, listed, kernels.refusals(kernel.op), routes, has_unknowns)

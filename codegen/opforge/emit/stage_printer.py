@@ -1,27 +1,17 @@
-"""Prints a shaped kernel: host code, with a lambda for each form of each stage."""
+"""Prints a shaped kernel: host code, with a lambda for each version of each stage."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from opforge import ir
-from opforge.analysis.accesses import can_fail, stores
-from opforge.analysis.cost import block_cost, has_loop, held_values
-from opforge.analysis.vector_axes import Surveyed
 from opforge.emit import cpp
 from opforge.emit.point_printer import PointPrinter, combiner
 from opforge.ir.builtins import Target
 from opforge.ir.index_math import is_number
-from opforge.loops.unroll_and_jam import COPIES
-from opforge.pipeline import Launches
-from opforge.reduce.strategy import scatters
+from opforge.ir.plans import Launches
 from opforge.spec.dtypes import DType
-from opforge.target.cpu_streams import streams
-from opforge.target.cuda_teams import packed, upcoming
-from opforge.target.fault_attribution import raises_alarm
-from opforge.target.speculation import can_speculate
-from opforge.target.vectorize import Form, forms
 
 _RESERVED = ("stage", "form", "point", "lanes", "lane", "term", "is_dense", "chain")
 
@@ -35,7 +25,8 @@ class StagePrinter(PointPrinter):
         variables: Mapping[str, str],
     ) -> None:
         """`variables` has the template parameter for each dtype variable."""
-        super().__init__(own, target, launches)
+        super().__init__(own, target)
+        self._launches = launches
         self._dtype_variables = variables
         self._names = cpp.Names([*_RESERVED, *variables.values()])
         self._scratch: dict[ir.Buffer, int] = {}
@@ -47,17 +38,17 @@ class StagePrinter(PointPrinter):
         return "\n".join([*self._confined(), *self._statements(self._launches.host)])
 
     def _confined(self) -> Iterator[str]:
-        if not (reach := self._launches.reach):
+        if not (upcast := self._launches.partial_upcast):
             return
-        table, keys = reach.table, reach.keys
+        table, keys = upcast.table, upcast.keys
         fields = {
             "table": f"{{{table.slot}, {self._own_dtype(table)}}}",
             "whole": table.root.slot,
             "rank": len(table.shape),
-            "axis": reach.axis,
+            "axis": upcast.axis,
             "keys": self._handed(keys),
             "keys_rank": len(keys.shape),
-            "may_renumber": cpp.literal(reach.may_renumber),
+            "may_renumber": cpp.literal(upcast.may_renumber),
         }
         given = ", ".join(f".{name} = {value}" for name, value in fields.items())
         yield f"of::Confined {self._names.fresh('confined')}(call, {{{given}}});"
@@ -85,18 +76,18 @@ class StagePrinter(PointPrinter):
 
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         match statement:
-            case Surveyed():
+            case ir.Stage():
                 with self._scope():
                     yield from self._stage(statement)
-            case ir.Declare(buffer, sizes) if buffer.role is not ir.Role.SCRATCH:
+            case ir.Declare(buffer, sizes):
                 if sizes:
                     lengths = f"{buffer.slot}, {{{self._listed(sizes)}}}"
                     yield f"call.tensors->settle({lengths});"
-            case ir.Load(var, cell) if self._on_host and self._target is Target.CUDA:
-                fetched = f"of::cuda::fetch(call, {self._buffer(cell)}.data)"
+            case ir.Load(var, buffer) if self._on_host and self._target is Target.CUDA:
+                fetched = f"of::cuda::fetch(call, {self._buffer(buffer)}.data)"
                 yield f"const {self._declaration(var)} = {fetched};"
-            case ir.Declare():
-                yield self._declare(statement)
+            case ir.Allocate():
+                yield self._allocate(statement)
             case ir.Routine(name, buffers, values):
                 given = ["call", *map(self._handed, buffers), self._listed(values)]
                 yield f"of::{name}({', '.join(filter(None, given))});"
@@ -122,21 +113,21 @@ class StagePrinter(PointPrinter):
             return self._buffer(buffer)
         return f"{{/*{self._buffer(buffer)}*/ {buffer.slot}, {self._dtype(buffer)}}}"
 
-    def _declare(self, declared: ir.Declare) -> str:
-        buffer, sizes = declared.buffer, self._listed(declared.sizes)
+    def _allocate(self, allocation: ir.Allocate) -> str:
+        buffer, sizes = allocation.buffer, self._listed(allocation.sizes)
         # Number 0 is the runtime's own.
         number = self._scratch.setdefault(buffer, len(self._scratch) + 1)
         if buffer.limit:
             # Not const, as sorting may leave a table's entries in other memory.
             return f"auto {self._buffer(buffer)} = of::table(call, {number}, {sizes});"
-        made = f"of::scratch<{self._dtype(buffer)}, {len(declared.sizes)}>"
+        made = f"of::scratch<{self._dtype(buffer)}, {len(allocation.sizes)}>"
         return (
             f"const auto {self._buffer(buffer)} = {made}(call, {number}, {{{sizes}}});"
         )
 
-    def _stage(self, stage: Surveyed) -> Iterator[str]:
-        inner, guides = list(ir.walk(stage.body)), stage.survey.guides
-        used = dict.fromkeys(s.buffer for s in inner if isinstance(s, ir.Access))
+    def _stage(self, stage: ir.Stage) -> Iterator[str]:
+        inner = list(ir.walk(stage.body))
+        used = list(dict.fromkeys(s.buffer for s in inner if isinstance(s, ir.Access)))
         yield "{"
         for buffer in (buffer for buffer in used if buffer.role is not ir.Role.SCRATCH):
             opened = f"of::open<{self._dtype(buffer)}, {len(buffer.shape)}>"
@@ -145,112 +136,111 @@ class StagePrinter(PointPrinter):
         self._messages = {message: self._names.fresh("fault") for message in messages}
         for message, name in self._messages.items():
             yield f"const char* {name} = {cpp.literal(message)};"
+        yield from self._launcher(stage, used)
+        yield from self._dispatch(stage, used)
+        yield "}"
 
-        widest = guides[0].buffer if guides else next(iter(used), None)
+    def _launcher(self, stage: ir.Stage, used: list[ir.Buffer]) -> Iterator[str]:
+        schedule, launch = stage.schedule, stage.launch
+        assert schedule and launch
+        widest = next(iter([*(guide.buffer for guide in schedule.guides), *used]), None)
         dtype = self._dtype(widest) if widest else "of::f32"
-        length, stride, repeats, *terms = (
-            self._listed((hint,)) for hint in stage.hints
-        )
-        cost = f"/*cost=*/{block_cost(stage.body, passes=1)}"
-        given = [f"{{{self._listed(stage.extents)}}}", f"/*inner_length=*/{length}"]
+        cost = f"/*cost=*/{launch.cost}"
+        length = f"/*inner_length=*/{self._listed((schedule.inner_length,))}"
+        given = [f"{{{self._listed(stage.extents)}}}", length]
         if self._target is Target.CUDA:
-            count = held_values(stage.body)
-            loops = ", /*has_loop=*/true" * has_loop(stage.body)
-            yield f"using Tile = of::Tile<{dtype}, {cost}, /*values=*/{count}{loops}>;"
-            given.append(f"/*can_fail=*/{cpp.literal(can_fail(stage))}")
+            values = f"/*values=*/{launch.held_values}"
+            loops = ", /*has_loop=*/true" * launch.has_loop
+            yield f"using Tile = of::Tile<{dtype}, {cost}, {values}{loops}>;"
+            given.append(f"/*can_fail=*/{cpp.literal(launch.can_fail)}")
         else:
             yield f"using Tile = of::Tile<{dtype}>;"
             given.append(cost)
         yield f"of::Stage<{len(stage.indices)}, Tile> stage(call, {', '.join(given)});"
-        if self._target is Target.CUDA and can_fail(stage):
-            yield from self._on_fault(stage)
-        if not is_number(stage.hints[2], 1):
-            yield f"stage.repeats = {repeats};"
-        for guide in (guide for guide in guides if guide.buffer in used):
+        if launch.raises_alarm:
+            yield "stage.spoil_on_fault();"
+        if launch.keeps_target:
+            yield f"stage.keeps_target = {self._listed((launch.keeps_target,))};"
+        if not is_number(schedule.repeats, 1):
+            yield f"stage.repeats = {self._listed((schedule.repeats,))};"
+        for guide in (guide for guide in schedule.guides if guide.buffer in used):
             axes = [guide.axes.get(index, -1) for index in stage.indices]
             yield f"stage.follow({self._buffer(guide.buffer)}, {cpp.literal(axes)});"
-
-        found = forms(stage, self._target, self._launches.stakes)
-        if stage.survey.is_binned:
-            yield from [*self._bin(found.scalar), "}"]
-            return
-        if found.along and any(store.is_atomic for store in stores(stage)):
+        if launch.spaces_lanes:
             yield "stage.space_lanes();"
-        if found.along and self._target is Target.SIMD and scatters(stage):
+        if launch.adds_in_order:
             yield "stage.adds_in_order = true;"
-        offers = [(str(form.axis), form) for form in found.along]
-        offers += [("of::kRows", found.rows)] if found.rows else []
-        if offers:
-            bound = f"{{{', '.join(terms)}}}"
-            yield f"stage.narrow({', '.join([bound, *map(self._buffer, used)])});"
-            pairs = (f"{{{at}, {cpp.literal(form.is_regular)}}}" for at, form in offers)
-            listed = f"{{{', '.join(pairs)}}}, /*row_stride=*/{stride}"
-            yield f"const int form = stage.choose({listed});"
-        for label, form in offers:
-            yield f"if (form == {label}) {{"
-            is_team = self._target is Target.CUDA and form is found.rows
-            yield from self._run(label, form, stage.survey.private if is_team else ())
-            yield "} else"
-        scalar = self._run("of::kScalar", found.scalar)
-        yield from ["{", *scalar, "}"] if offers else scalar
-        yield "}"
 
-    def _on_fault(self, stage: ir.Stage) -> Iterator[str]:
-        if raises_alarm(stage):
-            yield "stage.spoil_on_fault();"
-        if is_kept := self._launches.stakes.is_kept:
-            yield f"stage.keeps_target = {self._listed((is_kept,))};"
+    def _dispatch(self, stage: ir.Stage, used: list[ir.Buffer]) -> Iterator[str]:
+        *offers, fallback = stage.versions
+        if not offers:
+            yield from self._run(fallback)
+            return
+        assert stage.schedule
+        bound = f"{{{self._listed(stage.schedule.index_bound)}}}"
+        yield f"stage.narrow({', '.join([bound, *map(self._buffer, used)])});"
+        pairs = (f"{{{_label(v)}, {cpp.literal(v.is_regular)}}}" for v in offers)
+        stride = f"/*row_stride=*/{self._listed((stage.schedule.row_stride,))}"
+        yield f"const int form = stage.choose({{{', '.join(pairs)}}}, {stride});"
+        for version in offers:
+            yield f"if (form == {_label(version)}) {{"
+            yield from [*self._run(version), "} else"]
+        yield from ["{", *self._run(fallback), "}"]
 
-    def _run(
-        self, label: str, form: Form, private: Sequence[ir.Buffer] = ()
-    ) -> Iterator[str]:
+    def _run(self, version: ir.Version) -> Iterator[str]:
         with self._scope():
-            yield from self._statements(form.prologue)
-            is_cuda = self._target is Target.CUDA
-            self._streams = packed(form) if is_cuda else streams(form)
-            self._upcoming = upcoming(form) if is_cuda else {}
-            if self._streams.loops:
+            yield from self._statements(version.prologue)
+            if version.kind is ir.VersionKind.BINNED:
+                yield from self._bin(version)
+                return
+            if version.dense is not None:
+                is_cuda = self._target is Target.CUDA
                 test = "stage.is_packed({}, {})" if is_cuda else "{}.strides[{}] == 1"
-                units = dict.fromkeys(
-                    test.format(self._buffer(access.buffer), axis)
-                    for access, axis in self._streams.dense.items()
-                )
-                yield f"const bool is_dense = {' && '.join(units) or 'true'};"
-            rooms = {b: self._names.fresh(f"{b.name}_room") for b in private}
-            for buffer, room in rooms.items():
-                yield f"const of::Room {room} = stage.reserve({self._buffer(buffer)});"
-            yield f"stage.template run<{label}>({self._lambda(label, form)}) {{"
-            yield from self._borrowing(rooms, form)
-            jammed = f", {{/*axis=*/{form.jammed}, /*points=*/{COPIES}}}"
-            yield f"}}{'' if form.jammed is None else jammed});"
+                tests = (test.format(self._buffer(b), n) for b, n in version.dense)
+                yield f"const bool is_dense = {' && '.join(tests) or 'true'};"
+            yield from self._launch(version)
 
-    def _borrowing(self, rooms: Mapping[ir.Buffer, str], form: Form) -> Iterator[str]:
-        """The body, with the point's own rows in shared memory."""
-        far = {buffer: self._buffer(buffer) for buffer in rooms}
-        for buffer, room in rooms.items():
-            near = self._buffers[buffer] = self._names.fresh(f"own_{buffer.name}")
-            yield f"const auto {near} = point.borrow({far[buffer]}, {room});"
-        self._speculates = self._target is Target.CUDA and can_speculate(form, rooms)
-        yield from ["point.speculate([&](auto& chain) {"] if self._speculates else ()
-        yield from self._body(form)
-        yield from ["});"] if self._speculates else ()
-        self._speculates = False
-        for buffer, room in rooms.items():
-            yield f"point.give_back({far[buffer]}, {room});"
-        self._buffers |= far
+    def _launch(self, version: ir.Version) -> Iterator[str]:
+        """The host reserves the shared memory that the version's points allocate."""
+        statements = version.body.statements
+        shared = [
+            (s.buffer, self._buffer(s.home), self._names.fresh(f"{s.home.name}_room"))
+            for s in statements
+            if isinstance(s, ir.Allocate) and s.home
+        ]
+        for _, home, room in shared:
+            yield f"const of::Room {room} = stage.reserve({home});"
+        yield f"stage.template run<{_label(version)}>({self._lambda(version)}) {{"
+        for buffer, home, room in shared:
+            yield f"const auto {self._buffer(buffer)} = point.borrow({home}, {room});"
+        match statements[len(shared) :]:
+            case [ir.Speculate(body)]:
+                yield "point.speculate([&](auto& chain) {"
+                yield from [*self._point(version, body), "});"]
+            case work:
+                yield from self._point(version, ir.Block(tuple(work)))
+        for _, home, room in shared:
+            yield f"point.give_back({home}, {room});"
+        jam = (
+            f", {{/*axis=*/{version.jammed_axis}, /*points=*/{version.jammed_points}}}"
+        )
+        yield f"}}{'' if version.jammed_axis is None else jam});"
 
-    def _bin(self, form: Form) -> Iterator[str]:
-        [store] = stores(*form.body.statements)
+    def _bin(self, version: ir.Version) -> Iterator[str]:
+        [store] = (s for s in ir.walk(version.body) if isinstance(s, ir.Store))
         term = f"of::Term<{self.type(store.buffer.type, False)}>& term"
         given = f"{self._buffer(store.buffer)}, {combiner(store)}"
-        with self._scope():
-            yield f"stage.bin({given}, {self._lambda('of::kScalar', form)}, {term}) {{"
-            self._is_binning = True
-            yield from self._body(form)
-            self._is_binning = False
-            yield "});"
+        yield f"stage.bin({given}, {self._lambda(version)}, {term}) {{"
+        yield from [*self._point(version, version.body), "});"]
 
-    def _lambda(self, label: str, form: Form) -> str:
+    def _lambda(self, version: ir.Version) -> str:
         """Up to the end of its first parameter."""
         space = "__device__" if self._target is Target.CUDA else ""
-        return f"[=] {space}(const of::Point<{len(form.indices)}, Tile, {label}>& point"
+        point = f"of::Point<{len(version.indices)}, Tile, {_label(version)}>"
+        return f"[=] {space}(const {point}& point"
+
+
+def _label(version: ir.Version) -> str:
+    if version.kind is ir.VersionKind.AXIS:
+        return str(version.axis)
+    return "of::kRows" if version.kind is ir.VersionKind.ROWS else "of::kScalar"

@@ -144,9 +144,10 @@ class _Report:
                 )
                 for note, steps in variants.distinct(checked, device):
                     yield label + note, steps
-        derivatives = own.derivatives if isinstance(own, PointwiseOp) else None
-        if derivatives and any(each.passes is None for each in derivatives.gradients):
-            fused = schedules.of_pointwise(derivatives.fused, target)
+        if not isinstance(own, PointwiseOp) or not (derivatives := own.derivatives):
+            return
+        if any(each.passes is None for each in derivatives.gradients):
+            fused = schedules.of_pointwise(derivatives.fused, own.plans, target)
             yield "backward, with every gradient fused", fused
 
     def _schedule(self, device: str) -> list[str]:

@@ -7,14 +7,11 @@ from dataclasses import dataclass
 
 from opforge import ir
 from opforge.analysis.accesses import loads, stores
-from opforge.analysis.vector_axes import Surveyed
 from opforge.ir import intrinsics
 from opforge.ir.builtins import Builtin, Target
+from opforge.ir.plans import PointwisePlans, ShapedPlan
 from opforge.ir.programs import Kernel
-from opforge.pipeline import ShapedPlan
 from opforge.reduce.strategy import can_vary
-from opforge.target import pointwise
-from opforge.target.vectorize import forms
 
 _ROUTINES = {
     "fill": "fills {}",
@@ -30,9 +27,8 @@ class Step:
     """Why it is slow, if it is."""
 
 
-def of_pointwise(kernel: Kernel, target: Target) -> list[Step]:
-    bodies = {variant.function.body: variant.function for variant in kernel.variants}
-    plans = [pointwise.plan(function, target) for function in bodies.values()]
+def of_pointwise(kernel: Kernel, planned: PointwisePlans, target: Target) -> list[Step]:
+    plans = [planned[variant.function.body, target] for variant in kernel.variants]
     text = "one loop over vectors, on torch's threads"
     if target is Target.CUDA:
         text = "one kernel, which strides over the elements"
@@ -50,18 +46,12 @@ def of_pointwise(kernel: Kernel, target: Target) -> list[Step]:
 
 
 def of_shaped(plan: ShapedPlan, target: Target) -> list[Step]:
-    return _Reader(plan, target).steps(plan.launches[target].host)
+    return _Reader(target).steps(plan.launches[target].host)
 
 
 def kernel_count(plan: ShapedPlan, target: Target) -> int:
-    """Each stage is compiled in several forms, of which a call's strides pick one."""
-    launches = plan.launches[target]
-    stages = [stage for stage in ir.walk(launches.host) if isinstance(stage, Surveyed)]
-    return sum(
-        1 if stage.survey.is_binned else 1 + len(found.along) + bool(found.rows)
-        for stage in stages
-        for found in [forms(stage, target, launches.stakes)]
-    )
+    """Each stage has several versions, of which a call's strides pick one."""
+    return sum(len(stage.versions) for stage in plan.launches[target].stages)
 
 
 def _calls(builtin: Builtin, *statements: ir.Statement) -> bool:
@@ -80,7 +70,6 @@ def _nested(heading: str, steps: list[Step], warning: str = "") -> list[Step]:
 
 @dataclass(frozen=True)
 class _Reader:
-    plan: ShapedPlan
     target: Target
 
     def steps(self, block: ir.Block) -> list[Step]:
@@ -88,7 +77,7 @@ class _Reader:
 
     def _of(self, statement: ir.Statement) -> list[Step]:
         match statement:
-            case Surveyed():
+            case ir.Stage():
                 return self._stage(statement)
             case ir.Routine(name, buffers) if name in _ROUTINES:
                 return [Step(_ROUTINES[name].format(*(each.name for each in buffers)))]
@@ -109,7 +98,7 @@ class _Reader:
     def _choice(self, branch: ir.If) -> list[Step]:
         then, otherwise = self.steps(branch.then), self.steps(branch.otherwise)
         own = branch.then.statements
-        if any(isinstance(s, Surveyed) and s.survey.is_binned for s in own):
+        if any(each.is_binned for each in _schedules(own)):
             text = "into few cells: sums in shared memory, a copy for each fixed chunk"
             return [Step(text), *_nested("otherwise:", otherwise)]
         if _calls(intrinsics.SHARES, *(s for s in own if isinstance(s, ir.Let))):
@@ -119,7 +108,8 @@ class _Reader:
         first = "in deterministic mode:" if can_vary(branch) else "either:"
         return _nested(first, then) + _nested("otherwise:", otherwise)
 
-    def _stage(self, stage: Surveyed) -> list[Step]:
+    def _stage(self, stage: ir.Stage) -> list[Step]:
+        assert stage.schedule
         written = stores(stage)
         own = [store for store in written if store.buffer.role is not ir.Role.SCRATCH]
         if _calls(intrinsics.BINADE, stage):
@@ -134,7 +124,7 @@ class _Reader:
         inner = list(ir.within(*stage.body.statements))
         has_loop = any(isinstance(s, ir.For | ir.Loop) for s in inner)
         is_data = any(load.buffer.is_read_only for load in loads(stage))
-        is_whole = not stage.indices or stage.survey.is_split
+        is_whole = not stage.indices or stage.schedule.is_split
         if written and not own and not (is_data and is_whole and has_loop):
             return []  # It keeps a schedule's books.
 
@@ -169,15 +159,15 @@ class _Reader:
             self.target is Target.CUDA
             and has_loop
             and not stage.indices
-            and not stage.survey.rows
+            and not stage.schedule.row_loops
         ):
             warning = "a loop that is in no grid runs on one thread"
         return [Step("; ".join(parts), warning)]
 
-    def _lanes(self, stage: Surveyed) -> str:
-        found = forms(stage, self.target, self.plan.launches[self.target].stakes)
-        along = [stage.indices[f.axis].name for f in found.along if f.axis is not None]
-        along += sorted(index.name for index in stage.survey.rows)
+    def _lanes(self, stage: ir.Stage) -> str:
+        assert stage.schedule
+        along = [v.indices[v.axis].name for v in stage.versions if v.axis is not None]
+        along += sorted(index.name for index in stage.schedule.row_loops)
         if not along:
             return "an element at a time"
         lanes = "vectors" if self.target is Target.SIMD else "lanes"
@@ -186,5 +176,8 @@ class _Reader:
 
 def _is_chunked(loop: ir.For | ir.Loop) -> bool:
     """Whether it runs the phases of a split reduction."""
-    own = loop.body.statements
-    return any(isinstance(s, Surveyed) and s.survey.is_split for s in own)
+    return any(each.is_split for each in _schedules(loop.body.statements))
+
+
+def _schedules(statements: Iterable[ir.Statement]) -> list[ir.Schedule]:
+    return [s.schedule for s in statements if isinstance(s, ir.Stage) and s.schedule]

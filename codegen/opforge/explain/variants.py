@@ -18,7 +18,7 @@ def distinct(checked: CheckedOp, device: str) -> Iterator[tuple[str, list[Step]]
     if own := [kernel for kernel in checked.op.handwritten if kernel.device == device]:
         yield "", [Step(f"calls {own[0].function}, which is hand-written")]
     elif isinstance(checked, PointwiseOp):
-        yield "", schedules.of_pointwise(checked.forward, target)
+        yield "", schedules.of_pointwise(checked.forward, checked.plans, target)
     elif isinstance(checked, ShapedOp):
         steps = {
             p: tuple(schedules.of_shaped(plan, target))

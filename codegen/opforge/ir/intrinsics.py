@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin, Domain, runtime_function, spelt
+from opforge.ir.strong_zeros import STRONG
 
 ANY = Builtin("any", 1, Domain.BITS, bool, runtime_function("any", 1))
 """Whether a mask holds for some element."""
@@ -33,6 +34,31 @@ RAMP = Builtin(
     "ramp", 2, Domain.INTEGERS, lambda first, step: first, runtime_function("ramp", 2)
 )
 """A subscript that is `first` in lane 0, and rises by `step` with the loop's index."""
+
+DENSE = Builtin(
+    "dense", 1, Domain.INTEGERS, lambda first: first, runtime_function("dense", 1)
+)
+"""A ramp of step 1, along an axis whose stride a specialized loop knows to be 1."""
+
+KEY = Builtin(
+    "key", 2, Domain.INTEGERS, lambda key, later: key, runtime_function("key", 2)
+)
+"""A subscript from an index tensor. The access also prefetches the row `later`."""
+
+CURSOR = Builtin(
+    "cursor", 1, Domain.INTEGERS, lambda at: at, runtime_function("cursor", 1)
+)
+"""A subscript that steps along with the keys, so the access prefetches along it."""
+
+SPECULATIVE = {
+    strong: replace(
+        strong,
+        name=f"speculative_{strong.name}",
+        spellings=spelt(f"chain.{strong.name}({{0}}, {{1}})"),
+    )
+    for strong in STRONG.values()
+}
+"""For each operator with strong zeros, the one that a `Speculate` first tries plain."""
 
 LEADS = Builtin(
     "leads", 1, Domain.BITS, bool, spelt("point.leads({0})"), is_predicate=True
@@ -120,7 +146,7 @@ UNLESS_SYMBOLIC = Builtin(
 )
 """A size, or zero while it is traced as a symbol. The program gains no guard."""
 
-SPREADS = frozenset({INDICES, TAIL, RAMP})
+SPREADS = frozenset({INDICES, TAIL, RAMP, DENSE})
 """These differ between elements, whatever their operands."""
 
 COLLAPSES = frozenset({ANY, CONCRETE, UNLESS_SYMBOLIC, *ACROSS.values()})

@@ -8,10 +8,17 @@ Note [The shape of the IR]
   - The operands of a `Call` or a `Select` have one type. Every conversion is a `Cast`.
   - Memory is reached only by `Load` and `Store`, whose subscripts must be in range.
   - Types are concrete: a body is lowered once for each dtype and static value.
+
+Note [Versions of a stage]
+  A stage's `body` says what each point does. The last passes compile it into `versions`
+  (scalar, vectorized along an axis, vectorized over rows), of which the launcher picks
+  one at each call. Only those are printed. The visitors enter the body and not the
+  versions, so a pass that works on versions goes through `vectorize.map_versions`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias, TypeVar, dataclass_transform
@@ -229,6 +236,12 @@ class Role(Enum):
     """Made by a schedule, so the shape function does not know it."""
 
 
+class MemorySpace(Enum):
+    GLOBAL = auto()
+    SHARED = auto()
+    """On a GPU's chip, and seen only by the threads that share a point."""
+
+
 @dataclass(frozen=True, eq=False)
 class Buffer:
     """A tensor of a shaped kernel. Slots count arguments, results, then the rest."""
@@ -248,6 +261,7 @@ class Buffer:
     """For a table of positions: each is between zero and this."""
     is_read_only: bool = False
     """Whether the kernel never writes it, so that its loads may be moved and merged."""
+    space: MemorySpace = MemorySpace.GLOBAL
 
     @property
     def root(self) -> Buffer:
@@ -268,6 +282,16 @@ class Declare:
     span: Span | None = None
     is_authored: bool = False
     """Whether it is in the source. The compiler initializes and sizes its own."""
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate:
+    """Uninitialized memory in the buffer's space, until the end of the block."""
+
+    buffer: Buffer
+    sizes: tuple[Expr, ...] = ()
+    home: Buffer | None = None
+    """The global buffer that it stands in for, and is written back to at the end."""
 
 
 @_common
@@ -297,6 +321,29 @@ class Store:
     collides: frozenset[Var] = frozenset()
     """Indices of grids. Points that differ in one may accumulate into one cell."""
     is_atomic: bool = False
+    is_watched: bool = False
+    """Whether a NaN stored here makes the enclosing `Speculate` run again."""
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    """Requests what the subscripts address at `index + 1`, if that is below `stop`."""
+
+    buffer: Buffer
+    subscripts: tuple[Expr, ...]
+    index: Var
+    stop: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class LookAhead:
+    """Guesses the key that a load will give some iterations later, for a prefetch."""
+
+    var: Var
+    buffer: Buffer
+    subscripts: tuple[Expr, ...]
+    ownership: tuple[Expr, ...] = ()
+    """Where threads divide the rows by key: the current key, and how many they are."""
 
 
 class Order(Enum):
@@ -304,6 +351,16 @@ class Order(Enum):
     ANY = auto()
     LANES = auto()
     """A schedule runs several passes at once, and `index` is that of the first."""
+
+
+class Specialization(Enum):
+    """The further copies that a vector loop is compiled in."""
+
+    NONE = auto()
+    DENSE = auto()
+    """One for whole vectors of unit stride, which runs if `Version.dense` holds."""
+    BROAD = auto()
+    """That, and one that is several vectors wide, to overlap its inner loops."""
 
 
 @_common
@@ -322,10 +379,126 @@ class For:
     carried: tuple[Var, ...] = ()
     initial: tuple[Expr, ...] = ()
     combine: Builtin | None = None
+    specialization: Specialization = Specialization.NONE
 
     @property
     def is_grid(self) -> bool:
         return self.order is Order.ANY and not self.carried
+
+
+@dataclass(frozen=True, eq=False)
+class ForEachLane:
+    """Runs a block of `Let`s to its end for one lane, and then for the next."""
+
+    body: Block
+    results: tuple[Var, ...]
+    """The body's variables that outlive it, as vectors. The others are scalars."""
+
+
+@dataclass(frozen=True, eq=False)
+class Speculate:
+    """Runs `body` with its `SPECULATIVE` calls as plain arithmetic.
+
+    If a watched store then writes a NaN, it runs again with their strong zeros.
+    """
+
+    body: Block
+
+
+@dataclass(frozen=True)
+class LayoutGuide:
+    """A tensor, and the axis of it that each of the stage's indices moves along."""
+
+    buffer: Buffer
+    axes: Mapping[Var, int]
+
+
+_ONE = Const(1, DType.i64)
+_EMPTY = Block()
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """How a stage may run, and the sizes from which its launcher decides."""
+
+    guides: tuple[LayoutGuide, ...] = ()
+    """The access with the most traffic, then the main store."""
+    vector_axes: tuple[Var, ...] = ()
+    """The stage's indices that have unit stride in some usual layout."""
+    row_loops: frozenset[Var] = frozenset()
+    """Inner loops that can be vectorized instead, and shared by a point's threads."""
+    is_shareable: bool = False
+    """Whether the iterations of inner loops may go to different threads."""
+    is_binned: bool = False
+    """Whether its one store goes through shared memory. See `reduce/privatize.py`."""
+    private: tuple[Buffer, ...] = ()
+    """Matrices with a row for each point, each of whose elements has one thread."""
+    is_split: bool = False
+    """Whether its first axis is over chunks of reductions. See `loops/rfactor.py`."""
+    inner_length: Expr = _ONE
+    """The trip count of its longest inner loop, or an estimate."""
+    row_stride: Expr = _ONE
+    """The largest stride along which its row loops walk."""
+    repeats: Expr = _ONE
+    """How often each point runs those loops."""
+    index_bound: tuple[Expr, ...] = ()
+    """Values whose magnitudes add up to a bound on every index that is narrowed."""
+
+
+class VersionKind(Enum):
+    SCALAR = auto()
+    """A point at a time, with 64-bit indices. It serves any call."""
+    BINNED = auto()
+    """The same, but each point hands its one term to the runtime's private bins."""
+    AXIS = auto()
+    """Vectorized along one of the stage's axes."""
+    ROWS = auto()
+    """With the row loops vectorized. On a GPU, a team of threads shares each point."""
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """One way to run a stage. See Note [Versions of a stage]."""
+
+    kind: VersionKind
+    indices: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    body: Block
+    axis: int | None = None
+    """The vectorized axis. The body has the loop over it."""
+    prologue: Block = _EMPTY
+    """What the host runs first."""
+    vectors: frozenset[Var] = frozenset()
+    """Once it is predicated, the variables that have a value for each lane."""
+    is_regular: bool = True
+    """Whether all lanes step evenly through memory."""
+    jammed_axis: int | None = None
+    jammed_points: int = 1
+    """How many points along that axis the body takes at once."""
+    dense: tuple[tuple[Buffer, int], ...] | None = None
+    """The axes that must have unit stride for its specialized loops, if it has any."""
+    raw: frozenset[Var] = frozenset()
+    """Vectors that are loaded only to be stored, and so keep their bits."""
+
+
+@dataclass(frozen=True, eq=False)
+class LaunchInfo:
+    """What one back end's launcher is told about a stage, besides its schedule."""
+
+    cost: int
+    """Instructions for one point, with one iteration of each loop."""
+    held_values: int
+    """An estimate of the registers that each lane takes."""
+    has_loop: bool
+    can_fail: bool
+    raises_alarm: bool = False
+    """Whether a fault makes every float result NaN."""
+    keeps_target: Expr | None = None
+    """Whether a fault must leave an in-place target alone."""
+    spaces_lanes: bool = False
+    """Whether a thread's lanes lie apart, so that a warp's atomics are adjacent."""
+    adds_in_order: bool = False
+    """Whether its points accumulate in sequential loops."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -335,8 +508,10 @@ class Stage:
     indices: tuple[Var, ...]
     extents: tuple[Expr, ...]
     body: Block
-    hints: tuple[Expr, ...] = ()
-    """What a schedule wants the launcher to know."""
+    schedule: Schedule | None = None
+    versions: tuple[Version, ...] = ()
+    """The last one serves any call."""
+    launch: LaunchInfo | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -364,10 +539,12 @@ class Routine:
 
 Access: TypeAlias = Load | Store
 Launch: TypeAlias = Stage | Invert | Routine
+Lowered: TypeAlias = Allocate | Prefetch | LookAhead | ForEachLane | Speculate
+"""The statements that only the passes in `target/` make."""
 Statement: TypeAlias = (
-    Let | Check | If | Loop | Invoke | Declare | For | Access | Launch
+    Let | Check | If | Loop | Invoke | Declare | For | Access | Launch | Lowered
 )
-Effect: TypeAlias = Check | Declare | Store | Invert | Routine
+Effect: TypeAlias = Check | Declare | Store | Invert | Routine | Allocate | Prefetch
 """A statement that matters even if nothing reads a variable of its."""
 
 

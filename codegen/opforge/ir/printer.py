@@ -24,6 +24,7 @@ from typing import assert_never
 from opforge import ir
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
+from opforge.ir.index_math import is_number
 from opforge.ir.programs import Program
 from opforge.spec.dtypes import DType
 
@@ -79,6 +80,8 @@ class Printer:
             case ir.For(index, start, stop, body, order):
                 header = f"for {self._index(index)} in {_LOOPS[order]}"
                 header += f"({self._list(start, stop)}){self._carried(statement)}"
+                if statement.specialization is not ir.Specialization.NONE:
+                    header += f" specialized({statement.specialization.name.lower()})"
                 yield from self._suite(header, body)
             case ir.Invoke(op, dtype, operands, results, _, where):
                 call = f"{op.name}[{dtype}]({', '.join(map(self._operand, operands))})"
@@ -91,7 +94,7 @@ class Printer:
             case ir.Store():
                 yield self._store(statement)
             case ir.Stage():
-                yield from self._suite(self._launch(statement), statement.body)
+                yield from self._stage(statement)
             case ir.Invert(inverses):
                 for inverse in inverses:
                     tables = f"{self.name(inverse.starts)}, {self.name(inverse.order)}"
@@ -99,6 +102,21 @@ class Printer:
             case ir.Routine(name, buffers, values):
                 items = *map(self.name, buffers), *map(self.expr, values)
                 yield f"runtime.{name}({', '.join(items)})"
+            case ir.Allocate(buffer, sizes, home):
+                space = buffer.space.name.lower()
+                text = f"allocate {space} {self.name(buffer)}: {buffer.element}"
+                yield text + (
+                    f" for {self.name(home)}" if home else f"[{self._list(*sizes)}]"
+                )
+            case ir.Prefetch(_, _, index, stop):
+                following = f"{self.name(index)} + 1 < {self._nested(stop)}"
+                yield f"prefetch {self._element(statement)} at {following}"
+            case ir.LookAhead(var):
+                yield f"{self._typed(var)} = look_ahead({self._element(statement)})"
+            case ir.ForEachLane(body, results):
+                yield from self._suite(f"{self._assigning(results)}for each lane", body)
+            case ir.Speculate(body):
+                yield from self._suite("speculate", body)
             case _:
                 assert_never(statement)
 
@@ -206,24 +224,45 @@ class Printer:
             return f"{text} = {self.name(start)}"
         return f"{text} = {self.expr(start)}" if start else text
 
-    def _element(self, access: ir.Access) -> str:
+    def _element(self, access: ir.Access | ir.Prefetch | ir.LookAhead) -> str:
         return f"{self.name(access.buffer)}[{self._list(*access.subscripts)}]"
 
     def _store(self, store: ir.Store) -> str:
         operator = f"{store.combine.name}=" if store.combine else "="
         text = f"{self._element(store)} {operator} {self.expr(store.value)}"
         notes = ["atomic"] if store.is_atomic else []
+        notes += ["watched"] if store.is_watched else []
         if store.collides:
             indices = sorted(map(self.name, store.collides))
             notes.append(f"collides along {', '.join(indices)}")
         comment = f"  # {'; '.join(notes)}" if notes else ""
         return text + self._where(store.where) + comment
 
-    def _launch(self, stage: ir.Stage) -> str:
-        pairs = zip(stage.indices, stage.extents, strict=False)
-        grid = ", ".join(f"{self._index(i)} < {self._nested(n)}" for i, n in pairs)
-        hints = f" hints({self._list(*stage.hints)})" if stage.hints else ""
-        return f"stage({grid}){hints}"
+    def _stage(self, stage: ir.Stage) -> Iterator[str]:
+        """Once it has versions, those stand for its body."""
+        header = f"stage({self._grid(stage)})"
+        if stage.schedule:
+            header += f" schedule({', '.join(self._schedule(stage.schedule))})"
+        if not stage.versions:
+            yield from self._suite(header, stage.body)
+            return
+        yield f"{header}:"
+        for version in stage.versions:
+            axis = "" if version.axis is None else f" {version.axis}"
+            title = f"version {version.kind.name.lower()}{axis}({self._grid(version)})"
+            lines = *self._block(version.prologue), *self._suite(title, version.body)
+            yield from (_INDENT + line for line in lines)
+
+    def _grid(self, grid: ir.Stage | ir.Version) -> str:
+        pairs = zip(grid.indices, grid.extents, strict=False)
+        return ", ".join(f"{self._index(i)} < {self._nested(n)}" for i, n in pairs)
+
+    def _schedule(self, schedule: ir.Schedule) -> Iterator[str]:
+        if schedule.vector_axes:
+            yield f"vector_axes=[{self._list(*schedule.vector_axes)}]"
+        for name in ("inner_length", "row_stride", "repeats"):
+            if not is_number(value := getattr(schedule, name), 1):
+                yield f"{name}={self.expr(value)}"
 
 
 def _is_operator(builtin: Builtin) -> bool:

@@ -114,6 +114,8 @@ class _Verifier:
                 with self._scope():
                     self._define(*indices)
                     self.block(body, ())
+                for version in statement.versions:
+                    self._version(version)
             case ir.Invert(inverses):
                 for inverse in inverses:
                     self._use(inverse.keys, inverse.starts, inverse.order)
@@ -121,8 +123,36 @@ class _Verifier:
                     self._write(inverse.order)
             case ir.Routine(_, buffers):
                 self._use(*buffers)
+            case ir.Allocate(buffer, sizes, home):
+                self._integers("a size", sizes)
+                self._use(*filter(None, [home]))
+                self._define(buffer)
+            case ir.Prefetch(buffer, _, index):
+                self._use(buffer, index)
+            case ir.LookAhead(var, buffer):
+                self._use(buffer)
+                self._define(var)
+            case ir.ForEachLane(body, results):
+                with self._scope():
+                    self.block(body, ())
+                    self._use(*results)
+                self._visible.update(dict.fromkeys(results))
+            case ir.Speculate(body):
+                with self._scope():
+                    self.block(body, ())
             case _:
                 assert_never(statement)
+
+    def _version(self, version: ir.Version) -> None:
+        """It may define again the variables of the stage's body or other versions."""
+        defined, self._defined = self._defined, set(self._visible)
+        with self._scope():
+            self.block(version.prologue, ())
+            self._define(
+                *(i for n, i in enumerate(version.indices) if n != version.axis)
+            )
+            self.block(version.body, ())
+        self._defined = defined
 
     def _for(self, loop: ir.For) -> None:
         self._integers("an index", [loop.index])
@@ -201,7 +231,8 @@ class _Verifier:
             wanted = count(builtin.arity, "operand")
             self._fail(f"'{builtin}' takes {wanted}, not {len(operands)}")
         dtype = operands[0].type
-        for operand in operands:
+        # A key has its tensor's width, but a guess at a later one always has 64 bits.
+        for operand in operands[: 1 if builtin is intrinsics.KEY else None]:
             self._expect(f"an operand of '{builtin}'", operand, dtype)
         if not _accepts(builtin, dtype):
             self._fail(f"'{builtin}' takes {builtin.domain.name.lower()}, not {dtype}")

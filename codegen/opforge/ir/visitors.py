@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from opforge.ir.nodes import (
+    Allocate,
     Block,
     Call,
     Cast,
@@ -18,15 +19,20 @@ from opforge.ir.nodes import (
     Declare,
     Expr,
     For,
+    ForEachLane,
     If,
     Invert,
     Invoke,
     Let,
     Load,
+    LookAhead,
     Loop,
     Operand,
+    Prefetch,
     Routine,
+    Schedule,
     Select,
+    Speculate,
     Stage,
     Statement,
     Store,
@@ -91,17 +97,28 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return (*statement.subscripts, statement.where)
         case Store():
             return (*statement.subscripts, statement.value, statement.where)
-        case Stage():
-            return statement.extents + statement.hints
+        case Stage(_, extents, _, schedule):
+            return extents + _launch_sizes(schedule) if schedule else extents
         case Declare():
             given = (*statement.sizes, *statement.places, statement.start)
             return tuple(item for item in given if isinstance(item, Expr))
-        case Invert():
+        case Invert() | ForEachLane() | Speculate():
             return ()
+        case Allocate():
+            return statement.sizes
+        case Prefetch():
+            return (*statement.subscripts, statement.stop)
+        case LookAhead():
+            return statement.subscripts + statement.ownership
         case Routine():
             return statement.values
     items = (item for operand in statement.operands for item in items_of(operand))
     return (*items, statement.where)
+
+
+def _launch_sizes(schedule: Schedule) -> tuple[Expr, ...]:
+    sizes = schedule.inner_length, schedule.row_stride, schedule.repeats
+    return sizes + schedule.index_bound
 
 
 def items_of(operand: Operand) -> tuple[Expr, ...]:
@@ -117,7 +134,7 @@ def blocks(statement: Statement) -> tuple[Block, ...]:
         return (statement.then, statement.otherwise)
     if type(statement) is Loop:
         return (statement.test, statement.body)
-    if type(statement) is For or isinstance(statement, Stage):
+    if isinstance(statement, (For, Stage, ForEachLane, Speculate)):
         return (statement.body,)
     return ()
 
@@ -130,7 +147,9 @@ def defined(statement: Statement) -> tuple[Var, ...]:
         return statement.results
     if type(statement) is Loop or type(statement) is For:
         return statement.carried
-    return ()
+    if type(statement) is ForEachLane:
+        return statement.results
+    return (statement.var,) if type(statement) is LookAhead else ()
 
 
 def introduced(statement: Statement) -> tuple[Var, ...]:
@@ -219,8 +238,17 @@ def map_statement(
             return replace(statement, subscripts=tuple(at), value=value, where=where)
         case Stage():
             extents = tuple(map(expr, statement.extents))
-            hints, body = tuple(map(expr, statement.hints)), block(statement.body)
-            return replace(statement, extents=extents, body=body, hints=hints)
+            if schedule := statement.schedule:
+                length, stride, repeats, *bound = map(expr, _launch_sizes(schedule))
+                schedule = replace(
+                    schedule,
+                    inner_length=length,
+                    row_stride=stride,
+                    repeats=repeats,
+                    index_bound=tuple(bound),
+                )
+            body = block(statement.body)
+            return replace(statement, extents=extents, body=body, schedule=schedule)
         case Declare(sizes=sizes, places=places, start=begins):
             return replace(
                 statement,
@@ -232,6 +260,19 @@ def map_statement(
             return statement
         case Routine():
             return replace(statement, values=tuple(map(expr, statement.values)))
+        case ForEachLane() | Speculate():
+            return replace(statement, body=block(statement.body))
+        case Allocate():
+            return replace(statement, sizes=tuple(map(expr, statement.sizes)))
+        case Prefetch():
+            *at, stop = map(expr, expressions(statement))
+            return replace(statement, subscripts=tuple(at), stop=stop)
+        case LookAhead(_, _, subscripts, ownership):
+            return replace(
+                statement,
+                subscripts=tuple(map(expr, subscripts)),
+                ownership=tuple(map(expr, ownership)),
+            )
 
     def operand(item: Operand) -> Operand:
         if isinstance(item, tuple):

@@ -12,7 +12,7 @@ from opforge import ir
 from opforge.ir.equality import structural_key
 
 
-def side_by_side(stage: ir.Stage, host: ir.Block) -> ir.Stage:
+def group_reductions(stage: ir.Stage, host: ir.Block) -> ir.Stage:
     """Moves each reduction up behind an earlier one of its length that it can join."""
     lets = (s for s in ir.walk(host) if isinstance(s, ir.Let))
     values: dict[ir.Expr, ir.Expr] = {let.var: let.value for let in lets}
@@ -27,12 +27,12 @@ def side_by_side(stage: ir.Stage, host: ir.Block) -> ir.Stage:
     return replace(stage, body=ir.Block(tuple(done)))
 
 
-def fused(body: ir.Block) -> ir.Block:
-    """Joins the loops of a form, once their reductions have been spelt out."""
+def fuse_vector_loops(body: ir.Block) -> ir.Block:
+    """Joins the vector loops of a version, once their reductions are lowered."""
     done: list[ir.Statement] = []
     for statement in body.statements:
         if not isinstance(statement, ir.For) or statement.order is not ir.Order.LANES:
-            done.append(ir.map_blocks(statement, fused))
+            done.append(ir.map_blocks(statement, fuse_vector_loops))
         elif (partner := _partner(done, statement)) is None:
             done.append(statement)
         else:

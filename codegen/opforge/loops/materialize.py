@@ -20,7 +20,7 @@ from opforge.spec.dtypes import DType
 _WORTHWHILE = 25
 
 
-def tabulated(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+def materialize_subscripts(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     algebra, everywhere = Algebra.of(body, sizes, wraps=False), list(sites(body))
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
@@ -42,7 +42,7 @@ def tabulated(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
             ),
         ]
 
-    return partition.each(body, change)
+    return partition.map_stages(body, change)
 
 
 def together(evaluations: Sequence[ir.Stage]) -> list[ir.Stage]:

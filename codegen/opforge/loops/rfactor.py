@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.analysis.accesses import Dependence
-from opforge.analysis.vector_axes import Survey, Surveyed
 from opforge.ir import builder as build
 from opforge.ir import builtins, trip_counts
 from opforge.ir import index_math as at
@@ -25,7 +24,7 @@ from opforge.spec.dtypes import DType
 _STEP = 64
 
 
-def split(stage: Surveyed) -> list[ir.Statement]:
+def split_reductions(stage: ir.Stage) -> list[ir.Statement]:
     dependence = Dependence(stage)
     loops = [
         loop
@@ -36,14 +35,16 @@ def split(stage: Surveyed) -> list[ir.Statement]:
         and not (isinstance(loop.stop, ir.Const) and loop.stop.value <= _STEP)
     ]
     reductions = [loop for loop in loops if loop.combine]
-    if not reductions or not stage.survey.is_shareable:
+    assert stage.schedule
+    if not reductions or not stage.schedule.is_shareable:
         return [stage]
-    return _Split(stage, loops, reductions).statements()
+    return _Split(stage, stage.schedule, loops, reductions).statements()
 
 
 @dataclass
 class _Split:
-    stage: Surveyed
+    stage: ir.Stage
+    schedule: ir.Schedule
     loops: list[ir.For]
     reductions: list[ir.For]
 
@@ -58,26 +59,26 @@ class _Split:
         self.merges: list[ir.Statement] = []
 
     def statements(self) -> list[ir.Statement]:
-        stage, (length, stride, _) = self.stage, self.stage.hints
+        stage, schedule = self.stage, self.schedule
+        length, stride = schedule.inner_length, schedule.row_stride
         longest = trip_counts.trip_count(
             self.reductions[0].start, self.reductions[0].stop
         )
-        if self.reductions[0].index not in stage.survey.rows:
+        if self.reductions[0].index not in schedule.row_loops:
             stride = at.integer(2)
         count = ir.Call(CHUNKS, (at.product(stage.extents), longest, stride))
         has_grids = len(self.loops) > len(self.reductions)
         taken = (
             self.chunks if has_grids else build.select(self.is_last, ONE, self.chunks)
         )
-        if self.reductions[0].index in stage.survey.rows or not stage.survey.rows:
+        if self.reductions[0].index in schedule.row_loops or not schedule.row_loops:
             length = build.call(builtins.FLOOR_DIVIDE, length, self.chunks)
         shared = replace(
             stage,
             indices=(self.chunk, *stage.indices),
             extents=(taken, *stage.extents),
             body=ir.Block(tuple(self._body(stage.body.statements))),
-            hints=(length, *stage.hints[1:]),
-            survey=replace(stage.survey, is_split=True),
+            schedule=replace(schedule, inner_length=length, is_split=True),
         )
         phases = ir.For(
             self.phase,
@@ -105,7 +106,7 @@ class _Split:
 
     def _part(self, loop: ir.For, runs: ir.Expr) -> list[ir.Statement]:
         """The chunk's share of a loop, which is empty unless it runs in this phase."""
-        unit = at.integer(_STEP) if loop.index in self.stage.survey.rows else ONE
+        unit = at.integer(_STEP) if loop.index in self.schedule.row_loops else ONE
         step = at.multiply(self.chunks, unit)
         passes = at.add(at.passes(loop.start, loop.stop), at.subtract(step, ONE))
         steps = build.call(builtins.FLOOR_DIVIDE, passes, step)
@@ -157,7 +158,7 @@ class _Split:
             ir.If(is_own, ir.Block((kept,)), later, ()),
         ]
 
-    def _merge(self, loop: ir.For, parts: ir.Buffer, whole: ir.Buffer) -> Surveyed:
+    def _merge(self, loop: ir.For, parts: ir.Buffer, whole: ir.Buffer) -> ir.Stage:
         points = tuple(ir.Var(index.name, index.type) for index in self.stage.indices)
         chunk = ir.Var("chunk", DType.i64)
         part, total = (ir.Var(name, parts.type) for name in ("part", "total"))
@@ -166,6 +167,7 @@ class _Split:
             loop, index=chunk, start=ZERO, stop=self.chunks, body=body, carried=(total,)
         )
         statements = summed, ir.Store(whole, (ZERO, *points), total)
-        survey = Survey(rows=frozenset([chunk]), is_shareable=True)
-        hints = self.chunks, ONE, ONE
-        return Surveyed(points, self.stage.extents, ir.Block(statements), hints, survey)
+        schedule = ir.Schedule(
+            row_loops=frozenset([chunk]), is_shareable=True, inner_length=self.chunks
+        )
+        return ir.Stage(points, self.stage.extents, ir.Block(statements), schedule)

@@ -14,7 +14,7 @@ from opforge import ir
 from opforge.analysis.accesses import Range, digits, ranges, stores
 from opforge.analysis.loop_nests import column_sums
 from opforge.analysis.symbolic_int import Algebra
-from opforge.analysis.vector_axes import Survey, decided, surveyed
+from opforge.analysis.vector_axes import choose_schedule, scheduled_stage
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir import index_math as at
@@ -25,7 +25,7 @@ from opforge.lower import partition
 from opforge.spec.dtypes import DType
 
 
-def in_strips(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block | None:
+def split_column_sums(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block | None:
     """None if no stage has such sums for its only collisions."""
     chosen = {s for s in ir.walk(body) if isinstance(s, ir.Stage) and _suits(s)}
     if not chosen:
@@ -35,9 +35,9 @@ def in_strips(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block | None:
     def change(stage: ir.Stage) -> list[ir.Statement]:
         if stage not in chosen:
             return [stage]
-        return _stripped(algebra, fuse.side_by_side(stage, body))
+        return _stripped(algebra, fuse.group_reductions(stage, body))
 
-    return partition.each(body, change)
+    return partition.map_stages(body, change)
 
 
 def _suits(stage: ir.Stage) -> bool:
@@ -48,8 +48,8 @@ def _suits(stage: ir.Stage) -> bool:
 def _stripped(algebra: Algebra, stage: ir.Stage) -> list[ir.Statement]:
     sums, host = column_sums(stage.body), build.Builder()
     others = ir.rewrite(stage.body, lambda s: [] if s in sums else [s])
-    alone = surveyed(algebra, replace(stage, body=others), frozenset())
-    lanes = set(alone.survey.rows)
+    alone = choose_schedule(algebra, replace(stage, body=others), frozenset())
+    lanes = set(alone.row_loops)
 
     rows = host.bind(at.product(at.larger(n, ZERO) for n in stage.extents), "rows")
     width = reduce(at.add, (store.buffer.shape[0] for store in sums))
@@ -78,10 +78,14 @@ def _stripped(algebra: Algebra, stage: ir.Stage) -> list[ir.Statement]:
     work = ir.rewrite(stage.body, lambda s: [added.get(s, s)]).statements
     stop = at.smaller(at.add(first, height), rows)
     body = *ahead, ir.For(row, first, stop, ir.Block((*place, *work)))
-    length, stride, _ = alone.hints
-    survey = Survey(rows=frozenset(lanes), private=tuple(private))
-    hints = length, stride, height
-    summing = decided([Range(strip, ZERO, count)], body, survey, hints)
+    schedule = ir.Schedule(
+        row_loops=frozenset(lanes),
+        private=tuple(private),
+        inner_length=alone.inner_length,
+        row_stride=alone.row_stride,
+        repeats=height,
+    )
+    summing = scheduled_stage([Range(strip, ZERO, count)], body, schedule)
     return [*host.statements, summing, *merges]
 
 

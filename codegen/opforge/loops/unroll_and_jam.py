@@ -30,7 +30,7 @@ def can_jam(body: ir.Block, index: ir.Var) -> bool:
     return index in subscripts and dependent.isdisjoint(ir.variables(*deciding))
 
 
-def jammed(body: ir.Block, axis: Range) -> ir.Block:
+def unroll_and_jam(body: ir.Block, axis: Range) -> ir.Block:
     """The body for `COPIES` values of the index, from the one that it is given."""
     return _Jam(_dependent(body, axis.index), axis).whole(body)
 

@@ -14,7 +14,7 @@ from opforge.ir import builder as build
 from opforge.ir.index_math import ONE, ZERO, in_range, integer, less, subtract
 
 
-def checked(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+def insert_bounds_checks(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     facts = Facts(Algebra.of(body, sizes, wraps=False))
     return _block(body, _Known(facts, facts, {}, is_host=True))
 

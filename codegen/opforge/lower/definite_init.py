@@ -27,7 +27,7 @@ _ONE = Polynomial.number(1)
 _MAX_FLAGS = 4
 
 
-def filled(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+def ensure_initialized(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     """Refuses a tensor with gaps, and zeroes one that may be read with some."""
     algebra = Algebra.of(body, sizes, wraps=True)
 
@@ -56,7 +56,7 @@ def filled(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
                 f"{cause}; give it a value to start with, "
                 f"as in '{buffer.name}: ... = 0'",
             )
-        return [declared, partition.filling(buffer, build.constant(0, buffer.type))]
+        return [declared, partition.fill_stage(buffer, build.constant(0, buffer.type))]
 
     return ir.Block(tuple(new for s in body.statements for new in with_zeros(s)))
 

@@ -10,7 +10,6 @@ Note [Sizes that depend on data]
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from opforge import ir
@@ -46,7 +45,7 @@ def behind_sizes(body: ir.Block) -> set[ir.Var]:
     return found
 
 
-def without_fetches(host: ir.Block) -> ir.Block:
+def drop_fetches(host: ir.Block) -> ir.Block:
     """What can run before any stage has, of host code that has none."""
     data: set[ir.Var] = set()
     unknown: dict[ir.Expr, ir.Expr] = {}
@@ -100,13 +99,23 @@ def refuse_in_place(shapes: ir.Block) -> None:
         raise Diagnostic(declared.span, f"{message}, so the op has no in-place form")
 
 
-def before_any(body: ir.Block, change: Callable[[ir.Block], ir.Block]) -> ir.Block:
-    """The host's code, changed up to its first fetch."""
+def drop_shape_checks(body: ir.Block) -> ir.Block:
+    """Drops what the shape function has done: all that is ahead of the first fetch."""
     whole = body.statements
     first = next(
         (at for at, s in enumerate(whole) if isinstance(s, ir.Load)), len(whole)
     )
-    return ir.Block(change(ir.Block(whole[:first])).statements + whole[first:])
+    return ir.Block(_drop_checks(ir.Block(whole[:first])).statements + whole[first:])
+
+
+def _drop_checks(body: ir.Block) -> ir.Block:
+    statements = (
+        s if isinstance(s, ir.Stage) else ir.map_blocks(s, _drop_checks)
+        for s in body.statements
+        if not isinstance(s, ir.Check)
+        and not (isinstance(s, ir.Declare) and s.buffer.slot >= 0)
+    )
+    return ir.Block(tuple(statements), body.yields)
 
 
 def _depends(statement: ir.Statement, data: set[ir.Var]) -> bool:

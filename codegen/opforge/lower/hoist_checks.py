@@ -14,12 +14,12 @@ from opforge.spec.dtypes import DType
 _IS_FRESH = ir.Read(0, "is_fresh", DType.bool, ir.Field.SETTING)
 
 
-def validated(body: ir.Block) -> ir.Block | None:
+def hoist_checks(body: ir.Block) -> ir.Block | None:
     """None if a check needs something that the kernel itself writes."""
     checks = ir.Block(
         without(body.statements, ir.Store, ir.Declare, ir.Invert, ir.Routine)
     )
-    checks = prune(partition.each(checks, partition.trimmed))
+    checks = prune(partition.map_stages(checks, partition.drop_unused_axes))
     if not all(load.buffer.is_read_only for load in loads(*checks.statements)):
         return None
     first = when(build.negation(_IS_FRESH), *clone(checks, {}).statements)

@@ -9,15 +9,19 @@ from opforge.analysis.accesses import Site, loads, ranges, sites, stores
 from opforge.analysis.symbolic_int import Algebra
 from opforge.ir import builder as build
 from opforge.ir.index_math import when
+from opforge.ir.programs import Program
 from opforge.lower.init_elision import Fill
 from opforge.lower.races import collisions
+from opforge.spec import forms
+from opforge.spec.declarations import Autogen, Op
 from opforge.spec.dtypes import DType
 
 
-def overwriting(
-    body: ir.Block, sizes: frozenset[ir.Var], target: ir.Buffer, result: ir.Buffer
-) -> ir.Block | None:
+def overwrite_target(op: Op, program: Program, body: ir.Block) -> ir.Block | None:
     """The body, skipping its copy of the target if the two are one. None if unsafe."""
+    if Autogen.INPLACE not in op.autogen:
+        return None
+    target, result = target_and_result(op, program)
     copy = next(
         (s for s in body.statements if Fill.of(s) == Fill(result, target)), None
     )
@@ -37,7 +41,7 @@ def overwriting(
     if any(map(writes, body.statements[: body.statements.index(copy)] if copy else ())):
         return None
     for stage in filter(reads, rest[first : first + 1]):
-        algebra = Algebra.of(body, sizes, wraps=True)
+        algebra = Algebra.of(body, program.sizes, wraps=True)
         own = [site for site in sites(body) if site.is_inside(stage)]
         if not isinstance(stage, ir.Stage) or not _reads_first(
             algebra, stage, own, target, result
@@ -51,6 +55,12 @@ def overwriting(
             for new in (when(build.negation(direct), s) if s is copy else [s])
         )
     )
+
+
+def target_and_result(op: Op, program: Program) -> tuple[ir.Buffer, ir.Buffer]:
+    """The argument that the in-place form overwrites, and the result that it takes."""
+    named = {buffer.name: buffer.root for buffer in program.buffers}
+    return named[forms.target(op.schema).name], named[op.schema.results[0].name]
 
 
 def _reads_first(

@@ -14,7 +14,7 @@ from opforge.spec.diagnostics import Span
 from opforge.spec.dtypes import DType
 
 
-def shared(kernel: ShapedKernel) -> ShapedKernel:
+def share_programs(kernel: ShapedKernel) -> ShapedKernel:
     by_case = {(v.choices, *v.types.values()): v for v in kernel.variants}
     verdicts: dict[tuple[Program, Program], bool] = {}
 

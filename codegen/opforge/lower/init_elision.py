@@ -47,7 +47,7 @@ class Fill:
         return fill if is_whole and not buffer.base else None
 
 
-def by_torch(stage: ir.Stage) -> list[ir.Statement]:
+def delegate_fill(stage: ir.Stage) -> list[ir.Statement]:
     """torch fills or copies a whole tensor at full speed, with nothing to compile."""
     fill = Fill.of(stage)
     if not fill or fill.buffer.role is ir.Role.SCRATCH:
@@ -59,7 +59,9 @@ def by_torch(stage: ir.Stage) -> list[ir.Statement]:
     return [ir.Routine("copy", (buffer, value)) if is_alike else stage]
 
 
-def fused(body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr]) -> ir.Block:
+def fuse_fills(
+    body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr]
+) -> ir.Block:
     """Folds a fill into the tensor's next stage, if that writes each cell once."""
     algebra, statements = Algebra.of(body, sizes, wraps=True), list(body.statements)
     for stage in body.statements:
@@ -74,7 +76,7 @@ def fused(body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr]) -> i
     return ir.Block(tuple(statements))
 
 
-def unless_replaced(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+def skip_overwritten_fills(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     """Skips a fill in a call whose sizes make the next stage store into every cell."""
     statements = list(body.statements)
     for filling in body.statements:

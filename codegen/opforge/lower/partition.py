@@ -18,14 +18,14 @@ from opforge.opt.slicing import clone
 from opforge.spec.dtypes import DType
 
 
-def divide(body: ir.Block) -> ir.Block:
+def partition(body: ir.Block) -> ir.Block:
     started = ir.rewrite(ir.Block(tuple(map(_unordered, body.statements))), _with_start)
     divided = _Division(dynamic_shapes.behind_sizes(started)).block(started)
     assert divided is not None
-    return each(each(divided, hoisted), _flattened)
+    return map_stages(map_stages(divided, hoist_invariants), _collapse_grids)
 
 
-def each(
+def map_stages(
     body: ir.Block, change: Callable[[ir.Stage], Iterable[ir.Statement]]
 ) -> ir.Block:
     """The host's code with each stage replaced."""
@@ -35,14 +35,14 @@ def each(
             statements += change(statement)
         elif ir.blocks(statement):
             statements.append(
-                ir.map_blocks(statement, lambda inner: each(inner, change))
+                ir.map_blocks(statement, lambda inner: map_stages(inner, change))
             )
         else:
             statements.append(statement)
     return ir.Block(tuple(statements), body.yields)
 
 
-def hoisted(stage: ir.Stage) -> list[ir.Statement]:
+def hoist_invariants(stage: ir.Stage) -> list[ir.Statement]:
     """A stage after the work that the host can do for it."""
     prologue, body = hoist_block(stage.body, stage.indices)
     statements = list(prologue.statements)
@@ -53,7 +53,7 @@ def hoisted(stage: ir.Stage) -> list[ir.Statement]:
     return when(every(less(ZERO, extent) for extent in stage.extents), *statements)
 
 
-def trimmed(stage: ir.Stage) -> list[ir.Statement]:
+def drop_unused_axes(stage: ir.Stage) -> list[ir.Statement]:
     """A stage that only checks need not run along the axes that its checks ignore."""
     body = prune(stage.body)
     if not body.statements:
@@ -67,7 +67,7 @@ def trimmed(stage: ir.Stage) -> list[ir.Statement]:
     return when(every(rest), ir.Stage(indices, extents, body))
 
 
-def _flattened(stage: ir.Stage) -> list[ir.Statement]:
+def _collapse_grids(stage: ir.Stage) -> list[ir.Statement]:
     """Takes a nested grid into the stage's own, if what is ahead is cheap to redo."""
     match stage.body.statements:
         case [*before, ir.For(index, start, stop, body) as loop] if (
@@ -79,7 +79,7 @@ def _flattened(stage: ir.Stage) -> list[ir.Statement]:
             )
         ):
             # The checks ahead of an empty grid are still made.
-            checks = trimmed(replace(stage, body=ir.Block(tuple(before))))
+            checks = drop_unused_axes(replace(stage, body=ir.Block(tuple(before))))
             if checks:
                 alone = clone(ir.Block(tuple(checks)), {}).statements
                 checks = when(build.negation(less(start, stop)), *alone)
@@ -90,11 +90,11 @@ def _flattened(stage: ir.Stage) -> list[ir.Statement]:
             inner = ir.Block((*before, *body.statements))
             extents = (*stage.extents, trip_counts.trip_count(start, stop))
             whole = ir.Stage((*stage.indices, index), extents, inner)
-            return [*checks, *_flattened(whole)]
+            return [*checks, *_collapse_grids(whole)]
     return [stage]
 
 
-def filling(buffer: ir.Buffer, start: ir.Expr | ir.Buffer) -> ir.Stage:
+def fill_stage(buffer: ir.Buffer, start: ir.Expr | ir.Buffer) -> ir.Stage:
     cell = tuple(ir.Var("cell", DType.i64) for _ in buffer.shape)
     statements: list[ir.Statement] = []
     if isinstance(start, ir.Buffer):
@@ -109,7 +109,7 @@ def _with_start(statement: ir.Statement) -> list[ir.Statement]:
     if isinstance(statement, ir.Declare) and statement.start is not None:
         return [
             replace(statement, start=None),
-            filling(statement.buffer, statement.start),
+            fill_stage(statement.buffer, statement.start),
         ]
     return [statement]
 

@@ -40,13 +40,13 @@ class Symbols(Uniformity):
         return expr.field in (ir.Field.SIZE, ir.Field.WITHIN, ir.Field.UNKNOWN)
 
 
-def shape_function(host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
+def extract_shape_function(host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     def kept(statement: ir.Statement) -> list[ir.Statement]:
         is_scratch = isinstance(statement, ir.Declare) and statement.buffer.slot < 0
         return [] if is_scratch else [statement]
 
     body = ir.rewrite(ir.Block(without(host.statements, ir.Stage)), kept)
-    body = prune(bounds.checked(dynamic_shapes.without_fetches(body), sizes))
+    body = prune(bounds.insert_bounds_checks(dynamic_shapes.drop_fetches(body), sizes))
     return ir.rewrite(ir.map_expressions(body, _expr), _statement)
 
 

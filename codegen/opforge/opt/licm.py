@@ -7,18 +7,11 @@ the call itself on any device. It also has what is uniform and safe to compute e
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 from itertools import compress
 
 from opforge import ir
 from opforge.analysis.uniformity import Uniformity
 from opforge.opt.dce import prune
-
-
-# Every back end starts from the same split, and they ask for it one after another.
-@lru_cache(maxsize=32)
-def hoist(function: ir.Function) -> tuple[ir.Block, ir.Block]:
-    return hoist_block(function.body, function.inputs.values())
 
 
 def hoist_block(block: ir.Block, inputs: Iterable[ir.Var]) -> tuple[ir.Block, ir.Block]:

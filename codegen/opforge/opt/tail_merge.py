@@ -31,7 +31,7 @@ _IS_ABOVE = {
 }
 
 
-def paired(stage: ir.Stage) -> list[ir.Statement]:
+def merge_tails(stage: ir.Stage) -> list[ir.Statement]:
     if any(map(_common_loads, ir.walk(stage.body))):
         ahead = ir.rewrite(stage.body, lambda s: [*_common_loads(s), s])
         stage = replace(stage, body=number_values(ahead))

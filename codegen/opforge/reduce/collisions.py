@@ -20,7 +20,9 @@ from opforge.lower.races import Collision, accumulations
 from opforge.reduce import scatter_to_gather
 
 
-def resolved(body: ir.Block, sizes: frozenset[ir.Var]) -> dict[Target, ir.Block]:
+def resolve_collisions(
+    body: ir.Block, sizes: frozenset[ir.Var]
+) -> dict[Target, ir.Block]:
     """Mostly the same block for both back ends."""
     algebra, everywhere = Algebra.of(body, sizes, wraps=True), list(sites(body))
     taken: list[scatter_to_gather.Gather] = []
@@ -49,9 +51,9 @@ def resolved(body: ir.Block, sizes: frozenset[ir.Var]) -> dict[Target, ir.Block]
             *(gather.stage for gather in gathered),
         ]
 
-    on_cpu = on_gpu = partition.each(body, partial(resolve, may_search=True))
+    on_cpu = on_gpu = partition.map_stages(body, partial(resolve, may_search=True))
     if any(gather.searches for gather in taken):
-        on_cpu = partition.each(body, partial(resolve, may_search=False))
+        on_cpu = partition.map_stages(body, partial(resolve, may_search=False))
     return {Target.SIMD: on_cpu, Target.CUDA: on_gpu}
 
 

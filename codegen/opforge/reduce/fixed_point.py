@@ -18,7 +18,7 @@ from itertools import repeat
 
 from opforge import ir
 from opforge.analysis.accesses import Dependence, Range
-from opforge.analysis.vector_axes import Survey, channel, decided
+from opforge.analysis.vector_axes import channel, scheduled_stage
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir import index_math as at
@@ -119,8 +119,10 @@ class FixedPoint:
         )
         # Threads follow the buffer and lanes the tables, so both move whole pieces.
         loops = map(Range, cell, repeat(ZERO), self.buffer.shape)
-        return decided(
-            list(loops), body, Survey(dense=(cell[self.last],) if cell else ())
+        return scheduled_stage(
+            list(loops),
+            body,
+            ir.Schedule(vector_axes=(cell[self.last],) if cell else ()),
         )
 
     def _float(self, value: float) -> ir.Const:

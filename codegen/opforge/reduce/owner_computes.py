@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from opforge import ir
 from opforge.analysis.accesses import Dependence, Range, loads, ranges, stores
-from opforge.analysis.vector_axes import Survey, decided, stride
+from opforge.analysis.vector_axes import scheduled_stage, stride
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir import index_math as at
@@ -51,7 +51,9 @@ def streamed(stage: ir.Stage) -> list[ir.Statement]:
     plain = clone(ir.Block((in_order(stage),)), {}).statements[0]
     assert isinstance(plain, ir.Stage)
     terms = at.product(loop.stop for loop in loops if loop.index in colliding)
-    lean = decided(ranges(plain), plain.body.statements, hints=(ONE, ONE, terms))
+    lean = scheduled_stage(
+        ranges(plain), plain.body.statements, ir.Schedule(repeats=terms)
+    )
     has_rows = at.less(ONE, at.product(lengths))
     choice = ir.If(has_rows, ir.Block(tuple(launch)), ir.Block((lean,)), ())
     return at.when(at.every(at.less(ZERO, extent) for extent in stage.extents), choice)
@@ -99,9 +101,13 @@ class _Stream:
         repeats = at.product(r.stop for r in self._inner if r is not free[-1])
         if found:
             repeats = at.multiply(repeats, build.select(flag, ONE, width))
-        hints = length, self._stride(free[-1].index), repeats
-        survey = Survey(rows=frozenset([row]))
-        stage = decided(self._outer, (*ahead, *body.statements), survey, hints)
+        schedule = ir.Schedule(
+            row_loops=frozenset([row]),
+            inner_length=length,
+            row_stride=self._stride(free[-1].index),
+            repeats=repeats,
+        )
+        stage = scheduled_stage(self._outer, (*ahead, *body.statements), schedule)
         return [*self._host.statements, stage]
 
     def _shared(self, name: str, most: ir.Expr) -> Range:

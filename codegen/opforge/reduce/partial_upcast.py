@@ -7,27 +7,18 @@ copy just those slices. See runtime/cpu/confined.h.
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 
 from opforge import ir
 from opforge.analysis.accesses import accesses, loads, stores
 from opforge.ir import index_math as at
+from opforge.ir.plans import PartialUpcast
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 
 
-@dataclass(frozen=True)
-class Reach:
-    table: ir.Buffer
-    axis: int
-    keys: ir.Buffer
-    may_renumber: bool
-    """Whether the keys are nothing but those subscripts."""
-
-
-def reach(
+def find_partial_upcast(
     op: Op, body: ir.Block, host: ir.Block, widened: frozenset[ir.Buffer]
-) -> Reach | None:
+) -> PartialUpcast | None:
     """`body` is as the author wrote it, and `host` is its schedule."""
     declared = [s for s in body.statements if isinstance(s, ir.Declare)]
     always = {each.buffer for each in declared}
@@ -64,7 +55,7 @@ def _only_accumulates(host: ir.Block, root: ir.Buffer) -> bool:
     return all(isinstance(a, ir.Store) and a.combine and a.collides for a in own)
 
 
-def _listed(body: ir.Block, root: ir.Buffer) -> Reach | None:
+def _listed(body: ir.Block, root: ir.Buffer) -> PartialUpcast | None:
     own = [store for store in stores(*body.statements) if store.buffer.root is root]
     if len({store.buffer for store in own}) != 1:
         return None
@@ -87,7 +78,7 @@ def _listed(body: ir.Block, root: ir.Buffer) -> Reach | None:
                 values = (var for var in uses if origins.get(var) is keys)
                 plain = Counter([*subscripts, *casts])
                 is_alone = all(uses[var] == plain[var] for var in values)
-                return Reach(
+                return PartialUpcast(
                     own[0].buffer, axis, keys, is_alone and _is_whole(body, keys)
                 )
     return None

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 from opforge import ir
 from opforge.analysis.accesses import Range, Site, ranges
-from opforge.analysis.vector_axes import Survey, decided
+from opforge.analysis.vector_axes import scheduled_stage
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir import index_math as at
-from opforge.ir.index_math import ONE, ZERO
+from opforge.ir.index_math import ZERO
 from opforge.ir.intrinsics import BIN_CHUNKS
 from opforge.opt.slicing import clone
 from opforge.spec.dtypes import DType
@@ -41,7 +41,9 @@ def binned_or(
     cell = at.number(store.subscripts, buffer.shape), ZERO
     added = replace(store, buffer=parts.buffer, subscripts=cell, is_atomic=True)
     body = ir.rewrite(stage.body, lambda s: [added if s is store else s])
-    binning = decided(ranges(stage), body.statements, Survey(is_binned=True))
+    binning = scheduled_stage(
+        ranges(stage), body.statements, ir.Schedule(is_binned=True)
+    )
     merging = _merging(store, parts.buffer, chunks)
     binned = ir.Block((parts, *clone(ir.Block((binning,)), {}).statements, merging))
     choice = ir.If(at.less(ZERO, chunks), binned, ir.Block(tuple(otherwise)), ())
@@ -63,5 +65,5 @@ def _merging(store: ir.Store, parts: ir.Buffer, chunks: ir.Expr) -> ir.Stage:
     # Adding a zero would change the sign of a negative one.
     is_touched = build.call(builtins.NOT_EQUAL, total, nothing)
     updated = at.when(is_touched, ir.Store(buffer, cell, total, combine))
-    survey = Survey(rows=frozenset([chunk]))
-    return decided(loops, [summed, *updated], survey, (chunks, ONE, ONE))
+    schedule = ir.Schedule(row_loops=frozenset([chunk]), inner_length=chunks)
+    return scheduled_stage(loops, [summed, *updated], schedule)

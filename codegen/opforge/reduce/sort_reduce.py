@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.analysis.accesses import Dependence, Range, Step, digits
-from opforge.analysis.vector_axes import Survey, decided
+from opforge.analysis.vector_axes import scheduled_stage
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir import index_math as at
@@ -137,7 +137,7 @@ class _Runs:
             ),
             *_needed(statements),
         )
-        return decided(own, clone(prune(ir.Block(body)), {}).statements)
+        return scheduled_stage(own, clone(prune(ir.Block(body)), {}).statements)
 
     def _stage(
         self, axis: Range, body: Sequence[ir.Statement], lanes: bool
@@ -147,8 +147,8 @@ class _Runs:
         renamed = zip(self.keyed.rows, rows, strict=True)
         block = clone(ir.Block(tuple(body)), {a.index: b.index for a, b in renamed})
         is_dense = lanes and any(last.row for last in self.keyed.axes[-1:])
-        survey = Survey(dense=(rows[-1].index,) if is_dense else ())
-        return decided([axis, *rows], block.statements, survey)
+        schedule = ir.Schedule(vector_axes=(rows[-1].index,) if is_dense else ())
+        return scheduled_stage([axis, *rows], block.statements, schedule)
 
     def _terms(self, layers: list[Layer], rank: ir.Expr) -> ir.Block:
         """The total of the terms at some sorted ranks."""

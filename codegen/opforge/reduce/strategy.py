@@ -58,17 +58,17 @@ def can_vary(*statements: ir.Statement) -> bool:
     )
 
 
-def on_cpu(body: ir.Block) -> ir.Block:
-    return partition.each(
+def schedule_scatters_on_cpu(body: ir.Block) -> ir.Block:
+    return partition.map_stages(
         body, lambda s: owner_computes.streamed(s) if scatters(s) else [s]
     )
 
 
-def on_gpu(
+def schedule_scatters_on_gpu(
     body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr], atomics: bool
 ) -> ir.Block:
     """`checked` holds on the host. `atomics` allows them for floats."""
-    body = partition.each(body, _rectangular)
+    body = partition.map_stages(body, _rectangular)
     facts = Facts(Algebra.of(body, sizes, wraps=False)).given(*checked)
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
@@ -81,7 +81,7 @@ def on_gpu(
         quick = clone(ir.Block((owner_computes.in_order(_atomic(stage, free)),)), {})
         return [ir.If(_IS_DETERMINISTIC, ir.Block(tuple(kept_apart)), quick, ())]
 
-    return partition.each(body, change)
+    return partition.map_stages(body, change)
 
 
 def _rectangular(stage: ir.Stage) -> list[ir.Statement]:
@@ -197,7 +197,7 @@ class _Choice:
         checks = {s for s in ir.within(self.stage) if isinstance(s, ir.Check)}
         if not stores(rest) and checks <= reported:
             return []
-        return partition.trimmed(owner_computes.in_order(rest))
+        return partition.drop_unused_axes(owner_computes.in_order(rest))
 
     def _second_pass(self) -> list[ir.Statement]:
         def instead(store: ir.Store) -> Iterable[ir.Statement]:

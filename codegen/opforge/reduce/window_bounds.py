@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from opforge import ir
 from opforge.analysis.accesses import Range
-from opforge.analysis.vector_axes import Survey, decided
+from opforge.analysis.vector_axes import scheduled_stage
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir import index_math as at
@@ -48,12 +48,14 @@ class Brackets:
         """Fills the tables. `body` has the `marking` of one window."""
         rows = frozenset(s.index for s in ir.walk(body) if isinstance(s, ir.For))
         length = build.call(builtins.FLOOR_DIVIDE, *self.firsts.shape, self.windows)
-        loop, hints = Range(window, ZERO, self.windows), (length, ONE, ONE)
+        schedule = ir.Schedule(row_loops=rows, inner_length=length)
         return [
             *map(at.declared, (self.firsts, self.lasts)),
-            partition.filling(self.firsts, self.windows),
-            partition.filling(self.lasts, ZERO),
-            decided([loop], body.statements, Survey(rows=rows), hints),
+            partition.fill_stage(self.firsts, self.windows),
+            partition.fill_stage(self.lasts, ZERO),
+            scheduled_stage(
+                [Range(window, ZERO, self.windows)], body.statements, schedule
+            ),
         ]
 
     def read(self, item: ir.Expr) -> tuple[ir.Load, ir.Load]:

@@ -9,14 +9,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import loads, ranges
+from opforge.analysis.accesses import loads
 from opforge.analysis.expanded_indices import readers
-from opforge.analysis.vector_axes import Survey, decided
 from opforge.ir import index_math as at
 from opforge.opt.slicing import clone
 
 
-def by_rows(stage: ir.Stage) -> list[ir.Statement]:
+def version_broadcast_index(stage: ir.Stage) -> list[ir.Statement]:
     is_flat = not any(isinstance(s, ir.For | ir.Loop) for s in ir.walk(stage.body))
     if not stage.indices or not is_flat:
         return [stage]
@@ -28,5 +27,5 @@ def by_rows(stage: ir.Stage) -> list[ir.Statement]:
     body = found.reading_at(stage.body, at.ZERO)
     [copy] = clone(ir.Block((replace(stage, body=body),)), {}).statements
     assert isinstance(copy, ir.Stage)
-    rows = decided(ranges(copy), copy.body.statements, Survey(dense=copy.indices[-1:]))
+    rows = replace(copy, schedule=ir.Schedule(vector_axes=copy.indices[-1:]))
     return [ir.If(is_expanded, ir.Block((rows,)), ir.Block((stage,)), ())]

@@ -19,7 +19,7 @@ class Untraced(ir.Check):
     """A check that raises the alarm when it fails."""
 
 
-def classified(body: ir.Block) -> ir.Block:
+def mark_untraced_checks(body: ir.Block) -> ir.Block:
     """The body, in which the checks of some stages have become `Untraced`."""
     reread = frozenset(load.buffer.root for load in loads(*body.statements))
 
@@ -33,7 +33,7 @@ def classified(body: ir.Block) -> ir.Block:
             return [stage]
         return [replace(stage, body=ir.rewrite(stage.body, untraced))]
 
-    return partition.each(body, change)
+    return partition.map_stages(body, change)
 
 
 def raises_alarm(stage: ir.Stage) -> bool:

@@ -5,27 +5,28 @@ float, and zero for an integer that has no starting value. A faulty term makes a
 reduction NaN. In a parallel loop the failure ends with the pass, so only the faulty
 element is lost. An in-place target loses nothing: such a point leaves it alone.
 
-`tracing` finds the faults for which that is not enough.
+`fault_attribution` finds the faults for which that is not enough.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.analysis.accesses import Dependence, can_fail
 from opforge.ir import builder as build
 from opforge.ir.intrinsics import KEEPS
-from opforge.spec import forms
+from opforge.ir.programs import Program
+from opforge.lower.in_place import target_and_result
+from opforge.lower.init_elision import Fill
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.dtypes import DType
 from opforge.target.predicate import as_loop
 
 
 @dataclass(frozen=True)
-class Stakes:
+class InitialState:
     """What a kernel's tensors hold before its stores."""
 
     fresh: frozenset[ir.Buffer]
@@ -36,18 +37,22 @@ class Stakes:
     """Whether in this call that result holds values that a fault must not destroy."""
 
     @staticmethod
-    def of(op: Op, buffers: Sequence[ir.Buffer], fresh: frozenset[ir.Buffer]) -> Stakes:
+    def of(op: Op, program: Program, body: ir.Block) -> InitialState:
+        filled = {fill.buffer for fill in map(Fill.of, body.statements) if fill}
+        fresh = frozenset(program.buffers) - filled
         if Autogen.INPLACE not in op.autogen:
-            return Stakes(fresh)
-        named = {buffer.name: buffer.root for buffer in buffers}
-        result = named[op.schema.results[0].name]
-        slot = named[forms.target(op.schema).name].slot
+            return InitialState(fresh)
+        target, result = target_and_result(op, program)
         field = ir.Field.OVERWRITTEN if result in fresh else ir.Field.SETTING
-        return Stakes(fresh, result, ir.Read(slot, "is_in_place", DType.bool, field))
+        return InitialState(
+            fresh, result, ir.Read(target.slot, "is_in_place", DType.bool, field)
+        )
 
 
-def tolerant(stage: ir.Stage, stakes: Stakes) -> ir.Block:
-    return _Tolerance(Dependence(stage), stakes).block(stage.body, ir.TRUE)[0]
+def tolerate_faults(version: ir.Version, initial: InitialState) -> ir.Version:
+    dependence = Dependence(ir.Stage(version.indices, version.extents, version.body))
+    body, _ = _Tolerance(dependence, initial).block(version.body, ir.TRUE)
+    return replace(version, body=body)
 
 
 def can_mark(store: ir.Store) -> bool:
@@ -70,7 +75,7 @@ def _start(spare: ir.Const | ir.Buffer, cell: tuple[ir.Expr, ...]) -> ir.Block:
 @dataclass(frozen=True)
 class _Tolerance:
     dependence: Dependence
-    stakes: Stakes
+    initial_state: InitialState
 
     def block(self, block: ir.Block, sound: ir.Expr) -> tuple[ir.Block, ir.Expr]:
         """The block, and whether the point is still sound at its end."""
@@ -112,7 +117,7 @@ class _Tolerance:
         ], sound
 
     def _is_marked(self, store: ir.Store) -> bool:
-        is_blank = store.buffer.root in self.stakes.fresh and not store.combine
+        is_blank = store.buffer.root in self.initial_state.fresh and not store.combine
         needs_value = store.buffer.type.is_float or is_blank
         return bool(store.spare) or (can_mark(store) and needs_value)
 
@@ -120,7 +125,7 @@ class _Tolerance:
         dtype, failed = store.value.type, build.negation(sound)
         mark = build.constant(math.nan if dtype.is_float else 0, dtype)
         value = build.select(sound, store.value, mark)
-        is_target = store.buffer.root is self.stakes.target
+        is_target = store.buffer.root is self.initial_state.target
         keeps = ir.Call(KEEPS, (failed,)) if is_target else ir.FALSE
         if store.spare and (is_target or not dtype.is_float):
             chosen, start = ir.Var("value", dtype), _start(
@@ -137,7 +142,10 @@ class _Tolerance:
         if not identity.type.is_float:
             return identity
         nan = build.constant(math.nan, identity.type)
-        if not self.stakes.target or self.stakes.target in self.stakes.fresh:
+        if (
+            not self.initial_state.target
+            or self.initial_state.target in self.initial_state.fresh
+        ):
             return nan
         return build.select(ir.Call(KEEPS, (build.negation(sound),)), identity, nan)
 

@@ -33,7 +33,28 @@ _SHRINKING = (
 )
 
 
-class Narrowing:
+def bound_indices(stage: ir.Stage) -> list[ir.Statement]:
+    """Gives a stage's schedule the bound that its launcher checks."""
+    assert stage.schedule
+    host = build.Builder(binds_reads=True)
+    extents = tuple(host.bind(extent, "extent") for extent in stage.extents)
+    bound = _Narrowing(replace(stage, extents=extents)).terms()
+    schedule = replace(stage.schedule, index_bound=tuple(bound))
+    return [*host.statements, replace(stage, extents=extents, schedule=schedule)]
+
+
+def narrow_indices(version: ir.Version) -> ir.Version:
+    outer = [axis for axis in range(len(version.indices)) if axis != version.axis]
+    indices = tuple(version.indices[axis] for axis in outer)
+    extents = tuple(version.extents[axis] for axis in outer)
+    narrowing = _Narrowing(ir.Stage(indices, extents, version.body))
+    body = narrowing.apply(version.body)
+    prologue = ir.Block(tuple(narrowing.host_twins()))
+    indices = tuple(map(narrowing.twin, version.indices))
+    return replace(version, prologue=prologue, indices=indices, body=body)
+
+
+class _Narrowing:
     """Which values of a stage are narrow, and how large they can be."""
 
     def __init__(self, stage: ir.Stage) -> None:
@@ -64,7 +85,7 @@ class Narrowing:
         return found
 
     def host_twins(self) -> list[ir.Statement]:
-        """Defines the narrow forms of the host's variables that have been used."""
+        """Defines the narrow copies of the host's variables that have been used."""
         outer = (var for var in self._twins if var not in self._inner)
         return [ir.Let(self._twins[var], ir.Cast(var, DType.i32)) for var in outer]
 
@@ -138,7 +159,7 @@ class Narrowing:
                 return a
         return None
 
-    def applied(self, body: ir.Block) -> ir.Block:
+    def apply(self, body: ir.Block) -> ir.Block:
         hosts: dict[ir.Expr, ir.Expr] = {}
 
         def tidied(expr: ir.Expr) -> ir.Expr:
@@ -201,7 +222,7 @@ class Narrowing:
         return self._bounds.get(expr) is not None
 
     def _expr(self, expr: ir.Expr) -> ir.Expr:
-        """The same value. A narrow one is a cast of its 32-bit form."""
+        """The same value. A narrow one is a cast of its 32-bit copy."""
         if self._is_narrow(expr):
             return ir.Cast(self._narrowed(expr), DType.i64)
         inner = ir.operands(expr)

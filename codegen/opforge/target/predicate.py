@@ -16,16 +16,30 @@ from opforge.analysis.uniformity import Uniformity
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.intrinsics import ANY, TAIL
+from opforge.opt.dce import prune
 from opforge.spec.dtypes import DType
 
+# Below this cost, a mispredicted test would take longer than the side that it skips.
+SKIP_ABOVE = 12
 
-def mask(block: ir.Block, uniformity: Uniformity, skip_above: float) -> ir.Block:
+
+def predicate_version(version: ir.Version) -> ir.Version:
+    """Also drops what that leaves unused, and records which variables are vectors."""
+    body = prune(predicate(version.body, Uniformity(version.body, ()), SKIP_ABOVE))
+    prologue = prune(replace(version.prologue, yields=tuple(ir.free_variables(body))))
+    vectors = frozenset(Uniformity(body, ()).variables)
+    return replace(
+        version, prologue=ir.Block(prologue.statements), body=body, vectors=vectors
+    )
+
+
+def predicate(block: ir.Block, uniformity: Uniformity, skip_above: float) -> ir.Block:
     """A side that costs more than `skip_above` is skipped when no element takes it."""
-    return _Masker(uniformity, skip_above).block(block, ir.TRUE)
+    return _Predication(uniformity, skip_above).block(block, ir.TRUE)
 
 
 @dataclass(frozen=True)
-class _Masker:
+class _Predication:
     uniformity: Uniformity
     skip_above: float
     tail: ir.Expr = ir.TRUE

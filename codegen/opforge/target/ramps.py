@@ -18,7 +18,7 @@ from opforge.spec.dtypes import DType
 Ramp = tuple[ir.Expr, ir.Expr]
 
 
-def ramped(loop: ir.For) -> ir.For:
+def insert_ramps(loop: ir.For) -> ir.For:
     first = ir.Var(f"{loop.index.name}_first", loop.index.type)
     ramps = _Ramps(Uniformity(loop.body, [loop.index]), {loop.index: (first, at.ONE)})
     body = ramps.block(loop.body)
@@ -26,10 +26,6 @@ def ramped(loop: ir.For) -> ir.For:
     return replace(
         loop, index=first, body=ir.Block((spread, *body.statements), body.yields)
     )
-
-
-def is_ramp(subscript: ir.Expr) -> bool:
-    return isinstance(subscript, ir.Call) and subscript.builtin is RAMP
 
 
 class _Ramps:

@@ -1,4 +1,4 @@
-"""Finds the arithmetic that a CUDA thread should finish for one lane before the next.
+"""Runs division and maths calls lane by lane on a GPU, to lower register pressure.
 
 A division or a maths function has branches, across which nvcc moves nothing. So if each
 step ran for all lanes in turn, every lane's values would be live at once, and spill.
@@ -7,43 +7,46 @@ step ran for all lanes in turn, every lane's values would be live at once, and s
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Set
+from dataclasses import replace
 from itertools import groupby
 
 from opforge import ir
 from opforge.ir.intrinsics import COLLAPSES, RAMP
-from opforge.target.vectorize import Form
 
 # The cost of the cheapest function that has a branch.
 _SLOW = 8
 
 
-@dataclass(frozen=True)
-class Bunch:
-    lets: tuple[ir.Let, ...]
-    kept: frozenset[ir.Var]
-    """What later code uses, and so stays a vector."""
+def serialize_lanes(version: ir.Version) -> ir.Version:
+    """Loads may move up, so that all of them are under way before the slow part."""
+    uses = Counter(ir.variables(*ir.all_expressions(version.body)))
 
+    def visit(block: ir.Block) -> ir.Block:
+        statements: list[ir.Statement] = []
+        runs = groupby(block.statements, lambda s: type(s) in (ir.Let, ir.Load))
+        for is_run, group in runs:
+            if is_run:
+                statements += serialize(list(group))
+            else:
+                statements += (ir.map_blocks(s, visit) for s in group)
+        return ir.Block(tuple(statements), block.yields)
 
-def bunched(form: Form, block: ir.Block) -> Iterator[ir.Statement | Bunch]:
-    """The statements of one of a form's blocks. Loads may have moved up."""
-    for is_run, group in groupby(
-        block.statements, lambda s: type(s) in (ir.Let, ir.Load)
-    ):
-        statements = list(group)
-        late = _last_lets(form, statements) if is_run else ()
+    def serialize(run: list[ir.Statement]) -> Iterator[ir.Statement]:
+        late = _last_lets(version.vectors, run)
         values = [let.value for let in late]
         if len(late) < 2 or not any(map(_is_slow, ir.subexpressions(*values))):
-            yield from statements
-            continue
+            yield from run
+            return
         inside = Counter(ir.variables(*values))
-        kept = (let.var for let in late if form.uses[let.var] > inside[let.var])
-        yield from (statement for statement in statements if statement not in late)
-        yield Bunch(late, frozenset(kept))
+        results = (let.var for let in late if uses[let.var] > inside[let.var])
+        yield from (statement for statement in run if statement not in late)
+        yield ir.ForEachLane(ir.Block(late), tuple(results))
+
+    return replace(version, body=visit(version.body))
 
 
-def _last_lets(form: Form, run: list[ir.Statement]) -> tuple[ir.Let, ...]:
+def _last_lets(vectors: Set[ir.Var], run: list[ir.Statement]) -> tuple[ir.Let, ...]:
     """Those that work lane by lane, and that nothing else in a run waits for."""
     found: list[ir.Let] = []
     awaited: set[ir.Var] = set()
@@ -51,7 +54,8 @@ def _last_lets(form: Form, run: list[ir.Statement]) -> tuple[ir.Let, ...]:
         if (
             isinstance(each, ir.Let)
             and each.var not in awaited
-            and _is_by_lane(form, each)
+            and each.var in vectors
+            and _is_elementwise(each)
         ):
             found.append(each)
         else:
@@ -59,9 +63,9 @@ def _last_lets(form: Form, run: list[ir.Statement]) -> tuple[ir.Let, ...]:
     return tuple(reversed(found))
 
 
-def _is_by_lane(form: Form, let: ir.Let) -> bool:
+def _is_elementwise(let: ir.Let) -> bool:
     calls = (e.builtin for e in ir.subexpressions(let.value) if isinstance(e, ir.Call))
-    return form.uniformity.varies(let.var) and (COLLAPSES | {RAMP}).isdisjoint(calls)
+    return (COLLAPSES | {RAMP}).isdisjoint(calls)
 
 
 def _is_slow(expr: ir.Expr) -> bool:

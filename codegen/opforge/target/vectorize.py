@@ -1,214 +1,143 @@
-"""The forms that a stage is compiled in, of which the launcher picks one at each call.
+"""Creates the versions of each stage, and vectorizes their loops.
 
-One takes a point at a time, with 64-bit indices, and serves any call. In each of the
-others some loops run as lanes, and indices are narrow.
+Which axis has unit stride is known only at the call, so each candidate gets a version,
+and the launcher picks one. See Note [Versions of a stage].
 """
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import accesses, loads, ranges, stores
+from opforge.analysis.accesses import accesses, ranges
 from opforge.analysis.cost import block_cost
 from opforge.analysis.uniformity import Uniformity
-from opforge.analysis.vector_axes import Surveyed
-from opforge.ir.builtins import Target
+from opforge.ir import VersionKind
 from opforge.ir.index_math import ZERO
-from opforge.ir.intrinsics import ACROSS, LEADS
-from opforge.loops import fuse, unroll_and_jam
+from opforge.ir.intrinsics import LEADS
+from opforge.ir.lanes import is_ramp, is_vector_loop
+from opforge.loops import fuse
+from opforge.loops.unroll_and_jam import COPIES, can_jam, unroll_and_jam
+from opforge.lower.partition import map_stages
 from opforge.opt.dce import prune
 from opforge.opt.slicing import invariant
-from opforge.target import fault_tolerance, ramps
-from opforge.target.narrow_indices import Narrowing
-from opforge.target.predicate import mask
-
-# A side of a branch that costs more is skipped when no lane takes it.
-_SKIP_ABOVE = 12
+from opforge.target.ramps import insert_ramps
 
 # Copies of a larger body would take long to compile, and run out of registers.
 _MAX_JAMMED_COST = 120
 
 
-@dataclass(frozen=True)
-class Form:
-    axis: int | None
-    """The stage's axis that the lanes run along, if it is not an inner loop."""
-    prologue: ir.Block
-    indices: tuple[ir.Var, ...]
-    body: ir.Block
-    uniformity: Uniformity
-    is_regular: bool = True
-    """Whether all lanes step evenly through memory."""
-    is_even: bool = True
-    """Whether they all take the same passes."""
-    jammed: int | None = None
-    """An axis of which the body takes several points at once."""
+def map_versions(
+    host: ir.Block,
+    change: Callable[[ir.Version], ir.Version],
+    kinds: Collection[VersionKind] = (VersionKind.AXIS, VersionKind.ROWS),
+) -> ir.Block:
+    """The host's code with some versions changed: by default, the vectorized ones."""
 
-    @cached_property
-    def uses(self) -> Counter[ir.Var]:
-        return Counter(ir.variables(*ir.all_expressions(self.body)))
+    def in_stage(stage: ir.Stage) -> list[ir.Statement]:
+        versions = (change(v) if v.kind in kinds else v for v in stage.versions)
+        return [replace(stage, versions=tuple(versions))]
 
-    @cached_property
-    def copied(self) -> frozenset[ir.Expr]:
-        """The vectors that are loaded only to be stored, and so need no conversion."""
-        statements = self.body.statements
-        stored = Counter((s.value, s.buffer.element) for s in stores(*statements))
-        return frozenset(
-            load.var
-            for load in loads(*statements)
-            if self.uniformity.varies(load.var)
-            and self.uses[load.var] == stored[load.var, load.buffer.element]
-        )
+    return map_stages(host, in_stage)
 
 
-@dataclass(frozen=True)
-class Forms:
-    along: tuple[Form, ...]
-    rows: Form | None
-    scalar: Form
+def create_versions(stage: ir.Stage) -> list[ir.Statement]:
+    """Gives a stage its scalar version, and one over rows if it has row loops."""
+    assert stage.schedule
+    row_loops = stage.schedule.row_loops
 
-
-def forms(stage: Surveyed, target: Target, stakes: fault_tolerance.Stakes) -> Forms:
-    survey = stage.survey
-
-    def prepared(rows: frozenset[ir.Var]) -> ir.Block:
-        body = ir.rewrite(stage.body, lambda s: _as_lanes(s, rows))
-        if target is Target.CUDA:
-            body = fault_tolerance.tolerant(replace(stage, body=body), stakes)
-        return prune(_spelt_out(body))
-
-    plain = prepared(frozenset())
-    along = [_along(stage, plain, index) for index in survey.dense]
-    if target is Target.CUDA and not all(form.is_even for form in along):
-        # Neighbouring threads follow the dense axis anyway. So a thread's own lanes can
-        # take an axis along which they share their loops.
-        others = [
-            index for index in survey.guides[-1].axes if index not in survey.dense
-        ]
-        tried = along + [_along(stage, plain, index) for index in others[:2]]
-        along = [form for form in tried if form.is_even] or along
-    if target is Target.SIMD:
-        along = [f if f.is_regular else _jammed(stage, plain, f) for f in along]
-    rows = None
-    if survey.rows:
-        body = fuse.fused(prepared(survey.rows))
-        rows = _vectorized(stage, _led(body) if target is Target.CUDA else body, None)
-    scalar = Form(None, ir.Block(), stage.indices, plain, Uniformity(ir.Block(), ()))
-    return Forms(tuple(along), rows, scalar)
-
-
-def _as_lanes(statement: ir.Statement, rows: frozenset[ir.Var]) -> list[ir.Statement]:
-    if isinstance(statement, ir.For) and statement.index in rows:
-        return [replace(statement, order=ir.Order.LANES)]
-    return [statement]
-
-
-def _spelt_out(block: ir.Block) -> ir.Block:
-    """Accumulations and reductions, as the arithmetic that they stand for."""
-    statements: list[ir.Statement] = []
-    for statement in block.statements:
-        match statement:
-            case ir.Store(buffer, cell, value, combine, is_atomic=False) if combine:
-                old = ir.Var(f"old_{buffer.name}", buffer.type)
-                statements.append(ir.Load(old, buffer, cell, statement.where))
-                updated = ir.Call(combine, (old, value))
-                statements.append(replace(statement, value=updated, combine=None))
-            case ir.For(
-                carried=(total,), order=ir.Order.LANES, combine=combine
-            ) if combine:
-                own = ir.Var(f"{total.name}_lanes", total.type)
-                statements.append(_summing(replace(statement, carried=(own,))))
-                statements.append(ir.Let(total, ir.Call(ACROSS[combine], (own,))))
-            case ir.For(combine=combine) if combine:
-                statements.append(_summing(statement))
-            case _:
-                statements.append(ir.map_blocks(statement, _spelt_out))
-    return ir.Block(tuple(statements), block.yields)
-
-
-def _summing(loop: ir.For) -> ir.For:
-    """Nested reductions share one accumulator, which spares registers."""
-    assert loop.combine
-    body = loop.body
-    match body.statements:
-        case [*before, ir.For(combine=loop.combine) as inner] if (
-            inner.carried == body.yields and inner.order is not ir.Order.LANES
-        ):
-            body = replace(
-                body, statements=(*before, replace(inner, initial=loop.carried))
-            )
-        case _:
-            total = ir.Call(loop.combine, (*loop.carried, *body.yields))
-            body = replace(body, yields=(total,))
-    return replace(loop, body=_spelt_out(body), combine=None)
-
-
-def _led(block: ir.Block) -> ir.Block:
-    """Leaves the stores outside the shared loops to one thread."""
-
-    def change(statement: ir.Statement) -> ir.Statement:
-        if isinstance(statement, ir.Store):
-            return replace(statement, where=ir.Call(LEADS, (statement.where,)))
-        is_shared = isinstance(statement, ir.For) and statement.order is ir.Order.LANES
-        return statement if is_shared else ir.map_blocks(statement, _led)
-
-    return ir.Block(tuple(map(change, block.statements)), block.yields)
-
-
-def _along(stage: ir.Stage, body: ir.Block, index: ir.Var) -> Form:
-    axis = stage.indices.index(index)
-    ahead, rest = invariant(body, index)
-    loop = ir.For(index, ZERO, stage.extents[axis], ir.Block(rest), ir.Order.LANES)
-    return _vectorized(stage, ir.Block((*ahead, loop)), axis)
-
-
-def _jammed(stage: ir.Stage, body: ir.Block, form: Form) -> Form:
-    assert form.axis is not None
-    if block_cost(body, passes=1) > _MAX_JAMMED_COST:
-        return form
-    loops = list(enumerate(ranges(stage)))
-    # In a contiguous tensor, an axis after the dense one has length 1.
-    for axis, loop in [*reversed(loops[: form.axis]), *loops[form.axis + 1 :]]:
-        if unroll_and_jam.can_jam(body, loop.index):
-            lanes = stage.indices[form.axis]
-            return replace(
-                _along(stage, unroll_and_jam.jammed(body, loop), lanes), jammed=axis
-            )
-    return form
-
-
-def _vectorized(stage: ir.Stage, body: ir.Block, axis: int | None) -> Form:
-    def ramped(statement: ir.Statement) -> list[ir.Statement]:
-        if isinstance(statement, ir.For) and statement.order is ir.Order.LANES:
-            return [ramps.ramped(statement)]
+    def mark(statement: ir.Statement) -> list[ir.Statement]:
+        if isinstance(statement, ir.For) and statement.index in row_loops:
+            return [replace(statement, order=ir.Order.LANES)]
         return [statement]
 
-    body = prune(ir.rewrite(body, ramped))
-    own = [loop for at, loop in enumerate(ranges(stage)) if at != axis]
-    outer = ir.Stage(tuple(r.index for r in own), tuple(r.stop for r in own), body)
-    narrowing = Narrowing(outer)
-    body = narrowing.applied(body)
-    uniformity = Uniformity(body, ())
-    varies = uniformity.varies
-    subscripts = (
-        at for access in accesses(*body.statements) for at in access.subscripts
-    )
-    is_regular = all(ramps.is_ramp(at) or not varies(at) for at in subscripts)
-    loops = (s for s in ir.walk(body) if isinstance(s, ir.For))
-    is_even = not any(varies(loop.start) or varies(loop.stop) for loop in loops)
-    body = prune(mask(body, uniformity, _SKIP_ABOVE))
-    read = tuple(ir.free_variables(body))
-    prologue = prune(ir.Block(tuple(narrowing.host_twins()), read))
-    twins = tuple(map(narrowing.twin, stage.indices))
-    return Form(
-        axis,
-        ir.Block(prologue.statements),
-        twins,
-        body,
-        Uniformity(body, ()),
-        is_regular,
-        is_even,
-    )
+    kind = VersionKind.BINNED if stage.schedule.is_binned else VersionKind.SCALAR
+    versions = [ir.Version(kind, stage.indices, stage.extents, stage.body)]
+    if row_loops:
+        body = ir.rewrite(stage.body, mark)
+        versions.insert(0, replace(versions[0], kind=VersionKind.ROWS, body=body))
+    return [replace(stage, versions=tuple(versions))]
+
+
+def fuse_row_loops(version: ir.Version) -> ir.Version:
+    return replace(version, body=fuse.fuse_vector_loops(version.body))
+
+
+def elect_leader(version: ir.Version) -> ir.Version:
+    """Leaves the stores outside a team's shared loops to one of its threads."""
+
+    def visit(block: ir.Block) -> ir.Block:
+        return ir.Block(tuple(map(change, block.statements)), block.yields)
+
+    def change(s: ir.Statement) -> ir.Statement:
+        if isinstance(s, ir.Store):
+            return replace(s, where=ir.Call(LEADS, (s.where,)))
+        return s if is_vector_loop(s) else ir.map_blocks(s, visit)
+
+    return replace(version, body=visit(version.body))
+
+
+def vectorize_axes_on_cpu(stage: ir.Stage) -> list[ir.Statement]:
+    """A version that gathers is also unrolled and jammed along another axis."""
+    assert stage.schedule
+    found = (_along(stage.versions[-1], i) for i in stage.schedule.vector_axes)
+    added = (v if v.is_regular else _jam(stage, v) for v in found)
+    return [replace(stage, versions=(*added, *stage.versions))]
+
+
+def vectorize_axes_on_gpu(stage: ir.Stage) -> list[ir.Statement]:
+    """Prefers the axes along which all lanes have the same trip counts."""
+    assert stage.schedule
+    scalar, axes = stage.versions[-1], stage.schedule.vector_axes
+    added = [_along(scalar, index) for index in axes]
+    if not all(map(_has_uniform_loops, added)):
+        # Neighbouring threads follow the dense axis anyway. So a thread's own lanes can
+        # take an axis along which they share their loops.
+        others = [i for i in stage.schedule.guides[-1].axes if i not in axes]
+        tried = added + [_along(scalar, index) for index in others[:2]]
+        added = list(filter(_has_uniform_loops, tried)) or added
+    return [replace(stage, versions=(*added, *stage.versions))]
+
+
+def _along(scalar: ir.Version, index: ir.Var) -> ir.Version:
+    axis = scalar.indices.index(index)
+    ahead, rest = invariant(scalar.body, index)
+    loop = ir.For(index, ZERO, scalar.extents[axis], ir.Block(rest), ir.Order.LANES)
+    body = ir.Block((*ahead, loop))
+    return vectorize_loops(replace(scalar, kind=VersionKind.AXIS, axis=axis, body=body))
+
+
+def _jam(stage: ir.Stage, version: ir.Version) -> ir.Version:
+    scalar, loops = stage.versions[-1], list(enumerate(ranges(stage)))
+    assert version.axis is not None
+    if block_cost(scalar.body, passes=1) > _MAX_JAMMED_COST:
+        return version
+    # In a contiguous tensor, an axis after the dense one has length 1.
+    for axis, loop in [*reversed(loops[: version.axis]), *loops[version.axis + 1 :]]:
+        if can_jam(scalar.body, loop.index):
+            body = unroll_and_jam(scalar.body, loop)
+            jammed = replace(scalar, body=body, jammed_axis=axis, jammed_points=COPIES)
+            return _along(jammed, stage.indices[version.axis])
+    return version
+
+
+def vectorize_loops(version: ir.Version) -> ir.Version:
+    """Gives the index of each `LANES` loop a value in each lane."""
+
+    def change(statement: ir.Statement) -> list[ir.Statement]:
+        if isinstance(statement, ir.For) and is_vector_loop(statement):
+            return [insert_ramps(statement)]
+        return [statement]
+
+    body = prune(ir.rewrite(version.body, change))
+    varies = Uniformity(body, ()).varies
+    subscripts = (s for a in accesses(*body.statements) for s in a.subscripts)
+    is_regular = all(is_ramp(s) or not varies(s) for s in subscripts)
+    return replace(version, body=body, is_regular=is_regular)
+
+
+def _has_uniform_loops(version: ir.Version) -> bool:
+    varies = Uniformity(version.body, ()).varies
+    loops = (s for s in ir.walk(version.body) if isinstance(s, ir.For))
+    return not any(varies(loop.start) or varies(loop.stop) for loop in loops)

@@ -1,0 +1,30 @@
+"""Records what each back end's launcher must be told about a stage."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opforge import ir
+from opforge.analysis.accesses import can_fail, stores
+from opforge.analysis.cost import block_cost, has_loop, held_values
+from opforge.ir.builtins import Target
+from opforge.reduce.strategy import scatters
+from opforge.target.fault_attribution import raises_alarm
+
+
+def describe_launch(
+    stage: ir.Stage, target: Target, keeps_target: ir.Expr | None = None
+) -> list[ir.Statement]:
+    body, fails = stage.body, can_fail(stage)
+    has_lanes = any(v.kind is ir.VersionKind.AXIS for v in stage.versions)
+    launch = ir.LaunchInfo(
+        cost=block_cost(body, passes=1),
+        held_values=held_values(body),
+        has_loop=has_loop(body),
+        can_fail=fails,
+        raises_alarm=raises_alarm(stage),
+        keeps_target=keeps_target if fails else None,
+        spaces_lanes=has_lanes and any(store.is_atomic for store in stores(stage)),
+        adds_in_order=has_lanes and target is Target.SIMD and scatters(stage),
+    )
+    return [replace(stage, launch=launch)]
