@@ -44,14 +44,7 @@ class TorchName:
     receiver: ir.Expr | None = None
 
 
-@dataclass(frozen=True)
-class Routine:
-    """A function of the runtime, which only the generator's own formulas can name."""
-
-    overloads: tuple[TorchFunction, ...]
-
-
-Value: TypeAlias = ir.Expr | Function | Global | TorchName | Routine | Unusable
+Value: TypeAlias = ir.Expr | Function | Global | TorchName | Unusable
 
 
 @dataclass(eq=False)

@@ -20,7 +20,6 @@ from opforge.frontend.composite import (
 from opforge.frontend.composite.context import (
     Function,
     Global,
-    Routine,
     Scope,
     TorchName,
     Value,
@@ -87,8 +86,6 @@ class Frame(Statements):
                     arguments.insert(0, self.current(node.func, receiver, seen))
                 overloads = calls.overloads(owner, name)
                 return calls.call_torch(self.context, overloads, arguments, keywords)
-            case Routine(own):
-                return calls.call_torch(self.context, own, arguments, keywords)
             case Global(name) if self._means_op(name, arguments):
                 return calls.call_op(self.context, name, arguments, keywords)
             case Global("check"):

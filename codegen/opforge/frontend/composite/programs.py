@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from opforge.frontend import syntax
 from opforge.frontend.composite import builtins, ir, seeds, sharing, types
-from opforge.frontend.composite.context import Context, Program, Routine, Scope, Value
+from opforge.frontend.composite.context import Context, Program, Scope, Value
 from opforge.frontend.composite.conversions import Converter, fits, mismatch, unpacked
 from opforge.frontend.composite.frames import Frame
 from opforge.frontend.composite.types import ListOf, Maybe, TupleOf, Type
@@ -57,7 +57,6 @@ class Programs:
 
     environment: Environment
     report: Report
-    routines: Mapping[str, Routine] = field(default_factory=dict)
     _bodies: dict[Op, Program | None] = field(default_factory=dict)
     _entered: list[Op] = field(default_factory=list)
 
@@ -112,7 +111,6 @@ class Programs:
     ) -> Program:
         context = Context(self.environment, op, self.composite, seeds=tuple(seeded))
         context.globals.names |= dtype_variables(op, inputs, carriers)
-        context.globals.names |= self.routines
         local = frozenset(syntax.bound_names(code.statements))
         frame = Frame(context, code, Scope(context.globals, dict(names), local))
 

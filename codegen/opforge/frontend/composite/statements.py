@@ -26,7 +26,7 @@ _LIST_METHODS = {"append": 1, "extend": 1, "insert": 2}
 _UNASSIGNED = Unusable("may be read before it is assigned")
 
 # A type can grow for ever, as in `x = [x]`.
-_MAX_PASSES = 16
+_MAX_TRIALS = 16
 
 
 @dataclass(frozen=True)
@@ -215,7 +215,7 @@ class Statements(Assignments, ABC):
                     return False
             return self.run(node.body)
 
-        for _ in range(_MAX_PASSES):
+        for _ in range(_MAX_TRIALS):
             self._jumps, self.returns[returns:] = [], []
             assumed = _summary(before | carried, since)
             body, continues = self._path(carried, run_body)

@@ -15,7 +15,7 @@ from opforge.transform.autodiff.tensor_formulas import (
     TensorDerivatives,
     differentiate_tensors,
 )
-from opforge.transform.autodiff.wiring import Wiring
+from opforge.transform.autodiff.wiring import wire_kernel, wire_op
 
 
 def differentiate_kernel(
@@ -49,14 +49,12 @@ def differentiate_kernel(
             if not covered:
                 raise
             derived = derive({t.name for t in unstated})
-    wiring = Wiring(op, derived, [t for t in covered if t not in derived.inputs])
 
     # Beside a formula, tangents follow from the gradients, so that the modes agree.
     given = {r.name for f in entry.tangents for r in f.targets}
     given |= entry.linear_results
-    own = wiring.of_op(
-        unstated, [r for r in outputs if not covered and r.name not in given]
-    )
+    tangents = [r for r in outputs if not covered and r.name not in given]
+    own = wire_op(op, derived, unstated, tangents)
     if stated:
         own = replace(
             stated,
@@ -64,7 +62,6 @@ def differentiate_kernel(
             tangents=stated.tangents + own.tangents,
             unstated=(),
         )
-    return [
-        (kernel, own),
-        *((each, wiring.of_kernel(each)) for each in derived.kernels),
-    ]
+    foreign = [t for t in covered if t not in derived.inputs]
+    private = [(k, wire_kernel(op, derived, k, foreign)) for k in derived.kernels]
+    return [(kernel, own), *private]

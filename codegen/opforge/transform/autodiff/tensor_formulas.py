@@ -11,7 +11,7 @@ frontend/composite/seeds.py keeps from becoming NaN.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opforge.frontend import syntax
@@ -26,7 +26,7 @@ from opforge.frontend.composite.programs import (
 from opforge.frontend.environment import TENSOR_NAMES
 from opforge.spec.declarations import BodyKind, Derivative, Formula, Op
 from opforge.spec.diagnostics import Diagnostic
-from opforge.spec.schema import Kind, Parameter
+from opforge.spec.schema import Kind, Parameter, Schema
 from opforge.transform.autodiff.vocabulary import Vocabulary
 
 MASK = "grad_input_mask"
@@ -41,16 +41,26 @@ class TensorFormula:
     """For each target."""
     program: Program
 
+    @staticmethod
+    def of(
+        schema: Schema, targets: Sequence[Parameter], program: Program
+    ) -> TensorFormula:
+        """Every target saves all that the program reads."""
+        declared = schema.arguments + schema.results
+        saves = tuple(i for i, p in enumerate(declared) if p.name in program.read)
+        positions = tuple(map(declared.index, targets))
+        return TensorFormula(positions, (saves,) * len(targets), program)
+
 
 @dataclass(frozen=True)
 class TensorDerivatives:
     gradients: tuple[TensorFormula, ...]
     tangents: tuple[TensorFormula, ...]
-    constant_results: tuple[int, ...]
-    linear_results: tuple[int, ...]
-    is_transposable: bool
+    constant_results: tuple[int, ...] = ()
+    linear_results: tuple[int, ...] = ()
+    is_transposable: bool = True
     """Whether no gradient detaches its seed, so that tangents follow from gradients."""
-    unstated: tuple[int, ...]
+    unstated: tuple[int, ...] = ()
     """Arguments with no key. If one needs a gradient after all, the call raises."""
 
 
@@ -91,15 +101,14 @@ def differentiate_tensors(
     elif entry.gradients or entry.tangents:
         message = f"'{op.name}' never returns floats, so it has no derivative"
         raise Diagnostic(entry.span, message)
-    return lower_entry(programs, op, entry, carriers)
+    return _lower_entry(programs, op, entry, carriers)
 
 
-def lower_entry(
+def _lower_entry(
     programs: Programs, op: Op, entry: Derivative, carriers: Mapping[str, str]
 ) -> TensorDerivatives:
     schema = op.schema
-    mask = Parameter(MASK, Kind.BOOL, schema.span, is_list=True)
-    reverse, forward = Vocabulary.reverse(schema, mask), Vocabulary.forward(schema)
+    reverse, forward = reverse_vocabulary(schema), Vocabulary.forward(schema)
     gradients = _Mode(programs, op, carriers, reverse).lower(entry.gradients)
     seeds = [seed.name for seed in reverse.seeds]
     results = [result.name for result in schema.results]
@@ -134,21 +143,13 @@ class _Mode:
     def _lower(self, formula: Formula) -> TensorFormula:
         op, programs = self.op, self.programs
         declared = op.schema.arguments + op.schema.results
-        inputs = [
-            read_input(parameter, position, types.DESCRIBED)
-            for position, parameter in enumerate([*declared, *self.vocabulary.seeds])
-        ]
-        names = self._names(inputs, formula.targets)
+        inputs = read_inputs(self.vocabulary)
+        values = input_values(inputs, formula.targets)
+        names = self.vocabulary.values(values, lambda items: ir.pack(*items))
         code = syntax.parse_formula(formula.text)
-        given = {
-            *names,
-            *TENSOR_NAMES,
-            *programs.routines,
-            *(variable.name for variable in op.types),
-        }
+        given = {*names, *TENSOR_NAMES, *(variable.name for variable in op.types)}
         programs.environment.check_names(code, given, programs.report)
         self.vocabulary.refuse_ambiguous(code)
-        # Derived kernels, which only the routines serve, keep their own zeros.
         seeds = [each.var for each in inputs[len(declared) :] if each.var.name != MASK]
         program = programs.lower(
             op,
@@ -159,18 +160,28 @@ class _Mode:
             f"the formula for '{', '.join(target.name for target in formula.targets)}'",
             [types.of_parameter(replace(t, optional=False)) for t in formula.targets],
             as_derivative,
-            [] if programs.routines else seeds,
+            seeds,
         )
-        targets = tuple(map(declared.index, formula.targets))
-        saves = tuple(i for i, p in enumerate(declared) if p.name in program.read)
-        return TensorFormula(targets, (saves,) * len(targets), program)
+        return TensorFormula.of(op.schema, formula.targets, program)
 
-    def _names(
-        self, inputs: list[ir.Let], targets: tuple[Parameter, ...]
-    ) -> dict[str, ir.Expr]:
-        values: dict[str, ir.Expr] = {each.var.name: each.var for each in inputs}
-        if len(targets) == 1 and targets[0].optional:
-            # A gradient is wanted only for a tensor that was given.
-            name = targets[0].name
-            values[name] = ir.call("*{0}", types.DESCRIBED, values[name])
-        return self.vocabulary.values(values, lambda items: ir.pack(*items))
+
+def reverse_vocabulary(schema: Schema) -> Vocabulary:
+    mask = Parameter(MASK, Kind.BOOL, schema.span, is_list=True)
+    return Vocabulary.reverse(schema, mask)
+
+
+def read_inputs(vocabulary: Vocabulary) -> list[ir.Let]:
+    schema = vocabulary.schema
+    every = enumerate([*schema.arguments, *schema.results, *vocabulary.seeds])
+    return [read_input(parameter, at, types.DESCRIBED) for at, parameter in every]
+
+
+def input_values(
+    inputs: Sequence[ir.Let], targets: Sequence[Parameter]
+) -> dict[str, ir.Expr]:
+    values: dict[str, ir.Expr] = {each.var.name: each.var for each in inputs}
+    if len(targets) == 1 and targets[0].optional:
+        # A gradient is wanted only for a tensor that was given.
+        name = targets[0].name
+        values[name] = ir.call("*{0}", types.DESCRIBED, values[name])
+    return values
