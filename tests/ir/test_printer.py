@@ -136,3 +136,37 @@ def test_what_a_schedule_adds():
         starts, order = invert(keys)
         runtime.fill(order, 0)
         """)
+
+
+def test_a_stage_with_versions_shows_those_in_place_of_its_body():
+    rows = scratch("rows", DType.i64, [A]).buffer
+    shared = replace(rows, space=ir.MemorySpace.SHARED)
+    i, later = ir.Var("i", DType.i64), ir.Var("later", DType.i64)
+    store = ir.Store(shared, (i,), B, is_watched=True)
+    body = (
+        ir.Allocate(shared, home=rows),
+        ir.Prefetch(rows, (i,), i, A),
+        ir.LookAhead(later, rows, (i,)),
+        ir.ForEachLane(ir.Block((ir.Let(B, later),)), (B,)),
+        ir.Speculate(ir.Block((store,))),
+    )
+    versions = (
+        ir.Version(ir.VersionKind.ROWS, (i,), (A,), ir.Block(body)),
+        ir.Version(ir.VersionKind.SCALAR, (i,), (A,), ir.Block()),
+    )
+    schedule = ir.Schedule(vector_axes=(i,), inner_length=A)
+    stage = ir.Stage((i,), (A,), ir.Block((store,)), schedule, versions)
+    assert to_text(ir.Block((ir.Allocate(rows, (A,)), stage))) == text("""
+        allocate global rows: i64[a]
+        stage(i < a) schedule(vector_axes=[i], inner_length=a):
+            version rows(i < a):
+                allocate shared rows.1: i64 for rows
+                prefetch rows[i] at i + 1 < a
+                later: i64 = look_ahead(rows[i])
+                b: i64 = for each lane:
+                    b: i64 = later
+                speculate:
+                    rows.1[i] = b  # watched
+            version scalar(i < a):
+                pass
+        """)

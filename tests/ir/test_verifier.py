@@ -46,9 +46,18 @@ SUM = replace(
 SCAN = replace(SUM, body=yielding(Y), order=ir.Order.SEQUENTIAL, combine=None)
 STAGE = ir.Stage((INDEX,), (N,), block())
 USE_Y = ir.Check(call(builtins.LESS, Y, X), "")
+PREFETCH = ir.Prefetch(ARGUMENT, (N,), N, N)
+BY_LANE = ir.ForEachLane(block(LET), (Y,))
+TABLE = scratch("table", DType.i64, [N], limit=N)
+NARROW_LOAD = ir.Load(ir.Var("k", DType.i32), TABLE.buffer, (N,))
 
 
-@pytest.mark.parametrize("statement", [LET, LOAD, BRANCH, WHILE, SUM, SCAN])
+def versioned(*bodies):
+    versions = (ir.Version(ir.VersionKind.SCALAR, (), (), each) for each in bodies)
+    return ir.Stage((), (), block(LET), versions=tuple(versions))
+
+
+@pytest.mark.parametrize("statement", [LET, LOAD, BRANCH, WHILE, SUM, SCAN, BY_LANE])
 def test_a_well_formed_statement_defines_its_variable(statement):
     verify(block(DECLARE, STORE, statement, USE_Y), OUTER)
 
@@ -56,6 +65,11 @@ def test_a_well_formed_statement_defines_its_variable(statement):
 def test_the_body_of_a_while_loop_sees_the_variables_of_its_test():
     loop = ir.Loop((), (), block(LET, yields=[ir.TRUE]), block(USE_Y))
     verify(block(loop), OUTER)
+
+
+def test_each_version_of_a_stage_may_define_the_same_variables():
+    lowered = block(replace(SUM, combine=None), NARROW_LOAD)
+    verify(block(TABLE, versioned(block(LET), lowered)), OUTER)
 
 
 ILL_FORMED = [
@@ -131,6 +145,17 @@ ILL_FORMED = [
         [DECLARE, ir.Invert((ir.Inverse(TEMPORARY, TEMPORARY, ARGUMENT),))],
         "'a' is read-only",
     ),
+    # What the last passes make.
+    ([TABLE, NARROW_LOAD], "the variable is i32, not i64"),
+    ([versioned(block(LET, LET))], "'y' is defined twice"),
+    ([versioned(block(LET), block(USE_Y))], "'y' is not defined here"),
+    ([ir.Speculate(block(ir.Allocate(TEMPORARY))), STORE], "'t' is out of scope here"),
+    ([ir.Allocate(TEMPORARY, home=SUBVIEW)], "'part' is not defined here"),
+    ([replace(PREFETCH, index=INDEX)], "'i' is not defined here"),
+    ([replace(PREFETCH, subscripts=())], "'a' takes 1 subscript, not 0"),
+    ([ir.LookAhead(INDEX, ARGUMENT, (X,))], "a subscript is f32, not an integer"),
+    ([replace(BY_LANE, body=block())], "'y' is not defined here"),
+    ([replace(BY_LANE, results=()), USE_Y], "'y' is out of scope here"),
     # Reductions and stages.
     ([replace(SUM, carried=(), initial=())], "a reduction carries one value, not 0"),
     ([replace(SUM, initial=(X,))], "a reduction with '+' starts at 0"),

@@ -10,6 +10,9 @@ A failure is a bug in the pass that made the IR, never a user's error. The rules
     never reads. Any other loop that carries a value has an order.
   - Nothing stores into a read-only buffer.
   - A stage launches nothing itself.
+
+A stage's versions are lower-level code. There a reduction has become a loop that
+carries its total, and a table of positions may be loaded as narrower integers.
 """
 
 from __future__ import annotations
@@ -36,10 +39,15 @@ class InvalidIR(Exception):
 def verify(
     code: Program | ir.Function | ir.Block, outer: Iterable[ir.Var | ir.Buffer] = ()
 ) -> None:
-    """`outer` has the variables and buffers that are defined outside of the code."""
+    """`outer` has the variables and buffers that the code may use without defining.
+
+    For host code that is `Program.buffers`, which the shape function declares.
+    """
     if isinstance(code, ir.Function):
         outer = (*outer, *code.inputs.values())
     body = code if isinstance(code, ir.Block) else code.body
+    declared = {s.buffer for s in ir.walk(body) if isinstance(s, ir.Declare)}
+    outer = [named for named in outer if named not in declared]
     _Verifier(code, outer).block(body, () if isinstance(code, Program) else None)
 
 
@@ -55,6 +63,7 @@ class _Verifier:
         self._defined = set(self._visible)
         self._path: list[ir.Statement] = []
         """The statement that is being checked, after those that enclose it."""
+        self._is_in_version = False
 
     def block(self, block: ir.Block, results: Sequence[ir.Expr] | None) -> None:
         """Checks a block that yields values like `results`, or with None, any."""
@@ -100,7 +109,10 @@ class _Verifier:
                 self._declare(statement)
             case ir.Load(var, buffer):
                 self._access(statement)
-                self._expect("the variable", var, buffer.type)
+                if self._is_in_version and buffer.limit:
+                    self._integers("the variable", [var])
+                else:
+                    self._expect("the variable", var, buffer.type)
                 self._define(var)
             case ir.Store(buffer, _, value, combine):
                 self._access(statement)
@@ -127,10 +139,11 @@ class _Verifier:
                 self._integers("a size", sizes)
                 self._use(*filter(None, [home]))
                 self._define(buffer)
-            case ir.Prefetch(buffer, _, index):
-                self._use(buffer, index)
-            case ir.LookAhead(var, buffer):
-                self._use(buffer)
+            case ir.Prefetch(index=index):
+                self._access(statement)
+                self._use(index)
+            case ir.LookAhead(var):
+                self._access(statement)
                 self._define(var)
             case ir.ForEachLane(body, results):
                 with self._scope():
@@ -146,13 +159,14 @@ class _Verifier:
     def _version(self, version: ir.Version) -> None:
         """It may define again the variables of the stage's body or other versions."""
         defined, self._defined = self._defined, set(self._visible)
+        self._is_in_version = True
         with self._scope():
             self.block(version.prologue, ())
             self._define(
                 *(i for n, i in enumerate(version.indices) if n != version.axis)
             )
             self.block(version.body, ())
-        self._defined = defined
+        self._defined, self._is_in_version = defined, False
 
     def _for(self, loop: ir.For) -> None:
         self._integers("an index", [loop.index])
@@ -161,7 +175,7 @@ class _Verifier:
         self._match("initial value", loop.initial, loop.carried)
         if loop.combine:
             self._reduction(loop, loop.combine)
-        elif loop.carried and loop.order is ir.Order.ANY:
+        elif loop.carried and loop.order is ir.Order.ANY and not self._is_in_version:
             self._fail("a loop in any order can carry a value only as a reduction")
         # A reduction's value exists only after the loop.
         self._define(*(() if loop.combine else loop.carried))
@@ -196,14 +210,15 @@ class _Verifier:
             self._expect("the initial value", start, buffer.type)
         self._define(buffer)
 
-    def _access(self, access: ir.Access) -> None:
+    def _access(self, access: ir.Access | ir.Prefetch | ir.LookAhead) -> None:
         buffer, given = access.buffer, len(access.subscripts)
         self._use(buffer)
         if given != len(buffer.shape):
             wanted = count(len(buffer.shape), "subscript")
             self._fail(f"'{{}}' takes {wanted}, not {given}", buffer)
         self._integers("a subscript", access.subscripts)
-        self._expect("the predicate", access.where, DType.bool)
+        if isinstance(access, ir.Access):
+            self._expect("the predicate", access.where, DType.bool)
 
     def _write(self, buffer: ir.Buffer) -> None:
         if buffer.root.is_read_only:
