@@ -17,13 +17,7 @@ from opforge.frontend.composite import (
     signatures,
     types,
 )
-from opforge.frontend.composite.context import (
-    Function,
-    Global,
-    Scope,
-    TorchName,
-    Value,
-)
+from opforge.frontend.composite.context import Function, Global, Scope, TorchName, Value
 from opforge.frontend.composite.conversions import append
 from opforge.frontend.composite.records import Owner
 from opforge.frontend.composite.signatures import Argument, Starred

@@ -244,10 +244,9 @@ class _Loop:
             return repr({name: visible[name] for name in visible if name not in FLAGS})
 
         types = {
-            name: carried_type
+            name: kind
             for name in self.assigned
-            if name in before
-            and (carried_type := self._type_of(before[name])) is not None
+            if name in before and (kind := self._type_of(before[name])) is not None
         }
         trial = self._trial(before, types)
         while True:
@@ -256,10 +255,7 @@ class _Loop:
                 if self._is_carried(name, before, after):
                     widened[name] = self._widen(name, types.get(name), before, after)
             if repr(widened) == repr(types):
-                widened = {
-                    name: self._settle(carried_type)
-                    for name, carried_type in types.items()
-                }
+                widened = {name: self._settle(kind) for name, kind in types.items()}
             if repr(widened) == repr(types):
                 return trial
             if seen(widened) == seen(types):
@@ -284,10 +280,7 @@ class _Loop:
             frame.context.report, frame.scope.names = report, before
 
     def _carried(self, types: dict[str, _CarriedType]) -> dict[str, Value]:
-        return {
-            name: self._variables(name, carried_type)
-            for name, carried_type in types.items()
-        }
+        return {name: self._variables(name, kind) for name, kind in types.items()}
 
     def _is_carried(
         self, name: str, before: dict[str, Value], after: dict[str, Value]
@@ -304,7 +297,7 @@ class _Loop:
     def _widen(
         self,
         name: str,
-        carried_type: _CarriedType | None,
+        kind: _CarriedType | None,
         before: dict[str, Value],
         after: dict[str, Value],
     ) -> _CarriedType:
@@ -323,7 +316,7 @@ class _Loop:
 
         later = self._type_of(after[name])
         is_new = isinstance(before.get(name, Unusable()), Unusable) or name in FLAGS
-        met = meet(later if is_new and carried_type is None else carried_type, later)
+        met = meet(later if is_new and kind is None else kind, later)
         return _widen_for_literals(
             _widen_for_literals(met, before.get(name)), after[name]
         )
@@ -339,23 +332,19 @@ class _Loop:
             return dtype
         return Literal(0.0 if dtype.is_float else 0)
 
-    def _settle(self, carried_type: _CarriedType) -> _CarriedType:
-        if isinstance(carried_type, tuple):
-            return tuple(map(self._settle, carried_type))
-        return (
-            carried_type
-            if isinstance(carried_type, DType)
-            else self.frame.arithmetic.default(carried_type)
-        )
+    def _settle(self, kind: _CarriedType) -> _CarriedType:
+        if isinstance(kind, tuple):
+            return tuple(map(self._settle, kind))
+        return kind if isinstance(kind, DType) else self.frame.arithmetic.default(kind)
 
-    def _variables(self, name: str, carried_type: _CarriedType) -> Value:
+    def _variables(self, name: str, kind: _CarriedType) -> Value:
         name = self.frame.result_name if name == VALUE else name.strip("<> ")
-        if isinstance(carried_type, tuple):
-            return tuple(self._variables(name, item) for item in carried_type)
-        if isinstance(carried_type, DType):
-            return ir.Var(name, carried_type)
-        default = self.frame.arithmetic.default(carried_type)
-        return Weak(default, partial(ir.Var, name), integers(carried_type) or None)
+        if isinstance(kind, tuple):
+            return tuple(self._variables(name, item) for item in kind)
+        if isinstance(kind, DType):
+            return ir.Var(name, kind)
+        default = self.frame.arithmetic.default(kind)
+        return Weak(default, partial(ir.Var, name), integers(kind) or None)
 
     def _values(
         self, carried: dict[str, Value], names: dict[str, Value]
@@ -376,21 +365,13 @@ class _Loop:
         return tuple(e for n, v in carried.items() for e in flatten(v, names.get(n)))
 
 
-def _widen_for_literals(carried_type: _CarriedType, value: Value) -> _CarriedType:
+def _widen_for_literals(kind: _CarriedType, value: Value) -> _CarriedType:
     """A literal that does not fit widens its variable, as `best = -1` does a u8."""
-    if isinstance(carried_type, tuple) and isinstance(value, tuple):
-        return tuple(map(_widen_for_literals, carried_type, value))
-    if (
-        isinstance(carried_type, DType)
-        and carried_type.is_int
-        and isinstance(value, Numeric)
-    ):
-        return (
-            carried_type
-            if all(n in carried_type.range for n in integers(value))
-            else DType.i64
-        )
-    return carried_type
+    if isinstance(kind, tuple) and isinstance(value, tuple):
+        return tuple(map(_widen_for_literals, kind, value))
+    if isinstance(kind, DType) and kind.is_int and isinstance(value, Numeric):
+        return kind if all(n in kind.range for n in integers(value)) else DType.i64
+    return kind
 
 
 def _assigned_before(

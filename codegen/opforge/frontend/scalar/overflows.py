@@ -16,7 +16,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import islice, product
 
 from opforge import ir
@@ -24,6 +23,7 @@ from opforge.analysis.intervals import Interval, OnHost, Static, Stepped
 from opforge.ir import builder as build
 from opforge.ir import builtins, trip_counts
 from opforge.ir.builtins import Builtin
+from opforge.ir.index_math import every
 from opforge.spec.dtypes import DType
 
 _I64 = DType.i64.range
@@ -148,7 +148,7 @@ class _OverflowChecks:
     ) -> None:
         seen: set[ir.Expr] = set()
         if found := [c for value in values for c in self._conditions(value, use, seen)]:
-            check = ir.Check(_every(found), use.message)
+            check = ir.Check(every(found), use.message)
             self._added.setdefault(place, []).append(check)
 
     def _conditions(
@@ -171,7 +171,7 @@ class _OverflowChecks:
                 for value, test in ((a, condition), (b, build.negation(condition))):
                     inner = replace(use, guards=(*use.guards, test))
                     if needed := list(self._conditions(value, inner, set(seen))):
-                        yield build.select(test, _every(needed), ir.TRUE)
+                        yield build.select(test, every(needed), ir.TRUE)
             case ir.Call(builtin, operands) as call if builtin not in _HASHES:
                 inner = replace(use, is_reduced=True) if builtin in _REDUCING else use
                 for operand in operands:
@@ -220,7 +220,7 @@ class _OverflowChecks:
 
     def _check_on_host(self, condition: ir.Expr, use: _Use) -> None:
         known = dict.fromkeys(filter(None, map(self._host.value, use.guards)))
-        reached = _every(known)
+        reached = every(known)
         holds = build.select(reached, condition, ir.TRUE)
         if not build.known(holds):
             key = repr(holds), *ir.variables(holds)
@@ -287,13 +287,8 @@ def _fits(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
 
 def _within(value: ir.Expr, low: int, high: int) -> ir.Expr:
     tests = (builtins.GREATER_EQUAL, low), (builtins.LESS_EQUAL, high)
-    return _every(
+    return every(
         build.call(compare, value, build.constant(end, DType.i64))
         for compare, end in tests
         if _I64[0] < end < _I64[-1]
     )
-
-
-def _every(conditions: Iterable[ir.Expr]) -> ir.Expr:
-    everything: list[ir.Expr] = [ir.TRUE, *conditions]
-    return reduce(build.conjunction, everything)

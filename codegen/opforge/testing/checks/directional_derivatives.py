@@ -152,8 +152,7 @@ class DirectionalDerivative:
         dual: Any = forward_ad.make_dual
         with forward_ad.dual_level():
             given[self.position] = mapped(
-                lambda x: dual(x, next(moves).to(x)),
-                given[self.position],
+                lambda x: dual(x, next(moves).to(x)), given[self.position]
             )
             results = map(forward_ad.unpack_dual, leaves(function(given)))
             return [
@@ -286,12 +285,10 @@ def derivatives_to_check(
         )
         chosen += [sample for sample in others if sample.is_finite]
     by_position: dict[int, list[DirectionalDerivative]] = {}
-    for derivative in (
-        derivative
-        for sample in chosen
-        for derivative in derivatives_at(subject, sample)
+    for probe in (
+        probe for sample in chosen for probe in derivatives_at(subject, sample)
     ):
-        by_position.setdefault(derivative.position, []).append(derivative)
+        by_position.setdefault(probe.position, []).append(probe)
     return {position: _checkable(each) for position, each in by_position.items()}
 
 
@@ -307,10 +304,10 @@ def derivatives_at(
         differences = of_body(subject, sample)
     for position in _floats(subject, sample):
         direction = [_vector(x, random) for x in leaves(sample.arguments[position])]
-        derivative = DirectionalDerivative(
+        probe = DirectionalDerivative(
             subject, sample, position, direction, seeds, differences
         )
-        yield replace(derivative, may_be_nan=not sample.is_finite)
+        yield replace(probe, may_be_nan=not sample.is_finite)
 
 
 def _floats(subject: OpUnderTest, sample: Sample) -> list[int]:
@@ -320,10 +317,8 @@ def _floats(subject: OpUnderTest, sample: Sample) -> list[int]:
 
 def _checkable(each: list[DirectionalDerivative]) -> list[DirectionalDerivative]:
     """Once the reference has shown an untrue gradient, nothing else can judge one."""
-    stated = [derivative for derivative in each if derivative.of_reference]
-    is_untrue = any(
-        derivative.truth is derivative.of_reference for derivative in stated
-    )
+    stated = [probe for probe in each if probe.of_reference]
+    is_untrue = any(probe.truth is probe.of_reference for probe in stated)
     return stated if is_untrue else each
 
 

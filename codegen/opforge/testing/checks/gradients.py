@@ -43,34 +43,32 @@ class _Mode:
 
 
 def _backward(
-    derivative: DirectionalDerivative,
+    probe: DirectionalDerivative,
     device: str,
     create_graph: bool = False,
     is_joint: bool = False,
 ) -> float:
-    subject, others = derivative.subject, list[int]()
+    subject, others = probe.subject, list[int]()
     layout = transposed if is_joint and not subject.is_composite else None
-    arguments = moved(derivative.sample.arguments, device, layout)
+    arguments = moved(probe.sample.arguments, device, layout)
     if is_joint:
-        siblings = (replace(derivative, position=at) for at in subject.differentiable)
+        siblings = (replace(probe, position=at) for at in subject.differentiable)
         others = [
             each.position
             for each in siblings
-            if each.position != derivative.position and each.is_dense is not None
+            if each.position != probe.position and each.is_dense is not None
         ]
-    what = f"the gradient of '{derivative.name}' in '{subject.op.name}'"
+    what = f"the gradient of '{probe.name}' in '{subject.op.name}'"
     with calls.guarded(subject, what, arguments):
-        found = derivative.gradient(subject.call, arguments, others, create_graph)
-    return dot(derivative.direction, found) if found else 0.0
+        found = probe.gradient(subject.call, arguments, others, create_graph)
+    return dot(probe.direction, found) if found else 0.0
 
 
-def _forward(derivative: DirectionalDerivative, device: str) -> float:
-    arguments = moved(derivative.sample.arguments, device)
-    what = f"the tangent of '{derivative.subject.op.name}' for '{derivative.name}'"
-    with calls.guarded(derivative.subject, what, arguments):
-        return dot(
-            derivative.seeds, derivative.tangents(derivative.subject.call, arguments)
-        )
+def _forward(probe: DirectionalDerivative, device: str) -> float:
+    arguments = moved(probe.sample.arguments, device)
+    what = f"the tangent of '{probe.subject.op.name}' for '{probe.name}'"
+    with calls.guarded(probe.subject, what, arguments):
+        return dot(probe.seeds, probe.tangents(probe.subject.call, arguments))
 
 
 def check_backward(subject: OpUnderTest, typing: Typing, device: str) -> None:
@@ -124,22 +122,22 @@ def _check_argument(
 ) -> None:
     """At a coarser dtype, rounding may take a sample across a kink, so most decide."""
     subject, counted, wrong = each[0].subject, 0, []
-    for derivative in each:
-        if not derivative.truth or (mode.is_forward and not derivative.forward_truth):
+    for probe in each:
+        if not probe.truth or (mode.is_forward and not probe.forward_truth):
             continue
-        value = mode.measure(derivative, device)
-        if not math.isnan(value) and not _holds(derivative, mode, value):
-            derivative = derivative.without_kinks()
-            value = mode.measure(derivative, device)
-        if not _is_informative(derivative, value):
+        value = mode.measure(probe, device)
+        if not math.isnan(value) and not _holds(probe, mode, value):
+            probe = probe.without_kinks()
+            value = mode.measure(probe, device)
+        if not _is_informative(probe, value):
             continue
         counted += 1
-        wrong += [] if _holds(derivative, mode, value) else [(derivative, value)]
+        wrong += [] if _holds(probe, mode, value) else [(probe, value)]
         if wrong and is_finest:
             break
     if wrong and (is_finest or 2 * len(wrong) > counted):
         raise _failure(*wrong[0], device, mode)
-    if not counted and mode.is_forward and any(derivative.truth for derivative in each):
+    if not counted and mode.is_forward and any(probe.truth for probe in each):
         raise Inapplicable("something that the body calls has no forward mode")
     if not counted and is_finest:
         message = (
@@ -149,65 +147,61 @@ def _check_argument(
         raise Untested.at(subject.op.schema.span, message)
 
 
-def _is_informative(derivative: DirectionalDerivative, value: float) -> bool:
+def _is_informative(probe: DirectionalDerivative, value: float) -> bool:
     if math.isnan(value):
-        return not derivative.may_be_nan
-    return bool(derivative.truth) and any(seed.any() for seed in derivative.seeds)
+        return not probe.may_be_nan
+    return bool(probe.truth) and any(seed.any() for seed in probe.seeds)
 
 
-def _holds(derivative: DirectionalDerivative, mode: _Mode, value: float) -> bool:
-    truths = [derivative.truth, derivative.forward_truth if mode.is_forward else None]
+def _holds(probe: DirectionalDerivative, mode: _Mode, value: float) -> bool:
+    truths = [probe.truth, probe.forward_truth if mode.is_forward else None]
     return any(truth.admits(value) for truth in truths if truth)
 
 
 def _elements(
-    derivative: DirectionalDerivative,
+    probe: DirectionalDerivative,
 ) -> Iterator[tuple[tuple[int, ...], DirectionalDerivative]]:
     """The derivative along one element at a time."""
-    first, *rest = derivative.direction
+    first, *rest = probe.direction
     for index in first.nonzero()[:_SEARCHED_ELEMENTS].tolist():
         unit = torch.zeros_like(first)
         unit[tuple(index)] = 1
         direction = [unit, *map(torch.zeros_like, rest)]
-        yield tuple(index), replace(derivative, direction=direction)
+        yield tuple(index), replace(probe, direction=direction)
 
 
 def _failure(
-    derivative: DirectionalDerivative, value: float, device: str, mode: _Mode
+    probe: DirectionalDerivative, value: float, device: str, mode: _Mode
 ) -> Failure:
-    subject, where, index = derivative.subject, "along a random direction", None
-    for at, single in _elements(derivative):
+    subject, where, index = probe.subject, "along a random direction", None
+    for at, single in _elements(probe):
         if single.truth and not _holds(
             single, mode, own := mode.measure(single, device)
         ):
-            derivative, value, where = (
-                single,
-                own,
-                f"by {derivative.name}{list(at) or ''}",
-            )
-            shapes = {tensor.shape for tensor in leaves(derivative.sample.arguments)}
+            probe, value, where = (single, own, f"by {probe.name}{list(at) or ''}")
+            shapes = {tensor.shape for tensor in leaves(probe.sample.arguments)}
             index = at if len(shapes) == 1 else None
             break
-    assert derivative.truth
-    unseeded = ", with no weight on some," * any(not s.all() for s in derivative.seeds)
-    truth = derivative.truth
+    assert probe.truth
+    unseeded = ", with no weight on some," * any(not s.all() for s in probe.seeds)
+    truth = probe.truth
     return reports.failure(
         subject,
-        f"the {mode.noun} of '{subject.op.name}' for '{derivative.name}' is wrong",
-        derivative.sample.arguments,
+        f"the {mode.noun} of '{subject.op.name}' for '{probe.name}' is wrong",
+        probe.sample.arguments,
         f"The derivative of a weighted sum of the results{unseeded} {where} "
         f"is {value:.6g}, but {truth.value:.6g} by {truth.source}.",
-        span=_formula(derivative, mode),
+        span=_formula(probe, mode),
         index=index,
     )
 
 
-def _formula(derivative: DirectionalDerivative, mode: _Mode) -> Span | None:
-    entry = derivative.subject.library.entry(derivative.subject.op)
+def _formula(probe: DirectionalDerivative, mode: _Mode) -> Span | None:
+    entry = probe.subject.library.entry(probe.subject.op)
     if mode.is_forward and entry.tangents:
         return entry.tangents[0].text.span
     for formula in entry.gradients:
-        if any(target.name == derivative.name for target in formula.targets):
+        if any(target.name == probe.name for target in formula.targets):
             return formula.text.part(0, len(formula.text.value))
     return None
 
@@ -216,9 +210,7 @@ def check_gradcheck(subject: OpUnderTest, typing: Typing, device: str) -> None:
     """torch's own check, which also tries undefined gradients and a second backward."""
     checked = 0
     for each in _applicable(subject, typing).values():
-        errors = [
-            _gradcheck(derivative, device) for derivative in filter(_is_plain, each[:4])
-        ]
+        errors = [_gradcheck(probe, device) for probe in filter(_is_plain, each[:4])]
         checked += len(errors)
         if errors and all(errors):
             message = f"gradcheck of '{subject.op.name}' fails for '{each[0].name}'"
@@ -227,41 +219,33 @@ def check_gradcheck(subject: OpUnderTest, typing: Typing, device: str) -> None:
         raise Inapplicable("no gradient is both dense and that of the op's own values")
 
 
-def _is_plain(derivative: DirectionalDerivative) -> bool:
+def _is_plain(probe: DirectionalDerivative) -> bool:
     """Whether differences of the compiled op are good enough to check anything by."""
-    subject, arguments = derivative.subject, derivative.sample.arguments
-    every = leaves([arguments[derivative.position], derivative.sample.expected.values])
-    if not derivative.truth or not all(
-        seed.all() for seed in derivative.seeds if seed.any()
-    ):
+    subject, arguments = probe.subject, probe.sample.arguments
+    every = leaves([arguments[probe.position], probe.sample.expected.values])
+    if not probe.truth or not all(seed.all() for seed in probe.seeds if seed.any()):
         return False
     if any(t.is_floating_point() and t.dtype != torch.float64 for t in every):
         return False
     try:
         compiled = Differences(lambda given: leaves(subject.call(given)), arguments)
-        found = compiled.along({derivative.position: derivative.direction})
+        found = compiled.along({probe.position: probe.direction})
     except (Invalid, RuntimeError):
         return False
-    return derivative.truth.admits(dot(derivative.seeds, found.values)) and bool(
-        derivative.is_dense
-    )
+    return probe.truth.admits(dot(probe.seeds, found.values)) and bool(probe.is_dense)
 
 
-def _gradcheck(derivative: DirectionalDerivative, device: str) -> str:
+def _gradcheck(probe: DirectionalDerivative, device: str) -> str:
     """What torch finds wrong."""
-    given = moved(derivative.sample.arguments, device)
+    given = moved(probe.sample.arguments, device)
 
     def function(*inputs: Tensor) -> tuple[Tensor, ...]:
         fresh, arguments = iter(inputs), list(given)
-        arguments[derivative.position] = mapped(
-            lambda _: next(fresh), given[derivative.position]
-        )
-        pairs = zip(
-            leaves(derivative.subject.call(arguments)), derivative.seeds, strict=True
-        )
+        arguments[probe.position] = mapped(lambda _: next(fresh), given[probe.position])
+        pairs = zip(leaves(probe.subject.call(arguments)), probe.seeds, strict=True)
         return tuple(result for result, seed in pairs if seed.any())
 
-    inputs = tuple(x.requires_grad_() for x in leaves(given[derivative.position]))
+    inputs = tuple(x.requires_grad_() for x in leaves(given[probe.position]))
     try:
         torch.autograd.gradcheck(function, inputs, fast_mode=True, nondet_tol=1e-9)
     except RuntimeError as error:

@@ -112,9 +112,7 @@ def _runs(subject: OpUnderTest, typing: Typing, device: str) -> Iterator[_Run]:
     inputs = [
         position
         for position, each in derivatives_to_check(subject, typing).items()
-        if any(
-            derivative.truth and derivative.is_dense is not None for derivative in each
-        )
+        if any(probe.truth and probe.is_dense is not None for probe in each)
     ]
     called = samples.of(subject, typing).of(Profile.CALLED)
     yield _Run(

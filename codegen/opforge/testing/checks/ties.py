@@ -43,16 +43,16 @@ def derivatives_at_ties(
     for recipe in _recipes(subject, list(models.values())):
         with suppress(Invalid):
             sample = Search(subject).evaluated(sampler_for(subject, recipe))
-            for derivative in derivatives_at(subject, sample):
-                if derivative.position in found:
-                    found[derivative.position] += _where_smooth(derivative)
+            for probe in derivatives_at(subject, sample):
+                if probe.position in found:
+                    found[probe.position] += _where_smooth(probe)
     return found
 
 
-def _is_true(derivative: DirectionalDerivative) -> bool:
-    if input_inference.of(derivative.subject, derivative.sample.variant).has_proxy:
+def _is_true(probe: DirectionalDerivative) -> bool:
+    if input_inference.of(probe.subject, probe.sample.variant).has_proxy:
         return False
-    meant, true = derivative.truth, derivative.of_differences
+    meant, true = probe.truth, probe.of_differences
     return not meant or not true or true.admits(meant.value)
 
 
@@ -70,32 +70,30 @@ def _recipes(subject: OpUnderTest, models: list[Recipe]) -> Iterator[Recipe]:
             yield replace(model, levels=levels)
 
 
-def _where_smooth(derivative: DirectionalDerivative) -> Iterator[DirectionalDerivative]:
+def _where_smooth(probe: DirectionalDerivative) -> Iterator[DirectionalDerivative]:
     """With all of the results in use, and then with each alone."""
-    if not derivative.differences:
+    if not probe.differences:
         return
     try:
-        smooth = derivative.differences.smooth_along(
-            {derivative.position: derivative.direction}
-        )
+        smooth = probe.differences.smooth_along({probe.position: probe.direction})
     except Invalid:
         return
-    seeded = [at for at, seed in enumerate(derivative.seeds) if seed.any()]
-    has_several = len(derivative.subject.op.schema.results) > 1
+    seeded = [at for at, seed in enumerate(probe.seeds) if seed.any()]
+    has_several = len(probe.subject.op.schema.results) > 1
     for used in [seeded, *([at] for at in seeded if has_several)]:
         kept = [mask & (at in used) for at, mask in enumerate(smooth)]
-        excused = _may_be_nan(derivative, used, smooth)
-        yield replace(derivative.within(kept), is_at_tie=True, may_be_nan=excused)
+        excused = _may_be_nan(probe, used, smooth)
+        yield replace(probe.within(kept), is_at_tie=True, may_be_nan=excused)
 
 
 def _may_be_nan(
-    derivative: DirectionalDerivative, used: list[int], smooth: list[Tensor]
+    probe: DirectionalDerivative, used: list[int], smooth: list[Tensor]
 ) -> bool:
     """Whether elements with no seed may spoil the gradient, as they do in torch.
 
     That is so outside a tensor-level formula's domain, and at any pole of torch's own.
     """
-    subject, values = derivative.subject, derivative.sample.expected.values
+    subject, values = probe.subject, probe.sample.expected.values
     if subject.is_composite and not subject.has_entry:
         return not all(smooth[at].all() for at in used)
     return not subject.is_pointwise and not all(

@@ -27,9 +27,9 @@ def check_opcheck(subject: OpUnderTest, typing: Typing, device: str) -> None:
     """Compiling is slow and cares little for dtypes, so only the first gets it."""
     found = samples.of(subject, typing).typical
     every = [
-        derivative
+        probe
         for each in derivatives_to_check(subject, typing).values()
-        for derivative in each
+        for probe in each
     ]
     is_first = typing is next(t for t in subject.typings if samples.exist(subject, t))
     for form in forms.forms(subject.op):
@@ -39,13 +39,9 @@ def check_opcheck(subject: OpUnderTest, typing: Typing, device: str) -> None:
             arguments_of(subject, form, sample, device, tensors.misaligned)
             for _ in range(2)
         )
-        for derivative in every if form.mode is Mode.FUNCTIONAL else ():
-            if (
-                derivative.sample.recipe is sample.recipe
-                and derivative.truth
-                and derivative.is_dense
-            ):
-                for tensor in leaves(tracked[derivative.name]):
+        for probe in every if form.mode is Mode.FUNCTIONAL else ():
+            if probe.sample.recipe is sample.recipe and probe.truth and probe.is_dense:
+                for tensor in leaves(tracked[probe.name]):
                     tensor.requires_grad_()
         _run(subject, form, sample, tracked, _QUICK)
         if is_first and sample.is_finite:

@@ -25,10 +25,7 @@ from opforge.ir.programs import Program
 from opforge.opt import anf
 from opforge.opt.cse import number_values
 from opforge.spec.dtypes import DType
-from opforge.transform.autodiff import (
-    extremes,
-    shadows,
-)
+from opforge.transform.autodiff import extremes, shadows
 from opforge.transform.autodiff.activity import (
     Location,
     find_active,
