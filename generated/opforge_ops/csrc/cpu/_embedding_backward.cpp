@@ -5,130 +5,9 @@ namespace {
 
 using of::Vec;
 
-// _embedding_backward, for T in f16, bf16, f32; I in i32.
+// _embedding_backward, for T in f16, bf16, f32; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void embedding_backward_stages(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  of::Confined confined(call, {.table = {4, kT},
-                               .whole = 4,
-                               .rank = 2,
-                               .axis = 0,
-                               .keys = {/*indices*/ 1, kI},
-                               .keys_rank = 1,
-                               .may_renumber = false});
-  const int64_t rows = call[2].as<int64_t>();
-  const int64_t padding_idx = call[3].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  of::fill(call, {/*result*/ 4, of::f32}, 0.0f);
-  if ((0 < E_) && (0 < D_)) {
-    if (1 < D_) {
-      const int64_t terms = of::multiply(E_, D_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(int64_t{1}, steps, terms);
-      const int64_t width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
-              int64_t{512}),
-          D_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), width), int64_t{1});
-      {
-        const auto indices = of::open<kI, 1>(call, 1);
-        const auto upstream = of::open<kT, 2>(call, 0);
-        const auto result = of::open<of::f32, 2>(call, 4);
-        const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::f32>;
-        of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/width, /*cost=*/18);
-        stage.repeats = E_;
-        stage.follow(result, {1});
-        stage.narrow(
-            {slices, int64_t{1}, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), D_, E_, rows, padding_idx},
-            indices, upstream, result);
-        const int form =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
-        if (form == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t D_2 = of::cast<int32_t>(D_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t rows_2 = of::cast<int32_t>(rows);
-          const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t slice = point[0];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), D_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              const int32_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, e);
-              point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
-                const int32_t d_first = lanes.first;
-                if (of::cast<int64_t>(indices_value) != padding_idx) {
-                  const auto upstream_value =
-                      of::load(upstream, lanes, true, of::cursor(e), of::dense(d_first));
-                  const int64_t index = of::cast<int64_t>(indices_value);
-                  point.require((index >= 0) && (index < rows), fault, index, rows_2);
-                  const auto old_result = of::load(
-                      result, lanes, true, of::key(index, later_indices), of::dense(d_first));
-                  of::store(result, lanes, true, old_result + upstream_value,
-                            of::key(index, later_indices), of::dense(d_first));
-                }
-              });
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t slice = point[0];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), D_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              const int32_t indices_value = indices.get(e);
-              for (int64_t d = start; d < stop; ++d) {
-                if (of::cast<int64_t>(indices_value) != padding_idx) {
-                  const T upstream_value = upstream.get(e, d);
-                  const int64_t index = of::cast<int64_t>(indices_value);
-                  point.require((index >= 0) && (index < rows), fault, index, rows);
-                  const T old_result = result.get(index, d);
-                  result.set(old_result + upstream_value, index, d);
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto indices = of::open<kI, 1>(call, 1);
-        const auto upstream = of::open<kT, 2>(call, 0);
-        const auto result = of::open<of::f32, 2>(call, 4);
-        const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<of::f32>;
-        of::Stage<1, Tile> stage(call, {D_}, /*inner_length=*/int64_t{1}, /*cost=*/15);
-        stage.repeats = E_;
-        stage.follow(result, {1});
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t d = point[0];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const int32_t indices_value = indices.get(e);
-            if (of::cast<int64_t>(indices_value) != padding_idx) {
-              const T upstream_value = upstream.get(e, d);
-              const int64_t index = of::cast<int64_t>(indices_value);
-              point.require((index >= 0) && (index < rows), fault, index, rows);
-              const T old_result = result.get(index, d);
-              result.set(old_result + upstream_value, index, d);
-            }
-          }
-        });
-      }
-    }
-  }
-}
-
-// _embedding_backward, for T in f16, bf16, f32; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_backward_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   of::Confined confined(call, {.table = {4, kT},
@@ -256,123 +135,9 @@ void embedding_backward_stages_2(const of::Call& call) {
   }
 }
 
-// _embedding_backward, for T in f64; I in i32.
+// _embedding_backward, for T in f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_backward_stages_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t rows = call[2].as<int64_t>();
-  const int64_t padding_idx = call[3].as<int64_t>();
-  const int64_t E_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  of::fill(call, {/*result*/ 4, kT}, 0.0);
-  if ((0 < E_) && (0 < D_)) {
-    if (1 < D_) {
-      const int64_t terms = of::multiply(E_, D_);
-      const int64_t steps =
-          of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(int64_t{1}, steps, terms);
-      const int64_t width = of::min(
-          of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
-              int64_t{512}),
-          D_);
-      const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), width), int64_t{1});
-      {
-        const auto indices = of::open<kI, 1>(call, 1);
-        const auto upstream = of::open<kT, 2>(call, 0);
-        const auto result = of::open<kT, 2>(call, 4);
-        const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/width, /*cost=*/18);
-        stage.repeats = E_;
-        stage.follow(result, {1});
-        stage.narrow(
-            {slices, int64_t{1}, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), D_, E_, rows, padding_idx},
-            indices, upstream, result);
-        const int form =
-            stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
-        if (form == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t D_2 = of::cast<int32_t>(D_);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t rows_2 = of::cast<int32_t>(rows);
-          const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t slice = point[0];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), D_2);
-            for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              const int32_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, e);
-              point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
-                const int32_t d_first = lanes.first;
-                if (of::cast<int64_t>(indices_value) != padding_idx) {
-                  const auto upstream_value =
-                      of::load(upstream, lanes, true, of::cursor(e), of::dense(d_first));
-                  const int64_t index = of::cast<int64_t>(indices_value);
-                  point.require((index >= 0) && (index < rows), fault, index, rows_2);
-                  const auto old_result = of::load(
-                      result, lanes, true, of::key(index, later_indices), of::dense(d_first));
-                  of::store(result, lanes, true, old_result + upstream_value,
-                            of::key(index, later_indices), of::dense(d_first));
-                }
-              });
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t slice = point[0];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), D_);
-            for (int64_t e = int64_t{0}; e < E_; ++e) {
-              const int32_t indices_value = indices.get(e);
-              for (int64_t d = start; d < stop; ++d) {
-                if (of::cast<int64_t>(indices_value) != padding_idx) {
-                  const T upstream_value = upstream.get(e, d);
-                  const int64_t index = of::cast<int64_t>(indices_value);
-                  point.require((index >= 0) && (index < rows), fault, index, rows);
-                  const T old_result = result.get(index, d);
-                  result.set(old_result + upstream_value, index, d);
-                }
-              }
-            }
-          });
-        }
-      }
-    } else {
-      {
-        const auto indices = of::open<kI, 1>(call, 1);
-        const auto upstream = of::open<kT, 2>(call, 0);
-        const auto result = of::open<kT, 2>(call, 4);
-        const char* fault = "index {} is out of range for result, where rows is {}";
-        using Tile = of::Tile<kT>;
-        of::Stage<1, Tile> stage(call, {D_}, /*inner_length=*/int64_t{1}, /*cost=*/15);
-        stage.repeats = E_;
-        stage.follow(result, {1});
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-          const int64_t d = point[0];
-          for (int64_t e = int64_t{0}; e < E_; ++e) {
-            const int32_t indices_value = indices.get(e);
-            if (of::cast<int64_t>(indices_value) != padding_idx) {
-              const T upstream_value = upstream.get(e, d);
-              const int64_t index = of::cast<int64_t>(indices_value);
-              point.require((index >= 0) && (index < rows), fault, index, rows);
-              const T old_result = result.get(index, d);
-              result.set(old_result + upstream_value, index, d);
-            }
-          }
-        });
-      }
-    }
-  }
-}
-
-// _embedding_backward, for T in f64; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_backward_stages_4(const of::Call& call) {
+void embedding_backward_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t rows = call[2].as<int64_t>();
@@ -499,10 +264,10 @@ namespace opforge_ops_cpu {
 
 OF_EXPORT void embedding_backward_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      embedding_backward_stages<of::f16, of::i32>,   embedding_backward_stages_2<of::f16, of::i64>,
-      embedding_backward_stages<of::bf16, of::i32>,  embedding_backward_stages_2<of::bf16, of::i64>,
-      embedding_backward_stages<of::f32, of::i32>,   embedding_backward_stages_2<of::f32, of::i64>,
-      embedding_backward_stages_3<of::f64, of::i32>, embedding_backward_stages_4<of::f64, of::i64>};
+      embedding_backward_stages<of::f16, of::i32>,   embedding_backward_stages<of::f16, of::i64>,
+      embedding_backward_stages<of::bf16, of::i32>,  embedding_backward_stages<of::bf16, of::i64>,
+      embedding_backward_stages<of::f32, of::i32>,   embedding_backward_stages<of::f32, of::i64>,
+      embedding_backward_stages_2<of::f64, of::i32>, embedding_backward_stages_2<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -5,7 +5,7 @@ namespace {
 
 using of::Vec;
 
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i32.
+// _embedding_bag_sum, for T in f16, bf16, f32; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void embedding_bag_sum_stages(const of::Call& call) {
   using T = of::Loaded<kT>;
@@ -67,7 +67,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
     const char* fault_2 = "index {} is out of range for weight, where V is {}";
     using Tile = of::Tile<kT>;
     of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*cost=*/68);
+                             /*cost=*/65);
     stage.follow(result, {0, 1});
     stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
     const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
@@ -101,12 +101,12 @@ void embedding_bag_sum_stages(const of::Call& call) {
                 E_2);
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
-              const int32_t indices_value = indices.get(e);
+              const int64_t indices_value = indices.get(e);
               const int64_t later_indices = of::later(indices, e);
-              const int64_t index_2 = of::cast<int64_t>(indices_value);
-              point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
+              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
+                            V_2);
               const auto weight_value = of::load(
-                  weight, lanes, true, of::key(index_2, later_indices), of::dense(d_first));
+                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
               const Vec<T, Tile> total_3 = total_2 + weight_value;
               total_2 = total_3;
             }
@@ -120,19 +120,20 @@ void embedding_bag_sum_stages(const of::Call& call) {
             int64_t count_3 = count;
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
-              const int32_t indices_value_2 = indices.get(e_2);
+              const int64_t indices_value_2 = indices.get(e_2);
               const int64_t later_indices_2 = of::later(indices, e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
-              if (of::cast<int64_t>(indices_value_2) == padding_idx) {
+              if (indices_value_2 == padding_idx) {
                 const int64_t count_5 = of::subtract(count_3, int64_t{1});
                 total_5 = total_4;
                 count_4 = count_5;
               } else {
-                const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-                point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const auto weight_value_2 = of::load(
-                    weight, lanes, true, of::key(index_3, later_indices_2), of::dense(d_first));
+                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
+                              indices_value_2, V_2);
+                const auto weight_value_2 =
+                    of::load(weight, lanes, true, of::key(indices_value_2, later_indices_2),
+                             of::dense(d_first));
                 const Vec<T, Tile> total_6 = total_4 + weight_value_2;
                 total_5 = total_6;
                 count_4 = count_3;
@@ -174,10 +175,9 @@ void embedding_bag_sum_stages(const of::Call& call) {
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
           T total_2 = 0.0f;
           for (int64_t e = offsets_value; e < start_stop; ++e) {
-            const int32_t indices_value = indices.get(e);
-            const int64_t index_2 = of::cast<int64_t>(indices_value);
-            point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_);
-            const T weight_value = weight.get(index_2, d);
+            const int64_t indices_value = indices.get(e);
+            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
+            const T weight_value = weight.get(indices_value, d);
             const T total_3 = total_2 + weight_value;
             total_2 = total_3;
           }
@@ -190,17 +190,17 @@ void embedding_bag_sum_stages(const of::Call& call) {
           int64_t count_3 = count;
           T total_4 = 0.0f;
           for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
-            const int32_t indices_value_2 = indices.get(e_2);
+            const int64_t indices_value_2 = indices.get(e_2);
             T total_5{};
             int64_t count_4{};
-            if (of::cast<int64_t>(indices_value_2) == padding_idx) {
+            if (indices_value_2 == padding_idx) {
               const int64_t count_5 = of::subtract(count_3, int64_t{1});
               total_5 = total_4;
               count_4 = count_5;
             } else {
-              const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-              point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_);
-              const T weight_value_2 = weight.get(index_3, d);
+              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
+                            indices_value_2, V_);
+              const T weight_value_2 = weight.get(indices_value_2, d);
               const T total_6 = total_4 + weight_value_2;
               total_5 = total_6;
               count_4 = count_3;
@@ -223,7 +223,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
   }
 }
 
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i64.
+// _embedding_bag_sum, for T in f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void embedding_bag_sum_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
@@ -317,7 +317,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
                 fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
                 E_2);
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
             for (int64_t e = offsets_value; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
               const int64_t later_indices = of::later(indices, e);
@@ -336,7 +336,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
                 fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
                 E_2);
             int64_t count_3 = count;
-            Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
+            Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
             for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
               const int64_t later_indices_2 = of::later(indices, e_2);
@@ -391,7 +391,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           point.require(
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          T total_2 = 0.0f;
+          T total_2 = 0.0;
           for (int64_t e = offsets_value; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
@@ -406,7 +406,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
           int64_t count_3 = count;
-          T total_4 = 0.0f;
+          T total_4 = 0.0;
           for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
             const int64_t indices_value_2 = indices.get(e_2);
             T total_5{};
@@ -441,669 +441,9 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
   }
 }
 
-// _embedding_bag_sum, for T in f64; I in i32.
+// _embedding_bag_sum, for T in f16, bf16, f32; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void embedding_bag_sum_stages_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const Vec<int32_t, Tile> s = lanes.indices(s_first);
-          const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
-          point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-          point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        point.require(offsets_value <= offsets_value_2, fault_2, offsets_value_2);
-        point.require(offsets_value_2 <= E_, fault_3, offsets_value_2, E_);
-      });
-    }
-  }
-  const bool uniform = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*cost=*/68);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-          using Tile = typename decltype(lanes)::Tile;
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          if (uniform) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-            for (int64_t e = offsets_value; e < start_stop; ++e) {
-              const int32_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, e);
-              const int64_t index_2 = of::cast<int64_t>(indices_value);
-              point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const auto weight_value = of::load(
-                  weight, lanes, true, of::key(index_2, later_indices), of::dense(d_first));
-              const Vec<T, Tile> total_3 = total_2 + weight_value;
-              total_2 = total_3;
-            }
-            total = total_2;
-            count_2 = count;
-          } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-            for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
-              const int32_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-              } else {
-                const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-                point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const auto weight_value_2 = of::load(
-                    weight, lanes, true, of::key(index_3, later_indices_2), of::dense(d_first));
-                const Vec<T, Tile> total_6 = total_4 + weight_value_2;
-                total_5 = total_6;
-                count_4 = count_3;
-              }
-              count_3 = count_4;
-              total_4 = total_5;
-            }
-            total = total_4;
-            count_2 = count_3;
-          }
-          Vec<T, Tile> value{};
-          if (mean) {
-            value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-          } else {
-            value = total;
-          }
-          of::store(result, lanes, true, value, b, of::dense(d_first));
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        T total{};
-        int64_t count_2{};
-        if (uniform) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          T total_2 = 0.0;
-          for (int64_t e = offsets_value; e < start_stop; ++e) {
-            const int32_t indices_value = indices.get(e);
-            const int64_t index_2 = of::cast<int64_t>(indices_value);
-            point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_);
-            const T weight_value = weight.get(index_2, d);
-            const T total_3 = total_2 + weight_value;
-            total_2 = total_3;
-          }
-          total = total_2;
-          count_2 = count;
-        } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          int64_t count_3 = count;
-          T total_4 = 0.0;
-          for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
-            const int32_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-            } else {
-              const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-              point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_);
-              const T weight_value_2 = weight.get(index_3, d);
-              const T total_6 = total_4 + weight_value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-            }
-            count_3 = count_4;
-            total_4 = total_5;
-          }
-          total = total_4;
-          count_2 = count_3;
-        }
-        T value{};
-        if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value = total;
-        }
-        result.set(value, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f64; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_4(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const Vec<int32_t, Tile> s = lanes.indices(s_first);
-          const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
-          point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-          point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        point.require(offsets_value <= offsets_value_2, fault_2, offsets_value_2);
-        point.require(offsets_value_2 <= E_, fault_3, offsets_value_2, E_);
-      });
-    }
-  }
-  const bool uniform = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*cost=*/65);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-          using Tile = typename decltype(lanes)::Tile;
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          if (uniform) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-            for (int64_t e = offsets_value; e < start_stop; ++e) {
-              const int64_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, e);
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const auto weight_value = of::load(
-                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
-              const Vec<T, Tile> total_3 = total_2 + weight_value;
-              total_2 = total_3;
-            }
-            total = total_2;
-            count_2 = count;
-          } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-            for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
-              const int64_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              if (indices_value_2 == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-              } else {
-                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                              indices_value_2, V_2);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, true, of::key(indices_value_2, later_indices_2),
-                             of::dense(d_first));
-                const Vec<T, Tile> total_6 = total_4 + weight_value_2;
-                total_5 = total_6;
-                count_4 = count_3;
-              }
-              count_3 = count_4;
-              total_4 = total_5;
-            }
-            total = total_4;
-            count_2 = count_3;
-          }
-          Vec<T, Tile> value{};
-          if (mean) {
-            value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-          } else {
-            value = total;
-          }
-          of::store(result, lanes, true, value, b, of::dense(d_first));
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        T total{};
-        int64_t count_2{};
-        if (uniform) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          T total_2 = 0.0;
-          for (int64_t e = offsets_value; e < start_stop; ++e) {
-            const int64_t indices_value = indices.get(e);
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const T weight_value = weight.get(indices_value, d);
-            const T total_3 = total_2 + weight_value;
-            total_2 = total_3;
-          }
-          total = total_2;
-          count_2 = count;
-        } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          int64_t count_3 = count;
-          T total_4 = 0.0;
-          for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
-            const int64_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            if (indices_value_2 == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-            } else {
-              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                            indices_value_2, V_);
-              const T weight_value_2 = weight.get(indices_value_2, d);
-              const T total_6 = total_4 + weight_value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-            }
-            count_3 = count_4;
-            total_4 = total_5;
-          }
-          total = total_4;
-          count_2 = count_3;
-        }
-        T value{};
-        if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value = total;
-        }
-        result.set(value, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i32.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_5(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const Vec<int32_t, Tile> s = lanes.indices(s_first);
-          const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
-          point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-          point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        point.require(offsets_value <= offsets_value_2, fault_2, offsets_value_2);
-        point.require(offsets_value_2 <= E_, fault_3, offsets_value_2, E_);
-      });
-    }
-  }
-  const bool uniform = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto per_sample_weights = of::open<kT, 1>(call, 3);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*cost=*/76);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
-                 per_sample_weights, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-          using Tile = typename decltype(lanes)::Tile;
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          if (uniform) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
-            for (int64_t e = offsets_value; e < start_stop; ++e) {
-              const int32_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, e);
-              const int64_t index_2 = of::cast<int64_t>(indices_value);
-              point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const auto weight_value = of::load(
-                  weight, lanes, true, of::key(index_2, later_indices), of::dense(d_first));
-              const T per_sample_weights_value = per_sample_weights.get(e);
-              const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * weight_value;
-              total_2 = total_3;
-            }
-            total = total_2;
-            count_2 = count;
-          } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
-            for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
-              const int32_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-              } else {
-                const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-                point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const auto weight_value_2 = of::load(
-                    weight, lanes, true, of::key(index_3, later_indices_2), of::dense(d_first));
-                const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-                const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
-                total_5 = total_6;
-                count_4 = count_3;
-              }
-              count_3 = count_4;
-              total_4 = total_5;
-            }
-            total = total_4;
-            count_2 = count_3;
-          }
-          Vec<T, Tile> value{};
-          if (mean) {
-            value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-          } else {
-            value = total;
-          }
-          of::store(result, lanes, true, value, b, of::dense(d_first));
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        T total{};
-        int64_t count_2{};
-        if (uniform) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          T total_2 = 0.0f;
-          for (int64_t e = offsets_value; e < start_stop; ++e) {
-            const int32_t indices_value = indices.get(e);
-            const int64_t index_2 = of::cast<int64_t>(indices_value);
-            point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_);
-            const T weight_value = weight.get(index_2, d);
-            const T per_sample_weights_value = per_sample_weights.get(e);
-            const T total_3 = total_2 + per_sample_weights_value * weight_value;
-            total_2 = total_3;
-          }
-          total = total_2;
-          count_2 = count;
-        } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          int64_t count_3 = count;
-          T total_4 = 0.0f;
-          for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
-            const int32_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-            } else {
-              const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-              point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_);
-              const T weight_value_2 = weight.get(index_3, d);
-              const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-              const T total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-            }
-            count_3 = count_4;
-            total_4 = total_5;
-          }
-          total = total_4;
-          count_2 = count_3;
-        }
-        T value{};
-        if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value = total;
-        }
-        result.set(value, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_6(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t bags = call[4].as<int64_t>();
@@ -1325,233 +665,9 @@ void embedding_bag_sum_stages_6(const of::Call& call) {
   }
 }
 
-// _embedding_bag_sum, for T in f64; I in i32.
+// _embedding_bag_sum, for T in f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_7(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
-    using Tile = of::Tile<of::i64>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = lanes.mask();
-          const Vec<int32_t, Tile> s = lanes.indices(s_first);
-          const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
-          point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-          point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        point.require(offsets_value <= offsets_value_2, fault_2, offsets_value_2);
-        point.require(offsets_value_2 <= E_, fault_3, offsets_value_2, E_);
-      });
-    }
-  }
-  const bool uniform = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto per_sample_weights = of::open<kT, 1>(call, 3);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*cost=*/76);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
-                 per_sample_weights, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
-          using Tile = typename decltype(lanes)::Tile;
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          if (uniform) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-            for (int64_t e = offsets_value; e < start_stop; ++e) {
-              const int32_t indices_value = indices.get(e);
-              const int64_t later_indices = of::later(indices, e);
-              const int64_t index_2 = of::cast<int64_t>(indices_value);
-              point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const auto weight_value = of::load(
-                  weight, lanes, true, of::key(index_2, later_indices), of::dense(d_first));
-              const T per_sample_weights_value = per_sample_weights.get(e);
-              const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * weight_value;
-              total_2 = total_3;
-            }
-            total = total_2;
-            count_2 = count;
-          } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-            for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
-              const int32_t indices_value_2 = indices.get(e_2);
-              const int64_t later_indices_2 = of::later(indices, e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-              } else {
-                const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-                point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const auto weight_value_2 = of::load(
-                    weight, lanes, true, of::key(index_3, later_indices_2), of::dense(d_first));
-                const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-                const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
-                total_5 = total_6;
-                count_4 = count_3;
-              }
-              count_3 = count_4;
-              total_4 = total_5;
-            }
-            total = total_4;
-            count_2 = count_3;
-          }
-          Vec<T, Tile> value{};
-          if (mean) {
-            value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-          } else {
-            value = total;
-          }
-          of::store(result, lanes, true, value, b, of::dense(d_first));
-        });
-      });
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        T total{};
-        int64_t count_2{};
-        if (uniform) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          T total_2 = 0.0;
-          for (int64_t e = offsets_value; e < start_stop; ++e) {
-            const int32_t indices_value = indices.get(e);
-            const int64_t index_2 = of::cast<int64_t>(indices_value);
-            point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_);
-            const T weight_value = weight.get(index_2, d);
-            const T per_sample_weights_value = per_sample_weights.get(e);
-            const T total_3 = total_2 + per_sample_weights_value * weight_value;
-            total_2 = total_3;
-          }
-          total = total_2;
-          count_2 = count;
-        } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          int64_t count_3 = count;
-          T total_4 = 0.0;
-          for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
-            const int32_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-            } else {
-              const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-              point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_);
-              const T weight_value_2 = weight.get(index_3, d);
-              const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-              const T total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-            }
-            count_3 = count_4;
-            total_4 = total_5;
-          }
-          total = total_4;
-          count_2 = count_3;
-        }
-        T value{};
-        if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value = total;
-        }
-        result.set(value, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f64; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_8(const of::Call& call) {
+void embedding_bag_sum_stages_4(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t bags = call[4].as<int64_t>();
@@ -1779,14 +895,14 @@ namespace opforge_ops_cpu {
 
 OF_EXPORT void embedding_bag_sum_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      embedding_bag_sum_stages<of::f16, of::i32>,    embedding_bag_sum_stages_2<of::f16, of::i64>,
-      embedding_bag_sum_stages<of::bf16, of::i32>,   embedding_bag_sum_stages_2<of::bf16, of::i64>,
-      embedding_bag_sum_stages<of::f32, of::i32>,    embedding_bag_sum_stages_2<of::f32, of::i64>,
-      embedding_bag_sum_stages_3<of::f64, of::i32>,  embedding_bag_sum_stages_4<of::f64, of::i64>,
-      embedding_bag_sum_stages_5<of::f16, of::i32>,  embedding_bag_sum_stages_6<of::f16, of::i64>,
-      embedding_bag_sum_stages_5<of::bf16, of::i32>, embedding_bag_sum_stages_6<of::bf16, of::i64>,
-      embedding_bag_sum_stages_5<of::f32, of::i32>,  embedding_bag_sum_stages_6<of::f32, of::i64>,
-      embedding_bag_sum_stages_7<of::f64, of::i32>,  embedding_bag_sum_stages_8<of::f64, of::i64>};
+      embedding_bag_sum_stages<of::f16, of::i32>,    embedding_bag_sum_stages<of::f16, of::i64>,
+      embedding_bag_sum_stages<of::bf16, of::i32>,   embedding_bag_sum_stages<of::bf16, of::i64>,
+      embedding_bag_sum_stages<of::f32, of::i32>,    embedding_bag_sum_stages<of::f32, of::i64>,
+      embedding_bag_sum_stages_2<of::f64, of::i32>,  embedding_bag_sum_stages_2<of::f64, of::i64>,
+      embedding_bag_sum_stages_3<of::f16, of::i32>,  embedding_bag_sum_stages_3<of::f16, of::i64>,
+      embedding_bag_sum_stages_3<of::bf16, of::i32>, embedding_bag_sum_stages_3<of::bf16, of::i64>,
+      embedding_bag_sum_stages_3<of::f32, of::i32>,  embedding_bag_sum_stages_3<of::f32, of::i64>,
+      embedding_bag_sum_stages_4<of::f64, of::i32>,  embedding_bag_sum_stages_4<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -5,7 +5,7 @@ namespace {
 
 using of::Vec;
 
-// _gather, for T in bool; I in i32.
+// _gather, for T in bool; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void gather_kernel_2_stages(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
@@ -20,7 +20,7 @@ void gather_kernel_2_stages(const of::Call& call) {
       const auto result = of::open<kT, 3>(call, 3);
       const char* fault = "index {} is out of range for self, where N is {}";
       using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
       const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
@@ -31,14 +31,13 @@ void gather_kernel_2_stages(const of::Call& call) {
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          const int32_t index_value = index.get(a, e, int32_t{0});
+          const int64_t index_value = index.get(a, e, int32_t{0});
           const int64_t later_index = of::later(index, a, e, int32_t{0});
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                             of::key(index_2, later_index), of::dense(z_first));
+                                             of::key(index_value, later_index), of::dense(z_first));
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
@@ -47,10 +46,9 @@ void gather_kernel_2_stages(const of::Call& call) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
-          const int32_t index_value = index.get(a, e, int64_t{0});
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-          const bool self_value = self.get(a, index_2, z);
+          const int64_t index_value = index.get(a, e, int64_t{0});
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool self_value = self.get(a, index_value, z);
           result.set(self_value, a, e, z);
         });
       }
@@ -62,7 +60,7 @@ void gather_kernel_2_stages(const of::Call& call) {
       const auto result = of::open<kT, 3>(call, 3);
       const char* fault = "index {} is out of range for self, where N is {}";
       using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
       const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
@@ -76,11 +74,12 @@ void gather_kernel_2_stages(const of::Call& call) {
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
-            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            const auto self_value =
-                of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
+            const auto index_value =
+                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
+            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
+                          N_2);
+            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value,
+                                             of::ramp(z_first, int32_t{1}));
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
@@ -94,10 +93,11 @@ void gather_kernel_2_stages(const of::Call& call) {
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
-            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
+            const auto index_value =
+                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
+            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
+                          N_2);
+            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
             of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
           });
         });
@@ -106,10 +106,9 @@ void gather_kernel_2_stages(const of::Call& call) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
-          const int32_t index_value = index.get(a, e, z);
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-          const bool self_value = self.get(a, index_2, z);
+          const int64_t index_value = index.get(a, e, z);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool self_value = self.get(a, index_value, z);
           result.set(self_value, a, e, z);
         });
       }
@@ -117,9 +116,10 @@ void gather_kernel_2_stages(const of::Call& call) {
   }
 }
 
-// _gather, for T in bool; I in i64.
+// _gather, for T in u8, i8, i16, f16, bf16, f32, f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void gather_kernel_2_stages_2(const of::Call& call) {
+  using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t N_ = call.tensors->size(0, 1);
   const int64_t A_ = call.tensors->size(2, 0);
@@ -160,7 +160,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
           const int64_t z = point[2];
           const int64_t index_value = index.get(a, e, int64_t{0});
           point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool self_value = self.get(a, index_value, z);
+          const T self_value = self.get(a, index_value, z);
           result.set(self_value, a, e, z);
         });
       }
@@ -220,7 +220,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
           const int64_t z = point[2];
           const int64_t index_value = index.get(a, e, z);
           point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const bool self_value = self.get(a, index_value, z);
+          const T self_value = self.get(a, index_value, z);
           result.set(self_value, a, e, z);
         });
       }
@@ -228,10 +228,9 @@ void gather_kernel_2_stages_2(const of::Call& call) {
   }
 }
 
-// _gather, for T in u8, i8, i16, f16, bf16, f32, f64; I in i32.
+// _gather, for T in i32; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void gather_kernel_2_stages_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t N_ = call.tensors->size(0, 1);
   const int64_t A_ = call.tensors->size(2, 0);
@@ -244,7 +243,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
       const auto result = of::open<kT, 3>(call, 3);
       const char* fault = "index {} is out of range for self, where N is {}";
       using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
       const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
@@ -255,14 +254,13 @@ void gather_kernel_2_stages_3(const of::Call& call) {
         stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
-          const int32_t index_value = index.get(a, e, int32_t{0});
+          const int64_t index_value = index.get(a, e, int32_t{0});
           const int64_t later_index = of::later(index, a, e, int32_t{0});
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                             of::key(index_2, later_index), of::dense(z_first));
+                                             of::key(index_value, later_index), of::dense(z_first));
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
@@ -271,10 +269,9 @@ void gather_kernel_2_stages_3(const of::Call& call) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
-          const int32_t index_value = index.get(a, e, int64_t{0});
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-          const T self_value = self.get(a, index_2, z);
+          const int64_t index_value = index.get(a, e, int64_t{0});
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const int32_t self_value = self.get(a, index_value, z);
           result.set(self_value, a, e, z);
         });
       }
@@ -286,7 +283,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
       const auto result = of::open<kT, 3>(call, 3);
       const char* fault = "index {} is out of range for self, where N is {}";
       using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
       const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
@@ -300,11 +297,12 @@ void gather_kernel_2_stages_3(const of::Call& call) {
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
-            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            const auto self_value =
-                of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
+            const auto index_value =
+                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
+            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
+                          N_2);
+            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value,
+                                             of::ramp(z_first, int32_t{1}));
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
@@ -318,10 +316,11 @@ void gather_kernel_2_stages_3(const of::Call& call) {
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
-            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
+            const auto index_value =
+                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
+            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
+                          N_2);
+            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
             of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
           });
         });
@@ -330,10 +329,9 @@ void gather_kernel_2_stages_3(const of::Call& call) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
-          const int32_t index_value = index.get(a, e, z);
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-          const T self_value = self.get(a, index_2, z);
+          const int64_t index_value = index.get(a, e, z);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const int32_t self_value = self.get(a, index_value, z);
           result.set(self_value, a, e, z);
         });
       }
@@ -341,457 +339,9 @@ void gather_kernel_2_stages_3(const of::Call& call) {
   }
 }
 
-// _gather, for T in u8, i8, i16, f16, bf16, f32, f64; I in i64.
+// _gather, for T in i64; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void gather_kernel_2_stages_4(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if ((1 < Z_) && (call.tensors->stride(2, 2) == 0)) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          const int64_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, a, e, int32_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                             of::key(index_value, later_index), of::dense(z_first));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, int64_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const T self_value = self.get(a, index_value, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  } else {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value,
-                                             of::ramp(z_first, int32_t{1}));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else if (form == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-            of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const T self_value = self.get(a, index_value, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  }
-}
-
-// _gather, for T in i32; I in i32.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_5(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if ((1 < Z_) && (call.tensors->stride(2, 2) == 0)) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          const int32_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, a, e, int32_t{0});
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                             of::key(index_2, later_index), of::dense(z_first));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int32_t index_value = index.get(a, e, int64_t{0});
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-          const int32_t self_value = self.get(a, index_2, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  } else {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
-            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            const auto self_value =
-                of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1}));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else if (form == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
-            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
-            of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int32_t index_value = index.get(a, e, z);
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-          const int32_t self_value = self.get(a, index_2, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  }
-}
-
-// _gather, for T in i32; I in i64.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_6(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if ((1 < Z_) && (call.tensors->stride(2, 2) == 0)) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          const int64_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, a, e, int32_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                             of::key(index_value, later_index), of::dense(z_first));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, int64_t{0});
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const int32_t self_value = self.get(a, index_value, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  } else {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value,
-                                             of::ramp(z_first, int32_t{1}));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else if (form == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value =
-                of::widened(of::load(index, lanes, true, a, of::dense(e_first), z));
-            point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                          N_2);
-            const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-            of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int64_t index_value = index.get(a, e, z);
-          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-          const int32_t self_value = self.get(a, index_value, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  }
-}
-
-// _gather, for T in i64; I in i32.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_7(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if ((1 < Z_) && (call.tensors->stride(2, 2) == 0)) {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          const int32_t index_value = index.get(a, e, int32_t{0});
-          const int64_t later_index = of::later(index, a, e, int32_t{0});
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const auto self_value = of::widened(of::load(
-                of::bits(self), lanes, true, a, of::key(index_2, later_index), of::dense(z_first)));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int32_t index_value = index.get(a, e, int64_t{0});
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-          const int64_t self_value = self.get(a, index_2, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  } else {
-    {
-      const auto index = of::open<kI, 3>(call, 2);
-      const auto self = of::open<kT, 3>(call, 4);
-      const auto result = of::open<kT, 3>(call, 3);
-      const char* fault = "index {} is out of range for self, where N is {}";
-      using Tile = of::Tile<kT>;
-      of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-      stage.follow(result, {0, 1, 2});
-      stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
-        const int32_t Z_2 = of::cast<int32_t>(Z_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-          const int32_t a = point[0];
-          const int32_t e = point[1];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t z_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value = of::load(index, lanes, true, a, e, of::dense(z_first));
-            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            const auto self_value = of::widened(
-                of::load(of::bits(self), lanes, true, a, index_2, of::ramp(z_first, int32_t{1})));
-            of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-          });
-        });
-      } else if (form == 1) {
-        const int32_t E_2 = of::cast<int32_t>(E_);
-        const int32_t N_2 = of::cast<int32_t>(N_);
-        const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
-          const int32_t a = point[0];
-          const int32_t z = point[2];
-          point.lanes().each(is_dense, [&](const auto lanes) {
-            const int32_t e_first = lanes.first;
-            const Vec<bool, Tile> exists = lanes.mask();
-            const auto index_value = of::load(index, lanes, true, a, of::dense(e_first), z);
-            const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-            point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-            const auto self_value =
-                of::widened(of::load(of::bits(self), lanes, true, a, index_2, z));
-            of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-          });
-        });
-      } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-          const int64_t a = point[0];
-          const int64_t e = point[1];
-          const int64_t z = point[2];
-          const int32_t index_value = index.get(a, e, z);
-          const int64_t index_2 = of::cast<int64_t>(index_value);
-          point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-          const int64_t self_value = self.get(a, index_2, z);
-          result.set(self_value, a, e, z);
-        });
-      }
-    }
-  }
-}
-
-// _gather, for T in i64; I in i64.
-template <of::DType kT, of::DType kI>
-void gather_kernel_2_stages_8(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t N_ = call.tensors->size(0, 1);
   const int64_t A_ = call.tensors->size(2, 0);
@@ -908,16 +458,16 @@ namespace opforge_ops_cpu {
 
 OF_EXPORT void gather_kernel_2(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      gather_kernel_2_stages<of::boolean, of::i32>, gather_kernel_2_stages_2<of::boolean, of::i64>,
-      gather_kernel_2_stages_3<of::u8, of::i32>,    gather_kernel_2_stages_4<of::u8, of::i64>,
-      gather_kernel_2_stages_3<of::i8, of::i32>,    gather_kernel_2_stages_4<of::i8, of::i64>,
-      gather_kernel_2_stages_3<of::i16, of::i32>,   gather_kernel_2_stages_4<of::i16, of::i64>,
-      gather_kernel_2_stages_5<of::i32, of::i32>,   gather_kernel_2_stages_6<of::i32, of::i64>,
-      gather_kernel_2_stages_7<of::i64, of::i32>,   gather_kernel_2_stages_8<of::i64, of::i64>,
-      gather_kernel_2_stages_3<of::f16, of::i32>,   gather_kernel_2_stages_4<of::f16, of::i64>,
-      gather_kernel_2_stages_3<of::bf16, of::i32>,  gather_kernel_2_stages_4<of::bf16, of::i64>,
-      gather_kernel_2_stages_3<of::f32, of::i32>,   gather_kernel_2_stages_4<of::f32, of::i64>,
-      gather_kernel_2_stages_3<of::f64, of::i32>,   gather_kernel_2_stages_4<of::f64, of::i64>};
+      gather_kernel_2_stages<of::boolean, of::i32>, gather_kernel_2_stages<of::boolean, of::i64>,
+      gather_kernel_2_stages_2<of::u8, of::i32>,    gather_kernel_2_stages_2<of::u8, of::i64>,
+      gather_kernel_2_stages_2<of::i8, of::i32>,    gather_kernel_2_stages_2<of::i8, of::i64>,
+      gather_kernel_2_stages_2<of::i16, of::i32>,   gather_kernel_2_stages_2<of::i16, of::i64>,
+      gather_kernel_2_stages_3<of::i32, of::i32>,   gather_kernel_2_stages_3<of::i32, of::i64>,
+      gather_kernel_2_stages_4<of::i64, of::i32>,   gather_kernel_2_stages_4<of::i64, of::i64>,
+      gather_kernel_2_stages_2<of::f16, of::i32>,   gather_kernel_2_stages_2<of::f16, of::i64>,
+      gather_kernel_2_stages_2<of::bf16, of::i32>,  gather_kernel_2_stages_2<of::bf16, of::i64>,
+      gather_kernel_2_stages_2<of::f32, of::i32>,   gather_kernel_2_stages_2<of::f32, of::i64>,
+      gather_kernel_2_stages_2<of::f64, of::i32>,   gather_kernel_2_stages_2<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -5,95 +5,9 @@ namespace {
 
 using of::Vec;
 
-// index_select, for T in bool; I in i32.
+// index_select, for T in bool; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void index_select_stages(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  {
-    const auto index = of::open<kI, 1>(call, 2);
-    const auto self = of::open<kT, 3>(call, 0);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        const int32_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, e);
-        const int64_t index_2 = of::cast<int64_t>(index_value);
-        point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t z_first = lanes.first;
-          const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                           of::key(index_2, later_index), of::dense(z_first));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-        });
-      });
-    } else if (form == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t A_2 = of::cast<int32_t>(A_);
-      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>(
-          [=](const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            const int32_t a_2 = of::add(a, int32_t{1});
-            const int32_t a_3 = of::add(a, int32_t{2});
-            const int32_t a_4 = of::add(a, int32_t{3});
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
-              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-              const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
-              const auto self_value_2 = of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_2, z);
-              const auto self_value_3 = of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_2, z);
-              const auto self_value_4 = of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_2, z);
-              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-              if (a_2 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-              }
-              if (a_3 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-              }
-              if (a_4 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-              }
-            });
-          },
-          {/*axis=*/0, /*points=*/4});
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int32_t index_value = index.get(e);
-        const int64_t index_2 = of::cast<int64_t>(index_value);
-        point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-        const bool self_value = self.get(a, index_2, z);
-        result.set(self_value, a, e, z);
-      });
-    }
-  }
-}
-
-// index_select, for T in bool; I in i64.
-template <of::DType kT, of::DType kI>
-void index_select_stages_2(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t A_ = call.tensors->size(0, 0);
   const int64_t N_ = call.tensors->size(0, 1);
@@ -179,96 +93,9 @@ void index_select_stages_2(const of::Call& call) {
   }
 }
 
-// index_select, for T in u8, i8, i16, f16, bf16, f32, f64; I in i32.
+// index_select, for T in u8, i8, i16, f16, bf16, f32, f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_select_stages_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  {
-    const auto index = of::open<kI, 1>(call, 2);
-    const auto self = of::open<kT, 3>(call, 0);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        const int32_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, e);
-        const int64_t index_2 = of::cast<int64_t>(index_value);
-        point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t z_first = lanes.first;
-          const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                           of::key(index_2, later_index), of::dense(z_first));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-        });
-      });
-    } else if (form == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t A_2 = of::cast<int32_t>(A_);
-      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>(
-          [=](const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            const int32_t a_2 = of::add(a, int32_t{1});
-            const int32_t a_3 = of::add(a, int32_t{2});
-            const int32_t a_4 = of::add(a, int32_t{3});
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
-              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-              const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
-              const auto self_value_2 = of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_2, z);
-              const auto self_value_3 = of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_2, z);
-              const auto self_value_4 = of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_2, z);
-              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-              if (a_2 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-              }
-              if (a_3 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-              }
-              if (a_4 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-              }
-            });
-          },
-          {/*axis=*/0, /*points=*/4});
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int32_t index_value = index.get(e);
-        const int64_t index_2 = of::cast<int64_t>(index_value);
-        point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-        const T self_value = self.get(a, index_2, z);
-        result.set(self_value, a, e, z);
-      });
-    }
-  }
-}
-
-// index_select, for T in u8, i8, i16, f16, bf16, f32, f64; I in i64.
-template <of::DType kT, of::DType kI>
-void index_select_stages_4(const of::Call& call) {
+void index_select_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t A_ = call.tensors->size(0, 0);
@@ -355,95 +182,9 @@ void index_select_stages_4(const of::Call& call) {
   }
 }
 
-// index_select, for T in i32; I in i32.
+// index_select, for T in i32; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_select_stages_5(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  {
-    const auto index = of::open<kI, 1>(call, 2);
-    const auto self = of::open<kT, 3>(call, 0);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        const int32_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, e);
-        const int64_t index_2 = of::cast<int64_t>(index_value);
-        point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t z_first = lanes.first;
-          const auto self_value = of::load(of::bits(self), lanes, true, a,
-                                           of::key(index_2, later_index), of::dense(z_first));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-        });
-      });
-    } else if (form == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t A_2 = of::cast<int32_t>(A_);
-      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>(
-          [=](const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            const int32_t a_2 = of::add(a, int32_t{1});
-            const int32_t a_3 = of::add(a, int32_t{2});
-            const int32_t a_4 = of::add(a, int32_t{3});
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
-              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-              const auto self_value = of::load(of::bits(self), lanes, true, a, index_2, z);
-              const auto self_value_2 = of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_2, z);
-              const auto self_value_3 = of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_2, z);
-              const auto self_value_4 = of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_2, z);
-              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-              if (a_2 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-              }
-              if (a_3 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-              }
-              if (a_4 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-              }
-            });
-          },
-          {/*axis=*/0, /*points=*/4});
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int32_t index_value = index.get(e);
-        const int64_t index_2 = of::cast<int64_t>(index_value);
-        point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-        const int32_t self_value = self.get(a, index_2, z);
-        result.set(self_value, a, e, z);
-      });
-    }
-  }
-}
-
-// index_select, for T in i32; I in i64.
-template <of::DType kT, of::DType kI>
-void index_select_stages_6(const of::Call& call) {
+void index_select_stages_3(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t A_ = call.tensors->size(0, 0);
   const int64_t N_ = call.tensors->size(0, 1);
@@ -529,99 +270,9 @@ void index_select_stages_6(const of::Call& call) {
   }
 }
 
-// index_select, for T in i64; I in i32.
+// index_select, for T in i64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_select_stages_7(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  {
-    const auto index = of::open<kI, 1>(call, 2);
-    const auto self = of::open<kT, 3>(call, 0);
-    const auto result = of::open<kT, 3>(call, 3);
-    const char* fault = "index {} is out of range for self, where N is {}";
-    using Tile = of::Tile<kT>;
-    of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-    stage.follow(result, {0, 1, 2});
-    stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t Z_2 = of::cast<int32_t>(Z_);
-      const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
-        const int32_t a = point[0];
-        const int32_t e = point[1];
-        const int32_t index_value = index.get(e);
-        const int64_t later_index = of::later(index, e);
-        const int64_t index_2 = of::cast<int64_t>(index_value);
-        point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-        point.lanes().each(is_dense, [&](const auto lanes) {
-          const int32_t z_first = lanes.first;
-          const auto self_value = of::widened(of::load(
-              of::bits(self), lanes, true, a, of::key(index_2, later_index), of::dense(z_first)));
-          of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
-        });
-      });
-    } else if (form == 1) {
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t N_2 = of::cast<int32_t>(N_);
-      const int32_t A_2 = of::cast<int32_t>(A_);
-      const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>(
-          [=](const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            const int32_t a_2 = of::add(a, int32_t{1});
-            const int32_t a_3 = of::add(a, int32_t{2});
-            const int32_t a_4 = of::add(a, int32_t{3});
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value = of::load(index, lanes, true, of::dense(e_first));
-              const Vec<int64_t, Tile> index_2 = of::cast<int64_t>(index_value);
-              point.require(~exists | ((index_2 >= 0) & (index_2 < N_)), fault, index_2, N_2);
-              const auto self_value =
-                  of::widened(of::load(of::bits(self), lanes, true, a, index_2, z));
-              const auto self_value_2 =
-                  of::widened(of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_2, z));
-              const auto self_value_3 =
-                  of::widened(of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_2, z));
-              const auto self_value_4 =
-                  of::widened(of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_2, z));
-              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-              if (a_2 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-              }
-              if (a_3 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-              }
-              if (a_4 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-              }
-            });
-          },
-          {/*axis=*/0, /*points=*/4});
-    } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
-        const int64_t a = point[0];
-        const int64_t e = point[1];
-        const int64_t z = point[2];
-        const int32_t index_value = index.get(e);
-        const int64_t index_2 = of::cast<int64_t>(index_value);
-        point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-        const int64_t self_value = self.get(a, index_2, z);
-        result.set(self_value, a, e, z);
-      });
-    }
-  }
-}
-
-// index_select, for T in i64; I in i64.
-template <of::DType kT, of::DType kI>
-void index_select_stages_8(const of::Call& call) {
+void index_select_stages_4(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t A_ = call.tensors->size(0, 0);
   const int64_t N_ = call.tensors->size(0, 1);
@@ -715,16 +366,16 @@ namespace opforge_ops_cpu {
 
 OF_EXPORT void index_select_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      index_select_stages<of::boolean, of::i32>, index_select_stages_2<of::boolean, of::i64>,
-      index_select_stages_3<of::u8, of::i32>,    index_select_stages_4<of::u8, of::i64>,
-      index_select_stages_3<of::i8, of::i32>,    index_select_stages_4<of::i8, of::i64>,
-      index_select_stages_3<of::i16, of::i32>,   index_select_stages_4<of::i16, of::i64>,
-      index_select_stages_5<of::i32, of::i32>,   index_select_stages_6<of::i32, of::i64>,
-      index_select_stages_7<of::i64, of::i32>,   index_select_stages_8<of::i64, of::i64>,
-      index_select_stages_3<of::f16, of::i32>,   index_select_stages_4<of::f16, of::i64>,
-      index_select_stages_3<of::bf16, of::i32>,  index_select_stages_4<of::bf16, of::i64>,
-      index_select_stages_3<of::f32, of::i32>,   index_select_stages_4<of::f32, of::i64>,
-      index_select_stages_3<of::f64, of::i32>,   index_select_stages_4<of::f64, of::i64>};
+      index_select_stages<of::boolean, of::i32>, index_select_stages<of::boolean, of::i64>,
+      index_select_stages_2<of::u8, of::i32>,    index_select_stages_2<of::u8, of::i64>,
+      index_select_stages_2<of::i8, of::i32>,    index_select_stages_2<of::i8, of::i64>,
+      index_select_stages_2<of::i16, of::i32>,   index_select_stages_2<of::i16, of::i64>,
+      index_select_stages_3<of::i32, of::i32>,   index_select_stages_3<of::i32, of::i64>,
+      index_select_stages_4<of::i64, of::i32>,   index_select_stages_4<of::i64, of::i64>,
+      index_select_stages_2<of::f16, of::i32>,   index_select_stages_2<of::f16, of::i64>,
+      index_select_stages_2<of::bf16, of::i32>,  index_select_stages_2<of::bf16, of::i64>,
+      index_select_stages_2<of::f32, of::i32>,   index_select_stages_2<of::f32, of::i64>,
+      index_select_stages_2<of::f64, of::i32>,   index_select_stages_2<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

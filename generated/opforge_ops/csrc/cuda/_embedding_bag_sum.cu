@@ -5,7 +5,7 @@ namespace {
 
 using of::Vec;
 
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i32.
+// _embedding_bag_sum, for T in f16, bf16, f32; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void embedding_bag_sum_stages(const of::Call& call) {
   using T = of::Loaded<kT>;
@@ -80,7 +80,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
     const auto result = of::open<kT, 2>(call, 8);
     const char* fault = "index {} is out of range for indices, where E is {}";
     const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/68, /*values=*/7, /*has_loop=*/true>;
+    using Tile = of::Tile<kT, /*cost=*/65, /*values=*/7, /*has_loop=*/true>;
     of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});
@@ -119,12 +119,12 @@ void embedding_bag_sum_stages(const of::Call& call) {
             Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
             bool is_sound_3 = is_sound_2;
             while (is_sound_3 && (e < start_stop)) {
-              const int32_t indices_value = indices.get(e);
-              const int64_t index_2 = of::cast<int64_t>(indices_value);
-              point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const bool is_sound_4 = (index_2 >= 0) && (index_2 < V_);
+              const int64_t indices_value = indices.get(e);
+              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
+                            V_2);
+              const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
               const auto weight_value =
-                  of::load(weight, lanes, is_sound_4, index_2, of::ramp(d_first, int32_t{1}));
+                  of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
               const Vec<T, Tile> total_3 = OF_LANES(T, total_2[lane] + weight_value[lane]);
               e = of::add(e, int64_t{1});
               total_2 = total_3;
@@ -145,21 +145,21 @@ void embedding_bag_sum_stages(const of::Call& call) {
             Vec<T, Tile> total_4 = OF_LANES(T, 0.0f);
             bool is_sound_6 = is_sound_5;
             while (is_sound_6 && (e_2 < start_stop)) {
-              const int32_t indices_value_2 = indices.get(e_2);
+              const int64_t indices_value_2 = indices.get(e_2);
               Vec<T, Tile> total_5{};
               int64_t count_4{};
               bool is_sound_7{};
-              if (of::cast<int64_t>(indices_value_2) == padding_idx) {
+              if (indices_value_2 == padding_idx) {
                 const int64_t count_5 = of::subtract(count_3, int64_t{1});
                 total_5 = total_4;
                 count_4 = count_5;
                 is_sound_7 = true;
               } else {
-                const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-                point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const bool is_sound_8 = (index_3 >= 0) && (index_3 < V_);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, is_sound_8, index_3, of::ramp(d_first, int32_t{1}));
+                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
+                              indices_value_2, V_2);
+                const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
+                const auto weight_value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
+                                                     of::ramp(d_first, int32_t{1}));
                 const Vec<T, Tile> total_6 = OF_LANES(T, total_4[lane] + weight_value_2[lane]);
                 total_5 = total_6;
                 count_4 = count_3;
@@ -211,11 +211,10 @@ void embedding_bag_sum_stages(const of::Call& call) {
           T total_2 = 0.0f;
           bool is_sound_3 = is_sound_2;
           while (is_sound_3 && (e < start_stop)) {
-            const int32_t indices_value = indices.get(e);
-            const int64_t index_2 = of::cast<int64_t>(indices_value);
-            point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_);
-            const bool is_sound_4 = (index_2 >= 0) && (index_2 < V_);
-            const T weight_value = is_sound_4 ? weight.get(index_2, d) : 0;
+            const int64_t indices_value = indices.get(e);
+            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
+            const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
+            const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
             const T total_3 = total_2 + weight_value;
             e = of::add(e, int64_t{1});
             total_2 = total_3;
@@ -235,20 +234,20 @@ void embedding_bag_sum_stages(const of::Call& call) {
           T total_4 = 0.0f;
           bool is_sound_6 = is_sound_5;
           while (is_sound_6 && (e_2 < start_stop)) {
-            const int32_t indices_value_2 = indices.get(e_2);
+            const int64_t indices_value_2 = indices.get(e_2);
             T total_5{};
             int64_t count_4{};
             bool is_sound_7{};
-            if (of::cast<int64_t>(indices_value_2) == padding_idx) {
+            if (indices_value_2 == padding_idx) {
               const int64_t count_5 = of::subtract(count_3, int64_t{1});
               total_5 = total_4;
               count_4 = count_5;
               is_sound_7 = true;
             } else {
-              const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-              point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_);
-              const bool is_sound_8 = (index_3 >= 0) && (index_3 < V_);
-              const T weight_value_2 = is_sound_8 ? weight.get(index_3, d) : 0;
+              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
+                            indices_value_2, V_);
+              const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
+              const T weight_value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
               const T total_6 = total_4 + weight_value_2;
               total_5 = total_6;
               count_4 = count_3;
@@ -275,7 +274,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
   }
 }
 
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i64.
+// _embedding_bag_sum, for T in f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void embedding_bag_sum_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
@@ -386,7 +385,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
             const bool is_sound_2 =
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
             int64_t e = offsets_value;
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
+            Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
             bool is_sound_3 = is_sound_2;
             while (is_sound_3 && (e < start_stop)) {
               const int64_t indices_value = indices.get(e);
@@ -412,7 +411,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
             int64_t e_2 = offsets_value;
             int64_t count_3 = count;
-            Vec<T, Tile> total_4 = OF_LANES(T, 0.0f);
+            Vec<T, Tile> total_4 = OF_LANES(T, 0.0);
             bool is_sound_6 = is_sound_5;
             while (is_sound_6 && (e_2 < start_stop)) {
               const int64_t indices_value_2 = indices.get(e_2);
@@ -450,7 +449,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           } else {
             value = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<float>), b,
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<double>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
@@ -478,7 +477,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           const bool is_sound_2 =
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
           int64_t e = offsets_value;
-          T total_2 = 0.0f;
+          T total_2 = 0.0;
           bool is_sound_3 = is_sound_2;
           while (is_sound_3 && (e < start_stop)) {
             const int64_t indices_value = indices.get(e);
@@ -501,7 +500,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
           int64_t e_2 = offsets_value;
           int64_t count_3 = count;
-          T total_4 = 0.0f;
+          T total_4 = 0.0;
           bool is_sound_6 = is_sound_5;
           while (is_sound_6 && (e_2 < start_stop)) {
             const int64_t indices_value_2 = indices.get(e_2);
@@ -538,832 +537,15 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
         } else {
           value = total;
         }
-        result.set(is_sound ? value : of::kNan<float>, b, d);
+        result.set(is_sound ? value : of::kNan<double>, b, d);
       });
     }
   }
 }
 
-// _embedding_bag_sum, for T in f64; I in i32.
+// _embedding_bag_sum, for T in f16, bf16, f32; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void embedding_bag_sum_stages_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
-    using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.spoil_on_fault();
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
-          const Vec<int32_t, Tile> index =
-              OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
-          point.require(
-              OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offsets_value_2[lane] == 0))),
-              fault, s, offsets_value_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound[lane] ||
-                                               (offsets_value[lane] <= offsets_value_2[lane]))),
-              fault_2, offsets_value_2);
-          const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offsets_value_2[lane] <= E_))),
-              fault_3, offsets_value_2, E_2);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        const bool is_sound = (s > 0) || (offsets_value_2 == 0);
-        point.require(!is_sound || (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-        const bool is_sound_2 = is_sound && (offsets_value <= offsets_value_2);
-        point.require(!is_sound_2 || (offsets_value_2 <= E_), fault_3, offsets_value_2, E_);
-      });
-    }
-  }
-  const bool uniform = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/68, /*values=*/7, /*has_loop=*/true>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          bool is_sound{};
-          if (uniform) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_2 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e = offsets_value;
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
-            bool is_sound_3 = is_sound_2;
-            while (is_sound_3 && (e < start_stop)) {
-              const int32_t indices_value = indices.get(e);
-              const int64_t index_2 = of::cast<int64_t>(indices_value);
-              point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const bool is_sound_4 = (index_2 >= 0) && (index_2 < V_);
-              const auto weight_value =
-                  of::load(weight, lanes, is_sound_4, index_2, of::ramp(d_first, int32_t{1}));
-              const Vec<T, Tile> total_3 = OF_LANES(T, total_2[lane] + weight_value[lane]);
-              e = of::add(e, int64_t{1});
-              total_2 = total_3;
-              is_sound_3 = is_sound_4;
-            }
-            total = total_2;
-            count_2 = count;
-            is_sound = is_sound_3;
-          } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_5 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e_2 = offsets_value;
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = OF_LANES(T, 0.0);
-            bool is_sound_6 = is_sound_5;
-            while (is_sound_6 && (e_2 < start_stop)) {
-              const int32_t indices_value_2 = indices.get(e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              bool is_sound_7{};
-              if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-                is_sound_7 = true;
-              } else {
-                const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-                point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const bool is_sound_8 = (index_3 >= 0) && (index_3 < V_);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, is_sound_8, index_3, of::ramp(d_first, int32_t{1}));
-                const Vec<T, Tile> total_6 = OF_LANES(T, total_4[lane] + weight_value_2[lane]);
-                total_5 = total_6;
-                count_4 = count_3;
-                is_sound_7 = is_sound_8;
-              }
-              e_2 = of::add(e_2, int64_t{1});
-              count_3 = count_4;
-              total_4 = total_5;
-              is_sound_6 = is_sound_7;
-            }
-            total = total_4;
-            count_2 = count_3;
-            is_sound = is_sound_6;
-          }
-          Vec<T, Tile> value{};
-          if (mean) {
-            value = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
-          } else {
-            value = total;
-          }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<double>), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        T total{};
-        int64_t count_2{};
-        bool is_sound{};
-        if (uniform) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_2 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e = offsets_value;
-          T total_2 = 0.0;
-          bool is_sound_3 = is_sound_2;
-          while (is_sound_3 && (e < start_stop)) {
-            const int32_t indices_value = indices.get(e);
-            const int64_t index_2 = of::cast<int64_t>(indices_value);
-            point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_);
-            const bool is_sound_4 = (index_2 >= 0) && (index_2 < V_);
-            const T weight_value = is_sound_4 ? weight.get(index_2, d) : 0;
-            const T total_3 = total_2 + weight_value;
-            e = of::add(e, int64_t{1});
-            total_2 = total_3;
-            is_sound_3 = is_sound_4;
-          }
-          total = total_2;
-          count_2 = count;
-          is_sound = is_sound_3;
-        } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_5 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e_2 = offsets_value;
-          int64_t count_3 = count;
-          T total_4 = 0.0;
-          bool is_sound_6 = is_sound_5;
-          while (is_sound_6 && (e_2 < start_stop)) {
-            const int32_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            bool is_sound_7{};
-            if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-              is_sound_7 = true;
-            } else {
-              const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-              point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_);
-              const bool is_sound_8 = (index_3 >= 0) && (index_3 < V_);
-              const T weight_value_2 = is_sound_8 ? weight.get(index_3, d) : 0;
-              const T total_6 = total_4 + weight_value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-              is_sound_7 = is_sound_8;
-            }
-            e_2 = of::add(e_2, int64_t{1});
-            count_3 = count_4;
-            total_4 = total_5;
-            is_sound_6 = is_sound_7;
-          }
-          total = total_4;
-          count_2 = count_3;
-          is_sound = is_sound_6;
-        }
-        T value{};
-        if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value = total;
-        }
-        result.set(is_sound ? value : of::kNan<double>, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f64; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_4(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
-    using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.spoil_on_fault();
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
-          const Vec<int32_t, Tile> index =
-              OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
-          point.require(
-              OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offsets_value_2[lane] == 0))),
-              fault, s, offsets_value_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound[lane] ||
-                                               (offsets_value[lane] <= offsets_value_2[lane]))),
-              fault_2, offsets_value_2);
-          const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offsets_value_2[lane] <= E_))),
-              fault_3, offsets_value_2, E_2);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        const bool is_sound = (s > 0) || (offsets_value_2 == 0);
-        point.require(!is_sound || (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-        const bool is_sound_2 = is_sound && (offsets_value <= offsets_value_2);
-        point.require(!is_sound_2 || (offsets_value_2 <= E_), fault_3, offsets_value_2, E_);
-      });
-    }
-  }
-  const bool uniform = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/65, /*values=*/7, /*has_loop=*/true>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          bool is_sound{};
-          if (uniform) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_2 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e = offsets_value;
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
-            bool is_sound_3 = is_sound_2;
-            while (is_sound_3 && (e < start_stop)) {
-              const int64_t indices_value = indices.get(e);
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-              const auto weight_value =
-                  of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
-              const Vec<T, Tile> total_3 = OF_LANES(T, total_2[lane] + weight_value[lane]);
-              e = of::add(e, int64_t{1});
-              total_2 = total_3;
-              is_sound_3 = is_sound_4;
-            }
-            total = total_2;
-            count_2 = count;
-            is_sound = is_sound_3;
-          } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_5 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e_2 = offsets_value;
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = OF_LANES(T, 0.0);
-            bool is_sound_6 = is_sound_5;
-            while (is_sound_6 && (e_2 < start_stop)) {
-              const int64_t indices_value_2 = indices.get(e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              bool is_sound_7{};
-              if (indices_value_2 == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-                is_sound_7 = true;
-              } else {
-                point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                              indices_value_2, V_2);
-                const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-                const auto weight_value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
-                                                     of::ramp(d_first, int32_t{1}));
-                const Vec<T, Tile> total_6 = OF_LANES(T, total_4[lane] + weight_value_2[lane]);
-                total_5 = total_6;
-                count_4 = count_3;
-                is_sound_7 = is_sound_8;
-              }
-              e_2 = of::add(e_2, int64_t{1});
-              count_3 = count_4;
-              total_4 = total_5;
-              is_sound_6 = is_sound_7;
-            }
-            total = total_4;
-            count_2 = count_3;
-            is_sound = is_sound_6;
-          }
-          Vec<T, Tile> value{};
-          if (mean) {
-            value = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
-          } else {
-            value = total;
-          }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<double>), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        T total{};
-        int64_t count_2{};
-        bool is_sound{};
-        if (uniform) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_2 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e = offsets_value;
-          T total_2 = 0.0;
-          bool is_sound_3 = is_sound_2;
-          while (is_sound_3 && (e < start_stop)) {
-            const int64_t indices_value = indices.get(e);
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
-            const T total_3 = total_2 + weight_value;
-            e = of::add(e, int64_t{1});
-            total_2 = total_3;
-            is_sound_3 = is_sound_4;
-          }
-          total = total_2;
-          count_2 = count;
-          is_sound = is_sound_3;
-        } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_5 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e_2 = offsets_value;
-          int64_t count_3 = count;
-          T total_4 = 0.0;
-          bool is_sound_6 = is_sound_5;
-          while (is_sound_6 && (e_2 < start_stop)) {
-            const int64_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            bool is_sound_7{};
-            if (indices_value_2 == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-              is_sound_7 = true;
-            } else {
-              point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
-                            indices_value_2, V_);
-              const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-              const T weight_value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
-              const T total_6 = total_4 + weight_value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-              is_sound_7 = is_sound_8;
-            }
-            e_2 = of::add(e_2, int64_t{1});
-            count_3 = count_4;
-            total_4 = total_5;
-            is_sound_6 = is_sound_7;
-          }
-          total = total_4;
-          count_2 = count_3;
-          is_sound = is_sound_6;
-        }
-        T value{};
-        if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value = total;
-        }
-        result.set(is_sound ? value : of::kNan<double>, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i32.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_5(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
-    using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.spoil_on_fault();
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
-          const Vec<int32_t, Tile> index =
-              OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
-          point.require(
-              OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offsets_value_2[lane] == 0))),
-              fault, s, offsets_value_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound[lane] ||
-                                               (offsets_value[lane] <= offsets_value_2[lane]))),
-              fault_2, offsets_value_2);
-          const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offsets_value_2[lane] <= E_))),
-              fault_3, offsets_value_2, E_2);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        const bool is_sound = (s > 0) || (offsets_value_2 == 0);
-        point.require(!is_sound || (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-        const bool is_sound_2 = is_sound && (offsets_value <= offsets_value_2);
-        point.require(!is_sound_2 || (offsets_value_2 <= E_), fault_3, offsets_value_2, E_);
-      });
-    }
-  }
-  const bool uniform = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto per_sample_weights = of::open<kT, 1>(call, 3);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/76, /*values=*/9, /*has_loop=*/true>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
-                 per_sample_weights, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          bool is_sound{};
-          if (uniform) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_2 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e = offsets_value;
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
-            bool is_sound_3 = is_sound_2;
-            while (is_sound_3 && (e < start_stop)) {
-              const int32_t indices_value = indices.get(e);
-              const int64_t index_2 = of::cast<int64_t>(indices_value);
-              point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const bool is_sound_4 = (index_2 >= 0) && (index_2 < V_);
-              const auto weight_value =
-                  of::load(weight, lanes, is_sound_4, index_2, of::ramp(d_first, int32_t{1}));
-              const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
-              const Vec<T, Tile> total_3 =
-                  OF_LANES(T, total_2[lane] + per_sample_weights_value * weight_value[lane]);
-              e = of::add(e, int64_t{1});
-              total_2 = total_3;
-              is_sound_3 = is_sound_4;
-            }
-            total = total_2;
-            count_2 = count;
-            is_sound = is_sound_3;
-          } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_5 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e_2 = offsets_value;
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = OF_LANES(T, 0.0f);
-            bool is_sound_6 = is_sound_5;
-            while (is_sound_6 && (e_2 < start_stop)) {
-              const int32_t indices_value_2 = indices.get(e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              bool is_sound_7{};
-              if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-                is_sound_7 = true;
-              } else {
-                const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-                point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const bool is_sound_8 = (index_3 >= 0) && (index_3 < V_);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, is_sound_8, index_3, of::ramp(d_first, int32_t{1}));
-                const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
-                const Vec<T, Tile> total_6 =
-                    OF_LANES(T, total_4[lane] + per_sample_weights_value_2 * weight_value_2[lane]);
-                total_5 = total_6;
-                count_4 = count_3;
-                is_sound_7 = is_sound_8;
-              }
-              e_2 = of::add(e_2, int64_t{1});
-              count_3 = count_4;
-              total_4 = total_5;
-              is_sound_6 = is_sound_7;
-            }
-            total = total_4;
-            count_2 = count_3;
-            is_sound = is_sound_6;
-          }
-          Vec<T, Tile> value{};
-          if (mean) {
-            value = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
-          } else {
-            value = total;
-          }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<float>), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        T total{};
-        int64_t count_2{};
-        bool is_sound{};
-        if (uniform) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_2 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e = offsets_value;
-          T total_2 = 0.0f;
-          bool is_sound_3 = is_sound_2;
-          while (is_sound_3 && (e < start_stop)) {
-            const int32_t indices_value = indices.get(e);
-            const int64_t index_2 = of::cast<int64_t>(indices_value);
-            point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_);
-            const bool is_sound_4 = (index_2 >= 0) && (index_2 < V_);
-            const T weight_value = is_sound_4 ? weight.get(index_2, d) : 0;
-            const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
-            const T total_3 = total_2 + per_sample_weights_value * weight_value;
-            e = of::add(e, int64_t{1});
-            total_2 = total_3;
-            is_sound_3 = is_sound_4;
-          }
-          total = total_2;
-          count_2 = count;
-          is_sound = is_sound_3;
-        } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_5 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e_2 = offsets_value;
-          int64_t count_3 = count;
-          T total_4 = 0.0f;
-          bool is_sound_6 = is_sound_5;
-          while (is_sound_6 && (e_2 < start_stop)) {
-            const int32_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            bool is_sound_7{};
-            if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-              is_sound_7 = true;
-            } else {
-              const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-              point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_);
-              const bool is_sound_8 = (index_3 >= 0) && (index_3 < V_);
-              const T weight_value_2 = is_sound_8 ? weight.get(index_3, d) : 0;
-              const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
-              const T total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-              is_sound_7 = is_sound_8;
-            }
-            e_2 = of::add(e_2, int64_t{1});
-            count_3 = count_4;
-            total_4 = total_5;
-            is_sound_6 = is_sound_7;
-          }
-          total = total_4;
-          count_2 = count_3;
-          is_sound = is_sound_6;
-        }
-        T value{};
-        if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value = total;
-        }
-        result.set(is_sound ? value : of::kNan<float>, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f16, bf16, f32; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_6(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t bags = call[4].as<int64_t>();
@@ -1638,287 +820,9 @@ void embedding_bag_sum_stages_6(const of::Call& call) {
   }
 }
 
-// _embedding_bag_sum, for T in f64; I in i32.
+// _embedding_bag_sum, for T in f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_7(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t bags = call[4].as<int64_t>();
-  const int64_t padding_idx = call[5].as<int64_t>();
-  const bool mean = call[6].as<bool>();
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t E_ = call.tensors->size(1, 0);
-  const int64_t S_ = call.tensors->size(2, 0);
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
-    using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
-    of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.spoil_on_fault();
-    stage.follow(offsets, {0});
-    stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
-        for (const auto lanes : point.lanes()) {
-          const int32_t s_first = lanes.first;
-          const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
-          const Vec<int32_t, Tile> index =
-              OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
-          point.require(
-              OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offsets_value_2[lane] == 0))),
-              fault, s, offsets_value_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound[lane] ||
-                                               (offsets_value[lane] <= offsets_value_2[lane]))),
-              fault_2, offsets_value_2);
-          const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
-          point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offsets_value_2[lane] <= E_))),
-              fault_3, offsets_value_2, E_2);
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-        const int64_t s = point[0];
-        const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        const bool is_sound = (s > 0) || (offsets_value_2 == 0);
-        point.require(!is_sound || (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-        const bool is_sound_2 = is_sound && (offsets_value <= offsets_value_2);
-        point.require(!is_sound_2 || (offsets_value_2 <= E_), fault_3, offsets_value_2, E_);
-      });
-    }
-  }
-  const bool uniform = !call[5].present;
-  {
-    const auto offsets = of::open<of::i64, 1>(call, 2);
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto per_sample_weights = of::open<kT, 1>(call, 3);
-    const auto result = of::open<kT, 2>(call, 8);
-    const char* fault = "index {} is out of range for indices, where E is {}";
-    const char* fault_2 = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/76, /*values=*/9, /*has_loop=*/true>;
-    of::Stage<2, Tile> stage(call, {bags, D_}, /*inner_length=*/of::floor_divide(E_, bags),
-                             /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
-                 per_sample_weights, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t S_2 = of::cast<int32_t>(S_);
-      const int32_t E_2 = of::cast<int32_t>(E_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int32_t{1}) < S_2) {
-          const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          Vec<T, Tile> total{};
-          int64_t count_2{};
-          bool is_sound{};
-          if (uniform) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_2 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e = offsets_value;
-            Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
-            bool is_sound_3 = is_sound_2;
-            while (is_sound_3 && (e < start_stop)) {
-              const int32_t indices_value = indices.get(e);
-              const int64_t index_2 = of::cast<int64_t>(indices_value);
-              point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_2);
-              const bool is_sound_4 = (index_2 >= 0) && (index_2 < V_);
-              const auto weight_value =
-                  of::load(weight, lanes, is_sound_4, index_2, of::ramp(d_first, int32_t{1}));
-              const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
-              const Vec<T, Tile> total_3 =
-                  OF_LANES(T, total_2[lane] + per_sample_weights_value * weight_value[lane]);
-              e = of::add(e, int64_t{1});
-              total_2 = total_3;
-              is_sound_3 = is_sound_4;
-            }
-            total = total_2;
-            count_2 = count;
-            is_sound = is_sound_3;
-          } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_5 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e_2 = offsets_value;
-            int64_t count_3 = count;
-            Vec<T, Tile> total_4 = OF_LANES(T, 0.0);
-            bool is_sound_6 = is_sound_5;
-            while (is_sound_6 && (e_2 < start_stop)) {
-              const int32_t indices_value_2 = indices.get(e_2);
-              Vec<T, Tile> total_5{};
-              int64_t count_4{};
-              bool is_sound_7{};
-              if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-                const int64_t count_5 = of::subtract(count_3, int64_t{1});
-                total_5 = total_4;
-                count_4 = count_5;
-                is_sound_7 = true;
-              } else {
-                const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-                point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_2);
-                const bool is_sound_8 = (index_3 >= 0) && (index_3 < V_);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, is_sound_8, index_3, of::ramp(d_first, int32_t{1}));
-                const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
-                const Vec<T, Tile> total_6 =
-                    OF_LANES(T, total_4[lane] + per_sample_weights_value_2 * weight_value_2[lane]);
-                total_5 = total_6;
-                count_4 = count_3;
-                is_sound_7 = is_sound_8;
-              }
-              e_2 = of::add(e_2, int64_t{1});
-              count_3 = count_4;
-              total_4 = total_5;
-              is_sound_6 = is_sound_7;
-            }
-            total = total_4;
-            count_2 = count_3;
-            is_sound = is_sound_6;
-          }
-          Vec<T, Tile> value{};
-          if (mean) {
-            value = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
-          } else {
-            value = total;
-          }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<double>), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
-        int64_t start_stop{};
-        if (of::add(b, int64_t{1}) < S_) {
-          const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
-        } else {
-          start_stop = E_;
-        }
-        const int64_t count = of::subtract(start_stop, offsets_value);
-        T total{};
-        int64_t count_2{};
-        bool is_sound{};
-        if (uniform) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_2 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e = offsets_value;
-          T total_2 = 0.0;
-          bool is_sound_3 = is_sound_2;
-          while (is_sound_3 && (e < start_stop)) {
-            const int32_t indices_value = indices.get(e);
-            const int64_t index_2 = of::cast<int64_t>(indices_value);
-            point.require((index_2 >= 0) && (index_2 < V_), fault_2, index_2, V_);
-            const bool is_sound_4 = (index_2 >= 0) && (index_2 < V_);
-            const T weight_value = is_sound_4 ? weight.get(index_2, d) : 0;
-            const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
-            const T total_3 = total_2 + per_sample_weights_value * weight_value;
-            e = of::add(e, int64_t{1});
-            total_2 = total_3;
-            is_sound_3 = is_sound_4;
-          }
-          total = total_2;
-          count_2 = count;
-          is_sound = is_sound_3;
-        } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_5 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e_2 = offsets_value;
-          int64_t count_3 = count;
-          T total_4 = 0.0;
-          bool is_sound_6 = is_sound_5;
-          while (is_sound_6 && (e_2 < start_stop)) {
-            const int32_t indices_value_2 = indices.get(e_2);
-            T total_5{};
-            int64_t count_4{};
-            bool is_sound_7{};
-            if (of::cast<int64_t>(indices_value_2) == padding_idx) {
-              const int64_t count_5 = of::subtract(count_3, int64_t{1});
-              total_5 = total_4;
-              count_4 = count_5;
-              is_sound_7 = true;
-            } else {
-              const int64_t index_3 = of::cast<int64_t>(indices_value_2);
-              point.require((index_3 >= 0) && (index_3 < V_), fault_2, index_3, V_);
-              const bool is_sound_8 = (index_3 >= 0) && (index_3 < V_);
-              const T weight_value_2 = is_sound_8 ? weight.get(index_3, d) : 0;
-              const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
-              const T total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
-              total_5 = total_6;
-              count_4 = count_3;
-              is_sound_7 = is_sound_8;
-            }
-            e_2 = of::add(e_2, int64_t{1});
-            count_3 = count_4;
-            total_4 = total_5;
-            is_sound_6 = is_sound_7;
-          }
-          total = total_4;
-          count_2 = count_3;
-          is_sound = is_sound_6;
-        }
-        T value{};
-        if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
-        } else {
-          value = total;
-        }
-        result.set(is_sound ? value : of::kNan<double>, b, d);
-      });
-    }
-  }
-}
-
-// _embedding_bag_sum, for T in f64; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_bag_sum_stages_8(const of::Call& call) {
+void embedding_bag_sum_stages_4(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t bags = call[4].as<int64_t>();
@@ -2199,14 +1103,14 @@ namespace opforge_ops_cuda {
 
 void embedding_bag_sum_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      embedding_bag_sum_stages<of::f16, of::i32>,    embedding_bag_sum_stages_2<of::f16, of::i64>,
-      embedding_bag_sum_stages<of::bf16, of::i32>,   embedding_bag_sum_stages_2<of::bf16, of::i64>,
-      embedding_bag_sum_stages<of::f32, of::i32>,    embedding_bag_sum_stages_2<of::f32, of::i64>,
-      embedding_bag_sum_stages_3<of::f64, of::i32>,  embedding_bag_sum_stages_4<of::f64, of::i64>,
-      embedding_bag_sum_stages_5<of::f16, of::i32>,  embedding_bag_sum_stages_6<of::f16, of::i64>,
-      embedding_bag_sum_stages_5<of::bf16, of::i32>, embedding_bag_sum_stages_6<of::bf16, of::i64>,
-      embedding_bag_sum_stages_5<of::f32, of::i32>,  embedding_bag_sum_stages_6<of::f32, of::i64>,
-      embedding_bag_sum_stages_7<of::f64, of::i32>,  embedding_bag_sum_stages_8<of::f64, of::i64>};
+      embedding_bag_sum_stages<of::f16, of::i32>,    embedding_bag_sum_stages<of::f16, of::i64>,
+      embedding_bag_sum_stages<of::bf16, of::i32>,   embedding_bag_sum_stages<of::bf16, of::i64>,
+      embedding_bag_sum_stages<of::f32, of::i32>,    embedding_bag_sum_stages<of::f32, of::i64>,
+      embedding_bag_sum_stages_2<of::f64, of::i32>,  embedding_bag_sum_stages_2<of::f64, of::i64>,
+      embedding_bag_sum_stages_3<of::f16, of::i32>,  embedding_bag_sum_stages_3<of::f16, of::i64>,
+      embedding_bag_sum_stages_3<of::bf16, of::i32>, embedding_bag_sum_stages_3<of::bf16, of::i64>,
+      embedding_bag_sum_stages_3<of::f32, of::i32>,  embedding_bag_sum_stages_3<of::f32, of::i64>,
+      embedding_bag_sum_stages_4<of::f64, of::i32>,  embedding_bag_sum_stages_4<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

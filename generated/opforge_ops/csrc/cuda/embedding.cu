@@ -5,58 +5,9 @@ namespace {
 
 using of::Vec;
 
-// embedding, for T in bool; I in i32.
+// embedding, for T in bool; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void embedding_stages(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_2);
-        const bool is_sound = (index >= 0) && (index < V_);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(weight, lanes, is_sound, index, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true, OF_LANES(bool, is_sound&& weight_value[lane]), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_);
-        const bool is_sound = (index >= 0) && (index < V_);
-        const bool weight_value = is_sound ? weight.get(index, d) : 0;
-        result.set(is_sound && weight_value, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in bool; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_2(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t V_ = call.tensors->size(0, 0);
   const int64_t D_ = call.tensors->size(0, 1);
@@ -101,59 +52,9 @@ void embedding_stages_2(const of::Call& call) {
   }
 }
 
-// embedding, for T in u8, i8, i16; I in i32.
+// embedding, for T in u8, i8, i16; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_stages_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_2);
-        const bool is_sound = (index >= 0) && (index < V_);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(weight, lanes, is_sound, index, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? weight_value[lane] : T{0}), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_);
-        const bool is_sound = (index >= 0) && (index < V_);
-        const T weight_value = is_sound ? weight.get(index, d) : 0;
-        result.set(is_sound ? weight_value : T{0}, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in u8, i8, i16; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_4(const of::Call& call) {
+void embedding_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t V_ = call.tensors->size(0, 0);
@@ -199,59 +100,9 @@ void embedding_stages_4(const of::Call& call) {
   }
 }
 
-// embedding, for T in i32; I in i32.
+// embedding, for T in i32; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_stages_5(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_2);
-        const bool is_sound = (index >= 0) && (index < V_);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(weight, lanes, is_sound, index, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true,
-                    OF_LANES(int32_t, is_sound ? weight_value[lane] : int32_t{0}), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_);
-        const bool is_sound = (index >= 0) && (index < V_);
-        const int32_t weight_value = is_sound ? weight.get(index, d) : 0;
-        result.set(is_sound ? weight_value : int32_t{0}, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in i32; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_6(const of::Call& call) {
+void embedding_stages_3(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t V_ = call.tensors->size(0, 0);
   const int64_t D_ = call.tensors->size(0, 1);
@@ -297,59 +148,9 @@ void embedding_stages_6(const of::Call& call) {
   }
 }
 
-// embedding, for T in i64; I in i32.
+// embedding, for T in i64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_stages_7(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_2);
-        const bool is_sound = (index >= 0) && (index < V_);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::widened(of::load(weight, lanes, is_sound, index, of::ramp(d_first, int32_t{1})));
-          of::store(result, lanes, true,
-                    OF_LANES(int64_t, is_sound ? weight_value[lane] : int64_t{0}), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_);
-        const bool is_sound = (index >= 0) && (index < V_);
-        const int64_t weight_value = is_sound ? weight.get(index, d) : 0;
-        result.set(is_sound ? weight_value : int64_t{0}, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in i64; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_8(const of::Call& call) {
+void embedding_stages_4(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t V_ = call.tensors->size(0, 0);
   const int64_t D_ = call.tensors->size(0, 1);
@@ -395,60 +196,9 @@ void embedding_stages_8(const of::Call& call) {
   }
 }
 
-// embedding, for T in f16, bf16, f32; I in i32.
+// embedding, for T in f16, bf16, f32; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_stages_9(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_2);
-        const bool is_sound = (index >= 0) && (index < V_);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(weight, lanes, is_sound, index, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true,
-                    OF_LANES(T, is_sound ? weight_value[lane] : of::kNan<float>), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_);
-        const bool is_sound = (index >= 0) && (index < V_);
-        const T weight_value = is_sound ? weight.get(index, d) : 0;
-        result.set(is_sound ? weight_value : of::kNan<float>, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in f16, bf16, f32; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_10(const of::Call& call) {
+void embedding_stages_5(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t V_ = call.tensors->size(0, 0);
@@ -495,60 +245,9 @@ void embedding_stages_10(const of::Call& call) {
   }
 }
 
-// embedding, for T in f64; I in i32.
+// embedding, for T in f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void embedding_stages_11(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  const int64_t V_ = call.tensors->size(0, 0);
-  const int64_t D_ = call.tensors->size(0, 1);
-  const int64_t B_ = call.tensors->size(1, 0);
-  {
-    const auto indices = of::open<kI, 1>(call, 1);
-    const auto weight = of::open<kT, 2>(call, 0);
-    const auto result = of::open<kT, 2>(call, 5);
-    const char* fault = "index {} is out of range for weight, where V is {}";
-    using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-    of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-    stage.follow(result, {0, 1});
-    stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
-      const int32_t V_2 = of::cast<int32_t>(V_);
-      const int32_t D_2 = of::cast<int32_t>(D_);
-      stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
-        const int32_t b = point[0];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_2);
-        const bool is_sound = (index >= 0) && (index < V_);
-        for (const auto lanes : point.lanes()) {
-          const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(weight, lanes, is_sound, index, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true,
-                    OF_LANES(T, is_sound ? weight_value[lane] : of::kNan<double>), b,
-                    of::ramp(d_first, int32_t{1}));
-        }
-      });
-    } else {
-      stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-        const int64_t b = point[0];
-        const int64_t d = point[1];
-        const int32_t indices_value = indices.get(b);
-        const int64_t index = of::cast<int64_t>(indices_value);
-        point.require((index >= 0) && (index < V_), fault, index, V_);
-        const bool is_sound = (index >= 0) && (index < V_);
-        const T weight_value = is_sound ? weight.get(index, d) : 0;
-        result.set(is_sound ? weight_value : of::kNan<double>, b, d);
-      });
-    }
-  }
-}
-
-// embedding, for T in f64; I in i64.
-template <of::DType kT, of::DType kI>
-void embedding_stages_12(const of::Call& call) {
+void embedding_stages_6(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
   const int64_t V_ = call.tensors->size(0, 0);
@@ -601,16 +300,16 @@ namespace opforge_ops_cuda {
 
 void embedding_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      embedding_stages<of::boolean, of::i32>, embedding_stages_2<of::boolean, of::i64>,
-      embedding_stages_3<of::u8, of::i32>,    embedding_stages_4<of::u8, of::i64>,
-      embedding_stages_3<of::i8, of::i32>,    embedding_stages_4<of::i8, of::i64>,
-      embedding_stages_3<of::i16, of::i32>,   embedding_stages_4<of::i16, of::i64>,
-      embedding_stages_5<of::i32, of::i32>,   embedding_stages_6<of::i32, of::i64>,
-      embedding_stages_7<of::i64, of::i32>,   embedding_stages_8<of::i64, of::i64>,
-      embedding_stages_9<of::f16, of::i32>,   embedding_stages_10<of::f16, of::i64>,
-      embedding_stages_9<of::bf16, of::i32>,  embedding_stages_10<of::bf16, of::i64>,
-      embedding_stages_9<of::f32, of::i32>,   embedding_stages_10<of::f32, of::i64>,
-      embedding_stages_11<of::f64, of::i32>,  embedding_stages_12<of::f64, of::i64>};
+      embedding_stages<of::boolean, of::i32>, embedding_stages<of::boolean, of::i64>,
+      embedding_stages_2<of::u8, of::i32>,    embedding_stages_2<of::u8, of::i64>,
+      embedding_stages_2<of::i8, of::i32>,    embedding_stages_2<of::i8, of::i64>,
+      embedding_stages_2<of::i16, of::i32>,   embedding_stages_2<of::i16, of::i64>,
+      embedding_stages_3<of::i32, of::i32>,   embedding_stages_3<of::i32, of::i64>,
+      embedding_stages_4<of::i64, of::i32>,   embedding_stages_4<of::i64, of::i64>,
+      embedding_stages_5<of::f16, of::i32>,   embedding_stages_5<of::f16, of::i64>,
+      embedding_stages_5<of::bf16, of::i32>,  embedding_stages_5<of::bf16, of::i64>,
+      embedding_stages_5<of::f32, of::i32>,   embedding_stages_5<of::f32, of::i64>,
+      embedding_stages_6<of::f64, of::i32>,   embedding_stages_6<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -5,182 +5,9 @@ namespace {
 
 using of::Vec;
 
-// index_add, for T in bool; I in i32.
+// index_add, for T in bool; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void index_add_stages(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const bool uniform = call[4].as<int64_t>() != 0;
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::boolean, 2>(call, 1, {cells, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::boolean, /*cost=*/18, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(
-            bins, of::Largest(),
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<bool>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const bool source_value = source.get(a, e, z);
-              const int32_t index_value = index.get(e);
-              const int64_t index_2 = of::cast<int64_t>(index_value);
-              point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-              const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-              if (is_sound)
-                term = {int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                        source_value && uniform};
-            });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<bool, Tile> total_lanes = OF_LANES(bool, false);
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  bool, exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            });
-            const bool total = point.across(of::Largest(), total_lanes);
-            if (total != false) {
-              const bool old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::max(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                bool total = false;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const bool part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::max(total, part);
-                }
-                if (total != false) {
-                  const bool old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::max(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/14, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const auto source_value =
-                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              of::store(of::atomic(result, of::Largest()), lanes, is_sound,
-                        OF_LANES(bool, source_value[lane] && uniform), a, index_2,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto source_value =
-                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Largest()), lanes, is_sound,
-                        OF_LANES(bool, source_value[lane] && uniform), a, index_2, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const bool source_value = source.get(a, e, z);
-                const int32_t index_value = index.get(e);
-                const int64_t index_2 = of::cast<int64_t>(index_value);
-                point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                if (is_sound)
-                  of::atomic(result, of::Largest()).set(source_value && uniform, a, index_2, z);
-              });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in bool; I in i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_2(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t A_ = call.tensors->size(0, 0);
   const int64_t N_ = call.tensors->size(0, 1);
@@ -348,183 +175,9 @@ void index_add_stages_2(const of::Call& call) {
   }
 }
 
-// index_add, for T in u8; I in i32.
+// index_add, for T in u8; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages_3(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const T factor = of::cast<T>(of::cast<int64_t>(call[4].as<double>()));
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/18, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int32_t index_value = index.get(e);
-                    const int64_t index_2 = of::cast<int64_t>(index_value);
-                    point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                    const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                    if (is_sound)
-                      term = {
-                          int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                          of::multiply(factor, source_value)};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/14, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const auto source_value =
-                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(factor, source_value[lane])), a, index_2,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto source_value =
-                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(factor, source_value[lane])), a, index_2, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t e = point[1];
-            const int64_t z = point[2];
-            const T source_value = source.get(a, e, z);
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            if (is_sound)
-              of::atomic(result, of::Sum()).set(of::multiply(factor, source_value), a, index_2, z);
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in u8; I in i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_4(const of::Call& call) {
+void index_add_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t A_ = call.tensors->size(0, 0);
@@ -693,872 +346,351 @@ void index_add_stages_4(const of::Call& call) {
   }
 }
 
-// index_add, for T in i8; I in i32.
+// index_add, for T in i8; I in i32, i64.
+template <of::DType kT, of::DType kI>
+void index_add_stages_3(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
+  const int64_t A_ = call.tensors->size(0, 0);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t Z_ = call.tensors->size(0, 2);
+  const int64_t E_ = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
+  }
+  const T alpha = call[4].as<T>();
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t chunks =
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
+    if (0 < chunks) {
+      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
+                                 /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
+        stage.follow(bins, {0, 0, 0});
+        stage.bin(bins, of::Sum(),
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+                    const int64_t a = point[0];
+                    const int64_t e = point[1];
+                    const int64_t z = point[2];
+                    const T source_value = source.get(a, e, z);
+                    const int64_t index_value = index.get(e);
+                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+                    const bool is_sound = (index_value >= 0) && (index_value < N_);
+                    if (is_sound)
+                      term = {int(of::add(
+                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                              of::multiply(alpha, source_value)};
+                  });
+      }
+      {
+        const auto result = of::open<kT, 3>(call, 5);
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
+        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.follow(result, {0, 1, 2});
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (form == of::kRows) {
+          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
+          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t cell = point[0];
+            const int32_t cell_2 = point[1];
+            const int32_t cell_3 = point[2];
+            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto part = of::load(
+                  bins, lanes, true,
+                  of::add(
+                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
+                      of::cast<int64_t>(cell_3)),
+                  of::dense(chunk_first));
+              total_lanes = OF_LANES(
+                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+            });
+            const T total = point.across(of::Sum(), total_lanes);
+            if (total != 0) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t cell = point[0];
+                const int64_t cell_2 = point[1];
+                const int64_t cell_3 = point[2];
+                T total = T{0};
+                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+                  const T part = bins.get(
+                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                      chunk);
+                  total = of::add(total, part);
+                }
+                if (total != 0) {
+                  const T old_result = result.get(cell, cell_2, cell_3);
+                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
+                }
+              });
+        }
+      }
+    } else {
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
+                                 /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
+        stage.follow(result, {0, 1, 2});
+        stage.space_lanes();
+        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
+        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (form == 2) {
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int64_t index_value = index.get(e);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            for (const auto lanes : point.lanes()) {
+              const int32_t z_first = lanes.first;
+              const auto source_value =
+                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
+                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value,
+                        of::ramp(z_first, int32_t{1}));
+            }
+          });
+        } else if (form == 1) {
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+            const int32_t a = point[0];
+            const int32_t z = point[2];
+            for (const auto lanes : point.lanes()) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto source_value =
+                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+              const auto index_value =
+                  of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
+              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
+                                                             (index_value[lane] < N_))),
+                            fault, index_value, N_2);
+              const Vec<bool, Tile> is_sound =
+                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
+                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value, z);
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T source_value = source.get(a, e, z);
+                const int64_t index_value = index.get(e);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+                const bool is_sound = (index_value >= 0) && (index_value < N_);
+                if (is_sound)
+                  of::atomic(result, of::Sum())
+                      .set(of::multiply(alpha, source_value), a, index_value, z);
+              });
+        }
+      }
+    }
+  }
+}
+
+// index_add, for T in i16; I in i32, i64.
+template <of::DType kT, of::DType kI>
+void index_add_stages_4(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
+  const int64_t A_ = call.tensors->size(0, 0);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t Z_ = call.tensors->size(0, 2);
+  const int64_t E_ = call.tensors->size(2, 0);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
+  }
+  const T alpha = call[4].as<T>();
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t chunks =
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{2});
+    if (0 < chunks) {
+      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
+                                 /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
+        stage.follow(bins, {0, 0, 0});
+        stage.bin(bins, of::Sum(),
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+                    const int64_t a = point[0];
+                    const int64_t e = point[1];
+                    const int64_t z = point[2];
+                    const T source_value = source.get(a, e, z);
+                    const int64_t index_value = index.get(e);
+                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+                    const bool is_sound = (index_value >= 0) && (index_value < N_);
+                    if (is_sound)
+                      term = {int(of::add(
+                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                              of::multiply(alpha, source_value)};
+                  });
+      }
+      {
+        const auto result = of::open<kT, 3>(call, 5);
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
+        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.follow(result, {0, 1, 2});
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (form == of::kRows) {
+          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
+          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t cell = point[0];
+            const int32_t cell_2 = point[1];
+            const int32_t cell_3 = point[2];
+            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto part = of::load(
+                  bins, lanes, true,
+                  of::add(
+                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
+                      of::cast<int64_t>(cell_3)),
+                  of::dense(chunk_first));
+              total_lanes = OF_LANES(
+                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+            });
+            const T total = point.across(of::Sum(), total_lanes);
+            if (total != 0) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t cell = point[0];
+                const int64_t cell_2 = point[1];
+                const int64_t cell_3 = point[2];
+                T total = T{0};
+                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+                  const T part = bins.get(
+                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                      chunk);
+                  total = of::add(total, part);
+                }
+                if (total != 0) {
+                  const T old_result = result.get(cell, cell_2, cell_3);
+                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
+                }
+              });
+        }
+      }
+    } else {
+      {
+        const auto source = of::open<kT, 3>(call, 3);
+        const auto index = of::open<kI, 1>(call, 2);
+        const auto result = of::open<kT, 3>(call, 5);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
+                                 /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
+        stage.follow(result, {0, 1, 2});
+        stage.space_lanes();
+        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
+        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (form == 2) {
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            const int64_t index_value = index.get(e);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            for (const auto lanes : point.lanes()) {
+              const int32_t z_first = lanes.first;
+              const auto source_value =
+                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
+                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value,
+                        of::ramp(z_first, int32_t{1}));
+            }
+          });
+        } else if (form == 1) {
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+            const int32_t a = point[0];
+            const int32_t z = point[2];
+            for (const auto lanes : point.lanes()) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto source_value =
+                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+              const auto index_value =
+                  of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
+              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
+                                                             (index_value[lane] < N_))),
+                            fault, index_value, N_2);
+              const Vec<bool, Tile> is_sound =
+                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
+                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value, z);
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T source_value = source.get(a, e, z);
+                const int64_t index_value = index.get(e);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+                const bool is_sound = (index_value >= 0) && (index_value < N_);
+                if (is_sound)
+                  of::atomic(result, of::Sum())
+                      .set(of::multiply(alpha, source_value), a, index_value, z);
+              });
+        }
+      }
+    }
+  }
+}
+
+// index_add, for T in i32; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void index_add_stages_5(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/18, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int32_t index_value = index.get(e);
-                    const int64_t index_2 = of::cast<int64_t>(index_value);
-                    point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                    const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                    if (is_sound)
-                      term = {
-                          int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                          of::multiply(alpha, source_value)};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/14, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const auto source_value =
-                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_2,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto source_value =
-                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_2, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t e = point[1];
-            const int64_t z = point[2];
-            const T source_value = source.get(a, e, z);
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            if (is_sound)
-              of::atomic(result, of::Sum()).set(of::multiply(alpha, source_value), a, index_2, z);
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in i8; I in i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_6(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int64_t index_value = index.get(e);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              of::multiply(alpha, source_value)};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const auto source_value =
-                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto source_value =
-                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const T source_value = source.get(a, e, z);
-                const int64_t index_value = index.get(e);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound)
-                  of::atomic(result, of::Sum())
-                      .set(of::multiply(alpha, source_value), a, index_value, z);
-              });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in i16; I in i32.
-template <of::DType kT, of::DType kI>
-void index_add_stages_7(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{2});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/18, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int32_t index_value = index.get(e);
-                    const int64_t index_2 = of::cast<int64_t>(index_value);
-                    point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                    const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                    if (is_sound)
-                      term = {
-                          int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                          of::multiply(alpha, source_value)};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/14, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const auto source_value =
-                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_2,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto source_value =
-                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_2, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t e = point[1];
-            const int64_t z = point[2];
-            const T source_value = source.get(a, e, z);
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            if (is_sound)
-              of::atomic(result, of::Sum()).set(of::multiply(alpha, source_value), a, index_2, z);
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in i16; I in i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_8(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{2});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int64_t index_value = index.get(e);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              of::multiply(alpha, source_value)};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-            const bool is_sound = (index_value >= 0) && (index_value < N_);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const auto source_value =
-                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto source_value =
-                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(T, of::multiply(alpha, source_value[lane])), a, index_value, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const T source_value = source.get(a, e, z);
-                const int64_t index_value = index.get(e);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound)
-                  of::atomic(result, of::Sum())
-                      .set(of::multiply(alpha, source_value), a, index_value, z);
-              });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in i32; I in i32.
-template <of::DType kT, of::DType kI>
-void index_add_stages_9(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const int32_t alpha = call[4].as<int32_t>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{4});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::i32, 2>(call, 1, {cells, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::i32, /*cost=*/18, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(
-            bins, of::Sum(),
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int32_t>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const int32_t source_value = source.get(a, e, z);
-              const int32_t index_value = index.get(e);
-              const int64_t index_2 = of::cast<int64_t>(index_value);
-              point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-              const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-              if (is_sound)
-                term = {int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                        of::multiply(alpha, source_value)};
-            });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(int32_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
-            });
-            const int32_t total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const int32_t old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                int32_t total = int32_t{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int32_t part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const int32_t old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/14, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const auto source_value =
-                  of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(int32_t, of::multiply(alpha, source_value[lane])), a, index_2,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto source_value =
-                  of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(int32_t, of::multiply(alpha, source_value[lane])), a, index_2, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t e = point[1];
-            const int64_t z = point[2];
-            const int32_t source_value = source.get(a, e, z);
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            if (is_sound)
-              of::atomic(result, of::Sum()).set(of::multiply(alpha, source_value), a, index_2, z);
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in i32; I in i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_10(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t A_ = call.tensors->size(0, 0);
   const int64_t N_ = call.tensors->size(0, 1);
@@ -1728,182 +860,9 @@ void index_add_stages_10(const of::Call& call) {
   }
 }
 
-// index_add, for T in i64; I in i32.
+// index_add, for T in i64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages_11(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const int64_t alpha = call[4].as<int64_t>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{8});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::i64, 2>(call, 1, {cells, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/18, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(
-            bins, of::Sum(),
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const int64_t source_value = source.get(a, e, z);
-              const int32_t index_value = index.get(e);
-              const int64_t index_2 = of::cast<int64_t>(index_value);
-              point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-              const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-              if (is_sound)
-                term = {int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                        of::multiply(alpha, source_value)};
-            });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(int64_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
-            });
-            const int64_t total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const int64_t old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                int64_t total = int64_t{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int64_t part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const int64_t old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const auto result = of::open<kT, 3>(call, 5);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/14, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_, alpha}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_2);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const auto source_value =
-                  of::widened(of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(int64_t, of::multiply(alpha, source_value[lane])), a, index_2,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto source_value =
-                  of::widened(of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-              const auto index_value = of::load(index, lanes, true, of::ramp(e_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound,
-                        OF_LANES(int64_t, of::multiply(alpha, source_value[lane])), a, index_2, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t a = point[0];
-            const int64_t e = point[1];
-            const int64_t z = point[2];
-            const int64_t source_value = source.get(a, e, z);
-            const int32_t index_value = index.get(e);
-            const int64_t index_2 = of::cast<int64_t>(index_value);
-            point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-            const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-            if (is_sound)
-              of::atomic(result, of::Sum()).set(of::multiply(alpha, source_value), a, index_2, z);
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in i64; I in i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_12(const of::Call& call) {
+void index_add_stages_6(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t A_ = call.tensors->size(0, 0);
   const int64_t N_ = call.tensors->size(0, 1);
@@ -2073,371 +1032,9 @@ void index_add_stages_12(const of::Call& call) {
   }
 }
 
-// index_add, for T in f16, bf16, f32; I in i32.
+// index_add, for T in f16, bf16, f32; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages_13(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{4});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/18, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int32_t index_value = index.get(e);
-                    const int64_t index_2 = of::cast<int64_t>(index_value);
-                    point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                    const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                    if (is_sound)
-                      term = {
-                          int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                          alpha * source_value};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0f) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(old_result + total, cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = 0.0f;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = total + part;
-                }
-                if (total != 0.0f) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(old_result + total, cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      const int64_t terms = of::max(E_, int64_t{0});
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, N_);
-      auto keys = of::table(call, 2, terms, N_);
-      auto order = of::table(call, 3, terms, terms);
-      auto firsts = of::table(call, 4, runs, terms);
-      auto lasts = of::table(call, 5, runs, terms);
-      const auto blocks = of::scratch<of::kDType<T>, 3>(
-          call, 6,
-          {of::shift_right(terms, int64_t{5}), of::max(A_, int64_t{0}), of::max(Z_, int64_t{0})});
-      const bool uniform = 0 < A_;
-      const bool uniform_2 = 0 < Z_;
-      const int64_t extent = of::max(E_, int64_t{0});
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(index, {0});
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(N_, e);
-              if (uniform) {
-                if (uniform_2) {
-                  const int32_t index_value = index.get(e);
-                  const int64_t index_2 = of::cast<int64_t>(index_value);
-                  point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                  const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                  if ((index_2 >= 0) && (index_2 < N_)) {
-                    if (is_sound) keys.set(index_2, e);
-                  }
-                }
-              }
-            });
-      }
-      of::sort_runs(call, keys, order, firsts, lasts, N_);
-      if (0 < levels) {
-        const int64_t extent_2 = of::shift_right(terms, int64_t{5});
-        {
-          const auto source = of::open<kT, 3>(call, 3);
-          using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_2, A_, Z_}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.follow(source, {1, 0, 2});
-          stage.narrow(
-              {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, A_, Z_, N_, terms}, keys,
-              order, source, blocks);
-          const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-          if (form == 2) {
-            const int32_t Z_2 = of::cast<int32_t>(Z_);
-            const int32_t N_2 = of::cast<int32_t>(N_);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t block = point[0];
-              const int32_t a = point[1];
-              const int32_t first = of::multiply(block, int32_t{32});
-              const int32_t low_key = keys.get(first);
-              const int32_t high_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
-                if ((low_key == high_key) && (low_key < N_2)) {
-                  Vec<T, Tile> total = OF_LANES(T, 0.0f);
-                  for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(first, item));
-                    const auto source_value =
-                        of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
-                    total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
-                  }
-                  of::store(blocks, lanes, true, total, block, a, of::ramp(z_first, int32_t{1}));
-                }
-              }
-            });
-          } else {
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t a = point[1];
-                  const int64_t z = point[2];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < N_)) {
-                    T total = 0.0f;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const T source_value = source.get(a, position, z);
-                      total = total + alpha * source_value;
-                    }
-                    blocks.set(total, block, a, z);
-                  }
-                });
-          }
-        }
-      }
-      for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_3 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_4 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_5 = of::multiply(level, int64_t{5});
-        const int64_t extent_3 =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_3, A_, Z_}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t a = point[1];
-                const int64_t z = point[2];
-                const int64_t first = of::shift_left(block, uniform_3);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_3), int64_t{1}));
-                if ((low_key == high_key) && (low_key < N_)) {
-                  T total = 0.0f;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_4),
-                        a, z);
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_5), a, z);
-                }
-              });
-        }
-      }
-      const bool uniform_6 = 0 < levels;
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {runs, A_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/false);
-        stage.follow(source, {1, 0, 2});
-        stage.follow(result, {1, 0, 2});
-        stage.narrow({runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_,
-                      levels, of::multiply(int64_t{4}, levels)},
-                     firsts, lasts, keys, order, source, blocks, result);
-        const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t levels_2 = of::cast<int32_t>(levels);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t run = point[0];
-            const int32_t a = point[1];
-            const int32_t first = firsts.get(run);
-            const int32_t last = lasts.get(run);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              if (first < last) {
-                const int32_t key = keys.get(first);
-                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
-                const int32_t covered =
-                    uniform_6 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
-                Vec<T, Tile> total = OF_LANES(T, 0.0f);
-                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
-                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
-                  const int32_t position = order.get(item);
-                  const auto source_value =
-                      of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
-                  total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
-                }
-                Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
-                for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
-                     ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t high =
-                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
-                  const int32_t covered_2 =
-                      of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
-                          : int32_t{0};
-                  Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                    const int32_t item_2 =
-                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
-                    const auto part = of::load(
-                        blocks, lanes, true,
-                        of::shift_left(of::cast<int64_t>(item_2),
-                                       of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
-                        a, of::ramp(z_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
-                  }
-                  total_2 = total_3;
-                }
-                const auto old_result =
-                    of::load(result, lanes, true, a, key, of::ramp(z_first, int32_t{1}));
-                of::store(result, lanes, true,
-                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), a, key,
-                          of::ramp(z_first, int32_t{1}));
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t a = point[1];
-            const int64_t z = point[2];
-            const int64_t first = firsts.get(run);
-            const int64_t last = lasts.get(run);
-            if (first < last) {
-              const int64_t key = keys.get(first);
-              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
-              const int64_t covered =
-                  uniform_6 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
-              T total = 0.0f;
-              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const T source_value = source.get(a, position, z);
-                total = total + alpha * source_value;
-              }
-              T total_2 = 0.0f;
-              for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t high =
-                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
-                        : int64_t{0};
-                T total_3 = total_2;
-                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                  const T part =
-                      blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a, z);
-                  total_3 = total_3 + part;
-                }
-                total_2 = total_3;
-              }
-              const T old_result = result.get(a, key, z);
-              result.set(old_result + (total + total_2), a, key, z);
-            }
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in f16, bf16, f32; I in i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_14(const of::Call& call) {
+void index_add_stages_7(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t A_ = call.tensors->size(0, 0);
@@ -2795,371 +1392,9 @@ void index_add_stages_14(const of::Call& call) {
   }
 }
 
-// index_add, for T in f64; I in i32.
+// index_add, for T in f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void index_add_stages_15(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t A_ = call.tensors->size(0, 0);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t Z_ = call.tensors->size(0, 2);
-  const int64_t E_ = call.tensors->size(2, 0);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
-  }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{8});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/18, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int32_t index_value = index.get(e);
-                    const int64_t index_2 = of::cast<int64_t>(index_value);
-                    point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                    const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                    if (is_sound)
-                      term = {
-                          int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                          alpha * source_value};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(old_result + total, cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = 0.0;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = total + part;
-                }
-                if (total != 0.0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(old_result + total, cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      const int64_t terms = of::max(E_, int64_t{0});
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, N_);
-      auto keys = of::table(call, 2, terms, N_);
-      auto order = of::table(call, 3, terms, terms);
-      auto firsts = of::table(call, 4, runs, terms);
-      auto lasts = of::table(call, 5, runs, terms);
-      const auto blocks = of::scratch<of::kDType<T>, 3>(
-          call, 6,
-          {of::shift_right(terms, int64_t{5}), of::max(A_, int64_t{0}), of::max(Z_, int64_t{0})});
-      const bool uniform = 0 < A_;
-      const bool uniform_2 = 0 < Z_;
-      const int64_t extent = of::max(E_, int64_t{0});
-      {
-        const auto index = of::open<kI, 1>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/19, /*values=*/1>;
-        of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(index, {0});
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(N_, e);
-              if (uniform) {
-                if (uniform_2) {
-                  const int32_t index_value = index.get(e);
-                  const int64_t index_2 = of::cast<int64_t>(index_value);
-                  point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                  const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                  if ((index_2 >= 0) && (index_2 < N_)) {
-                    if (is_sound) keys.set(index_2, e);
-                  }
-                }
-              }
-            });
-      }
-      of::sort_runs(call, keys, order, firsts, lasts, N_);
-      if (0 < levels) {
-        const int64_t extent_2 = of::shift_right(terms, int64_t{5});
-        {
-          const auto source = of::open<kT, 3>(call, 3);
-          using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_2, A_, Z_}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.follow(source, {1, 0, 2});
-          stage.narrow(
-              {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, A_, Z_, N_, terms}, keys,
-              order, source, blocks);
-          const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-          if (form == 2) {
-            const int32_t Z_2 = of::cast<int32_t>(Z_);
-            const int32_t N_2 = of::cast<int32_t>(N_);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t block = point[0];
-              const int32_t a = point[1];
-              const int32_t first = of::multiply(block, int32_t{32});
-              const int32_t low_key = keys.get(first);
-              const int32_t high_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_first = lanes.first;
-                if ((low_key == high_key) && (low_key < N_2)) {
-                  Vec<T, Tile> total = OF_LANES(T, 0.0);
-                  for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(first, item));
-                    const auto source_value =
-                        of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
-                    total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
-                  }
-                  of::store(blocks, lanes, true, total, block, a, of::ramp(z_first, int32_t{1}));
-                }
-              }
-            });
-          } else {
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t a = point[1];
-                  const int64_t z = point[2];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < N_)) {
-                    T total = 0.0;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const T source_value = source.get(a, position, z);
-                      total = total + alpha * source_value;
-                    }
-                    blocks.set(total, block, a, z);
-                  }
-                });
-          }
-        }
-      }
-      for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_3 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_4 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_5 = of::multiply(level, int64_t{5});
-        const int64_t extent_3 =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_3, A_, Z_}, /*inner_length=*/int64_t{1},
-                                   /*can_fail=*/false);
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t a = point[1];
-                const int64_t z = point[2];
-                const int64_t first = of::shift_left(block, uniform_3);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_3), int64_t{1}));
-                if ((low_key == high_key) && (low_key < N_)) {
-                  T total = 0.0;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_4),
-                        a, z);
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_5), a, z);
-                }
-              });
-        }
-      }
-      const bool uniform_6 = 0 < levels;
-      {
-        const auto source = of::open<kT, 3>(call, 3);
-        const auto result = of::open<kT, 3>(call, 5);
-        using Tile = of::Tile<kT, /*cost=*/63, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {runs, A_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/false);
-        stage.follow(source, {1, 0, 2});
-        stage.follow(result, {1, 0, 2});
-        stage.narrow({runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_,
-                      levels, of::multiply(int64_t{4}, levels)},
-                     firsts, lasts, keys, order, source, blocks, result);
-        const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t levels_2 = of::cast<int32_t>(levels);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t run = point[0];
-            const int32_t a = point[1];
-            const int32_t first = firsts.get(run);
-            const int32_t last = lasts.get(run);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              if (first < last) {
-                const int32_t key = keys.get(first);
-                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
-                const int32_t covered =
-                    uniform_6 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
-                Vec<T, Tile> total = OF_LANES(T, 0.0);
-                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
-                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
-                  const int32_t position = order.get(item);
-                  const auto source_value =
-                      of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
-                  total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
-                }
-                Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
-                for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
-                     ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t high =
-                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
-                  const int32_t covered_2 =
-                      of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
-                          : int32_t{0};
-                  Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                    const int32_t item_2 =
-                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
-                    const auto part = of::load(
-                        blocks, lanes, true,
-                        of::shift_left(of::cast<int64_t>(item_2),
-                                       of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
-                        a, of::ramp(z_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
-                  }
-                  total_2 = total_3;
-                }
-                const auto old_result =
-                    of::load(result, lanes, true, a, key, of::ramp(z_first, int32_t{1}));
-                of::store(result, lanes, true,
-                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])), a, key,
-                          of::ramp(z_first, int32_t{1}));
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t a = point[1];
-            const int64_t z = point[2];
-            const int64_t first = firsts.get(run);
-            const int64_t last = lasts.get(run);
-            if (first < last) {
-              const int64_t key = keys.get(first);
-              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
-              const int64_t covered =
-                  uniform_6 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
-              T total = 0.0;
-              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const T source_value = source.get(a, position, z);
-                total = total + alpha * source_value;
-              }
-              T total_2 = 0.0;
-              for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t high =
-                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
-                        : int64_t{0};
-                T total_3 = total_2;
-                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                  const T part =
-                      blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a, z);
-                  total_3 = total_3 + part;
-                }
-                total_2 = total_3;
-              }
-              const T old_result = result.get(a, key, z);
-              result.set(old_result + (total + total_2), a, key, z);
-            }
-          });
-        }
-      }
-    }
-  }
-}
-
-// index_add, for T in f64; I in i64.
-template <of::DType kT, of::DType kI>
-void index_add_stages_16(const of::Call& call) {
+void index_add_stages_8(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t A_ = call.tensors->size(0, 0);
@@ -3523,16 +1758,16 @@ namespace opforge_ops_cuda {
 
 void index_add_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      index_add_stages<of::boolean, of::i32>, index_add_stages_2<of::boolean, of::i64>,
-      index_add_stages_3<of::u8, of::i32>,    index_add_stages_4<of::u8, of::i64>,
-      index_add_stages_5<of::i8, of::i32>,    index_add_stages_6<of::i8, of::i64>,
-      index_add_stages_7<of::i16, of::i32>,   index_add_stages_8<of::i16, of::i64>,
-      index_add_stages_9<of::i32, of::i32>,   index_add_stages_10<of::i32, of::i64>,
-      index_add_stages_11<of::i64, of::i32>,  index_add_stages_12<of::i64, of::i64>,
-      index_add_stages_13<of::f16, of::i32>,  index_add_stages_14<of::f16, of::i64>,
-      index_add_stages_13<of::bf16, of::i32>, index_add_stages_14<of::bf16, of::i64>,
-      index_add_stages_13<of::f32, of::i32>,  index_add_stages_14<of::f32, of::i64>,
-      index_add_stages_15<of::f64, of::i32>,  index_add_stages_16<of::f64, of::i64>};
+      index_add_stages<of::boolean, of::i32>, index_add_stages<of::boolean, of::i64>,
+      index_add_stages_2<of::u8, of::i32>,    index_add_stages_2<of::u8, of::i64>,
+      index_add_stages_3<of::i8, of::i32>,    index_add_stages_3<of::i8, of::i64>,
+      index_add_stages_4<of::i16, of::i32>,   index_add_stages_4<of::i16, of::i64>,
+      index_add_stages_5<of::i32, of::i32>,   index_add_stages_5<of::i32, of::i64>,
+      index_add_stages_6<of::i64, of::i32>,   index_add_stages_6<of::i64, of::i64>,
+      index_add_stages_7<of::f16, of::i32>,   index_add_stages_7<of::f16, of::i64>,
+      index_add_stages_7<of::bf16, of::i32>,  index_add_stages_7<of::bf16, of::i64>,
+      index_add_stages_7<of::f32, of::i32>,   index_add_stages_7<of::f32, of::i64>,
+      index_add_stages_8<of::f64, of::i32>,   index_add_stages_8<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -5,186 +5,9 @@ namespace {
 
 using of::Vec;
 
-// scatter_add, for T in bool; I in i32.
+// scatter_add, for T in bool; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void scatter_add_stages(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::boolean, 2>(call, 1, {cells, chunks});
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::boolean, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(
-            bins, of::Largest(),
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<bool>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const bool src_value = src.get(a, e, z);
-              const int32_t index_value = index.get(a, e, z);
-              const int64_t index_2 = of::cast<int64_t>(index_value);
-              point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-              const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-              if (is_sound)
-                term = {int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                        src_value};
-            });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<bool, Tile> total_lanes = OF_LANES(bool, false);
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  bool, exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            });
-            const bool total = point.across(of::Largest(), total_lanes);
-            if (total != false) {
-              const bool old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::max(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                bool total = false;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const bool part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::max(total, part);
-                }
-                if (total != false) {
-                  const bool old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::max(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              const auto index_value =
-                  of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Largest()), lanes, is_sound, src_value, a, index_2,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value =
-                  of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Largest()), lanes, is_sound, src_value, a, index_2,
-                        z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const bool src_value = src.get(a, e, z);
-                const int32_t index_value = index.get(a, e, z);
-                const int64_t index_2 = of::cast<int64_t>(index_value);
-                point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                if (is_sound) of::atomic(result, of::Largest()).set(src_value, a, index_2, z);
-              });
-        }
-      }
-    }
-  }
-}
-
-// scatter_add, for T in bool; I in i64.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_2(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t N_ = call.tensors->size(0, 1);
   const int64_t A_ = call.tensors->size(2, 0);
@@ -354,7 +177,179 @@ void scatter_add_stages_2(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in u8, i8; I in i32.
+// scatter_add, for T in u8, i8; I in i32, i64.
+template <of::DType kT, of::DType kI>
+void scatter_add_stages_2(const of::Call& call) {
+  using T = of::Loaded<kT>;
+  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t A_ = call.tensors->size(2, 0);
+  const int64_t E_ = call.tensors->size(2, 1);
+  const int64_t Z_ = call.tensors->size(2, 2);
+  if (!call.tensors->overwritten(0)) {
+    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
+  }
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t chunks =
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
+    if (0 < chunks) {
+      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      {
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto index = of::open<kI, 3>(call, 2);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
+                                 /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
+        stage.follow(bins, {0, 0, 0});
+        stage.bin(bins, of::Sum(),
+                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
+                    const int64_t a = point[0];
+                    const int64_t e = point[1];
+                    const int64_t z = point[2];
+                    const T src_value = src.get(a, e, z);
+                    const int64_t index_value = index.get(a, e, z);
+                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+                    const bool is_sound = (index_value >= 0) && (index_value < N_);
+                    if (is_sound)
+                      term = {int(of::add(
+                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                              src_value};
+                  });
+      }
+      {
+        const auto result = of::open<kT, 3>(call, 6);
+        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
+        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
+        stage.follow(result, {0, 1, 2});
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (form == of::kRows) {
+          const int32_t chunks_2 = of::cast<int32_t>(chunks);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          const bool is_dense = stage.is_packed(bins, 1);
+          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
+            const int32_t cell = point[0];
+            const int32_t cell_2 = point[1];
+            const int32_t cell_3 = point[2];
+            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
+            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
+              const int32_t chunk_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto part = of::load(
+                  bins, lanes, true,
+                  of::add(
+                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
+                      of::cast<int64_t>(cell_3)),
+                  of::dense(chunk_first));
+              total_lanes = OF_LANES(
+                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+            });
+            const T total = point.across(of::Sum(), total_lanes);
+            if (total != 0) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t cell = point[0];
+                const int64_t cell_2 = point[1];
+                const int64_t cell_3 = point[2];
+                T total = T{0};
+                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+                  const T part = bins.get(
+                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                      chunk);
+                  total = of::add(total, part);
+                }
+                if (total != 0) {
+                  const T old_result = result.get(cell, cell_2, cell_3);
+                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
+                }
+              });
+        }
+      }
+    } else {
+      {
+        const auto src = of::open<kT, 3>(call, 5);
+        const auto index = of::open<kI, 3>(call, 2);
+        const auto result = of::open<kT, 3>(call, 6);
+        const char* fault = "index {} is out of range for result, where N is {}";
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
+        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
+                                 /*can_fail=*/true);
+        stage.keeps_target = call.is_in_place;
+        stage.follow(result, {0, 1, 2});
+        stage.space_lanes();
+        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
+        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (form == 2) {
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
+            const int32_t a = point[0];
+            const int32_t e = point[1];
+            for (const auto lanes : point.lanes()) {
+              const int32_t z_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto src_value =
+                  of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
+              const auto index_value =
+                  of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
+              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
+                                                             (index_value[lane] < N_))),
+                            fault, index_value, N_2);
+              const Vec<bool, Tile> is_sound =
+                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
+                        of::ramp(z_first, int32_t{1}));
+            }
+          });
+        } else if (form == 1) {
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
+          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
+            const int32_t a = point[0];
+            const int32_t z = point[2];
+            for (const auto lanes : point.lanes()) {
+              const int32_t e_first = lanes.first;
+              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
+              const auto src_value =
+                  of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
+              const auto index_value =
+                  of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
+              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
+                                                             (index_value[lane] < N_))),
+                            fault, index_value, N_2);
+              const Vec<bool, Tile> is_sound =
+                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
+                        z);
+            }
+          });
+        } else {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
+                const int64_t a = point[0];
+                const int64_t e = point[1];
+                const int64_t z = point[2];
+                const T src_value = src.get(a, e, z);
+                const int64_t index_value = index.get(a, e, z);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+                const bool is_sound = (index_value >= 0) && (index_value < N_);
+                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
+              });
+        }
+      }
+    }
+  }
+}
+
+// scatter_add, for T in i16; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void scatter_add_stages_3(const of::Call& call) {
   using T = of::Loaded<kT>;
@@ -369,14 +364,14 @@ void scatter_add_stages_3(const of::Call& call) {
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
     const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{2});
     if (0 < chunks) {
       const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
+        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
@@ -387,14 +382,13 @@ void scatter_add_stages_3(const of::Call& call) {
                     const int64_t e = point[1];
                     const int64_t z = point[2];
                     const T src_value = src.get(a, e, z);
-                    const int32_t index_value = index.get(a, e, z);
-                    const int64_t index_2 = of::cast<int64_t>(index_value);
-                    point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                    const bool is_sound = (index_2 >= 0) && (index_2 < N_);
+                    const int64_t index_value = index.get(a, e, z);
+                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+                    const bool is_sound = (index_value >= 0) && (index_value < N_);
                     if (is_sound)
-                      term = {
-                          int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                          src_value};
+                      term = {int(of::add(
+                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                              src_value};
                   });
       }
       {
@@ -457,7 +451,7 @@ void scatter_add_stages_3(const of::Call& call) {
         const auto index = of::open<kI, 3>(call, 2);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
+        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
@@ -477,15 +471,13 @@ void scatter_add_stages_3(const of::Call& call) {
               const auto src_value =
                   of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
               const auto index_value =
-                  of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
+                  of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
+              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
+                                                             (index_value[lane] < N_))),
+                            fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_2,
+                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
                         of::ramp(z_first, int32_t{1}));
             }
           });
@@ -501,15 +493,14 @@ void scatter_add_stages_3(const of::Call& call) {
               const auto src_value =
                   of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
               const auto index_value =
-                  of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
+                  of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
+              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
+                                                             (index_value[lane] < N_))),
+                            fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_2, z);
+                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
+              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
+                        z);
             }
           });
         } else {
@@ -519,11 +510,10 @@ void scatter_add_stages_3(const of::Call& call) {
                 const int64_t e = point[1];
                 const int64_t z = point[2];
                 const T src_value = src.get(a, e, z);
-                const int32_t index_value = index.get(a, e, z);
-                const int64_t index_2 = of::cast<int64_t>(index_value);
-                point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_2, z);
+                const int64_t index_value = index.get(a, e, z);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+                const bool is_sound = (index_value >= 0) && (index_value < N_);
+                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
               });
         }
       }
@@ -531,706 +521,9 @@ void scatter_add_stages_3(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in u8, i8; I in i64.
+// scatter_add, for T in i32; I in i32, i64.
 template <of::DType kT, of::DType kI>
 void scatter_add_stages_4(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T src_value = src.get(a, e, z);
-                    const int64_t index_value = index.get(a, e, z);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              src_value};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
-                        z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const T src_value = src.get(a, e, z);
-                const int64_t index_value = index.get(a, e, z);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
-              });
-        }
-      }
-    }
-  }
-}
-
-// scatter_add, for T in i16; I in i32.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_5(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{2});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T src_value = src.get(a, e, z);
-                    const int32_t index_value = index.get(a, e, z);
-                    const int64_t index_2 = of::cast<int64_t>(index_value);
-                    point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                    const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                    if (is_sound)
-                      term = {
-                          int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                          src_value};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              const auto index_value =
-                  of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_2,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value =
-                  of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_2, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const T src_value = src.get(a, e, z);
-                const int32_t index_value = index.get(a, e, z);
-                const int64_t index_2 = of::cast<int64_t>(index_value);
-                point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_2, z);
-              });
-        }
-      }
-    }
-  }
-}
-
-// scatter_add, for T in i16; I in i64.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_6(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{2});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/16, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T src_value = src.get(a, e, z);
-                    const int64_t index_value = index.get(a, e, z);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              src_value};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/12, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
-                        z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const T src_value = src.get(a, e, z);
-                const int64_t index_value = index.get(a, e, z);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
-              });
-        }
-      }
-    }
-  }
-}
-
-// scatter_add, for T in i32; I in i32.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_7(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{4});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::i32, 2>(call, 1, {cells, chunks});
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::i32, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(
-            bins, of::Sum(),
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int32_t>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const int32_t src_value = src.get(a, e, z);
-              const int32_t index_value = index.get(a, e, z);
-              const int64_t index_2 = of::cast<int64_t>(index_value);
-              point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-              const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-              if (is_sound)
-                term = {int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                        src_value};
-            });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(int32_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
-            });
-            const int32_t total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const int32_t old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                int32_t total = int32_t{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int32_t part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const int32_t old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              const auto index_value =
-                  of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_2,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const auto index_value =
-                  of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_2, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const int32_t src_value = src.get(a, e, z);
-                const int32_t index_value = index.get(a, e, z);
-                const int64_t index_2 = of::cast<int64_t>(index_value);
-                point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_2, z);
-              });
-        }
-      }
-    }
-  }
-}
-
-// scatter_add, for T in i32; I in i64.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_8(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t N_ = call.tensors->size(0, 1);
   const int64_t A_ = call.tensors->size(2, 0);
@@ -1400,185 +693,9 @@ void scatter_add_stages_8(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in i64; I in i32.
+// scatter_add, for T in i64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void scatter_add_stages_9(const of::Call& call) {
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{8});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::i64, 2>(call, 1, {cells, chunks});
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::i64, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(
-            bins, of::Sum(),
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const int64_t src_value = src.get(a, e, z);
-              const int32_t index_value = index.get(a, e, z);
-              const int64_t index_2 = of::cast<int64_t>(index_value);
-              point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-              const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-              if (is_sound)
-                term = {int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                        src_value};
-            });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{0});
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes = OF_LANES(int64_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
-            });
-            const int64_t total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const int64_t old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                int64_t total = int64_t{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int64_t part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const int64_t old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const auto result = of::open<kT, 3>(call, 6);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kT, /*cost=*/13, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.keeps_target = call.is_in_place;
-        stage.follow(result, {0, 1, 2});
-        stage.space_lanes();
-        stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t Z_2 = of::cast<int32_t>(Z_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t a = point[0];
-            const int32_t e = point[1];
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::widened(of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-              const auto index_value =
-                  of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_2,
-                        of::ramp(z_first, int32_t{1}));
-            }
-          });
-        } else if (form == 1) {
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            for (const auto lanes : point.lanes()) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto src_value =
-                  of::widened(of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-              const auto index_value =
-                  of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
-              const Vec<int64_t, Tile> index_2 =
-                  OF_LANES(int64_t, of::cast<int64_t>(index_value[lane]));
-              point.require(
-                  OF_LANES(bool, !exists[lane] || ((index_2[lane] >= 0) && (index_2[lane] < N_))),
-                  fault, index_2, N_2);
-              const Vec<bool, Tile> is_sound =
-                  OF_LANES(bool, (index_2[lane] >= 0) && (index_2[lane] < N_));
-              of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_2, z);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const int64_t src_value = src.get(a, e, z);
-                const int32_t index_value = index.get(a, e, z);
-                const int64_t index_2 = of::cast<int64_t>(index_value);
-                point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_2, z);
-              });
-        }
-      }
-    }
-  }
-}
-
-// scatter_add, for T in i64; I in i64.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_10(const of::Call& call) {
+void scatter_add_stages_5(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t N_ = call.tensors->size(0, 1);
   const int64_t A_ = call.tensors->size(2, 0);
@@ -1748,429 +865,9 @@ void scatter_add_stages_10(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in f16, bf16, f32; I in i32.
+// scatter_add, for T in f16, bf16, f32; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void scatter_add_stages_11(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{4});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T src_value = src.get(a, e, z);
-                    const int32_t index_value = index.get(a, e, z);
-                    const int64_t index_2 = of::cast<int64_t>(index_value);
-                    point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                    const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                    if (is_sound)
-                      term = {
-                          int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                          src_value};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0f) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(old_result + total, cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = 0.0f;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = total + part;
-                }
-                if (total != 0.0f) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(old_result + total, cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      const bool is_expanded = call.tensors->stride(2, 0) == 0;
-      const int64_t extent = is_expanded ? int64_t{1} : A_;
-      const int64_t extent_2 = is_expanded ? A_ : int64_t{1};
-      const bool is_expanded_2 = call.tensors->stride(2, 2) == 0;
-      const int64_t extent_3 = is_expanded_2 ? int64_t{1} : Z_;
-      const int64_t extent_4 = is_expanded_2 ? Z_ : int64_t{1};
-      const int64_t terms =
-          of::multiply(of::multiply(of::max(extent, int64_t{0}), of::max(E_, int64_t{0})),
-                       of::max(extent_3, int64_t{0}));
-      const int64_t cells_2 = of::multiply(of::multiply(extent, N_), extent_3);
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, cells_2);
-      auto keys = of::table(call, 2, terms, cells_2);
-      auto order = of::table(call, 3, terms, terms);
-      auto firsts = of::table(call, 4, runs, terms);
-      auto lasts = of::table(call, 5, runs, terms);
-      const auto blocks = of::scratch<of::kDType<T>, 3>(
-          call, 6,
-          {of::shift_right(terms, int64_t{5}), of::max(extent_2, int64_t{0}),
-           of::max(extent_4, int64_t{0})});
-      const int64_t uniform = of::max(E_, int64_t{0});
-      const int64_t uniform_2 = of::max(extent_3, int64_t{0});
-      const bool uniform_3 = 0 < extent_2;
-      const bool uniform_4 = 0 < extent_4;
-      const int64_t extent_5 = of::max(extent, int64_t{0});
-      const int64_t extent_6 = of::max(E_, int64_t{0});
-      const int64_t extent_7 = of::max(extent_3, int64_t{0});
-      {
-        const auto index = of::open<kI, 3>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/27, /*values=*/1>;
-        of::Stage<3, Tile> stage(call, {extent_5, extent_6, extent_7}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(index, {0, 1, 2});
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t a_key = point[0];
-              const int64_t e = point[1];
-              const int64_t z_key = point[2];
-              const int64_t position =
-                  of::add(of::multiply(of::add(of::multiply(a_key, uniform), e), uniform_2), z_key);
-              order.set(position, position);
-              keys.set(cells_2, position);
-              if (uniform_3) {
-                if (uniform_4) {
-                  const int32_t index_value = index.get(a_key, e, z_key);
-                  const int64_t index_2 = of::cast<int64_t>(index_value);
-                  point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                  const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                  if ((index_2 >= 0) && (index_2 < N_)) {
-                    if (is_sound)
-                      keys.set(
-                          of::add(of::multiply(of::add(of::multiply(a_key, N_), index_2), extent_3),
-                                  z_key),
-                          position);
-                  }
-                }
-              }
-            });
-      }
-      of::sort_runs(call, keys, order, firsts, lasts, cells_2);
-      if (0 < levels) {
-        const int64_t extent_8 = of::shift_right(terms, int64_t{5});
-        {
-          const auto src = of::open<kT, 3>(call, 5);
-          using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
-                                   /*inner_length=*/int64_t{1}, /*can_fail=*/false);
-          stage.follow(src, {1, 0, 2});
-          stage.narrow({extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2,
-                        extent_4, cells_2, terms, extent_3, E_},
-                       keys, order, src, blocks);
-          const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-          if (form == 2) {
-            const int32_t extent_9 = of::cast<int32_t>(extent_4);
-            const int32_t cells_3 = of::cast<int32_t>(cells_2);
-            const int32_t extent_10 = of::cast<int32_t>(extent_3);
-            const int32_t E_2 = of::cast<int32_t>(E_);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t block = point[0];
-              const int32_t a_row = point[1];
-              const int32_t first = of::multiply(block, int32_t{32});
-              const int32_t low_key = keys.get(first);
-              const int32_t high_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_row_first = lanes.first;
-                if ((low_key == high_key) && (low_key < cells_3)) {
-                  Vec<T, Tile> total = OF_LANES(T, 0.0f);
-                  for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(first, item));
-                    const int32_t z_key = of::rest(position, extent_10);
-                    const int32_t e = of::rest(of::times(position, extent_10), E_2);
-                    const int32_t a_key = of::times(of::times(position, extent_10), E_2);
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const int32_t a = of::add(a_key, a_row);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    total = OF_LANES(T, total[lane] + src_value[lane]);
-                  }
-                  of::store(blocks, lanes, true, total, block, a_row,
-                            of::ramp(z_row_first, int32_t{1}));
-                }
-              }
-            });
-          } else {
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t a_row = point[1];
-                  const int64_t z_row = point[2];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < cells_2)) {
-                    T total = 0.0f;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const int64_t z_key = of::rest(position, extent_3);
-                      const int64_t e = of::rest(of::times(position, extent_3), E_);
-                      const int64_t a_key = of::times(of::times(position, extent_3), E_);
-                      const int64_t z = of::add(z_key, z_row);
-                      const int64_t a = of::add(a_key, a_row);
-                      const T src_value = src.get(a, e, z);
-                      total = total + src_value;
-                    }
-                    blocks.set(total, block, a_row, z_row);
-                  }
-                });
-          }
-        }
-      }
-      for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_6 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_7 = of::multiply(level, int64_t{5});
-        const int64_t extent_9 =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_9, extent_2, extent_4},
-                                   /*inner_length=*/int64_t{1}, /*can_fail=*/false);
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t a_row = point[1];
-                const int64_t z_row = point[2];
-                const int64_t first = of::shift_left(block, uniform_5);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
-                if ((low_key == high_key) && (low_key < cells_2)) {
-                  T total = 0.0f;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6),
-                        a_row, z_row);
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_7), a_row, z_row);
-                }
-              });
-        }
-      }
-      const bool uniform_8 = 0 < levels;
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {runs, extent_2, extent_4}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/false);
-        stage.follow(src, {1, 0, 2});
-        stage.follow(result, {1, 0, 2});
-        stage.narrow(
-            {runs, int64_t{125}, extent_2, extent_4, terms, of::multiply(int64_t{5}, terms),
-             cells_2, extent_3, E_, levels, of::multiply(int64_t{4}, levels), N_},
-            firsts, lasts, keys, order, src, blocks, result);
-        const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t extent_10 = of::cast<int32_t>(extent_4);
-          const int32_t extent_11 = of::cast<int32_t>(extent_3);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t levels_2 = of::cast<int32_t>(levels);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t run = point[0];
-            const int32_t a_row = point[1];
-            const int32_t first = firsts.get(run);
-            const int32_t last = lasts.get(run);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_row_first = lanes.first;
-              if (first < last) {
-                const int32_t key = keys.get(first);
-                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
-                const int32_t covered =
-                    uniform_8 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
-                Vec<T, Tile> total = OF_LANES(T, 0.0f);
-                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
-                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
-                  const int32_t position = order.get(item);
-                  const int32_t z_key = of::rest(position, extent_11);
-                  const int32_t e = of::rest(of::times(position, extent_11), E_2);
-                  const int32_t a_key = of::times(of::times(position, extent_11), E_2);
-                  const int32_t z_first = of::add(z_key, z_row_first);
-                  const int32_t a = of::add(a_key, a_row);
-                  const auto src_value =
-                      of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                  total = OF_LANES(T, total[lane] + src_value[lane]);
-                }
-                Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
-                for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
-                     ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t high =
-                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
-                  const int32_t covered_2 =
-                      of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
-                          : int32_t{0};
-                  Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                    const int32_t item_2 =
-                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
-                    const auto part = of::load(
-                        blocks, lanes, true,
-                        of::shift_left(of::cast<int64_t>(item_2),
-                                       of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
-                        a_row, of::ramp(z_row_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
-                  }
-                  total_2 = total_3;
-                }
-                const auto old_result = of::load(
-                    result, lanes, true, of::add(of::times(of::times(key, extent_11), N_2), a_row),
-                    of::rest(of::times(key, extent_11), N_2),
-                    of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
-                of::store(result, lanes, true,
-                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
-                          of::add(of::times(of::times(key, extent_11), N_2), a_row),
-                          of::rest(of::times(key, extent_11), N_2),
-                          of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t a_row = point[1];
-            const int64_t z_row = point[2];
-            const int64_t first = firsts.get(run);
-            const int64_t last = lasts.get(run);
-            if (first < last) {
-              const int64_t key = keys.get(first);
-              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
-              const int64_t covered =
-                  uniform_8 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
-              T total = 0.0f;
-              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const int64_t z_key = of::rest(position, extent_3);
-                const int64_t e = of::rest(of::times(position, extent_3), E_);
-                const int64_t a_key = of::times(of::times(position, extent_3), E_);
-                const int64_t z = of::add(z_key, z_row);
-                const int64_t a = of::add(a_key, a_row);
-                const T src_value = src.get(a, e, z);
-                total = total + src_value;
-              }
-              T total_2 = 0.0f;
-              for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t high =
-                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
-                        : int64_t{0};
-                T total_3 = total_2;
-                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                  const T part = blocks.get(
-                      of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a_row, z_row);
-                  total_3 = total_3 + part;
-                }
-                total_2 = total_3;
-              }
-              const T old_result = result.get(
-                  of::add(of::times(of::times(key, extent_3), N_), a_row),
-                  of::rest(of::times(key, extent_3), N_), of::add(of::rest(key, extent_3), z_row));
-              result.set(old_result + (total + total_2),
-                         of::add(of::times(of::times(key, extent_3), N_), a_row),
-                         of::rest(of::times(key, extent_3), N_),
-                         of::add(of::rest(key, extent_3), z_row));
-            }
-          });
-        }
-      }
-    }
-  }
-}
-
-// scatter_add, for T in f16, bf16, f32; I in i64.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_12(const of::Call& call) {
+void scatter_add_stages_6(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t N_ = call.tensors->size(0, 1);
@@ -2586,429 +1283,9 @@ void scatter_add_stages_12(const of::Call& call) {
   }
 }
 
-// scatter_add, for T in f64; I in i32.
+// scatter_add, for T in f64; I in i32, i64.
 template <of::DType kT, of::DType kI>
-void scatter_add_stages_13(const of::Call& call) {
-  using T = of::Loaded<kT>;
-  call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
-  const int64_t N_ = call.tensors->size(0, 1);
-  const int64_t A_ = call.tensors->size(2, 0);
-  const int64_t E_ = call.tensors->size(2, 1);
-  const int64_t Z_ = call.tensors->size(2, 2);
-  if (!call.tensors->overwritten(0)) {
-    of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
-  }
-  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
-    const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{8});
-    if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto index = of::open<kI, 3>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<of::kDType<T>, /*cost=*/17, /*values=*/2>;
-        of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
-                  [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T src_value = src.get(a, e, z);
-                    const int32_t index_value = index.get(a, e, z);
-                    const int64_t index_2 = of::cast<int64_t>(index_value);
-                    point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                    const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                    if (is_sound)
-                      term = {
-                          int(of::add(of::multiply(of::add(of::multiply(a, N_), index_2), Z_), z)),
-                          src_value};
-                  });
-      }
-      {
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
-        stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
-          const int32_t chunks_2 = of::cast<int32_t>(chunks);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
-          stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
-            point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
-              const int32_t chunk_first = lanes.first;
-              const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
-                  bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
-                  of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
-            });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(old_result + total, cell, cell_2, cell_3);
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = 0.0;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = total + part;
-                }
-                if (total != 0.0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(old_result + total, cell, cell_2, cell_3);
-                }
-              });
-        }
-      }
-    } else {
-      const bool is_expanded = call.tensors->stride(2, 0) == 0;
-      const int64_t extent = is_expanded ? int64_t{1} : A_;
-      const int64_t extent_2 = is_expanded ? A_ : int64_t{1};
-      const bool is_expanded_2 = call.tensors->stride(2, 2) == 0;
-      const int64_t extent_3 = is_expanded_2 ? int64_t{1} : Z_;
-      const int64_t extent_4 = is_expanded_2 ? Z_ : int64_t{1};
-      const int64_t terms =
-          of::multiply(of::multiply(of::max(extent, int64_t{0}), of::max(E_, int64_t{0})),
-                       of::max(extent_3, int64_t{0}));
-      const int64_t cells_2 = of::multiply(of::multiply(extent, N_), extent_3);
-      const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, cells_2);
-      auto keys = of::table(call, 2, terms, cells_2);
-      auto order = of::table(call, 3, terms, terms);
-      auto firsts = of::table(call, 4, runs, terms);
-      auto lasts = of::table(call, 5, runs, terms);
-      const auto blocks = of::scratch<of::kDType<T>, 3>(
-          call, 6,
-          {of::shift_right(terms, int64_t{5}), of::max(extent_2, int64_t{0}),
-           of::max(extent_4, int64_t{0})});
-      const int64_t uniform = of::max(E_, int64_t{0});
-      const int64_t uniform_2 = of::max(extent_3, int64_t{0});
-      const bool uniform_3 = 0 < extent_2;
-      const bool uniform_4 = 0 < extent_4;
-      const int64_t extent_5 = of::max(extent, int64_t{0});
-      const int64_t extent_6 = of::max(E_, int64_t{0});
-      const int64_t extent_7 = of::max(extent_3, int64_t{0});
-      {
-        const auto index = of::open<kI, 3>(call, 2);
-        const char* fault = "index {} is out of range for result, where N is {}";
-        using Tile = of::Tile<kI, /*cost=*/27, /*values=*/1>;
-        of::Stage<3, Tile> stage(call, {extent_5, extent_6, extent_7}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/true);
-        stage.spoil_on_fault();
-        stage.keeps_target = call.is_in_place;
-        stage.follow(index, {0, 1, 2});
-        stage.template run<of::kScalar>(
-            [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-              const int64_t a_key = point[0];
-              const int64_t e = point[1];
-              const int64_t z_key = point[2];
-              const int64_t position =
-                  of::add(of::multiply(of::add(of::multiply(a_key, uniform), e), uniform_2), z_key);
-              order.set(position, position);
-              keys.set(cells_2, position);
-              if (uniform_3) {
-                if (uniform_4) {
-                  const int32_t index_value = index.get(a_key, e, z_key);
-                  const int64_t index_2 = of::cast<int64_t>(index_value);
-                  point.require((index_2 >= 0) && (index_2 < N_), fault, index_2, N_);
-                  const bool is_sound = (index_2 >= 0) && (index_2 < N_);
-                  if ((index_2 >= 0) && (index_2 < N_)) {
-                    if (is_sound)
-                      keys.set(
-                          of::add(of::multiply(of::add(of::multiply(a_key, N_), index_2), extent_3),
-                                  z_key),
-                          position);
-                  }
-                }
-              }
-            });
-      }
-      of::sort_runs(call, keys, order, firsts, lasts, cells_2);
-      if (0 < levels) {
-        const int64_t extent_8 = of::shift_right(terms, int64_t{5});
-        {
-          const auto src = of::open<kT, 3>(call, 5);
-          using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
-                                   /*inner_length=*/int64_t{1}, /*can_fail=*/false);
-          stage.follow(src, {1, 0, 2});
-          stage.narrow({extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2,
-                        extent_4, cells_2, terms, extent_3, E_},
-                       keys, order, src, blocks);
-          const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-          if (form == 2) {
-            const int32_t extent_9 = of::cast<int32_t>(extent_4);
-            const int32_t cells_3 = of::cast<int32_t>(cells_2);
-            const int32_t extent_10 = of::cast<int32_t>(extent_3);
-            const int32_t E_2 = of::cast<int32_t>(E_);
-            stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-              const int32_t block = point[0];
-              const int32_t a_row = point[1];
-              const int32_t first = of::multiply(block, int32_t{32});
-              const int32_t low_key = keys.get(first);
-              const int32_t high_key = keys.get(
-                  of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
-              for (const auto lanes : point.lanes()) {
-                const int32_t z_row_first = lanes.first;
-                if ((low_key == high_key) && (low_key < cells_3)) {
-                  Vec<T, Tile> total = OF_LANES(T, 0.0);
-                  for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(first, item));
-                    const int32_t z_key = of::rest(position, extent_10);
-                    const int32_t e = of::rest(of::times(position, extent_10), E_2);
-                    const int32_t a_key = of::times(of::times(position, extent_10), E_2);
-                    const int32_t z_first = of::add(z_key, z_row_first);
-                    const int32_t a = of::add(a_key, a_row);
-                    const auto src_value =
-                        of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                    total = OF_LANES(T, total[lane] + src_value[lane]);
-                  }
-                  of::store(blocks, lanes, true, total, block, a_row,
-                            of::ramp(z_row_first, int32_t{1}));
-                }
-              }
-            });
-          } else {
-            stage.template run<of::kScalar>(
-                [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t a_row = point[1];
-                  const int64_t z_row = point[2];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < cells_2)) {
-                    T total = 0.0;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const int64_t z_key = of::rest(position, extent_3);
-                      const int64_t e = of::rest(of::times(position, extent_3), E_);
-                      const int64_t a_key = of::times(of::times(position, extent_3), E_);
-                      const int64_t z = of::add(z_key, z_row);
-                      const int64_t a = of::add(a_key, a_row);
-                      const T src_value = src.get(a, e, z);
-                      total = total + src_value;
-                    }
-                    blocks.set(total, block, a_row, z_row);
-                  }
-                });
-          }
-        }
-      }
-      for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_6 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_7 = of::multiply(level, int64_t{5});
-        const int64_t extent_9 =
-            of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
-        {
-          using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_9, extent_2, extent_4},
-                                   /*inner_length=*/int64_t{1}, /*can_fail=*/false);
-          stage.template run<of::kScalar>(
-              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t a_row = point[1];
-                const int64_t z_row = point[2];
-                const int64_t first = of::shift_left(block, uniform_5);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
-                if ((low_key == high_key) && (low_key < cells_2)) {
-                  T total = 0.0;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6),
-                        a_row, z_row);
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_7), a_row, z_row);
-                }
-              });
-        }
-      }
-      const bool uniform_8 = 0 < levels;
-      {
-        const auto src = of::open<kT, 3>(call, 5);
-        const auto result = of::open<kT, 3>(call, 6);
-        using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {runs, extent_2, extent_4}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/false);
-        stage.follow(src, {1, 0, 2});
-        stage.follow(result, {1, 0, 2});
-        stage.narrow(
-            {runs, int64_t{125}, extent_2, extent_4, terms, of::multiply(int64_t{5}, terms),
-             cells_2, extent_3, E_, levels, of::multiply(int64_t{4}, levels), N_},
-            firsts, lasts, keys, order, src, blocks, result);
-        const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
-          const int32_t extent_10 = of::cast<int32_t>(extent_4);
-          const int32_t extent_11 = of::cast<int32_t>(extent_3);
-          const int32_t E_2 = of::cast<int32_t>(E_);
-          const int32_t levels_2 = of::cast<int32_t>(levels);
-          const int32_t N_2 = of::cast<int32_t>(N_);
-          stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
-            const int32_t run = point[0];
-            const int32_t a_row = point[1];
-            const int32_t first = firsts.get(run);
-            const int32_t last = lasts.get(run);
-            for (const auto lanes : point.lanes()) {
-              const int32_t z_row_first = lanes.first;
-              if (first < last) {
-                const int32_t key = keys.get(first);
-                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
-                const int32_t covered =
-                    uniform_8 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
-                Vec<T, Tile> total = OF_LANES(T, 0.0);
-                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
-                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
-                  const int32_t position = order.get(item);
-                  const int32_t z_key = of::rest(position, extent_11);
-                  const int32_t e = of::rest(of::times(position, extent_11), E_2);
-                  const int32_t a_key = of::times(of::times(position, extent_11), E_2);
-                  const int32_t z_first = of::add(z_key, z_row_first);
-                  const int32_t a = of::add(a_key, a_row);
-                  const auto src_value =
-                      of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
-                  total = OF_LANES(T, total[lane] + src_value[lane]);
-                }
-                Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
-                for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
-                     ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t high =
-                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
-                  const int32_t covered_2 =
-                      of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
-                          : int32_t{0};
-                  Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                    const int32_t item_2 =
-                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
-                    const auto part = of::load(
-                        blocks, lanes, true,
-                        of::shift_left(of::cast<int64_t>(item_2),
-                                       of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
-                        a_row, of::ramp(z_row_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
-                  }
-                  total_2 = total_3;
-                }
-                const auto old_result = of::load(
-                    result, lanes, true, of::add(of::times(of::times(key, extent_11), N_2), a_row),
-                    of::rest(of::times(key, extent_11), N_2),
-                    of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
-                of::store(result, lanes, true,
-                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
-                          of::add(of::times(of::times(key, extent_11), N_2), a_row),
-                          of::rest(of::times(key, extent_11), N_2),
-                          of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
-              }
-            }
-          });
-        } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t run = point[0];
-            const int64_t a_row = point[1];
-            const int64_t z_row = point[2];
-            const int64_t first = firsts.get(run);
-            const int64_t last = lasts.get(run);
-            if (first < last) {
-              const int64_t key = keys.get(first);
-              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
-              const int64_t covered =
-                  uniform_8 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
-              T total = 0.0;
-              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
-                const int64_t position = order.get(item);
-                const int64_t z_key = of::rest(position, extent_3);
-                const int64_t e = of::rest(of::times(position, extent_3), E_);
-                const int64_t a_key = of::times(of::times(position, extent_3), E_);
-                const int64_t z = of::add(z_key, z_row);
-                const int64_t a = of::add(a_key, a_row);
-                const T src_value = src.get(a, e, z);
-                total = total + src_value;
-              }
-              T total_2 = 0.0;
-              for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t high =
-                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
-                const int64_t covered_2 =
-                    of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
-                        : int64_t{0};
-                T total_3 = total_2;
-                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                  const T part = blocks.get(
-                      of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a_row, z_row);
-                  total_3 = total_3 + part;
-                }
-                total_2 = total_3;
-              }
-              const T old_result = result.get(
-                  of::add(of::times(of::times(key, extent_3), N_), a_row),
-                  of::rest(of::times(key, extent_3), N_), of::add(of::rest(key, extent_3), z_row));
-              result.set(old_result + (total + total_2),
-                         of::add(of::times(of::times(key, extent_3), N_), a_row),
-                         of::rest(of::times(key, extent_3), N_),
-                         of::add(of::rest(key, extent_3), z_row));
-            }
-          });
-        }
-      }
-    }
-  }
-}
-
-// scatter_add, for T in f64; I in i64.
-template <of::DType kT, of::DType kI>
-void scatter_add_stages_14(const of::Call& call) {
+void scatter_add_stages_7(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/true);
   const int64_t N_ = call.tensors->size(0, 1);
@@ -3430,16 +1707,16 @@ namespace opforge_ops_cuda {
 
 void scatter_add_kernel(const of::Call& call) {
   static constexpr of::Kernel kVariants[] = {
-      scatter_add_stages<of::boolean, of::i32>, scatter_add_stages_2<of::boolean, of::i64>,
-      scatter_add_stages_3<of::u8, of::i32>,    scatter_add_stages_4<of::u8, of::i64>,
-      scatter_add_stages_3<of::i8, of::i32>,    scatter_add_stages_4<of::i8, of::i64>,
-      scatter_add_stages_5<of::i16, of::i32>,   scatter_add_stages_6<of::i16, of::i64>,
-      scatter_add_stages_7<of::i32, of::i32>,   scatter_add_stages_8<of::i32, of::i64>,
-      scatter_add_stages_9<of::i64, of::i32>,   scatter_add_stages_10<of::i64, of::i64>,
-      scatter_add_stages_11<of::f16, of::i32>,  scatter_add_stages_12<of::f16, of::i64>,
-      scatter_add_stages_11<of::bf16, of::i32>, scatter_add_stages_12<of::bf16, of::i64>,
-      scatter_add_stages_11<of::f32, of::i32>,  scatter_add_stages_12<of::f32, of::i64>,
-      scatter_add_stages_13<of::f64, of::i32>,  scatter_add_stages_14<of::f64, of::i64>};
+      scatter_add_stages<of::boolean, of::i32>, scatter_add_stages<of::boolean, of::i64>,
+      scatter_add_stages_2<of::u8, of::i32>,    scatter_add_stages_2<of::u8, of::i64>,
+      scatter_add_stages_2<of::i8, of::i32>,    scatter_add_stages_2<of::i8, of::i64>,
+      scatter_add_stages_3<of::i16, of::i32>,   scatter_add_stages_3<of::i16, of::i64>,
+      scatter_add_stages_4<of::i32, of::i32>,   scatter_add_stages_4<of::i32, of::i64>,
+      scatter_add_stages_5<of::i64, of::i32>,   scatter_add_stages_5<of::i64, of::i64>,
+      scatter_add_stages_6<of::f16, of::i32>,   scatter_add_stages_6<of::f16, of::i64>,
+      scatter_add_stages_6<of::bf16, of::i32>,  scatter_add_stages_6<of::bf16, of::i64>,
+      scatter_add_stages_6<of::f32, of::i32>,   scatter_add_stages_6<of::f32, of::i64>,
+      scatter_add_stages_7<of::f64, of::i32>,   scatter_add_stages_7<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 
