@@ -40,8 +40,8 @@ from opforge.lower.partition import (
     partition,
 )
 from opforge.lower.shape_function import Symbols, extract_shape_function
-from opforge.opt.dce import prune
-from opforge.opt.licm import hoist_block
+from opforge.opt.dce import eliminate_dead_code
+from opforge.opt.licm import hoist_uniform_code
 from opforge.opt.tail_merge import merge_tails
 from opforge.reduce import strategy, upcast
 from opforge.reduce.collisions import resolve_collisions
@@ -163,7 +163,7 @@ def _schedule(op: Op, host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         host = map_stages(host, split_reductions)
     host = map_stages(host, hoist_invariants)
     host = map_stages(host, bound_indices)
-    return prune(host)
+    return eliminate_dead_code(host)
 
 
 def _lower_for_cpu(host: ir.Block, *, has_upcasts: bool) -> ir.Block:
@@ -250,14 +250,14 @@ def plan_function(
     function: ir.Function, targets: Iterable[Target]
 ) -> Iterator[PointwisePlan]:
     inputs = function.inputs
-    prologue, hoisted = hoist_block(function.body, inputs.values())
+    prologue, hoisted = hoist_uniform_code(function.body, inputs.values())
     cost = block_cost(hoisted)
     for target in targets:
         body = hoisted
         if target in pointwise.SKIP_ABOVE:
             uniformity = Uniformity(body, inputs.values())
             body = predicate(body, uniformity, pointwise.SKIP_ABOVE[target])
-            body = prune(body)
+            body = eliminate_dead_code(body)
         read = set(ir.free_variables(body))
         calls = (s for s in ir.walk(body) if isinstance(s, ir.Invoke))
         masked = (call.op for call in calls if call.where is not ir.TRUE)

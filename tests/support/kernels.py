@@ -15,7 +15,7 @@ from opforge.ir.builtins import Target
 from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
 from opforge.ir.programs import Presence
-from opforge.opt.dce import prune
+from opforge.opt.dce import eliminate_dead_code
 from opforge.pipeline import plan_shaped
 from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
@@ -84,7 +84,10 @@ def meaning(program, arguments, steps=4000):
     """The results, FAILED, or None if the language does not say or it is too slow."""
     outcome = _outcome(program.body, arguments, steps)
     # A read that nothing uses may be dropped, and its check with it.
-    if outcome == FAILED and _outcome(prune(program.body), arguments, steps) != FAILED:
+    if (
+        outcome == FAILED
+        and _outcome(eliminate_dead_code(program.body), arguments, steps) != FAILED
+    ):
         return None
     return outcome
 

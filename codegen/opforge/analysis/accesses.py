@@ -9,7 +9,7 @@ from functools import cached_property
 from opforge import ir
 from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.ir.index_math import ZERO, add, in_range, less, passes, subtract
+from opforge.ir.index_math import ZERO, add, in_range, less, subtract, trip_count
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Range:
     stop: ir.Expr
 
     @property
-    def passes(self) -> ir.Expr:
-        return passes(self.start, self.stop)
+    def trip_count(self) -> ir.Expr:
+        return trip_count(self.start, self.stop)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +77,7 @@ def digits(
     divide: builtins.Builtin = builtins.FLOOR_DIVIDE,
     modulo: builtins.Builtin = builtins.MODULO,
 ) -> dict[ir.Var, ir.Expr]:
-    """The indices of a nest of loops, in the pass that has this number."""
+    """The indices of a nest of loops, in the iteration that has this number."""
     found = {}
     for loop in reversed(loops[1:]):
         size = subtract(loop.stop, loop.start)

@@ -3,17 +3,17 @@
 from opforge import ir
 from opforge.ir import builder as build
 
-_ASSUMED_PASSES = 8
+_ASSUMED_TRIP_COUNT = 8
 _ACCESS_COST = 3
 
 
-def block_cost(block: ir.Block, passes: int = _ASSUMED_PASSES) -> int:
+def block_cost(block: ir.Block, trip_count: int = _ASSUMED_TRIP_COUNT) -> int:
     total = build.cost(*block.yields)
     for statement in block.statements:
         if type(statement) is ir.Prefetch:
             continue  # It shares its address with a load, and nothing waits for it.
-        inner = sum(block_cost(part, passes) for part in ir.blocks(statement))
-        times = passes if isinstance(statement, ir.Loop | ir.For) else 1
+        inner = sum(block_cost(part, trip_count) for part in ir.blocks(statement))
+        times = trip_count if isinstance(statement, ir.Loop | ir.For) else 1
         total += build.cost(*ir.expressions(statement)) + times * inner
         total += _ACCESS_COST * isinstance(statement, ir.Access)
     return total

@@ -1,4 +1,4 @@
-"""Works out when two accesses to one tensor can meet in a cell."""
+"""Works out when two accesses to one tensor can meet in an element."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def shared_indices(
 
 
 def never_meet(algebra: Algebra, found: Sequence[Site]) -> bool:
-    """Whether no cell is reached twice by these accesses, in any order of events."""
+    """Whether no element is reached twice by these accesses, in any order of events."""
     for a, b in combinations_with_replacement(found, 2):
         loops = [
             step.statement for step in (*a.path, *b.path) if ranges(step.statement)

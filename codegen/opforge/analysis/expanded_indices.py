@@ -26,8 +26,8 @@ class Readers:
         def change(s: ir.Statement) -> list[ir.Statement]:
             if not isinstance(s, ir.Load) or s.var not in self.variables:
                 return [s]
-            cell = (place if each is self.index else each for each in s.subscripts)
-            return [replace(s, subscripts=tuple(cell))]
+            element = (place if each is self.index else each for each in s.subscripts)
+            return [replace(s, subscripts=tuple(element))]
 
         return ir.rewrite(body, change)
 

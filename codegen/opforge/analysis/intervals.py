@@ -162,7 +162,7 @@ class Static(_Intervals[int]):
             case ir.Loop(over=(start, stop, _)) as loop if var is loop.carried[0]:
                 return self._union((start, stop))
             case ir.Loop() | ir.For() as loop:
-                # One pass tells a counter from a value that takes in data.
+                # One iteration tells a counter from a value that takes in data.
                 first, later = ir.incoming(loop, var)
                 self._known[var] = self._hull([-_SMALL, _SMALL, *self.of(first)])
                 return self._union((var, later))
@@ -260,7 +260,7 @@ class OnHost(_Intervals[ir.Expr]):
     def _indices(
         self, start: Interval[ir.Expr] | None, stop: Interval[ir.Expr] | None
     ) -> Interval[ir.Expr] | None:
-        """A loop with no passes counts as one at zero."""
+        """A loop with no iterations counts as one at zero."""
         if not (start and stop):
             return None
         runs = self._apply(builtins.LESS, start.low, stop.high)

@@ -114,13 +114,13 @@ def _dense(guide: ir.LayoutGuide, free_layouts: frozenset[str]) -> tuple[ir.Var,
 
 
 def channel(
-    dependence: Dependence, stage: ir.Stage, cell: tuple[ir.Expr, ...]
+    dependence: Dependence, stage: ir.Stage, element: tuple[ir.Expr, ...]
 ) -> ir.Var | None:
     """An axis along which lanes would share the arithmetic of a sampled position."""
-    if not (sampled := list(filter(dependence.is_sampled, cell))):
+    if not (sampled := list(filter(dependence.is_sampled, element))):
         return None
     deciding = dependence.sources(*sampled)
-    free = (i for i in reversed(stage.indices) if i in cell and i not in deciding)
+    free = (i for i in reversed(stage.indices) if i in element and i not in deciding)
     return next(free, None)
 
 
@@ -177,7 +177,7 @@ def _rows(
 def _length(
     dependence: Dependence, stage: ir.Stage, loop: ir.For, data: list[Site]
 ) -> ir.Expr:
-    """A loop's passes. If data decides, a guess: the points share out what it walks."""
+    """A trip count. If data decides, a guess: the points share out what it walks."""
     if dependence.is_fixed(loop.index):
         return trip_counts.trip_count(loop.start, loop.stop)
     for buffer, axis in _moved(dependence, loop, data):

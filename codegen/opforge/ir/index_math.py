@@ -46,7 +46,7 @@ def product(factors: Iterable[ir.Expr]) -> ir.Expr:
 
 
 def number(digits: Iterable[ir.Expr], sizes: Iterable[ir.Expr]) -> ir.Expr:
-    """A cell's place in row-major order."""
+    """An element's place in row-major order."""
     found: ir.Expr = ZERO
     for digit, size in zip(digits, sizes, strict=True):
         found = add(multiply(found, size), digit)
@@ -78,7 +78,7 @@ def in_range(value: ir.Expr, start: ir.Expr, stop: ir.Expr) -> ir.Expr:
     return build.conjunction(reaches, less(value, stop))
 
 
-def passes(start: ir.Expr, stop: ir.Expr) -> ir.Expr:
+def trip_count(start: ir.Expr, stop: ir.Expr) -> ir.Expr:
     return larger(trip_counts.trip_count(start, stop), ZERO)
 
 

@@ -122,7 +122,7 @@ LEVELS = Builtin(
 BIN_CHUNKS = Builtin(
     "bin_chunks", 3, Domain.INTEGERS, lambda *_: 0, runtime_function("bin_chunks", 3)
 )
-"""The private copies to sum in, if any, given the terms, the cells and their bytes."""
+"""How many private copies to sum in, given the terms, the elements and their bytes."""
 
 
 def _binade(x: float) -> float:

@@ -182,7 +182,7 @@ class If:
 class Loop:
     """Runs `body` while `test` yields true. The body sees the test's variables.
 
-    `carried` start as `initial`, take what each pass yields, and outlive the loop.
+    `carried` start as `initial`, take what each iteration yields, and outlive the loop.
     """
 
     carried: tuple[Var, ...]
@@ -256,7 +256,7 @@ class Buffer:
     groups: tuple[Group | None, ...]
     slot: int = -1
     base: Buffer | None = None
-    """The tensor of which this is the leading corner, with shorter groups."""
+    """The tensor of which this is the leading subview, with shorter groups."""
     limit: Expr | None = None
     """For a table of positions: each is between zero and this."""
     is_read_only: bool = False
@@ -306,7 +306,7 @@ class Load:
 
 @_common
 class Store:
-    """Writes a cell, or with `combine` accumulates into it."""
+    """Writes an element, or with `combine` accumulates into it."""
 
     buffer: Buffer
     subscripts: tuple[Expr, ...]
@@ -315,11 +315,11 @@ class Store:
     span: Span | None = None
     where: Expr = TRUE
     is_safe: bool = False
-    """Whether the cell is in range even at a point that has failed a check."""
+    """Whether the element is in range even at a point that has failed a check."""
     spare: Const | Buffer | None = None
-    """The starting value that such a point leaves, where no earlier pass has."""
+    """The starting value that such a point leaves, where no earlier stage has."""
     collides: frozenset[Var] = frozenset()
-    """Indices of grids. Points that differ in one may accumulate into one cell."""
+    """Indices of grids. Points that differ in one may accumulate into one element."""
     is_atomic: bool = False
     is_watched: bool = False
     """Whether a NaN stored here makes the enclosing `Speculate` run again."""
@@ -350,7 +350,7 @@ class Order(Enum):
     SEQUENTIAL = auto()
     ANY = auto()
     LANES = auto()
-    """A schedule runs several passes at once, and `index` is that of the first."""
+    """A schedule runs several iterations at once, and `index` is that of the first."""
 
 
 class Specialization(Enum):
@@ -368,7 +368,7 @@ class For:
     """Runs `body` for each index from `start` up to `stop`, carrying as `Loop` does.
 
     With `combine` it is a reduction: the one carried value starts as the identity, and
-    is combined with what each pass yields.
+    is combined with what each iteration yields.
     """
 
     index: Var
@@ -540,7 +540,7 @@ class Routine:
 Access: TypeAlias = Load | Store
 Launch: TypeAlias = Stage | Invert | Routine
 Lowered: TypeAlias = Allocate | Prefetch | LookAhead | ForEachLane | Speculate
-"""The statements that only the passes in `target/` make."""
+"""The statements that only the iterations in `target/` make."""
 Statement: TypeAlias = (
     Let | Check | If | Loop | Invoke | Declare | For | Access | Launch | Lowered
 )

@@ -1,4 +1,4 @@
-"""Takes a row's independent reductions in one loop.
+"""Loop fusion: computes a row's independent reductions in one loop.
 
 Each loop waits for memory once, so a loop that fetches for two halves the waits. Every
 reduction keeps its own order, and so its bits.
@@ -36,7 +36,7 @@ def fuse_vector_loops(body: ir.Block) -> ir.Block:
         elif (partner := _partner(done, statement)) is None:
             done.append(statement)
         else:
-            done[partner] = _joined(done[partner], statement)
+            done[partner] = _fuse(done[partner], statement)
     return ir.Block(tuple(done), body.yields)
 
 
@@ -62,7 +62,7 @@ def _range(loop: ir.For) -> tuple[object, ...]:
 
 
 def _at_full_length(loop: ir.For, end: ir.Expr | None) -> ir.For:
-    """A reduction that may be left without passes skips its terms instead."""
+    """A reduction that may be left without iterations skips its terms instead."""
     match end:
         case ir.Select(runs, stop, none) if structural_key(none) == structural_key(
             loop.start
@@ -73,7 +73,7 @@ def _at_full_length(loop: ir.For, end: ir.Expr | None) -> ir.For:
     return loop
 
 
-def _joined(first: ir.Statement, second: ir.For) -> ir.For:
+def _fuse(first: ir.Statement, second: ir.For) -> ir.For:
     assert isinstance(first, ir.For)
     own, other = first.body, ir.substitute(second.body, {second.index: first.index})
     return replace(

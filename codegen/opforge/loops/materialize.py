@@ -13,7 +13,7 @@ from opforge.analysis.prover import Facts
 from opforge.analysis.symbolic_int import Algebra
 from opforge.ir import index_math as at
 from opforge.lower import partition
-from opforge.opt.slicing import computing
+from opforge.opt.slicing import slice_values
 from opforge.spec.dtypes import DType
 
 # About a division. Anything cheaper is quicker to compute than to load.
@@ -36,16 +36,17 @@ def materialize_subscripts(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block
             return [stage]
         return [
             *(at.declared(load.buffer) for _, load in tables.values()),
-            *together([evaluation for evaluation, _ in tables.values()]),
+            *fuse_launches([evaluation for evaluation, _ in tables.values()]),
             replace(
-                stage, body=_reading(stage.body, {v: t[1] for v, t in tables.items()})
+                stage,
+                body=_read_tables(stage.body, {v: t[1] for v, t in tables.items()}),
             ),
         ]
 
     return partition.map_stages(body, change)
 
 
-def together(evaluations: Sequence[ir.Stage]) -> list[ir.Stage]:
+def fuse_launches(evaluations: Sequence[ir.Stage]) -> list[ir.Stage]:
     """Stages of one axis each, as one launch."""
     if len(evaluations) < 2:
         return list(evaluations)
@@ -67,7 +68,7 @@ def _table(
             loop, entry = dependence.ranges[index], ir.Var(index.name, DType.i64)
         case _:
             return None
-    block = computing(steps, [subscript], {index: at.add(loop.start, entry)})
+    block = slice_values(steps, [subscript], {index: at.add(loop.start, entry)})
     if block_cost(block) < _WORTHWHILE:
         return None
 
@@ -81,7 +82,7 @@ def _table(
         at.in_range(index, loop.start, loop.stop),
     )
     fits = facts.proves(at.in_range(subscript, at.ZERO, size))
-    count, limit = at.passes(loop.start, loop.stop), at.subtract(size, at.ONE)
+    count, limit = at.trip_count(loop.start, loop.stop), at.subtract(size, at.ONE)
     name = f"{site.access.buffer.name}_at_{index.name}"
     table = at.scratch(name, DType.i64, [count], limit if fits else None).buffer
     stored = (*block.statements, ir.Store(table, (entry,), block.yields[0]))
@@ -93,7 +94,7 @@ def _table(
     return ir.Stage((entry,), (count,), ir.Block(stored)), load
 
 
-def _reading(body: ir.Block, loads: dict[ir.Var, ir.Load]) -> ir.Block:
+def _read_tables(body: ir.Block, loads: dict[ir.Var, ir.Load]) -> ir.Block:
     def change(statement: ir.Statement) -> list[ir.Statement]:
         return [
             statement,

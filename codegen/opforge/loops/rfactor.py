@@ -1,4 +1,4 @@
-"""Lets many threads share the long reductions of a few points.
+"""Splits the long reductions of a few points into partial ones, for many threads.
 
 The stage gains an axis of chunks, and runs once for each reduction: it leaves its
 partial results, which a small stage combines in order. A last run does the stores. With
@@ -19,8 +19,8 @@ from opforge.ir.index_math import ONE, ZERO
 from opforge.ir.intrinsics import CHUNKS
 from opforge.spec.dtypes import DType
 
-# A chunk of a row is a multiple of this many passes, so each starts as aligned as the
-# first.
+# A chunk of a row is a multiple of this many iterations, so each starts as aligned as
+# the first.
 _STEP = 64
 
 
@@ -38,11 +38,11 @@ def split_reductions(stage: ir.Stage) -> list[ir.Statement]:
     assert stage.schedule
     if not reductions or not stage.schedule.is_shareable:
         return [stage]
-    return _Split(stage, stage.schedule, loops, reductions).statements()
+    return _RFactor(stage, stage.schedule, loops, reductions).statements()
 
 
 @dataclass
-class _Split:
+class _RFactor:
     stage: ir.Stage
     schedule: ir.Schedule
     loops: list[ir.For]
@@ -108,8 +108,10 @@ class _Split:
         """The chunk's share of a loop, which is empty unless it runs in this phase."""
         unit = at.integer(_STEP) if loop.index in self.schedule.row_loops else ONE
         step = at.multiply(self.chunks, unit)
-        passes = at.add(at.passes(loop.start, loop.stop), at.subtract(step, ONE))
-        steps = build.call(builtins.FLOOR_DIVIDE, passes, step)
+        rounded_up = at.add(
+            at.trip_count(loop.start, loop.stop), at.subtract(step, ONE)
+        )
+        steps = build.call(builtins.FLOOR_DIVIDE, rounded_up, step)
         share, start, stop = (
             ir.Var(name, DType.i64) for name in ("share", "start", "stop")
         )
@@ -117,8 +119,8 @@ class _Split:
         last = at.smaller(at.add(start, share), loop.stop)
         if not at.is_number(loop.start, 0):
             # The loop may end near the highest i64, so nothing may pass its end.
-            first = at.smaller(first, at.passes(loop.start, loop.stop))
-            last = at.add(start, at.smaller(share, at.passes(start, loop.stop)))
+            first = at.smaller(first, at.trip_count(loop.start, loop.stop))
+            last = at.add(start, at.smaller(share, at.trip_count(start, loop.stop)))
         return [
             ir.Let(share, build.select(runs, at.multiply(steps, unit), ZERO)),
             ir.Let(start, at.add(loop.start, first)),

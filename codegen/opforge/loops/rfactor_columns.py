@@ -1,4 +1,4 @@
-"""Sums columns in the pass that works on the rows, as a norm's backward does.
+"""Sums columns in the stage that works on the rows, as a norm's backward does.
 
 A gather would read every row again. Instead a point takes a strip of rows in turn, and
 adds their terms into a row of its own, which stays in the cache. A second stage adds
@@ -35,7 +35,7 @@ def split_column_sums(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block | No
     def change(stage: ir.Stage) -> list[ir.Statement]:
         if stage not in chosen:
             return [stage]
-        return _stripped(algebra, fuse.group_reductions(stage, body))
+        return _split_into_strips(algebra, fuse.group_reductions(stage, body))
 
     return partition.map_stages(body, change)
 
@@ -45,7 +45,7 @@ def _suits(stage: ir.Stage) -> bool:
     return bool(colliding) and colliding <= column_sums(stage.body).keys()
 
 
-def _stripped(algebra: Algebra, stage: ir.Stage) -> list[ir.Statement]:
+def _split_into_strips(algebra: Algebra, stage: ir.Stage) -> list[ir.Statement]:
     sums, host = column_sums(stage.body), build.Builder()
     others = ir.rewrite(stage.body, lambda s: [] if s in sums else [s])
     alone = choose_schedule(algebra, replace(stage, body=others), frozenset())
@@ -64,15 +64,15 @@ def _stripped(algebra: Algebra, stage: ir.Stage) -> list[ir.Statement]:
     for store, loop in sums.items():
         name, dtype, (size,) = store.buffer.name, store.buffer.type, store.buffer.shape
         host.emit(declared := at.scratch(f"{name}_strips", dtype, [count, size]))
-        parts, cell = declared.buffer, ir.Var(loop.index.name, DType.i64)
+        parts, element = declared.buffer, ir.Var(loop.index.name, DType.i64)
         added[store] = ir.Store(parts, (strip, loop.index), store.value, builtins.ADD)
-        # Lanes are dealt out as in the loop that adds, so a cell keeps to one thread.
-        cleared = ir.Store(parts, (strip, cell), build.constant(0, dtype))
-        ahead.append(ir.For(cell, ZERO, size, ir.Block((cleared,)), ir.Order.ANY))
+        # Lanes are dealt out as in the loop that adds, so an element has one thread.
+        cleared = ir.Store(parts, (strip, element), build.constant(0, dtype))
+        ahead.append(ir.For(element, ZERO, size, ir.Block((cleared,)), ir.Order.ANY))
         if loop.index in lanes:
-            lanes.add(cell)
+            lanes.add(element)
             private.append(parts)
-        merges.append(_merging(store.buffer, parts))
+        merges.append(_merge_stage(store.buffer, parts))
 
     place = (ir.Let(*pair) for pair in digits(row, ranges(stage)).items())
     work = ir.rewrite(stage.body, lambda s: [added.get(s, s)]).statements
@@ -89,11 +89,11 @@ def _stripped(algebra: Algebra, stage: ir.Stage) -> list[ir.Statement]:
     return [*host.statements, summing, *merges]
 
 
-def _merging(buffer: ir.Buffer, parts: ir.Buffer) -> ir.Stage:
-    strip, cell = ir.Var("strip", DType.i64), ir.Var("cell", DType.i64)
+def _merge_stage(buffer: ir.Buffer, parts: ir.Buffer) -> ir.Stage:
+    strip, element = ir.Var("strip", DType.i64), ir.Var("cell", DType.i64)
     part, total = ir.Var("part", parts.type), ir.Var("total", parts.type)
-    body = ir.Block((ir.Load(part, parts, (strip, cell)),), (part,))
+    body = ir.Block((ir.Load(part, parts, (strip, element)),), (part,))
     loop = ir.For(strip, ZERO, parts.shape[0], body, ir.Order.ANY, (total,))
     loop = replace(loop, initial=(build.constant(0, parts.type),), combine=builtins.ADD)
-    added = ir.Store(buffer, (cell,), total, builtins.ADD, is_safe=True)
-    return ir.Stage((cell,), buffer.shape, ir.Block((loop, added)))
+    added = ir.Store(buffer, (element,), total, builtins.ADD, is_safe=True)
+    return ir.Stage((element,), buffer.shape, ir.Block((loop, added)))

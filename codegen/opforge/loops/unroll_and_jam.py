@@ -1,4 +1,4 @@
-"""Runs a few values of one index side by side, so that they share their other work.
+"""Unroll and jam: runs a few values of one index side by side, to share their work.
 
 On the CPU, working out where each lane of a gather reads costs more than the reading.
 An axis that plays no part in it, such as an image's channels, can spread that cost.

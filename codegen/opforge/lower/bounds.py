@@ -89,7 +89,7 @@ def _statement(statement: ir.Statement, known: _Known) -> list[ir.Statement]:
 
 
 def _loop(loop: ir.For, known: _Known) -> list[ir.Statement]:
-    """Where the index is itself a subscript, checks its ends instead of every pass."""
+    """Where the index is itself a subscript, checks only its first and last value."""
     inside = known.inside(loop, 0)
     ahead: list[ir.Statement] = []
     for access in loop.body.statements:

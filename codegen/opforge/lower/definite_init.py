@@ -1,7 +1,7 @@
-"""Shows that every cell of a new tensor gets a value.
+"""Definite initialization: shows that every element of a new tensor gets a value.
 
-Stores stay in range. So if some are sure to run, never meet in a cell, and are as many
-as the tensor has cells, they fill it.
+Stores stay in range. So if some are sure to run, never meet in an element, and are as
+many as the tensor has elements, they fill it.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ class Coverage:
     accumulations: bool = False
     """Whether they count as stores."""
     is_strict: bool = True
-    """Whether to allow for two negative extents, whose product counts no passes."""
+    """Whether to allow for two negative extents, whose product counts no iterations."""
     flags: Mapping[Polynomial, bool] = field(default_factory=dict)
     """The conditions that have been taken to go one way for the whole call."""
 
@@ -121,13 +121,13 @@ class Coverage:
         )
 
     def _fill(self, certain: list[Site]) -> bool:
-        cells = math.prod(map(self.algebra.value, self.buffer.shape), start=_ONE)
-        if self.flags and not cells.terms:
+        elements = math.prod(map(self.algebra.value, self.buffer.shape), start=_ONE)
+        if self.flags and not elements.terms:
             return True
         found = [site for site in certain if self._is_countable(site)]
         for first in range(len(found)):
             chosen: list[Site] = []
-            missing = cells
+            missing = elements
             for site in found[first:]:
                 if never_meet(self.algebra, [*chosen, site]):
                     chosen.append(site)
@@ -208,7 +208,7 @@ class Coverage:
                     yield site
 
     def _are_alike(self, facts: Facts, a: Site, b: Site) -> bool:
-        """Whether two stores reach the same cells, though each has loops of its own."""
+        """Whether two stores reach the same elements, each in loops of its own."""
         if len(a.ranges) != len(b.ranges):
             return False
         value, renamed = self.algebra.value, {}

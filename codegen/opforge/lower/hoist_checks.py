@@ -1,4 +1,4 @@
-"""Makes a kernel's checks a pass of their own, ahead of any write."""
+"""Makes a kernel's checks stages of their own, ahead of any write."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from opforge.analysis.accesses import loads
 from opforge.ir import builder as build
 from opforge.ir.index_math import when
 from opforge.lower import partition
-from opforge.opt.dce import prune
+from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone, without
 from opforge.spec.dtypes import DType
 
@@ -19,7 +19,9 @@ def hoist_checks(body: ir.Block) -> ir.Block | None:
     checks = ir.Block(
         without(body.statements, ir.Store, ir.Declare, ir.Invert, ir.Routine)
     )
-    checks = prune(partition.map_stages(checks, partition.drop_unused_axes))
+    checks = eliminate_dead_code(
+        partition.map_stages(checks, partition.drop_unused_axes)
+    )
     if not all(load.buffer.is_read_only for load in loads(*checks.statements)):
         return None
     first = when(build.negation(_IS_FRESH), *clone(checks, {}).statements)

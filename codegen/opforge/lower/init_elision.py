@@ -1,4 +1,4 @@
-"""Spares the pass that gives a tensor its starting value, or leaves it to torch."""
+"""Elides the stage that gives a tensor its starting value, or leaves it to torch."""
 
 from __future__ import annotations
 
@@ -33,17 +33,20 @@ class Fill:
         if not isinstance(stage, ir.Stage):
             return None
         match stage.body.statements:
-            case [ir.Store(buffer, cell, value, None)] if Dependence(stage).is_host(
+            case [ir.Store(buffer, element, value, None)] if Dependence(stage).is_host(
                 value
             ):
                 fill = Fill(buffer, value)
-            case [ir.Load(var, source, read), ir.Store(buffer, cell, value, None)] if (
-                value is var and read == cell and source.is_read_only
+            case [
+                ir.Load(var, source, read),
+                ir.Store(buffer, element, value, None),
+            ] if (
+                value is var and read == element and source.is_read_only
             ):
                 fill = Fill(buffer, source)
             case _:
                 return None
-        is_whole = (cell, stage.extents) == (stage.indices, buffer.shape)
+        is_whole = (element, stage.extents) == (stage.indices, buffer.shape)
         return fill if is_whole and not buffer.base else None
 
 
@@ -62,7 +65,7 @@ def delegate_fill(stage: ir.Stage) -> list[ir.Statement]:
 def fuse_fills(
     body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr]
 ) -> ir.Block:
-    """Folds a fill into the tensor's next stage, if that writes each cell once."""
+    """Folds a fill into the tensor's next stage, if that writes each element once."""
     algebra, statements = Algebra.of(body, sizes, wraps=True), list(body.statements)
     for stage in body.statements:
         if stage not in statements or not (fill := Fill.of(stage)):
@@ -70,14 +73,14 @@ def fuse_fills(
         later = statements[statements.index(stage) + 1 :]
         user = next((s for s in later if _uses(s, fill.buffer)), None)
         if isinstance(user, ir.Stage) and _can_absorb(algebra, checked, fill, user):
-            inner = ir.rewrite(user.body, partial(_started, fill=fill))
+            inner = ir.rewrite(user.body, partial(_fold_start, fill=fill))
             statements[statements.index(user)] = replace(user, body=inner)
             statements.remove(stage)
     return ir.Block(tuple(statements))
 
 
 def skip_overwritten_fills(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
-    """Skips a fill in a call whose sizes make the next stage store into every cell."""
+    """Skips a fill in a call whose sizes make the next stage write every element."""
     statements = list(body.statements)
     for filling in body.statements:
         match list(ir.within(filling)):
@@ -91,7 +94,7 @@ def skip_overwritten_fills(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block
         user = next((s for s in later if _uses(s, fill.buffer)), None)
         if not isinstance(user, ir.Stage) or not _can_stand_in(fill, user):
             continue
-        if count := _cells_stored(Algebra.of(body, sizes, wraps=True), fill, user):
+        if count := _elements_stored(Algebra.of(body, sizes, wraps=True), fill, user):
             has_gaps = at.less(count, at.product(fill.buffer.shape))
             inner = ir.rewrite(user.body, partial(_with_spare, fill=fill))
             place = statements.index(user)
@@ -111,7 +114,7 @@ def _can_stand_in(fill: Fill, stage: ir.Stage) -> bool:
     )
 
 
-def _cells_stored(algebra: Algebra, fill: Fill, stage: ir.Stage) -> ir.Expr | None:
+def _elements_stored(algebra: Algebra, fill: Fill, stage: ir.Stage) -> ir.Expr | None:
     """How many different ones, if the host can tell."""
     every = sites(ir.Block((stage,)))
     own = [site for site in every if site.access.buffer is fill.buffer]
@@ -122,7 +125,9 @@ def _cells_stored(algebra: Algebra, fill: Fill, stage: ir.Stage) -> ir.Expr | No
         runs = at.every(
             c for step in branches for c in entered(step.statement, step.side)
         )
-        count = build.select(runs, at.product(r.passes for r in site.ranges), at.ZERO)
+        count = build.select(
+            runs, at.product(r.trip_count for r in site.ranges), at.ZERO
+        )
         if not is_host(count):
             return None
         total = at.add(total, count)
@@ -161,15 +166,15 @@ def _can_absorb(
     )
 
 
-def _started(statement: ir.Statement, fill: Fill) -> list[ir.Statement]:
+def _fold_start(statement: ir.Statement, fill: Fill) -> list[ir.Statement]:
     match statement:
-        case ir.Store(buffer, cell, value, combine) if (
+        case ir.Store(buffer, element, value, combine) if (
             combine and buffer is fill.buffer
         ):
             first, ahead = fill.value, []
             if isinstance(first, ir.Buffer):
                 ahead = [
-                    ir.Load(ir.Var(f"{first.name}_value", first.type), first, cell)
+                    ir.Load(ir.Var(f"{first.name}_value", first.type), first, element)
                 ]
                 first = ahead[0].var
             total = build.call(combine, first, value)

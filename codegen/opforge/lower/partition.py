@@ -12,15 +12,17 @@ from opforge.ir import builder as build
 from opforge.ir import trip_counts
 from opforge.ir.index_math import ZERO, add, every, less, scratch, when
 from opforge.lower import dynamic_shapes
-from opforge.opt.dce import prune
-from opforge.opt.licm import hoist_block
+from opforge.opt.dce import eliminate_dead_code
+from opforge.opt.licm import hoist_uniform_code
 from opforge.opt.slicing import clone
 from opforge.spec.dtypes import DType
 
 
 def partition(body: ir.Block) -> ir.Block:
-    started = ir.rewrite(ir.Block(tuple(map(_unordered, body.statements))), _with_start)
-    divided = _Division(dynamic_shapes.behind_sizes(started)).block(started)
+    started = ir.rewrite(
+        ir.Block(tuple(map(_reorder_scatter, body.statements))), _expand_initializer
+    )
+    divided = _Partitioner(dynamic_shapes.behind_sizes(started)).block(started)
     assert divided is not None
     return map_stages(map_stages(divided, hoist_invariants), _collapse_grids)
 
@@ -44,7 +46,7 @@ def map_stages(
 
 def hoist_invariants(stage: ir.Stage) -> list[ir.Statement]:
     """A stage after the work that the host can do for it."""
-    prologue, body = hoist_block(stage.body, stage.indices)
+    prologue, body = hoist_uniform_code(stage.body, stage.indices)
     statements = list(prologue.statements)
     if body.statements:
         statements.append(replace(stage, body=body))
@@ -55,7 +57,7 @@ def hoist_invariants(stage: ir.Stage) -> list[ir.Statement]:
 
 def drop_unused_axes(stage: ir.Stage) -> list[ir.Statement]:
     """A stage that only checks need not run along the axes that its checks ignore."""
-    body = prune(stage.body)
+    body = eliminate_dead_code(stage.body)
     if not body.statements:
         return []
     if stores(*body.statements):
@@ -95,17 +97,17 @@ def _collapse_grids(stage: ir.Stage) -> list[ir.Statement]:
 
 
 def fill_stage(buffer: ir.Buffer, start: ir.Expr | ir.Buffer) -> ir.Stage:
-    cell = tuple(ir.Var("cell", DType.i64) for _ in buffer.shape)
+    element = tuple(ir.Var("cell", DType.i64) for _ in buffer.shape)
     statements: list[ir.Statement] = []
     if isinstance(start, ir.Buffer):
         loaded = ir.Var(f"{start.name}_value", start.type)
-        statements.append(ir.Load(loaded, start, cell))
+        statements.append(ir.Load(loaded, start, element))
         start = build.cast(loaded, buffer.type)
-    statements.append(ir.Store(buffer, cell, start))
-    return ir.Stage(cell, buffer.shape, ir.Block(tuple(statements)))
+    statements.append(ir.Store(buffer, element, start))
+    return ir.Stage(element, buffer.shape, ir.Block(tuple(statements)))
 
 
-def _with_start(statement: ir.Statement) -> list[ir.Statement]:
+def _expand_initializer(statement: ir.Statement) -> list[ir.Statement]:
     if isinstance(statement, ir.Declare) and statement.start is not None:
         return [
             replace(statement, start=None),
@@ -114,15 +116,15 @@ def _with_start(statement: ir.Statement) -> list[ir.Statement]:
     return [statement]
 
 
-def _unordered(loop: ir.Statement) -> ir.Statement:
+def _reorder_scatter(loop: ir.Statement) -> ir.Statement:
     """A `range` that only scatters is a grid, but for the order of its sums."""
     if not isinstance(loop, ir.For) or loop.carried or loop.order is ir.Order.ANY:
         return loop
     ways = {(store.buffer.root, store.combine) for store in stores(loop)}
     written = {root for root, combine in ways if combine}
     is_read = any(load.buffer.root in written for load in loads(loop))
-    cells = (subscript for store in stores(loop) for subscript in store.subscripts)
-    scatters = Dependence(ir.Stage((), (), ir.Block((loop,)))).is_data(*cells)
+    elements = (subscript for store in stores(loop) for subscript in store.subscripts)
+    scatters = Dependence(ir.Stage((), (), ir.Block((loop,)))).is_data(*elements)
     is_free = scatters and len(written) == len(ways) and not is_read
     return replace(loop, order=ir.Order.ANY) if is_free else loop
 
@@ -133,12 +135,12 @@ def _is_grid(statement: ir.Statement) -> bool:
     )
 
 
-class _Division:
+class _Partitioner:
     """A value that one stage computes for another travels in a 0-d tensor."""
 
     def __init__(self, fetched: set[ir.Var]) -> None:
         self._fetched = fetched
-        self._cells: dict[ir.Var, ir.Buffer] = {}
+        self._scalars: dict[ir.Var, ir.Buffer] = {}
 
     def block(self, block: ir.Block) -> ir.Block | None:
         """None if the host cannot know what the block yields."""
@@ -160,11 +162,11 @@ class _Division:
                 continue
             pending.append(statement)
             for var in ir.defined(statement):
-                self._cells[var] = scratch(var.name, var.type, ()).buffer
+                self._scalars[var] = scratch(var.name, var.type, ()).buffer
             fetched = [var for var in ir.defined(statement) if var in self._fetched]
             if _is_grid(statement) or fetched:
                 launch(position + 1)
-            done += [ir.Load(var, self._cells.pop(var), ()) for var in fetched]
+            done += [ir.Load(var, self._scalars.pop(var), ()) for var in fetched]
         launch(len(block.statements))
         return (
             None
@@ -173,7 +175,7 @@ class _Division:
         )
 
     def _is_data(self, *values: ir.Expr) -> bool:
-        return not self._cells.keys().isdisjoint(ir.variables(*values))
+        return not self._scalars.keys().isdisjoint(ir.variables(*values))
 
     def _on_host(self, statement: ir.Statement) -> ir.Statement | None:
         """The statement as the host runs it, if it does."""
@@ -200,12 +202,12 @@ class _Division:
             if isinstance(part[0], ir.Stage)
             else ir.Stage((), (), ir.Block(tuple(part)))
         )
-        taken = [var for var in ir.free_variables(stage.body) if var in self._cells]
+        taken = [var for var in ir.free_variables(stage.body) if var in self._scalars]
         given = [var for s in part for var in ir.defined(s) if var in later]
         statements = (
-            *(ir.Load(var, self._cells[var], ()) for var in taken),
+            *(ir.Load(var, self._scalars[var], ()) for var in taken),
             *stage.body.statements,
-            *(ir.Store(self._cells[var], (), var) for var in given),
+            *(ir.Store(self._scalars[var], (), var) for var in given),
         )
-        made = (ir.Declare(self._cells[var], ()) for var in given)
+        made = (ir.Declare(self._scalars[var], ()) for var in given)
         return [*made, replace(stage, body=clone(ir.Block(statements), {}))]

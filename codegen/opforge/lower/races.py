@@ -1,4 +1,4 @@
-"""Finds the stores that points of a grid may aim at one cell, and refuses a race."""
+"""Finds the stores that points of a grid may aim at one element, and refuses a race."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from opforge.ir import builtins
 from opforge.ir.intrinsics import CONCRETE, UNLESS_SYMBOLIC
 from opforge.ir.trip_counts import TRIP_COUNT
 from opforge.lower import bounds, dynamic_shapes
-from opforge.opt.dce import prune
+from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import without
 from opforge.spec.dtypes import DType
 
@@ -46,7 +46,9 @@ def extract_shape_function(host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block
         return [] if is_scratch else [statement]
 
     body = ir.rewrite(ir.Block(without(host.statements, ir.Stage)), kept)
-    body = prune(bounds.insert_bounds_checks(dynamic_shapes.drop_fetches(body), sizes))
+    body = eliminate_dead_code(
+        bounds.insert_bounds_checks(dynamic_shapes.drop_fetches(body), sizes)
+    )
     return ir.rewrite(ir.map_expressions(body, _expr), _statement)
 
 

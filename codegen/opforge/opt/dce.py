@@ -1,4 +1,4 @@
-"""Removes what no result, store or check depends on."""
+"""Dead code elimination: removes what no result, store or check depends on."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from opforge import ir
 from opforge.ir import builder as build
 
 
-def prune(block: ir.Block) -> ir.Block:
-    return _without_copies(_block(block, [True] * len(block.yields), set()))
+def eliminate_dead_code(block: ir.Block) -> ir.Block:
+    return _propagate_copies(_block(block, [True] * len(block.yields), set()))
 
 
-def _without_copies(block: ir.Block) -> ir.Block:
+def _propagate_copies(block: ir.Block) -> ir.Block:
     """Drops the variables that only rename a value, which would clutter the output."""
     copies: dict[ir.Var, ir.Expr] = {}
 

@@ -11,24 +11,28 @@ from itertools import compress
 
 from opforge import ir
 from opforge.analysis.uniformity import Uniformity
-from opforge.opt.dce import prune
+from opforge.opt.dce import eliminate_dead_code
 
 
-def hoist_block(block: ir.Block, inputs: Iterable[ir.Var]) -> tuple[ir.Block, ir.Block]:
+def hoist_uniform_code(
+    block: ir.Block, inputs: Iterable[ir.Var]
+) -> tuple[ir.Block, ir.Block]:
     """The prologue, and the body that reads its variables and the host's others."""
-    body = prune(block)
+    body = eliminate_dead_code(block)
     varying = {*inputs, *(s.var for s in ir.walk(body) if isinstance(s, ir.Load))}
     uniformity = _on_host(body, varying)
     given = set(ir.free_variables(body)) - varying
-    speculation = _Speculation(_uniform_part(body, uniformity), given)
+    speculation = _Hoister(_uniform_part(body, uniformity), given)
     rest = [
         _varying_part(statement, uniformity, is_top=True)
         for statement in body.statements
     ]
-    body = prune(ir.Block(tuple(filter(None, rest)), body.yields))
+    body = eliminate_dead_code(ir.Block(tuple(filter(None, rest)), body.yields))
     body = speculation.block(body)
     captured = [var for var in ir.free_variables(body) if var in speculation.hoisted]
-    prologue = prune(ir.Block(tuple(speculation.prologue), tuple(captured)))
+    prologue = eliminate_dead_code(
+        ir.Block(tuple(speculation.prologue), tuple(captured))
+    )
     pairs = zip(captured, prologue.yields, strict=True)
     renamed = {var: value for var, value in pairs if value is not var}
     return ir.Block(prologue.statements), ir.substitute(body, renamed)
@@ -99,7 +103,7 @@ def _varying_part(
     return _slice(statement, keep, part)
 
 
-class _Speculation:
+class _Hoister:
     """Moves to the prologue each expression, at any depth, that reads only from it."""
 
     def __init__(self, prologue: list[ir.Statement], given: set[ir.Var]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from opforge import ir
 from opforge.analysis.accesses import Step, stores
-from opforge.opt.dce import prune
+from opforge.opt.dce import eliminate_dead_code
 
 
 def clone(block: ir.Block, values: Mapping[ir.Var, ir.Expr]) -> ir.Block:
@@ -43,7 +43,7 @@ def without(
     return ir.rewrite(block, lambda s: [] if isinstance(s, kinds) else [s]).statements
 
 
-def computing(
+def slice_values(
     steps: Sequence[Step], results: Sequence[ir.Expr], indices: Mapping[ir.Var, ir.Expr]
 ) -> ir.Block:
     """The code that yields `results` for given indices, inside the first of `steps`.
@@ -53,10 +53,10 @@ def computing(
     """
     before = (statement for step in steps[1:] for statement in step.before)
     block = ir.Block(without(before, ir.Store, ir.Check), tuple(results))
-    return clone(prune(block), indices)
+    return clone(eliminate_dead_code(block), indices)
 
 
-def invariant(
+def split_invariant(
     body: ir.Block, *indices: ir.Var
 ) -> tuple[tuple[ir.Statement, ...], tuple[ir.Statement, ...]]:
     """The statements that can run once for all values of some indices, and the rest."""

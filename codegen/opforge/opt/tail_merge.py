@@ -1,7 +1,8 @@
-"""Makes one of the loads and costly calls that both sides of a branch have.
+"""Tail merging: when both branches call `exp`, selects the argument and calls it once.
 
 Lanes that part ways would otherwise pay for both. The operand is chosen instead of the
-result, so each element gets the bits that its own side would give.
+result, so each element gets the bits that its own side would give. A load that both
+sides start with is likewise made once.
 """
 
 from __future__ import annotations
@@ -39,7 +40,9 @@ def merge_tails(stage: ir.Stage) -> list[ir.Statement]:
     if not any(_costly(b.then) & _costly(b.otherwise) for b in branches):
         return [stage]
     body = anf.flatten(stage.body)
-    pairing = _Pairing({s.var: s.value for s in ir.walk(body) if isinstance(s, ir.Let)})
+    pairing = _TailMerger(
+        {s.var: s.value for s in ir.walk(body) if isinstance(s, ir.Let)}
+    )
     body = number_values(ir.rewrite(body, pairing.flattened))
     return [replace(stage, body=anf.inline_temporaries(body))]
 
@@ -49,7 +52,7 @@ def _common_loads(branch: ir.Statement) -> list[ir.Load]:
     if not isinstance(branch, ir.If):
         return []
     ours, theirs = map(_first_loads, ir.blocks(branch))
-    return [load for cell, load in ours.items() if cell in theirs]
+    return [load for element, load in ours.items() if element in theirs]
 
 
 def _first_loads(side: ir.Block) -> dict[Hashable, ir.Load]:
@@ -76,7 +79,7 @@ def _slow_calls(side: ir.Block) -> list[tuple[ir.Let, ir.Call]]:
     ]
 
 
-class _Pairing:
+class _TailMerger:
     def __init__(self, values: dict[ir.Var, ir.Expr]) -> None:
         self._values = values
 

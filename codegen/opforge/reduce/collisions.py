@@ -1,8 +1,8 @@
 """Decides what becomes of each accumulation whose points collide.
 
 It becomes a gather if its subscripts can be inverted. Otherwise it is marked, and left
-to `rfactor_columns` or `strategy`. So it is on the CPU if a cell would have to search
-for its terms: adding them in order is several times faster there.
+to `rfactor_columns` or `strategy`. So it is on the CPU if an element would have to
+search for its terms: adding them in order is several times faster there.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def resolve_collisions(
             gather = (
                 None
                 if is_for_strips
-                else scatter_to_gather.gather(algebra, stage, accesses)
+                else scatter_to_gather.convert_to_gather(algebra, stage, accesses)
             )
             if gather and (may_search or not gather.searches):
                 gathered.append(gather)
@@ -47,7 +47,7 @@ def resolve_collisions(
         taken.extend(gathered)
         return [
             *(statement for gather in gathered for statement in gather.ahead),
-            scatter_to_gather.rest(_marked(stage, found), gathered),
+            scatter_to_gather.remove_gathered(_mark_collisions(stage, found), gathered),
             *(gather.stage for gather in gathered),
         ]
 
@@ -57,7 +57,7 @@ def resolve_collisions(
     return {Target.SIMD: on_cpu, Target.CUDA: on_gpu}
 
 
-def _marked(stage: ir.Stage, found: list[Collision]) -> ir.Stage:
+def _mark_collisions(stage: ir.Stage, found: list[Collision]) -> ir.Stage:
     def mark(statement: ir.Statement) -> list[ir.Statement]:
         own = [c for c in found if statement in (c.store.access, c.other.access)]
         if not own or not isinstance(statement, ir.Store):

@@ -1,7 +1,8 @@
 """Notices at the call that an index tensor is expanded, and so picks whole rows.
 
 An axis is run as two loops, whose indices add up to its own. The index tensor is read
-at the first. If its stride is zero the second takes every pass, and else the first.
+at the first. If its stride is zero the second takes every iteration, and else the
+first.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ class Expansion(Readers):
     row: ir.Var
 
     def loops(self, start: ir.Expr, stop: ir.Expr) -> tuple[Range, Range]:
-        """In place of a loop that has at least one pass."""
+        """In place of a loop that has at least one iteration."""
         last = build.select(self.is_expanded, at.add(start, at.ONE), stop)
         length = build.select(self.is_expanded, at.subtract(stop, start), at.ONE)
         return Range(self.keys, start, last), Range(self.row, at.ZERO, length)

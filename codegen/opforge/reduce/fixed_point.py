@@ -1,9 +1,9 @@
 """Sums floats at any addresses as integers, whose order does not matter.
 
-A first pass finds the largest term of each cell. A second scales each term by that
-cell's power of two, rounds it, and adds it atomically. A term keeps 30 bits below the
-largest in f32 and 60 in f64, and a cell has room for 2**32 terms. Where the largest is
-infinite, the integer counts the infinities of each sign instead.
+A first stage finds the largest term of each element. A second scales each term by that
+element's power of two, rounds it, and adds it atomically. A term keeps 30 bits below
+the largest in f32 and 60 in f64, and an element has room for 2**32 terms. Where the
+largest is infinite, the integer counts the infinities of each sign instead.
 
 Atomics are bound by the pieces of memory that they touch. So where the terms along an
 axis, such as the channels, share their other subscripts, the tables have it last.
@@ -43,9 +43,9 @@ class FixedPoint:
 
     @staticmethod
     def of(stage: ir.Stage, store: ir.Store) -> FixedPoint:
-        buffer, cell = store.buffer, store.subscripts
-        index = channel(Dependence(stage), stage, cell)
-        last = cell.index(index) if index else len(cell) - 1
+        buffer, element = store.buffer, store.subscripts
+        index = channel(Dependence(stage), stage, element)
+        last = element.index(index) if index else len(element) - 1
 
         def table(part: str, dtype: DType) -> ir.Buffer:
             shape = _moved(buffer.shape, last)
@@ -64,8 +64,8 @@ class FixedPoint:
         return replace(store, buffer=self.peaks, value=size, combine=PEAK)
 
     def _into_tables(self, store: ir.Store) -> ir.Store:
-        cell = _moved(store.subscripts, self.last)
-        return replace(store, subscripts=cell, collides=frozenset(), is_atomic=True)
+        element = _moved(store.subscripts, self.last)
+        return replace(store, subscripts=element, collides=frozenset(), is_atomic=True)
 
     def adding(self, store: ir.Store) -> list[ir.Statement]:
         builder, peak = build.Builder(), ir.Var("peak", self.buffer.type)
@@ -92,8 +92,8 @@ class FixedPoint:
 
     def finishing(self) -> ir.Stage:
         dtype, builder = self.buffer.type, build.Builder()
-        cell = tuple(ir.Var("cell", DType.i64) for _ in self.buffer.shape)
-        entry = _moved(cell, self.last)
+        element = tuple(ir.Var("cell", DType.i64) for _ in self.buffer.shape)
+        entry = _moved(element, self.last)
         peak, sums = ir.Var("peak", dtype), [
             ir.Var("sum", DType.i64) for _ in self.words
         ]
@@ -112,17 +112,17 @@ class FixedPoint:
         )
         infinite = build.call(builtins.SUBTRACT, up, down)
         total = build.select(build.call(_IS_INF, peak), infinite, total)
-        builder.emit(ir.Store(self.buffer, cell, total, builtins.ADD))
+        builder.emit(ir.Store(self.buffer, element, total, builtins.ADD))
         is_touched = build.call(builtins.NOT_EQUAL, peak, self._float(0.0))
         body = ir.Load(peak, self.peaks, entry), *at.when(
             is_touched, *builder.statements
         )
         # Threads follow the buffer and lanes the tables, so both move whole pieces.
-        loops = map(Range, cell, repeat(ZERO), self.buffer.shape)
+        loops = map(Range, element, repeat(ZERO), self.buffer.shape)
         return scheduled_stage(
             list(loops),
             body,
-            ir.Schedule(vector_axes=(cell[self.last],) if cell else ()),
+            ir.Schedule(vector_axes=(element[self.last],) if element else ()),
         )
 
     def _float(self, value: float) -> ir.Const:

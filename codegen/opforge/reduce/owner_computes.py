@@ -1,8 +1,8 @@
 """Keeps accumulations apart by running the loops that they collide along in order.
 
 This is right for any kernel. It is also the CPU's schedule, where the terms stream
-through the cache once and threads own disjoint cells: a slice of each row, and the
-rows whose keys hash to them. So a cell gets its terms in one order, on any threads.
+through the cache once and threads own disjoint elements: a slice of each row, and the
+rows whose keys hash to them. So an element gets its terms in one order, on any threads.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from opforge.ir import builtins
 from opforge.ir import index_math as at
 from opforge.ir.index_math import ONE, ZERO
 from opforge.ir.intrinsics import OWNER, SHARES
-from opforge.opt.slicing import clone, invariant
+from opforge.opt.slicing import clone, split_invariant
 from opforge.reduce.expanded_versions import expansion
 from opforge.spec.dtypes import DType
 
@@ -28,7 +28,7 @@ _SLICE = 512
 _SHORT_ROW = 16
 
 
-def in_order(stage: ir.Stage) -> ir.Stage:
+def serialize_collisions(stage: ir.Stage) -> ir.Stage:
     """The other axes remain the stage's own."""
     colliding, body = _sequential(stage)
     for loop in reversed(ranges(stage)):
@@ -38,17 +38,17 @@ def in_order(stage: ir.Stage) -> ir.Stage:
     return ir.Stage(tuple(r.index for r in kept), tuple(r.stop for r in kept), body)
 
 
-def streamed(stage: ir.Stage) -> list[ir.Statement]:
+def stream_rows(stage: ir.Stage) -> list[ir.Statement]:
     """The loops nest as the author wrote them, so a row is added a vector at a time."""
     colliding, body = _sequential(stage)
     loops = ranges(stage)
     first = next((n for n, r in enumerate(loops) if r.index in colliding), len(loops))
     if all(loop.index in colliding for loop in loops[first:]):
-        return [in_order(stage)]
+        return [serialize_collisions(stage)]
     launch = _Stream(stage, colliding, loops[:first], loops[first:]).statements(body)
-    # A loop of one pass for each term would double the time.
+    # A loop of one iteration for each term would double the time.
     lengths = (loop.stop for loop in loops[first:] if loop.index not in colliding)
-    plain = clone(ir.Block((in_order(stage),)), {}).statements[0]
+    plain = clone(ir.Block((serialize_collisions(stage),)), {}).statements[0]
     assert isinstance(plain, ir.Stage)
     terms = at.product(loop.stop for loop in loops if loop.index in colliding)
     lean = scheduled_stage(
@@ -111,7 +111,7 @@ class _Stream:
         return [*self._host.statements, stage]
 
     def _shared(self, name: str, most: ir.Expr) -> Range:
-        """A new axis, along which threads divide the cells."""
+        """A new axis, along which threads divide the elements."""
         points = at.product(loop.stop for loop in self._outer)
         count = self._host.bind(ir.Call(SHARES, (points, most, self._work)), "shares")
         self._outer.append(Range(ir.Var(name, DType.i64), ZERO, count))
@@ -121,17 +121,17 @@ class _Stream:
         """What finds a thread's part of a loop, that part, and its usual length."""
         # Only the last axis is likely to be dense, and so to need whole cache lines.
         step = at.integer(_SLICE) if loop is self._inner[-1] else ONE
-        steps = self._host.bind(_divided_up(loop.stop, step), "steps")
+        steps = self._host.bind(_ceil_divide(loop.stop, step), "steps")
         axis = self._shared("slice", steps)
-        rounded = at.multiply(_divided_up(steps, axis.stop), step)
+        rounded = at.multiply(_ceil_divide(steps, axis.stop), step)
         width = self._host.bind(at.smaller(rounded, loop.stop), "width")
         start, stop = ir.Var("start", DType.i64), ir.Var("stop", DType.i64)
         ahead: list[ir.Statement] = [
             ir.Let(start, at.multiply(axis.index, width)),
             ir.Let(stop, at.smaller(at.add(start, width), loop.stop)),
         ]
-        # Rounding can leave the last slices empty, and a slice must have a pass.
-        count = self._host.bind(_divided_up(loop.stop, width), "slices")
+        # Rounding can leave the last slices empty, and a slice must have an iteration.
+        count = self._host.bind(_ceil_divide(loop.stop, width), "slices")
         self._outer[-1] = replace(axis, stop=count)
         return ahead, Range(loop.index, start, stop), width
 
@@ -140,7 +140,7 @@ class _Stream:
         order = ir.Order.SEQUENTIAL if loop.index in self._colliding else ir.Order.ANY
         if length is None:
             return ir.Block((ir.For(loop.index, loop.start, loop.stop, body, order),))
-        ahead, rest = invariant(body, loop.index)
+        ahead, rest = split_invariant(body, loop.index)
         row = ir.For(loop.index, loop.start, loop.stop, ir.Block(rest), order)
         return ir.Block((*ahead, *at.when(self._is_own(ahead, length), row)))
 
@@ -166,7 +166,7 @@ class _Stream:
         return next(strides, ONE)
 
 
-def _divided_up(count: ir.Expr, by: ir.Expr) -> ir.Expr:
+def _ceil_divide(count: ir.Expr, by: ir.Expr) -> ir.Expr:
     if at.is_number(by, 1):
         return count
     return at.add(build.call(builtins.FLOOR_DIVIDE, at.subtract(count, ONE), by), ONE)

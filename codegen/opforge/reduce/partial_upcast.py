@@ -85,7 +85,7 @@ def _listed(body: ir.Block, root: ir.Buffer) -> PartialUpcast | None:
 
 
 def _is_whole(body: ir.Block, keys: ir.Buffer) -> bool:
-    """Whether nothing reads the keys as a corner, or as another tensor's start."""
+    """Whether nothing reads the keys as a subview, or as another tensor's start."""
     is_cut = any(load.buffer.base is keys for load in loads(*body.statements))
     starts = (s.start for s in ir.walk(body) if isinstance(s, ir.Declare))
     return not is_cut and keys not in starts

@@ -1,7 +1,7 @@
-"""Finds, for a cell of a tensor, the points of a loop nest whose subscripts reach it.
+"""Finds the points of a loop nest whose subscripts reach a given element of a tensor.
 
 An affine subscript is solved for one of its indices, and if that one's loop is a window
-that slides, `brackets` say which windows to try. Any other function of indices is
+that slides, `window_bounds` says which windows to try. Any other function of indices is
 evaluated at all of them, and the table is inverted, so that the inverse is exact
 whatever the function rounds.
 """
@@ -18,8 +18,8 @@ from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir import index_math as at
 from opforge.ir.index_math import ONE, ZERO
-from opforge.opt.slicing import computing
-from opforge.reduce.window_bounds import Brackets
+from opforge.opt.slicing import slice_values
+from opforge.reduce.window_bounds import WindowBounds
 from opforge.spec.dtypes import DType
 
 
@@ -65,13 +65,13 @@ class Solver:
     """From the stage to the store."""
     store: ir.Store
     loops: Sequence[Range]
-    cell: Sequence[ir.Var]
+    element: Sequence[ir.Var]
 
     def preimage(self) -> Preimage | None:
         subscripts, found = self.store.subscripts, Preimage()
         if self.dependence.is_data(*subscripts):
             return None
-        # With such bounds, a cell would have to try every pass of the loops around.
+        # With such bounds, an element would try every iteration of the outer loops.
         moving = self.dependence.sources(*subscripts)
         ragged = (r for r in self.loops if r.index in moving)
         if any(self.dependence.is_data(r.start, r.stop) for r in ragged):
@@ -81,7 +81,7 @@ class Solver:
             loops = [loop for loop in self.loops if loop.index in used]
             if not loops:
                 fixed = self._evaluated(found, subscripts[axes[0]], {})
-                found.layers.append(Guard(at.equal(self.cell[axes[0]], fixed)))
+                found.layers.append(Guard(at.equal(self.element[axes[0]], fixed)))
             elif len(axes) > 1 or not self._solve(found, axes[0], loops):
                 if not all(self.dependence.is_fixed(loop.index) for loop in loops):
                     return None
@@ -103,7 +103,7 @@ class Solver:
     def _evaluated(
         self, found: Preimage, value: ir.Expr, indices: dict[ir.Var, ir.Expr]
     ) -> ir.Expr:
-        block = computing(self.steps, [value], indices)
+        block = slice_values(self.steps, [value], indices)
         found.layers += block.statements
         return block.yields[0]
 
@@ -134,7 +134,7 @@ class Solver:
             found.layers += others[:-1]
             found.layers.append(self._shortened(found, axis, pivot, others[-1], slope))
         rest = self._evaluated(found, subscript, {pivot.index: ZERO})
-        gap = _signed_gap(self.cell[axis], rest, slope)
+        gap = _signed_gap(self.element[axis], rest, slope)
         if abs(slope) != 1:
             size = at.integer(abs(slope))
             found.layers.append(
@@ -167,7 +167,7 @@ class Solver:
         return found
 
     def _can_shorten(self, axis: int, pivot: Range, loop: Range) -> bool:
-        """A short loop is better left whole: all lanes then take the same passes."""
+        """A short loop is better left whole: all lanes then have one trip count."""
         may_be_long = loop.index in ir.introduced(self.steps[0].statement) or (
             self._spans(axis, loop) and not self._spans(axis, pivot)
         )
@@ -185,18 +185,20 @@ class Solver:
         windows, window = self.dependence.ranges[index], ir.Var(index.name, DType.i64)
         indices = {index: at.add(windows.start, window), loop.index: ZERO}
         ends = [loop.start, at.subtract(loop.stop, ONE)]
-        block = computing(self.steps, [subscript, *ends], indices)
+        block = slice_values(self.steps, [subscript, *ends], indices)
         rest, *ends = block.yields
         low, high = (
             at.add(rest, at.multiply(end, at.integer(slope)))
             for end in (ends if slope > 0 else reversed(ends))
         )
         items = Range(ir.Var(loop.index.name, DType.i64), low, at.add(high, ONE))
-        brackets = Brackets.of(windows.passes, self.store.buffer.shape[axis])
-        noting = ir.Block((*block.statements, brackets.marking(window, items)))
-        found.ahead += brackets.launches(window, noting)
+        window_bounds = WindowBounds.of(
+            windows.trip_count, self.store.buffer.shape[axis]
+        )
+        noting = ir.Block((*block.statements, window_bounds.marking(window, items)))
+        found.ahead += window_bounds.launches(window, noting)
 
-        read = brackets.read(self.cell[axis])
+        read = window_bounds.read(self.element[axis])
         found.layers += read
         first, last = (at.add(windows.start, load.var) for load in read)
         found.layers.append(_clipped(found, windows, first, last))
@@ -207,7 +209,7 @@ class Solver:
     def _shortened(
         self, found: Preimage, axis: int, pivot: Range, loop: Range, slope: int
     ) -> Range:
-        """Keeps only the passes that the pivot can match."""
+        """Keeps only the iterations that the pivot can match."""
         subscript = self.store.subscripts[axis]
         own = self._slope(subscript, loop.index)
         if not own or not self._can_shorten(axis, pivot, loop):
@@ -218,17 +220,17 @@ class Solver:
             self._evaluated(found, subscript, {pivot.index: end, loop.index: ZERO})
             for end in ends
         )
-        low, high = (_signed_gap(self.cell[axis], rest, own) for rest in rests)
+        low, high = (_signed_gap(self.element[axis], rest, own) for rest in rests)
         return _clipped(found, loop, low, at.add(high, ONE))
 
     def _tabulate(self, found: Preimage, axes: list[int], loops: list[Range]) -> None:
         shape = [self.store.buffer.shape[axis] for axis in axes]
-        cells, name = at.product(shape), loops[0].index.name
-        count = at.product(at.passes(loop.start, loop.stop) for loop in loops)
+        elements, name = at.product(shape), loops[0].index.name
+        count = at.product(at.trip_count(loop.start, loop.stop) for loop in loops)
         declared = (
             at.scratch(f"{name}_targets", DType.i64, [count]),
             at.scratch(
-                f"{name}_starts", DType.i64, [at.add(cells, at.integer(2))], count
+                f"{name}_starts", DType.i64, [at.add(elements, at.integer(2))], count
             ),
             at.scratch(f"{name}_order", DType.i64, [count], at.subtract(count, ONE)),
         )
@@ -236,16 +238,16 @@ class Solver:
 
         point = ir.Var(name, DType.i64)
         subscripts = [self.store.subscripts[axis] for axis in axes]
-        block = computing(self.steps, subscripts, digits(point, loops))
+        block = slice_values(self.steps, subscripts, digits(point, loops))
         key = at.number(block.yields, shape)
         if len(axes) > 1:
             inside = at.every(map(at.in_range, block.yields, [ZERO] * len(axes), shape))
-            key = build.select(inside, key, cells)
+            key = build.select(inside, key, elements)
         evaluation = ir.Block((*block.statements, ir.Store(keys, (point,), key)))
         stage = ir.Stage((point,), (count,), evaluation)
         found.tables.append(Table(declared, stage, ir.Inverse(keys, starts, order)))
 
-        own = at.number([self.cell[axis] for axis in axes], shape)
+        own = at.number([self.element[axis] for axis in axes], shape)
         first, last, is_shuffled, rank, listed, source = (
             ir.Var(f"{name}_{part}", DType.i64)
             for part in ("first", "last", "is_shuffled", "rank", "listed", "source")
@@ -254,7 +256,7 @@ class Solver:
         found.layers[:0] = [
             ir.Load(first, starts, (own,)),
             ir.Load(last, starts, (at.add(own, ONE),)),
-            ir.Load(is_shuffled, starts, (at.add(cells, ONE),)),
+            ir.Load(is_shuffled, starts, (at.add(elements, ONE),)),
         ]
         found.layers += [
             Range(rank, first, last),
@@ -274,5 +276,5 @@ def _clipped(found: Preimage, loop: Range, first: ir.Expr, end: ir.Expr) -> Rang
     return Range(loop.index, start, stop)
 
 
-def _signed_gap(cell: ir.Expr, rest: ir.Expr, slope: int) -> ir.Expr:
-    return at.subtract(cell, rest) if slope > 0 else at.subtract(rest, cell)
+def _signed_gap(element: ir.Expr, rest: ir.Expr, slope: int) -> ir.Expr:
+    return at.subtract(element, rest) if slope > 0 else at.subtract(rest, element)

@@ -1,4 +1,4 @@
-"""Sums into few cells through private copies of them, in a GPU's shared memory.
+"""Sums into few elements through private copies of them, in a GPU's shared memory.
 
 The runtime gives each fixed chunk of the points a copy, and writes it to that chunk's
 column of a table. The IR shows every term going to column 0. A second stage adds the
@@ -27,43 +27,43 @@ def suits(stage: ir.Stage, site: Site) -> bool:
     return not any(isinstance(statement, ir.For | ir.Loop) for statement in inner)
 
 
-def binned_or(
+def privatize_or(
     stage: ir.Stage, store: ir.Store, otherwise: list[ir.Statement]
 ) -> list[ir.Statement]:
     """For a stage that has points, and no other store."""
     buffer, host = store.buffer, build.Builder()
-    cells = host.bind(at.product(buffer.shape), "cells")
+    elements = host.bind(at.product(buffer.shape), "cells")
     terms = at.product(stage.extents)
     size = at.integer(buffer.type.bits // 8)
-    chunks = host.bind(ir.Call(BIN_CHUNKS, (terms, cells, size)), "chunks")
-    parts = at.scratch("bins", buffer.type, [cells, chunks])
+    chunks = host.bind(ir.Call(BIN_CHUNKS, (terms, elements, size)), "chunks")
+    parts = at.scratch("bins", buffer.type, [elements, chunks])
 
-    cell = at.number(store.subscripts, buffer.shape), ZERO
-    added = replace(store, buffer=parts.buffer, subscripts=cell, is_atomic=True)
+    element = at.number(store.subscripts, buffer.shape), ZERO
+    added = replace(store, buffer=parts.buffer, subscripts=element, is_atomic=True)
     body = ir.rewrite(stage.body, lambda s: [added if s is store else s])
     binning = scheduled_stage(
         ranges(stage), body.statements, ir.Schedule(is_binned=True)
     )
-    merging = _merging(store, parts.buffer, chunks)
+    merging = _merge_stage(store, parts.buffer, chunks)
     binned = ir.Block((parts, *clone(ir.Block((binning,)), {}).statements, merging))
     choice = ir.If(at.less(ZERO, chunks), binned, ir.Block(tuple(otherwise)), ())
     return [*host.statements, choice]
 
 
-def _merging(store: ir.Store, parts: ir.Buffer, chunks: ir.Expr) -> ir.Stage:
+def _merge_stage(store: ir.Store, parts: ir.Buffer, chunks: ir.Expr) -> ir.Stage:
     buffer, combine = store.buffer, store.combine
     assert combine
     loops = [Range(ir.Var("cell", DType.i64), ZERO, size) for size in buffer.shape]
-    cell, chunk = tuple(loop.index for loop in loops), ir.Var("chunk", DType.i64)
+    element, chunk = tuple(loop.index for loop in loops), ir.Var("chunk", DType.i64)
     part, total = ir.Var("part", buffer.type), ir.Var("total", buffer.type)
     nothing = build.constant(builtins.identity(combine, buffer.type), buffer.type)
-    load = ir.Load(part, parts, (at.number(cell, buffer.shape), chunk))
+    load = ir.Load(part, parts, (at.number(element, buffer.shape), chunk))
     body = ir.Block((load,), (part,))
     summed = ir.For(
         chunk, ZERO, chunks, body, ir.Order.ANY, (total,), (nothing,), combine
     )
     # Adding a zero would change the sign of a negative one.
     is_touched = build.call(builtins.NOT_EQUAL, total, nothing)
-    updated = at.when(is_touched, ir.Store(buffer, cell, total, combine))
+    updated = at.when(is_touched, ir.Store(buffer, element, total, combine))
     schedule = ir.Schedule(row_loops=frozenset([chunk]), inner_length=chunks)
     return scheduled_stage(loops, [summed, *updated], schedule)

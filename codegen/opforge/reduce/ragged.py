@@ -4,7 +4,8 @@
         for j in range(lo, hi):             for b in range(firsts[j], lasts[j]):
             ...                                 if lo <= j < hi: ...
 
-The bounds are `brackets`. Where segments do not overlap, the inner loop has one pass.
+The bounds are `window_bounds`. Where segments do not overlap, the inner loop has one
+iteration.
 """
 
 from __future__ import annotations
@@ -26,14 +27,14 @@ from opforge.analysis.accesses import (
 from opforge.ir import index_math as at
 from opforge.ir.index_math import ONE, ZERO
 from opforge.lower import bounds
-from opforge.opt.dce import prune
-from opforge.opt.slicing import clone, invariant
-from opforge.reduce.window_bounds import Brackets
+from opforge.opt.dce import eliminate_dead_code
+from opforge.opt.slicing import clone, split_invariant
+from opforge.reduce.window_bounds import WindowBounds
 
 Statements = Sequence[ir.Statement]
 
 
-def interchanged(stage: ir.Stage) -> list[ir.Statement] | None:
+def interchange_ragged(stage: ir.Stage) -> list[ir.Statement] | None:
     """For a stage that only accumulates. None if its loops are of another shape."""
     dependence, everywhere = Dependence(stage), list(sites(ir.Block((stage,))))
     store = next(site for site in everywhere if isinstance(site.access, ir.Store))
@@ -49,8 +50,12 @@ def interchanged(stage: ir.Stage) -> list[ir.Statement] | None:
     if len(deciding) != 1 or not walked or dependence.is_fixed(loop.index):
         return None
     [segment] = deciding
-    cells = dependence.sources(*(s for each in stores(stage) for s in each.subscripts))
-    return None if segment in cells else _Interchange(stage, segment, steps).of(walked)
+    elements = dependence.sources(
+        *(s for each in stores(stage) for s in each.subscripts)
+    )
+    return (
+        None if segment in elements else _Interchange(stage, segment, steps).of(walked)
+    )
 
 
 def _is_all(stage: ir.Stage, steps: Sequence[Step]) -> bool:
@@ -65,7 +70,7 @@ def _is_all(stage: ir.Stage, steps: Sequence[Step]) -> bool:
 
 
 def _walks(dependence: Dependence, site: Site, loop: ir.For) -> bool:
-    """Whether an access has the index as a subscript in each pass, and bounds it."""
+    """Whether an access uses the index in every iteration, and so bounds it."""
     if not site.is_inside(loop) or loop.index not in site.access.subscripts:
         return False
     return all(
@@ -89,8 +94,10 @@ class _Interchange:
     def of(self, walked: Site) -> list[ir.Statement]:
         access, item = walked.access, self._loop.index
         items = access.buffer.shape[access.subscripts.index(item)]
-        brackets = Brackets.of(self._count, items)
-        launches = *self._noting(walked, brackets), self._by_item(items, brackets)
+        window_bounds = WindowBounds.of(self._count, items)
+        launches = *self._noting(walked, window_bounds), self._by_item(
+            items, window_bounds
+        )
         has_points = at.every(at.less(ZERO, n) for n in self._stage.extents)
         return at.when(has_points, *launches)
 
@@ -102,7 +109,7 @@ class _Interchange:
             statements = [*step.before, *at.when(taken, *statements)]
         return statements
 
-    def _noting(self, walked: Site, brackets: Brackets) -> list[ir.Statement]:
+    def _noting(self, walked: Site, window_bounds: WindowBounds) -> list[ir.Statement]:
         loop, item, segment = self._loop, self._loop.index, self._segment
         checks = tuple(c for c in bounds.checks(walked.access) if c.values[0] is item)
         ends = (
@@ -112,14 +119,16 @@ class _Interchange:
         )
         inner = (step.statement for step in walked.steps_from(loop))
         is_read = at.every(at.less(r.start, r.stop) for s in inner for r in ranges(s))
-        noting = brackets.marking(segment, Range(item, loop.start, loop.stop))
+        noting = window_bounds.marking(segment, Range(item, loop.start, loop.stop))
         own = ir.Var(segment.name, segment.type)
         reaching = ir.Block(tuple(self._reaching([*at.when(is_read, *ends), noting])))
-        return brackets.launches(own, clone(prune(reaching), {segment: own}))
+        return window_bounds.launches(
+            own, clone(eliminate_dead_code(reaching), {segment: own})
+        )
 
-    def _by_item(self, items: ir.Expr, brackets: Brackets) -> ir.Stage:
+    def _by_item(self, items: ir.Expr, window_bounds: WindowBounds) -> ir.Stage:
         stage, loop, item = self._stage, self._loop, self._loop.index
-        read = brackets.read(item)
+        read = window_bounds.read(item)
         first, last = (load.var for load in read)
 
         def by_segment(inner: Statements) -> list[ir.Statement]:
@@ -136,17 +145,17 @@ class _Interchange:
 
         before = ir.within(*(s for step in self._steps for s in step.before))
         own = {self._segment, *(var for s in before for var in ir.defined(s))}
-        sunk = _sunk(ir.rewrite(loop.body, remarked), own, by_segment)
+        sunk = _sink_segment_loop(ir.rewrite(loop.body, remarked), own, by_segment)
         body = *read, *at.when(at.less(first, last), *sunk)
         place = stage.indices.index(self._segment)
         return ir.Stage(
             (*stage.indices[:place], item, *stage.indices[place + 1 :]),
             (*stage.extents[:place], items, *stage.extents[place + 1 :]),
-            prune(ir.Block(body)),
+            eliminate_dead_code(ir.Block(body)),
         )
 
 
-def _sunk(
+def _sink_segment_loop(
     body: ir.Block,
     own: set[ir.Var],
     by_segment: Callable[[Statements], list[ir.Statement]],
@@ -155,12 +164,12 @@ def _sunk(
 
     `own` are the values that differ between segments.
     """
-    ahead, rest = invariant(body, *own)
+    ahead, rest = split_invariant(body, *own)
     own = own | {var for statement in rest for var in ir.defined(statement)}
     match rest:
         case [
             ir.If(_, inner, ir.Block(()), ()) | ir.For(body=inner, carried=()) as only
         ] if own.isdisjoint(ir.variables(*ir.expressions(only))):
-            sunk = ir.Block(tuple(_sunk(inner, own, by_segment)))
+            sunk = ir.Block(tuple(_sink_segment_loop(inner, own, by_segment)))
             return [*ahead, ir.map_blocks(only, lambda b: sunk if b is inner else b)]
     return [*ahead, *by_segment(rest)]

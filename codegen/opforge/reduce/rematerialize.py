@@ -1,4 +1,4 @@
-"""Computes the terms of an accumulation again, in a stage that sums them by cell.
+"""Computes the terms of an accumulation again, in a stage that sums them by element.
 
 That takes a copy of the code that leads to the store. What would be slow or impossible
 to recompute, the original stage leaves in a tensor.
@@ -22,37 +22,37 @@ from opforge.analysis.accesses import (
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir import index_math as at
-from opforge.opt.dce import prune
+from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone, without
 from opforge.reduce.preimage import Guard, Layer, Preimage
 from opforge.spec.dtypes import DType
 
 
-def remainder(
+def replace_stores(
     stage: ir.Stage,
     instead: Callable[[ir.Store], Iterable[ir.Statement]],
     spilled: Sequence[ir.Store],
 ) -> ir.Stage:
     """The stage with each of its stores replaced, and with the spills."""
 
-    def spills(statement: ir.Statement, *, each_pass: bool) -> list[ir.Statement]:
+    def spills(statement: ir.Statement, *, each_iteration: bool) -> list[ir.Statement]:
         own = {r.index for r in ranges(statement)}
         return [
             store
             for store in spilled
             if store.value in ir.defined(statement)
-            and own.isdisjoint(ir.variables(*store.subscripts)) != each_pass
+            and own.isdisjoint(ir.variables(*store.subscripts)) != each_iteration
         ]
 
     def change(statement: ir.Statement) -> list[ir.Statement]:
         if isinstance(statement, ir.Store):
             return list(instead(statement))
         if isinstance(statement, ir.For):
-            body = (*spills(statement, each_pass=True), *statement.body.statements)
+            body = (*spills(statement, each_iteration=True), *statement.body.statements)
             statement = replace(statement, body=ir.Block(body, statement.body.yields))
-        return [statement, *spills(statement, each_pass=False)]
+        return [statement, *spills(statement, each_iteration=False)]
 
-    return replace(stage, body=prune(ir.rewrite(stage.body, change)))
+    return replace(stage, body=eliminate_dead_code(ir.rewrite(stage.body, change)))
 
 
 class Terms:
@@ -81,7 +81,7 @@ class Terms:
         return tuple(store for store in self._spills.values() if store.buffer in read)
 
     def total(self, site: Site, preimage: Preimage, value: ir.Expr) -> ir.Block:
-        """The code that yields all that one store adds to a cell."""
+        """The code that yields all that one store adds to an element."""
         layers = list(preimage.layers)
         steps = site.steps_from(self._stage)
         every = [loop for step in steps for loop in ranges(step.statement)]
@@ -102,7 +102,7 @@ class Terms:
                     layers.append(loop)
             if isinstance(step.statement, ir.For):
                 layers += [self._spilled(var, around) for var in step.statement.carried]
-        return clone(prune(self.nested(layers, value)), {})
+        return clone(eliminate_dead_code(self.nested(layers, value)), {})
 
     def _recalled(
         self, statement: ir.Statement, around: list[Range], is_innermost: bool
@@ -115,15 +115,15 @@ class Terms:
         return [statement]
 
     def _spilled(self, var: ir.Var, around: list[Range]) -> ir.Load:
-        shape = (at.passes(loop.start, loop.stop) for loop in around)
-        cell = tuple(at.subtract(loop.index, loop.start) for loop in around)
+        shape = (at.trip_count(loop.start, loop.stop) for loop in around)
+        element = tuple(at.subtract(loop.index, loop.start) for loop in around)
         kept = ir.Store(
-            at.scratch(f"{var.name}_kept", var.type, shape).buffer, cell, var
+            at.scratch(f"{var.name}_kept", var.type, shape).buffer, element, var
         )
         kept = self._spills.setdefault((var, len(around)), kept)
         if not all(self._dependence.is_fixed(loop.index) for loop in around):
             self._unavailable.add(kept.buffer)
-        return ir.Load(var, kept.buffer, cell)
+        return ir.Load(var, kept.buffer, element)
 
     def nested(self, layers: Sequence[Layer], value: ir.Expr) -> ir.Block:
         """The code that yields the total of a value, over the loops among `layers`."""

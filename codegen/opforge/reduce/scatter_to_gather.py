@@ -1,4 +1,4 @@
-"""Turns accumulations that collide into a stage where each cell sums its own terms."""
+"""Turns a scatter into a gather, in which each element sums its own terms."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from opforge.ir import index_math as at
 from opforge.loops import materialize
 from opforge.lower import bounds
 from opforge.reduce.preimage import Solver
-from opforge.reduce.rematerialize import Terms, remainder
+from opforge.reduce.rematerialize import Terms, replace_stores
 from opforge.spec.dtypes import DType
 
 
@@ -28,13 +28,15 @@ class Gather:
     """See `Preimage`."""
 
 
-def gather(algebra: Algebra, stage: ir.Stage, accesses: list[Site]) -> Gather | None:
+def convert_to_gather(
+    algebra: Algebra, stage: ir.Stage, accesses: list[Site]
+) -> Gather | None:
     first = accesses[0].access
     if not isinstance(first, ir.Store) or not first.combine:
         return None
     buffer, dependence = first.buffer, Dependence(stage)
     names = (s.name if isinstance(s, ir.Var) else "cell" for s in first.subscripts)
-    cell = tuple(ir.Var(name, DType.i64) for name in names)
+    element = tuple(ir.Var(name, DType.i64) for name in names)
     terms = Terms(stage, dependence, first.combine, buffer.type)
     blocks, preimages = [], []
     for site in accesses:
@@ -47,7 +49,7 @@ def gather(algebra: Algebra, stage: ir.Stage, accesses: list[Site]) -> Gather | 
         if any(isinstance(step.statement, ir.Loop) for step in steps):
             return None
         loops = [loop for step in steps for loop in ranges(step.statement)]
-        preimage = Solver(algebra, dependence, steps, store, loops, cell).preimage()
+        preimage = Solver(algebra, dependence, steps, store, loops, element).preimage()
         if not preimage:
             return None
         blocks.append(terms.total(site, preimage, store.value))
@@ -57,22 +59,22 @@ def gather(algebra: Algebra, stage: ir.Stage, accesses: list[Site]) -> Gather | 
     if (spills := terms.spills(*statements)) is None:
         return None
     total = reduce(terms.combined, (block.yields[0] for block in blocks))
-    statements.append(replace(first, subscripts=cell, value=total))
+    statements.append(replace(first, subscripts=element, value=total))
     found = [table for preimage in preimages for table in preimage.tables]
     ahead: list[ir.Statement] = [
         *(statement for preimage in preimages for statement in preimage.ahead),
         *(at.declared(store.buffer) for store in spills),
         *(declared for table in found for declared in table.declared),
-        *materialize.together([table.evaluation for table in found]),
+        *materialize.fuse_launches([table.evaluation for table in found]),
     ]
     if found:
         ahead.append(ir.Invert(tuple(table.inverse for table in found)))
-    summing = ir.Stage(cell, buffer.shape, ir.Block(tuple(statements)))
+    summing = ir.Stage(element, buffer.shape, ir.Block(tuple(statements)))
     searches = any(preimage.searches for preimage in preimages)
     return Gather(tuple(ahead), summing, buffer, spills, searches)
 
 
-def rest(stage: ir.Stage, gathered: Sequence[Gather]) -> ir.Stage:
+def remove_gathered(stage: ir.Stage, gathered: Sequence[Gather]) -> ir.Stage:
     """The stage with only the checks of those accumulations, and with the spills."""
 
     def instead(store: ir.Store) -> Iterable[ir.Statement]:
@@ -80,4 +82,4 @@ def rest(stage: ir.Stage, gathered: Sequence[Gather]) -> ir.Stage:
         return bounds.checks(store) if is_gathered else [store]
 
     spills = [store for each in gathered for store in each.spills]
-    return remainder(stage, instead, spills) if gathered else stage
+    return replace_stores(stage, instead, spills) if gathered else stage

@@ -1,4 +1,4 @@
-"""Works out what a store's cell depends on, so that only that need be sorted.
+"""Works out what a store's element depends on, so that only that need be sorted.
 
 The loops around the store are of three kinds. A *row* loop is itself a subscript, which
 the others ignore. Those others make up the *key*. The loops that decide it, or whether
@@ -41,7 +41,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Keyed:
+class SortKey:
     site: Site
     axes: tuple[Axis, ...]
     loops: tuple[Range, ...]
@@ -54,9 +54,9 @@ class Keyed:
         return [axis.row for axis in self.axes if axis.row]
 
 
-def keyed(
+def find_sort_key(
     facts: Facts, stage: ir.Stage, site: Site, expansions: Sequence[Expansion]
-) -> Keyed | None:
+) -> SortKey | None:
     """None if the keys cannot be listed ahead. `facts` are the host's."""
     steps, dependence = site.steps_from(stage), Dependence(stage)
     if any(isinstance(step.statement, ir.Loop) for step in steps):
@@ -79,7 +79,7 @@ def keyed(
     unknown |= loops.keys() - used
     while end < len(way) and unknown.isdisjoint(dependence.sources(*tests(way[end]))):
         end += 1
-    return Keyed(site, tuple(axes), own, tuple(way[:end]))
+    return SortKey(site, tuple(axes), own, tuple(way[:end]))
 
 
 def tests(passage: Passage) -> list[ir.Expr]:

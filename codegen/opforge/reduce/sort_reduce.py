@@ -3,7 +3,7 @@
 A long run must not be one thread's work. So each aligned block of 32 sorted terms that
 lies within one run is summed first, then each such block of 32 blocks, and so on. A
 run then has at most 62 things to add at each level. The order depends on the keys
-alone, and each cell is updated once, so halves round once without a float32 copy.
+alone, and each element is updated once, so halves round once without a float32 copy.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from opforge.ir import builtins
 from opforge.ir import index_math as at
 from opforge.ir.index_math import ONE, ZERO
 from opforge.ir.intrinsics import LEVELS, REST, TIMES
-from opforge.opt.dce import prune
+from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone, without
 from opforge.reduce.preimage import Layer, Preimage
 from opforge.reduce.rematerialize import Terms
-from opforge.reduce.sort_keys import Keyed, tests
+from opforge.reduce.sort_keys import SortKey, tests
 from opforge.spec.dtypes import DType
 
 # A block has 2**_BITS items. It is kBlockBits in runtime/cuda/nest.cpp.
@@ -31,7 +31,7 @@ _BITS = 5
 
 
 @dataclass(frozen=True)
-class Sorted:
+class SortedSum:
     ahead: tuple[ir.Statement, ...]
     """What the host does before the original stage."""
     summing: tuple[ir.Statement, ...]
@@ -40,7 +40,7 @@ class Sorted:
     """The checks that it makes for every point."""
 
 
-def by_sorting(stage: ir.Stage, keyed: Keyed) -> Sorted | None:
+def sort_and_reduce(stage: ir.Stage, keyed: SortKey) -> SortedSum | None:
     store = keyed.site.access
     assert isinstance(store, ir.Store) and store.combine
     terms = Terms(stage, Dependence(stage), store.combine, store.buffer.type)
@@ -59,10 +59,10 @@ def by_sorting(stage: ir.Stage, keyed: Keyed) -> Sorted | None:
     if spills is None or not all(spill.value.type.is_float for spill in spills):
         # A point that fails spills nothing, and a stray integer may be a subscript.
         return None
-    summing = _Runs(keyed, store, terms, position, term).statements()
+    summing = _SortReduce(keyed, store, terms, position, term).statements()
     checks = frozenset(p for p in passed if isinstance(p, ir.Check))
     ahead = tuple(at.declared(spill.buffer) for spill in spills)
-    return Sorted(ahead, tuple(summing), spills, checks)
+    return SortedSum(ahead, tuple(summing), spills, checks)
 
 
 def _var(name: str) -> ir.Var:
@@ -70,24 +70,24 @@ def _var(name: str) -> ir.Var:
 
 
 @dataclass
-class _Runs:
-    keyed: Keyed
+class _SortReduce:
+    keyed: SortKey
     store: ir.Store
     terms: Terms
     position: ir.Var
     term: ir.Block
-    """Yields what the key's loops add in the pass numbered `position`."""
+    """Yields what the key's loops add in the iteration numbered `position`."""
 
     def __post_init__(self) -> None:
         host = self.host = build.Builder()
-        passes = (loop.passes for loop in self.keyed.loops)
-        self.count = host.bind(at.product(passes), "terms")
-        self.cells = host.bind(at.product(a.size for a in self.keyed.axes), "cells")
+        trip_count = (loop.trip_count for loop in self.keyed.loops)
+        self.count = host.bind(at.product(trip_count), "terms")
+        self.elements = host.bind(at.product(a.size for a in self.keyed.axes), "cells")
         self.levels = host.bind(ir.Call(LEVELS, (self.count,)), "levels")
-        self.runs = host.bind(at.smaller(self.count, self.cells), "runs")
-        row = (loop.passes for loop in self.keyed.rows)
+        self.runs = host.bind(at.smaller(self.count, self.elements), "runs")
+        row = (loop.trip_count for loop in self.keyed.rows)
         declared = (
-            at.scratch("keys", DType.i64, [self.count], self.cells),
+            at.scratch("keys", DType.i64, [self.count], self.elements),
             at.scratch("order", DType.i64, [self.count], self.count),
             at.scratch("firsts", DType.i64, [self.runs], self.count),
             at.scratch("lasts", DType.i64, [self.runs], self.count),
@@ -105,17 +105,17 @@ class _Runs:
         upper = ir.Block((self._blocks(level),))
         return [
             *self.host.statements,
-            self._listing(),
-            ir.Routine("sort_runs", tables, (self.cells,)),
+            self._list_keys(),
+            ir.Routine("sort_runs", tables, (self.elements,)),
             *at.when(at.less(ZERO, self.levels), self._blocks(None)),
             ir.For(level, ONE, self.levels, upper),
-            self._cells(),
+            self._sum_runs(),
         ]
 
-    def _listing(self) -> ir.Statement:
-        """A pass that never gets to the store keeps a key past the last cell."""
+    def _list_keys(self) -> ir.Statement:
+        """An iteration that never reaches the store has a key past the last element."""
         loops, axes = self.keyed.loops, self.keyed.axes
-        own = [Range(_var(loop.index.name), ZERO, loop.passes) for loop in loops]
+        own = [Range(_var(loop.index.name), ZERO, loop.trip_count) for loop in loops]
         place = _var("position")
         key = at.number((axis.key for axis in axes), (axis.size for axis in axes))
         inside = (at.in_range(a.key, ZERO, a.size) for a in axes if not a.row)
@@ -130,14 +130,16 @@ class _Runs:
         body = (
             ir.Let(place, at.number((r.index for r in own), (r.stop for r in own))),
             ir.Store(self.order, (place,), place),
-            ir.Store(self.keys, (place,), self.cells),
+            ir.Store(self.keys, (place,), self.elements),
             *(
                 ir.Let(loop.index, at.add(loop.start, fresh.index))
                 for loop, fresh in zip(loops, own, strict=True)
             ),
             *_needed(statements),
         )
-        return scheduled_stage(own, clone(prune(ir.Block(body)), {}).statements)
+        return scheduled_stage(
+            own, clone(eliminate_dead_code(ir.Block(body)), {}).statements
+        )
 
     def _stage(
         self, axis: Range, body: Sequence[ir.Statement], lanes: bool
@@ -178,7 +180,7 @@ class _Runs:
             total = self._terms(items, at.add(first, item))
         kept = ir.Store(self.blocks, self._slot(block, level or ZERO), total.yields[0])
         last = at.subtract(_scaled(at.add(block, ONE), height), ONE)
-        is_one_run = at.every([at.equal(low, high), at.less(low, self.cells)])
+        is_one_run = at.every([at.equal(low, high), at.less(low, self.elements)])
         body = (
             ir.Let(first, _scaled(block, height)),
             ir.Load(low, self.keys, (first,)),
@@ -188,7 +190,7 @@ class _Runs:
         count = _shrunk(self.count, height)
         return self._stage(Range(block, ZERO, count), body, lanes=not level)
 
-    def _cells(self) -> ir.Stage:
+    def _sum_runs(self) -> ir.Stage:
         run, first, last, key, level = map(
             _var, ("run", "first", "last", "key", "level")
         )
@@ -207,7 +209,7 @@ class _Runs:
         axes = [(_var("cell"), axis) for axis in self.keyed.axes]
         keyed = [Range(v, ZERO, a.size) for v, a in axes if a.key is not ZERO]
         parts = digits(key, keyed, TIMES, REST)
-        cell = (
+        element = (
             at.add(parts.get(var, ZERO), axis.row.index if axis.row else ZERO)
             for var, axis in axes
         )
@@ -216,7 +218,7 @@ class _Runs:
             ir.Load(key, self.keys, (first,)),
             *direct.statements,
             *blocks.statements,
-            ir.Store(self.store.buffer, tuple(cell), total, self.store.combine),
+            ir.Store(self.store.buffer, tuple(element), total, self.store.combine),
         )
         body = (
             ir.Load(first, self.firsts, (run,)),

@@ -3,13 +3,13 @@
 The CPU runs them in order. For a GPU, `ragged` first gives a loop fixed bounds where
 it can. The first of these that applies is then taken:
 
-| Accumulation                                          | Schedule             |
-|-------------------------------------------------------|----------------------|
-| One term a point into few cells, which the call tells | `bins`               |
-| Of integers, or `max` or `min`                        | atomics              |
-| With keys that can be listed ahead                    | `runs`               |
-| A sum that the stage's own points collide in          | `fixed`              |
-| Any other, or one whose tensor is used in other ways  | `ordered`            |
+| Accumulation                                             | Strategy         |
+|----------------------------------------------------------|------------------|
+| One term a point into few elements, which the call tells | `privatize`      |
+| Of integers, or `max` or `min`                           | atomics          |
+| With keys that can be listed ahead                       | `sort_reduce`    |
+| A sum that the stage's own points collide in             | `fixed_point`    |
+| Any other, or one whose tensor is used in other ways     | `owner_computes` |
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir import index_math as at
 from opforge.lower import partition
-from opforge.opt.dce import prune
+from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone
 from opforge.reduce import owner_computes, privatize, ragged
 from opforge.reduce.expanded_versions import Expansion, expansion
 from opforge.reduce.fixed_point import FixedPoint
-from opforge.reduce.rematerialize import remainder
-from opforge.reduce.sort_keys import keyed
-from opforge.reduce.sort_reduce import Sorted, by_sorting
+from opforge.reduce.rematerialize import replace_stores
+from opforge.reduce.sort_keys import find_sort_key
+from opforge.reduce.sort_reduce import SortedSum, sort_and_reduce
 from opforge.spec.dtypes import DType
 
 _IS_DETERMINISTIC = ir.Read(0, "is_deterministic", DType.bool, ir.Field.SETTING)
@@ -60,7 +60,7 @@ def can_vary(*statements: ir.Statement) -> bool:
 
 def schedule_scatters_on_cpu(body: ir.Block) -> ir.Block:
     return partition.map_stages(
-        body, lambda s: owner_computes.streamed(s) if scatters(s) else [s]
+        body, lambda s: owner_computes.stream_rows(s) if scatters(s) else [s]
     )
 
 
@@ -68,26 +68,29 @@ def schedule_scatters_on_gpu(
     body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr], atomics: bool
 ) -> ir.Block:
     """`checked` holds on the host. `atomics` allows them for floats."""
-    body = partition.map_stages(body, _rectangular)
+    body = partition.map_stages(body, _interchange_ragged)
     facts = Facts(Algebra.of(body, sizes, wraps=False)).given(*checked)
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
         if not scatters(stage):
             return [stage]
         free = _only_accumulated(stage)
-        kept_apart = _reproducible(facts, stage)
+        kept_apart = _schedule_reproducibly(facts, stage)
         if not atomics or not any(rounds_by_order(s) and s.collides for s in free):
             return kept_apart
-        quick = clone(ir.Block((owner_computes.in_order(_atomic(stage, free)),)), {})
+        quick = clone(
+            ir.Block((owner_computes.serialize_collisions(_make_atomic(stage, free)),)),
+            {},
+        )
         return [ir.If(_IS_DETERMINISTIC, ir.Block(tuple(kept_apart)), quick, ())]
 
     return partition.map_stages(body, change)
 
 
-def _rectangular(stage: ir.Stage) -> list[ir.Statement]:
+def _interchange_ragged(stage: ir.Stage) -> list[ir.Statement]:
     free = _only_accumulated(stage)
     is_sum = any(map(rounds_by_order, free)) and len(free) == len(stores(stage))
-    return (ragged.interchanged(stage) if is_sum else None) or [stage]
+    return (ragged.interchange_ragged(stage) if is_sum else None) or [stage]
 
 
 def _only_accumulated(stage: ir.Stage) -> list[ir.Store]:
@@ -104,7 +107,7 @@ def _only_accumulated(stage: ir.Stage) -> list[ir.Store]:
     return found
 
 
-def _atomic(stage: ir.Stage, chosen: list[ir.Store]) -> ir.Stage:
+def _make_atomic(stage: ir.Stage, chosen: list[ir.Store]) -> ir.Stage:
     def change(statement: ir.Statement) -> list[ir.Statement]:
         if isinstance(statement, ir.Store) and statement in chosen:
             return [replace(statement, collides=frozenset(), is_atomic=True)]
@@ -113,27 +116,27 @@ def _atomic(stage: ir.Stage, chosen: list[ir.Store]) -> ir.Stage:
     return replace(stage, body=ir.rewrite(stage.body, change))
 
 
-def _reproducible(facts: Facts, stage: ir.Stage) -> list[ir.Statement]:
+def _schedule_reproducibly(facts: Facts, stage: ir.Stage) -> list[ir.Statement]:
     free = _only_accumulated(stage)
-    launches = _Choice(facts, stage).statements()
+    launches = _Strategy(facts, stage).statements()
     match [
         site for site in sites(ir.Block((stage,))) if isinstance(site.access, ir.Store)
     ]:
         case [site] if free and privatize.suits(stage, site):
-            launches = privatize.binned_or(stage, free[0], launches)
+            launches = privatize.privatize_or(stage, free[0], launches)
     return at.when(at.every(at.less(at.ZERO, n) for n in stage.extents), *launches)
 
 
 @dataclass
-class _Choice:
+class _Strategy:
     facts: Facts
     stage: ir.Stage
-    sorts: dict[ir.Store, Sorted] = field(default_factory=dict)
+    sorts: dict[ir.Store, SortedSum] = field(default_factory=dict)
     fixed: dict[ir.Buffer, FixedPoint] = field(default_factory=dict)
 
     def statements(self) -> list[ir.Statement]:
         exact = [s for s in _only_accumulated(self.stage) if not rounds_by_order(s)]
-        whole = self.stage = _atomic(self.stage, exact)
+        whole = self.stage = _make_atomic(self.stage, exact)
         host, expansions = self._expand()
         if not self._choose(expansions) and expansions:
             self.stage, host = whole, []
@@ -142,9 +145,9 @@ class _Choice:
             *host,
             *(statement for each in self.sorts.values() for statement in each.ahead),
             *(statement for each in self.fixed.values() for statement in each.ahead()),
-            *self._first_pass(),
+            *self._first_stage(),
             *(statement for each in self.sorts.values() for statement in each.summing),
-            *self._second_pass(),
+            *self._second_stage(),
         ]
 
     def _expand(self) -> tuple[list[ir.Statement], list[Expansion]]:
@@ -173,8 +176,8 @@ class _Choice:
         for buffer in dict.fromkeys(store.buffer for store in free):
             own, found = [store for store in free if store.buffer is buffer], {}
             for store in own:
-                key = keyed(self.facts, stage, everywhere[store], expansions)
-                if key and (each := by_sorting(stage, key)):
+                key = find_sort_key(self.facts, stage, everywhere[store], expansions)
+                if key and (each := sort_and_reduce(stage, key)):
                     found[store] = each
             is_wide = any(index in s.collides for s in own for index in stage.indices)
             if len(found) == len(own):
@@ -183,7 +186,7 @@ class _Choice:
                 self.fixed[buffer] = FixedPoint.of(stage, own[0])
         return all(store in self.sorts for store in stores(stage) if store.collides)
 
-    def _first_pass(self) -> list[ir.Statement]:
+    def _first_stage(self) -> list[ir.Statement]:
         """The stage itself, unless it would only repeat the checks of the sorts."""
 
         def instead(store: ir.Store) -> Iterable[ir.Statement]:
@@ -192,19 +195,22 @@ class _Choice:
             return [] if store in self.sorts else [store]
 
         spills = [store for each in self.sorts.values() for store in each.spills]
-        rest = remainder(self.stage, instead, spills)
+        rest = replace_stores(self.stage, instead, spills)
         reported = {check for each in self.sorts.values() for check in each.reported}
         checks = {s for s in ir.within(self.stage) if isinstance(s, ir.Check)}
         if not stores(rest) and checks <= reported:
             return []
-        return partition.drop_unused_axes(owner_computes.in_order(rest))
+        return partition.drop_unused_axes(owner_computes.serialize_collisions(rest))
 
-    def _second_pass(self) -> list[ir.Statement]:
+    def _second_stage(self) -> list[ir.Statement]:
         def instead(store: ir.Store) -> Iterable[ir.Statement]:
             found = self.fixed.get(store.buffer)
             return found.adding(store) if found else []
 
         if not self.fixed:
             return []
-        adding = clone(prune(ir.Block((remainder(self.stage, instead, []),))), {})
+        adding = clone(
+            eliminate_dead_code(ir.Block((replace_stores(self.stage, instead, []),))),
+            {},
+        )
         return [*adding.statements, *(each.finishing() for each in self.fixed.values())]

@@ -30,7 +30,7 @@ def accumulated_in_memory(
 
 
 def is_updated_once(body: ir.Block, root: ir.Buffer) -> bool:
-    """Whether the schedules that sum a cell's terms apart have left one update."""
+    """Whether the schedules that sum an element's terms apart have left one update."""
     adding: list[Site] = []
     for site in sites(body):
         store = site.access

@@ -20,24 +20,24 @@ from opforge.spec.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Brackets:
+class WindowBounds:
     windows: ir.Expr
     firsts: ir.Buffer
     lasts: ir.Buffer
     """One past each item's last window."""
 
     @staticmethod
-    def of(windows: ir.Expr, items: ir.Expr) -> Brackets:
+    def of(windows: ir.Expr, items: ir.Expr) -> WindowBounds:
         tables = (at.scratch(name, DType.i64, [items]) for name in ("firsts", "lasts"))
-        return Brackets(windows, *(table.buffer for table in tables))
+        return WindowBounds(windows, *(table.buffer for table in tables))
 
     def marking(self, window: ir.Expr, items: Range) -> ir.For:
         """Leaves out the items that are out of range."""
-        cell = (items.index,)
+        element = (items.index,)
         marks = (
-            ir.Store(self.firsts, cell, window, builtins.MIN, is_atomic=True),
+            ir.Store(self.firsts, element, window, builtins.MIN, is_atomic=True),
             ir.Store(
-                self.lasts, cell, at.add(window, ONE), builtins.MAX, is_atomic=True
+                self.lasts, element, at.add(window, ONE), builtins.MAX, is_atomic=True
             ),
         )
         start = at.larger(items.start, ZERO)

@@ -82,7 +82,7 @@ class _Flow:
         if isinstance(outer, ir.For) and outer.combine and can_fail(outer):
             is_seen = is_seen and self._keeps_nan(*outer.carried)
         elif isinstance(outer, ir.For) and not outer.carried:
-            is_seen = False  # A fault ends with its pass.
+            is_seen = False  # A fault ends with its iteration.
         return all(self.shows(side, has_failed, is_seen) for side in ir.blocks(outer))
 
     def _follows_data(self, outer: ir.Statement) -> bool:

@@ -1,9 +1,9 @@
 """Lets a stage carry on after a failed check, as it must on a GPU.
 
-A point that has failed reads nothing more. Where it knows the cell, it stores NaN for a
-float, and zero for an integer that has no starting value. A faulty term makes a float
-reduction NaN. In a parallel loop the failure ends with the pass, so only the faulty
-element is lost. An in-place target loses nothing: such a point leaves it alone.
+A point that has failed reads nothing more. Where it knows the element, it stores NaN
+for a float, and zero for an integer that has no starting value. A faulty term makes a
+float reduction NaN. In a parallel loop the failure ends with the iteration, so only the
+faulty element is lost. An in-place target loses nothing: such a point leaves it alone.
 
 `fault_attribution` finds the faults for which that is not enough.
 """
@@ -51,12 +51,12 @@ class InitialState:
 
 def tolerate_faults(version: ir.Version, initial: InitialState) -> ir.Version:
     dependence = Dependence(ir.Stage(version.indices, version.extents, version.body))
-    body, _ = _Tolerance(dependence, initial).block(version.body, ir.TRUE)
+    body, _ = _FaultTolerance(dependence, initial).block(version.body, ir.TRUE)
     return replace(version, body=body)
 
 
 def can_mark(store: ir.Store) -> bool:
-    """Whether a point that has failed still has the cell to itself."""
+    """Whether a point that has failed still has the element to itself."""
     is_shared = store.collides or store.is_atomic
     return store.is_safe and not is_shared and store.buffer.role is not ir.Role.SCRATCH
 
@@ -65,15 +65,15 @@ def _flag() -> ir.Var:
     return ir.Var("is_sound", DType.bool)
 
 
-def _start(spare: ir.Const | ir.Buffer, cell: tuple[ir.Expr, ...]) -> ir.Block:
+def _start(spare: ir.Const | ir.Buffer, element: tuple[ir.Expr, ...]) -> ir.Block:
     if isinstance(spare, ir.Const):
         return ir.Block((), (spare,))
-    load = ir.Load(ir.Var(f"{spare.name}_value", spare.type), spare, cell)
+    load = ir.Load(ir.Var(f"{spare.name}_value", spare.type), spare, element)
     return ir.Block((load,), (load.var,))
 
 
 @dataclass(frozen=True)
-class _Tolerance:
+class _FaultTolerance:
     dependence: Dependence
     initial_state: InitialState
 
@@ -172,7 +172,7 @@ class _Tolerance:
         if sound is ir.TRUE and not can_fail(loop):
             return [loop], sound
         if can_fail(*loop.test.statements):
-            return self._loop(_tested_inside(loop), sound)
+            return self._loop(_move_test_inside(loop), sound)
         flag = _flag()
         test = self.block(loop.test, flag)[0]
         test = replace(test, yields=(build.conjunction(flag, *test.yields),))
@@ -182,7 +182,7 @@ class _Tolerance:
         ], flag
 
 
-def _tested_inside(loop: ir.Loop) -> ir.Loop:
+def _move_test_inside(loop: ir.Loop) -> ir.Loop:
     """The same loop with its test in its body, from where a fault can be handed on."""
     goes_on = ir.Var("goes_on", DType.bool)
     results = tuple(ir.Var(var.name, var.type) for var in loop.carried)

@@ -18,7 +18,7 @@ def describe_launch(
     body, fails = stage.body, can_fail(stage)
     has_lanes = any(v.kind is ir.VersionKind.AXIS for v in stage.versions)
     launch = ir.LaunchInfo(
-        cost=block_cost(body, passes=1),
+        cost=block_cost(body, trip_count=1),
         held_values=held_values(body),
         has_loop=has_loop(body),
         can_fail=fails,

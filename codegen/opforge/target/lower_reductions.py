@@ -10,20 +10,20 @@ from dataclasses import replace
 
 from opforge import ir
 from opforge.ir.intrinsics import ACROSS
-from opforge.opt.dce import prune
+from opforge.opt.dce import eliminate_dead_code
 
 
 def lower_reductions(version: ir.Version) -> ir.Version:
-    return replace(version, body=prune(_lower_reductions(version.body)))
+    return replace(version, body=eliminate_dead_code(_lower_reductions(version.body)))
 
 
 def _lower_reductions(block: ir.Block) -> ir.Block:
     statements: list[ir.Statement] = []
     for statement in block.statements:
         match statement:
-            case ir.Store(buffer, cell, value, combine, is_atomic=False) if combine:
+            case ir.Store(buffer, element, value, combine, is_atomic=False) if combine:
                 old = ir.Var(f"old_{buffer.name}", buffer.type)
-                statements.append(ir.Load(old, buffer, cell, statement.where))
+                statements.append(ir.Load(old, buffer, element, statement.where))
                 updated = ir.Call(combine, (old, value))
                 statements.append(replace(statement, value=updated, combine=None))
             case ir.For(

@@ -184,21 +184,21 @@ class _Narrowing:
         changed = ir.map_statement(statement, self._expr, self._block)
         match changed:
             case ir.Let(var, value) if self._is_narrow(var):
-                return ir.Let(self.twin(var), _stripped(value))
+                return ir.Let(self.twin(var), _strip_widening(value))
             case ir.Load() | ir.Store():
                 changed = replace(
-                    changed, subscripts=tuple(map(_stripped, changed.subscripts))
+                    changed, subscripts=tuple(map(_strip_widening, changed.subscripts))
                 )
                 if isinstance(changed, ir.Load) and self._is_narrow(changed.var):
                     return replace(changed, var=self.twin(changed.var))
             case ir.Check(_, _, values):
-                return replace(changed, values=tuple(map(_stripped, values)))
+                return replace(changed, values=tuple(map(_strip_widening, values)))
             case ir.For(index, start, stop) if self._is_narrow(index):
                 return replace(
                     changed,
                     index=self.twin(index),
-                    start=_stripped(start),
-                    stop=_stripped(stop),
+                    start=_strip_widening(start),
+                    stop=_strip_widening(stop),
                 )
             case ir.If(condition, then, otherwise, results):
                 flags = list(map(self._is_narrow, results))
@@ -206,7 +206,7 @@ class _Narrowing:
                     replace(
                         side,
                         yields=tuple(
-                            _stripped(y) if f else y
+                            _strip_widening(y) if f else y
                             for y, f in zip(side.yields, flags, strict=True)
                         ),
                     )
@@ -250,7 +250,7 @@ class _Narrowing:
         return ir.map_operands(expr, self._narrowed)
 
 
-def _stripped(expr: ir.Expr) -> ir.Expr:
+def _strip_widening(expr: ir.Expr) -> ir.Expr:
     is_widened = isinstance(expr, ir.Cast) and (expr.operand.type, expr.to) == (
         DType.i32,
         DType.i64,

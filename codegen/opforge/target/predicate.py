@@ -1,4 +1,4 @@
-"""Rewrites branches and loops so that many elements can run them together.
+"""Predication: rewrites branches and loops so that many lanes can run them together.
 
 Afterwards every `If` and `Loop` has a uniform condition. Where elements disagreed, both
 sides run and a `Select` picks; a loop runs until its last element is done. Running a
@@ -16,7 +16,7 @@ from opforge.analysis.uniformity import Uniformity
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.intrinsics import ANY, TAIL
-from opforge.opt.dce import prune
+from opforge.opt.dce import eliminate_dead_code
 from opforge.spec.dtypes import DType
 
 # Below this cost, a mispredicted test would take longer than the side that it skips.
@@ -25,8 +25,12 @@ SKIP_ABOVE = 12
 
 def predicate_version(version: ir.Version) -> ir.Version:
     """Also drops what that leaves unused, and records which variables are vectors."""
-    body = prune(predicate(version.body, Uniformity(version.body, ()), SKIP_ABOVE))
-    prologue = prune(replace(version.prologue, yields=tuple(ir.free_variables(body))))
+    body = eliminate_dead_code(
+        predicate(version.body, Uniformity(version.body, ()), SKIP_ABOVE)
+    )
+    prologue = eliminate_dead_code(
+        replace(version.prologue, yields=tuple(ir.free_variables(body)))
+    )
     vectors = frozenset(Uniformity(body, ()).variables)
     return replace(
         version, prologue=ir.Block(prologue.statements), body=body, vectors=vectors

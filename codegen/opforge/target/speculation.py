@@ -44,7 +44,7 @@ def _can_speculate(body: ir.Block) -> bool:
     """Whether it has strong zeros, and running a point twice is the same as once."""
     every = ir.subexpressions(*ir.all_expressions(body))
     has_guards = any(isinstance(e, ir.Call) and e.builtin in SPECULATIVE for e in every)
-    if not has_guards or block_cost(body, passes=1) > _MAX_COST:
+    if not has_guards or block_cost(body, trip_count=1) > _MAX_COST:
         return False
     # A point fills its shared memory before it reads it.
     read = {

@@ -20,8 +20,8 @@ from opforge.ir.lanes import is_ramp, is_vector_loop
 from opforge.loops import fuse
 from opforge.loops.unroll_and_jam import COPIES, can_jam, unroll_and_jam
 from opforge.lower.partition import map_stages
-from opforge.opt.dce import prune
-from opforge.opt.slicing import invariant
+from opforge.opt.dce import eliminate_dead_code
+from opforge.opt.slicing import split_invariant
 from opforge.target.ramps import insert_ramps
 
 # Copies of a larger body would take long to compile, and run out of registers.
@@ -102,7 +102,7 @@ def vectorize_axes_on_gpu(stage: ir.Stage) -> list[ir.Statement]:
 
 def _along(scalar: ir.Version, index: ir.Var) -> ir.Version:
     axis = scalar.indices.index(index)
-    ahead, rest = invariant(scalar.body, index)
+    ahead, rest = split_invariant(scalar.body, index)
     loop = ir.For(index, ZERO, scalar.extents[axis], ir.Block(rest), ir.Order.LANES)
     body = ir.Block((*ahead, loop))
     return vectorize_loops(replace(scalar, kind=VersionKind.AXIS, axis=axis, body=body))
@@ -111,7 +111,7 @@ def _along(scalar: ir.Version, index: ir.Var) -> ir.Version:
 def _jam(stage: ir.Stage, version: ir.Version) -> ir.Version:
     scalar, loops = stage.versions[-1], list(enumerate(ranges(stage)))
     assert version.axis is not None
-    if block_cost(scalar.body, passes=1) > _MAX_JAMMED_COST:
+    if block_cost(scalar.body, trip_count=1) > _MAX_JAMMED_COST:
         return version
     # In a contiguous tensor, an axis after the dense one has length 1.
     for axis, loop in [*reversed(loops[: version.axis]), *loops[version.axis + 1 :]]:
@@ -130,7 +130,7 @@ def vectorize_loops(version: ir.Version) -> ir.Version:
             return [insert_ramps(statement)]
         return [statement]
 
-    body = prune(ir.rewrite(version.body, change))
+    body = eliminate_dead_code(ir.rewrite(version.body, change))
     varies = Uniformity(body, ()).varies
     subscripts = (s for a in accesses(*body.statements) for s in a.subscripts)
     is_regular = all(is_ramp(s) or not varies(s) for s in subscripts)

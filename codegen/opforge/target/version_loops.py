@@ -66,7 +66,7 @@ def _light_loops(version: ir.Version, most: int) -> list[ir.For]:
         loop
         for loop in ir.walk(version.body)
         if isinstance(loop, ir.For) and is_vector_loop(loop)
-        if block_cost(loop.body, passes=1) <= most
+        if block_cost(loop.body, trip_count=1) <= most
     ]
 
 

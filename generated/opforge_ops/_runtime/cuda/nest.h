@@ -55,7 +55,7 @@ struct Passes {
   OF_INLINE void operator++() { at += gap * (T::kLanes / T::kPacket); }
   OF_INLINE Lanes<Index, T> operator*() const { return {at, spacing, gap, stop - at}; }
 
-  // Runs a body that is also compiled for whole passes. See opforge's target/cuda_teams.py.
+  // Runs a body that is also compiled for whole vectors. See target/version_loops.py.
   template <class Body>
   OF_INLINE void each(bool is_dense, Body body) {
     if (is_dense && spacing == 1 && at % T::kPacket == 0) {
