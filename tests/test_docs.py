@@ -5,6 +5,7 @@ import re
 import pytest
 
 from opforge import project
+from opforge.explain.dump import dump_ir
 from opforge.frontend.environment import torch_functions
 from opforge.ir import builtins
 from opforge.spec import keys
@@ -66,6 +67,20 @@ def test_the_yaml_of_a_page_generates(tmp_path, page):
 def test_no_body_hides_in_a_block_that_is_not_checked(page):
     for text in blocks(page, "text") + blocks(page, ""):
         assert not re.search(r"grid\(|\breturn |^- (func|name):", text, re.M), text
+
+
+def test_the_ir_that_the_architecture_shows_is_current(tmp_path):
+    """Each block has the heading of a part of the dump, and some of its lines."""
+    page = ROOT / "docs/architecture.md"
+    [ops], shown = blocks(page, "yaml"), blocks(page, "ir")
+    folder = write_project(tmp_path, f"library: my_ops\nops:\n{ops}")
+    parts = [part.splitlines() for part in dump_ir(folder, "row_norms").split("\n\n")]
+    assert shown
+    for heading, *lines in map(str.splitlines, shown):
+        dumped = iter(next(part for part in parts if part[0] == heading))
+        for line in (line for line in lines if line.strip() != "..."):
+            pattern = ".*".join(map(re.escape, line.split("...")))
+            assert any(re.fullmatch(pattern, each) for each in dumped), (heading, line)
 
 
 def quoted(page, start, end):

@@ -59,7 +59,7 @@ def _run(options: argparse.Namespace) -> int:
         _build(options.folder)
         return testing.run(options.folder, options.k)
     elif options.command == "explain":
-        _explain(options.folder, options.op)
+        _explain(_project(options.folder), options.op, options.dump_ir)
     else:
         _generate(options.folder, options.check)
     return 0
@@ -73,11 +73,13 @@ def _init(folder: Path) -> None:
     print(f"{folder}: a new project, {library}; its README.md says what to run next")
 
 
-def _explain(folder: Path, op: str) -> None:
+def _explain(folder: Path, op: str, dumps_ir: bool) -> None:
     from opforge import project
+    from opforge.explain.dump import dump_ir
     from opforge.explain.report import explain
 
-    print(explain(*project.check(_project(folder)), op), flush=True)
+    text = dump_ir(folder, op) if dumps_ir else explain(*project.check(folder), op)
+    print(text, flush=True)
 
 
 def _project(folder: Path) -> Path:
@@ -134,6 +136,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     explains = commands.add_parser("explain", help="say how an op runs")
     explains.add_argument("op", metavar="OP", help="an op's name, or an overload's")
+    explains.add_argument(
+        "--dump-ir", action="store_true", help="print the IR after each pass instead"
+    )
     for command in (generate, build, test, explains):
         command.add_argument(
             "folder",

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from opforge.frontend.composite import context
+from opforge.frontend.composite.derivatives import TensorDerivatives
 from opforge.ir.plans import Cut, PointwisePlans, ShapedPlans
-from opforge.ir.programs import Kernel, ShapedKernel
+from opforge.ir.programs import Derivatives, Kernel, ShapedKernel
 from opforge.spec.declarations import Op
-from opforge.transform.autodiff.formulas import Derivatives
-from opforge.transform.autodiff.tensor_formulas import TensorDerivatives
 
 
 @dataclass(frozen=True)

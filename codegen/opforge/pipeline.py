@@ -7,14 +7,15 @@ A shaped kernel goes through four phases:
 3. `_plan_for_cpu` and `_plan_for_gpu` schedule the scatters, and `_schedule` the rest.
 4. `_lower_for_cpu` and `_lower_for_gpu` compile each stage into its versions.
 
-A pointwise op needs only `plan_pointwise`.
+A pointwise op needs only `plan_pointwise`. Each pass runs through a `PassManager`,
+under its function's name, and `opforge explain OP --dump-ir` shows the IR after it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from typing import Concatenate, ParamSpec
 
 from opforge import ir
 from opforge.analysis.accesses import can_fail, stores
@@ -24,7 +25,8 @@ from opforge.analysis.uniformity import Uniformity
 from opforge.analysis.vector_axes import choose_schedule
 from opforge.ir.builtins import Target
 from opforge.ir.plans import Launches, PointwisePlan, PointwisePlans, ShapedPlan
-from opforge.ir.programs import Kernel, Program
+from opforge.ir.programs import Derivatives, Kernel, Program
+from opforge.ir.remarks import Remark, recording
 from opforge.loops.materialize import materialize_subscripts
 from opforge.loops.rfactor import split_reductions
 from opforge.loops.rfactor_columns import split_column_sums
@@ -43,11 +45,13 @@ from opforge.lower.shape_function import Symbols, extract_shape_function
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.licm import hoist_uniform_code
 from opforge.opt.tail_merge import merge_tails
+from opforge.passes import PassManager
 from opforge.reduce import strategy, upcast
 from opforge.reduce.collisions import resolve_collisions
 from opforge.reduce.partial_upcast import find_partial_upcast
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.diagnostics import Diagnostic
+from opforge.spec.forms import masked_schema
 from opforge.target import pointwise, vectorize
 from opforge.target.allocate import allocate_scratch, promote_to_shared_memory
 from opforge.target.broadcast_index import version_broadcast_index
@@ -63,169 +67,155 @@ from opforge.target.register_pressure import serialize_lanes
 from opforge.target.speculation import speculate
 from opforge.target.vectorize import map_versions
 from opforge.target.version_loops import version_loops_on_cpu, version_loops_on_gpu
-from opforge.transform.autodiff.formulas import Derivatives
-from opforge.transform.autodiff.masked_ops import masked_schema
 
+_P = ParamSpec("_P")
 _ALL, _ROWS = tuple(ir.VersionKind), (ir.VersionKind.ROWS,)
+_VECTORIZED = (ir.VersionKind.AXIS, ir.VersionKind.ROWS)
+_PHASES = {Target.SIMD: "cpu", Target.CUDA: "cuda", Target.TENSOR: "tensor ops"}
+_SHARED = "cpu and cuda"
 
 
 def plan_shaped(op: Op, program: Program) -> ShapedPlan:
-    sizes = program.sizes
-    body = partition(program.body)
+    host, sizes = _Host.start(op, program, _SHARED), program.sizes
+    host.run(partition)
 
-    shapes = extract_shape_function(body, sizes)
-    is_dynamic = bool(dynamic_shapes.unknown_results(shapes))
+    shapes = host.fork("shape function")
+    shapes.run(extract_shape_function, sizes)
+    is_dynamic = bool(dynamic_shapes.unknown_results(shapes.code))
     if Autogen.INPLACE in op.autogen:
-        dynamic_shapes.refuse_in_place(shapes)
+        dynamic_shapes.refuse_in_place(shapes.code)
     if op.handwritten and is_dynamic:
         message = "the results of a hand-written kernel cannot have sizes from data"
         raise Diagnostic(op.handwritten[0].span, message)
 
-    checked = host_checks(body)
-    body = ensure_initialized(body, sizes)
-    bodies = resolve_collisions(body, sizes)
-    cpu = gpu = _optimize(op, program, bodies[Target.SIMD], checked)
-    if bodies[Target.CUDA] is not bodies[Target.SIMD]:
-        gpu = _optimize(op, program, bodies[Target.CUDA], checked)
+    checked = host_checks(host.code)
+    host.run(ensure_initialized, sizes)
+    with recording("resolve_collisions", host.remarks):
+        bodies = resolve_collisions(host.code, sizes)
+
+    def optimize(phase: str, target: Target) -> _Optimized:
+        own = host.fork(phase)
+        own.update("resolve_collisions", bodies[target])
+        return _optimize(own, program, checked)
+
+    if bodies[Target.SIMD] is bodies[Target.CUDA]:
+        cpu = gpu = optimize(_SHARED, Target.SIMD)
+    else:
+        cpu, gpu = optimize("cpu", Target.SIMD), optimize("cuda", Target.CUDA)
     launches = {
         Target.SIMD: _plan_for_cpu(cpu),
         Target.CUDA: _plan_for_gpu(gpu, checked),
     }
-    symbolic = Symbols(shapes, op.symbolic_arguments)
-    return ShapedPlan(shapes, symbolic, is_dynamic, launches)
+    symbolic = Symbols(shapes.code, op.symbolic_arguments)
+    return ShapedPlan(shapes.code, symbolic, is_dynamic, launches)
 
 
-def _optimize(
-    op: Op, program: Program, body: ir.Block, checked: list[ir.Expr]
-) -> _Optimized:
+def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimized:
     """`checked` holds on the host."""
-    sizes = program.sizes
-    widened = upcast.accumulated_in_memory(body, sizes)
-    body = materialize_subscripts(body, sizes)
-    body = insert_bounds_checks(body, sizes)
-    body = dynamic_shapes.drop_shape_checks(body)
-    body = map_stages(body, drop_unused_axes)
-    body = init_elision.fuse_fills(body, sizes, checked)
-    if split := split_column_sums(body, sizes):
-        body = init_elision.fuse_fills(split, sizes, checked)
-        widened &= {s.buffer.root for s in stores(*body.statements) if s.combine}
-    initial_state = InitialState.of(op, program, body)
-    direct = overwrite_target(op, program, body)
-    body = map_stages(direct or body, merge_tails)
-    body = map_stages(body, hoist_invariants)
-    body = init_elision.skip_overwritten_fills(body, sizes)
-    body = map_stages(body, init_elision.delegate_fill)
-    return _Optimized(op, program, body, widened, initial_state, direct is not None)
+    op, sizes = host.op, program.sizes
+    widened = upcast.accumulated_in_memory(host.code, sizes)
+    host.run(materialize_subscripts, sizes)
+    host.run(insert_bounds_checks, sizes)
+    host.run(dynamic_shapes.drop_shape_checks)
+    host.on_stages(drop_unused_axes)
+    host.run(init_elision.fuse_fills, sizes, checked)
+    if host.run(split_column_sums, sizes):
+        host.run(init_elision.fuse_fills, sizes, checked)
+        widened &= {s.buffer.root for s in stores(*host.code.statements) if s.combine}
+    initial_state = InitialState.of(op, program, host.code)
+    can_overwrite = host.run(overwrite_target, op, program)
+    host.on_stages(merge_tails)
+    host.on_stages(hoist_invariants)
+    host.run(init_elision.skip_overwritten_fills, sizes)
+    host.on_stages(init_elision.delegate_fill)
+    return _Optimized(host, program, widened, initial_state, can_overwrite)
 
 
 def _plan_for_cpu(given: _Optimized) -> Launches:
-    host, widened = given.body, given.widened
-    fails = can_fail(*host.statements)
-    if given.can_overwrite and fails and (checked_first := hoist_checks(host)):
-        host, fails = checked_first, False
-    if strategy.scatters(*host.statements):
-        host = strategy.schedule_scatters_on_cpu(host)
+    host, widened = given.host.fork("cpu"), given.widened
+    fails = can_fail(*host.code.statements)
+    if given.can_overwrite and fails and host.run(hoist_checks):
+        fails = False
+    if strategy.scatters(*host.code.statements):
+        host.run(strategy.schedule_scatters_on_cpu)
     else:
-        host = map_stages(host, version_broadcast_index)
-    host = given.schedule(host)
-    partial_upcast = find_partial_upcast(given.op, given.program.body, host, widened)
-    host = _lower_for_cpu(host, has_upcasts=bool(widened))
-    varies = strategy.can_vary(*host.statements)
-    return Launches(host, widened, fails, given.can_overwrite, varies, partial_upcast)
+        host.on_stages(version_broadcast_index)
+    given.schedule(host)
+    slices = find_partial_upcast(host.op, given.program.body, host.code, widened)
+    _lower_for_cpu(host, has_upcasts=bool(widened))
+    varies = strategy.can_vary(*host.code.statements)
+    remarks = host.remarks_for(Target.SIMD)
+    return Launches(
+        host.code, widened, fails, given.can_overwrite, varies, remarks, slices
+    )
 
 
 def _plan_for_gpu(given: _Optimized, checked: list[ir.Expr]) -> Launches:
-    host, widened, program = given.body, given.widened, given.program
-    fails = can_fail(*host.statements)
+    host, widened, program = given.host.fork("cuda"), given.widened, given.program
+    fails = can_fail(*host.code.statements)
     if any(b.role is ir.Role.RESULT and b.type.is_float for b in program.buffers):
-        host = mark_untraced_checks(host)
-    if strategy.scatters(*host.statements):
-        atomics = given.op.allows_atomics
-        host = strategy.schedule_scatters_on_gpu(host, program.sizes, checked, atomics)
-        widened = frozenset(w for w in widened if not upcast.is_updated_once(host, w))
-    host = given.schedule(host)
-    host = _lower_for_gpu(host, given.initial_state)
-    varies = strategy.can_vary(*host.statements)
-    return Launches(host, widened, fails, given.can_overwrite, varies)
+        host.run(mark_untraced_checks)
+    if strategy.scatters(*host.code.statements):
+        atomics = host.op.allows_atomics
+        host.run(strategy.schedule_scatters_on_gpu, program.sizes, checked, atomics)
+        widened -= {w for w in widened if upcast.is_updated_once(host.code, w)}
+    given.schedule(host)
+    _lower_for_gpu(host, given.initial_state)
+    varies = strategy.can_vary(*host.code.statements)
+    remarks = host.remarks_for(Target.CUDA)
+    return Launches(host.code, widened, fails, given.can_overwrite, varies, remarks)
 
 
-def _schedule(op: Op, host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
-    algebra = Algebra.of(host, sizes, wraps=True)
+def _schedule(host: _Host, sizes: frozenset[ir.Var]) -> None:
+    op, algebra = host.op, Algebra.of(host.code, sizes, wraps=True)
 
-    def choose(stage: ir.Stage) -> list[ir.Statement]:
+    def choose_vector_axes(stage: ir.Stage) -> list[ir.Statement]:
         schedule = choose_schedule(algebra, stage, frozenset(op.layouts))
         if op.is_rare:  # The scalar version alone compiles several times faster.
             schedule = replace(schedule, vector_axes=(), row_loops=frozenset())
         return [replace(stage, schedule=schedule)]
 
-    host = map_stages(host, choose)
+    host.on_stages(choose_vector_axes)
     if not op.is_rare:
-        host = map_stages(host, split_reductions)
-    host = map_stages(host, hoist_invariants)
-    host = map_stages(host, bound_indices)
-    return eliminate_dead_code(host)
+        host.on_stages(split_reductions)
+    host.on_stages(hoist_invariants)
+    host.on_stages(bound_indices)
+    host.run(eliminate_dead_code)
 
 
-def _lower_for_cpu(host: ir.Block, *, has_upcasts: bool) -> ir.Block:
-    host = allocate_scratch(host)
-    host = map_stages(host, vectorize.create_versions)
-    host = map_versions(host, lower_reductions, _ALL)
-    host = map_versions(host, vectorize.fuse_row_loops, _ROWS)
-    host = map_versions(host, vectorize.vectorize_loops, _ROWS)
-    host = map_stages(host, vectorize.vectorize_axes_on_cpu)
-    host = map_versions(host, narrow_indices)
-    host = map_versions(host, predicate_version)
-    host = map_versions(host, version_loops_on_cpu)
-    host = map_versions(host, prefetch_indexed_rows)
+def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:
+    host.run(allocate_scratch)
+    host.on_stages(vectorize.create_versions)
+    host.on_versions(_ALL, lower_reductions)
+    host.on_versions(_ROWS, vectorize.fuse_row_loops)
+    host.on_versions(_ROWS, vectorize.vectorize_loops)
+    host.on_stages(vectorize.vectorize_axes_on_cpu)
+    host.on_versions(_VECTORIZED, narrow_indices)
+    host.on_versions(_VECTORIZED, predicate_version)
+    host.on_versions(_VECTORIZED, version_loops_on_cpu)
+    host.on_versions(_VECTORIZED, prefetch_indexed_rows)
     if not has_upcasts:
-        host = map_versions(host, mark_raw_copies)
-    return map_stages(host, partial(describe_launch, target=Target.SIMD))
+        host.on_versions(_VECTORIZED, mark_raw_copies)
+    host.on_stages(describe_launch, target=Target.SIMD)
 
 
-def _lower_for_gpu(host: ir.Block, state: InitialState) -> ir.Block:
-    host = allocate_scratch(host)
-    host = map_stages(host, vectorize.create_versions)
-    host = map_versions(host, partial(tolerate_faults, initial=state), _ALL)
-    host = map_versions(host, lower_reductions, _ALL)
-    host = map_versions(host, vectorize.fuse_row_loops, _ROWS)
-    host = map_versions(host, vectorize.elect_leader, _ROWS)
-    host = map_versions(host, vectorize.vectorize_loops, _ROWS)
-    host = map_stages(host, vectorize.vectorize_axes_on_gpu)
-    host = map_versions(host, narrow_indices)
-    host = map_versions(host, predicate_version)
-    host = map_versions(host, version_loops_on_gpu, _ROWS)
-    host = map_versions(host, serialize_lanes)
-    host = map_versions(host, prefetch_next_row, _ROWS)
-    host = map_stages(host, promote_to_shared_memory)
-    host = map_versions(host, speculate)
-    describe = partial(describe_launch, target=Target.CUDA, keeps_target=state.is_kept)
-    return map_stages(host, describe)
-
-
-@dataclass
-class _Optimized:
-    """A kernel at the point where the back ends part."""
-
-    op: Op
-    program: Program
-    body: ir.Block
-    widened: frozenset[ir.Buffer]
-    initial_state: InitialState
-    can_overwrite: bool
-
-    def schedule(self, host: ir.Block) -> ir.Block:
-        """Most bodies come through both back ends unchanged, and are scheduled once."""
-        if _stages(host) == _stages(self.body):
-            return self._scheduled
-        return _schedule(self.op, host, self.program.sizes)
-
-    @cached_property
-    def _scheduled(self) -> ir.Block:
-        return _schedule(self.op, self.body, self.program.sizes)
-
-
-def _stages(body: ir.Block) -> list[ir.Stage]:
-    return [statement for statement in ir.walk(body) if isinstance(statement, ir.Stage)]
+def _lower_for_gpu(host: _Host, state: InitialState) -> None:
+    host.run(allocate_scratch)
+    host.on_stages(vectorize.create_versions)
+    host.on_versions(_ALL, tolerate_faults, initial=state)
+    host.on_versions(_ALL, lower_reductions)
+    host.on_versions(_ROWS, vectorize.fuse_row_loops)
+    host.on_versions(_ROWS, vectorize.elect_leader)
+    host.on_versions(_ROWS, vectorize.vectorize_loops)
+    host.on_stages(vectorize.vectorize_axes_on_gpu)
+    host.on_versions(_VECTORIZED, narrow_indices)
+    host.on_versions(_VECTORIZED, predicate_version)
+    host.on_versions(_ROWS, version_loops_on_gpu)
+    host.on_versions(_VECTORIZED, serialize_lanes)
+    host.on_versions(_ROWS, prefetch_next_row)
+    host.on_stages(promote_to_shared_memory)
+    host.on_versions(_VECTORIZED, speculate)
+    host.on_stages(describe_launch, target=Target.CUDA, keeps_target=state.is_kept)
 
 
 def plan_pointwise(forward: Kernel, derivatives: Derivatives | None) -> PointwisePlans:
@@ -239,29 +229,33 @@ def plan_pointwise(forward: Kernel, derivatives: Derivatives | None) -> Pointwis
     ):
         functions = {v.function.body: v.function for k in kernels for v in k.variants}
         for body, function in functions.items():
-            for target, plan in zip(
-                targets, plan_function(function, targets), strict=True
-            ):
+            for target, plan in plan_function(forward.op, function, targets).items():
                 plans[body, target] = plan
     return plans
 
 
 def plan_function(
-    function: ir.Function, targets: Iterable[Target]
-) -> Iterator[PointwisePlan]:
+    op: Op, function: ir.Function, targets: Sequence[Target]
+) -> dict[Target, PointwisePlan]:
     inputs = function.inputs
-    prologue, hoisted = hoist_uniform_code(function.body, inputs.values())
+    shared = PassManager.start(op, function, " and ".join(_PHASES[t] for t in targets))
+    prologue, hoisted = hoist_uniform_code(shared.code, inputs.values())
+    shared.update("hoist_uniform_code", hoisted, prologue.statements)
     cost = block_cost(hoisted)
+    plans = {}
     for target in targets:
-        body = hoisted
+        element = shared.fork(_PHASES[target])
         if target in pointwise.SKIP_ABOVE:
-            uniformity = Uniformity(body, inputs.values())
-            body = predicate(body, uniformity, pointwise.SKIP_ABOVE[target])
-            body = eliminate_dead_code(body)
+            uniformity = Uniformity(element.code, inputs.values())
+            element.run(predicate, uniformity, pointwise.SKIP_ABOVE[target])
+            element.run(eliminate_dead_code)
+        body = element.code
+        with recording("plan_pointwise", element.remarks):
+            pointwise.remark_on_launch(prologue, body, target)
         read = set(ir.free_variables(body))
         calls = (s for s in ir.walk(body) if isinstance(s, ir.Invoke))
         masked = (call.op for call in calls if call.where is not ir.TRUE)
-        yield PointwisePlan(
+        plans[target] = PointwisePlan(
             function.dtype,
             prologue,
             {position: var for position, var in inputs.items() if var in read},
@@ -270,5 +264,63 @@ def plan_function(
             can_fail(*body.statements),
             pointwise.grain(cost),
             is_heavy=cost > pointwise.HEAVY_COST,
-            masked={op: masked_schema(op.schema) for op in masked},
+            masked={callee: masked_schema(callee.schema) for callee in masked},
+            remarks=element.remarks_for(target),
         )
+    return plans
+
+
+class _Host(PassManager):
+    """Host code. A pass may take all of it, or a stage or a version at a time."""
+
+    def on_stages(
+        self,
+        pass_: Callable[Concatenate[ir.Stage, _P], Iterable[ir.Statement]],
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> None:
+        self.apply(
+            pass_.__name__,
+            lambda host: map_stages(host, lambda s: pass_(s, *args, **kwargs)),
+        )
+
+    def on_versions(
+        self,
+        kinds: Collection[ir.VersionKind],
+        pass_: Callable[Concatenate[ir.Version, _P], ir.Version],
+        *args: _P.args,
+        **kwargs: _P.kwargs,
+    ) -> None:
+        self.apply(
+            pass_.__name__,
+            lambda host: map_versions(host, lambda v: pass_(v, *args, **kwargs), kinds),
+        )
+
+
+@dataclass
+class _Optimized:
+    """A kernel at the point where the back ends part."""
+
+    host: _Host
+    program: Program
+    widened: frozenset[ir.Buffer]
+    initial_state: InitialState
+    can_overwrite: bool
+    _scheduled: tuple[ir.Block, list[Remark]] | None = None
+
+    def schedule(self, host: _Host) -> None:
+        """Most bodies come through both back ends unchanged, and are scheduled once."""
+        if _stages(host.code) != _stages(self.host.code):
+            _schedule(host, self.program.sizes)
+        elif self._scheduled:
+            code, remarks = self._scheduled
+            host.remarks += remarks
+            host.update("reuse_cpu_schedule", code)
+        else:
+            host.code, earlier = self.host.code, len(host.remarks)
+            _schedule(host, self.program.sizes)
+            self._scheduled = host.code, host.remarks[earlier:]
+
+
+def _stages(body: ir.Block) -> list[ir.Stage]:
+    return [statement for statement in ir.walk(body) if isinstance(statement, ir.Stage)]

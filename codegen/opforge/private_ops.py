@@ -8,12 +8,11 @@ from opforge import ir
 from opforge.compiled import PointwiseOp
 from opforge.frontend.environment import Environment
 from opforge.ir.builtins import Builtin, Target
-from opforge.ir.programs import Kernel
+from opforge.ir.programs import Derivatives, Kernel
 from opforge.pipeline import plan_pointwise
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Report
 from opforge.transform.autodiff import builtin_op, masked_ops
-from opforge.transform.autodiff.formulas import Derivatives
 
 
 def private_ops(

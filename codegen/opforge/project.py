@@ -23,7 +23,7 @@ from opforge.spec import limits
 from opforge.spec.declarations import BodyKind, Library, Op
 from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
-from opforge.transform.autodiff.activity import asking_for_entry
+from opforge.transform.autodiff.activity import suggesting_formula
 from opforge.transform.autodiff.formulas import differentiate
 from opforge.transform.autodiff.shaped import differentiate_kernel
 from opforge.transform.autodiff.tensor_formulas import differentiate_composite
@@ -82,7 +82,7 @@ def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[ShapedOp]:
     op, plans = kernel.op, _plans(kernel)
     (_, formulas), *derived = differentiate_kernel(programs, kernel)
     unstated = programs.environment.library.unstated(op)
-    with asking_for_entry(op, (t for t in unstated if t.name in kernel.floats)):
+    with suggesting_formula(op, (t for t in unstated if t.name in kernel.floats)):
         private = [
             ShapedOp(each, _plans(each), own, cuts(each)) for each, own in derived
         ]

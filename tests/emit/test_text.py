@@ -7,7 +7,7 @@ import pytest
 
 from opforge import project
 from opforge.emit import cpp, markdown, package
-from support.mistakes import mistakes, one_op
+from support.diagnostics import diagnostics, one_op
 from support.projects import write_project
 
 
@@ -86,5 +86,5 @@ def test_cpp_names_are_distinct_and_mean_nothing_else(name):
     ],
 )
 def test_what_python_or_torch_cannot_take_is_refused(tmp_path, old, new, message):
-    [found] = mistakes(tmp_path, one_op("return x").replace(old, new))
+    [found] = diagnostics(tmp_path, one_op("return x").replace(old, new))
     assert message in found[3]

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from opforge import project
-from support.mistakes import mistakes
+from support.diagnostics import diagnostics
 from support.projects import write_project
 
 HELPERS = """
@@ -79,7 +79,7 @@ def library(body):
     ],
 )
 def test_a_change_that_is_seen_elsewhere(tmp_path, body, underlined):
-    [(_, _, text, message)] = mistakes(tmp_path, library(body))
+    [(_, _, text, message)] = diagnostics(tmp_path, library(body))
     assert text == underlined
     assert any(hint in message for hint in ("list()", "a = a + b", "on a name"))
 

@@ -6,7 +6,7 @@ import pytest
 
 from opforge import project
 from opforge.ir import interpreter
-from support.mistakes import mistakes, one_op
+from support.diagnostics import diagnostics, one_op
 from support.projects import write_project
 
 SCHEMA = "f(Tensor x, int[2] size, int[2] stride{}) -> Tensor"
@@ -50,7 +50,7 @@ def test_a_body_that_needs_the_items_refuses_an_empty_list_at_the_call(tmp_path)
 
 def test_a_wrong_name_is_reported_where_only_an_empty_list_meets_it(tmp_path):
     ops = one_op("return (stride or sise)[0]", SCHEMA.format("=[]"))
-    [(_, _, underlined, _)] = mistakes(tmp_path, ops)
+    [(_, _, underlined, _)] = diagnostics(tmp_path, ops)
     assert underlined == "sise"
 
 

@@ -17,9 +17,9 @@ from opforge.ir.kernel_interpreter import Array
 from opforge.spec.diagnostics import Report, UserError
 from opforge.spec.dtypes import DType
 from opforge.spec.loader import load
+from support.diagnostics import one_op
 from support.gradients import assert_differentiates, derived_ops
 from support.kernels import FAILED, assert_agrees, kernel_op, planned
-from support.mistakes import one_op
 from support.projects import write_project
 from support.range_cases import HIGHEST, LOWEST, SHORT_RANGES, wrapped
 

@@ -9,7 +9,7 @@ import pytest
 from opforge import ir, project
 from opforge.ir import interpreter
 from opforge.spec.dtypes import DType
-from support.mistakes import one_op
+from support.diagnostics import one_op
 from support.programs import random_program, run_as_python
 from support.projects import write_project
 

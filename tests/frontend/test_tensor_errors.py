@@ -10,7 +10,7 @@ from opforge.compiled import CompositeOp
 from opforge.emit import package
 from opforge.frontend.composite import table
 from support import tensor_cases
-from support.mistakes import mistakes, one_op
+from support.diagnostics import diagnostics, one_op
 from support.projects import FIXTURES, ROOT, write_project
 
 FUNC = "f(Tensor x, Tensor y, int n=1, Tensor? w=None) -> Tensor"
@@ -70,7 +70,7 @@ def only(found):
     ],
 )
 def test_a_bad_body(tmp_path, body, underlined, message):
-    text, found = only(mistakes(tmp_path, composite(body)))
+    text, found = only(diagnostics(tmp_path, composite(body)))
     assert text == underlined and message in found
 
 
@@ -88,7 +88,7 @@ def test_a_bad_body(tmp_path, body, underlined, message):
 )
 def test_a_bad_schema(tmp_path, func, extra, underlined, message):
     body = "return [x]" if func.endswith("[]") else "return x[0]"
-    text, found = only(mistakes(tmp_path, composite(body, func, extra)))
+    text, found = only(diagnostics(tmp_path, composite(body, func, extra)))
     assert text == underlined and message in found
 
 
@@ -105,7 +105,7 @@ def test_a_bad_schema(tmp_path, func, extra, underlined, message):
 )
 def test_a_bad_formula(tmp_path, entry, underlined, message):
     ops = composite("return x * y", "f(Tensor x, Tensor y) -> Tensor")
-    text, found = only(mistakes(tmp_path, ops, f"- name: f\n  {entry}"))
+    text, found = only(diagnostics(tmp_path, ops, f"- name: f\n  {entry}"))
     assert text == underlined and message in found
 
 
@@ -118,7 +118,7 @@ def test_a_default_is_what_it_was_at_the_def(tmp_path):
 
 def test_pointwise_code_cannot_call_a_composite(tmp_path):
     other = "- func: g(Tensor x) -> Tensor\n  pointwise: return f(x, x)\n"
-    found = mistakes(
+    found = diagnostics(
         tmp_path, composite("return x", extra=other), "- name: g\n  x: f(grad, x)"
     )
     assert [each[2] for each in found] == ["f(x, x)", "f(grad, x)"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.mistakes import mistakes, one_op
+from support.diagnostics import diagnostics, one_op
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ from support.mistakes import mistakes, one_op
     ],
 )
 def test_a_mistake_in_a_body(tmp_path, body, underlined, message):
-    [(_, _, text, found)] = mistakes(tmp_path, one_op(body, types="[i32, i64]"))
+    [(_, _, text, found)] = diagnostics(tmp_path, one_op(body, types="[i32, i64]"))
     assert message in found and (text == underlined or not underlined)
 
 
@@ -57,27 +57,27 @@ def test_a_mistake_in_a_body(tmp_path, body, underlined, message):
 def test_what_holds_a_variable_does_not_outlive_it(tmp_path, made, used):
     lines = ["if is_int(T):", "if x:", "    if x > 5: return 0", "y = x + 1", made]
     body = "\n    ".join(lines) + f"\nreturn {used}"
-    [(_, _, text, message)] = mistakes(tmp_path, one_op(body))
+    [(_, _, text, message)] = diagnostics(tmp_path, one_op(body))
     assert text == "r" and "made under a run-time condition" in message
 
 
 def test_an_optional_argument_must_be_tested(tmp_path):
     ops = one_op("return x + y", "f(Tensor x, Tensor? y=None) -> Tensor")
-    assert "test it with 'is None' first" in mistakes(tmp_path, ops)[0][3]
+    assert "test it with 'is None' first" in diagnostics(tmp_path, ops)[0][3]
 
 
 def test_a_helper_that_nothing_calls_is_still_checked(tmp_path):
     ops = one_op("return x", helpers="def unused(a):\n    return b")
-    assert [found[1:3] for found in mistakes(tmp_path, ops)] == [(4, "b")]
+    assert [found[1:3] for found in diagnostics(tmp_path, ops)] == [(4, "b")]
 
 
 def test_a_body_that_explodes_when_inlined_is_refused(tmp_path):
     chain = [f"def h{n}(a):\n    return h{n + 1}(h{n + 1}(a))" for n in range(40)]
     helpers = "\n".join([*chain, "def h40(a):\n    return a + 1"])
-    [found] = mistakes(tmp_path, one_op("return h0(x)", helpers=helpers))
+    [found] = diagnostics(tmp_path, one_op("return h0(x)", helpers=helpers))
     assert "too large" in found[3]
 
 
 def test_too_many_variants_are_refused(tmp_path):
     func = f"f(Tensor x, {', '.join(f'int? a{n}' for n in range(11))}) -> Tensor"
-    assert "2048 kernels" in mistakes(tmp_path, one_op("return x", func))[0][3]
+    assert "2048 kernels" in diagnostics(tmp_path, one_op("return x", func))[0][3]

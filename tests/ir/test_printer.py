@@ -10,9 +10,9 @@ from opforge.ir import builtins
 from opforge.ir.index_math import ONE, ZERO, integer, scratch
 from opforge.ir.printer import Printer, to_text
 from opforge.spec.dtypes import DType
+from support.diagnostics import one_op
 from support.kernels import kernel_op
 from support.lowered import lowered
-from support.mistakes import one_op
 from support.projects import write_project
 
 A, B = ir.Var("a", DType.i64), ir.Var("b", DType.i64)

@@ -8,7 +8,8 @@ from opforge.ir.printer import to_text
 from opforge.ir.verifier import verify
 from support import float_kernels, kernels, scatter_kernels
 from support.lowered import lowered
-from support.projects import copy_project, write_project
+from support.passes import verified, verifying
+from support.projects import ROOT, copy_project, write_project
 
 FIXTURES = ["calls", "derived", "integers", "scalar_code", "shaped", "singular"]
 RANDOM = {
@@ -38,13 +39,17 @@ def test_a_random_kernel_is_well_formed(tmp_path, kind, seed):
     assert_well_formed(write_project(tmp_path, RANDOM[kind](seed)))
 
 
-@pytest.mark.parametrize("name", ["scatters", "shaped"])
-def test_the_final_programs_of_a_fixture_are_well_formed(tmp_path, name):
+@pytest.mark.parametrize("name", ["scatters", "shaped", "sized"])
+def test_a_fixture_is_well_formed_after_every_pass(tmp_path, name):
     copy_project(name, tmp_path)
-    ops = [op for op in project.check(tmp_path)[1] if isinstance(op, ShapedOp)]
+    ops = [op for op in verified(tmp_path) if isinstance(op, ShapedOp)]
     assert ops
-    for program, plan in (pair for op in ops for pair in op.plans.items()):
-        verify(plan.shapes)
+    for plan in (plan for op in ops for plan in op.plans.values()):
         for launches in plan.launches.values():
-            verify(launches.host, program.buffers)
             assert to_text(launches.host).count("stage(") == len(launches.stages)
+
+
+def test_the_library_is_well_formed_after_every_pass():
+    with verifying() as snapshots:
+        project.check(ROOT)
+    assert ("polygamma", "predicate") in {(s.op.name, s.pass_name) for s in snapshots}

@@ -6,6 +6,7 @@ import pytest
 
 from opforge import ir
 from opforge.ir.builtins import Target
+from support.diagnostics import diagnostics
 from support.kernels import (
     DECLARATIONS,
     assert_agrees,
@@ -14,7 +15,6 @@ from support.kernels import (
     printed,
     random_arguments,
 )
-from support.mistakes import mistakes
 
 TOP = "top = max((self[i] for i in range(N)), default=-1);"
 # A semicolon ends a line.
@@ -64,6 +64,6 @@ def test_the_host_waits_once_and_bounds_a_grid_by_what_it_fetched(tmp_path):
 
 def test_a_result_of_such_a_size_cannot_be_written_in_place(tmp_path):
     ops = ops_of(BODIES["bins"], "autogen: [inplace]")
-    [(_, _, underlined, message)] = mistakes(tmp_path, ops)
+    [(_, _, underlined, message)] = diagnostics(tmp_path, ops)
     assert underlined == "result"
     assert "no in-place form" in message

@@ -66,7 +66,9 @@ def test_a_plan_fails_when_the_program_does(tmp_path, name):
         arguments = as_arrays(given)
         for tensor, array in zip(given, arguments, strict=True):
             if "int" in str(getattr(tensor, "dtype", "")) and draw.random() < 0.7:
-                array.cells[draw.choice(list(array.cells))] = draw.choice([-2, 3, 7])
+                array.elements[draw.choice(list(array.elements))] = draw.choice(
+                    [-2, 3, 7]
+                )
         outcomes.append(assert_agrees(program, plan, arguments, draw))
     assert (FAILED in outcomes) == (name != "strokes")
 

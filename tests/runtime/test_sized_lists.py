@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
-from support.mistakes import mistakes, one_op
+from support.diagnostics import diagnostics, one_op
 from support.projects import load_library
 
 
@@ -93,7 +93,7 @@ def test_a_composite_takes_any_number_of_items_where_one_is_stated(calls, x):
 
 def test_a_default_that_torch_cannot_read_is_a_mistake(tmp_path):
     ops = one_op("return x", "f(Tensor x, int[2]? size=1) -> Tensor")
-    [(_, _, underlined, message)] = mistakes(tmp_path, ops)
+    [(_, _, underlined, message)] = diagnostics(tmp_path, ops)
     assert underlined == "int[2]? size=1" and "torch reads only None" in message
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from opforge import project
 from opforge.spec import forms
-from support.mistakes import mistakes, one_op
+from support.diagnostics import diagnostics, one_op
 from support.projects import write_project
 
 FLOAT_OP = one_op("return x * y", "f(Tensor x, Tensor y, int n=1) -> Tensor", "floats")
@@ -37,7 +37,7 @@ def only(found):
     ],
 )
 def test_a_bad_schema(tmp_path, func, underlined, message):
-    file, line, text, found = only(mistakes(tmp_path, one_op("return x", func)))
+    file, line, text, found = only(diagnostics(tmp_path, one_op("return x", func)))
     assert (file, line, text) == ("ops.yaml", 5, underlined) and message in found
 
 
@@ -57,7 +57,9 @@ def test_a_bad_schema(tmp_path, func, underlined, message):
     ],
 )
 def test_a_bad_key(tmp_path, extra, underlined, message):
-    _, line, text, found = only(mistakes(tmp_path, one_op("return x") + f"  {extra}\n"))
+    _, line, text, found = only(
+        diagnostics(tmp_path, one_op("return x") + f"  {extra}\n")
+    )
     assert (line, text) == (9, underlined) and message in found
 
 
@@ -97,13 +99,13 @@ def test_a_bad_key(tmp_path, extra, underlined, message):
     ],
 )
 def test_a_bad_derivative(tmp_path, entry, line, underlined, message):
-    found = only(mistakes(tmp_path, FLOAT_OP, entry))
+    found = only(diagnostics(tmp_path, FLOAT_OP, entry))
     assert found[:3] == ("derivatives.yaml", line, underlined) and message in found[3]
 
 
 def test_an_argument_called_grad_is_not_taken_for_the_gradient(tmp_path):
     ops = one_op("return grad", "f(Tensor grad) -> Tensor", "floats")
-    found = only(mistakes(tmp_path, ops, "- name: f\n  grad: 2 * grad"))
+    found = only(diagnostics(tmp_path, ops, "- name: f\n  grad: 2 * grad"))
     assert found[:3] == ("derivatives.yaml", 2, "grad") and "another name" in found[3]
 
 
@@ -122,7 +124,7 @@ def test_every_mistake_is_reported_in_one_run(tmp_path):
                 return a(y) + z
     """
     derivatives = "- name: a\n  x: grad\n- name: b\n  x: gradd\n- name: c\n"
-    assert [found[:3] for found in mistakes(tmp_path, ops, derivatives)] == [
+    assert [found[:3] for found in diagnostics(tmp_path, ops, derivatives)] == [
         ("ops.yaml", 3, "("),
         ("ops.yaml", 6, "docs"),
         ("ops.yaml", 8, "expp"),
@@ -147,7 +149,7 @@ def test_every_mistake_is_reported_in_one_run(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_place_is_found_inside_any_style_of_scalar(tmp_path, scalar, newline):
     ops = one_op("").replace("pointwise: |\n\n", f"pointwise: {scalar}\n")
-    found = only(mistakes(tmp_path, ops.replace("\n", newline)))
+    found = only(diagnostics(tmp_path, ops.replace("\n", newline)))
     assert found[1:3] == (ops.count("\n"), "oops")
 
 
@@ -158,7 +160,8 @@ def test_two_ops_cannot_share_a_form(tmp_path):
         + "  types: {T: i32}\n  pointwise: return x\n"
     )
     assert (
-        "'f.out' is already declared by ops.yaml:5" in only(mistakes(tmp_path, ops))[3]
+        "'f.out' is already declared by ops.yaml:5"
+        in only(diagnostics(tmp_path, ops))[3]
     )
 
 
@@ -167,7 +170,7 @@ def test_included_files_add_ops_and_may_not_form_a_cycle(tmp_path):
     write_project(tmp_path, "library: lib\ninclude: [more.yaml]")
     assert [op.name for op in project.check(tmp_path)[0].ops] == ["f"]
     (tmp_path / "more.yaml").write_text("include: [ops.yaml]")
-    found = only(mistakes(tmp_path, "library: lib\ninclude: [more.yaml]"))
+    found = only(diagnostics(tmp_path, "library: lib\ninclude: [more.yaml]"))
     assert found[0] == "more.yaml" and "ops.yaml -> more.yaml -> ops.yaml" in found[3]
 
 

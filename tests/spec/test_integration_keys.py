@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.mistakes import mistakes
+from support.diagnostics import diagnostics
 
 OP = (
     "library: lib\nops:\n- func: {}\n  types: {{T: i32}}\n  pointwise: return 1\n  {}\n"
@@ -36,5 +36,5 @@ def kernel(fields):
 )
 def test_a_mistake_is_located(tmp_path, func, key, underlined, message):
     (tmp_path / "k.h").write_text("")
-    [found] = mistakes(tmp_path, OP.format(func, key))
+    [found] = diagnostics(tmp_path, OP.format(func, key))
     assert found[2] == underlined and message in found[3]

@@ -9,7 +9,7 @@ import yaml
 
 from opforge import project
 from opforge.spec import keys
-from support.mistakes import mistakes, one_op
+from support.diagnostics import diagnostics, one_op
 from support.projects import FIXTURES, ROOT, write_project
 
 FILES = sorted(
@@ -60,7 +60,7 @@ def test_every_file_of_the_repository_is_valid(path):
     ids=range(14),
 )
 def test_both_refuse_a_wrong_ops_file(tmp_path, ops):
-    assert faults("ops", ops) and mistakes(tmp_path, ops, "- {name: f, x: grad}")
+    assert faults("ops", ops) and diagnostics(tmp_path, ops, "- {name: f, x: grad}")
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_both_refuse_a_wrong_ops_file(tmp_path, ops):
     ],
 )
 def test_both_refuse_a_wrong_derivatives_file(tmp_path, derivatives):
-    assert faults("derivatives", derivatives) and mistakes(tmp_path, OP, derivatives)
+    assert faults("derivatives", derivatives) and diagnostics(tmp_path, OP, derivatives)
 
 
 def test_an_editor_is_offered_every_key_with_its_description():

@@ -7,7 +7,7 @@ import pytest
 from opforge import project
 from opforge.cli import main
 from opforge.spec.diagnostics import suggestion
-from support.mistakes import mistakes, one_op
+from support.diagnostics import diagnostics, one_op
 from support.projects import write_project
 
 BODIES = ["pointwise", "kernel", "composite"]
@@ -29,7 +29,7 @@ def helpers(depth, step):
 
 
 def message(folder, ops):
-    [found] = mistakes(folder, ops)
+    [found] = diagnostics(folder, ops)
     return found[3]
 
 

@@ -8,7 +8,7 @@ import yaml
 from opforge import project
 from opforge.emit import package
 from opforge.spec.diagnostics import UserError
-from support.mistakes import mistakes, one_op
+from support.diagnostics import diagnostics, one_op
 from support.projects import write_project
 
 FUNC = "f(Tensor x, float by=2.0) -> Tensor"
@@ -133,7 +133,7 @@ def test_the_caret_stands_under_the_mistake(tmp_path, way):
 )
 def test_escapes_and_anchors_do_not_shift_the_caret(tmp_path, scalar):
     ops = one_op("").replace("pointwise: |\n\n", f"pointwise: {scalar}\n")
-    assert [found[2] for found in mistakes(tmp_path, ops)] == ["oops"]
+    assert [found[2] for found in diagnostics(tmp_path, ops)] == ["oops"]
 
 
 def test_only_part_of_a_very_long_line_is_shown(tmp_path):
@@ -196,11 +196,11 @@ def test_what_cannot_be_read_is_located_and_named(tmp_path, saved, place, cause)
 @pytest.mark.parametrize("body", ["pointwise", "composite"])
 def test_pasted_cpp_is_recognised(tmp_path, formula, underlined, advice, body):
     ops = one_op("return x", FUNC, "f32").replace("pointwise", body)
-    [found] = mistakes(tmp_path, ops, f"- name: f\n  x: {formula}\n")
+    [found] = diagnostics(tmp_path, ops, f"- name: f\n  x: {formula}\n")
     assert found[2] == underlined and "C++" in found[3] and advice in found[3]
 
 
 @pytest.mark.parametrize("body", ['check(x, "a ? b && c") +', "x // y if x != 0  # ?"])
 def test_wrong_python_is_not_taken_for_cpp(tmp_path, body):
-    [found] = mistakes(tmp_path, one_op(body))
+    [found] = diagnostics(tmp_path, one_op(body))
     assert found[3].startswith("invalid syntax") and "C++" not in found[3]

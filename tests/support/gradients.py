@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from opforge import ir, project
+from opforge import ir
 from opforge.compiled import ShapedOp
 from opforge.ir import kernel_interpreter
 from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
 from opforge.ir.programs import Presence
-from opforge.ir.verifier import verify
 from opforge.spec.dtypes import DType
 from support.kernels import assert_agrees
+from support.passes import verified
 from support.projects import write_project
 
 STEP = 1e-6
@@ -25,10 +25,8 @@ class Kink(Exception):
 
 def derived_ops(folder, ops, derivatives=None):
     """The checked ops of a project with one kernel, by their roles."""
-    checked = project.check(write_project(folder, ops, derivatives))[1]
+    checked = verified(write_project(folder, ops, derivatives))
     primal, *others = (op for op in checked if isinstance(op, ShapedOp))
-    for program in (program for op in others for program in op.plans):
-        verify(program)
     found = {op.kernel.op.schema.name.rpartition("_")[2]: op for op in others}
     return SimpleNamespace(primal=primal, **{"hessian": None, **found})
 

@@ -19,6 +19,7 @@ from opforge.opt.dce import eliminate_dead_code
 from opforge.pipeline import plan_shaped
 from opforge.spec.diagnostics import Report
 from opforge.spec.loader import load
+from support.passes import printed_after, verifying
 from support.plan_machine import Bounded, PlanMachine, TooLong
 from support.projects import write_project
 
@@ -42,12 +43,18 @@ def planned(folder, ops, arguments=None):
     library = load(write_project(folder, ops), report)
     report.raise_if_any()
     [op] = library.ops
-    with report.recovering():
+    with report.recovering(), verifying():
         kernel = lower_kernel(environment(library, report), op, report)
         program = variant_for(kernel, arguments).program
         found = plan_shaped(op, program)
     report.raise_if_any()
     return program, found, op
+
+
+def around(folder, body, *which):
+    """The printed IR before and after a pass. A semicolon in `body` ends a line."""
+    ops = kernel_op(DECLARATIONS + body.replace(";", "\n"))
+    return printed_after(write_project(folder, ops), *which)
 
 
 def variant_for(kernel, arguments):

@@ -66,7 +66,7 @@ class VersionMachine(Bounded):
         for each in body.statements:
             if isinstance(each, ir.Allocate):
                 own = self._arrays.pop(each.buffer)
-                self._arrays[each.home].cells.update(own.cells)
+                self._arrays[each.home].elements.update(own.elements)
 
     def _statement(self, statement):
         match statement:
@@ -134,8 +134,8 @@ class VersionMachine(Bounded):
         is_long = indices[MAX_ITERATIONS:]
         return indices if is_long else self._draw.sample(indices, len(indices))
 
-    def _passes(self, loop):
-        indices = super()._passes(loop)
+    def _iterations(self, loop):
+        indices = super()._iterations(loop)
         return indices if loop.order is ir.Order.SEQUENTIAL else self._shuffled(indices)
 
     def _in_each_lane(self, expr):
@@ -283,15 +283,15 @@ class PlanMachine(VersionMachine):
     def _invert(self, inverse):
         keys = self._arrays[inverse.keys].flat()
         starts, order = self._arrays[inverse.starts], self._arrays[inverse.order]
-        cells = starts.size - 2
-        listed = sorted((k, at) for at, k in enumerate(keys) if 0 <= k < cells)
-        for cell in range(cells + 1):
-            starts.cells[cell,] = sum(key < cell for key, _ in listed)
+        elements = starts.size - 2
+        listed = sorted((k, at) for at, k in enumerate(keys) if 0 <= k < elements)
+        for element in range(elements + 1):
+            starts.elements[element,] = sum(key < element for key, _ in listed)
         positions = [at for _, at in listed]
         is_shuffled = positions != list(range(len(keys)))
-        starts.cells[cells + 1,] = int(is_shuffled)
+        starts.elements[elements + 1,] = int(is_shuffled)
         if is_shuffled:
-            order.cells = {(rank,): at for rank, at in enumerate(positions)}
+            order.elements = {(rank,): at for rank, at in enumerate(positions)}
 
     def _evaluate(self, expr):
         match expr:
@@ -299,8 +299,10 @@ class PlanMachine(VersionMachine):
                 return self._draw.choice([1, 2, 3])
             case ir.Call(intrinsics.SHARES, (_, most, _)):
                 return max(min(self._draw.choice([1, 2, 3]), self._evaluate(most)), 1)
-            case ir.Call(intrinsics.BIN_CHUNKS, (_, cells, _)):
-                return self._draw.choice([0, 0, 0, 1, 2]) * (self._evaluate(cells) > 0)
+            case ir.Call(intrinsics.BIN_CHUNKS, (_, elements, _)):
+                return self._draw.choice([0, 0, 0, 1, 2]) * (
+                    self._evaluate(elements) > 0
+                )
             case ir.Call(intrinsics.LEVELS):
                 return self._draw.choice([0, 1, 2, 2, 3])
             case ir.Call(intrinsics.KEEPS, (failed,)):
@@ -324,28 +326,32 @@ class PlanMachine(VersionMachine):
         """An argument that does not change along an axis may have stride 0 there."""
         if slot >= len(self._arguments):
             return False
-        cells = self._arguments[slot].cells
-        return all(v == cells[(*c[:axis], 0, *c[axis + 1 :])] for c, v in cells.items())
+        elements = self._arguments[slot].elements
+        return all(
+            v == elements[(*c[:axis], 0, *c[axis + 1 :])] for c, v in elements.items()
+        )
 
 
 def fill(array, value=0):
-    array.cells = kernel_interpreter.Array.of(array.shape, [value] * array.size).cells
+    array.elements = kernel_interpreter.Array.of(
+        array.shape, [value] * array.size
+    ).elements
 
 
-def sort_runs(keys, order, firsts, lasts, cells):
+def sort_runs(keys, order, firsts, lasts, elements):
     pairs = sorted(zip(keys.flat(), order.flat(), strict=True), key=lambda p: p[0])
     ranked = [key for key, _ in pairs]
-    keys.cells = {(rank,): key for rank, key in enumerate(ranked)}
-    order.cells = {(rank,): position for rank, (_, position) in enumerate(pairs)}
+    keys.elements = {(rank,): key for rank, key in enumerate(ranked)}
+    order.elements = {(rank,): position for rank, (_, position) in enumerate(pairs)}
     for run in range(firsts.size):
-        key = run if cells <= len(ranked) else ranked[run]
+        key = run if elements <= len(ranked) else ranked[run]
         first, last = bisect_left(ranked, key), bisect_right(ranked, key)
-        is_own = cells <= len(ranked) or (first == run and key < cells)
-        firsts.cells[run,], lasts.cells[run,] = first, last if is_own else first
+        is_own = elements <= len(ranked) or (first == run and key < elements)
+        firsts.elements[run,], lasts.elements[run,] = first, last if is_own else first
 
 
 def copy_cells(array, source):
-    array.cells = dict(source.cells)
+    array.elements = dict(source.elements)
 
 
 ROUTINES = {"clear": fill, "fill": fill, "copy": copy_cells, "sort_runs": sort_runs}

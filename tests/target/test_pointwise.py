@@ -8,16 +8,18 @@ from opforge import ir, project
 from opforge.ir import interpreter
 from opforge.ir.builtins import Target
 from opforge.pipeline import plan_function
-from support.mistakes import one_op
+from support.diagnostics import one_op
+from support.passes import verifying
 from support.programs import random_program, run_as_python
 from support.projects import write_project
 
 
 def planned(folder, body, target, dtype="i64", arguments="Tensor x, Tensor y, int n"):
     ops = one_op(body, f"f({arguments}) -> Tensor", dtype)
-    [op] = project.check(write_project(folder, ops))[1]
-    [plan] = plan_function(op.forward.variants[0].function, [target])
-    return plan
+    [checked] = project.check(write_project(folder, ops))[1]
+    function = checked.forward.variants[0].function
+    with verifying():
+        return plan_function(checked.op, function, [target])[target]
 
 
 def kinds(block):

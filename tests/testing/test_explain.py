@@ -36,6 +36,8 @@ def sections(folder, name):
         ("sized", "repeat", "Synchronisations on cuda", "backward: torch.repeat_inter"),
         ("sized", "runs", "Slow schedules", "in no grid runs on one thread"),
         ("shaped", "drift", "Slow schedules", "each pass of a loop"),
+        ("shaped", "drift", "Slow schedules", "to avoid it, put the loop inside"),
+        ("shaped", "drift", "Schedule on cpu", r"fills result  \[delegate_fill\]"),
         ("shaped", "softmax", "Slow schedules", "^  none$"),
         ("shaped", "softmax", "Schedule on cpu", "backward, in _softmax_backward"),
         ("shaped", "softmax", "Autograd", "^  the gradient of self saves result$"),
@@ -84,3 +86,44 @@ def test_the_command_prints_and_writes_nothing(tmp_path, capsys):
     assert main(["explain", "doubel", folder]) == 1
     assert "lib has no op 'doubel'; did you mean 'double'?" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["ops.yaml"]
+
+
+def test_the_ir_is_dumped_after_each_pass_of_each_distinct_program(tmp_path, capsys):
+    ops = """
+    library: lib
+    ops:
+    - func: take(Tensor self, Tensor index) -> Tensor
+      types: {T: [f16, f32, f64]}
+      kernel: |
+        self: T[N]
+        index: i64[K]
+        result: T[K]
+        for k in grid(K):
+            result[k] = self[index[k]]
+    - func: double(Tensor self) -> Tensor
+      types: {T: f32}
+      pointwise: return self * 2
+    - func: twice(Tensor self) -> Tensor
+      composite: return double(double(self))
+    """
+    folder = str(write_project(tmp_path, ops))
+
+    def dumped(name):
+        assert main(["explain", name, folder, "--dump-ir"]) == 0
+        return capsys.readouterr().out
+
+    text = dumped("take")
+    assert re.findall("^# .*", text, re.M) == [
+        "# take, kernel for T=f16, shared by 1 other variant",
+        "# take, kernel for T=f64",
+    ]
+    assert re.search(r"after insert_bounds_checks\n(.+\n)+ +check\(", text)
+    assert "## cpu and cuda: after merge_tails: unchanged\n\n" in text
+    assert "## cuda: after describe_launch\n" in text
+    assert "## autodiff, backward: after vjp\n" in text
+    assert re.findall("^# double, (.*) for T=f32", dumped("double"), re.M) == [
+        "forward",
+        "fused backward",
+        "recorded backward",
+    ]
+    assert "no pass runs on it" in dumped("twice")

@@ -11,7 +11,7 @@ from opforge import project
 from opforge.testing.generate.arguments import Profile
 from opforge.testing.op_under_test import Failure, Untested
 from support.described import calls, subject
-from support.mistakes import mistakes
+from support.diagnostics import diagnostics
 from support.projects import ROOT, write_project
 
 KERNEL = """\
@@ -63,7 +63,7 @@ def stating(template, lines):
 def test_a_mistake_is_located(tmp_path, template, lines, place, message):
     ops = "library: lib\nops:\n" + stating(template, lines)
     entry = CONSTANT if template is KERNEL else None
-    [(file, _, underlined, text)] = mistakes(tmp_path, ops, entry)
+    [(file, _, underlined, text)] = diagnostics(tmp_path, ops, entry)
     assert (file, underlined) == ("ops.yaml", place)
     assert message in text
 

@@ -3,8 +3,8 @@
 import pytest
 
 from opforge import project
+from support.diagnostics import diagnostics, one_op
 from support.kernels import kernel_op
-from support.mistakes import mistakes, one_op
 from support.projects import write_project
 
 SCHEMA = "f(Tensor x, Tensor y) -> Tensor"
@@ -18,7 +18,7 @@ for n in grid(N):
 
 
 def test_a_while_loop_in_a_kernel_is_refused(tmp_path):
-    [found] = mistakes(tmp_path, kernel_op(HEAD + NEWTON, SCHEMA, "{T: f64}"))
+    [found] = diagnostics(tmp_path, kernel_op(HEAD + NEWTON, SCHEMA, "{T: f64}"))
     assert found == (
         "ops.yaml",
         11,
@@ -30,7 +30,7 @@ def test_a_while_loop_in_a_kernel_is_refused(tmp_path):
 
 def test_a_while_loop_in_a_pointwise_body_is_refused(tmp_path):
     ops = one_op("while x > 1:\n    x = x / 2\nreturn x", types="f32")
-    [(_, line, text, message)] = mistakes(tmp_path, ops)
+    [(_, line, text, message)] = diagnostics(tmp_path, ops)
     assert (line, text) == (8, "x > 1") and "for 'x' in derivatives.yaml" in message
 
 
@@ -49,5 +49,5 @@ result: T[N] = x
 for n in grid(N):
     for k in range(y[n]):
         result[n] = sin(result[n])"""
-    [(_, line, _, message)] = mistakes(tmp_path, kernel_op(body, SCHEMA, "{T: f64}"))
+    [(_, line, _, message)] = diagnostics(tmp_path, kernel_op(body, SCHEMA, "{T: f64}"))
     assert line == 11 and "a loop whose length is not known" in message

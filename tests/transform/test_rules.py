@@ -9,9 +9,9 @@ import pytest
 from opforge import project
 from opforge.ir import builtins, interpreter
 from opforge.ir.kernel_interpreter import Array
+from support.diagnostics import one_op
 from support.gradients import assert_differentiates, derived_ops, run
 from support.kernels import kernel_op
-from support.mistakes import one_op
 from support.projects import write_project
 
 SCHEMA = "f(Tensor x, Tensor y) -> Tensor"

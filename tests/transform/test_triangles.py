@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
+from support.diagnostics import diagnostics
 from support.gradients import assert_differentiates, derived_ops
 from support.kernels import as_arrays, kernel_op
-from support.mistakes import mistakes
 
 SCHEMA = "f(Tensor a, Tensor x, int width) -> Tensor"
 HEAD = "a: T[N, N]\nx: T[N]\nresult: T[N] = x\n"
@@ -49,5 +49,5 @@ def test_a_window_is_refused_rather_than_given_a_square_tape(tmp_path):
 for i in range(N):
   for j in range(max(i - width, 0), i):
     result[i] -= sin(result[j])"""
-    [found] = mistakes(tmp_path, kernel_op(HEAD + body, SCHEMA, "{T: f64}"))
+    [found] = diagnostics(tmp_path, kernel_op(HEAD + body, SCHEMA, "{T: f64}"))
     assert "a loop whose length is not known" in found[3]

@@ -24,6 +24,7 @@ from opforge.emit import (
     verdicts,
 )
 from opforge.emit.rendering import TEMPLATES, banner
+from opforge.frontend.composite.derivatives import TensorDerivatives, TensorFormula
 from opforge.ir.builtins import Target
 from opforge.ir.plans import PointwisePlans
 from opforge.ir.programs import Kernel
@@ -32,7 +33,6 @@ from opforge.properties.determinism import Causes
 from opforge.properties.host_syncs import waiting
 from opforge.spec import limits
 from opforge.spec.declarations import BodyKind, Library, Op
-from opforge.transform.autodiff.tensor_formulas import TensorDerivatives, TensorFormula
 
 _RUNTIME_SUFFIXES = (".py", ".h", ".hpp", ".cuh", ".cpp", ".cu")
 # A library builds faster without the parts of the runtime that it has no use for.

@@ -46,6 +46,7 @@ class Printer:
         self._on_host = True
 
     def name(self, var: ir.Var) -> str:
+        var = var.repeats or var
         if var not in self._variables:
             self._variables[var] = self._names.fresh(var.name)
         return self._variables[var]

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opforge.emit import cpp
+from opforge.frontend.composite.derivatives import TensorDerivatives
 from opforge.ir.plans import Cut, Uncut
+from opforge.ir.programs import Derivatives, Gradient
 from opforge.spec import forms
 from opforge.spec.declarations import Op, Promotion
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Schema
-from opforge.transform.autodiff.formulas import Derivatives, Gradient
-from opforge.transform.autodiff.tensor_formulas import TensorDerivatives
 
 
 @dataclass(frozen=True)

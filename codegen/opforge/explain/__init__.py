@@ -1,1 +1,1 @@
-"""Puts what the stages decided about an op into words, for `opforge explain`."""
+"""`opforge explain`: the remarks that the passes recorded, and the IR after each."""

@@ -9,10 +9,10 @@ from opforge import ir
 from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.emit import verdicts
 from opforge.emit.parts import parts
-from opforge.explain import schedules, variants
-from opforge.explain.schedules import Step
+from opforge.explain import variants
 from opforge.frontend.composite import table, types
 from opforge.frontend.composite.context import Program
+from opforge.ir.remarks import Remark
 from opforge.properties import determinism, host_syncs
 from opforge.properties.determinism import DEVICES, Causes, Pass, Source
 from opforge.spec import forms
@@ -28,6 +28,12 @@ _REASONS = {
 
 
 def explain(library: Library, ops: Sequence[CheckedOp], name: str) -> str:
+    by_op, causes = {checked.op: checked for checked in ops}, determinism.causes(ops)
+    found = find(library, ops, name)
+    return "\n\n".join(_Report(library, by_op, causes, each).text() for each in found)
+
+
+def find(library: Library, ops: Sequence[CheckedOp], name: str) -> list[CheckedOp]:
     """`name` is that of an op, of one overload, or of a form that `autogen` adds."""
     wanted = name.removeprefix(f"{library.name}.").removeprefix(f"{library.name}::")
     names = {
@@ -42,12 +48,17 @@ def explain(library: Library, ops: Sequence[CheckedOp], name: str) -> str:
     if not found:
         hint = suggestion(wanted, {word for each in names.values() for word in each})
         raise UserError(f"opforge: error: {library.name} has no op '{name}'{hint}")
-    by_op, causes = {checked.op: checked for checked in ops}, determinism.causes(ops)
-    return "\n\n".join(_Report(library, by_op, causes, each).text() for each in found)
+    return found
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
+
+
+def _line(remark: Remark | str) -> str:
+    if isinstance(remark, str):
+        return remark
+    return f"{remark.choice}  [{remark.pass_name}]"
 
 
 def _programs(checked: CheckedOp, which: Pass) -> list[Program]:
@@ -130,42 +141,45 @@ class _Report:
         run = (self.ops[op] for op, now in seen if now is Pass.FORWARD)
         return [each for each in run if not isinstance(each, CompositeOp)], programs
 
-    def _parts(self, device: str) -> Iterator[tuple[str, list[Step]]]:
-        """Each kernel that the forward or the backward may run, with its steps."""
+    def _parts(self, device: str) -> Iterator[tuple[str, Sequence[Remark | str]]]:
+        """Each kernel that the forward or the backward may run, with its remarks."""
         target, own = DEVICES[device], self.checked
         for which in (Pass.FORWARD, Pass.BACKWARD):
             reached, programs = self._reached(which)
             if names := _torch_functions(programs):
-                yield f"{which.value}, in torch", [Step(", ".join(names))]
+                yield f"{which.value}, in torch", [", ".join(names)]
             for checked in reached:
                 is_own = checked is own and which is Pass.FORWARD
                 label = (
                     which.value if is_own else f"{which.value}, in {checked.op.name}"
                 )
-                for note, steps in variants.distinct(checked, device):
-                    yield label + note, steps
+                if written := [k for k in checked.op.handwritten if k.device == device]:
+                    yield label, [f"calls {written[0].function}, which is hand-written"]
+                    continue
+                for note, remarks in variants.distinct(checked, target):
+                    yield label + note, remarks
         if not isinstance(own, PointwiseOp) or not (derivatives := own.derivatives):
             return
         if any(each.passes is None for each in derivatives.gradients):
-            fused = schedules.of_pointwise(derivatives.fused, own.plans, target)
+            fused = variants.pointwise_remarks(own, derivatives.fused, target)
             yield "backward, with every gradient fused", fused
 
     def _schedule(self, device: str) -> list[str]:
         return [
             line
-            for label, steps in self._parts(device)
-            for line in [f"{label}:", *_indented(step.text for step in steps)]
+            for label, remarks in self._parts(device)
+            for line in [f"{label}:", *_indented(map(_line, remarks))]
         ] or ["nothing is launched"]
 
     def _slow(self) -> list[str]:
-        found = (
-            f"{device}, {label}: {step.warning}"
+        found = dict.fromkeys(
+            (f"{device}, {label}: {slow.reason}", f"  to avoid it, {slow.advice}")
             for device in DEVICES
-            for label, steps in self._parts(device)
-            for step in steps
-            if step.warning
+            for label, remarks in self._parts(device)
+            for remark in remarks
+            if isinstance(remark, Remark) and (slow := remark.slowdown)
         )
-        return list(dict.fromkeys(found))
+        return [line for lines in found for line in lines]
 
     def _autograd(self, checked: CheckedOp) -> list[str]:
         schema, derivatives = checked.op.schema, checked.derivatives

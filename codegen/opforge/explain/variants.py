@@ -1,50 +1,60 @@
-"""Groups the variants of a compiled op by their schedule, and counts their kernels."""
+"""Groups the variants of a compiled op by their remarks, and counts their kernels."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from opforge.compiled import CheckedOp, PointwiseOp, ShapedOp
-from opforge.explain import schedules
-from opforge.explain.schedules import Step
-from opforge.ir.programs import Choice, Presence
+from opforge.ir.builtins import Target
+from opforge.ir.programs import Choice, Kernel, Presence, ShapedVariant, Variant
+from opforge.ir.remarks import Remark
 from opforge.properties.determinism import DEVICES
+from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import count
 
 
-def distinct(checked: CheckedOp, device: str) -> Iterator[tuple[str, list[Step]]]:
-    """Each distinct one, with the dtypes that have it if there are several."""
-    target = DEVICES[device]
-    if own := [kernel for kernel in checked.op.handwritten if kernel.device == device]:
-        yield "", [Step(f"calls {own[0].function}, which is hand-written")]
-    elif isinstance(checked, PointwiseOp):
-        yield "", schedules.of_pointwise(checked.forward, checked.plans, target)
+def distinct(
+    checked: CheckedOp, target: Target
+) -> Iterator[tuple[str, Sequence[Remark]]]:
+    """Each list of remarks, with the variants that have it if there are several."""
+    if isinstance(checked, PointwiseOp):
+        yield "", pointwise_remarks(checked, checked.forward, target)
     elif isinstance(checked, ShapedOp):
-        steps = {
-            p: tuple(schedules.of_shaped(plan, target))
-            for p, plan in checked.plans.items()
-        }
-        users: dict[tuple[Step, ...], list[int]] = {}
-        for number, variant in enumerate(checked.kernel.variants):
-            users.setdefault(steps[variant.program], []).append(number)
-        for each, numbers in users.items():
-            yield _which(checked, numbers) if len(users) > 1 else "", list(each)
+        users: dict[tuple[Remark, ...], list[ShapedVariant]] = {}
+        for variant in checked.kernel.variants:
+            remarks = checked.plans[variant.program].launches[target].remarks
+            users.setdefault(remarks, []).append(variant)
+        for remarks, own in users.items():
+            yield _which(checked, own) if len(users) > 1 else "", remarks
 
 
-def _which(checked: ShapedOp, numbers: list[int]) -> str:
+def pointwise_remarks(op: PointwiseOp, kernel: Kernel, target: Target) -> list[Remark]:
+    """Those that hold for some variant."""
+    plans = (op.plans[variant.function.body, target] for variant in kernel.variants)
+    return list(dict.fromkeys(remark for plan in plans for remark in plan.remarks))
+
+
+def facts(op: Op, variant: Variant | ShapedVariant) -> Mapping[str, str]:
+    """Its dtypes and its static values, by name."""
+    if isinstance(variant, Variant):
+        types, choices = {op.types[0].name: variant.case.dtype}, variant.case.choices
+    else:
+        types, choices = dict(variant.types), variant.choices
+    names = [argument.name for argument in op.schema.arguments]
+    return {name: str(dtype) for name, dtype in types.items()} | {
+        names[at]: _choice(choice) for at, choice in choices if at < len(names)
+    }
+
+
+def _which(checked: ShapedOp, some: list[ShapedVariant]) -> str:
     """What tells some variants from the rest."""
-    arguments = checked.op.schema.arguments
-    facts = [
-        {name: str(dtype) for name, dtype in variant.types.items()}
-        | {arguments[at].name: _choice(choice) for at, choice in variant.choices}
-        for variant in checked.kernel.variants
-    ]
+    every = {variant: facts(checked.op, variant) for variant in checked.kernel.variants}
     clauses = []
-    for name in facts[0]:
-        own = dict.fromkeys(facts[number][name] for number in numbers)
-        if len(own) < len({each[name] for each in facts}):
+    for name in every[some[0]]:
+        own = dict.fromkeys(every[variant].get(name, "any") for variant in some)
+        if len(own) < len({each.get(name, "any") for each in every.values()}):
             clauses.append(f"{name} {' or '.join(own)}")
-    return f" ({'; '.join(clauses) or count(len(numbers), 'variant')})"
+    return f" ({'; '.join(clauses) or count(len(some), 'variant')})"
 
 
 def _choice(choice: Choice) -> str:
@@ -52,13 +62,11 @@ def _choice(choice: Choice) -> str:
 
 
 def kernel_counts(checked: ShapedOp) -> str:
+    """Each stage has several versions, of which a call's strides pick one."""
     variants, totals = checked.kernel.variants, []
     for device, target in DEVICES.items():
-        each = {
-            p: schedules.kernel_count(plan, target) for p, plan in checked.plans.items()
-        }
-        totals.append(
-            f"{sum(each[variant.program] for variant in variants)} on {device}"
-        )
+        launches = (checked.plans[v.program].launches[target] for v in variants)
+        total = sum(len(stage.versions) for each in launches for stage in each.stages)
+        totals.append(f"{total} on {device}")
     cases = count(len(variants), "variant")
     return f"{checked.op.name}: {' and '.join(totals)}, for the layouts of {cases}"

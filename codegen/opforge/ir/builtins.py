@@ -461,7 +461,7 @@ def identity(combine: Builtin, dtype: DType) -> Number:
 
 
 FUNCTIONS = {builtin.name: builtin for builtin in _FUNCTIONS}
-IN_SLOPES = {
+RULE_FUNCTIONS = {
     # It is cheap beside its second operand, the sigmoid, whose exponential it shares.
     "sigmoid_slope": Builtin(
         "sigmoid_slope",

@@ -18,7 +18,7 @@ from opforge.ir.numbers import Number
 from opforge.ir.programs import Program
 from opforge.spec.dtypes import DType
 
-Cell = tuple[int, ...]
+Position = tuple[int, ...]
 
 
 class OutOfRange(Exception):
@@ -32,20 +32,22 @@ class Unwritten(Exception):
 @dataclass
 class Array:
     shape: tuple[int, ...]
-    cells: dict[Cell, Number] = field(default_factory=dict)
+    elements: dict[Position, Number] = field(default_factory=dict)
     """Those that have a value."""
 
     @staticmethod
     def of(shape: Sequence[int], values: Iterable[Number]) -> Array:
-        cells = product(*map(range, shape))
-        return Array(tuple(shape), dict(zip(cells, values, strict=True)))
+        positions = product(*map(range, shape))
+        return Array(tuple(shape), dict(zip(positions, values, strict=True)))
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def flat(self) -> list[Number | None]:
-        return [self.cells.get(cell) for cell in product(*map(range, self.shape))]
+        return [
+            self.elements.get(position) for position in product(*map(range, self.shape))
+        ]
 
 
 def run(program: Program, arguments: Sequence[Any]) -> dict[str, Array]:
@@ -86,7 +88,7 @@ class ShapedMachine(Machine):
                     if combine:
                         old = self._load(statement)
                         new = self._accumulate(combine, [old, new], buffer.type)
-                    self._arrays[buffer.root].cells[self._cell(statement)] = new
+                    self._arrays[buffer.root].elements[self._position(statement)] = new
             case ir.For():
                 self._for(statement)
             case _:
@@ -103,17 +105,17 @@ class ShapedMachine(Machine):
             array = Array(self._integers(declared.sizes[: len(buffer.shape)]))
         self._arrays[buffer] = array
         if isinstance(start, ir.Buffer):
-            for cell, value in self._arrays[start].cells.items():
+            for position, value in self._arrays[start].elements.items():
                 copied = ir.Cast(ir.Const(value, start.type), buffer.type)
-                array.cells[cell] = self._evaluate(copied)
+                array.elements[position] = self._evaluate(copied)
         elif start:
-            array.cells = Array.of(
+            array.elements = Array.of(
                 array.shape, [self._evaluate(start)] * array.size
-            ).cells
+            ).elements
 
     def _for(self, loop: ir.For) -> None:
         self._assign(loop.carried, [self._evaluate(expr) for expr in loop.initial])
-        for index in self._passes(loop):
+        for index in self._iterations(loop):
             self._values[loop.index] = index
             yielded = self.block(loop.body)
             if loop.combine:
@@ -125,24 +127,27 @@ class ShapedMachine(Machine):
     def _accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
         return way.evaluate(terms, dtype)
 
-    def _passes(self, loop: ir.For) -> Sequence[int]:
+    def _iterations(self, loop: ir.For) -> Sequence[int]:
         return range(*self._integers((loop.start, loop.stop)))
 
-    def _integers(self, values: Iterable[ir.Expr]) -> Cell:
+    def _integers(self, values: Iterable[ir.Expr]) -> Position:
         return tuple(int(self._evaluate(value)) for value in values)
 
-    def _cell(self, access: ir.Access) -> Cell:
-        cell = self._integers(access.subscripts)
+    def _position(self, access: ir.Access) -> Position:
+        position = self._integers(access.subscripts)
         shape = self._arrays[access.buffer.root].shape
-        if not all(0 <= at < size for at, size in zip(cell, shape, strict=True)):
-            raise OutOfRange(f"{access.buffer.name} has no element {list(cell)}")
-        return cell
+        if not all(0 <= at < size for at, size in zip(position, shape, strict=True)):
+            raise OutOfRange(f"{access.buffer.name} has no element {list(position)}")
+        return position
 
     def _load(self, access: ir.Access) -> Number:
-        cell, cells = self._cell(access), self._arrays[access.buffer.root].cells
-        if cell not in cells:
-            raise Unwritten(f"{access.buffer.name}{list(cell)} has no value yet")
-        return cells[cell]
+        position, elements = (
+            self._position(access),
+            self._arrays[access.buffer.root].elements,
+        )
+        if position not in elements:
+            raise Unwritten(f"{access.buffer.name}{list(position)} has no value yet")
+        return elements[position]
 
     def _read(self, read: ir.Read) -> Any:
         if read.field is ir.Field.SIZE:

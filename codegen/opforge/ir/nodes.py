@@ -47,6 +47,8 @@ class Var:
 
     name: str
     type: DType
+    repeats: Var | None = None
+    """One with the same value in another scope. The C++ gives both one name."""
 
 
 @_common
@@ -540,7 +542,7 @@ class Routine:
 Access: TypeAlias = Load | Store
 Launch: TypeAlias = Stage | Invert | Routine
 Lowered: TypeAlias = Allocate | Prefetch | LookAhead | ForEachLane | Speculate
-"""The statements that only the iterations in `target/` make."""
+"""The statements that only the passes in `target/` make."""
 Statement: TypeAlias = (
     Let | Check | If | Loop | Invoke | Declare | For | Access | Launch | Lowered
 )

@@ -11,6 +11,7 @@ from opforge import ir
 from opforge.ir.builtins import Target
 from opforge.ir.lanes import Varying
 from opforge.ir.programs import Program
+from opforge.ir.remarks import Remark
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Schema
@@ -33,6 +34,7 @@ class PointwisePlan:
     is_heavy: bool
     masked: Mapping[Op, Schema]
     """For each op that only some elements call, the private op that takes a mask."""
+    remarks: tuple[Remark, ...]
 
 
 PointwisePlans: TypeAlias = Mapping[tuple[ir.Block, Target], PointwisePlan]
@@ -64,6 +66,7 @@ class Launches:
     """Whether the in-place form needs no temporary."""
     can_vary: bool
     """Whether two runs may round differently."""
+    remarks: tuple[Remark, ...]
     partial_upcast: PartialUpcast | None = None
 
     @property

@@ -243,6 +243,8 @@ class Printer:
         header = f"stage({self._grid(stage)})"
         if stage.schedule:
             header += f" schedule({', '.join(self._schedule(stage.schedule))})"
+        if stage.launch:
+            header += f" launch(cost={stage.launch.cost})"
         if not stage.versions:
             yield from self._suite(header, stage.body)
             return
@@ -250,6 +252,8 @@ class Printer:
         for version in stage.versions:
             axis = "" if version.axis is None else f" {version.axis}"
             title = f"version {version.kind.name.lower()}{axis}({self._grid(version)})"
+            if version.raw:
+                title += f" raw({len(version.raw)})"
             lines = *self._block(version.prologue), *self._suite(title, version.body)
             yield from (_INDENT + line for line in lines)
 

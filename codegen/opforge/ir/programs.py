@@ -44,6 +44,34 @@ class Kernel:
     variants: tuple[Variant, ...]
 
 
+@dataclass(frozen=True)
+class Gradient:
+    """How one input gets its gradient. Positions count arguments, then results."""
+
+    position: int
+    saves: tuple[int, ...]
+    passes: int | None
+    """The result whose gradient this is, unchanged. No kernel runs for it."""
+
+
+@dataclass(frozen=True)
+class Derivatives:
+    """Those of a pointwise op. See Note [The arguments of a derivative]."""
+
+    gradients: tuple[Gradient, ...]
+    constant_results: tuple[int, ...]
+    fused: Kernel
+    """Every gradient, in one pass over the data."""
+    recorded: Kernel
+    """The same, with the library's ops left as calls, to run as tensor ops."""
+    tangents: Kernel | None
+    """Forward-mode formulas. Other results take their tangents from the gradients."""
+
+    @property
+    def as_tensor_ops(self) -> list[Kernel]:
+        return [self.recorded, self.tangents] if self.tangents else [self.recorded]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     body: ir.Block

@@ -17,6 +17,7 @@ from opforge.ir import builtins, trip_counts
 from opforge.ir import index_math as at
 from opforge.ir.index_math import ONE, ZERO
 from opforge.ir.intrinsics import CHUNKS
+from opforge.ir.remarks import remark
 from opforge.spec.dtypes import DType
 
 # A chunk of a row is a multiple of this many iterations, so each starts as aligned as
@@ -38,6 +39,7 @@ def split_reductions(stage: ir.Stage) -> list[ir.Statement]:
     assert stage.schedule
     if not reductions or not stage.schedule.is_shareable:
         return [stage]
+    remark("cuts a few long reductions into chunks, added in order")
     return _RFactor(stage, stage.schedule, loops, reductions).statements()
 
 

@@ -20,6 +20,7 @@ from opforge.ir import builtins
 from opforge.ir import index_math as at
 from opforge.ir.index_math import ONE, ZERO
 from opforge.ir.intrinsics import STRIPS
+from opforge.ir.remarks import names, remark
 from opforge.loops import fuse
 from opforge.lower import partition
 from opforge.spec.dtypes import DType
@@ -47,6 +48,8 @@ def _suits(stage: ir.Stage) -> bool:
 
 def _split_into_strips(algebra: Algebra, stage: ir.Stage) -> list[ir.Statement]:
     sums, host = column_sums(stage.body), build.Builder()
+    summed = names(store.buffer for store in sums)
+    remark(f"sums {summed} over strips of rows, which are added in order")
     others = ir.rewrite(stage.body, lambda s: [] if s in sums else [s])
     alone = choose_schedule(algebra, replace(stage, body=others), frozenset())
     lanes = set(alone.row_loops)

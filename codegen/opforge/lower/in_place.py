@@ -17,7 +17,7 @@ from opforge.spec.declarations import Autogen, Op
 from opforge.spec.dtypes import DType
 
 
-def overwrite_target(op: Op, program: Program, body: ir.Block) -> ir.Block | None:
+def overwrite_target(body: ir.Block, op: Op, program: Program) -> ir.Block | None:
     """The body, skipping its copy of the target if the two are one. None if unsafe."""
     if Autogen.INPLACE not in op.autogen:
         return None

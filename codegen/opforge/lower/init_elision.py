@@ -18,6 +18,7 @@ from opforge.analysis.dependence import never_meet
 from opforge.analysis.symbolic_int import Algebra
 from opforge.ir import builder as build
 from opforge.ir import index_math as at
+from opforge.ir.remarks import remark
 from opforge.lower.definite_init import Coverage
 
 
@@ -57,9 +58,12 @@ def delegate_fill(stage: ir.Stage) -> list[ir.Statement]:
         return [stage]
     buffer, value = fill.buffer, fill.value
     if not isinstance(value, ir.Buffer):
+        remark(f"fills {buffer.name}")
         return [ir.Routine("fill", (buffer,), (value,))]
-    is_alike = (value.shape, value.groups) == (buffer.shape, buffer.groups)
-    return [ir.Routine("copy", (buffer, value)) if is_alike else stage]
+    if (value.shape, value.groups) != (buffer.shape, buffer.groups):
+        return [stage]
+    remark(f"copies {value.name} into {buffer.name}")
+    return [ir.Routine("copy", (buffer, value))]
 
 
 def fuse_fills(

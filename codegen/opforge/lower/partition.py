@@ -7,15 +7,23 @@ from dataclasses import replace
 
 from opforge import ir
 from opforge.analysis.accesses import Dependence, can_fail, loads, ranges, stores
-from opforge.frontend.kernel.shapes import MAX_AXES
 from opforge.ir import builder as build
 from opforge.ir import trip_counts
+from opforge.ir.builtins import Target
 from opforge.ir.index_math import ZERO, add, every, less, scratch, when
+from opforge.ir.remarks import Slowdown, remark
 from opforge.lower import dynamic_shapes
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.licm import hoist_uniform_code
 from opforge.opt.slicing import clone
 from opforge.spec.dtypes import DType
+from opforge.spec.limits import MAX_AXES
+
+_ANY_STAGE = ir.Stage((), (), ir.Block())
+_MANY_LAUNCHES = Slowdown(
+    "each pass of a loop around a grid is a launch",
+    "put the loop inside the grid, if no point reads what another wrote",
+)
 
 
 def partition(body: ir.Block) -> ir.Block:
@@ -24,7 +32,20 @@ def partition(body: ir.Block) -> ir.Block:
     )
     divided = _Partitioner(dynamic_shapes.behind_sizes(started)).block(started)
     assert divided is not None
+    _remark_on_host(divided)
     return map_stages(map_stages(divided, hoist_invariants), _collapse_grids)
+
+
+def _remark_on_host(host: ir.Block) -> None:
+    for statement in ir.walk(map_stages(host, lambda _: [_ANY_STAGE])):
+        if isinstance(statement, ir.Load):
+            remark(f"the host reads a size back: {statement.var.name}")
+        elif isinstance(statement, ir.For | ir.Loop) and _ANY_STAGE in ir.within(
+            statement
+        ):
+            choice = "the host runs a loop around some of the stages"
+            remark(choice, target=Target.SIMD)
+            remark(choice, _MANY_LAUNCHES, Target.CUDA)
 
 
 def map_stages(

@@ -3,7 +3,7 @@
 Note [Passes may repeat a variable]
 A derivative recomputes many values, and does so by emitting the same statements again.
 A variable then means its nearest definition. Value numbering restores single
-assignment, by giving each later definition a new variable.
+assignment, by giving each later definition a new variable, so such a pass ends with it.
 """
 
 from __future__ import annotations

@@ -12,6 +12,7 @@ from itertools import compress
 from opforge import ir
 from opforge.analysis.uniformity import Uniformity
 from opforge.opt.dce import eliminate_dead_code
+from opforge.opt.slicing import repeat
 
 
 def hoist_uniform_code(
@@ -35,7 +36,12 @@ def hoist_uniform_code(
     )
     pairs = zip(captured, prologue.yields, strict=True)
     renamed = {var: value for var, value in pairs if value is not var}
-    return ir.Block(prologue.statements), ir.substitute(body, renamed)
+    # What is uniform inside a branch is also computed by the body's side of it.
+    own = (
+        ir.map_blocks(s, repeat) if isinstance(s, ir.If) else s
+        for s in prologue.statements
+    )
+    return ir.Block(tuple(own)), ir.substitute(body, renamed)
 
 
 def _on_host(body: ir.Block, varying: set[ir.Var]) -> Uniformity:

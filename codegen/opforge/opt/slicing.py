@@ -12,18 +12,32 @@ from opforge.opt.dce import eliminate_dead_code
 
 def clone(block: ir.Block, values: Mapping[ir.Var, ir.Expr]) -> ir.Block:
     """A copy with new variables of its own, and with `values` for some others."""
-    new = {
-        var: ir.Var(var.name, var.type)
-        for statement in ir.walk(block)
-        for var in ir.introduced(statement)
-    }
+    new: dict[ir.Var, ir.Var] = {}
+    own = _introduced(block)
+    for var in sorted(own, key=lambda var: var.repeats is not None):
+        new[var] = ir.Var(var.name, var.type, var.repeats and new.get(var.repeats))
+    return _rename(block, new, values)
 
+
+def repeat(block: ir.Block) -> ir.Block:
+    """A copy with new variables, which computes the same values in another scope."""
+    own = _introduced(block)
+    return _rename(block, {v: replace(v, repeats=v.repeats or v) for v in own}, {})
+
+
+def _introduced(block: ir.Block) -> list[ir.Var]:
+    return [var for statement in ir.walk(block) for var in ir.introduced(statement)]
+
+
+def _rename(
+    block: ir.Block, new: Mapping[ir.Var, ir.Var], values: Mapping[ir.Var, ir.Expr]
+) -> ir.Block:
     def renamed(s: ir.Statement) -> list[ir.Statement]:
         own = tuple(new[var] for var in ir.defined(s))
         match s:
             case ir.Let() | ir.Load():
                 return [replace(s, var=own[0])]
-            case ir.If():
+            case ir.If() | ir.Invoke():
                 return [replace(s, results=own)]
             case ir.Loop():
                 return [replace(s, carried=own)]

@@ -15,6 +15,7 @@ from opforge.analysis.accesses import sites
 from opforge.analysis.loop_nests import column_sums
 from opforge.analysis.symbolic_int import Algebra
 from opforge.ir.builtins import Target
+from opforge.ir.remarks import remark
 from opforge.lower import partition
 from opforge.lower.races import Collision, accumulations
 from opforge.reduce import scatter_to_gather
@@ -52,9 +53,20 @@ def resolve_collisions(
         ]
 
     on_cpu = on_gpu = partition.map_stages(body, partial(resolve, may_search=True))
+    _remark_on_gathers(taken, Target.CUDA)
     if any(gather.searches for gather in taken):
+        taken.clear()
         on_cpu = partition.map_stages(body, partial(resolve, may_search=False))
+    _remark_on_gathers(taken, Target.SIMD)
     return {Target.SIMD: on_cpu, Target.CUDA: on_gpu}
+
+
+def _remark_on_gathers(gathers: list[scatter_to_gather.Gather], target: Target) -> None:
+    for gather in gathers:
+        choice = f"each cell of {gather.buffer.name} sums its own terms"
+        if any(isinstance(statement, ir.Invert) for statement in gather.ahead):
+            choice = f"inverts the subscripts, so {choice}"
+        remark(choice, target=target)
 
 
 def _mark_collisions(stage: ir.Stage, found: list[Collision]) -> ir.Stage:

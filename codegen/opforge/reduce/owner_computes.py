@@ -17,6 +17,7 @@ from opforge.ir import builtins
 from opforge.ir import index_math as at
 from opforge.ir.index_math import ONE, ZERO
 from opforge.ir.intrinsics import OWNER, SHARES
+from opforge.ir.remarks import Slowdown, names, remark
 from opforge.opt.slicing import clone, split_invariant
 from opforge.reduce.expanded_versions import expansion
 from opforge.spec.dtypes import DType
@@ -43,8 +44,10 @@ def stream_rows(stage: ir.Stage) -> list[ir.Statement]:
     colliding, body = _sequential(stage)
     loops = ranges(stage)
     first = next((n for n, r in enumerate(loops) if r.index in colliding), len(loops))
+    remark_on_order(stage, is_slow=False)
     if all(loop.index in colliding for loop in loops[first:]):
         return [serialize_collisions(stage)]
+    remark("gives each thread cells of its own, unless a row has only one")
     launch = _Stream(stage, colliding, loops[:first], loops[first:]).statements(body)
     # A loop of one iteration for each term would double the time.
     lengths = (loop.stop for loop in loops[first:] if loop.index not in colliding)
@@ -57,6 +60,19 @@ def stream_rows(stage: ir.Stage) -> list[ir.Statement]:
     has_rows = at.less(ONE, at.product(lengths))
     choice = ir.If(has_rows, ir.Block(tuple(launch)), ir.Block((lean,)), ())
     return at.when(at.every(at.less(ZERO, extent) for extent in stage.extents), choice)
+
+
+def remark_on_order(stage: ir.Stage, *, is_slow: bool) -> None:
+    """Says which of a stage's loops run in order, if any do."""
+    if colliding := [store for store in stores(stage) if store.collides]:
+        buffers = names(store.buffer for store in colliding)
+        indices = ", ".join(sorted({i.name for s in colliding for i in s.collides}))
+        slowdown = Slowdown(
+            f"the terms of {buffers} may collide, so one thread takes every {indices}",
+            "read the accumulated tensor in a later stage",
+        )
+        choice = f"accumulates into {buffers} with {indices} in order"
+        remark(choice, slowdown if is_slow else None)
 
 
 def _sequential(stage: ir.Stage) -> tuple[set[ir.Var], ir.Block]:

@@ -21,10 +21,10 @@ from opforge import ir
 from opforge.analysis.accesses import accesses, loads, ranges, sites, stores
 from opforge.analysis.prover import Facts
 from opforge.analysis.symbolic_int import Algebra
-from opforge.frontend.kernel.shapes import MAX_AXES
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir import index_math as at
+from opforge.ir.remarks import Slowdown, names, remark
 from opforge.lower import partition
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone
@@ -35,8 +35,15 @@ from opforge.reduce.rematerialize import replace_stores
 from opforge.reduce.sort_keys import find_sort_key
 from opforge.reduce.sort_reduce import SortedSum, sort_and_reduce
 from opforge.spec.dtypes import DType
+from opforge.spec.limits import MAX_AXES
 
 _IS_DETERMINISTIC = ir.Read(0, "is_deterministic", DType.bool, ir.Field.SETTING)
+_RUNS_TWICE = Slowdown(
+    "the cells of a sum cannot be listed ahead, so the body runs twice and every term "
+    "is atomic",
+    "give the loops around the '+=' bounds that do not depend on data, or allow "
+    "'accumulate: atomic'",
+)
 
 
 def scatters(*statements: ir.Statement) -> bool:
@@ -75,9 +82,11 @@ def schedule_scatters_on_gpu(
         if not scatters(stage):
             return [stage]
         free = _only_accumulated(stage)
-        kept_apart = _schedule_reproducibly(facts, stage)
         if not atomics or not any(rounds_by_order(s) and s.collides for s in free):
-            return kept_apart
+            return _schedule_reproducibly(facts, stage)
+        buffers = names(store.buffer for store in free)
+        remark(f"accumulates into {buffers} by atomics, but not in deterministic mode")
+        kept_apart = _schedule_reproducibly(facts, stage)
         quick = clone(
             ir.Block((owner_computes.serialize_collisions(_make_atomic(stage, free)),)),
             {},
@@ -118,12 +127,18 @@ def _make_atomic(stage: ir.Stage, chosen: list[ir.Store]) -> ir.Stage:
 
 def _schedule_reproducibly(facts: Facts, stage: ir.Stage) -> list[ir.Statement]:
     free = _only_accumulated(stage)
-    launches = _Strategy(facts, stage).statements()
     match [
         site for site in sites(ir.Block((stage,))) if isinstance(site.access, ir.Store)
     ]:
         case [site] if free and privatize.suits(stage, site):
-            launches = privatize.privatize_or(stage, free[0], launches)
+            remark(
+                f"where {free[0].buffer.name} has few cells, sums in shared memory, a "
+                "copy for each fixed chunk"
+            )
+            otherwise = _Strategy(facts, stage).statements()
+            launches = privatize.privatize_or(stage, free[0], otherwise)
+        case _:
+            launches = _Strategy(facts, stage).statements()
     return at.when(at.every(at.less(at.ZERO, n) for n in stage.extents), *launches)
 
 
@@ -141,6 +156,7 @@ class _Strategy:
         if not self._choose(expansions) and expansions:
             self.stage, host = whole, []
             self._choose([])
+        self._remark(exact)
         return [
             *host,
             *(statement for each in self.sorts.values() for statement in each.ahead),
@@ -149,6 +165,21 @@ class _Strategy:
             *(statement for each in self.sorts.values() for statement in each.summing),
             *self._second_stage(),
         ]
+
+    def _remark(self, exact: list[ir.Store]) -> None:
+        if buffers := names(store.buffer for store in exact):
+            remark(f"accumulates into {buffers} by atomics, whose order cannot matter")
+        if buffers := names(store.buffer for store in self.sorts):
+            remark(
+                f"sorts the terms by their cell of {buffers}, to sum each run in fixed "
+                "chunks"
+            )
+        if buffers := names(self.fixed):
+            remark(
+                f"adds each term of {buffers} as a fixed-point integer, scaled by its "
+                "cell's largest",
+                _RUNS_TWICE,
+            )
 
     def _expand(self) -> tuple[list[ir.Statement], list[Expansion]]:
         host, found = build.Builder(binds_reads=True), []
@@ -200,6 +231,7 @@ class _Strategy:
         checks = {s for s in ir.within(self.stage) if isinstance(s, ir.Check)}
         if not stores(rest) and checks <= reported:
             return []
+        owner_computes.remark_on_order(rest, is_slow=True)
         return partition.drop_unused_axes(owner_computes.serialize_collisions(rest))
 
     def _second_stage(self) -> list[ir.Statement]:

@@ -115,3 +115,13 @@ def _out(schema: Schema) -> Schema:
         arguments=schema.arguments + outs,
         results=results,
     )
+
+
+def masked_schema(schema: Schema) -> Schema:
+    """That of the private form which runs only where a mask is not zero."""
+    plain = (
+        replace(a, keyword_only=False, has_default=False) for a in schema.arguments
+    )
+    mask = Parameter("_opforge_mask", Kind.TENSOR, schema.span)
+    name = f"_opforge_masked_{schema.name}"
+    return replace(schema, name=name, arguments=(*plain, mask))

@@ -16,6 +16,8 @@ MAX_NESTING = 500
 MAX_CALL_DEPTH = 200
 MAX_LITERAL_BITS = 14_000
 """Python prints no integer that is much longer."""
+MAX_AXES = 12
+"""Of a tensor or a grid. A CUDA kernel's parameters hold each, in a fixed space."""
 
 # The passes recurse through the IR, at up to a dozen frames for each level of it.
 _FRAMES = 8_000

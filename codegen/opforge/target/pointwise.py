@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 
+from opforge import ir
+from opforge.analysis.accesses import can_fail
 from opforge.ir.builtins import Target
+from opforge.ir.remarks import remark
 from opforge.target import predicate
 
 SKIP_ABOVE = {
@@ -24,3 +27,17 @@ HEAVY_COST = 400
 def grain(cost: int) -> int:
     """The fewest elements that a CPU thread is given."""
     return max(256, _THREAD_COST >> max(cost, 4).bit_length() - 1)
+
+
+def remark_on_launch(prologue: ir.Block, body: ir.Block, target: Target) -> None:
+    if target is Target.SIMD:
+        remark("one loop over vectors, on torch's threads")
+        if any(isinstance(s, ir.Loop) for s in ir.walk(body)):
+            remark("a loop runs until every lane of a vector has left it")
+    elif target is Target.CUDA:
+        remark("one kernel, which strides over the elements")
+    values = (s.value for s in ir.walk(prologue) if isinstance(s, ir.Let))
+    if not all(isinstance(value, ir.Read) for value in values):
+        remark("what only the scalars decide is computed once, on the host")
+    if can_fail(*body.statements):
+        remark("it checks each element")

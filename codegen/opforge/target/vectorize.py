@@ -10,13 +10,14 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import accesses, ranges
+from opforge.analysis.accesses import accesses, ranges, stores
 from opforge.analysis.cost import block_cost
 from opforge.analysis.uniformity import Uniformity
 from opforge.ir import VersionKind
 from opforge.ir.index_math import ZERO
 from opforge.ir.intrinsics import LEADS
 from opforge.ir.lanes import is_ramp, is_vector_loop
+from opforge.ir.remarks import Slowdown, names, remark
 from opforge.loops import fuse
 from opforge.loops.unroll_and_jam import COPIES, can_jam, unroll_and_jam
 from opforge.lower.partition import map_stages
@@ -27,17 +28,21 @@ from opforge.target.ramps import insert_ramps
 # Copies of a larger body would take long to compile, and run out of registers.
 _MAX_JAMMED_COST = 120
 
+_ONE_THREAD = Slowdown(
+    "a loop that is in no grid runs on one thread", "write it as a reduction or a grid"
+)
+
 
 def map_versions(
     host: ir.Block,
     change: Callable[[ir.Version], ir.Version],
-    kinds: Collection[VersionKind] = (VersionKind.AXIS, VersionKind.ROWS),
+    kinds: Collection[VersionKind],
 ) -> ir.Block:
-    """The host's code with some versions changed: by default, the vectorized ones."""
+    """The host's code with each version of those kinds changed."""
 
     def in_stage(stage: ir.Stage) -> list[ir.Statement]:
-        versions = (change(v) if v.kind in kinds else v for v in stage.versions)
-        return [replace(stage, versions=tuple(versions))]
+        new = tuple(change(v) if v.kind in kinds else v for v in stage.versions)
+        return [stage if new == stage.versions else replace(stage, versions=new)]
 
     return map_stages(host, in_stage)
 
@@ -83,7 +88,9 @@ def vectorize_axes_on_cpu(stage: ir.Stage) -> list[ir.Statement]:
     assert stage.schedule
     found = (_along(stage.versions[-1], i) for i in stage.schedule.vector_axes)
     added = (v if v.is_regular else _jam(stage, v) for v in found)
-    return [replace(stage, versions=(*added, *stage.versions))]
+    stage = replace(stage, versions=(*added, *stage.versions))
+    remark(_describe(stage, "vectors"))
+    return [stage]
 
 
 def vectorize_axes_on_gpu(stage: ir.Stage) -> list[ir.Statement]:
@@ -97,7 +104,30 @@ def vectorize_axes_on_gpu(stage: ir.Stage) -> list[ir.Statement]:
         others = [i for i in stage.schedule.guides[-1].axes if i not in axes]
         tried = added + [_along(scalar, index) for index in others[:2]]
         added = list(filter(_has_uniform_loops, tried)) or added
-    return [replace(stage, versions=(*added, *stage.versions))]
+    is_serial = not stage.indices and not stage.schedule.row_loops
+    has_loop = any(isinstance(s, ir.For | ir.Loop) for s in ir.walk(stage.body))
+    # Where terms collide, `strategy` has said why they are taken in order.
+    is_slow = is_serial and has_loop and not any(s.collides for s in stores(stage))
+    stage = replace(stage, versions=(*added, *stage.versions))
+    remark(_describe(stage, "lanes"), _ONE_THREAD if is_slow else None)
+    return [stage]
+
+
+def _describe(stage: ir.Stage, lanes: str) -> str:
+    """For example, "writes result over (a, z); vectors along z or n"."""
+    assert stage.schedule
+    written = [store.buffer for store in stores(stage)]
+    own = [buffer for buffer in written if buffer.role is not ir.Role.SCRATCH]
+    action = f"writes {names(own) or 'its workspace'}"
+    grid = f"over ({', '.join(i.name for i in stage.indices)})"
+    along = [v.indices[v.axis].name for v in stage.versions if v.axis is not None]
+    along += sorted(index.name for index in stage.schedule.row_loops)
+    how = f"{lanes} along {' or '.join(dict.fromkeys(along))}"
+    return (
+        f"{action if written else 'checks the data'} "
+        f"{grid if stage.indices else 'at one point'}; "
+        f"{how if along else 'an element at a time'}"
+    )
 
 
 def _along(scalar: ir.Version, index: ir.Var) -> ir.Version:

@@ -30,7 +30,10 @@ _PLAIN = {
     *(builtins.ADD, builtins.SUBTRACT, builtins.MULTIPLY, builtins.DIVIDE),
     *(builtins.NEGATE, builtins.AND, builtins.OR, builtins.INVERT, builtins.EQUAL),
     *(builtins.LESS, builtins.LESS_EQUAL, builtins.GREATER, builtins.GREATER_EQUAL),
-    *(builtins.IN_SLOPES[name] for name in ("abs", "fma", "sigmoid", "sigmoid_slope")),
+    *(
+        builtins.RULE_FUNCTIONS[name]
+        for name in ("abs", "fma", "sigmoid", "sigmoid_slope")
+    ),
     *(builtins.GRAD_AS, TAIL, *builtins.EXTREMES, *STRONG.values()),
 }
 

@@ -13,9 +13,7 @@ from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.spec.diagnostics import Diagnostic, suggestion
 from opforge.spec.dtypes import DType
-
-# A CUDA kernel's parameters hold every axis, and have a fixed size.
-MAX_AXES = 12
+from opforge.spec.limits import MAX_AXES
 
 _ZERO = build.constant(0, DType.i64)
 

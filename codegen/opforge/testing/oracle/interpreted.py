@@ -16,8 +16,8 @@ from opforge.ir.builtins import Builtin
 from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import (
     Array,
-    Cell,
     OutOfRange,
+    Position,
     ShapedMachine,
     Unwritten,
 )
@@ -106,7 +106,7 @@ class TensorInterpreter(ShapedMachine):
     def _cast(self, value: Number, to: DType) -> Number:
         return self._arithmetic.cast(value, to)
 
-    def _passes(self, loop: ir.For) -> Sequence[int]:
+    def _iterations(self, loop: ir.For) -> Sequence[int]:
         start, stop = self._integers((loop.start, loop.stop))
         self._spend(max(stop - start, 0))
         return range(start, stop)
@@ -132,11 +132,11 @@ class TensorInterpreter(ShapedMachine):
             if part and whole and not self._axes.is_within(part.number, whole.number):
                 raise Invalid(f"*{part.name} does not fit within *{whole.name}")
 
-    def _cell(self, access: ir.Access) -> Cell:
-        cell, buffer = super()._cell(access), access.buffer
+    def _position(self, access: ir.Access) -> Position:
+        position, buffer = super()._position(access), access.buffer
         if not buffer.base:
-            return cell
-        groups = zip(cell, buffer.groups, buffer.base.groups, strict=True)
+            return position
+        groups = zip(position, buffer.groups, buffer.base.groups, strict=True)
         return tuple(
             self._axes.position(at, part.number, whole.number) if part and whole else at
             for at, part, whole in groups

@@ -66,7 +66,7 @@ def refuse_active_while(block: ir.Block, locations: frozenset[Location]) -> None
 
 
 @contextmanager
-def asking_for_entry(op: Op, tensors: Iterable[Parameter]) -> Iterator[None]:
+def suggesting_formula(op: Op, tensors: Iterable[Parameter]) -> Iterator[None]:
     """Rewords a diagnostic as the reason why a body cannot be differentiated."""
     try:
         yield

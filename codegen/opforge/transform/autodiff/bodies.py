@@ -14,7 +14,7 @@ Second derivatives are symmetric, so these four serve both modes in either order
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -23,7 +23,9 @@ from opforge.analysis.aliasing import analyze_aliases
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.opt import anf
-from opforge.opt.cse import rename_definitions, simplify
+from opforge.opt.cse import number_values, rename_definitions
+from opforge.opt.dead_stores import eliminate_dead_stores
+from opforge.passes import PassManager
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import activity, rules, shadows
@@ -45,6 +47,8 @@ class Body:
     code: NormalForm
     data_sizes: frozenset[ir.Var] = frozenset()
     """The sizes that the primal kernel computes from data. The seeds have them."""
+    role: str = "primal"
+    """Such as "tangent of backward", for observers."""
 
     def backward(self, seeds: Names, gradients: Names) -> Body:
         """Reverse mode: takes a seed for each output, and gives the gradients."""
@@ -59,11 +63,12 @@ class Body:
         }
         outputs = tuple(gradient.buffer for gradient in results.values())
 
-        work = ir.Block(tuple(rename_definitions(s, data_sizes) for s in statements))
-        work = vjp(replace(self.code, work=work), seeded, results)
-        work = merge_stores(work, outputs)
-        body = self._with_work(given, work, outputs)
-        return replace(body, data_sizes=frozenset(data_sizes))
+        body = replace(self, data_sizes=frozenset(data_sizes), role="backward")
+        work = body._passes(given.values())
+        primal = ir.Block(tuple(rename_definitions(s, data_sizes) for s in statements))
+        work.update("vjp", vjp(replace(self.code, work=primal), seeded, results))
+        work.run(merge_stores, outputs)
+        return body._with_work(work, outputs)
 
     def tangent(self, directions: Names, tangents: Names) -> Body:
         """Forward mode: takes a direction for each input, and gives the tangents."""
@@ -75,11 +80,14 @@ class Body:
         def demote(b: ir.Buffer) -> ir.Buffer:
             return b if b.name in tangents.values() else shadows.as_temporary(b)
 
-        work = jvp(code.work, active, {}, shadows_of)
-        work = shadows.sink_declarations(*shadows_of.declared, *work.statements)
-        work = simplify(work, outputs)
-        work = shadows.map_buffers(work, demote)
-        return self._with_work(given, work, outputs)
+        body = replace(self, role=f"tangent of {self.role}")
+        work = body._passes(given.values())
+        dual = jvp(code.work, active, {}, shadows_of)
+        dual = shadows.sink_declarations(*shadows_of.declared, *dual.statements)
+        work.update("jvp", number_values(dual))
+        work.run(eliminate_dead_stores, outputs)
+        work.update("demote_results", shadows.map_buffers(work.code, demote))
+        return body._with_work(work, outputs)
 
     def has_second_derivative(self) -> bool:
         """For a first derivative: whether it varies with the inputs, but for jumps."""
@@ -94,15 +102,16 @@ class Body:
 
     def finalize(self) -> Body:
         """The body to run, which can no longer be differentiated."""
-        code = replace(self.code, work=rules.strip_annotations(self.code.work))
-        return replace(self, code=code)
+        work = self._passes()
+        work.run(rules.strip_annotations)
+        return self._with_work(work, self.code.outputs)
 
     def distribute(self) -> Body:
         """Gives each gradient whose accumulations collide a loop nest of its own."""
-        code = self.code
+        code, work = self.code, self._passes()
         may_alias = analyze_aliases(code.whole, code.sizes)
-        work = distribute_loops(code.work, code.outputs, may_alias, code.tapes())
-        return replace(self, code=replace(code, work=work))
+        work.run(distribute_loops, code.outputs, may_alias, code.tapes())
+        return self._with_work(work, code.outputs)
 
     def to_block(self, op: Op, flags: Names) -> ir.Block:
         """As the body of `op`, in which `flags` say which results are wanted."""
@@ -114,15 +123,16 @@ class Body:
             for b in self.code.outputs
             if (name := flags.get(b.name))
         }
-        work = anf.inline_temporaries(self.code.work)
-        work = apply_output_mask(work, {b: let.var for b, let in reads.items()})
+        work = self._passes(reads.values())
+        work.run(anf.inline_temporaries)
+        work.run(apply_output_mask, {b: let.var for b, let in reads.items()})
         unknown = set(self.data_sizes)
         host = [
             new
             for s in self.code.host
             for new in _check_or_bind_sizes(s, positions, unknown)
         ]
-        return ir.Block((*host, *reads.values(), *work.statements))
+        return ir.Block((*host, *reads.values(), *work.code.statements))
 
     def _shadow_arguments(
         self, models: tuple[ir.Buffer, ...], names: Names
@@ -133,16 +143,15 @@ class Body:
             for b in models
         }
 
-    def _with_work(
-        self,
-        given: Mapping[ir.Buffer, ir.Declare],
-        work: ir.Block,
-        outputs: tuple[ir.Buffer, ...],
-    ) -> Body:
-        host = (*self.code.host, *given.values())
-        return replace(
-            self, code=replace(self.code, host=host, work=work, outputs=outputs)
-        )
+    def _passes(self, added: Iterable[ir.Statement] = ()) -> PassManager:
+        """For passes over the work, once `added` has joined the host code."""
+        code, phase = self.code, f"autodiff, {self.role}"
+        outer, host = tuple(self.data_sizes), (*code.host, *added)
+        return PassManager(code.op, code.source, phase, code.work, outer, host)
+
+    def _with_work(self, work: PassManager, outputs: tuple[ir.Buffer, ...]) -> Body:
+        code = replace(self.code, host=work.prologue, work=work.code, outputs=outputs)
+        return replace(self, code=code)
 
 
 def _tangent_buffers(

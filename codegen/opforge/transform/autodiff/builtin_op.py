@@ -15,13 +15,12 @@ from collections.abc import Callable, Sequence
 from opforge import ir
 from opforge.ir import builder as build
 from opforge.ir.builtins import Builtin, Domain, spelt
-from opforge.ir.programs import Case, Kernel, Variant
+from opforge.ir.programs import Case, Derivatives, Gradient, Kernel, Variant
 from opforge.spec import schema
 from opforge.spec.declarations import BodyKind, Op, Promotion, TypeVariable
 from opforge.spec.dtypes import DType
 from opforge.spec.text import Text
 from opforge.transform.autodiff import rules
-from opforge.transform.autodiff.formulas import Derivatives, Gradient
 
 _SOURCE = Text.standalone(
     "<built-ins>", "_opforge_builtin(Tensor a, Tensor b, Tensor c, str name) -> Tensor"

@@ -8,6 +8,7 @@ from dataclasses import replace
 from opforge.frontend.composite import calls, ir, operators, subscripts
 from opforge.frontend.composite.context import Context, Program
 from opforge.frontend.composite.conversions import unpacked
+from opforge.frontend.composite.derivatives import TensorFormula
 from opforge.frontend.composite.programs import Programs, as_derivative
 from opforge.frontend.composite.records import Determinism, TorchFunction
 from opforge.frontend.composite.types import TENSOR, Maybe
@@ -16,7 +17,7 @@ from opforge.spec.declarations import Library, Op
 from opforge.spec.diagnostics import Report
 from opforge.spec.schema import Parameter
 from opforge.transform.autodiff import tensor_formulas
-from opforge.transform.autodiff.tensor_formulas import MASK, TensorFormula
+from opforge.transform.autodiff.tensor_formulas import MASK
 from opforge.transform.autodiff.vocabulary import Vocabulary
 
 

@@ -24,39 +24,13 @@ from opforge.frontend.syntax import Code
 from opforge.frontend.values import Namespace, Value
 from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.ir.programs import Kernel
+from opforge.ir.programs import Derivatives, Gradient, Kernel
 from opforge.spec.declarations import Formula, Op
 from opforge.spec.diagnostics import Report
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Parameter
 from opforge.transform.autodiff import pointwise, rules
 from opforge.transform.autodiff.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class Gradient:
-    """How one input gets its gradient. Positions count arguments, then results."""
-
-    position: int
-    saves: tuple[int, ...]
-    passes: int | None
-    """The result whose gradient this is, unchanged. No kernel runs for it."""
-
-
-@dataclass(frozen=True)
-class Derivatives:
-    gradients: tuple[Gradient, ...]
-    constant_results: tuple[int, ...]
-    fused: Kernel
-    """Every gradient, in one pass over the data."""
-    recorded: Kernel
-    """The same, with the library's ops left as calls, to run as tensor ops."""
-    tangents: Kernel | None
-    """Forward-mode formulas. Other results take their tangents from the gradients."""
-
-    @property
-    def as_tensor_ops(self) -> list[Kernel]:
-        return [self.recorded, self.tangents] if self.tangents else [self.recorded]
 
 
 @dataclass(frozen=True)

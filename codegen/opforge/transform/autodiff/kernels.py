@@ -68,7 +68,7 @@ def derive_kernels(
 
     @cache
     def primal(program: Program) -> Body:
-        return Body(normalize(program, gradients, seeds))
+        return Body(normalize(op, program, gradients, seeds))
 
     @cache
     def backward(program: Program) -> Body:

@@ -13,21 +13,12 @@ from opforge.frontend.environment import Environment
 from opforge.frontend.scalar.variants import lower_op
 from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.ir.programs import Kernel
+from opforge.ir.programs import Derivatives, Kernel
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Report
-from opforge.spec.schema import Kind, Parameter, Schema
+from opforge.spec.forms import masked_schema
 from opforge.transform.autodiff import rules
-from opforge.transform.autodiff.formulas import Derivatives, differentiate
-
-
-def masked_schema(schema: Schema) -> Schema:
-    plain = (
-        replace(a, keyword_only=False, has_default=False) for a in schema.arguments
-    )
-    mask = Parameter("_opforge_mask", Kind.TENSOR, schema.span)
-    name = f"_opforge_masked_{schema.name}"
-    return replace(schema, name=name, arguments=(*plain, mask))
+from opforge.transform.autodiff.formulas import differentiate
 
 
 def define(

@@ -24,6 +24,8 @@ from opforge.ir.index_math import ZERO
 from opforge.ir.programs import Program
 from opforge.opt import anf
 from opforge.opt.cse import number_values
+from opforge.passes import PassManager
+from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import extremes, shadows
 from opforge.transform.autodiff.activity import (
@@ -38,6 +40,8 @@ from opforge.transform.autodiff.tape import Tapes
 
 @dataclass(frozen=True)
 class NormalForm:
+    op: Op
+    source: Program
     host: tuple[ir.Statement, ...]
     """What needs no tensor's values: the arguments' declarations, checks and sizes."""
     work: ir.Block
@@ -45,7 +49,10 @@ class NormalForm:
     inputs: tuple[ir.Buffer, ...]
     outputs: tuple[ir.Buffer, ...]
     groups: tuple[ir.Group, ...]
-    sizes: frozenset[ir.Var]
+
+    @property
+    def sizes(self) -> frozenset[ir.Var]:
+        return self.source.sizes
 
     @property
     def whole(self) -> ir.Block:
@@ -63,32 +70,46 @@ class NormalForm:
 
 
 def normalize(
-    program: Program, input_names: Collection[str], output_names: Collection[str]
+    op: Op,
+    program: Program,
+    input_names: Collection[str],
+    output_names: Collection[str],
 ) -> NormalForm:
     """Prepares to differentiate the named results by the named arguments."""
-    body = _count_early_exit_loops(program.body)
-    body = shadows.map_buffers(body, shadows.as_temporary)
-    body = ir.rewrite(body, _serialize_storing_reduction)
-    body = ir.rewrite(body, _expand_initializer)
-    host, work = _split_off_host(body)
+    work = PassManager.start(op, program, "autodiff")
+    work.run(_count_early_exit_loops)
+    work.update("demote_results", shadows.map_buffers(work.code, shadows.as_temporary))
+    for change in _serialize_storing_reduction, _expand_initializer:
+        work.update(change.__name__, ir.rewrite(work.code, change))
 
-    declared = (s.buffer for s in body.statements if isinstance(s, ir.Declare))
+    declared = (s.buffer for s in work.code.statements if isinstance(s, ir.Declare))
     floats = [b for b in declared if b.type.is_float and not b.base]
     inputs = tuple(b for b in floats if b.name in input_names)
     outputs = tuple(b for b in floats if b.name in output_names)
     groups = tuple({g: None for b in program.buffers for g in b.groups if g})
 
-    work = _drop_data_checks(work)
-    work = anf.flatten(work)
-    work = detach_shifts(work, find_active(work, inputs, outputs))
-    active = find_active(work, inputs, outputs)
-    refuse_active_while(work, active)
-    work = extremes.lower_to_sums(work, active, Tapes(work, groups, program.sizes))
+    host, rest = _split_off_host(work.code)
+    work.update("split_off_host", rest, host)
+    work.run(_drop_data_checks)
+    work.run(anf.flatten)
+    work.run(detach_shifts, find_active(work.code, inputs, outputs))
+    active = find_active(work.code, inputs, outputs)
+    refuse_active_while(work.code, active)
+    work.run(_reduce_by_adding, active, Tapes(work.code, groups, program.sizes), inputs)
+    return NormalForm(op, program, host, work.code, inputs, outputs, groups)
+
+
+def _reduce_by_adding(
+    work: ir.Block,
+    active: frozenset[Location],
+    tapes: Tapes,
+    inputs: tuple[ir.Buffer, ...],
+) -> ir.Block:
+    """One pass, as only its last step restores single assignment."""
+    work = extremes.lower_to_sums(work, active, tapes)
     work = _serialize_non_sums(work, active)
-    work = anf.flatten(work)
-    work = _hoist_input_loads(work, inputs)
-    work = number_values(work)
-    return NormalForm(host, work, inputs, outputs, groups, program.sizes)
+    work = _hoist_input_loads(anf.flatten(work), inputs)
+    return number_values(work)
 
 
 def _count_early_exit_loops(block: ir.Block) -> ir.Block:

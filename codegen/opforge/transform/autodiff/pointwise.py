@@ -60,7 +60,7 @@ def emit_gradient(
     )
     body = anf.flatten(unchecked)
     active = activity.find_active(body, [given], ir.variables(*body.yields))
-    with activity.asking_for_entry(op, entry.unstated):
+    with activity.suggesting_formula(op, entry.unstated):
         activity.refuse_active_while(body, active)
     first = grads[0] if len(grads) == 1 else rules.one(given.type)
     body = jvp(body, active, {given: first}, {})

@@ -153,7 +153,7 @@ def _build(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
         case ast.BoolOp(op, both):
             return call(builtins.AND if isinstance(op, ast.And) else builtins.OR, *both)
         case ast.Call(ast.Name(name), operands):
-            return call(builtins.IN_SLOPES[name], *operands)
+            return call(builtins.RULE_FUNCTIONS[name], *operands)
         case ast.IfExp(test, then, otherwise):
             return build.select(*(_build(n, names) for n in (test, then, otherwise)))
     raise ValueError(f"a slope cannot contain {ast.unparse(node)}")

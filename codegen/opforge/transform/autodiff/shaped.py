@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from opforge.frontend.composite.derivatives import TensorDerivatives
 from opforge.frontend.composite.programs import Programs
 from opforge.frontend.kernel.variants import lower_kernel
 from opforge.ir.programs import ShapedKernel
 from opforge.spec.diagnostics import Diagnostic
-from opforge.transform.autodiff.activity import asking_for_entry
+from opforge.transform.autodiff.activity import suggesting_formula
 from opforge.transform.autodiff.calls import StatedDerivatives
 from opforge.transform.autodiff.kernels import DerivedKernels, derive_kernels
-from opforge.transform.autodiff.tensor_formulas import (
-    TensorDerivatives,
-    differentiate_tensors,
-)
+from opforge.transform.autodiff.tensor_formulas import differentiate_tensors
 from opforge.transform.autodiff.wiring import wire_kernel, wire_op
 
 
@@ -42,7 +40,7 @@ def differentiate_kernel(
         return derive_kernels(source, inputs, outputs, library.overloads)
 
     # A second derivative of one gradient is by every input, whoever gave its formula.
-    with asking_for_entry(op, unstated):
+    with suggesting_formula(op, unstated):
         try:
             derived = derive({t.name for t in (*unstated, *covered)})
         except Diagnostic:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 from opforge.frontend import syntax
 from opforge.frontend.composite import ir, types
-from opforge.frontend.composite.context import Program
+from opforge.frontend.composite.derivatives import TensorDerivatives, TensorFormula
 from opforge.frontend.composite.programs import (
     Programs,
     as_derivative,
@@ -30,38 +30,6 @@ from opforge.spec.schema import Kind, Parameter, Schema
 from opforge.transform.autodiff.vocabulary import Vocabulary
 
 MASK = "grad_input_mask"
-
-
-@dataclass(frozen=True)
-class TensorFormula:
-    """Positions count the op's arguments, then its results."""
-
-    targets: tuple[int, ...]
-    saves: tuple[tuple[int, ...], ...]
-    """For each target."""
-    program: Program
-
-    @staticmethod
-    def of(
-        schema: Schema, targets: Sequence[Parameter], program: Program
-    ) -> TensorFormula:
-        """Every target saves all that the program reads."""
-        declared = schema.arguments + schema.results
-        saves = tuple(i for i, p in enumerate(declared) if p.name in program.read)
-        positions = tuple(map(declared.index, targets))
-        return TensorFormula(positions, (saves,) * len(targets), program)
-
-
-@dataclass(frozen=True)
-class TensorDerivatives:
-    gradients: tuple[TensorFormula, ...]
-    tangents: tuple[TensorFormula, ...]
-    constant_results: tuple[int, ...] = ()
-    linear_results: tuple[int, ...] = ()
-    is_transposable: bool = True
-    """Whether no gradient detaches its seed, so that tangents follow from gradients."""
-    unstated: tuple[int, ...] = ()
-    """Arguments with no key. If one needs a gradient after all, the call raises."""
 
 
 def differentiate_composite(programs: Programs, op: Op) -> TensorDerivatives | None:

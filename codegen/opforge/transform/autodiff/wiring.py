@@ -20,6 +20,7 @@ from itertools import zip_longest
 from typing import TypeAlias
 
 from opforge.frontend.composite import ir, iteration, operators, types
+from opforge.frontend.composite.derivatives import TensorDerivatives, TensorFormula
 from opforge.ir.programs import ShapedKernel
 from opforge.spec.declarations import Op
 from opforge.spec.schema import Parameter
@@ -30,11 +31,7 @@ from opforge.transform.autodiff.formula_builder import (
     FormulaBuilder,
 )
 from opforge.transform.autodiff.kernels import DerivedKernels
-from opforge.transform.autodiff.tensor_formulas import (
-    TensorDerivatives,
-    TensorFormula,
-    reverse_vocabulary,
-)
+from opforge.transform.autodiff.tensor_formulas import reverse_vocabulary
 from opforge.transform.autodiff.vocabulary import Vocabulary
 
 _NO_THIRD_ORDER = "has derivatives up to the second order"

@@ -2,8 +2,8 @@
 
 import pytest
 
+from support.diagnostics import diagnostics
 from support.kernels import kernel_op
-from support.mistakes import mistakes
 
 # A semicolon ends a line.
 X = "x: T[N];"
@@ -66,6 +66,6 @@ CASES = [
 @pytest.mark.parametrize(("body", "place", "cause"), CASES)
 def test_a_mistake_is_located_and_stands_alone(tmp_path, body, place, cause):
     ops = kernel_op(body.replace(";", "\n"), "f(Tensor x, int n) -> Tensor")
-    [(_, _, underlined, message)] = mistakes(tmp_path, ops)
+    [(_, _, underlined, message)] = diagnostics(tmp_path, ops)
     assert underlined == place
     assert cause in message

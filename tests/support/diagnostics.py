@@ -1,4 +1,4 @@
-"""Runs the checks on a small project, and returns its mistakes."""
+"""Runs the checks on a small project, and returns its diagnostics."""
 
 import re
 import textwrap
@@ -10,8 +10,8 @@ from opforge.spec.diagnostics import UserError
 from support.projects import write_project
 
 
-def mistakes(folder, ops, derivatives=None):
-    """Each mistake as (file, line, underlined text, message)."""
+def diagnostics(folder, ops, derivatives=None):
+    """Each one as (file, line, underlined text, message)."""
     with pytest.raises(UserError) as raised:
         project.check(write_project(folder, ops, derivatives))
     pattern = r"^(\S+):(\d+):(\d+): error: (.*)\n(.*)\n(\s*)(\^+)$"
