@@ -8,7 +8,7 @@ from opforge import ir
 from opforge.ir import kernel_interpreter
 from opforge.ir.builtins import Target
 from opforge.ir.kernel_interpreter import Array
-from opforge.ir.verifier import InvalidIR, verify
+from opforge.ir.verifier import verify
 from opforge.spec.diagnostics import UserError
 from support.kernels import DECLARATIONS, FAILED, assert_agrees, kernel_op, planned
 
@@ -173,11 +173,6 @@ def test_a_table_for_too_many_passes_is_never_read(tmp_path):
     assert assert_agrees(program, plan, arguments, random.Random(0)) == FAILED
 
 
-@pytest.mark.xfail(
-    raises=InvalidIR,
-    strict=True,
-    reason="the estimate of the loop's length reads a size that is defined later",
-)
 def test_hoisted_checks_may_have_a_loop_of_varying_length(tmp_path):
     body = f"{EACH}result[i] = sum(y[m[j, 0]] for j in range(i))"
     program, plan, _ = lowered(tmp_path, body, "autogen: [inplace]")

@@ -9,11 +9,12 @@ using of::Vec;
 template <of::DType kT, of::DType kI>
 void index_add_stages(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t A_ = call.tensors->size(0, 0);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t Z_ = call.tensors->size(0, 2);
+  const int64_t E_ = call.tensors->size(2, 0);
+  const bool uniform = call[4].as<int64_t>() != 0;
   if (!call.is_fresh) {
-    const int64_t A_ = call.tensors->size(0, 0);
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t Z_ = call.tensors->size(0, 2);
-    const int64_t E_ = call.tensors->size(2, 0);
     if ((0 < A_) && (0 < Z_)) {
       {
         const auto index = of::open<kI, 1>(call, 2);
@@ -47,60 +48,54 @@ void index_add_stages(const of::Call& call) {
       }
     }
   }
-  const int64_t A_2 = call.tensors->size(0, 0);
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t Z_2 = call.tensors->size(0, 2);
-  const int64_t E_2 = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  const bool uniform = call[4].as<int64_t>() != 0;
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
-                                 /*cost=*/18);
-        stage.repeats = E_2;
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
                      index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -121,10 +116,10 @@ void index_add_stages(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               if (of::owner(index_value, shares_2) == part) {
                 for (int64_t z = start; z < stop; ++z) {
                   const bool source_value = source.get(a, e, z);
@@ -143,16 +138,16 @@ void index_add_stages(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const bool source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const bool old_result = result.get(a, index_value, z);
             result.set(of::max(old_result, source_value && uniform), a, index_value, z);
           }
@@ -167,11 +162,12 @@ template <of::DType kT, of::DType kI>
 void index_add_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t A_ = call.tensors->size(0, 0);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t Z_ = call.tensors->size(0, 2);
+  const int64_t E_ = call.tensors->size(2, 0);
+  const T factor = of::cast<T>(of::cast<int64_t>(call[4].as<double>()));
   if (!call.is_fresh) {
-    const int64_t A_ = call.tensors->size(0, 0);
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t Z_ = call.tensors->size(0, 2);
-    const int64_t E_ = call.tensors->size(2, 0);
     if ((0 < A_) && (0 < Z_)) {
       {
         const auto index = of::open<kI, 1>(call, 2);
@@ -205,60 +201,54 @@ void index_add_stages_2(const of::Call& call) {
       }
     }
   }
-  const int64_t A_2 = call.tensors->size(0, 0);
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t Z_2 = call.tensors->size(0, 2);
-  const int64_t E_2 = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  const T factor = of::cast<T>(of::cast<int64_t>(call[4].as<double>()));
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
-                                 /*cost=*/18);
-        stage.repeats = E_2;
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
                      index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -279,10 +269,10 @@ void index_add_stages_2(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               if (of::owner(index_value, shares_2) == part) {
                 for (int64_t z = start; z < stop; ++z) {
                   const T source_value = source.get(a, e, z);
@@ -302,16 +292,16 @@ void index_add_stages_2(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const T source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const T old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, of::multiply(factor, source_value)), a, index_value, z);
           }
@@ -326,11 +316,12 @@ template <of::DType kT, of::DType kI>
 void index_add_stages_3(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t A_ = call.tensors->size(0, 0);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t Z_ = call.tensors->size(0, 2);
+  const int64_t E_ = call.tensors->size(2, 0);
+  const T alpha = call[4].as<T>();
   if (!call.is_fresh) {
-    const int64_t A_ = call.tensors->size(0, 0);
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t Z_ = call.tensors->size(0, 2);
-    const int64_t E_ = call.tensors->size(2, 0);
     if ((0 < A_) && (0 < Z_)) {
       {
         const auto index = of::open<kI, 1>(call, 2);
@@ -364,60 +355,54 @@ void index_add_stages_3(const of::Call& call) {
       }
     }
   }
-  const int64_t A_2 = call.tensors->size(0, 0);
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t Z_2 = call.tensors->size(0, 2);
-  const int64_t E_2 = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
-                                 /*cost=*/18);
-        stage.repeats = E_2;
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
                      index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -438,10 +423,10 @@ void index_add_stages_3(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               if (of::owner(index_value, shares_2) == part) {
                 for (int64_t z = start; z < stop; ++z) {
                   const T source_value = source.get(a, e, z);
@@ -461,16 +446,16 @@ void index_add_stages_3(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const T source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const T old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value, z);
           }
@@ -484,11 +469,12 @@ void index_add_stages_3(const of::Call& call) {
 template <of::DType kT, of::DType kI>
 void index_add_stages_4(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t A_ = call.tensors->size(0, 0);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t Z_ = call.tensors->size(0, 2);
+  const int64_t E_ = call.tensors->size(2, 0);
+  const int32_t alpha = call[4].as<int32_t>();
   if (!call.is_fresh) {
-    const int64_t A_ = call.tensors->size(0, 0);
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t Z_ = call.tensors->size(0, 2);
-    const int64_t E_ = call.tensors->size(2, 0);
     if ((0 < A_) && (0 < Z_)) {
       {
         const auto index = of::open<kI, 1>(call, 2);
@@ -522,60 +508,54 @@ void index_add_stages_4(const of::Call& call) {
       }
     }
   }
-  const int64_t A_2 = call.tensors->size(0, 0);
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t Z_2 = call.tensors->size(0, 2);
-  const int64_t E_2 = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  const int32_t alpha = call[4].as<int32_t>();
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
-                                 /*cost=*/18);
-        stage.repeats = E_2;
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
                      index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -596,10 +576,10 @@ void index_add_stages_4(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               if (of::owner(index_value, shares_2) == part) {
                 for (int64_t z = start; z < stop; ++z) {
                   const int32_t source_value = source.get(a, e, z);
@@ -619,16 +599,16 @@ void index_add_stages_4(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const int32_t source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const int32_t old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value, z);
           }
@@ -642,11 +622,12 @@ void index_add_stages_4(const of::Call& call) {
 template <of::DType kT, of::DType kI>
 void index_add_stages_5(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t A_ = call.tensors->size(0, 0);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t Z_ = call.tensors->size(0, 2);
+  const int64_t E_ = call.tensors->size(2, 0);
+  const int64_t alpha = call[4].as<int64_t>();
   if (!call.is_fresh) {
-    const int64_t A_ = call.tensors->size(0, 0);
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t Z_ = call.tensors->size(0, 2);
-    const int64_t E_ = call.tensors->size(2, 0);
     if ((0 < A_) && (0 < Z_)) {
       {
         const auto index = of::open<kI, 1>(call, 2);
@@ -680,61 +661,54 @@ void index_add_stages_5(const of::Call& call) {
       }
     }
   }
-  const int64_t A_2 = call.tensors->size(0, 0);
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t Z_2 = call.tensors->size(0, 2);
-  const int64_t E_2 = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  const int64_t alpha = call[4].as<int64_t>();
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
-                                 /*cost=*/18);
-        stage.repeats = E_2;
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow(
-            {A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2, alpha},
-            index, source, result);
+        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_, alpha},
+                     index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -755,10 +729,10 @@ void index_add_stages_5(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               if (of::owner(index_value, shares_2) == part) {
                 for (int64_t z = start; z < stop; ++z) {
                   const int64_t source_value = source.get(a, e, z);
@@ -778,16 +752,16 @@ void index_add_stages_5(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const int64_t source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const int64_t old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value, z);
           }
@@ -809,11 +783,12 @@ void index_add_stages_6(const of::Call& call) {
                                .keys = {/*index*/ 2, kI},
                                .keys_rank = 1,
                                .may_renumber = true});
+  const int64_t A_ = call.tensors->size(0, 0);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t Z_ = call.tensors->size(0, 2);
+  const int64_t E_ = call.tensors->size(2, 0);
+  const T alpha = call[4].as<T>();
   if (!call.is_fresh) {
-    const int64_t A_ = call.tensors->size(0, 0);
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t Z_ = call.tensors->size(0, 2);
-    const int64_t E_ = call.tensors->size(2, 0);
     if ((0 < A_) && (0 < Z_)) {
       {
         const auto index = of::open<kI, 1>(call, 2);
@@ -847,60 +822,54 @@ void index_add_stages_6(const of::Call& call) {
       }
     }
   }
-  const int64_t A_2 = call.tensors->size(0, 0);
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t Z_2 = call.tensors->size(0, 2);
-  const int64_t E_2 = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, of::f32}, {/*self*/ 0, kT});
   }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<of::f32, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<of::f32>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
-                                 /*cost=*/18);
-        stage.repeats = E_2;
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
                      index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -921,10 +890,10 @@ void index_add_stages_6(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               if (of::owner(index_value, shares_2) == part) {
                 for (int64_t z = start; z < stop; ++z) {
                   const T source_value = source.get(a, e, z);
@@ -943,16 +912,16 @@ void index_add_stages_6(const of::Call& call) {
         const auto result = of::open<of::f32, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<of::f32>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const T source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const T old_result = result.get(a, index_value, z);
             result.set(old_result + alpha * source_value, a, index_value, z);
           }
@@ -967,11 +936,12 @@ template <of::DType kT, of::DType kI>
 void index_add_stages_7(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t A_ = call.tensors->size(0, 0);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t Z_ = call.tensors->size(0, 2);
+  const int64_t E_ = call.tensors->size(2, 0);
+  const T alpha = call[4].as<T>();
   if (!call.is_fresh) {
-    const int64_t A_ = call.tensors->size(0, 0);
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t Z_ = call.tensors->size(0, 2);
-    const int64_t E_ = call.tensors->size(2, 0);
     if ((0 < A_) && (0 < Z_)) {
       {
         const auto index = of::open<kI, 1>(call, 2);
@@ -1005,60 +975,54 @@ void index_add_stages_7(const of::Call& call) {
       }
     }
   }
-  const int64_t A_2 = call.tensors->size(0, 0);
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t Z_2 = call.tensors->size(0, 2);
-  const int64_t E_2 = call.tensors->size(2, 0);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  const T alpha = call[4].as<T>();
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2}, /*inner_length=*/width,
-                                 /*cost=*/18);
-        stage.repeats = E_2;
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_2, E_2, N_2},
+        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
                      index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
               const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
               if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                 point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
@@ -1079,10 +1043,10 @@ void index_add_stages_7(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               if (of::owner(index_value, shares_2) == part) {
                 for (int64_t z = start; z < stop; ++z) {
                   const T source_value = source.get(a, e, z);
@@ -1101,16 +1065,16 @@ void index_add_stages_7(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/13);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const T source_value = source.get(a, e, z);
             const int64_t index_value = index.get(e);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const T old_result = result.get(a, index_value, z);
             result.set(old_result + alpha * source_value, a, index_value, z);
           }

@@ -9,11 +9,11 @@ using of::Vec;
 template <of::DType kT, of::DType kI>
 void scatter_add_stages(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t A_ = call.tensors->size(2, 0);
+  const int64_t E_ = call.tensors->size(2, 1);
+  const int64_t Z_ = call.tensors->size(2, 2);
   if (!call.is_fresh) {
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t A_ = call.tensors->size(2, 0);
-    const int64_t E_ = call.tensors->size(2, 1);
-    const int64_t Z_ = call.tensors->size(2, 2);
     {
       const auto index = of::open<kI, 3>(call, 2);
       const char* fault = "index {} is out of range for result, where N is {}";
@@ -65,29 +65,25 @@ void scatter_add_stages(const of::Call& call) {
       }
     }
   }
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t A_2 = call.tensors->size(2, 0);
-  const int64_t E_2 = call.tensors->size(2, 1);
-  const int64_t Z_2 = call.tensors->size(2, 2);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices),
+          of::shares(of::multiply(A_, slices),
                      (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
@@ -95,35 +91,35 @@ void scatter_add_stages(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
                      index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
                     of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
@@ -147,12 +143,12 @@ void scatter_add_stages(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
                 if (of::owner(index_value, shares_2) == part) {
                   for (int64_t z_row = int64_t{0};
                        z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
@@ -174,16 +170,16 @@ void scatter_add_stages(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const bool src_value = src.get(a, e, z);
             const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const bool old_result = result.get(a, index_value, z);
             result.set(of::max(old_result, src_value), a, index_value, z);
           }
@@ -198,11 +194,11 @@ template <of::DType kT, of::DType kI>
 void scatter_add_stages_2(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t A_ = call.tensors->size(2, 0);
+  const int64_t E_ = call.tensors->size(2, 1);
+  const int64_t Z_ = call.tensors->size(2, 2);
   if (!call.is_fresh) {
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t A_ = call.tensors->size(2, 0);
-    const int64_t E_ = call.tensors->size(2, 1);
-    const int64_t Z_ = call.tensors->size(2, 2);
     {
       const auto index = of::open<kI, 3>(call, 2);
       const char* fault = "index {} is out of range for result, where N is {}";
@@ -254,29 +250,25 @@ void scatter_add_stages_2(const of::Call& call) {
       }
     }
   }
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t A_2 = call.tensors->size(2, 0);
-  const int64_t E_2 = call.tensors->size(2, 1);
-  const int64_t Z_2 = call.tensors->size(2, 2);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices),
+          of::shares(of::multiply(A_, slices),
                      (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
@@ -284,35 +276,35 @@ void scatter_add_stages_2(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
                      index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
                     of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
@@ -336,12 +328,12 @@ void scatter_add_stages_2(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
                 if (of::owner(index_value, shares_2) == part) {
                   for (int64_t z_row = int64_t{0};
                        z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
@@ -363,16 +355,16 @@ void scatter_add_stages_2(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const T src_value = src.get(a, e, z);
             const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const T old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, src_value), a, index_value, z);
           }
@@ -386,11 +378,11 @@ void scatter_add_stages_2(const of::Call& call) {
 template <of::DType kT, of::DType kI>
 void scatter_add_stages_3(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t A_ = call.tensors->size(2, 0);
+  const int64_t E_ = call.tensors->size(2, 1);
+  const int64_t Z_ = call.tensors->size(2, 2);
   if (!call.is_fresh) {
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t A_ = call.tensors->size(2, 0);
-    const int64_t E_ = call.tensors->size(2, 1);
-    const int64_t Z_ = call.tensors->size(2, 2);
     {
       const auto index = of::open<kI, 3>(call, 2);
       const char* fault = "index {} is out of range for result, where N is {}";
@@ -442,29 +434,25 @@ void scatter_add_stages_3(const of::Call& call) {
       }
     }
   }
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t A_2 = call.tensors->size(2, 0);
-  const int64_t E_2 = call.tensors->size(2, 1);
-  const int64_t Z_2 = call.tensors->size(2, 2);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices),
+          of::shares(of::multiply(A_, slices),
                      (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
@@ -472,35 +460,35 @@ void scatter_add_stages_3(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
                      index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
                     of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
@@ -524,12 +512,12 @@ void scatter_add_stages_3(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
                 if (of::owner(index_value, shares_2) == part) {
                   for (int64_t z_row = int64_t{0};
                        z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
@@ -551,16 +539,16 @@ void scatter_add_stages_3(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const int32_t src_value = src.get(a, e, z);
             const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const int32_t old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, src_value), a, index_value, z);
           }
@@ -574,11 +562,11 @@ void scatter_add_stages_3(const of::Call& call) {
 template <of::DType kT, of::DType kI>
 void scatter_add_stages_4(const of::Call& call) {
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t A_ = call.tensors->size(2, 0);
+  const int64_t E_ = call.tensors->size(2, 1);
+  const int64_t Z_ = call.tensors->size(2, 2);
   if (!call.is_fresh) {
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t A_ = call.tensors->size(2, 0);
-    const int64_t E_ = call.tensors->size(2, 1);
-    const int64_t Z_ = call.tensors->size(2, 2);
     {
       const auto index = of::open<kI, 3>(call, 2);
       const char* fault = "index {} is out of range for result, where N is {}";
@@ -630,29 +618,25 @@ void scatter_add_stages_4(const of::Call& call) {
       }
     }
   }
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t A_2 = call.tensors->size(2, 0);
-  const int64_t E_2 = call.tensors->size(2, 1);
-  const int64_t Z_2 = call.tensors->size(2, 2);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices),
+          of::shares(of::multiply(A_, slices),
                      (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
@@ -660,35 +644,35 @@ void scatter_add_stages_4(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
                      index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
                     of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
@@ -712,12 +696,12 @@ void scatter_add_stages_4(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
                 if (of::owner(index_value, shares_2) == part) {
                   for (int64_t z_row = int64_t{0};
                        z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
@@ -739,16 +723,16 @@ void scatter_add_stages_4(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const int64_t src_value = src.get(a, e, z);
             const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const int64_t old_result = result.get(a, index_value, z);
             result.set(of::add(old_result, src_value), a, index_value, z);
           }
@@ -770,11 +754,11 @@ void scatter_add_stages_5(const of::Call& call) {
                                .keys = {/*index*/ 2, kI},
                                .keys_rank = 3,
                                .may_renumber = true});
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t A_ = call.tensors->size(2, 0);
+  const int64_t E_ = call.tensors->size(2, 1);
+  const int64_t Z_ = call.tensors->size(2, 2);
   if (!call.is_fresh) {
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t A_ = call.tensors->size(2, 0);
-    const int64_t E_ = call.tensors->size(2, 1);
-    const int64_t Z_ = call.tensors->size(2, 2);
     {
       const auto index = of::open<kI, 3>(call, 2);
       const char* fault = "index {} is out of range for result, where N is {}";
@@ -826,29 +810,25 @@ void scatter_add_stages_5(const of::Call& call) {
       }
     }
   }
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t A_2 = call.tensors->size(2, 0);
-  const int64_t E_2 = call.tensors->size(2, 1);
-  const int64_t Z_2 = call.tensors->size(2, 2);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result_2*/ 4, of::f32}, {/*self*/ 0, kT});
   }
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices),
+          of::shares(of::multiply(A_, slices),
                      (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
@@ -856,35 +836,35 @@ void scatter_add_stages_5(const of::Call& call) {
         const auto result = of::open<of::f32, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<of::f32>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
                      index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
                     of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
@@ -908,12 +888,12 @@ void scatter_add_stages_5(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
                 if (of::owner(index_value, shares_2) == part) {
                   for (int64_t z_row = int64_t{0};
                        z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
@@ -935,16 +915,16 @@ void scatter_add_stages_5(const of::Call& call) {
         const auto result = of::open<of::f32, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<of::f32>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const T src_value = src.get(a, e, z);
             const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const T old_result = result.get(a, index_value, z);
             result.set(old_result + src_value, a, index_value, z);
           }
@@ -959,11 +939,11 @@ template <of::DType kT, of::DType kI>
 void scatter_add_stages_6(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
+  const int64_t N_ = call.tensors->size(0, 1);
+  const int64_t A_ = call.tensors->size(2, 0);
+  const int64_t E_ = call.tensors->size(2, 1);
+  const int64_t Z_ = call.tensors->size(2, 2);
   if (!call.is_fresh) {
-    const int64_t N_ = call.tensors->size(0, 1);
-    const int64_t A_ = call.tensors->size(2, 0);
-    const int64_t E_ = call.tensors->size(2, 1);
-    const int64_t Z_ = call.tensors->size(2, 2);
     {
       const auto index = of::open<kI, 3>(call, 2);
       const char* fault = "index {} is out of range for result, where N is {}";
@@ -1015,29 +995,25 @@ void scatter_add_stages_6(const of::Call& call) {
       }
     }
   }
-  const int64_t N_2 = call.tensors->size(0, 1);
-  const int64_t A_2 = call.tensors->size(2, 0);
-  const int64_t E_2 = call.tensors->size(2, 1);
-  const int64_t Z_2 = call.tensors->size(2, 2);
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
-  if (((0 < A_2) && (0 < E_2)) && (0 < Z_2)) {
-    if (1 < Z_2) {
-      const int64_t terms = of::multiply(of::multiply(A_2, E_2), Z_2);
+  if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
+    if (1 < Z_) {
+      const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
-          of::add(of::shift_right(of::subtract(Z_2, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_2, steps, terms);
+          of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
+      const int64_t shares = of::shares(A_, steps, terms);
       const int64_t width = of::min(
           of::multiply(
               of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
               int64_t{512}),
-          Z_2);
+          Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_2, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
       const int64_t shares_2 =
-          of::shares(of::multiply(A_2, slices),
+          of::shares(of::multiply(A_, slices),
                      (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
@@ -1045,35 +1021,35 @@ void scatter_add_stages_6(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_2, slices, shares_2},
+        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_2, is_expanded ? int64_t{1} : width);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_2, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
                       of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_2, Z_2, E_2, N_2},
+                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
                      index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
-          const int32_t Z_3 = of::cast<int32_t>(Z_2);
-          const int32_t E_3 = of::cast<int32_t>(E_2);
-          const int32_t N_3 = of::cast<int32_t>(N_2);
+          const int32_t Z_2 = of::cast<int32_t>(Z_);
+          const int32_t E_2 = of::cast<int32_t>(E_);
+          const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
           stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
             const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_3);
-            for (int32_t e = int32_t{0}; e < E_3; ++e) {
+            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            for (int32_t e = int32_t{0}; e < E_2; ++e) {
               for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
                     of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_3);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
@@ -1097,12 +1073,12 @@ void scatter_add_stages_6(const of::Call& call) {
             const int64_t slice = point[1];
             const int64_t part = point[2];
             const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_2);
-            for (int64_t e = int64_t{0}; e < E_2; ++e) {
+            const int64_t stop = of::min(of::add(start, width), Z_);
+            for (int64_t e = int64_t{0}; e < E_; ++e) {
               for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
                    ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
-                point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
                 if (of::owner(index_value, shares_2) == part) {
                   for (int64_t z_row = int64_t{0};
                        z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
@@ -1124,16 +1100,16 @@ void scatter_add_stages_6(const of::Call& call) {
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {A_2, Z_2}, /*inner_length=*/int64_t{1}, /*cost=*/12);
-        stage.repeats = E_2;
+        of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
+        stage.repeats = E_;
         stage.follow(result, {0, 2});
         stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
-          for (int64_t e = int64_t{0}; e < E_2; ++e) {
+          for (int64_t e = int64_t{0}; e < E_; ++e) {
             const T src_value = src.get(a, e, z);
             const int64_t index_value = index.get(a, e, z);
-            point.require((index_value >= 0) && (index_value < N_2), fault, index_value, N_2);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const T old_result = result.get(a, index_value, z);
             result.set(old_result + src_value, a, index_value, z);
           }
