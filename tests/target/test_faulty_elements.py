@@ -9,7 +9,6 @@ from opforge import ir
 from opforge.ir.builtins import Target
 from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
-from opforge.ir.verifier import InvalidIR
 from opforge.target.fault_attribution import raises_alarm
 from support.kernels import kernel_op, planned
 from support.plan_machine import PlanMachine
@@ -125,11 +124,6 @@ UNTRACED = {
 }
 
 
-MAY_BE_ILL_FORMED = pytest.mark.xfail(
-    raises=InvalidIR, reason="hoisted checks read a size that is defined later"
-)
-
-
 def plan_of(folder, body, dtype="f32"):
     ops = kernel_op(
         DECLARATIONS + body, SCHEMA, f"{{T: {dtype}}}", "autogen: [inplace]"
@@ -151,7 +145,6 @@ def assert_leaves(plan, expected, in_place):
 
 
 @pytest.mark.parametrize("name", TRACED)
-@MAY_BE_ILL_FORMED
 def test_only_the_faulty_elements_are_nan_and_no_launch_is_added(tmp_path, name):
     body, fresh, overwritten = TRACED[name]
     plan = plan_of(tmp_path, body)
@@ -162,7 +155,6 @@ def test_only_the_faulty_elements_are_nan_and_no_launch_is_added(tmp_path, name)
 
 
 @pytest.mark.parametrize("name", UNTRACED)
-@MAY_BE_ILL_FORMED
 def test_a_fault_of_no_one_element_spoils_all_but_a_target(tmp_path, name):
     body, overwritten = UNTRACED[name]
     plan = plan_of(tmp_path, body)
