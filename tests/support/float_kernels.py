@@ -5,6 +5,7 @@ import random
 import yaml
 
 from opforge.ir.kernel_interpreter import Array
+from support.random_writer import RandomWriter
 
 # The seeds of those that are part of the derived library.
 COMPILED_KERNELS = (1, 5)
@@ -43,22 +44,12 @@ def ops_yaml(seeds=COMPILED_KERNELS):
     return yaml.dump({"ops": ops})
 
 
-class _Writer:
+class _Writer(RandomWriter):
     """`indices` maps each loop's name to the size that it stays below."""
 
     def __init__(self, draw):
-        self.draw, self.count = draw, 0
+        super().__init__(draw)
         self.shapes = {"x": "NM", "w": "M", "s": ""}
-
-    def pick(self, *options):
-        return self.draw.choice(options)
-
-    def chance(self, odds):
-        return self.draw.random() < odds
-
-    def fresh(self, stem):
-        self.count += 1
-        return f"{stem}{self.count}"
 
     def body(self):
         lines, names = [*DECLARATIONS], []

@@ -22,6 +22,7 @@ from opforge.spec.loader import load
 from support.passes import printed_after, verifying
 from support.plan_machine import Bounded, PlanMachine, TooLong
 from support.projects import write_project
+from support.random_writer import RandomWriter
 
 SCHEMA = "f(Tensor self, Tensor y, Tensor m, int n, int k) -> Tensor"
 DECLARATIONS = "self: T[N]\ny: T[M]\nm: T[N, M]\n"
@@ -180,23 +181,13 @@ def random_kernel(seed):
     return _Writer(random.Random(seed)).kernel()
 
 
-class _Writer:
+class _Writer(RandomWriter):
     """`indices` maps each loop's name to the size that it runs up to."""
 
     def __init__(self, draw):
-        self.draw, self.count = draw, 0
+        super().__init__(draw)
         self.shapes = {"self": ["N"], "y": ["M"], "m": ["N", "M"]}
         self.readable, self.written = ["self", "y", "m"], []
-
-    def pick(self, *options):
-        return self.draw.choice(options)
-
-    def chance(self, odds):
-        return self.draw.random() < odds
-
-    def fresh(self, stem):
-        self.count += 1
-        return f"{stem}{self.count}"
 
     def kernel(self):
         lines, names = [], []
