@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from importlib.resources.abc import Traversable
 from pathlib import PurePath
 from typing import TypeAlias
 
@@ -19,11 +18,12 @@ from opforge.emit import (
     reference,
     registration,
     rendering,
+    runtime_files,
     shaped,
     tensor_code,
     verdicts,
 )
-from opforge.emit.rendering import TEMPLATES, banner
+from opforge.emit.rendering import banner
 from opforge.frontend.composite.derivatives import TensorDerivatives, TensorFormula
 from opforge.ir.builtins import Target
 from opforge.ir.plans import PointwisePlans
@@ -32,19 +32,8 @@ from opforge.properties import determinism
 from opforge.properties.determinism import Causes
 from opforge.properties.host_syncs import waiting
 from opforge.spec import limits
-from opforge.spec.declarations import BodyKind, Library, Op
+from opforge.spec.declarations import Library, Op
 
-_RUNTIME_SUFFIXES = (".py", ".h", ".hpp", ".cuh", ".cpp", ".cu")
-# A library builds faster without the parts of the runtime that it has no use for.
-_USERS: dict[str, set[BodyKind | str]] = {
-    "_runtime/torch/tensors/": {BodyKind.KERNEL, BodyKind.COMPOSITE},
-    "_runtime/torch/shaped/": {BodyKind.KERNEL},
-    "_runtime/cuda/alarm.cu": {BodyKind.KERNEL},
-    "_runtime/cuda/inverse.cu": {BodyKind.KERNEL},
-    "_runtime/cuda/runs.cu": {"sort_runs"},
-    "_runtime/torch/override.cpp": {"replaces"},
-    "_runtime/torch/handwritten.cpp": {"handwritten"},
-}
 _BACK_ENDS = {Target.SIMD: ("cpu", "cpp"), Target.CUDA: ("cuda", "cu")}
 
 
@@ -66,8 +55,6 @@ def render(library: Library, ops: Iterable[CheckedOp]) -> dict[str, str]:
         formatter.flush()
         module = _python_module(library, causes)
         formatted = formatter.results()
-    needs = set(_needs(arrived))
-    unused = tuple(part for part, users in _USERS.items() if not users & needs)
     return {
         "__init__.py": module,
         "REFERENCE.md": rendering.render(
@@ -79,22 +66,8 @@ def render(library: Library, ops: Iterable[CheckedOp]) -> dict[str, str]:
         ".gitignore": banner(".gitignore", "ops.yaml") + "_build/\n__pycache__/\n",
         **formatted,
         **sources.handwritten_files(),
-        **{
-            path: text
-            for path, text in _runtime(TEMPLATES / "runtime", "runtime")
-            if not path.startswith(unused)
-        },
+        **runtime_files.needed_by(set(runtime_files.needs(arrived))),
     }
-
-
-def _needs(ops: Sequence[CheckedOp]) -> Iterator[BodyKind | str]:
-    """The kinds of body, the keys in use, and the routines that CUDA plans call."""
-    for checked in ops:
-        yield checked.op.kind
-        yield from ["replaces"] if checked.op.replaces else ()
-        yield from ["handwritten"] if checked.op.handwritten else ()
-        for plan in checked.plans.values() if isinstance(checked, ShapedOp) else ():
-            yield from plan.launches[Target.CUDA].routines
 
 
 class _Sources:
@@ -279,14 +252,3 @@ def _python_module(library: Library, causes: Causes) -> str:
         public_names=[f.name for f in module.functions if not f.name.startswith("_")],
     )
     return formatting.format_python(source)
-
-
-def _runtime(folder: Traversable, path: str) -> Iterator[tuple[str, str]]:
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        inner = f"{path}/{entry.name}"
-        if entry.is_dir():
-            yield from _runtime(entry, inner)
-        elif entry.name.endswith(_RUNTIME_SUFFIXES):
-            yield f"_{inner}", banner(inner, f"templates/{inner}") + entry.read_text(
-                "utf-8"
-            )
