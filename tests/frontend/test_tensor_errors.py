@@ -63,6 +63,8 @@ def only(found):
         ("return f(x, y)", "f(x, y)", "no recursion: f -> f"),
         ("def g(a):\n    return g(a)\nreturn g(x)", "g(a)", "calls itself"),
         ("def g(a):\n    a.append(1)\ng([0])\nreturn x", "a.append(1)", "a copy"),
+        ("z = n > 0 and n\nreturn x", "n > 0 and n", "'and' and 'or' take bools"),
+        ("z = n > 0 and (n or True)\nreturn x", "n or True", "take bools"),
         ("return exp", "exp", "not a function"),
         ("return x * 2**63", "2**63", "64 bits"),
         ("return {x}", "{x}", "this kind of expression"),
@@ -114,6 +116,14 @@ def test_a_default_is_what_it_was_at_the_def(tmp_path):
     [op] = project.check(write_project(tmp_path, composite(body)))[1]
     [returned] = op.body.body
     assert [var.name for var in returned.value.items] == ["x"]
+
+
+def test_a_function_can_test_an_outer_name_twice(tmp_path):
+    scaled = "    if w is not None:\n        t = t * w\n"
+    body = f"def g(t):\n{scaled}{scaled}    return t\nreturn g(x)"
+    [op] = project.check(write_project(tmp_path, composite(body)))[1]
+    [returned] = op.body.body
+    assert returned.value.origins == {"x", "w"}
 
 
 def test_pointwise_code_cannot_call_a_composite(tmp_path):

@@ -86,7 +86,8 @@ def test_an_argument_goes_where_torch_puts_it(owner, name):
     for count in range(4):
         for rest in itertools.product(KINDS, repeat=count):
             given = [
-                ir.Var(word, KINDS.get(word, types.TENSOR)) for word in ("x", *rest)
+                ir.Var(word, type=KINDS.get(word, types.TENSOR))
+                for word in ("x", *rest)
             ]
             try:
                 record, _ = signatures.choose(Converter(), name, overloads, given, {})

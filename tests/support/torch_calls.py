@@ -217,7 +217,8 @@ class Case:
 
 
 def _sample(record, position, samples):
-    slot, annotation = record.slots[position], record.annotations[position]
+    slot = record.slots[position]
+    annotation = slot.annotation
     for key in (f"{slot.name}: {annotation}", slot.name):
         if key in samples:
             return samples[key]
@@ -249,6 +250,6 @@ CASES = [
     case
     for records in table.FUNCTIONS.values()
     for record in records
-    if "Described" not in record.annotations
+    if record.slots[0].type is not types.DESCRIBED
     for case in _cases(record)
 ]

@@ -5,42 +5,34 @@ from __future__ import annotations
 import ast
 from abc import ABC
 
-from opforge.frontend.composite import (
-    ir,
-    iteration,
-    operators,
-    sharing,
-    subscripts,
-    types,
-)
-from opforge.frontend.composite.context import Context, Scope
-from opforge.frontend.composite.conversions import append, length, unpacked
-from opforge.frontend.composite.expressions import Expressions
-from opforge.frontend.composite.types import INT, ListOf, TupleOf
-from opforge.frontend.syntax import Code
-from opforge.frontend.values import LoweringError
+from opforge.frontend.composite import ir, operators, sharing, subscripts, types
+from opforge.frontend.composite.conversions import length, unpacked
+from opforge.frontend.composite.expressions import Expressions, unstarred
+from opforge.frontend.composite.iteration import check
+from opforge.frontend.composite.signatures import plain
+from opforge.frontend.values import LoweringError, located
 from opforge.spec.diagnostics import count
+
+Node = ast.expr | ast.stmt
+
+LIST_METHODS = {"append": 1, "extend": 1, "insert": 2}
+"""With the number of arguments that each takes."""
+
+_STORE = "{0}[of::py::position({op}, {2}, of::py::len({0}))] = {1}"
 
 
 class Assignments(Expressions, ABC):
-    def __init__(self, context: Context, code: Code, scope: Scope) -> None:
-        super().__init__(context, code, scope)
-        self.block: ir.Block = []
-
-    def change(self, value: ir.Expr, name: str, node: ast.expr | ast.stmt) -> None:
+    def _change(self, value: ir.Expr, name: str, node: Node) -> None:
         """Changes a value through a name. See Note [Changes in place]."""
-        if not (identities := sharing.own(value)):
-            return
-        if sharing.is_hidden(identities):
+        identities = sharing.own(value)
+        if any(identity.serial == sharing.HIDDEN for identity in identities):
             raise LoweringError(
                 "Python may show this change elsewhere too: a list has the value "
                 "twice, or a helper keeps it; assign a new value, as in a = a + b"
             )
-        change = sharing.Change(identities, name, self.code.span(node))
-        self.context.changes.append(change)
-        for other, held in self.scope.names.items():
-            if other != name:
-                self.scope.names[other] = change.seen_by(held)
+        if identities:
+            self.changes.append(sharing.Change(identities, name, self.code.span(node)))
+            self.scope.observe(self.changes[-1:], but=name)
 
     def update(self, node: ast.AugAssign) -> None:
         """`a += b`, which changes a list or a tensor but replaces a number."""
@@ -49,145 +41,118 @@ class Assignments(Expressions, ABC):
             old = ir.let(self.block, "target", self.converter.widen(old, types.TENSOR))
         new = self.operate(node.op, old, operand)
         if old.type is types.TENSOR:
-            new = ir.sharing(
-                ir.call("of::py::updated({0}, {1})", new.type, old, new), ir.shares(new)
-            )
+            rounded = ir.call("of::py::updated({*})", new.type, old, new)
+            new = sharing.having(rounded, new.shares)
         match node.target:
             case ast.Name(name) | ast.Subscript(ast.Name(name)):
-                self.change(old, name, node)
+                self._change(old, name, node)
         self.assign(node.target, new)
 
-    def list_method(
-        self, name: str, method: str, values: list[ir.Expr], node: ast.expr | ast.stmt
-    ) -> None:
+    def list_method(self, name: str, method: str, node: ast.Call) -> None:
+        values, taken = plain(self.arguments(node.args)), LIST_METHODS[method]
+        if len(values) != taken or node.keywords:
+            raise LoweringError(f"{method}() takes {count(taken, 'argument')}")
         if method == "extend":
             self.converter.as_list(values[0])
             items = self._own_list(name)
             longer = operators.binary(self.converter, ast.Add(), items, values[0])
-            self.change(items, name, node)
+            self._change(items, name, node)
             self.scope.names[name] = ir.let(self.block, name, longer)
         elif method == "insert":
-            position = self.converter.expect(values[0], INT)
-            self.edit(name, "of::py::insert({0}, {1}, {2})", node, position, values[1])
+            position = self.converter.expect(values[0], types.INT)
+            self.edit(name, node, "of::py::insert({0}, {2}, {1})", values[1], position)
         else:
-            self.block.append(append(*self._editable(name, values[0], node)))
+            self.edit(name, node, ir.APPEND, values[0], ir.NONE)
 
     def _own_list(self, name: str) -> ir.Expr:
         value = self.lookup(name)
-        if not isinstance(value, ir.Expr) or not isinstance(
-            value.type, ListOf | TupleOf
-        ):
-            raise LoweringError(
-                f"'{name}' is not a list, and nothing else can be changed in place here"
-            )
-        if name in self.scope.borrowed or name not in self.scope.names:
-            raise LoweringError(
-                f"'{name}' belongs to other code; change a copy, from list()"
-            )
-        return value
-
-    def _editable(
-        self, name: str, item: ir.Expr | None, node: ast.expr | ast.stmt
-    ) -> tuple[ir.Var, ir.Expr]:
-        """A list as a variable that can hold an item, and the item in its type."""
-        items = self._own_list(name)
-        self.change(items, name, node)
-        kind = self.converter.as_list(items, item.type if item else INT)[1]
-        kind = types.join(kind, item.type) if item else kind
-        if not (isinstance(items, ir.Var) and items.is_mutable) or items.type != ListOf(
-            kind
-        ):
-            copy = ir.Var(name, ListOf(kind), ir.origins(items), is_mutable=True)
-            copy.shares = ir.shares(items) - sharing.own(items)
-            copy.shares |= {ir.Identity(types.depth(copy.type), sharing.now())}
-            self.block.append(ir.Let(copy, self.converter.widen(items, copy.type)))
-            self.scope.names[name] = items = copy
-        assert isinstance(items, ir.Var)
-        item = self.converter.widen(item, kind) if item else ir.NONE
-        items.origins |= ir.origins(item)
-        # An item that is assigned may well be the one that it replaces.
-        if not isinstance(node, ast.Subscript):
-            items.shares |= sharing.repeated([items.shares, ir.shares(item)])
-        items.shares |= ir.shares(item)
-        return items, item
+        if not isinstance(value, ir.Expr) or not isinstance(value.type, types.Sequence):
+            problem = "is not a list, and nothing else can be changed in place here"
+        elif name in self.scope.borrowed or name not in self.scope.names:
+            problem = "belongs to other code; change a copy, from list()"
+        else:
+            return value
+        raise LoweringError(f"'{name}' {problem}")
 
     def edit(
-        self,
-        name: str,
-        spelling: str,
-        node: ast.expr | ast.stmt,
-        position: ir.Expr,
-        item: ir.Expr | None = None,
+        self, name: str, node: Node, spelling: str, item: ir.Expr | None, at: ir.Expr
     ) -> None:
-        items, item = self._editable(name, item, node)
-        self.block.append(ir.Do(ir.call(spelling, types.NONE, items, position, item)))
+        """Changes a list. The spelling's operands are it, an item and a position."""
+        items = self._own_list(name)
+        self._change(items, name, node)
+        listed = types.join(items.type, types.ListOf(item.type)) if item else items.type
+        kind = types.ListOf(types.item_of(listed))
+        if not (isinstance(items, ir.Var) and items.is_mutable and items.type == kind):
+            shares = sharing.of_items(items) | sharing.new(types.depth(kind))
+            copy = ir.Var(name, True, type=kind, origins=items.origins, shares=shares)
+            self.block.append(ir.Let(copy, self.converter.widen(items, kind)))
+            self.scope.names[name] = items = copy
+        item = self.converter.widen(item, kind.item) if item else ir.NONE
+        # An item that is assigned may well be the one that it replaces.
+        if spelling != _STORE:
+            items.shares |= sharing.repeated([items.shares, item.shares])
+        items.absorb(item)
+        self.block.append(ir.call(spelling, types.NONE, items, item, at))
 
     def assign(self, target: ast.expr, value: ir.Expr) -> None:
-        with self.at(target):
+        with located(self.code, target):
             match target:
                 case ast.Name(name):
-                    self._bind_name(name, value)
+                    self._bind(name, value)
                 case ast.Tuple(targets) | ast.List(targets):
                     stars = [isinstance(each, ast.Starred) for each in targets]
-                    inner = [
-                        t.value if isinstance(t, ast.Starred) else t for t in targets
-                    ]
-                    names = [t.id if isinstance(t, ast.Name) else "item" for t in inner]
+                    inner = list(map(unstarred, targets))
+                    names = (t.id if isinstance(t, ast.Name) else "item" for t in inner)
                     # Every item is worked out before any name changes.
-                    items = [
-                        ir.let(self.block, *pair)
-                        for pair in zip(names, self.unpack(value, stars), strict=True)
-                    ]
+                    pairs = zip(names, self.unpack(value, stars), strict=True)
+                    items = [ir.let(self.block, *pair) for pair in pairs]
                     for each, item in zip(inner, items, strict=True):
                         self.assign(each, item)
                 case ast.Subscript(ast.Name(name), index):
                     self._own_list(name)
-                    position = self.converter.expect(self.expression(index), INT)
-                    at = "of::py::position({op}, {1}, of::py::len({0}))"
-                    self.edit(name, f"{{0}}[{at}] = {{2}}", target, position, value)
+                    position = self.converter.expect(self.expression(index), types.INT)
+                    self.edit(name, target, _STORE, value, position)
                 case _:
                     raise LoweringError(
                         "only names and the items of lists can be assigned"
                     )
 
-    def _bind_name(self, name: str, value: ir.Expr) -> None:
+    def _bind(self, name: str, value: ir.Expr) -> None:
         names, old = self.scope.names, self.scope.names.get(name)
         names[name] = held = ir.let(self.block, name, value)
         self.scope.borrowed -= {name}
-        if isinstance(held, ir.Var) and not held.shares:
-            held.shares = frozenset([ir.Identity(0, sharing.now())])
+        if isinstance(held, ir.Var) and types.holds_tensors(held.type):
+            held.shares = held.shares or sharing.new(0)
         if isinstance(old, ir.Expr):
-            given_up = ir.shares(old) - ir.shares(held)
+            given_up = old.shares - held.shares
             sharing.release(given_up, names, self.block, self.first_serial)
 
     def unpack(self, value: ir.Expr, starred: list[bool]) -> list[ir.Expr]:
         """A value for each target. One that is starred takes a list."""
-        targets, stars = len(starred), [i for i, flag in enumerate(starred) if flag]
-        if len(stars) > 1:
+        if (stars := sum(starred)) > 1:
             raise LoweringError("an assignment has at most one '*'")
-        needed = targets - len(stars)
-        wanted = "at least " * len(stars) + count(needed, "value")
-        if isinstance(value.type, TupleOf):
+        converter, needed = self.converter, len(starred) - stars
+        wanted = "at least " * stars + count(needed, "value")
+        problem = f"expected {wanted} to unpack, not "
+        if isinstance(value.type, types.TupleOf):
             given = len(value.type.items)
             if given < needed or (given > needed and not stars):
-                raise LoweringError(f"expected {wanted} to unpack, not {given}")
+                raise LoweringError(f"{problem}{given}")
             held: ir.Expr = ir.pack(*unpacked(self.block, value))
         else:
-            held = ir.let(self.block, "list", self.converter.as_list(value)[0])
+            held = ir.let(self.block, "list", converter.as_list(value))
             size, op = length(held), ast.GtE() if stars else ast.Eq()
-            has_enough = operators.binary(self.converter, op, size, ir.constant(needed))
-            text = ir.constant(f"expected {wanted} to unpack, not ")
-            message = ir.call("c10::str({0}, {1})", types.STR, text, size)
-            self.block.append(iteration.check(has_enough, message))
-        items = []
-        for position in range(targets):
-            from_end = position - targets
-            if position in stars:
-                stop = ir.constant(from_end + 1 or None)
-                part = subscripts.Slice(ir.constant(position), stop, ir.constant(1))
-                rest = subscripts.sliced(self.converter, held, part)
-                items.append(sharing.copied(rest, is_list=True))
-            else:
-                index = from_end if stars and position > stars[0] else position
-                items.append(subscripts.item(self.converter, held, ir.constant(index)))
-        return items
+            has_enough = operators.binary(converter, op, size, ir.constant(needed))
+            message = ir.call("c10::str({*})", types.STR, ir.constant(problem), size)
+            self.block.append(check(has_enough, message))
+
+        def part(at: int) -> ir.Expr:
+            from_end = at - len(starred)
+            if not starred[at]:
+                index = from_end if any(starred[:at]) else at
+                return subscripts.item(converter, held, ir.constant(index))
+            bounds = map(ir.constant, (at, from_end + 1 or None, 1))
+            rest = subscripts.sliced(converter, held, subscripts.Slice(*bounds))
+            return sharing.copied(rest, is_list=True)
+
+        return list(map(part, range(len(starred))))

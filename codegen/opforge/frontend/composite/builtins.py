@@ -5,34 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
-from opforge.frontend.composite import (
-    calls,
-    ir,
-    operators,
-    sharing,
-    subscripts,
-    table,
-    types,
-)
+from opforge.frontend.composite import calls, ir, sharing, subscripts, table, types
 from opforge.frontend.composite.context import Context
-from opforge.frontend.composite.conversions import Converter, element, length, mismatch
-from opforge.frontend.composite.types import (
-    BOOL,
-    DTYPE,
-    FLOAT,
-    INT,
-    INTEGERS,
-    SCALAR,
-    SCALARS,
-    SYMFLOAT,
-    SYMINT,
-    TENSOR,
-    TENSORS,
-    ListOf,
-    TupleOf,
-)
+from opforge.frontend.composite.conversions import element, length, mismatch, variable
+from opforge.frontend.composite.operators import binary, by_kind, choice, logical
+from opforge.frontend.composite.types import BOOL, FLOAT, INT, SYMFLOAT, SYMINT, TENSOR
 from opforge.frontend.values import LoweringError
 from opforge.ir import builtins as scalar
 from opforge.spec import dtypes
@@ -51,19 +30,6 @@ _SCALAR_TYPES = {
     DType.f32: "Float",
     DType.f64: "Double",
 }
-_OF_ONE = (
-    "len",
-    "list",
-    "tuple",
-    "sorted",
-    "all",
-    "any",
-    "int",
-    "float",
-    "is_int",
-    "type",
-)
-
 # Those whose derivative on tensors is the language's: runtime/torch/tensors/maths.h.
 _WITH_RULES = (
     *("sqrt", "rsqrt", "exp", "expm1", "log", "log2", "log1p", "lgamma"),
@@ -74,214 +40,179 @@ Step = Callable[[ir.Expr, ir.Expr], ir.Expr]
 
 
 def dtype(which: DType) -> ir.Expr:
-    return ir.call(f"at::k{_SCALAR_TYPES[which]}", DTYPE)
+    return ir.call(f"at::k{_SCALAR_TYPES[which]}", types.DTYPE)
 
 
-def call(context: Context, name: str, values: list[ir.Expr]) -> ir.Expr:
+def dtype_of(tensor: ir.Expr) -> ir.Expr:
+    return ir.call("{0}.scalar_type()", types.DTYPE, tensor)
+
+
+def call(context: Context, name: str, *values: ir.Expr) -> ir.Expr:
     converter = context.converter
     if name in ("min", "max") and values:
         items = values[0] if len(values) == 1 else ir.pack(*values)
-        return _reduce(converter, items, lambda a, b: _extreme(context, name, a, b))
+        return _fold(context, partial(_extreme, context, name), items, None)
     if name in ("sum", "prod") and len(values) in (1, 2):
-        node, start = (ast.Add(), 0) if name == "sum" else (ast.Mult(), 1)
-        return _reduce(
-            converter,
-            values[0],
-            lambda a, b: operators.binary(converter, node, a, b),
-            values[1] if values[1:] else ir.constant(start),
-        )
+        node, unit = (ast.Add(), 0) if name == "sum" else (ast.Mult(), 1)
+        start = values[1] if values[1:] else ir.constant(unit)
+        return _fold(context, partial(binary, converter, node), values[0], start)
     builtin = scalar.FUNCTIONS.get(name)
     arity = builtin.arity if builtin else 2 if name == "pow" else 1
     if len(values) != arity:
-        raise LoweringError(
-            f"{name}() takes {count(arity, 'argument')}, not {len(values)}"
-        )
+        taken = count(arity, "argument")
+        raise LoweringError(f"{name}() takes {taken}, not {len(values)}")
     if name == "pow":
-        return operators.binary(converter, ast.Pow(), *values)
-    if builtin:
-        values = [converter.tensor_or_number(value) for value in values]
-        if split := operators.by_kind(converter, values, partial(call, context, name)):
-            return split
-        if any(value.type is TENSOR for value in values):
-            return sharing.computed(_on_tensors(context, builtin, values))
-        return _on_numbers(converter, builtin, values)
-    if name in _OF_ONE:
-        return _of_one(context, name, values[0])
-    return cast(context, dtypes.BY_NAME[name], values[0])
+        return binary(converter, ast.Pow(), *values)
+    if name in dtypes.BY_NAME:
+        return _cast(context, dtypes.BY_NAME[name], *values)
+    if not builtin:
+        return _of_one(context, name, *values)
+    values = tuple(map(converter.tensor_or_number, values))
+    if split := by_kind(converter, partial(call, context, name), *values):
+        return split
+    if any(value.type is TENSOR for value in values):
+        return sharing.computed(_on_tensors(context, name, *values))
+    return _on_numbers(context, builtin, *values)
 
 
-def cast(context: Context, to: DType, value: ir.Expr) -> ir.Expr:
-    converter = context.converter
-    if value.type in TENSORS:
+def _cast(context: Context, to: DType, value: ir.Expr) -> ir.Expr:
+    if value.type in types.TENSORS:
         return calls.call_method(context, "to", value, dtype(to))
     if to is DType.bool:
-        return converter.truth(value)
+        return context.converter.truth(value)
     if to not in (DType.i64, DType.f64):
-        raise LoweringError(
-            f"a number here is an i64 or an f64; only a tensor can be {to}"
-        )
+        message = f"a number here is an i64 or an f64; only a tensor can be {to}"
+        raise LoweringError(message)
     return _of_one(context, "float" if to.is_float else "int", value)
 
 
 def _of_one(context: Context, name: str, value: ir.Expr) -> ir.Expr:
     converter = context.converter
-    match name, value:
-        case "len", _ if value.type in TENSORS:
+    match name:
+        case "len" if value.type in types.TENSORS:
             return ir.call("{0}.sym_size(0)", SYMINT, value)
-        case "type", _ if value.type in TENSORS:
-            return ir.call("{0}.scalar_type()", DTYPE, value)
-        case "type", _:
+        case "type" if value.type in types.TENSORS:
+            return dtype_of(value)
+        case "type":
             raise mismatch(value.type, "a tensor")
-        case "is_int", _:
-            kind = converter.expect(value, DTYPE)
+        case "is_int":
+            kind = converter.expect(value, types.DTYPE)
             return ir.call("at::isIntegralType({0}, false)", BOOL, kind)
-        case "int" | "float", _ if value.type not in types.NUMBERS:
+        case "int" | "float" if value.type not in types.NUMBERS:
             raise mismatch(value.type, "a number")
-        case "int", _ if value.type in SCALARS:
+        case "int" if value.type in types.SCALARS:
             return ir.call("of::py::integer({0})", SYMINT, value)
-        case "int", _:
-            return _on_numbers(converter, scalar.FUNCTIONS["trunc"], [value])
-        case "float", _:
+        case "int":
+            return call(context, "trunc", value)
+        case "float":
             is_plain = value.type in (BOOL, INT, FLOAT)
             return converter.widen(value, FLOAT if is_plain else SYMFLOAT)
-        case _ if not isinstance(value.type, ListOf | TupleOf):
+        case _ if not isinstance(value.type, types.Sequence):
             raise mismatch(value.type, "a list")
-        case "len", _:
+        case "len":
             return length(value)
-        case "sorted", _:
-            items, kind_of_item = converter.as_list(value)
-            if kind_of_item not in types.NUMBERS[1:]:
+        case "sorted":
+            items = converter.as_list(value)
+            if types.item_of(items.type) not in types.NUMBERS[1:]:
                 raise mismatch(value.type, "a list of ints or of floats")
-            ordered = ir.call("of::py::sorted({0})", items.type, items)
-            return sharing.copied(ordered, is_list=True)
-        case "all" | "any", _:
-            spelling = "{0} && {1}" if name == "all" else "{0} || {1}"
-            return _reduce(
-                converter,
-                value,
-                lambda a, b: ir.call(spelling, BOOL, a, converter.truth(b)),
-                ir.constant(name == "all"),
-            )
-    return sharing.copied(value, is_list=name == "list")
+            value = ir.call("of::py::sorted({0})", items.type, items)
+        case "all" | "any":
+            step = partial(logical, converter, name == "all")
+            return _fold(context, step, value, ir.constant(name == "all"))
+    return sharing.copied(value, is_list=name != "tuple")
 
 
-def _on_tensors(
-    context: Context, builtin: scalar.Builtin, values: list[ir.Expr]
-) -> ir.Expr:
+def _on_tensors(context: Context, name: str, *values: ir.Expr) -> ir.Expr:
     converter = context.converter
-    if builtin.name == "fma":
-        product = operators.binary(converter, ast.Mult(), values[0], values[1])
-        return operators.binary(converter, ast.Add(), product, values[2])
+    if name == "fma":
+        product = binary(converter, ast.Mult(), values[0], values[1])
+        return binary(converter, ast.Add(), product, values[2])
+    if any(value.type is not TENSOR for value in values):
+        return _beside_number(context, name, *values)
+    if name in _WITH_RULES:
+        return _by_rule(name, calls.call_method(context, name, *values))
+    if name in table.FUNCTIONS:
+        return calls.call_method(context, name, *values)
+    if name == scalar.GRAD_AS.name:
+        context.uses.detached |= ir.origins(*values)
+    return _by_rule(name, ir.call(name, TENSOR, *values))
+
+
+def _beside_number(context: Context, name: str, *values: ir.Expr) -> ir.Expr:
+    """A number is not rounded to a half that it meets: the call is made in float32."""
     like = next(value for value in values if value.type is TENSOR)
-    if all(value.type is TENSOR for value in values):
-        return _of_tensors(context, builtin, values)
-    # A number is not rounded to a half that it meets: the call is made in float32.
     block: ir.Block = []
     held = ir.let(block, "tensor", like)
     wide = ir.let(block, "wide", ir.call("of::widened({0})", TENSOR, held))
-    beside = "of::py::number_beside({0}, {1})"
-    tensors = [
-        wide if v is like else ir.call(beside, TENSOR, converter.widen(v, SCALAR), wide)
-        for v in values
-    ]
-    result = _of_tensors(context, builtin, tensors)
-    return ir.inline(block, ir.call("of::py::narrowed({0}, {1})", TENSOR, result, held))
+
+    def as_tensor(number: ir.Expr) -> ir.Expr:
+        exact = context.converter.widen(number, types.SCALAR)
+        return ir.call("of::py::number_beside({*})", TENSOR, exact, wide)
+
+    tensors = (wide if value is like else as_tensor(value) for value in values)
+    result = _on_tensors(context, name, *tensors)
+    return ir.inline(block, ir.call("of::py::narrowed({*})", TENSOR, result, held))
 
 
-def _of_tensors(
-    context: Context, builtin: scalar.Builtin, tensors: list[ir.Expr]
-) -> ir.Expr:
-    if builtin.name in _WITH_RULES:
-        return _by_rule(context, builtin.name, builtin.name, tensors)
-    if builtin.name in table.FUNCTIONS:
-        return calls.call_method(context, builtin.name, *tensors)
-    if builtin is scalar.GRAD_AS:
-        context.uses.detached |= ir.origins(*tensors)
-    return ir.call(_in_runtime(builtin.name, len(tensors)), TENSOR, *tensors)
+def _by_rule(name: str, plain: ir.Call) -> ir.Expr:
+    """The same value, with the derivative of a built-in."""
+    return replace(plain, spelling=f"of::maths::{name}({{*}})")
 
 
-def _by_rule(
-    context: Context, name: str, method: str, values: list[ir.Expr]
-) -> ir.Expr:
-    """The value of a tensor's method, with the derivative of a built-in."""
-    plain = calls.call_method(context, method, *values)
-    assert isinstance(plain, ir.Call)
-    return replace(plain, spelling=_in_runtime(name, len(values)))
-
-
-def _in_runtime(name: str, arity: int) -> str:
-    operands = ", ".join(f"{{{position}}}" for position in range(arity))
-    return f"of::maths::{name}({operands})"
-
-
-def _on_numbers(
-    converter: Converter, builtin: scalar.Builtin, values: list[ir.Expr]
-) -> ir.Expr:
-    name, first = builtin.name, values[0]
+def _on_numbers(context: Context, builtin: scalar.Builtin, *values: ir.Expr) -> ir.Expr:
+    converter, name, first = context.converter, builtin.name, values[0]
     if builtin in scalar.ROUNDINGS:
-        if first.type in INTEGERS:
-            return converter.widen(first, types.join(first.type, INT))
-        return ir.call(f"of::py::{name}({{0}})", SYMINT, converter.widen(first, SCALAR))
+        if first.type in types.INTEGERS:
+            return converter.widen(first, types.promote(first.type))
+        exact = converter.widen(first, types.SCALAR)
+        return ir.call(f"of::py::{name}({{0}})", SYMINT, exact)
     if name == "abs":
         block: ir.Block = []
         held = ir.let(block, "value", first)
         # `0 - x` is 0.0 for both zeros.
-        is_negative = operators.binary(converter, ast.LtE(), held, ir.constant(0))
-        negated = operators.binary(converter, ast.Sub(), ir.constant(0), held)
-        return ir.inline(block, operators.choice(converter, is_negative, negated, held))
-    if name in ("sqrt", "rsqrt") and first.type in (SYMINT, SYMFLOAT, *SCALARS):
+        is_negative = binary(converter, ast.LtE(), held, ir.constant(0))
+        negated = binary(converter, ast.Sub(), ir.constant(0), held)
+        return ir.inline(block, choice(converter, is_negative, negated, held))
+    if name in ("sqrt", "rsqrt") and first.type in (SYMINT, SYMFLOAT, *types.SCALARS):
         exponent = ir.constant(0.5 if name == "sqrt" else -0.5)
-        return operators.binary(converter, ast.Pow(), first, exponent)
-    return ir.call(
-        builtin.spellings[scalar.Target.HOST].f64,
-        BOOL if builtin.is_predicate else FLOAT,
-        *(converter.widen(value, FLOAT) for value in values),
-    )
+        return binary(converter, ast.Pow(), first, exponent)
+    found = converter.call(builtin.spellings[scalar.Target.HOST].f64, FLOAT, *values)
+    return replace(found, type=BOOL) if builtin.is_predicate else found
 
 
 def _extreme(context: Context, name: str, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     converter = context.converter
     a, b = converter.tensor_or_number(a), converter.tensor_or_number(b)
-    if split := operators.by_kind(
-        converter, [a, b], lambda v: _extreme(context, name, *v)
-    ):
+    if split := by_kind(converter, partial(_extreme, context, name), a, b):
         return split
-    if a.type is TENSOR and b.type is TENSOR:
-        return _by_rule(context, name, name, [a, b])
     if TENSOR in (a.type, b.type):
+        a, b = (a, b) if a.type is TENSOR else (b, a)
         clamp = "clamp_max" if name == "min" else "clamp_min"
-        return _by_rule(context, name, clamp, [a, b] if a.type is TENSOR else [b, a])
+        method = name if b.type is TENSOR else clamp
+        return _by_rule(name, calls.call_method(context, method, a, b))
     met = types.promote(types.join(a.type, b.type))
-    spelling = f"of::{name}<{{T}}>({{0}}, {{1}})"
     if met in (SYMINT, SYMFLOAT):
-        spelling = f"{{0}}.{name}({{1}})"
-    elif met in SCALARS:
-        spelling = f"of::py::scalar_{name}({{0}}, {{1}})"
-    return ir.call(spelling, met, converter.widen(a, met), converter.widen(b, met))
+        return converter.call(f"{{0}}.{name}({{1}})", met, a, b)
+    if met in types.SCALARS:
+        return converter.call(f"of::py::scalar_{name}({{*}})", met, a, b)
+    return converter.call(f"of::{name}<{{T}}>({{*}})", met, a, b)
 
 
-def _reduce(
-    converter: Converter, items: ir.Expr, step: Step, start: ir.Expr | None = None
+def _fold(
+    context: Context, step: Step, items: ir.Expr, start: ir.Expr | None
 ) -> ir.Expr:
     """Folds a sequence from the left. Without `start`, it must not be empty."""
+    converter = context.converter
     if isinstance(items, ir.Pack) and items.items:
-        first, *others = [start, *items.items] if start else items.items
-        for other in others:
-            first = step(first, other)
-        return first
-    if items.type in TENSORS:
-        raise LoweringError(
-            "expected a list; reduce a tensor with its method, as in x.sum()"
-        )
+        return reduce(step, [start, *items.items] if start else items.items)
+    if items.type in types.TENSORS:
+        message = "expected a list; reduce a tensor with its method, as in x.sum()"
+        raise LoweringError(message)
     block: ir.Block = []
-    held = ir.let(block, "list", converter.as_list(items)[0])
+    held, index = ir.let(block, "list", converter.as_list(items)), ir.Var("i", type=INT)
     start = start or subscripts.item(converter, held, ir.constant(0))
-    index = ir.Var("i", INT)
-    first_step = step(start, element(held, index))
-    kind = types.join(start.type, first_step.type)
-    shared = sharing.joined([start, first_step], kind)
-    total = ir.Var("total", kind, ir.origins(start, first_step), True, shared)
-    following = converter.widen(step(total, element(held, index)), kind)
-    block.append(ir.Let(total, converter.widen(start, kind)))
+    total = variable("total", [start, step(start, element(held, index))])
+    following = converter.widen(step(total, element(held, index)), total.type)
+    block.append(ir.Let(total, converter.widen(start, total.type)))
     block.append(ir.Loop([ir.Assign(total, following)], index, length(held)))
     return ir.inline(block, total)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from opforge.frontend.composite import ir, sharing, signatures, table, types
+from opforge.frontend.composite import ir, sharing, table, types
 from opforge.frontend.composite.context import Context
 from opforge.frontend.composite.records import Owner, TorchFunction
-from opforge.frontend.composite.signatures import Argument
-from opforge.frontend.environment import Environment
+from opforge.frontend.composite.signatures import Argument, Slot, choose
 from opforge.frontend.values import LoweringError
 from opforge.spec import forms
 from opforge.spec.declarations import BodyKind, Op
@@ -33,7 +32,7 @@ def overloads(owner: Owner, name: str) -> list[TorchFunction]:
     raise LoweringError(f"'{name}' is not a {what} that opforge has{hint}")
 
 
-def call_method(context: Context, name: str, *arguments: ir.Expr) -> ir.Expr:
+def call_method(context: Context, name: str, *arguments: ir.Expr) -> ir.Call:
     return call_torch(context, overloads(Owner.TENSOR, name), arguments, {})
 
 
@@ -42,30 +41,25 @@ def call_torch(
     functions: Sequence[TorchFunction],
     arguments: Sequence[Argument],
     keywords: Mapping[str, ir.Expr],
-) -> ir.Expr:
+) -> ir.Call:
     named = {_SYNONYMS.get(word, word): value for word, value in keywords.items()}
     if len(named) < len(keywords):
         raise LoweringError("an argument is given twice, under both of its names")
-    function, values = signatures.choose(
-        context.converter,
-        functions[0].name,
-        ((function, function.slots) for function in functions),
-        arguments,
-        named,
-    )
+    name, candidates = functions[0].name, ((each, each.slots) for each in functions)
+    function, values = choose(context.converter, name, candidates, arguments, named)
+    given = list(zip((slot.annotation for slot in function.slots), values, strict=True))
+    read = [value for kind, value in given if kind != "Like"]
     context.uses.functions.append(function)
-    for annotation, value in zip(function.annotations, values, strict=True):
-        if annotation == "Index":
-            context.uses.indices |= ir.origins(value)
-    if function.name == "detach":
+    context.uses.indices |= ir.origins(*(v for kind, v in given if kind == "Index"))
+    if name == "detach":
         context.uses.detached |= ir.origins(*values)
-    pairs = zip(function.slots, values, strict=True)
-    read = [value for slot, value in pairs if slot.reads_data]
-    origins = frozenset() if function.name.endswith("_like") else ir.origins(*read)
-    call = ir.Call(function.spelling, tuple(values), function.result, origins)
-    if function.name in table.VIEWS:
-        return ir.sharing(call, ir.shares(*read) - {sharing.MAY_BE_NUMBER})
-    return sharing.computed(ir.steep(call) if function.name in table.STEEP else call)
+    origins = frozenset() if name.endswith("_like") else ir.origins(*read)
+    if name in table.STEEP:
+        origins |= {ir.STEEP}
+    viewed, result = ir.shares(*read) - {sharing.MAY_BE_NUMBER}, function.result
+    shares = viewed if name in table.VIEWS else sharing.of_result(result)
+    spelling, operands = function.spelling, tuple(values)
+    return ir.Call(spelling, operands, type=result, origins=origins, shares=shares)
 
 
 def call_op(
@@ -74,48 +68,37 @@ def call_op(
     arguments: Sequence[Argument],
     keywords: Mapping[str, ir.Expr],
 ) -> ir.Expr:
-    (op, schema), values = signatures.choose(
-        context.converter,
-        name,
-        (
-            ((op, form.schema), signatures.slots_of(form.schema))
-            for op in context.environment.library.overloads[name]
-            for form in forms.forms(op)
-            if form.mode is forms.Mode.FUNCTIONAL
-        ),
-        arguments,
-        keywords,
+    candidates = (
+        ((op, form.schema), list(map(Slot.of, form.schema.arguments)))
+        for op in context.environment.library.overloads[name]
+        for form in forms.forms(op)
+        if form.mode is forms.Mode.FUNCTIONAL
     )
+    found, values = choose(context.converter, name, candidates, arguments, keywords)
+    op, schema = found
     context.uses.ops.append(op)
-    for parameter, value in zip(op.schema.arguments, values, strict=True):
+    given = list(zip(op.schema.arguments, values, strict=True))
+    for parameter, value in given:
         if parameter.is_tensor:
-            _note_use(context, op, parameter, ir.origins(value))
+            _note_use(context, op, parameter, value)
     results = tuple(map(types.of_parameter, schema.results))
-    returned = results[0] if len(results) == 1 else types.TupleOf(results)
-    call = ir.Invoke(schema, tuple(values), returned)
-    pairs = zip(schema.arguments, values, strict=True)
-    bases = [value for parameter, value in pairs if parameter.alias]
-    return ir.sharing(call, ir.shares(*bases)) if bases else sharing.computed(call)
+    kind = results[0] if len(results) == 1 else types.TupleOf(results)
+    call = ir.call("ops::{callee}.call<{T}>({*})", kind, *values)
+    call.callee = schema
+    bases = [value for parameter, value in given if parameter.alias]
+    return sharing.having(call, ir.shares(*bases) if bases else sharing.of_result(kind))
 
 
-def _is_derived(environment: Environment, op: Op, parameter: Parameter) -> bool:
-    """Whether a tensor's gradient comes from the op's own body."""
-    if parameter not in environment.library.unstated(op):
-        return False
-    if op.kind is BodyKind.POINTWISE:
-        return op.can_be_differentiated
-    floats = environment.floats.get(op, frozenset())
-    return parameter.name in floats and any(r.name in floats for r in op.schema.results)
-
-
-def _note_use(
-    context: Context, op: Op, parameter: Parameter, origins: frozenset[str]
-) -> None:
-    library = context.environment.library
-    entry = library.entry(op)
-    is_derived = _is_derived(context.environment, op, parameter)
+def _note_use(context: Context, op: Op, parameter: Parameter, value: ir.Expr) -> None:
+    """Notes whether an op may take a tensor as an index, or give it no gradient."""
+    library, is_pointwise = context.environment.library, op.kind is BodyKind.POINTWISE
+    entry, floats = library.entry(op), context.environment.floats.get(op, ())
+    has_floats = any(result.name in floats for result in op.schema.results)
+    is_float = has_floats and parameter.name in floats
+    can_derive = op.can_be_differentiated if is_pointwise else is_float
+    is_derived = can_derive and parameter in library.unstated(op)
     has_gradient = is_derived or parameter in entry.covered
-    is_index = not has_gradient and op.kind is not BodyKind.POINTWISE
+    is_index = not has_gradient and not is_pointwise
     is_detached = not has_gradient or bool(entry.constant_results)
     if op.kind is BodyKind.COMPOSITE:
         inside = context.composite(op).uses
@@ -123,6 +106,6 @@ def _note_use(
         if op not in library.derivatives:
             is_detached = parameter.name in inside.detached
     if is_index:
-        context.uses.indices |= origins
+        context.uses.indices |= value.origins
     if is_detached:
-        context.uses.detached |= origins
+        context.uses.detached |= value.origins

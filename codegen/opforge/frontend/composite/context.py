@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from opforge.frontend.composite import ir
+from opforge.frontend.composite import ir, sharing
 from opforge.frontend.composite.conversions import Converter
 from opforge.frontend.composite.records import Owner, TorchFunction
-from opforge.frontend.composite.sharing import Change
 from opforge.frontend.environment import Environment
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import Unusable
@@ -40,20 +40,33 @@ class TorchName:
     """`torch` or one of its modules, a function of that, or `receiver.name`."""
 
     owner: Owner = Owner.TORCH
-    name: str = ""
+    overloads: Sequence[TorchFunction] = ()
     receiver: ir.Expr | None = None
 
 
 Value: TypeAlias = ir.Expr | Function | Global | TorchName | Unusable
+Names: TypeAlias = dict[str, Value]
 
 
 @dataclass(eq=False)
 class Scope:
     parent: Scope | None = None
-    names: dict[str, Value] = field(default_factory=dict)
+    names: Names = field(default_factory=dict)
     local: frozenset[str] = frozenset()
     borrowed: frozenset[str] = frozenset()
     """A function's parameters. Python would show the caller a change to such a list."""
+
+    @contextmanager
+    def assuming(self, facts: Names) -> Iterator[None]:
+        """Whatever happens to the names meanwhile is forgotten afterwards."""
+        before, self.names = self.names, self.names | facts
+        yield
+        self.names = before
+
+    def observe(self, changes: list[sharing.Change], but: str = "") -> None:
+        """Makes the names stale whose values have been changed in place."""
+        for name in self.names.keys() - {but}:
+            self.names[name] = sharing.after(changes, self.names[name])
 
 
 @dataclass
@@ -92,5 +105,5 @@ class Context:
     steps: int = 0
     seeds: tuple[ir.Var, ...] = ()
     """A formula's incoming gradients or tangents."""
-    changes: list[Change] = field(default_factory=list)
+    changes: list[sharing.Change] = field(default_factory=list)
     """Every change in place so far. See Note [Changes in place]."""

@@ -1,55 +1,26 @@
-"""Names, operators, attributes and conditions."""
+"""Names, operators and conditions."""
 
 from __future__ import annotations
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import reduce
 
-from opforge.frontend.composite import (
-    builtins,
-    calls,
-    ir,
-    operators,
-    seeds,
-    sharing,
-    signatures,
-    subscripts,
-    table,
-    types,
-)
-from opforge.frontend.composite.context import Context, Global, Scope, TorchName, Value
-from opforge.frontend.composite.conversions import mismatch
-from opforge.frontend.composite.records import Owner
-from opforge.frontend.composite.signatures import Argument, Starred
-from opforge.frontend.composite.types import BOOL, Maybe, TupleOf
+from opforge.frontend.composite import ir, operators, seeds, sharing, subscripts, types
+from opforge.frontend.composite.attributes import attribute
+from opforge.frontend.composite.builtins import dtype
+from opforge.frontend.composite.context import Context, Global, Names, Scope, Value
+from opforge.frontend.composite.signatures import Argument, Starred, concatenated
+from opforge.frontend.composite.table import FUNCTIONS
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import LoweringError, Unusable, located
-from opforge.ir import builtins as scalar
 from opforge.spec import dtypes, limits
 from opforge.spec.diagnostics import Diagnostic
 
-Facts = dict[str, Value]
-
-_MODULES = {
-    (Owner.TORCH, "nn"): Owner.NN,
-    (Owner.NN, "functional"): Owner.FUNCTIONAL,
-    (Owner.TORCH, "functional"): Owner.TORCH,
-    (Owner.TORCH, "special"): Owner.SPECIAL,
-    (Owner.TORCH, "linalg"): Owner.LINALG,
-}
-_PROPERTIES: dict[str, tuple[str, types.Type]] = {
-    "shape": ("{0}.sym_sizes().vec()", types.ListOf(types.SYMINT)),
-    "ndim": ("{0}.dim()", types.INT),
-    "dtype": ("{0}.scalar_type()", types.DTYPE),
-    "device": ("{0}.device()", types.DEVICE),
-    "is_cuda": ("{0}.device().is_cuda()", BOOL),
-    "is_cpu": ("{0}.device().is_cpu()", BOOL),
-}
-_TRANSPOSES = {"T": "{0}.numpy_T()", "mT": "{0}.mT()"}
-_FIELDS = ("values", "indices")
+UNASSIGNED = Unusable("may be read before it is assigned")
 
 
 @dataclass(frozen=True)
@@ -57,8 +28,8 @@ class Condition:
     """A bool, and what optional names are known to be where it holds and where not."""
 
     value: ir.Expr
-    holds: Facts = field(default_factory=dict)
-    fails: Facts = field(default_factory=dict)
+    holds: Names = field(default_factory=dict)
+    fails: Names = field(default_factory=dict)
 
     def negated(self) -> Condition:
         return Condition(operators.negation(self.value), self.fails, self.holds)
@@ -67,79 +38,57 @@ class Condition:
 class Expressions(ABC):
     def __init__(self, context: Context, code: Code, scope: Scope) -> None:
         self.context, self.code, self.scope = context, code, scope
-        self.converter = context.converter
+        self.converter, self.changes = context.converter, context.changes
         self.first_change, self.first_serial = len(context.changes), sharing.now()
+        self.block: ir.Block = []
 
     @abstractmethod
     def call(self, node: ast.Call) -> ir.Expr: ...
 
     @abstractmethod
-    def comprehend(
-        self, item: ast.expr, clauses: list[ast.comprehension]
-    ) -> ir.Expr: ...
+    def comprehend(self, item: ast.expr, fors: list[ast.comprehension]) -> ir.Expr: ...
 
     @abstractmethod
     def global_name(self, name: str) -> Value: ...
 
-    def at(self, node: ast.expr | ast.stmt) -> AbstractContextManager[None]:
-        return located(self.code, node)
-
     @contextmanager
-    def assuming(self, facts: Facts) -> Iterator[None]:
-        before = self.scope.names
-        self.scope.names = before | facts
-        try:
+    def evaluating(self, node: ast.expr) -> Iterator[None]:
+        """Locates errors, and shows this scope what is changed in place meanwhile."""
+        seen = len(self.changes)
+        with located(self.code, node):
             yield
-        finally:
-            self.scope.names = before
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Shows this scope's names what is changed in place meanwhile."""
-        seen = len(self.context.changes)
-        yield
-        if changes := self.context.changes[seen:]:
-            for name, value in self.scope.names.items():
-                self.scope.names[name] = sharing.after(changes, value)
-
-    def in_order(self, nodes: Sequence[ast.expr]) -> list[ir.Expr]:
-        """A later one may change an earlier one, as `grow(y)` may in `y + grow(y)`."""
-        changes = self.context.changes
-        found = [(self._unbounded(node), len(changes)) for node in nodes]
-        return [
-            self.current(node, *pair) for node, pair in zip(nodes, found, strict=True)
-        ]
+        if changes := self.changes[seen:]:
+            self.scope.observe(changes)
 
     def current(self, node: ast.expr, value: ir.Expr, seen: int) -> ir.Expr:
         """A value that was worked out when there had been `seen` changes."""
-        now = sharing.after(self.context.changes[seen:], value)
+        now = sharing.after(self.changes[seen:], value)
         if isinstance(now, Unusable):
             raise Diagnostic(self.code.span(node), f"this {now.reason}")
         return now
 
-    def expressions(self, nodes: Sequence[ast.expr]) -> list[ir.Expr]:
-        return list(map(self._fitting, nodes, self.in_order(nodes)))
+    def expressions(self, nodes: list[ast.expr], folds: bool = False) -> list[ir.Expr]:
+        """A later one may change an earlier one, as `grow(y)` may in `y + grow(y)`."""
+        found = [(n, self.expression(n, folds), len(self.changes)) for n in nodes]
+        return [self.current(*each) for each in found]
 
-    def expression(self, node: ast.expr) -> ir.Expr:
-        return self._fitting(node, self._unbounded(node))
-
-    def _fitting(self, node: ast.expr, value: ir.Expr) -> ir.Expr:
-        with self.at(node):
-            return operators.fitting(value)
-
-    def _unbounded(self, node: ast.expr) -> ir.Expr:
-        """A value, which may be a literal of more than 64 bits."""
+    def expression(self, node: ast.expr, folds: bool = False) -> ir.Expr:
+        """An operand of what `folds` literals may be one of more than 64 bits."""
         value = self.evaluate(node)
         if isinstance(value, Global) and value.name in dtypes.BY_NAME:
-            return builtins.dtype(dtypes.BY_NAME[value.name])
+            return dtype(dtypes.BY_NAME[value.name])
         if not isinstance(value, ir.Expr):
             raise Diagnostic(self.code.span(node), "expected a value, not a function")
-        return value
+        return value if folds else self._fitting(node, value)
+
+    def _fitting(self, node: ast.expr, value: ir.Expr) -> ir.Expr:
+        with located(self.code, node):
+            return operators.fitting(value)
 
     def evaluate(self, node: ast.expr) -> Value:
         self.context.steps += 1
         limits.check_steps(self.context.steps)
-        with self.at(node), self.watching():
+        with self.evaluating(node):
             return self._evaluate(node)
 
     def _evaluate(self, node: ast.expr) -> Value:
@@ -151,19 +100,21 @@ class Expressions(ABC):
             case ast.Tuple(items) | ast.List(items):
                 return self._sequence(items, is_list=isinstance(node, ast.List))
             case ast.BinOp(left, op, right):
-                return self.binary(left, op, right)
-            case ast.UnaryOp(ast.Not()):
-                return self.condition(node).value
+                pair = self.expressions([left, right], folds=True)
+                if known := operators.folded(op, *pair):
+                    return known
+                return self.operate(op, *map(self._fitting, (left, right), pair))
+            case ast.UnaryOp(ast.Not()) | ast.BoolOp():
+                return self.condition(node, within=node).value
             case ast.UnaryOp(op, operand):
-                return self._unary(op, self._unbounded(operand))
-            case ast.BoolOp(op, operands):
-                return self._chain(op, operands, only_bools=True).value
+                inner = self.expression(operand, folds=True)
+                return operators.unary(self.converter, op, inner)
             case ast.Compare():
                 return self._comparison(node).value
             case ast.IfExp():
                 return self._choice(node)
             case ast.Attribute(base, name):
-                return self._attribute(self.evaluate(base), name)
+                return attribute(self.converter, self.evaluate(base), name)
             case ast.Subscript(base, index):
                 parts = index.elts if isinstance(index, ast.Tuple) else [index]
                 indexed, indices = self.expression(base), list(map(self._index, parts))
@@ -173,20 +124,8 @@ class Expressions(ABC):
             case ast.ListComp(item, clauses) | ast.GeneratorExp(item, clauses):
                 return self.comprehend(item, clauses)
             case ast.JoinedStr(parts):
-                return self._text(parts)
+                return ir.call("{T}(c10::str({*}))", types.STR, *map(self._text, parts))
         raise LoweringError("the language does not have this kind of expression")
-
-    def _unary(self, op: ast.unaryop, value: ir.Expr) -> ir.Expr:
-        match op, value:
-            case ast.USub(), ir.Const(int(number)):
-                return ir.constant(-number)
-        return operators.unary(self.converter, op, operators.fitting(value))
-
-    def binary(self, left: ast.expr, op: ast.operator, right: ast.expr) -> ir.Expr:
-        operands = self.in_order([left, right])
-        if known := operators.folded(op, *operands):
-            return known
-        return self.operate(op, *map(self._fitting, (left, right), operands))
 
     def operate(self, op: ast.operator, a: ir.Expr, b: ir.Expr) -> ir.Expr:
         if guarded := seeds.product(self.context, op, a, b):
@@ -195,137 +134,104 @@ class Expressions(ABC):
             a, b = seeds.term(self.context, a), seeds.term(self.context, b)
         if isinstance(op, ast.MatMult):
             # The other operators are elementwise, and so reproducible.
-            self.context.uses.functions += table.FUNCTIONS["matmul"]
+            self.context.uses.functions += FUNCTIONS["matmul"]
         return operators.binary(self.converter, op, a, b)
 
     def _sequence(self, nodes: list[ast.expr], is_list: bool) -> ir.Expr:
         parts = self.arguments(nodes)
         twice = sharing.repeated(
-            (
-                ir.shares(p.items) - sharing.own(p.items)
-                if isinstance(p, Starred)
-                else ir.shares(p)
-            )
+            sharing.of_items(p.items) if isinstance(p, Starred) else p.shares
             for p in parts
         )
-        return sharing.copied(
-            signatures.concatenated(self.converter, parts), is_list, twice
-        )
+        return sharing.copied(concatenated(self.converter, parts), is_list, twice)
 
     def lookup(self, name: str) -> Value:
         scope: Scope | None = self.scope
         while scope and name not in scope.names and name not in scope.local:
             scope = scope.parent
-        unassigned = Unusable("may be read before it is assigned")
-        value = scope.names.get(name, unassigned) if scope else self.global_name(name)
+        value = scope.names.get(name, UNASSIGNED) if scope else self.global_name(name)
         if scope is not self.scope:
-            value = sharing.after(self.context.changes[self.first_change :], value)
+            value = sharing.after(self.changes[self.first_change :], value)
         if isinstance(value, Unusable):
             raise LoweringError(f"'{name}' {value.reason}")
         return value
 
-    def arguments(self, nodes: Sequence[ast.expr]) -> list[Argument]:
+    def arguments(self, nodes: list[ast.expr]) -> list[Argument]:
         found: list[Argument] = []
-        inner = [
-            node.value if isinstance(node, ast.Starred) else node for node in nodes
-        ]
-        for node, value in zip(nodes, self.expressions(inner), strict=True):
+        values = self.expressions(list(map(unstarred, nodes)))
+        for node, value in zip(nodes, values, strict=True):
             if not isinstance(node, ast.Starred):
                 found.append(value)
             elif isinstance(value, ir.Pack):
                 found += value.items
             else:
-                with self.at(node):
-                    found.append(Starred(self.converter.as_list(value)[0]))
+                with located(self.code, node):
+                    found.append(Starred(self.converter.as_list(value)))
         return found
 
-    def condition(self, node: ast.expr) -> Condition:
-        with self.at(node), self.watching():
+    def condition(self, node: ast.expr, within: ast.expr | None = None) -> Condition:
+        """`within` is an `and` or an `or` that has this operand, and gives a value."""
+        with self.evaluating(node):
             match node:
                 case ast.UnaryOp(ast.Not(), operand):
                     return self.condition(operand).negated()
                 case ast.BoolOp(op, operands):
-                    return self._chain(op, operands, only_bools=False)
+                    return self._chain(op, operands, node if within else None)
                 case ast.Compare():
                     found = self._comparison(node)
-                    value = self.converter.truth(found.value)
-                    return Condition(value, found.holds, found.fails)
+                    return replace(found, value=self.converter.truth(found.value))
             tested = self.expression(node)
-            present = self._is_none(node, tested).fails
-            return Condition(self.converter.truth(tested), present)
+            if within and tested.type not in (types.BOOL, *types.TENSORS):
+                message = "outside a condition, 'and' and 'or' take bools; use 'if'"
+                raise Diagnostic(self.code.span(within), message)
+            return Condition(self.converter.truth(tested), _is_none(node, tested).fails)
 
     def _chain(
-        self, op: ast.boolop, nodes: list[ast.expr], only_bools: bool
+        self, op: ast.boolop, nodes: list[ast.expr], within: ast.expr | None
     ) -> Condition:
-        if only_bools and self._type_of(nodes[0]) not in (BOOL, *types.TENSORS):
-            raise LoweringError(
-                "outside a condition, 'and' and 'or' take bools; use 'if'"
-            )
-        first, is_and = self.condition(nodes[0]), isinstance(op, ast.And)
+        first, is_and = self.condition(nodes[0], within), isinstance(op, ast.And)
         if len(nodes) == 1 or first.value == ir.constant(not is_and):
             return first
         known = first.holds if is_and else first.fails
-        with self.assuming(known):
-            rest = self._chain(op, nodes[1:], only_bools)
+        with self.scope.assuming(known):
+            rest = self._chain(op, nodes[1:], within)
         value = rest.value
         if not isinstance(first.value, ir.Const):
-            spelling = "{0} && {1}" if is_and else "{0} || {1}"
-            value = ir.call(spelling, BOOL, first.value, value)
+            value = operators.logical(self.converter, is_and, first.value, value)
         if is_and:
             return Condition(value, holds=known | rest.holds)
         return Condition(value, fails=known | rest.fails)
 
-    def _type_of(self, node: ast.expr) -> types.Type:
-        """Evaluates an expression without its changes."""
-        seen = len(self.context.changes)
-        with self.assuming({}):
-            kind = self.expression(node).type
-        del self.context.changes[seen:]
-        return kind
-
     def _comparison(self, node: ast.Compare) -> Condition:
-        values = self.expressions([node.left, *node.comparators])
-        found: list[Condition] = []
-        for op, a, b in zip(node.ops, values, values[1:], strict=False):
-            if isinstance(op, ast.Is | ast.IsNot):
-                if b != ir.NONE or len(node.ops) > 1:
-                    raise LoweringError(
-                        "'is' only tests for None; compare values with '=='"
-                    )
-                test = self._is_none(node.left, a)
-            elif isinstance(op, ast.In | ast.NotIn):
+        def compare(op: ast.cmpop, a: ir.Expr, b: ir.Expr) -> Condition:
+            if isinstance(op, ast.In | ast.NotIn):
                 test = Condition(operators.contains(self.converter, a, b))
-            else:
+            elif not isinstance(op, ast.Is | ast.IsNot):
                 test = Condition(operators.binary(self.converter, op, a, b))
-            found.append(
-                test.negated() if isinstance(op, ast.IsNot | ast.NotIn) else test
-            )
-        whole = found[0]
-        for test in found[1:]:
-            both = map(self.converter.truth, (whole.value, test.value))
-            whole = Condition(ir.call("{0} && {1}", BOOL, *both))
-        return whole
+            elif b == ir.NONE and len(node.ops) == 1:
+                test = _is_none(node.left, a)
+            else:
+                raise LoweringError(
+                    "'is' only tests for None; compare values with '=='"
+                )
+            return test.negated() if isinstance(op, ast.IsNot | ast.NotIn) else test
 
-    def _is_none(self, node: ast.expr, value: ir.Expr) -> Condition:
-        if not isinstance(value.type, Maybe):
-            return Condition(ir.constant(value.type is types.NONE))
-        is_none = operators.negation(ir.call("{0}.has_value()", BOOL, value))
-        if not isinstance(node, ast.Name):
-            return Condition(is_none)
-        return Condition(
-            is_none, fails={node.id: ir.call("*{0}", value.type.inner, value)}
-        )
+        def both(a: Condition, b: Condition) -> Condition:
+            return Condition(operators.logical(self.converter, True, a.value, b.value))
+
+        values = self.expressions([node.left, *node.comparators])
+        return reduce(both, list(map(compare, node.ops, values, values[1:])))
 
     def _choice(self, node: ast.IfExp) -> ir.Expr:
         test = self.condition(node.test)
+
+        def side(holds: bool) -> ir.Expr:
+            with self.scope.assuming(test.holds if holds else test.fails):
+                return self.expression(node.body if holds else node.orelse)
+
         if isinstance(test.value, ir.Const):
-            with self.assuming(test.holds if test.value.value else test.fails):
-                return self.expression(node.body if test.value.value else node.orelse)
-        with self.assuming(test.holds):
-            chosen = self.expression(node.body)
-        with self.assuming(test.fails):
-            other = self.expression(node.orelse)
-        return operators.choice(self.converter, test.value, chosen, other)
+            return side(bool(test.value.value))
+        return operators.choice(self.converter, test.value, side(True), side(False))
 
     def _index(self, node: ast.expr) -> subscripts.Index:
         if isinstance(node, ast.Constant) and node.value is ...:
@@ -338,66 +244,33 @@ class Expressions(ABC):
             self.expression(node.step) if node.step else ir.constant(1),
         )
 
-    def _attribute(self, base: Value, name: str) -> Value:
-        if isinstance(base, TorchName) and not base.name:
-            return _in_torch(base.owner, name)
-        if not isinstance(base, ir.Expr):
-            raise LoweringError("a function has no attributes")
-        if base.type is types.DTYPE and name == "is_floating_point":
-            return ir.call("at::isFloatingType({0})", BOOL, base)
-        if base.type == TupleOf((types.TENSOR,) * 2) and name in _FIELDS:
-            position = ir.constant(_FIELDS.index(name))
-            return subscripts.item(self.converter, base, position)
-        if isinstance(base.type, types.ListOf | TupleOf):
-            raise LoweringError(
-                "a list has only append, extend and insert, each as a statement "
-                "and on a name, as in rows.append(row)"
-            )
-        if base.type not in types.TENSORS:
-            raise mismatch(base.type, f"a tensor before '.{name}'")
-        if name in _PROPERTIES:
-            return ir.call(*_PROPERTIES[name], base)
-        if name in _TRANSPOSES:
-            tensor = self.converter.widen(base, types.TENSOR)
-            return ir.call(_TRANSPOSES[name], types.TENSOR, tensor)
-        calls.overloads(Owner.TENSOR, name)
-        return TorchName(Owner.TENSOR, name, base)
+    def _text(self, node: ast.expr) -> ir.Expr:
+        """A part of an f-string."""
+        if not isinstance(node, ast.FormattedValue):
+            return self.expression(node)
+        value = self.expression(node.value)
+        if isinstance(value.type, types.TupleOf):
+            value = self.converter.as_list(value)
+        if node.format_spec or node.conversion >= 0:
+            raise LoweringError("a value in a message takes no format")
+        if not _can_be_shown(value.type):
+            raise LoweringError(f"a message cannot show {types.describe(value.type)}")
+        return ir.call("of::py::str({0})", types.STR, value)
 
-    def _text(self, nodes: list[ast.expr]) -> ir.Expr:
-        parts: list[ir.Expr] = []
-        for node in nodes:
-            if not isinstance(node, ast.FormattedValue):
-                parts.append(self.expression(node))
-                continue
-            value = self.expression(node.value)
-            if isinstance(value.type, TupleOf):
-                value = self.converter.as_list(value)[0]
-            if node.format_spec or node.conversion >= 0:
-                raise LoweringError("a value in a message takes no format")
-            if not _can_be_shown(value.type):
-                raise LoweringError(
-                    f"a message cannot show {types.describe(value.type)}"
-                )
-            parts.append(ir.call("of::py::str({0})", types.STR, value))
-        operands = "".join(f", {{{position}}}" for position in range(len(parts)))
-        return ir.call(f"{{T}}(c10::str({operands[2:]}))", types.STR, *parts)
+
+def unstarred(node: ast.expr) -> ast.expr:
+    return node.value if isinstance(node, ast.Starred) else node
+
+
+def _is_none(node: ast.expr, value: ir.Expr) -> Condition:
+    if not isinstance(value.type, types.Maybe):
+        return Condition(ir.constant(value.type is types.NONE))
+    facts: Names = {node.id: ir.unwrap(value)} if isinstance(node, ast.Name) else {}
+    return Condition(ir.call("{0}.has_value()", types.BOOL, value), facts).negated()
 
 
 def _can_be_shown(kind: types.Type) -> bool:
     match kind:
-        case types.ListOf(inner) | Maybe(inner):
+        case types.ListOf(inner) | types.Maybe(inner):
             return _can_be_shown(inner)
     return isinstance(kind, types.Base) and kind not in (*types.TENSORS, types.NONE)
-
-
-def _in_torch(owner: Owner, name: str) -> Value:
-    if (owner, name) in _MODULES:
-        return TorchName(_MODULES[owner, name])
-    if owner is Owner.NN:
-        raise LoweringError("of torch.nn, only torch.nn.functional can be used here")
-    if name in scalar.CONSTANTS:
-        return ir.constant(scalar.CONSTANTS[name])
-    if len(named := dtypes.GROUPS.get(name, ())) == 1:
-        return builtins.dtype(named[0])
-    calls.overloads(owner, name)
-    return TorchName(owner, name)

@@ -6,17 +6,17 @@ whatever Python would skip, after `and` or in a conditional expression, C++ skip
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from opforge.frontend.composite import types
 from opforge.frontend.composite.types import Type
 from opforge.spec import limits
-from opforge.spec.schema import Schema
+from opforge.spec.schema import Default, Schema
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(NamedTuple):
     """A list, or a tensor's memory. See Note [Changes in place]."""
 
     depth: int
@@ -27,64 +27,58 @@ class Identity:
 Identities: TypeAlias = frozenset[Identity]
 
 
-@dataclass(eq=False)
-class Var:
-    name: str
+@dataclass(eq=False, kw_only=True)
+class Expr:
     type: Type
     origins: frozenset[str] = frozenset()
     """The inputs whose tensors this value may be, or be computed from."""
-    is_mutable: bool = False
     shares: Identities = frozenset()
     """What this value may be, hold, or be a view of."""
 
+    def __post_init__(self) -> None:
+        self.absorb()
 
-@dataclass(frozen=True)
-class Const:
+    def absorb(self, *values: Expr) -> Self:
+        """Adds the origins and shares of some values, as far as its type has any."""
+        has_tensors = types.holds_tensors(self.type)
+        depths = range(0 if has_tensors else 1, types.depth(self.type) + 1)
+        self.origins = origins(self, *values) if has_tensors else frozenset()
+        self.shares = frozenset(i for i in shares(self, *values) if i.depth in depths)
+        return self
+
+
+@dataclass(eq=False)
+class Var(Expr):
+    name: str
+    is_mutable: bool = False
+
+
+@dataclass
+class Const(Expr):
     value: bool | int | float | str | None
-    type: Type
 
 
-@dataclass(frozen=True)
-class Pack:
+@dataclass(eq=False)
+class Pack(Expr):
     """A tuple or a list, item by item."""
 
     items: tuple[Expr, ...]
-    type: types.TupleOf | types.ListOf
-    shares: Identities | None = None
 
 
-@dataclass(frozen=True)
-class Call:
+@dataclass(eq=False)
+class Call(Expr):
     spelling: str
-    """C++, in which `{0}` is an operand, `{T}` the type, and `{op}` the op's name."""
+    """C++: `{0}` is an operand, `{*}` all, `{T}` the type, and `{op}` the op's name."""
     operands: tuple[Expr, ...]
-    type: Type
-    origins: frozenset[str] | None = None
-    shares: Identities | None = None
-    """Here and in the other expressions, None stands for those of the operands."""
+    callee: Schema | None = None
+    """The op of the library that `{callee}` stands for."""
 
 
-@dataclass(frozen=True)
-class Invoke:
-    """A call of one of the library's ops, with every argument."""
-
-    schema: Schema
-    operands: tuple[Expr, ...]
-    type: Type
-    shares: Identities | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Inline:
+@dataclass(eq=False)
+class Inline(Expr):
     """Statements that return a value."""
 
     body: Block
-    type: Type
-    origins: frozenset[str]
-    shares: Identities
-
-
-Expr: TypeAlias = Var | Const | Pack | Call | Invoke | Inline
 
 
 @dataclass(frozen=True)
@@ -100,11 +94,6 @@ class Assign:
 
 
 @dataclass(frozen=True)
-class Do:
-    value: Expr
-
-
-@dataclass(frozen=True)
 class If:
     condition: Expr
     then: Block
@@ -116,13 +105,8 @@ class Loop:
     """Counts `index` from 0 to `count`, or runs until it is left."""
 
     body: Block
-    index: Var | None = None
-    count: Expr | None = None
-
-
-@dataclass(frozen=True)
-class Jump:
-    keyword: str
+    index: Var
+    count: Expr | None
 
 
 @dataclass
@@ -132,10 +116,10 @@ class Return:
     value: Expr
 
 
-Statement: TypeAlias = Let | Assign | Do | If | Loop | Jump | Return
+Statement: TypeAlias = Let | Assign | If | Loop | Return | Expr
+"""An expression as a statement runs for its effect, as `break` does."""
 Block: TypeAlias = list[Statement]
 
-NONE = Const(None, types.NONE)
 APPEND = "{0}.push_back({1})"
 STEEP = "<steep>"
 """An origin of whatever may be infinite or NaN though the inputs are finite."""
@@ -143,67 +127,47 @@ STEEP = "<steep>"
 _CONSTANT_TYPES = {bool: types.BOOL, int: types.INT, float: types.FLOAT, str: types.STR}
 
 
+def origins(*values: Expr) -> frozenset[str]:
+    return frozenset().union(*(value.origins for value in values))
+
+
+def shares(*values: Expr) -> Identities:
+    return frozenset().union(*(value.shares for value in values))
+
+
 def constant(value: bool | int | float | str | None) -> Const:
-    return Const(value, _CONSTANT_TYPES.get(type(value), types.NONE))
+    return Const(value, type=_CONSTANT_TYPES.get(type(value), types.NONE))
+
+
+NONE = constant(None)
+
+
+def literal(value: Default) -> Expr:
+    return pack(*map(constant, value)) if isinstance(value, tuple) else constant(value)
 
 
 def call(spelling: str, kind: Type, *operands: Expr) -> Call:
-    return Call(spelling, operands, kind)
+    return Call(spelling, operands, type=kind).absorb(*operands)
+
+
+def unwrap(value: Expr) -> Call:
+    """An optional value that is known to be present."""
+    return call("*{0}", types.present(value.type), value)
 
 
 def pack(*items: Expr) -> Pack:
     kind = types.TupleOf(tuple(item.type for item in items))
     limits.check_steps(_leaves(kind))
-    return Pack(items, kind)
+    return Pack(items, type=kind).absorb(*items)
 
 
 def _leaves(kind: Type) -> int:
     return sum(map(_leaves, kind.items)) if isinstance(kind, types.TupleOf) else 1
 
 
-def origins(*values: Expr) -> frozenset[str]:
-    found: frozenset[str] = frozenset()
-    for value in (value for value in values if types.holds_tensors(value.type)):
-        match value:
-            case Var() | Inline():
-                found |= value.origins
-            case Call(origins=frozenset(stated)):
-                found |= stated
-            case Pack(items) | Call(_, items) | Invoke(_, items):
-                found |= origins(*items)
-    return found
-
-
-def steep(value: Call) -> Call:
-    return replace(value, origins=origins(value) | {STEEP})
-
-
-def shares(*values: Expr) -> Identities:
-    found: set[Identity] = set()
-    for value in values:
-        if isinstance(value, Const) or (depth := types.depth(value.type)) < 0:
-            continue
-        match value:
-            case (
-                Pack(items, shares=None)
-                | Call(_, items, shares=None)
-                | Invoke(_, items, shares=None)
-            ):
-                held = shares(*items)
-            case _:
-                held = value.shares or frozenset()
-        lowest = 0 if types.holds_tensors(value.type) else 1
-        found |= {identity for identity in held if lowest <= identity.depth <= depth}
-    return frozenset(found)
-
-
-def sharing(value: Expr, identities: Identities) -> Expr:
-    """The same value, but for what it shares."""
-    if isinstance(value, Const) or types.depth(value.type) < 0:
-        return value
-    if isinstance(value, Var):
-        return Call("{0}", (value,), value.type, shares=identities)
-    return replace(value, shares=identities)
+def list_of(kind: Type, values: Iterable[Expr]) -> Pack:
+    items = tuple(values)
+    return Pack(items, type=types.ListOf(kind)).absorb(*items)
 
 
 def let(block: Block, name: str, value: Expr) -> Expr:
@@ -211,15 +175,14 @@ def let(block: Block, name: str, value: Expr) -> Expr:
     match value:
         case Const() | Var(is_mutable=False):
             return value
-        case Pack(items, types.TupleOf()):
+        case Pack(items, type=types.TupleOf()):
             return replace(value, items=tuple(let(block, name, i) for i in items))
-    var = Var(name, value.type, origins(value), shares=shares(value))
+    var = Var(name, type=value.type).absorb(value)
     block.append(Let(var, value))
     return var
 
 
 def inline(block: Block, value: Expr) -> Expr:
     """A value, after the statements that it needs."""
-    if not block:
-        return value
-    return Inline([*block, Return(value)], value.type, origins(value), shares(value))
+    body = [*block, Return(value)]
+    return Inline(body, type=value.type).absorb(value) if block else value

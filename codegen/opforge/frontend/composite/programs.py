@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from opforge.frontend import syntax
 from opforge.frontend.composite import builtins, ir, seeds, sharing, types
-from opforge.frontend.composite.context import Context, Program, Scope, Value
+from opforge.frontend.composite.context import Context, Names, Program, Scope, Value
 from opforge.frontend.composite.conversions import Converter, fits, mismatch, unpacked
 from opforge.frontend.composite.frames import Frame
 from opforge.frontend.composite.types import ListOf, Maybe, TupleOf, Type
@@ -26,11 +26,10 @@ def read_input(parameter: Parameter, position: int, tensor: types.Base) -> ir.Le
     value = ir.call(f"call.get<{{T}}>({position})", kind)
     if parameter.length and not parameter.optional and not parameter.is_tensor:
         name, length = ir.constant(parameter.name), ir.constant(parameter.length)
-        value = ir.call(
-            "of::py::of_length({op}, {0}, {1}, {2})", kind, name, value, length
-        )
-    origins, shares = frozenset([parameter.name]), sharing.of_input(kind)
-    return ir.Let(ir.Var(parameter.name, kind, origins, shares=shares), value)
+        value = ir.call("of::py::of_length({op}, {*})", kind, name, value, length)
+    origins = frozenset([parameter.name])
+    var = ir.Var(parameter.name, type=kind, origins=origins, shares=sharing.new(0, 1))
+    return ir.Let(var, value)
 
 
 def composite_carriers(op: Op) -> dict[str, str]:
@@ -38,16 +37,14 @@ def composite_carriers(op: Op) -> dict[str, str]:
     return {op.types[0].name: op.schema.tensors[0].name}
 
 
-def dtype_variables(
-    op: Op, inputs: Sequence[ir.Let], carriers: Mapping[str, str]
-) -> dict[str, Value]:
-    """`carriers` names, for some variables, a tensor that has that dtype."""
+def _dtypes(op: Op, inputs: Sequence[ir.Let], carriers: Mapping[str, str]) -> Names:
+    """`carriers` names, for some dtype variables, a tensor that has that dtype."""
     unbound = Unusable("is not known here; take a tensor's dtype, as in x.dtype")
-    found: dict[str, Value] = {variable.name: unbound for variable in op.types}
+    found: Names = {variable.name: unbound for variable in op.types}
     tensors = {e.var.name: e.var for e in inputs if e.var.type in types.TENSORS}
     for variable, name in carriers.items():
         if name in tensors:
-            found[variable] = ir.call("{0}.scalar_type()", types.DTYPE, tensors[name])
+            found[variable] = builtins.dtype_of(tensors[name])
     return found
 
 
@@ -62,10 +59,9 @@ class Programs:
 
     def composite(self, op: Op) -> Program:
         if op in self._entered:
-            cycle = " -> ".join(
-                o.name for o in [*self._entered[self._entered.index(op) :], op]
-            )
-            raise LoweringError(f"the language has no recursion: {cycle}")
+            cycle = [each.name for each in self._entered[self._entered.index(op) :]]
+            path = " -> ".join([*cycle, op.name])
+            raise LoweringError(f"the language has no recursion: {path}")
         if op not in self._bodies:
             limits.check_call_depth(len(self._entered))
             self._bodies[op] = None
@@ -80,11 +76,8 @@ class Programs:
     def _composite(self, op: Op) -> Program:
         if op not in self.environment.bodies:
             raise AlreadyReported
-        inputs = [
-            read_input(parameter, position, types.TENSOR)
-            for position, parameter in enumerate(op.schema.arguments)
-        ]
-        results = [types.of_parameter(result) for result in op.schema.results]
+        arguments = enumerate(op.schema.arguments)
+        inputs = [read_input(p, position, types.TENSOR) for position, p in arguments]
         program = self.lower(
             op,
             self.environment.bodies[op],
@@ -92,7 +85,7 @@ class Programs:
             composite_carriers(op),
             {each.var.name: each.var for each in inputs},
             f"'{op.name}'",
-            results,
+            [types.of_parameter(result) for result in op.schema.results],
             Converter.expect,
         )
         return replace(program, body=_dtype_checks(op) + program.body)
@@ -110,7 +103,7 @@ class Programs:
         seeded: Sequence[ir.Var] = (),
     ) -> Program:
         context = Context(self.environment, op, self.composite, seeds=tuple(seeded))
-        context.globals.names |= dtype_variables(op, inputs, carriers)
+        context.globals.names |= _dtypes(op, inputs, carriers)
         local = frozenset(syntax.bound_names(code.statements))
         frame = Frame(context, code, Scope(context.globals, dict(names), local))
 
@@ -133,9 +126,8 @@ class Programs:
 
 def _refuse_stale(context: Context, value: ir.Expr) -> None:
     """See Note [Changes in place]."""
-    origins = ir.origins(value)
     for change in context.changes:
-        if change.mark in origins:
+        if change.mark in value.origins:
             message = (
                 f"in Python this would also change a tensor that shares memory with "
                 f"'{change.name}' and is read later; make a new one, as in a = a + b"
@@ -172,11 +164,6 @@ def _dtype_checks(op: Op) -> ir.Block:
     if not op.declares_types:
         return []
     first = op.schema.tensors[0]
-    dtypes = ir.Pack(
-        tuple(map(builtins.dtype, op.types[0].dtypes)), ListOf(types.DTYPE)
-    )
-    position = ir.constant(op.schema.arguments.index(first))
-    spelling = "call.require_dtype({0}, {1}, {2})"
-    return [
-        ir.Do(ir.call(spelling, types.NONE, position, ir.constant(first.name), dtypes))
-    ]
+    dtypes = ir.list_of(types.DTYPE, map(builtins.dtype, op.types[0].dtypes))
+    given = ir.constant(op.schema.arguments.index(first)), ir.constant(first.name)
+    return [ir.call("call.require_dtype({*})", types.NONE, *given, dtypes)]

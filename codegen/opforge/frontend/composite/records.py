@@ -8,16 +8,17 @@ from enum import Enum, auto
 from functools import cached_property
 
 from opforge.frontend import syntax
-from opforge.frontend.composite import signatures, types
+from opforge.frontend.composite import ir, types
 from opforge.frontend.composite.signatures import Slot
 from opforge.frontend.composite.types import ListOf, Maybe, Type
 
-_ANNOTATIONS: dict[str, Type] = {
+TYPES: dict[str, Type] = {
     "Tensor": types.TENSOR,
     "Index": types.TENSOR,  # Never a float.
     "Like": types.TENSOR,  # Only its sizes, dtype and device are read.
     "Described": types.DESCRIBED,
     "Tensors": ListOf(types.TENSOR),
+    "TwoTensors": types.TupleOf((types.TENSOR, types.TENSOR)),
     "Scalar": types.SCALAR,
     "bool": types.BOOL,
     "int": types.INT,
@@ -30,8 +31,6 @@ _ANNOTATIONS: dict[str, Type] = {
     "dtype": types.DTYPE,
     "device": types.DEVICE,
 }
-
-
 _REPEATS = {"ints": 1, "sizes": 1, "pair": 2}
 
 
@@ -59,44 +58,45 @@ class TorchFunction:
     name: str
     signature: str
     """Python's syntax. A parameter with no annotation is a Tensor."""
-    spelling: str
-    """C++, with `{0}` for the first parameter."""
+    template: str
+    """A spelling, with NAME, ALL for every argument, and REST for all but the first."""
     result: Type
     determinism: Determinism
     is_method: bool
     """Whether `x.f(...)` may stand for `torch.f(x, ...)`."""
     owner: Owner | None = None
     """Set where this owner's function of the name differs from the others'."""
-
-    @cached_property
-    def _parameters(self) -> list[syntax.Parameter]:
-        [function] = ast.parse(f"def f({self.signature}): pass").body
-        assert isinstance(function, ast.FunctionDef)
-        return syntax.parameters(function)
-
-    @cached_property
-    def annotations(self) -> list[str]:
-        return [
-            ast.unparse(parameter.annotation) if parameter.annotation else "Tensor"
-            for parameter in self._parameters
-        ]
+    native: str = ""
+    """Its name in C++, if that differs."""
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
-        return tuple(map(_slot, self._parameters, self.annotations))
+        [function] = ast.parse(f"def f({self.signature}): pass").body
+        assert isinstance(function, ast.FunctionDef)
+        return tuple(map(_slot, syntax.parameters(function)))
+
+    @cached_property
+    def spelling(self) -> str:
+        """The template filled in, by the conventions of ATen's C++."""
+        kinds = [slot.annotation for slot in self.slots]
+        given = [f"{{{at}}}" for at in range(len(kinds))]
+        for at, slot in enumerate(self.slots):
+            if slot.type == Maybe(ListOf(types.INT)):
+                given[at] = f"of::py::view({given[at]})"
+        if kinds[-2:] == ["dtype", "device"]:
+            model = ["{0}.options()"] if kinds[0] in ("Like", "Described") else []
+            given[-2:] = [f"of::py::options({', '.join(given[-2:] + model)})"]
+        # The `_symint` form of a function keeps its sizes symbolic.
+        suffix = "_symint" if "size" in kinds or "sizes" in kinds else ""
+        name, rest = (self.native or self.name) + suffix, ", ".join(given[1:])
+        text = self.template.replace("ALL", ", ".join(given))
+        return text.replace("NAME", name).replace("REST", rest)
 
 
-def _slot(parameter: syntax.Parameter, annotation: str) -> Slot:
+def _slot(p: syntax.Parameter) -> Slot:
     """A default of None makes a parameter optional."""
-    kind, given = _ANNOTATIONS[annotation], parameter.default
-    default = signatures.constant(ast.literal_eval(given)) if given else None
-    return Slot(
-        parameter.name,
-        Maybe(kind) if default and default.type is types.NONE else kind,
-        default,
-        keyword_only=parameter.keyword_only,
-        repeats=1 if parameter.is_variadic else _REPEATS.get(annotation),
-        is_variadic=parameter.is_variadic,
-        reads_data=annotation != "Like",
-        takes_bool=annotation not in ("int", "size", *_REPEATS),
-    )
+    word = ast.unparse(p.annotation) if p.annotation else "Tensor"
+    default = ir.literal(ast.literal_eval(p.default)) if p.default else None
+    kind = Maybe(TYPES[word]) if default == ir.NONE else TYPES[word]
+    repeats = 1 if p.is_variadic else _REPEATS.get(word)
+    return Slot(p.name, kind, default, p.keyword_only, repeats, p.is_variadic, word)

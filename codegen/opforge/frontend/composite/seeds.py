@@ -9,8 +9,7 @@ from opforge.frontend.composite.context import Context
 
 
 def _seeds_of(context: Context, value: ir.Expr) -> list[ir.Var]:
-    origins = ir.origins(value)
-    return [seed for seed in context.seeds if seed.name in origins]
+    return [seed for seed in context.seeds if seed.name in value.origins]
 
 
 def product(context: Context, op: ast.AST, a: ir.Expr, b: ir.Expr) -> ir.Expr | None:
@@ -27,20 +26,17 @@ def product(context: Context, op: ast.AST, a: ir.Expr, b: ir.Expr) -> ir.Expr | 
     first, *others = context.seeds
     has_several = others or isinstance(first.type, types.ListOf)
     if isinstance(op, ast.Div):
-        spelling = "of::maths::over({0}, {1})"
-    elif isinstance(op, ast.Mult) and (has_several or ir.STEEP in ir.origins(b)):
-        spelling = "of::maths::times({0}, {1})"
-    else:
-        return None
-    operands = (context.converter.widen(value, types.TENSOR) for value in (a, b))
-    return ir.call(spelling, types.TENSOR, *operands)
+        return context.converter.call("of::maths::over({*})", types.TENSOR, a, b)
+    if isinstance(op, ast.Mult) and (has_several or ir.STEEP in b.origins):
+        return context.converter.call("of::maths::times({*})", types.TENSOR, a, b)
+    return None
 
 
 def term(context: Context, value: ir.Expr) -> ir.Expr:
     """A term of a sum, or a whole formula, some of whose seeds may be missing."""
     seeds = _seeds_of(context, value) if value.type is types.TENSOR else []
     is_part = 0 < len(seeds) < len(context.seeds)
-    if not is_part or len(ir.origins(value)) == len(seeds):
+    if not is_part or len(value.origins) == len(seeds):
         return value
     tests = (f"of::is_missing({{{at + 1}}})" for at in range(len(seeds)))
     return ir.call(f"of::term({{0}}, {' && '.join(tests)})", value.type, value, *seeds)

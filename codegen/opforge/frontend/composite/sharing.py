@@ -17,9 +17,10 @@ if it reaches a result.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count, takewhile
 from typing import TypeVar
 
 from opforge.frontend.composite import ir, types
@@ -30,7 +31,7 @@ from opforge.spec.diagnostics import Span
 _V = TypeVar("_V")
 
 _SERIALS = count()
-_HIDDEN = -1
+HIDDEN = -1
 """The serial of an object that has a holder which no name shows, as in `[x] * 2`."""
 MAY_BE_NUMBER = Identity(0, -2)
 """Marks a tensor that stands for a number on some paths, as in `1 if c else x`."""
@@ -46,33 +47,30 @@ class Change:
     def mark(self) -> str:
         return f"<changed at {self.span.locate()[:2]} in {self.span.source.name}>"
 
-    def seen_by(self, value: _V) -> _V | ir.Expr | Unusable:
-        """What is left of a value that was worked out before this change."""
-        if not isinstance(value, ir.Expr):
+    def marked(self, value: ir.Expr) -> ir.Expr:
+        """A value whose tensors are stale, if they share memory with this one."""
+        if not value.shares & self.identities or self.mark in value.origins:
             return value
-        shared = ir.shares(value) & self.identities
-        if any(identity.depth for identity in shared):
-            return Unusable(
-                f"shares a list with '{self.name}', which line {self.span.locate()[0]} "
-                "changes; change a copy, from list(), and assign it where it belongs"
-            )
-        if not shared or self.mark in ir.origins(value):
-            return value
+        stale: ir.Expr = ir.call("{0}", value.type, value)
         if isinstance(value, ir.Pack):
-            return replace(value, items=tuple(map(self._stale_item, value.items)))
-        return ir.Call("{0}", (value,), value.type, ir.origins(value) | {self.mark})
-
-    def _stale_item(self, item: ir.Expr) -> ir.Expr:
-        stale = self.seen_by(item)
-        assert not isinstance(stale, Unusable)
-        return stale
+            stale = replace(value, items=tuple(map(self.marked, value.items)))
+        return replace(stale, origins=value.origins | {self.mark})
 
 
 def after(changes: Iterable[Change], value: _V) -> _V | ir.Expr | Unusable:
-    found: _V | ir.Expr | Unusable = value
+    """What is left of a value that was worked out before some changes."""
+    if not isinstance(value, ir.Expr):
+        return value
+    left: ir.Expr = value
     for change in changes:
-        found = change.seen_by(found)
-    return found
+        if any(identity.depth for identity in left.shares & change.identities):
+            line = change.span.locate()[0]
+            return Unusable(
+                f"shares a list with '{change.name}', which line {line} changes; "
+                "change a copy, from list(), and assign it where it belongs"
+            )
+        left = change.marked(left)
+    return left
 
 
 def now() -> int:
@@ -80,70 +78,76 @@ def now() -> int:
     return next(_SERIALS)
 
 
+def new(*depths: int) -> Identities:
+    return frozenset(Identity(depth, now()) for depth in depths)
+
+
 def own(value: ir.Expr) -> Identities:
     """Those of a list or a tensor itself, without its items'. A tuple has none."""
     depth = types.depth(value.type)
-    return frozenset(i for i in ir.shares(value) if i.depth == depth) - {MAY_BE_NUMBER}
+    return frozenset(i for i in value.shares if i.depth == depth) - {MAY_BE_NUMBER}
 
 
-def is_hidden(identities: Identities) -> bool:
-    return any(identity.serial == _HIDDEN for identity in identities)
+def of_items(value: ir.Expr) -> Identities:
+    return value.shares - own(value)
 
 
-def hidden(identities: Iterable[Identity]) -> Identities:
+def of_result(kind: types.Type) -> Identities:
+    """Those of a new result. A tuple's tensors get theirs when they are named."""
+    return frozenset() if isinstance(kind, types.TupleOf) else new(0)
+
+
+def of_either(values: Sequence[ir.Expr], kind: types.Type) -> Identities:
+    """Those of a variable that may hold any of some values."""
+    has_number = kind is types.TENSOR and any(v.type in types.NUMBERS for v in values)
+    return ir.shares(*values) | {MAY_BE_NUMBER} if has_number else ir.shares(*values)
+
+
+def hidden(identities: Identities) -> Identities:
     """Marks objects that a list holds several times, or that outlive a call."""
-    real = (identity for identity in identities if identity != MAY_BE_NUMBER)
-    return frozenset(Identity(identity.depth, _HIDDEN) for identity in real)
-
-
-def of_input(kind: types.Type) -> Identities:
-    return frozenset(Identity(depth, now()) for depth in range(types.depth(kind) + 1))
-
-
-def computed(value: ir.Expr) -> ir.Expr:
-    """A result that shares nothing with the operands."""
-    is_whole = not isinstance(value.type, types.TupleOf)
-    made = [Identity(0, now())] * (is_whole and types.holds_tensors(value.type))
-    return ir.sharing(value, frozenset(made))
-
-
-def copied(value: ir.Expr, is_list: bool, more: Iterable[Identity] = ()) -> ir.Expr:
-    """A new list, or a tuple, of the same items."""
-    made = [Identity(types.depth(value.type), now())] * is_list
-    return ir.sharing(value, ir.shares(value) - own(value) | {*made, *more})
+    return frozenset(Identity(i.depth, HIDDEN) for i in identities - {MAY_BE_NUMBER})
 
 
 def repeated(items: Iterable[Identities]) -> Identities:
     """Marks the objects that several items of a list have."""
-    seen: set[Identity] = set()
-    twice: set[Identity] = set()
-    for identities in items:
-        twice |= seen & identities
-        seen |= identities
-    return hidden(twice)
+    return hidden(frozenset(i for i, n in Counter(chain(*items)).items() if n > 1))
 
 
-def joined(values: Iterable[ir.Expr], kind: types.Type) -> Identities:
-    """Those of a variable that may hold any of some values."""
-    found = ir.shares(*(values := list(values)))
-    has_number = kind is types.TENSOR and any(v.type in types.NUMBERS for v in values)
-    return found | {MAY_BE_NUMBER} if has_number else found
+def having(value: ir.Expr, identities: Identities) -> ir.Expr:
+    """The same value, but for what it shares."""
+    if types.depth(value.type) < 0:
+        return value
+    copy = ir.call("{0}", value.type, value) if isinstance(value, ir.Var) else value
+    return replace(copy, shares=identities)
 
 
-def holders(names: Mapping[str, object]) -> dict[Identity, frozenset[str]]:
-    found: dict[Identity, frozenset[str]] = {}
+def computed(value: ir.Expr) -> ir.Expr:
+    """A result that shares nothing with the operands."""
+    return having(value, of_result(value.type))
+
+
+def copied(value: ir.Expr, is_list: bool, more: Identities = frozenset()) -> ir.Expr:
+    """A new list, or a tuple, of the same items."""
+    made = new(types.depth(value.type)) if is_list else frozenset()
+    return having(value, of_items(value) | made | more)
+
+
+def _holders(names: Mapping[str, object]) -> dict[Identity, frozenset[str]]:
+    found: dict[Identity, frozenset[str]] = defaultdict(frozenset)
     for name, value in names.items():
-        for identity in ir.shares(value) if isinstance(value, ir.Expr) else ():
-            found[identity] = found.get(identity, frozenset()) | {name}
+        for identity in value.shares if isinstance(value, ir.Expr) else ():
+            found[identity] |= {name}
     return found
 
 
-def pattern(names: Mapping[str, object], since: int) -> set[object]:
-    """Which names share what. It converges although iterations make new objects."""
-    return {
-        (identity.depth, min(identity.serial, since), group)
-        for identity, group in holders(names).items()
-    }
+def summary(names: Mapping[str, object], since: int) -> object:
+    """What an iteration can change in its variables without replacing them.
+
+    That is their origins, and which share what. It converges despite new objects.
+    """
+    origins = {n: v.origins for n, v in names.items() if isinstance(v, ir.Var)}
+    holders = _holders(names).items()
+    return origins, {(i.depth, min(i.serial, since), group) for i, group in holders}
 
 
 def release(
@@ -154,20 +158,17 @@ def release(
     After `if full: rows.append(row); row = []`, the first `row` is in `rows` on one
     path and still `row` on the other. With one identity, it would seem to be both.
     """
-    recent: list[object] = []
-    for statement in reversed(block):
-        match statement:
-            case ir.Let(var) | ir.Do(ir.Call(ir.APPEND, (var, _))):
-                recent.append(var)
-            case _:
-                break
-    if not recent:
-        return
-    for identity, group in holders(names).items():
-        takers = [names[name] for name in group]
-        is_new = identity in given_up and identity.serial > since
-        if is_new and all(any(t is var for var in recent) for t in takers):
-            renewed = Identity(identity.depth, now())
-            for taker in takers:
-                assert isinstance(taker, ir.Var)
-                taker.shares = taker.shares - {identity} | {renewed}
+    for identity in (each for each in given_up if each.serial > since):
+        recent = list(takewhile(bool, map(_taker, reversed(block))))
+        takers = [names[name] for name in _holders(names)[identity]]
+        renewed = new(identity.depth)
+        for taker in takers if all(each in recent for each in takers) else ():
+            assert isinstance(taker, ir.Var)
+            taker.shares = taker.shares - {identity} | renewed
+
+
+def _taker(statement: ir.Statement) -> ir.Expr | None:
+    match statement:
+        case ir.Let(taker) | ir.Call(ir.APPEND, (taker, *_)):
+            return taker
+    return None

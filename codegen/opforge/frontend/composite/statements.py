@@ -13,17 +13,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from opforge.frontend import syntax
-from opforge.frontend.composite import ir, iteration, sharing, signatures, types
-from opforge.frontend.composite.assignments import Assignments
-from opforge.frontend.composite.context import Context, Function, Global, Scope, Value
-from opforge.frontend.composite.expressions import Facts
-from opforge.frontend.composite.types import INT
+from opforge.frontend.composite import conversions, ir, iteration, sharing, types
+from opforge.frontend.composite.assignments import LIST_METHODS, Assignments
+from opforge.frontend.composite.context import Context, Function, Global, Names, Scope
+from opforge.frontend.composite.expressions import UNASSIGNED
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import LoweringError, Unusable
-from opforge.spec.diagnostics import Diagnostic, count
+from opforge.frontend.values import LoweringError, Unusable, located
 
-_LIST_METHODS = {"append": 1, "extend": 1, "insert": 2}
-_UNASSIGNED = Unusable("may be read before it is assigned")
+_BREAK, _CONTINUE = ir.call("break", types.NONE), ir.call("continue", types.NONE)
 
 # A type can grow for ever, as in `x = [x]`.
 _MAX_TRIALS = 16
@@ -31,11 +28,12 @@ _MAX_TRIALS = 16
 
 @dataclass(frozen=True)
 class _Path:
-    """The end of a path: its statements, and what the names hold there."""
+    """A run of statements, and what the names hold at its end."""
 
     block: ir.Block
-    names: dict[str, Value]
-    jump: ir.Jump | None = None
+    names: Names
+    continues: bool = True
+    jump: ir.Expr | None = None
 
 
 class Statements(Assignments, ABC):
@@ -48,7 +46,7 @@ class Statements(Assignments, ABC):
     def run(self, statements: list[ast.stmt]) -> bool:
         """Whether the end can be reached."""
         for node in statements:
-            with self.at(node):
+            with located(self.code, node):
                 if not self._statement(node):
                     return False
         return True
@@ -57,20 +55,24 @@ class Statements(Assignments, ABC):
         match node:
             case ast.Return(value):
                 returned = self.expression(value) if value else ir.NONE
-                with self.at(value or node):
+                with located(self.code, value or node):
                     self.returns.append(ir.Return(self.finish(returned)))
                 self.block.append(self.returns[-1])
                 return False
             case ast.Break() | ast.Continue():
                 if self._jumps is None:
                     raise LoweringError("this is not inside a loop")
-                jump = ir.Jump("break" if isinstance(node, ast.Break) else "continue")
-                self._jumps.append(_Path(self.block, dict(self.scope.names), jump))
+                jump = _BREAK if isinstance(node, ast.Break) else _CONTINUE
+                self._jumps.append(_Path(self.block, dict(self.scope.names), jump=jump))
                 return False
             case ast.If():
                 return self._branch(node)
-            case ast.For(orelse=[]) | ast.While(orelse=[]):
-                return self._loop(node)
+            case ast.For(orelse=[]):
+                self._for(node)
+            case ast.While(test, body, orelse=[]):
+                stop = ast.If(test, [], [ast.copy_location(ast.Break(), node)])
+                body = [ast.copy_location(stop, node), *body]
+                return self._loop(lambda index: self.run(body), lambda: None)
             case ast.Assign([target], value):
                 self.assign(target, self.expression(value))
             case ast.Assign(targets, value):
@@ -80,16 +82,15 @@ class Statements(Assignments, ABC):
             case ast.AugAssign():
                 self.update(node)
             case ast.Delete([ast.Subscript(ast.Name(name), index)]):
-                position = self.converter.expect(self.expression(index), INT)
-                self.edit(name, "of::py::remove_at({op}, {0}, {1})", node, position)
+                at = self.converter.expect(self.expression(index), types.INT)
+                self.edit(name, node, "of::py::remove_at({op}, {0}, {2})", None, at)
             case ast.FunctionDef(name):
                 defaults = {
                     word: ir.let(self.block, word, self.expression(default))
                     for word, default in syntax.defaults(node).items()
                 }
-                self.scope.names[name] = Function(
-                    node, self.code, self.scope, defaults, len(self.context.changes)
-                )
+                defined = self.code, self.scope, defaults, len(self.changes)
+                self.scope.names[name] = Function(node, *defined)
             case ast.Expr(ast.Call() as call):
                 self._call_statement(call)
             case ast.Pass() | ast.Expr(ast.Constant(str())):
@@ -106,174 +107,134 @@ class Statements(Assignments, ABC):
 
     def _call_statement(self, node: ast.Call) -> None:
         match node.func:
-            case ast.Attribute(ast.Name(name), method) if method in _LIST_METHODS:
-                values = signatures.plain(self.arguments(node.args))
-                if len(values) != _LIST_METHODS[method] or node.keywords:
-                    taken = count(_LIST_METHODS[method], "argument")
-                    raise LoweringError(f"{method}() takes {taken}")
-                return self.list_method(name, method, values, node)
-        function = self.evaluate(node.func)
-        if function == Global("check"):
-            if len(node.args) != 2 or node.keywords:
+            case ast.Attribute(ast.Name(name), method) if method in LIST_METHODS:
+                return self.list_method(name, method, node)
+        match self.evaluate(node.func), node.args:
+            case Global("check"), [condition, text] if not node.keywords:
+                test = self.condition(condition)
+                with located(self.code, text):
+                    message = self.converter.expect(self.expression(text), types.STR)
+                self.block.append(iteration.check(test.value, message))
+                self.scope.names |= test.holds
+            case Global("check"), _:
                 raise LoweringError("check() takes a condition and a message")
-            test = self.condition(node.args[0])
-            with self.at(node.args[1]):
-                message = self.converter.expect(
-                    self.expression(node.args[1]), types.STR
-                )
-            self.block.append(iteration.check(test.value, message))
-            self.scope.names |= test.holds
-        elif isinstance(function, Function):
-            self.block.append(ir.Do(self.expression(node)))
-        else:
-            raise LoweringError(
-                "this value is not used; did you mean to assign or return it?"
-            )
+            case Function(), _:
+                self.block.append(self.expression(node))
+            case _:
+                advice = "did you mean to assign or return it?"
+                raise LoweringError(f"this value is not used; {advice}")
 
-    def _path(self, facts: Facts, run: Callable[[], bool]) -> tuple[_Path, bool]:
-        """Runs code apart, and says whether its end can be reached."""
+    def _path(self, facts: Names, run: Callable[[], bool]) -> _Path:
+        """Runs code apart."""
         outer, self.block = self.block, []
-        with self.assuming(facts):
+        with self.scope.assuming(facts):
             continues = run()
-            path = _Path(self.block, self.scope.names)
+            path = _Path(self.block, self.scope.names, continues)
         self.block = outer
-        return path, continues
+        return path
 
-    def _variable(self, name: str, values: list[Value]) -> ir.Var | Unusable:
-        """A variable that can hold each of some values."""
-        held = [value for value in values if isinstance(value, ir.Expr)]
-        if len(held) < len(values):
-            return next((v for v in values if isinstance(v, Unusable)), _UNASSIGNED)
-        try:
-            kind = types.join_all(value.type for value in held)
-        except LoweringError as error:
-            return Unusable(f"has no one type: {error}")
-        return ir.Var(name, kind, ir.origins(*held), True, sharing.joined(held, kind))
+    def _join(self, ends: list[_Path], merged: Names, start: Names | None) -> None:
+        """Declares the variables in which paths meet, and has each path assign them."""
 
-    def _store(self, path: _Path, variables: dict[str, ir.Var]) -> None:
-        for name, variable in variables.items():
-            value = path.names[name]
+        def held(names: Names, variable: ir.Var) -> ir.Expr:
+            value = names[variable.name]
             assert isinstance(value, ir.Expr)
-            if value is not variable:
-                widened = self.converter.widen(value, variable.type)
-                path.block.append(ir.Assign(variable, widened))
+            return self.converter.widen(value, variable.type)
+
+        variables = [each for each in merged.values() if isinstance(each, ir.Var)]
+        self.block += [ir.Let(v, held(start, v) if start else None) for v in variables]
+        for end in ends:
+            changed = (v for v in variables if end.names[v.name] is not v)
+            end.block.extend(ir.Assign(v, held(end.names, v)) for v in changed)
+            end.block.extend([end.jump] if end.jump else [])
+        self.scope.names |= merged
 
     def _branch(self, node: ast.If) -> bool:
         test = self.condition(node.test)
         if isinstance(test.value, ir.Const):
             self.scope.names |= test.holds if test.value.value else test.fails
             return self.run(node.body if test.value.value else node.orelse)
-        sides = [
-            (test.holds, *self._path(test.holds, lambda: self.run(node.body))),
-            (test.fails, *self._path(test.fails, lambda: self.run(node.orelse))),
-        ]
-        reached = [(facts, path) for facts, path, continues in sides if continues]
-        before, variables = dict(self.scope.names), {}
-        for name in dict.fromkeys(name for _, path in reached for name in path.names):
-            values = [path.names.get(name, _UNASSIGNED) for _, path in reached]
-            if all(
-                path.names.get(name) is facts.get(name, before.get(name))
-                for facts, path in reached
-            ):
-                self.scope.names[name] = (
-                    values[0] if len(reached) == 1 else before.get(name, _UNASSIGNED)
-                )
-                continue
-            self.scope.names[name] = merged = self._variable(name, values)
-            if isinstance(merged, ir.Var):
-                variables[name] = merged
-                self.block.append(ir.Let(merged, None))
-        for _, path in reached:
-            self._store(path, variables)
-        self.block.append(ir.If(test.value, sides[0][1].block, sides[1][1].block))
-        return bool(reached)
+        then = self._path(test.holds, lambda: self.run(node.body))
+        otherwise = self._path(test.fails, lambda: self.run(node.orelse))
+        sides = [(test.holds, then), (test.fails, otherwise)]
+        reached = [(self.scope.names | f, path) for f, path in sides if path.continues]
+        ends = [path for _, path in reached]
+        merged: Names = {
+            name: _merged(name, [end.names for end in ends])
+            for name in dict.fromkeys(name for end in ends for name in end.names)
+            if any(end.names.get(name) is not old.get(name) for old, end in reached)
+        }
+        if len(ends) == 1:
+            self.scope.names |= test.holds if then.continues else test.fails
+        self._join(ends, merged, None)
+        self.block.append(ir.If(test.value, then.block, otherwise.block))
+        return bool(ends)
 
-    def _loop(self, node: ast.For | ast.While) -> bool:
-        """Lowers the body again until the types of what it carries have settled."""
-        is_for = isinstance(node, ast.For)
-        over = (
-            iteration.iterate(self, self.block, node.iter, _edited(node))
-            if isinstance(node, ast.For)
-            else None
-        )
-        index = ir.Var("i", INT) if is_for else None
-        before, outer_jumps = dict(self.scope.names), self._jumps
-        returns, seen, since = (
-            len(self.returns),
-            len(self.context.changes),
-            sharing.now(),
-        )
-        carried: dict[str, Value] = {}
+    def _for(self, node: ast.For) -> None:
+        over = iteration.iterate(self, node.iter, _edited(node))
+        seen = len(self.changes)
 
-        def run_body() -> bool:
-            if isinstance(node, ast.For):
-                assert over and index
-                self.assign(node.target, over.item(index))
-            else:
-                stop = ast.If(node.test, [], [ast.copy_location(ast.Break(), node)])
-                if not self._branch(stop):
-                    return False
+        def body(index: ir.Var) -> bool:
+            self.assign(node.target, over.item(index))
             return self.run(node.body)
 
+        def count() -> ir.Expr:
+            over.refuse(self.changes[seen:])
+            return over.count()
+
+        self._loop(body, count)
+
+    def _loop(
+        self, body: Callable[[ir.Var], bool], count: Callable[[], ir.Expr | None]
+    ) -> bool:
+        """Lowers a body until what it carries has settled. Says whether it breaks."""
+        before, outer_jumps, returns = self.scope.names, self._jumps, len(self.returns)
+        index, since = ir.Var("i", type=types.INT), sharing.now()
+        carried: Names = {}
         for _ in range(_MAX_TRIALS):
             self._jumps, self.returns[returns:] = [], []
-            assumed = _summary(before | carried, since)
-            body, continues = self._path(carried, run_body)
-            ends = self._jumps + [body] * continues
-            is_wider = self._widen_carried(before, carried, ends)
-            if not is_wider and _summary(before | carried, since) == assumed:
+            assumed = sharing.summary(before | carried, since)
+            path = self._path(carried, lambda: body(index))
+            ends = self._jumps + [path] * path.continues
+            is_wider = _widen_carried(before, carried, ends)
+            if not is_wider and sharing.summary(before | carried, since) == assumed:
                 break
         else:
             raise LoweringError("a value in this loop changes its type on every pass")
         self._jumps = outer_jumps
-        self.refuse_changes(over, seen)
-
-        variables = {name: v for name, v in carried.items() if isinstance(v, ir.Var)}
-        for name, variable in variables.items():
-            start = before[name]
-            assert isinstance(start, ir.Expr)
-            self.block.append(
-                ir.Let(variable, self.converter.widen(start, variable.type))
-            )
-        for end in ends:
-            self._store(end, variables)
-            end.block.extend([end.jump] if end.jump else [])
-        self.scope.names |= carried
-        self.block.append(ir.Loop(body.block, index, over.count() if over else None))
-        return is_for or ir.Jump("break") in [end.jump for end in ends]
-
-    def refuse_changes(self, over: iteration.Iteration | None, seen: int) -> None:
-        for change in self.context.changes[seen:]:
-            if over and change.identities & over.copies:
-                message = "a loop runs over this list; give it a copy, from list()"
-                raise Diagnostic(change.span, message)
-
-    def _widen_carried(
-        self, before: dict[str, Value], carried: dict[str, Value], ends: list[_Path]
-    ) -> bool:
-        """Makes `carried` hold what the body leaves. Says whether that changed it."""
-        changed = False
-        for name, start in (before | carried).items():
-            values = [start, *(end.names[name] for end in ends)]
-            if isinstance(start, Unusable) or all(value is start for value in values):
-                continue
-            wider = self._variable(name, values)
-            if (
-                name in carried
-                and isinstance(start, ir.Var)
-                and isinstance(wider, ir.Var)
-                and (wider.type, wider.origins) == (start.type, start.origins)
-            ):
-                start.shares = wider.shares
-            else:
-                carried[name], changed = wider, True
-        return changed
+        self._join(ends, carried, before)
+        self.block.append(ir.Loop(path.block, index, count()))
+        return any(end.jump is _BREAK for end in ends)
 
 
-def _summary(names: dict[str, Value], since: int) -> object:
-    """What an iteration can change in a variable without replacing it."""
-    origins = {n: ir.origins(v) for n, v in names.items() if isinstance(v, ir.Var)}
-    return origins, sharing.pattern(names, since)
+def _merged(name: str, paths: list[Names]) -> ir.Var | Unusable:
+    """A variable that can hold what a name has on each of some paths."""
+    values = [names.get(name, UNASSIGNED) for names in paths]
+    held = [value for value in values if isinstance(value, ir.Expr)]
+    if len(held) < len(values):
+        return next((v for v in values if isinstance(v, Unusable)), UNASSIGNED)
+    try:
+        return conversions.variable(name, held)
+    except LoweringError as error:
+        return Unusable(f"has no one type: {error}")
+
+
+def _widen_carried(before: Names, carried: Names, ends: list[_Path]) -> bool:
+    """Makes `carried` hold what the body leaves. Says whether that changed it."""
+    changed, paths = False, [before | carried, *(end.names for end in ends)]
+    for name, start in paths[0].items():
+        if isinstance(start, Unusable) or all(names[name] is start for names in paths):
+            continue
+        old, wider = carried.get(name), _merged(name, paths)
+        if (
+            isinstance(old, ir.Var)
+            and isinstance(wider, ir.Var)
+            and (old.type, old.origins) == (wider.type, wider.origins)
+        ):
+            old.shares = wider.shares
+        else:
+            carried[name], changed = wider, True
+    return changed
 
 
 def _edited(loop: ast.For) -> set[str]:
@@ -281,7 +242,7 @@ def _edited(loop: ast.For) -> set[str]:
     found = set()
     for node in ast.walk(loop):
         match node:
-            case ast.Attribute(ast.Name(name), method) if method in _LIST_METHODS:
+            case ast.Attribute(ast.Name(name), method) if method in LIST_METHODS:
                 found.add(name)
             case ast.Subscript(ast.Name(name), ctx=ast.Store() | ast.Del()):
                 found.add(name)

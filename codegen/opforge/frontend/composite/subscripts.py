@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import EllipsisType
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from opforge.frontend.composite import calls, ir, sharing, table, types
 from opforge.frontend.composite.context import Context
 from opforge.frontend.composite.conversions import Converter, mismatch, unpacked
-from opforge.frontend.composite.types import INT, ListOf, Maybe, TupleOf
+from opforge.frontend.composite.types import INT, TENSOR, Maybe, TupleOf
 from opforge.frontend.values import LoweringError
 from opforge.spec.diagnostics import count
 
 
-@dataclass(frozen=True)
-class Slice:
+class Slice(NamedTuple):
     start: ir.Expr
     stop: ir.Expr
     step: ir.Expr
@@ -30,8 +28,8 @@ _INTEGERS = (INT, types.SYMINT, types.POWER)
 
 def subscript(context: Context, base: ir.Expr, indices: Sequence[Index]) -> ir.Expr:
     if base.type in types.TENSORS:
-        return _of_tensor(context, context.converter.widen(base, types.TENSOR), indices)
-    if not isinstance(base.type, ListOf | TupleOf):
+        return _of_tensor(context, context.converter.widen(base, TENSOR), indices)
+    if not isinstance(base.type, types.Sequence):
         raise mismatch(base.type, "a tensor or a list before '['")
     if len(indices) != 1 or isinstance(indices[0], EllipsisType):
         raise LoweringError("a list takes one index or one slice")
@@ -53,37 +51,31 @@ def item(converter: Converter, items: ir.Expr, index: ir.Expr) -> ir.Expr:
             return ir.inline(block, known[position])
         case ir.Call("{0}.sym_sizes().vec()", (tensor,)), _:
             return ir.call("{0}.sym_size({1})", types.SYMINT, tensor, index)
-    listed, kind = converter.as_list(items)
-    return ir.call("of::py::item({op}, {0}, {1})", kind, listed, index)
+    listed = converter.as_list(items)
+    return ir.call("of::py::item({op}, {*})", types.item_of(listed.type), listed, index)
 
 
 def sliced(converter: Converter, items: ir.Expr, part: Slice) -> ir.Expr:
-    match items, part:
-        case ir.Pack(known, TupleOf()), Slice(
+    match items, *part:
+        case (
+            ir.Pack(known, type=TupleOf()),
             ir.Const(int() | None as start),
             ir.Const(int() | None as stop),
             ir.Const(int(step)),
         ) if step:
             return ir.pack(*known[start:stop:step])
-    listed, _ = converter.as_list(items)
-    return ir.call(
-        "of::py::slice({op}, {0}, {1}, {2}, {3})",
-        listed.type,
-        listed,
-        converter.expect(part.start, Maybe(INT)),
-        converter.expect(part.stop, Maybe(INT)),
-        converter.expect(part.step, INT),
-    )
+    listed = converter.as_list(items)
+    kinds: list[types.Type] = [Maybe(INT), Maybe(INT), INT]
+    bounds = map(converter.expect, part, kinds)
+    return ir.call("of::py::slice({op}, {*})", listed.type, listed, *bounds)
 
 
 def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> ir.Expr:
     """As in torch, numbers and slices are applied first, and index tensors last."""
 
     def apply(name: str, *arguments: ir.Expr) -> ir.Expr:
-        numbers = (
-            context.converter.widen(each, INT) if each.type is types.BOOL else each
-            for each in arguments
-        )
+        widen = context.converter.widen
+        numbers = (widen(v, INT) if v.type is types.BOOL else v for v in arguments)
         return calls.call_method(context, name, tensor, *numbers)
 
     if indices.count(...) > 1:
@@ -103,14 +95,14 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
             at = _past_masks(axis, passed)
             if isinstance(index, Slice):
                 if index != _WHOLE:
-                    tensor = apply("slice", at, index.start, index.stop, index.step)
+                    tensor = apply("slice", at, *index)
             elif index.type in _INTEGERS:
                 tensor = apply("select", at, index)
                 continue
             elif index.type is types.NONE:
                 tensor = apply("unsqueeze", at)
             elif index.type in types.TENSORS:
-                index = context.converter.widen(index, types.TENSOR)
+                index = context.converter.widen(index, TENSOR)
                 if any(later != _WHOLE for later in part[position + 1 :]):
                     index = ir.let(block, "index", index)
                 passed.append(index)
@@ -123,15 +115,13 @@ def _of_tensor(context: Context, tensor: ir.Expr, indices: Sequence[Index]) -> i
     by_tensor.sort(key=lambda found: (found[0] < 0, found[0]))
     places = ir.pack(*(ir.constant(axis) for axis, _ in by_tensor))
     tensors = ir.pack(*(index for _, index in by_tensor))
-    context.uses.indices |= ir.origins(tensors)
+    context.uses.indices |= tensors.origins
     indexed = calls.call_torch(context, [table.INDEX], [tensor, places, tensors], {})
     return ir.inline(block, indexed)
 
 
 def _takes_an_axis(index: Index) -> bool:
-    if isinstance(index, ir.Expr):
-        return index.type in _INTEGERS
-    return isinstance(index, Slice)
+    return index.type in _INTEGERS if isinstance(index, ir.Expr) else index is not ...
 
 
 def _past_masks(axis: int, passed: list[ir.Expr]) -> ir.Expr:

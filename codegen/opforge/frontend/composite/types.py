@@ -2,37 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
+from functools import reduce
 from typing import TypeAlias
 
 from opforge.frontend.values import LoweringError
-from opforge.spec.schema import Kind, Parameter
+from opforge.spec.schema import Parameter
 
 
 class Base(Enum):
-    TENSOR = "a tensor"
-    DESCRIBED = "a formula's tensor"
-    """Its sizes, dtype and device are free. Reading its data makes autograd save it."""
-    BOOL = "a bool"
-    INT = "an int"
-    SYMINT = "a size"
+    """What a message calls a type, and how C++ spells it."""
+
+    TENSOR = "a tensor", "Tensor"
+    DESCRIBED = "a tensor", "of::Described"
+    """A formula's. Its sizes, dtype and device are free, but its data must be saved."""
+    BOOL = "a bool", "bool"
+    INT = "an int", "int64_t"
+    SYMINT = "an int", "c10::SymInt"
     """An int that may be symbolic under torch.compile, as a SYMFLOAT is a float."""
-    POWER = "a power of an int"
+    POWER = "an int", "at::Scalar"
     """What is made from `a ** b` of ints: an int, or a float if `b` was negative."""
-    FLOAT = "a float"
-    SYMFLOAT = "a float made from a size"
-    SCALAR = "a Scalar"
-    STR = "a str"
-    DTYPE = "a dtype"
-    DEVICE = "a device"
-    NONE = "None"
+    FLOAT = "a float", "double"
+    SYMFLOAT = "a float", "c10::SymFloat"
+    SCALAR = "a Scalar", "at::Scalar"
+    STR = "a str", "std::string"
+    DTYPE = "a dtype", "at::ScalarType"
+    DEVICE = "a device", "at::Device"
+    NONE = "None", "std::monostate"
+
+    def __init__(self, description: str, cpp: str) -> None:
+        self.description, self.cpp = description, cpp
 
 
 @dataclass(frozen=True)
 class ListOf:
     item: Type
+
+    @property
+    def items(self) -> tuple[Type]:
+        return (self.item,)
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,8 @@ class TupleOf:
     items: tuple[Type, ...]
 
 
-Type: TypeAlias = Base | ListOf | Maybe | TupleOf
+Sequence: TypeAlias = ListOf | TupleOf
+Type: TypeAlias = Base | Sequence | Maybe
 
 TENSOR, DESCRIBED = Base.TENSOR, Base.DESCRIBED
 BOOL, INT, SYMINT = Base.BOOL, Base.INT, Base.SYMINT
@@ -61,19 +71,10 @@ NUMBERS = (*INTEGERS, POWER, *FLOATS, SCALAR)
 SCALARS = (POWER, SCALAR)
 """The numbers that are only known at run time to be ints or floats."""
 
-_OF_KIND = {
-    Kind.SCALAR: SCALAR,
-    Kind.FLOAT: FLOAT,
-    Kind.INT: INT,
-    Kind.SYMINT: SYMINT,
-    Kind.BOOL: BOOL,
-    Kind.STR: STR,
-}
-_SHOWN_AS = {DESCRIBED: TENSOR, SYMINT: INT, POWER: INT, SYMFLOAT: FLOAT}
-
 
 def of_parameter(parameter: Parameter, tensor: Base = TENSOR) -> Type:
-    item = _OF_KIND.get(parameter.kind, tensor)
+    """A schema's kinds and these types go by the same names."""
+    item = tensor if parameter.is_tensor else Base[parameter.kind.name]
     whole: Type = ListOf(item) if parameter.is_list else item
     return Maybe(whole) if parameter.optional else whole
 
@@ -88,25 +89,30 @@ def describe(kind: Type) -> str:
             return f"{describe(inner)} or None"
         case TupleOf(items):
             return f"({', '.join(map(describe, items))})" if items else "an empty list"
-    return _SHOWN_AS.get(kind, kind).value
+    return kind.description
+
+
+def present(kind: Type) -> Type:
+    """The type of a value once it is known not to be None."""
+    return kind.inner if isinstance(kind, Maybe) else kind
+
+
+def item_of(kind: Type) -> Type:
+    """The type that holds each item of a sequence."""
+    assert isinstance(kind, Sequence)
+    return join(*kind.items) if kind.items else INT
 
 
 def holds_tensors(kind: Type) -> bool:
-    match kind:
-        case ListOf(inner) | Maybe(inner):
-            return holds_tensors(inner)
-        case TupleOf(items):
-            return any(map(holds_tensors, items))
+    if isinstance(kind := present(kind), Sequence):
+        return any(map(holds_tensors, kind.items))
     return kind in TENSORS
 
 
 def depth(kind: Type) -> int:
     """0 for a tensor, 1 for a list, 2 for a list of lists; -1 for a number or such."""
-    match kind:
-        case Maybe(inner):
-            return depth(inner)
-        case ListOf() | TupleOf():
-            return 1 + max([0, *map(depth, item_types(kind))])
+    if isinstance(kind := present(kind), Sequence):
+        return 1 + max([0, *map(depth, kind.items)])
     return 0 if kind in TENSORS else -1
 
 
@@ -117,35 +123,26 @@ def promote(*numbers: Type) -> Type:
     return SYMFLOAT if widest is FLOAT and may_be_symbolic else widest
 
 
-def join(a: Type, b: Type) -> Type:
-    """The type of a value that is either an `a` or a `b`."""
+def join(*kinds: Type) -> Type:
+    """The type of a value that may have any of some types."""
+    return reduce(_join, kinds)
+
+
+def _join(a: Type, b: Type) -> Type:
     match a, b:
         case _ if a == b:
             return a
         case (Base.NONE, other) | (other, Base.NONE):
-            return other if isinstance(other, Maybe) else Maybe(other)
+            return Maybe(present(other))
         case (Maybe(inner), other) | (other, Maybe(inner)):
-            return Maybe(
-                join(inner, other.inner if isinstance(other, Maybe) else other)
-            )
+            return Maybe(join(inner, present(other)))
         case TupleOf(these), TupleOf(those) if len(these) == len(those):
             return TupleOf(tuple(map(join, these, those)))
-        case ((TupleOf() | ListOf()) as one, (TupleOf() | ListOf()) as other):
-            return ListOf(join_all([*item_types(one), *item_types(other)]))
+    if isinstance(a, Sequence) and isinstance(b, Sequence):
+        return ListOf(join(*a.items, *b.items))
     if a in NUMBERS and b in NUMBERS:
         # An int must stay one, since `x * 1` and `x * 1.0` may differ in dtype.
         return SCALAR if (a in FLOATS) != (b in FLOATS) else promote(a, b)
     if a in TENSORS + NUMBERS and b in TENSORS + NUMBERS:
         return TENSOR
     raise LoweringError(f"one value cannot be both {describe(a)} and {describe(b)}")
-
-
-def join_all(kinds: Iterable[Type]) -> Type:
-    found, *others = kinds
-    for other in others:
-        found = join(found, other)
-    return found
-
-
-def item_types(kind: ListOf | TupleOf) -> tuple[Type, ...]:
-    return (kind.item,) if isinstance(kind, ListOf) else kind.items
