@@ -35,6 +35,7 @@ _WITH_RULES = (
     *("sqrt", "rsqrt", "exp", "expm1", "log", "log2", "log1p", "lgamma"),
     *("sigmoid", "tanh", "atan2"),
 )
+_IN_RUNTIME = "of::maths::NAME({*})"
 
 Step = Callable[[ir.Expr, ir.Expr], ir.Expr]
 
@@ -129,13 +130,12 @@ def _on_tensors(context: Context, name: str, *values: ir.Expr) -> ir.Expr:
         return binary(converter, ast.Add(), product, values[2])
     if any(value.type is not TENSOR for value in values):
         return _beside_number(context, name, *values)
-    if name in _WITH_RULES:
-        return _by_rule(name, calls.call_method(context, name, *values))
     if name in table.FUNCTIONS:
-        return calls.call_method(context, name, *values)
+        plain = calls.call_method(context, name, *values)
+        return _by_rule(name, plain) if name in _WITH_RULES else plain
     if name == scalar.GRAD_AS.name:
         context.uses.detached |= ir.origins(*values)
-    return _by_rule(name, ir.call(name, TENSOR, *values))
+    return ir.call(_IN_RUNTIME.replace("NAME", name), TENSOR, *values)
 
 
 def _beside_number(context: Context, name: str, *values: ir.Expr) -> ir.Expr:
@@ -156,7 +156,7 @@ def _beside_number(context: Context, name: str, *values: ir.Expr) -> ir.Expr:
 
 def _by_rule(name: str, plain: ir.Call) -> ir.Expr:
     """The same value, with the derivative of a built-in."""
-    return replace(plain, spelling=f"of::maths::{name}({{*}})")
+    return replace(plain, spelling=_IN_RUNTIME.replace("NAME", name))
 
 
 def _on_numbers(context: Context, builtin: scalar.Builtin, *values: ir.Expr) -> ir.Expr:

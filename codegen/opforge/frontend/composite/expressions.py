@@ -73,7 +73,7 @@ class Expressions(ABC):
         return [self.current(*each) for each in found]
 
     def expression(self, node: ast.expr, folds: bool = False) -> ir.Expr:
-        """An operand of what `folds` literals may be one of more than 64 bits."""
+        """Where an operator `folds` literals, one may have more than 64 bits."""
         value = self.evaluate(node)
         if isinstance(value, Global) and value.name in dtypes.BY_NAME:
             return dtype(dtypes.BY_NAME[value.name])

@@ -160,14 +160,15 @@ def release(
     """
     for identity in (each for each in given_up if each.serial > since):
         recent = list(takewhile(bool, map(_taker, reversed(block))))
-        takers = [names[name] for name in _holders(names)[identity]]
-        renewed = new(identity.depth)
-        for taker in takers if all(each in recent for each in takers) else ():
-            assert isinstance(taker, ir.Var)
-            taker.shares = taker.shares - {identity} | renewed
+        takers = [var for var in recent if var and identity in var.shares]
+        if all(names[name] in takers for name in _holders(names)[identity]):
+            renewed = new(identity.depth)
+            for taker in (var for var in takers if var in names.values()):
+                taker.shares = taker.shares - {identity} | renewed
 
 
 def _taker(statement: ir.Statement) -> ir.Expr | None:
+    """The variable that a statement gives a value to, or appends one to."""
     match statement:
         case ir.Let(taker) | ir.Call(ir.APPEND, (taker, *_)):
             return taker

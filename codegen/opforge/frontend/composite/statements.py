@@ -89,8 +89,8 @@ class Statements(Assignments, ABC):
                     word: ir.let(self.block, word, self.expression(default))
                     for word, default in syntax.defaults(node).items()
                 }
-                defined = self.code, self.scope, defaults, len(self.changes)
-                self.scope.names[name] = Function(node, *defined)
+                scope, seen = self.scope, len(self.changes)
+                scope.names[name] = Function(node, self.code, scope, defaults, seen)
             case ast.Expr(ast.Call() as call):
                 self._call_statement(call)
             case ast.Pass() | ast.Expr(ast.Constant(str())):
@@ -164,7 +164,7 @@ class Statements(Assignments, ABC):
             for name in dict.fromkeys(name for end in ends for name in end.names)
             if any(end.names.get(name) is not old.get(name) for old, end in reached)
         }
-        if len(ends) == 1:
+        if len(ends) == 1:  # What the test has shown still holds.
             self.scope.names |= test.holds if then.continues else test.fails
         self._join(ends, merged, None)
         self.block.append(ir.If(test.value, then.block, otherwise.block))
