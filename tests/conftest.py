@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 import torch
@@ -7,7 +9,11 @@ from support.projects import load_library
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None)
 hypothesis.settings.load_profile("seeded")
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+# The tests call every op, and compiling those side by side is quicker than one by one.
+os.environ["OPFORGE_ON_DEMAND"] = "0"
+
+needs_gpu = pytest.mark.gpu
+LEFT_OUT = pytest.StashKey[int]()
 
 
 # These send small tensors down the paths of huge ones. Each launch reads them.
@@ -96,7 +102,31 @@ def singular():
     return load_library("singular")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is left out without one")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name in ("runtime", "library"):
             item.add_marker(pytest.mark.compiled)
+    yield  # To -k and -m.
+    if not torch.cuda.is_available():
+        left_out = [item for item in items if item.get_closest_marker("gpu")]
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+        config.hook.pytest_deselected(items=left_out)
+        config.stash[LEFT_OUT] = len(left_out)
+        # Under xdist, only the workers collect.
+        getattr(config, "workeroutput", {})["left_out"] = len(left_out)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    if count := getattr(node, "workeroutput", {}).get("left_out"):
+        node.config.stash[LEFT_OUT] = count
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if count := config.stash.get(LEFT_OUT, 0):
+        terminalreporter.write_line(f"{count:,} tests need a GPU, and were not run.")

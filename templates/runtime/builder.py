@@ -1,20 +1,20 @@
-"""Compiles the package with ninja, for `opforge build`, setup.py and import alike."""
+"""Keeps a folder of binaries up to date, for `opforge build`, setup.py and import."""
 
 from __future__ import annotations
 
 import fcntl
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from . import probes, processes, toolchain
-from .manifest import Manifest
+from . import probes, toolchain
+from .manifest import Binary, Manifest, Unit
 from .package import Package
-from .stamp import Stamp, checksum, is_whole_elf
-from .toolchain import BuildError, MissingTool
+from .stamp import Stamp, checksum
+from .toolchain import MissingTool
+from .workshop import Workshop, say
 
 _STAMP = "stamp.json"
 
@@ -25,6 +25,8 @@ class Binaries:
 
     package: Package
     folder: Path
+    is_on_demand: bool = False
+    """Whether a build makes only the glue, and leaves the rest to `function`."""
 
     @property
     def glue(self) -> Path:
@@ -49,8 +51,10 @@ class Binaries:
     def can_load(self, capability: str) -> bool:
         """Whether they are whole and the sources' own, whatever compiled them."""
         stamp = self.stamp
-        return stamp.sources == self.package.fingerprint and all(
-            map(stamp.vouches_for, (self.glue, self.kernels(capability)))
+        return (
+            stamp.sources == self.package.fingerprint
+            and stamp.vouches_for(self.glue)
+            and (self.is_on_demand or stamp.vouches_for(self.kernels(capability)))
         )
 
     def serve(self, capability: str) -> bool:
@@ -105,30 +109,74 @@ class Binaries:
         """
         if needs_cuda and not toolchain.can_build_cuda():
             raise MissingTool(toolchain.why_no_cuda())
-        toolchain.ninja()
-        self.work.mkdir(exist_ok=True)
-        probes.check_host(self.work)
-        old, binaries = self.stamp, [*map(self.kernels, capabilities)]
+        workshop = self._workshop(lock)
+        old, manifest = self.stamp, Manifest(self.package, self.is_on_demand)
         new = Stamp(self.package.fingerprint, toolchain.host_identity())
         if is_same := (old.sources, old.host) == (new.sources, new.host):
             new = replace(new, checksums=old.checksums)
         keeps_glue = keeps_glue and is_same and self._suit_the_toolchain()
         if keeps_glue and old.vouches_for(self.glue):
-            new = old
+            new, binaries = old, []
         else:
             new = self._with_cuda(new, needs_cuda)
-            binaries.append(self.glue)
-        cuda = new.cuda and self.glue in binaries
-        self._compile(Manifest(self.package, capabilities, cuda), binaries, lock)
+            binaries = [manifest.glue(new.cuda)]
+        for_later: list[Unit] = []
+        for capability in capabilities:
+            if self.is_on_demand:
+                for_later += manifest.prerequisites(capability)
+            else:
+                name = self.kernels(capability).name
+                sources = self.package.named("cpu/", ".cpp")
+                binaries.append(manifest.cpu_kernels(capability, name, sources))
+        workshop.make(manifest.sources, binaries, for_later)
+        self._publish(workshop, binaries, new)
 
+    def function(self, folder: str, name: str, capability: str) -> Path:
+        """The binary with one function of a folder of csrc/, compiled if need be."""
+        kind = capability.lower() if folder == "cpu" else folder
+        path = self.folder / f"{kind}.{name}.so"
+        if self.stamp.vouches_for(path):
+            return path
+        if folder == "cuda" and not toolchain.can_build_cuda():
+            raise MissingTool(toolchain.why_no_cuda())
+        with self.locked() as lock:
+            # The cache may have been emptied since the import.
+            if not self.can_load(capability):
+                self.build([], lock)
+            if not self.stamp.vouches_for(path):
+                workshop = self._workshop(lock)
+                if folder == "cuda" and (fault := probes.cuda_fault(self.work)):
+                    raise MissingTool(fault)
+                manifest = Manifest(self.package, is_on_demand=True)
+                binary = manifest.function(path.name, folder, name, capability)
+                workshop.make(manifest.sources, [binary])
+                self._publish(workshop, [binary], self.stamp)
+        return path
+
+    def _workshop(self, lock: int) -> Workshop:
+        """Raises unless ninja and a fit C++ compiler are there."""
+        toolchain.ninja()
+        self.work.mkdir(exist_ok=True)
+        probes.check_host(self.work)
+        return Workshop(self.package.name, self.work, lock)
+
+    def _publish(
+        self, workshop: Workshop, binaries: Sequence[Binary], stamp: Stamp
+    ) -> None:
+        """Adds the binaries to those that `stamp` lists, and removes any others."""
         # The stamp never lies: it goes before its binaries do, and comes after them.
-        if replace(new, checksums=old.checksums) != old:
+        if replace(self.stamp, checksums=stamp.checksums) != stamp:
             (self.folder / _STAMP).unlink(missing_ok=True)
-        checksums = dict(new.checksums)
-        for binary in binaries:
-            self._publish(binary, (self.work / binary.name).read_bytes())
-            checksums[binary.name] = checksum(binary)
-        self._publish(self.folder / _STAMP, replace(new, checksums=checksums).encoded())
+        checksums = dict(stamp.checksums)
+        for name in (binary.name for binary in binaries):
+            workshop.publish(self.folder / name, (self.work / name).read_bytes())
+            checksums[name] = checksum(self.folder / name)
+        # Without Python, the glue reads no stamp, and would load stale kernels.
+        for path in self.folder.glob("*.so"):
+            if path.name not in checksums:
+                path.unlink()
+        stamp = replace(stamp, checksums=checksums)
+        workshop.publish(self.folder / _STAMP, stamp.encoded())
 
     def _with_cuda(self, stamp: Stamp, is_needed: bool) -> Stamp:
         if not toolchain.can_build_cuda():
@@ -136,66 +184,7 @@ class Binaries:
         if fault := probes.cuda_fault(self.work):
             if is_needed:
                 raise MissingTool(fault)
-            _say(f"{self.package.name}: building without CUDA kernels, as {fault}\n")
+            say(f"{self.package.name}: building without CUDA kernels, as {fault}\n")
             return replace(stamp, device=toolchain.fault_identity(), fault=fault)
         device, architectures = toolchain.device_identity(), toolchain.architectures()
         return replace(stamp, device=device, architectures=architectures, cuda=True)
-
-    def _compile(self, manifest: Manifest, binaries: list[Path], lock: int) -> None:
-        # ninja goes by times, which a checkout or a copy can set to anything. So it
-        # compiles copies, whose times change exactly when their contents do.
-        for name, content in (self.package.sources | manifest.units()).items():
-            self._publish(self.work / "src" / name, content)
-        self._publish(self.work / "build.ninja", os.fsencode(manifest.text()))
-        name = self.package.name
-        jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        command = [toolchain.ninja(), "-j", jobs, *(path.name for path in binaries)]
-        prefix = f"{name}: compiled "
-        env = toolchain.environment() | {"NINJA_STATUS": f"{prefix}[%f/%t] "}
-
-        def is_progress(line: str) -> bool:
-            return line.startswith(prefix) and _say(line)
-
-        _say(f"{name}: compiling in {self.folder}\n")
-        with self._checking_outputs():
-            status, output = processes.run(command, self.work, env, is_progress, lock)
-        if status:
-            raise BuildError(f"compiling {name} failed:\n{output}")
-
-    @contextmanager
-    def _checking_outputs(self) -> Iterator[None]:
-        """Removes what has been damaged since ninja made it, which it would trust."""
-
-        def outputs() -> dict[str, Path]:
-            return {
-                str(path.relative_to(self.work)): path
-                for path in self.work.rglob("*")
-                if path.suffix in (".o", ".gch", ".so")
-            }
-
-        known = Stamp.read(self.work / _STAMP).checksums
-        for name, path in outputs().items():
-            # A build that was killed has left no record of what it had finished.
-            is_whole = (
-                checksum(path) == known[name] if name in known else is_whole_elf(path)
-            )
-            if not is_whole:
-                path.unlink()
-        try:
-            yield
-        finally:
-            made = {name: checksum(path) for name, path in outputs().items()}
-            self._publish(self.work / _STAMP, Stamp(checksums=made).encoded())
-
-    def _publish(self, path: Path, content: bytes) -> None:
-        """Leaves an identical file alone, and replaces any other: it may be mapped."""
-        if not path.is_file() or path.read_bytes() != content:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = self.work / "publishing"
-            draft.write_bytes(content)
-            draft.replace(path)
-
-
-def _say(text: str) -> bool:
-    print(text, end="", file=sys.stderr, flush=True)
-    return True

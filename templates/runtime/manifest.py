@@ -1,108 +1,242 @@
-"""Writes the rules that ninja builds a package by.
+"""What a package's binaries are made of, and the rules that ninja builds them by.
 
-The result is a glue library, and one library of CPU kernels for each instruction set.
-The latter share a soname, so the glue binds to whichever has been loaded before it.
-Being apart, they cannot lend each other an inline function with wider instructions.
+A whole build is a glue library, and one library of CPU kernels for each instruction
+set, of which the glue loads one. Being apart, they cannot lend each other an inline
+function with wider instructions. In a build on demand, each kernel, composite body and
+formula is a library of its own.
+
+Each links its own copy of the runtime, so libraries from any versions of opforge can
+share a process. Only the objects are shared, through the cache.
 """
 
 from __future__ import annotations
 
+import hashlib
+import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import PurePosixPath
 
 from . import toolchain
 from .package import Package
 
 _COMPILE = "$flags -MD -MF $out.d -c $in -o $out"
 _LINK = "$in $flags -o $out"
+_INCLUDE = re.compile(rb'#\s*include\s*"([^"]+)"')
+
+# The generated files that need torch's tensor headers.
+_TENSOR_SOURCES = ("torch/formulas.cpp", "torch/tensor_code.cpp")
+
+# What the glue exports is left to the linker, so one object serves both kinds of build.
+_GLUE_FLAGS = (
+    *("-fvisibility=default", "-fvisibility-inlines-hidden"),
+    "-fno-semantic-interposition",
+)
+_EXPORTS = {
+    "glue.map": "opforge_*;",
+    # What is compiled on demand calls the runtime, the namespace `of`, in the glue.
+    "open-glue.map": "opforge_*; _ZN2of*; _ZNK2of*;",
+    "function.map": 'extern "C++" { *_cuda::*; *_formulas::*; };',
+}
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One run of a compiler."""
+
+    rule: str
+    source: str
+    flags: tuple[str, ...]
+    output: str
+    key: str
+    """A digest of all that it is compiled from, if it is shared through the cache."""
+    header: Unit | None
+    """The precompiled header that it starts with."""
+
+
+@dataclass(frozen=True)
+class Binary:
+    name: str
+    rule: str
+    units: Sequence[Unit]
+    flags: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Manifest:
     package: Package
-    capabilities: Sequence[str]
-    cuda: bool
+    is_on_demand: bool
 
-    def units(self) -> dict[str, bytes]:
-        """Two sources of the build's own, which save parsing torch's headers again.
+    @cached_property
+    def sources(self) -> dict[str, bytes]:
+        """The package's, and the build's own.
 
-        One joins the files of the torch runtime. The other is precompiled, and saves
-        each op's CPU kernels two seconds.
+        Those save parsing torch's headers again: one joins the files of the torch
+        runtime, and two are precompiled.
         """
         includes = {
             "runtime.cpp": self.package.named("runtime/torch/", ".cpp"),
             "kernels.h": ["runtime/cpu/pointwise.h", "runtime/cpu/stage.h"],
+            "tensors.h": ["runtime/torch/tensors/python.h"],
         }
-        return {
-            name: "".join(f'#include "{file}"\n' for file in files).encode()
+        own = {
+            name: "".join(f'#include "{file}"\n' for file in files)
             for name, files in includes.items()
         }
+        for name, symbols in _EXPORTS.items():
+            own[name] = f"{{ global: {symbols} local: *; }};\n"
+        return self.package.sources | {name: own[name].encode() for name in own}
 
-    def text(self) -> str:
-        return "\n".join([*self._rules(), *self._edges(), ""])
-
-    def _rules(self) -> Iterator[str]:
-        host = toolchain.host_identity()
-        yield from _rule("cxx", toolchain.host_compiler(), _COMPILE, host)
-        yield from _rule("link", toolchain.linker(cuda=False), _LINK, host)
-        yield from _rule("link_glue", toolchain.linker(self.cuda), _LINK, host)
-        if self.cuda:
-            nvcc = [*toolchain.device_compiler(), "-Isrc"]
-            yield from _rule("nvcc", nvcc, _COMPILE, toolchain.device_identity())
-
-    def _edges(self) -> Iterator[str]:
-        named, libraries = self.package.named, toolchain.torch_libraries()
-        core = named("runtime/core/", ".cpp")
-
+    def glue(self, cuda: bool) -> Binary:
+        named, name = self.package.named, self.package.glue_name
         # The slowest file comes first, so that no core waits for it at the end.
-        glue = dict.fromkeys(["runtime.cpp", *named("torch/", ".cpp"), *core], "cxx")
-        if self.cuda:
-            kernels = [*named("cuda/", ".cu"), *named("runtime/", ".cu")]
-            glue |= dict.fromkeys(kernels, "nvcc")
-            glue |= dict.fromkeys(named("runtime/cuda/", ".cpp"), "cxx")
-        for source, rule in glue.items():
-            yield from _edge(rule, f"glue/{source}.o", f"src/{source}", [], source)
-        foreign = dict(self._handwritten())
-        for source, flags in foreign.items():
-            rule = "nvcc" if source.endswith(".cu") else "cxx"
-            yield from _edge(rule, f"glue/{source}.o", f"src/{source}", flags, source)
-
-        soname = f"-Wl,-soname,lib{self.package.name}_kernels.so"
-        for capability in self.capabilities:
-            folder, flags = capability.lower(), toolchain.capability_flags(capability)
-            header = f"{folder}/kernels.h"
-            yield from _edge("cxx", f"{header}.gch", "src/kernels.h", flags, "headers")
-            sources = [*named("cpu/", ".cpp"), *named("runtime/cpu/", ".cpp"), *core]
-            # A compiler that rejects the precompiled header finds the plain one next.
-            flags = [*flags, f"-iquote{folder}", "-include", "kernels.h"]
-            for source in sources:
-                inputs = f"src/{source} | {header}.gch"
-                yield from _edge("cxx", f"{folder}/{source}.o", inputs, flags, source)
-            name = self.package.kernels_name(capability)
-            objects = " ".join(f"{folder}/{source}.o" for source in sources)
-            yield from _edge("link", name, objects, [soname, *libraries], name)
-
-        objects = " ".join(f"glue/{source}.o" for source in [*glue, *foreign])
-        first, name = self.capabilities[0], self.package.glue_name
-        flags = [needed := self.package.kernels_name(first), *libraries]
-        if any(source.startswith("handwritten/cuda/") for source in foreign):
-            flags += toolchain.torch_cuda_libraries()
-        yield from _edge("link_glue", name, f"{objects} || {needed}", flags, name)
-
-    def _handwritten(self) -> Iterator[tuple[str, list[str]]]:
-        """Each source, with the flags that torch's own extensions can count on."""
-        for device in ["cpu", "cuda"] if self.cuda else ["cpu"]:
+        sources = ["runtime.cpp", *named("runtime/core/", ".cpp")]
+        sources += named("torch/shapes", ".cpp")
+        if cuda:
+            sources += [*named("runtime/", ".cu"), *named("runtime/cuda/", ".cpp")]
+        if not self.is_on_demand:
+            sources += [each for each in _TENSOR_SOURCES if each in self.sources]
+            sources += named("cuda/", ".cu") if cuda else []
+        units = [*map(self._glue_unit, sources)]
+        libraries = toolchain.torch_libraries()
+        for device in ["cpu", "cuda"] if cuda else ["cpu"]:
             for suffix in (".cpp", ".cu"):
-                for source in self.package.named(f"handwritten/{device}/", suffix):
-                    yield source, toolchain.extension_flags(device, suffix)
+                for source in named(f"handwritten/{device}/", suffix):
+                    flags = toolchain.extension_flags(device, suffix)
+                    units.append(self._unit("glue", source, flags))
+        if any(unit.source.startswith("handwritten/cuda/") for unit in units):
+            libraries += toolchain.torch_cuda_libraries()
+        # It only fills tables. Being last, it registers the ops once all else has been
+        # initialised, and the linker takes no inline function from it that others have.
+        units.append(self._glue_unit("torch/library.cpp", "-O0"))
+        script = "open-glue.map" if self.is_on_demand else "glue.map"
+        linking = _for_linker(f"-soname={name}", "-Bsymbolic", _exports(script))
+        rule = "link_cuda" if cuda else "link"
+        return Binary(name, rule, units, [*linking, *libraries, "-ldl"])
+
+    def cpu_kernels(self, capability: str, name: str, sources: list[str]) -> Binary:
+        folder, flags = capability.lower(), toolchain.capability_flags(capability)
+        header, named = self._unit(folder, "kernels.h", flags), self.package.named
+        runtime = [*named("runtime/cpu/", ".cpp"), *named("runtime/core/", ".cpp")]
+        units = [self._unit(folder, each, flags, header) for each in sources + runtime]
+        return Binary(name, "link", units, toolchain.torch_libraries())
+
+    def function(
+        self, name: str, folder: str, function: str, capability: str
+    ) -> Binary:
+        """One generated function from a folder of csrc/, for a build on demand."""
+        # A kernel with many variants goes on in other files, as `<function>_part2`.
+        head = re.compile(rb"(?:void|Results)\s+%s(?:_part\d+)?\(" % function.encode())
+        among = (
+            _TENSOR_SOURCES
+            if folder == "torch"
+            else self.package.named(f"{folder}/", "")
+        )
+        sources = [each for each in among if head.search(self.sources.get(each, b""))]
+        if folder == "cpu":
+            return self.cpu_kernels(capability, name, sources)
+        flags = [f"../{self.package.glue_name}", *_for_linker(_exports("function.map"))]
+        if folder == "cuda":
+            # It has its own copy of CUDA's runtime, which must be unloaded as late.
+            sources += self.package.named("runtime/cuda/teardown", ".cpp")
+            return Binary(name, "link_cuda", [*map(self._glue_unit, sources)], flags)
+        only = "-DOF_ONLY", f"-DOF_ONLY_{function}"
+        units = [self._glue_unit(source, *only) for source in sources]
+        return Binary(name, "link", units, [*flags, *toolchain.torch_libraries()])
+
+    def prerequisites(self, capability: str) -> list[Unit]:
+        """What many functions need, and an idle core can compile beside the glue."""
+        units = [*self.cpu_kernels(capability, "", []).units]
+        if any(source in self.sources for source in _TENSOR_SOURCES):
+            units.append(self._tensor_header())
+        return units
+
+    def _tensor_header(self) -> Unit:
+        return self._unit("glue", "tensors.h", _GLUE_FLAGS)
+
+    def _glue_unit(self, source: str, *flags: str) -> Unit:
+        if source.endswith(".cu"):
+            return self._unit("glue", source, flags)
+        header = self._tensor_header() if source in _TENSOR_SOURCES else None
+        return self._unit("glue", source, [*_GLUE_FLAGS, *flags], header)
+
+    def _unit(
+        self, folder: str, source: str, flags: Sequence[str], header: Unit | None = None
+    ) -> Unit:
+        rule = "nvcc" if source.endswith(".cu") else "cxx"
+        if header:
+            # A compiler that rejects the precompiled header finds the plain one next.
+            flags = [*flags, f"-iquoteshared/{header.key}", "-include", header.source]
+        # An edit gives a build on demand a new folder, where its old objects help too.
+        is_generated = source.startswith(("cpu/", "cuda/", "torch/"))
+        is_shared = self.is_on_demand if is_generated else "handwritten/" not in source
+        key = self._key(rule, source, flags) if is_shared else ""
+        file = f"{source}.gch" if source.endswith(".h") else f"{source}.o"
+        output = (
+            f"shared/{key}/{PurePosixPath(file).name}" if key else f"{folder}/{file}"
+        )
+        return Unit(rule, source, tuple(flags), output, key, header)
+
+    def _key(self, rule: str, source: str, flags: Sequence[str]) -> str:
+        command, identity = _compiler(rule)
+        recipe = [toolchain.torch_identity(), identity, *toolchain.portable(command)]
+        digest = hashlib.sha256(ascii([*recipe, *flags]).encode())
+        # torch's own headers include the .hpp.
+        reached = [source, *self.package.named("runtime/", ".hpp")]
+        for name in reached:
+            digest.update(b"%s\0%s\0" % (name.encode(), self.sources[name]))
+            for included in map(bytes.decode, _INCLUDE.findall(self.sources[name])):
+                for path in (included, str(PurePosixPath(name).parent / included)):
+                    if path in self.sources and path not in reached:
+                        reached.append(path)
+        return digest.hexdigest()[:32]
+
+
+def ninja_file(
+    binaries: Sequence[Binary], to_compile: Collection[Unit]
+) -> Iterator[str]:
+    """Its lines. The outputs of any other units must be there already."""
+    for rule in sorted({unit.rule for unit in to_compile}):
+        yield from _rule(rule, *_compiler(rule), _COMPILE)
+    for rule in sorted({binary.rule for binary in binaries}):
+        linker = toolchain.linker(cuda=rule == "link_cuda")
+        yield from _rule(rule, linker, toolchain.host_identity(), _LINK)
+    for unit in to_compile:
+        # The flags change with the header, so its time does not matter.
+        header = unit.header
+        after = f" || {header.output}" if header and header in to_compile else ""
+        inputs = f"src/{unit.source}{after}"
+        yield from _edge(unit.rule, unit.output, inputs, unit.flags, unit.source)
+    for binary in binaries:
+        inputs = " ".join(unit.output for unit in binary.units)
+        # ninja starts on the longest chain, and the first binary has the slowest units.
+        inputs += f" || {binaries[0].name}" if binary is not binaries[0] else ""
+        yield from _edge(binary.rule, binary.name, inputs, binary.flags, binary.name)
+
+
+def _compiler(rule: str) -> tuple[list[str], str]:
+    """The command, and its identity."""
+    if rule == "nvcc":
+        return [*toolchain.device_compiler(), "-Isrc"], toolchain.device_identity()
+    return toolchain.host_compiler(), toolchain.host_identity()
+
+
+def _exports(script: str) -> str:
+    return f"--version-script=src/{script}"
+
+
+def _for_linker(*flags: str) -> list[str]:
+    """In the spelling that nvcc and g++ share."""
+    return [word for flag in flags for word in ("-Xlinker", flag)]
 
 
 def _quoted(words: Sequence[str]) -> str:
     return shlex.join(words).replace("$", "$$")
 
 
-def _rule(name: str, command: Sequence[str], tail: str, identity: str) -> Iterator[str]:
+def _rule(name: str, command: Sequence[str], identity: str, tail: str) -> Iterator[str]:
     """ninja reruns a command that has changed, so a comment names its compiler."""
     yield f"rule {name}"
     yield f"  command = {_quoted(command)} {tail} # {identity}"

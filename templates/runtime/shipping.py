@@ -1,12 +1,13 @@
 """What a setup.py needs to package this library. It runs without torch or opforge.
 
 A build that can import torch (`pip wheel --no-build-isolation .`) puts binaries for
-every instruction set into the wheel. An isolated one ships sources, which the first
-import compiles.
+every instruction set into the wheel. An isolated one ships sources, which are compiled
+as they are needed.
 """
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -38,6 +39,22 @@ class _BuildWithBinaries(build_py):
 
 
 class _Wheel(bdist_wheel):
+    has_binaries = False
+
+    def run(self) -> None:
+        """An editable install does not come here, and takes any torch."""
+        self.has_binaries = _HAS_TORCH
+        super().run()
+
+    def write_wheelfile(self, wheelfile_base: str, *rest: Any, **options: Any) -> None:
+        """Adds that the binaries require the very torch that they were built for."""
+        super().write_wheelfile(wheelfile_base, *rest, **options)
+        if self.has_binaries:
+            metadata = Path(wheelfile_base, "METADATA")
+            headers, _, description = metadata.read_text("utf-8").partition("\n\n")
+            pin = f"Requires-Dist: torch=={importlib.metadata.version('torch')}"
+            metadata.write_text(f"{headers.rstrip()}\n{pin}\n\n{description}", "utf-8")
+
     def get_tag(self) -> tuple[str, str, str]:
         """The binaries are loaded with ctypes, so they suit any version of Python."""
         return "py3", "none", super().get_tag()[2]

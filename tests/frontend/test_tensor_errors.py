@@ -7,10 +7,9 @@ import pytest
 
 from opforge import project
 from opforge.compiled import CompositeOp
-from opforge.emit import package
 from opforge.frontend.composite import table
 from support import tensor_cases
-from support.diagnostics import diagnostics, one_op
+from support.diagnostics import diagnostics
 from support.projects import FIXTURES, ROOT, write_project
 
 FUNC = "f(Tensor x, Tensor y, int n=1, Tensor? w=None) -> Tensor"
@@ -145,13 +144,6 @@ def test_every_record_of_the_table_is_in_the_compiled_tests(tmp_path):
     used = {function for program in programs for function in program.uses.functions}
     records = [record for overloads in table.FUNCTIONS.values() for record in overloads]
     assert [(r.name, r.signature) for r in records if r not in used] == []
-
-
-def test_a_pointwise_library_compiles_none_of_the_tensor_runtime(tmp_path):
-    ops = one_op("return x")
-    for kind, expected in (("pointwise", False), ("composite", True)):
-        checked = project.check(write_project(tmp_path, ops.replace("pointwise", kind)))
-        assert any("/tensors/" in path for path in package.render(*checked)) == expected
 
 
 def test_the_manual_lists_the_table():

@@ -8,11 +8,12 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from opforge.templates.runtime import finder, probes, toolchain
+from opforge.templates.runtime import finder, probes, store, toolchain
 from opforge.templates.runtime.package import Package
 from opforge.templates.runtime.toolchain import BuildError
 
@@ -21,6 +22,8 @@ from support.projects import run_python, write_project
 SOURCES = {
     "_runtime/cpu/pointwise.h": "#ifndef VALUE\n#define VALUE 1\n#endif",
     "_runtime/cpu/stage.h": "",
+    "_runtime/torch/glue.cpp": '#include "runtime/torch/glue.h"',
+    "_runtime/torch/glue.h": 'extern "C" int opforge_version() { return 1; }',
     "csrc/cpu/op.cpp": 'extern "C" [[gnu::visibility("default")]] int value() '
     "{ return VALUE; }",
     "csrc/cuda/op.cu": "__global__ void op() {}",
@@ -35,7 +38,7 @@ class Machine:
     """A package, with a cache and stand-in programs of its own."""
 
     def __init__(self, folder, monkeypatch):
-        self.folder, self.monkeypatch = folder, monkeypatch
+        self.folder, self.monkeypatch, self.name = folder, monkeypatch, "toy"
         for name, text in SOURCES.items():
             self.write(name, text)
         self.set(
@@ -47,11 +50,20 @@ class Machine:
 
     @property
     def package(self):
-        return Package(self.folder / "toy")
+        return Package(self.folder / self.name)
+
+    @property
+    def objects(self):
+        return sorted(self.folder.glob("cache/objects/*"))
+
+    def turn_to(self, name):
+        """Another library, with the same sources."""
+        shutil.copytree(self.package.folder, self.folder / name)
+        self.name = name
 
     def write(self, name, text):
-        (self.folder / "toy" / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.folder / "toy" / name).write_text(text + "\n")
+        (self.package.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.package.folder / name).write_text(text + "\n")
 
     def set(self, **variables):
         for name, value in variables.items():
@@ -83,10 +95,16 @@ class Machine:
             patch.setattr(subprocess, "Popen", lambda *a, **k: pytest.fail(f"ran {a}"))
             return self.find()
 
-    def value(self):
-        """Of a copy, since a process loads each path only once."""
+    def load(self, binary):
+        """A copy, since a process loads each path only once."""
         copy = self.folder / f"loaded{len(os.listdir(self.folder))}.so"
-        return ctypes.CDLL(shutil.copy(self.find().kernels("DEFAULT"), copy)).value()
+        return ctypes.CDLL(shutil.copy(binary, copy))
+
+    def value(self):
+        return self.load(self.find().kernels("DEFAULT")).value()
+
+    def version(self):
+        return self.load(self.find().glue).opforge_version()
 
 
 @pytest.fixture
@@ -195,12 +213,106 @@ def test_damaged_files_are_made_again(machine, damage, where):
     assert machine.value() == 1 and built.glue.read_bytes() == whole
 
 
-@pytest.mark.parametrize("pattern", ["*.o", "*.gch"])
-def test_a_damaged_object_is_not_trusted_after_an_edit(machine, pattern):
-    for path in machine.find().work.rglob(pattern):
-        cut_short(path)
+@pytest.mark.parametrize("damage", [cut_short, zeroed])
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_damaged_object_is_not_trusted_after_an_edit(machine, damage, has_cache):
+    if not has_cache:
+        (machine.folder / "cache").touch()
+    work = machine.build().work
+    objects = [*work.rglob("*.o"), *work.rglob("*.gch"), *machine.objects]
+    assert len(objects) == 4
+    for path in objects:
+        damage(path)
+    machine.write("csrc/cpu/more.cpp", "int more() { return VALUE; }")
+    machine.write("csrc/torch/library.cpp", "")
+    assert machine.value() == machine.version() == 1
+
+
+def compiled(capfd):
+    return {line.split()[-1] for line in capfd.readouterr().err.splitlines()}
+
+
+def test_a_further_library_compiles_only_its_own_files(machine, capfd):
+    machine.find()
+    assert {"runtime.cpp", "kernels.h"} < compiled(capfd)
+    machine.turn_to("other")
+    machine.set(OPFORGE_COMPILER_LAUNCHER=machine.program("launcher", 'exec "$@"'))
+    machine.build()
+    sources = {name for name in compiled(capfd) if name.endswith((".cpp", ".h"))}
+    assert sources == {"cpu/op.cpp", "torch/library.cpp"}
+    shutil.rmtree(machine.folder / "cache")
+    assert machine.find_warm() and machine.value() == machine.version() == 1
+
+
+def test_libraries_of_two_versions_each_get_their_own_runtime(machine):
+    old = ctypes.CDLL(machine.find().glue, ctypes.RTLD_GLOBAL)
+    machine.turn_to("newer")
+    header = SOURCES["_runtime/torch/glue.h"].replace("1", "2")
+    machine.write("_runtime/torch/glue.h", header)
+    machine.write("_runtime/cpu/pointwise.h", "#define VALUE 3")
+    assert (old.opforge_version(), machine.version(), machine.value()) == (1, 2, 3)
+
+
+def test_another_torch_gets_its_own_runtime(machine, monkeypatch, capfd):
+    machine.find()
+    machine.turn_to("other")
+    capfd.readouterr()
+    monkeypatch.setattr(torch.version, "git_version", "another")
+    machine.find()
+    assert "runtime.cpp" in compiled(capfd)
+
+
+def test_without_a_cache_a_build_keeps_the_runtime_itself(machine, capfd):
+    (machine.folder / "cache").touch()
+    machine.build()
+    capfd.readouterr()
     machine.write("csrc/cpu/more.cpp", "int more() { return VALUE; }")
     assert machine.value() == 1
+    assert not {"runtime.cpp", "kernels.h", "cpu/op.cpp"} & compiled(capfd)
+
+
+def test_libraries_that_fill_the_cache_at_once_all_work(machine):
+    packages = []
+    for name in "abcd":
+        machine.turn_to(name)
+        packages.append(machine.package)
+    with ThreadPoolExecutor() as pool:
+        built = list(pool.map(lambda each: finder.find(each, "DEFAULT"), packages))
+    assert [ctypes.CDLL(each.glue).opforge_version() for each in built] == [1] * 4
+    machine.turn_to("later")
+    assert machine.value() == machine.version() == 1
+
+
+def test_a_full_cache_loses_what_is_ours_and_has_long_been_unused(machine, monkeypatch):
+    machine.set(CXXFLAGS="-DVALUE=2")
+    unused, stale = machine.find(), set(machine.objects)
+    machine.set(CXXFLAGS="")
+    machine.find()
+    reused = set(machine.objects) - stale
+    cache = machine.folder / "cache"
+    strangers = [cache / "objects/notes-1", cache / "mine/torch-2"]
+    for path in strangers:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("Not opforge's.")
+    for path in [*cache.rglob("*")]:
+        os.utime(path, (0, 0))
+    store.trim()
+    assert unused.glue.exists()
+    for path in [*cache.rglob("*")]:
+        os.utime(path, (0, 0))
+    monkeypatch.setattr(store, "LIMIT", 0)
+    machine.turn_to("other")
+    assert machine.value() == 1
+    assert set(machine.objects) == {*reused, strangers[0]}
+    assert strangers[1].exists() and not unused.folder.parent.exists()
+
+
+@needs_avx2
+def test_an_edit_leaves_no_stale_kernels_for_the_glue_to_load(machine):
+    stale = machine.build(capability="AVX2").kernels("AVX2")
+    machine.write("csrc/cpu/more.cpp", "")
+    machine.build()
+    assert not stale.exists()
 
 
 def test_a_damaged_stamp_is_written_again(machine):

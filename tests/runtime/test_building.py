@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +12,7 @@ import pytest
 import torch
 
 from opforge.cli import main
-from support.projects import run_python, write_project
+from support.projects import private_cache, run_python, write_project
 
 pytestmark = [pytest.mark.compiled, pytest.mark.xdist_group("building")]
 
@@ -36,7 +35,7 @@ class Project:
     def __init__(self, folder):
         self.folder = write_project(folder / "a $project", OPS)
         self.env = {
-            "OPFORGE_CACHE": str(folder / "a cache"),
+            "OPFORGE_CACHE": private_cache(folder / "a cache"),
             "CUDA_HOME": str(folder / "none"),
         }
         assert main(["generate", str(self.folder)]) == 0
@@ -61,7 +60,6 @@ def interrupted(tmp_path_factory):
         text=True,
     ) as first:
         assert any("compiled [1/" in line for line in first.stderr)
-        time.sleep(0.5)
         os.killpg(first.pid, signal.SIGKILL)
     with ThreadPoolExecutor() as pool:
         return project, list(pool.map(lambda _: project.call(), range(2)))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from opforge.templates.runtime import store
 
 from opforge import compiling, project
 from support import builtin_cases, float_kernels, tensor_cases
@@ -68,6 +69,15 @@ def load_library(name):
         compile_package(package)
     sys.path.insert(0, str(package.parent))
     return importlib.import_module(package.name)
+
+
+def private_cache(folder):
+    """A value for OPFORGE_CACHE that has no library, but does have the runtime."""
+    objects = store.root() / "objects"
+    objects.mkdir(parents=True, exist_ok=True)
+    folder.mkdir()
+    (folder / "objects").symlink_to(objects)
+    return str(folder)
 
 
 def run_python(code, *, path=(), env=None, check=True, **options):

@@ -11,31 +11,26 @@ from opforge.ir.builtins import Target
 from opforge.spec.declarations import BodyKind
 
 _RUNTIME_SUFFIXES = (".py", ".h", ".hpp", ".cuh", ".cpp", ".cu")
-# A library builds faster without the parts of the runtime that it has no use for.
-_USERS: dict[str, set[BodyKind | str]] = {
-    "_runtime/torch/tensors/": {BodyKind.KERNEL, BodyKind.COMPOSITE},
-    "_runtime/torch/shaped/": {BodyKind.KERNEL},
-    "_runtime/cuda/alarm.cu": {BodyKind.KERNEL},
-    "_runtime/cuda/inverse.cu": {BodyKind.KERNEL},
-    "_runtime/cuda/runs.cu": {"sort_runs"},
-    "_runtime/torch/override.cpp": {"replaces"},
-    "_runtime/torch/handwritten.cpp": {"handwritten"},
+# A first build is faster without the CUDA routines that it has no use for. The torch
+# runtime always goes whole, so that one compilation of it serves every library.
+_USERS: dict[str, BodyKind | str] = {
+    "_runtime/cuda/alarm.cu": BodyKind.KERNEL,
+    "_runtime/cuda/inverse.cu": BodyKind.KERNEL,
+    "_runtime/cuda/runs.cu": "sort_runs",
 }
 
 
 def needed_by(needs: set[BodyKind | str]) -> dict[str, str]:
     """Each file's text, by its path within the package."""
-    unused = tuple(part for part, users in _USERS.items() if not users & needs)
+    unused = {path for path, user in _USERS.items() if user not in needs}
     files = _runtime(TEMPLATES / "runtime", "runtime")
-    return {path: text for path, text in files if not path.startswith(unused)}
+    return {path: text for path, text in files if path not in unused}
 
 
 def needs(ops: Sequence[CheckedOp]) -> Iterator[BodyKind | str]:
-    """The kinds of body, the keys in use, and the routines that CUDA plans call."""
+    """The kinds of body, and the routines that CUDA plans call."""
     for checked in ops:
         yield checked.op.kind
-        yield from ["replaces"] if checked.op.replaces else ()
-        yield from ["handwritten"] if checked.op.handwritten else ()
         for plan in checked.plans.values() if isinstance(checked, ShapedOp) else ():
             yield from plan.launches[Target.CUDA].routines
 

@@ -3,6 +3,7 @@
 
 Those beside the sources come from `opforge build` or a wheel. The cache has a folder
 for each place, compiler and set of flags, so that none replaces another's binaries.
+There, an import compiles only the glue, and each kernel waits for its first call.
 """
 
 from __future__ import annotations
@@ -11,12 +12,13 @@ import glob
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from . import toolchain
+from . import store, toolchain
 from .builder import Binaries
 from .package import Package
 from .toolchain import BuildError, MissingTool
+
+_ON_DEMAND = "-on-demand"
 
 
 def build(package: Package, capabilities: Sequence[str], is_wheel: bool) -> Binaries:
@@ -32,7 +34,7 @@ def find(package: Package, capability: str) -> Binaries:
     own = _beside_sources(package)
     if own.serve(capability):
         return own
-    cache, prefix, tag = _cache(), _prefix(package), toolchain.torch_tag()
+    cache, prefix, tag = store.root(), _prefix(package), toolchain.torch_tag()
     host = toolchain.host_identity()
     target = Binaries(package, cache / f"{prefix}{host}" / tag)
     if target.serve(capability):
@@ -40,12 +42,18 @@ def find(package: Package, capability: str) -> Binaries:
     # Where `opforge build` has left its objects, only what changed is compiled.
     if not own.is_finished and own.stamp.host in ("", host):
         target = own
+    elif os.environ.get("OPFORGE_ON_DEMAND") != "0":
+        target = _on_demand(package)
+        if target.serve(capability):
+            return target
 
     # Other compilers' binaries give the same results, and will do if we cannot build.
-    folders = sorted(cache.glob(f"{prefix}*/{glob.escape(tag)}"))
-    places = [own, *(Binaries(package, folder) for folder in folders)]
+    places = [own] + [
+        Binaries(package, folder, folder.parent.name.endswith(_ON_DEMAND))
+        for folder in sorted(cache.glob(f"{prefix}*/{glob.escape(tag)}"))
+    ]
     spares = [place for place in places if place.can_load(capability)]
-    spares.sort(key=lambda spare: not spare.stamp.cuda)
+    spares.sort(key=lambda spare: (spare.is_on_demand, not spare.stamp.cuda))
     needs_cuda = any(spare.stamp.cuda for spare in spares)
     try:
         with target.locked() as lock:
@@ -68,9 +76,13 @@ def _beside_sources(package: Package) -> Binaries:
     return Binaries(package, package.folder / "_build" / toolchain.torch_tag())
 
 
-def _cache() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("OPFORGE_CACHE") or Path(home, "opforge")).absolute()
+def _on_demand(package: Package) -> Binaries:
+    """A process may compile here long after its import, so an edit gets another."""
+    device = toolchain.can_build_cuda() and toolchain.device_identity()
+    version = toolchain.digest(package.fingerprint, device, toolchain.architectures())
+    name = f"{_prefix(package)}{toolchain.host_identity()}-{version}{_ON_DEMAND}"
+    folder = store.root() / name / toolchain.torch_tag()
+    return Binaries(package, folder, is_on_demand=True)
 
 
 def _prefix(package: Package) -> str:

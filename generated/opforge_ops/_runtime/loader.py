@@ -12,13 +12,19 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
 
 from . import finder, toolchain
-from .builder import Binaries
 from .names import overload_named
 from .package import Package
 
 _PACKAGE = Package(Path(__file__).resolve().parent.parent)
+
+# See torch/functions.cpp.
+_Reply = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
+_Compile = ctypes.CFUNCTYPE(
+    ctypes.c_bool, ctypes.c_char_p, ctypes.c_char_p, _Reply, ctypes.c_void_p
+)
 
 
 def _text_function(function: Any) -> Callable[..., bytes]:
@@ -53,16 +59,16 @@ class Library:
     """The loaded binaries, whose ops are registered."""
 
     def __init__(self) -> None:
-        capability = toolchain.capability()
-        self._open(finder.find(_PACKAGE, capability), capability)
-
-    def _open(self, binaries: Binaries, capability: str) -> None:
-        ctypes.CDLL(str(binaries.kernels(capability)))
+        self._capability = toolchain.capability()
+        binaries = self._binaries = finder.find(_PACKAGE, self._capability)
         glue = self._glue = ctypes.CDLL(str(binaries.glue))
-        if error := _text_function(glue.opforge_define_ops)():
+        if error := _text_function(glue.opforge_definition_error)():
             raise ImportError(
                 f"{_PACKAGE.name} cannot register its ops: {error.decode()}"
             )
+        if binaries.is_on_demand:
+            self._compile = _Compile(self._compile_function)
+            glue.opforge_set_compile(self._compile)
         glue.opforge_explain_no_cuda(os.fsencode(binaries.why_no_cuda()))
         for name in _text_function(glue.opforge_ops_with_unknowns)().decode().split():
             _register_fake(name)
@@ -71,6 +77,22 @@ class Library:
         self._notify = ctypes.CFUNCTYPE(ctypes.c_bool)(self._register_shardings)
         glue.opforge_set_notify(self._notify)
         self._take_fault = _text_function(glue.opforge_take_fault)
+
+    def _compile_function(
+        self, folder: bytes, name: bytes, reply: Callable[..., None], place: int
+    ) -> bool:
+        """Replies with a binary's path, or why there is none. Any thread may ask."""
+        # The call may come from a function that torch.compile is watching.
+        watcher = set_eval_frame(None)
+        try:
+            wanted = folder.decode(), name.decode(), self._capability
+            reply(place, os.fsencode(self._binaries.function(*wanted)))
+            return True
+        except BaseException as error:  # ctypes would swallow it, even Ctrl-C.
+            reply(place, (str(error) or repr(error)).encode(errors="replace"))
+            return False
+        finally:
+            set_eval_frame(watcher)
 
     def _register_shardings(self) -> bool:
         """Says whether it has. There is no need until DTensor may be in use."""

@@ -52,6 +52,19 @@ def torch_tag() -> str:
     return f"torch-{torch.__version__}-{platform.machine()}"
 
 
+def torch_identity() -> str:
+    """Tells builds of torch apart, wherever each is installed."""
+    size = (_TORCH / "lib/libtorch_cpu.so").stat().st_size
+    return digest(torch_tag(), torch.version.git_version, size)
+
+
+def portable(command: list[str]) -> list[str]:
+    """A command without what does not change its output: launcher and torch's place."""
+    wrapper = launcher()
+    words = command[len(wrapper) :] if command[: len(wrapper)] == wrapper else command
+    return [word.replace(str(_TORCH), "torch") for word in words]
+
+
 def find_nvcc() -> str | None:
     if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         return shutil.which("nvcc", path=Path(home, "bin"))
@@ -91,14 +104,14 @@ def architectures() -> str:
 
 def host_identity() -> str:
     """Changes with the C++ compiler and the user's flags. It starts no process."""
-    return _digest(*map(_program, _words("CXX") or ["c++"]), _words("CXXFLAGS"))
+    return digest(*map(_program, _words("CXX") or ["c++"]), _words("CXXFLAGS"))
 
 
 def device_identity() -> str:
     """The same for nvcc or hipcc."""
     programs = [find_hipcc()] if is_rocm() else [find_nvcc(), _nvcc_host()]
     flags = map(_words, device_settings())
-    return _digest(*(_program(program or "") for program in programs), *flags)
+    return digest(*(_program(program or "") for program in programs), *flags)
 
 
 def fault_identity() -> str:
@@ -106,10 +119,10 @@ def fault_identity() -> str:
     driver = Path("/proc/driver/nvidia")
     files = [*driver.glob("version"), *sorted(driver.glob("gpus/*/information"))]
     machine = [path.read_bytes().splitlines()[:1] for path in files]
-    return _digest(device_identity(), architectures(), machine)
+    return digest(device_identity(), architectures(), machine)
 
 
-def _digest(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
 
 
@@ -201,7 +214,7 @@ def device_flags() -> list[str]:
         *("-std=c++17", "-O2", "-fmad=false", "--extended-lambda"),
         # One body serves signed and unsigned types, and may ask if either is negative.
         "-diag-suppress=186",
-        "-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off,-fwrapv",
+        "-Xcompiler=-fPIC,-fno-semantic-interposition,-ffp-contract=off,-fwrapv",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     ]
 
@@ -211,7 +224,7 @@ def hipcc() -> list[str]:
     listed = os.environ.get("PYTORCH_ROCM_ARCH", "").replace(";", " ").split()
     return [
         *("env", "HIP_PLATFORM=amd", find_hipcc() or "hipcc"),
-        *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden"),
+        *("-std=c++17", "-O2", "-fPIC"),
         *("-ffp-contract=off", "-fwrapv", "-Wno-cuda-compat", "-Wno-unused-result"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f"--offload-arch={architecture}" for architecture in listed),

@@ -41,8 +41,8 @@ FaultRecord* fault_record(const Call& call);
 // being captured, since waiting would ruin the graph.
 [[gnu::weak]] std::string take_fault(bool wait, void* (*current_stream)(int device));
 
-// Raises the launch's error, if any, and under CUDA_LAUNCH_BLOCKING=1 its fault.
-void check_launch(const char* op);
+// Raises a launch's cudaError_t, if any, and under CUDA_LAUNCH_BLOCKING=1 its fault.
+void check_status(const char* op, int status);
 
 // Waits for the call's stream, raises any fault, and reads a number from the device.
 int64_t fetch(const Call& call, const int64_t* number);

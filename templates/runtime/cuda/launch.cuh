@@ -4,7 +4,7 @@
 // the work. From sm_90 on, a kernel's blocks can be placed early, and wait there.
 #pragma once
 
-#include "runtime/cuda/faults.h"
+#include "runtime/cuda/faults.cuh"
 #include "runtime/cuda/platform.cuh"
 
 namespace of::cuda {

@@ -55,6 +55,8 @@ Tensor conformed(const Frame& frame, const Tensor& result, const Tensor& expecte
 
 }  // namespace
 
+thread_local int64_t handwritten_failures = 0;
+
 void run_handwritten(const Frame& frame, c10::DispatchKeySet keys) {
   const OnDevice on(frame, keys);
   if (frame.overload.mode != Mode::functional) {

@@ -35,6 +35,15 @@ struct Request {
 // What a node keeps of an argument or a result: None for tensors, which it saves apart.
 IValue without_tensors(const IValue& value);
 
+// From the results' gradients and the saved tensors to a gradient for each edge.
+using GradientFunction = std::function<variable_list(const variable_list&, const Stack&)>;
+
+// Puts a node's work into the graph of compiled autograd. The tensors are inputs of that graph.
+// Whatever else the function holds must be in the key that the node's `compiled_args` collects.
+variable_list call_in_compiled_graph(const torch::autograd::Node& node, GradientFunction function,
+                                     const variable_list& grads, const Stack& tensors,
+                                     SwapSavedVariables& swap);
+
 // Holds the edges and the saved tensors. A subclass holds the call's other values.
 class BackwardNode : public torch::autograd::TraceableFunction {
  public:
@@ -47,9 +56,6 @@ class BackwardNode : public torch::autograd::TraceableFunction {
   variable_list apply_with_saved(const variable_list& grads, SwapSavedVariables& swap) final;
 
  protected:
-  // From the results' gradients and the saved tensors to a gradient for each edge.
-  using GradientFunction = std::function<variable_list(const variable_list&, const Stack&)>;
-
   // Connects the node to the call's inputs, and saves those that their gradients need.
   explicit BackwardNode(const Frame& frame);
 

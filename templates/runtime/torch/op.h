@@ -5,9 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/core/call.h"
+#include "runtime/torch/functions.h"
 
-// Null where a build leaves it out: a CUDA kernel without nvcc, or code that no op needs.
+// Null where a build leaves it out: a CUDA kernel without nvcc, or what is compiled on demand.
 #define OF_OPTIONAL [[gnu::weak]]
 
 namespace torch {
@@ -23,23 +23,10 @@ struct ShapeFunction {
   void (*run)(ShapeCall&) = nullptr;
 };
 
-class TensorCall;
-using TensorFunction = void (*)(TensorCall&);
-
-// A composite body, or a formula of an op that is not pointwise.
-class Values;
-struct Results;
-using TensorCode = Results (*)(const Values&);
-
 enum class Body { pointwise, kernel, composite };
 enum class Promotion { standard, int_to_float, always_bool };
 enum class Autocast { none, float32, lower, promote };
 enum class Mode { functional, inplace, out };
-
-struct Kernels {
-  Kernel cpu = nullptr;
-  Kernel cuda = nullptr;
-};
 
 struct Handwritten {
   torch::CppFunction (*cpu)() = nullptr;
@@ -71,9 +58,9 @@ struct Derivative {
 
   // For a pointwise op.
   Kernels fused;
-  TensorFunction recorded = nullptr;
+  TensorFunction recorded;
   // Forward-mode formulas, and the results that they are for.
-  TensorFunction tangents = nullptr;
+  TensorFunction tangents;
   std::vector<int> tangent_results;
 
   // For any other. See Note [The values of a tensor formula] in
@@ -123,7 +110,7 @@ struct Op {
   std::vector<int> symbolic;
   // The ways to run it in parts: each has the declared axis that is cut, for each position.
   std::vector<std::vector<int>> cuts;
-  TensorCode composite = nullptr;
+  TensorCode composite;
   // For each result, the argument that it is a view of. Empty if none is a view.
   std::vector<std::optional<int>> bases;
   std::vector<Form> forms;
@@ -131,9 +118,10 @@ struct Op {
 };
 
 // Registers an op's forms with the dispatcher, for the life of the process.
-void define(const char* library, Op op);
+void define(Op op);
 
-// Generated: calls `define` for each op.
-void define_ops();
+// Loads the CPU kernels, and calls a function that defines each op. library.cpp does so as the glue
+// is loaded, and is linked last, so that all else has been initialised. Returns whether it worked.
+bool define_library(const char* name, void (*define_ops)());
 
 }  // namespace of

@@ -11,8 +11,9 @@ using c10::DispatchKey;
 
 // What is allocated in this file is never freed: autograd nodes and fault records point into it,
 // and may outlive static destructors.
-const char* library_name = nullptr;
+const char* own_namespace = nullptr;
 torch::Library* library = nullptr;
+auto& definition_error = *new std::string();
 auto& every_overload = *new std::vector<const Overload*>();
 
 Handlers on_every_device(Handler handler) {
@@ -106,6 +107,8 @@ void define_handwritten(Overload& functional, DispatchKey key, torch::CppFunctio
 
 }  // namespace
 
+const char* library_name() { return own_namespace; }
+
 c10::OperatorHandle define_schema(c10::FunctionSchema schema, const std::vector<at::Tag>& tags) {
   const c10::OperatorName local = schema.operator_name();
   library->def(std::move(schema), tags);
@@ -113,7 +116,7 @@ c10::OperatorHandle define_schema(c10::FunctionSchema schema, const std::vector<
 }
 
 c10::OperatorHandle own_op(std::string_view name, const char* overload) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(c10::str(library_name, "::", name).c_str(),
+  return c10::Dispatcher::singleton().findSchemaOrThrow(c10::str(own_namespace, "::", name).c_str(),
                                                         overload);
 }
 
@@ -162,12 +165,22 @@ const char* error_of(const std::function<std::string()>& function) {
   return text.c_str();
 }
 
-void define(const char* space, Op description) {
-  if (!library) {
-    library_name = space;
-    library = new torch::Library(torch::Library::DEF, space, std::nullopt, __FILE__, __LINE__);
+bool define_library(const char* name, void (*define_ops)()) {
+  own_namespace = name;
+  definition_error = error_of([&] {
+    load_cpu_kernels();
+    library = new torch::Library(torch::Library::DEF, name, std::nullopt, __FILE__, __LINE__);
     define_sum();
-  }
+    define_ops();
+    return "";
+  });
+  if (definition_error.empty()) return true;
+  // An exception would end the process, and a program without Python has no other way to hear.
+  std::fprintf(stderr, "%s cannot register its ops: %s\n", name, definition_error.c_str());
+  return false;
+}
+
+void define(Op description) {
   const Op& op = *new Op(std::move(description));
   std::vector<Overload*> overloads;
   for (const Form& form : op.forms) {
@@ -201,8 +214,5 @@ extern "C" OF_EXPORT const char* opforge_ops_with_unknowns() {
   });
 }
 
-// The Python package also calls this. It returns what went wrong, or an empty text.
-extern "C" OF_EXPORT const char* opforge_define_ops() {
-  static const std::string error = of::error_of([] { return of::define_ops(), ""; });
-  return error.c_str();
-}
+// Why loading has not registered the ops, or an empty text.
+extern "C" OF_EXPORT const char* opforge_definition_error() { return of::definition_error.c_str(); }

@@ -189,8 +189,8 @@ std::string take_fault(bool wait, void* (*current_stream)(int device)) {
   return {};
 }
 
-void check_launch(const char* op) {
-  const cudaError_t error = cudaGetLastError();
+void check_status(const char* op, int status) {
+  const auto error = static_cast<cudaError_t>(status);
 #if !defined(__HIPCC__)
   if (error == cudaErrorNoKernelImageForDevice) refuse_architecture(op);
 #endif

@@ -7,6 +7,10 @@
 
 namespace of::cuda {
 
+// Follows each launch. It is inline because a kernel that is compiled on demand has its own copy of
+// CUDA's runtime, and only that copy knows of the error.
+inline void check_launch(const char* op) { check_status(op, cudaGetLastError()); }
+
 struct Reporter {
   FaultRecord* record;
   const char* op;

@@ -11,7 +11,7 @@ namespace {
 IValue or_none(Tensor tensor) { return tensor.defined() ? IValue(std::move(tensor)) : IValue(); }
 
 // Runs formulas as tensor ops. Each wanted value is returned with the sizes of `like`.
-variable_list run_recorded(const Overload& functional, TensorFunction function, DType dtype,
+variable_list run_recorded(const Overload& functional, const TensorFunction& function, DType dtype,
                            const Stack& values, const std::vector<bool>& wanted,
                            const Tensor& like) {
   const Arguments arguments(functional.op.name, values, functional.names);

@@ -14,7 +14,7 @@
 namespace of {
 namespace {
 
-std::string why_no_cuda;
+std::string why_no_cuda = "its build had no CUDA build of torch, or no fit nvcc";
 
 void* current_stream(int device) {
   const c10::impl::VirtualGuardImpl cuda(at::kCUDA);
@@ -99,7 +99,7 @@ extern "C" OF_EXPORT void opforge_explain_no_cuda(const char* reason) { why_no_c
 void launch(const Kernels& kernels, Call& call, at::Device device) {
   if (!device.is_cuda()) return kernels.cpu(call);
   // This is no c10::Error, which override() would take for a refusal and hide.
-  if (!kernels.cuda)
+  if (!cuda::watch)
     fail(call.op, c10::str("this library was built without CUDA kernels, as ", why_no_cuda));
   call.stream = current_stream(device.index());
   call.is_deterministic = at::globalContext().deterministicAlgorithms();

@@ -36,6 +36,22 @@ IValue without_tensors(const IValue& value) {
   return value.isList() ? IValue(value.toList().copy()) : value;
 }
 
+variable_list call_in_compiled_graph(const torch::autograd::Node& node, GradientFunction function,
+                                     const variable_list& grads, const Stack& tensors,
+                                     SwapSavedVariables& swap) {
+  namespace dynamo = torch::dynamo::autograd;
+  const auto& compiler = dynamo::getPyCompilerInterface();
+  const std::string bound =
+      compiler->bind_function(swap.get_py_compiler(), node.name(), std::move(function),
+                              std::vector<at::TypePtr>(tensors.size(), at::TensorType::get()),
+                              /*is_custom_function=*/true);
+  const IValue metadata =
+      dynamo::IValuePacker<std::vector<std::optional<torch::autograd::InputMetadata>>>::pack(
+          dynamo::get_input_metadata(node.next_edges()));
+  return compiler->call_function(swap.get_py_compiler(), "apply_functional", bound, grads, tensors,
+                                 metadata);
+}
+
 BackwardNode::BackwardNode(const Frame& frame) : functional_(*frame.overload.functional) {
   const Op& op = frame.op;
   const Tensor* target = frame.overload.mode == Mode::inplace ? frame.tensor(op.target) : nullptr;
@@ -122,21 +138,10 @@ void BackwardNode::compiled_args(CompiledNodeArgs& args) const {
 }
 
 variable_list BackwardNode::apply_with_saved(const variable_list& grads, SwapSavedVariables& swap) {
-  namespace dynamo = torch::dynamo::autograd;
   for (Saved& saved : saved_) swap.before(saved.variable);
-  // Tensors are inputs of the compiled graph. Everything else is in the cache key above.
   Stack tensors;
   GradientFunction function = detached(unpack(tensors));
-  const auto& compiler = dynamo::getPyCompilerInterface();
-  const std::string bound =
-      compiler->bind_function(swap.get_py_compiler(), name(), std::move(function),
-                              std::vector<at::TypePtr>(tensors.size(), at::TensorType::get()),
-                              /*is_custom_function=*/true);
-  const IValue metadata =
-      dynamo::IValuePacker<std::vector<std::optional<torch::autograd::InputMetadata>>>::pack(
-          dynamo::get_input_metadata(next_edges()));
-  variable_list found = compiler->call_function(swap.get_py_compiler(), "apply_functional", bound,
-                                                grads, tensors, metadata);
+  variable_list found = call_in_compiled_graph(*this, std::move(function), grads, tensors, swap);
   for (Saved& saved : saved_) swap.after(saved.variable);
   return found;
 }
@@ -174,7 +179,7 @@ variable_list PointwiseNode::gradients(const Request& request, const variable_li
   return pointwise_gradients(request, dtype_, values_, shapes_, grads, tensors);
 }
 
-BackwardNode::GradientFunction PointwiseNode::detached(Request request) const {
+GradientFunction PointwiseNode::detached(Request request) const {
   return std::bind_front(pointwise_gradients, std::move(request), dtype_, values_, shapes_);
 }
 

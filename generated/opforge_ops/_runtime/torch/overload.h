@@ -190,20 +190,20 @@ const char* error_of(const std::function<std::string()>& function);
 // The level of the vmap that has brought a call to its batching kernel.
 int64_t vmap_level(const Frame& frame);
 
-// From shaped/, which a library with no shaped kernel does without.
-OF_OPTIONAL void run_kernel(const Frame& frame, c10::DispatchKeySet keys);
-OF_OPTIONAL void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys);
-OF_OPTIONAL void define_with_lengths(const Overload& functional);
-OF_OPTIONAL void define_cuts(const Overload& functional);
+// From shaped/.
+void run_kernel(const Frame& frame, c10::DispatchKeySet keys);
+void run_kernel_batched(const Frame& frame, c10::DispatchKeySet keys);
+void define_with_lengths(const Overload& functional);
+void define_cuts(const Overload& functional);
 
-// From handwritten.cpp, which most libraries do without.
-OF_OPTIONAL void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);
+// From handwritten.cpp.
+void run_handwritten(const Frame& frame, c10::DispatchKeySet keys);
 // How many of this thread's calls have failed within a hand-written kernel.
-inline thread_local int64_t handwritten_failures = 0;
+extern thread_local int64_t handwritten_failures;
 
-// From tensors/, which a library of pointwise ops does without.
-OF_OPTIONAL void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);
-OF_OPTIONAL Handlers composite_handlers(const Overload& overload);
+// From tensors/.
+void run_tensor_autograd(const Frame& frame, c10::DispatchKeySet keys);
+Handlers composite_handlers(const Overload& overload);
 
 // Carries out an in-place or out= call as the functional form and a copy.
 void write_through_functional(const Frame& frame, Stack arguments);

@@ -23,6 +23,9 @@ torch::CppFunction boxed(Function function) {
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Functor>(std::move(function)));
 }
 
+// The namespace of its ops.
+const char* library_name();
+
 // Adds an op to the library, and finds one, by a name with no namespace.
 c10::OperatorHandle define_schema(c10::FunctionSchema schema, const std::vector<at::Tag>& tags);
 c10::OperatorHandle own_op(std::string_view name, const char* overload = "");

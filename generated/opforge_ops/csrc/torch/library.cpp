@@ -2,37 +2,7 @@
 // The library's ops: their schemas, kernels and derivatives.
 #include "runtime/torch/op.h"
 
-namespace opforge_ops_cpu {
-OF_EXPORT void index_select_kernel(const of::Call&);
-OF_EXPORT void index_add_kernel(const of::Call&);
-OF_EXPORT void gather_kernel_2(const of::Call&);
-OF_EXPORT void scatter_add_kernel(const of::Call&);
-OF_EXPORT void bincount_kernel_2(const of::Call&);
-OF_EXPORT void embedding_kernel(const of::Call&);
-OF_EXPORT void embedding_backward_kernel(const of::Call&);
-OF_EXPORT void embedding_bag_sum_kernel(const of::Call&);
-OF_EXPORT void embedding_bag_max_kernel(const of::Call&);
-OF_EXPORT void add_rows_kernel(const of::Call&);
-OF_EXPORT void dot_rows_kernel(const of::Call&);
-OF_EXPORT void remainder_Tensor_kernel(const of::Call&);
-OF_EXPORT void remainder_Tensor_backward(const of::Call&);
-OF_EXPORT void fmod_Tensor_kernel(const of::Call&);
-OF_EXPORT void fmod_Tensor_backward(const of::Call&);
-OF_EXPORT void digamma_kernel(const of::Call&);
-OF_EXPORT void digamma_backward(const of::Call&);
-OF_EXPORT void trigamma_kernel(const of::Call&);
-OF_EXPORT void trigamma_backward(const of::Call&);
-OF_EXPORT void polygamma_kernel(const of::Call&);
-OF_EXPORT void polygamma_backward(const of::Call&);
-OF_EXPORT void upsample_nearest1d_kernel(const of::Call&);
-OF_EXPORT void upsample_nearest1d_backward_kernel(const of::Call&);
-OF_EXPORT void upsample_nearest2d_kernel(const of::Call&);
-OF_EXPORT void upsample_nearest2d_backward_kernel(const of::Call&);
-OF_EXPORT void upsample_nearest3d_kernel(const of::Call&);
-OF_EXPORT void upsample_nearest3d_backward_kernel(const of::Call&);
-OF_EXPORT void opforge_builtin_kernel(const of::Call&);
-OF_EXPORT void opforge_builtin_backward(const of::Call&);
-}  // namespace opforge_ops_cpu
+namespace opforge_ops_cpu {}  // namespace opforge_ops_cpu
 
 namespace opforge_ops_cuda {
 OF_OPTIONAL void index_select_kernel(const of::Call&);
@@ -67,12 +37,12 @@ OF_OPTIONAL void opforge_builtin_backward(const of::Call&);
 }  // namespace opforge_ops_cuda
 
 namespace opforge_ops_formulas {
-void remainder_Tensor_backward(of::TensorCall&);
-void fmod_Tensor_backward(of::TensorCall&);
-void digamma_backward(of::TensorCall&);
-void trigamma_backward(of::TensorCall&);
-void polygamma_backward(of::TensorCall&);
-void opforge_builtin_backward(of::TensorCall&);
+OF_OPTIONAL void remainder_Tensor_backward(of::TensorCall&);
+OF_OPTIONAL void fmod_Tensor_backward(of::TensorCall&);
+OF_OPTIONAL void digamma_backward(of::TensorCall&);
+OF_OPTIONAL void trigamma_backward(of::TensorCall&);
+OF_OPTIONAL void polygamma_backward(of::TensorCall&);
+OF_OPTIONAL void opforge_builtin_backward(of::TensorCall&);
 extern const of::ShapeFunction index_select_shapes;
 extern const of::ShapeFunction index_add_shapes;
 extern const of::ShapeFunction gather_shapes_2;
@@ -90,40 +60,40 @@ extern const of::ShapeFunction upsample_nearest2d_shapes;
 extern const of::ShapeFunction upsample_nearest2d_backward_shapes;
 extern const of::ShapeFunction upsample_nearest3d_shapes;
 extern const of::ShapeFunction upsample_nearest3d_backward_shapes;
-of::Results index_select_self_gradient(const of::Values&);
-of::Results index_add_self_gradient(const of::Values&);
-of::Results index_add_source_gradient(const of::Values&);
-of::Results gather_kernel(const of::Values&);
-of::Results gather_self_gradient(const of::Values&);
-of::Results gather_self_gradient_2(const of::Values&);
-of::Results scatter_add_self_gradient(const of::Values&);
-of::Results scatter_add_src_gradient(const of::Values&);
-of::Results bincount_kernel(const of::Values&);
-of::Results bincount_weights_gradient(const of::Values&);
-of::Results embedding_weight_gradient(const of::Values&);
-of::Results embedding_backward_upstream_gradient(const of::Values&);
-of::Results embedding_bag_kernel(const of::Values&);
-of::Results embedding_bag_sum_weight_gradient(const of::Values&);
-of::Results embedding_bag_sum_per_sample_weights_gradient(const of::Values&);
-of::Results embedding_bag_sum_result_tangent(const of::Values&);
-of::Results embedding_bag_max_weight_gradient(const of::Values&);
-of::Results embedding_bag_max_values_tangent(const of::Values&);
-of::Results add_rows_source_gradient(const of::Values&);
-of::Results add_rows_factors_gradient(const of::Values&);
-of::Results add_rows_result_tangent(const of::Values&);
-of::Results dot_rows_left_gradient(const of::Values&);
-of::Results dot_rows_right_gradient(const of::Values&);
-of::Results dot_rows_result_tangent(const of::Values&);
-of::Results unbind_int_kernel(const of::Values&);
-of::Results unbind_int_self_gradient(const of::Values&);
-of::Results stack_kernel(const of::Values&);
-of::Results stack_tensors_gradient(const of::Values&);
-of::Results upsample_nearest1d_self_gradient(const of::Values&);
-of::Results upsample_nearest1d_backward_grad_output_gradient(const of::Values&);
-of::Results upsample_nearest2d_self_gradient(const of::Values&);
-of::Results upsample_nearest2d_backward_grad_output_gradient(const of::Values&);
-of::Results upsample_nearest3d_self_gradient(const of::Values&);
-of::Results upsample_nearest3d_backward_grad_output_gradient(const of::Values&);
+OF_OPTIONAL of::Results index_select_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results index_add_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results index_add_source_gradient(const of::Values&);
+OF_OPTIONAL of::Results gather_kernel(const of::Values&);
+OF_OPTIONAL of::Results gather_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results gather_self_gradient_2(const of::Values&);
+OF_OPTIONAL of::Results scatter_add_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results scatter_add_src_gradient(const of::Values&);
+OF_OPTIONAL of::Results bincount_kernel(const of::Values&);
+OF_OPTIONAL of::Results bincount_weights_gradient(const of::Values&);
+OF_OPTIONAL of::Results embedding_weight_gradient(const of::Values&);
+OF_OPTIONAL of::Results embedding_backward_upstream_gradient(const of::Values&);
+OF_OPTIONAL of::Results embedding_bag_kernel(const of::Values&);
+OF_OPTIONAL of::Results embedding_bag_sum_weight_gradient(const of::Values&);
+OF_OPTIONAL of::Results embedding_bag_sum_per_sample_weights_gradient(const of::Values&);
+OF_OPTIONAL of::Results embedding_bag_sum_result_tangent(const of::Values&);
+OF_OPTIONAL of::Results embedding_bag_max_weight_gradient(const of::Values&);
+OF_OPTIONAL of::Results embedding_bag_max_values_tangent(const of::Values&);
+OF_OPTIONAL of::Results add_rows_source_gradient(const of::Values&);
+OF_OPTIONAL of::Results add_rows_factors_gradient(const of::Values&);
+OF_OPTIONAL of::Results add_rows_result_tangent(const of::Values&);
+OF_OPTIONAL of::Results dot_rows_left_gradient(const of::Values&);
+OF_OPTIONAL of::Results dot_rows_right_gradient(const of::Values&);
+OF_OPTIONAL of::Results dot_rows_result_tangent(const of::Values&);
+OF_OPTIONAL of::Results unbind_int_kernel(const of::Values&);
+OF_OPTIONAL of::Results unbind_int_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results stack_kernel(const of::Values&);
+OF_OPTIONAL of::Results stack_tensors_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest1d_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest1d_backward_grad_output_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest2d_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest2d_backward_grad_output_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest3d_self_gradient(const of::Values&);
+OF_OPTIONAL of::Results upsample_nearest3d_backward_grad_output_gradient(const of::Values&);
 }  // namespace opforge_ops_formulas
 
 namespace {
@@ -145,7 +115,7 @@ of::Op index_select_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "index_select",
-      .kernels = {cpu::index_select_kernel, cuda::index_select_kernel},
+      .kernels = {"index_select_kernel", cuda::index_select_kernel},
       .shapes = formulas::index_select_shapes,
       .symbolic = {},
       .cuts = {{0, of::kWhole, of::kWhole, 0},
@@ -168,7 +138,8 @@ of::Op index_select_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::index_select_self_gradient, /*targets=*/{0}},
+                      {{"index_select_self_gradient", formulas::index_select_self_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -191,7 +162,7 @@ of::Op index_add_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "index_add",
-      .kernels = {cpu::index_add_kernel, cuda::index_add_kernel},
+      .kernels = {"index_add_kernel", cuda::index_add_kernel},
       .shapes = formulas::index_add_shapes,
       .symbolic = {},
       .cuts = {{0, of::kWhole, of::kWhole, 0, of::kWhole, 0},
@@ -216,8 +187,10 @@ of::Op index_add_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::index_add_self_gradient, /*targets=*/{0}},
-                      {formulas::index_add_source_gradient, /*targets=*/{3}},
+                      {{"index_add_self_gradient", formulas::index_add_self_gradient},
+                       /*targets=*/{0}},
+                      {{"index_add_source_gradient", formulas::index_add_source_gradient},
+                       /*targets=*/{3}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -239,7 +212,7 @@ of::Op gather_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "gather",
-      .composite = formulas::gather_kernel,
+      .composite = {"gather_kernel", formulas::gather_kernel},
       .bases = {},
       .forms =
           {
@@ -258,7 +231,7 @@ of::Op gather_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::gather_self_gradient, /*targets=*/{0}},
+                      {{"gather_self_gradient", formulas::gather_self_gradient}, /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -280,7 +253,7 @@ of::Op gather_op_2() {
                  of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::gather_kernel_2, cuda::gather_kernel_2},
+      .kernels = {"gather_kernel_2", cuda::gather_kernel_2},
       .shapes = formulas::gather_shapes_2,
       .symbolic = {},
       .cuts = {{of::kWhole, of::kWhole, 1, 1}},
@@ -299,7 +272,8 @@ of::Op gather_op_2() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::gather_self_gradient_2, /*targets=*/{0}},
+                      {{"gather_self_gradient_2", formulas::gather_self_gradient_2},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -322,7 +296,7 @@ of::Op scatter_add_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "scatter_add",
-      .kernels = {cpu::scatter_add_kernel, cuda::scatter_add_kernel},
+      .kernels = {"scatter_add_kernel", cuda::scatter_add_kernel},
       .shapes = formulas::scatter_add_shapes,
       .symbolic = {},
       .cuts = {},
@@ -346,8 +320,10 @@ of::Op scatter_add_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::scatter_add_self_gradient, /*targets=*/{0}},
-                      {formulas::scatter_add_src_gradient, /*targets=*/{3}},
+                      {{"scatter_add_self_gradient", formulas::scatter_add_self_gradient},
+                       /*targets=*/{0}},
+                      {{"scatter_add_src_gradient", formulas::scatter_add_src_gradient},
+                       /*targets=*/{3}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -370,7 +346,7 @@ of::Op bincount_op() {
       .autocast = of::Autocast::none,
       .replaces = "bincount",
       .waits = true,
-      .composite = formulas::bincount_kernel,
+      .composite = {"bincount_kernel", formulas::bincount_kernel},
       .bases = {},
       .forms =
           {
@@ -394,7 +370,7 @@ of::Op bincount_op_2() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .waits = true,
-      .kernels = {cpu::bincount_kernel_2, cuda::bincount_kernel_2},
+      .kernels = {"bincount_kernel_2", cuda::bincount_kernel_2},
       .shapes = formulas::bincount_shapes_2,
       .symbolic = {2},
       .cuts = {},
@@ -413,7 +389,8 @@ of::Op bincount_op_2() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::bincount_weights_gradient, /*targets=*/{1}},
+                      {{"bincount_weights_gradient", formulas::bincount_weights_gradient},
+                       /*targets=*/{1}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -436,7 +413,7 @@ of::Op embedding_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "embedding",
-      .kernels = {cpu::embedding_kernel, cuda::embedding_kernel},
+      .kernels = {"embedding_kernel", cuda::embedding_kernel},
       .shapes = formulas::embedding_shapes,
       .symbolic = {2},
       .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
@@ -458,7 +435,8 @@ of::Op embedding_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::embedding_weight_gradient, /*targets=*/{0}},
+                      {{"embedding_weight_gradient", formulas::embedding_weight_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -479,7 +457,7 @@ of::Op embedding_backward_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::embedding_backward_kernel, cuda::embedding_backward_kernel},
+      .kernels = {"embedding_backward_kernel", cuda::embedding_backward_kernel},
       .shapes = formulas::embedding_backward_shapes,
       .symbolic = {2, 3},
       .cuts = {{0, 0, of::kWhole, of::kWhole, of::kSummed},
@@ -499,7 +477,9 @@ of::Op embedding_backward_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::embedding_backward_upstream_gradient, /*targets=*/{0}},
+                      {{"embedding_backward_upstream_gradient",
+                        formulas::embedding_backward_upstream_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -520,7 +500,7 @@ of::Op embedding_bag_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .composite = formulas::embedding_bag_kernel,
+      .composite = {"embedding_bag_kernel", formulas::embedding_bag_kernel},
       .bases = {},
       .forms =
           {
@@ -541,7 +521,7 @@ of::Op embedding_bag_sum_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::embedding_bag_sum_kernel, cuda::embedding_bag_sum_kernel},
+      .kernels = {"embedding_bag_sum_kernel", cuda::embedding_bag_sum_kernel},
       .shapes = formulas::embedding_bag_sum_shapes,
       .symbolic = {4, 5},
       .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole,
@@ -562,12 +542,18 @@ of::Op embedding_bag_sum_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::embedding_bag_sum_weight_gradient, /*targets=*/{0}},
-                      {formulas::embedding_bag_sum_per_sample_weights_gradient, /*targets=*/{3}},
+                      {{"embedding_bag_sum_weight_gradient",
+                        formulas::embedding_bag_sum_weight_gradient},
+                       /*targets=*/{0}},
+                      {{"embedding_bag_sum_per_sample_weights_gradient",
+                        formulas::embedding_bag_sum_per_sample_weights_gradient},
+                       /*targets=*/{3}},
                   },
               .forward =
                   {
-                      {formulas::embedding_bag_sum_result_tangent, /*targets=*/{8}},
+                      {{"embedding_bag_sum_result_tangent",
+                        formulas::embedding_bag_sum_result_tangent},
+                       /*targets=*/{8}},
                   },
               .linear_results = {},
               .is_transposable = true,
@@ -587,7 +573,7 @@ of::Op embedding_bag_max_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::embedding_bag_max_kernel, cuda::embedding_bag_max_kernel},
+      .kernels = {"embedding_bag_max_kernel", cuda::embedding_bag_max_kernel},
       .shapes = formulas::embedding_bag_max_shapes,
       .symbolic = {3, 4},
       .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, 1}},
@@ -606,11 +592,15 @@ of::Op embedding_bag_max_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::embedding_bag_max_weight_gradient, /*targets=*/{0}},
+                      {{"embedding_bag_max_weight_gradient",
+                        formulas::embedding_bag_max_weight_gradient},
+                       /*targets=*/{0}},
                   },
               .forward =
                   {
-                      {formulas::embedding_bag_max_values_tangent, /*targets=*/{5}},
+                      {{"embedding_bag_max_values_tangent",
+                        formulas::embedding_bag_max_values_tangent},
+                       /*targets=*/{5}},
                   },
               .linear_results = {},
               .is_transposable = true,
@@ -630,7 +620,7 @@ of::Op add_rows_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::add_rows_kernel, cuda::add_rows_kernel},
+      .kernels = {"add_rows_kernel", cuda::add_rows_kernel},
       .shapes = formulas::add_rows_shapes,
       .symbolic = {4},
       .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
@@ -651,12 +641,15 @@ of::Op add_rows_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::add_rows_source_gradient, /*targets=*/{0}},
-                      {formulas::add_rows_factors_gradient, /*targets=*/{3}},
+                      {{"add_rows_source_gradient", formulas::add_rows_source_gradient},
+                       /*targets=*/{0}},
+                      {{"add_rows_factors_gradient", formulas::add_rows_factors_gradient},
+                       /*targets=*/{3}},
                   },
               .forward =
                   {
-                      {formulas::add_rows_result_tangent, /*targets=*/{5}},
+                      {{"add_rows_result_tangent", formulas::add_rows_result_tangent},
+                       /*targets=*/{5}},
                   },
               .linear_results = {},
               .is_transposable = true,
@@ -676,7 +669,7 @@ of::Op dot_rows_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::dot_rows_kernel, cuda::dot_rows_kernel},
+      .kernels = {"dot_rows_kernel", cuda::dot_rows_kernel},
       .shapes = formulas::dot_rows_shapes,
       .symbolic = {},
       .cuts = {{of::kWhole, 0, of::kWhole, 0, 0}},
@@ -696,12 +689,15 @@ of::Op dot_rows_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::dot_rows_left_gradient, /*targets=*/{0}},
-                      {formulas::dot_rows_right_gradient, /*targets=*/{2}},
+                      {{"dot_rows_left_gradient", formulas::dot_rows_left_gradient},
+                       /*targets=*/{0}},
+                      {{"dot_rows_right_gradient", formulas::dot_rows_right_gradient},
+                       /*targets=*/{2}},
                   },
               .forward =
                   {
-                      {formulas::dot_rows_result_tangent, /*targets=*/{4}},
+                      {{"dot_rows_result_tangent", formulas::dot_rows_result_tangent},
+                       /*targets=*/{4}},
                   },
               .linear_results = {},
               .is_transposable = true,
@@ -722,7 +718,7 @@ of::Op remainder_Tensor_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "remainder",
-      .kernels = {cpu::remainder_Tensor_kernel, cuda::remainder_Tensor_kernel},
+      .kernels = {"remainder_Tensor_kernel", cuda::remainder_Tensor_kernel},
       .forms =
           {
               {"remainder.Tensor(Tensor self, Tensor other) -> Tensor", of::Mode::functional,
@@ -754,8 +750,8 @@ of::Op remainder_Tensor_op() {
                       {.position = 1, .saves = {0, 1}, .passes = std::nullopt},
                   },
               .constant_results = {},
-              .fused = {cpu::remainder_Tensor_backward, cuda::remainder_Tensor_backward},
-              .recorded = formulas::remainder_Tensor_backward,
+              .fused = {"remainder_Tensor_backward", cuda::remainder_Tensor_backward},
+              .recorded = {"remainder_Tensor_backward", formulas::remainder_Tensor_backward},
           },
   };
 }
@@ -772,7 +768,7 @@ of::Op fmod_Tensor_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "fmod",
-      .kernels = {cpu::fmod_Tensor_kernel, cuda::fmod_Tensor_kernel},
+      .kernels = {"fmod_Tensor_kernel", cuda::fmod_Tensor_kernel},
       .forms =
           {
               {"fmod.Tensor(Tensor self, Tensor other) -> Tensor", of::Mode::functional,
@@ -804,8 +800,8 @@ of::Op fmod_Tensor_op() {
                       {.position = 1, .saves = {0, 1}, .passes = std::nullopt},
                   },
               .constant_results = {},
-              .fused = {cpu::fmod_Tensor_backward, cuda::fmod_Tensor_backward},
-              .recorded = formulas::fmod_Tensor_backward,
+              .fused = {"fmod_Tensor_backward", cuda::fmod_Tensor_backward},
+              .recorded = {"fmod_Tensor_backward", formulas::fmod_Tensor_backward},
           },
   };
 }
@@ -822,7 +818,7 @@ of::Op digamma_op() {
       .promotion = of::Promotion::int_to_float,
       .autocast = of::Autocast::none,
       .replaces = "digamma",
-      .kernels = {cpu::digamma_kernel, cuda::digamma_kernel},
+      .kernels = {"digamma_kernel", cuda::digamma_kernel},
       .forms =
           {
               {"digamma(Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0,
@@ -839,8 +835,8 @@ of::Op digamma_op() {
                       {.position = 0, .saves = {0}, .passes = std::nullopt},
                   },
               .constant_results = {},
-              .fused = {cpu::digamma_backward, cuda::digamma_backward},
-              .recorded = formulas::digamma_backward,
+              .fused = {"digamma_backward", cuda::digamma_backward},
+              .recorded = {"digamma_backward", formulas::digamma_backward},
           },
   };
 }
@@ -856,7 +852,7 @@ of::Op trigamma_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::int_to_float,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::trigamma_kernel, cuda::trigamma_kernel},
+      .kernels = {"trigamma_kernel", cuda::trigamma_kernel},
       .forms =
           {
               {"trigamma(Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0,
@@ -873,8 +869,8 @@ of::Op trigamma_op() {
                       {.position = 0, .saves = {0}, .passes = std::nullopt},
                   },
               .constant_results = {},
-              .fused = {cpu::trigamma_backward, cuda::trigamma_backward},
-              .recorded = formulas::trigamma_backward,
+              .fused = {"trigamma_backward", cuda::trigamma_backward},
+              .recorded = {"trigamma_backward", formulas::trigamma_backward},
           },
   };
 }
@@ -891,7 +887,7 @@ of::Op polygamma_op() {
       .promotion = of::Promotion::int_to_float,
       .autocast = of::Autocast::none,
       .replaces = "polygamma",
-      .kernels = {cpu::polygamma_kernel, cuda::polygamma_kernel},
+      .kernels = {"polygamma_kernel", cuda::polygamma_kernel},
       .forms =
           {
               {"polygamma(int n, Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0,
@@ -909,8 +905,8 @@ of::Op polygamma_op() {
                       {.position = 1, .saves = {1}, .passes = std::nullopt},
                   },
               .constant_results = {},
-              .fused = {cpu::polygamma_backward, cuda::polygamma_backward},
-              .recorded = formulas::polygamma_backward,
+              .fused = {"polygamma_backward", cuda::polygamma_backward},
+              .recorded = {"polygamma_backward", formulas::polygamma_backward},
           },
   };
 }
@@ -927,7 +923,7 @@ of::Op unbind_int_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "unbind",
-      .composite = formulas::unbind_int_kernel,
+      .composite = {"unbind_int_kernel", formulas::unbind_int_kernel},
       .bases = {0},
       .forms =
           {
@@ -944,7 +940,8 @@ of::Op unbind_int_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::unbind_int_self_gradient, /*targets=*/{0}},
+                      {{"unbind_int_self_gradient", formulas::unbind_int_self_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -966,7 +963,7 @@ of::Op stack_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "stack",
-      .composite = formulas::stack_kernel,
+      .composite = {"stack_kernel", formulas::stack_kernel},
       .bases = {},
       .forms =
           {
@@ -985,7 +982,8 @@ of::Op stack_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::stack_tensors_gradient, /*targets=*/{0}},
+                      {{"stack_tensors_gradient", formulas::stack_tensors_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -1007,7 +1005,7 @@ of::Op upsample_nearest1d_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "upsample_nearest1d",
-      .kernels = {cpu::upsample_nearest1d_kernel, cuda::upsample_nearest1d_kernel},
+      .kernels = {"upsample_nearest1d_kernel", cuda::upsample_nearest1d_kernel},
       .shapes = formulas::upsample_nearest1d_shapes,
       .symbolic = {1},
       .cuts = {{0, of::kWhole, of::kWhole, 0}},
@@ -1028,7 +1026,9 @@ of::Op upsample_nearest1d_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::upsample_nearest1d_self_gradient, /*targets=*/{0}},
+                      {{"upsample_nearest1d_self_gradient",
+                        formulas::upsample_nearest1d_self_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -1049,8 +1049,7 @@ of::Op upsample_nearest1d_backward_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::upsample_nearest1d_backward_kernel,
-                  cuda::upsample_nearest1d_backward_kernel},
+      .kernels = {"upsample_nearest1d_backward_kernel", cuda::upsample_nearest1d_backward_kernel},
       .shapes = formulas::upsample_nearest1d_backward_shapes,
       .symbolic = {1, 2},
       .cuts = {},
@@ -1069,7 +1068,9 @@ of::Op upsample_nearest1d_backward_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::upsample_nearest1d_backward_grad_output_gradient, /*targets=*/{0}},
+                      {{"upsample_nearest1d_backward_grad_output_gradient",
+                        formulas::upsample_nearest1d_backward_grad_output_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -1091,7 +1092,7 @@ of::Op upsample_nearest2d_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "upsample_nearest2d",
-      .kernels = {cpu::upsample_nearest2d_kernel, cuda::upsample_nearest2d_kernel},
+      .kernels = {"upsample_nearest2d_kernel", cuda::upsample_nearest2d_kernel},
       .shapes = formulas::upsample_nearest2d_shapes,
       .symbolic = {1},
       .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 0}},
@@ -1112,7 +1113,9 @@ of::Op upsample_nearest2d_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::upsample_nearest2d_self_gradient, /*targets=*/{0}},
+                      {{"upsample_nearest2d_self_gradient",
+                        formulas::upsample_nearest2d_self_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -1133,8 +1136,7 @@ of::Op upsample_nearest2d_backward_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::upsample_nearest2d_backward_kernel,
-                  cuda::upsample_nearest2d_backward_kernel},
+      .kernels = {"upsample_nearest2d_backward_kernel", cuda::upsample_nearest2d_backward_kernel},
       .shapes = formulas::upsample_nearest2d_backward_shapes,
       .symbolic = {1, 2},
       .cuts = {},
@@ -1153,7 +1155,9 @@ of::Op upsample_nearest2d_backward_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::upsample_nearest2d_backward_grad_output_gradient, /*targets=*/{0}},
+                      {{"upsample_nearest2d_backward_grad_output_gradient",
+                        formulas::upsample_nearest2d_backward_grad_output_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -1175,7 +1179,7 @@ of::Op upsample_nearest3d_op() {
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
       .replaces = "upsample_nearest3d",
-      .kernels = {cpu::upsample_nearest3d_kernel, cuda::upsample_nearest3d_kernel},
+      .kernels = {"upsample_nearest3d_kernel", cuda::upsample_nearest3d_kernel},
       .shapes = formulas::upsample_nearest3d_shapes,
       .symbolic = {1},
       .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0}},
@@ -1196,7 +1200,9 @@ of::Op upsample_nearest3d_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::upsample_nearest3d_self_gradient, /*targets=*/{0}},
+                      {{"upsample_nearest3d_self_gradient",
+                        formulas::upsample_nearest3d_self_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -1217,8 +1223,7 @@ of::Op upsample_nearest3d_backward_op() {
       .dtypes = {of::f16, of::bf16, of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::upsample_nearest3d_backward_kernel,
-                  cuda::upsample_nearest3d_backward_kernel},
+      .kernels = {"upsample_nearest3d_backward_kernel", cuda::upsample_nearest3d_backward_kernel},
       .shapes = formulas::upsample_nearest3d_backward_shapes,
       .symbolic = {1, 2},
       .cuts = {},
@@ -1237,7 +1242,9 @@ of::Op upsample_nearest3d_backward_op() {
               .constant_results = {},
               .backward =
                   {
-                      {formulas::upsample_nearest3d_backward_grad_output_gradient, /*targets=*/{0}},
+                      {{"upsample_nearest3d_backward_grad_output_gradient",
+                        formulas::upsample_nearest3d_backward_grad_output_gradient},
+                       /*targets=*/{0}},
                   },
               .forward = {},
               .linear_results = {0},
@@ -1258,7 +1265,7 @@ of::Op opforge_builtin_op() {
       .dtypes = {of::f32, of::f64},
       .promotion = of::Promotion::standard,
       .autocast = of::Autocast::none,
-      .kernels = {cpu::opforge_builtin_kernel, cuda::opforge_builtin_kernel},
+      .kernels = {"opforge_builtin_kernel", cuda::opforge_builtin_kernel},
       .forms =
           {
               {"_opforge_builtin(Tensor a, Tensor b, Tensor c, str name) -> Tensor",
@@ -1275,41 +1282,41 @@ of::Op opforge_builtin_op() {
                       {.position = 2, .saves = {0, 1, 2}, .passes = std::nullopt},
                   },
               .constant_results = {},
-              .fused = {cpu::opforge_builtin_backward, cuda::opforge_builtin_backward},
-              .recorded = formulas::opforge_builtin_backward,
+              .fused = {"opforge_builtin_backward", cuda::opforge_builtin_backward},
+              .recorded = {"opforge_builtin_backward", formulas::opforge_builtin_backward},
           },
   };
 }
 
-}  // namespace
+[[maybe_unused]] const bool is_defined = of::define_library("opforge_ops", [] {
+  of::define(index_select_op());
+  of::define(index_add_op());
+  of::define(gather_op());
+  of::define(gather_op_2());
+  of::define(scatter_add_op());
+  of::define(bincount_op());
+  of::define(bincount_op_2());
+  of::define(embedding_op());
+  of::define(embedding_backward_op());
+  of::define(embedding_bag_op());
+  of::define(embedding_bag_sum_op());
+  of::define(embedding_bag_max_op());
+  of::define(add_rows_op());
+  of::define(dot_rows_op());
+  of::define(remainder_Tensor_op());
+  of::define(fmod_Tensor_op());
+  of::define(digamma_op());
+  of::define(trigamma_op());
+  of::define(polygamma_op());
+  of::define(unbind_int_op());
+  of::define(stack_op());
+  of::define(upsample_nearest1d_op());
+  of::define(upsample_nearest1d_backward_op());
+  of::define(upsample_nearest2d_op());
+  of::define(upsample_nearest2d_backward_op());
+  of::define(upsample_nearest3d_op());
+  of::define(upsample_nearest3d_backward_op());
+  of::define(opforge_builtin_op());
+});
 
-void of::define_ops() {
-  of::define("opforge_ops", index_select_op());
-  of::define("opforge_ops", index_add_op());
-  of::define("opforge_ops", gather_op());
-  of::define("opforge_ops", gather_op_2());
-  of::define("opforge_ops", scatter_add_op());
-  of::define("opforge_ops", bincount_op());
-  of::define("opforge_ops", bincount_op_2());
-  of::define("opforge_ops", embedding_op());
-  of::define("opforge_ops", embedding_backward_op());
-  of::define("opforge_ops", embedding_bag_op());
-  of::define("opforge_ops", embedding_bag_sum_op());
-  of::define("opforge_ops", embedding_bag_max_op());
-  of::define("opforge_ops", add_rows_op());
-  of::define("opforge_ops", dot_rows_op());
-  of::define("opforge_ops", remainder_Tensor_op());
-  of::define("opforge_ops", fmod_Tensor_op());
-  of::define("opforge_ops", digamma_op());
-  of::define("opforge_ops", trigamma_op());
-  of::define("opforge_ops", polygamma_op());
-  of::define("opforge_ops", unbind_int_op());
-  of::define("opforge_ops", stack_op());
-  of::define("opforge_ops", upsample_nearest1d_op());
-  of::define("opforge_ops", upsample_nearest1d_backward_op());
-  of::define("opforge_ops", upsample_nearest2d_op());
-  of::define("opforge_ops", upsample_nearest2d_backward_op());
-  of::define("opforge_ops", upsample_nearest3d_op());
-  of::define("opforge_ops", upsample_nearest3d_backward_op());
-  of::define("opforge_ops", opforge_builtin_op());
-}
+}  // namespace

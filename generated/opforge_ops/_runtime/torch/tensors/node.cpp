@@ -63,7 +63,7 @@ variable_list FormulaNode::gradients(const Request& request, const variable_list
   return tensor_gradients(request, values_, grads, tensors);
 }
 
-BackwardNode::GradientFunction FormulaNode::detached(Request request) const {
+GradientFunction FormulaNode::detached(Request request) const {
   return std::bind_front(tensor_gradients, std::move(request), values_);
 }
 

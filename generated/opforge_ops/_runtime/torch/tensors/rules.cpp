@@ -70,19 +70,8 @@ class RuleNode final : public torch::autograd::TraceableFunction {
   }
 
   variable_list apply_with_saved(const variable_list& grads, SwapSavedVariables& swap) override {
-    namespace dynamo = torch::dynamo::autograd;
     for (auto& saved : saved_) swap.before(saved);
-    const Stack tensors = unpack();
-    const auto& compiler = dynamo::getPyCompilerInterface();
-    const std::string bound =
-        compiler->bind_function(swap.get_py_compiler(), name(), gradients(),
-                                std::vector<at::TypePtr>(tensors.size(), at::TensorType::get()),
-                                /*is_custom_function=*/true);
-    const IValue metadata =
-        dynamo::IValuePacker<std::vector<std::optional<torch::autograd::InputMetadata>>>::pack(
-            dynamo::get_input_metadata(next_edges()));
-    variable_list found = compiler->call_function(swap.get_py_compiler(), "apply_functional", bound,
-                                                  grads, tensors, metadata);
+    variable_list found = call_in_compiled_graph(*this, gradients(), grads, unpack(), swap);
     for (auto& saved : saved_) swap.after(saved);
     return found;
   }
@@ -104,7 +93,7 @@ class RuleNode final : public torch::autograd::TraceableFunction {
   }
 
   // A compiled graph keeps this function, and outlives the node.
-  std::function<variable_list(const variable_list&, const Stack&)> gradients() const {
+  GradientFunction gradients() const {
     const std::array wanted = {task_should_compute_output(0), task_should_compute_output(1)};
     return [&rule = rule_, number = number_, wanted](const auto& grads, const Stack& tensors) {
       const auto at = [&](size_t i) {
@@ -209,7 +198,7 @@ Tensor functionalize_view(const Rule&, const Operands& x) {
 
 c10::OperatorHandle define_rule_op(const char* name, bool is_view) {
   using c10::DispatchKey;
-  const std::string space(*defined_overloads().front()->handle.operator_name().getNamespace());
+  const char* space = library_name();
   auto& library = *new torch::Library(torch::Library::FRAGMENT, space, {}, __FILE__, __LINE__);
   const char* tensor = is_view ? "Tensor(a)" : "Tensor";
   library.def(
