@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
@@ -18,16 +18,27 @@ from opforge.spec.declarations import BodyKind, Library, Op
 from opforge.spec.diagnostics import Report, suggestion
 from opforge.spec.text import Text
 
-_SPECIALS = (
-    *("check", "is_int", "type", "pow", "sum", "prod"),
-    *("range", "len", "reversed", "enumerate", "zip", "tuple"),
-)
+# The functions that lowering itself carries out, each with how it is called.
+SPECIALS = {
+    "check": 'check(condition, "message")',
+    "is_int": "is_int(dtype)",
+    "type": "type(number)",
+    "pow": "pow(base, exponent)",
+    "sum": "sum(numbers)",
+    "prod": "prod(numbers)",
+    "range": "range(stop) or range(start, stop[, step])",
+    "len": "len(tuple)",
+    "reversed": "reversed(tuple)",
+    "enumerate": "enumerate(tuple[, start])",
+    "zip": "zip(tuples...)",
+    "tuple": "tuple(items)",
+}
 
 BUILT_IN: dict[str, Value] = {
     **builtins.FUNCTIONS,
     **{name: Literal(value) for name, value in builtins.CONSTANTS.items()},
     **dtypes.BY_NAME,
-    **{name: Special(name) for name in _SPECIALS},
+    **{name: Special(name) for name in SPECIALS},
 }
 
 # What composite bodies and tensor-level formulas have besides.
@@ -104,17 +115,17 @@ def environment(library: Library, report: Report) -> Environment:
     for op in library.ops:
         with report.recovering():
             found.bodies[op] = syntax.parse(op.body)
-            found.check_names(found.bodies[op], names_of(op), report)
+            found.check_names(found.bodies[op], _names_of(op), report)
         with report.recovering():
             if op.reference:
                 syntax.parse(op.reference)
     return found
 
 
-def names_of(op: Op) -> list[str]:
-    named: Iterable[str] = (argument.name for argument in op.schema.arguments)
-    own = {BodyKind.KERNEL: [*KERNEL_NAMES], BodyKind.COMPOSITE: [*TENSOR_NAMES]}
-    return [*named, *(variable.name for variable in op.types), *own.get(op.kind, [])]
+def _names_of(op: Op) -> list[str]:
+    own = {BodyKind.KERNEL: KERNEL_NAMES, BodyKind.COMPOSITE: TENSOR_NAMES}
+    declared = [a.name for a in op.schema.arguments] + [t.name for t in op.types]
+    return [*declared, *own.get(op.kind, ())]
 
 
 def _add_helpers(

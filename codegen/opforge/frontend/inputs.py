@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import ast
 import builtins
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from opforge.frontend import syntax
 from opforge.frontend.environment import Environment
+from opforge.frontend.syntax import Code
 from opforge.spec import dtypes
 from opforge.spec.declarations import BodyKind, Op
 from opforge.spec.diagnostics import Diagnostic, Report, Span, count, suggestion
@@ -39,112 +40,100 @@ def check(environment: Environment, report: Report) -> None:
     for op, body in environment.bodies.items():
         for text in op.inputs:
             with report.recovering():
-                _Block(op, syntax.parse(text), _sizes(op, body)).rules()
+                _rules(op, body, syntax.parse(text))
 
 
 def read(op: Op) -> list[Rules]:
     """The kinds of call that an op with no errors states, or one with no rules."""
-    sizes = _sizes(op, syntax.parse(op.body))
-    return [_Block(op, syntax.parse(text), sizes).rules() for text in op.inputs] or [{}]
+    body = syntax.parse(op.body)
+    return [_rules(op, body, syntax.parse(text)) for text in op.inputs] or [{}]
 
 
-def _sizes(op: Op, body: syntax.Code) -> list[str]:
-    """Those that the shapes of a kernel's arguments bind."""
-    tensors = [tensor.name for tensor in op.schema.tensors]
-    declarations = [
-        node
-        for statement in body.statements
-        for node in ast.walk(statement)
-        if isinstance(node, ast.AnnAssign) and ast.unparse(node.target) in tensors
-    ]
-    computed = syntax.bound_names(body.statements)
-    return [name for name in syntax.size_names(declarations) if name not in computed]
-
-
-@dataclass
-class _Block:
-    op: Op
-    code: syntax.Code
-    sizes: list[str]
-    _found: dict[str, Rule] = field(default_factory=dict)
-
-    def rules(self) -> Rules:
-        for statement in self.code.statements:
-            self._add(statement)
-        stated = list(self._found)
-        given = [*(argument.name for argument in self.op.schema.arguments), *self.sizes]
-        given += syntax.size_names(self.code.statements)
-        used: set[str] = set()
-        for position, rule in enumerate(self._found.values()):
-            own = stated[position] if stated[position] in given else ""
-            for name in _reads(rule.value):
-                self._check_read(name, [*given, *stated], stated[position:], own)
-                used.add(name.id)
-        for target, rule in self._found.items():
-            if target not in given and target not in used:
-                message = f"'{self.op.name}' has no argument or size '{target}'"
-                raise Diagnostic(rule.span, message + suggestion(target, given))
-        return self._found
-
-    def _add(self, statement: ast.stmt) -> None:
+def _rules(op: Op, body: Code, code: Code) -> Rules:
+    rules: dict[str, Rule] = {}
+    for statement in code.statements:
         match statement:
             case ast.Assign([ast.Name() as target], value):
-                rule = Rule(self.code.span(target), value)
+                rule = Rule(code.span(target), value)
             case ast.AnnAssign(ast.Name() as target, ast.Subscript() as declared):
-                rule = self._declaration(target, declared, statement.value)
+                dtype, shape = _declaration(op, code, target, declared)
+                rule = Rule(code.span(target), statement.value, dtype, shape)
             case _:
                 message = "each line of 'inputs' is like 'index = below(N)'"
-                raise Diagnostic(self.code.span(statement), message)
-        if self._found.setdefault(target.id, rule) is not rule:
-            raise Diagnostic(rule.span, f"'{target.id}' is already stated")
+                raise code.error(statement, message)
+        if rules.setdefault(target.id, rule) is not rule:
+            raise code.error(target, f"'{target.id}' is already stated")
         for node in ast.walk(statement):
             match node:
                 case ast.Call(ast.Name(name), given, keywords) if name in DOMAINS:
                     wanted = DOMAINS[name] or max(len(given), 1)
                     if keywords or len(given) != wanted:
                         message = f"{name}() takes {count(wanted, 'argument')}"
-                        raise Diagnostic(self.code.span(node), message)
+                        raise code.error(node, message)
+    _check_names(op, body, code, rules)
+    return rules
 
-    def _declaration(
-        self, target: ast.Name, declared: ast.Subscript, value: ast.expr | None
-    ) -> Rule:
-        span, op = self.code.span(target), self.op
-        if op.kind is not BodyKind.COMPOSITE:
-            message = "only a composite op's inputs are declared here"
-            raise Diagnostic(span, f"{message}; write '{target.id} = ...'")
-        tensors = [tensor.name for tensor in op.schema.tensors]
-        if target.id not in tensors:
-            message = f"'{op.name}' has no tensor argument '{target.id}'"
-            raise Diagnostic(span, message + suggestion(target.id, tensors))
-        dtype, known = ast.unparse(declared.value), [op.types[0].name, *dtypes.BY_NAME]
-        if dtype not in known:
-            message = f"unknown dtype '{dtype}'{suggestion(dtype, known)}"
-            raise Diagnostic(self.code.span(declared.value), message)
-        shape = declared.slice
-        items = shape.elts if isinstance(shape, ast.Tuple) else [shape]
-        for node in (node for item in items for node in ast.walk(item)):
-            if isinstance(node, ast.Slice) or (
-                isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult)
-            ):
+
+def _declaration(
+    op: Op, code: Code, target: ast.Name, declared: ast.Subscript
+) -> tuple[str, tuple[ast.expr, ...]]:
+    """The dtype and the axes of `x: T[*B, N]`."""
+    if op.kind is not BodyKind.COMPOSITE:
+        message = "only a composite op's inputs are declared here"
+        raise code.error(target, f"{message}; write '{target.id} = ...'")
+    tensors = [tensor.name for tensor in op.schema.tensors]
+    if target.id not in tensors:
+        message = f"'{op.name}' has no tensor argument '{target.id}'"
+        raise code.error(target, message + suggestion(target.id, tensors))
+    dtype, known = ast.unparse(declared.value), [op.types[0].name, *dtypes.BY_NAME]
+    if dtype not in known:
+        message = f"unknown dtype '{dtype}'{suggestion(dtype, known)}"
+        raise code.error(declared.value, message)
+    shape = declared.slice
+    axes = shape.elts if isinstance(shape, ast.Tuple) else [shape]
+    for node in syntax.walk(axes):
+        match node:
+            case ast.Slice() | ast.BinOp(op=ast.MatMult()):
                 message = "an axis here is a size, such as N, or a group, such as *B"
-                raise Diagnostic(self.code.span(node), message)
-        return Rule(span, value, dtype, tuple(items))
-
-    def _check_read(
-        self, name: ast.Name, known: list[str], later: Collection[str], own: str
-    ) -> None:
-        if name.id in later and name.id != own:
-            message = f"'{name.id}' is read before the line that states it"
-            raise Diagnostic(self.code.span(name), message)
-        if name.id not in known and name.id not in _GLOBALS:
-            hint = suggestion(name.id, [*known, *DOMAINS])
-            raise Diagnostic(self.code.span(name), f"unknown name '{name.id}'{hint}")
+                raise code.error(node, message)
+    return dtype, tuple(axes)
 
 
-def _reads(value: ast.expr | None) -> Iterator[ast.Name]:
+def _check_names(op: Op, body: Code, code: Code, rules: Rules) -> None:
+    """Each rule reads what is known by then, and states something that is needed."""
+    given = [*(argument.name for argument in op.schema.arguments), *_sizes(op, body)]
+    given += syntax.size_names(code.statements)
+    later, used = set(rules), set(given)
+    for target, rule in rules.items():
+        for name in _reads(rule.value) if rule.value else ():
+            if name.id in later and not (name.id == target and target in given):
+                message = f"'{name.id}' is read before the line that states it"
+                raise code.error(name, message)
+            if name.id not in (*given, *rules, *_GLOBALS):
+                hint = suggestion(name.id, [*given, *rules, *DOMAINS])
+                raise code.error(name, f"unknown name '{name.id}'{hint}")
+            used.add(name.id)
+        later.remove(target)
+    for target in (target for target in rules if target not in used):
+        message = f"'{op.name}' has no argument or size '{target}'"
+        raise Diagnostic(rules[target].span, message + suggestion(target, given))
+
+
+def _sizes(op: Op, body: Code) -> list[str]:
+    """Those that the shapes of a kernel's arguments bind."""
+    tensors = [tensor.name for tensor in op.schema.tensors]
+    declarations = [
+        node
+        for node in syntax.walk(body.statements)
+        if isinstance(node, ast.AnnAssign) and ast.unparse(node.target) in tensors
+    ]
+    computed = syntax.bound_names(body.statements)
+    return [name for name in syntax.size_names(declarations) if name not in computed]
+
+
+def _reads(value: ast.expr) -> list[ast.Name]:
     """The names that an expression takes from outside."""
-    nodes = list(ast.walk(value)) if value else []
-    names = [node for node in nodes if isinstance(node, ast.Name)]
+    names = syntax.names_in(value)
     bound = {name.id for name in names if isinstance(name.ctx, ast.Store)}
-    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    return (name for name in names if name.id not in bound)
+    bound |= {node.arg for node in ast.walk(value) if isinstance(node, ast.arg)}
+    return [name for name in names if name.id not in bound]

@@ -32,6 +32,9 @@ class Code:
         end = self._offset(node.end_lineno or node.lineno, node.end_col_offset or 0)
         return self.text.part(start, end)
 
+    def error(self, node: ast.expr | ast.stmt, message: str) -> Diagnostic:
+        return Diagnostic(self.span(node), message)
+
     @cached_property
     def _lines(self) -> list[tuple[int, bytes]]:
         margin = _margin(self.text)
@@ -67,7 +70,7 @@ def parse(text: Text) -> Code:
             match node:
                 case ast.Constant(str(string)) if "\0" in string:
                     message = "a string cannot hold '\\0', at which C++ would end it"
-                    raise Diagnostic(code.span(node), message)
+                    raise code.error(node, message)
         if not level:
             return code
     raise Diagnostic(text.span, too_deep)
@@ -88,29 +91,31 @@ def _syntax_diagnostic(text: Text, error: SyntaxError) -> Diagnostic:
         problem = "this code is indented with a tab; use spaces throughout"
     elif text.style != "|" and span.locate()[0] > text.part(start, start).locate()[0]:
         problem = "YAML joined these lines into one; start them with '|' to keep them"
-    return Diagnostic(
-        span, f"invalid syntax: {problem}" if problem else "invalid syntax"
-    )
-
-
-def _refuse_cpp(code: Code) -> None:
-    """Much of a formula of PyTorch's parses as Python, and means nothing in it."""
-    for node in (node for each in code.statements for node in ast.walk(each)):
-        match node:
-            case ast.Call(ast.Attribute(attr=name)) if advice := pasted.method(name):
-                raise Diagnostic(code.span(node), advice)
-            case ast.Set() | ast.Dict([]):
-                raise Diagnostic(code.span(node), pasted.advice(pasted.BRACES))
+    return Diagnostic(span, f"invalid syntax: {problem}".removesuffix(": "))
 
 
 def parse_formula(text: Text) -> Code:
     """A formula is an expression, or statements that return."""
     code = parse(text)
-    _refuse_cpp(code)
+    # Much of a formula of PyTorch's parses as Python, and means nothing in it.
+    for node in walk(code.statements):
+        match node:
+            case ast.Call(ast.Attribute(attr=name)) if advice := pasted.method(name):
+                raise code.error(node, advice)
+            case ast.Set() | ast.Dict([]):
+                raise code.error(node, pasted.advice(pasted.BRACES))
     match code.statements:
         case [*before, ast.Expr(value) as last]:
             return Code(text, [*before, ast.copy_location(ast.Return(value), last)])
     return code
+
+
+def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    return chain.from_iterable(map(ast.walk, nodes))
+
+
+def names_in(*nodes: ast.AST) -> list[ast.Name]:
+    return [node for node in walk(nodes) if isinstance(node, ast.Name)]
 
 
 def _in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -146,33 +151,10 @@ def size_names(nodes: Iterable[ast.AST]) -> list[str]:
         for node in _in_scope(nodes)
         if isinstance(node, ast.AnnAssign)
         and isinstance(node.annotation, ast.Subscript)
-        for name in ast.walk(node.annotation.slice)
-        if isinstance(name, ast.Name)
+        for name in names_in(node.annotation.slice)
     ]
 
 
-def update(
-    node: ast.Assign | ast.AugAssign,
-) -> tuple[ast.Subscript, ast.operator | str, ast.expr] | None:
-    """The element, operation and operand of `t[i] += e` or `t[i] = max(t[i], e)`."""
-    op: ast.operator | str
-    match node:
-        case ast.AugAssign(ast.Subscript() as element, operator, value):
-            return element, operator, value
-        case ast.Assign([ast.Subscript() as element], ast.BinOp(a, ast.Add() as op, b)):
-            pass
-        case ast.Assign(
-            [ast.Subscript() as element],
-            ast.Call(ast.Name("max" | "min" as op), [a, b], []),
-        ):
-            pass
-        case _:
-            return None
-    others = [side for side in (a, b) if ast.unparse(side) != ast.unparse(element)]
-    return (element, op, others[0]) if len(others) == 1 else None
-
-
-@lru_cache(maxsize=1024)
 def local_names(function: ast.FunctionDef) -> frozenset[str]:
     return frozenset(bound_names(function.body))
 
@@ -196,10 +178,7 @@ def parameters(function: ast.FunctionDef) -> list[Parameter]:
     return [
         *(Parameter(p.arg, p.annotation, default) for p, default in by_position),
         *(Parameter(p.arg, p.annotation, None, is_variadic=True) for p in rest),
-        *(
-            Parameter(p.arg, p.annotation, default, keyword_only=True)
-            for p, default in by_keyword
-        ),
+        *(Parameter(p.arg, p.annotation, d, keyword_only=True) for p, d in by_keyword),
     ]
 
 
@@ -209,11 +188,10 @@ def defaults(function: ast.FunctionDef) -> dict[str, ast.expr]:
 
 def check_callable(code: Code, function: ast.FunctionDef) -> None:
     if function.args.vararg or function.args.kwarg or function.decorator_list:
-        message = "a function takes no decorators, *args or **kwargs"
-        raise Diagnostic(code.span(function), message)
+        raise code.error(function, "a function takes no decorators, *args or **kwargs")
     names = [parameter.name for parameter in parameters(function)]
     if len(set(names)) < len(names):
-        raise Diagnostic(code.span(function), "two parameters have the same name")
+        raise code.error(function, "two parameters have the same name")
 
 
 def free_names(
@@ -260,14 +238,5 @@ def breaks(statements: list[ast.stmt]) -> bool:
     )
 
 
-def subscript_names(nodes: Iterable[ast.AST]) -> set[tuple[str, str]]:
-    """The pairs (a, i) for which the code has `a[... i ...]`."""
-    return {
-        (base.id, index.id)
-        for outer in nodes
-        for node in ast.walk(outer)
-        if isinstance(node, ast.Subscript)
-        for base in ast.walk(node.value)
-        for index in ast.walk(node.slice)
-        if isinstance(base, ast.Name) and isinstance(index, ast.Name)
-    }
+def leaves_early(loop: ast.For) -> bool:
+    return breaks(loop.body) or bool(returns(loop.body))

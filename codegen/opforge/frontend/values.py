@@ -15,7 +15,7 @@ from typing import TypeAlias
 from opforge import ir
 from opforge.frontend.syntax import Code
 from opforge.ir.builtins import Builtin
-from opforge.spec.diagnostics import Diagnostic
+from opforge.spec.diagnostics import AlreadyReported
 from opforge.spec.dtypes import DType
 
 
@@ -29,7 +29,7 @@ def located(code: Code, node: ast.expr | ast.stmt) -> Iterator[None]:
     try:
         yield
     except LoweringError as error:
-        raise Diagnostic(code.span(node), str(error)) from None
+        raise code.error(node, str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Grid:
 class Range:
     start: Value
     stop: Value
-    step: Value
+    step: Value = Literal(1)
 
 
 @dataclass(eq=False)
@@ -165,54 +165,56 @@ Value: TypeAlias = (
 )
 
 
-def parts(value: Value) -> tuple[Value, ...]:
-    """The values that another holds."""
-    match value:
-        case Range(start, stop, step):
-            return start, stop, step
-        case Grid(axes):
-            return axes
-        case Closure(defaults=defaults):
-            return tuple(defaults.values())
-        case Method(receiver=receiver):
-            return (receiver,)
-    return value if isinstance(value, tuple) else ()
+def leaves(value: Value) -> list[Value]:
+    """The items of nested tuples, from left to right."""
+    if isinstance(value, tuple):
+        return [leaf for item in value for leaf in leaves(item)]
+    return [value]
+
+
+def map_leaves(change: Callable[..., Value], *trees: Value) -> Value:
+    """Like `map`, through tuples that nest alike."""
+    if tuples := [tree for tree in trees if isinstance(tree, tuple)]:
+        return tuple(map_leaves(change, *items) for items in zip(*tuples, strict=True))
+    return change(*trees)
+
+
+_NOUNS: dict[type, str] = {
+    str: "a string",
+    TextArgument: "a string",
+    type(None): "None",
+    DType: "a dtype",
+    ListArgument: "a list",
+    Range: "a range",
+    Grid: "a grid",
+    Namespace: "a module",
+    ir.Buffer: "the tensor '{0.name}'",
+    Undeclared: "'{0.name}' ahead of its declaration",
+    ir.Group: "the group of axes '{0.name}'",
+    GroupIndex: "a position in the group '{0.group.name}'",
+}
 
 
 def describe(value: Value) -> str:
     """A value's type, as a message names it."""
     match value:
-        case Literal(int()):
-            return "an integer"
-        case Literal():
+        case Literal(float()) | Weak(DType(is_float=True)):
             return "a float"
-        case Weak():
-            return "a float" if value.default.is_float else "an integer"
+        case Literal() | Weak():
+            return "an integer"
         case tuple():
             return f"a tuple of {len(value)}"
-        case str() | TextArgument():
-            return "a string"
-        case None:
-            return "None"
-        case DType():
-            return "a dtype"
-        case ListArgument():
-            return "a list"
-        case Range():
-            return "a range"
-        case Namespace():
-            return "a module"
-        case ir.Buffer():
-            return f"the tensor '{value.name}'"
-        case Undeclared():
-            return f"'{value.name}' ahead of its declaration"
-        case ir.Group():
-            return f"the group of axes '{value.name}'"
-        case GroupIndex():
-            return f"a position in the group '{value.group.name}'"
-        case Grid():
-            return "a grid"
-    return str(value.type) if isinstance(value, ir.Expr) else "a function"
+    if isinstance(value, ir.Expr):
+        return str(value.type)
+    return _NOUNS.get(type(value), "a function").format(value)
+
+
+def usable(value: Value, subject: str) -> Value:
+    if isinstance(value, Unusable) and value.reason:
+        raise LoweringError(f"{subject} {value.reason}")
+    if isinstance(value, Unusable):
+        raise AlreadyReported
+    return value
 
 
 _HINTS = {
@@ -227,9 +229,3 @@ def number(value: Value) -> Numeric:
         return value
     hint = _HINTS.get(type(value), "")
     raise LoweringError(f"expected a number, not {describe(value)}{hint}")
-
-
-def constant_integer(value: Value) -> int | None:
-    if isinstance(value, Literal | ir.Const) and type(value.value) is int:
-        return value.value
-    return None

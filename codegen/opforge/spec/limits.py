@@ -11,6 +11,10 @@ from opforge.spec.diagnostics import Diagnostic
 
 MAX_STEPS = 50_000
 """Of a body or a formula, once inlining and unrolling have multiplied it."""
+MAX_ACCESSES = 5_000
+"""The loads and stores of a kernel, counted in the same way."""
+UNROLLING_BUDGET = 12
+"""The most copies of a load or a store that unrolling makes, where it has a choice."""
 MAX_NESTING = 500
 """Of statements and expressions, as they are written."""
 MAX_CALL_DEPTH = 200
@@ -22,6 +26,8 @@ MAX_AXES = 12
 # The passes recurse through the IR, at up to a dozen frames for each level of it.
 _FRAMES = 8_000
 
+_ADVICE = "use a loop over range() whose index subscripts only tensors, or split the op"
+
 
 class TooLarge(Exception):
     """Code has passed a limit. The message says which."""
@@ -29,7 +35,12 @@ class TooLarge(Exception):
 
 def check_steps(steps: int) -> None:
     if steps > MAX_STEPS:
-        raise TooLarge(f"the limit is {MAX_STEPS:,} operations")
+        raise TooLarge(f"the limit is {MAX_STEPS:,} operations; {_ADVICE}")
+
+
+def check_accesses(accesses: int) -> None:
+    if accesses > MAX_ACCESSES:
+        raise TooLarge(f"the limit is {MAX_ACCESSES:,} loads and stores; {_ADVICE}")
 
 
 def check_call_depth(depth: int) -> None:

@@ -7,15 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from opforge import ir
+from opforge.frontend.scalar import sequences
 from opforge.frontend.scalar.arithmetic import Arithmetic
-from opforge.frontend.values import (
-    GroupIndex,
-    LoweringError,
-    Scope,
-    Value,
-    describe,
-    number,
-)
+from opforge.frontend.values import GroupIndex, LoweringError, Scope, Value, describe
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
@@ -34,34 +28,35 @@ class Tensors:
     """What one lowering of a kernel has declared so far."""
 
     op: Op
+    arithmetic: Arithmetic
+    scope: Scope
+    """That of the body itself, and not of a function in it."""
     top: list[ir.Statement]
     """The statements that are under no run-time branch or loop."""
     fixed: Mapping[str, int]
     """The static sizes of this variant."""
     buffers: list[ir.Buffer] = field(default_factory=list)
     groups: list[ir.Group] = field(default_factory=list)
-    sizes: dict[str, ir.Expr] = field(default_factory=dict)
+    sizes: dict[str, ir.Var] = field(default_factory=dict)
     """The lengths that have been bound to names, as the call gives them."""
-    scope: Scope | None = None
-    """That of the body itself, and not of a function in it."""
+    iterations: list[int] = field(default_factory=list)
+    """For each load and store, those of the loops around it that can unroll."""
 
-    def is_result(self, name: str) -> bool:
-        return any(result.name == name for result in self.op.schema.results)
+    @property
+    def results(self) -> list[str]:
+        return [result.name for result in self.op.schema.results]
 
     def next_slot(self) -> int:
-        schema = self.op.schema
-        last = len(schema.arguments + schema.results) - 1
+        last = len(self.op.schema.arguments + self.op.schema.results) - 1
         return max([last, *(buffer.slot for buffer in self.buffers)]) + 1
 
-    def load(self, arithmetic: Arithmetic, buffer: ir.Buffer, at: Value) -> ir.Expr:
-        view, subscripts = self._locate(arithmetic, buffer, at)
+    def load(self, buffer: ir.Buffer, at: Value) -> ir.Expr:
         var = ir.Var(f"{buffer.name}_value", buffer.type)
-        arithmetic.builder.emit(ir.Load(var, view, subscripts))
-        return arithmetic.builder.widening.read(var, buffer.name)
+        self.arithmetic.builder.emit(ir.Load(var, *self._locate(buffer, at)))
+        return self.arithmetic.builder.widening.read(var, buffer.name)
 
     def store(
         self,
-        arithmetic: Arithmetic,
         buffer: Value,
         at: Value,
         value: Value,
@@ -75,42 +70,44 @@ class Tensors:
                 f"'{buffer.name}' is an argument, which a kernel only reads; "
                 "store into a result, and add 'autogen: [inplace]' to overwrite"
             )
-        view, subscripts = self._locate(arithmetic, buffer, at)
-        if combine and buffer.type is DType.bool:
+        place, stored = self._locate(buffer, at), self.element(buffer, value)
+        if buffer.type is DType.bool and combine is builtins.SUBTRACT:
+            message = f"'{buffer.name}' holds bools, which cannot be subtracted"
+            raise LoweringError(message)
+        if buffer.type is DType.bool and combine:
             combine = _ON_BOOLS.get(combine, combine)
-        stored = element(arithmetic, buffer, value)
         if combine is builtins.SUBTRACT:
-            if buffer.type is DType.bool:
-                raise LoweringError(
-                    f"'{buffer.name}' holds bools, which cannot be subtracted"
-                )
             # Only now, since a narrower operand would wrap in its own type.
             combine, stored = builtins.ADD, build.call(builtins.NEGATE, stored)
-        arithmetic.builder.emit(ir.Store(view, subscripts, stored, combine, span))
+        self.arithmetic.builder.emit(ir.Store(*place, stored, combine, span))
+
+    def element(self, buffer: ir.Buffer, value: Value) -> ir.Expr:
+        """A value, as a tensor holds it."""
+        if self.arithmetic.is_float(value) and not buffer.type.is_float:
+            message = f"'{buffer.name}' holds {buffer.type}, not floats; cast this"
+            raise LoweringError(message)
+        return self.arithmetic.coerce(value, buffer.type)
 
     def _locate(
-        self, arithmetic: Arithmetic, buffer: ir.Buffer, at: Value
+        self, buffer: ir.Buffer, at: Value
     ) -> tuple[ir.Buffer, tuple[ir.Expr, ...]]:
         given = at if isinstance(at, tuple) else (at,)
         if len(given) != len(buffer.shape):
             wanted = count(len(buffer.shape), "subscript")
             raise LoweringError(f"'{buffer.name}' takes {wanted}, not {len(given)}")
-        subscripts: list[ir.Expr] = []
-        for group, value in zip(buffer.groups, given, strict=True):
-            if group and isinstance(value, GroupIndex):
-                subscripts.append(value.index)
-            elif group:
-                raise LoweringError(
-                    f"'*{group.name}' takes an index from grid({group.name}), "
-                    f"not {describe(value)}"
-                )
-            elif not arithmetic.default(numeric := number(value)).is_int:
-                raise LoweringError(f"a subscript is an integer, not {describe(value)}")
-            else:
-                index = arithmetic.index(numeric)
-                subscripts.append(arithmetic.builder.bind(index, "index"))
+        subscripts = tuple(map(self._subscript, buffer.groups, given))
         groups = tuple(v.group if isinstance(v, GroupIndex) else None for v in given)
-        return self._subview(buffer, groups), tuple(subscripts)
+        self.iterations.append(self.arithmetic.builder.iterations)
+        return self._subview(buffer, groups), subscripts
+
+    def _subscript(self, group: ir.Group | None, value: Value) -> ir.Expr:
+        if not group:
+            sequences.check_subscript(self.arithmetic, value)
+            return self.arithmetic.builder.bind(self.arithmetic.index(value), "index")
+        if not isinstance(value, GroupIndex):
+            message = f"'*{group.name}' takes an index from grid({group.name})"
+            raise LoweringError(f"{message}, not {describe(value)}")
+        return value.index
 
     def _subview(
         self, buffer: ir.Buffer, groups: tuple[ir.Group | None, ...]
@@ -119,24 +116,13 @@ class Tensors:
         for known in self.buffers:
             if known.root is buffer and known.groups == groups:
                 return known
-        shape = tuple(
-            group.count if group else size
-            for group, size in zip(groups, buffer.shape, strict=True)
-        )
+        axes = zip(groups, buffer.shape, strict=True)
+        shape = tuple(group.count if group else size for group, size in axes)
         slot = self.next_slot()
         subview = replace(buffer, shape=shape, groups=groups, slot=slot, base=buffer)
         self.buffers.append(subview)
         self.top.append(ir.Declare(subview, ()))
         return subview
-
-
-def element(arithmetic: Arithmetic, buffer: ir.Buffer, value: Value) -> ir.Expr:
-    numeric = number(value)
-    if arithmetic.default(numeric).is_float and not buffer.type.is_float:
-        raise LoweringError(
-            f"'{buffer.name}' holds {buffer.type}, not floats; cast this"
-        )
-    return arithmetic.coerce(numeric, buffer.type)
 
 
 def compare_groups(op: ast.cmpop, a: ir.Group, b: ir.Group) -> ir.Expr:

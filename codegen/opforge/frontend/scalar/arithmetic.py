@@ -57,11 +57,14 @@ class Arithmetic:
             return DType.f64
         return self.dtype.compute if self.dtype.is_float else DType.f32
 
-    def default(self, value: Numeric) -> DType:
-        """The type that a value has, or would take alone."""
-        if isinstance(value, Literal):
+    def default(self, value: Value) -> DType:
+        """The type that a number has, or would take alone."""
+        if isinstance(value := number(value), Literal):
             return self.real if isinstance(value.value, float) else DType.i64
         return value.default if isinstance(value, Weak) else value.type
+
+    def is_float(self, value: Value) -> bool:
+        return self.default(value).is_float
 
     def common(self, values: Sequence[Numeric], *, wraps: bool = False) -> DType:
         """The type that values meet in.
@@ -73,7 +76,7 @@ class Arithmetic:
         weak = [v.default for v in values if isinstance(v, Weak) and not v.integers]
         if not any(dtype.is_float for dtype in typed):
             typed += weak
-            if any(self.default(value).is_float for value in values):
+            if any(map(self.is_float, values)):
                 return reduce(promote, typed, self.real)
         met = reduce(promote, typed, DType.bool)
         literals = [integer for value in values for integer in integers(value)]
@@ -85,10 +88,10 @@ class Arithmetic:
             raise LoweringError(f"{max(literals, key=abs)} does not fit in i64")
         return DType.i64
 
-    def coerce(self, value: Numeric, dtype: DType) -> ir.Expr:
-        """A value as an expression of the given type."""
+    def coerce(self, value: Value, dtype: DType) -> ir.Expr:
+        """A number as an expression of the given type."""
         self.builder.depends_on_half |= dtype is not dtype.compute
-        if isinstance(value, Literal):
+        if isinstance(value := number(value), Literal):
             return build.constant(value.value, dtype)
         if isinstance(value, Weak):
             widens = dtype is DType.i64 and value.default.is_int and not value.is_whole
@@ -100,6 +103,11 @@ class Arithmetic:
                 self.builder.check(value.is_whole, NEGATIVE_EXPONENT)
             value = self.builder.bind(built, value.name) if value.name else built
         return build.cast(value, dtype)
+
+    def yielded(self, value: Value, dtype: DType) -> ir.Expr:
+        """As `coerce`, for a branch or a loop, which may have no number to hand on."""
+        is_number = isinstance(value, Numeric)
+        return self.coerce(value, dtype) if is_number else ir.Undefined(dtype)
 
     def part(self, value: Numeric, dtype: DType, whole: DType) -> ir.Expr:
         """As `coerce`, but with no statement, for a part of a weak value.
@@ -113,7 +121,7 @@ class Arithmetic:
                 return value.build(dtype.compute)
         return self.coerce(value, dtype)
 
-    def index(self, value: Numeric) -> ir.Expr:
+    def index(self, value: Value) -> ir.Expr:
         """A subscript, a bound or a size. See Note [Indices are computed in i64]."""
         for integer in integers(value):
             if integer not in DType.i64.range:
@@ -129,13 +137,23 @@ class Arithmetic:
             return self.coerce(value, DType.i64)
         return value
 
-    def settle(self, value: Numeric) -> ir.Expr:
-        return self.coerce(value, self.common([value]))
+    def settle(self, value: Value) -> ir.Expr:
+        return self.coerce(value, self.common([number(value)]))
 
     def truth(self, value: Value) -> ir.Expr:
         if isinstance(value, tuple | str | None):
             return ir.TRUE if value else ir.FALSE
-        return self.coerce(number(value), DType.bool)
+        return self.coerce(value, DType.bool)
+
+    def test(self, comparison: Builtin, a: Value, b: Value) -> ir.Expr:
+        return self.truth(self.apply(comparison, a, b))
+
+    def fold(self, combine: Builtin, terms: Sequence[Value]) -> Value:
+        """The sum, the product or an extreme of one term or more."""
+        if combine in builtins.EXTREMES:
+            dtype = self.common(list(map(number, terms)))
+            combine = builtins.reduction_step(combine, dtype)
+        return reduce(lambda a, b: self.apply(combine, a, b), terms)
 
     def name(self, value: Value, name: str) -> Value:
         """The value, ready to be read any number of times under a name."""
@@ -152,14 +170,15 @@ class Arithmetic:
 
     def apply(self, builtin: Builtin, *arguments: Value) -> Numeric:
         values = [number(argument) for argument in arguments]
-        floats = [value for value in values if self.default(value).is_float]
+        floats = list(filter(self.is_float, values))
         if floats and builtin.domain in (Domain.INTEGERS, Domain.BITS):
             kind = describe(floats[0])
             raise LoweringError(f"'{builtin.name}' takes integers, not {kind}")
         if builtin in builtins.ROUNDINGS and not floats:
             return self.settle(values[0]) if wholeness(values) else values[0]
-        if literals := _literals(values):
-            return self._fold(builtin, literals)
+        literals = [value.value for value in values if isinstance(value, Literal)]
+        if len(literals) == len(values):
+            return _evaluate(builtin, literals)
         if builtin is builtins.POWER:
             if product := self._small_power(*values):
                 return product
@@ -178,9 +197,7 @@ class Arithmetic:
         operands = [self.coerce(value, dtype) for value in values]
         if dtype.is_int and builtin.divides:
             operands[1] = self.builder.bind(operands[1], "divisor")
-            zero = build.constant(0, dtype)
-            nonzero = build.call(builtins.NOT_EQUAL, operands[1], zero)
-            self.builder.check(nonzero, ZERO_DIVISION)
+            self.builder.check(self.truth(operands[1]), ZERO_DIVISION)
         return self._call(builtin, values, operands)
 
     def _call(
@@ -215,7 +232,7 @@ class Arithmetic:
     def _integer_power(self, base: Numeric, exponent: Numeric, dtype: DType) -> Numeric:
         """`2 ** -bits` is 0.125 where it meets a float, so its type stays open."""
         count = self.coerce(exponent, dtype)
-        natural = build.call(builtins.GREATER_EQUAL, count, build.constant(0, dtype))
+        natural = self.test(builtins.GREATER_EQUAL, count, Literal(0))
         power = self._weak(builtins.POWER, [base, count], dtype)
         is_whole = build.conjunction(natural, power.is_whole or ir.TRUE)
         power = replace(power, is_whole=is_whole)
@@ -227,26 +244,6 @@ class Arithmetic:
             return self.settle(power) if fits else power
         return power
 
-    def _fold(self, builtin: Builtin, values: list[int | float]) -> Numeric:
-        """Arithmetic on literals is Python's own: in doubles, or exact for integers."""
-        exact = builtin.domain is not Domain.FLOATS and float not in map(type, values)
-        if exact and builtin in _EXACT_ON_INTEGERS:
-            if 0 <= values[1] <= 4096 and abs(values[0]) < 1 << 4096:
-                return _integer(_EXACT_ON_INTEGERS[builtin](*values))
-            if builtin is not builtins.POWER:
-                raise LoweringError(f"cannot shift by {values[1]}")
-            exact = False
-        if exact and builtin.divides and values[1] == 0:
-            raise LoweringError("integer division by zero")
-        if exact:
-            result = builtin.reference(*values)
-        else:
-            doubles = [build.constant(value, DType.f64).value for value in values]
-            result = builtin.evaluate(doubles, DType.f64)
-        if builtin.is_predicate:
-            return ir.TRUE if result else ir.FALSE
-        return _integer(int(result)) if exact else Literal(float(result))
-
     def _small_power(self, base: Numeric, exponent: Numeric) -> Numeric | None:
         """A power with a small literal exponent, without `pow`."""
         if not isinstance(exponent, Literal):
@@ -254,7 +251,7 @@ class Arithmetic:
         if exponent.value == 0.5:
             return self.apply(builtins.SQRT, base)
         is_real = isinstance(exponent.value, float) or exponent.value < 0
-        if is_real and not self.default(base).is_float:
+        if is_real and not self.is_float(base):
             return self.apply(builtins.POWER, self.coerce(base, self.real), exponent)
         if exponent.value not in (-2, -1, 1, 2, 3, 4):
             return None
@@ -263,11 +260,10 @@ class Arithmetic:
             return self.apply(builtins.DIVIDE, Literal(1), positive)
         if isinstance(base, ir.Expr):
             base = self.builder.bind(base, "base")
-        factors = [base] * int(exponent.value)
-        return reduce(lambda a, b: self.apply(builtins.MULTIPLY, a, b), factors)
+        return number(self.fold(builtins.MULTIPLY, [base] * int(exponent.value)))
 
 
-def integers(value: Numeric) -> tuple[int, ...]:
+def integers(value: Value) -> tuple[int, ...]:
     """The integer literals that a value may be."""
     if isinstance(value, Literal) and isinstance(value.value, int):
         return (value.value,)
@@ -289,12 +285,28 @@ def _exact_if_whole(value: Weak, real: ir.Expr) -> ir.Expr:
     return build.select(build.conjunction(value.is_whole, fits), exact, real)
 
 
+def _evaluate(builtin: Builtin, values: list[int | float]) -> Numeric:
+    """Arithmetic on literals is Python's own: in doubles, or exact for integers."""
+    exact = builtin.domain is not Domain.FLOATS and float not in map(type, values)
+    if exact and builtin in _EXACT_ON_INTEGERS:
+        if 0 <= values[1] <= 4096 and abs(values[0]) < 1 << 4096:
+            return _integer(_EXACT_ON_INTEGERS[builtin](*values))
+        if builtin is not builtins.POWER:
+            raise LoweringError(f"cannot shift by {values[1]}")
+        exact = False
+    if exact and builtin.divides and values[1] == 0:
+        raise LoweringError("integer division by zero")
+    if exact:
+        result = builtin.reference(*values)
+    else:
+        doubles = [build.constant(value, DType.f64).value for value in values]
+        result = builtin.evaluate(doubles, DType.f64)
+    if builtin.is_predicate:
+        return ir.TRUE if result else ir.FALSE
+    return _integer(int(result)) if exact else Literal(float(result))
+
+
 def _integer(value: int) -> Literal:
     if value.bit_length() > limits.MAX_LITERAL_BITS:
         raise LoweringError(f"a constant has at most {limits.MAX_LITERAL_BITS:,} bits")
     return Literal(value)
-
-
-def _literals(values: list[Numeric]) -> list[int | float] | None:
-    found = [value.value for value in values if isinstance(value, Literal)]
-    return found if len(found) == len(values) else None

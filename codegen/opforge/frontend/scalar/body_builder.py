@@ -8,9 +8,12 @@ from contextlib import contextmanager
 from opforge import ir
 from opforge.analysis.intervals import Stepped
 from opforge.frontend.scalar.widening import Widening
-from opforge.ir.builder import Builder, implied
+from opforge.ir.builder import Builder
 from opforge.spec import limits
 from opforge.spec.declarations import Op
+
+# How often code may be lowered, on average, before its trials count as its size.
+_TRIALS = 4
 
 
 class BodyBuilder(Builder):
@@ -26,22 +29,18 @@ class BodyBuilder(Builder):
         """The library's ops that the code calls."""
         self.widening = Widening(widened)
         self.stepped: Stepped = {}
+        self.iterations = 1
+        """The product of the trip counts of the enclosing loops that can unroll."""
+        self.is_speculating = False
+        """Whether an error only means that an enclosing loop must be unrolled."""
+        self.size = 0
+        """The operations lowered so far. Whoever discards a trial sets it back."""
         self._steps = 0
 
     def step(self) -> None:
+        self.size += 1
         self._steps += 1
-        limits.check_steps(self._steps)
-
-    @contextmanager
-    def side(self, condition: ir.Expr, holds: bool) -> Iterator[list[ir.Statement]]:
-        """Diverts the statements of one side of a branch."""
-        outer = self.presence
-        self.presence = outer | dict(implied(condition, holds))
-        try:
-            with self.block() as statements:
-                yield statements
-        finally:
-            self.presence = outer
+        limits.check_steps(max(self.size, self._steps // _TRIALS))
 
     @contextmanager
     def naming(self, hint: str) -> Iterator[None]:
@@ -50,3 +49,11 @@ class BodyBuilder(Builder):
             yield
         finally:
             self.hint = outer
+
+    @contextmanager
+    def repeating(self, times: int) -> Iterator[None]:
+        outer, self.iterations = self.iterations, self.iterations * times
+        try:
+            yield
+        finally:
+            self.iterations = outer

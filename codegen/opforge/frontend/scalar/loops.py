@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias, TypeVar
+from itertools import zip_longest
+from typing import TypeAlias
 
 from opforge import ir
-from opforge.frontend import syntax
+from opforge.frontend import syntax, values
 from opforge.frontend.kernel import grids
-from opforge.frontend.scalar import sequences
+from opforge.frontend.scalar import sequences, unrolling
 from opforge.frontend.scalar.arithmetic import integers
 from opforge.frontend.scalar.branches import UNREACHED
-from opforge.frontend.scalar.expressions import usable
 from opforge.frontend.scalar.statements import (
     FLAGS,
     RETURNED,
@@ -24,21 +24,23 @@ from opforge.frontend.scalar.statements import (
     Statements,
 )
 from opforge.frontend.values import (
-    Grid,
     Literal,
     LoweringError,
     Numeric,
     Range,
     Unusable,
     Value,
-    Weak,
-    describe,
-    number,
+    map_leaves,
 )
 from opforge.ir import builder as build
 from opforge.ir import builtins, trip_counts
-from opforge.spec.diagnostics import Report, Span
+from opforge.ir.index_math import ZERO, less
+from opforge.spec.diagnostics import Report
 from opforge.spec.dtypes import DType
+
+_Names: TypeAlias = dict[str, Value]
+
+_UNASSIGNED = Unusable("is not assigned if the loop does not run")
 
 
 def lower(frame: Statements, node: ast.While | ast.For) -> None:
@@ -56,128 +58,98 @@ def lower(frame: Statements, node: ast.While | ast.For) -> None:
         names[SKIP] = names[STOP] = names[RETURNED]
 
 
+def _run_body(frame: Statements, node: ast.While | ast.For, item: Value = None) -> None:
+    frame.partial = set()
+    if isinstance(node, ast.For):
+        frame.assign(node.target, item)
+    frame.run(node.body)
+    _end_iteration(frame)
+
+
+def _end_iteration(frame: Statements) -> None:
+    for name in frame.partial or ():
+        frame.scope.names[name] = Unusable("is not assigned if a pass ends early")
+
+
 def _while(frame: Statements, node: ast.While) -> None:
+    test, assigned = partial(frame.condition, node.test), syntax.bound_names(node.body)
     with frame.builder.block():
-        entered = build.known(frame.condition(node.test))
+        entered = build.known(test())
     if entered is False:
         return
-    _Loop(
-        frame,
-        syntax.bound_names(node.body),
-        partial(frame.condition, node.test),
-        partial(_run_body, frame, node.body),
-        runs_once=bool(entered),
-    ).lower()
-    _annotate_loop(frame, span=frame.code.span(node.test))
+    loop = _Loop(frame, assigned, test, partial(_run_body, frame, node), bool(entered))
+    span = frame.code.span(node.test)
+    frame.builder.emit(replace(loop.lower(), span=span, is_while=True))
     if entered and isinstance(node.test, ast.Constant) and not syntax.breaks(node.body):
         if build.known(frame.scope.names[RETURNED]) is False:
-            raise LoweringError(
-                "this loop never ends; it needs a 'break' or a 'return'"
-            )
+            message = "this loop never ends; it needs a 'break' or a 'return'"
+            raise LoweringError(message)
         frame.scope.names[RETURNED] = ir.TRUE
 
 
 def _for(frame: Statements, node: ast.For, iterated: Value) -> None:
-    if isinstance(iterated, Grid):
-        grids.lower(frame, node, iterated, partial(_run_body, frame, node.body))
-        return
-    indices = sequences.constant_range(iterated)
-    if isinstance(iterated, Range) and (
-        indices is None
-        or (indices and not grids.indexes_a_tuple(frame, node.target, node.body))
-    ):
-        _over_range(frame, node, iterated, runs_once=bool(indices))
-        return
+    def unrolled(items: tuple[Value, ...]) -> None:
+        for item in items:
+            frame.unless(STOP, partial(_run_body, frame, node, item))
+            _end_iteration(frame)
 
-    def iteration(item: Value) -> None:
-        frame.assign(node.target, item)
-        _run_body(frame, node.body)
+    def as_loop(over: Range) -> None:
+        """Later code must be able to read all that it could after unrolling."""
+        _over_range(frame, node, over)
+        assigned, end = syntax.bound_names(node.body), node.end_lineno or 0
+        for name in syntax.names_in(*frame.code.statements):
+            if name.id in assigned and name.lineno > end:
+                frame.lookup(name.id)
 
-    for item in sequences.items(iterated):
-        frame.unless(STOP, partial(iteration, item))
-
-
-def _run_body(frame: Statements, body: list[ast.stmt]) -> None:
-    frame.run(body)
-    for name in frame.partial or ():
-        frame.scope.names[name] = Unusable("is not assigned if a pass ends early")
-    frame.partial = set()
+    if isinstance(iterated, values.Grid):
+        grids.lower(frame, node, iterated, partial(_run_body, frame, node))
+    elif unrolling.stays_a_loop(iterated, frame, node.target, *node.body, short=0):
+        _over_range(frame, node, iterated)
+    else:
+        unrolling.unroll(frame, iterated, unrolled, as_loop)
 
 
-def _over_range(frame: Statements, node: ast.For, over: Range, runs_once: bool) -> None:
-    arithmetic = frame.arithmetic
+def _over_range(frame: Statements, node: ast.For, over: Range) -> None:
+    arithmetic, scope = frame.arithmetic, frame.scope
     start, stop, step = grids.bounds(arithmetic, over)
-    rising = build.call(builtins.GREATER, step, build.constant(0, DType.i64))
+    targets = syntax.bound_names([node.target])
     # No name of the author's, nor that of a loop around this one.
-    counter = (
-        f"<{'_'.join(syntax.bound_names([node.target]))}{' ' * (node.col_offset + 1)}>"
-    )
+    counter = f"<{'_'.join(targets)}{' ' * (node.col_offset + 1)}>"
 
     def test() -> ir.Expr:
-        index = arithmetic.settle(number(frame.scope.names[counter]))
-        below, above = (
-            build.call(compare, index, stop)
-            for compare in (builtins.LESS, builtins.GREATER)
-        )
-        return build.select(rising, below, above)
+        index = arithmetic.settle(scope.names[counter])
+        rising = build.call(builtins.GREATER, step, ZERO)
+        above = build.call(builtins.GREATER, index, stop)
+        return build.select(rising, less(index, stop), above)
 
     def iteration() -> None:
-        index = arithmetic.settle(number(frame.scope.names[counter]))
-        frame.assign(node.target, index)
-        _run_body(frame, node.body)
-        frame.scope.names[counter] = trip_counts.next_index(index, stop, step)
+        _run_body(frame, node, index := arithmetic.settle(scope.names[counter]))
+        scope.names[counter] = trip_counts.next_index(index, stop, step)
 
-    frame.scope.names[counter] = start
+    scope.names[counter] = start
     assigned = [counter, *syntax.bound_names([node.target, *node.body])]
-    _Loop(frame, assigned, test, iteration, runs_once).lower()
-    del frame.scope.names[counter]
-    if frame.context.tensors and not (
-        syntax.breaks(node.body) or syntax.returns(node.body)
-    ):
-        _make_counted(frame, Range(start, stop, step))
-    else:
-        _annotate_loop(frame, over=(start, stop, step))
-
-
-def _annotate_loop(
-    frame: Statements,
-    span: Span | None = None,
-    over: tuple[ir.Expr, ir.Expr, ir.Expr] | None = None,
-) -> None:
-    """Says how the loop just emitted was written, which differentiation asks."""
-    loop = frame.builder.statements.pop()
-    assert isinstance(loop, ir.Loop)
-    frame.builder.emit(replace(loop, span=span, over=over, is_while=span is not None))
-
-
-def _make_counted(frame: Statements, over: Range) -> None:
-    """Restates the loop just emitted as a `For`, whose index schedules can use."""
-    loop = frame.builder.statements.pop()
-    assert isinstance(loop, ir.Loop)
-    counter, *carried = loop.carried
-    span = grids.to_counted_loop(frame.arithmetic, over, counter.name)
-    body = ir.Block(
-        (ir.Let(counter, span.value), *loop.body.statements), loop.body.yields[1:]
-    )
-    order, initial = ir.Order.SEQUENTIAL, loop.initial[1:]
-    frame.builder.emit(
-        ir.For(span.index, span.start, span.stop, body, order, tuple(carried), initial)
-    )
-
-
-# The types of a carried value. `Literal(0)` and `Literal(0.0)` stand for an integer
-# and a float that have met nothing yet.
-_CarriedType: TypeAlias = "DType | Literal | tuple[_CarriedType, ...]"
-_Item = TypeVar("_Item")
+    runs_once = bool(sequences.constant_range(over))
+    loop = _Loop(frame, assigned, test, iteration, runs_once).lower()
+    del scope.names[counter]
+    if not frame.context.tensors or syntax.leaves_early(node):
+        frame.builder.emit(replace(loop, over=(start, stop, step)))
+        return
+    # Schedules can use the index of a `For`.
+    index, carried, initial = loop.carried[0], loop.carried[1:], loop.initial[1:]
+    counted = grids.to_counted_loop(arithmetic, Range(start, stop, step), index.name)
+    statements = ir.Let(index, counted.value), *loop.body.statements
+    each = counted.around(ir.Block(statements, loop.body.yields[1:]))
+    order = ir.Order.SEQUENTIAL
+    frame.builder.emit(replace(each, order=order, carried=carried, initial=initial))
 
 
 @dataclass(frozen=True)
 class _Trial:
     """A loop lowered with one guess at the types of what it carries."""
 
-    carried: dict[str, Value]
+    carried: _Names
     body: list[ir.Statement]
-    after: dict[str, Value]
+    after: _Names
     report: Report
 
 
@@ -188,6 +160,9 @@ class _Loop:
     A carried name takes the type in which its first value and its later ones meet, so
     `total = 0` followed by `total += x` is a float. Later values depend on that type,
     so the body is lowered on trial until no type that it can see changes.
+
+    A type here is a dtype or a tuple of types. `Literal(0)` and `Literal(0.0)` stand
+    for an integer and a float that have met nothing yet.
     """
 
     frame: Statements
@@ -196,197 +171,144 @@ class _Loop:
     iteration: Callable[[], None]
     runs_once: bool
 
-    def lower(self) -> None:
-        frame = self.frame
-        before = frame.scope.names
-        trial = self._infer(before)
-        carried, after = trial.carried, trial.after
+    def __post_init__(self) -> None:
+        self._before, self._size = self.frame.scope.names, self.frame.builder.size
+
+    def lower(self) -> ir.Loop:
+        frame, before, trial = self.frame, self._before, self._infer()
+        builder, carried, after = frame.builder, trial.carried, trial.after
         for diagnostic in trial.report:
             frame.context.report.add(diagnostic.span, diagnostic.message)
         for name in (name for name in carried if after[name] is not UNREACHED):
-            usable(after[name], f"'{name}', which this loop carries,")
+            values.usable(after[name], f"'{name}', which this loop carries,")
 
-        test = self._test(before, carried)
-        variables = tuple(var for value in carried.values() for var in _leaves(value))
-        initial = self._values(carried, before)
-        with frame.builder.block() as last:
-            yields = self._values(carried, after)
-        body = ir.Block((*trial.body, *last), yields)
-        frame.builder.emit(ir.Loop(variables, initial, test, body))
-
-        unassigned = Unusable("is not assigned if the loop does not run")
-        lost = {
-            name: (
-                after[name] if isinstance(after[name], Unusable | None) else unassigned
-            )
-            for name in (*self.assigned, VALUE)
-            if name in after and after[name] is not before.get(name, unassigned)
-        }
-        frame.scope.names = before | lost | carried
-
-    def _test(self, before: dict[str, Value], carried: dict[str, Value]) -> ir.Block:
-        frame = self.frame
-        frame.scope.names = before | _assigned_before(carried, before)
+        frame.scope.names = before | self._visible(carried)
         try:
-            with frame.builder.block() as statements, frame.builder.naming("again"):
+            with builder.block() as statements, builder.naming("again"):
                 going = build.negation(frame.arithmetic.truth(frame.scope.names[STOP]))
-                condition = frame.arithmetic.truth(
-                    frame.choose(going, self.test, lambda: ir.FALSE)
-                )
-            return ir.Block(tuple(statements), (condition,))
+                again = frame.choose(going, self.test, lambda: ir.FALSE)
+                condition = frame.arithmetic.truth(again)
         finally:
             frame.scope.names = before
+        initial = self._inputs(carried, before)
+        with builder.block() as last:
+            yields = tuple(self._inputs(carried, after).values())
 
-    def _infer(self, before: dict[str, Value]) -> _Trial:
-        def seen(types: dict[str, _CarriedType]) -> str:
-            """An iteration starts with its flags clear, and cannot read a new name."""
-            visible = _assigned_before(types, before)
-            return repr({name: visible[name] for name in visible if name not in FLAGS})
-
-        types = {
-            name: kind
-            for name in self.assigned
-            if name in before and (kind := self._type_of(before[name])) is not None
+        lost = {
+            name: value if isinstance(value, Unusable | None) else _UNASSIGNED
+            for name, value in after.items()
+            if name not in FLAGS and value is not before.get(name, _UNASSIGNED)
         }
-        trial = self._trial(before, types)
+        frame.scope.names = before | lost | carried
+        test = ir.Block(tuple(statements), (condition,))
+        body = ir.Block((*trial.body, *last), yields)
+        return ir.Loop(tuple(initial), tuple(initial.values()), test, body)
+
+    def _infer(self) -> _Trial:
+        def seen(types: _Names) -> str:
+            """An iteration starts with its flags clear, and cannot read a new name."""
+            return repr([t for n, t in self._visible(types).items() if n not in FLAGS])
+
+        first = {name: self._before.get(name) for name in self.assigned}
+        types = {n: self._type(v) for n, v in first.items() if _holds_numbers(v)}
+        trial = self._trial(types)
         while True:
-            after, widened = trial.after, dict(types)
-            for name in (*self.assigned, STOP, RETURNED, VALUE):
-                if self._is_carried(name, before, after):
-                    widened[name] = self._widen(name, types.get(name), before, after)
+            widened = types | {
+                name: self._widen(name, types.get(name), trial.after[name])
+                for name in (*self.assigned, STOP, RETURNED, VALUE)
+                if self._is_carried(name, trial.after)
+            }
             if repr(widened) == repr(types):
-                widened = {name: self._settle(kind) for name, kind in types.items()}
+                widened = {n: map_leaves(self._settle, t) for n, t in types.items()}
             if repr(widened) == repr(types):
                 return trial
             if seen(widened) == seen(types):
-                kept = _assigned_before(trial.carried, before)
-                trial = replace(trial, carried=self._carried(widened) | kept)
+                carried = self._variables(widened) | self._visible(trial.carried)
+                trial = replace(trial, carried=carried)
             else:
-                trial = self._trial(before, widened)
+                trial = self._trial(widened)
             types = widened
 
-    def _trial(
-        self, before: dict[str, Value], types: dict[str, _CarriedType]
-    ) -> _Trial:
-        frame, found, carried = self.frame, Report(), self._carried(types)
+    def _trial(self, types: _Names) -> _Trial:
+        frame, found, carried = self.frame, Report(), self._variables(types)
         report, frame.context.report = frame.context.report, found
-        frame.scope.names = before | _assigned_before(carried, before)
+        frame.scope.names = self._before | self._visible(carried)
         frame.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
+        frame.builder.size = self._size
         try:
             with frame.builder.block() as body:
                 self.iteration()
             return _Trial(carried, body, frame.scope.names, found)
         finally:
-            frame.context.report, frame.scope.names = report, before
+            frame.context.report, frame.scope.names = report, self._before
 
-    def _carried(self, types: dict[str, _CarriedType]) -> dict[str, Value]:
-        return {name: self._variables(name, kind) for name, kind in types.items()}
+    def _is_new(self, name: str) -> bool:
+        return isinstance(self._before.get(name, UNREACHED), Unusable)
 
-    def _is_carried(
-        self, name: str, before: dict[str, Value], after: dict[str, Value]
-    ) -> bool:
+    def _visible(self, named: _Names) -> _Names:
+        return {name: item for name, item in named.items() if not self._is_new(name)}
+
+    def _is_carried(self, name: str, after: _Names) -> bool:
         if name in FLAGS:
             return build.known(after[name]) is not False
-        if name not in after or isinstance(after[name], Unusable):
+        if isinstance(after.get(name, UNREACHED), Unusable):
             return False
-        if name in before and not isinstance(before[name], Unusable):
-            return after[name] is not before[name]
-        wanted = name == VALUE or self.runs_once
-        return wanted and self._type_of(after[name]) is not None
+        if self._is_new(name):
+            return (name == VALUE or self.runs_once) and _holds_numbers(after[name])
+        return after[name] is not self._before[name]
 
-    def _widen(
-        self,
-        name: str,
-        kind: _CarriedType | None,
-        before: dict[str, Value],
-        after: dict[str, Value],
-    ) -> _CarriedType:
-        def meet(a: _CarriedType | None, b: _CarriedType | None) -> _CarriedType:
-            if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-                return tuple(map(meet, a, b))
-            if isinstance(a, tuple | None) or isinstance(b, tuple | None):
-                raise LoweringError(
-                    f"'{name}' is {describe(before.get(name))} before this loop and "
-                    f"{describe(after[name])} after a pass; a loop carries only numbers"
-                )
-            if isinstance(a, Literal) and isinstance(b, Literal):
-                return a if isinstance(a.value, float) else b
-            values = [s if isinstance(s, Literal) else ir.Undefined(s) for s in (a, b)]
-            return self.frame.arithmetic.common(values)
+    def _widen(self, name: str, known: Value, later: Value) -> Value:
+        """The type that holds what is `known` so far, and a later value too."""
+        first = later if self._is_new(name) or name in FLAGS else self._before[name]
+        forms = [first, later] if known is None else [first, later, known]
+        nestings = {map_leaves(lambda _: None, form) for form in forms}
+        if not _holds_numbers((first, later)) or len(nestings) > 1:
+            before, after = map(values.describe, (self._before.get(name), later))
+            message = f"'{name}' is {before} before this loop and {after} after a pass"
+            raise LoweringError(f"{message}; a loop carries only numbers")
+        return map_leaves(self._meet, known or self._type(first), first, later)
 
-        later = self._type_of(after[name])
-        is_new = isinstance(before.get(name, Unusable()), Unusable) or name in FLAGS
-        met = meet(later if is_new and kind is None else kind, later)
-        return _widen_for_literals(
-            _widen_for_literals(met, before.get(name)), after[name]
-        )
+    def _meet(self, known: DType | Literal, first: Numeric, later: Numeric) -> Value:
+        kinds = known, self._kind(later)
+        if isinstance(known, Literal) and isinstance(kinds[1], Literal):
+            return known if isinstance(known.value, float) else kinds[1]
+        samples = [ir.Undefined(k) if isinstance(k, DType) else k for k in kinds]
+        met = self.frame.arithmetic.common(samples)
+        # A literal that does not fit widens its variable, as `best = -1` does a u8.
+        literals = integers(first) + integers(later) if met.is_int else ()
+        return met if all(n in met.range for n in literals) else DType.i64
 
-    def _type_of(self, value: Value) -> _CarriedType | None:
-        if isinstance(value, tuple):
-            items = [self._type_of(item) for item in value]
-            return None if None in items else tuple(s for s in items if s is not None)
-        if not isinstance(value, Numeric):
-            return None
+    def _type(self, value: Value) -> Value:
+        return map_leaves(self._kind, value)
+
+    def _kind(self, value: Numeric) -> DType | Literal:
         dtype = self.frame.arithmetic.default(value)
         if isinstance(value, ir.Expr) or not (dtype.is_float or integers(value)):
             return dtype
         return Literal(0.0 if dtype.is_float else 0)
 
-    def _settle(self, kind: _CarriedType) -> _CarriedType:
-        if isinstance(kind, tuple):
-            return tuple(map(self._settle, kind))
+    def _settle(self, kind: DType | Literal) -> DType:
         return kind if isinstance(kind, DType) else self.frame.arithmetic.default(kind)
 
-    def _variables(self, name: str, kind: _CarriedType) -> Value:
-        name = self.frame.result_name if name == VALUE else name.strip("<> ")
-        if isinstance(kind, tuple):
-            return tuple(self._variables(name, item) for item in kind)
-        if isinstance(kind, DType):
-            return ir.Var(name, kind)
-        default = self.frame.arithmetic.default(kind)
-        return Weak(default, partial(ir.Var, name), integers(kind) or None)
+    def _variables(self, types: _Names) -> _Names:
+        def variable(name: str, kind: DType | Literal) -> Value:
+            new = partial(ir.Var, self.frame.label(name))
+            if isinstance(kind, DType):
+                return new(kind)
+            return values.Weak(self._settle(kind), new, integers(kind) or None)
 
-    def _values(
-        self, carried: dict[str, Value], names: dict[str, Value]
-    ) -> tuple[ir.Expr, ...]:
+        return {n: map_leaves(partial(variable, n), t) for n, t in types.items()}
+
+    def _inputs(self, carried: _Names, names: _Names) -> dict[ir.Var, ir.Expr]:
         """What each carried variable takes from the names, in the variable's type."""
-
-        def flatten(variables: Value, value: Value) -> Iterator[ir.Expr]:
-            if isinstance(variables, tuple):
-                for index, inner in enumerate(variables):
-                    yield from flatten(
-                        inner, value[index] if isinstance(value, tuple) else None
-                    )
-            elif isinstance(variables, ir.Var) and isinstance(value, Numeric):
-                yield self.frame.arithmetic.coerce(value, variables.type)
-            elif isinstance(variables, ir.Var):
-                yield ir.Undefined(variables.type)
-
-        return tuple(e for n, v in carried.items() for e in flatten(v, names.get(n)))
+        inputs: dict[ir.Var, ir.Expr] = {}
+        for name, variables in carried.items():
+            given = values.leaves(names.get(name))
+            for var, value in zip_longest(values.leaves(variables), given):
+                if isinstance(var, ir.Var):
+                    inputs[var] = self.frame.arithmetic.yielded(value, var.type)
+        return inputs
 
 
-def _widen_for_literals(kind: _CarriedType, value: Value) -> _CarriedType:
-    """A literal that does not fit widens its variable, as `best = -1` does a u8."""
-    if isinstance(kind, tuple) and isinstance(value, tuple):
-        return tuple(map(_widen_for_literals, kind, value))
-    if isinstance(kind, DType) and kind.is_int and isinstance(value, Numeric):
-        return kind if all(n in kind.range for n in integers(value)) else DType.i64
-    return kind
-
-
-def _assigned_before(
-    named: dict[str, _Item], before: dict[str, Value]
-) -> dict[str, _Item]:
-    return {
-        name: item
-        for name, item in named.items()
-        if not isinstance(before.get(name, UNREACHED), Unusable)
-    }
-
-
-def _leaves(value: Value) -> Iterator[ir.Var]:
-    if isinstance(value, ir.Var):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _leaves(item)
+def _holds_numbers(value: Value) -> bool:
+    return all(isinstance(leaf, Numeric) for leaf in values.leaves(value))

@@ -3,18 +3,9 @@
 from __future__ import annotations
 
 from opforge import ir
-from opforge.frontend import binding, sized_lists
+from opforge.frontend import binding, values
 from opforge.frontend.scalar.arithmetic import Arithmetic
-from opforge.frontend.values import (
-    ListArgument,
-    Literal,
-    LoweringError,
-    Numeric,
-    TextArgument,
-    Value,
-    describe,
-    number,
-)
+from opforge.frontend.values import Literal, LoweringError, Numeric, Value, number
 from opforge.spec.declarations import BodyKind, Op, Promotion
 from opforge.spec.diagnostics import Span
 from opforge.spec.dtypes import DType
@@ -58,32 +49,27 @@ def dtype(caller: Arithmetic, op: Op, given: dict[str, Value]) -> DType:
     if met not in taken and met is caller.dtype.compute:
         met, caller.builder.depends_on_half = caller.dtype, True
     if met not in taken:
-        raise LoweringError(
-            f"'{op.name}' takes {', '.join(map(str, taken))}, not {met}"
-        )
+        listed = ", ".join(map(str, taken))
+        raise LoweringError(f"'{op.name}' takes {listed}, not {met}")
     return met
 
 
-def convert(callee: Arithmetic, op: Op, given: dict[str, Value]) -> dict[str, Value]:
-    return {
-        p.name: callee.name(_argument(callee, p, given[p.name]), p.name)
-        for p in op.schema.arguments
-    }
-
-
-def _argument(callee: Arithmetic, parameter: Parameter, value: Value) -> Value:
-    kind = parameter.kind
-    if value is None and parameter.optional:
-        return None
-    if parameter.length:
-        value = sized_lists.repeated(value, parameter.length)
-    if parameter.is_list and isinstance(value, tuple):
-        return tuple(_number(callee, parameter, item) for item in value)
-    if parameter.is_list and isinstance(value, ListArgument):
-        return value
-    if kind is Kind.STR and isinstance(value, str | TextArgument):
-        return value
-    if parameter.is_list or kind is Kind.STR:
+def convert(callee: Arithmetic, parameter: Parameter, value: Value) -> Value:
+    """An argument, as the op's body sees it."""
+    if parameter.length and isinstance(value, Numeric):
+        value = (value,)
+    match value:
+        case None if parameter.optional:
+            return None
+        case values.ListArgument() if parameter.is_list:
+            return value
+        case str() | values.TextArgument() if parameter.kind is Kind.STR:
+            return value
+        case tuple() if parameter.is_list:
+            # Where a length is stated, as in `int[2]`, one item stands for all.
+            times = parameter.length if parameter.length and len(value) == 1 else 1
+            return tuple(_number(callee, parameter, item) for item in value * times)
+    if parameter.is_list or parameter.kind is Kind.STR:
         raise _wrong(parameter, value)
     return _number(callee, parameter, value)
 
@@ -91,48 +77,42 @@ def _argument(callee: Arithmetic, parameter: Parameter, value: Value) -> Value:
 def _number(callee: Arithmetic, parameter: Parameter, value: Value) -> Value:
     if not isinstance(value, Numeric):
         raise _wrong(parameter, value)
-    kind, is_float = parameter.kind, callee.default(value).is_float
-    if kind is Kind.TENSOR:
-        return callee.coerce(value, callee.dtype)
+    kind, is_float = parameter.kind, callee.is_float(value)
     if kind is Kind.FLOAT or (kind is Kind.SCALAR and callee.dtype.is_float):
         if isinstance(value, Literal):
             return Literal(float(value.value))
         return value if is_float else callee.coerce(value, callee.real)
-    if is_float:
+    if is_float and kind is not Kind.TENSOR:
         raise _wrong(parameter, value)
-    exact = {Kind.BOOL: DType.bool, Kind.SCALAR: callee.dtype}
-    return callee.coerce(value, exact.get(kind, DType.i64))
+    if kind in (Kind.TENSOR, Kind.SCALAR):
+        return callee.coerce(value, callee.dtype)
+    return callee.coerce(value, DType.bool if kind is Kind.BOOL else DType.i64)
 
 
 def _wrong(parameter: Parameter, value: Value) -> LoweringError:
     wanted = f"{parameter.type_text} {parameter.name}"
-    return LoweringError(f"cannot pass {describe(value)} for '{wanted}'")
+    return LoweringError(f"cannot pass {values.describe(value)} for '{wanted}'")
 
 
 def invoke(
-    callee: Arithmetic, op: Op, values: dict[str, Value], kind: DType, span: Span
+    callee: Arithmetic, op: Op, given: dict[str, Value], span: Span
 ) -> tuple[ir.Expr, ...]:
     """Emits the call itself, in place of the op's body."""
 
     def scalar(value: Value) -> ir.Expr:
-        numeric = number(value)
-        keeps_digits = callee.default(numeric).is_float and not isinstance(
-            value, ir.Expr
-        )
-        return (
-            callee.coerce(numeric, DType.f64)
-            if keeps_digits
-            else callee.settle(numeric)
-        )
+        if callee.is_float(value) and not isinstance(value, ir.Expr):
+            return callee.coerce(value, DType.f64)  # It keeps every digit.
+        return callee.settle(value)
 
     def operand(value: Value) -> ir.Operand:
-        if isinstance(value, TextArgument | ListArgument):
+        if isinstance(value, values.TextArgument | values.ListArgument):
             return ir.Forwarded(value.position)
         if isinstance(value, tuple):
             return tuple(map(scalar, value))
         return value if isinstance(value, str | None) else scalar(value)
 
-    operands = tuple(operand(values[p.name]) for p in op.schema.arguments)
+    operands = tuple(operand(given[p.name]) for p in op.schema.arguments)
+    kind = op.result_dtype(callee.dtype).compute
     results = tuple(ir.Var(op.schema.name, kind) for _ in op.schema.results)
     callee.builder.emit(ir.Invoke(op, callee.dtype, operands, results, span))
     return results

@@ -23,11 +23,10 @@ from opforge.analysis.intervals import Interval, OnHost, Static, Stepped
 from opforge.ir import builder as build
 from opforge.ir import builtins, trip_counts
 from opforge.ir.builtins import Builtin
-from opforge.ir.index_math import every
+from opforge.ir.index_math import ZERO, every, integer, less
 from opforge.spec.dtypes import DType
 
 _I64 = DType.i64.range
-_ZERO = build.constant(0, DType.i64)
 _ABS, _FMA = builtins.FUNCTIONS["abs"], builtins.FUNCTIONS["fma"]
 _SUMS = (builtins.ADD, builtins.SUBTRACT)
 _HASHES = (builtins.AND, builtins.XOR)
@@ -44,7 +43,7 @@ _MAX_TERMS = 16
 
 
 def insert_overflow_checks(
-    body: ir.Block, stepped: Stepped, *, has_host: bool
+    body: ir.Block, stepped: Stepped, has_host: bool
 ) -> ir.Block:
     """A shaped kernel `has_host`: code ahead of its loops that runs once."""
     return _OverflowChecks(body, stepped, has_host).run()
@@ -90,11 +89,10 @@ class _OverflowChecks:
     def _block(self, block: ir.Block) -> ir.Block:
         statements: list[ir.Statement] = []
         for statement in block.statements:
-            statements += self._added.get(statement, ())
             changed = ir.map_blocks(statement, self._block)
             if isinstance(statement, ir.Loop) and isinstance(changed, ir.Loop):
                 changed = replace(changed, over=statement.over)
-            statements.append(changed)
+            statements += (*self._added.get(statement, ()), changed)
         return ir.Block((*statements, *self._added.get(block, ())), block.yields)
 
     def _visit(self, statement: ir.Statement, guards: tuple[ir.Expr, ...]) -> None:
@@ -214,8 +212,7 @@ class _OverflowChecks:
             return
         first, last = map(self._host.value, (loop.start, loop.stop))
         if first and last:
-            limit = build.constant(_TOO_MANY, DType.i64)
-            few = build.call(builtins.LESS, trip_counts.trip_count(first, last), limit)
+            few = less(trip_counts.trip_count(first, last), integer(_TOO_MANY))
             self._check_on_host(few, _Use("a loop has 2**62 passes or more", guards))
 
     def _check_on_host(self, condition: ir.Expr, use: _Use) -> None:
@@ -257,38 +254,31 @@ def _corners(
 def _fits(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
     """Whether an i64 operation gives its true value."""
     call, result = build.call, build.call(builtin, *operands)
-    match builtin, operands:
+    a, b = operands[0], operands[-1]
+    commutes = builtin in (builtins.ADD, builtins.MULTIPLY)
+    match builtin, (b, a) if commutes and isinstance(a, ir.Const) else (a, b):
+        case builtins.ADD, (value, ir.Const(int(term))):
+            return _within(value, _I64[0] - term, _I64[-1] - term)
         case builtins.SUBTRACT, (value, ir.Const(int(term))):
             return _within(value, _I64[0] + term, _I64[-1] + term)
-        case builtins.ADD, (value, ir.Const(int(term))) | (ir.Const(int(term)), value):
-            return _within(value, _I64[0] - term, _I64[-1] - term)
-        case builtins.MULTIPLY, (value, ir.Const(int(factor))) | (
-            ir.Const(int(factor)),
-            value,
-        ) if (
-            factor >= 0
-        ):
-            if factor == 0:
-                return ir.TRUE
+        case builtins.MULTIPLY, (_, ir.Const(0)):
+            return ir.TRUE
+        case builtins.MULTIPLY, (value, ir.Const(int(factor))) if factor > 0:
             return _within(value, -(-_I64[0] // factor), _I64[-1] // factor)
-        case builtins.ADD, (a, b):  # It has moved from `a` the way that `b` points.
-            fell = call(builtins.LESS, result, a)
-            return call(builtins.XOR, fell, call(builtins.GREATER_EQUAL, b, _ZERO))
-        case builtins.SUBTRACT, (a, b):
-            rose = call(builtins.GREATER, result, a)
-            return call(builtins.XOR, rose, call(builtins.GREATER_EQUAL, b, _ZERO))
-        case builtins.SHIFT_LEFT, (a, count):
-            return call(builtins.EQUAL, call(builtins.SHIFT_RIGHT, result, count), a)
+        case builtins.ADD | builtins.SUBTRACT, _:
+            # It has moved from `a` the way that `b` points.
+            against = builtins.LESS if builtin is builtins.ADD else builtins.GREATER
+            sign = call(builtins.GREATER_EQUAL, b, ZERO)
+            return call(builtins.XOR, call(against, result, a), sign)
+        case builtins.SHIFT_LEFT, _:
+            return call(builtins.EQUAL, call(builtins.SHIFT_RIGHT, result, b), a)
     # A wrapped result is off by 2**64 or more, which even an f32 estimate shows.
     estimate = call(builtin, *(build.cast(each, DType.f32) for each in operands))
     error = call(builtins.SUBTRACT, estimate, build.cast(result, DType.f32))
-    return call(builtins.LESS, call(_ABS, error), build.constant(2**62, DType.f32))
+    return less(call(_ABS, error), build.constant(2**62, DType.f32))
 
 
 def _within(value: ir.Expr, low: int, high: int) -> ir.Expr:
     tests = (builtins.GREATER_EQUAL, low), (builtins.LESS_EQUAL, high)
-    return every(
-        build.call(compare, value, build.constant(end, DType.i64))
-        for compare, end in tests
-        if _I64[0] < end < _I64[-1]
-    )
+    binding = [(compare, end) for compare, end in tests if _I64[0] < end < _I64[-1]]
+    return every(build.call(compare, value, integer(end)) for compare, end in binding)

@@ -5,20 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opforge import ir
+from opforge.frontend import values
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.branches import Branch
 from opforge.frontend.values import (
-    GroupIndex,
     ListArgument,
     Literal,
     LoweringError,
-    Range,
-    Unusable,
     Value,
-    Weak,
-    constant_integer,
     describe,
-    number,
 )
 from opforge.ir import builder as build
 from opforge.ir import builtins
@@ -29,17 +24,22 @@ from opforge.spec.dtypes import DType
 _HINTS: dict[type, str] = {
     ir.Buffer: "; its declaration names its sizes, so loop over those and subscript it",
     ir.Group: "; outside a declaration it takes no '*', and grid() loops over it",
-    GroupIndex: "; it is one subscript, with no '*'",
+    values.GroupIndex: "; it is one subscript, with no '*'",
 }
 
 
+def constant_integer(value: Value) -> int | None:
+    if isinstance(value, Literal | ir.Const) and type(value.value) is int:
+        return value.value
+    return None
+
+
 def constant_range(value: Value) -> range | None:
-    if not isinstance(value, Range):
-        return None
-    start, stop, step = map(constant_integer, (value.start, value.stop, value.step))
-    return (
-        None if start is None or stop is None or not step else range(start, stop, step)
-    )
+    if isinstance(value, values.Range):
+        start, stop, step = map(constant_integer, (value.start, value.stop, value.step))
+        if start is not None and stop is not None and step:
+            return range(start, stop, step)
+    return None
 
 
 def items(value: Value) -> tuple[Value, ...]:
@@ -50,14 +50,11 @@ def items(value: Value) -> tuple[Value, ...]:
         limits.check_steps(len(indices[: limits.MAX_STEPS + 1]))
         return tuple(ir.Const(index, DType.i64) for index in indices)
     if isinstance(value, ListArgument):
-        raise LoweringError(
-            f"the length of '{value.name}' is not known while generating; "
-            f"unpack it, as in 'a, b = {value.name}'"
-        )
-    if isinstance(value, Range):
-        raise LoweringError(
-            "here a range must have bounds that are known while generating"
-        )
+        message = f"the length of '{value.name}' is not known while generating"
+        raise LoweringError(f"{message}; unpack it, as in 'a, b = {value.name}'")
+    if isinstance(value, values.Range):
+        message = "here a range must have bounds that are known while generating"
+        raise LoweringError(message)
     hint = _HINTS.get(type(value), "")
     raise LoweringError(f"expected a tuple, not {describe(value)}{hint}")
 
@@ -71,50 +68,47 @@ def length(value: Value) -> Value:
 
 def unpack(arithmetic: Arithmetic, value: Value, wanted: int) -> tuple[Value, ...]:
     if isinstance(value, ListArgument):
-        right = arithmetic.apply(builtins.EQUAL, length(value), Literal(wanted))
+        fits = arithmetic.test(builtins.EQUAL, length(value), Literal(wanted))
         message = f"{value.name} must have {count(wanted, 'item')}"
-        arithmetic.builder.check(arithmetic.truth(right), message)
+        arithmetic.builder.check(fits, message)
         return tuple(_list_item(arithmetic, value, index) for index in range(wanted))
     if len(found := items(value)) != wanted:
-        raise LoweringError(
-            f"cannot unpack {describe(found)} into {count(wanted, 'name')}"
-        )
+        names = count(wanted, "name")
+        raise LoweringError(f"cannot unpack {describe(found)} into {names}")
     return found
 
 
 def sliced(value: Value, parts: Sequence[Value]) -> Value:
     if isinstance(value, ir.Buffer):
-        raise LoweringError(
-            "a tensor is read one element at a time, so it takes no slice"
-        )
+        message = "a tensor is read one element at a time, so it takes no slice"
+        raise LoweringError(message)
     bounds = [constant_integer(part) for part in parts]
     if bounds.count(None) != sum(part is None for part in parts) or bounds[2] == 0:
         raise LoweringError("a slice takes integers that are known while generating")
     return items(value)[slice(*bounds)]
 
 
+def check_subscript(arithmetic: Arithmetic, index: Value) -> None:
+    if not arithmetic.default(index).is_int:
+        raise LoweringError(f"a subscript is an integer, not {describe(index)}")
+
+
 def item(arithmetic: Arithmetic, value: Value, index: Value) -> Value:
     if not isinstance(value, tuple | ListArgument):
         hint = "; test it with 'is None' first" if value is None else ""
         raise LoweringError(f"cannot subscript {describe(value)}{hint}")
-    if not arithmetic.default(number(index)).is_int:
-        raise LoweringError(f"a subscript is an integer, not {describe(index)}")
+    check_subscript(arithmetic, index)
     position = constant_integer(index)
     if isinstance(value, ListArgument):
         if position is None:
             raise LoweringError(f"a subscript of '{value.name}' must be a constant")
         needed = position + 1 if position >= 0 else -position
-        enough = arithmetic.apply(
-            builtins.GREATER_EQUAL, length(value), Literal(needed)
-        )
+        enough = arithmetic.test(builtins.GREATER_EQUAL, length(value), Literal(needed))
         message = f"{value.name} must have at least {count(needed, 'item')}"
-        arithmetic.builder.check(arithmetic.truth(enough), message)
+        arithmetic.builder.check(enough, message)
         return _list_item(arithmetic, value, position)
-    if position is None and value:
-        arithmetic.builder.widening.indices.append(
-            at := arithmetic.settle(number(index))
-        )
-        return _chosen_item(arithmetic, value, arithmetic.name(at, "index"))
+    if position is None and value and not arithmetic.builder.is_speculating:
+        return _chosen_item(arithmetic, value, arithmetic.settle(index))
     if position is None or not -len(value) <= position < len(value):
         raise LoweringError(f"this subscript is out of range for {describe(value)}")
     return value[position]
@@ -125,27 +119,26 @@ def _list_item(arithmetic: Arithmetic, value: ListArgument, index: int) -> Value
         name = f"{value.name}_{index if index >= 0 else 'last'}"
         return ir.Read(value.position, name, dtype, ir.Field.ITEM, index)
 
-    return Weak(arithmetic.real, read) if value.item.is_float else read(value.item)
+    dtype = value.item
+    return values.Weak(arithmetic.real, read) if dtype.is_float else read(dtype)
 
 
 def _chosen_item(
-    arithmetic: Arithmetic, value: tuple[Value, ...], index: Value
+    arithmetic: Arithmetic, value: tuple[Value, ...], at: ir.Expr
 ) -> Value:
     """The item at a run-time position, as a chain of choices."""
-
-    def test(builtin: builtins.Builtin, position: int) -> ir.Expr:
-        return arithmetic.truth(arithmetic.apply(builtin, index, Literal(position)))
-
+    builder, test = arithmetic.builder, arithmetic.test
+    builder.widening.indices.append(at)
+    at = builder.bind(at, "index")
     inside = build.conjunction(
-        test(builtins.GREATER_EQUAL, 0), test(builtins.LESS, len(value))
+        test(builtins.GREATER_EQUAL, at, Literal(0)),
+        test(builtins.LESS, at, Literal(len(value))),
     )
-    arithmetic.builder.check(inside, "IndexError: tuple index out of range")
+    builder.check(inside, "IndexError: tuple index out of range")
     chosen = value[0]
     for position, candidate in enumerate(value[1:], start=1):
-        branch = Branch(arithmetic, test(builtins.EQUAL, position), [], [])
-        chosen = branch.join(candidate, chosen, "item")
-        if isinstance(chosen, Unusable):
-            raise LoweringError(f"this item {chosen.reason}")
+        branch = Branch(arithmetic, test(builtins.EQUAL, at, Literal(position)))
+        chosen = values.usable(branch.join(candidate, chosen, "item"), "this item")
         branch.emit()
         chosen = arithmetic.name(chosen, "item")
     return chosen

@@ -10,26 +10,18 @@ condition. Statements then run under `if not SKIP`, and a loop tests `not STOP`.
 from __future__ import annotations
 
 import ast
-from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Self
 
 from opforge import ir
-from opforge.frontend import syntax
+from opforge.frontend import syntax, values
 from opforge.frontend.scalar import sequences
 from opforge.frontend.scalar.branches import UNREACHED, Branch
-from opforge.frontend.scalar.expressions import OPERATORS, Context, Expressions, usable
+from opforge.frontend.scalar.expressions import OPERATORS, Context, Expressions
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import (
-    Closure,
-    LoweringError,
-    Scope,
-    Unusable,
-    Value,
-    located,
-    number,
-)
+from opforge.frontend.values import LoweringError, Scope, Unusable, Value, located
 from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
@@ -54,15 +46,9 @@ class Statements(Expressions):
         """Whether a statement with an error was meant to, so that none is missing."""
         scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
 
-    @abstractmethod
-    def loop(self, node: ast.While | ast.For) -> None: ...
-
-    @abstractmethod
-    def declare(self, node: ast.AnnAssign) -> None: ...
-
-    @abstractmethod
-    def child(self) -> Statements:
+    def child(self) -> Self:
         """A function that sees this one's names."""
+        return type(self)(self.context, self.code, Scope(self.scope))
 
     def run_function(self, statements: list[ast.stmt], subject: str) -> Value:
         """What a function's statements return."""
@@ -75,20 +61,19 @@ class Statements(Expressions):
         with located(self.code, statements[-1]):
             if not build.known(names[RETURNED]):
                 raise LoweringError(f"missing return: {subject} can end without one")
-            return usable(names[VALUE], f"what {subject} returns")
+            return values.usable(names[VALUE], f"what {subject} returns")
 
     def run(self, statements: list[ast.stmt]) -> None:
-        for position, statement in enumerate(statements):
-            rest = statements[position + 1 :]
-            if isinstance(statement, ast.If) and self._if(statement, rest):
-                return
-            if not isinstance(statement, ast.If):
+        rest = iter(statements)
+        for statement in rest:
+            if isinstance(statement, ast.If):
+                self._if(statement, rest)
+            else:
                 with self.recovering(statement):
                     self.statement(statement)
-            if build.known(self.scope.names[SKIP]) is not False:
-                if rest:
-                    self.unless(SKIP, partial(self.run, rest))
-                return
+            may_have_jumped = build.known(self.scope.names[SKIP]) is not False
+            if may_have_jumped and (guarded := list(rest)):
+                self.unless(SKIP, partial(self.run, guarded))
 
     @contextmanager
     def recovering(self, node: ast.stmt | ast.expr) -> Iterator[None]:
@@ -97,7 +82,7 @@ class Statements(Expressions):
             with located(self.code, node):
                 yield
         except (Diagnostic, AlreadyReported) as error:
-            if self.code.is_builtin:
+            if self.code.is_builtin or self.builder.is_speculating:
                 raise
             if isinstance(error, Diagnostic):
                 self.context.report.add(error.span, error.message)
@@ -113,10 +98,8 @@ class Statements(Expressions):
 
     def statement(self, node: ast.stmt) -> None:
         match node:
-            case ast.Assign() | ast.AugAssign() if update := syntax.update(node):
+            case ast.Assign() | ast.AugAssign() if update := _as_update(node):
                 self._update(*update)
-            case ast.AnnAssign():
-                self.declare(node)
             case ast.Assign(targets, value):
                 assigned = self._assigned(syntax.bound_names(targets[:1]), value)
                 for target in targets:
@@ -137,26 +120,23 @@ class Statements(Expressions):
                 self.scope.names.update({SKIP: ir.TRUE, STOP: ir.TRUE})
             case ast.Continue():
                 self.scope.names[SKIP] = ir.TRUE
-            case ast.While() | ast.For():
-                self.loop(node)
             case ast.FunctionDef(name):
                 defaults = {
                     word: self.arithmetic.name(self.evaluate(default), word)
                     for word, default in syntax.defaults(node).items()
                 }
-                self.scope.names[name] = Closure(node, self.code, self.scope, defaults)
+                closure = values.Closure(node, self.code, self.scope, defaults)
+                self.scope.names[name] = closure
             case ast.Expr(value):
                 if not isinstance(self.evaluate(value), str | None):
-                    self._may_have_returned = True
-                    raise LoweringError(
-                        "this value is not used; is a 'return' missing?"
-                    )
+                    self._may_have_returned |= not self.builder.is_speculating
+                    message = "this value is not used; is a 'return' missing?"
+                    raise LoweringError(message)
             case ast.Pass():
                 pass
             case ast.Assert() | ast.Raise():
-                raise LoweringError(
-                    'to raise an error, write check(condition, "message")'
-                )
+                message = 'to raise an error, write check(condition, "message")'
+                raise LoweringError(message)
             case _:
                 raise LoweringError("the language has no such statement")
 
@@ -170,9 +150,9 @@ class Statements(Expressions):
 
     def assign(self, target: ast.expr, value: Value) -> None:
         match target:
-            case ast.Name(name) if self._is_result(name):
+            case ast.Name(name) if self.is_result(name):
                 message = f"'{name}' is a tensor; store into its elements, as in"
-                raise Diagnostic(self.code.span(target), f"{message} '{name}[i] = ...'")
+                raise self.code.error(target, f"{message} '{name}[i] = ...'")
             case ast.Name(name):
                 self.scope.names[name] = self.arithmetic.name(value, name)
             case ast.Tuple(targets) | ast.List(targets):
@@ -184,41 +164,33 @@ class Statements(Expressions):
             case _:
                 self._store(target, value, None)
 
-    def _is_result(self, name: str) -> bool:
+    def is_result(self, name: str) -> bool:
         tensors = self.context.tensors
-        return (
-            tensors is not None
-            and self.scope is tensors.scope
-            and tensors.is_result(name)
-        )
+        results = tensors.results if tensors and self.scope is tensors.scope else ()
+        return name in results
 
     def _update(
         self, target: ast.Subscript, op: ast.operator | str, by: ast.expr
     ) -> None:
         value = self.evaluate(by)
-        combine = builtins.FUNCTIONS[op] if isinstance(op, str) else None
-        if isinstance(op, ast.Add | ast.Sub | ast.Mult) or (
-            isinstance(op, ast.BitOr | ast.BitAnd) and self._holds_bools(target, value)
+        if isinstance(op, str):
+            self._store(target, value, builtins.FUNCTIONS[op])
+        elif isinstance(op, ast.Add | ast.Sub | ast.Mult) or (
+            isinstance(op, ast.BitOr | ast.BitAnd)
+            and isinstance(whole := self.evaluate(target.value), ir.Buffer)
+            and whole.type is self.arithmetic.default(value) is DType.bool
         ):
-            combine = OPERATORS[type(op)]
-        elif not isinstance(op, str):
-            value = self.binary(op, self.evaluate(target), value)
-        self._store(target, value, combine)
-
-    def _holds_bools(self, target: ast.Subscript, value: Value) -> bool:
-        whole = self.evaluate(target.value)
-        return (
-            isinstance(whole, ir.Buffer)
-            and whole.type is self.arithmetic.default(number(value)) is DType.bool
-        )
+            self._store(target, value, OPERATORS[type(op)])
+        else:
+            self._store(target, self.binary(op, self.evaluate(target), value), None)
 
     def _store(self, target: ast.expr, value: Value, combine: Builtin | None) -> None:
-        span, tensors = self.code.span(target), self.context.tensors
+        tensors = self.context.tensors
         if not tensors or not isinstance(target, ast.Subscript):
-            raise Diagnostic(span, "only a name can be assigned to")
+            raise self.code.error(target, "only a name can be assigned to")
         whole, at = self.evaluate(target.value), self.evaluate(target.slice)
         with located(self.code, target):
-            tensors.store(self.arithmetic, whole, at, value, combine, span)
+            tensors.store(whole, at, value, combine, self.code.span(target))
 
     def _unpack(self, targets: list[ast.expr], value: Value) -> tuple[Value, ...]:
         for star, target in enumerate(targets):
@@ -229,22 +201,17 @@ class Statements(Expressions):
                 break
         return sequences.unpack(self.arithmetic, value, len(targets))
 
-    def _if(self, node: ast.If, rest: list[ast.stmt]) -> bool:
-        """Lowers an `if`, and says whether the statements after it went into it."""
+    def _if(self, node: ast.If, rest: Iterator[ast.stmt]) -> None:
+        """Where one side always jumps, the other takes the statements that follow."""
         condition: ir.Expr = ir.Var("unknown", DType.bool)
         with self.recovering(node.test), self.builder.naming("condition"):
             condition = self.condition(node.test)
-        then, orelse, absorbed = node.body, node.orelse, True
-        if build.known(condition) is not None:
-            absorbed = False
-        elif syntax.always_exits(then):
-            orelse = orelse + rest
-        elif syntax.always_exits(orelse):
-            then = then + rest
-        else:
-            absorbed = False
+        then, orelse = node.body, node.orelse
+        if build.known(condition) is None and syntax.always_exits(then):
+            orelse = [*orelse, *rest]
+        elif build.known(condition) is None and syntax.always_exits(orelse):
+            then = [*then, *rest]
         self.branch(condition, partial(self.run, then), partial(self.run, orelse))
-        return absorbed
 
     def unless(self, flag: str, action: Callable[[], None]) -> None:
         """Runs `action` where the flag is not set."""
@@ -267,32 +234,28 @@ class Statements(Expressions):
         if (decided := build.known(condition)) is not None:
             (then if decided else orelse)()
             return
-        before = self.scope.names
-        blocks, sides = [], []
+        before, branch = self.scope.names, Branch(self.arithmetic, condition)
+        sides = []
         for action in (then, orelse):
             self.scope.names = dict(before)
-            with self.builder.side(condition, action is then) as statements:
-                action()
-            blocks.append(statements)
+            branch.side(action is then, action)
             sides.append(self.scope.names)
-        branch = Branch(self.arithmetic, condition, blocks[0], blocks[1])
-        joined = {
-            name: branch.join(
-                self._reaching(sides[0], name),
-                self._reaching(sides[1], name),
-                self.result_name if name == VALUE else name,
-            )
-            for name in sides[0] | sides[1]
-        }
+        first, second = sides
+        names = first | second
+        kept = {n for n, old in before.items() if first.get(n) is second.get(n) is old}
+        changed = [name for name in names if name not in kept]
+        for name in changed:
+            a, b = self._reaching(first, name), self._reaching(second, name)
+            names[name] = branch.join(a, b, self.label(name))
         branch.emit()
-        self.scope.names = {
-            name: (
-                value
-                if value is before.get(name) or name == VALUE
-                else self.arithmetic.name(value, name.strip("<>"))
-            )
-            for name, value in joined.items()
-        }
+        for name in changed:
+            if names[name] is not before.get(name) and name != VALUE:
+                names[name] = self.arithmetic.name(names[name], self.label(name))
+        self.scope.names = names
+
+    def label(self, name: str) -> str:
+        """What to call a variable that holds the value of a name, or of a flag."""
+        return self.result_name if name == VALUE else name.strip("<> ")
 
     def _reaching(self, names: dict[str, Value], name: str) -> Value:
         """The value that one side of a branch hands on."""
@@ -304,3 +267,21 @@ class Statements(Expressions):
             self.partial.add(name)
             return UNREACHED
         return names.get(name, Unusable("is not assigned on every path to here"))
+
+
+def _as_update(
+    node: ast.Assign | ast.AugAssign,
+) -> tuple[ast.Subscript, ast.operator | str, ast.expr] | None:
+    """The element, operation and operand of `t[i] += e` or `t[i] = max(t[i], e)`."""
+    op: ast.operator | str
+    match node:
+        case ast.AugAssign(ast.Subscript() as element, operator, value):
+            return element, operator, value
+        case ast.Assign(
+            [ast.Subscript() as element],
+            ast.BinOp(a, ast.Add() as op, b)
+            | ast.Call(ast.Name("max" | "min" as op), [a, b], []),
+        ):
+            others = [e for e in (a, b) if ast.unparse(e) != ast.unparse(element)]
+            return (element, op, others[0]) if len(others) == 1 else None
+    return None

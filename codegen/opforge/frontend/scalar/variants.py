@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import ast
 import math
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 from opforge import ir
-from opforge.frontend import sized_lists
+from opforge.frontend import syntax, values
 from opforge.frontend.environment import Environment
 from opforge.frontend.scalar import op_calls, sequences
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.body_builder import BodyBuilder
-from opforge.frontend.scalar.expressions import Context
+from opforge.frontend.scalar.expressions import Context, Results
 from opforge.frontend.scalar.frames import run_op
 from opforge.frontend.scalar.overflows import insert_overflow_checks
-from opforge.frontend.values import ListArgument, Scope, TextArgument, Value, Weak
-from opforge.ir import builder as build
-from opforge.ir.programs import Case, Choice, Kernel, Presence, Variant
+from opforge.frontend.values import Value
+from opforge.ir.index_math import integer
+from opforge.ir.programs import Case, Choice, Kernel, Presence, Program, Variant
 from opforge.spec import limits
-from opforge.spec.declarations import Op
+from opforge.spec.declarations import BodyKind, Op
 from opforge.spec.diagnostics import Diagnostic, Report
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Kind, Parameter
@@ -30,38 +32,78 @@ MAX_VARIANTS = 1024
 
 _ITEM_TYPES = {Kind.FLOAT: DType.f64, Kind.BOOL: DType.bool}
 
-
-Lowering: TypeAlias = Callable[[Context, dict[str, Value]], tuple[ir.Expr, ...]]
-
-
-def lower_op(environment: Environment, op: Op, report: Report) -> Kernel:
-    """The kernel of an op's body."""
-
-    def lower(context: Context, arguments: dict[str, Value]) -> tuple[ir.Expr, ...]:
-        context.stack = (op,)
-        return run_op(context, op, arguments, "value")
-
-    arguments = op.schema.arguments
-    dtypes = op.types[0].dtypes if op in environment.bodies else ()
-    every = cases(op, dtypes, [argument.name for argument in arguments])
-    variants = lower_cases(environment, op, arguments, every, lower, report)
-    return Kernel(op, tuple(result.name for result in op.schema.results), variants)
+Types: TypeAlias = dict[str, DType]
+Choices: TypeAlias = tuple[tuple[int, Choice], ...]
+_Code = TypeVar("_Code", ir.Function, Program)
 
 
-def cases(op: Op, dtypes: Iterable[DType], names: Collection[str]) -> list[Case]:
-    """Each dtype, with each choice for the static and optional arguments in `names`."""
-    dtypes = list(dtypes)
-    axes = choice_axes(op, names)
-    check_count(op, len(dtypes) * math.prod(map(len, axes)))
-    return [Case(dtype, choices) for dtype in dtypes for choices in product(*axes)]
+@dataclass
+class Specializer(Generic[_Code]):
+    """Lowers one piece of code, for a pointwise op or a kernel, a case at a time."""
+
+    environment: Environment
+    op: Op
+    report: Report
+    _general: dict[Choices, list[tuple[Types, _Code]]] = field(default_factory=dict)
+    """The dtypes that load as f32 mostly have the same code, so one stands for all."""
+
+    def lower(
+        self, types: Types, choices: Choices, run: Callable[[Context], _Code]
+    ) -> _Code | None:
+        general = self._general.setdefault(choices, [])
+        for lowered, code in general:
+            if _stands_for(lowered, types):
+                return code
+        found: _Code | None = None
+        with limits.enforced(self.op), (errors := Report()).recovering():
+            found, builder = self._settled(types, errors, run)
+            if not builder.depends_on_half and not any(errors):
+                general.append((types, found))
+        if any(errors) and any(choice == () for _, choice in choices):
+            return None  # Code need not suit an empty list, which then fails a check.
+        for error in errors:
+            self.report.add(error.span, error.message)
+        return found
+
+    def _settled(
+        self, types: Types, report: Report, run: Callable[[Context], _Code]
+    ) -> tuple[_Code, BodyBuilder]:
+        """Only a lowering shows which tensors are f64, and which give indices.
+
+        Both decide types, so it is repeated until they stay the same.
+        """
+        is_shaped = self.op.kind is BodyKind.KERNEL
+        floats = (dtype for dtype in types.values() if dtype.is_float)
+        dtype = next(floats, types[self.op.types[0].name])
+        builder, has_doubles = BodyBuilder(binds_reads=is_shaped), False
+        while True:
+            arithmetic = Arithmetic(builder, dtype, has_doubles)
+            code = run(Context(self.environment, arithmetic, types, report))
+            widened = builder.widening.needed(code.body)
+            buffers = code.buffers if isinstance(code, Program) else ()
+            has_doubles |= any(buffer.type is DType.f64 for buffer in buffers)
+            is_real_known = arithmetic.real is DType.f64 or not has_doubles
+            if is_real_known and widened == builder.widening.widened:
+                body = insert_overflow_checks(code.body, builder.stepped, is_shaped)
+                return replace(code, body=body), builder
+            builder = BodyBuilder(binds_reads=is_shaped, widened=widened)
 
 
-def choice_axes(op: Op, names: Collection[str]) -> list[list[tuple[int, Choice]]]:
+def _stands_for(lowered: Types, wanted: Types) -> bool:
+    """Only a lowering at a half type has shown that it does not matter which."""
+    return all(
+        dtype is lowered[name]
+        or (dtype.compute is lowered[name].compute is not lowered[name])
+        for name, dtype in wanted.items()
+    )
+
+
+def all_choices(op: Op, names: Collection[str], times: int) -> list[Choices]:
+    """For the static and optional arguments in `names`. Each makes `times` kernels."""
     statics = {static.name: static for static in op.statics}
     axes: list[list[tuple[int, Choice]]] = []
     for position, argument in enumerate(op.schema.arguments):
-        static = statics.get(argument.name)
-        may_be_empty = sized_lists.may_be_empty(op, argument)
+        static, may_be_empty = statics.get(argument.name), _may_be_empty(op, argument)
         # A stated length is checked even by code that does not read the list.
         is_read = argument.name in names or argument.length
         if is_read and (static or argument.optional or may_be_empty):
@@ -70,12 +112,31 @@ def choice_axes(op: Op, names: Collection[str]) -> list[list[tuple[int, Choice]]
             choices += [()] if may_be_empty else []
             choices += [Presence.PRESENT] if not static or static.others else []
             axes.append([(position, choice) for choice in choices])
-    return axes
+    check_count(op, times * math.prod(map(len, axes)))
+    return list(product(*axes)) if times else []
 
 
-def report_for(choices: Iterable[tuple[int, Choice]], report: Report) -> Report:
-    """Code need not suit an empty list. Such a call then fails the length's check."""
-    return Report() if any(choice == () for _, choice in choices) else report
+def _may_be_empty(op: Op, parameter: Parameter) -> bool:
+    """Whether a list with a stated length, such as `int[2] stride=[]`, may be empty.
+
+    It may if that is its default, or if the body tests for it, as in `if not stride`.
+    Otherwise it is a tuple of that length, to which the runtime repeats a lone item.
+    """
+    if not parameter.length or parameter.default == ():
+        return bool(parameter.length)
+    tested: list[ast.expr] = []
+    for node in syntax.walk(syntax.parse(op.body).statements):
+        match node:
+            case ast.If(test) | ast.IfExp(test) | ast.UnaryOp(ast.Not(), test):
+                tested.append(test)
+            case ast.BoolOp(_, operands):
+                tested += operands[:-1]
+            case ast.Compare(ops=[ast.Is() | ast.IsNot(), *_]):
+                pass
+            case ast.Compare(left, _, rights):
+                tested += [left, *rights]
+    spellings = {parameter.name, f"len({parameter.name})"}
+    return not spellings.isdisjoint(map(ast.unparse, tested))
 
 
 def check_count(op: Op, total: int) -> None:
@@ -87,82 +148,78 @@ def check_count(op: Op, total: int) -> None:
         raise Diagnostic(op.schema.span, message)
 
 
-def lower_cases(
-    environment: Environment,
-    op: Op,
-    parameters: tuple[Parameter, ...],
-    every: list[Case],
-    lower: Lowering,
-    report: Report,
-) -> tuple[Variant, ...]:
-    """Calls `lower` for each case, with the values of `parameters` by name."""
-    variants = []
-    # The dtypes that load as f32 mostly have the same code, so one stands for all.
-    shared: dict[Case, ir.Function] = {}
-    for case in every:
-        loaded = replace(case, dtype=case.dtype.compute)
-        if loaded in shared:
-            variants.append(Variant(case, replace(shared[loaded], dtype=case.dtype)))
-            continue
-        diagnostics, types = Report(), {op.types[0].name: case.dtype}
-        arithmetic = Arithmetic(BodyBuilder(), case.dtype)
-        context = Context(environment, arithmetic, types, diagnostics)
-        own = report_for(case.choices, report)
-        with limits.enforced(op), diagnostics.recovering():
-            function, builder = _function(context, case, parameters, lower)
-            if own is report or not any(diagnostics):
-                variants.append(Variant(case, function))
-                if loaded != case and not builder.depends_on_half:
-                    shared[loaded] = function
-        for diagnostic in diagnostics:
-            own.add(diagnostic.span, diagnostic.message)
-    return tuple(variants)
-
-
-def _function(
-    context: Context, case: Case, parameters: tuple[Parameter, ...], lower: Lowering
-) -> tuple[ir.Function, BodyBuilder]:
-    choices, builder = dict(case.choices), context.arithmetic.builder
-    inputs: dict[int, ir.Var] = {}
-    names: dict[str, Value] = {}
-    for position, parameter in enumerate(parameters):
-        choice = choices.get(position, Presence.PRESENT)
-        value = argument_value(context.arithmetic, position, parameter, choice)
-        if isinstance(value, ir.Var):
-            inputs[position] = value
-            value = builder.widening.read(value, parameter.name)
-        names[parameter.name] = value
-    results = lower(context, names)
-    body = ir.Block(tuple(builder.statements), results)
-    if (widened := builder.widening.needed(body)) != builder.widening.widened:
-        arithmetic = Arithmetic(BodyBuilder(widened=widened), case.dtype)
-        context = replace(context, arithmetic=arithmetic, constants=Scope())
-        return _function(context, case, parameters, lower)
-    body = insert_overflow_checks(body, builder.stepped, has_host=False)
-    return ir.Function(case.dtype, inputs, body), builder
-
-
 def argument_value(
-    arithmetic: Arithmetic, position: int, parameter: Parameter, choice: Choice
+    arithmetic: Arithmetic, position: int, parameter: Parameter, choices: Choices
 ) -> Value:
     name, kind = parameter.name, parameter.kind
+    choice = dict(choices).get(position, Presence.PRESENT)
     if choice is Presence.ABSENT:
         return None
     if not isinstance(choice, Presence):
-        fixed = op_calls.constant(choice)
-        return build.constant(choice, DType.i64) if type(choice) is int else fixed
+        return integer(choice) if type(choice) is int else op_calls.constant(choice)
     if parameter.is_list:
-        listed = ListArgument(position, name, _ITEM_TYPES.get(kind, DType.i64))
+        listed = values.ListArgument(position, name, _ITEM_TYPES.get(kind, DType.i64))
         if parameter.length is None:
             return listed
         return sequences.unpack(arithmetic, listed, parameter.length)
     if kind is Kind.TENSOR:
         return ir.Var(name, arithmetic.dtype.compute)
     if kind is Kind.STR:
-        return TextArgument(position, name)
+        return values.TextArgument(position, name)
     if kind in (Kind.FLOAT, Kind.SCALAR):
         own = arithmetic.dtype if arithmetic.dtype.is_int else DType.i64
         is_real = kind is Kind.FLOAT or arithmetic.dtype.is_float
         default = arithmetic.real if is_real else own
-        return Weak(default, lambda dtype: ir.Read(position, name, dtype))
+        return values.Weak(default, partial(ir.Read, position, name))
     return ir.Read(position, name, _ITEM_TYPES.get(kind, DType.i64))
+
+
+def lower_op(environment: Environment, op: Op, report: Report) -> Kernel:
+    """The kernel of a pointwise op's body."""
+
+    def lower(context: Context, arguments: dict[str, Value]) -> Results:
+        return run_op(replace(context, stack=(op,)), op, arguments, "value")
+
+    arguments = op.schema.arguments
+    dtypes = op.types[0].dtypes if op in environment.bodies else ()
+    every = cases(op, dtypes, [argument.name for argument in arguments])
+    variants = lower_cases(environment, op, arguments, every, lower, report)
+    return Kernel(op, tuple(result.name for result in op.schema.results), variants)
+
+
+def cases(op: Op, dtypes: Collection[DType], names: Collection[str]) -> list[Case]:
+    """Each dtype, with each choice for the static and optional arguments in `names`."""
+    every = all_choices(op, names, len(dtypes))
+    return [Case(dtype, choices) for dtype in dtypes for choices in every]
+
+
+def lower_cases(
+    environment: Environment,
+    op: Op,
+    parameters: tuple[Parameter, ...],
+    every: list[Case],
+    lower: Callable[[Context, dict[str, Value]], Results],
+    report: Report,
+) -> tuple[Variant, ...]:
+    """Calls `lower` for each case, with the values of `parameters` by name."""
+
+    def function(case: Case, context: Context) -> ir.Function:
+        arithmetic, builder = context.arithmetic, context.arithmetic.builder
+        inputs: dict[int, ir.Var] = {}
+        names: dict[str, Value] = {}
+        for position, parameter in enumerate(parameters):
+            value = argument_value(arithmetic, position, parameter, case.choices)
+            if isinstance(value, ir.Var):
+                inputs[position] = value
+                value = builder.widening.read(value, parameter.name)
+            names[parameter.name] = value
+        results = lower(context, names)
+        body = ir.Block(tuple(builder.statements), results)
+        return ir.Function(case.dtype, inputs, body)
+
+    specializer, variants = Specializer[ir.Function](environment, op, report), []
+    for case in every:
+        types = {op.types[0].name: case.dtype}
+        if found := specializer.lower(types, case.choices, partial(function, case)):
+            variants.append(Variant(case, replace(found, dtype=case.dtype)))
+    return tuple(variants)

@@ -11,12 +11,17 @@ agrees, so a test of `ids[e] * 4194304 < N` sees the value that the subscript ha
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import permutations
+from typing import TypeAlias
 
 from opforge import ir
 from opforge.spec.dtypes import DType, promote
+
+_Node: TypeAlias = ir.Expr | ir.Buffer
+_Flow: TypeAlias = dict[_Node, list[_Node]]
 
 
 def is_narrow(dtype: DType) -> bool:
@@ -32,7 +37,7 @@ class Widening:
     indices: list[ir.Expr] = field(default_factory=list)
     wrapping: set[ir.Expr] = field(default_factory=set)
     """The results of narrow operations that can wrap."""
-    _sources: dict[ir.Expr, Hashable] = field(default_factory=dict)
+    _sources: dict[_Node, Hashable] = field(default_factory=dict)
 
     def read(self, value: ir.Expr, source: Hashable) -> ir.Expr:
         """A value from a tensor, which its name stands for, or from a call's node."""
@@ -47,7 +52,7 @@ class Widening:
         """The sources that must be read as i64, with those that already are."""
         if not self.wrapping:
             return self.widened
-        flow = _Flow(body)
+        flow = _origins(body)
         positions = {expr for expr, _ in self._reached(flow, self.indices)}
         positions.update(s.index for s in ir.walk(body) if isinstance(s, ir.For))
         # In `while j < start + length`, the sum is as much a bound as in a range.
@@ -64,40 +69,41 @@ class Widening:
             if wraps and expr in self._sources
         }
 
-    def _reached(self, flow: _Flow, roots: list[ir.Expr]) -> set[tuple[ir.Expr, bool]]:
+    def _reached(self, flow: _Flow, roots: list[ir.Expr]) -> set[tuple[_Node, bool]]:
         """What some integers are made from, and whether it can wrap on the way."""
-        pending = [(root, False) for root in roots]
-        found: set[tuple[ir.Expr, bool]] = set()
+        pending: list[tuple[_Node, bool]] = [(root, False) for root in roots]
+        found: set[tuple[_Node, bool]] = set()
         while pending:
-            expr, wraps = pending.pop()
-            wraps |= expr in self.wrapping
-            if expr.type.is_int and (expr, wraps) not in found:
-                found.add((expr, wraps))
-                wraps &= expr not in self._sources
-                pending += ((origin, wraps) for origin in flow.origins(expr))
+            node, wraps = pending.pop()
+            wraps |= node in self.wrapping
+            if node.type.is_int and (node, wraps) not in found:
+                found.add((node, wraps))
+                wraps &= node not in self._sources
+                pending += ((each, wraps) for each in flow.get(node) or _parts(node))
         return found
 
 
-class _Flow:
-    def __init__(self, body: ir.Block) -> None:
-        statements = list(ir.walk(body))
-        self._definitions = {var: s for s in statements for var in ir.defined(s)}
-        self._stores = [s for s in statements if isinstance(s, ir.Store)]
+def _origins(body: ir.Block) -> _Flow:
+    """What each variable is given, and what is stored into each tensor."""
+    flow: _Flow = defaultdict(list)
+    for statement in ir.walk(body):
+        match statement:
+            case ir.Let(var, value):
+                flow[var].append(value)
+            case ir.Load(var, buffer):
+                flow[var].append(buffer.root)
+            case ir.Store(buffer, _, value):
+                flow[buffer.root].append(value)
+            case ir.If() | ir.Loop() | ir.For():
+                for var in ir.defined(statement):
+                    flow[var] += ir.incoming(statement, var)
+    return flow
 
-    def origins(self, expr: ir.Expr) -> Iterator[ir.Expr]:
-        """What a value is made from. A cast that asks for a wrap ends the search."""
-        if isinstance(expr, ir.Cast):
-            inner = expr.operand.type
-            if inner is not expr.to and promote(inner, expr.to) is expr.to:
-                yield expr.operand
-            return
-        yield from ir.operands(expr)
-        match self._definitions.get(expr) if isinstance(expr, ir.Var) else None:
-            case ir.Let(_, value):
-                yield value
-            case ir.Load(_, buffer):
-                yield from (
-                    s.value for s in self._stores if s.buffer.root is buffer.root
-                )
-            case ir.If() | ir.Loop() | ir.For() as statement:
-                yield from ir.incoming(statement, expr)
+
+def _parts(node: _Node) -> tuple[ir.Expr, ...]:
+    """An expression's operands. A cast that asks for a wrap ends the search."""
+    if isinstance(node, ir.Cast):
+        inner = node.operand.type
+        widens = inner is not node.to and promote(inner, node.to) is node.to
+        return (node.operand,) if widens else ()
+    return () if isinstance(node, ir.Buffer) else ir.operands(node)
