@@ -14,6 +14,8 @@ KERNEL = 'int f(int x) {\n  return g(x, "a // b");  // One.\n}\n'
         ("k.cu", KERNEL, KERNEL.replace("g(x", "g(-x"), True),
         ("k.cu", KERNEL, KERNEL.replace("// b", "// c"), True),
         ("k.cu", KERNEL, KERNEL.replace("int x", "intx"), True),
+        ("m.py", "f(a, 'b')", 'f(\n    a,\n    "b",\n)', False),
+        ("m.py", "f(a, 'b')", "f(a, 'c')", True),
         ("errors", "ops.yaml:1:2: error: a", "ops.yaml:1:3: error: a", True),
     ],
 )

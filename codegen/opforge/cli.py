@@ -11,7 +11,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from opforge import compiling
@@ -28,15 +28,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _exit_on_signals()
     try:
         return _run(options)
-    except UserError as error:
-        print(error, file=sys.stderr)
-        return 1
     except BrokenPipeError:
         # The reader has seen enough, as in `opforge explain | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except OSError as error:
-        print(f"opforge: error: {error}", file=sys.stderr)
+    except (UserError, OSError) as error:
+        _report(error)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -50,27 +47,54 @@ def _exit_on_signals() -> None:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
 
 
+def _report(error: UserError | OSError) -> None:
+    text = error if isinstance(error, UserError) else f"opforge: error: {error}"
+    print(text, file=sys.stderr)
+
+
 def _run(options: argparse.Namespace) -> int:
-    if options.command == "build":
-        _build(options.folder)
-    elif options.command == "init":
-        _init(options.folder)
-    elif options.command == "test":
-        _build(options.folder)
-        return testing.run(options.folder, options.k)
+    folder = options.folder
+    if options.command == "init":
+        _init(folder)
+    elif not (folder / "ops.yaml").is_file():
+        raise UserError(f"opforge: error: there is no ops.yaml in {folder.absolute()}")
+    elif options.command == "generate":
+        _generate(folder, options.check)
     elif options.command == "explain":
-        _explain(_project(options.folder), options.op, options.dump_ir)
+        _explain(folder, options.op, options.dump_ir)
+    elif options.command == "build" and options.watch:
+        _watch(folder)
     else:
-        _generate(options.folder, options.check)
-    return 0
+        with compiling.compiler() as compile_package:
+            _build(folder, compile_package)
+    return testing.run(folder, options.k) if options.command == "test" else 0
 
 
 def _init(folder: Path) -> None:
     from opforge import scaffold
 
     library = scaffold.write(folder)
-    _generate(folder, only_check=False)
+    _generate(folder)
     print(f"{folder}: a new project, {library}; its README.md says what to run next")
+
+
+def _build(folder: Path, compile_package: Callable[[Path], None]) -> None:
+    compile_package(package := _generate(folder))
+    print(f"{package}: built; import it with {package.parent} on the path")
+
+
+def _watch(folder: Path) -> None:
+    from opforge import watching
+
+    saves = watching.saves(folder)
+    while True:
+        with compiling.compiler() as compile_package:
+            next(saves)  # Meanwhile the compiler imports torch.
+            try:
+                _build(folder, compile_package)
+            except (UserError, OSError) as error:
+                _report(error)
+        print("waiting for a save; Ctrl-C stops", flush=True)
 
 
 def _explain(folder: Path, op: str, dumps_ir: bool) -> None:
@@ -82,19 +106,14 @@ def _explain(folder: Path, op: str, dumps_ir: bool) -> None:
     print(text, flush=True)
 
 
-def _project(folder: Path) -> Path:
-    if not (folder / "ops.yaml").is_file():
-        raise UserError(f"opforge: error: there is no ops.yaml in {folder.absolute()}")
-    return folder
-
-
-def _generate(folder: Path, only_check: bool) -> Path:
+def _generate(folder: Path, check: bool = False) -> Path:
     from opforge import project
+    from opforge.cache import Cache
     from opforge.emit import output
 
-    package, changes = project.generate(_project(folder))
+    package, changes = project.generate(folder, None if check else Cache())
     stale = [f"{path}: {state}" for path, state in changes.describe()]
-    if only_check and stale:
+    if check and stale:
         raise UserError("\n".join([*stale, "run 'opforge generate' to update these"]))
     is_new = not package.exists()
     changes.apply()
@@ -110,13 +129,6 @@ def _generate(folder: Path, only_check: bool) -> Path:
     return package
 
 
-def _build(folder: Path) -> None:
-    with compiling.compiler() as compile_package:
-        package = _generate(folder, only_check=False)
-        compile_package(package)
-    print(f"{package}: built; import it with {package.parent} on the path")
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="opforge",
@@ -130,6 +142,7 @@ def _parser() -> argparse.ArgumentParser:
         "--check", action="store_true", help="write nothing; exit 1 if it is stale"
     )
     build = commands.add_parser("build", help="generate, then compile")
+    build.add_argument("--watch", action="store_true", help="again on each save")
     test = commands.add_parser("test", help="build, then check every op")
     test.add_argument(
         "-k", default="", metavar="WORDS", help="choose cases by name, as in pytest"
@@ -139,13 +152,9 @@ def _parser() -> argparse.ArgumentParser:
     explains.add_argument(
         "--dump-ir", action="store_true", help="print the IR after each pass instead"
     )
+    where = "the folder with ops.yaml (default: the current one)"
     for command in (generate, build, test, explains):
         command.add_argument(
-            "folder",
-            nargs="?",
-            type=Path,
-            default=Path(),
-            metavar="DIR",
-            help="the folder with ops.yaml (default: the current one)",
+            "folder", nargs="?", type=Path, default=Path(), metavar="DIR", help=where
         )
     return parser

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from opforge import ir
-from opforge.compiled import PointwiseOp
+from opforge.compiled import CheckedOp, PointwiseOp
 from opforge.frontend.environment import Environment
+from opforge.ir import builtins, strong_zeros
 from opforge.ir.builtins import Builtin, Target
 from opforge.ir.programs import Derivatives, Kernel
 from opforge.pipeline import plan_pointwise
@@ -14,44 +16,54 @@ from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Report
 from opforge.transform.autodiff import builtin_op, masked_ops
 
-
-def private_ops(
-    environment: Environment, ops: Iterable[PointwiseOp], report: Report
-) -> Iterator[PointwiseOp]:
-    """Those that `ops` need, and those that they need in turn."""
-    called = {callee for op in ops for callee in _callees(op)}
-    masked: set[Op] = set()
-    while waiting := [op for op in environment.library.ops if op in called - masked]:
-        for op in waiting:
-            masked.add(op)
-            yield (made := _planned(*masked_ops.define(environment, op, report)))
-            called.update(_callees(made))
-
-    builtins = {each for each in called if isinstance(each, Builtin)}
-    while builtins:
-        made = _planned(*builtin_op.define(sorted(builtins, key=repr)))
-        further = {each for each in _callees(made) if isinstance(each, Builtin)}
-        if further <= builtins:
-            yield made
-            return
-        builtins |= further
+_BUILTINS = {
+    each.name: each
+    for each in (
+        builtin_op.IDENTITY,
+        *builtins.EXTREMES,
+        *builtins.RULE_FUNCTIONS.values(),
+        *vars(builtins).values(),
+        *vars(strong_zeros).values(),
+    )
+    if isinstance(each, Builtin)
+}
 
 
-def _planned(forward: Kernel, derivatives: Derivatives | None) -> PointwiseOp:
-    return PointwiseOp(forward, derivatives, plan_pointwise(forward, derivatives))
+@dataclass(frozen=True)
+class Needs:
+    """By name, the ops that some formulas call masked, and the built-ins they apply."""
+
+    masked: list[str]
+    builtins: list[str]
 
 
-def _callees(op: PointwiseOp) -> Iterator[Builtin | Op]:
-    """The built-ins that it applies to tensors, and the ops that it calls masked."""
-    if not op.derivatives:
-        return
-    yield builtin_op.IDENTITY
-    for plan in (p for (_, target), p in op.plans.items() if target is Target.TENSOR):
-        yield from plan.masked
-        for expr in ir.subexpressions(*ir.all_expressions(plan.body)):
-            if (
-                isinstance(expr, ir.Call)
+def needs(ops: Iterable[CheckedOp]) -> Needs:
+    masked: set[str] = set()
+    applied: set[str] = set()
+    for op in (op for op in ops if isinstance(op, PointwiseOp) and op.derivatives):
+        applied.add(builtin_op.IDENTITY.name)
+        for plan in (p for (_, on), p in op.plans.items() if on is Target.TENSOR):
+            masked.update(callee.name for callee in plan.masked)
+            applied.update(
+                expr.builtin.name
+                for expr in ir.subexpressions(*ir.all_expressions(plan.body))
+                if isinstance(expr, ir.Call)
                 and expr.builtin.is_dispatched(expr.type)
                 and plan.varying.varies(expr)
-            ):
-                yield expr.builtin
+            )
+    return Needs(sorted(masked), sorted(applied))
+
+
+def masked(environment: Environment, op: Op, report: Report) -> list[CheckedOp]:
+    return _planned(*masked_ops.define(environment, op, report))
+
+
+def of_builtins(names: Collection[str]) -> list[CheckedOp]:
+    """The one op for these built-ins, and for those that their slopes apply in turn."""
+    made = _planned(*builtin_op.define([_BUILTINS[name] for name in sorted(names)]))
+    every = {*names, *needs(made).builtins}
+    return made if len(every) == len(names) else of_builtins(every)
+
+
+def _planned(forward: Kernel, derivatives: Derivatives | None) -> list[CheckedOp]:
+    return [PointwiseOp(forward, derivatives, plan_pointwise(forward, derivatives))]

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 from opforge import private_ops
 from opforge.analysis.sharding import cuts
 from opforge.analysis.uniformity import check_calls
+from opforge.cache import Cache
 from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
+from opforge.dependencies import Dependencies
 from opforge.emit import output, package
+from opforge.emit.fragments import Fragment, fragment
 from opforge.frontend import inputs
 from opforge.frontend.composite.programs import Programs
 from opforge.frontend.environment import Environment, environment
@@ -19,53 +25,144 @@ from opforge.ir.plans import ShapedPlans
 from opforge.ir.programs import ShapedKernel
 from opforge.lower import index_widths
 from opforge.pipeline import plan_pointwise, plan_shaped
+from opforge.private_ops import Needs
 from opforge.spec import limits
 from opforge.spec.declarations import BodyKind, Library, Op
-from opforge.spec.diagnostics import Report
+from opforge.spec.diagnostics import AlreadyReported, Report
 from opforge.spec.loader import load
 from opforge.transform.autodiff.activity import suggesting_formula
 from opforge.transform.autodiff.formulas import differentiate
 from opforge.transform.autodiff.shaped import differentiate_kernel
 from opforge.transform.autodiff.tensor_formulas import differentiate_composite
 
+_Compile: TypeAlias = Callable[[], list[CheckedOp]]
+_Visit: TypeAlias = Callable[[object, _Compile], Needs]
+"""Takes all that an op is made from, and a function that compiles it if need be."""
+
 
 def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
     """The project's ops as IR, or a `UserError` with every mistake in it."""
-    report = Report()
-    library = load(folder, report)
-    return library, list(_checked(library, report))
+    project, ops = _Project(folder), []
+
+    def visit(_: object, compile_op: _Compile) -> Needs:
+        ops.extend(made := compile_op())
+        return private_ops.needs(made)
+
+    project.for_each_op(visit)
+    return project.library, ops
 
 
-def _checked(library: Library, report: Report) -> Iterator[CheckedOp]:
-    """Each op in its turn. After a mistake it only looks for more, and then raises."""
-    names = environment(library, report)
-    inputs.check(names, report)
-    programs = Programs(names, report)
-    # Tensor-level code asks which arguments of the kernels that it calls are floats.
-    kernels: dict[Op, ShapedKernel] = {}
-    for op in (op for op in library.ops if op.kind is BodyKind.KERNEL):
-        with report.recovering(), limits.enforced(op):
-            kernels[op] = index_widths.share_programs(lower_kernel(names, op, report))
-            names.floats[op] = kernels[op].floats
-    pointwise: list[PointwiseOp] = []
-    for op in library.ops:
-        ops: list[CheckedOp] = []
-        with report.recovering(), limits.enforced(op):
+def render(folder: Path, cache: Cache | None = None) -> tuple[str, dict[str, str]]:
+    """The package's name, and each of its files by path."""
+    project, printed = _Project(folder), []
+    library, owners = project.library, dict[str, str]()
+
+    def visit(sources: object, compile_op: _Compile) -> Needs:
+        """An op is printed alone, and again if another has taken one of its symbols."""
+        avoided: list[str] = []
+
+        def make() -> tuple[Fragment, Needs]:
+            ops = compile_op()
+            return fragment(library.name, ops, avoided), private_ops.needs(ops)
+
+        while True:
+            own, needs = cache.get([sources, avoided], make) if cache else make()
+            taken = [s for s, op in own.symbols.items() if owners.get(s, op) != op]
+            if not taken:
+                owners.update(own.symbols)
+                printed.append(own)
+                return needs
+            avoided += taken
+
+    try:
+        project.for_each_op(visit)
+    finally:
+        if cache:
+            cache.prune()
+    return library.name, package.assemble(library, printed)
+
+
+def generate(folder: Path, cache: Cache | None = None) -> tuple[Path, output.Changes]:
+    """The package's folder, and the changes that would bring it up to date."""
+    name, files = render(folder, cache)
+    changes = output.compare(folder / "generated" / name, files)
+    return changes.package, changes
+
+
+class _Project:
+    """Its declarations are all read and checked. An op is compiled only on demand."""
+
+    def __init__(self, folder: Path) -> None:
+        self._report = Report()
+        self.library = load(folder, self._report)
+        self._names = environment(self.library, self._report)
+        inputs.check(self._names, self._report)
+        self._dependencies = Dependencies(self._names)
+        self._programs = Programs(self._names, self._report)
+        self._kernels: dict[Op, ShapedKernel | None] = {}
+
+    def for_each_op(self, visit: _Visit) -> None:
+        """The declared ops, and then the private ones that those need.
+
+        After a mistake it only looks for more, and then raises.
+        """
+        report, inputs_of = self._report, self._dependencies.inputs
+        called: set[str] = set()
+        builtins: set[str] = set()
+
+        def run(sources: object, compile_op: _Compile) -> None:
+            @functools.cache
+            def checked() -> list[CheckedOp]:
+                ops = compile_op()
+                if any(report):
+                    raise AlreadyReported
+                return ops
+
+            with report.recovering():
+                needs = visit(sources, checked)
+                called.update(needs.masked)
+                builtins.update(needs.builtins)
+
+        for op in self.library.ops:
+            run(inputs_of(op), partial(self._compile, op))
+        report.raise_if_any()
+        unmasked = list(self.library.ops)
+        while callee := next((op for op in unmasked if op.name in called), None):
+            unmasked.remove(callee)
+            masked = partial(private_ops.masked, self._names, callee, report)
+            run(["masked", inputs_of(callee)], masked)
+        if names := sorted(builtins):
+            run([self.library.name, names], partial(private_ops.of_builtins, names))
+        report.raise_if_any()
+
+    def _compile(self, op: Op) -> list[CheckedOp]:
+        """The op, and the private ones that differentiate it."""
+        self._lower(self._dependencies.ops(op))
+        with limits.enforced(op):
             match op.kind:
                 case BodyKind.POINTWISE:
-                    pointwise.append(_check_pointwise(names, op, report))
-                    ops.append(pointwise[-1])
-                case BodyKind.KERNEL if op in kernels:
-                    ops += _check_shaped(programs, kernels[op])
+                    return [_check_pointwise(self._names, op, self._report)]
                 case BodyKind.COMPOSITE:
-                    body = programs.composite(op)
-                    formulas = differentiate_composite(programs, op)
-                    ops.append(CompositeOp(op, body, formulas))
-        if not any(report):
-            yield from ops
-    if not any(report):
-        yield from private_ops.private_ops(names, pointwise, report)
-    report.raise_if_any()
+                    body = self._programs.composite(op)
+                    formulas = differentiate_composite(self._programs, op)
+                    return [CompositeOp(op, body, formulas)]
+                case BodyKind.KERNEL if kernel := self._kernels[op]:
+                    return [*_check_shaped(self._programs, kernel)]
+        raise AlreadyReported
+
+    def _lower(self, ops: list[Op]) -> None:
+        """Each once. Composites ask which arguments of their kernels are floats."""
+        for op in ops:
+            if op.kind is BodyKind.KERNEL and op not in self._kernels:
+                self._kernels[op] = None
+                with self._report.recovering(), limits.enforced(op):
+                    kernel = lower_kernel(self._names, op, self._report)
+                    self._kernels[op] = index_widths.share_programs(kernel)
+                    self._names.floats[op] = kernel.floats
+        # In the library's order, so that calls nest no deeper for what was cached.
+        for op in (op for op in ops if op.kind is BodyKind.COMPOSITE):
+            with self._report.recovering(), limits.enforced(op):
+                self._programs.composite(op)
 
 
 def _check_pointwise(names: Environment, op: Op, report: Report) -> PointwiseOp:
@@ -92,15 +189,3 @@ def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[ShapedOp]:
 def _plans(kernel: ShapedKernel) -> ShapedPlans:
     distinct = dict.fromkeys(variant.program for variant in kernel.variants)
     return {each: plan_shaped(kernel.op, each) for each in distinct}
-
-
-def generate(folder: Path) -> tuple[Path, output.Changes]:
-    """The package's folder, and the changes that would bring it up to date."""
-    report = Report()
-    library = load(folder, report)
-    # Earlier ops are formatted, on other cores, while later ones are planned.
-    with report.recovering():  # Printing, too, may find that an op is too deep.
-        files = package.render(library, _checked(library, report))
-    report.raise_if_any()
-    changes = output.compare(folder / "generated" / library.name, files)
-    return changes.package, changes

@@ -11,20 +11,15 @@ from opforge.emit.rendering import render_plain
 from opforge.spec.diagnostics import UserError
 from opforge.spec.loader import can_name_library
 
-_TEMPLATES = {
-    "ops.yaml": "ops.yaml",
-    "derivatives.yaml": "derivatives.yaml",
-    "setup.py": "setup.py",
-    "pyproject.toml": "pyproject.toml",
-    "README.md": "README.md",
-    ".github/workflows/ci.yml": "ci.yml",
-}
+_FILES = (
+    *("ops.yaml", "derivatives.yaml", "setup.py", "pyproject.toml", "README.md"),
+    ".github/workflows/ci.yml",
+)
 
 
 def write(folder: Path) -> str:
     """Returns the library's name. If any file is in the way, it writes none."""
-    wanted = [*_TEMPLATES, "generated"]
-    taken = [name for name in wanted if os.path.lexists(folder / name)]
+    taken = [name for name in (*_FILES, "generated") if os.path.lexists(folder / name)]
     taken += [
         f"a file {name}"
         for name in (".github", ".github/workflows")
@@ -33,20 +28,13 @@ def write(folder: Path) -> str:
     if taken:
         message = f"{folder} already has {', '.join(taken)}, so nothing was written"
         raise UserError(f"opforge: error: {message}")
-    templates = dict(_TEMPLATES)
-    if not os.path.lexists(folder / ".gitignore"):
-        templates[".gitignore"] = "gitignore"
-    library = _library_name(folder.resolve().name)
-    distribution, source = library.replace("_", "-"), origin.url()
-    for name, template in templates.items():
-        text = render_plain(
-            f"project/{template}.jinja",
-            library=library,
-            distribution=distribution,
-            source=source,
-        )
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, "utf-8")
+    library, source = _library_name(folder.resolve().name), origin.url()
+    for name in (*_FILES, ".gitignore"):
+        if not os.path.lexists(path := folder / name):
+            template = f"project/{path.name.lstrip('.')}.jinja"
+            text = render_plain(template, library=library, source=source)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, "utf-8")
     return library
 
 

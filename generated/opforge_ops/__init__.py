@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling as _tracing
 from ._runtime.caching import tag_compile_caches as _tag_compile_caches
 from ._runtime.calling import callers as _callers
 from ._runtime.calling import listed as _listed
+from ._runtime.exporting import export_as_aten as _export_as_aten
 from ._runtime.loader import _PACKAGE
 from ._runtime.loader import Library as _Library
 from ._runtime.overriding import Override as _Override
@@ -50,6 +51,29 @@ __all__ = [
 _library = _Library()
 _tag_compile_caches("opforge_ops", _PACKAGE.fingerprint)
 _override = _Override(_library)
+_export_as_aten(
+    {
+        "opforge_ops::index_select": "index_select",
+        "opforge_ops::index_add": "index_add",
+        "opforge_ops::gather": "gather",
+        "opforge_ops::scatter_add": "scatter_add",
+        "opforge_ops::bincount": "bincount",
+        "opforge_ops::embedding": "embedding",
+        "opforge_ops::remainder.Tensor": "remainder",
+        "opforge_ops::remainder.Scalar_Tensor": "remainder",
+        "opforge_ops::remainder.Scalar": "remainder",
+        "opforge_ops::fmod.Tensor": "fmod",
+        "opforge_ops::fmod.Scalar_Tensor": "fmod",
+        "opforge_ops::fmod.Scalar": "fmod",
+        "opforge_ops::digamma": "digamma",
+        "opforge_ops::polygamma": "polygamma",
+        "opforge_ops::unbind.int": "unbind",
+        "opforge_ops::stack": "stack",
+        "opforge_ops::upsample_nearest1d": "upsample_nearest1d",
+        "opforge_ops::upsample_nearest2d": "upsample_nearest2d",
+        "opforge_ops::upsample_nearest3d": "upsample_nearest3d",
+    }
+)
 
 # Looking an overload up costs as much as a small call, so each is looked up once.
 _index_select_out = _callers(torch.ops.opforge_ops.index_select.out)
@@ -190,7 +214,11 @@ def override() -> _typing.ContextManager[None]:
 
 
 def index_select(
-    input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """The slices of `input` along `dim` that a 1-D `index` lists.
 
@@ -226,7 +254,12 @@ def index_add(
     """
     if out is not None:
         return _index_add_out[_tracing()](
-            input, dim, index, source, alpha=alpha, out=out
+            input,
+            dim,
+            index,
+            source,
+            alpha=alpha,
+            out=out,
         )
     if not _tracing() and type(alpha) is int and alpha == 1:
         return _index_add_default[False](input, dim, index, source)
@@ -270,7 +303,11 @@ def gather(
     """
     if out is not None:
         return _gather_out[_tracing()](
-            input, dim, index, sparse_grad=sparse_grad, out=out
+            input,
+            dim,
+            index,
+            sparse_grad=sparse_grad,
+            out=out,
         )
     if not _tracing() and sparse_grad is False:
         return _gather_default[False](input, dim, index)
@@ -289,7 +326,12 @@ def _gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def scatter_add(
-    input: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Adds elements of `src` to `input`, at the places along `dim` that `index` gives.
 
@@ -374,7 +416,12 @@ def embedding(
     """
     if out is not None:
         return _embedding_out[_tracing()](
-            weight, indices, padding_idx, scale_grad_by_freq, sparse, out=out
+            weight,
+            indices,
+            padding_idx,
+            scale_grad_by_freq,
+            sparse,
+            out=out,
         )
     if (
         not _tracing()
@@ -385,12 +432,19 @@ def embedding(
     ):
         return _embedding_default[False](weight, indices)
     return _embedding_default[_tracing()](
-        weight, indices, padding_idx, scale_grad_by_freq, sparse
+        weight,
+        indices,
+        padding_idx,
+        scale_grad_by_freq,
+        sparse,
     )
 
 
 def _embedding_backward(
-    upstream: Tensor, indices: Tensor, rows: int, padding_idx: int
+    upstream: Tensor,
+    indices: Tensor,
+    rows: int,
+    padding_idx: int,
 ) -> Tensor:
     """The kernel op `_embedding_backward`.
 
@@ -399,7 +453,10 @@ def _embedding_backward(
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__embedding_backward_default[_tracing()](
-        upstream, indices, rows, padding_idx
+        upstream,
+        indices,
+        rows,
+        padding_idx,
     )
 
 
@@ -480,7 +537,11 @@ def _embedding_bag_sum(
 
 
 def _embedding_bag_max(
-    weight: Tensor, indices: Tensor, offsets: Tensor, bags: int, padding_idx: int | None
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    bags: int,
+    padding_idx: int | None,
 ) -> tuple[Tensor, Tensor]:
     """The kernel op `_embedding_bag_max`.
 
@@ -489,12 +550,20 @@ def _embedding_bag_max(
     Determinism: reproducible on the CPU and CUDA, forward and backward.
     """
     return _op__embedding_bag_max_default[_tracing()](
-        weight, indices, offsets, bags, padding_idx
+        weight,
+        indices,
+        offsets,
+        bags,
+        padding_idx,
     )
 
 
 def _add_rows(
-    source: Tensor, from_rows: Tensor, to_rows: Tensor, factors: Tensor, rows: int
+    source: Tensor,
+    from_rows: Tensor,
+    to_rows: Tensor,
+    factors: Tensor,
+    rows: int,
 ) -> Tensor:
     """The kernel op `_add_rows`.
 
@@ -506,7 +575,10 @@ def _add_rows(
 
 
 def _dot_rows(
-    left: Tensor, left_rows: Tensor, right: Tensor, right_rows: Tensor
+    left: Tensor,
+    left_rows: Tensor,
+    right: Tensor,
+    right_rows: Tensor,
 ) -> Tensor:
     """The kernel op `_dot_rows`.
 
@@ -699,7 +771,10 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def stack(
-    tensors: _typing.Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None
+    tensors: _typing.Sequence[Tensor],
+    dim: int = 0,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Joins tensors of one shape along a new axis `dim`. Their dtypes are promoted.
 
@@ -732,7 +807,10 @@ def upsample_nearest1d(
     """
     if out is not None:
         return _upsample_nearest1d_out[_tracing()](
-            input, _listed(output_size), scales, out=out
+            input,
+            _listed(output_size),
+            scales,
+            out=out,
         )
     if not _tracing() and scales is None:
         return _upsample_nearest1d_default[False](input, _listed(output_size))
@@ -753,10 +831,15 @@ def _upsample_nearest1d_backward(
     """
     if not _tracing() and scales is None:
         return _op__upsample_nearest1d_backward_default[False](
-            grad_output, _listed(output_size), _listed(input_size)
+            grad_output,
+            _listed(output_size),
+            _listed(input_size),
         )
     return _op__upsample_nearest1d_backward_default[_tracing()](
-        grad_output, _listed(output_size), _listed(input_size), scales
+        grad_output,
+        _listed(output_size),
+        _listed(input_size),
+        scales,
     )
 
 
@@ -776,12 +859,19 @@ def upsample_nearest2d(
     """
     if out is not None:
         return _upsample_nearest2d_out[_tracing()](
-            input, _listed(output_size), scales_h, scales_w, out=out
+            input,
+            _listed(output_size),
+            scales_h,
+            scales_w,
+            out=out,
         )
     if not _tracing() and scales_h is None and scales_w is None:
         return _upsample_nearest2d_default[False](input, _listed(output_size))
     return _upsample_nearest2d_default[_tracing()](
-        input, _listed(output_size), scales_h, scales_w
+        input,
+        _listed(output_size),
+        scales_h,
+        scales_w,
     )
 
 
@@ -800,10 +890,16 @@ def _upsample_nearest2d_backward(
     """
     if not _tracing() and scales_h is None and scales_w is None:
         return _op__upsample_nearest2d_backward_default[False](
-            grad_output, _listed(output_size), _listed(input_size)
+            grad_output,
+            _listed(output_size),
+            _listed(input_size),
         )
     return _op__upsample_nearest2d_backward_default[_tracing()](
-        grad_output, _listed(output_size), _listed(input_size), scales_h, scales_w
+        grad_output,
+        _listed(output_size),
+        _listed(input_size),
+        scales_h,
+        scales_w,
     )
 
 
@@ -825,12 +921,21 @@ def upsample_nearest3d(
     """
     if out is not None:
         return _upsample_nearest3d_out[_tracing()](
-            input, _listed(output_size), scales_d, scales_h, scales_w, out=out
+            input,
+            _listed(output_size),
+            scales_d,
+            scales_h,
+            scales_w,
+            out=out,
         )
     if not _tracing() and scales_d is None and scales_h is None and scales_w is None:
         return _upsample_nearest3d_default[False](input, _listed(output_size))
     return _upsample_nearest3d_default[_tracing()](
-        input, _listed(output_size), scales_d, scales_h, scales_w
+        input,
+        _listed(output_size),
+        scales_d,
+        scales_h,
+        scales_w,
     )
 
 
@@ -850,7 +955,9 @@ def _upsample_nearest3d_backward(
     """
     if not _tracing() and scales_d is None and scales_h is None and scales_w is None:
         return _op__upsample_nearest3d_backward_default[False](
-            grad_output, _listed(output_size), _listed(input_size)
+            grad_output,
+            _listed(output_size),
+            _listed(input_size),
         )
     return _op__upsample_nearest3d_backward_default[_tracing()](
         grad_output,

@@ -3,7 +3,7 @@
 import re
 
 from opforge import project
-from opforge.emit import package, parts
+from opforge.emit import parts
 from support.projects import write_project
 
 OPS = """
@@ -24,12 +24,12 @@ DERIVATIVES = "- {name: f, x: grad, y: grad}"
 
 def dispatched(folder):
     """For each variant, the body that a call ends up in, and the number of files."""
-    files = package.render(*project.check(folder))
+    _, files = project.render(folder)
     texts = [text for path, text in files.items() if path.startswith("csrc/cuda/")]
     tables = {}
     for text in texts:
         name, listed = re.search(
-            r"void (\w+)\(.*\n.*kVariants.*\{([^}]*)", text
+            r"void (\w+)\(.*\n.*kVariants.*\s*\{([^}]*)", text
         ).groups()
         tables[name] = text, re.findall(r"(\w+)(<.*?>)?", listed)
 

@@ -6,14 +6,14 @@ import json
 import pytest
 
 from opforge import project
-from opforge.emit import cpp, markdown, package
+from opforge.emit import cpp, markdown
 from support.diagnostics import diagnostics, one_op
 from support.projects import write_project
 
 
 def generated(folder, doc):
     ops = one_op("return x") + f"  doc: {json.dumps(doc)}\n"
-    return package.render(*project.check(write_project(folder, ops)))
+    return project.render(write_project(folder, ops))[1]
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,8 @@ def found(tmp_path_factory):
         text += f"- func: {name}{signature}\n  composite: return {value}\n"
     folder = write_project(tmp_path_factory.mktemp("lib"), text, DERIVATIVES)
     library, ops = project.check(folder)
-    causes = determinism.causes(ops)
-    return {name: verdicts.of(causes, ops) for name, ops in library.overloads.items()}
+    graph = determinism.CallGraph(determinism.calls(ops))
+    return {name: verdicts.of(graph, ops) for name, ops in library.overloads.items()}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import pytest
 import yaml
 
 from opforge import project
-from opforge.emit import package
 from opforge.spec.diagnostics import UserError
 from support.diagnostics import diagnostics, one_op
 from support.projects import write_project
@@ -65,7 +64,7 @@ def save(folder, ops, derivatives=None):
 
 
 def output(folder):
-    return package.render(*project.check(folder))
+    return project.render(folder)[1]
 
 
 def error(folder):

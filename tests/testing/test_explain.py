@@ -7,7 +7,6 @@ import pytest
 
 from opforge import project
 from opforge.cli import main
-from opforge.emit import package
 from opforge.explain.report import explain
 from support.projects import FIXTURES, write_project
 
@@ -53,7 +52,7 @@ def test_it_says_what_was_decided(library, name, section, words):
 
 @cache
 def rendered(name):
-    return package.render(*checked(FIXTURES / name))
+    return project.render(FIXTURES / name)[1]
 
 
 @pytest.mark.parametrize("name", ["handwritten", "sized"])

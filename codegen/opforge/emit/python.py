@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from opforge.emit import verdicts
-from opforge.properties.determinism import Causes
+from opforge.emit.reference import description, python_name
+from opforge.properties.determinism import CallGraph
 from opforge.spec import forms
-from opforge.spec.declarations import Autogen, BodyKind, Library, Op, Promotion
-from opforge.spec.dtypes import DType
+from opforge.spec.declarations import Autogen, Library, Op
 from opforge.spec.forms import Form, Mode
 from opforge.spec.schema import Kind, Parameter, Schema
 
@@ -25,22 +25,12 @@ _ANNOTATIONS = {
 # What the template itself defines. A handle or an alias must not take its place.
 _GLOBALS = {
     *("_builtins", "_typing", "_tracing", "_call_overloaded", "_callers"),
-    *("_Library", "_library", "_runtime", "_REPRODUCIBLE"),
+    *("_Library", "_library", "_runtime", "_REPRODUCIBLE", "_export_as_aten"),
     *("_PACKAGE", "_listed", "_Override", "_override", "_tag_compile_caches"),
 }
 _BUILTINS = re.compile(r"\b(bool|int|float|str|list|tuple|type|isinstance)\b")
-
-
-@dataclass(frozen=True)
-class Handle:
-    name: str
-    path: str
-
-
-@dataclass(frozen=True)
-class Branch:
-    condition: str
-    call: str
+# A string that can take double quotes, any other string, or an exponent's plus sign.
+_REPR = re.compile(r"""'([^'"\\]*)'|('(?:\\.|[^'])*'|"[^"]*")|\+""")
 
 
 @dataclass(frozen=True)
@@ -48,44 +38,46 @@ class Function:
     name: str
     signature: str
     docstring: str
-    branches: list[Branch]
+    branches: list[tuple[str, str]]
+    """Each call, after its condition if it has one."""
     overloads: list[str] = field(default_factory=list)
     uses_listed: bool = False
 
 
 class Module:
-    def __init__(self, library: Library, causes: Causes) -> None:
-        self._causes = causes
-        found = {n: verdicts.of(causes, ops) for n, ops in library.overloads.items()}
+    def __init__(self, library: Library, graph: CallGraph) -> None:
+        self.name, self._graph = library.name, graph
+        self.reproducible = _literal(verdicts.of(graph, ()))
         self.determinism = {
-            name: None if verdicts.is_reproducible(each) else each
-            for name, each in found.items()
+            name: _literal(verdicts.of(graph, ops))
+            for name, ops in library.overloads.items()
         }
-        """None stands for an op that is reproducible throughout."""
-        self._words = {
-            parameter.name for op in library.ops for parameter in op.schema.arguments
-        } | set(library.overloads)
+        self.replaced = {
+            form.schema.full_name: op.replaces
+            for op in library.ops
+            for form in forms.forms(op)
+            if op.replaces and form.mode is Mode.FUNCTIONAL
+        }
+        self._words = {a.name for op in library.ops for a in op.schema.arguments}
+        self._words.update(library.overloads)
         self._taken = self._words | _GLOBALS
         self.aliases: dict[str, str] = {}
         """Second names for the module's globals that some argument hides."""
-        self.handles: list[Handle] = []
+        self.handles: dict[str, str] = {}
+        """The globals that hold what calls an overload, with its path in torch.ops."""
         self.functions: list[Function] = []
         for overloads in library.overloads.values():
-            for is_inplace in (False, True):
-                ops = [
-                    o
-                    for o in overloads
-                    if Autogen.INPLACE in o.autogen or not is_inplace
-                ]
+            inplace = [op for op in overloads if Autogen.INPLACE in op.autogen]
+            for ops, is_inplace in ((overloads, False), (inplace, True)):
                 if len(ops) == 1:
                     self.functions.append(self._function(ops[0], is_inplace))
                 elif ops:
                     self.functions.append(self._overloaded(ops, is_inplace))
+        self.public = [f.name for f in self.functions if not f.name.startswith("_")]
 
     def _handle(self, *path: str) -> str:
-        """A new global that holds the functions that call an overload."""
         name = self._unused("_".join(["", *path]))
-        self.handles.append(Handle(name, ".".join(path)))
+        self.handles[name] = ".".join(path)
         return name
 
     def _unused(self, name: str) -> str:
@@ -101,14 +93,9 @@ class Module:
 
     def _unshadowed(self, code: str) -> str:
         """Code in which built-ins are themselves, whatever the library has named."""
-        return _BUILTINS.sub(
-            lambda found: (
-                f"{self._global('_builtins')}.{found[0]}"
-                if found[0] in self._words
-                else found[0]
-            ),
-            code,
-        )
+        for name in self._words.intersection(_BUILTINS.findall(code)):
+            code = re.sub(rf"\b{name}\b", f"{self._global('_builtins')}.{name}", code)
+        return code
 
     def _function(self, op: Op, is_inplace: bool) -> Function:
         every = _forms(op, is_inplace)
@@ -119,24 +106,27 @@ class Module:
             tests = ["out is not None"] if form.mode is Mode.OUT else []
             if form.number:
                 is_tensor = self._unshadowed("isinstance")
-                number, tensor = _name(op.schema, form.number), self._global("Tensor")
+                number, tensor = python_name(op.schema, form.number), self._global(
+                    "Tensor"
+                )
                 tests.insert(0, f"not {is_tensor}({number}, {tensor})")
             handle = self._handle(form.schema.name, form.schema.overload or "default")
             if not tests:
                 branches += self._without_defaults(op, form, handle)
             callee = f"{handle}[{self._global('_tracing')}()]"
             call = self._call(op, form, callee, form.schema.arguments)
-            branches.append(Branch(" and ".join(tests), call))
-        signature = self._signature(op, is_inplace)
+            branches.append((" and ".join(tests), call))
         return Function(
             every[0].schema.name,
-            signature,
+            self._signature(op, is_inplace),
             self._docstring([op], is_inplace),
             branches,
             uses_listed=any(argument.length for argument in op.schema.arguments),
         )
 
-    def _without_defaults(self, op: Op, form: Form, handle: str) -> list[Branch]:
+    def _without_defaults(
+        self, op: Op, form: Form, handle: str
+    ) -> list[tuple[str, str]]:
         """torch.ops fills a default in much faster than it converts the same value."""
         arguments = form.schema.arguments
         last = list(takewhile(_has_plain_default, reversed(arguments)))[::-1]
@@ -145,37 +135,38 @@ class Module:
         # While tracing, a comparison would specialise a symbolic number.
         tests = [f"not {self._global('_tracing')}()"]
         for argument in last:
-            name, default = _name(op.schema, argument), argument.default
+            name, default = python_name(op.schema, argument), argument.default
             if default is None or isinstance(default, bool):
                 tests.append(f"{name} is {default}")
             else:
-                type_of = self._unshadowed("type")
-                kind = self._unshadowed(type(default).__name__)
-                tests += [f"{type_of}({name}) is {kind}", f"{name} == {default!r}"]
+                type_of, kind = map(self._unshadowed, ("type", type(default).__name__))
+                tests.append(f"{type_of}({name}) is {kind}")
+                tests.append(f"{name} == {_literal(default)}")
         call = self._call(op, form, f"{handle}[False]", arguments[: -len(last)])
-        return [Branch(" and ".join(tests), call)]
+        return [(" and ".join(tests), call)]
 
     def _overloaded(self, ops: list[Op], is_inplace: bool) -> Function:
         """Several declarations of one name. torch picks among them."""
         name = _forms(ops[0], is_inplace)[0].schema.name
         spellings = list(dict.fromkeys(map(_spelling, ops)))
-        given = f"{self._handle(name)}, {spellings}, args, kwargs"
+        given = f"{self._handle(name)}, {_literal(spellings)}, args, kwargs"
         if lists := _lists([form for op in ops for form in _forms(op, is_inplace)]):
-            given += f", lists={lists}"
+            given += f", lists={_literal(lists)}"
         return Function(
             name,
             "(*args: _typing.Any, **kwargs: _typing.Any) -> _typing.Any",
             self._docstring(ops, is_inplace),
-            [Branch("", f"{self._global('_call_overloaded')}({given})")],
+            [("", f"{self._global('_call_overloaded')}({given})")],
             [self._signature(op, is_inplace) for op in ops],
         )
 
     def _docstring(self, ops: list[Op], is_inplace: bool) -> str:
-        text = description(ops, self._causes, is_inplace)
+        text = description(ops, self._graph, is_inplace)
         text = re.sub(r'\\|"(?=""|$)', r"\\\g<0>", text)
         text = "".join(
             c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text
         )
+        text = re.sub(" +$", "", text, flags=re.MULTILINE)
         return '"""' + textwrap.indent(text, "    ").lstrip() + '\n    """'
 
     def _call(
@@ -184,7 +175,7 @@ class Module:
         outs = forms.out_names(op.schema) if form.mode is Mode.OUT else ()
         words = []
         for argument in arguments:
-            value = _name(op.schema, argument)
+            value = python_name(op.schema, argument)
             if argument.name in outs:
                 value = "out" if len(outs) == 1 else f"out[{outs.index(argument.name)}]"
             elif argument.length:
@@ -209,13 +200,20 @@ class Module:
             if argument in numbers:
                 annotation += f" | {_ANNOTATIONS[Kind.SCALAR]}"
             annotation = self._unshadowed(annotation + " | None" * argument.optional)
-            default = f" = {argument.default!r}" if argument.has_default else ""
-            text = f"{_name(op.schema, argument)}: {annotation}{default}"
+            default = f" = {_literal(argument.default)}" if argument.has_default else ""
+            text = f"{python_name(op.schema, argument)}: {annotation}{default}"
             (keywords if argument.keyword_only else positional).append(text)
         if any(form.mode is Mode.OUT for form in every):
             keywords.append(f"out: {returned} | None = None")
         words = [*positional, "*", *keywords] if keywords else positional
         return f"({', '.join(words)}) -> {returned}"
+
+
+def _literal(value: object) -> str:
+    """Its `repr`, with black's quotes and exponents."""
+    return _REPR.sub(
+        lambda m: f'"{m[1]}"' if m[1] is not None else m[2] or "", repr(value)
+    )
 
 
 def _forms(op: Op, is_inplace: bool) -> list[Form]:
@@ -229,7 +227,7 @@ def _lists(every: Sequence[Form]) -> tuple[int | str, ...]:
     found: dict[int | str, list[Parameter]] = {}
     for form in every:
         for position, argument in enumerate(form.schema.arguments):
-            found.setdefault(_name(form.schema, argument), []).append(argument)
+            found.setdefault(python_name(form.schema, argument), []).append(argument)
             if not argument.keyword_only:
                 found.setdefault(position, []).append(argument)
     return tuple(
@@ -257,57 +255,9 @@ def _returned(schema: Schema) -> str:
     return f"tuple[{', '.join(results)}]"
 
 
-def _name(schema: Schema, argument: Parameter) -> str:
-    """`self` is spelt `input`, as in torch, unless another argument has that name."""
-    is_free = all(other.name != "input" for other in schema.arguments)
-    return "input" if argument.name == "self" and is_free else argument.name
-
-
 def _spelling(op: Op) -> tuple[bool, tuple[str, ...]]:
     """See `Spelling` in the runtime's calling.py."""
     arguments = op.schema.arguments
-    renames = any(_name(op.schema, each) != each.name for each in arguments)
+    renames = any(python_name(op.schema, each) != each.name for each in arguments)
     has_own_out = any(each.name == "out" for each in arguments)
     return renames, () if has_own_out else forms.out_names(op.schema)
-
-
-def _notes(op: Op) -> list[str]:
-    """What a docstring says that the author need not."""
-    schema = op.schema
-    dtypes = ", ".join(dtype.torch_name for dtype in op.types[0].dtypes)
-    if op.kind is BodyKind.POINTWISE:
-        note = {
-            Promotion.DEFAULT: "",
-            Promotion.INT_TO_FLOAT: " Integers become the default float dtype.",
-            Promotion.ALWAYS_BOOL: " The result is bool.",
-        }[op.promotion]
-        return [f"Tensors broadcast, and promote to one of {dtypes}.{note}"]
-    if op.kind is BodyKind.KERNEL:
-        every = [d for d in DType if any(d in variable.dtypes for variable in op.types)]
-        return [
-            f"Its tensors' dtypes are among {', '.join(d.torch_name for d in every)}."
-        ]
-    notes = [
-        f"What it returns shares memory with `{_name(schema, argument)}`."
-        for argument in schema.arguments
-        if argument.alias
-    ]
-    if op.declares_types:
-        notes.append(
-            f"The dtype of `{_name(schema, schema.tensors[0])}` is one of {dtypes}."
-        )
-    return notes
-
-
-def description(ops: Sequence[Op], causes: Causes, is_inplace: bool = False) -> str:
-    """What is said of one function, in its docstring and on the reference page."""
-    parts = []
-    for op in ops:
-        target = _name(op.schema, forms.target(op.schema))
-        inplace = f"`{op.schema.name}`, written into `{target}`."
-        parts.append(
-            inplace if is_inplace else op.doc or f"The {op.kind.value} op `{op.name}`."
-        )
-        parts += [textwrap.fill(note, 84) for note in _notes(op)]
-    parts.append(textwrap.fill(verdicts.paragraph(verdicts.of(causes, ops)), 84))
-    return "\n\n".join(parts)

@@ -1,13 +1,23 @@
-"""What the template needs of a library's reference page."""
+"""What is said of each function, in its docstring and on the reference page."""
 
 from __future__ import annotations
 
+import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from opforge.emit import markdown, python, verdicts
-from opforge.properties.determinism import Causes
+from opforge.emit import markdown, verdicts
+from opforge.properties.determinism import CallGraph
 from opforge.spec import forms
-from opforge.spec.declarations import Library
+from opforge.spec.declarations import BodyKind, Library, Op, Promotion
+from opforge.spec.dtypes import DType
+from opforge.spec.schema import Parameter, Schema
+
+_PROMOTIONS = {
+    Promotion.DEFAULT: "",
+    Promotion.INT_TO_FLOAT: " Integers become the default float dtype.",
+    Promotion.ALWAYS_BOOL: " The result is bool.",
+}
 
 
 @dataclass(frozen=True)
@@ -15,25 +25,51 @@ class Entry:
     name: str
     schemas: list[str]
     text: str
-    rows: dict[str, list[str]]
-    """The verdict on each pass, by the devices that share them."""
+    devices: dict[tuple[str, ...], list[str]]
+    """By the verdict on each pass, the devices that share them."""
 
 
-def entries(library: Library, causes: Causes) -> list[Entry]:
-    return [
-        Entry(
-            name,
-            [str(form.schema) for op in ops for form in forms.forms(op)],
-            markdown.plain(python.description(ops, causes)),
-            _rows(verdicts.of(causes, ops)),
-        )
-        for name, ops in library.overloads.items()
-        if not name.startswith("_")
-    ]
+def entries(library: Library, graph: CallGraph) -> Iterator[Entry]:
+    for name, ops in library.overloads.items():
+        devices: dict[tuple[str, ...], list[str]] = {}
+        for device, passes in verdicts.of(graph, ops).items():
+            devices.setdefault(tuple(passes.values()), []).append(device)
+        if not name.startswith("_"):
+            schemas = [str(form.schema) for op in ops for form in forms.forms(op)]
+            yield Entry(name, schemas, markdown.plain(description(ops, graph)), devices)
 
 
-def _rows(found: verdicts.Verdicts) -> dict[str, list[str]]:
-    devices: dict[tuple[str, ...], list[str]] = {}
-    for device, passes in found.items():
-        devices.setdefault(tuple(passes.values()), []).append(device)
-    return {", ".join(names): list(row) for row, names in devices.items()}
+def python_name(schema: Schema, argument: Parameter) -> str:
+    """`self` is spelt `input`, as in torch, unless another argument has that name."""
+    is_free = all(other.name != "input" for other in schema.arguments)
+    return "input" if argument.name == "self" and is_free else argument.name
+
+
+def description(ops: Sequence[Op], graph: CallGraph, is_inplace: bool = False) -> str:
+    parts = []
+    for op in ops:
+        target = python_name(op.schema, forms.target(op.schema))
+        inplace = f"`{op.schema.name}`, written into `{target}`."
+        plain = op.doc or f"The {op.kind.value} op `{op.name}`."
+        parts.append(inplace if is_inplace else plain)
+        parts += [textwrap.fill(note, 84) for note in _notes(op)]
+    parts.append(textwrap.fill(verdicts.paragraph(verdicts.of(graph, ops)), 84))
+    return "\n\n".join(parts)
+
+
+def _notes(op: Op) -> Iterator[str]:
+    """What a docstring says that the author need not."""
+    schema = op.schema
+    dtypes = ", ".join(dtype.torch_name for dtype in op.types[0].dtypes)
+    if op.kind is BodyKind.POINTWISE:
+        note = _PROMOTIONS[op.promotion]
+        yield f"Tensors broadcast, and promote to one of {dtypes}.{note}"
+    elif op.kind is BodyKind.KERNEL:
+        every = (d.torch_name for d in DType if any(d in v.dtypes for v in op.types))
+        yield f"Its tensors' dtypes are among {', '.join(every)}."
+    else:
+        for base in (python_name(schema, a) for a in schema.arguments if a.alias):
+            yield f"What it returns shares memory with `{base}`."
+        if op.declares_types:
+            first = python_name(schema, schema.tensors[0])
+            yield f"The dtype of `{first}` is one of {dtypes}."

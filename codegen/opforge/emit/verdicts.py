@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from opforge.properties.determinism import DEVICES, Cause, Causes, Pass, Source
+from opforge.properties.determinism import DEVICES, CallGraph, Cause, Pass, Source
 from opforge.spec.declarations import Op
 
 REPRODUCIBLE = "reproducible"
@@ -26,14 +26,13 @@ _PASS_NAMES = {
 }
 
 
-def of(causes: Causes, overloads: Sequence[Op]) -> Verdicts:
+def of(graph: CallGraph, overloads: Sequence[Op]) -> Verdicts:
+    causes = {
+        which.value: {c for op in overloads for c in graph.causes(op.name, which)}
+        for which in Pass
+    }
     return {
-        device: {
-            which.value: _verdict(
-                {c for op in overloads for c in causes[op, which] if c.device == device}
-            )
-            for which in Pass
-        }
+        device: {which: _verdict(each, device) for which, each in causes.items()}
         for device in DEVICES
     }
 
@@ -42,11 +41,8 @@ def is_reproducible(verdicts: Verdicts) -> bool:
     return all(set(passes.values()) == {REPRODUCIBLE} for passes in verdicts.values())
 
 
-def has_atomics(causes: Causes, op: Op) -> bool:
-    return any(cause.source is Source.ATOMICS for cause in causes[op, Pass.FORWARD])
-
-
-def _verdict(causes: set[Cause]) -> str:
+def _verdict(causes: set[Cause], device: str) -> str:
+    causes = {cause for cause in causes if cause.device == device}
     clauses = [
         wording.format(", ".join(names))
         for source, wording in _WORDINGS.items()

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 from opforge import ir
 from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.emit import verdicts
-from opforge.emit.parts import parts
+from opforge.emit.fragments import fragment
 from opforge.explain import variants
 from opforge.frontend.composite import table, types
 from opforge.frontend.composite.context import Program
 from opforge.ir.remarks import Remark
 from opforge.properties import determinism, host_syncs
-from opforge.properties.determinism import DEVICES, Causes, Pass, Source
+from opforge.properties.determinism import DEVICES, CallGraph, Pass, Source
 from opforge.spec import forms
-from opforge.spec.declarations import Library, Op
+from opforge.spec.declarations import Library
 from opforge.spec.diagnostics import UserError, count, suggestion
 
-_SUFFIXES = {"cpu": "cpp", "cuda": "cu"}
 _REASONS = {
     Source.ATOMICS: "{} has 'accumulate: atomic'",
     Source.HANDWRITTEN: "opforge cannot see into the hand-written kernel of {}",
@@ -28,37 +27,32 @@ _REASONS = {
 
 
 def explain(library: Library, ops: Sequence[CheckedOp], name: str) -> str:
-    by_op, causes = {checked.op: checked for checked in ops}, determinism.causes(ops)
+    by_name = {checked.op.name: checked for checked in ops}
+    graph = CallGraph(determinism.calls(ops))
     found = find(library, ops, name)
-    return "\n\n".join(_Report(library, by_op, causes, each).text() for each in found)
+    return "\n\n".join(_Report(library, by_name, graph, each).text() for each in found)
 
 
 def find(library: Library, ops: Sequence[CheckedOp], name: str) -> list[CheckedOp]:
     """`name` is that of an op, of one overload, or of a form that `autogen` adds."""
     wanted = name.removeprefix(f"{library.name}.").removeprefix(f"{library.name}::")
-    names = {
-        checked.op: {
-            word
-            for form in forms.forms(checked.op)
-            for word in (form.schema.name, form.schema.full_name)
-        }
-        for checked in ops
-    }
-    found = [checked for checked in ops if wanted in names[checked.op]]
-    if not found:
-        hint = suggestion(wanted, {word for each in names.values() for word in each})
+    known: dict[str, list[CheckedOp]] = {}
+    for checked in ops:
+        schemas = [form.schema for form in forms.forms(checked.op)]
+        for word in {word for each in schemas for word in (each.name, each.full_name)}:
+            known.setdefault(word, []).append(checked)
+    if wanted not in known:
+        hint = suggestion(wanted, known)
         raise UserError(f"opforge: error: {library.name} has no op '{name}'{hint}")
-    return found
+    return known[wanted]
 
 
 def _indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
-def _line(remark: Remark | str) -> str:
-    if isinstance(remark, str):
-        return remark
-    return f"{remark.choice}  [{remark.pass_name}]"
+def _line(said: Remark | str) -> str:
+    return said if isinstance(said, str) else f"{said.choice}  [{said.pass_name}]"
 
 
 def _programs(checked: CheckedOp, which: Pass) -> list[Program]:
@@ -83,22 +77,16 @@ def _saved(checked: CheckedOp) -> Iterator[tuple[int, tuple[int, ...]]]:
 
 def _torch_functions(programs: list[Program]) -> list[str]:
     """Those that give tensors."""
-    return sorted(
-        {
-            function.name
-            for program in programs
-            for function in program.uses.functions
-            if types.holds_tensors(function.result)
-            and (function.name in table.FUNCTIONS or function is table.INDEX)
-        }
-    )
+    used = (function for program in programs for function in program.uses.functions)
+    public = (f for f in used if f.name in table.FUNCTIONS or f is table.INDEX)
+    return sorted({f.name for f in public if types.holds_tensors(f.result)})
 
 
 @dataclass(frozen=True)
 class _Report:
     library: Library
-    ops: Mapping[Op, CheckedOp]
-    causes: Causes
+    ops: Mapping[str, CheckedOp]
+    graph: CallGraph
     checked: CheckedOp
 
     def text(self) -> str:
@@ -123,22 +111,11 @@ class _Report:
 
     def _reached(self, which: Pass) -> tuple[list[CheckedOp], list[Program]]:
         """The compiled ops whose forward a pass may run, and its tensor-level code."""
-        seen: dict[tuple[Op, Pass], None] = {}
-        programs: list[Program] = []
-
-        def visit(checked: CheckedOp, now: Pass) -> None:
-            if (checked.op, now) in seen:
-                return
-            seen[checked.op, now] = None
-            programs.extend(own := _programs(checked, now))
-            for callee in (op for program in own for op in program.uses.ops):
-                visit(self.ops[callee], Pass.FORWARD)
-            if isinstance(checked, CompositeOp) and not checked.derivatives:
-                for callee in checked.body.uses.ops:
-                    visit(self.ops[callee], now)
-
-        visit(self.checked, which)
-        run = (self.ops[op] for op, now in seen if now is Pass.FORWARD)
+        steps = self.graph.steps(self.checked.op.name, which)
+        programs = [
+            p for step in steps for p in _programs(self.ops[step.op], step.which)
+        ]
+        run = (self.ops[step.op] for step in steps if step.which is Pass.FORWARD)
         return [each for each in run if not isinstance(each, CompositeOp)], programs
 
     def _parts(self, device: str) -> Iterator[tuple[str, Sequence[Remark | str]]]:
@@ -150,9 +127,7 @@ class _Report:
                 yield f"{which.value}, in torch", [", ".join(names)]
             for checked in reached:
                 is_own = checked is own and which is Pass.FORWARD
-                label = (
-                    which.value if is_own else f"{which.value}, in {checked.op.name}"
-                )
+                label = which.value + ("" if is_own else f", in {checked.op.name}")
                 if written := [k for k in checked.op.handwritten if k.device == device]:
                     yield label, [f"calls {written[0].function}, which is hand-written"]
                     continue
@@ -187,7 +162,7 @@ class _Report:
         if isinstance(checked, CompositeOp) and not derivatives:
             lines = ["no node of its own: each call inside saves what it needs"]
             for op in dict.fromkeys(checked.body.uses.ops):
-                lines += [f"{op.name}:", *_indented(self._autograd(self.ops[op]))]
+                lines += [f"{op.name}:", *_indented(self._autograd(self.ops[op.name]))]
             return lines
         tensors = {p.name for p in schema.tensors + schema.results}
         lines = []
@@ -211,30 +186,24 @@ class _Report:
                 for program in programs
                 for name in host_syncs.torch_functions(program)
             ]
-        own = self.checked
-        recorded = (
-            own.derivatives.recorded.variants
-            if isinstance(own, PointwiseOp) and own.derivatives
-            else ()
-        )
-        statements = (s for each in recorded for s in ir.walk(each.function.body))
-        if any(isinstance(statement, ir.Check | ir.Loop) for statement in statements):
-            found.append(
-                "backward: under create_graph=True, a check or a loop may wait"
-            )
+        if isinstance(own := self.checked, PointwiseOp) and own.derivatives:
+            bodies = (each.function.body for each in own.derivatives.recorded.variants)
+            if any(
+                isinstance(s, ir.Check | ir.Loop) for b in bodies for s in ir.walk(b)
+            ):
+                found.append(
+                    "backward: under create_graph=True, a check or a loop may wait"
+                )
         return list(dict.fromkeys(found))
 
     def _determinism(self) -> list[str]:
-        found = verdicts.of(self.causes, [self.checked.op])
-        lines = []
-        for device, passes in found.items():
+        op, lines = self.checked.op, []
+        for device, passes in verdicts.of(self.graph, [op]).items():
             if len(set(passes.values())) == 1:
                 lines.append(f"{device}: {passes[Pass.FORWARD.value]}")
             else:
-                lines += [
-                    f"{device}, {which}: {text}" for which, text in passes.items()
-                ]
-        causes = {c for which in Pass for c in self.causes[self.checked.op, which]}
+                lines += [f"{device}, {on}: {text}" for on, text in passes.items()]
+        causes = {c for which in Pass for c in self.graph.causes(op.name, which)}
         lines += sorted(f"why: {_REASONS[c.source].format(c.name)}" for c in causes)
         if isinstance(self.checked, PointwiseOp) and not causes:
             lines.append("why: each element depends only on its own inputs")
@@ -245,69 +214,40 @@ class _Report:
             )
         return list(dict.fromkeys(lines))
 
+    def _private(self) -> list[CheckedOp]:
+        return [each for each in self.ops.values() if each.op not in self.library.ops]
+
     def _compiled(self) -> list[CheckedOp]:
         """The op, and those that were derived from it."""
-        declared = set(self.library.ops)
-        prefix = f"_{self.checked.op.schema.name}_"
-        derived = [
-            each
-            for op, each in self.ops.items()
-            if op not in declared
-            and op.name.startswith(prefix)
-            and op.body is self.checked.op.body
-        ]
-        return [self.checked, *derived]
+        op = self.checked.op
+        alike = (
+            e for e in self._private() if e.op.name.startswith(f"_{op.schema.name}_")
+        )
+        return [self.checked, *(each for each in alike if each.op.body is op.body)]
 
     def _kernels(self) -> list[str]:
-        lines = []
-        for checked in self._compiled():
-            if isinstance(checked, PointwiseOp):
-                kernels = {"forward": checked.forward}
-                if checked.derivatives:
-                    kernels["backward"] = checked.derivatives.fused
-                lines += [
-                    f"{which}: {len(kernel.variants)} on each device, one for each "
-                    "choice of dtype, static value and optional argument"
-                    for which, kernel in kernels.items()
-                ]
-            elif isinstance(checked, ShapedOp):
-                lines.append(variants.kernel_counts(checked))
+        lines = [line for each in self._compiled() for line in variants.counts(each)]
         return lines or ["none: it is made of other ops"]
 
     def _files(self) -> list[str]:
-        stems: list[str] = []
-        glue = ["library"]
-        for checked in self._compiled():
-            if isinstance(checked, ShapedOp):
-                stems += parts(checked.kernel, checked.plans)
-            elif isinstance(checked, PointwiseOp):
-                stems.append(checked.op.name)
-            if isinstance(checked, PointwiseOp) and checked.derivatives:
-                stems.append(f"{checked.op.name}-backward")
-                glue.append("formulas")
-            glue += ["shapes"] * isinstance(checked, ShapedOp)
-            if _programs(checked, Pass.FORWARD) or _programs(checked, Pass.BACKWARD):
-                glue.append("tensor_code")
-        # What formulas call when they run as tensor ops.
-        shared = [
-            stem
-            for op, each in self.ops.items()
-            if "formulas" in glue and op not in self.library.ops
-            if isinstance(each, PointwiseOp)
-            for stem in [op.name, *[f"{op.name}-backward"] * bool(each.derivatives)]
+        name = self.library.name
+        own = fragment(name, self._compiled())
+        foreign = [
+            f"csrc/handwritten/{kernel.device}/{source}"
+            for kernel in self.checked.op.handwritten
+            for source in kernel.sources
         ]
-        root = f"generated/{self.library.name}"
-        return [
-            *(
-                f"{root}/csrc/{device}/{stem}.{suffix}{' (shared)' * (stem in shared)}"
-                for device, suffix in _SUFFIXES.items()
-                for stem in stems + shared
-            ),
-            *(
-                f"{root}/csrc/handwritten/{kernel.device}/{name}"
-                for kernel in self.checked.op.handwritten
-                for name in kernel.sources
-            ),
-            *(f"{root}/csrc/torch/{name}.cpp (shared)" for name in dict.fromkeys(glue)),
-            f"{root}/__init__.py (shared)",
-        ]
+        glue = {
+            "formulas": own.formulas,
+            "shapes": own.shapes,
+            "tensor_code": own.functions,
+        }
+        shared = [f"csrc/torch/{stem}.cpp" for stem, used in glue.items() if used]
+        if own.formulas:  # They call these when they run as tensor ops.
+            callees = [
+                each for each in self._private() if isinstance(each, PointwiseOp)
+            ]
+            shared += fragment(name, callees).files
+        shared += ["csrc/torch/library.cpp", "__init__.py"]
+        paths = [*sorted(own.files), *foreign, *(f"{path} (shared)" for path in shared)]
+        return [f"generated/{name}/{path}" for path in paths]

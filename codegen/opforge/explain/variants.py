@@ -61,12 +61,21 @@ def _choice(choice: Choice) -> str:
     return choice.name.lower() if isinstance(choice, Presence) else repr(choice)
 
 
-def kernel_counts(checked: ShapedOp) -> str:
-    """Each stage has several versions, of which a call's strides pick one."""
-    variants, totals = checked.kernel.variants, []
-    for device, target in DEVICES.items():
-        launches = (checked.plans[v.program].launches[target] for v in variants)
-        total = sum(len(stage.versions) for each in launches for stage in each.stages)
-        totals.append(f"{total} on {device}")
-    cases = count(len(variants), "variant")
-    return f"{checked.op.name}: {' and '.join(totals)}, for the layouts of {cases}"
+def counts(checked: CheckedOp) -> Iterator[str]:
+    """How many kernels it compiles. A call's strides pick among a stage's versions."""
+    if isinstance(checked, PointwiseOp):
+        backward = checked.derivatives and checked.derivatives.fused
+        for which, kernel in (("forward", checked.forward), ("backward", backward)):
+            if kernel:
+                yield (
+                    f"{which}: {len(kernel.variants)} on each device, one for each "
+                    "choice of dtype, static value and optional argument"
+                )
+    elif isinstance(checked, ShapedOp):
+        variants, totals = checked.kernel.variants, []
+        for device, target in DEVICES.items():
+            launches = (checked.plans[v.program].launches[target] for v in variants)
+            total = sum(len(s.versions) for each in launches for s in each.stages)
+            totals.append(f"{total} on {device}")
+        cases = count(len(variants), "variant")
+        yield f"{checked.op.name}: {' and '.join(totals)}, for the layouts of {cases}"

@@ -7,7 +7,6 @@ that runs it.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -17,6 +16,7 @@ from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.frontend.composite.context import Program
 from opforge.frontend.composite.records import Determinism
 from opforge.ir.builtins import Target
+from opforge.properties.graphs import reachable
 from opforge.spec.declarations import Op
 
 DEVICES = {"cpu": Target.SIMD, "cuda": Target.CUDA}
@@ -43,61 +43,81 @@ class Cause:
     device: str
 
 
-Step: TypeAlias = tuple[Op, Pass]
-Causes: TypeAlias = Mapping[Step, frozenset[Cause]]
+@dataclass(frozen=True)
+class Step:
+    """One pass of the op with this full name."""
+
+    op: str
+    which: Pass
+
+
+Calls: TypeAlias = tuple[Step, list[Step | Cause]]
+"""A step, and what it runs directly."""
+Causes: TypeAlias = Mapping[tuple[Op, Pass], frozenset[Cause]]
+
+
+class CallGraph:
+    def __init__(self, calls: Iterable[Calls]) -> None:
+        self._calls: dict[Step | Cause, list[Step | Cause]] = dict(calls)
+
+    def steps(self, op: str, which: Pass) -> list[Step]:
+        """The pass itself, and all that it may run."""
+        found = reachable(Step(op, which), self._calls)
+        return [each for each in found if isinstance(each, Step)]
+
+    def causes(self, op: str, which: Pass) -> frozenset[Cause]:
+        """What can make the pass vary."""
+        found = reachable(Step(op, which), self._calls)
+        return frozenset(each for each in found if isinstance(each, Cause))
+
+
+def calls(ops: Iterable[CheckedOp]) -> list[Calls]:
+    return [
+        (Step(checked.op.name, which), list(_runs(checked, which)))
+        for checked in ops
+        for which in Pass
+    ]
 
 
 def causes(ops: Sequence[CheckedOp]) -> Causes:
-    """What can make each pass of each op vary."""
-    users: dict[Step | Cause, list[Step]] = defaultdict(list)
-    found: dict[Step, set[Cause]] = {}
-    for checked in ops:
-        for which in Pass:
-            found[checked.op, which] = set()
-            for used in _runs(checked, which):
-                users[used].append((checked.op, which))
-    for cause in [used for used in users if isinstance(used, Cause)]:
-        pending = list(users[cause])
-        while pending:
-            if cause not in found[step := pending.pop()]:
-                found[step].add(cause)
-                pending += users[step]
-    return {step: frozenset(each) for step, each in found.items()}
+    graph = CallGraph(calls(ops))
+    return {
+        (c.op, which): graph.causes(c.op.name, which) for c in ops for which in Pass
+    }
 
 
 def _runs(checked: CheckedOp, which: Pass) -> Iterator[Step | Cause]:
-    """What one pass of an op runs directly."""
-    name, foreign = checked.op.schema.name, {k.device for k in checked.op.handwritten}
+    name, foreign = checked.op.schema.name, [k.device for k in checked.op.handwritten]
     if which is Pass.FORWARD:
         yield from (Cause(Source.HANDWRITTEN, name, device) for device in foreign)
     if isinstance(checked, PointwiseOp):
         return
     derivatives = checked.derivatives
     if which is Pass.HIGHER:
-        yield checked.op, Pass.BACKWARD
+        yield Step(checked.op.name, Pass.BACKWARD)
     if isinstance(checked, CompositeOp) and (which is Pass.FORWARD or not derivatives):
-        yield from _calls([checked.body], which)
+        yield from _called_by([checked.body], which)
     elif isinstance(checked, ShapedOp) and which is Pass.FORWARD:
-        for device in DEVICES.keys() - foreign:
-            launches = (p.launches[DEVICES[device]] for p in checked.plans.values())
-            if any(each.can_vary for each in launches):
+        for device, target in DEVICES.items():
+            launches = (plan.launches[target] for plan in checked.plans.values())
+            if device not in foreign and any(each.can_vary for each in launches):
                 yield Cause(Source.ATOMICS, name, device)
     elif derivatives and which is Pass.BACKWARD:
-        yield from _calls((f.program for f in derivatives.gradients), Pass.FORWARD)
+        yield from _called_by((f.program for f in derivatives.gradients), Pass.FORWARD)
     elif derivatives:
         formulas = [f.program for f in derivatives.gradients + derivatives.tangents]
-        yield from _calls(formulas, Pass.FORWARD)
-        yield from _calls(formulas, Pass.HIGHER)
+        yield from _called_by(formulas, Pass.FORWARD)
+        yield from _called_by(formulas, Pass.HIGHER)
         if derivatives.linear_results:
-            yield checked.op, Pass.FORWARD
+            yield Step(checked.op.name, Pass.FORWARD)
 
 
-def _calls(programs: Iterable[Program], which: Pass) -> Iterator[Step | Cause]:
+def _called_by(programs: Iterable[Program], which: Pass) -> Iterator[Step | Cause]:
     trusted = {Determinism.REPRODUCIBLE}
     if which is Pass.FORWARD:
         trusted.add(Determinism.FORWARD_ONLY)
     for program in programs:
-        yield from ((op, which) for op in program.uses.ops)
+        yield from (Step(op.name, which) for op in program.uses.ops)
         for function in program.uses.functions:
             if function.determinism not in trusted:
                 name = f"torch.{function.name}"

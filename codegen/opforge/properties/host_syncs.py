@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from functools import cache
-
 from opforge import ir
 from opforge.compiled import CheckedOp, CompositeOp, ShapedOp
 from opforge.frontend.composite import table
 from opforge.frontend.composite.context import Program
 from opforge.ir.builtins import Target
-from opforge.spec.declarations import Op
 
 
-def waiting(ops: Iterable[CheckedOp]) -> set[Op]:
-    """The ops whose forward may wait, itself or in what it calls."""
-    by_op = {checked.op: checked for checked in ops}
-
-    @cache
-    def waits(op: Op) -> bool:
-        match by_op[op]:
-            case ShapedOp() as checked:
-                return fetch_count(checked) > 0
-            case CompositeOp(_, body):
-                return bool(torch_functions(body)) or any(map(waits, body.uses.ops))
-        return False
-
-    return set(filter(waits, by_op))
+def waits(checked: CheckedOp) -> bool:
+    """Whether its own forward may, leaving aside the library's ops that it calls."""
+    if isinstance(checked, CompositeOp):
+        return bool(torch_functions(checked.body))
+    return isinstance(checked, ShapedOp) and fetch_count(checked) > 0
 
 
 def fetch_count(checked: ShapedOp) -> int:

@@ -10,13 +10,10 @@ template <of::DType kT>
 void add_rows_stages(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  of::Confined confined(call, {.table = {5, kT},
-                               .whole = 5,
-                               .rank = 2,
-                               .axis = 0,
-                               .keys = {/*to_rows*/ 2, of::i64},
-                               .keys_rank = 1,
-                               .may_renumber = false});
+  of::Confined confined(
+      call,
+      {.table = {5, kT}, .whole = 5, .rank = 2, .axis = 0, .keys = {/*to_rows*/ 2, of::i64},
+       .keys_rank = 1, .may_renumber = false});
   const int64_t rows = call[4].as<int64_t>();
   const int64_t N_ = call.tensors->size(0, 0);
   const int64_t D_ = call.tensors->size(0, 1);
@@ -47,9 +44,10 @@ void add_rows_stages(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/width, /*cost=*/30);
         stage.repeats = E_;
         stage.follow(result, {1});
-        stage.narrow({slices, int64_t{1}, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), D_, E_, N_, rows},
-                     from_rows, to_rows, factors, source, result);
+        stage.narrow(
+            {slices, int64_t{1}, width, of::multiply(int64_t{2}, width),
+             of::multiply(slices, width), of::multiply(slices, width), D_, E_, N_, rows},
+            from_rows, to_rows, factors, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
         if (form == of::kRows) {
@@ -59,7 +57,7 @@ void add_rows_stages(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
           const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t start = of::multiply(slice, width_2);
             const int32_t stop = of::min(of::add(start, width_2), D_2);
@@ -79,16 +77,16 @@ void add_rows_stages(const of::Call& call) {
                   const T factors_value = factors.get(e);
                   point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
                                 from_rows_value, N_2);
-                  const auto source_value =
-                      of::load(source, lanes, true, of::key(from_rows_value, later_from_rows),
-                               of::dense(d_first));
+                  const auto source_value = of::load(source, lanes, true,
+                                                     of::key(from_rows_value, later_from_rows),
+                                                     of::dense(d_first));
                   const int64_t to_rows_value_2 = to_rows.get(e);
                   const int64_t later_to_rows = of::later(to_rows, e);
                   point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
                                 to_rows_value_2, rows_2);
-                  const auto old_result =
-                      of::load(result, lanes, true, of::key(to_rows_value_2, later_to_rows),
-                               of::dense(d_first));
+                  const auto old_result = of::load(result, lanes, true,
+                                                   of::key(to_rows_value_2, later_to_rows),
+                                                   of::dense(d_first));
                   of::store(result, lanes, true, old_result + factors_value * source_value,
                             of::key(to_rows_value_2, later_to_rows), of::dense(d_first));
                 }
@@ -96,7 +94,7 @@ void add_rows_stages(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t slice = point[0];
             const int64_t start = of::multiply(slice, width);
             const int64_t stop = of::min(of::add(start, width), D_);
@@ -139,7 +137,7 @@ void add_rows_stages(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {D_}, /*inner_length=*/int64_t{1}, /*cost=*/27);
         stage.repeats = E_;
         stage.follow(result, {1});
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t d = point[0];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
             const int64_t from_rows_value = from_rows.get(e);
@@ -203,9 +201,10 @@ void add_rows_stages_2(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/width, /*cost=*/30);
         stage.repeats = E_;
         stage.follow(result, {1});
-        stage.narrow({slices, int64_t{1}, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), D_, E_, N_, rows},
-                     from_rows, to_rows, factors, source, result);
+        stage.narrow(
+            {slices, int64_t{1}, width, of::multiply(int64_t{2}, width),
+             of::multiply(slices, width), of::multiply(slices, width), D_, E_, N_, rows},
+            from_rows, to_rows, factors, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
         if (form == of::kRows) {
@@ -215,7 +214,7 @@ void add_rows_stages_2(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
           const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t start = of::multiply(slice, width_2);
             const int32_t stop = of::min(of::add(start, width_2), D_2);
@@ -235,16 +234,16 @@ void add_rows_stages_2(const of::Call& call) {
                   const T factors_value = factors.get(e);
                   point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
                                 from_rows_value, N_2);
-                  const auto source_value =
-                      of::load(source, lanes, true, of::key(from_rows_value, later_from_rows),
-                               of::dense(d_first));
+                  const auto source_value = of::load(source, lanes, true,
+                                                     of::key(from_rows_value, later_from_rows),
+                                                     of::dense(d_first));
                   const int64_t to_rows_value_2 = to_rows.get(e);
                   const int64_t later_to_rows = of::later(to_rows, e);
                   point.require((to_rows_value_2 >= 0) && (to_rows_value_2 < rows), fault_2,
                                 to_rows_value_2, rows_2);
-                  const auto old_result =
-                      of::load(result, lanes, true, of::key(to_rows_value_2, later_to_rows),
-                               of::dense(d_first));
+                  const auto old_result = of::load(result, lanes, true,
+                                                   of::key(to_rows_value_2, later_to_rows),
+                                                   of::dense(d_first));
                   of::store(result, lanes, true, old_result + factors_value * source_value,
                             of::key(to_rows_value_2, later_to_rows), of::dense(d_first));
                 }
@@ -252,7 +251,7 @@ void add_rows_stages_2(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t slice = point[0];
             const int64_t start = of::multiply(slice, width);
             const int64_t stop = of::min(of::add(start, width), D_);
@@ -295,7 +294,7 @@ void add_rows_stages_2(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {D_}, /*inner_length=*/int64_t{1}, /*cost=*/27);
         stage.repeats = E_;
         stage.follow(result, {1});
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t d = point[0];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
             const int64_t from_rows_value = from_rows.get(e);

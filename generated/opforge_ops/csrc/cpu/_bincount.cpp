@@ -21,11 +21,12 @@ void bincount_kernel_2_stages(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform_2 = phase == 0;
     const bool uniform_3 = 1 < chunks;
@@ -38,15 +39,16 @@ void bincount_kernel_2_stages(const of::Call& call) {
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*cost=*/20);
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, top);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, top);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
@@ -77,7 +79,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
           }
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t start = of::multiply(chunk, share);
           const int64_t stop = of::min(of::add(start, share), E_);
@@ -114,7 +116,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> total_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
@@ -126,7 +128,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
             largest_whole.set(total, int32_t{0});
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
             int32_t total = int32_t{-2147483648};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
               const int32_t part = largest_parts.get(chunk);
@@ -151,7 +153,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
     using Tile = of::Tile<of::i64>;
     of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/10);
     stage.follow(result, {});
-    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
       for (int64_t e = int64_t{0}; e < E_; ++e) {
         const int32_t self_value = self.get(e);
         const int64_t index = of::cast<int64_t>(self_value);
@@ -178,11 +180,12 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform = phase == 0;
     const bool uniform_2 = 1 < chunks;
@@ -195,15 +198,16 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*cost=*/18);
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, largest);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, largest);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
@@ -233,7 +237,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
           }
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t start = of::multiply(chunk, share);
           const int64_t stop = of::min(of::add(start, share), E_);
@@ -269,7 +273,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> total_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
@@ -281,7 +285,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
             largest_whole.set(total, int32_t{0});
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
             int64_t total = int64_t{INT64_MIN};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
               const int64_t part = largest_parts.get(chunk);
@@ -307,7 +311,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
     using Tile = of::Tile<of::i64>;
     of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/9);
     stage.follow(result, {});
-    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
       for (int64_t e = int64_t{0}; e < E_; ++e) {
         const int64_t self_value = self.get(e);
         point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
@@ -335,11 +339,12 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform_2 = phase == 0;
     const bool uniform_3 = 1 < chunks;
@@ -352,15 +357,16 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*cost=*/20);
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, top);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, top);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
@@ -391,7 +397,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           }
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t start = of::multiply(chunk, share);
           const int64_t stop = of::min(of::add(start, share), E_);
@@ -428,7 +434,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> total_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
@@ -440,7 +446,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             largest_whole.set(total, int32_t{0});
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
             int32_t total = int32_t{-2147483648};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
               const int32_t part = largest_parts.get(chunk);
@@ -466,7 +472,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
     using Tile = of::Tile<of::f32>;
     of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/13);
     stage.follow(result, {});
-    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
       for (int64_t e = int64_t{0}; e < E_; ++e) {
         const T weights_value = weights.get(e);
         const int32_t self_value = self.get(e);
@@ -495,11 +501,12 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform_2 = phase == 0;
     const bool uniform_3 = 1 < chunks;
@@ -512,15 +519,16 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*cost=*/20);
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, top);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, top);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
@@ -551,7 +559,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           }
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t start = of::multiply(chunk, share);
           const int64_t stop = of::min(of::add(start, share), E_);
@@ -588,7 +596,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
             Vec<int32_t, Tile> total_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
@@ -600,7 +608,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
             largest_whole.set(total, int32_t{0});
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
             int32_t total = int32_t{-2147483648};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
               const int32_t part = largest_parts.get(chunk);
@@ -626,7 +634,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
     using Tile = of::Tile<kW>;
     of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/13);
     stage.follow(result, {});
-    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
       for (int64_t e = int64_t{0}; e < E_; ++e) {
         const T weights_value = weights.get(e);
         const int32_t self_value = self.get(e);
@@ -654,11 +662,12 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform = phase == 0;
     const bool uniform_2 = 1 < chunks;
@@ -671,15 +680,16 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*cost=*/18);
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, largest);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, largest);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
@@ -709,7 +719,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           }
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t start = of::multiply(chunk, share);
           const int64_t stop = of::min(of::add(start, share), E_);
@@ -745,7 +755,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> total_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
@@ -757,7 +767,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             largest_whole.set(total, int32_t{0});
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
             int64_t total = int64_t{INT64_MIN};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
               const int64_t part = largest_parts.get(chunk);
@@ -784,7 +794,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
     using Tile = of::Tile<of::f32>;
     of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/12);
     stage.follow(result, {});
-    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
       for (int64_t e = int64_t{0}; e < E_; ++e) {
         const T weights_value = weights.get(e);
         const int64_t self_value = self.get(e);
@@ -812,11 +822,12 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform = phase == 0;
     const bool uniform_2 = 1 < chunks;
@@ -829,15 +840,16 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*cost=*/18);
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, largest);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, largest);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
-        stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+        stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
           const int32_t start = of::multiply(chunk, share_2);
           const int32_t stop = of::min(of::add(start, share_2), E_2);
@@ -867,7 +879,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           }
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
           const int64_t start = of::multiply(chunk, share);
           const int64_t stop = of::min(of::add(start, share), E_);
@@ -903,7 +915,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         if (form == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
-          stage.template run<of::kRows>([=](const of::Point<0, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
             Vec<int64_t, Tile> total_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
@@ -915,7 +927,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
             largest_whole.set(total, int32_t{0});
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
             int64_t total = int64_t{INT64_MIN};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
               const int64_t part = largest_parts.get(chunk);
@@ -942,7 +954,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
     using Tile = of::Tile<kW>;
     of::Stage<0, Tile> stage(call, {}, /*inner_length=*/E_, /*cost=*/12);
     stage.follow(result, {});
-    stage.template run<of::kScalar>([=](const of::Point<0, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
       for (int64_t e = int64_t{0}; e < E_; ++e) {
         const T weights_value = weights.get(e);
         const int64_t self_value = self.get(e);
@@ -960,10 +972,12 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void bincount_kernel_2(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      bincount_kernel_2_stages<of::i32, of::f32>,   bincount_kernel_2_stages_2<of::i64, of::f32>,
-      bincount_kernel_2_stages_3<of::i32, of::f32>, bincount_kernel_2_stages_4<of::i32, of::f64>,
-      bincount_kernel_2_stages_5<of::i64, of::f32>, bincount_kernel_2_stages_6<of::i64, of::f64>};
+  static constexpr of::Kernel kVariants[] = {bincount_kernel_2_stages<of::i32, of::f32>,
+                                             bincount_kernel_2_stages_2<of::i64, of::f32>,
+                                             bincount_kernel_2_stages_3<of::i32, of::f32>,
+                                             bincount_kernel_2_stages_4<of::i32, of::f64>,
+                                             bincount_kernel_2_stages_5<of::i64, of::f32>,
+                                             bincount_kernel_2_stages_6<of::i64, of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -27,8 +27,9 @@ void dot_rows_stages(const of::Call& call) {
     stage.follow(left, {0});
     stage.follow(result, {0});
     stage.narrow({E_, int64_t{1}, D_, M_, N_}, left_rows, right_rows, left, right, result);
-    const int form = stage.choose({{0, false}, {of::kRows, true}}, /*row_stride=*/of::max(
-                                      call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
+    const int form = stage.choose(
+        {{0, false}, {of::kRows, true}},
+        /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
     if (form == 0) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
@@ -36,7 +37,7 @@ void dot_rows_stages(const of::Call& call) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const bool is_dense =
           left_rows.strides[0] == 1 && right_rows.strides[0] == 1 && result.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -67,7 +68,7 @@ void dot_rows_stages(const of::Call& call) {
       const int32_t M_2 = of::cast<int32_t>(M_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       const bool is_dense = left.strides[1] == 1 && right.strides[1] == 1;
-      stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+      stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
         const int64_t left_rows_value = left_rows.get(e);
         const int64_t later_left_rows = of::later(left_rows, e);
@@ -81,13 +82,14 @@ void dot_rows_stages(const of::Call& call) {
             const Vec<bool, Tile> exists = lanes.mask();
             point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
                           M_2);
-            const auto left_value = of::load(
-                left, lanes, true, of::key(left_rows_value, later_left_rows), of::dense(d_first));
+            const auto left_value = of::load(left, lanes, true,
+                                             of::key(left_rows_value, later_left_rows),
+                                             of::dense(d_first));
             point.require((right_rows_value >= 0) && (right_rows_value < N_), fault_2,
                           right_rows_value, N_2);
-            const auto right_value =
-                of::load(right, lanes, true, of::key(right_rows_value, later_right_rows),
-                         of::dense(d_first));
+            const auto right_value = of::load(right, lanes, true,
+                                              of::key(right_rows_value, later_right_rows),
+                                              of::dense(d_first));
             total_lanes = of::where(exists, total_lanes + left_value * right_value, total_lanes);
           });
           const T total = point.across(of::Sum(), total_lanes);
@@ -98,7 +100,7 @@ void dot_rows_stages(const of::Call& call) {
         result.set(value, e);
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
         const int64_t left_rows_value = left_rows.get(e);
         const int64_t right_rows_value = right_rows.get(e);
@@ -146,8 +148,9 @@ void dot_rows_stages_2(const of::Call& call) {
     stage.follow(left, {0});
     stage.follow(result, {0});
     stage.narrow({E_, int64_t{1}, D_, M_, N_}, left_rows, right_rows, left, right, result);
-    const int form = stage.choose({{0, false}, {of::kRows, true}}, /*row_stride=*/of::max(
-                                      call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
+    const int form = stage.choose(
+        {{0, false}, {of::kRows, true}},
+        /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
     if (form == 0) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
@@ -155,7 +158,7 @@ void dot_rows_stages_2(const of::Call& call) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const bool is_dense =
           left_rows.strides[0] == 1 && right_rows.strides[0] == 1 && result.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -186,7 +189,7 @@ void dot_rows_stages_2(const of::Call& call) {
       const int32_t M_2 = of::cast<int32_t>(M_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       const bool is_dense = left.strides[1] == 1 && right.strides[1] == 1;
-      stage.template run<of::kRows>([=](const of::Point<1, Tile, of::kRows>& point) {
+      stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
         const int64_t left_rows_value = left_rows.get(e);
         const int64_t later_left_rows = of::later(left_rows, e);
@@ -200,13 +203,14 @@ void dot_rows_stages_2(const of::Call& call) {
             const Vec<bool, Tile> exists = lanes.mask();
             point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
                           M_2);
-            const auto left_value = of::load(
-                left, lanes, true, of::key(left_rows_value, later_left_rows), of::dense(d_first));
+            const auto left_value = of::load(left, lanes, true,
+                                             of::key(left_rows_value, later_left_rows),
+                                             of::dense(d_first));
             point.require((right_rows_value >= 0) && (right_rows_value < N_), fault_2,
                           right_rows_value, N_2);
-            const auto right_value =
-                of::load(right, lanes, true, of::key(right_rows_value, later_right_rows),
-                         of::dense(d_first));
+            const auto right_value = of::load(right, lanes, true,
+                                              of::key(right_rows_value, later_right_rows),
+                                              of::dense(d_first));
             total_lanes = of::where(exists, total_lanes + left_value * right_value, total_lanes);
           });
           const T total = point.across(of::Sum(), total_lanes);
@@ -217,7 +221,7 @@ void dot_rows_stages_2(const of::Call& call) {
         result.set(value, e);
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
         const int64_t left_rows_value = left_rows.get(e);
         const int64_t right_rows_value = right_rows.get(e);

@@ -10,13 +10,10 @@ template <of::DType kT, of::DType kI>
 void embedding_backward_stages(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/true, /*can_overwrite=*/false);
-  of::Confined confined(call, {.table = {4, kT},
-                               .whole = 4,
-                               .rank = 2,
-                               .axis = 0,
-                               .keys = {/*indices*/ 1, kI},
-                               .keys_rank = 1,
-                               .may_renumber = false});
+  of::Confined confined(
+      call,
+      {.table = {4, kT}, .whole = 4, .rank = 2, .axis = 0, .keys = {/*indices*/ 1, kI},
+       .keys_rank = 1, .may_renumber = false});
   const int64_t rows = call[2].as<int64_t>();
   const int64_t padding_idx = call[3].as<int64_t>();
   const int64_t E_ = call.tensors->size(0, 0);
@@ -57,7 +54,7 @@ void embedding_backward_stages(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
           const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<2, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t part = point[1];
             const int32_t start = of::multiply(slice, width_2);
@@ -74,9 +71,9 @@ void embedding_backward_stages(const of::Call& call) {
                         of::load(upstream, lanes, true, of::cursor(e), of::dense(d_first));
                     point.require((indices_value >= 0) && (indices_value < rows), fault,
                                   indices_value, rows_2);
-                    const auto old_result =
-                        of::load(result, lanes, true, of::key(indices_value, later_indices),
-                                 of::dense(d_first));
+                    const auto old_result = of::load(result, lanes, true,
+                                                     of::key(indices_value, later_indices),
+                                                     of::dense(d_first));
                     of::store(result, lanes, true, old_result + upstream_value,
                               of::key(indices_value, later_indices), of::dense(d_first));
                   }
@@ -85,7 +82,7 @@ void embedding_backward_stages(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t slice = point[0];
             const int64_t part = point[1];
             const int64_t start = of::multiply(slice, width);
@@ -117,7 +114,7 @@ void embedding_backward_stages(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {D_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
         stage.repeats = E_;
         stage.follow(result, {1});
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t d = point[0];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
             const int64_t indices_value = indices.get(e);
@@ -180,7 +177,7 @@ void embedding_backward_stages_2(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
           const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
-          stage.template run<of::kRows>([=](const of::Point<2, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<2, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
             const int32_t part = point[1];
             const int32_t start = of::multiply(slice, width_2);
@@ -197,9 +194,9 @@ void embedding_backward_stages_2(const of::Call& call) {
                         of::load(upstream, lanes, true, of::cursor(e), of::dense(d_first));
                     point.require((indices_value >= 0) && (indices_value < rows), fault,
                                   indices_value, rows_2);
-                    const auto old_result =
-                        of::load(result, lanes, true, of::key(indices_value, later_indices),
-                                 of::dense(d_first));
+                    const auto old_result = of::load(result, lanes, true,
+                                                     of::key(indices_value, later_indices),
+                                                     of::dense(d_first));
                     of::store(result, lanes, true, old_result + upstream_value,
                               of::key(indices_value, later_indices), of::dense(d_first));
                   }
@@ -208,7 +205,7 @@ void embedding_backward_stages_2(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t slice = point[0];
             const int64_t part = point[1];
             const int64_t start = of::multiply(slice, width);
@@ -240,7 +237,7 @@ void embedding_backward_stages_2(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {D_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
         stage.repeats = E_;
         stage.follow(result, {1});
-        stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t d = point[0];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
             const int64_t indices_value = indices.get(e);
@@ -263,11 +260,14 @@ void embedding_backward_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void embedding_backward_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      embedding_backward_stages<of::f16, of::i32>,   embedding_backward_stages<of::f16, of::i64>,
-      embedding_backward_stages<of::bf16, of::i32>,  embedding_backward_stages<of::bf16, of::i64>,
-      embedding_backward_stages<of::f32, of::i32>,   embedding_backward_stages<of::f32, of::i64>,
-      embedding_backward_stages_2<of::f64, of::i32>, embedding_backward_stages_2<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_backward_stages<of::f16, of::i32>,
+                                             embedding_backward_stages<of::f16, of::i64>,
+                                             embedding_backward_stages<of::bf16, of::i32>,
+                                             embedding_backward_stages<of::bf16, of::i64>,
+                                             embedding_backward_stages<of::f32, of::i32>,
+                                             embedding_backward_stages<of::f32, of::i64>,
+                                             embedding_backward_stages_2<of::f64, of::i32>,
+                                             embedding_backward_stages_2<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -31,7 +31,7 @@ void embedding_bag_max_stages(const of::Call& call) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -45,7 +45,7 @@ void embedding_bag_max_stages(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t offsets_value = offsets.get(index);
@@ -79,7 +79,7 @@ void embedding_bag_max_stages(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const bool is_dense =
           weight.strides[1] == 1 && values.strides[1] == 1 && winners.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
         int64_t start_stop{};
@@ -106,16 +106,17 @@ void embedding_bag_max_stages(const of::Call& call) {
             if (uniform || (indices_value != padding_idx)) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value = of::load(
-                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
-              const Vec<T, Tile> best_3 =
-                  of::where((is_first | (weight_value > best)) |
-                                (of::is_nan(weight_value) & ~of::is_nan(best)),
-                            weight_value, best);
-              const Vec<int64_t, Tile> winner_3 =
-                  of::where((is_first | (weight_value > best)) |
-                                (of::is_nan(weight_value) & ~of::is_nan(best)),
-                            Vec<int64_t, Tile>(indices_value), winner);
+              const auto weight_value = of::load(weight, lanes, true,
+                                                 of::key(indices_value, later_indices),
+                                                 of::dense(d_first));
+              const Vec<T, Tile> best_3 = of::where(
+                  (is_first | (weight_value > best)) |
+                      (of::is_nan(weight_value) & ~of::is_nan(best)),
+                  weight_value, best);
+              const Vec<int64_t, Tile> winner_3 = of::where(
+                  (is_first | (weight_value > best)) |
+                      (of::is_nan(weight_value) & ~of::is_nan(best)),
+                  Vec<int64_t, Tile>(indices_value), winner);
               best_2 = best_3;
               winner_2 = winner_3;
             } else {
@@ -132,7 +133,7 @@ void embedding_bag_max_stages(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t offsets_value = offsets.get(b);
@@ -157,14 +158,14 @@ void embedding_bag_max_stages(const of::Call& call) {
           if (uniform || (indices_value != padding_idx)) {
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const T weight_value = weight.get(indices_value, d);
-            const T best_3 = (is_first || (weight_value > best)) ||
-                                     (of::is_nan(weight_value) && !of::is_nan(best))
-                                 ? weight_value
-                                 : best;
-            const int64_t winner_3 = (is_first || (weight_value > best)) ||
-                                             (of::is_nan(weight_value) && !of::is_nan(best))
-                                         ? indices_value
-                                         : winner;
+            const T best_3 =
+                (is_first || (weight_value > best)) ||
+                    (of::is_nan(weight_value) && !of::is_nan(best))
+                    ? weight_value : best;
+            const int64_t winner_3 =
+                (is_first || (weight_value > best)) ||
+                    (of::is_nan(weight_value) && !of::is_nan(best))
+                    ? indices_value : winner;
             best_2 = best_3;
             winner_2 = winner_3;
           } else {
@@ -209,7 +210,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -223,7 +224,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t offsets_value = offsets.get(index);
@@ -257,7 +258,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const bool is_dense =
           weight.strides[1] == 1 && values.strides[1] == 1 && winners.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
         int64_t start_stop{};
@@ -284,16 +285,17 @@ void embedding_bag_max_stages_2(const of::Call& call) {
             if (uniform || (indices_value != padding_idx)) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value = of::load(
-                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
-              const Vec<T, Tile> best_3 =
-                  of::where((is_first | (weight_value > best)) |
-                                (of::is_nan(weight_value) & ~of::is_nan(best)),
-                            weight_value, best);
-              const Vec<int64_t, Tile> winner_3 =
-                  of::where((is_first | (weight_value > best)) |
-                                (of::is_nan(weight_value) & ~of::is_nan(best)),
-                            Vec<int64_t, Tile>(indices_value), winner);
+              const auto weight_value = of::load(weight, lanes, true,
+                                                 of::key(indices_value, later_indices),
+                                                 of::dense(d_first));
+              const Vec<T, Tile> best_3 = of::where(
+                  (is_first | (weight_value > best)) |
+                      (of::is_nan(weight_value) & ~of::is_nan(best)),
+                  weight_value, best);
+              const Vec<int64_t, Tile> winner_3 = of::where(
+                  (is_first | (weight_value > best)) |
+                      (of::is_nan(weight_value) & ~of::is_nan(best)),
+                  Vec<int64_t, Tile>(indices_value), winner);
               best_2 = best_3;
               winner_2 = winner_3;
             } else {
@@ -310,7 +312,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t offsets_value = offsets.get(b);
@@ -335,14 +337,14 @@ void embedding_bag_max_stages_2(const of::Call& call) {
           if (uniform || (indices_value != padding_idx)) {
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const T weight_value = weight.get(indices_value, d);
-            const T best_3 = (is_first || (weight_value > best)) ||
-                                     (of::is_nan(weight_value) && !of::is_nan(best))
-                                 ? weight_value
-                                 : best;
-            const int64_t winner_3 = (is_first || (weight_value > best)) ||
-                                             (of::is_nan(weight_value) && !of::is_nan(best))
-                                         ? indices_value
-                                         : winner;
+            const T best_3 =
+                (is_first || (weight_value > best)) ||
+                    (of::is_nan(weight_value) && !of::is_nan(best))
+                    ? weight_value : best;
+            const int64_t winner_3 =
+                (is_first || (weight_value > best)) ||
+                    (of::is_nan(weight_value) && !of::is_nan(best))
+                    ? indices_value : winner;
             best_2 = best_3;
             winner_2 = winner_3;
           } else {
@@ -366,9 +368,10 @@ void embedding_bag_max_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void embedding_bag_max_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      embedding_bag_max_stages<of::f16>, embedding_bag_max_stages<of::bf16>,
-      embedding_bag_max_stages<of::f32>, embedding_bag_max_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {embedding_bag_max_stages<of::f16>,
+                                             embedding_bag_max_stages<of::bf16>,
+                                             embedding_bag_max_stages<of::f32>,
+                                             embedding_bag_max_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -32,7 +32,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -46,7 +46,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t offsets_value = offsets.get(index);
@@ -77,7 +77,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
         int64_t start_stop{};
@@ -105,8 +105,9 @@ void embedding_bag_sum_stages(const of::Call& call) {
               const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value = of::load(
-                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
+              const auto weight_value = of::load(weight, lanes, true,
+                                                 of::key(indices_value, later_indices),
+                                                 of::dense(d_first));
               const Vec<T, Tile> total_3 = total_2 + weight_value;
               total_2 = total_3;
             }
@@ -131,9 +132,9 @@ void embedding_bag_sum_stages(const of::Call& call) {
               } else {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, true, of::key(indices_value_2, later_indices_2),
-                             of::dense(d_first));
+                const auto weight_value_2 = of::load(weight, lanes, true,
+                                                     of::key(indices_value_2, later_indices_2),
+                                                     of::dense(d_first));
                 const Vec<T, Tile> total_6 = total_4 + weight_value_2;
                 total_5 = total_6;
                 count_4 = count_3;
@@ -154,7 +155,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t offsets_value = offsets.get(b);
@@ -250,7 +251,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -264,7 +265,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t offsets_value = offsets.get(index);
@@ -295,7 +296,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
         int64_t start_stop{};
@@ -323,8 +324,9 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
               const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value = of::load(
-                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
+              const auto weight_value = of::load(weight, lanes, true,
+                                                 of::key(indices_value, later_indices),
+                                                 of::dense(d_first));
               const Vec<T, Tile> total_3 = total_2 + weight_value;
               total_2 = total_3;
             }
@@ -349,9 +351,9 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
               } else {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, true, of::key(indices_value_2, later_indices_2),
-                             of::dense(d_first));
+                const auto weight_value_2 = of::load(weight, lanes, true,
+                                                     of::key(indices_value_2, later_indices_2),
+                                                     of::dense(d_first));
                 const Vec<T, Tile> total_6 = total_4 + weight_value_2;
                 total_5 = total_6;
                 count_4 = count_3;
@@ -372,7 +374,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t offsets_value = offsets.get(b);
@@ -468,7 +470,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -482,7 +484,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t offsets_value = offsets.get(index);
@@ -515,7 +517,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
         int64_t start_stop{};
@@ -543,8 +545,9 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
               const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value = of::load(
-                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
+              const auto weight_value = of::load(weight, lanes, true,
+                                                 of::key(indices_value, later_indices),
+                                                 of::dense(d_first));
               const T per_sample_weights_value = per_sample_weights.get(e);
               const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * weight_value;
               total_2 = total_3;
@@ -570,9 +573,9 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
               } else {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, true, of::key(indices_value_2, later_indices_2),
-                             of::dense(d_first));
+                const auto weight_value_2 = of::load(weight, lanes, true,
+                                                     of::key(indices_value_2, later_indices_2),
+                                                     of::dense(d_first));
                 const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
                 const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
                 total_5 = total_6;
@@ -594,7 +597,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t offsets_value = offsets.get(b);
@@ -692,7 +695,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const bool is_dense = offsets.strides[0] == 1;
-      stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+      stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t s_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -706,7 +709,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
         const int64_t offsets_value = offsets.get(index);
@@ -739,7 +742,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t V_2 = of::cast<int32_t>(V_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t offsets_value = offsets.get(b);
         int64_t start_stop{};
@@ -767,8 +770,9 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
               const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value = of::load(
-                  weight, lanes, true, of::key(indices_value, later_indices), of::dense(d_first));
+              const auto weight_value = of::load(weight, lanes, true,
+                                                 of::key(indices_value, later_indices),
+                                                 of::dense(d_first));
               const T per_sample_weights_value = per_sample_weights.get(e);
               const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * weight_value;
               total_2 = total_3;
@@ -794,9 +798,9 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
               } else {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
-                const auto weight_value_2 =
-                    of::load(weight, lanes, true, of::key(indices_value_2, later_indices_2),
-                             of::dense(d_first));
+                const auto weight_value_2 = of::load(weight, lanes, true,
+                                                     of::key(indices_value_2, later_indices_2),
+                                                     of::dense(d_first));
                 const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
                 const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
                 total_5 = total_6;
@@ -818,7 +822,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t offsets_value = offsets.get(b);
@@ -894,15 +898,22 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void embedding_bag_sum_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      embedding_bag_sum_stages<of::f16, of::i32>,    embedding_bag_sum_stages<of::f16, of::i64>,
-      embedding_bag_sum_stages<of::bf16, of::i32>,   embedding_bag_sum_stages<of::bf16, of::i64>,
-      embedding_bag_sum_stages<of::f32, of::i32>,    embedding_bag_sum_stages<of::f32, of::i64>,
-      embedding_bag_sum_stages_2<of::f64, of::i32>,  embedding_bag_sum_stages_2<of::f64, of::i64>,
-      embedding_bag_sum_stages_3<of::f16, of::i32>,  embedding_bag_sum_stages_3<of::f16, of::i64>,
-      embedding_bag_sum_stages_3<of::bf16, of::i32>, embedding_bag_sum_stages_3<of::bf16, of::i64>,
-      embedding_bag_sum_stages_3<of::f32, of::i32>,  embedding_bag_sum_stages_3<of::f32, of::i64>,
-      embedding_bag_sum_stages_4<of::f64, of::i32>,  embedding_bag_sum_stages_4<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_bag_sum_stages<of::f16, of::i32>,
+                                             embedding_bag_sum_stages<of::f16, of::i64>,
+                                             embedding_bag_sum_stages<of::bf16, of::i32>,
+                                             embedding_bag_sum_stages<of::bf16, of::i64>,
+                                             embedding_bag_sum_stages<of::f32, of::i32>,
+                                             embedding_bag_sum_stages<of::f32, of::i64>,
+                                             embedding_bag_sum_stages_2<of::f64, of::i32>,
+                                             embedding_bag_sum_stages_2<of::f64, of::i64>,
+                                             embedding_bag_sum_stages_3<of::f16, of::i32>,
+                                             embedding_bag_sum_stages_3<of::f16, of::i64>,
+                                             embedding_bag_sum_stages_3<of::bf16, of::i32>,
+                                             embedding_bag_sum_stages_3<of::bf16, of::i64>,
+                                             embedding_bag_sum_stages_3<of::f32, of::i32>,
+                                             embedding_bag_sum_stages_3<of::f32, of::i64>,
+                                             embedding_bag_sum_stages_4<of::f64, of::i32>,
+                                             embedding_bag_sum_stages_4<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

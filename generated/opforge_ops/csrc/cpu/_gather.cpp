@@ -28,7 +28,7 @@ void gather_kernel_2_stages(const of::Call& call) {
         const int32_t N_2 = of::cast<int32_t>(N_);
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           const int64_t index_value = index.get(a, e, int32_t{0});
@@ -42,7 +42,7 @@ void gather_kernel_2_stages(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -68,7 +68,7 @@ void gather_kernel_2_stages(const of::Call& call) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -87,7 +87,7 @@ void gather_kernel_2_stages(const of::Call& call) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -102,7 +102,7 @@ void gather_kernel_2_stages(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -140,7 +140,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
         const int32_t N_2 = of::cast<int32_t>(N_);
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           const int64_t index_value = index.get(a, e, int32_t{0});
@@ -154,7 +154,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -180,7 +180,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -199,7 +199,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -214,7 +214,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -251,7 +251,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
         const int32_t N_2 = of::cast<int32_t>(N_);
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           const int64_t index_value = index.get(a, e, int32_t{0});
@@ -265,7 +265,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -291,7 +291,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -310,7 +310,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -325,7 +325,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -362,7 +362,7 @@ void gather_kernel_2_stages_4(const of::Call& call) {
         const int32_t N_2 = of::cast<int32_t>(N_);
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           const int64_t index_value = index.get(a, e, int32_t{0});
@@ -370,14 +370,14 @@ void gather_kernel_2_stages_4(const of::Call& call) {
           point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
           point.lanes().each(is_dense, [&](const auto lanes) {
             const int32_t z_first = lanes.first;
-            const auto self_value =
-                of::widened(of::load(of::bits(self), lanes, true, a,
-                                     of::key(index_value, later_index), of::dense(z_first)));
+            const auto self_value = of::widened(
+                of::load(of::bits(self), lanes, true, a, of::key(index_value, later_index),
+                         of::dense(z_first)));
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -403,7 +403,7 @@ void gather_kernel_2_stages_4(const of::Call& call) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -413,8 +413,9 @@ void gather_kernel_2_stages_4(const of::Call& call) {
                 of::widened(of::load(index, lanes, true, a, e, of::dense(z_first)));
             point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
                           N_2);
-            const auto self_value = of::widened(of::load(
-                of::bits(self), lanes, true, a, index_value, of::ramp(z_first, int32_t{1})));
+            const auto self_value = of::widened(
+                of::load(of::bits(self), lanes, true, a, index_value,
+                         of::ramp(z_first, int32_t{1})));
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
@@ -422,7 +423,7 @@ void gather_kernel_2_stages_4(const of::Call& call) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -438,7 +439,7 @@ void gather_kernel_2_stages_4(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -457,17 +458,26 @@ void gather_kernel_2_stages_4(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void gather_kernel_2(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      gather_kernel_2_stages<of::boolean, of::i32>, gather_kernel_2_stages<of::boolean, of::i64>,
-      gather_kernel_2_stages_2<of::u8, of::i32>,    gather_kernel_2_stages_2<of::u8, of::i64>,
-      gather_kernel_2_stages_2<of::i8, of::i32>,    gather_kernel_2_stages_2<of::i8, of::i64>,
-      gather_kernel_2_stages_2<of::i16, of::i32>,   gather_kernel_2_stages_2<of::i16, of::i64>,
-      gather_kernel_2_stages_3<of::i32, of::i32>,   gather_kernel_2_stages_3<of::i32, of::i64>,
-      gather_kernel_2_stages_4<of::i64, of::i32>,   gather_kernel_2_stages_4<of::i64, of::i64>,
-      gather_kernel_2_stages_2<of::f16, of::i32>,   gather_kernel_2_stages_2<of::f16, of::i64>,
-      gather_kernel_2_stages_2<of::bf16, of::i32>,  gather_kernel_2_stages_2<of::bf16, of::i64>,
-      gather_kernel_2_stages_2<of::f32, of::i32>,   gather_kernel_2_stages_2<of::f32, of::i64>,
-      gather_kernel_2_stages_2<of::f64, of::i32>,   gather_kernel_2_stages_2<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {gather_kernel_2_stages<of::boolean, of::i32>,
+                                             gather_kernel_2_stages<of::boolean, of::i64>,
+                                             gather_kernel_2_stages_2<of::u8, of::i32>,
+                                             gather_kernel_2_stages_2<of::u8, of::i64>,
+                                             gather_kernel_2_stages_2<of::i8, of::i32>,
+                                             gather_kernel_2_stages_2<of::i8, of::i64>,
+                                             gather_kernel_2_stages_2<of::i16, of::i32>,
+                                             gather_kernel_2_stages_2<of::i16, of::i64>,
+                                             gather_kernel_2_stages_3<of::i32, of::i32>,
+                                             gather_kernel_2_stages_3<of::i32, of::i64>,
+                                             gather_kernel_2_stages_4<of::i64, of::i32>,
+                                             gather_kernel_2_stages_4<of::i64, of::i64>,
+                                             gather_kernel_2_stages_2<of::f16, of::i32>,
+                                             gather_kernel_2_stages_2<of::f16, of::i64>,
+                                             gather_kernel_2_stages_2<of::bf16, of::i32>,
+                                             gather_kernel_2_stages_2<of::bf16, of::i64>,
+                                             gather_kernel_2_stages_2<of::f32, of::i32>,
+                                             gather_kernel_2_stages_2<of::f32, of::i64>,
+                                             gather_kernel_2_stages_2<of::f64, of::i32>,
+                                             gather_kernel_2_stages_2<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

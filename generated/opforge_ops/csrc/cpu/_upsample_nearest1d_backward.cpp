@@ -15,8 +15,9 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   const int64_t C_ = call[2].item<int64_t>(1);
   const int64_t W_ = call[2].item<int64_t>(2);
   const double factor = !call[3].present ? 0.0 : call[3].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
@@ -27,7 +28,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/115);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
       if (uniform) {
@@ -39,8 +40,8 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         const int64_t low = of::multiply(int64_t(w & int64_t{1048575}), W_);
         const int64_t source_3 = of::add(
             of::shift_left(of::floor_divide(high, OW_), int64_t{20}),
-            of::floor_divide(of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low),
-                             OW_));
+            of::floor_divide(
+                of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
       const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
@@ -55,9 +56,10 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
     using Tile = of::Tile<kT>;
     of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/24);
     stage.follow(result, {0, 1, 2});
-    stage.narrow({N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
-                 w_starts, w_order, grad_output, result);
+    stage.narrow(
+        {N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), uniform_3,
+         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
+        w_starts, w_order, grad_output, result);
     const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 2) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
@@ -65,86 +67,83 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = w_starts.strides[0] == 1 && result.strides[2] == 1;
-      stage.template run<2>(
-          [=](const of::Point<3, Tile, 2>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            const int32_t w_is_shuffled = w_starts.get(uniform_4);
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t from_w_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
-              const auto w_last =
-                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
-              Vec<int32_t, Tile> w_rank = w_first;
-              Vec<T, Tile> total = Vec<T, Tile>(0.0f);
-              Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
-              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
-              Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
-              Vec<bool, Tile> live = exists;
-              while (true) {
-                const Vec<bool, Tile> active = live & (w_rank < w_last);
-                if (!of::any(active)) break;
-                Vec<int32_t, Tile> w_source{};
-                if (w_is_shuffled == 0) {
-                  w_source = w_rank;
-                } else {
-                  const auto w_listed = of::load(w_order, lanes, active, w_rank);
-                  w_source = w_listed;
-                }
-                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
-                const Vec<bool, Tile> active_2 = active & condition;
-                Vec<T, Tile> total_5{};
-                Vec<T, Tile> total_6{};
-                Vec<T, Tile> total_7{};
-                Vec<T, Tile> total_8{};
-                if (of::any(active_2)) {
-                  const auto grad_output_value =
-                      of::load(grad_output, lanes, active_2, n, c, w_source);
-                  const auto grad_output_value_2 =
-                      of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, w_source);
-                  const auto grad_output_value_3 =
-                      of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, w_source);
-                  const auto grad_output_value_4 =
-                      of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, w_source);
-                  total_5 = grad_output_value;
-                  total_6 = grad_output_value_2;
-                  total_7 = grad_output_value_3;
-                  total_8 = grad_output_value_4;
-                }
-                const Vec<T, Tile> total_9 = of::where(condition, total_5, Vec<T, Tile>(0.0f));
-                const Vec<T, Tile> total_10 = of::where(condition, total_6, Vec<T, Tile>(0.0f));
-                const Vec<T, Tile> total_11 = of::where(condition, total_7, Vec<T, Tile>(0.0f));
-                const Vec<T, Tile> total_12 = of::where(condition, total_8, Vec<T, Tile>(0.0f));
-                w_rank = w_rank + 1;
-                total = of::where(active, total + total_9, total);
-                total_2 = of::where(active, total_2 + total_10, total_2);
-                total_3 = of::where(active, total_3 + total_11, total_3);
-                total_4 = of::where(active, total_4 + total_12, total_4);
-                live = active;
-              }
-              of::store(result, lanes, true, 0.0f + total, n, c, of::dense(from_w_first));
-              if (c_2 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_2, n, c_2, of::dense(from_w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_3, n, c_3, of::dense(from_w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_4, n, c_4, of::dense(from_w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        const int32_t w_is_shuffled = w_starts.get(uniform_4);
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t from_w_first = lanes.first;
+          const Vec<bool, Tile> exists = lanes.mask();
+          const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+          const auto w_last =
+              of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
+          Vec<int32_t, Tile> w_rank = w_first;
+          Vec<T, Tile> total = Vec<T, Tile>(0.0f);
+          Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+          Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
+          Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
+          Vec<bool, Tile> live = exists;
+          while (true) {
+            const Vec<bool, Tile> active = live & (w_rank < w_last);
+            if (!of::any(active)) break;
+            Vec<int32_t, Tile> w_source{};
+            if (w_is_shuffled == 0) {
+              w_source = w_rank;
+            } else {
+              const auto w_listed = of::load(w_order, lanes, active, w_rank);
+              w_source = w_listed;
+            }
+            const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+            const Vec<bool, Tile> active_2 = active & condition;
+            Vec<T, Tile> total_5{};
+            Vec<T, Tile> total_6{};
+            Vec<T, Tile> total_7{};
+            Vec<T, Tile> total_8{};
+            if (of::any(active_2)) {
+              const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c, w_source);
+              const auto grad_output_value_2 =
+                  of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, w_source);
+              const auto grad_output_value_3 =
+                  of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, w_source);
+              const auto grad_output_value_4 =
+                  of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, w_source);
+              total_5 = grad_output_value;
+              total_6 = grad_output_value_2;
+              total_7 = grad_output_value_3;
+              total_8 = grad_output_value_4;
+            }
+            const Vec<T, Tile> total_9 = of::where(condition, total_5, Vec<T, Tile>(0.0f));
+            const Vec<T, Tile> total_10 = of::where(condition, total_6, Vec<T, Tile>(0.0f));
+            const Vec<T, Tile> total_11 = of::where(condition, total_7, Vec<T, Tile>(0.0f));
+            const Vec<T, Tile> total_12 = of::where(condition, total_8, Vec<T, Tile>(0.0f));
+            w_rank = w_rank + 1;
+            total = of::where(active, total + total_9, total);
+            total_2 = of::where(active, total_2 + total_10, total_2);
+            total_3 = of::where(active, total_3 + total_11, total_3);
+            total_4 = of::where(active, total_4 + total_12, total_4);
+            live = active;
+          }
+          of::store(result, lanes, true, 0.0f + total, n, c, of::dense(from_w_first));
+          if (c_2 < C_2) {
+            of::store(result, lanes, true, 0.0f + total_2, n, c_2, of::dense(from_w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(result, lanes, true, 0.0f + total_3, n, c_3, of::dense(from_w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(result, lanes, true, 0.0f + total_4, n, c_4, of::dense(from_w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
         const int32_t w_first = w_starts.get(from_w);
@@ -176,7 +175,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_w = point[2];
@@ -217,8 +216,9 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
   const int64_t C_ = call[2].item<int64_t>(1);
   const int64_t W_ = call[2].item<int64_t>(2);
   const T factor = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
@@ -229,7 +229,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/115);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
       if (uniform) {
@@ -241,8 +241,8 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         const int64_t low = of::multiply(int64_t(w & int64_t{1048575}), W_);
         const int64_t source_3 = of::add(
             of::shift_left(of::floor_divide(high, OW_), int64_t{20}),
-            of::floor_divide(of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low),
-                             OW_));
+            of::floor_divide(
+                of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
       const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
@@ -257,9 +257,10 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
     using Tile = of::Tile<kT>;
     of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/24);
     stage.follow(result, {0, 1, 2});
-    stage.narrow({N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
-                 w_starts, w_order, grad_output, result);
+    stage.narrow(
+        {N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), uniform_3,
+         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
+        w_starts, w_order, grad_output, result);
     const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 2) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
@@ -267,86 +268,83 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = w_starts.strides[0] == 1 && result.strides[2] == 1;
-      stage.template run<2>(
-          [=](const of::Point<3, Tile, 2>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            const int32_t w_is_shuffled = w_starts.get(uniform_4);
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t from_w_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
-              const auto w_last =
-                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
-              Vec<int32_t, Tile> w_rank = w_first;
-              Vec<T, Tile> total = Vec<T, Tile>(0.0);
-              Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
-              Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-              Vec<bool, Tile> live = exists;
-              while (true) {
-                const Vec<bool, Tile> active = live & (w_rank < w_last);
-                if (!of::any(active)) break;
-                Vec<int32_t, Tile> w_source{};
-                if (w_is_shuffled == 0) {
-                  w_source = w_rank;
-                } else {
-                  const auto w_listed = of::load(w_order, lanes, active, w_rank);
-                  w_source = w_listed;
-                }
-                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
-                const Vec<bool, Tile> active_2 = active & condition;
-                Vec<T, Tile> total_5{};
-                Vec<T, Tile> total_6{};
-                Vec<T, Tile> total_7{};
-                Vec<T, Tile> total_8{};
-                if (of::any(active_2)) {
-                  const auto grad_output_value =
-                      of::load(grad_output, lanes, active_2, n, c, w_source);
-                  const auto grad_output_value_2 =
-                      of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, w_source);
-                  const auto grad_output_value_3 =
-                      of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, w_source);
-                  const auto grad_output_value_4 =
-                      of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, w_source);
-                  total_5 = grad_output_value;
-                  total_6 = grad_output_value_2;
-                  total_7 = grad_output_value_3;
-                  total_8 = grad_output_value_4;
-                }
-                const Vec<T, Tile> total_9 = of::where(condition, total_5, Vec<T, Tile>(0.0));
-                const Vec<T, Tile> total_10 = of::where(condition, total_6, Vec<T, Tile>(0.0));
-                const Vec<T, Tile> total_11 = of::where(condition, total_7, Vec<T, Tile>(0.0));
-                const Vec<T, Tile> total_12 = of::where(condition, total_8, Vec<T, Tile>(0.0));
-                w_rank = w_rank + 1;
-                total = of::where(active, total + total_9, total);
-                total_2 = of::where(active, total_2 + total_10, total_2);
-                total_3 = of::where(active, total_3 + total_11, total_3);
-                total_4 = of::where(active, total_4 + total_12, total_4);
-                live = active;
-              }
-              of::store(result, lanes, true, 0.0 + total, n, c, of::dense(from_w_first));
-              if (c_2 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_2, n, c_2, of::dense(from_w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_3, n, c_3, of::dense(from_w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_4, n, c_4, of::dense(from_w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        const int32_t w_is_shuffled = w_starts.get(uniform_4);
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t from_w_first = lanes.first;
+          const Vec<bool, Tile> exists = lanes.mask();
+          const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+          const auto w_last =
+              of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
+          Vec<int32_t, Tile> w_rank = w_first;
+          Vec<T, Tile> total = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
+          Vec<bool, Tile> live = exists;
+          while (true) {
+            const Vec<bool, Tile> active = live & (w_rank < w_last);
+            if (!of::any(active)) break;
+            Vec<int32_t, Tile> w_source{};
+            if (w_is_shuffled == 0) {
+              w_source = w_rank;
+            } else {
+              const auto w_listed = of::load(w_order, lanes, active, w_rank);
+              w_source = w_listed;
+            }
+            const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+            const Vec<bool, Tile> active_2 = active & condition;
+            Vec<T, Tile> total_5{};
+            Vec<T, Tile> total_6{};
+            Vec<T, Tile> total_7{};
+            Vec<T, Tile> total_8{};
+            if (of::any(active_2)) {
+              const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c, w_source);
+              const auto grad_output_value_2 =
+                  of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, w_source);
+              const auto grad_output_value_3 =
+                  of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, w_source);
+              const auto grad_output_value_4 =
+                  of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, w_source);
+              total_5 = grad_output_value;
+              total_6 = grad_output_value_2;
+              total_7 = grad_output_value_3;
+              total_8 = grad_output_value_4;
+            }
+            const Vec<T, Tile> total_9 = of::where(condition, total_5, Vec<T, Tile>(0.0));
+            const Vec<T, Tile> total_10 = of::where(condition, total_6, Vec<T, Tile>(0.0));
+            const Vec<T, Tile> total_11 = of::where(condition, total_7, Vec<T, Tile>(0.0));
+            const Vec<T, Tile> total_12 = of::where(condition, total_8, Vec<T, Tile>(0.0));
+            w_rank = w_rank + 1;
+            total = of::where(active, total + total_9, total);
+            total_2 = of::where(active, total_2 + total_10, total_2);
+            total_3 = of::where(active, total_3 + total_11, total_3);
+            total_4 = of::where(active, total_4 + total_12, total_4);
+            live = active;
+          }
+          of::store(result, lanes, true, 0.0 + total, n, c, of::dense(from_w_first));
+          if (c_2 < C_2) {
+            of::store(result, lanes, true, 0.0 + total_2, n, c_2, of::dense(from_w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(result, lanes, true, 0.0 + total_3, n, c_3, of::dense(from_w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(result, lanes, true, 0.0 + total_4, n, c_4, of::dense(from_w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
         const int32_t w_first = w_starts.get(from_w);
@@ -378,7 +376,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_w = point[2];
@@ -414,9 +412,10 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void upsample_nearest1d_backward_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest1d_backward_stages<of::f16>, upsample_nearest1d_backward_stages<of::bf16>,
-      upsample_nearest1d_backward_stages<of::f32>, upsample_nearest1d_backward_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest1d_backward_stages<of::f16>,
+                                             upsample_nearest1d_backward_stages<of::bf16>,
+                                             upsample_nearest1d_backward_stages<of::f32>,
+                                             upsample_nearest1d_backward_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

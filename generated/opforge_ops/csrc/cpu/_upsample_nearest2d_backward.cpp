@@ -17,13 +17,15 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   const int64_t H_ = call[2].item<int64_t>(2);
   const int64_t W_ = call[2].item<int64_t>(3);
   const double factor = !call[3].present ? 0.0 : call[3].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OH_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(H_) - of::cast<double>(OH_)) <=
+          8.881784197001252e-16 * of::cast<double>(OH_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(H_, int64_t{1});
   const double factor_2 = !call[4].present ? 0.0 : call[4].as<double>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   const auto h_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
@@ -40,7 +42,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/232);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_5) {
         int64_t source{};
@@ -89,11 +91,12 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
     using Tile = of::Tile<kT>;
     of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/41);
     stage.follow(result, {0, 1, 2, 3});
-    stage.narrow({N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-                  uniform_7, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_8,
-                  of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
-                 w_starts, h_starts, h_order, w_order, grad_output, result);
+    stage.narrow(
+        {N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), uniform_7,
+         of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_8,
+         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
+        w_starts, h_starts, h_order, w_order, grad_output, result);
     const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 3) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
@@ -103,123 +106,117 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = w_starts.strides[0] == 1 && result.strides[3] == 1;
-      stage.template run<3>(
-          [=](const of::Point<4, Tile, 3>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t from_h = point[2];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            const int32_t w_is_shuffled = w_starts.get(uniform_9);
-            const int32_t h_first = h_starts.get(from_h);
-            const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-            const int32_t h_is_shuffled = h_starts.get(uniform_10);
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t from_w_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
-              const auto w_last =
-                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
-              Vec<T, Tile> total = Vec<T, Tile>(0.0f);
-              Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
-              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
-              Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
-              for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-                int32_t h_source{};
-                if (h_is_shuffled == 0) {
-                  h_source = h_rank;
-                } else {
-                  const int32_t h_listed = h_order.get(h_rank);
-                  h_source = h_listed;
+      stage.template run<3>([=] (const of::Point<4, Tile, 3>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t from_h = point[2];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        const int32_t w_is_shuffled = w_starts.get(uniform_9);
+        const int32_t h_first = h_starts.get(from_h);
+        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_is_shuffled = h_starts.get(uniform_10);
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t from_w_first = lanes.first;
+          const Vec<bool, Tile> exists = lanes.mask();
+          const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+          const auto w_last =
+              of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
+          Vec<T, Tile> total = Vec<T, Tile>(0.0f);
+          Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+          Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
+          Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
+          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
+            int32_t h_source{};
+            if (h_is_shuffled == 0) {
+              h_source = h_rank;
+            } else {
+              const int32_t h_listed = h_order.get(h_rank);
+              h_source = h_listed;
+            }
+            Vec<int32_t, Tile> w_rank = w_first;
+            Vec<T, Tile> total_5 = total;
+            Vec<T, Tile> total_6 = total_2;
+            Vec<T, Tile> total_7 = total_3;
+            Vec<T, Tile> total_8 = total_4;
+            Vec<bool, Tile> live = exists;
+            while (true) {
+              const Vec<bool, Tile> active = live & (w_rank < w_last);
+              if (!of::any(active)) break;
+              Vec<int32_t, Tile> w_source{};
+              if (w_is_shuffled == 0) {
+                w_source = w_rank;
+              } else {
+                const auto w_listed = of::load(w_order, lanes, active, w_rank);
+                w_source = w_listed;
+              }
+              Vec<T, Tile> total_9{};
+              Vec<T, Tile> total_10{};
+              Vec<T, Tile> total_11{};
+              Vec<T, Tile> total_12{};
+              if ((h_source >= 0) && (h_source < OH_2)) {
+                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                const Vec<bool, Tile> active_2 = active & condition;
+                Vec<T, Tile> total_13{};
+                Vec<T, Tile> total_14{};
+                Vec<T, Tile> total_15{};
+                Vec<T, Tile> total_16{};
+                if (of::any(active_2)) {
+                  const auto grad_output_value =
+                      of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
+                  const auto grad_output_value_2 = of::load(grad_output, lanes,
+                                                            active_2 & (c_2 < C_2), n, c_2,
+                                                            h_source, w_source);
+                  const auto grad_output_value_3 = of::load(grad_output, lanes,
+                                                            active_2 & (c_3 < C_2), n, c_3,
+                                                            h_source, w_source);
+                  const auto grad_output_value_4 = of::load(grad_output, lanes,
+                                                            active_2 & (c_4 < C_2), n, c_4,
+                                                            h_source, w_source);
+                  total_13 = grad_output_value;
+                  total_14 = grad_output_value_2;
+                  total_15 = grad_output_value_3;
+                  total_16 = grad_output_value_4;
                 }
-                Vec<int32_t, Tile> w_rank = w_first;
-                Vec<T, Tile> total_5 = total;
-                Vec<T, Tile> total_6 = total_2;
-                Vec<T, Tile> total_7 = total_3;
-                Vec<T, Tile> total_8 = total_4;
-                Vec<bool, Tile> live = exists;
-                while (true) {
-                  const Vec<bool, Tile> active = live & (w_rank < w_last);
-                  if (!of::any(active)) break;
-                  Vec<int32_t, Tile> w_source{};
-                  if (w_is_shuffled == 0) {
-                    w_source = w_rank;
-                  } else {
-                    const auto w_listed = of::load(w_order, lanes, active, w_rank);
-                    w_source = w_listed;
-                  }
-                  Vec<T, Tile> total_9{};
-                  Vec<T, Tile> total_10{};
-                  Vec<T, Tile> total_11{};
-                  Vec<T, Tile> total_12{};
-                  if ((h_source >= 0) && (h_source < OH_2)) {
-                    const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
-                    const Vec<bool, Tile> active_2 = active & condition;
-                    Vec<T, Tile> total_13{};
-                    Vec<T, Tile> total_14{};
-                    Vec<T, Tile> total_15{};
-                    Vec<T, Tile> total_16{};
-                    if (of::any(active_2)) {
-                      const auto grad_output_value =
-                          of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
-                      const auto grad_output_value_2 = of::load(
-                          grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, h_source, w_source);
-                      const auto grad_output_value_3 = of::load(
-                          grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, h_source, w_source);
-                      const auto grad_output_value_4 = of::load(
-                          grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, h_source, w_source);
-                      total_13 = grad_output_value;
-                      total_14 = grad_output_value_2;
-                      total_15 = grad_output_value_3;
-                      total_16 = grad_output_value_4;
-                    }
-                    const Vec<T, Tile> total_17 =
-                        of::where(condition, total_13, Vec<T, Tile>(0.0f));
-                    const Vec<T, Tile> total_18 =
-                        of::where(condition, total_14, Vec<T, Tile>(0.0f));
-                    const Vec<T, Tile> total_19 =
-                        of::where(condition, total_15, Vec<T, Tile>(0.0f));
-                    const Vec<T, Tile> total_20 =
-                        of::where(condition, total_16, Vec<T, Tile>(0.0f));
-                    total_9 = total_17;
-                    total_10 = total_18;
-                    total_11 = total_19;
-                    total_12 = total_20;
-                  } else {
-                    total_9 = Vec<T, Tile>(0.0f);
-                    total_10 = Vec<T, Tile>(0.0f);
-                    total_11 = Vec<T, Tile>(0.0f);
-                    total_12 = Vec<T, Tile>(0.0f);
-                  }
-                  w_rank = w_rank + 1;
-                  total_5 = of::where(active, total_5 + total_9, total_5);
-                  total_6 = of::where(active, total_6 + total_10, total_6);
-                  total_7 = of::where(active, total_7 + total_11, total_7);
-                  total_8 = of::where(active, total_8 + total_12, total_8);
-                  live = active;
-                }
-                total = total_5;
-                total_2 = total_6;
-                total_3 = total_7;
-                total_4 = total_8;
+                const Vec<T, Tile> total_17 = of::where(condition, total_13, Vec<T, Tile>(0.0f));
+                const Vec<T, Tile> total_18 = of::where(condition, total_14, Vec<T, Tile>(0.0f));
+                const Vec<T, Tile> total_19 = of::where(condition, total_15, Vec<T, Tile>(0.0f));
+                const Vec<T, Tile> total_20 = of::where(condition, total_16, Vec<T, Tile>(0.0f));
+                total_9 = total_17;
+                total_10 = total_18;
+                total_11 = total_19;
+                total_12 = total_20;
+              } else {
+                total_9 = Vec<T, Tile>(0.0f);
+                total_10 = Vec<T, Tile>(0.0f);
+                total_11 = Vec<T, Tile>(0.0f);
+                total_12 = Vec<T, Tile>(0.0f);
               }
-              of::store(result, lanes, true, 0.0f + total, n, c, from_h, of::dense(from_w_first));
-              if (c_2 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_2, n, c_2, from_h,
-                          of::dense(from_w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_3, n, c_3, from_h,
-                          of::dense(from_w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_4, n, c_4, from_h,
-                          of::dense(from_w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+              w_rank = w_rank + 1;
+              total_5 = of::where(active, total_5 + total_9, total_5);
+              total_6 = of::where(active, total_6 + total_10, total_6);
+              total_7 = of::where(active, total_7 + total_11, total_7);
+              total_8 = of::where(active, total_8 + total_12, total_8);
+              live = active;
+            }
+            total = total_5;
+            total_2 = total_6;
+            total_3 = total_7;
+            total_4 = total_8;
+          }
+          of::store(result, lanes, true, 0.0f + total, n, c, from_h, of::dense(from_w_first));
+          if (c_2 < C_2) {
+            of::store(result, lanes, true, 0.0f + total_2, n, c_2, from_h, of::dense(from_w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(result, lanes, true, 0.0f + total_3, n, c_3, from_h, of::dense(from_w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(result, lanes, true, 0.0f + total_4, n, c_4, from_h, of::dense(from_w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
@@ -227,7 +224,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
         const int32_t from_w = point[3];
@@ -280,7 +277,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<4, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_h = point[2];
@@ -344,13 +341,15 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   const int64_t H_ = call[2].item<int64_t>(2);
   const int64_t W_ = call[2].item<int64_t>(3);
   const T factor = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OH_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(H_) - of::cast<T>(OH_)) <=
+          8.881784197001252e-16 * of::cast<T>(OH_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(H_, int64_t{1});
   const T factor_2 = !call[4].present ? 0.0 : call[4].as<T>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   const auto h_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
@@ -367,7 +366,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/232);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_5) {
         int64_t source{};
@@ -416,11 +415,12 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
     using Tile = of::Tile<kT>;
     of::Stage<4, Tile> stage(call, {N_, C_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/41);
     stage.follow(result, {0, 1, 2, 3});
-    stage.narrow({N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-                  uniform_7, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_8,
-                  of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
-                 w_starts, h_starts, h_order, w_order, grad_output, result);
+    stage.narrow(
+        {N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), uniform_7,
+         of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_8,
+         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
+        w_starts, h_starts, h_order, w_order, grad_output, result);
     const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 3) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
@@ -430,119 +430,117 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = w_starts.strides[0] == 1 && result.strides[3] == 1;
-      stage.template run<3>(
-          [=](const of::Point<4, Tile, 3>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t from_h = point[2];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            const int32_t w_is_shuffled = w_starts.get(uniform_9);
-            const int32_t h_first = h_starts.get(from_h);
-            const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-            const int32_t h_is_shuffled = h_starts.get(uniform_10);
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t from_w_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
-              const auto w_last =
-                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
-              Vec<T, Tile> total = Vec<T, Tile>(0.0);
-              Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
-              Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-              for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-                int32_t h_source{};
-                if (h_is_shuffled == 0) {
-                  h_source = h_rank;
-                } else {
-                  const int32_t h_listed = h_order.get(h_rank);
-                  h_source = h_listed;
+      stage.template run<3>([=] (const of::Point<4, Tile, 3>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t from_h = point[2];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        const int32_t w_is_shuffled = w_starts.get(uniform_9);
+        const int32_t h_first = h_starts.get(from_h);
+        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_is_shuffled = h_starts.get(uniform_10);
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t from_w_first = lanes.first;
+          const Vec<bool, Tile> exists = lanes.mask();
+          const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+          const auto w_last =
+              of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
+          Vec<T, Tile> total = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
+          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
+            int32_t h_source{};
+            if (h_is_shuffled == 0) {
+              h_source = h_rank;
+            } else {
+              const int32_t h_listed = h_order.get(h_rank);
+              h_source = h_listed;
+            }
+            Vec<int32_t, Tile> w_rank = w_first;
+            Vec<T, Tile> total_5 = total;
+            Vec<T, Tile> total_6 = total_2;
+            Vec<T, Tile> total_7 = total_3;
+            Vec<T, Tile> total_8 = total_4;
+            Vec<bool, Tile> live = exists;
+            while (true) {
+              const Vec<bool, Tile> active = live & (w_rank < w_last);
+              if (!of::any(active)) break;
+              Vec<int32_t, Tile> w_source{};
+              if (w_is_shuffled == 0) {
+                w_source = w_rank;
+              } else {
+                const auto w_listed = of::load(w_order, lanes, active, w_rank);
+                w_source = w_listed;
+              }
+              Vec<T, Tile> total_9{};
+              Vec<T, Tile> total_10{};
+              Vec<T, Tile> total_11{};
+              Vec<T, Tile> total_12{};
+              if ((h_source >= 0) && (h_source < OH_2)) {
+                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                const Vec<bool, Tile> active_2 = active & condition;
+                Vec<T, Tile> total_13{};
+                Vec<T, Tile> total_14{};
+                Vec<T, Tile> total_15{};
+                Vec<T, Tile> total_16{};
+                if (of::any(active_2)) {
+                  const auto grad_output_value =
+                      of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
+                  const auto grad_output_value_2 = of::load(grad_output, lanes,
+                                                            active_2 & (c_2 < C_2), n, c_2,
+                                                            h_source, w_source);
+                  const auto grad_output_value_3 = of::load(grad_output, lanes,
+                                                            active_2 & (c_3 < C_2), n, c_3,
+                                                            h_source, w_source);
+                  const auto grad_output_value_4 = of::load(grad_output, lanes,
+                                                            active_2 & (c_4 < C_2), n, c_4,
+                                                            h_source, w_source);
+                  total_13 = grad_output_value;
+                  total_14 = grad_output_value_2;
+                  total_15 = grad_output_value_3;
+                  total_16 = grad_output_value_4;
                 }
-                Vec<int32_t, Tile> w_rank = w_first;
-                Vec<T, Tile> total_5 = total;
-                Vec<T, Tile> total_6 = total_2;
-                Vec<T, Tile> total_7 = total_3;
-                Vec<T, Tile> total_8 = total_4;
-                Vec<bool, Tile> live = exists;
-                while (true) {
-                  const Vec<bool, Tile> active = live & (w_rank < w_last);
-                  if (!of::any(active)) break;
-                  Vec<int32_t, Tile> w_source{};
-                  if (w_is_shuffled == 0) {
-                    w_source = w_rank;
-                  } else {
-                    const auto w_listed = of::load(w_order, lanes, active, w_rank);
-                    w_source = w_listed;
-                  }
-                  Vec<T, Tile> total_9{};
-                  Vec<T, Tile> total_10{};
-                  Vec<T, Tile> total_11{};
-                  Vec<T, Tile> total_12{};
-                  if ((h_source >= 0) && (h_source < OH_2)) {
-                    const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
-                    const Vec<bool, Tile> active_2 = active & condition;
-                    Vec<T, Tile> total_13{};
-                    Vec<T, Tile> total_14{};
-                    Vec<T, Tile> total_15{};
-                    Vec<T, Tile> total_16{};
-                    if (of::any(active_2)) {
-                      const auto grad_output_value =
-                          of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
-                      const auto grad_output_value_2 = of::load(
-                          grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, h_source, w_source);
-                      const auto grad_output_value_3 = of::load(
-                          grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, h_source, w_source);
-                      const auto grad_output_value_4 = of::load(
-                          grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, h_source, w_source);
-                      total_13 = grad_output_value;
-                      total_14 = grad_output_value_2;
-                      total_15 = grad_output_value_3;
-                      total_16 = grad_output_value_4;
-                    }
-                    const Vec<T, Tile> total_17 = of::where(condition, total_13, Vec<T, Tile>(0.0));
-                    const Vec<T, Tile> total_18 = of::where(condition, total_14, Vec<T, Tile>(0.0));
-                    const Vec<T, Tile> total_19 = of::where(condition, total_15, Vec<T, Tile>(0.0));
-                    const Vec<T, Tile> total_20 = of::where(condition, total_16, Vec<T, Tile>(0.0));
-                    total_9 = total_17;
-                    total_10 = total_18;
-                    total_11 = total_19;
-                    total_12 = total_20;
-                  } else {
-                    total_9 = Vec<T, Tile>(0.0);
-                    total_10 = Vec<T, Tile>(0.0);
-                    total_11 = Vec<T, Tile>(0.0);
-                    total_12 = Vec<T, Tile>(0.0);
-                  }
-                  w_rank = w_rank + 1;
-                  total_5 = of::where(active, total_5 + total_9, total_5);
-                  total_6 = of::where(active, total_6 + total_10, total_6);
-                  total_7 = of::where(active, total_7 + total_11, total_7);
-                  total_8 = of::where(active, total_8 + total_12, total_8);
-                  live = active;
-                }
-                total = total_5;
-                total_2 = total_6;
-                total_3 = total_7;
-                total_4 = total_8;
+                const Vec<T, Tile> total_17 = of::where(condition, total_13, Vec<T, Tile>(0.0));
+                const Vec<T, Tile> total_18 = of::where(condition, total_14, Vec<T, Tile>(0.0));
+                const Vec<T, Tile> total_19 = of::where(condition, total_15, Vec<T, Tile>(0.0));
+                const Vec<T, Tile> total_20 = of::where(condition, total_16, Vec<T, Tile>(0.0));
+                total_9 = total_17;
+                total_10 = total_18;
+                total_11 = total_19;
+                total_12 = total_20;
+              } else {
+                total_9 = Vec<T, Tile>(0.0);
+                total_10 = Vec<T, Tile>(0.0);
+                total_11 = Vec<T, Tile>(0.0);
+                total_12 = Vec<T, Tile>(0.0);
               }
-              of::store(result, lanes, true, 0.0 + total, n, c, from_h, of::dense(from_w_first));
-              if (c_2 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_2, n, c_2, from_h,
-                          of::dense(from_w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_3, n, c_3, from_h,
-                          of::dense(from_w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_4, n, c_4, from_h,
-                          of::dense(from_w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+              w_rank = w_rank + 1;
+              total_5 = of::where(active, total_5 + total_9, total_5);
+              total_6 = of::where(active, total_6 + total_10, total_6);
+              total_7 = of::where(active, total_7 + total_11, total_7);
+              total_8 = of::where(active, total_8 + total_12, total_8);
+              live = active;
+            }
+            total = total_5;
+            total_2 = total_6;
+            total_3 = total_7;
+            total_4 = total_8;
+          }
+          of::store(result, lanes, true, 0.0 + total, n, c, from_h, of::dense(from_w_first));
+          if (c_2 < C_2) {
+            of::store(result, lanes, true, 0.0 + total_2, n, c_2, from_h, of::dense(from_w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(result, lanes, true, 0.0 + total_3, n, c_3, from_h, of::dense(from_w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(result, lanes, true, 0.0 + total_4, n, c_4, from_h, of::dense(from_w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
       const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
@@ -550,7 +548,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
         const int32_t from_w = point[3];
@@ -603,7 +601,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<4, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_h = point[2];
@@ -660,9 +658,10 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void upsample_nearest2d_backward_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest2d_backward_stages<of::f16>, upsample_nearest2d_backward_stages<of::bf16>,
-      upsample_nearest2d_backward_stages<of::f32>, upsample_nearest2d_backward_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest2d_backward_stages<of::f16>,
+                                             upsample_nearest2d_backward_stages<of::bf16>,
+                                             upsample_nearest2d_backward_stages<of::f32>,
+                                             upsample_nearest2d_backward_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -19,18 +19,21 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   const int64_t H_ = call[2].item<int64_t>(3);
   const int64_t W_ = call[2].item<int64_t>(4);
   const double factor = !call[3].present ? 0.0 : call[3].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OD_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
+          8.881784197001252e-16 * of::cast<double>(OD_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
   const double factor_2 = !call[4].present ? 0.0 : call[4].as<double>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OH_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
+          8.881784197001252e-16 * of::cast<double>(OH_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
   const double factor_3 = !call[5].present ? 0.0 : call[5].as<double>();
-  const bool is_ratio_3 = of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio_3 =
+      of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
@@ -53,7 +56,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/348);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
         int64_t source{};
@@ -111,9 +114,10 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       }
     });
   }
-  of::invert(call, {{d_targets, d_starts, d_order},
-                    {h_targets, h_starts, h_order},
-                    {w_targets, w_starts, w_order}});
+  of::invert(
+      call,
+      {{d_targets, d_starts, d_order}, {h_targets, h_starts, h_order},
+       {w_targets, w_starts, w_order}});
   const int64_t uniform_10 = of::add(W_, int64_t{1});
   const int64_t uniform_11 = of::add(H_, int64_t{1});
   const int64_t uniform_12 = of::add(D_, int64_t{1});
@@ -123,28 +127,14 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
     using Tile = of::Tile<kT>;
     of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/58);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow({N_,
-                  int64_t{2},
-                  C_,
-                  D_,
-                  H_,
-                  W_,
-                  of::max(OW_, int64_t{0}),
-                  of::max(OW_, int64_t{0}),
-                  uniform_10,
-                  of::max(OH_, int64_t{0}),
-                  of::max(OH_, int64_t{0}),
-                  uniform_11,
-                  of::max(OD_, int64_t{0}),
-                  of::max(OD_, int64_t{0}),
-                  uniform_12,
-                  of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}),
-                  OW_,
-                  OH_,
-                  OD_},
-                 w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
+    stage.narrow(
+        {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
+         uniform_10, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_11,
+         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), uniform_12,
+         of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_, OD_},
+        w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
     const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 4) {
       const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
@@ -156,163 +146,161 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = w_starts.strides[0] == 1 && result.strides[4] == 1;
-      stage.template run<4>(
-          [=](const of::Point<5, Tile, 4>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t from_d = point[2];
-            const int32_t from_h = point[3];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            const int32_t w_is_shuffled = w_starts.get(uniform_13);
-            const int32_t h_first = h_starts.get(from_h);
-            const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-            const int32_t h_is_shuffled = h_starts.get(uniform_14);
-            const int32_t d_first = d_starts.get(from_d);
-            const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
-            const int32_t d_is_shuffled = d_starts.get(uniform_15);
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t from_w_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
-              const auto w_last =
-                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
-              Vec<T, Tile> total = Vec<T, Tile>(0.0f);
-              Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
-              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
-              Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
-              for (int32_t d_rank = d_first; d_rank < d_last; ++d_rank) {
-                int32_t d_source{};
-                if (d_is_shuffled == 0) {
-                  d_source = d_rank;
+      stage.template run<4>([=] (const of::Point<5, Tile, 4>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t from_d = point[2];
+        const int32_t from_h = point[3];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        const int32_t w_is_shuffled = w_starts.get(uniform_13);
+        const int32_t h_first = h_starts.get(from_h);
+        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_is_shuffled = h_starts.get(uniform_14);
+        const int32_t d_first = d_starts.get(from_d);
+        const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
+        const int32_t d_is_shuffled = d_starts.get(uniform_15);
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t from_w_first = lanes.first;
+          const Vec<bool, Tile> exists = lanes.mask();
+          const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+          const auto w_last =
+              of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
+          Vec<T, Tile> total = Vec<T, Tile>(0.0f);
+          Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
+          Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
+          Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
+          for (int32_t d_rank = d_first; d_rank < d_last; ++d_rank) {
+            int32_t d_source{};
+            if (d_is_shuffled == 0) {
+              d_source = d_rank;
+            } else {
+              const int32_t d_listed = d_order.get(d_rank);
+              d_source = d_listed;
+            }
+            Vec<T, Tile> total_5 = total;
+            Vec<T, Tile> total_6 = total_2;
+            Vec<T, Tile> total_7 = total_3;
+            Vec<T, Tile> total_8 = total_4;
+            for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
+              int32_t h_source{};
+              if (h_is_shuffled == 0) {
+                h_source = h_rank;
+              } else {
+                const int32_t h_listed = h_order.get(h_rank);
+                h_source = h_listed;
+              }
+              Vec<int32_t, Tile> w_rank = w_first;
+              Vec<T, Tile> total_9 = total_5;
+              Vec<T, Tile> total_10 = total_6;
+              Vec<T, Tile> total_11 = total_7;
+              Vec<T, Tile> total_12 = total_8;
+              Vec<bool, Tile> live = exists;
+              while (true) {
+                const Vec<bool, Tile> active = live & (w_rank < w_last);
+                if (!of::any(active)) break;
+                Vec<int32_t, Tile> w_source{};
+                if (w_is_shuffled == 0) {
+                  w_source = w_rank;
                 } else {
-                  const int32_t d_listed = d_order.get(d_rank);
-                  d_source = d_listed;
+                  const auto w_listed = of::load(w_order, lanes, active, w_rank);
+                  w_source = w_listed;
                 }
-                Vec<T, Tile> total_5 = total;
-                Vec<T, Tile> total_6 = total_2;
-                Vec<T, Tile> total_7 = total_3;
-                Vec<T, Tile> total_8 = total_4;
-                for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-                  int32_t h_source{};
-                  if (h_is_shuffled == 0) {
-                    h_source = h_rank;
+                Vec<T, Tile> total_13{};
+                Vec<T, Tile> total_14{};
+                Vec<T, Tile> total_15{};
+                Vec<T, Tile> total_16{};
+                if ((d_source >= 0) && (d_source < OD_2)) {
+                  Vec<T, Tile> total_17{};
+                  Vec<T, Tile> total_18{};
+                  Vec<T, Tile> total_19{};
+                  Vec<T, Tile> total_20{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                    const Vec<bool, Tile> active_2 = active & condition;
+                    Vec<T, Tile> total_21{};
+                    Vec<T, Tile> total_22{};
+                    Vec<T, Tile> total_23{};
+                    Vec<T, Tile> total_24{};
+                    if (of::any(active_2)) {
+                      const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c,
+                                                              d_source, h_source, w_source);
+                      const auto grad_output_value_2 = of::load(grad_output, lanes,
+                                                                active_2 & (c_2 < C_2), n, c_2,
+                                                                d_source, h_source, w_source);
+                      const auto grad_output_value_3 = of::load(grad_output, lanes,
+                                                                active_2 & (c_3 < C_2), n, c_3,
+                                                                d_source, h_source, w_source);
+                      const auto grad_output_value_4 = of::load(grad_output, lanes,
+                                                                active_2 & (c_4 < C_2), n, c_4,
+                                                                d_source, h_source, w_source);
+                      total_21 = grad_output_value;
+                      total_22 = grad_output_value_2;
+                      total_23 = grad_output_value_3;
+                      total_24 = grad_output_value_4;
+                    }
+                    const Vec<T, Tile> total_25 =
+                        of::where(condition, total_21, Vec<T, Tile>(0.0f));
+                    const Vec<T, Tile> total_26 =
+                        of::where(condition, total_22, Vec<T, Tile>(0.0f));
+                    const Vec<T, Tile> total_27 =
+                        of::where(condition, total_23, Vec<T, Tile>(0.0f));
+                    const Vec<T, Tile> total_28 =
+                        of::where(condition, total_24, Vec<T, Tile>(0.0f));
+                    total_17 = total_25;
+                    total_18 = total_26;
+                    total_19 = total_27;
+                    total_20 = total_28;
                   } else {
-                    const int32_t h_listed = h_order.get(h_rank);
-                    h_source = h_listed;
+                    total_17 = Vec<T, Tile>(0.0f);
+                    total_18 = Vec<T, Tile>(0.0f);
+                    total_19 = Vec<T, Tile>(0.0f);
+                    total_20 = Vec<T, Tile>(0.0f);
                   }
-                  Vec<int32_t, Tile> w_rank = w_first;
-                  Vec<T, Tile> total_9 = total_5;
-                  Vec<T, Tile> total_10 = total_6;
-                  Vec<T, Tile> total_11 = total_7;
-                  Vec<T, Tile> total_12 = total_8;
-                  Vec<bool, Tile> live = exists;
-                  while (true) {
-                    const Vec<bool, Tile> active = live & (w_rank < w_last);
-                    if (!of::any(active)) break;
-                    Vec<int32_t, Tile> w_source{};
-                    if (w_is_shuffled == 0) {
-                      w_source = w_rank;
-                    } else {
-                      const auto w_listed = of::load(w_order, lanes, active, w_rank);
-                      w_source = w_listed;
-                    }
-                    Vec<T, Tile> total_13{};
-                    Vec<T, Tile> total_14{};
-                    Vec<T, Tile> total_15{};
-                    Vec<T, Tile> total_16{};
-                    if ((d_source >= 0) && (d_source < OD_2)) {
-                      Vec<T, Tile> total_17{};
-                      Vec<T, Tile> total_18{};
-                      Vec<T, Tile> total_19{};
-                      Vec<T, Tile> total_20{};
-                      if ((h_source >= 0) && (h_source < OH_2)) {
-                        const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
-                        const Vec<bool, Tile> active_2 = active & condition;
-                        Vec<T, Tile> total_21{};
-                        Vec<T, Tile> total_22{};
-                        Vec<T, Tile> total_23{};
-                        Vec<T, Tile> total_24{};
-                        if (of::any(active_2)) {
-                          const auto grad_output_value = of::load(grad_output, lanes, active_2, n,
-                                                                  c, d_source, h_source, w_source);
-                          const auto grad_output_value_2 =
-                              of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, d_source,
-                                       h_source, w_source);
-                          const auto grad_output_value_3 =
-                              of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, d_source,
-                                       h_source, w_source);
-                          const auto grad_output_value_4 =
-                              of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, d_source,
-                                       h_source, w_source);
-                          total_21 = grad_output_value;
-                          total_22 = grad_output_value_2;
-                          total_23 = grad_output_value_3;
-                          total_24 = grad_output_value_4;
-                        }
-                        const Vec<T, Tile> total_25 =
-                            of::where(condition, total_21, Vec<T, Tile>(0.0f));
-                        const Vec<T, Tile> total_26 =
-                            of::where(condition, total_22, Vec<T, Tile>(0.0f));
-                        const Vec<T, Tile> total_27 =
-                            of::where(condition, total_23, Vec<T, Tile>(0.0f));
-                        const Vec<T, Tile> total_28 =
-                            of::where(condition, total_24, Vec<T, Tile>(0.0f));
-                        total_17 = total_25;
-                        total_18 = total_26;
-                        total_19 = total_27;
-                        total_20 = total_28;
-                      } else {
-                        total_17 = Vec<T, Tile>(0.0f);
-                        total_18 = Vec<T, Tile>(0.0f);
-                        total_19 = Vec<T, Tile>(0.0f);
-                        total_20 = Vec<T, Tile>(0.0f);
-                      }
-                      total_13 = total_17;
-                      total_14 = total_18;
-                      total_15 = total_19;
-                      total_16 = total_20;
-                    } else {
-                      total_13 = Vec<T, Tile>(0.0f);
-                      total_14 = Vec<T, Tile>(0.0f);
-                      total_15 = Vec<T, Tile>(0.0f);
-                      total_16 = Vec<T, Tile>(0.0f);
-                    }
-                    w_rank = w_rank + 1;
-                    total_9 = of::where(active, total_9 + total_13, total_9);
-                    total_10 = of::where(active, total_10 + total_14, total_10);
-                    total_11 = of::where(active, total_11 + total_15, total_11);
-                    total_12 = of::where(active, total_12 + total_16, total_12);
-                    live = active;
-                  }
-                  total_5 = total_9;
-                  total_6 = total_10;
-                  total_7 = total_11;
-                  total_8 = total_12;
+                  total_13 = total_17;
+                  total_14 = total_18;
+                  total_15 = total_19;
+                  total_16 = total_20;
+                } else {
+                  total_13 = Vec<T, Tile>(0.0f);
+                  total_14 = Vec<T, Tile>(0.0f);
+                  total_15 = Vec<T, Tile>(0.0f);
+                  total_16 = Vec<T, Tile>(0.0f);
                 }
-                total = total_5;
-                total_2 = total_6;
-                total_3 = total_7;
-                total_4 = total_8;
+                w_rank = w_rank + 1;
+                total_9 = of::where(active, total_9 + total_13, total_9);
+                total_10 = of::where(active, total_10 + total_14, total_10);
+                total_11 = of::where(active, total_11 + total_15, total_11);
+                total_12 = of::where(active, total_12 + total_16, total_12);
+                live = active;
               }
-              of::store(result, lanes, true, 0.0f + total, n, c, from_d, from_h,
-                        of::dense(from_w_first));
-              if (c_2 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_2, n, c_2, from_d, from_h,
-                          of::dense(from_w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_3, n, c_3, from_d, from_h,
-                          of::dense(from_w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(result, lanes, true, 0.0f + total_4, n, c_4, from_d, from_h,
-                          of::dense(from_w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+              total_5 = total_9;
+              total_6 = total_10;
+              total_7 = total_11;
+              total_8 = total_12;
+            }
+            total = total_5;
+            total_2 = total_6;
+            total_3 = total_7;
+            total_4 = total_8;
+          }
+          of::store(result, lanes, true, 0.0f + total, n, c, from_d, from_h,
+                    of::dense(from_w_first));
+          if (c_2 < C_2) {
+            of::store(result, lanes, true, 0.0f + total_2, n, c_2, from_d, from_h,
+                      of::dense(from_w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(result, lanes, true, 0.0f + total_3, n, c_3, from_d, from_h,
+                      of::dense(from_w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(result, lanes, true, 0.0f + total_4, n, c_4, from_d, from_h,
+                      of::dense(from_w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
       const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
@@ -322,7 +310,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_d = point[2];
         const int32_t from_h = point[3];
@@ -372,9 +360,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                   if ((h_source >= 0) && (h_source < OH_2)) {
                     Vec<T, Tile> total_6{};
                     if ((w_source >= 0) && (w_source < OW_2)) {
-                      const auto grad_output_value =
-                          of::load(grad_output, lanes, true, n, of::dense(c_first), d_source,
-                                   h_source, w_source);
+                      const auto grad_output_value = of::load(grad_output, lanes, true, n,
+                                                              of::dense(c_first), d_source,
+                                                              h_source, w_source);
                       total_6 = grad_output_value;
                     } else {
                       total_6 = Vec<T, Tile>(0.0f);
@@ -398,7 +386,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<5, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_d = point[2];
@@ -485,18 +473,21 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   const int64_t H_ = call[2].item<int64_t>(3);
   const int64_t W_ = call[2].item<int64_t>(4);
   const T factor = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OD_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
+          8.881784197001252e-16 * of::cast<T>(OD_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
   const T factor_2 = !call[4].present ? 0.0 : call[4].as<T>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OH_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
+          8.881784197001252e-16 * of::cast<T>(OH_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
   const T factor_3 = !call[5].present ? 0.0 : call[5].as<T>();
-  const bool is_ratio_3 = of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio_3 =
+      of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
@@ -519,7 +510,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/348);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
         int64_t source{};
@@ -577,9 +568,10 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       }
     });
   }
-  of::invert(call, {{d_targets, d_starts, d_order},
-                    {h_targets, h_starts, h_order},
-                    {w_targets, w_starts, w_order}});
+  of::invert(
+      call,
+      {{d_targets, d_starts, d_order}, {h_targets, h_starts, h_order},
+       {w_targets, w_starts, w_order}});
   const int64_t uniform_10 = of::add(W_, int64_t{1});
   const int64_t uniform_11 = of::add(H_, int64_t{1});
   const int64_t uniform_12 = of::add(D_, int64_t{1});
@@ -589,28 +581,14 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
     using Tile = of::Tile<kT>;
     of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/58);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow({N_,
-                  int64_t{2},
-                  C_,
-                  D_,
-                  H_,
-                  W_,
-                  of::max(OW_, int64_t{0}),
-                  of::max(OW_, int64_t{0}),
-                  uniform_10,
-                  of::max(OH_, int64_t{0}),
-                  of::max(OH_, int64_t{0}),
-                  uniform_11,
-                  of::max(OD_, int64_t{0}),
-                  of::max(OD_, int64_t{0}),
-                  uniform_12,
-                  of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}),
-                  OW_,
-                  OH_,
-                  OD_},
-                 w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
+    stage.narrow(
+        {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
+         uniform_10, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_11,
+         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), uniform_12,
+         of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_, OD_},
+        w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
     const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 4) {
       const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
@@ -622,163 +600,157 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = w_starts.strides[0] == 1 && result.strides[4] == 1;
-      stage.template run<4>(
-          [=](const of::Point<5, Tile, 4>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t from_d = point[2];
-            const int32_t from_h = point[3];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            const int32_t w_is_shuffled = w_starts.get(uniform_13);
-            const int32_t h_first = h_starts.get(from_h);
-            const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-            const int32_t h_is_shuffled = h_starts.get(uniform_14);
-            const int32_t d_first = d_starts.get(from_d);
-            const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
-            const int32_t d_is_shuffled = d_starts.get(uniform_15);
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t from_w_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
-              const auto w_last =
-                  of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
-              Vec<T, Tile> total = Vec<T, Tile>(0.0);
-              Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-              Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
-              Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-              for (int32_t d_rank = d_first; d_rank < d_last; ++d_rank) {
-                int32_t d_source{};
-                if (d_is_shuffled == 0) {
-                  d_source = d_rank;
+      stage.template run<4>([=] (const of::Point<5, Tile, 4>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t from_d = point[2];
+        const int32_t from_h = point[3];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        const int32_t w_is_shuffled = w_starts.get(uniform_13);
+        const int32_t h_first = h_starts.get(from_h);
+        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_is_shuffled = h_starts.get(uniform_14);
+        const int32_t d_first = d_starts.get(from_d);
+        const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
+        const int32_t d_is_shuffled = d_starts.get(uniform_15);
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t from_w_first = lanes.first;
+          const Vec<bool, Tile> exists = lanes.mask();
+          const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
+          const auto w_last =
+              of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
+          Vec<T, Tile> total = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
+          Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
+          for (int32_t d_rank = d_first; d_rank < d_last; ++d_rank) {
+            int32_t d_source{};
+            if (d_is_shuffled == 0) {
+              d_source = d_rank;
+            } else {
+              const int32_t d_listed = d_order.get(d_rank);
+              d_source = d_listed;
+            }
+            Vec<T, Tile> total_5 = total;
+            Vec<T, Tile> total_6 = total_2;
+            Vec<T, Tile> total_7 = total_3;
+            Vec<T, Tile> total_8 = total_4;
+            for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
+              int32_t h_source{};
+              if (h_is_shuffled == 0) {
+                h_source = h_rank;
+              } else {
+                const int32_t h_listed = h_order.get(h_rank);
+                h_source = h_listed;
+              }
+              Vec<int32_t, Tile> w_rank = w_first;
+              Vec<T, Tile> total_9 = total_5;
+              Vec<T, Tile> total_10 = total_6;
+              Vec<T, Tile> total_11 = total_7;
+              Vec<T, Tile> total_12 = total_8;
+              Vec<bool, Tile> live = exists;
+              while (true) {
+                const Vec<bool, Tile> active = live & (w_rank < w_last);
+                if (!of::any(active)) break;
+                Vec<int32_t, Tile> w_source{};
+                if (w_is_shuffled == 0) {
+                  w_source = w_rank;
                 } else {
-                  const int32_t d_listed = d_order.get(d_rank);
-                  d_source = d_listed;
+                  const auto w_listed = of::load(w_order, lanes, active, w_rank);
+                  w_source = w_listed;
                 }
-                Vec<T, Tile> total_5 = total;
-                Vec<T, Tile> total_6 = total_2;
-                Vec<T, Tile> total_7 = total_3;
-                Vec<T, Tile> total_8 = total_4;
-                for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-                  int32_t h_source{};
-                  if (h_is_shuffled == 0) {
-                    h_source = h_rank;
+                Vec<T, Tile> total_13{};
+                Vec<T, Tile> total_14{};
+                Vec<T, Tile> total_15{};
+                Vec<T, Tile> total_16{};
+                if ((d_source >= 0) && (d_source < OD_2)) {
+                  Vec<T, Tile> total_17{};
+                  Vec<T, Tile> total_18{};
+                  Vec<T, Tile> total_19{};
+                  Vec<T, Tile> total_20{};
+                  if ((h_source >= 0) && (h_source < OH_2)) {
+                    const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+                    const Vec<bool, Tile> active_2 = active & condition;
+                    Vec<T, Tile> total_21{};
+                    Vec<T, Tile> total_22{};
+                    Vec<T, Tile> total_23{};
+                    Vec<T, Tile> total_24{};
+                    if (of::any(active_2)) {
+                      const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c,
+                                                              d_source, h_source, w_source);
+                      const auto grad_output_value_2 = of::load(grad_output, lanes,
+                                                                active_2 & (c_2 < C_2), n, c_2,
+                                                                d_source, h_source, w_source);
+                      const auto grad_output_value_3 = of::load(grad_output, lanes,
+                                                                active_2 & (c_3 < C_2), n, c_3,
+                                                                d_source, h_source, w_source);
+                      const auto grad_output_value_4 = of::load(grad_output, lanes,
+                                                                active_2 & (c_4 < C_2), n, c_4,
+                                                                d_source, h_source, w_source);
+                      total_21 = grad_output_value;
+                      total_22 = grad_output_value_2;
+                      total_23 = grad_output_value_3;
+                      total_24 = grad_output_value_4;
+                    }
+                    const Vec<T, Tile> total_25 = of::where(condition, total_21, Vec<T, Tile>(0.0));
+                    const Vec<T, Tile> total_26 = of::where(condition, total_22, Vec<T, Tile>(0.0));
+                    const Vec<T, Tile> total_27 = of::where(condition, total_23, Vec<T, Tile>(0.0));
+                    const Vec<T, Tile> total_28 = of::where(condition, total_24, Vec<T, Tile>(0.0));
+                    total_17 = total_25;
+                    total_18 = total_26;
+                    total_19 = total_27;
+                    total_20 = total_28;
                   } else {
-                    const int32_t h_listed = h_order.get(h_rank);
-                    h_source = h_listed;
+                    total_17 = Vec<T, Tile>(0.0);
+                    total_18 = Vec<T, Tile>(0.0);
+                    total_19 = Vec<T, Tile>(0.0);
+                    total_20 = Vec<T, Tile>(0.0);
                   }
-                  Vec<int32_t, Tile> w_rank = w_first;
-                  Vec<T, Tile> total_9 = total_5;
-                  Vec<T, Tile> total_10 = total_6;
-                  Vec<T, Tile> total_11 = total_7;
-                  Vec<T, Tile> total_12 = total_8;
-                  Vec<bool, Tile> live = exists;
-                  while (true) {
-                    const Vec<bool, Tile> active = live & (w_rank < w_last);
-                    if (!of::any(active)) break;
-                    Vec<int32_t, Tile> w_source{};
-                    if (w_is_shuffled == 0) {
-                      w_source = w_rank;
-                    } else {
-                      const auto w_listed = of::load(w_order, lanes, active, w_rank);
-                      w_source = w_listed;
-                    }
-                    Vec<T, Tile> total_13{};
-                    Vec<T, Tile> total_14{};
-                    Vec<T, Tile> total_15{};
-                    Vec<T, Tile> total_16{};
-                    if ((d_source >= 0) && (d_source < OD_2)) {
-                      Vec<T, Tile> total_17{};
-                      Vec<T, Tile> total_18{};
-                      Vec<T, Tile> total_19{};
-                      Vec<T, Tile> total_20{};
-                      if ((h_source >= 0) && (h_source < OH_2)) {
-                        const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
-                        const Vec<bool, Tile> active_2 = active & condition;
-                        Vec<T, Tile> total_21{};
-                        Vec<T, Tile> total_22{};
-                        Vec<T, Tile> total_23{};
-                        Vec<T, Tile> total_24{};
-                        if (of::any(active_2)) {
-                          const auto grad_output_value = of::load(grad_output, lanes, active_2, n,
-                                                                  c, d_source, h_source, w_source);
-                          const auto grad_output_value_2 =
-                              of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, d_source,
-                                       h_source, w_source);
-                          const auto grad_output_value_3 =
-                              of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, d_source,
-                                       h_source, w_source);
-                          const auto grad_output_value_4 =
-                              of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, d_source,
-                                       h_source, w_source);
-                          total_21 = grad_output_value;
-                          total_22 = grad_output_value_2;
-                          total_23 = grad_output_value_3;
-                          total_24 = grad_output_value_4;
-                        }
-                        const Vec<T, Tile> total_25 =
-                            of::where(condition, total_21, Vec<T, Tile>(0.0));
-                        const Vec<T, Tile> total_26 =
-                            of::where(condition, total_22, Vec<T, Tile>(0.0));
-                        const Vec<T, Tile> total_27 =
-                            of::where(condition, total_23, Vec<T, Tile>(0.0));
-                        const Vec<T, Tile> total_28 =
-                            of::where(condition, total_24, Vec<T, Tile>(0.0));
-                        total_17 = total_25;
-                        total_18 = total_26;
-                        total_19 = total_27;
-                        total_20 = total_28;
-                      } else {
-                        total_17 = Vec<T, Tile>(0.0);
-                        total_18 = Vec<T, Tile>(0.0);
-                        total_19 = Vec<T, Tile>(0.0);
-                        total_20 = Vec<T, Tile>(0.0);
-                      }
-                      total_13 = total_17;
-                      total_14 = total_18;
-                      total_15 = total_19;
-                      total_16 = total_20;
-                    } else {
-                      total_13 = Vec<T, Tile>(0.0);
-                      total_14 = Vec<T, Tile>(0.0);
-                      total_15 = Vec<T, Tile>(0.0);
-                      total_16 = Vec<T, Tile>(0.0);
-                    }
-                    w_rank = w_rank + 1;
-                    total_9 = of::where(active, total_9 + total_13, total_9);
-                    total_10 = of::where(active, total_10 + total_14, total_10);
-                    total_11 = of::where(active, total_11 + total_15, total_11);
-                    total_12 = of::where(active, total_12 + total_16, total_12);
-                    live = active;
-                  }
-                  total_5 = total_9;
-                  total_6 = total_10;
-                  total_7 = total_11;
-                  total_8 = total_12;
+                  total_13 = total_17;
+                  total_14 = total_18;
+                  total_15 = total_19;
+                  total_16 = total_20;
+                } else {
+                  total_13 = Vec<T, Tile>(0.0);
+                  total_14 = Vec<T, Tile>(0.0);
+                  total_15 = Vec<T, Tile>(0.0);
+                  total_16 = Vec<T, Tile>(0.0);
                 }
-                total = total_5;
-                total_2 = total_6;
-                total_3 = total_7;
-                total_4 = total_8;
+                w_rank = w_rank + 1;
+                total_9 = of::where(active, total_9 + total_13, total_9);
+                total_10 = of::where(active, total_10 + total_14, total_10);
+                total_11 = of::where(active, total_11 + total_15, total_11);
+                total_12 = of::where(active, total_12 + total_16, total_12);
+                live = active;
               }
-              of::store(result, lanes, true, 0.0 + total, n, c, from_d, from_h,
-                        of::dense(from_w_first));
-              if (c_2 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_2, n, c_2, from_d, from_h,
-                          of::dense(from_w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_3, n, c_3, from_d, from_h,
-                          of::dense(from_w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(result, lanes, true, 0.0 + total_4, n, c_4, from_d, from_h,
-                          of::dense(from_w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+              total_5 = total_9;
+              total_6 = total_10;
+              total_7 = total_11;
+              total_8 = total_12;
+            }
+            total = total_5;
+            total_2 = total_6;
+            total_3 = total_7;
+            total_4 = total_8;
+          }
+          of::store(result, lanes, true, 0.0 + total, n, c, from_d, from_h,
+                    of::dense(from_w_first));
+          if (c_2 < C_2) {
+            of::store(result, lanes, true, 0.0 + total_2, n, c_2, from_d, from_h,
+                      of::dense(from_w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(result, lanes, true, 0.0 + total_3, n, c_3, from_d, from_h,
+                      of::dense(from_w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(result, lanes, true, 0.0 + total_4, n, c_4, from_d, from_h,
+                      of::dense(from_w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
       const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
@@ -788,7 +760,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_d = point[2];
         const int32_t from_h = point[3];
@@ -838,9 +810,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                   if ((h_source >= 0) && (h_source < OH_2)) {
                     Vec<T, Tile> total_6{};
                     if ((w_source >= 0) && (w_source < OW_2)) {
-                      const auto grad_output_value =
-                          of::load(grad_output, lanes, true, n, of::dense(c_first), d_source,
-                                   h_source, w_source);
+                      const auto grad_output_value = of::load(grad_output, lanes, true, n,
+                                                              of::dense(c_first), d_source,
+                                                              h_source, w_source);
                       total_6 = grad_output_value;
                     } else {
                       total_6 = Vec<T, Tile>(0.0);
@@ -864,7 +836,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<5, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_d = point[2];
@@ -942,9 +914,10 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void upsample_nearest3d_backward_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest3d_backward_stages<of::f16>, upsample_nearest3d_backward_stages<of::bf16>,
-      upsample_nearest3d_backward_stages<of::f32>, upsample_nearest3d_backward_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest3d_backward_stages<of::f16>,
+                                             upsample_nearest3d_backward_stages<of::bf16>,
+                                             upsample_nearest3d_backward_stages<of::f32>,
+                                             upsample_nearest3d_backward_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

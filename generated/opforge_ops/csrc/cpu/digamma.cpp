@@ -30,7 +30,7 @@ void digamma_f32(const of::Call& call) {
       shifted_digamma =
           of::fma(value - (1.4616321f - of::where(reflect, Vec<T>(1.0f), Vec<T>(-0.0f))), total_10,
                   -1.243815e-08f * total_10) /
-          (x * of::fma(Vec<T>(0.25f), total_10, total_5));
+              (x * of::fma(Vec<T>(0.25f), total_10, total_5));
     }
     const Vec<bool, T> active = ~condition;
     Vec<T> shifted_digamma_2{};
@@ -100,7 +100,7 @@ void digamma_f64(const of::Call& call) {
       shifted_digamma =
           of::fma(value - (1.4616321449683622 - of::where(reflect, Vec<T>(1.0), Vec<T>(-0.0))),
                   total_18, -9.549995429965697e-17 * total_18) /
-          (x * of::fma(Vec<T>(0.25), total_18, total_9));
+              (x * of::fma(Vec<T>(0.25), total_18, total_9));
     }
     const Vec<bool, T> active = ~condition;
     Vec<T> shifted_digamma_2{};

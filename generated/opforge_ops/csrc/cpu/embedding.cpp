@@ -26,21 +26,21 @@ void embedding_stages(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
         const int64_t later_indices = of::later(indices, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(of::bits(weight), lanes, true, of::key(indices_value, later_indices),
-                       of::dense(d_first));
+          const auto weight_value = of::load(of::bits(weight), lanes, true,
+                                             of::key(indices_value, later_indices),
+                                             of::dense(d_first));
           of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t indices_value = indices.get(b);
@@ -74,21 +74,21 @@ void embedding_stages_2(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
         const int64_t later_indices = of::later(indices, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(of::bits(weight), lanes, true, of::key(indices_value, later_indices),
-                       of::dense(d_first));
+          const auto weight_value = of::load(of::bits(weight), lanes, true,
+                                             of::key(indices_value, later_indices),
+                                             of::dense(d_first));
           of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t indices_value = indices.get(b);
@@ -121,21 +121,21 @@ void embedding_stages_3(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
         const int64_t later_indices = of::later(indices, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::load(of::bits(weight), lanes, true, of::key(indices_value, later_indices),
-                       of::dense(d_first));
+          const auto weight_value = of::load(of::bits(weight), lanes, true,
+                                             of::key(indices_value, later_indices),
+                                             of::dense(d_first));
           of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t indices_value = indices.get(b);
@@ -168,21 +168,21 @@ void embedding_stages_4(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<2, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
         const int64_t indices_value = indices.get(b);
         const int64_t later_indices = of::later(indices, b);
         point.require((indices_value >= 0) && (indices_value < V_), fault, indices_value, V_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
-          const auto weight_value =
-              of::widened(of::load(of::bits(weight), lanes, true,
-                                   of::key(indices_value, later_indices), of::dense(d_first)));
+          const auto weight_value = of::widened(
+              of::load(of::bits(weight), lanes, true, of::key(indices_value, later_indices),
+                       of::dense(d_first)));
           of::store(of::bits(result), lanes, true, weight_value, b, of::dense(d_first));
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
         const int64_t indices_value = indices.get(b);
@@ -199,17 +199,26 @@ void embedding_stages_4(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void embedding_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      embedding_stages<of::boolean, of::i32>, embedding_stages<of::boolean, of::i64>,
-      embedding_stages_2<of::u8, of::i32>,    embedding_stages_2<of::u8, of::i64>,
-      embedding_stages_2<of::i8, of::i32>,    embedding_stages_2<of::i8, of::i64>,
-      embedding_stages_2<of::i16, of::i32>,   embedding_stages_2<of::i16, of::i64>,
-      embedding_stages_3<of::i32, of::i32>,   embedding_stages_3<of::i32, of::i64>,
-      embedding_stages_4<of::i64, of::i32>,   embedding_stages_4<of::i64, of::i64>,
-      embedding_stages_2<of::f16, of::i32>,   embedding_stages_2<of::f16, of::i64>,
-      embedding_stages_2<of::bf16, of::i32>,  embedding_stages_2<of::bf16, of::i64>,
-      embedding_stages_2<of::f32, of::i32>,   embedding_stages_2<of::f32, of::i64>,
-      embedding_stages_2<of::f64, of::i32>,   embedding_stages_2<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_stages<of::boolean, of::i32>,
+                                             embedding_stages<of::boolean, of::i64>,
+                                             embedding_stages_2<of::u8, of::i32>,
+                                             embedding_stages_2<of::u8, of::i64>,
+                                             embedding_stages_2<of::i8, of::i32>,
+                                             embedding_stages_2<of::i8, of::i64>,
+                                             embedding_stages_2<of::i16, of::i32>,
+                                             embedding_stages_2<of::i16, of::i64>,
+                                             embedding_stages_3<of::i32, of::i32>,
+                                             embedding_stages_3<of::i32, of::i64>,
+                                             embedding_stages_4<of::i64, of::i32>,
+                                             embedding_stages_4<of::i64, of::i64>,
+                                             embedding_stages_2<of::f16, of::i32>,
+                                             embedding_stages_2<of::f16, of::i64>,
+                                             embedding_stages_2<of::bf16, of::i32>,
+                                             embedding_stages_2<of::bf16, of::i64>,
+                                             embedding_stages_2<of::f32, of::i32>,
+                                             embedding_stages_2<of::f32, of::i64>,
+                                             embedding_stages_2<of::f64, of::i32>,
+                                             embedding_stages_2<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -16,7 +16,7 @@ void fmod_Tensor_backward_f32(const of::Call& call) {
     if (wants_other) {
       const Vec<T> grad_other_3 =
           -grad_result *
-          of::copysign(of::floor_divide(of::abs(self), of::abs(other)), self * other);
+              of::copysign(of::floor_divide(of::abs(self), of::abs(other)), self * other);
       grad_other_2 =
           of::where(of::is_nan(grad_other_3) & (grad_result == 0.0f), Vec<T>(0.0f), grad_other_3);
     }
@@ -37,7 +37,7 @@ void fmod_Tensor_backward_f64(const of::Call& call) {
     if (wants_other) {
       const Vec<T> grad_other_3 =
           -grad_result *
-          of::copysign(of::floor_divide(of::abs(self), of::abs(other)), self * other);
+              of::copysign(of::floor_divide(of::abs(self), of::abs(other)), self * other);
       grad_other_2 =
           of::where(of::is_nan(grad_other_3) & (grad_result == 0.0), Vec<T>(0.0), grad_other_3);
     }

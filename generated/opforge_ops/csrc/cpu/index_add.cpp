@@ -28,7 +28,7 @@ void index_add_stages(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
@@ -39,7 +39,7 @@ void index_add_stages(const of::Call& call) {
             });
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
             point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
@@ -75,9 +75,10 @@ void index_add_stages(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
-                     index, source, result);
+        stage.narrow(
+            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
@@ -86,7 +87,7 @@ void index_add_stages(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -101,9 +102,9 @@ void index_add_stages(const of::Call& call) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, of::key(index_value, later_index),
-                               of::dense(z_first));
+                  const auto old_result = of::load(result, lanes, true, a,
+                                                   of::key(index_value, later_index),
+                                                   of::dense(z_first));
                   of::store(result, lanes, true, of::max(old_result, source_value & uniform), a,
                             of::key(index_value, later_index), of::dense(z_first));
                 });
@@ -111,7 +112,7 @@ void index_add_stages(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -141,7 +142,7 @@ void index_add_stages(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -181,7 +182,7 @@ void index_add_stages_2(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
@@ -192,7 +193,7 @@ void index_add_stages_2(const of::Call& call) {
             });
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
             point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
@@ -228,9 +229,10 @@ void index_add_stages_2(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
-                     index, source, result);
+        stage.narrow(
+            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
@@ -239,7 +241,7 @@ void index_add_stages_2(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -254,9 +256,9 @@ void index_add_stages_2(const of::Call& call) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, of::key(index_value, later_index),
-                               of::dense(z_first));
+                  const auto old_result = of::load(result, lanes, true, a,
+                                                   of::key(index_value, later_index),
+                                                   of::dense(z_first));
                   of::store(result, lanes, true, old_result + factor * source_value, a,
                             of::key(index_value, later_index), of::dense(z_first));
                 });
@@ -264,7 +266,7 @@ void index_add_stages_2(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -295,7 +297,7 @@ void index_add_stages_2(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -335,7 +337,7 @@ void index_add_stages_3(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
@@ -346,7 +348,7 @@ void index_add_stages_3(const of::Call& call) {
             });
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
             point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
@@ -382,9 +384,10 @@ void index_add_stages_3(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
-                     index, source, result);
+        stage.narrow(
+            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
@@ -393,7 +396,7 @@ void index_add_stages_3(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -408,9 +411,9 @@ void index_add_stages_3(const of::Call& call) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, of::key(index_value, later_index),
-                               of::dense(z_first));
+                  const auto old_result = of::load(result, lanes, true, a,
+                                                   of::key(index_value, later_index),
+                                                   of::dense(z_first));
                   of::store(result, lanes, true, old_result + alpha * source_value, a,
                             of::key(index_value, later_index), of::dense(z_first));
                 });
@@ -418,7 +421,7 @@ void index_add_stages_3(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -449,7 +452,7 @@ void index_add_stages_3(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -488,7 +491,7 @@ void index_add_stages_4(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
@@ -499,7 +502,7 @@ void index_add_stages_4(const of::Call& call) {
             });
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
             point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
@@ -535,9 +538,10 @@ void index_add_stages_4(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
-                     index, source, result);
+        stage.narrow(
+            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
@@ -546,7 +550,7 @@ void index_add_stages_4(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -561,9 +565,9 @@ void index_add_stages_4(const of::Call& call) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, of::key(index_value, later_index),
-                               of::dense(z_first));
+                  const auto old_result = of::load(result, lanes, true, a,
+                                                   of::key(index_value, later_index),
+                                                   of::dense(z_first));
                   of::store(result, lanes, true, old_result + alpha * source_value, a,
                             of::key(index_value, later_index), of::dense(z_first));
                 });
@@ -571,7 +575,7 @@ void index_add_stages_4(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -602,7 +606,7 @@ void index_add_stages_4(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -641,7 +645,7 @@ void index_add_stages_5(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
@@ -652,7 +656,7 @@ void index_add_stages_5(const of::Call& call) {
             });
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
             point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
@@ -688,9 +692,10 @@ void index_add_stages_5(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_, alpha},
-                     index, source, result);
+        stage.narrow(
+            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_, alpha},
+            index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
@@ -699,7 +704,7 @@ void index_add_stages_5(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -714,9 +719,9 @@ void index_add_stages_5(const of::Call& call) {
                   const int32_t z_first = lanes.first;
                   const auto source_value = of::widened(
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first)));
-                  const auto old_result =
-                      of::widened(of::load(result, lanes, true, a,
-                                           of::key(index_value, later_index), of::dense(z_first)));
+                  const auto old_result = of::widened(
+                      of::load(result, lanes, true, a, of::key(index_value, later_index),
+                               of::dense(z_first)));
                   of::store(result, lanes, true, old_result + alpha * source_value, a,
                             of::key(index_value, later_index), of::dense(z_first));
                 });
@@ -724,7 +729,7 @@ void index_add_stages_5(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -755,7 +760,7 @@ void index_add_stages_5(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -776,13 +781,10 @@ template <of::DType kT, of::DType kI>
 void index_add_stages_6(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  of::Confined confined(call, {.table = {5, kT},
-                               .whole = 5,
-                               .rank = 3,
-                               .axis = 1,
-                               .keys = {/*index*/ 2, kI},
-                               .keys_rank = 1,
-                               .may_renumber = true});
+  of::Confined confined(
+      call,
+      {.table = {5, kT}, .whole = 5, .rank = 3, .axis = 1, .keys = {/*index*/ 2, kI},
+       .keys_rank = 1, .may_renumber = true});
   const int64_t A_ = call.tensors->size(0, 0);
   const int64_t N_ = call.tensors->size(0, 1);
   const int64_t Z_ = call.tensors->size(0, 2);
@@ -802,7 +804,7 @@ void index_add_stages_6(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
@@ -813,7 +815,7 @@ void index_add_stages_6(const of::Call& call) {
             });
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
             point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
@@ -849,9 +851,10 @@ void index_add_stages_6(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
-                     index, source, result);
+        stage.narrow(
+            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
@@ -860,7 +863,7 @@ void index_add_stages_6(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -875,9 +878,9 @@ void index_add_stages_6(const of::Call& call) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, of::key(index_value, later_index),
-                               of::dense(z_first));
+                  const auto old_result = of::load(result, lanes, true, a,
+                                                   of::key(index_value, later_index),
+                                                   of::dense(z_first));
                   of::store(result, lanes, true, old_result + alpha * source_value, a,
                             of::key(index_value, later_index), of::dense(z_first));
                 });
@@ -885,7 +888,7 @@ void index_add_stages_6(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -915,7 +918,7 @@ void index_add_stages_6(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -955,7 +958,7 @@ void index_add_stages_7(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
-          stage.template run<0>([=](const of::Point<1, Tile, 0>& point) {
+          stage.template run<0>([=] (const of::Point<1, Tile, 0>& point) {
             point.lanes().each(is_dense, [&](const auto lanes) {
               const int32_t e_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
@@ -966,7 +969,7 @@ void index_add_stages_7(const of::Call& call) {
             });
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t e = point[0];
             const int64_t index_value = index.get(e);
             point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
@@ -1002,9 +1005,10 @@ void index_add_stages_7(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-                      of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
-                     index, source, result);
+        stage.narrow(
+            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
+             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            index, source, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (form == of::kRows) {
@@ -1013,7 +1017,7 @@ void index_add_stages_7(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = source.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -1028,9 +1032,9 @@ void index_add_stages_7(const of::Call& call) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
-                  const auto old_result =
-                      of::load(result, lanes, true, a, of::key(index_value, later_index),
-                               of::dense(z_first));
+                  const auto old_result = of::load(result, lanes, true, a,
+                                                   of::key(index_value, later_index),
+                                                   of::dense(z_first));
                   of::store(result, lanes, true, old_result + alpha * source_value, a,
                             of::key(index_value, later_index), of::dense(z_first));
                 });
@@ -1038,7 +1042,7 @@ void index_add_stages_7(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -1068,7 +1072,7 @@ void index_add_stages_7(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -1089,17 +1093,26 @@ void index_add_stages_7(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void index_add_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      index_add_stages<of::boolean, of::i32>, index_add_stages<of::boolean, of::i64>,
-      index_add_stages_2<of::u8, of::i32>,    index_add_stages_2<of::u8, of::i64>,
-      index_add_stages_3<of::i8, of::i32>,    index_add_stages_3<of::i8, of::i64>,
-      index_add_stages_3<of::i16, of::i32>,   index_add_stages_3<of::i16, of::i64>,
-      index_add_stages_4<of::i32, of::i32>,   index_add_stages_4<of::i32, of::i64>,
-      index_add_stages_5<of::i64, of::i32>,   index_add_stages_5<of::i64, of::i64>,
-      index_add_stages_6<of::f16, of::i32>,   index_add_stages_6<of::f16, of::i64>,
-      index_add_stages_6<of::bf16, of::i32>,  index_add_stages_6<of::bf16, of::i64>,
-      index_add_stages_6<of::f32, of::i32>,   index_add_stages_6<of::f32, of::i64>,
-      index_add_stages_7<of::f64, of::i32>,   index_add_stages_7<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {index_add_stages<of::boolean, of::i32>,
+                                             index_add_stages<of::boolean, of::i64>,
+                                             index_add_stages_2<of::u8, of::i32>,
+                                             index_add_stages_2<of::u8, of::i64>,
+                                             index_add_stages_3<of::i8, of::i32>,
+                                             index_add_stages_3<of::i8, of::i64>,
+                                             index_add_stages_3<of::i16, of::i32>,
+                                             index_add_stages_3<of::i16, of::i64>,
+                                             index_add_stages_4<of::i32, of::i32>,
+                                             index_add_stages_4<of::i32, of::i64>,
+                                             index_add_stages_5<of::i64, of::i32>,
+                                             index_add_stages_5<of::i64, of::i64>,
+                                             index_add_stages_6<of::f16, of::i32>,
+                                             index_add_stages_6<of::f16, of::i64>,
+                                             index_add_stages_6<of::bf16, of::i32>,
+                                             index_add_stages_6<of::bf16, of::i64>,
+                                             index_add_stages_6<of::f32, of::i32>,
+                                             index_add_stages_6<of::f32, of::i64>,
+                                             index_add_stages_7<of::f64, of::i32>,
+                                             index_add_stages_7<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -27,7 +27,7 @@ void index_select_stages(const of::Call& call) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
@@ -45,42 +45,36 @@ void index_select_stages(const of::Call& call) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t A_2 = of::cast<int32_t>(A_);
       const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>(
-          [=](const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            const int32_t a_2 = of::add(a, int32_t{1});
-            const int32_t a_3 = of::add(a, int32_t{2});
-            const int32_t a_4 = of::add(a, int32_t{3});
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
-              const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-              const auto self_value_2 =
-                  of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
-              const auto self_value_3 =
-                  of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
-              const auto self_value_4 =
-                  of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
-              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-              if (a_2 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-              }
-              if (a_3 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-              }
-              if (a_4 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-              }
-            });
-          },
-          {/*axis=*/0, /*points=*/4});
+      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
+        const int32_t a = point[0];
+        const int32_t z = point[2];
+        const int32_t a_2 = of::add(a, int32_t{1});
+        const int32_t a_3 = of::add(a, int32_t{2});
+        const int32_t a_4 = of::add(a, int32_t{3});
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t e_first = lanes.first;
+          const Vec<bool, Tile> exists = lanes.mask();
+          const auto index_value = of::widened(of::load(index, lanes, true, of::dense(e_first)));
+          point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
+                        N_2);
+          const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
+          const auto self_value_2 = of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
+          const auto self_value_3 = of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
+          const auto self_value_4 = of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+          if (a_2 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
+          }
+          if (a_3 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
+          }
+          if (a_4 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
+          }
+        });
+      }, {/*axis=*/0, /*points=*/4});
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
         const int64_t e = point[1];
         const int64_t z = point[2];
@@ -116,7 +110,7 @@ void index_select_stages_2(const of::Call& call) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
@@ -134,42 +128,36 @@ void index_select_stages_2(const of::Call& call) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t A_2 = of::cast<int32_t>(A_);
       const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>(
-          [=](const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            const int32_t a_2 = of::add(a, int32_t{1});
-            const int32_t a_3 = of::add(a, int32_t{2});
-            const int32_t a_4 = of::add(a, int32_t{3});
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
-              const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-              const auto self_value_2 =
-                  of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
-              const auto self_value_3 =
-                  of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
-              const auto self_value_4 =
-                  of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
-              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-              if (a_2 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-              }
-              if (a_3 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-              }
-              if (a_4 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-              }
-            });
-          },
-          {/*axis=*/0, /*points=*/4});
+      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
+        const int32_t a = point[0];
+        const int32_t z = point[2];
+        const int32_t a_2 = of::add(a, int32_t{1});
+        const int32_t a_3 = of::add(a, int32_t{2});
+        const int32_t a_4 = of::add(a, int32_t{3});
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t e_first = lanes.first;
+          const Vec<bool, Tile> exists = lanes.mask();
+          const auto index_value = of::widened(of::load(index, lanes, true, of::dense(e_first)));
+          point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
+                        N_2);
+          const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
+          const auto self_value_2 = of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
+          const auto self_value_3 = of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
+          const auto self_value_4 = of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+          if (a_2 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
+          }
+          if (a_3 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
+          }
+          if (a_4 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
+          }
+        });
+      }, {/*axis=*/0, /*points=*/4});
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
         const int64_t e = point[1];
         const int64_t z = point[2];
@@ -204,7 +192,7 @@ void index_select_stages_3(const of::Call& call) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
@@ -222,42 +210,36 @@ void index_select_stages_3(const of::Call& call) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t A_2 = of::cast<int32_t>(A_);
       const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>(
-          [=](const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            const int32_t a_2 = of::add(a, int32_t{1});
-            const int32_t a_3 = of::add(a, int32_t{2});
-            const int32_t a_4 = of::add(a, int32_t{3});
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
-              const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
-              const auto self_value_2 =
-                  of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
-              const auto self_value_3 =
-                  of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
-              const auto self_value_4 =
-                  of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
-              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-              if (a_2 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-              }
-              if (a_3 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-              }
-              if (a_4 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-              }
-            });
-          },
-          {/*axis=*/0, /*points=*/4});
+      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
+        const int32_t a = point[0];
+        const int32_t z = point[2];
+        const int32_t a_2 = of::add(a, int32_t{1});
+        const int32_t a_3 = of::add(a, int32_t{2});
+        const int32_t a_4 = of::add(a, int32_t{3});
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t e_first = lanes.first;
+          const Vec<bool, Tile> exists = lanes.mask();
+          const auto index_value = of::widened(of::load(index, lanes, true, of::dense(e_first)));
+          point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
+                        N_2);
+          const auto self_value = of::load(of::bits(self), lanes, true, a, index_value, z);
+          const auto self_value_2 = of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z);
+          const auto self_value_3 = of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z);
+          const auto self_value_4 = of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z);
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+          if (a_2 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
+          }
+          if (a_3 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
+          }
+          if (a_4 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
+          }
+        });
+      }, {/*axis=*/0, /*points=*/4});
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
         const int64_t e = point[1];
         const int64_t z = point[2];
@@ -292,7 +274,7 @@ void index_select_stages_4(const of::Call& call) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
-      stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
         const int32_t a = point[0];
         const int32_t e = point[1];
         const int64_t index_value = index.get(e);
@@ -300,9 +282,9 @@ void index_select_stages_4(const of::Call& call) {
         point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t z_first = lanes.first;
-          const auto self_value =
-              of::widened(of::load(of::bits(self), lanes, true, a,
-                                   of::key(index_value, later_index), of::dense(z_first)));
+          const auto self_value = of::widened(
+              of::load(of::bits(self), lanes, true, a, of::key(index_value, later_index),
+                       of::dense(z_first)));
           of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
         });
       });
@@ -311,43 +293,40 @@ void index_select_stages_4(const of::Call& call) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t A_2 = of::cast<int32_t>(A_);
       const bool is_dense = index.strides[0] == 1 && result.strides[1] == 1;
-      stage.template run<1>(
-          [=](const of::Point<3, Tile, 1>& point) {
-            const int32_t a = point[0];
-            const int32_t z = point[2];
-            const int32_t a_2 = of::add(a, int32_t{1});
-            const int32_t a_3 = of::add(a, int32_t{2});
-            const int32_t a_4 = of::add(a, int32_t{3});
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t e_first = lanes.first;
-              const Vec<bool, Tile> exists = lanes.mask();
-              const auto index_value =
-                  of::widened(of::load(index, lanes, true, of::dense(e_first)));
-              point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
-                            N_2);
-              const auto self_value =
-                  of::widened(of::load(of::bits(self), lanes, true, a, index_value, z));
-              const auto self_value_2 =
-                  of::widened(of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z));
-              const auto self_value_3 =
-                  of::widened(of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z));
-              const auto self_value_4 =
-                  of::widened(of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z));
-              of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
-              if (a_2 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
-              }
-              if (a_3 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
-              }
-              if (a_4 < A_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
-              }
-            });
-          },
-          {/*axis=*/0, /*points=*/4});
+      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
+        const int32_t a = point[0];
+        const int32_t z = point[2];
+        const int32_t a_2 = of::add(a, int32_t{1});
+        const int32_t a_3 = of::add(a, int32_t{2});
+        const int32_t a_4 = of::add(a, int32_t{3});
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t e_first = lanes.first;
+          const Vec<bool, Tile> exists = lanes.mask();
+          const auto index_value = of::widened(of::load(index, lanes, true, of::dense(e_first)));
+          point.require(~exists | ((index_value >= 0) & (index_value < N_)), fault, index_value,
+                        N_2);
+          const auto self_value =
+              of::widened(of::load(of::bits(self), lanes, true, a, index_value, z));
+          const auto self_value_2 =
+              of::widened(of::load(of::bits(self), lanes, a_2 < A_2, a_2, index_value, z));
+          const auto self_value_3 =
+              of::widened(of::load(of::bits(self), lanes, a_3 < A_2, a_3, index_value, z));
+          const auto self_value_4 =
+              of::widened(of::load(of::bits(self), lanes, a_4 < A_2, a_4, index_value, z));
+          of::store(of::bits(result), lanes, true, self_value, a, of::dense(e_first), z);
+          if (a_2 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_2, a_2, of::dense(e_first), z);
+          }
+          if (a_3 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_3, a_3, of::dense(e_first), z);
+          }
+          if (a_4 < A_2) {
+            of::store(of::bits(result), lanes, true, self_value_4, a_4, of::dense(e_first), z);
+          }
+        });
+      }, {/*axis=*/0, /*points=*/4});
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t a = point[0];
         const int64_t e = point[1];
         const int64_t z = point[2];
@@ -365,17 +344,26 @@ void index_select_stages_4(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void index_select_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      index_select_stages<of::boolean, of::i32>, index_select_stages<of::boolean, of::i64>,
-      index_select_stages_2<of::u8, of::i32>,    index_select_stages_2<of::u8, of::i64>,
-      index_select_stages_2<of::i8, of::i32>,    index_select_stages_2<of::i8, of::i64>,
-      index_select_stages_2<of::i16, of::i32>,   index_select_stages_2<of::i16, of::i64>,
-      index_select_stages_3<of::i32, of::i32>,   index_select_stages_3<of::i32, of::i64>,
-      index_select_stages_4<of::i64, of::i32>,   index_select_stages_4<of::i64, of::i64>,
-      index_select_stages_2<of::f16, of::i32>,   index_select_stages_2<of::f16, of::i64>,
-      index_select_stages_2<of::bf16, of::i32>,  index_select_stages_2<of::bf16, of::i64>,
-      index_select_stages_2<of::f32, of::i32>,   index_select_stages_2<of::f32, of::i64>,
-      index_select_stages_2<of::f64, of::i32>,   index_select_stages_2<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {index_select_stages<of::boolean, of::i32>,
+                                             index_select_stages<of::boolean, of::i64>,
+                                             index_select_stages_2<of::u8, of::i32>,
+                                             index_select_stages_2<of::u8, of::i64>,
+                                             index_select_stages_2<of::i8, of::i32>,
+                                             index_select_stages_2<of::i8, of::i64>,
+                                             index_select_stages_2<of::i16, of::i32>,
+                                             index_select_stages_2<of::i16, of::i64>,
+                                             index_select_stages_3<of::i32, of::i32>,
+                                             index_select_stages_3<of::i32, of::i64>,
+                                             index_select_stages_4<of::i64, of::i32>,
+                                             index_select_stages_4<of::i64, of::i64>,
+                                             index_select_stages_2<of::f16, of::i32>,
+                                             index_select_stages_2<of::f16, of::i64>,
+                                             index_select_stages_2<of::bf16, of::i32>,
+                                             index_select_stages_2<of::bf16, of::i64>,
+                                             index_select_stages_2<of::f32, of::i32>,
+                                             index_select_stages_2<of::f32, of::i64>,
+                                             index_select_stages_2<of::f64, of::i32>,
+                                             index_select_stages_2<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

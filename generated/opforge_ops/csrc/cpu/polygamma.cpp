@@ -87,7 +87,7 @@ void polygamma_f32(const of::Call& call) {
         shifted_digamma =
             of::fma(value_2 - (1.4616321f - of::where(reflect, Vec<T>(1.0f), Vec<T>(-0.0f))),
                     total_10, -1.243815e-08f * total_10) /
-            (x * of::fma(Vec<T>(0.25f), total_10, total_5));
+                (x * of::fma(Vec<T>(0.25f), total_10, total_5));
       }
       const Vec<bool, T> active = ~condition;
       Vec<T> shifted_digamma_2{};
@@ -403,11 +403,13 @@ void polygamma_f32(const of::Call& call) {
                 }
                 const Vec<double, T> total_40 = total_36 + weight_2 * scaled_zeta_7;
                 const Vec<double, T> weight_3 =
-                    weight_2 * ((order_2 + of::cast<double>(j) + 1.0) *
-                                (order_2 + of::cast<double>(j) + 2.0) * (step * step));
+                    weight_2 *
+                        ((order_2 + of::cast<double>(j) + 1.0) *
+                         (order_2 + of::cast<double>(j) + 2.0) * (step * step));
                 const Vec<double, T> weight_4 =
                     weight_3 /
-                    of::cast<double>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
+                        of::cast<double>(
+                            of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
                 j = of::add(j, int64_t{2});
                 total_36 = total_40;
                 weight_2 = weight_4;
@@ -784,9 +786,10 @@ void polygamma_f64(const of::Call& call) {
         const Vec<T> total_17 = of::fma(total_16, x, Vec<T>(393035606.18726134));
         const Vec<T> total_18 = of::fma(total_17, x, Vec<T>(108943592.52519614));
         shifted_digamma =
-            of::fma(value_2 - (1.4616321449683622 - of::where(reflect, Vec<T>(1.0), Vec<T>(-0.0))),
-                    total_18, -9.549995429965697e-17 * total_18) /
-            (x * of::fma(Vec<T>(0.25), total_18, total_9));
+            of::fma(
+                value_2 - (1.4616321449683622 - of::where(reflect, Vec<T>(1.0), Vec<T>(-0.0))),
+                total_18, -9.549995429965697e-17 * total_18) /
+                (x * of::fma(Vec<T>(0.25), total_18, total_9));
       }
       const Vec<bool, T> active = ~condition;
       Vec<T> shifted_digamma_2{};
@@ -1118,11 +1121,12 @@ void polygamma_f64(const of::Call& call) {
                 }
                 const Vec<T> total_76 = total_72 + weight_2 * scaled_zeta_7;
                 const Vec<T> weight_3 =
-                    weight_2 * ((order_2 + of::cast<T>(j) + 1.0) *
-                                (order_2 + of::cast<T>(j) + 2.0) * (step * step));
+                    weight_2 *
+                        ((order_2 + of::cast<T>(j) + 1.0) * (order_2 + of::cast<T>(j) + 2.0) *
+                         (step * step));
                 const Vec<T> weight_4 =
                     weight_3 /
-                    of::cast<T>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
+                        of::cast<T>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
                 j = of::add(j, int64_t{2});
                 total_72 = total_76;
                 weight_2 = weight_4;

@@ -26,7 +26,7 @@ void scatter_add_stages(const of::Call& call) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -42,7 +42,7 @@ void scatter_add_stages(const of::Call& call) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -55,7 +55,7 @@ void scatter_add_stages(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -82,9 +82,9 @@ void scatter_add_stages(const of::Call& call) {
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices),
-                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      const int64_t shares_2 = of::shares(
+          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
+          terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
@@ -95,10 +95,11 @@ void scatter_add_stages(const of::Call& call) {
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-                      of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
-                     index, src, result);
+        stage.narrow(
+            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
+             Z_, E_, N_},
+            index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
@@ -107,7 +108,7 @@ void scatter_add_stages(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -123,22 +124,22 @@ void scatter_add_stages(const of::Call& call) {
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
-                        const int32_t z_row_first = lanes.first;
-                        const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value =
-                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                        const auto old_result =
-                            of::load(result, lanes, true, a, of::key(index_value, later_index),
-                                     of::dense(z_first));
-                        of::store(result, lanes, true, of::max(old_result, src_value), a,
-                                  of::key(index_value, later_index), of::dense(z_first));
-                      });
+                    const int32_t z_row_first = lanes.first;
+                    const int32_t z_first = of::add(z_key, z_row_first);
+                    const auto src_value =
+                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                    const auto old_result = of::load(result, lanes, true, a,
+                                                     of::key(index_value, later_index),
+                                                     of::dense(z_first));
+                    of::store(result, lanes, true, of::max(old_result, src_value), a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -173,7 +174,7 @@ void scatter_add_stages(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -211,7 +212,7 @@ void scatter_add_stages_2(const of::Call& call) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -227,7 +228,7 @@ void scatter_add_stages_2(const of::Call& call) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -240,7 +241,7 @@ void scatter_add_stages_2(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -267,9 +268,9 @@ void scatter_add_stages_2(const of::Call& call) {
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices),
-                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      const int64_t shares_2 = of::shares(
+          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
+          terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
@@ -280,10 +281,11 @@ void scatter_add_stages_2(const of::Call& call) {
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-                      of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
-                     index, src, result);
+        stage.narrow(
+            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
+             Z_, E_, N_},
+            index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
@@ -292,7 +294,7 @@ void scatter_add_stages_2(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -308,22 +310,22 @@ void scatter_add_stages_2(const of::Call& call) {
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
-                        const int32_t z_row_first = lanes.first;
-                        const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value =
-                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                        const auto old_result =
-                            of::load(result, lanes, true, a, of::key(index_value, later_index),
-                                     of::dense(z_first));
-                        of::store(result, lanes, true, old_result + src_value, a,
-                                  of::key(index_value, later_index), of::dense(z_first));
-                      });
+                    const int32_t z_row_first = lanes.first;
+                    const int32_t z_first = of::add(z_key, z_row_first);
+                    const auto src_value =
+                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                    const auto old_result = of::load(result, lanes, true, a,
+                                                     of::key(index_value, later_index),
+                                                     of::dense(z_first));
+                    of::store(result, lanes, true, old_result + src_value, a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -358,7 +360,7 @@ void scatter_add_stages_2(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -395,7 +397,7 @@ void scatter_add_stages_3(const of::Call& call) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -411,7 +413,7 @@ void scatter_add_stages_3(const of::Call& call) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -424,7 +426,7 @@ void scatter_add_stages_3(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -451,9 +453,9 @@ void scatter_add_stages_3(const of::Call& call) {
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices),
-                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      const int64_t shares_2 = of::shares(
+          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
+          terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
@@ -464,10 +466,11 @@ void scatter_add_stages_3(const of::Call& call) {
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-                      of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
-                     index, src, result);
+        stage.narrow(
+            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
+             Z_, E_, N_},
+            index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
@@ -476,7 +479,7 @@ void scatter_add_stages_3(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -492,22 +495,22 @@ void scatter_add_stages_3(const of::Call& call) {
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
-                        const int32_t z_row_first = lanes.first;
-                        const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value =
-                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                        const auto old_result =
-                            of::load(result, lanes, true, a, of::key(index_value, later_index),
-                                     of::dense(z_first));
-                        of::store(result, lanes, true, old_result + src_value, a,
-                                  of::key(index_value, later_index), of::dense(z_first));
-                      });
+                    const int32_t z_row_first = lanes.first;
+                    const int32_t z_first = of::add(z_key, z_row_first);
+                    const auto src_value =
+                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                    const auto old_result = of::load(result, lanes, true, a,
+                                                     of::key(index_value, later_index),
+                                                     of::dense(z_first));
+                    of::store(result, lanes, true, old_result + src_value, a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -542,7 +545,7 @@ void scatter_add_stages_3(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -579,7 +582,7 @@ void scatter_add_stages_4(const of::Call& call) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -595,7 +598,7 @@ void scatter_add_stages_4(const of::Call& call) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -608,7 +611,7 @@ void scatter_add_stages_4(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -635,9 +638,9 @@ void scatter_add_stages_4(const of::Call& call) {
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices),
-                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      const int64_t shares_2 = of::shares(
+          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
+          terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
@@ -648,10 +651,11 @@ void scatter_add_stages_4(const of::Call& call) {
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-                      of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
-                     index, src, result);
+        stage.narrow(
+            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
+             Z_, E_, N_},
+            index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
@@ -660,7 +664,7 @@ void scatter_add_stages_4(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -676,22 +680,22 @@ void scatter_add_stages_4(const of::Call& call) {
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
-                        const int32_t z_row_first = lanes.first;
-                        const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value = of::widened(
-                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first)));
-                        const auto old_result = of::widened(
-                            of::load(result, lanes, true, a, of::key(index_value, later_index),
-                                     of::dense(z_first)));
-                        of::store(result, lanes, true, old_result + src_value, a,
-                                  of::key(index_value, later_index), of::dense(z_first));
-                      });
+                    const int32_t z_row_first = lanes.first;
+                    const int32_t z_first = of::add(z_key, z_row_first);
+                    const auto src_value = of::widened(
+                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first)));
+                    const auto old_result = of::widened(
+                        of::load(result, lanes, true, a, of::key(index_value, later_index),
+                                 of::dense(z_first)));
+                    of::store(result, lanes, true, old_result + src_value, a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -726,7 +730,7 @@ void scatter_add_stages_4(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -747,13 +751,10 @@ template <of::DType kT, of::DType kI>
 void scatter_add_stages_5(const of::Call& call) {
   using T = of::Loaded<kT>;
   call.tensors->begin(/*can_fail=*/false, /*can_overwrite=*/true);
-  of::Confined confined(call, {.table = {6, kT},
-                               .whole = 4,
-                               .rank = 3,
-                               .axis = 1,
-                               .keys = {/*index*/ 2, kI},
-                               .keys_rank = 3,
-                               .may_renumber = true});
+  of::Confined confined(
+      call,
+      {.table = {6, kT}, .whole = 4, .rank = 3, .axis = 1, .keys = {/*index*/ 2, kI},
+       .keys_rank = 3, .may_renumber = true});
   const int64_t N_ = call.tensors->size(0, 1);
   const int64_t A_ = call.tensors->size(2, 0);
   const int64_t E_ = call.tensors->size(2, 1);
@@ -771,7 +772,7 @@ void scatter_add_stages_5(const of::Call& call) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -787,7 +788,7 @@ void scatter_add_stages_5(const of::Call& call) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -800,7 +801,7 @@ void scatter_add_stages_5(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -827,9 +828,9 @@ void scatter_add_stages_5(const of::Call& call) {
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices),
-                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      const int64_t shares_2 = of::shares(
+          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
+          terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
@@ -840,10 +841,11 @@ void scatter_add_stages_5(const of::Call& call) {
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-                      of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
-                     index, src, result);
+        stage.narrow(
+            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
+             Z_, E_, N_},
+            index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
@@ -852,7 +854,7 @@ void scatter_add_stages_5(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -868,22 +870,22 @@ void scatter_add_stages_5(const of::Call& call) {
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
-                        const int32_t z_row_first = lanes.first;
-                        const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value =
-                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                        const auto old_result =
-                            of::load(result, lanes, true, a, of::key(index_value, later_index),
-                                     of::dense(z_first));
-                        of::store(result, lanes, true, old_result + src_value, a,
-                                  of::key(index_value, later_index), of::dense(z_first));
-                      });
+                    const int32_t z_row_first = lanes.first;
+                    const int32_t z_first = of::add(z_key, z_row_first);
+                    const auto src_value =
+                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                    const auto old_result = of::load(result, lanes, true, a,
+                                                     of::key(index_value, later_index),
+                                                     of::dense(z_first));
+                    of::store(result, lanes, true, old_result + src_value, a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -918,7 +920,7 @@ void scatter_add_stages_5(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -956,7 +958,7 @@ void scatter_add_stages_6(const of::Call& call) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
-        stage.template run<2>([=](const of::Point<3, Tile, 2>& point) {
+        stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
           const int32_t a = point[0];
           const int32_t e = point[1];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -972,7 +974,7 @@ void scatter_add_stages_6(const of::Call& call) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
-        stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+        stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
           const int32_t a = point[0];
           const int32_t z = point[2];
           point.lanes().each(is_dense, [&](const auto lanes) {
@@ -985,7 +987,7 @@ void scatter_add_stages_6(const of::Call& call) {
           });
         });
       } else {
-        stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t e = point[1];
           const int64_t z = point[2];
@@ -1012,9 +1014,9 @@ void scatter_add_stages_6(const of::Call& call) {
       const int64_t slices =
           of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices),
-                     (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
+      const int64_t shares_2 = of::shares(
+          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
+          terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
@@ -1025,10 +1027,11 @@ void scatter_add_stages_6(const of::Call& call) {
                                  /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
         stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
         stage.follow(result, {0, 2, -1});
-        stage.narrow({A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-                      of::multiply(slices, width),
-                      of::multiply(int64_t{4}, of::multiply(slices, width)), Z_, Z_, E_, N_},
-                     index, src, result);
+        stage.narrow(
+            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
+             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
+             Z_, E_, N_},
+            index, src, result);
         const int form =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (form == of::kRows) {
@@ -1037,7 +1040,7 @@ void scatter_add_stages_6(const of::Call& call) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = src.strides[2] == 1 && result.strides[2] == 1;
-          stage.template run<of::kRows>([=](const of::Point<3, Tile, of::kRows>& point) {
+          stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
             const int32_t part = point[2];
@@ -1053,22 +1056,22 @@ void scatter_add_stages_6(const of::Call& call) {
                 if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
                   point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
-                        const int32_t z_row_first = lanes.first;
-                        const int32_t z_first = of::add(z_key, z_row_first);
-                        const auto src_value =
-                            of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
-                        const auto old_result =
-                            of::load(result, lanes, true, a, of::key(index_value, later_index),
-                                     of::dense(z_first));
-                        of::store(result, lanes, true, old_result + src_value, a,
-                                  of::key(index_value, later_index), of::dense(z_first));
-                      });
+                    const int32_t z_row_first = lanes.first;
+                    const int32_t z_first = of::add(z_key, z_row_first);
+                    const auto src_value =
+                        of::load(src, lanes, true, a, of::cursor(e), of::dense(z_first));
+                    const auto old_result = of::load(result, lanes, true, a,
+                                                     of::key(index_value, later_index),
+                                                     of::dense(z_first));
+                    of::store(result, lanes, true, old_result + src_value, a,
+                              of::key(index_value, later_index), of::dense(z_first));
+                  });
                 }
               }
             }
           });
         } else {
-          stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
             const int64_t part = point[2];
@@ -1103,7 +1106,7 @@ void scatter_add_stages_6(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {A_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
         stage.repeats = E_;
         stage.follow(result, {0, 2});
-        stage.template run<of::kScalar>([=](const of::Point<2, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
           const int64_t a = point[0];
           const int64_t z = point[1];
           for (int64_t e = int64_t{0}; e < E_; ++e) {
@@ -1124,17 +1127,26 @@ void scatter_add_stages_6(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void scatter_add_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      scatter_add_stages<of::boolean, of::i32>, scatter_add_stages<of::boolean, of::i64>,
-      scatter_add_stages_2<of::u8, of::i32>,    scatter_add_stages_2<of::u8, of::i64>,
-      scatter_add_stages_2<of::i8, of::i32>,    scatter_add_stages_2<of::i8, of::i64>,
-      scatter_add_stages_2<of::i16, of::i32>,   scatter_add_stages_2<of::i16, of::i64>,
-      scatter_add_stages_3<of::i32, of::i32>,   scatter_add_stages_3<of::i32, of::i64>,
-      scatter_add_stages_4<of::i64, of::i32>,   scatter_add_stages_4<of::i64, of::i64>,
-      scatter_add_stages_5<of::f16, of::i32>,   scatter_add_stages_5<of::f16, of::i64>,
-      scatter_add_stages_5<of::bf16, of::i32>,  scatter_add_stages_5<of::bf16, of::i64>,
-      scatter_add_stages_5<of::f32, of::i32>,   scatter_add_stages_5<of::f32, of::i64>,
-      scatter_add_stages_6<of::f64, of::i32>,   scatter_add_stages_6<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {scatter_add_stages<of::boolean, of::i32>,
+                                             scatter_add_stages<of::boolean, of::i64>,
+                                             scatter_add_stages_2<of::u8, of::i32>,
+                                             scatter_add_stages_2<of::u8, of::i64>,
+                                             scatter_add_stages_2<of::i8, of::i32>,
+                                             scatter_add_stages_2<of::i8, of::i64>,
+                                             scatter_add_stages_2<of::i16, of::i32>,
+                                             scatter_add_stages_2<of::i16, of::i64>,
+                                             scatter_add_stages_3<of::i32, of::i32>,
+                                             scatter_add_stages_3<of::i32, of::i64>,
+                                             scatter_add_stages_4<of::i64, of::i32>,
+                                             scatter_add_stages_4<of::i64, of::i64>,
+                                             scatter_add_stages_5<of::f16, of::i32>,
+                                             scatter_add_stages_5<of::f16, of::i64>,
+                                             scatter_add_stages_5<of::bf16, of::i32>,
+                                             scatter_add_stages_5<of::bf16, of::i64>,
+                                             scatter_add_stages_5<of::f32, of::i32>,
+                                             scatter_add_stages_5<of::f32, of::i64>,
+                                             scatter_add_stages_6<of::f64, of::i32>,
+                                             scatter_add_stages_6<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

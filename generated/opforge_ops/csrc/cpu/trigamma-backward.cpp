@@ -257,11 +257,13 @@ void trigamma_backward_f32(const of::Call& call) {
               }
               const Vec<double, T> total_12 = total_8 + weight_2 * scaled_zeta_7;
               const Vec<double, T> weight_3 =
-                  weight_2 * ((2.0 + of::cast<double>(j) + 1.0) *
-                              (2.0 + of::cast<double>(j) + 2.0) * (step * step));
+                  weight_2 *
+                      ((2.0 + of::cast<double>(j) + 1.0) * (2.0 + of::cast<double>(j) + 2.0) *
+                       (step * step));
               const Vec<double, T> weight_4 =
                   weight_3 /
-                  of::cast<double>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
+                      of::cast<double>(
+                          of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
               j = of::add(j, int64_t{2});
               total_8 = total_12;
               weight_2 = weight_4;
@@ -766,10 +768,12 @@ void trigamma_backward_f64(const of::Call& call) {
                 scaled_zeta_7 = scaled_zeta_5;
               }
               const Vec<T> total_12 = total_8 + weight_2 * scaled_zeta_7;
-              const Vec<T> weight_3 = weight_2 * ((2.0 + of::cast<T>(j) + 1.0) *
-                                                  (2.0 + of::cast<T>(j) + 2.0) * (step * step));
-              const Vec<T> weight_4 = weight_3 / of::cast<T>(of::multiply(of::add(j, int64_t{1}),
-                                                                          of::add(j, int64_t{2})));
+              const Vec<T> weight_3 =
+                  weight_2 *
+                      ((2.0 + of::cast<T>(j) + 1.0) * (2.0 + of::cast<T>(j) + 2.0) * (step * step));
+              const Vec<T> weight_4 =
+                  weight_3 /
+                      of::cast<T>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
               j = of::add(j, int64_t{2});
               total_8 = total_12;
               weight_2 = weight_4;

@@ -15,8 +15,9 @@ void upsample_nearest1d_stages(const of::Call& call) {
   const int64_t W_ = call.tensors->size(0, 2);
   const int64_t OW_ = call[1].item<int64_t>(0);
   const double factor = !call[2].present ? 0.0 : call[2].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
@@ -24,7 +25,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/115);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
       if (uniform) {
@@ -36,8 +37,8 @@ void upsample_nearest1d_stages(const of::Call& call) {
         const int64_t low = of::multiply(int64_t(w & int64_t{1048575}), W_);
         const int64_t source_3 = of::add(
             of::shift_left(of::floor_divide(high, OW_), int64_t{20}),
-            of::floor_divide(of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low),
-                             OW_));
+            of::floor_divide(
+                of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
       const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
@@ -56,37 +57,35 @@ void upsample_nearest1d_stages(const of::Call& call) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[2] == 1;
-      stage.template run<2>(
-          [=](const of::Point<3, Tile, 2>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
-              const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_w);
-              const auto self_value_2 = of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_w);
-              const auto self_value_3 = of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_w);
-              const auto self_value_4 = of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_w);
-              of::store(of::bits(result), lanes, true, self_value, n, c, of::dense(w_first));
-              if (c_2 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, n, c_2, of::dense(w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, n, c_3, of::dense(w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, n, c_4, of::dense(w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t w_first = lanes.first;
+          const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
+          const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_w);
+          const auto self_value_2 = of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_w);
+          const auto self_value_3 = of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_w);
+          const auto self_value_4 = of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, c, of::dense(w_first));
+          if (c_2 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_2, n, c_2, of::dense(w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_3, n, c_3, of::dense(w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_4, n, c_4, of::dense(w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t w = point[2];
         const int32_t from_w = self_at_w.get(w);
@@ -98,7 +97,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t w = point[2];
@@ -120,8 +119,9 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
   const int64_t W_ = call.tensors->size(0, 2);
   const int64_t OW_ = call[1].item<int64_t>(0);
   const T factor = !call[2].present ? 0.0 : call[2].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
@@ -129,7 +129,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/115);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
       if (uniform) {
@@ -141,8 +141,8 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
         const int64_t low = of::multiply(int64_t(w & int64_t{1048575}), W_);
         const int64_t source_3 = of::add(
             of::shift_left(of::floor_divide(high, OW_), int64_t{20}),
-            of::floor_divide(of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low),
-                             OW_));
+            of::floor_divide(
+                of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
       const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
@@ -161,37 +161,35 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[2] == 1;
-      stage.template run<2>(
-          [=](const of::Point<3, Tile, 2>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
-              const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_w);
-              const auto self_value_2 = of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_w);
-              const auto self_value_3 = of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_w);
-              const auto self_value_4 = of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_w);
-              of::store(of::bits(result), lanes, true, self_value, n, c, of::dense(w_first));
-              if (c_2 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, n, c_2, of::dense(w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, n, c_3, of::dense(w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, n, c_4, of::dense(w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+      stage.template run<2>([=] (const of::Point<3, Tile, 2>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t w_first = lanes.first;
+          const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
+          const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_w);
+          const auto self_value_2 = of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_w);
+          const auto self_value_3 = of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_w);
+          const auto self_value_4 = of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, c, of::dense(w_first));
+          if (c_2 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_2, n, c_2, of::dense(w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_3, n, c_3, of::dense(w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_4, n, c_4, of::dense(w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<3, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t w = point[2];
         const int32_t from_w = self_at_w.get(w);
@@ -203,7 +201,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<3, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t w = point[2];
@@ -220,10 +218,11 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void upsample_nearest1d_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest1d_stages<of::u8>, upsample_nearest1d_stages<of::f16>,
-      upsample_nearest1d_stages<of::bf16>, upsample_nearest1d_stages<of::f32>,
-      upsample_nearest1d_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest1d_stages<of::u8>,
+                                             upsample_nearest1d_stages<of::f16>,
+                                             upsample_nearest1d_stages<of::bf16>,
+                                             upsample_nearest1d_stages<of::f32>,
+                                             upsample_nearest1d_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

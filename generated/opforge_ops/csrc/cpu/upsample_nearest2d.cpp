@@ -17,13 +17,15 @@ void upsample_nearest2d_stages(const of::Call& call) {
   const int64_t OH_ = call[1].item<int64_t>(0);
   const int64_t OW_ = call[1].item<int64_t>(1);
   const double factor = !call[2].present ? 0.0 : call[2].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OH_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(H_) - of::cast<double>(OH_)) <=
+          8.881784197001252e-16 * of::cast<double>(OH_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(H_, int64_t{1});
   const double factor_2 = !call[3].present ? 0.0 : call[3].as<double>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
@@ -34,7 +36,7 @@ void upsample_nearest2d_stages(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/232);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_5) {
         int64_t source{};
@@ -88,45 +90,40 @@ void upsample_nearest2d_stages(const of::Call& call) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[3] == 1;
-      stage.template run<3>(
-          [=](const of::Point<4, Tile, 3>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t h = point[2];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            const int32_t from_h = self_at_h.get(h);
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
-              const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
-              const auto self_value_2 =
-                  of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_h, from_w);
-              const auto self_value_3 =
-                  of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_h, from_w);
-              const auto self_value_4 =
-                  of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_h, from_w);
-              of::store(of::bits(result), lanes, true, self_value, n, c, h, of::dense(w_first));
-              if (c_2 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, n, c_2, h,
-                          of::dense(w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, n, c_3, h,
-                          of::dense(w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, n, c_4, h,
-                          of::dense(w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+      stage.template run<3>([=] (const of::Point<4, Tile, 3>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t h = point[2];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        const int32_t from_h = self_at_h.get(h);
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t w_first = lanes.first;
+          const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
+          const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
+          const auto self_value_2 =
+              of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_h, from_w);
+          const auto self_value_3 =
+              of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_h, from_w);
+          const auto self_value_4 =
+              of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, c, h, of::dense(w_first));
+          if (c_2 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_2, n, c_2, h, of::dense(w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_3, n, c_3, h, of::dense(w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_4, n, c_4, h, of::dense(w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t h = point[2];
         const int32_t w = point[3];
@@ -140,7 +137,7 @@ void upsample_nearest2d_stages(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<4, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t h = point[2];
@@ -166,13 +163,15 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
   const int64_t OH_ = call[1].item<int64_t>(0);
   const int64_t OW_ = call[1].item<int64_t>(1);
   const T factor = !call[2].present ? 0.0 : call[2].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OH_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(H_) - of::cast<T>(OH_)) <=
+          8.881784197001252e-16 * of::cast<T>(OH_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(H_, int64_t{1});
   const T factor_2 = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
@@ -183,7 +182,7 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/232);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_5) {
         int64_t source{};
@@ -237,45 +236,40 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[3] == 1;
-      stage.template run<3>(
-          [=](const of::Point<4, Tile, 3>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t h = point[2];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            const int32_t from_h = self_at_h.get(h);
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
-              const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
-              const auto self_value_2 =
-                  of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_h, from_w);
-              const auto self_value_3 =
-                  of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_h, from_w);
-              const auto self_value_4 =
-                  of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_h, from_w);
-              of::store(of::bits(result), lanes, true, self_value, n, c, h, of::dense(w_first));
-              if (c_2 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, n, c_2, h,
-                          of::dense(w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, n, c_3, h,
-                          of::dense(w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, n, c_4, h,
-                          of::dense(w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+      stage.template run<3>([=] (const of::Point<4, Tile, 3>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t h = point[2];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        const int32_t from_h = self_at_h.get(h);
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t w_first = lanes.first;
+          const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
+          const auto self_value = of::load(of::bits(self), lanes, true, n, c, from_h, from_w);
+          const auto self_value_2 =
+              of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_h, from_w);
+          const auto self_value_3 =
+              of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_h, from_w);
+          const auto self_value_4 =
+              of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, c, h, of::dense(w_first));
+          if (c_2 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_2, n, c_2, h, of::dense(w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_3, n, c_3, h, of::dense(w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_4, n, c_4, h, of::dense(w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<4, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t h = point[2];
         const int32_t w = point[3];
@@ -289,7 +283,7 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<4, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<4, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t h = point[2];
@@ -308,10 +302,11 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void upsample_nearest2d_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest2d_stages<of::u8>, upsample_nearest2d_stages<of::f16>,
-      upsample_nearest2d_stages<of::bf16>, upsample_nearest2d_stages<of::f32>,
-      upsample_nearest2d_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest2d_stages<of::u8>,
+                                             upsample_nearest2d_stages<of::f16>,
+                                             upsample_nearest2d_stages<of::bf16>,
+                                             upsample_nearest2d_stages<of::f32>,
+                                             upsample_nearest2d_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -19,18 +19,21 @@ void upsample_nearest3d_stages(const of::Call& call) {
   const int64_t OH_ = call[1].item<int64_t>(1);
   const int64_t OW_ = call[1].item<int64_t>(2);
   const double factor = !call[2].present ? 0.0 : call[2].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OD_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
+          8.881784197001252e-16 * of::cast<double>(OD_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
   const double factor_2 = !call[3].present ? 0.0 : call[3].as<double>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OH_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
+          8.881784197001252e-16 * of::cast<double>(OH_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
   const double factor_3 = !call[4].present ? 0.0 : call[4].as<double>();
-  const bool is_ratio_3 = of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio_3 =
+      of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   auto self_at_d = of::table(call, 1, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
@@ -44,7 +47,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/348);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
         int64_t source{};
@@ -109,56 +112,55 @@ void upsample_nearest3d_stages(const of::Call& call) {
     of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
                              /*cost=*/15);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow({N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
-                  of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
-                 self_at_d, self_at_h, self_at_w, self, result);
+    stage.narrow(
+        {N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
+         of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
+        self_at_d, self_at_h, self_at_w, self, result);
     const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[4] == 1;
-      stage.template run<4>(
-          [=](const of::Point<5, Tile, 4>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t d = point[2];
-            const int32_t h = point[3];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            const int32_t from_d = self_at_d.get(d);
-            const int32_t from_h = self_at_h.get(h);
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
-              const auto self_value =
-                  of::load(of::bits(self), lanes, true, n, c, from_d, from_h, from_w);
-              const auto self_value_2 =
-                  of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_d, from_h, from_w);
-              const auto self_value_3 =
-                  of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_d, from_h, from_w);
-              const auto self_value_4 =
-                  of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_d, from_h, from_w);
-              of::store(of::bits(result), lanes, true, self_value, n, c, d, h, of::dense(w_first));
-              if (c_2 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, n, c_2, d, h,
-                          of::dense(w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, n, c_3, d, h,
-                          of::dense(w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, n, c_4, d, h,
-                          of::dense(w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+      stage.template run<4>([=] (const of::Point<5, Tile, 4>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t d = point[2];
+        const int32_t h = point[3];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        const int32_t from_d = self_at_d.get(d);
+        const int32_t from_h = self_at_h.get(h);
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t w_first = lanes.first;
+          const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
+          const auto self_value =
+              of::load(of::bits(self), lanes, true, n, c, from_d, from_h, from_w);
+          const auto self_value_2 =
+              of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_d, from_h, from_w);
+          const auto self_value_3 =
+              of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_d, from_h, from_w);
+          const auto self_value_4 =
+              of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_d, from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, c, d, h, of::dense(w_first));
+          if (c_2 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_2, n, c_2, d, h,
+                      of::dense(w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_3, n, c_3, d, h,
+                      of::dense(w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_4, n, c_4, d, h,
+                      of::dense(w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t d = point[2];
         const int32_t h = point[3];
@@ -174,7 +176,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<5, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t d = point[2];
@@ -204,18 +206,21 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
   const int64_t OH_ = call[1].item<int64_t>(1);
   const int64_t OW_ = call[1].item<int64_t>(2);
   const T factor = !call[2].present ? 0.0 : call[2].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OD_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
+          8.881784197001252e-16 * of::cast<T>(OD_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
   const T factor_2 = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OH_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
+          8.881784197001252e-16 * of::cast<T>(OH_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
   const T factor_3 = !call[4].present ? 0.0 : call[4].as<T>();
-  const bool is_ratio_3 = of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio_3 =
+      of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   auto self_at_d = of::table(call, 1, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
@@ -229,7 +234,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
   {
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*cost=*/348);
-    stage.template run<of::kScalar>([=](const of::Point<1, Tile, of::kScalar>& point) {
+    stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
       if (entry < uniform_7) {
         int64_t source{};
@@ -294,56 +299,55 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
     of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
                              /*cost=*/15);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow({N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
-                  of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
-                 self_at_d, self_at_h, self_at_w, self, result);
+    stage.narrow(
+        {N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
+         of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
+        self_at_d, self_at_h, self_at_w, self, result);
     const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[4] == 1;
-      stage.template run<4>(
-          [=](const of::Point<5, Tile, 4>& point) {
-            const int32_t n = point[0];
-            const int32_t c = point[1];
-            const int32_t d = point[2];
-            const int32_t h = point[3];
-            const int32_t c_2 = of::add(c, int32_t{1});
-            const int32_t c_3 = of::add(c, int32_t{2});
-            const int32_t c_4 = of::add(c, int32_t{3});
-            const int32_t from_d = self_at_d.get(d);
-            const int32_t from_h = self_at_h.get(h);
-            point.lanes().each(is_dense, [&](const auto lanes) {
-              const int32_t w_first = lanes.first;
-              const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
-              const auto self_value =
-                  of::load(of::bits(self), lanes, true, n, c, from_d, from_h, from_w);
-              const auto self_value_2 =
-                  of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_d, from_h, from_w);
-              const auto self_value_3 =
-                  of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_d, from_h, from_w);
-              const auto self_value_4 =
-                  of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_d, from_h, from_w);
-              of::store(of::bits(result), lanes, true, self_value, n, c, d, h, of::dense(w_first));
-              if (c_2 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_2, n, c_2, d, h,
-                          of::dense(w_first));
-              }
-              if (c_3 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_3, n, c_3, d, h,
-                          of::dense(w_first));
-              }
-              if (c_4 < C_2) {
-                of::store(of::bits(result), lanes, true, self_value_4, n, c_4, d, h,
-                          of::dense(w_first));
-              }
-            });
-          },
-          {/*axis=*/1, /*points=*/4});
+      stage.template run<4>([=] (const of::Point<5, Tile, 4>& point) {
+        const int32_t n = point[0];
+        const int32_t c = point[1];
+        const int32_t d = point[2];
+        const int32_t h = point[3];
+        const int32_t c_2 = of::add(c, int32_t{1});
+        const int32_t c_3 = of::add(c, int32_t{2});
+        const int32_t c_4 = of::add(c, int32_t{3});
+        const int32_t from_d = self_at_d.get(d);
+        const int32_t from_h = self_at_h.get(h);
+        point.lanes().each(is_dense, [&](const auto lanes) {
+          const int32_t w_first = lanes.first;
+          const auto from_w = of::load(self_at_w, lanes, true, of::dense(w_first));
+          const auto self_value =
+              of::load(of::bits(self), lanes, true, n, c, from_d, from_h, from_w);
+          const auto self_value_2 =
+              of::load(of::bits(self), lanes, c_2 < C_2, n, c_2, from_d, from_h, from_w);
+          const auto self_value_3 =
+              of::load(of::bits(self), lanes, c_3 < C_2, n, c_3, from_d, from_h, from_w);
+          const auto self_value_4 =
+              of::load(of::bits(self), lanes, c_4 < C_2, n, c_4, from_d, from_h, from_w);
+          of::store(of::bits(result), lanes, true, self_value, n, c, d, h, of::dense(w_first));
+          if (c_2 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_2, n, c_2, d, h,
+                      of::dense(w_first));
+          }
+          if (c_3 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_3, n, c_3, d, h,
+                      of::dense(w_first));
+          }
+          if (c_4 < C_2) {
+            of::store(of::bits(result), lanes, true, self_value_4, n, c_4, d, h,
+                      of::dense(w_first));
+          }
+        });
+      }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
-      stage.template run<1>([=](const of::Point<5, Tile, 1>& point) {
+      stage.template run<1>([=] (const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t d = point[2];
         const int32_t h = point[3];
@@ -359,7 +363,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
         });
       });
     } else {
-      stage.template run<of::kScalar>([=](const of::Point<5, Tile, of::kScalar>& point) {
+      stage.template run<of::kScalar>([=] (const of::Point<5, Tile, of::kScalar>& point) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t d = point[2];
@@ -380,10 +384,11 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
 namespace opforge_ops_cpu {
 
 OF_EXPORT void upsample_nearest3d_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest3d_stages<of::u8>, upsample_nearest3d_stages<of::f16>,
-      upsample_nearest3d_stages<of::bf16>, upsample_nearest3d_stages<of::f32>,
-      upsample_nearest3d_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest3d_stages<of::u8>,
+                                             upsample_nearest3d_stages<of::f16>,
+                                             upsample_nearest3d_stages<of::bf16>,
+                                             upsample_nearest3d_stages<of::f32>,
+                                             upsample_nearest3d_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -33,33 +33,32 @@ void add_rows_stages(const of::Call& call) {
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t e = point[0];
-                    const int64_t d = point[1];
-                    const int64_t from_rows_value = from_rows.get(e);
-                    bool condition{};
-                    if (from_rows_value >= 0) {
-                      const int64_t to_rows_value = to_rows.get(e);
-                      condition = to_rows_value >= 0;
-                    } else {
-                      condition = false;
-                    }
-                    if (condition) {
-                      const T factors_value = factors.get(e);
-                      point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
-                                    from_rows_value, N_);
-                      const bool is_sound = (from_rows_value >= 0) && (from_rows_value < N_);
-                      const T source_value = is_sound ? source.get(from_rows_value, d) : 0;
-                      const int64_t to_rows_value_2 = is_sound ? to_rows.get(e) : 0;
-                      point.require(
-                          !is_sound || ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)),
+          const int64_t e = point[0];
+          const int64_t d = point[1];
+          const int64_t from_rows_value = from_rows.get(e);
+          bool condition{};
+          if (from_rows_value >= 0) {
+            const int64_t to_rows_value = to_rows.get(e);
+            condition = to_rows_value >= 0;
+          } else {
+            condition = false;
+          }
+          if (condition) {
+            const T factors_value = factors.get(e);
+            point.require((from_rows_value >= 0) && (from_rows_value < N_), fault, from_rows_value,
+                          N_);
+            const bool is_sound = (from_rows_value >= 0) && (from_rows_value < N_);
+            const T source_value = is_sound ? source.get(from_rows_value, d) : 0;
+            const int64_t to_rows_value_2 = is_sound ? to_rows.get(e) : 0;
+            point.require(!is_sound || ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)),
                           fault_2, to_rows_value_2, rows);
-                      const bool is_sound_2 =
-                          is_sound && ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows));
-                      if (is_sound_2)
-                        term = {int(of::add(of::multiply(to_rows_value_2, D_), d)),
-                                factors_value * source_value};
-                    }
-                  });
+            const bool is_sound_2 =
+                is_sound && ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows));
+            if (is_sound_2)
+                term = {int(of::add(of::multiply(to_rows_value_2, D_), d)),
+                        factors_value * source_value};
+          }
+        });
       }
       {
         const auto result = of::open<kT, 2>(call, 5);
@@ -79,9 +78,9 @@ void add_rows_stages(const of::Call& call) {
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(bins, lanes, true, of::add(of::multiply(cell, D_2), cell_2),
-                           of::dense(chunk_first));
+              const auto part = of::load(bins, lanes, true,
+                                         of::add(of::multiply(cell, D_2), cell_2),
+                                         of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
             });
@@ -94,18 +93,18 @@ void add_rows_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                T total = 0.0f;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
-                  total = total + part;
-                }
-                if (total != 0.0f) {
-                  const T old_result = result.get(cell, cell_2);
-                  result.set(old_result + total, cell, cell_2);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            T total = 0.0f;
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
+              total = total + part;
+            }
+            if (total != 0.0f) {
+              const T old_result = result.get(cell, cell_2);
+              result.set(old_result + total, cell, cell_2);
+            }
+          });
         }
       }
     } else {
@@ -131,33 +130,33 @@ void add_rows_stages(const of::Call& call) {
         stage.follow(from_rows, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(rows, e);
-              if (uniform) {
-                const int64_t from_rows_value = from_rows.get(e);
-                bool condition{};
-                if (from_rows_value >= 0) {
-                  const int64_t to_rows_value = to_rows.get(e);
-                  condition = to_rows_value >= 0;
-                } else {
-                  condition = false;
-                }
-                if (condition) {
-                  point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
-                                from_rows_value, N_);
-                  const bool is_sound = (from_rows_value >= 0) && (from_rows_value < N_);
-                  const int64_t to_rows_value_2 = is_sound ? to_rows.get(e) : 0;
-                  point.require(!is_sound || ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)),
-                                fault_2, to_rows_value_2, rows);
-                  const bool is_sound_2 =
-                      is_sound && ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows));
-                  if ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)) {
-                    if (is_sound_2) keys.set(to_rows_value_2, e);
-                  }
-                }
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(rows, e);
+          if (uniform) {
+            const int64_t from_rows_value = from_rows.get(e);
+            bool condition{};
+            if (from_rows_value >= 0) {
+              const int64_t to_rows_value = to_rows.get(e);
+              condition = to_rows_value >= 0;
+            } else {
+              condition = false;
+            }
+            if (condition) {
+              point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
+                            from_rows_value, N_);
+              const bool is_sound = (from_rows_value >= 0) && (from_rows_value < N_);
+              const int64_t to_rows_value_2 = is_sound ? to_rows.get(e) : 0;
+              point.require(!is_sound || ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)),
+                            fault_2, to_rows_value_2, rows);
+              const bool is_sound_2 =
+                  is_sound && ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows));
+              if ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)) {
+                if (is_sound_2) keys.set(to_rows_value_2, e);
               }
-            });
+            }
+          }
+        });
       }
       of::sort_runs(call, keys, order, firsts, lasts, rows);
       if (0 < levels) {
@@ -202,24 +201,24 @@ void add_rows_stages(const of::Call& call) {
           } else {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t d = point[1];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < rows)) {
-                    T total = 0.0f;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const int64_t from_rows_value = from_rows.get(position);
-                      const T factors_value = factors.get(position);
-                      const T source_value = source.get(from_rows_value, d);
-                      total = total + factors_value * source_value;
-                    }
-                    blocks.set(total, block, d);
-                  }
-                });
+              const int64_t block = point[0];
+              const int64_t d = point[1];
+              const int64_t first = of::multiply(block, int64_t{32});
+              const int64_t low_key = keys.get(first);
+              const int64_t high_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if ((low_key == high_key) && (low_key < rows)) {
+                T total = 0.0f;
+                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                  const int64_t position = order.get(of::add(first, item));
+                  const int64_t from_rows_value = from_rows.get(position);
+                  const T factors_value = factors.get(position);
+                  const T source_value = source.get(from_rows_value, d);
+                  total = total + factors_value * source_value;
+                }
+                blocks.set(total, block, d);
+              }
+            });
           }
         }
       }
@@ -233,8 +232,8 @@ void add_rows_stages(const of::Call& call) {
           using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_3, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<2, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
             const int64_t d = point[1];
             const int64_t first = of::shift_left(block, uniform_2);
@@ -263,9 +262,10 @@ void add_rows_stages(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {runs, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(source, {0, 1});
         stage.follow(result, {0, 1});
-        stage.narrow({runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
-                      of::multiply(int64_t{4}, levels)},
-                     firsts, lasts, keys, order, from_rows, factors, source, blocks, result);
+        stage.narrow(
+            {runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
+             of::multiply(int64_t{4}, levels)},
+            firsts, lasts, keys, order, from_rows, factors, source, blocks, result);
         const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
         if (form == 1) {
           const int32_t D_2 = of::cast<int32_t>(D_);
@@ -280,10 +280,11 @@ void add_rows_stages(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_5 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
+                    uniform_5
+                        ? of::max(
+                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            int32_t{0})
+                        : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0f);
                 for (int32_t step = first; step < of::subtract(last, covered); ++step) {
                   const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
@@ -298,16 +299,18 @@ void add_rows_stages(const of::Call& call) {
                 for (int32_t level_2 = int32_t{0};
                      level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
+                  const int32_t low = of::negate(
+                      of::shift_right(of::negate(first),
+                                      of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
                   const int32_t high =
                       of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
                   const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
+                          ? of::max(
+                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
+                                           begin_2),
+                              int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
                   for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -331,8 +334,8 @@ void add_rows_stages(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<2, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t run = point[0];
             const int64_t d = point[1];
             const int64_t first = firsts.get(run);
@@ -341,10 +344,11 @@ void add_rows_stages(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_5 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
+                  uniform_5
+                      ? of::max(
+                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          int64_t{0})
+                      : int64_t{0};
               T total = 0.0f;
               for (int64_t step = first; step < of::subtract(last, covered); ++step) {
                 const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
@@ -357,16 +361,17 @@ void add_rows_stages(const of::Call& call) {
               T total_2 = 0.0f;
               for (int64_t level_2 = int64_t{0};
                    level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                const int64_t low = of::negate(
+                    of::shift_right(of::negate(first),
+                                    of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
                 const int64_t high =
                     of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
                 const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
+                        ? of::max(
+                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
                 for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -415,33 +420,32 @@ void add_rows_stages_2(const of::Call& call) {
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t e = point[0];
-                    const int64_t d = point[1];
-                    const int64_t from_rows_value = from_rows.get(e);
-                    bool condition{};
-                    if (from_rows_value >= 0) {
-                      const int64_t to_rows_value = to_rows.get(e);
-                      condition = to_rows_value >= 0;
-                    } else {
-                      condition = false;
-                    }
-                    if (condition) {
-                      const T factors_value = factors.get(e);
-                      point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
-                                    from_rows_value, N_);
-                      const bool is_sound = (from_rows_value >= 0) && (from_rows_value < N_);
-                      const T source_value = is_sound ? source.get(from_rows_value, d) : 0;
-                      const int64_t to_rows_value_2 = is_sound ? to_rows.get(e) : 0;
-                      point.require(
-                          !is_sound || ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)),
+          const int64_t e = point[0];
+          const int64_t d = point[1];
+          const int64_t from_rows_value = from_rows.get(e);
+          bool condition{};
+          if (from_rows_value >= 0) {
+            const int64_t to_rows_value = to_rows.get(e);
+            condition = to_rows_value >= 0;
+          } else {
+            condition = false;
+          }
+          if (condition) {
+            const T factors_value = factors.get(e);
+            point.require((from_rows_value >= 0) && (from_rows_value < N_), fault, from_rows_value,
+                          N_);
+            const bool is_sound = (from_rows_value >= 0) && (from_rows_value < N_);
+            const T source_value = is_sound ? source.get(from_rows_value, d) : 0;
+            const int64_t to_rows_value_2 = is_sound ? to_rows.get(e) : 0;
+            point.require(!is_sound || ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)),
                           fault_2, to_rows_value_2, rows);
-                      const bool is_sound_2 =
-                          is_sound && ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows));
-                      if (is_sound_2)
-                        term = {int(of::add(of::multiply(to_rows_value_2, D_), d)),
-                                factors_value * source_value};
-                    }
-                  });
+            const bool is_sound_2 =
+                is_sound && ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows));
+            if (is_sound_2)
+                term = {int(of::add(of::multiply(to_rows_value_2, D_), d)),
+                        factors_value * source_value};
+          }
+        });
       }
       {
         const auto result = of::open<kT, 2>(call, 5);
@@ -461,9 +465,9 @@ void add_rows_stages_2(const of::Call& call) {
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(bins, lanes, true, of::add(of::multiply(cell, D_2), cell_2),
-                           of::dense(chunk_first));
+              const auto part = of::load(bins, lanes, true,
+                                         of::add(of::multiply(cell, D_2), cell_2),
+                                         of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
             });
@@ -476,18 +480,18 @@ void add_rows_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                T total = 0.0;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
-                  total = total + part;
-                }
-                if (total != 0.0) {
-                  const T old_result = result.get(cell, cell_2);
-                  result.set(old_result + total, cell, cell_2);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            T total = 0.0;
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
+              total = total + part;
+            }
+            if (total != 0.0) {
+              const T old_result = result.get(cell, cell_2);
+              result.set(old_result + total, cell, cell_2);
+            }
+          });
         }
       }
     } else {
@@ -513,33 +517,33 @@ void add_rows_stages_2(const of::Call& call) {
         stage.follow(from_rows, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(rows, e);
-              if (uniform) {
-                const int64_t from_rows_value = from_rows.get(e);
-                bool condition{};
-                if (from_rows_value >= 0) {
-                  const int64_t to_rows_value = to_rows.get(e);
-                  condition = to_rows_value >= 0;
-                } else {
-                  condition = false;
-                }
-                if (condition) {
-                  point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
-                                from_rows_value, N_);
-                  const bool is_sound = (from_rows_value >= 0) && (from_rows_value < N_);
-                  const int64_t to_rows_value_2 = is_sound ? to_rows.get(e) : 0;
-                  point.require(!is_sound || ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)),
-                                fault_2, to_rows_value_2, rows);
-                  const bool is_sound_2 =
-                      is_sound && ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows));
-                  if ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)) {
-                    if (is_sound_2) keys.set(to_rows_value_2, e);
-                  }
-                }
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(rows, e);
+          if (uniform) {
+            const int64_t from_rows_value = from_rows.get(e);
+            bool condition{};
+            if (from_rows_value >= 0) {
+              const int64_t to_rows_value = to_rows.get(e);
+              condition = to_rows_value >= 0;
+            } else {
+              condition = false;
+            }
+            if (condition) {
+              point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
+                            from_rows_value, N_);
+              const bool is_sound = (from_rows_value >= 0) && (from_rows_value < N_);
+              const int64_t to_rows_value_2 = is_sound ? to_rows.get(e) : 0;
+              point.require(!is_sound || ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)),
+                            fault_2, to_rows_value_2, rows);
+              const bool is_sound_2 =
+                  is_sound && ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows));
+              if ((to_rows_value_2 >= 0) && (to_rows_value_2 < rows)) {
+                if (is_sound_2) keys.set(to_rows_value_2, e);
               }
-            });
+            }
+          }
+        });
       }
       of::sort_runs(call, keys, order, firsts, lasts, rows);
       if (0 < levels) {
@@ -584,24 +588,24 @@ void add_rows_stages_2(const of::Call& call) {
           } else {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t d = point[1];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < rows)) {
-                    T total = 0.0;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const int64_t from_rows_value = from_rows.get(position);
-                      const T factors_value = factors.get(position);
-                      const T source_value = source.get(from_rows_value, d);
-                      total = total + factors_value * source_value;
-                    }
-                    blocks.set(total, block, d);
-                  }
-                });
+              const int64_t block = point[0];
+              const int64_t d = point[1];
+              const int64_t first = of::multiply(block, int64_t{32});
+              const int64_t low_key = keys.get(first);
+              const int64_t high_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if ((low_key == high_key) && (low_key < rows)) {
+                T total = 0.0;
+                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                  const int64_t position = order.get(of::add(first, item));
+                  const int64_t from_rows_value = from_rows.get(position);
+                  const T factors_value = factors.get(position);
+                  const T source_value = source.get(from_rows_value, d);
+                  total = total + factors_value * source_value;
+                }
+                blocks.set(total, block, d);
+              }
+            });
           }
         }
       }
@@ -615,8 +619,8 @@ void add_rows_stages_2(const of::Call& call) {
           using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_3, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<2, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
             const int64_t d = point[1];
             const int64_t first = of::shift_left(block, uniform_2);
@@ -645,9 +649,10 @@ void add_rows_stages_2(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {runs, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(source, {0, 1});
         stage.follow(result, {0, 1});
-        stage.narrow({runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
-                      of::multiply(int64_t{4}, levels)},
-                     firsts, lasts, keys, order, from_rows, factors, source, blocks, result);
+        stage.narrow(
+            {runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
+             of::multiply(int64_t{4}, levels)},
+            firsts, lasts, keys, order, from_rows, factors, source, blocks, result);
         const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
         if (form == 1) {
           const int32_t D_2 = of::cast<int32_t>(D_);
@@ -662,10 +667,11 @@ void add_rows_stages_2(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_5 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
+                    uniform_5
+                        ? of::max(
+                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            int32_t{0})
+                        : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0);
                 for (int32_t step = first; step < of::subtract(last, covered); ++step) {
                   const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
@@ -680,16 +686,18 @@ void add_rows_stages_2(const of::Call& call) {
                 for (int32_t level_2 = int32_t{0};
                      level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
+                  const int32_t low = of::negate(
+                      of::shift_right(of::negate(first),
+                                      of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
                   const int32_t high =
                       of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
                   const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
+                          ? of::max(
+                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
+                                           begin_2),
+                              int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
                   for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -713,8 +721,8 @@ void add_rows_stages_2(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<2, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t run = point[0];
             const int64_t d = point[1];
             const int64_t first = firsts.get(run);
@@ -723,10 +731,11 @@ void add_rows_stages_2(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_5 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
+                  uniform_5
+                      ? of::max(
+                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          int64_t{0})
+                      : int64_t{0};
               T total = 0.0;
               for (int64_t step = first; step < of::subtract(last, covered); ++step) {
                 const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
@@ -739,16 +748,17 @@ void add_rows_stages_2(const of::Call& call) {
               T total_2 = 0.0;
               for (int64_t level_2 = int64_t{0};
                    level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                const int64_t low = of::negate(
+                    of::shift_right(of::negate(first),
+                                    of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
                 const int64_t high =
                     of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
                 const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
+                        ? of::max(
+                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
                 for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {

@@ -21,11 +21,12 @@ void bincount_kernel_2_stages(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform_2 = phase == 0;
     const bool uniform_3 = 1 < chunks;
@@ -38,9 +39,10 @@ void bincount_kernel_2_stages(const of::Call& call) {
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, top);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, top);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
@@ -59,10 +61,11 @@ void bincount_kernel_2_stages(const of::Call& call) {
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
             own_largest_lanes = OF_LANES(
-                int32_t, exists[lane]
-                             ? of::max(own_largest_lanes[lane],
-                                       is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
-                             : own_largest_lanes[lane]);
+                int32_t,
+                exists[lane]
+                    ? of::max(own_largest_lanes[lane],
+                              is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
+                    : own_largest_lanes[lane]);
           });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform_2) {
@@ -84,32 +87,32 @@ void bincount_kernel_2_stages(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t chunk = point[0];
-              const int64_t start = of::multiply(chunk, share);
-              const int64_t stop = of::min(of::add(start, share), E_);
-              int32_t own_largest = int32_t{-2147483648};
-              for (int64_t e = start; e < stop; ++e) {
-                const int32_t self_value = self.get(e);
-                point.require(self_value >= 0, fault, self_value);
-                const bool is_sound = self_value >= 0;
-                own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
-              }
-              if (uniform_2) {
-                largest_parts.set(own_largest, chunk);
-              } else {
-                int32_t largest{};
-                if (uniform_3) {
-                  const int32_t merged_largest = largest_whole.get(int64_t{0});
-                  largest = merged_largest;
-                } else {
-                  largest = own_largest;
-                }
-                const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-                if (uniform_4 && (chunk == 0)) {
-                  top.set(top_2);
-                }
-              }
-            });
+          const int64_t chunk = point[0];
+          const int64_t start = of::multiply(chunk, share);
+          const int64_t stop = of::min(of::add(start, share), E_);
+          int32_t own_largest = int32_t{-2147483648};
+          for (int64_t e = start; e < stop; ++e) {
+            const int32_t self_value = self.get(e);
+            point.require(self_value >= 0, fault, self_value);
+            const bool is_sound = self_value >= 0;
+            own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
+          }
+          if (uniform_2) {
+            largest_parts.set(own_largest, chunk);
+          } else {
+            int32_t largest{};
+            if (uniform_3) {
+              const int32_t merged_largest = largest_whole.get(int64_t{0});
+              largest = merged_largest;
+            } else {
+              largest = own_largest;
+            }
+            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
+            if (uniform_4 && (chunk == 0)) {
+              top.set(top_2);
+            }
+          }
+        });
       }
     }
     if (phase == 0) {
@@ -127,8 +130,9 @@ void bincount_kernel_2_stages(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(int32_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int32_t,
+                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int32_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
@@ -136,13 +140,13 @@ void bincount_kernel_2_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-                int32_t total = int32_t{-2147483648};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int32_t part = largest_parts.get(chunk);
-                  total = of::max(total, part);
-                }
-                largest_whole.set(total, int64_t{0});
-              });
+            int32_t total = int32_t{-2147483648};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const int32_t part = largest_parts.get(chunk);
+              total = of::max(total, part);
+            }
+            largest_whole.set(total, int64_t{0});
+          });
         }
       }
     }
@@ -166,13 +170,13 @@ void bincount_kernel_2_stages(const of::Call& call) {
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
-              const int64_t e = point[0];
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require((index >= 0) && (index < result_size), fault, index, result_size);
-              const bool is_sound = (index >= 0) && (index < result_size);
-              if (is_sound) term = {int(index), int64_t{1}};
-            });
+          const int64_t e = point[0];
+          const int32_t self_value = self.get(e);
+          const int64_t index = of::cast<int64_t>(self_value);
+          point.require((index >= 0) && (index < result_size), fault, index, result_size);
+          const bool is_sound = (index >= 0) && (index < result_size);
+          if (is_sound) term = {int(index), int64_t{1}};
+        });
       }
       {
         const auto result = of::open<of::i64, 1>(call, 3);
@@ -192,8 +196,9 @@ void bincount_kernel_2_stages(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
-              total_lanes = OF_LANES(int64_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int64_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
@@ -204,17 +209,17 @@ void bincount_kernel_2_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                int64_t total = int64_t{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-                  const int64_t part = bins.get(cell, chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const int64_t old_result = result.get(cell);
-                  result.set(of::add(old_result, total), cell);
-                }
-              });
+            const int64_t cell = point[0];
+            int64_t total = int64_t{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
+              const int64_t part = bins.get(cell, chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const int64_t old_result = result.get(cell);
+              result.set(of::add(old_result, total), cell);
+            }
+          });
         }
       }
     } else {
@@ -238,9 +243,10 @@ void bincount_kernel_2_stages(const of::Call& call) {
               const auto self_value = of::load(self, lanes, true, of::ramp(e_first, int32_t{1}));
               const Vec<int64_t, Tile> index =
                   OF_LANES(int64_t, of::cast<int64_t>(self_value[lane]));
-              point.require(OF_LANES(bool, !exists[lane] ||
-                                               ((index[lane] >= 0) && (index[lane] < result_size))),
-                            fault, index, result_size_2);
+              point.require(
+                  OF_LANES(bool,
+                           !exists[lane] || ((index[lane] >= 0) && (index[lane] < result_size))),
+                  fault, index, result_size_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index[lane] >= 0) && (index[lane] < result_size));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
@@ -250,13 +256,13 @@ void bincount_kernel_2_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t e = point[0];
-                const int32_t self_value = self.get(e);
-                const int64_t index = of::cast<int64_t>(self_value);
-                point.require((index >= 0) && (index < result_size), fault, index, result_size);
-                const bool is_sound = (index >= 0) && (index < result_size);
-                if (is_sound) of::atomic(result, of::Sum()).set(int64_t{1}, index);
-              });
+            const int64_t e = point[0];
+            const int32_t self_value = self.get(e);
+            const int64_t index = of::cast<int64_t>(self_value);
+            point.require((index >= 0) && (index < result_size), fault, index, result_size);
+            const bool is_sound = (index >= 0) && (index < result_size);
+            if (is_sound) of::atomic(result, of::Sum()).set(int64_t{1}, index);
+          });
         }
       }
     }
@@ -278,11 +284,12 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform = phase == 0;
     const bool uniform_2 = 1 < chunks;
@@ -295,9 +302,10 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/of::floor_divide(E_, chunks),
                                /*can_fail=*/true);
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, largest);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, largest);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
@@ -316,10 +324,11 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
             own_largest_lanes = OF_LANES(
-                int64_t, exists[lane]
-                             ? of::max(own_largest_lanes[lane],
-                                       is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
-                             : own_largest_lanes[lane]);
+                int64_t,
+                exists[lane]
+                    ? of::max(own_largest_lanes[lane],
+                              is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
+                    : own_largest_lanes[lane]);
           });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform) {
@@ -340,31 +349,31 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t chunk = point[0];
-              const int64_t start = of::multiply(chunk, share);
-              const int64_t stop = of::min(of::add(start, share), E_);
-              int64_t own_largest = int64_t{INT64_MIN};
-              for (int64_t e = start; e < stop; ++e) {
-                const int64_t self_value = self.get(e);
-                point.require(self_value >= 0, fault, self_value);
-                const bool is_sound = self_value >= 0;
-                own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
-              }
-              if (uniform) {
-                largest_parts.set(own_largest, chunk);
-              } else {
-                int64_t largest_2{};
-                if (uniform_2) {
-                  const int64_t merged_largest = largest_whole.get(int64_t{0});
-                  largest_2 = merged_largest;
-                } else {
-                  largest_2 = own_largest;
-                }
-                if (uniform_3 && (chunk == 0)) {
-                  largest.set(largest_2);
-                }
-              }
-            });
+          const int64_t chunk = point[0];
+          const int64_t start = of::multiply(chunk, share);
+          const int64_t stop = of::min(of::add(start, share), E_);
+          int64_t own_largest = int64_t{INT64_MIN};
+          for (int64_t e = start; e < stop; ++e) {
+            const int64_t self_value = self.get(e);
+            point.require(self_value >= 0, fault, self_value);
+            const bool is_sound = self_value >= 0;
+            own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
+          }
+          if (uniform) {
+            largest_parts.set(own_largest, chunk);
+          } else {
+            int64_t largest_2{};
+            if (uniform_2) {
+              const int64_t merged_largest = largest_whole.get(int64_t{0});
+              largest_2 = merged_largest;
+            } else {
+              largest_2 = own_largest;
+            }
+            if (uniform_3 && (chunk == 0)) {
+              largest.set(largest_2);
+            }
+          }
+        });
       }
     }
     if (phase == 0) {
@@ -382,8 +391,9 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(int64_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int64_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
@@ -391,13 +401,13 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-                int64_t total = int64_t{INT64_MIN};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int64_t part = largest_parts.get(chunk);
-                  total = of::max(total, part);
-                }
-                largest_whole.set(total, int64_t{0});
-              });
+            int64_t total = int64_t{INT64_MIN};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const int64_t part = largest_parts.get(chunk);
+              total = of::max(total, part);
+            }
+            largest_whole.set(total, int64_t{0});
+          });
         }
       }
     }
@@ -422,13 +432,13 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
-              const int64_t e = point[0];
-              const int64_t self_value = self.get(e);
-              point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
-                            result_size);
-              const bool is_sound = (self_value >= 0) && (self_value < result_size);
-              if (is_sound) term = {int(self_value), int64_t{1}};
-            });
+          const int64_t e = point[0];
+          const int64_t self_value = self.get(e);
+          point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+                        result_size);
+          const bool is_sound = (self_value >= 0) && (self_value < result_size);
+          if (is_sound) term = {int(self_value), int64_t{1}};
+        });
       }
       {
         const auto result = of::open<of::i64, 1>(call, 3);
@@ -448,8 +458,9 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
-              total_lanes = OF_LANES(int64_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int64_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
@@ -460,17 +471,17 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                int64_t total = int64_t{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-                  const int64_t part = bins.get(cell, chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const int64_t old_result = result.get(cell);
-                  result.set(of::add(old_result, total), cell);
-                }
-              });
+            const int64_t cell = point[0];
+            int64_t total = int64_t{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
+              const int64_t part = bins.get(cell, chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const int64_t old_result = result.get(cell);
+              result.set(of::add(old_result, total), cell);
+            }
+          });
         }
       }
     } else {
@@ -493,9 +504,12 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto self_value =
                   of::widened(of::load(self, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((self_value[lane] >= 0) &&
-                                                             (self_value[lane] < result_size))),
-                            fault, self_value, result_size_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] ||
+                          ((self_value[lane] >= 0) && (self_value[lane] < result_size))),
+                  fault, self_value, result_size_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (self_value[lane] >= 0) && (self_value[lane] < result_size));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
@@ -505,13 +519,13 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t e = point[0];
-                const int64_t self_value = self.get(e);
-                point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
-                              result_size);
-                const bool is_sound = (self_value >= 0) && (self_value < result_size);
-                if (is_sound) of::atomic(result, of::Sum()).set(int64_t{1}, self_value);
-              });
+            const int64_t e = point[0];
+            const int64_t self_value = self.get(e);
+            point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+                          result_size);
+            const bool is_sound = (self_value >= 0) && (self_value < result_size);
+            if (is_sound) of::atomic(result, of::Sum()).set(int64_t{1}, self_value);
+          });
         }
       }
     }
@@ -534,11 +548,12 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform_2 = phase == 0;
     const bool uniform_3 = 1 < chunks;
@@ -552,9 +567,10 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
                                /*can_fail=*/true);
       stage.spoil_on_fault();
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, top);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, top);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
@@ -573,10 +589,11 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
             own_largest_lanes = OF_LANES(
-                int32_t, exists[lane]
-                             ? of::max(own_largest_lanes[lane],
-                                       is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
-                             : own_largest_lanes[lane]);
+                int32_t,
+                exists[lane]
+                    ? of::max(own_largest_lanes[lane],
+                              is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
+                    : own_largest_lanes[lane]);
           });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform_2) {
@@ -598,32 +615,32 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t chunk = point[0];
-              const int64_t start = of::multiply(chunk, share);
-              const int64_t stop = of::min(of::add(start, share), E_);
-              int32_t own_largest = int32_t{-2147483648};
-              for (int64_t e = start; e < stop; ++e) {
-                const int32_t self_value = self.get(e);
-                point.require(self_value >= 0, fault, self_value);
-                const bool is_sound = self_value >= 0;
-                own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
-              }
-              if (uniform_2) {
-                largest_parts.set(own_largest, chunk);
-              } else {
-                int32_t largest{};
-                if (uniform_3) {
-                  const int32_t merged_largest = largest_whole.get(int64_t{0});
-                  largest = merged_largest;
-                } else {
-                  largest = own_largest;
-                }
-                const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-                if (uniform_4 && (chunk == 0)) {
-                  top.set(top_2);
-                }
-              }
-            });
+          const int64_t chunk = point[0];
+          const int64_t start = of::multiply(chunk, share);
+          const int64_t stop = of::min(of::add(start, share), E_);
+          int32_t own_largest = int32_t{-2147483648};
+          for (int64_t e = start; e < stop; ++e) {
+            const int32_t self_value = self.get(e);
+            point.require(self_value >= 0, fault, self_value);
+            const bool is_sound = self_value >= 0;
+            own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
+          }
+          if (uniform_2) {
+            largest_parts.set(own_largest, chunk);
+          } else {
+            int32_t largest{};
+            if (uniform_3) {
+              const int32_t merged_largest = largest_whole.get(int64_t{0});
+              largest = merged_largest;
+            } else {
+              largest = own_largest;
+            }
+            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
+            if (uniform_4 && (chunk == 0)) {
+              top.set(top_2);
+            }
+          }
+        });
       }
     }
     if (phase == 0) {
@@ -641,8 +658,9 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(int32_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int32_t,
+                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int32_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
@@ -650,13 +668,13 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-                int32_t total = int32_t{-2147483648};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int32_t part = largest_parts.get(chunk);
-                  total = of::max(total, part);
-                }
-                largest_whole.set(total, int64_t{0});
-              });
+            int32_t total = int32_t{-2147483648};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const int32_t part = largest_parts.get(chunk);
+              total = of::max(total, part);
+            }
+            largest_whole.set(total, int64_t{0});
+          });
         }
       }
     }
@@ -681,14 +699,14 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t e = point[0];
-                    const T weights_value = weights.get(e);
-                    const int32_t self_value = self.get(e);
-                    const int64_t index = of::cast<int64_t>(self_value);
-                    point.require((index >= 0) && (index < result_size), fault, index, result_size);
-                    const bool is_sound = (index >= 0) && (index < result_size);
-                    if (is_sound) term = {int(index), weights_value};
-                  });
+          const int64_t e = point[0];
+          const T weights_value = weights.get(e);
+          const int32_t self_value = self.get(e);
+          const int64_t index = of::cast<int64_t>(self_value);
+          point.require((index >= 0) && (index < result_size), fault, index, result_size);
+          const bool is_sound = (index >= 0) && (index < result_size);
+          if (is_sound) term = {int(index), weights_value};
+        });
       }
       {
         const auto result = of::open<kW, 1>(call, 3);
@@ -720,17 +738,17 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                T total = 0.0f;
-                for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-                  const T part = bins.get(cell, chunk);
-                  total = total + part;
-                }
-                if (total != 0.0f) {
-                  const T old_result = result.get(cell);
-                  result.set(old_result + total, cell);
-                }
-              });
+            const int64_t cell = point[0];
+            T total = 0.0f;
+            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
+              const T part = bins.get(cell, chunk);
+              total = total + part;
+            }
+            if (total != 0.0f) {
+              const T old_result = result.get(cell);
+              result.set(old_result + total, cell);
+            }
+          });
         }
       }
     } else {
@@ -753,17 +771,17 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(result_size, e);
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require((index >= 0) && (index < result_size), fault, index, result_size);
-              const bool is_sound = (index >= 0) && (index < result_size);
-              if ((index >= 0) && (index < result_size)) {
-                if (is_sound) keys.set(index, e);
-              }
-            });
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(result_size, e);
+          const int32_t self_value = self.get(e);
+          const int64_t index = of::cast<int64_t>(self_value);
+          point.require((index >= 0) && (index < result_size), fault, index, result_size);
+          const bool is_sound = (index >= 0) && (index < result_size);
+          if ((index >= 0) && (index < result_size)) {
+            if (is_sound) keys.set(index, e);
+          }
+        });
       }
       of::sort_runs(call, keys, order, firsts, lasts, result_size);
       if (0 < levels) {
@@ -776,21 +794,21 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           stage.follow(weights, {0});
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t first = of::multiply(block, int64_t{32});
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                if ((low_key == high_key) && (low_key < result_size)) {
-                  T total = 0.0f;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const int64_t position = order.get(of::add(first, item));
-                    const T weights_value = weights.get(position);
-                    total = total + weights_value;
-                  }
-                  blocks.set(total, block);
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t first = of::multiply(block, int64_t{32});
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+            if ((low_key == high_key) && (low_key < result_size)) {
+              T total = 0.0f;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const int64_t position = order.get(of::add(first, item));
+                const T weights_value = weights.get(position);
+                total = total + weights_value;
+              }
+              blocks.set(total, block);
+            }
+          });
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
@@ -805,21 +823,21 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t first = of::shift_left(block, uniform_5);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
-                if ((low_key == high_key) && (low_key < result_size)) {
-                  T total = 0.0f;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6));
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_7));
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t first = of::shift_left(block, uniform_5);
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
+            if ((low_key == high_key) && (low_key < result_size)) {
+              T total = 0.0f;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const T part = blocks.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6));
+                total = total + part;
+              }
+              blocks.set(total, of::shift_left(block, uniform_7));
+            }
+          });
         }
       }
       const bool uniform_8 = 0 < levels;
@@ -830,8 +848,8 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(weights, {0});
         stage.follow(result, {0});
-        stage.template run<of::kScalar>([=] __device__(
-                                            const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t run = point[0];
           const int64_t first = firsts.get(run);
           const int64_t last = lasts.get(run);
@@ -853,16 +871,17 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             T total_2 = 0.0f;
             for (int64_t level_2 = int64_t{0};
                  level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-              const int64_t low = of::negate(of::shift_right(
-                  of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+              const int64_t low = of::negate(
+                  of::shift_right(of::negate(first),
+                                  of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
               const int64_t high =
                   of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
               const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
               const int64_t covered_2 =
                   of::add(level_2, int64_t{1}) < levels
                       ? of::max(
-                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
-                            int64_t{0})
+                          of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                          int64_t{0})
                       : int64_t{0};
               T total_3 = total_2;
               for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -898,11 +917,12 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform_2 = phase == 0;
     const bool uniform_3 = 1 < chunks;
@@ -916,9 +936,10 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
                                /*can_fail=*/true);
       stage.spoil_on_fault();
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, top);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, top);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
@@ -937,10 +958,11 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
             own_largest_lanes = OF_LANES(
-                int32_t, exists[lane]
-                             ? of::max(own_largest_lanes[lane],
-                                       is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
-                             : own_largest_lanes[lane]);
+                int32_t,
+                exists[lane]
+                    ? of::max(own_largest_lanes[lane],
+                              is_sound[lane] ? self_value[lane] : int32_t{-2147483648})
+                    : own_largest_lanes[lane]);
           });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform_2) {
@@ -962,32 +984,32 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t chunk = point[0];
-              const int64_t start = of::multiply(chunk, share);
-              const int64_t stop = of::min(of::add(start, share), E_);
-              int32_t own_largest = int32_t{-2147483648};
-              for (int64_t e = start; e < stop; ++e) {
-                const int32_t self_value = self.get(e);
-                point.require(self_value >= 0, fault, self_value);
-                const bool is_sound = self_value >= 0;
-                own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
-              }
-              if (uniform_2) {
-                largest_parts.set(own_largest, chunk);
-              } else {
-                int32_t largest{};
-                if (uniform_3) {
-                  const int32_t merged_largest = largest_whole.get(int64_t{0});
-                  largest = merged_largest;
-                } else {
-                  largest = own_largest;
-                }
-                const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-                if (uniform_4 && (chunk == 0)) {
-                  top.set(top_2);
-                }
-              }
-            });
+          const int64_t chunk = point[0];
+          const int64_t start = of::multiply(chunk, share);
+          const int64_t stop = of::min(of::add(start, share), E_);
+          int32_t own_largest = int32_t{-2147483648};
+          for (int64_t e = start; e < stop; ++e) {
+            const int32_t self_value = self.get(e);
+            point.require(self_value >= 0, fault, self_value);
+            const bool is_sound = self_value >= 0;
+            own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
+          }
+          if (uniform_2) {
+            largest_parts.set(own_largest, chunk);
+          } else {
+            int32_t largest{};
+            if (uniform_3) {
+              const int32_t merged_largest = largest_whole.get(int64_t{0});
+              largest = merged_largest;
+            } else {
+              largest = own_largest;
+            }
+            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
+            if (uniform_4 && (chunk == 0)) {
+              top.set(top_2);
+            }
+          }
+        });
       }
     }
     if (phase == 0) {
@@ -1005,8 +1027,9 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(int32_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int32_t,
+                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int32_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
@@ -1014,13 +1037,13 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-                int32_t total = int32_t{-2147483648};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int32_t part = largest_parts.get(chunk);
-                  total = of::max(total, part);
-                }
-                largest_whole.set(total, int64_t{0});
-              });
+            int32_t total = int32_t{-2147483648};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const int32_t part = largest_parts.get(chunk);
+              total = of::max(total, part);
+            }
+            largest_whole.set(total, int64_t{0});
+          });
         }
       }
     }
@@ -1045,14 +1068,14 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t e = point[0];
-                    const T weights_value = weights.get(e);
-                    const int32_t self_value = self.get(e);
-                    const int64_t index = of::cast<int64_t>(self_value);
-                    point.require((index >= 0) && (index < result_size), fault, index, result_size);
-                    const bool is_sound = (index >= 0) && (index < result_size);
-                    if (is_sound) term = {int(index), weights_value};
-                  });
+          const int64_t e = point[0];
+          const T weights_value = weights.get(e);
+          const int32_t self_value = self.get(e);
+          const int64_t index = of::cast<int64_t>(self_value);
+          point.require((index >= 0) && (index < result_size), fault, index, result_size);
+          const bool is_sound = (index >= 0) && (index < result_size);
+          if (is_sound) term = {int(index), weights_value};
+        });
       }
       {
         const auto result = of::open<kW, 1>(call, 3);
@@ -1084,17 +1107,17 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                T total = 0.0;
-                for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-                  const T part = bins.get(cell, chunk);
-                  total = total + part;
-                }
-                if (total != 0.0) {
-                  const T old_result = result.get(cell);
-                  result.set(old_result + total, cell);
-                }
-              });
+            const int64_t cell = point[0];
+            T total = 0.0;
+            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
+              const T part = bins.get(cell, chunk);
+              total = total + part;
+            }
+            if (total != 0.0) {
+              const T old_result = result.get(cell);
+              result.set(old_result + total, cell);
+            }
+          });
         }
       }
     } else {
@@ -1117,17 +1140,17 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(result_size, e);
-              const int32_t self_value = self.get(e);
-              const int64_t index = of::cast<int64_t>(self_value);
-              point.require((index >= 0) && (index < result_size), fault, index, result_size);
-              const bool is_sound = (index >= 0) && (index < result_size);
-              if ((index >= 0) && (index < result_size)) {
-                if (is_sound) keys.set(index, e);
-              }
-            });
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(result_size, e);
+          const int32_t self_value = self.get(e);
+          const int64_t index = of::cast<int64_t>(self_value);
+          point.require((index >= 0) && (index < result_size), fault, index, result_size);
+          const bool is_sound = (index >= 0) && (index < result_size);
+          if ((index >= 0) && (index < result_size)) {
+            if (is_sound) keys.set(index, e);
+          }
+        });
       }
       of::sort_runs(call, keys, order, firsts, lasts, result_size);
       if (0 < levels) {
@@ -1140,21 +1163,21 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           stage.follow(weights, {0});
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t first = of::multiply(block, int64_t{32});
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                if ((low_key == high_key) && (low_key < result_size)) {
-                  T total = 0.0;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const int64_t position = order.get(of::add(first, item));
-                    const T weights_value = weights.get(position);
-                    total = total + weights_value;
-                  }
-                  blocks.set(total, block);
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t first = of::multiply(block, int64_t{32});
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+            if ((low_key == high_key) && (low_key < result_size)) {
+              T total = 0.0;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const int64_t position = order.get(of::add(first, item));
+                const T weights_value = weights.get(position);
+                total = total + weights_value;
+              }
+              blocks.set(total, block);
+            }
+          });
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
@@ -1169,21 +1192,21 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t first = of::shift_left(block, uniform_5);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
-                if ((low_key == high_key) && (low_key < result_size)) {
-                  T total = 0.0;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6));
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_7));
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t first = of::shift_left(block, uniform_5);
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
+            if ((low_key == high_key) && (low_key < result_size)) {
+              T total = 0.0;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const T part = blocks.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6));
+                total = total + part;
+              }
+              blocks.set(total, of::shift_left(block, uniform_7));
+            }
+          });
         }
       }
       const bool uniform_8 = 0 < levels;
@@ -1194,8 +1217,8 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(weights, {0});
         stage.follow(result, {0});
-        stage.template run<of::kScalar>([=] __device__(
-                                            const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t run = point[0];
           const int64_t first = firsts.get(run);
           const int64_t last = lasts.get(run);
@@ -1217,16 +1240,17 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
             T total_2 = 0.0;
             for (int64_t level_2 = int64_t{0};
                  level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-              const int64_t low = of::negate(of::shift_right(
-                  of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+              const int64_t low = of::negate(
+                  of::shift_right(of::negate(first),
+                                  of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
               const int64_t high =
                   of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
               const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
               const int64_t covered_2 =
                   of::add(level_2, int64_t{1}) < levels
                       ? of::max(
-                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
-                            int64_t{0})
+                          of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                          int64_t{0})
                       : int64_t{0};
               T total_3 = total_2;
               for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1261,11 +1285,12 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform = phase == 0;
     const bool uniform_2 = 1 < chunks;
@@ -1279,9 +1304,10 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
                                /*can_fail=*/true);
       stage.spoil_on_fault();
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, largest);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, largest);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
@@ -1300,10 +1326,11 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
             own_largest_lanes = OF_LANES(
-                int64_t, exists[lane]
-                             ? of::max(own_largest_lanes[lane],
-                                       is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
-                             : own_largest_lanes[lane]);
+                int64_t,
+                exists[lane]
+                    ? of::max(own_largest_lanes[lane],
+                              is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
+                    : own_largest_lanes[lane]);
           });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform) {
@@ -1324,31 +1351,31 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t chunk = point[0];
-              const int64_t start = of::multiply(chunk, share);
-              const int64_t stop = of::min(of::add(start, share), E_);
-              int64_t own_largest = int64_t{INT64_MIN};
-              for (int64_t e = start; e < stop; ++e) {
-                const int64_t self_value = self.get(e);
-                point.require(self_value >= 0, fault, self_value);
-                const bool is_sound = self_value >= 0;
-                own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
-              }
-              if (uniform) {
-                largest_parts.set(own_largest, chunk);
-              } else {
-                int64_t largest_2{};
-                if (uniform_2) {
-                  const int64_t merged_largest = largest_whole.get(int64_t{0});
-                  largest_2 = merged_largest;
-                } else {
-                  largest_2 = own_largest;
-                }
-                if (uniform_3 && (chunk == 0)) {
-                  largest.set(largest_2);
-                }
-              }
-            });
+          const int64_t chunk = point[0];
+          const int64_t start = of::multiply(chunk, share);
+          const int64_t stop = of::min(of::add(start, share), E_);
+          int64_t own_largest = int64_t{INT64_MIN};
+          for (int64_t e = start; e < stop; ++e) {
+            const int64_t self_value = self.get(e);
+            point.require(self_value >= 0, fault, self_value);
+            const bool is_sound = self_value >= 0;
+            own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
+          }
+          if (uniform) {
+            largest_parts.set(own_largest, chunk);
+          } else {
+            int64_t largest_2{};
+            if (uniform_2) {
+              const int64_t merged_largest = largest_whole.get(int64_t{0});
+              largest_2 = merged_largest;
+            } else {
+              largest_2 = own_largest;
+            }
+            if (uniform_3 && (chunk == 0)) {
+              largest.set(largest_2);
+            }
+          }
+        });
       }
     }
     if (phase == 0) {
@@ -1366,8 +1393,9 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(int64_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int64_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
@@ -1375,13 +1403,13 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-                int64_t total = int64_t{INT64_MIN};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int64_t part = largest_parts.get(chunk);
-                  total = of::max(total, part);
-                }
-                largest_whole.set(total, int64_t{0});
-              });
+            int64_t total = int64_t{INT64_MIN};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const int64_t part = largest_parts.get(chunk);
+              total = of::max(total, part);
+            }
+            largest_whole.set(total, int64_t{0});
+          });
         }
       }
     }
@@ -1407,14 +1435,14 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t e = point[0];
-                    const T weights_value = weights.get(e);
-                    const int64_t self_value = self.get(e);
-                    point.require((self_value >= 0) && (self_value < result_size), fault,
-                                  self_value, result_size);
-                    const bool is_sound = (self_value >= 0) && (self_value < result_size);
-                    if (is_sound) term = {int(self_value), weights_value};
-                  });
+          const int64_t e = point[0];
+          const T weights_value = weights.get(e);
+          const int64_t self_value = self.get(e);
+          point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+                        result_size);
+          const bool is_sound = (self_value >= 0) && (self_value < result_size);
+          if (is_sound) term = {int(self_value), weights_value};
+        });
       }
       {
         const auto result = of::open<kW, 1>(call, 3);
@@ -1446,17 +1474,17 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                T total = 0.0f;
-                for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-                  const T part = bins.get(cell, chunk);
-                  total = total + part;
-                }
-                if (total != 0.0f) {
-                  const T old_result = result.get(cell);
-                  result.set(old_result + total, cell);
-                }
-              });
+            const int64_t cell = point[0];
+            T total = 0.0f;
+            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
+              const T part = bins.get(cell, chunk);
+              total = total + part;
+            }
+            if (total != 0.0f) {
+              const T old_result = result.get(cell);
+              result.set(old_result + total, cell);
+            }
+          });
         }
       }
     } else {
@@ -1479,17 +1507,17 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(result_size, e);
-              const int64_t self_value = self.get(e);
-              point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
-                            result_size);
-              const bool is_sound = (self_value >= 0) && (self_value < result_size);
-              if ((self_value >= 0) && (self_value < result_size)) {
-                if (is_sound) keys.set(self_value, e);
-              }
-            });
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(result_size, e);
+          const int64_t self_value = self.get(e);
+          point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+                        result_size);
+          const bool is_sound = (self_value >= 0) && (self_value < result_size);
+          if ((self_value >= 0) && (self_value < result_size)) {
+            if (is_sound) keys.set(self_value, e);
+          }
+        });
       }
       of::sort_runs(call, keys, order, firsts, lasts, result_size);
       if (0 < levels) {
@@ -1502,21 +1530,21 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           stage.follow(weights, {0});
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t first = of::multiply(block, int64_t{32});
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                if ((low_key == high_key) && (low_key < result_size)) {
-                  T total = 0.0f;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const int64_t position = order.get(of::add(first, item));
-                    const T weights_value = weights.get(position);
-                    total = total + weights_value;
-                  }
-                  blocks.set(total, block);
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t first = of::multiply(block, int64_t{32});
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+            if ((low_key == high_key) && (low_key < result_size)) {
+              T total = 0.0f;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const int64_t position = order.get(of::add(first, item));
+                const T weights_value = weights.get(position);
+                total = total + weights_value;
+              }
+              blocks.set(total, block);
+            }
+          });
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
@@ -1531,21 +1559,21 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t first = of::shift_left(block, uniform_4);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_4), int64_t{1}));
-                if ((low_key == high_key) && (low_key < result_size)) {
-                  T total = 0.0f;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_5));
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_6));
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t first = of::shift_left(block, uniform_4);
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_4), int64_t{1}));
+            if ((low_key == high_key) && (low_key < result_size)) {
+              T total = 0.0f;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const T part = blocks.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_5));
+                total = total + part;
+              }
+              blocks.set(total, of::shift_left(block, uniform_6));
+            }
+          });
         }
       }
       const bool uniform_7 = 0 < levels;
@@ -1556,8 +1584,8 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(weights, {0});
         stage.follow(result, {0});
-        stage.template run<of::kScalar>([=] __device__(
-                                            const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t run = point[0];
           const int64_t first = firsts.get(run);
           const int64_t last = lasts.get(run);
@@ -1579,16 +1607,17 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             T total_2 = 0.0f;
             for (int64_t level_2 = int64_t{0};
                  level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-              const int64_t low = of::negate(of::shift_right(
-                  of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+              const int64_t low = of::negate(
+                  of::shift_right(of::negate(first),
+                                  of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
               const int64_t high =
                   of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
               const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
               const int64_t covered_2 =
                   of::add(level_2, int64_t{1}) < levels
                       ? of::max(
-                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
-                            int64_t{0})
+                          of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                          int64_t{0})
                       : int64_t{0};
               T total_3 = total_2;
               for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1623,11 +1652,12 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
   for (int64_t phase = 1 < chunks ? int64_t{0} : int64_t{1}; phase < int64_t{2}; ++phase) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
-            ? of::multiply(of::floor_divide(
-                               of::add(of::max(E_, int64_t{0}),
-                                       of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                               of::multiply(chunks, int64_t{64})),
-                           int64_t{64})
+            ? of::multiply(
+                of::floor_divide(
+                    of::add(of::max(E_, int64_t{0}),
+                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
+                    of::multiply(chunks, int64_t{64})),
+                int64_t{64})
             : int64_t{0};
     const bool uniform = phase == 0;
     const bool uniform_2 = 1 < chunks;
@@ -1641,9 +1671,10 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
                                /*can_fail=*/true);
       stage.spoil_on_fault();
       stage.follow(self, {-1});
-      stage.narrow({extent, int64_t{1}, share, of::multiply(int64_t{2}, share),
-                    of::multiply(extent, share), of::multiply(extent, share), E_},
-                   self, largest_parts, largest_whole, largest);
+      stage.narrow(
+          {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
+           of::multiply(extent, share), E_},
+          self, largest_parts, largest_whole, largest);
       const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
       if (form == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
@@ -1662,10 +1693,11 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
                           self_value);
             const Vec<bool, Tile> is_sound = OF_LANES(bool, self_value[lane] >= 0);
             own_largest_lanes = OF_LANES(
-                int64_t, exists[lane]
-                             ? of::max(own_largest_lanes[lane],
-                                       is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
-                             : own_largest_lanes[lane]);
+                int64_t,
+                exists[lane]
+                    ? of::max(own_largest_lanes[lane],
+                              is_sound[lane] ? self_value[lane] : int64_t{INT64_MIN})
+                    : own_largest_lanes[lane]);
           });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
           if (uniform) {
@@ -1686,31 +1718,31 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t chunk = point[0];
-              const int64_t start = of::multiply(chunk, share);
-              const int64_t stop = of::min(of::add(start, share), E_);
-              int64_t own_largest = int64_t{INT64_MIN};
-              for (int64_t e = start; e < stop; ++e) {
-                const int64_t self_value = self.get(e);
-                point.require(self_value >= 0, fault, self_value);
-                const bool is_sound = self_value >= 0;
-                own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
-              }
-              if (uniform) {
-                largest_parts.set(own_largest, chunk);
-              } else {
-                int64_t largest_2{};
-                if (uniform_2) {
-                  const int64_t merged_largest = largest_whole.get(int64_t{0});
-                  largest_2 = merged_largest;
-                } else {
-                  largest_2 = own_largest;
-                }
-                if (uniform_3 && (chunk == 0)) {
-                  largest.set(largest_2);
-                }
-              }
-            });
+          const int64_t chunk = point[0];
+          const int64_t start = of::multiply(chunk, share);
+          const int64_t stop = of::min(of::add(start, share), E_);
+          int64_t own_largest = int64_t{INT64_MIN};
+          for (int64_t e = start; e < stop; ++e) {
+            const int64_t self_value = self.get(e);
+            point.require(self_value >= 0, fault, self_value);
+            const bool is_sound = self_value >= 0;
+            own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
+          }
+          if (uniform) {
+            largest_parts.set(own_largest, chunk);
+          } else {
+            int64_t largest_2{};
+            if (uniform_2) {
+              const int64_t merged_largest = largest_whole.get(int64_t{0});
+              largest_2 = merged_largest;
+            } else {
+              largest_2 = own_largest;
+            }
+            if (uniform_3 && (chunk == 0)) {
+              largest.set(largest_2);
+            }
+          }
+        });
       }
     }
     if (phase == 0) {
@@ -1728,8 +1760,9 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(int64_t, exists[lane] ? of::max(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int64_t total = point.across(of::Largest(), total_lanes);
             if (point.leads(true)) largest_whole.set(total, int32_t{0});
@@ -1737,13 +1770,13 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-                int64_t total = int64_t{INT64_MIN};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int64_t part = largest_parts.get(chunk);
-                  total = of::max(total, part);
-                }
-                largest_whole.set(total, int64_t{0});
-              });
+            int64_t total = int64_t{INT64_MIN};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const int64_t part = largest_parts.get(chunk);
+              total = of::max(total, part);
+            }
+            largest_whole.set(total, int64_t{0});
+          });
         }
       }
     }
@@ -1769,14 +1802,14 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         stage.follow(bins, {0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t e = point[0];
-                    const T weights_value = weights.get(e);
-                    const int64_t self_value = self.get(e);
-                    point.require((self_value >= 0) && (self_value < result_size), fault,
-                                  self_value, result_size);
-                    const bool is_sound = (self_value >= 0) && (self_value < result_size);
-                    if (is_sound) term = {int(self_value), weights_value};
-                  });
+          const int64_t e = point[0];
+          const T weights_value = weights.get(e);
+          const int64_t self_value = self.get(e);
+          point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+                        result_size);
+          const bool is_sound = (self_value >= 0) && (self_value < result_size);
+          if (is_sound) term = {int(self_value), weights_value};
+        });
       }
       {
         const auto result = of::open<kW, 1>(call, 3);
@@ -1808,17 +1841,17 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                T total = 0.0;
-                for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-                  const T part = bins.get(cell, chunk);
-                  total = total + part;
-                }
-                if (total != 0.0) {
-                  const T old_result = result.get(cell);
-                  result.set(old_result + total, cell);
-                }
-              });
+            const int64_t cell = point[0];
+            T total = 0.0;
+            for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
+              const T part = bins.get(cell, chunk);
+              total = total + part;
+            }
+            if (total != 0.0) {
+              const T old_result = result.get(cell);
+              result.set(old_result + total, cell);
+            }
+          });
         }
       }
     } else {
@@ -1841,17 +1874,17 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         stage.follow(self, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(result_size, e);
-              const int64_t self_value = self.get(e);
-              point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
-                            result_size);
-              const bool is_sound = (self_value >= 0) && (self_value < result_size);
-              if ((self_value >= 0) && (self_value < result_size)) {
-                if (is_sound) keys.set(self_value, e);
-              }
-            });
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(result_size, e);
+          const int64_t self_value = self.get(e);
+          point.require((self_value >= 0) && (self_value < result_size), fault, self_value,
+                        result_size);
+          const bool is_sound = (self_value >= 0) && (self_value < result_size);
+          if ((self_value >= 0) && (self_value < result_size)) {
+            if (is_sound) keys.set(self_value, e);
+          }
+        });
       }
       of::sort_runs(call, keys, order, firsts, lasts, result_size);
       if (0 < levels) {
@@ -1864,21 +1897,21 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           stage.follow(weights, {0});
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t first = of::multiply(block, int64_t{32});
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                if ((low_key == high_key) && (low_key < result_size)) {
-                  T total = 0.0;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const int64_t position = order.get(of::add(first, item));
-                    const T weights_value = weights.get(position);
-                    total = total + weights_value;
-                  }
-                  blocks.set(total, block);
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t first = of::multiply(block, int64_t{32});
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+            if ((low_key == high_key) && (low_key < result_size)) {
+              T total = 0.0;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const int64_t position = order.get(of::add(first, item));
+                const T weights_value = weights.get(position);
+                total = total + weights_value;
+              }
+              blocks.set(total, block);
+            }
+          });
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
@@ -1893,21 +1926,21 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t first = of::shift_left(block, uniform_4);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_4), int64_t{1}));
-                if ((low_key == high_key) && (low_key < result_size)) {
-                  T total = 0.0;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_5));
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_6));
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t first = of::shift_left(block, uniform_4);
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_4), int64_t{1}));
+            if ((low_key == high_key) && (low_key < result_size)) {
+              T total = 0.0;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const T part = blocks.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_5));
+                total = total + part;
+              }
+              blocks.set(total, of::shift_left(block, uniform_6));
+            }
+          });
         }
       }
       const bool uniform_7 = 0 < levels;
@@ -1918,8 +1951,8 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {runs}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(weights, {0});
         stage.follow(result, {0});
-        stage.template run<of::kScalar>([=] __device__(
-                                            const of::Point<1, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t run = point[0];
           const int64_t first = firsts.get(run);
           const int64_t last = lasts.get(run);
@@ -1941,16 +1974,17 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
             T total_2 = 0.0;
             for (int64_t level_2 = int64_t{0};
                  level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-              const int64_t low = of::negate(of::shift_right(
-                  of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+              const int64_t low = of::negate(
+                  of::shift_right(of::negate(first),
+                                  of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
               const int64_t high =
                   of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
               const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
               const int64_t covered_2 =
                   of::add(level_2, int64_t{1}) < levels
                       ? of::max(
-                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
-                            int64_t{0})
+                          of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                          int64_t{0})
                       : int64_t{0};
               T total_3 = total_2;
               for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1975,10 +2009,12 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void bincount_kernel_2(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      bincount_kernel_2_stages<of::i32, of::f32>,   bincount_kernel_2_stages_2<of::i64, of::f32>,
-      bincount_kernel_2_stages_3<of::i32, of::f32>, bincount_kernel_2_stages_4<of::i32, of::f64>,
-      bincount_kernel_2_stages_5<of::i64, of::f32>, bincount_kernel_2_stages_6<of::i64, of::f64>};
+  static constexpr of::Kernel kVariants[] = {bincount_kernel_2_stages<of::i32, of::f32>,
+                                             bincount_kernel_2_stages_2<of::i64, of::f32>,
+                                             bincount_kernel_2_stages_3<of::i32, of::f32>,
+                                             bincount_kernel_2_stages_4<of::i32, of::f64>,
+                                             bincount_kernel_2_stages_5<of::i64, of::f32>,
+                                             bincount_kernel_2_stages_6<of::i64, of::f64>};
   kVariants[call.variant](call);
 }
 

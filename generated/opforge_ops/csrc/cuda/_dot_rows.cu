@@ -27,8 +27,9 @@ void dot_rows_stages(const of::Call& call) {
     stage.follow(left, {0});
     stage.follow(result, {0});
     stage.narrow({E_, int64_t{1}, D_, M_, N_}, left_rows, right_rows, left, right, result);
-    const int form = stage.choose({{0, false}, {of::kRows, true}}, /*row_stride=*/of::max(
-                                      call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
+    const int form = stage.choose(
+        {{0, false}, {of::kRows, true}},
+        /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
     if (form == 0) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
@@ -50,27 +51,35 @@ void dot_rows_stages(const of::Call& call) {
           if (of::any(active)) {
             Vec<T, Tile> total = OF_LANES(T, 0.0f);
             for (int32_t d = int32_t{0}; d < D_2; ++d) {
-              point.require(OF_LANES(bool, !active[lane] || ((left_rows_value[lane] >= 0) &&
-                                                             (left_rows_value[lane] < M_))),
-                            fault, left_rows_value, M_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !active[lane] ||
+                          ((left_rows_value[lane] >= 0) && (left_rows_value[lane] < M_))),
+                  fault, left_rows_value, M_2);
               const Vec<bool, Tile> is_sound_2 =
                   OF_LANES(bool, (left_rows_value[lane] >= 0) && (left_rows_value[lane] < M_));
-              const auto left_value =
-                  of::load(left, lanes, OF_LANES(bool, active[lane] && is_sound_2[lane]),
-                           left_rows_value, d);
-              point.require(OF_LANES(bool, !active[lane] || (!is_sound_2[lane] ||
-                                                             ((right_rows_value[lane] >= 0) &&
-                                                              (right_rows_value[lane] < N_)))),
-                            fault_2, right_rows_value, N_2);
+              const auto left_value = of::load(left, lanes,
+                                               OF_LANES(bool, active[lane] && is_sound_2[lane]),
+                                               left_rows_value, d);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !active[lane] ||
+                          (!is_sound_2[lane] ||
+                           ((right_rows_value[lane] >= 0) && (right_rows_value[lane] < N_)))),
+                  fault_2, right_rows_value, N_2);
               const Vec<bool, Tile> is_sound_3 = OF_LANES(
-                  bool, is_sound_2[lane] &&
-                            ((right_rows_value[lane] >= 0) && (right_rows_value[lane] < N_)));
-              const auto right_value =
-                  of::load(right, lanes, OF_LANES(bool, active[lane] && is_sound_3[lane]),
-                           right_rows_value, d);
-              total =
-                  OF_LANES(T, total[lane] + (is_sound_3[lane] ? left_value[lane] * right_value[lane]
-                                                              : of::kNan<float>));
+                  bool,
+                  is_sound_2[lane] &&
+                      ((right_rows_value[lane] >= 0) && (right_rows_value[lane] < N_)));
+              const auto right_value = of::load(right, lanes,
+                                                OF_LANES(bool, active[lane] && is_sound_3[lane]),
+                                                right_rows_value, d);
+              total = OF_LANES(
+                  T,
+                  total[lane] +
+                      (is_sound_3[lane] ? left_value[lane] * right_value[lane] : of::kNan<float>));
             }
             value = total;
             is_sound = true;
@@ -110,10 +119,11 @@ void dot_rows_stages(const of::Call& call) {
             const auto right_value =
                 of::load(right, lanes, is_sound_3, right_rows_value, of::dense(d_first));
             total_lanes = OF_LANES(
-                T, exists[lane]
-                       ? total_lanes[lane] +
-                             (is_sound_3 ? left_value[lane] * right_value[lane] : of::kNan<float>)
-                       : total_lanes[lane]);
+                T,
+                exists[lane]
+                    ? total_lanes[lane] +
+                        (is_sound_3 ? left_value[lane] * right_value[lane] : of::kNan<float>)
+                    : total_lanes[lane]);
           });
           const T total = point.across(of::Sum(), total_lanes);
           value = total;
@@ -179,8 +189,9 @@ void dot_rows_stages_2(const of::Call& call) {
     stage.follow(left, {0});
     stage.follow(result, {0});
     stage.narrow({E_, int64_t{1}, D_, M_, N_}, left_rows, right_rows, left, right, result);
-    const int form = stage.choose({{0, false}, {of::kRows, true}}, /*row_stride=*/of::max(
-                                      call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
+    const int form = stage.choose(
+        {{0, false}, {of::kRows, true}},
+        /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
     if (form == 0) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
@@ -202,27 +213,35 @@ void dot_rows_stages_2(const of::Call& call) {
           if (of::any(active)) {
             Vec<T, Tile> total = OF_LANES(T, 0.0);
             for (int32_t d = int32_t{0}; d < D_2; ++d) {
-              point.require(OF_LANES(bool, !active[lane] || ((left_rows_value[lane] >= 0) &&
-                                                             (left_rows_value[lane] < M_))),
-                            fault, left_rows_value, M_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !active[lane] ||
+                          ((left_rows_value[lane] >= 0) && (left_rows_value[lane] < M_))),
+                  fault, left_rows_value, M_2);
               const Vec<bool, Tile> is_sound_2 =
                   OF_LANES(bool, (left_rows_value[lane] >= 0) && (left_rows_value[lane] < M_));
-              const auto left_value =
-                  of::load(left, lanes, OF_LANES(bool, active[lane] && is_sound_2[lane]),
-                           left_rows_value, d);
-              point.require(OF_LANES(bool, !active[lane] || (!is_sound_2[lane] ||
-                                                             ((right_rows_value[lane] >= 0) &&
-                                                              (right_rows_value[lane] < N_)))),
-                            fault_2, right_rows_value, N_2);
+              const auto left_value = of::load(left, lanes,
+                                               OF_LANES(bool, active[lane] && is_sound_2[lane]),
+                                               left_rows_value, d);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !active[lane] ||
+                          (!is_sound_2[lane] ||
+                           ((right_rows_value[lane] >= 0) && (right_rows_value[lane] < N_)))),
+                  fault_2, right_rows_value, N_2);
               const Vec<bool, Tile> is_sound_3 = OF_LANES(
-                  bool, is_sound_2[lane] &&
-                            ((right_rows_value[lane] >= 0) && (right_rows_value[lane] < N_)));
-              const auto right_value =
-                  of::load(right, lanes, OF_LANES(bool, active[lane] && is_sound_3[lane]),
-                           right_rows_value, d);
-              total =
-                  OF_LANES(T, total[lane] + (is_sound_3[lane] ? left_value[lane] * right_value[lane]
-                                                              : of::kNan<double>));
+                  bool,
+                  is_sound_2[lane] &&
+                      ((right_rows_value[lane] >= 0) && (right_rows_value[lane] < N_)));
+              const auto right_value = of::load(right, lanes,
+                                                OF_LANES(bool, active[lane] && is_sound_3[lane]),
+                                                right_rows_value, d);
+              total = OF_LANES(
+                  T,
+                  total[lane] +
+                      (is_sound_3[lane] ? left_value[lane] * right_value[lane] : of::kNan<double>));
             }
             value = total;
             is_sound = true;
@@ -262,10 +281,11 @@ void dot_rows_stages_2(const of::Call& call) {
             const auto right_value =
                 of::load(right, lanes, is_sound_3, right_rows_value, of::dense(d_first));
             total_lanes = OF_LANES(
-                T, exists[lane]
-                       ? total_lanes[lane] +
-                             (is_sound_3 ? left_value[lane] * right_value[lane] : of::kNan<double>)
-                       : total_lanes[lane]);
+                T,
+                exists[lane]
+                    ? total_lanes[lane] +
+                        (is_sound_3 ? left_value[lane] * right_value[lane] : of::kNan<double>)
+                    : total_lanes[lane]);
           });
           const T total = point.across(of::Sum(), total_lanes);
           value = total;

@@ -30,18 +30,17 @@ void embedding_backward_stages(const of::Call& call) {
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t e = point[0];
-                    const int64_t d = point[1];
-                    const int64_t indices_value = indices.get(e);
-                    if (indices_value != padding_idx) {
-                      const T upstream_value = upstream.get(e, d);
-                      point.require((indices_value >= 0) && (indices_value < rows), fault,
-                                    indices_value, rows);
-                      const bool is_sound = (indices_value >= 0) && (indices_value < rows);
-                      if (is_sound)
-                        term = {int(of::add(of::multiply(indices_value, D_), d)), upstream_value};
-                    }
-                  });
+          const int64_t e = point[0];
+          const int64_t d = point[1];
+          const int64_t indices_value = indices.get(e);
+          if (indices_value != padding_idx) {
+            const T upstream_value = upstream.get(e, d);
+            point.require((indices_value >= 0) && (indices_value < rows), fault, indices_value,
+                          rows);
+            const bool is_sound = (indices_value >= 0) && (indices_value < rows);
+            if (is_sound) term = {int(of::add(of::multiply(indices_value, D_), d)), upstream_value};
+          }
+        });
       }
       {
         const auto result = of::open<kT, 2>(call, 4);
@@ -61,9 +60,9 @@ void embedding_backward_stages(const of::Call& call) {
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(bins, lanes, true, of::add(of::multiply(cell, D_2), cell_2),
-                           of::dense(chunk_first));
+              const auto part = of::load(bins, lanes, true,
+                                         of::add(of::multiply(cell, D_2), cell_2),
+                                         of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
             });
@@ -76,18 +75,18 @@ void embedding_backward_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                T total = 0.0f;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
-                  total = total + part;
-                }
-                if (total != 0.0f) {
-                  const T old_result = result.get(cell, cell_2);
-                  result.set(old_result + total, cell, cell_2);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            T total = 0.0f;
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
+              total = total + part;
+            }
+            if (total != 0.0f) {
+              const T old_result = result.get(cell, cell_2);
+              result.set(old_result + total, cell, cell_2);
+            }
+          });
         }
       }
     } else {
@@ -111,21 +110,21 @@ void embedding_backward_stages(const of::Call& call) {
         stage.follow(indices, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(rows, e);
-              if (uniform) {
-                const int64_t indices_value = indices.get(e);
-                if (indices_value != padding_idx) {
-                  point.require((indices_value >= 0) && (indices_value < rows), fault,
-                                indices_value, rows);
-                  const bool is_sound = (indices_value >= 0) && (indices_value < rows);
-                  if ((indices_value >= 0) && (indices_value < rows)) {
-                    if (is_sound) keys.set(indices_value, e);
-                  }
-                }
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(rows, e);
+          if (uniform) {
+            const int64_t indices_value = indices.get(e);
+            if (indices_value != padding_idx) {
+              point.require((indices_value >= 0) && (indices_value < rows), fault, indices_value,
+                            rows);
+              const bool is_sound = (indices_value >= 0) && (indices_value < rows);
+              if ((indices_value >= 0) && (indices_value < rows)) {
+                if (is_sound) keys.set(indices_value, e);
               }
-            });
+            }
+          }
+        });
       }
       of::sort_runs(call, keys, order, firsts, lasts, rows);
       if (0 < levels) {
@@ -166,22 +165,22 @@ void embedding_backward_stages(const of::Call& call) {
           } else {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t d = point[1];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < rows)) {
-                    T total = 0.0f;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const T upstream_value = upstream.get(position, d);
-                      total = total + upstream_value;
-                    }
-                    blocks.set(total, block, d);
-                  }
-                });
+              const int64_t block = point[0];
+              const int64_t d = point[1];
+              const int64_t first = of::multiply(block, int64_t{32});
+              const int64_t low_key = keys.get(first);
+              const int64_t high_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if ((low_key == high_key) && (low_key < rows)) {
+                T total = 0.0f;
+                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                  const int64_t position = order.get(of::add(first, item));
+                  const T upstream_value = upstream.get(position, d);
+                  total = total + upstream_value;
+                }
+                blocks.set(total, block, d);
+              }
+            });
           }
         }
       }
@@ -195,8 +194,8 @@ void embedding_backward_stages(const of::Call& call) {
           using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_3, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<2, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
             const int64_t d = point[1];
             const int64_t first = of::shift_left(block, uniform_2);
@@ -223,9 +222,10 @@ void embedding_backward_stages(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {runs, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(upstream, {0, 1});
         stage.follow(result, {0, 1});
-        stage.narrow({runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
-                      of::multiply(int64_t{4}, levels)},
-                     firsts, lasts, keys, order, upstream, blocks, result);
+        stage.narrow(
+            {runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
+             of::multiply(int64_t{4}, levels)},
+            firsts, lasts, keys, order, upstream, blocks, result);
         const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
         if (form == 1) {
           const int32_t D_2 = of::cast<int32_t>(D_);
@@ -240,10 +240,11 @@ void embedding_backward_stages(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_5 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
+                    uniform_5
+                        ? of::max(
+                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            int32_t{0})
+                        : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0f);
                 for (int32_t step = first; step < of::subtract(last, covered); ++step) {
                   const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
@@ -256,16 +257,18 @@ void embedding_backward_stages(const of::Call& call) {
                 for (int32_t level_2 = int32_t{0};
                      level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
+                  const int32_t low = of::negate(
+                      of::shift_right(of::negate(first),
+                                      of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
                   const int32_t high =
                       of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
                   const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
+                          ? of::max(
+                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
+                                           begin_2),
+                              int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
                   for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -289,8 +292,8 @@ void embedding_backward_stages(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<2, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t run = point[0];
             const int64_t d = point[1];
             const int64_t first = firsts.get(run);
@@ -299,10 +302,11 @@ void embedding_backward_stages(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_5 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
+                  uniform_5
+                      ? of::max(
+                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          int64_t{0})
+                      : int64_t{0};
               T total = 0.0f;
               for (int64_t step = first; step < of::subtract(last, covered); ++step) {
                 const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
@@ -313,16 +317,17 @@ void embedding_backward_stages(const of::Call& call) {
               T total_2 = 0.0f;
               for (int64_t level_2 = int64_t{0};
                    level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                const int64_t low = of::negate(
+                    of::shift_right(of::negate(first),
+                                    of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
                 const int64_t high =
                     of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
                 const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
+                        ? of::max(
+                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
                 for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -368,18 +373,17 @@ void embedding_backward_stages_2(const of::Call& call) {
         stage.follow(bins, {0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t e = point[0];
-                    const int64_t d = point[1];
-                    const int64_t indices_value = indices.get(e);
-                    if (indices_value != padding_idx) {
-                      const T upstream_value = upstream.get(e, d);
-                      point.require((indices_value >= 0) && (indices_value < rows), fault,
-                                    indices_value, rows);
-                      const bool is_sound = (indices_value >= 0) && (indices_value < rows);
-                      if (is_sound)
-                        term = {int(of::add(of::multiply(indices_value, D_), d)), upstream_value};
-                    }
-                  });
+          const int64_t e = point[0];
+          const int64_t d = point[1];
+          const int64_t indices_value = indices.get(e);
+          if (indices_value != padding_idx) {
+            const T upstream_value = upstream.get(e, d);
+            point.require((indices_value >= 0) && (indices_value < rows), fault, indices_value,
+                          rows);
+            const bool is_sound = (indices_value >= 0) && (indices_value < rows);
+            if (is_sound) term = {int(of::add(of::multiply(indices_value, D_), d)), upstream_value};
+          }
+        });
       }
       {
         const auto result = of::open<kT, 2>(call, 4);
@@ -399,9 +403,9 @@ void embedding_backward_stages_2(const of::Call& call) {
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part =
-                  of::load(bins, lanes, true, of::add(of::multiply(cell, D_2), cell_2),
-                           of::dense(chunk_first));
+              const auto part = of::load(bins, lanes, true,
+                                         of::add(of::multiply(cell, D_2), cell_2),
+                                         of::dense(chunk_first));
               total_lanes =
                   OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
             });
@@ -414,18 +418,18 @@ void embedding_backward_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                T total = 0.0;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
-                  total = total + part;
-                }
-                if (total != 0.0) {
-                  const T old_result = result.get(cell, cell_2);
-                  result.set(old_result + total, cell, cell_2);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            T total = 0.0;
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
+              total = total + part;
+            }
+            if (total != 0.0) {
+              const T old_result = result.get(cell, cell_2);
+              result.set(old_result + total, cell, cell_2);
+            }
+          });
         }
       }
     } else {
@@ -449,21 +453,21 @@ void embedding_backward_stages_2(const of::Call& call) {
         stage.follow(indices, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(rows, e);
-              if (uniform) {
-                const int64_t indices_value = indices.get(e);
-                if (indices_value != padding_idx) {
-                  point.require((indices_value >= 0) && (indices_value < rows), fault,
-                                indices_value, rows);
-                  const bool is_sound = (indices_value >= 0) && (indices_value < rows);
-                  if ((indices_value >= 0) && (indices_value < rows)) {
-                    if (is_sound) keys.set(indices_value, e);
-                  }
-                }
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(rows, e);
+          if (uniform) {
+            const int64_t indices_value = indices.get(e);
+            if (indices_value != padding_idx) {
+              point.require((indices_value >= 0) && (indices_value < rows), fault, indices_value,
+                            rows);
+              const bool is_sound = (indices_value >= 0) && (indices_value < rows);
+              if ((indices_value >= 0) && (indices_value < rows)) {
+                if (is_sound) keys.set(indices_value, e);
               }
-            });
+            }
+          }
+        });
       }
       of::sort_runs(call, keys, order, firsts, lasts, rows);
       if (0 < levels) {
@@ -504,22 +508,22 @@ void embedding_backward_stages_2(const of::Call& call) {
           } else {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t d = point[1];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < rows)) {
-                    T total = 0.0;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const T upstream_value = upstream.get(position, d);
-                      total = total + upstream_value;
-                    }
-                    blocks.set(total, block, d);
-                  }
-                });
+              const int64_t block = point[0];
+              const int64_t d = point[1];
+              const int64_t first = of::multiply(block, int64_t{32});
+              const int64_t low_key = keys.get(first);
+              const int64_t high_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if ((low_key == high_key) && (low_key < rows)) {
+                T total = 0.0;
+                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                  const int64_t position = order.get(of::add(first, item));
+                  const T upstream_value = upstream.get(position, d);
+                  total = total + upstream_value;
+                }
+                blocks.set(total, block, d);
+              }
+            });
           }
         }
       }
@@ -533,8 +537,8 @@ void embedding_backward_stages_2(const of::Call& call) {
           using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
           of::Stage<2, Tile> stage(call, {extent_3, D_}, /*inner_length=*/int64_t{1},
                                    /*can_fail=*/false);
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<2, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
             const int64_t d = point[1];
             const int64_t first = of::shift_left(block, uniform_2);
@@ -561,9 +565,10 @@ void embedding_backward_stages_2(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {runs, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(upstream, {0, 1});
         stage.follow(result, {0, 1});
-        stage.narrow({runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
-                      of::multiply(int64_t{4}, levels)},
-                     firsts, lasts, keys, order, upstream, blocks, result);
+        stage.narrow(
+            {runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
+             of::multiply(int64_t{4}, levels)},
+            firsts, lasts, keys, order, upstream, blocks, result);
         const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
         if (form == 1) {
           const int32_t D_2 = of::cast<int32_t>(D_);
@@ -578,10 +583,11 @@ void embedding_backward_stages_2(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_5 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
+                    uniform_5
+                        ? of::max(
+                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            int32_t{0})
+                        : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0);
                 for (int32_t step = first; step < of::subtract(last, covered); ++step) {
                   const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
@@ -594,16 +600,18 @@ void embedding_backward_stages_2(const of::Call& call) {
                 for (int32_t level_2 = int32_t{0};
                      level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
+                  const int32_t low = of::negate(
+                      of::shift_right(of::negate(first),
+                                      of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
                   const int32_t high =
                       of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
                   const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
+                          ? of::max(
+                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
+                                           begin_2),
+                              int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
                   for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -627,8 +635,8 @@ void embedding_backward_stages_2(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<2, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t run = point[0];
             const int64_t d = point[1];
             const int64_t first = firsts.get(run);
@@ -637,10 +645,11 @@ void embedding_backward_stages_2(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_5 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
+                  uniform_5
+                      ? of::max(
+                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          int64_t{0})
+                      : int64_t{0};
               T total = 0.0;
               for (int64_t step = first; step < of::subtract(last, covered); ++step) {
                 const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
@@ -651,16 +660,17 @@ void embedding_backward_stages_2(const of::Call& call) {
               T total_2 = 0.0;
               for (int64_t level_2 = int64_t{0};
                    level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                const int64_t low = of::negate(
+                    of::shift_right(of::negate(first),
+                                    of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
                 const int64_t high =
                     of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
                 const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
+                        ? of::max(
+                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
                 for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -686,11 +696,14 @@ void embedding_backward_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void embedding_backward_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      embedding_backward_stages<of::f16, of::i32>,   embedding_backward_stages<of::f16, of::i64>,
-      embedding_backward_stages<of::bf16, of::i32>,  embedding_backward_stages<of::bf16, of::i64>,
-      embedding_backward_stages<of::f32, of::i32>,   embedding_backward_stages<of::f32, of::i64>,
-      embedding_backward_stages_2<of::f64, of::i32>, embedding_backward_stages_2<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_backward_stages<of::f16, of::i32>,
+                                             embedding_backward_stages<of::f16, of::i64>,
+                                             embedding_backward_stages<of::bf16, of::i32>,
+                                             embedding_backward_stages<of::bf16, of::i64>,
+                                             embedding_backward_stages<of::f32, of::i32>,
+                                             embedding_backward_stages<of::f32, of::i64>,
+                                             embedding_backward_stages_2<of::f64, of::i32>,
+                                             embedding_backward_stages_2<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

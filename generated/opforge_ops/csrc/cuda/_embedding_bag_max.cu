@@ -47,8 +47,10 @@ void embedding_bag_max_stages(const of::Call& call) {
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound[lane] ||
-                                               (offsets_value[lane] <= offsets_value_2[lane]))),
+              OF_LANES(
+                  bool,
+                  !exists[lane] ||
+                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
               fault_2, offsets_value_2);
           const Vec<bool, Tile> is_sound_2 =
               OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
@@ -126,16 +128,16 @@ void embedding_bag_max_stages(const of::Call& call) {
               const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
               const auto weight_value =
                   of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
-              const Vec<T, Tile> best_3 =
-                  OF_LANES(T, (is_first || (weight_value[lane] > best[lane])) ||
-                                      (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
-                                  ? weight_value[lane]
-                                  : best[lane]);
+              const Vec<T, Tile> best_3 = OF_LANES(
+                  T,
+                  (is_first || (weight_value[lane] > best[lane])) ||
+                      (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
+                      ? weight_value[lane] : best[lane]);
               const Vec<int64_t, Tile> winner_3 = OF_LANES(
-                  int64_t, (is_first || (weight_value[lane] > best[lane])) ||
-                                   (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
-                               ? indices_value
-                               : winner[lane]);
+                  int64_t,
+                  (is_first || (weight_value[lane] > best[lane])) ||
+                      (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
+                      ? indices_value : winner[lane]);
               best_2 = best_3;
               winner_2 = winner_3;
               is_sound_3 = is_sound_4;
@@ -189,14 +191,14 @@ void embedding_bag_max_stages(const of::Call& call) {
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
             const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
-            const T best_3 = (is_first || (weight_value > best)) ||
-                                     (of::is_nan(weight_value) && !of::is_nan(best))
-                                 ? weight_value
-                                 : best;
-            const int64_t winner_3 = (is_first || (weight_value > best)) ||
-                                             (of::is_nan(weight_value) && !of::is_nan(best))
-                                         ? indices_value
-                                         : winner;
+            const T best_3 =
+                (is_first || (weight_value > best)) ||
+                    (of::is_nan(weight_value) && !of::is_nan(best))
+                    ? weight_value : best;
+            const int64_t winner_3 =
+                (is_first || (weight_value > best)) ||
+                    (of::is_nan(weight_value) && !of::is_nan(best))
+                    ? indices_value : winner;
             best_2 = best_3;
             winner_2 = winner_3;
             is_sound_3 = is_sound_4;
@@ -261,8 +263,10 @@ void embedding_bag_max_stages_2(const of::Call& call) {
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound[lane] ||
-                                               (offsets_value[lane] <= offsets_value_2[lane]))),
+              OF_LANES(
+                  bool,
+                  !exists[lane] ||
+                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
               fault_2, offsets_value_2);
           const Vec<bool, Tile> is_sound_2 =
               OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
@@ -340,16 +344,16 @@ void embedding_bag_max_stages_2(const of::Call& call) {
               const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
               const auto weight_value =
                   of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
-              const Vec<T, Tile> best_3 =
-                  OF_LANES(T, (is_first || (weight_value[lane] > best[lane])) ||
-                                      (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
-                                  ? weight_value[lane]
-                                  : best[lane]);
+              const Vec<T, Tile> best_3 = OF_LANES(
+                  T,
+                  (is_first || (weight_value[lane] > best[lane])) ||
+                      (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
+                      ? weight_value[lane] : best[lane]);
               const Vec<int64_t, Tile> winner_3 = OF_LANES(
-                  int64_t, (is_first || (weight_value[lane] > best[lane])) ||
-                                   (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
-                               ? indices_value
-                               : winner[lane]);
+                  int64_t,
+                  (is_first || (weight_value[lane] > best[lane])) ||
+                      (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
+                      ? indices_value : winner[lane]);
               best_2 = best_3;
               winner_2 = winner_3;
               is_sound_3 = is_sound_4;
@@ -403,14 +407,14 @@ void embedding_bag_max_stages_2(const of::Call& call) {
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
             const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
-            const T best_3 = (is_first || (weight_value > best)) ||
-                                     (of::is_nan(weight_value) && !of::is_nan(best))
-                                 ? weight_value
-                                 : best;
-            const int64_t winner_3 = (is_first || (weight_value > best)) ||
-                                             (of::is_nan(weight_value) && !of::is_nan(best))
-                                         ? indices_value
-                                         : winner;
+            const T best_3 =
+                (is_first || (weight_value > best)) ||
+                    (of::is_nan(weight_value) && !of::is_nan(best))
+                    ? weight_value : best;
+            const int64_t winner_3 =
+                (is_first || (weight_value > best)) ||
+                    (of::is_nan(weight_value) && !of::is_nan(best))
+                    ? indices_value : winner;
             best_2 = best_3;
             winner_2 = winner_3;
             is_sound_3 = is_sound_4;
@@ -438,9 +442,10 @@ void embedding_bag_max_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void embedding_bag_max_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      embedding_bag_max_stages<of::f16>, embedding_bag_max_stages<of::bf16>,
-      embedding_bag_max_stages<of::f32>, embedding_bag_max_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {embedding_bag_max_stages<of::f16>,
+                                             embedding_bag_max_stages<of::bf16>,
+                                             embedding_bag_max_stages<of::f32>,
+                                             embedding_bag_max_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

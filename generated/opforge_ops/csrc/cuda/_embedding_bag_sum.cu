@@ -48,8 +48,10 @@ void embedding_bag_sum_stages(const of::Call& call) {
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound[lane] ||
-                                               (offsets_value[lane] <= offsets_value_2[lane]))),
+              OF_LANES(
+                  bool,
+                  !exists[lane] ||
+                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
               fault_2, offsets_value_2);
           const Vec<bool, Tile> is_sound_2 =
               OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
@@ -317,8 +319,10 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound[lane] ||
-                                               (offsets_value[lane] <= offsets_value_2[lane]))),
+              OF_LANES(
+                  bool,
+                  !exists[lane] ||
+                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
               fault_2, offsets_value_2);
           const Vec<bool, Tile> is_sound_2 =
               OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
@@ -586,8 +590,10 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound[lane] ||
-                                               (offsets_value[lane] <= offsets_value_2[lane]))),
+              OF_LANES(
+                  bool,
+                  !exists[lane] ||
+                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
               fault_2, offsets_value_2);
           const Vec<bool, Tile> is_sound_2 =
               OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
@@ -863,8 +869,10 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound[lane] ||
-                                               (offsets_value[lane] <= offsets_value_2[lane]))),
+              OF_LANES(
+                  bool,
+                  !exists[lane] ||
+                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
               fault_2, offsets_value_2);
           const Vec<bool, Tile> is_sound_2 =
               OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
@@ -1102,15 +1110,22 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void embedding_bag_sum_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      embedding_bag_sum_stages<of::f16, of::i32>,    embedding_bag_sum_stages<of::f16, of::i64>,
-      embedding_bag_sum_stages<of::bf16, of::i32>,   embedding_bag_sum_stages<of::bf16, of::i64>,
-      embedding_bag_sum_stages<of::f32, of::i32>,    embedding_bag_sum_stages<of::f32, of::i64>,
-      embedding_bag_sum_stages_2<of::f64, of::i32>,  embedding_bag_sum_stages_2<of::f64, of::i64>,
-      embedding_bag_sum_stages_3<of::f16, of::i32>,  embedding_bag_sum_stages_3<of::f16, of::i64>,
-      embedding_bag_sum_stages_3<of::bf16, of::i32>, embedding_bag_sum_stages_3<of::bf16, of::i64>,
-      embedding_bag_sum_stages_3<of::f32, of::i32>,  embedding_bag_sum_stages_3<of::f32, of::i64>,
-      embedding_bag_sum_stages_4<of::f64, of::i32>,  embedding_bag_sum_stages_4<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_bag_sum_stages<of::f16, of::i32>,
+                                             embedding_bag_sum_stages<of::f16, of::i64>,
+                                             embedding_bag_sum_stages<of::bf16, of::i32>,
+                                             embedding_bag_sum_stages<of::bf16, of::i64>,
+                                             embedding_bag_sum_stages<of::f32, of::i32>,
+                                             embedding_bag_sum_stages<of::f32, of::i64>,
+                                             embedding_bag_sum_stages_2<of::f64, of::i32>,
+                                             embedding_bag_sum_stages_2<of::f64, of::i64>,
+                                             embedding_bag_sum_stages_3<of::f16, of::i32>,
+                                             embedding_bag_sum_stages_3<of::f16, of::i64>,
+                                             embedding_bag_sum_stages_3<of::bf16, of::i32>,
+                                             embedding_bag_sum_stages_3<of::bf16, of::i64>,
+                                             embedding_bag_sum_stages_3<of::f32, of::i32>,
+                                             embedding_bag_sum_stages_3<of::f32, of::i64>,
+                                             embedding_bag_sum_stages_4<of::f64, of::i32>,
+                                             embedding_bag_sum_stages_4<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -34,9 +34,10 @@ void gather_kernel_2_stages(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value =
@@ -56,9 +57,10 @@ void gather_kernel_2_stages(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
@@ -111,9 +113,10 @@ void gather_kernel_2_stages_2(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value =
@@ -133,9 +136,10 @@ void gather_kernel_2_stages_2(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
@@ -187,9 +191,10 @@ void gather_kernel_2_stages_3(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value =
@@ -210,9 +215,10 @@ void gather_kernel_2_stages_3(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
@@ -265,9 +271,10 @@ void gather_kernel_2_stages_4(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::widened(
@@ -288,9 +295,10 @@ void gather_kernel_2_stages_4(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::widened(of::load(self, lanes, is_sound, a, index_value, z));
@@ -344,9 +352,10 @@ void gather_kernel_2_stages_5(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value =
@@ -367,9 +376,10 @@ void gather_kernel_2_stages_5(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
@@ -423,9 +433,10 @@ void gather_kernel_2_stages_6(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value =
@@ -446,9 +457,10 @@ void gather_kernel_2_stages_6(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
@@ -477,17 +489,26 @@ void gather_kernel_2_stages_6(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void gather_kernel_2(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      gather_kernel_2_stages<of::boolean, of::i32>, gather_kernel_2_stages<of::boolean, of::i64>,
-      gather_kernel_2_stages_2<of::u8, of::i32>,    gather_kernel_2_stages_2<of::u8, of::i64>,
-      gather_kernel_2_stages_2<of::i8, of::i32>,    gather_kernel_2_stages_2<of::i8, of::i64>,
-      gather_kernel_2_stages_2<of::i16, of::i32>,   gather_kernel_2_stages_2<of::i16, of::i64>,
-      gather_kernel_2_stages_3<of::i32, of::i32>,   gather_kernel_2_stages_3<of::i32, of::i64>,
-      gather_kernel_2_stages_4<of::i64, of::i32>,   gather_kernel_2_stages_4<of::i64, of::i64>,
-      gather_kernel_2_stages_5<of::f16, of::i32>,   gather_kernel_2_stages_5<of::f16, of::i64>,
-      gather_kernel_2_stages_5<of::bf16, of::i32>,  gather_kernel_2_stages_5<of::bf16, of::i64>,
-      gather_kernel_2_stages_5<of::f32, of::i32>,   gather_kernel_2_stages_5<of::f32, of::i64>,
-      gather_kernel_2_stages_6<of::f64, of::i32>,   gather_kernel_2_stages_6<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {gather_kernel_2_stages<of::boolean, of::i32>,
+                                             gather_kernel_2_stages<of::boolean, of::i64>,
+                                             gather_kernel_2_stages_2<of::u8, of::i32>,
+                                             gather_kernel_2_stages_2<of::u8, of::i64>,
+                                             gather_kernel_2_stages_2<of::i8, of::i32>,
+                                             gather_kernel_2_stages_2<of::i8, of::i64>,
+                                             gather_kernel_2_stages_2<of::i16, of::i32>,
+                                             gather_kernel_2_stages_2<of::i16, of::i64>,
+                                             gather_kernel_2_stages_3<of::i32, of::i32>,
+                                             gather_kernel_2_stages_3<of::i32, of::i64>,
+                                             gather_kernel_2_stages_4<of::i64, of::i32>,
+                                             gather_kernel_2_stages_4<of::i64, of::i64>,
+                                             gather_kernel_2_stages_5<of::f16, of::i32>,
+                                             gather_kernel_2_stages_5<of::f16, of::i64>,
+                                             gather_kernel_2_stages_5<of::bf16, of::i32>,
+                                             gather_kernel_2_stages_5<of::bf16, of::i64>,
+                                             gather_kernel_2_stages_5<of::f32, of::i32>,
+                                             gather_kernel_2_stages_5<of::f32, of::i64>,
+                                             gather_kernel_2_stages_6<of::f64, of::i32>,
+                                             gather_kernel_2_stages_6<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

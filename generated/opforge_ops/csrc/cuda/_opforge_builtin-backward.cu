@@ -15,8 +15,9 @@ void opforge_builtin_backward_f32(const of::Call& call) {
   const bool is_identity = call[3].is_text("identity");
   const bool is_strong_multiply = call[3].is_text("strong_multiply");
   const bool wants_b = call[6].item<bool>(1);
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/3, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/3, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T a, const T b, const T grad, T& grad_a, T& grad_b,
                                    T& grad_c) -> of::Status {
     T grad_a_2{};
@@ -85,8 +86,9 @@ void opforge_builtin_backward_f64(const of::Call& call) {
   const bool is_identity = call[3].is_text("identity");
   const bool is_strong_multiply = call[3].is_text("strong_multiply");
   const bool wants_b = call[6].item<bool>(1);
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/3, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/3, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T a, const T b, const T grad, T& grad_a, T& grad_b,
                                    T& grad_c) -> of::Status {
     T grad_a_2{};

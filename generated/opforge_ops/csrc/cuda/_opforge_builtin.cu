@@ -13,8 +13,9 @@ void opforge_builtin_f32(const of::Call& call) {
   const bool is_copysign = call[3].is_text("copysign");
   const bool is_identity = call[3].is_text("identity");
   const bool is_strong_multiply = call[3].is_text("strong_multiply");
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T a, const T b, T& result) -> of::Status {
     T value{};
     if (is_operator) {
@@ -68,8 +69,9 @@ void opforge_builtin_f64(const of::Call& call) {
   const bool is_copysign = call[3].is_text("copysign");
   const bool is_identity = call[3].is_text("identity");
   const bool is_strong_multiply = call[3].is_text("strong_multiply");
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T a, const T b, T& result) -> of::Status {
     T value{};
     if (is_operator) {

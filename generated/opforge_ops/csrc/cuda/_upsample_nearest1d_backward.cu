@@ -15,8 +15,9 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   const int64_t C_ = call[2].item<int64_t>(1);
   const int64_t W_ = call[2].item<int64_t>(2);
   const double factor = !call[3].present ? 0.0 : call[3].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
@@ -39,8 +40,8 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         const int64_t low = of::multiply(int64_t(w & int64_t{1048575}), W_);
         const int64_t source_3 = of::add(
             of::shift_left(of::floor_divide(high, OW_), int64_t{20}),
-            of::floor_divide(of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low),
-                             OW_));
+            of::floor_divide(
+                of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
       const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
@@ -55,9 +56,10 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
     using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
     of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
-    stage.narrow({N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
-                 w_starts, w_order, grad_output, result);
+    stage.narrow(
+        {N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), uniform_3,
+         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
+        w_starts, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
@@ -171,8 +173,9 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
   const int64_t C_ = call[2].item<int64_t>(1);
   const int64_t W_ = call[2].item<int64_t>(2);
   const T factor = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
@@ -195,8 +198,8 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         const int64_t low = of::multiply(int64_t(w & int64_t{1048575}), W_);
         const int64_t source_3 = of::add(
             of::shift_left(of::floor_divide(high, OW_), int64_t{20}),
-            of::floor_divide(of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low),
-                             OW_));
+            of::floor_divide(
+                of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
       const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
@@ -211,9 +214,10 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
     using Tile = of::Tile<kT, /*cost=*/24, /*values=*/1, /*has_loop=*/true>;
     of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
-    stage.narrow({N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-                  uniform_3, of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
-                 w_starts, w_order, grad_output, result);
+    stage.narrow(
+        {N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), uniform_3,
+         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
+        w_starts, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
       const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
@@ -322,9 +326,10 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void upsample_nearest1d_backward_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest1d_backward_stages<of::f16>, upsample_nearest1d_backward_stages<of::bf16>,
-      upsample_nearest1d_backward_stages<of::f32>, upsample_nearest1d_backward_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest1d_backward_stages<of::f16>,
+                                             upsample_nearest1d_backward_stages<of::bf16>,
+                                             upsample_nearest1d_backward_stages<of::f32>,
+                                             upsample_nearest1d_backward_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -19,18 +19,21 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   const int64_t H_ = call[2].item<int64_t>(3);
   const int64_t W_ = call[2].item<int64_t>(4);
   const double factor = !call[3].present ? 0.0 : call[3].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OD_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
+          8.881784197001252e-16 * of::cast<double>(OD_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
   const double factor_2 = !call[4].present ? 0.0 : call[4].as<double>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OH_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
+          8.881784197001252e-16 * of::cast<double>(OH_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
   const double factor_3 = !call[5].present ? 0.0 : call[5].as<double>();
-  const bool is_ratio_3 = of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio_3 =
+      of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
@@ -111,9 +114,10 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       }
     });
   }
-  of::invert(call, {{d_targets, d_starts, d_order},
-                    {h_targets, h_starts, h_order},
-                    {w_targets, w_starts, w_order}});
+  of::invert(
+      call,
+      {{d_targets, d_starts, d_order}, {h_targets, h_starts, h_order},
+       {w_targets, w_starts, w_order}});
   const int64_t uniform_10 = of::add(W_, int64_t{1});
   const int64_t uniform_11 = of::add(H_, int64_t{1});
   const int64_t uniform_12 = of::add(D_, int64_t{1});
@@ -124,28 +128,14 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
     of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow({N_,
-                  int64_t{2},
-                  C_,
-                  D_,
-                  H_,
-                  W_,
-                  of::max(OW_, int64_t{0}),
-                  of::max(OW_, int64_t{0}),
-                  uniform_10,
-                  of::max(OH_, int64_t{0}),
-                  of::max(OH_, int64_t{0}),
-                  uniform_11,
-                  of::max(OD_, int64_t{0}),
-                  of::max(OD_, int64_t{0}),
-                  uniform_12,
-                  of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}),
-                  OW_,
-                  OH_,
-                  OD_},
-                 w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
+    stage.narrow(
+        {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
+         uniform_10, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_11,
+         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), uniform_12,
+         of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_, OD_},
+        w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
       const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
@@ -204,9 +194,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                   if ((h_source >= 0) && (h_source < OH_2)) {
                     Vec<T, Tile> total_6{};
                     if ((w_source >= 0) && (w_source < OW_2)) {
-                      const auto grad_output_value =
-                          of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}),
-                                   d_source, h_source, w_source);
+                      const auto grad_output_value = of::load(grad_output, lanes, true, n,
+                                                              of::ramp(c_first, int32_t{1}),
+                                                              d_source, h_source, w_source);
                       total_6 = grad_output_value;
                     } else {
                       total_6 = OF_LANES(T, 0.0f);
@@ -286,9 +276,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                   if ((h_source >= 0) && (h_source < OH_2)) {
                     Vec<T, Tile> total_6{};
                     if ((w_source >= 0) && (w_source < OW_2)) {
-                      const auto grad_output_value =
-                          of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c,
-                                   d_source, h_source, w_source);
+                      const auto grad_output_value = of::load(grad_output, lanes, true,
+                                                              of::ramp(n_first, int32_t{1}), c,
+                                                              d_source, h_source, w_source);
                       total_6 = grad_output_value;
                     } else {
                       total_6 = OF_LANES(T, 0.0f);
@@ -399,18 +389,21 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   const int64_t H_ = call[2].item<int64_t>(3);
   const int64_t W_ = call[2].item<int64_t>(4);
   const T factor = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OD_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
+          8.881784197001252e-16 * of::cast<T>(OD_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
   const T factor_2 = !call[4].present ? 0.0 : call[4].as<T>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OH_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
+          8.881784197001252e-16 * of::cast<T>(OH_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
   const T factor_3 = !call[5].present ? 0.0 : call[5].as<T>();
-  const bool is_ratio_3 = of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio_3 =
+      of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
@@ -491,9 +484,10 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       }
     });
   }
-  of::invert(call, {{d_targets, d_starts, d_order},
-                    {h_targets, h_starts, h_order},
-                    {w_targets, w_starts, w_order}});
+  of::invert(
+      call,
+      {{d_targets, d_starts, d_order}, {h_targets, h_starts, h_order},
+       {w_targets, w_starts, w_order}});
   const int64_t uniform_10 = of::add(W_, int64_t{1});
   const int64_t uniform_11 = of::add(H_, int64_t{1});
   const int64_t uniform_12 = of::add(D_, int64_t{1});
@@ -504,28 +498,14 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
     of::Stage<5, Tile> stage(call, {N_, C_, D_, H_, W_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow({N_,
-                  int64_t{2},
-                  C_,
-                  D_,
-                  H_,
-                  W_,
-                  of::max(OW_, int64_t{0}),
-                  of::max(OW_, int64_t{0}),
-                  uniform_10,
-                  of::max(OH_, int64_t{0}),
-                  of::max(OH_, int64_t{0}),
-                  uniform_11,
-                  of::max(OD_, int64_t{0}),
-                  of::max(OD_, int64_t{0}),
-                  uniform_12,
-                  of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
-                  of::subtract(of::max(OW_, int64_t{0}), int64_t{1}),
-                  OW_,
-                  OH_,
-                  OD_},
-                 w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
+    stage.narrow(
+        {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
+         uniform_10, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_11,
+         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), uniform_12,
+         of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
+         of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_, OD_},
+        w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
       const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
@@ -584,9 +564,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                   if ((h_source >= 0) && (h_source < OH_2)) {
                     Vec<T, Tile> total_6{};
                     if ((w_source >= 0) && (w_source < OW_2)) {
-                      const auto grad_output_value =
-                          of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}),
-                                   d_source, h_source, w_source);
+                      const auto grad_output_value = of::load(grad_output, lanes, true, n,
+                                                              of::ramp(c_first, int32_t{1}),
+                                                              d_source, h_source, w_source);
                       total_6 = grad_output_value;
                     } else {
                       total_6 = OF_LANES(T, 0.0);
@@ -666,9 +646,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                   if ((h_source >= 0) && (h_source < OH_2)) {
                     Vec<T, Tile> total_6{};
                     if ((w_source >= 0) && (w_source < OW_2)) {
-                      const auto grad_output_value =
-                          of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c,
-                                   d_source, h_source, w_source);
+                      const auto grad_output_value = of::load(grad_output, lanes, true,
+                                                              of::ramp(n_first, int32_t{1}), c,
+                                                              d_source, h_source, w_source);
                       total_6 = grad_output_value;
                     } else {
                       total_6 = OF_LANES(T, 0.0);
@@ -770,9 +750,10 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void upsample_nearest3d_backward_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest3d_backward_stages<of::f16>, upsample_nearest3d_backward_stages<of::bf16>,
-      upsample_nearest3d_backward_stages<of::f32>, upsample_nearest3d_backward_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest3d_backward_stages<of::f16>,
+                                             upsample_nearest3d_backward_stages<of::bf16>,
+                                             upsample_nearest3d_backward_stages<of::f32>,
+                                             upsample_nearest3d_backward_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

@@ -8,8 +8,9 @@ template <class Storage>
 void digamma_backward_f32(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_self = call[3].item<bool>(0);
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {
@@ -58,8 +59,9 @@ template <class Storage>
 void digamma_backward_f64(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_self = call[3].item<bool>(0);
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {

@@ -7,9 +7,9 @@ namespace {
 template <class Storage>
 void digamma_f32(const of::Call& call) {
   using T = of::Compute<Storage>;
-
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     const bool reflect = self < 0.0f;
     T value{};
@@ -32,9 +32,10 @@ void digamma_f32(const of::Call& call) {
       const T total_8 = of::fma(total_7, x, 4089.8523f);
       const T total_9 = of::fma(total_8, x, 5410.3096f);
       const T total_10 = of::fma(total_9, x, 1812.2003f);
-      shifted_digamma = of::fma(value - (1.4616321f - (reflect ? 1.0f : of::negative_zero<float>)),
-                                total_10, -1.243815e-08f * total_10) /
-                        (x * of::fma(0.25f, total_10, total_5));
+      shifted_digamma =
+          of::fma(value - (1.4616321f - (reflect ? 1.0f : of::negative_zero<float>)), total_10,
+                  -1.243815e-08f * total_10) /
+              (x * of::fma(0.25f, total_10, total_5));
     } else {
       const T t = 1.0f / x;
       const T x_2 = t * t;
@@ -71,9 +72,9 @@ void digamma_f32(const of::Call& call) {
 template <class Storage>
 void digamma_f64(const of::Call& call) {
   using T = of::Compute<Storage>;
-
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     const bool reflect = self < 0.0;
     T value{};
@@ -107,7 +108,7 @@ void digamma_f64(const of::Call& call) {
       shifted_digamma =
           of::fma(value - (1.4616321449683622 - (reflect ? 1.0 : of::negative_zero<double>)),
                   total_18, -9.549995429965697e-17 * total_18) /
-          (x * of::fma(0.25, total_18, total_9));
+              (x * of::fma(0.25, total_18, total_9));
     } else {
       const T t = 1.0 / x;
       const T x_2 = t * t;

@@ -34,7 +34,7 @@ void embedding_stages(const of::Call& call) {
           const int32_t d_first = lanes.first;
           const auto weight_value =
               of::load(weight, lanes, is_sound, indices_value, of::ramp(d_first, int32_t{1}));
-          of::store(result, lanes, true, OF_LANES(bool, is_sound&& weight_value[lane]), b,
+          of::store(result, lanes, true, OF_LANES(bool, is_sound && weight_value[lane]), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
@@ -299,17 +299,26 @@ void embedding_stages_6(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void embedding_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      embedding_stages<of::boolean, of::i32>, embedding_stages<of::boolean, of::i64>,
-      embedding_stages_2<of::u8, of::i32>,    embedding_stages_2<of::u8, of::i64>,
-      embedding_stages_2<of::i8, of::i32>,    embedding_stages_2<of::i8, of::i64>,
-      embedding_stages_2<of::i16, of::i32>,   embedding_stages_2<of::i16, of::i64>,
-      embedding_stages_3<of::i32, of::i32>,   embedding_stages_3<of::i32, of::i64>,
-      embedding_stages_4<of::i64, of::i32>,   embedding_stages_4<of::i64, of::i64>,
-      embedding_stages_5<of::f16, of::i32>,   embedding_stages_5<of::f16, of::i64>,
-      embedding_stages_5<of::bf16, of::i32>,  embedding_stages_5<of::bf16, of::i64>,
-      embedding_stages_5<of::f32, of::i32>,   embedding_stages_5<of::f32, of::i64>,
-      embedding_stages_6<of::f64, of::i32>,   embedding_stages_6<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {embedding_stages<of::boolean, of::i32>,
+                                             embedding_stages<of::boolean, of::i64>,
+                                             embedding_stages_2<of::u8, of::i32>,
+                                             embedding_stages_2<of::u8, of::i64>,
+                                             embedding_stages_2<of::i8, of::i32>,
+                                             embedding_stages_2<of::i8, of::i64>,
+                                             embedding_stages_2<of::i16, of::i32>,
+                                             embedding_stages_2<of::i16, of::i64>,
+                                             embedding_stages_3<of::i32, of::i32>,
+                                             embedding_stages_3<of::i32, of::i64>,
+                                             embedding_stages_4<of::i64, of::i32>,
+                                             embedding_stages_4<of::i64, of::i64>,
+                                             embedding_stages_5<of::f16, of::i32>,
+                                             embedding_stages_5<of::f16, of::i64>,
+                                             embedding_stages_5<of::bf16, of::i32>,
+                                             embedding_stages_5<of::bf16, of::i64>,
+                                             embedding_stages_5<of::f32, of::i32>,
+                                             embedding_stages_5<of::f32, of::i64>,
+                                             embedding_stages_6<of::f64, of::i32>,
+                                             embedding_stages_6<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -8,8 +8,9 @@ template <class Storage>
 void fmod_Tensor_backward_f32(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_other = call[4].item<bool>(1);
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/2, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/2, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T other, const T grad_result, T& grad_self,
                                    T& grad_other) -> of::Status {
     T grad_other_2{};
@@ -30,8 +31,9 @@ template <class Storage>
 void fmod_Tensor_backward_f64(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_other = call[4].item<bool>(1);
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/2, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/3, /*kResults=*/2, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T other, const T grad_result, T& grad_self,
                                    T& grad_other) -> of::Status {
     T grad_other_2{};

@@ -35,18 +35,18 @@ void index_add_stages(const of::Call& call) {
         stage.bin(
             bins, of::Largest(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<bool>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const bool source_value = source.get(a, e, z);
-              const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              const bool is_sound = (index_value >= 0) && (index_value < N_);
-              if (is_sound)
-                term = {
-                    int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                    source_value && uniform};
-            });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const bool source_value = source.get(a, e, z);
+          const int64_t index_value = index.get(e);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  source_value && uniform};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
@@ -85,21 +85,21 @@ void index_add_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                bool total = false;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const bool part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::max(total, part);
-                }
-                if (total != false) {
-                  const bool old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::max(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            bool total = false;
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const bool part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::max(total, part);
+            }
+            if (total != false) {
+              const bool old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::max(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -147,9 +147,11 @@ void index_add_stages(const of::Call& call) {
                   of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Largest()), lanes, is_sound,
@@ -159,16 +161,16 @@ void index_add_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const bool source_value = source.get(a, e, z);
-                const int64_t index_value = index.get(e);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound)
-                  of::atomic(result, of::Largest()).set(source_value && uniform, a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const bool source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound)
+                of::atomic(result, of::Largest()).set(source_value && uniform, a, index_value, z);
+          });
         }
       }
     }
@@ -205,18 +207,18 @@ void index_add_stages_2(const of::Call& call) {
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int64_t index_value = index.get(e);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              of::multiply(factor, source_value)};
-                  });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const T source_value = source.get(a, e, z);
+          const int64_t index_value = index.get(e);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  of::multiply(factor, source_value)};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
@@ -255,21 +257,21 @@ void index_add_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            T total = T{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -317,9 +319,11 @@ void index_add_stages_2(const of::Call& call) {
                   of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
@@ -329,17 +333,17 @@ void index_add_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const T source_value = source.get(a, e, z);
-                const int64_t index_value = index.get(e);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound)
-                  of::atomic(result, of::Sum())
-                      .set(of::multiply(factor, source_value), a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound)
+                of::atomic(result, of::Sum())
+                    .set(of::multiply(factor, source_value), a, index_value, z);
+          });
         }
       }
     }
@@ -376,18 +380,18 @@ void index_add_stages_3(const of::Call& call) {
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int64_t index_value = index.get(e);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              of::multiply(alpha, source_value)};
-                  });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const T source_value = source.get(a, e, z);
+          const int64_t index_value = index.get(e);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  of::multiply(alpha, source_value)};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
@@ -426,21 +430,21 @@ void index_add_stages_3(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            T total = T{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -488,9 +492,11 @@ void index_add_stages_3(const of::Call& call) {
                   of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
@@ -500,17 +506,17 @@ void index_add_stages_3(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const T source_value = source.get(a, e, z);
-                const int64_t index_value = index.get(e);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound)
-                  of::atomic(result, of::Sum())
-                      .set(of::multiply(alpha, source_value), a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound)
+                of::atomic(result, of::Sum())
+                    .set(of::multiply(alpha, source_value), a, index_value, z);
+          });
         }
       }
     }
@@ -547,18 +553,18 @@ void index_add_stages_4(const of::Call& call) {
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int64_t index_value = index.get(e);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              of::multiply(alpha, source_value)};
-                  });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const T source_value = source.get(a, e, z);
+          const int64_t index_value = index.get(e);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  of::multiply(alpha, source_value)};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
@@ -597,21 +603,21 @@ void index_add_stages_4(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            T total = T{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -659,9 +665,11 @@ void index_add_stages_4(const of::Call& call) {
                   of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
@@ -671,17 +679,17 @@ void index_add_stages_4(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const T source_value = source.get(a, e, z);
-                const int64_t index_value = index.get(e);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound)
-                  of::atomic(result, of::Sum())
-                      .set(of::multiply(alpha, source_value), a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound)
+                of::atomic(result, of::Sum())
+                    .set(of::multiply(alpha, source_value), a, index_value, z);
+          });
         }
       }
     }
@@ -718,18 +726,18 @@ void index_add_stages_5(const of::Call& call) {
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int32_t>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const int32_t source_value = source.get(a, e, z);
-              const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              const bool is_sound = (index_value >= 0) && (index_value < N_);
-              if (is_sound)
-                term = {
-                    int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                    of::multiply(alpha, source_value)};
-            });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int32_t source_value = source.get(a, e, z);
+          const int64_t index_value = index.get(e);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  of::multiply(alpha, source_value)};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
@@ -756,8 +764,9 @@ void index_add_stages_5(const of::Call& call) {
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(int32_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int32_t,
+                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int32_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
@@ -768,21 +777,21 @@ void index_add_stages_5(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                int32_t total = int32_t{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int32_t part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const int32_t old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            int32_t total = int32_t{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const int32_t part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const int32_t old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -830,9 +839,11 @@ void index_add_stages_5(const of::Call& call) {
                   of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
@@ -843,17 +854,17 @@ void index_add_stages_5(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const int32_t source_value = source.get(a, e, z);
-                const int64_t index_value = index.get(e);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound)
-                  of::atomic(result, of::Sum())
-                      .set(of::multiply(alpha, source_value), a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const int32_t source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound)
+                of::atomic(result, of::Sum())
+                    .set(of::multiply(alpha, source_value), a, index_value, z);
+          });
         }
       }
     }
@@ -890,18 +901,18 @@ void index_add_stages_6(const of::Call& call) {
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const int64_t source_value = source.get(a, e, z);
-              const int64_t index_value = index.get(e);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              const bool is_sound = (index_value >= 0) && (index_value < N_);
-              if (is_sound)
-                term = {
-                    int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                    of::multiply(alpha, source_value)};
-            });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int64_t source_value = source.get(a, e, z);
+          const int64_t index_value = index.get(e);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  of::multiply(alpha, source_value)};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
@@ -928,8 +939,9 @@ void index_add_stages_6(const of::Call& call) {
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(int64_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int64_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
@@ -940,21 +952,21 @@ void index_add_stages_6(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                int64_t total = int64_t{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int64_t part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const int64_t old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            int64_t total = int64_t{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const int64_t part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const int64_t old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -1002,9 +1014,11 @@ void index_add_stages_6(const of::Call& call) {
                   of::widened(of::load(source, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
               const auto index_value =
                   of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound,
@@ -1015,17 +1029,17 @@ void index_add_stages_6(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const int64_t source_value = source.get(a, e, z);
-                const int64_t index_value = index.get(e);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound)
-                  of::atomic(result, of::Sum())
-                      .set(of::multiply(alpha, source_value), a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const int64_t source_value = source.get(a, e, z);
+            const int64_t index_value = index.get(e);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound)
+                of::atomic(result, of::Sum())
+                    .set(of::multiply(alpha, source_value), a, index_value, z);
+          });
         }
       }
     }
@@ -1063,18 +1077,18 @@ void index_add_stages_7(const of::Call& call) {
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int64_t index_value = index.get(e);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              alpha * source_value};
-                  });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const T source_value = source.get(a, e, z);
+          const int64_t index_value = index.get(e);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  alpha * source_value};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
@@ -1113,21 +1127,21 @@ void index_add_stages_7(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = 0.0f;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = total + part;
-                }
-                if (total != 0.0f) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(old_result + total, cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            T total = 0.0f;
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = total + part;
+            }
+            if (total != 0.0f) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              result.set(old_result + total, cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -1154,20 +1168,20 @@ void index_add_stages_7(const of::Call& call) {
         stage.follow(index, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(N_, e);
-              if (uniform) {
-                if (uniform_2) {
-                  const int64_t index_value = index.get(e);
-                  point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                  const bool is_sound = (index_value >= 0) && (index_value < N_);
-                  if ((index_value >= 0) && (index_value < N_)) {
-                    if (is_sound) keys.set(index_value, e);
-                  }
-                }
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(N_, e);
+          if (uniform) {
+            if (uniform_2) {
+              const int64_t index_value = index.get(e);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+              const bool is_sound = (index_value >= 0) && (index_value < N_);
+              if ((index_value >= 0) && (index_value < N_)) {
+                if (is_sound) keys.set(index_value, e);
               }
-            });
+            }
+          }
+        });
       }
       of::sort_runs(call, keys, order, firsts, lasts, N_);
       if (0 < levels) {
@@ -1209,23 +1223,23 @@ void index_add_stages_7(const of::Call& call) {
           } else {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t a = point[1];
-                  const int64_t z = point[2];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < N_)) {
-                    T total = 0.0f;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const T source_value = source.get(a, position, z);
-                      total = total + alpha * source_value;
-                    }
-                    blocks.set(total, block, a, z);
-                  }
-                });
+              const int64_t block = point[0];
+              const int64_t a = point[1];
+              const int64_t z = point[2];
+              const int64_t first = of::multiply(block, int64_t{32});
+              const int64_t low_key = keys.get(first);
+              const int64_t high_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if ((low_key == high_key) && (low_key < N_)) {
+                T total = 0.0f;
+                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                  const int64_t position = order.get(of::add(first, item));
+                  const T source_value = source.get(a, position, z);
+                  total = total + alpha * source_value;
+                }
+                blocks.set(total, block, a, z);
+              }
+            });
           }
         }
       }
@@ -1241,24 +1255,24 @@ void index_add_stages_7(const of::Call& call) {
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t a = point[1];
-                const int64_t z = point[2];
-                const int64_t first = of::shift_left(block, uniform_3);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_3), int64_t{1}));
-                if ((low_key == high_key) && (low_key < N_)) {
-                  T total = 0.0f;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_4),
-                        a, z);
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_5), a, z);
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t a = point[1];
+            const int64_t z = point[2];
+            const int64_t first = of::shift_left(block, uniform_3);
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_3), int64_t{1}));
+            if ((low_key == high_key) && (low_key < N_)) {
+              T total = 0.0f;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const T part = blocks.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_4), a,
+                    z);
+                total = total + part;
+              }
+              blocks.set(total, of::shift_left(block, uniform_5), a, z);
+            }
+          });
         }
       }
       const bool uniform_6 = 0 < levels;
@@ -1270,9 +1284,10 @@ void index_add_stages_7(const of::Call& call) {
                                  /*can_fail=*/false);
         stage.follow(source, {1, 0, 2});
         stage.follow(result, {1, 0, 2});
-        stage.narrow({runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_,
-                      levels, of::multiply(int64_t{4}, levels)},
-                     firsts, lasts, keys, order, source, blocks, result);
+        stage.narrow(
+            {runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_, levels,
+             of::multiply(int64_t{4}, levels)},
+            firsts, lasts, keys, order, source, blocks, result);
         const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
         if (form == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
@@ -1288,10 +1303,11 @@ void index_add_stages_7(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_6 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
+                    uniform_6
+                        ? of::max(
+                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            int32_t{0})
+                        : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0f);
                 for (int32_t step = first; step < of::subtract(last, covered); ++step) {
                   const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
@@ -1304,16 +1320,18 @@ void index_add_stages_7(const of::Call& call) {
                 for (int32_t level_2 = int32_t{0};
                      level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
+                  const int32_t low = of::negate(
+                      of::shift_right(of::negate(first),
+                                      of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
                   const int32_t high =
                       of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
                   const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
+                          ? of::max(
+                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
+                                           begin_2),
+                              int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
                   for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1337,8 +1355,8 @@ void index_add_stages_7(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t run = point[0];
             const int64_t a = point[1];
             const int64_t z = point[2];
@@ -1348,10 +1366,11 @@ void index_add_stages_7(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_6 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
+                  uniform_6
+                      ? of::max(
+                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          int64_t{0})
+                      : int64_t{0};
               T total = 0.0f;
               for (int64_t step = first; step < of::subtract(last, covered); ++step) {
                 const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
@@ -1362,16 +1381,17 @@ void index_add_stages_7(const of::Call& call) {
               T total_2 = 0.0f;
               for (int64_t level_2 = int64_t{0};
                    level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                const int64_t low = of::negate(
+                    of::shift_right(of::negate(first),
+                                    of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
                 const int64_t high =
                     of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
                 const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
+                        ? of::max(
+                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
                 for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1423,18 +1443,18 @@ void index_add_stages_8(const of::Call& call) {
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T source_value = source.get(a, e, z);
-                    const int64_t index_value = index.get(e);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              alpha * source_value};
-                  });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const T source_value = source.get(a, e, z);
+          const int64_t index_value = index.get(e);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  alpha * source_value};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 5);
@@ -1473,21 +1493,21 @@ void index_add_stages_8(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = 0.0;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = total + part;
-                }
-                if (total != 0.0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(old_result + total, cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            T total = 0.0;
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = total + part;
+            }
+            if (total != 0.0) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              result.set(old_result + total, cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -1514,20 +1534,20 @@ void index_add_stages_8(const of::Call& call) {
         stage.follow(index, {0});
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-              const int64_t e = point[0];
-              order.set(e, e);
-              keys.set(N_, e);
-              if (uniform) {
-                if (uniform_2) {
-                  const int64_t index_value = index.get(e);
-                  point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                  const bool is_sound = (index_value >= 0) && (index_value < N_);
-                  if ((index_value >= 0) && (index_value < N_)) {
-                    if (is_sound) keys.set(index_value, e);
-                  }
-                }
+          const int64_t e = point[0];
+          order.set(e, e);
+          keys.set(N_, e);
+          if (uniform) {
+            if (uniform_2) {
+              const int64_t index_value = index.get(e);
+              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+              const bool is_sound = (index_value >= 0) && (index_value < N_);
+              if ((index_value >= 0) && (index_value < N_)) {
+                if (is_sound) keys.set(index_value, e);
               }
-            });
+            }
+          }
+        });
       }
       of::sort_runs(call, keys, order, firsts, lasts, N_);
       if (0 < levels) {
@@ -1569,23 +1589,23 @@ void index_add_stages_8(const of::Call& call) {
           } else {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t a = point[1];
-                  const int64_t z = point[2];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < N_)) {
-                    T total = 0.0;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const T source_value = source.get(a, position, z);
-                      total = total + alpha * source_value;
-                    }
-                    blocks.set(total, block, a, z);
-                  }
-                });
+              const int64_t block = point[0];
+              const int64_t a = point[1];
+              const int64_t z = point[2];
+              const int64_t first = of::multiply(block, int64_t{32});
+              const int64_t low_key = keys.get(first);
+              const int64_t high_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if ((low_key == high_key) && (low_key < N_)) {
+                T total = 0.0;
+                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                  const int64_t position = order.get(of::add(first, item));
+                  const T source_value = source.get(a, position, z);
+                  total = total + alpha * source_value;
+                }
+                blocks.set(total, block, a, z);
+              }
+            });
           }
         }
       }
@@ -1601,24 +1621,24 @@ void index_add_stages_8(const of::Call& call) {
                                    /*can_fail=*/false);
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t a = point[1];
-                const int64_t z = point[2];
-                const int64_t first = of::shift_left(block, uniform_3);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_3), int64_t{1}));
-                if ((low_key == high_key) && (low_key < N_)) {
-                  T total = 0.0;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_4),
-                        a, z);
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_5), a, z);
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t a = point[1];
+            const int64_t z = point[2];
+            const int64_t first = of::shift_left(block, uniform_3);
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_3), int64_t{1}));
+            if ((low_key == high_key) && (low_key < N_)) {
+              T total = 0.0;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const T part = blocks.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_4), a,
+                    z);
+                total = total + part;
+              }
+              blocks.set(total, of::shift_left(block, uniform_5), a, z);
+            }
+          });
         }
       }
       const bool uniform_6 = 0 < levels;
@@ -1630,9 +1650,10 @@ void index_add_stages_8(const of::Call& call) {
                                  /*can_fail=*/false);
         stage.follow(source, {1, 0, 2});
         stage.follow(result, {1, 0, 2});
-        stage.narrow({runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_,
-                      levels, of::multiply(int64_t{4}, levels)},
-                     firsts, lasts, keys, order, source, blocks, result);
+        stage.narrow(
+            {runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_, levels,
+             of::multiply(int64_t{4}, levels)},
+            firsts, lasts, keys, order, source, blocks, result);
         const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
         if (form == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
@@ -1648,10 +1669,11 @@ void index_add_stages_8(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_6 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
+                    uniform_6
+                        ? of::max(
+                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            int32_t{0})
+                        : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0);
                 for (int32_t step = first; step < of::subtract(last, covered); ++step) {
                   const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
@@ -1664,16 +1686,18 @@ void index_add_stages_8(const of::Call& call) {
                 for (int32_t level_2 = int32_t{0};
                      level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
+                  const int32_t low = of::negate(
+                      of::shift_right(of::negate(first),
+                                      of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
                   const int32_t high =
                       of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
                   const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
+                          ? of::max(
+                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
+                                           begin_2),
+                              int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
                   for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1697,8 +1721,8 @@ void index_add_stages_8(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t run = point[0];
             const int64_t a = point[1];
             const int64_t z = point[2];
@@ -1708,10 +1732,11 @@ void index_add_stages_8(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_6 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
+                  uniform_6
+                      ? of::max(
+                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          int64_t{0})
+                      : int64_t{0};
               T total = 0.0;
               for (int64_t step = first; step < of::subtract(last, covered); ++step) {
                 const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
@@ -1722,16 +1747,17 @@ void index_add_stages_8(const of::Call& call) {
               T total_2 = 0.0;
               for (int64_t level_2 = int64_t{0};
                    level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                const int64_t low = of::negate(
+                    of::shift_right(of::negate(first),
+                                    of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
                 const int64_t high =
                     of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
                 const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
+                        ? of::max(
+                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
                 for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1757,17 +1783,26 @@ void index_add_stages_8(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void index_add_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      index_add_stages<of::boolean, of::i32>, index_add_stages<of::boolean, of::i64>,
-      index_add_stages_2<of::u8, of::i32>,    index_add_stages_2<of::u8, of::i64>,
-      index_add_stages_3<of::i8, of::i32>,    index_add_stages_3<of::i8, of::i64>,
-      index_add_stages_4<of::i16, of::i32>,   index_add_stages_4<of::i16, of::i64>,
-      index_add_stages_5<of::i32, of::i32>,   index_add_stages_5<of::i32, of::i64>,
-      index_add_stages_6<of::i64, of::i32>,   index_add_stages_6<of::i64, of::i64>,
-      index_add_stages_7<of::f16, of::i32>,   index_add_stages_7<of::f16, of::i64>,
-      index_add_stages_7<of::bf16, of::i32>,  index_add_stages_7<of::bf16, of::i64>,
-      index_add_stages_7<of::f32, of::i32>,   index_add_stages_7<of::f32, of::i64>,
-      index_add_stages_8<of::f64, of::i32>,   index_add_stages_8<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {index_add_stages<of::boolean, of::i32>,
+                                             index_add_stages<of::boolean, of::i64>,
+                                             index_add_stages_2<of::u8, of::i32>,
+                                             index_add_stages_2<of::u8, of::i64>,
+                                             index_add_stages_3<of::i8, of::i32>,
+                                             index_add_stages_3<of::i8, of::i64>,
+                                             index_add_stages_4<of::i16, of::i32>,
+                                             index_add_stages_4<of::i16, of::i64>,
+                                             index_add_stages_5<of::i32, of::i32>,
+                                             index_add_stages_5<of::i32, of::i64>,
+                                             index_add_stages_6<of::i64, of::i32>,
+                                             index_add_stages_6<of::i64, of::i64>,
+                                             index_add_stages_7<of::f16, of::i32>,
+                                             index_add_stages_7<of::f16, of::i64>,
+                                             index_add_stages_7<of::bf16, of::i32>,
+                                             index_add_stages_7<of::bf16, of::i64>,
+                                             index_add_stages_7<of::f32, of::i32>,
+                                             index_add_stages_7<of::f32, of::i64>,
+                                             index_add_stages_8<of::f64, of::i32>,
+                                             index_add_stages_8<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

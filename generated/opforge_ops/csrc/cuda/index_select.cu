@@ -36,7 +36,7 @@ void index_select_stages(const of::Call& call) {
           const int32_t z_first = lanes.first;
           const auto self_value =
               of::load(self, lanes, is_sound, a, index_value, of::ramp(z_first, int32_t{1}));
-          of::store(result, lanes, true, OF_LANES(bool, is_sound&& self_value[lane]), a, e,
+          of::store(result, lanes, true, OF_LANES(bool, is_sound && self_value[lane]), a, e,
                     of::ramp(z_first, int32_t{1}));
         }
       });
@@ -51,9 +51,10 @@ void index_select_stages(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
@@ -123,9 +124,10 @@ void index_select_stages_2(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
@@ -195,9 +197,10 @@ void index_select_stages_3(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
@@ -268,9 +271,10 @@ void index_select_stages_4(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::widened(of::load(self, lanes, is_sound, a, index_value, z));
@@ -341,9 +345,10 @@ void index_select_stages_5(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
@@ -415,9 +420,10 @@ void index_select_stages_6(const of::Call& call) {
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
           const auto index_value =
               of::widened(of::load(index, lanes, true, of::ramp(e_first, int32_t{1})));
-          point.require(OF_LANES(bool, !exists[lane] ||
-                                           ((index_value[lane] >= 0) && (index_value[lane] < N_))),
-                        fault, index_value, N_2);
+          point.require(
+              OF_LANES(bool,
+                       !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+              fault, index_value, N_2);
           const Vec<bool, Tile> is_sound =
               OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
           const auto self_value = of::load(self, lanes, is_sound, a, index_value, z);
@@ -446,17 +452,26 @@ void index_select_stages_6(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void index_select_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      index_select_stages<of::boolean, of::i32>, index_select_stages<of::boolean, of::i64>,
-      index_select_stages_2<of::u8, of::i32>,    index_select_stages_2<of::u8, of::i64>,
-      index_select_stages_2<of::i8, of::i32>,    index_select_stages_2<of::i8, of::i64>,
-      index_select_stages_2<of::i16, of::i32>,   index_select_stages_2<of::i16, of::i64>,
-      index_select_stages_3<of::i32, of::i32>,   index_select_stages_3<of::i32, of::i64>,
-      index_select_stages_4<of::i64, of::i32>,   index_select_stages_4<of::i64, of::i64>,
-      index_select_stages_5<of::f16, of::i32>,   index_select_stages_5<of::f16, of::i64>,
-      index_select_stages_5<of::bf16, of::i32>,  index_select_stages_5<of::bf16, of::i64>,
-      index_select_stages_5<of::f32, of::i32>,   index_select_stages_5<of::f32, of::i64>,
-      index_select_stages_6<of::f64, of::i32>,   index_select_stages_6<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {index_select_stages<of::boolean, of::i32>,
+                                             index_select_stages<of::boolean, of::i64>,
+                                             index_select_stages_2<of::u8, of::i32>,
+                                             index_select_stages_2<of::u8, of::i64>,
+                                             index_select_stages_2<of::i8, of::i32>,
+                                             index_select_stages_2<of::i8, of::i64>,
+                                             index_select_stages_2<of::i16, of::i32>,
+                                             index_select_stages_2<of::i16, of::i64>,
+                                             index_select_stages_3<of::i32, of::i32>,
+                                             index_select_stages_3<of::i32, of::i64>,
+                                             index_select_stages_4<of::i64, of::i32>,
+                                             index_select_stages_4<of::i64, of::i64>,
+                                             index_select_stages_5<of::f16, of::i32>,
+                                             index_select_stages_5<of::f16, of::i64>,
+                                             index_select_stages_5<of::bf16, of::i32>,
+                                             index_select_stages_5<of::bf16, of::i64>,
+                                             index_select_stages_5<of::f32, of::i32>,
+                                             index_select_stages_5<of::f32, of::i64>,
+                                             index_select_stages_6<of::f64, of::i32>,
+                                             index_select_stages_6<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

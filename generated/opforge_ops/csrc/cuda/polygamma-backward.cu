@@ -65,8 +65,9 @@ void polygamma_backward_f32(const of::Call& call) {
   const int64_t bits_6 = of::shift_right(n, int64_t{1});
   const double uniform_35 = scale / order_4;
   const bool uniform_36 = !odd;
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/true>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {
@@ -96,7 +97,7 @@ void polygamma_backward_f32(const of::Call& call) {
           shifted_digamma =
               of::fma(value - (1.4616321f - (reflect ? 1.0f : of::negative_zero<float>)), total_10,
                       -1.243815e-08f * total_10) /
-              (x * of::fma(0.25f, total_10, total_5));
+                  (x * of::fma(0.25f, total_10, total_5));
         } else {
           const T t = 1.0f / x;
           const T x_2 = t * t;
@@ -400,11 +401,13 @@ void polygamma_backward_f32(const of::Call& call) {
                   }
                   const double total_39 = total_35 + weight_2 * scaled_zeta_6;
                   const double weight_3 =
-                      weight_2 * ((order_2 + of::cast<double>(j) + 1.0) *
-                                  (order_2 + of::cast<double>(j) + 2.0) * (step * step));
+                      weight_2 *
+                          ((order_2 + of::cast<double>(j) + 1.0) *
+                           (order_2 + of::cast<double>(j) + 2.0) * (step * step));
                   const double weight_4 =
-                      weight_3 / of::cast<double>(
-                                     of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
+                      weight_3 /
+                          of::cast<double>(
+                              of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
                   j = of::add(j, int64_t{2});
                   total_35 = total_39;
                   weight_2 = weight_4;
@@ -738,8 +741,9 @@ void polygamma_backward_f64(const of::Call& call) {
   const int64_t bits_6 = of::shift_right(n, int64_t{1});
   const T uniform_35 = scale / order_4;
   const bool uniform_36 = !odd;
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/true>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {
@@ -777,7 +781,7 @@ void polygamma_backward_f64(const of::Call& call) {
           shifted_digamma =
               of::fma(value - (1.4616321449683622 - (reflect ? 1.0 : of::negative_zero<double>)),
                       total_18, -9.549995429965697e-17 * total_18) /
-              (x * of::fma(0.25, total_18, total_9));
+                  (x * of::fma(0.25, total_18, total_9));
         } else {
           const T t = 1.0 / x;
           const T x_2 = t * t;
@@ -1107,10 +1111,13 @@ void polygamma_backward_f64(const of::Call& call) {
                     scaled_zeta_6 = scaled_zeta_4;
                   }
                   const T total_75 = total_71 + weight_2 * scaled_zeta_6;
-                  const T weight_3 = weight_2 * ((order_2 + of::cast<T>(j) + 1.0) *
-                                                 (order_2 + of::cast<T>(j) + 2.0) * (step * step));
-                  const T weight_4 = weight_3 / of::cast<T>(of::multiply(of::add(j, int64_t{1}),
-                                                                         of::add(j, int64_t{2})));
+                  const T weight_3 =
+                      weight_2 *
+                          ((order_2 + of::cast<T>(j) + 1.0) * (order_2 + of::cast<T>(j) + 2.0) *
+                           (step * step));
+                  const T weight_4 =
+                      weight_3 /
+                          of::cast<T>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
                   j = of::add(j, int64_t{2});
                   total_71 = total_75;
                   weight_2 = weight_4;

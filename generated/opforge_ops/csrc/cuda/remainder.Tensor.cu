@@ -8,8 +8,9 @@ template <class Storage>
 void remainder_Tensor_int(const of::Call& call) {
   using T = of::Compute<Storage>;
   const of::Fault fault("ZeroDivisionError: integer division or modulo by zero");
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/true,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/true,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T other, T& result) -> of::Status {
     if (!(other != 0)) return fault;
     result = of::floor_modulo(self, other);
@@ -22,9 +23,9 @@ void remainder_Tensor_int(const of::Call& call) {
 template <class Storage>
 void remainder_Tensor_float(const of::Call& call) {
   using T = of::Compute<Storage>;
-
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, const T other, T& result) -> of::Status {
     result = of::floor_modulo(self, other);
     return {};

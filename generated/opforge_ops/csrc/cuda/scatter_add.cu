@@ -34,18 +34,18 @@ void scatter_add_stages(const of::Call& call) {
         stage.bin(
             bins, of::Largest(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<bool>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const bool src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              const bool is_sound = (index_value >= 0) && (index_value < N_);
-              if (is_sound)
-                term = {
-                    int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                    src_value};
-            });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const bool src_value = src.get(a, e, z);
+          const int64_t index_value = index.get(a, e, z);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  src_value};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
@@ -84,21 +84,21 @@ void scatter_add_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                bool total = false;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const bool part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::max(total, part);
-                }
-                if (total != false) {
-                  const bool old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::max(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            bool total = false;
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const bool part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::max(total, part);
+            }
+            if (total != false) {
+              const bool old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::max(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -128,9 +128,11 @@ void scatter_add_stages(const of::Call& call) {
                   of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
               const auto index_value =
                   of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Largest()), lanes, is_sound, src_value, a,
@@ -150,9 +152,11 @@ void scatter_add_stages(const of::Call& call) {
                   of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
               const auto index_value =
                   of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Largest()), lanes, is_sound, src_value, a,
@@ -162,15 +166,15 @@ void scatter_add_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const bool src_value = src.get(a, e, z);
-                const int64_t index_value = index.get(a, e, z);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound) of::atomic(result, of::Largest()).set(src_value, a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const bool src_value = src.get(a, e, z);
+            const int64_t index_value = index.get(a, e, z);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound) of::atomic(result, of::Largest()).set(src_value, a, index_value, z);
+          });
         }
       }
     }
@@ -206,18 +210,18 @@ void scatter_add_stages_2(const of::Call& call) {
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T src_value = src.get(a, e, z);
-                    const int64_t index_value = index.get(a, e, z);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              src_value};
-                  });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const T src_value = src.get(a, e, z);
+          const int64_t index_value = index.get(a, e, z);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  src_value};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
@@ -256,21 +260,21 @@ void scatter_add_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            T total = T{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -300,9 +304,11 @@ void scatter_add_stages_2(const of::Call& call) {
                   of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
               const auto index_value =
                   of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
@@ -322,9 +328,11 @@ void scatter_add_stages_2(const of::Call& call) {
                   of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
               const auto index_value =
                   of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
@@ -334,15 +342,15 @@ void scatter_add_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const T src_value = src.get(a, e, z);
-                const int64_t index_value = index.get(a, e, z);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T src_value = src.get(a, e, z);
+            const int64_t index_value = index.get(a, e, z);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
+          });
         }
       }
     }
@@ -378,18 +386,18 @@ void scatter_add_stages_3(const of::Call& call) {
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T src_value = src.get(a, e, z);
-                    const int64_t index_value = index.get(a, e, z);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              src_value};
-                  });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const T src_value = src.get(a, e, z);
+          const int64_t index_value = index.get(a, e, z);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  src_value};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
@@ -428,21 +436,21 @@ void scatter_add_stages_3(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = T{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            T total = T{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -472,9 +480,11 @@ void scatter_add_stages_3(const of::Call& call) {
                   of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
               const auto index_value =
                   of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
@@ -494,9 +504,11 @@ void scatter_add_stages_3(const of::Call& call) {
                   of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
               const auto index_value =
                   of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
@@ -506,15 +518,15 @@ void scatter_add_stages_3(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const T src_value = src.get(a, e, z);
-                const int64_t index_value = index.get(a, e, z);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const T src_value = src.get(a, e, z);
+            const int64_t index_value = index.get(a, e, z);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
+          });
         }
       }
     }
@@ -550,18 +562,18 @@ void scatter_add_stages_4(const of::Call& call) {
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int32_t>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const int32_t src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              const bool is_sound = (index_value >= 0) && (index_value < N_);
-              if (is_sound)
-                term = {
-                    int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                    src_value};
-            });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int32_t src_value = src.get(a, e, z);
+          const int64_t index_value = index.get(a, e, z);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  src_value};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
@@ -588,8 +600,9 @@ void scatter_add_stages_4(const of::Call& call) {
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(int32_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int32_t,
+                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int32_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
@@ -600,21 +613,21 @@ void scatter_add_stages_4(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                int32_t total = int32_t{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int32_t part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const int32_t old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            int32_t total = int32_t{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const int32_t part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const int32_t old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -644,9 +657,11 @@ void scatter_add_stages_4(const of::Call& call) {
                   of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
               const auto index_value =
                   of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
@@ -666,9 +681,11 @@ void scatter_add_stages_4(const of::Call& call) {
                   of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z);
               const auto index_value =
                   of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
@@ -678,15 +695,15 @@ void scatter_add_stages_4(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const int32_t src_value = src.get(a, e, z);
-                const int64_t index_value = index.get(a, e, z);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const int32_t src_value = src.get(a, e, z);
+            const int64_t index_value = index.get(a, e, z);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
+          });
         }
       }
     }
@@ -722,18 +739,18 @@ void scatter_add_stages_5(const of::Call& call) {
         stage.bin(
             bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
-              const int64_t a = point[0];
-              const int64_t e = point[1];
-              const int64_t z = point[2];
-              const int64_t src_value = src.get(a, e, z);
-              const int64_t index_value = index.get(a, e, z);
-              point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              const bool is_sound = (index_value >= 0) && (index_value < N_);
-              if (is_sound)
-                term = {
-                    int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                    src_value};
-            });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const int64_t src_value = src.get(a, e, z);
+          const int64_t index_value = index.get(a, e, z);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  src_value};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
@@ -760,8 +777,9 @@ void scatter_add_stages_5(const of::Call& call) {
                       of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
                       of::cast<int64_t>(cell_3)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(int64_t, exists[lane] ? of::add(total_lanes[lane], part[lane])
-                                                           : total_lanes[lane]);
+              total_lanes = OF_LANES(
+                  int64_t,
+                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
             });
             const int64_t total = point.across(of::Sum(), total_lanes);
             if (total != 0) {
@@ -772,21 +790,21 @@ void scatter_add_stages_5(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                int64_t total = int64_t{0};
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const int64_t part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = of::add(total, part);
-                }
-                if (total != 0) {
-                  const int64_t old_result = result.get(cell, cell_2, cell_3);
-                  result.set(of::add(old_result, total), cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            int64_t total = int64_t{0};
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const int64_t part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = of::add(total, part);
+            }
+            if (total != 0) {
+              const int64_t old_result = result.get(cell, cell_2, cell_3);
+              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -816,9 +834,11 @@ void scatter_add_stages_5(const of::Call& call) {
                   of::widened(of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
               const auto index_value =
                   of::widened(of::load(index, lanes, true, a, e, of::ramp(z_first, int32_t{1})));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
@@ -838,9 +858,11 @@ void scatter_add_stages_5(const of::Call& call) {
                   of::widened(of::load(src, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
               const auto index_value =
                   of::widened(of::load(index, lanes, true, a, of::ramp(e_first, int32_t{1}), z));
-              point.require(OF_LANES(bool, !exists[lane] || ((index_value[lane] >= 0) &&
-                                                             (index_value[lane] < N_))),
-                            fault, index_value, N_2);
+              point.require(
+                  OF_LANES(
+                      bool,
+                      !exists[lane] || ((index_value[lane] >= 0) && (index_value[lane] < N_))),
+                  fault, index_value, N_2);
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Sum()), lanes, is_sound, src_value, a, index_value,
@@ -850,15 +872,15 @@ void scatter_add_stages_5(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t a = point[0];
-                const int64_t e = point[1];
-                const int64_t z = point[2];
-                const int64_t src_value = src.get(a, e, z);
-                const int64_t index_value = index.get(a, e, z);
-                point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                const bool is_sound = (index_value >= 0) && (index_value < N_);
-                if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
-              });
+            const int64_t a = point[0];
+            const int64_t e = point[1];
+            const int64_t z = point[2];
+            const int64_t src_value = src.get(a, e, z);
+            const int64_t index_value = index.get(a, e, z);
+            point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+            const bool is_sound = (index_value >= 0) && (index_value < N_);
+            if (is_sound) of::atomic(result, of::Sum()).set(src_value, a, index_value, z);
+          });
         }
       }
     }
@@ -895,18 +917,18 @@ void scatter_add_stages_6(const of::Call& call) {
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T src_value = src.get(a, e, z);
-                    const int64_t index_value = index.get(a, e, z);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              src_value};
-                  });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const T src_value = src.get(a, e, z);
+          const int64_t index_value = index.get(a, e, z);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  src_value};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
@@ -945,21 +967,21 @@ void scatter_add_stages_6(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = 0.0f;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = total + part;
-                }
-                if (total != 0.0f) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(old_result + total, cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            T total = 0.0f;
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = total + part;
+            }
+            if (total != 0.0f) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              result.set(old_result + total, cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -969,9 +991,9 @@ void scatter_add_stages_6(const of::Call& call) {
       const bool is_expanded_2 = call.tensors->stride(2, 2) == 0;
       const int64_t extent_3 = is_expanded_2 ? int64_t{1} : Z_;
       const int64_t extent_4 = is_expanded_2 ? Z_ : int64_t{1};
-      const int64_t terms =
-          of::multiply(of::multiply(of::max(extent, int64_t{0}), of::max(E_, int64_t{0})),
-                       of::max(extent_3, int64_t{0}));
+      const int64_t terms = of::multiply(
+          of::multiply(of::max(extent, int64_t{0}), of::max(E_, int64_t{0})),
+          of::max(extent_3, int64_t{0}));
       const int64_t cells_2 = of::multiply(of::multiply(extent, N_), extent_3);
       const int64_t levels = of::levels(terms);
       const int64_t runs = of::min(terms, cells_2);
@@ -999,8 +1021,8 @@ void scatter_add_stages_6(const of::Call& call) {
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
         stage.follow(index, {0, 1, 2});
-        stage.template run<of::kScalar>([=] __device__(
-                                            const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a_key = point[0];
           const int64_t e = point[1];
           const int64_t z_key = point[2];
@@ -1015,10 +1037,11 @@ void scatter_add_stages_6(const of::Call& call) {
               const bool is_sound = (index_value >= 0) && (index_value < N_);
               if ((index_value >= 0) && (index_value < N_)) {
                 if (is_sound)
-                  keys.set(
-                      of::add(of::multiply(of::add(of::multiply(a_key, N_), index_value), extent_3),
-                              z_key),
-                      position);
+                    keys.set(
+                        of::add(
+                            of::multiply(of::add(of::multiply(a_key, N_), index_value), extent_3),
+                            z_key),
+                        position);
               }
             }
           }
@@ -1033,9 +1056,10 @@ void scatter_add_stages_6(const of::Call& call) {
           of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.follow(src, {1, 0, 2});
-          stage.narrow({extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2,
-                        extent_4, cells_2, terms, extent_3, E_},
-                       keys, order, src, blocks);
+          stage.narrow(
+              {extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2, extent_4,
+               cells_2, terms, extent_3, E_},
+              keys, order, src, blocks);
           const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
           if (form == 2) {
             const int32_t extent_9 = of::cast<int32_t>(extent_4);
@@ -1072,28 +1096,28 @@ void scatter_add_stages_6(const of::Call& call) {
           } else {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t a_row = point[1];
-                  const int64_t z_row = point[2];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < cells_2)) {
-                    T total = 0.0f;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const int64_t z_key = of::rest(position, extent_3);
-                      const int64_t e = of::rest(of::times(position, extent_3), E_);
-                      const int64_t a_key = of::times(of::times(position, extent_3), E_);
-                      const int64_t z = of::add(z_key, z_row);
-                      const int64_t a = of::add(a_key, a_row);
-                      const T src_value = src.get(a, e, z);
-                      total = total + src_value;
-                    }
-                    blocks.set(total, block, a_row, z_row);
-                  }
-                });
+              const int64_t block = point[0];
+              const int64_t a_row = point[1];
+              const int64_t z_row = point[2];
+              const int64_t first = of::multiply(block, int64_t{32});
+              const int64_t low_key = keys.get(first);
+              const int64_t high_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if ((low_key == high_key) && (low_key < cells_2)) {
+                T total = 0.0f;
+                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                  const int64_t position = order.get(of::add(first, item));
+                  const int64_t z_key = of::rest(position, extent_3);
+                  const int64_t e = of::rest(of::times(position, extent_3), E_);
+                  const int64_t a_key = of::times(of::times(position, extent_3), E_);
+                  const int64_t z = of::add(z_key, z_row);
+                  const int64_t a = of::add(a_key, a_row);
+                  const T src_value = src.get(a, e, z);
+                  total = total + src_value;
+                }
+                blocks.set(total, block, a_row, z_row);
+              }
+            });
           }
         }
       }
@@ -1109,24 +1133,24 @@ void scatter_add_stages_6(const of::Call& call) {
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t a_row = point[1];
-                const int64_t z_row = point[2];
-                const int64_t first = of::shift_left(block, uniform_5);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
-                if ((low_key == high_key) && (low_key < cells_2)) {
-                  T total = 0.0f;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6),
-                        a_row, z_row);
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_7), a_row, z_row);
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t a_row = point[1];
+            const int64_t z_row = point[2];
+            const int64_t first = of::shift_left(block, uniform_5);
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
+            if ((low_key == high_key) && (low_key < cells_2)) {
+              T total = 0.0f;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const T part = blocks.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6),
+                    a_row, z_row);
+                total = total + part;
+              }
+              blocks.set(total, of::shift_left(block, uniform_7), a_row, z_row);
+            }
+          });
         }
       }
       const bool uniform_8 = 0 < levels;
@@ -1160,10 +1184,11 @@ void scatter_add_stages_6(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_8 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
+                    uniform_8
+                        ? of::max(
+                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            int32_t{0})
+                        : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0f);
                 for (int32_t step = first; step < of::subtract(last, covered); ++step) {
                   const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
@@ -1181,16 +1206,18 @@ void scatter_add_stages_6(const of::Call& call) {
                 for (int32_t level_2 = int32_t{0};
                      level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
+                  const int32_t low = of::negate(
+                      of::shift_right(of::negate(first),
+                                      of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
                   const int32_t high =
                       of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
                   const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
+                          ? of::max(
+                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
+                                           begin_2),
+                              int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
                   for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1218,8 +1245,8 @@ void scatter_add_stages_6(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t run = point[0];
             const int64_t a_row = point[1];
             const int64_t z_row = point[2];
@@ -1229,10 +1256,11 @@ void scatter_add_stages_6(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_8 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
+                  uniform_8
+                      ? of::max(
+                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          int64_t{0})
+                      : int64_t{0};
               T total = 0.0f;
               for (int64_t step = first; step < of::subtract(last, covered); ++step) {
                 const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
@@ -1248,16 +1276,17 @@ void scatter_add_stages_6(const of::Call& call) {
               T total_2 = 0.0f;
               for (int64_t level_2 = int64_t{0};
                    level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                const int64_t low = of::negate(
+                    of::shift_right(of::negate(first),
+                                    of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
                 const int64_t high =
                     of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
                 const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
+                        ? of::max(
+                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
                 for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1313,18 +1342,18 @@ void scatter_add_stages_7(const of::Call& call) {
         stage.follow(bins, {0, 0, 0});
         stage.bin(bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
-                    const int64_t a = point[0];
-                    const int64_t e = point[1];
-                    const int64_t z = point[2];
-                    const T src_value = src.get(a, e, z);
-                    const int64_t index_value = index.get(a, e, z);
-                    point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                    const bool is_sound = (index_value >= 0) && (index_value < N_);
-                    if (is_sound)
-                      term = {int(of::add(
-                                  of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                              src_value};
-                  });
+          const int64_t a = point[0];
+          const int64_t e = point[1];
+          const int64_t z = point[2];
+          const T src_value = src.get(a, e, z);
+          const int64_t index_value = index.get(a, e, z);
+          point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
+          const bool is_sound = (index_value >= 0) && (index_value < N_);
+          if (is_sound)
+              term = {
+                  int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
+                  src_value};
+        });
       }
       {
         const auto result = of::open<kT, 3>(call, 6);
@@ -1363,21 +1392,21 @@ void scatter_add_stages_7(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t cell = point[0];
-                const int64_t cell_2 = point[1];
-                const int64_t cell_3 = point[2];
-                T total = 0.0;
-                for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-                  const T part = bins.get(
-                      of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                      chunk);
-                  total = total + part;
-                }
-                if (total != 0.0) {
-                  const T old_result = result.get(cell, cell_2, cell_3);
-                  result.set(old_result + total, cell, cell_2, cell_3);
-                }
-              });
+            const int64_t cell = point[0];
+            const int64_t cell_2 = point[1];
+            const int64_t cell_3 = point[2];
+            T total = 0.0;
+            for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
+              const T part = bins.get(
+                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
+                  chunk);
+              total = total + part;
+            }
+            if (total != 0.0) {
+              const T old_result = result.get(cell, cell_2, cell_3);
+              result.set(old_result + total, cell, cell_2, cell_3);
+            }
+          });
         }
       }
     } else {
@@ -1387,9 +1416,9 @@ void scatter_add_stages_7(const of::Call& call) {
       const bool is_expanded_2 = call.tensors->stride(2, 2) == 0;
       const int64_t extent_3 = is_expanded_2 ? int64_t{1} : Z_;
       const int64_t extent_4 = is_expanded_2 ? Z_ : int64_t{1};
-      const int64_t terms =
-          of::multiply(of::multiply(of::max(extent, int64_t{0}), of::max(E_, int64_t{0})),
-                       of::max(extent_3, int64_t{0}));
+      const int64_t terms = of::multiply(
+          of::multiply(of::max(extent, int64_t{0}), of::max(E_, int64_t{0})),
+          of::max(extent_3, int64_t{0}));
       const int64_t cells_2 = of::multiply(of::multiply(extent, N_), extent_3);
       const int64_t levels = of::levels(terms);
       const int64_t runs = of::min(terms, cells_2);
@@ -1417,8 +1446,8 @@ void scatter_add_stages_7(const of::Call& call) {
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
         stage.follow(index, {0, 1, 2});
-        stage.template run<of::kScalar>([=] __device__(
-                                            const of::Point<3, Tile, of::kScalar>& point) {
+        stage.template run<of::kScalar>(
+            [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
           const int64_t a_key = point[0];
           const int64_t e = point[1];
           const int64_t z_key = point[2];
@@ -1433,10 +1462,11 @@ void scatter_add_stages_7(const of::Call& call) {
               const bool is_sound = (index_value >= 0) && (index_value < N_);
               if ((index_value >= 0) && (index_value < N_)) {
                 if (is_sound)
-                  keys.set(
-                      of::add(of::multiply(of::add(of::multiply(a_key, N_), index_value), extent_3),
-                              z_key),
-                      position);
+                    keys.set(
+                        of::add(
+                            of::multiply(of::add(of::multiply(a_key, N_), index_value), extent_3),
+                            z_key),
+                        position);
               }
             }
           }
@@ -1451,9 +1481,10 @@ void scatter_add_stages_7(const of::Call& call) {
           of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.follow(src, {1, 0, 2});
-          stage.narrow({extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2,
-                        extent_4, cells_2, terms, extent_3, E_},
-                       keys, order, src, blocks);
+          stage.narrow(
+              {extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2, extent_4,
+               cells_2, terms, extent_3, E_},
+              keys, order, src, blocks);
           const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
           if (form == 2) {
             const int32_t extent_9 = of::cast<int32_t>(extent_4);
@@ -1490,28 +1521,28 @@ void scatter_add_stages_7(const of::Call& call) {
           } else {
             stage.template run<of::kScalar>(
                 [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                  const int64_t block = point[0];
-                  const int64_t a_row = point[1];
-                  const int64_t z_row = point[2];
-                  const int64_t first = of::multiply(block, int64_t{32});
-                  const int64_t low_key = keys.get(first);
-                  const int64_t high_key = keys.get(of::subtract(
-                      of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-                  if ((low_key == high_key) && (low_key < cells_2)) {
-                    T total = 0.0;
-                    for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                      const int64_t position = order.get(of::add(first, item));
-                      const int64_t z_key = of::rest(position, extent_3);
-                      const int64_t e = of::rest(of::times(position, extent_3), E_);
-                      const int64_t a_key = of::times(of::times(position, extent_3), E_);
-                      const int64_t z = of::add(z_key, z_row);
-                      const int64_t a = of::add(a_key, a_row);
-                      const T src_value = src.get(a, e, z);
-                      total = total + src_value;
-                    }
-                    blocks.set(total, block, a_row, z_row);
-                  }
-                });
+              const int64_t block = point[0];
+              const int64_t a_row = point[1];
+              const int64_t z_row = point[2];
+              const int64_t first = of::multiply(block, int64_t{32});
+              const int64_t low_key = keys.get(first);
+              const int64_t high_key = keys.get(
+                  of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
+              if ((low_key == high_key) && (low_key < cells_2)) {
+                T total = 0.0;
+                for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                  const int64_t position = order.get(of::add(first, item));
+                  const int64_t z_key = of::rest(position, extent_3);
+                  const int64_t e = of::rest(of::times(position, extent_3), E_);
+                  const int64_t a_key = of::times(of::times(position, extent_3), E_);
+                  const int64_t z = of::add(z_key, z_row);
+                  const int64_t a = of::add(a_key, a_row);
+                  const T src_value = src.get(a, e, z);
+                  total = total + src_value;
+                }
+                blocks.set(total, block, a_row, z_row);
+              }
+            });
           }
         }
       }
@@ -1527,24 +1558,24 @@ void scatter_add_stages_7(const of::Call& call) {
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-                const int64_t block = point[0];
-                const int64_t a_row = point[1];
-                const int64_t z_row = point[2];
-                const int64_t first = of::shift_left(block, uniform_5);
-                const int64_t low_key = keys.get(first);
-                const int64_t high_key = keys.get(of::subtract(
-                    of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
-                if ((low_key == high_key) && (low_key < cells_2)) {
-                  T total = 0.0;
-                  for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                    const T part = blocks.get(
-                        of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6),
-                        a_row, z_row);
-                    total = total + part;
-                  }
-                  blocks.set(total, of::shift_left(block, uniform_7), a_row, z_row);
-                }
-              });
+            const int64_t block = point[0];
+            const int64_t a_row = point[1];
+            const int64_t z_row = point[2];
+            const int64_t first = of::shift_left(block, uniform_5);
+            const int64_t low_key = keys.get(first);
+            const int64_t high_key = keys.get(
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
+            if ((low_key == high_key) && (low_key < cells_2)) {
+              T total = 0.0;
+              for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
+                const T part = blocks.get(
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6),
+                    a_row, z_row);
+                total = total + part;
+              }
+              blocks.set(total, of::shift_left(block, uniform_7), a_row, z_row);
+            }
+          });
         }
       }
       const bool uniform_8 = 0 < levels;
@@ -1578,10 +1609,11 @@ void scatter_add_stages_7(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_8 ? of::max(of::subtract(
-                                            of::subtract(last, int32_t(last & int32_t{31})), begin),
-                                        int32_t{0})
-                              : int32_t{0};
+                    uniform_8
+                        ? of::max(
+                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            int32_t{0})
+                        : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0);
                 for (int32_t step = first; step < of::subtract(last, covered); ++step) {
                   const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
@@ -1599,16 +1631,18 @@ void scatter_add_stages_7(const of::Call& call) {
                 for (int32_t level_2 = int32_t{0};
                      level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(of::shift_right(
-                      of::negate(first), of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
+                  const int32_t low = of::negate(
+                      of::shift_right(of::negate(first),
+                                      of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
                   const int32_t high =
                       of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
                   const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
-                          ? of::max(of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                                 begin_2),
-                                    int32_t{0})
+                          ? of::max(
+                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
+                                           begin_2),
+                              int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
                   for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1636,8 +1670,8 @@ void scatter_add_stages_7(const of::Call& call) {
             }
           });
         } else {
-          stage.template run<of::kScalar>([=] __device__(
-                                              const of::Point<3, Tile, of::kScalar>& point) {
+          stage.template run<of::kScalar>(
+              [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t run = point[0];
             const int64_t a_row = point[1];
             const int64_t z_row = point[2];
@@ -1647,10 +1681,11 @@ void scatter_add_stages_7(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_8 ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})),
-                                                   begin),
-                                      int64_t{0})
-                            : int64_t{0};
+                  uniform_8
+                      ? of::max(
+                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          int64_t{0})
+                      : int64_t{0};
               T total = 0.0;
               for (int64_t step = first; step < of::subtract(last, covered); ++step) {
                 const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
@@ -1666,16 +1701,17 @@ void scatter_add_stages_7(const of::Call& call) {
               T total_2 = 0.0;
               for (int64_t level_2 = int64_t{0};
                    level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(of::shift_right(
-                    of::negate(first), of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
+                const int64_t low = of::negate(
+                    of::shift_right(of::negate(first),
+                                    of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
                 const int64_t high =
                     of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
                 const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
-                        ? of::max(of::subtract(of::subtract(high, int64_t(high & int64_t{31})),
-                                               begin_2),
-                                  int64_t{0})
+                        ? of::max(
+                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
                 for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
@@ -1706,17 +1742,26 @@ void scatter_add_stages_7(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void scatter_add_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      scatter_add_stages<of::boolean, of::i32>, scatter_add_stages<of::boolean, of::i64>,
-      scatter_add_stages_2<of::u8, of::i32>,    scatter_add_stages_2<of::u8, of::i64>,
-      scatter_add_stages_2<of::i8, of::i32>,    scatter_add_stages_2<of::i8, of::i64>,
-      scatter_add_stages_3<of::i16, of::i32>,   scatter_add_stages_3<of::i16, of::i64>,
-      scatter_add_stages_4<of::i32, of::i32>,   scatter_add_stages_4<of::i32, of::i64>,
-      scatter_add_stages_5<of::i64, of::i32>,   scatter_add_stages_5<of::i64, of::i64>,
-      scatter_add_stages_6<of::f16, of::i32>,   scatter_add_stages_6<of::f16, of::i64>,
-      scatter_add_stages_6<of::bf16, of::i32>,  scatter_add_stages_6<of::bf16, of::i64>,
-      scatter_add_stages_6<of::f32, of::i32>,   scatter_add_stages_6<of::f32, of::i64>,
-      scatter_add_stages_7<of::f64, of::i32>,   scatter_add_stages_7<of::f64, of::i64>};
+  static constexpr of::Kernel kVariants[] = {scatter_add_stages<of::boolean, of::i32>,
+                                             scatter_add_stages<of::boolean, of::i64>,
+                                             scatter_add_stages_2<of::u8, of::i32>,
+                                             scatter_add_stages_2<of::u8, of::i64>,
+                                             scatter_add_stages_2<of::i8, of::i32>,
+                                             scatter_add_stages_2<of::i8, of::i64>,
+                                             scatter_add_stages_3<of::i16, of::i32>,
+                                             scatter_add_stages_3<of::i16, of::i64>,
+                                             scatter_add_stages_4<of::i32, of::i32>,
+                                             scatter_add_stages_4<of::i32, of::i64>,
+                                             scatter_add_stages_5<of::i64, of::i32>,
+                                             scatter_add_stages_5<of::i64, of::i64>,
+                                             scatter_add_stages_6<of::f16, of::i32>,
+                                             scatter_add_stages_6<of::f16, of::i64>,
+                                             scatter_add_stages_6<of::bf16, of::i32>,
+                                             scatter_add_stages_6<of::bf16, of::i64>,
+                                             scatter_add_stages_6<of::f32, of::i32>,
+                                             scatter_add_stages_6<of::f32, of::i64>,
+                                             scatter_add_stages_7<of::f64, of::i32>,
+                                             scatter_add_stages_7<of::f64, of::i64>};
   kVariants[call.variant](call);
 }
 

@@ -8,8 +8,9 @@ template <class Storage>
 void trigamma_backward_f32(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_self = call[3].item<bool>(0);
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/true>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {
@@ -247,11 +248,13 @@ void trigamma_backward_f32(const of::Call& call) {
               }
               const double total_11 = total_7 + weight_2 * scaled_zeta_6;
               const double weight_3 =
-                  weight_2 * ((2.0 + of::cast<double>(j) + 1.0) *
-                              (2.0 + of::cast<double>(j) + 2.0) * (step * step));
+                  weight_2 *
+                      ((2.0 + of::cast<double>(j) + 1.0) * (2.0 + of::cast<double>(j) + 2.0) *
+                       (step * step));
               const double weight_4 =
                   weight_3 /
-                  of::cast<double>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
+                      of::cast<double>(
+                          of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
               j = of::add(j, int64_t{2});
               total_7 = total_11;
               weight_2 = weight_4;
@@ -502,8 +505,9 @@ template <class Storage>
 void trigamma_backward_f64(const of::Call& call) {
   using T = of::Compute<Storage>;
   const bool wants_self = call[3].item<bool>(0);
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/true>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/2, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, const T grad_result, T& grad_self) -> of::Status {
     T grad_self_2{};
     if (wants_self) {
@@ -736,10 +740,12 @@ void trigamma_backward_f64(const of::Call& call) {
                 scaled_zeta_6 = scaled_zeta_4;
               }
               const T total_11 = total_7 + weight_2 * scaled_zeta_6;
-              const T weight_3 = weight_2 * ((2.0 + of::cast<T>(j) + 1.0) *
-                                             (2.0 + of::cast<T>(j) + 2.0) * (step * step));
-              const T weight_4 = weight_3 / of::cast<T>(of::multiply(of::add(j, int64_t{1}),
-                                                                     of::add(j, int64_t{2})));
+              const T weight_3 =
+                  weight_2 *
+                      ((2.0 + of::cast<T>(j) + 1.0) * (2.0 + of::cast<T>(j) + 2.0) * (step * step));
+              const T weight_4 =
+                  weight_3 /
+                      of::cast<T>(of::multiply(of::add(j, int64_t{1}), of::add(j, int64_t{2})));
               j = of::add(j, int64_t{2});
               total_7 = total_11;
               weight_2 = weight_4;

@@ -7,9 +7,9 @@ namespace {
 template <class Storage>
 void trigamma_f32(const of::Call& call) {
   using T = of::Compute<Storage>;
-
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     T value{};
     if (self < 0.0f) {
@@ -52,9 +52,9 @@ void trigamma_f32(const of::Call& call) {
 template <class Storage>
 void trigamma_f64(const of::Call& call) {
   using T = of::Compute<Storage>;
-
-  using Loop = of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
-                             /*kIsHeavy=*/false>;
+  using Loop =
+      of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
+                    /*kIsHeavy=*/false>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     T value{};
     if (self < 0.0) {

@@ -15,8 +15,9 @@ void upsample_nearest1d_stages(const of::Call& call) {
   const int64_t W_ = call.tensors->size(0, 2);
   const int64_t OW_ = call[1].item<int64_t>(0);
   const double factor = !call[2].present ? 0.0 : call[2].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
@@ -36,8 +37,8 @@ void upsample_nearest1d_stages(const of::Call& call) {
         const int64_t low = of::multiply(int64_t(w & int64_t{1048575}), W_);
         const int64_t source_3 = of::add(
             of::shift_left(of::floor_divide(high, OW_), int64_t{20}),
-            of::floor_divide(of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low),
-                             OW_));
+            of::floor_divide(
+                of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
       const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
@@ -100,8 +101,9 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
   const int64_t W_ = call.tensors->size(0, 2);
   const int64_t OW_ = call[1].item<int64_t>(0);
   const T factor = !call[2].present ? 0.0 : call[2].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(W_, int64_t{1});
   auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
@@ -121,8 +123,8 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
         const int64_t low = of::multiply(int64_t(w & int64_t{1048575}), W_);
         const int64_t source_3 = of::add(
             of::shift_left(of::floor_divide(high, OW_), int64_t{20}),
-            of::floor_divide(of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low),
-                             OW_));
+            of::floor_divide(
+                of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
       const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
@@ -180,10 +182,11 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void upsample_nearest1d_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest1d_stages<of::u8>, upsample_nearest1d_stages<of::f16>,
-      upsample_nearest1d_stages<of::bf16>, upsample_nearest1d_stages<of::f32>,
-      upsample_nearest1d_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest1d_stages<of::u8>,
+                                             upsample_nearest1d_stages<of::f16>,
+                                             upsample_nearest1d_stages<of::bf16>,
+                                             upsample_nearest1d_stages<of::f32>,
+                                             upsample_nearest1d_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

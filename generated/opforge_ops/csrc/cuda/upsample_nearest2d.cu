@@ -17,13 +17,15 @@ void upsample_nearest2d_stages(const of::Call& call) {
   const int64_t OH_ = call[1].item<int64_t>(0);
   const int64_t OW_ = call[1].item<int64_t>(1);
   const double factor = !call[2].present ? 0.0 : call[2].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OH_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(H_) - of::cast<double>(OH_)) <=
+          8.881784197001252e-16 * of::cast<double>(OH_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(H_, int64_t{1});
   const double factor_2 = !call[3].present ? 0.0 : call[3].as<double>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
@@ -141,13 +143,15 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
   const int64_t OH_ = call[1].item<int64_t>(0);
   const int64_t OW_ = call[1].item<int64_t>(1);
   const T factor = !call[2].present ? 0.0 : call[2].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OH_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(H_) - of::cast<T>(OH_)) <=
+          8.881784197001252e-16 * of::cast<T>(OH_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(H_, int64_t{1});
   const T factor_2 = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(W_, int64_t{1});
   auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
@@ -258,10 +262,11 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void upsample_nearest2d_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest2d_stages<of::u8>, upsample_nearest2d_stages<of::f16>,
-      upsample_nearest2d_stages<of::bf16>, upsample_nearest2d_stages<of::f32>,
-      upsample_nearest2d_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest2d_stages<of::u8>,
+                                             upsample_nearest2d_stages<of::f16>,
+                                             upsample_nearest2d_stages<of::bf16>,
+                                             upsample_nearest2d_stages<of::f32>,
+                                             upsample_nearest2d_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

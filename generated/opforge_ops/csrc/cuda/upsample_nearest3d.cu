@@ -19,18 +19,21 @@ void upsample_nearest3d_stages(const of::Call& call) {
   const int64_t OH_ = call[1].item<int64_t>(1);
   const int64_t OW_ = call[1].item<int64_t>(2);
   const double factor = !call[2].present ? 0.0 : call[2].as<double>();
-  const bool is_ratio = of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
-                        8.881784197001252e-16 * of::cast<double>(OD_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
+          8.881784197001252e-16 * of::cast<double>(OD_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
   const double factor_2 = !call[3].present ? 0.0 : call[3].as<double>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OH_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
+          8.881784197001252e-16 * of::cast<double>(OH_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
   const double factor_3 = !call[4].present ? 0.0 : call[4].as<double>();
-  const bool is_ratio_3 = of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<double>(OW_);
+  const bool is_ratio_3 =
+      of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
+          8.881784197001252e-16 * of::cast<double>(OW_);
   const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   auto self_at_d = of::table(call, 1, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
@@ -109,9 +112,10 @@ void upsample_nearest3d_stages(const of::Call& call) {
     of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow({N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
-                  of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
-                 self_at_d, self_at_h, self_at_w, self, result);
+    stage.narrow(
+        {N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
+         of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
+        self_at_d, self_at_h, self_at_w, self, result);
     const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
@@ -177,18 +181,21 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
   const int64_t OH_ = call[1].item<int64_t>(1);
   const int64_t OW_ = call[1].item<int64_t>(2);
   const T factor = !call[2].present ? 0.0 : call[2].as<T>();
-  const bool is_ratio = of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
-                        8.881784197001252e-16 * of::cast<T>(OD_);
+  const bool is_ratio =
+      of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
+          8.881784197001252e-16 * of::cast<T>(OD_);
   const bool uniform = (factor > 0.0) && !is_ratio;
   const int64_t uniform_2 = of::subtract(D_, int64_t{1});
   const T factor_2 = !call[3].present ? 0.0 : call[3].as<T>();
-  const bool is_ratio_2 = of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OH_);
+  const bool is_ratio_2 =
+      of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
+          8.881784197001252e-16 * of::cast<T>(OH_);
   const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
   const int64_t uniform_4 = of::subtract(H_, int64_t{1});
   const T factor_3 = !call[4].present ? 0.0 : call[4].as<T>();
-  const bool is_ratio_3 = of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
-                          8.881784197001252e-16 * of::cast<T>(OW_);
+  const bool is_ratio_3 =
+      of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
+          8.881784197001252e-16 * of::cast<T>(OW_);
   const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
   const int64_t uniform_6 = of::subtract(W_, int64_t{1});
   auto self_at_d = of::table(call, 1, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
@@ -267,9 +274,10 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
     of::Stage<5, Tile> stage(call, {N_, C_, OD_, OH_, OW_}, /*inner_length=*/int64_t{1},
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3, 4});
-    stage.narrow({N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
-                  of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
-                 self_at_d, self_at_h, self_at_w, self, result);
+    stage.narrow(
+        {N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
+         of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
+        self_at_d, self_at_h, self_at_w, self, result);
     const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
@@ -326,10 +334,11 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
 namespace opforge_ops_cuda {
 
 void upsample_nearest3d_kernel(const of::Call& call) {
-  static constexpr of::Kernel kVariants[] = {
-      upsample_nearest3d_stages<of::u8>, upsample_nearest3d_stages<of::f16>,
-      upsample_nearest3d_stages<of::bf16>, upsample_nearest3d_stages<of::f32>,
-      upsample_nearest3d_stages_2<of::f64>};
+  static constexpr of::Kernel kVariants[] = {upsample_nearest3d_stages<of::u8>,
+                                             upsample_nearest3d_stages<of::f16>,
+                                             upsample_nearest3d_stages<of::bf16>,
+                                             upsample_nearest3d_stages<of::f32>,
+                                             upsample_nearest3d_stages_2<of::f64>};
   kVariants[call.variant](call);
 }
 

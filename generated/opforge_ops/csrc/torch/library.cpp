@@ -2,7 +2,8 @@
 // The library's ops: their schemas, kernels and derivatives.
 #include "runtime/torch/op.h"
 
-namespace opforge_ops_cpu {}  // namespace opforge_ops_cpu
+namespace opforge_ops_cpu {
+}  // namespace opforge_ops_cpu
 
 namespace opforge_ops_cuda {
 OF_OPTIONAL void index_select_kernel(const of::Call&);
@@ -104,1187 +105,1070 @@ namespace formulas = opforge_ops_formulas;
 
 of::Op index_select_op() {
   return {
-      .name = "index_select",
-      .body = of::Body::kernel,
-      .arguments = 3,
-      .results = 1,
-      .operands = {0, 2},
-      .target = 0,
-      .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
-                 of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "index_select",
-      .kernels = {"index_select_kernel", cuda::index_select_kernel},
-      .shapes = formulas::index_select_shapes,
-      .symbolic = {},
-      .cuts = {{0, of::kWhole, of::kWhole, 0},
-               {2, of::kWhole, of::kWhole, 2},
-               {of::kWhole, of::kWhole, 0, 1}},
-      .forms =
-          {
-              {"index_select(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
-               /*functional=*/0},
-              {"index_select.out(Tensor self, int dim, Tensor index, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "IndexSelectBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {2}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"index_select_self_gradient", formulas::index_select_self_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {2},
-          },
+    .name = "index_select",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 2},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "index_select",
+    .kernels = {"index_select_kernel", cuda::index_select_kernel},
+    .shapes = formulas::index_select_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, 0}, {2, of::kWhole, of::kWhole, 2},
+             {of::kWhole, of::kWhole, 0, 1}},
+    .forms = {
+      {"index_select(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+      {"index_select.out(Tensor self, int dim, Tensor index, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "IndexSelectBackward",
+      .gradients = {
+        {.position = 0, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"index_select_self_gradient", formulas::index_select_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {2},
+    },
   };
 }
 
 of::Op index_add_op() {
   return {
-      .name = "index_add",
-      .body = of::Body::kernel,
-      .arguments = 5,
-      .results = 1,
-      .operands = {0, 2, 3},
-      .target = 0,
-      .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
-                 of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "index_add",
-      .kernels = {"index_add_kernel", cuda::index_add_kernel},
-      .shapes = formulas::index_add_shapes,
-      .symbolic = {},
-      .cuts = {{0, of::kWhole, of::kWhole, 0, of::kWhole, 0},
-               {2, of::kWhole, of::kWhole, 2, of::kWhole, 2}},
-      .forms =
-          {
-              {"index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-              {"index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor(a!)",
-               of::Mode::inplace, /*functional=*/0},
-              {"index_add.out(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "IndexAddBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}},
-                      {.position = 3, .saves = {2}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"index_add_self_gradient", formulas::index_add_self_gradient},
-                       /*targets=*/{0}},
-                      {{"index_add_source_gradient", formulas::index_add_source_gradient},
-                       /*targets=*/{3}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {2},
-          },
+    .name = "index_add",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 2, 3},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "index_add",
+    .kernels = {"index_add_kernel", cuda::index_add_kernel},
+    .shapes = formulas::index_add_shapes,
+    .symbolic = {},
+    .cuts = {{0, of::kWhole, of::kWhole, 0, of::kWhole, 0},
+             {2, of::kWhole, of::kWhole, 2, of::kWhole, 2}},
+    .forms = {
+      {"index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor(a!)",
+       of::Mode::inplace, /*functional=*/0},
+      {"index_add.out(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "IndexAddBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+        {.position = 3, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"index_add_self_gradient", formulas::index_add_self_gradient}, /*targets=*/{0}},
+        {{"index_add_source_gradient", formulas::index_add_source_gradient}, /*targets=*/{3}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {2},
+    },
   };
 }
 
 of::Op gather_op() {
   return {
-      .name = "gather",
-      .body = of::Body::composite,
-      .arguments = 4,
-      .results = 1,
-      .operands = {0, 2},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "gather",
-      .composite = {"gather_kernel", formulas::gather_kernel},
-      .bases = {},
-      .forms =
-          {
-              {"gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-              {"gather.out(Tensor self, int dim, Tensor index, *, bool sparse_grad=False, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "GatherBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {2}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"gather_self_gradient", formulas::gather_self_gradient}, /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {},
-          },
+    .name = "gather",
+    .body = of::Body::composite,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 2},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "gather",
+    .composite = {"gather_kernel", formulas::gather_kernel},
+    .bases = {},
+    .forms = {
+      {"gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"gather.out(Tensor self, int dim, Tensor index, *, bool sparse_grad=False, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "GatherBackward",
+      .gradients = {
+        {.position = 0, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"gather_self_gradient", formulas::gather_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
   };
 }
 
 of::Op gather_op_2() {
   return {
-      .name = "_gather",
-      .body = of::Body::kernel,
-      .arguments = 3,
-      .results = 1,
-      .operands = {0, 2},
-      .target = 0,
-      .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
-                 of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .kernels = {"gather_kernel_2", cuda::gather_kernel_2},
-      .shapes = formulas::gather_shapes_2,
-      .symbolic = {},
-      .cuts = {{of::kWhole, of::kWhole, 1, 1}},
-      .forms =
-          {
-              {"_gather(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
-               /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "GatherBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {2}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"gather_self_gradient_2", formulas::gather_self_gradient_2},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {2},
-          },
+    .name = "_gather",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 2},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"gather_kernel_2", cuda::gather_kernel_2},
+    .shapes = formulas::gather_shapes_2,
+    .symbolic = {},
+    .cuts = {{of::kWhole, of::kWhole, 1, 1}},
+    .forms = {
+      {"_gather(Tensor self, int dim, Tensor index) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "GatherBackward",
+      .gradients = {
+        {.position = 0, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"gather_self_gradient_2", formulas::gather_self_gradient_2}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {2},
+    },
   };
 }
 
 of::Op scatter_add_op() {
   return {
-      .name = "scatter_add",
-      .body = of::Body::kernel,
-      .arguments = 4,
-      .results = 1,
-      .operands = {0, 2, 3},
-      .target = 0,
-      .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
-                 of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "scatter_add",
-      .kernels = {"scatter_add_kernel", cuda::scatter_add_kernel},
-      .shapes = formulas::scatter_add_shapes,
-      .symbolic = {},
-      .cuts = {},
-      .forms =
-          {
-              {"scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-              {"scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)",
-               of::Mode::inplace, /*functional=*/0},
-              {"scatter_add.out(Tensor self, int dim, Tensor index, Tensor src, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "ScatterAddBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}},
-                      {.position = 3, .saves = {2}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"scatter_add_self_gradient", formulas::scatter_add_self_gradient},
-                       /*targets=*/{0}},
-                      {{"scatter_add_src_gradient", formulas::scatter_add_src_gradient},
-                       /*targets=*/{3}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {2},
-          },
+    .name = "scatter_add",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 2, 3},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "scatter_add",
+    .kernels = {"scatter_add_kernel", cuda::scatter_add_kernel},
+    .shapes = formulas::scatter_add_shapes,
+    .symbolic = {},
+    .cuts = {},
+    .forms = {
+      {"scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)",
+       of::Mode::inplace, /*functional=*/0},
+      {"scatter_add.out(Tensor self, int dim, Tensor index, Tensor src, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "ScatterAddBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+        {.position = 3, .saves = {2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"scatter_add_self_gradient", formulas::scatter_add_self_gradient}, /*targets=*/{0}},
+        {{"scatter_add_src_gradient", formulas::scatter_add_src_gradient}, /*targets=*/{3}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {2},
+    },
   };
 }
 
 of::Op bincount_op() {
   return {
-      .name = "bincount",
-      .body = of::Body::composite,
-      .arguments = 3,
-      .results = 1,
-      .operands = {0, 1},
-      .target = 0,
-      .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "bincount",
-      .waits = true,
-      .composite = {"bincount_kernel", formulas::bincount_kernel},
-      .bases = {},
-      .forms =
-          {
-              {"bincount(Tensor self, Tensor? weights=None, SymInt minlength=0) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-              {"bincount.out(Tensor self, Tensor? weights=None, SymInt minlength=0, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-          },
+    .name = "bincount",
+    .body = of::Body::composite,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "bincount",
+    .waits = true,
+    .composite = {"bincount_kernel", formulas::bincount_kernel},
+    .bases = {},
+    .forms = {
+      {"bincount(Tensor self, Tensor? weights=None, SymInt minlength=0) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"bincount.out(Tensor self, Tensor? weights=None, SymInt minlength=0, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
   };
 }
 
 of::Op bincount_op_2() {
   return {
-      .name = "_bincount",
-      .body = of::Body::kernel,
-      .arguments = 3,
-      .results = 1,
-      .operands = {0, 1},
-      .target = 0,
-      .dtypes = {of::i32, of::i64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .waits = true,
-      .kernels = {"bincount_kernel_2", cuda::bincount_kernel_2},
-      .shapes = formulas::bincount_shapes_2,
-      .symbolic = {2},
-      .cuts = {},
-      .forms =
-          {
-              {"_bincount(Tensor self, Tensor? weights, SymInt minlength) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "BincountBackward",
-              .gradients =
-                  {
-                      {.position = 1, .saves = {0}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"bincount_weights_gradient", formulas::bincount_weights_gradient},
-                       /*targets=*/{1}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {0},
-          },
+    .name = "_bincount",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::i32, of::i64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .waits = true,
+    .kernels = {"bincount_kernel_2", cuda::bincount_kernel_2},
+    .shapes = formulas::bincount_shapes_2,
+    .symbolic = {2},
+    .cuts = {},
+    .forms = {
+      {"_bincount(Tensor self, Tensor? weights, SymInt minlength) -> Tensor", of::Mode::functional,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "BincountBackward",
+      .gradients = {
+        {.position = 1, .saves = {0}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"bincount_weights_gradient", formulas::bincount_weights_gradient}, /*targets=*/{1}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {0},
+    },
   };
 }
 
 of::Op embedding_op() {
   return {
-      .name = "embedding",
-      .body = of::Body::kernel,
-      .arguments = 5,
-      .results = 1,
-      .operands = {0, 1},
-      .target = 0,
-      .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
-                 of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "embedding",
-      .kernels = {"embedding_kernel", cuda::embedding_kernel},
-      .shapes = formulas::embedding_shapes,
-      .symbolic = {2},
-      .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
-               {of::kWhole, 0, of::kWhole, of::kWhole, of::kWhole, 0}},
-      .forms =
-          {
-              {"embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-              {"embedding.out(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "EmbeddingBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {1}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"embedding_weight_gradient", formulas::embedding_weight_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {1},
-          },
+    .name = "embedding",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::boolean, of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32,
+               of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "embedding",
+    .kernels = {"embedding_kernel", cuda::embedding_kernel},
+    .shapes = formulas::embedding_shapes,
+    .symbolic = {2},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
+             {of::kWhole, 0, of::kWhole, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"embedding.out(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "EmbeddingBackward",
+      .gradients = {
+        {.position = 0, .saves = {1}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"embedding_weight_gradient", formulas::embedding_weight_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {1},
+    },
   };
 }
 
 of::Op embedding_backward_op() {
   return {
-      .name = "_embedding_backward",
-      .body = of::Body::kernel,
-      .arguments = 4,
-      .results = 1,
-      .operands = {0, 1},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .kernels = {"embedding_backward_kernel", cuda::embedding_backward_kernel},
-      .shapes = formulas::embedding_backward_shapes,
-      .symbolic = {2, 3},
-      .cuts = {{0, 0, of::kWhole, of::kWhole, of::kSummed},
-               {1, of::kWhole, of::kWhole, of::kWhole, 1}},
-      .forms =
-          {
-              {"_embedding_backward(Tensor upstream, Tensor indices, SymInt rows, SymInt padding_idx) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "EmbeddingBackwardBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {1}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"embedding_backward_upstream_gradient",
-                        formulas::embedding_backward_upstream_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {1},
-          },
+    .name = "_embedding_backward",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"embedding_backward_kernel", cuda::embedding_backward_kernel},
+    .shapes = formulas::embedding_backward_shapes,
+    .symbolic = {2, 3},
+    .cuts =
+        {{0, 0, of::kWhole, of::kWhole, of::kSummed}, {1, of::kWhole, of::kWhole, of::kWhole, 1}},
+    .forms = {
+      {"_embedding_backward(Tensor upstream, Tensor indices, SymInt rows, SymInt padding_idx) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "EmbeddingBackwardBackward",
+      .gradients = {
+        {.position = 0, .saves = {1}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"embedding_backward_upstream_gradient", formulas::embedding_backward_upstream_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {1},
+    },
   };
 }
 
 of::Op embedding_bag_op() {
   return {
-      .name = "embedding_bag",
-      .body = of::Body::composite,
-      .arguments = 8,
-      .results = 1,
-      .operands = {0, 1, 2, 4},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .composite = {"embedding_bag_kernel", formulas::embedding_bag_kernel},
-      .bases = {},
-      .forms =
-          {
-              {"embedding_bag(Tensor weight, Tensor indices, Tensor? offsets=None, str mode=\"mean\", Tensor? per_sample_weights=None, bool include_last_offset=False, SymInt? padding_idx=None, bool scale_grad_by_freq=False) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-          },
+    .name = "embedding_bag",
+    .body = of::Body::composite,
+    .arguments = 8,
+    .results = 1,
+    .operands = {0, 1, 2, 4},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .composite = {"embedding_bag_kernel", formulas::embedding_bag_kernel},
+    .bases = {},
+    .forms = {
+      {"embedding_bag(Tensor weight, Tensor indices, Tensor? offsets=None, str mode=\"mean\", Tensor? per_sample_weights=None, bool include_last_offset=False, SymInt? padding_idx=None, bool scale_grad_by_freq=False) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
   };
 }
 
 of::Op embedding_bag_sum_op() {
   return {
-      .name = "_embedding_bag_sum",
-      .body = of::Body::kernel,
-      .arguments = 8,
-      .results = 1,
-      .operands = {0, 1, 2, 3},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .kernels = {"embedding_bag_sum_kernel", cuda::embedding_bag_sum_kernel},
-      .shapes = formulas::embedding_bag_sum_shapes,
-      .symbolic = {4, 5},
-      .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole,
-                of::kWhole, 1}},
-      .forms =
-          {
-              {"_embedding_bag_sum(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt bags, SymInt? padding_idx, bool mean, bool scale_grad_by_freq) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "EmbeddingBagSumBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {1, 2, 3}},
-                      {.position = 3, .saves = {0, 1, 2}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"embedding_bag_sum_weight_gradient",
-                        formulas::embedding_bag_sum_weight_gradient},
-                       /*targets=*/{0}},
-                      {{"embedding_bag_sum_per_sample_weights_gradient",
-                        formulas::embedding_bag_sum_per_sample_weights_gradient},
-                       /*targets=*/{3}},
-                  },
-              .forward =
-                  {
-                      {{"embedding_bag_sum_result_tangent",
-                        formulas::embedding_bag_sum_result_tangent},
-                       /*targets=*/{8}},
-                  },
-              .linear_results = {},
-              .is_transposable = true,
-              .unstated = {1, 2},
-          },
+    .name = "_embedding_bag_sum",
+    .body = of::Body::kernel,
+    .arguments = 8,
+    .results = 1,
+    .operands = {0, 1, 2, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"embedding_bag_sum_kernel", cuda::embedding_bag_sum_kernel},
+    .shapes = formulas::embedding_bag_sum_shapes,
+    .symbolic = {4, 5},
+    .cuts = {
+        {1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1}},
+    .forms = {
+      {"_embedding_bag_sum(Tensor weight, Tensor indices, Tensor offsets, Tensor? per_sample_weights, SymInt bags, SymInt? padding_idx, bool mean, bool scale_grad_by_freq) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "EmbeddingBagSumBackward",
+      .gradients = {
+        {.position = 0, .saves = {1, 2, 3}},
+        {.position = 3, .saves = {0, 1, 2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"embedding_bag_sum_weight_gradient", formulas::embedding_bag_sum_weight_gradient},
+         /*targets=*/{0}},
+        {{"embedding_bag_sum_per_sample_weights_gradient",
+          formulas::embedding_bag_sum_per_sample_weights_gradient},
+         /*targets=*/{3}},
+      },
+      .forward = {
+        {{"embedding_bag_sum_result_tangent", formulas::embedding_bag_sum_result_tangent},
+         /*targets=*/{8}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {1, 2},
+    },
   };
 }
 
 of::Op embedding_bag_max_op() {
   return {
-      .name = "_embedding_bag_max",
-      .body = of::Body::kernel,
-      .arguments = 5,
-      .results = 2,
-      .operands = {0, 1, 2},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .kernels = {"embedding_bag_max_kernel", cuda::embedding_bag_max_kernel},
-      .shapes = formulas::embedding_bag_max_shapes,
-      .symbolic = {3, 4},
-      .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, 1}},
-      .forms =
-          {
-              {"_embedding_bag_max(Tensor weight, Tensor indices, Tensor offsets, SymInt bags, SymInt? padding_idx) -> (Tensor values, Tensor winners)",
-               of::Mode::functional, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "EmbeddingBagMaxBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {6}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"embedding_bag_max_weight_gradient",
-                        formulas::embedding_bag_max_weight_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward =
-                  {
-                      {{"embedding_bag_max_values_tangent",
-                        formulas::embedding_bag_max_values_tangent},
-                       /*targets=*/{5}},
-                  },
-              .linear_results = {},
-              .is_transposable = true,
-              .unstated = {1, 2},
-          },
+    .name = "_embedding_bag_max",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 2,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"embedding_bag_max_kernel", cuda::embedding_bag_max_kernel},
+    .shapes = formulas::embedding_bag_max_shapes,
+    .symbolic = {3, 4},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1, 1}},
+    .forms = {
+      {"_embedding_bag_max(Tensor weight, Tensor indices, Tensor offsets, SymInt bags, SymInt? padding_idx) -> (Tensor values, Tensor winners)",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "EmbeddingBagMaxBackward",
+      .gradients = {
+        {.position = 0, .saves = {6}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"embedding_bag_max_weight_gradient", formulas::embedding_bag_max_weight_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+        {{"embedding_bag_max_values_tangent", formulas::embedding_bag_max_values_tangent},
+         /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {1, 2},
+    },
   };
 }
 
 of::Op add_rows_op() {
   return {
-      .name = "_add_rows",
-      .body = of::Body::kernel,
-      .arguments = 5,
-      .results = 1,
-      .operands = {0, 1, 2, 3},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .kernels = {"add_rows_kernel", cuda::add_rows_kernel},
-      .shapes = formulas::add_rows_shapes,
-      .symbolic = {4},
-      .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
-               {of::kWhole, 0, 0, 0, of::kWhole, of::kSummed}},
-      .forms =
-          {
-              {"_add_rows(Tensor source, Tensor from_rows, Tensor to_rows, Tensor factors, SymInt rows) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "AddRowsBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {1, 2, 3}},
-                      {.position = 3, .saves = {0, 1, 2}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"add_rows_source_gradient", formulas::add_rows_source_gradient},
-                       /*targets=*/{0}},
-                      {{"add_rows_factors_gradient", formulas::add_rows_factors_gradient},
-                       /*targets=*/{3}},
-                  },
-              .forward =
-                  {
-                      {{"add_rows_result_tangent", formulas::add_rows_result_tangent},
-                       /*targets=*/{5}},
-                  },
-              .linear_results = {},
-              .is_transposable = true,
-              .unstated = {1, 2},
-          },
+    .name = "_add_rows",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0, 1, 2, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"add_rows_kernel", cuda::add_rows_kernel},
+    .shapes = formulas::add_rows_shapes,
+    .symbolic = {4},
+    .cuts = {{1, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 1},
+             {of::kWhole, 0, 0, 0, of::kWhole, of::kSummed}},
+    .forms = {
+      {"_add_rows(Tensor source, Tensor from_rows, Tensor to_rows, Tensor factors, SymInt rows) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "AddRowsBackward",
+      .gradients = {
+        {.position = 0, .saves = {1, 2, 3}},
+        {.position = 3, .saves = {0, 1, 2}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"add_rows_source_gradient", formulas::add_rows_source_gradient}, /*targets=*/{0}},
+        {{"add_rows_factors_gradient", formulas::add_rows_factors_gradient}, /*targets=*/{3}},
+      },
+      .forward = {
+        {{"add_rows_result_tangent", formulas::add_rows_result_tangent}, /*targets=*/{5}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {1, 2},
+    },
   };
 }
 
 of::Op dot_rows_op() {
   return {
-      .name = "_dot_rows",
-      .body = of::Body::kernel,
-      .arguments = 4,
-      .results = 1,
-      .operands = {0, 1, 2, 3},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .kernels = {"dot_rows_kernel", cuda::dot_rows_kernel},
-      .shapes = formulas::dot_rows_shapes,
-      .symbolic = {},
-      .cuts = {{of::kWhole, 0, of::kWhole, 0, 0}},
-      .forms =
-          {
-              {"_dot_rows(Tensor left, Tensor left_rows, Tensor right, Tensor right_rows) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "DotRowsBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {1, 2, 3}},
-                      {.position = 2, .saves = {0, 1, 3}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"dot_rows_left_gradient", formulas::dot_rows_left_gradient},
-                       /*targets=*/{0}},
-                      {{"dot_rows_right_gradient", formulas::dot_rows_right_gradient},
-                       /*targets=*/{2}},
-                  },
-              .forward =
-                  {
-                      {{"dot_rows_result_tangent", formulas::dot_rows_result_tangent},
-                       /*targets=*/{4}},
-                  },
-              .linear_results = {},
-              .is_transposable = true,
-              .unstated = {1, 3},
-          },
+    .name = "_dot_rows",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1, 2, 3},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"dot_rows_kernel", cuda::dot_rows_kernel},
+    .shapes = formulas::dot_rows_shapes,
+    .symbolic = {},
+    .cuts = {{of::kWhole, 0, of::kWhole, 0, 0}},
+    .forms = {
+      {"_dot_rows(Tensor left, Tensor left_rows, Tensor right, Tensor right_rows) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "DotRowsBackward",
+      .gradients = {
+        {.position = 0, .saves = {1, 2, 3}},
+        {.position = 2, .saves = {0, 1, 3}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"dot_rows_left_gradient", formulas::dot_rows_left_gradient}, /*targets=*/{0}},
+        {{"dot_rows_right_gradient", formulas::dot_rows_right_gradient}, /*targets=*/{2}},
+      },
+      .forward = {
+        {{"dot_rows_result_tangent", formulas::dot_rows_result_tangent}, /*targets=*/{4}},
+      },
+      .linear_results = {},
+      .is_transposable = true,
+      .unstated = {1, 3},
+    },
   };
 }
 
 of::Op remainder_Tensor_op() {
   return {
-      .name = "remainder",
-      .body = of::Body::pointwise,
-      .arguments = 2,
-      .results = 1,
-      .operands = {0, 1},
-      .target = 0,
-      .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "remainder",
-      .kernels = {"remainder_Tensor_kernel", cuda::remainder_Tensor_kernel},
-      .forms =
-          {
-              {"remainder.Tensor(Tensor self, Tensor other) -> Tensor", of::Mode::functional,
-               /*functional=*/0,
-               "_remainder_fused_backward.Tensor(Tensor? self, Tensor? other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
-              {"remainder_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)", of::Mode::inplace,
-               /*functional=*/0},
-              {"remainder.Tensor_out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-              {"remainder.Scalar_Tensor(Scalar self, Tensor other) -> Tensor", of::Mode::functional,
-               /*functional=*/3,
-               "_remainder_fused_backward.Scalar_Tensor(Scalar self, Tensor? other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
-              {"remainder.Scalar_Tensor_out(Scalar self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/3},
-              {"remainder.Scalar(Tensor self, Scalar other) -> Tensor", of::Mode::functional,
-               /*functional=*/5,
-               "_remainder_fused_backward.Scalar(Tensor? self, Scalar other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
-              {"remainder_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)", of::Mode::inplace,
-               /*functional=*/5},
-              {"remainder.Scalar_out(Tensor self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/5},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "RemainderBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}, .passes = 0},
-                      {.position = 1, .saves = {0, 1}, .passes = std::nullopt},
-                  },
-              .constant_results = {},
-              .fused = {"remainder_Tensor_backward", cuda::remainder_Tensor_backward},
-              .recorded = {"remainder_Tensor_backward", formulas::remainder_Tensor_backward},
-          },
+    .name = "remainder",
+    .body = of::Body::pointwise,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "remainder",
+    .kernels = {"remainder_Tensor_kernel", cuda::remainder_Tensor_kernel},
+    .forms = {
+      {"remainder.Tensor(Tensor self, Tensor other) -> Tensor", of::Mode::functional,
+       /*functional=*/0,
+       "_remainder_fused_backward.Tensor(Tensor? self, Tensor? other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+      {"remainder_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)", of::Mode::inplace,
+       /*functional=*/0},
+      {"remainder.Tensor_out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+      {"remainder.Scalar_Tensor(Scalar self, Tensor other) -> Tensor", of::Mode::functional,
+       /*functional=*/3,
+       "_remainder_fused_backward.Scalar_Tensor(Scalar self, Tensor? other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+      {"remainder.Scalar_Tensor_out(Scalar self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/3},
+      {"remainder.Scalar(Tensor self, Scalar other) -> Tensor", of::Mode::functional,
+       /*functional=*/5,
+       "_remainder_fused_backward.Scalar(Tensor? self, Scalar other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+      {"remainder_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)", of::Mode::inplace,
+       /*functional=*/5},
+      {"remainder.Scalar_out(Tensor self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/5},
+    },
+    .derivative = of::Derivative{
+      .node_name = "RemainderBackward",
+      .gradients = {
+        {.position = 0, .saves = {}, .passes = 0},
+        {.position = 1, .saves = {0, 1}, .passes = std::nullopt},
+      },
+      .constant_results = {},
+      .fused = {"remainder_Tensor_backward", cuda::remainder_Tensor_backward},
+      .recorded = {"remainder_Tensor_backward", formulas::remainder_Tensor_backward},
+    },
   };
 }
 
 of::Op fmod_Tensor_op() {
   return {
-      .name = "fmod",
-      .body = of::Body::pointwise,
-      .arguments = 2,
-      .results = 1,
-      .operands = {0, 1},
-      .target = 0,
-      .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "fmod",
-      .kernels = {"fmod_Tensor_kernel", cuda::fmod_Tensor_kernel},
-      .forms =
-          {
-              {"fmod.Tensor(Tensor self, Tensor other) -> Tensor", of::Mode::functional,
-               /*functional=*/0,
-               "_fmod_fused_backward.Tensor(Tensor? self, Tensor? other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
-              {"fmod_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)", of::Mode::inplace,
-               /*functional=*/0},
-              {"fmod.Tensor_out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-              {"fmod.Scalar_Tensor(Scalar self, Tensor other) -> Tensor", of::Mode::functional,
-               /*functional=*/3,
-               "_fmod_fused_backward.Scalar_Tensor(Scalar self, Tensor? other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
-              {"fmod.Scalar_Tensor_out(Scalar self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/3},
-              {"fmod.Scalar(Tensor self, Scalar other) -> Tensor", of::Mode::functional,
-               /*functional=*/5,
-               "_fmod_fused_backward.Scalar(Tensor? self, Scalar other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
-              {"fmod_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)", of::Mode::inplace,
-               /*functional=*/5},
-              {"fmod.Scalar_out(Tensor self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/5},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "FmodBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}, .passes = 0},
-                      {.position = 1, .saves = {0, 1}, .passes = std::nullopt},
-                  },
-              .constant_results = {},
-              .fused = {"fmod_Tensor_backward", cuda::fmod_Tensor_backward},
-              .recorded = {"fmod_Tensor_backward", formulas::fmod_Tensor_backward},
-          },
+    .name = "fmod",
+    .body = of::Body::pointwise,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0, 1},
+    .target = 0,
+    .dtypes = {of::u8, of::i8, of::i16, of::i32, of::i64, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "fmod",
+    .kernels = {"fmod_Tensor_kernel", cuda::fmod_Tensor_kernel},
+    .forms = {
+      {"fmod.Tensor(Tensor self, Tensor other) -> Tensor", of::Mode::functional, /*functional=*/0,
+       "_fmod_fused_backward.Tensor(Tensor? self, Tensor? other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+      {"fmod_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)", of::Mode::inplace,
+       /*functional=*/0},
+      {"fmod.Tensor_out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)", of::Mode::out,
+       /*functional=*/0},
+      {"fmod.Scalar_Tensor(Scalar self, Tensor other) -> Tensor", of::Mode::functional,
+       /*functional=*/3,
+       "_fmod_fused_backward.Scalar_Tensor(Scalar self, Tensor? other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+      {"fmod.Scalar_Tensor_out(Scalar self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/3},
+      {"fmod.Scalar(Tensor self, Scalar other) -> Tensor", of::Mode::functional, /*functional=*/5,
+       "_fmod_fused_backward.Scalar(Tensor? self, Scalar other, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+      {"fmod_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)", of::Mode::inplace,
+       /*functional=*/5},
+      {"fmod.Scalar_out(Tensor self, Scalar other, *, Tensor(a!) out) -> Tensor(a!)", of::Mode::out,
+       /*functional=*/5},
+    },
+    .derivative = of::Derivative{
+      .node_name = "FmodBackward",
+      .gradients = {
+        {.position = 0, .saves = {}, .passes = 0},
+        {.position = 1, .saves = {0, 1}, .passes = std::nullopt},
+      },
+      .constant_results = {},
+      .fused = {"fmod_Tensor_backward", cuda::fmod_Tensor_backward},
+      .recorded = {"fmod_Tensor_backward", formulas::fmod_Tensor_backward},
+    },
   };
 }
 
 of::Op digamma_op() {
   return {
-      .name = "digamma",
-      .body = of::Body::pointwise,
-      .arguments = 1,
-      .results = 1,
-      .operands = {0},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::int_to_float,
-      .autocast = of::Autocast::none,
-      .replaces = "digamma",
-      .kernels = {"digamma_kernel", cuda::digamma_kernel},
-      .forms =
-          {
-              {"digamma(Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0,
-               "_digamma_fused_backward(Tensor? self, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
-              {"digamma_(Tensor(a!) self) -> Tensor(a!)", of::Mode::inplace, /*functional=*/0},
-              {"digamma.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)", of::Mode::out,
-               /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "DigammaBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {0}, .passes = std::nullopt},
-                  },
-              .constant_results = {},
-              .fused = {"digamma_backward", cuda::digamma_backward},
-              .recorded = {"digamma_backward", formulas::digamma_backward},
-          },
+    .name = "digamma",
+    .body = of::Body::pointwise,
+    .arguments = 1,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::int_to_float,
+    .autocast = of::Autocast::none,
+    .replaces = "digamma",
+    .kernels = {"digamma_kernel", cuda::digamma_kernel},
+    .forms = {
+      {"digamma(Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0,
+       "_digamma_fused_backward(Tensor? self, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+      {"digamma_(Tensor(a!) self) -> Tensor(a!)", of::Mode::inplace, /*functional=*/0},
+      {"digamma.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)", of::Mode::out,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "DigammaBackward",
+      .gradients = {
+        {.position = 0, .saves = {0}, .passes = std::nullopt},
+      },
+      .constant_results = {},
+      .fused = {"digamma_backward", cuda::digamma_backward},
+      .recorded = {"digamma_backward", formulas::digamma_backward},
+    },
   };
 }
 
 of::Op trigamma_op() {
   return {
-      .name = "trigamma",
-      .body = of::Body::pointwise,
-      .arguments = 1,
-      .results = 1,
-      .operands = {0},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::int_to_float,
-      .autocast = of::Autocast::none,
-      .kernels = {"trigamma_kernel", cuda::trigamma_kernel},
-      .forms =
-          {
-              {"trigamma(Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0,
-               "_trigamma_fused_backward(Tensor? self, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
-              {"trigamma_(Tensor(a!) self) -> Tensor(a!)", of::Mode::inplace, /*functional=*/0},
-              {"trigamma.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)", of::Mode::out,
-               /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "TrigammaBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {0}, .passes = std::nullopt},
-                  },
-              .constant_results = {},
-              .fused = {"trigamma_backward", cuda::trigamma_backward},
-              .recorded = {"trigamma_backward", formulas::trigamma_backward},
-          },
+    .name = "trigamma",
+    .body = of::Body::pointwise,
+    .arguments = 1,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::int_to_float,
+    .autocast = of::Autocast::none,
+    .kernels = {"trigamma_kernel", cuda::trigamma_kernel},
+    .forms = {
+      {"trigamma(Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0,
+       "_trigamma_fused_backward(Tensor? self, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+      {"trigamma_(Tensor(a!) self) -> Tensor(a!)", of::Mode::inplace, /*functional=*/0},
+      {"trigamma.out(Tensor self, *, Tensor(a!) out) -> Tensor(a!)", of::Mode::out,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "TrigammaBackward",
+      .gradients = {
+        {.position = 0, .saves = {0}, .passes = std::nullopt},
+      },
+      .constant_results = {},
+      .fused = {"trigamma_backward", cuda::trigamma_backward},
+      .recorded = {"trigamma_backward", formulas::trigamma_backward},
+    },
   };
 }
 
 of::Op polygamma_op() {
   return {
-      .name = "polygamma",
-      .body = of::Body::pointwise,
-      .arguments = 2,
-      .results = 1,
-      .operands = {1},
-      .target = 1,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::int_to_float,
-      .autocast = of::Autocast::none,
-      .replaces = "polygamma",
-      .kernels = {"polygamma_kernel", cuda::polygamma_kernel},
-      .forms =
-          {
-              {"polygamma(int n, Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0,
-               "_polygamma_fused_backward(int n, Tensor? self, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
-              {"polygamma_(Tensor(a!) self, int n) -> Tensor(a!)", of::Mode::inplace,
-               /*functional=*/0},
-              {"polygamma.out(int n, Tensor self, *, Tensor(a!) out) -> Tensor(a!)", of::Mode::out,
-               /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "PolygammaBackward",
-              .gradients =
-                  {
-                      {.position = 1, .saves = {1}, .passes = std::nullopt},
-                  },
-              .constant_results = {},
-              .fused = {"polygamma_backward", cuda::polygamma_backward},
-              .recorded = {"polygamma_backward", formulas::polygamma_backward},
-          },
+    .name = "polygamma",
+    .body = of::Body::pointwise,
+    .arguments = 2,
+    .results = 1,
+    .operands = {1},
+    .target = 1,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::int_to_float,
+    .autocast = of::Autocast::none,
+    .replaces = "polygamma",
+    .kernels = {"polygamma_kernel", cuda::polygamma_kernel},
+    .forms = {
+      {"polygamma(int n, Tensor self) -> Tensor", of::Mode::functional, /*functional=*/0,
+       "_polygamma_fused_backward(int n, Tensor? self, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+      {"polygamma_(Tensor(a!) self, int n) -> Tensor(a!)", of::Mode::inplace, /*functional=*/0},
+      {"polygamma.out(int n, Tensor self, *, Tensor(a!) out) -> Tensor(a!)", of::Mode::out,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "PolygammaBackward",
+      .gradients = {
+        {.position = 1, .saves = {1}, .passes = std::nullopt},
+      },
+      .constant_results = {},
+      .fused = {"polygamma_backward", cuda::polygamma_backward},
+      .recorded = {"polygamma_backward", formulas::polygamma_backward},
+    },
   };
 }
 
 of::Op unbind_int_op() {
   return {
-      .name = "unbind",
-      .body = of::Body::composite,
-      .arguments = 2,
-      .results = 1,
-      .operands = {0},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "unbind",
-      .composite = {"unbind_int_kernel", formulas::unbind_int_kernel},
-      .bases = {0},
-      .forms =
-          {
-              {"unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]", of::Mode::functional,
-               /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "UnbindBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"unbind_int_self_gradient", formulas::unbind_int_self_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {},
-          },
+    .name = "unbind",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "unbind",
+    .composite = {"unbind_int_kernel", formulas::unbind_int_kernel},
+    .bases = {0},
+    .forms = {
+      {"unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]", of::Mode::functional,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UnbindBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"unbind_int_self_gradient", formulas::unbind_int_self_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
   };
 }
 
 of::Op stack_op() {
   return {
-      .name = "stack",
-      .body = of::Body::composite,
-      .arguments = 2,
-      .results = 1,
-      .operands = {0},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "stack",
-      .composite = {"stack_kernel", formulas::stack_kernel},
-      .bases = {},
-      .forms =
-          {
-              {"stack(Tensor[] tensors, int dim=0) -> Tensor", of::Mode::functional,
-               /*functional=*/0},
-              {"stack.out(Tensor[] tensors, int dim=0, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "StackBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"stack_tensors_gradient", formulas::stack_tensors_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {},
-          },
+    .name = "stack",
+    .body = of::Body::composite,
+    .arguments = 2,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "stack",
+    .composite = {"stack_kernel", formulas::stack_kernel},
+    .bases = {},
+    .forms = {
+      {"stack(Tensor[] tensors, int dim=0) -> Tensor", of::Mode::functional, /*functional=*/0},
+      {"stack.out(Tensor[] tensors, int dim=0, *, Tensor(a!) out) -> Tensor(a!)", of::Mode::out,
+       /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "StackBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"stack_tensors_gradient", formulas::stack_tensors_gradient}, /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
   };
 }
 
 of::Op upsample_nearest1d_op() {
   return {
-      .name = "upsample_nearest1d",
-      .body = of::Body::kernel,
-      .arguments = 3,
-      .results = 1,
-      .operands = {0},
-      .target = 0,
-      .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "upsample_nearest1d",
-      .kernels = {"upsample_nearest1d_kernel", cuda::upsample_nearest1d_kernel},
-      .shapes = formulas::upsample_nearest1d_shapes,
-      .symbolic = {1},
-      .cuts = {{0, of::kWhole, of::kWhole, 0}},
-      .forms =
-          {
-              {"upsample_nearest1d(Tensor self, SymInt[1] output_size, float? scales=None) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-              {"upsample_nearest1d.out(Tensor self, SymInt[1] output_size, float? scales=None, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "UpsampleNearest1dBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"upsample_nearest1d_self_gradient",
-                        formulas::upsample_nearest1d_self_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {},
-          },
+    .name = "upsample_nearest1d",
+    .body = of::Body::kernel,
+    .arguments = 3,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_nearest1d",
+    .kernels = {"upsample_nearest1d_kernel", cuda::upsample_nearest1d_kernel},
+    .shapes = formulas::upsample_nearest1d_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"upsample_nearest1d(Tensor self, SymInt[1] output_size, float? scales=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"upsample_nearest1d.out(Tensor self, SymInt[1] output_size, float? scales=None, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UpsampleNearest1dBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"upsample_nearest1d_self_gradient", formulas::upsample_nearest1d_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
   };
 }
 
 of::Op upsample_nearest1d_backward_op() {
   return {
-      .name = "_upsample_nearest1d_backward",
-      .body = of::Body::kernel,
-      .arguments = 4,
-      .results = 1,
-      .operands = {0},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .kernels = {"upsample_nearest1d_backward_kernel", cuda::upsample_nearest1d_backward_kernel},
-      .shapes = formulas::upsample_nearest1d_backward_shapes,
-      .symbolic = {1, 2},
-      .cuts = {},
-      .forms =
-          {
-              {"_upsample_nearest1d_backward(Tensor grad_output, SymInt[1] output_size, SymInt[3] input_size, float? scales=None) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "UpsampleNearest1dBackwardBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"upsample_nearest1d_backward_grad_output_gradient",
-                        formulas::upsample_nearest1d_backward_grad_output_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {},
-          },
+    .name = "_upsample_nearest1d_backward",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"upsample_nearest1d_backward_kernel", cuda::upsample_nearest1d_backward_kernel},
+    .shapes = formulas::upsample_nearest1d_backward_shapes,
+    .symbolic = {1, 2},
+    .cuts = {},
+    .forms = {
+      {"_upsample_nearest1d_backward(Tensor grad_output, SymInt[1] output_size, SymInt[3] input_size, float? scales=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UpsampleNearest1dBackwardBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"upsample_nearest1d_backward_grad_output_gradient",
+          formulas::upsample_nearest1d_backward_grad_output_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
   };
 }
 
 of::Op upsample_nearest2d_op() {
   return {
-      .name = "upsample_nearest2d",
-      .body = of::Body::kernel,
-      .arguments = 4,
-      .results = 1,
-      .operands = {0},
-      .target = 0,
-      .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "upsample_nearest2d",
-      .kernels = {"upsample_nearest2d_kernel", cuda::upsample_nearest2d_kernel},
-      .shapes = formulas::upsample_nearest2d_shapes,
-      .symbolic = {1},
-      .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 0}},
-      .forms =
-          {
-              {"upsample_nearest2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-              {"upsample_nearest2d.out(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "UpsampleNearest2dBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"upsample_nearest2d_self_gradient",
-                        formulas::upsample_nearest2d_self_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {},
-          },
+    .name = "upsample_nearest2d",
+    .body = of::Body::kernel,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_nearest2d",
+    .kernels = {"upsample_nearest2d_kernel", cuda::upsample_nearest2d_kernel},
+    .shapes = formulas::upsample_nearest2d_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"upsample_nearest2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"upsample_nearest2d.out(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UpsampleNearest2dBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"upsample_nearest2d_self_gradient", formulas::upsample_nearest2d_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
   };
 }
 
 of::Op upsample_nearest2d_backward_op() {
   return {
-      .name = "_upsample_nearest2d_backward",
-      .body = of::Body::kernel,
-      .arguments = 5,
-      .results = 1,
-      .operands = {0},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .kernels = {"upsample_nearest2d_backward_kernel", cuda::upsample_nearest2d_backward_kernel},
-      .shapes = formulas::upsample_nearest2d_backward_shapes,
-      .symbolic = {1, 2},
-      .cuts = {},
-      .forms =
-          {
-              {"_upsample_nearest2d_backward(Tensor grad_output, SymInt[2] output_size, SymInt[4] input_size, float? scales_h=None, float? scales_w=None) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "UpsampleNearest2dBackwardBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"upsample_nearest2d_backward_grad_output_gradient",
-                        formulas::upsample_nearest2d_backward_grad_output_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {},
-          },
+    .name = "_upsample_nearest2d_backward",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"upsample_nearest2d_backward_kernel", cuda::upsample_nearest2d_backward_kernel},
+    .shapes = formulas::upsample_nearest2d_backward_shapes,
+    .symbolic = {1, 2},
+    .cuts = {},
+    .forms = {
+      {"_upsample_nearest2d_backward(Tensor grad_output, SymInt[2] output_size, SymInt[4] input_size, float? scales_h=None, float? scales_w=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UpsampleNearest2dBackwardBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"upsample_nearest2d_backward_grad_output_gradient",
+          formulas::upsample_nearest2d_backward_grad_output_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
   };
 }
 
 of::Op upsample_nearest3d_op() {
   return {
-      .name = "upsample_nearest3d",
-      .body = of::Body::kernel,
-      .arguments = 5,
-      .results = 1,
-      .operands = {0},
-      .target = 0,
-      .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .replaces = "upsample_nearest3d",
-      .kernels = {"upsample_nearest3d_kernel", cuda::upsample_nearest3d_kernel},
-      .shapes = formulas::upsample_nearest3d_shapes,
-      .symbolic = {1},
-      .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0}},
-      .forms =
-          {
-              {"upsample_nearest3d(Tensor self, SymInt[3] output_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-              {"upsample_nearest3d.out(Tensor self, SymInt[3] output_size, float? scales_d=None, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
-               of::Mode::out, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "UpsampleNearest3dBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"upsample_nearest3d_self_gradient",
-                        formulas::upsample_nearest3d_self_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {},
-          },
+    .name = "upsample_nearest3d",
+    .body = of::Body::kernel,
+    .arguments = 5,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::u8, of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .replaces = "upsample_nearest3d",
+    .kernels = {"upsample_nearest3d_kernel", cuda::upsample_nearest3d_kernel},
+    .shapes = formulas::upsample_nearest3d_shapes,
+    .symbolic = {1},
+    .cuts = {{0, of::kWhole, of::kWhole, of::kWhole, of::kWhole, 0}},
+    .forms = {
+      {"upsample_nearest3d(Tensor self, SymInt[3] output_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+      {"upsample_nearest3d.out(Tensor self, SymInt[3] output_size, float? scales_d=None, float? scales_h=None, float? scales_w=None, *, Tensor(a!) out) -> Tensor(a!)",
+       of::Mode::out, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UpsampleNearest3dBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"upsample_nearest3d_self_gradient", formulas::upsample_nearest3d_self_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
   };
 }
 
 of::Op upsample_nearest3d_backward_op() {
   return {
-      .name = "_upsample_nearest3d_backward",
-      .body = of::Body::kernel,
-      .arguments = 6,
-      .results = 1,
-      .operands = {0},
-      .target = 0,
-      .dtypes = {of::f16, of::bf16, of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .kernels = {"upsample_nearest3d_backward_kernel", cuda::upsample_nearest3d_backward_kernel},
-      .shapes = formulas::upsample_nearest3d_backward_shapes,
-      .symbolic = {1, 2},
-      .cuts = {},
-      .forms =
-          {
-              {"_upsample_nearest3d_backward(Tensor grad_output, SymInt[3] output_size, SymInt[5] input_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor",
-               of::Mode::functional, /*functional=*/0},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "UpsampleNearest3dBackwardBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {}},
-                  },
-              .constant_results = {},
-              .backward =
-                  {
-                      {{"upsample_nearest3d_backward_grad_output_gradient",
-                        formulas::upsample_nearest3d_backward_grad_output_gradient},
-                       /*targets=*/{0}},
-                  },
-              .forward = {},
-              .linear_results = {0},
-              .is_transposable = true,
-              .unstated = {},
-          },
+    .name = "_upsample_nearest3d_backward",
+    .body = of::Body::kernel,
+    .arguments = 6,
+    .results = 1,
+    .operands = {0},
+    .target = 0,
+    .dtypes = {of::f16, of::bf16, of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"upsample_nearest3d_backward_kernel", cuda::upsample_nearest3d_backward_kernel},
+    .shapes = formulas::upsample_nearest3d_backward_shapes,
+    .symbolic = {1, 2},
+    .cuts = {},
+    .forms = {
+      {"_upsample_nearest3d_backward(Tensor grad_output, SymInt[3] output_size, SymInt[5] input_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor",
+       of::Mode::functional, /*functional=*/0},
+    },
+    .derivative = of::Derivative{
+      .node_name = "UpsampleNearest3dBackwardBackward",
+      .gradients = {
+        {.position = 0, .saves = {}},
+      },
+      .constant_results = {},
+      .backward = {
+        {{"upsample_nearest3d_backward_grad_output_gradient",
+          formulas::upsample_nearest3d_backward_grad_output_gradient},
+         /*targets=*/{0}},
+      },
+      .forward = {
+      },
+      .linear_results = {0},
+      .is_transposable = true,
+      .unstated = {},
+    },
   };
 }
 
 of::Op opforge_builtin_op() {
   return {
-      .name = "_opforge_builtin",
-      .body = of::Body::pointwise,
-      .arguments = 4,
-      .results = 1,
-      .operands = {0, 1, 2},
-      .target = 0,
-      .dtypes = {of::f32, of::f64},
-      .promotion = of::Promotion::standard,
-      .autocast = of::Autocast::none,
-      .kernels = {"opforge_builtin_kernel", cuda::opforge_builtin_kernel},
-      .forms =
-          {
-              {"_opforge_builtin(Tensor a, Tensor b, Tensor c, str name) -> Tensor",
-               of::Mode::functional, /*functional=*/0,
-               "__opforge_builtin_fused_backward(Tensor? a, Tensor? b, Tensor? c, str name, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
-          },
-      .derivative =
-          of::Derivative{
-              .node_name = "OpforgeBuiltinBackward",
-              .gradients =
-                  {
-                      {.position = 0, .saves = {0, 1, 2}, .passes = std::nullopt},
-                      {.position = 1, .saves = {0, 1, 2}, .passes = std::nullopt},
-                      {.position = 2, .saves = {0, 1, 2}, .passes = std::nullopt},
-                  },
-              .constant_results = {},
-              .fused = {"opforge_builtin_backward", cuda::opforge_builtin_backward},
-              .recorded = {"opforge_builtin_backward", formulas::opforge_builtin_backward},
-          },
+    .name = "_opforge_builtin",
+    .body = of::Body::pointwise,
+    .arguments = 4,
+    .results = 1,
+    .operands = {0, 1, 2},
+    .target = 0,
+    .dtypes = {of::f32, of::f64},
+    .promotion = of::Promotion::standard,
+    .autocast = of::Autocast::none,
+    .kernels = {"opforge_builtin_kernel", cuda::opforge_builtin_kernel},
+    .forms = {
+      {"_opforge_builtin(Tensor a, Tensor b, Tensor c, str name) -> Tensor", of::Mode::functional,
+       /*functional=*/0,
+       "__opforge_builtin_fused_backward(Tensor? a, Tensor? b, Tensor? c, str name, Tensor? result, Tensor? grad_result, bool[] wanted, ScalarType dtype) -> Tensor[]"},
+    },
+    .derivative = of::Derivative{
+      .node_name = "OpforgeBuiltinBackward",
+      .gradients = {
+        {.position = 0, .saves = {0, 1, 2}, .passes = std::nullopt},
+        {.position = 1, .saves = {0, 1, 2}, .passes = std::nullopt},
+        {.position = 2, .saves = {0, 1, 2}, .passes = std::nullopt},
+      },
+      .constant_results = {},
+      .fused = {"opforge_builtin_backward", cuda::opforge_builtin_backward},
+      .recorded = {"opforge_builtin_backward", formulas::opforge_builtin_backward},
+    },
   };
 }
 

@@ -45,9 +45,10 @@ bool index_add_shapes_rule_2(of::ShapeCall& call) {
                "source must have shape [*A, E, *Z] with E = {}, but its size there is {}", E_,
                call.size(3, 1));
   call.create(5, "result", {of::group(0), of::axis(N_), of::group(1)});
-  call.require((of::floor_modulo(call[4].as<double>(), 1.0) == 0.0) &&
-                   (of::abs(call[4].as<double>()) < 256.0),
-               "alpha does not fit uint8 (alpha = {})", call[4].as<double>());
+  call.require(
+      (of::floor_modulo(call[4].as<double>(), 1.0) == 0.0) &&
+          (of::abs(call[4].as<double>()) < 256.0),
+      "alpha does not fit uint8 (alpha = {})", call[4].as<double>());
   return true;
 }
 
@@ -282,18 +283,22 @@ bool upsample_nearest2d_backward_shapes_rule(of::ShapeCall& call) {
   const of::Size H_ = call.symbol(2, 2);
   const of::Size W_ = call.symbol(2, 3);
   call.match(0, "grad_output", {of::axis(), of::axis(), of::axis(), of::axis()}, "[N, C, OH, OW]");
-  call.require(call.size(0, 0) == N_,
-               "grad_output must have shape [N, C, OH, OW] with N = {}, but its size there is {}",
-               N_, call.size(0, 0));
-  call.require(call.size(0, 1) == C_,
-               "grad_output must have shape [N, C, OH, OW] with C = {}, but its size there is {}",
-               C_, call.size(0, 1));
-  call.require(call.size(0, 2) == OH_,
-               "grad_output must have shape [N, C, OH, OW] with OH = {}, but its size there is {}",
-               OH_, call.size(0, 2));
-  call.require(call.size(0, 3) == OW_,
-               "grad_output must have shape [N, C, OH, OW] with OW = {}, but its size there is {}",
-               OW_, call.size(0, 3));
+  call.require(
+      call.size(0, 0) == N_,
+      "grad_output must have shape [N, C, OH, OW] with N = {}, but its size there is {}", N_,
+      call.size(0, 0));
+  call.require(
+      call.size(0, 1) == C_,
+      "grad_output must have shape [N, C, OH, OW] with C = {}, but its size there is {}", C_,
+      call.size(0, 1));
+  call.require(
+      call.size(0, 2) == OH_,
+      "grad_output must have shape [N, C, OH, OW] with OH = {}, but its size there is {}", OH_,
+      call.size(0, 2));
+  call.require(
+      call.size(0, 3) == OW_,
+      "grad_output must have shape [N, C, OH, OW] with OW = {}, but its size there is {}", OW_,
+      call.size(0, 3));
   const of::Size outputs = call.symbol(1, 0);
   const of::Size outputs_2 = call.symbol(1, 1);
   call.require((H_ > 0) && (outputs > 0),
@@ -392,561 +397,505 @@ bool upsample_nearest3d_backward_shapes_rule(of::ShapeCall& call) {
 
 namespace opforge_ops_formulas {
 
-extern const of::ShapeFunction index_select_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::boolean}, {2, of::i32}, {3, of::boolean}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(1, {{0, of::boolean}, {2, of::i64}, {3, of::boolean}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::u8}, {2, of::i32}, {3, of::u8}}) && index_select_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::u8}, {2, of::i64}, {3, of::u8}}) && index_select_shapes_rule(call))
-        return;
-      if (call.takes(4, {{0, of::i8}, {2, of::i32}, {3, of::i8}}) && index_select_shapes_rule(call))
-        return;
-      if (call.takes(5, {{0, of::i8}, {2, of::i64}, {3, of::i8}}) && index_select_shapes_rule(call))
-        return;
-      if (call.takes(6, {{0, of::i16}, {2, of::i32}, {3, of::i16}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(7, {{0, of::i16}, {2, of::i64}, {3, of::i16}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(8, {{0, of::i32}, {2, of::i32}, {3, of::i32}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(9, {{0, of::i32}, {2, of::i64}, {3, of::i32}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(10, {{0, of::i64}, {2, of::i32}, {3, of::i64}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(11, {{0, of::i64}, {2, of::i64}, {3, of::i64}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(12, {{0, of::f16}, {2, of::i32}, {3, of::f16}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(13, {{0, of::f16}, {2, of::i64}, {3, of::f16}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(14, {{0, of::bf16}, {2, of::i32}, {3, of::bf16}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(15, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(16, {{0, of::f32}, {2, of::i32}, {3, of::f32}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(17, {{0, of::f32}, {2, of::i64}, {3, of::f32}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(18, {{0, of::f64}, {2, of::i32}, {3, of::f64}}) &&
-          index_select_shapes_rule(call))
-        return;
-      if (call.takes(19, {{0, of::f64}, {2, of::i64}, {3, of::f64}}) &&
-          index_select_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction index_select_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::boolean}, {2, of::i32}, {3, of::boolean}}) &&
+      index_select_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::boolean}, {2, of::i64}, {3, of::boolean}}) &&
+      index_select_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::u8}, {2, of::i32}, {3, of::u8}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::u8}, {2, of::i64}, {3, of::u8}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(4, {{0, of::i8}, {2, of::i32}, {3, of::i8}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(5, {{0, of::i8}, {2, of::i64}, {3, of::i8}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(6, {{0, of::i16}, {2, of::i32}, {3, of::i16}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(7, {{0, of::i16}, {2, of::i64}, {3, of::i16}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(8, {{0, of::i32}, {2, of::i32}, {3, of::i32}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(9, {{0, of::i32}, {2, of::i64}, {3, of::i32}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(10, {{0, of::i64}, {2, of::i32}, {3, of::i64}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(11, {{0, of::i64}, {2, of::i64}, {3, of::i64}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(12, {{0, of::f16}, {2, of::i32}, {3, of::f16}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(13, {{0, of::f16}, {2, of::i64}, {3, of::f16}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(14, {{0, of::bf16}, {2, of::i32}, {3, of::bf16}}) &&
+      index_select_shapes_rule(call))
+      return;
+  if (call.takes(15, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}}) &&
+      index_select_shapes_rule(call))
+      return;
+  if (call.takes(16, {{0, of::f32}, {2, of::i32}, {3, of::f32}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(17, {{0, of::f32}, {2, of::i64}, {3, of::f32}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(18, {{0, of::f64}, {2, of::i32}, {3, of::f64}}) && index_select_shapes_rule(call))
+      return;
+  if (call.takes(19, {{0, of::f64}, {2, of::i64}, {3, of::f64}}) && index_select_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction index_add_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::boolean}, {2, of::i32}, {3, of::boolean}, {5, of::boolean}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(1, {{0, of::boolean}, {2, of::i64}, {3, of::boolean}, {5, of::boolean}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::u8}, {2, of::i32}, {3, of::u8}, {5, of::u8}}) &&
-          index_add_shapes_rule_2(call))
-        return;
-      if (call.takes(3, {{0, of::u8}, {2, of::i64}, {3, of::u8}, {5, of::u8}}) &&
-          index_add_shapes_rule_2(call))
-        return;
-      if (call.takes(4, {{0, of::i8}, {2, of::i32}, {3, of::i8}, {5, of::i8}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(5, {{0, of::i8}, {2, of::i64}, {3, of::i8}, {5, of::i8}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(6, {{0, of::i16}, {2, of::i32}, {3, of::i16}, {5, of::i16}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(7, {{0, of::i16}, {2, of::i64}, {3, of::i16}, {5, of::i16}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(8, {{0, of::i32}, {2, of::i32}, {3, of::i32}, {5, of::i32}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(9, {{0, of::i32}, {2, of::i64}, {3, of::i32}, {5, of::i32}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(10, {{0, of::i64}, {2, of::i32}, {3, of::i64}, {5, of::i64}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(11, {{0, of::i64}, {2, of::i64}, {3, of::i64}, {5, of::i64}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(12, {{0, of::f16}, {2, of::i32}, {3, of::f16}, {5, of::f16}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(13, {{0, of::f16}, {2, of::i64}, {3, of::f16}, {5, of::f16}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(14, {{0, of::bf16}, {2, of::i32}, {3, of::bf16}, {5, of::bf16}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(15, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {5, of::bf16}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(16, {{0, of::f32}, {2, of::i32}, {3, of::f32}, {5, of::f32}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(17, {{0, of::f32}, {2, of::i64}, {3, of::f32}, {5, of::f32}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(18, {{0, of::f64}, {2, of::i32}, {3, of::f64}, {5, of::f64}}) &&
-          index_add_shapes_rule(call))
-        return;
-      if (call.takes(19, {{0, of::f64}, {2, of::i64}, {3, of::f64}, {5, of::f64}}) &&
-          index_add_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction index_add_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::boolean}, {2, of::i32}, {3, of::boolean}, {5, of::boolean}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::boolean}, {2, of::i64}, {3, of::boolean}, {5, of::boolean}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::u8}, {2, of::i32}, {3, of::u8}, {5, of::u8}}) &&
+      index_add_shapes_rule_2(call))
+      return;
+  if (call.takes(3, {{0, of::u8}, {2, of::i64}, {3, of::u8}, {5, of::u8}}) &&
+      index_add_shapes_rule_2(call))
+      return;
+  if (call.takes(4, {{0, of::i8}, {2, of::i32}, {3, of::i8}, {5, of::i8}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(5, {{0, of::i8}, {2, of::i64}, {3, of::i8}, {5, of::i8}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(6, {{0, of::i16}, {2, of::i32}, {3, of::i16}, {5, of::i16}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(7, {{0, of::i16}, {2, of::i64}, {3, of::i16}, {5, of::i16}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(8, {{0, of::i32}, {2, of::i32}, {3, of::i32}, {5, of::i32}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(9, {{0, of::i32}, {2, of::i64}, {3, of::i32}, {5, of::i32}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(10, {{0, of::i64}, {2, of::i32}, {3, of::i64}, {5, of::i64}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(11, {{0, of::i64}, {2, of::i64}, {3, of::i64}, {5, of::i64}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(12, {{0, of::f16}, {2, of::i32}, {3, of::f16}, {5, of::f16}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(13, {{0, of::f16}, {2, of::i64}, {3, of::f16}, {5, of::f16}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(14, {{0, of::bf16}, {2, of::i32}, {3, of::bf16}, {5, of::bf16}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(15, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {5, of::bf16}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(16, {{0, of::f32}, {2, of::i32}, {3, of::f32}, {5, of::f32}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(17, {{0, of::f32}, {2, of::i64}, {3, of::f32}, {5, of::f32}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(18, {{0, of::f64}, {2, of::i32}, {3, of::f64}, {5, of::f64}}) &&
+      index_add_shapes_rule(call))
+      return;
+  if (call.takes(19, {{0, of::f64}, {2, of::i64}, {3, of::f64}, {5, of::f64}}) &&
+      index_add_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction gather_shapes_2 = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::boolean}, {2, of::i32}, {3, of::boolean}}) &&
-          gather_shapes_2_rule(call))
-        return;
-      if (call.takes(1, {{0, of::boolean}, {2, of::i64}, {3, of::boolean}}) &&
-          gather_shapes_2_rule(call))
-        return;
-      if (call.takes(2, {{0, of::u8}, {2, of::i32}, {3, of::u8}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(3, {{0, of::u8}, {2, of::i64}, {3, of::u8}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(4, {{0, of::i8}, {2, of::i32}, {3, of::i8}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(5, {{0, of::i8}, {2, of::i64}, {3, of::i8}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(6, {{0, of::i16}, {2, of::i32}, {3, of::i16}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(7, {{0, of::i16}, {2, of::i64}, {3, of::i16}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(8, {{0, of::i32}, {2, of::i32}, {3, of::i32}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(9, {{0, of::i32}, {2, of::i64}, {3, of::i32}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(10, {{0, of::i64}, {2, of::i32}, {3, of::i64}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(11, {{0, of::i64}, {2, of::i64}, {3, of::i64}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(12, {{0, of::f16}, {2, of::i32}, {3, of::f16}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(13, {{0, of::f16}, {2, of::i64}, {3, of::f16}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(14, {{0, of::bf16}, {2, of::i32}, {3, of::bf16}}) &&
-          gather_shapes_2_rule(call))
-        return;
-      if (call.takes(15, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}}) &&
-          gather_shapes_2_rule(call))
-        return;
-      if (call.takes(16, {{0, of::f32}, {2, of::i32}, {3, of::f32}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(17, {{0, of::f32}, {2, of::i64}, {3, of::f32}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(18, {{0, of::f64}, {2, of::i32}, {3, of::f64}}) && gather_shapes_2_rule(call))
-        return;
-      if (call.takes(19, {{0, of::f64}, {2, of::i64}, {3, of::f64}}) && gather_shapes_2_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction gather_shapes_2 = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::boolean}, {2, of::i32}, {3, of::boolean}}) &&
+      gather_shapes_2_rule(call))
+      return;
+  if (call.takes(1, {{0, of::boolean}, {2, of::i64}, {3, of::boolean}}) &&
+      gather_shapes_2_rule(call))
+      return;
+  if (call.takes(2, {{0, of::u8}, {2, of::i32}, {3, of::u8}}) && gather_shapes_2_rule(call)) return;
+  if (call.takes(3, {{0, of::u8}, {2, of::i64}, {3, of::u8}}) && gather_shapes_2_rule(call)) return;
+  if (call.takes(4, {{0, of::i8}, {2, of::i32}, {3, of::i8}}) && gather_shapes_2_rule(call)) return;
+  if (call.takes(5, {{0, of::i8}, {2, of::i64}, {3, of::i8}}) && gather_shapes_2_rule(call)) return;
+  if (call.takes(6, {{0, of::i16}, {2, of::i32}, {3, of::i16}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(7, {{0, of::i16}, {2, of::i64}, {3, of::i16}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(8, {{0, of::i32}, {2, of::i32}, {3, of::i32}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(9, {{0, of::i32}, {2, of::i64}, {3, of::i32}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(10, {{0, of::i64}, {2, of::i32}, {3, of::i64}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(11, {{0, of::i64}, {2, of::i64}, {3, of::i64}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(12, {{0, of::f16}, {2, of::i32}, {3, of::f16}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(13, {{0, of::f16}, {2, of::i64}, {3, of::f16}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(14, {{0, of::bf16}, {2, of::i32}, {3, of::bf16}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(15, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(16, {{0, of::f32}, {2, of::i32}, {3, of::f32}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(17, {{0, of::f32}, {2, of::i64}, {3, of::f32}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(18, {{0, of::f64}, {2, of::i32}, {3, of::f64}}) && gather_shapes_2_rule(call))
+      return;
+  if (call.takes(19, {{0, of::f64}, {2, of::i64}, {3, of::f64}}) && gather_shapes_2_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction scatter_add_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::boolean}, {2, of::i32}, {3, of::boolean}, {4, of::boolean}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(1, {{0, of::boolean}, {2, of::i64}, {3, of::boolean}, {4, of::boolean}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::u8}, {2, of::i32}, {3, of::u8}, {4, of::u8}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::u8}, {2, of::i64}, {3, of::u8}, {4, of::u8}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(4, {{0, of::i8}, {2, of::i32}, {3, of::i8}, {4, of::i8}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(5, {{0, of::i8}, {2, of::i64}, {3, of::i8}, {4, of::i8}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(6, {{0, of::i16}, {2, of::i32}, {3, of::i16}, {4, of::i16}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(7, {{0, of::i16}, {2, of::i64}, {3, of::i16}, {4, of::i16}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(8, {{0, of::i32}, {2, of::i32}, {3, of::i32}, {4, of::i32}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(9, {{0, of::i32}, {2, of::i64}, {3, of::i32}, {4, of::i32}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(10, {{0, of::i64}, {2, of::i32}, {3, of::i64}, {4, of::i64}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(11, {{0, of::i64}, {2, of::i64}, {3, of::i64}, {4, of::i64}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(12, {{0, of::f16}, {2, of::i32}, {3, of::f16}, {4, of::f16}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(13, {{0, of::f16}, {2, of::i64}, {3, of::f16}, {4, of::f16}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(14, {{0, of::bf16}, {2, of::i32}, {3, of::bf16}, {4, of::bf16}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(15, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {4, of::bf16}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(16, {{0, of::f32}, {2, of::i32}, {3, of::f32}, {4, of::f32}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(17, {{0, of::f32}, {2, of::i64}, {3, of::f32}, {4, of::f32}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(18, {{0, of::f64}, {2, of::i32}, {3, of::f64}, {4, of::f64}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      if (call.takes(19, {{0, of::f64}, {2, of::i64}, {3, of::f64}, {4, of::f64}}) &&
-          scatter_add_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction scatter_add_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::boolean}, {2, of::i32}, {3, of::boolean}, {4, of::boolean}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::boolean}, {2, of::i64}, {3, of::boolean}, {4, of::boolean}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::u8}, {2, of::i32}, {3, of::u8}, {4, of::u8}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::u8}, {2, of::i64}, {3, of::u8}, {4, of::u8}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(4, {{0, of::i8}, {2, of::i32}, {3, of::i8}, {4, of::i8}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(5, {{0, of::i8}, {2, of::i64}, {3, of::i8}, {4, of::i8}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(6, {{0, of::i16}, {2, of::i32}, {3, of::i16}, {4, of::i16}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(7, {{0, of::i16}, {2, of::i64}, {3, of::i16}, {4, of::i16}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(8, {{0, of::i32}, {2, of::i32}, {3, of::i32}, {4, of::i32}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(9, {{0, of::i32}, {2, of::i64}, {3, of::i32}, {4, of::i32}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(10, {{0, of::i64}, {2, of::i32}, {3, of::i64}, {4, of::i64}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(11, {{0, of::i64}, {2, of::i64}, {3, of::i64}, {4, of::i64}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(12, {{0, of::f16}, {2, of::i32}, {3, of::f16}, {4, of::f16}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(13, {{0, of::f16}, {2, of::i64}, {3, of::f16}, {4, of::f16}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(14, {{0, of::bf16}, {2, of::i32}, {3, of::bf16}, {4, of::bf16}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(15, {{0, of::bf16}, {2, of::i64}, {3, of::bf16}, {4, of::bf16}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(16, {{0, of::f32}, {2, of::i32}, {3, of::f32}, {4, of::f32}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(17, {{0, of::f32}, {2, of::i64}, {3, of::f32}, {4, of::f32}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(18, {{0, of::f64}, {2, of::i32}, {3, of::f64}, {4, of::f64}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  if (call.takes(19, {{0, of::f64}, {2, of::i64}, {3, of::f64}, {4, of::f64}}) &&
+      scatter_add_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction bincount_shapes_2 = {
-    /*has_unknowns=*/true, [](of::ShapeCall& call) {
-      if (!call[1].present && call.takes(0, {{0, of::i32}, {3, of::i64}}) &&
-          bincount_shapes_2_rule(call))
-        return;
-      if (!call[1].present && call.takes(1, {{0, of::i64}, {3, of::i64}}) &&
-          bincount_shapes_2_rule(call))
-        return;
-      if (call[1].present && call.takes(2, {{0, of::i32}, {1, of::f32}, {3, of::f32}}) &&
-          bincount_shapes_2_rule_2(call))
-        return;
-      if (call[1].present && call.takes(3, {{0, of::i32}, {1, of::f64}, {3, of::f64}}) &&
-          bincount_shapes_2_rule_2(call))
-        return;
-      if (call[1].present && call.takes(4, {{0, of::i64}, {1, of::f32}, {3, of::f32}}) &&
-          bincount_shapes_2_rule_2(call))
-        return;
-      if (call[1].present && call.takes(5, {{0, of::i64}, {1, of::f64}, {3, of::f64}}) &&
-          bincount_shapes_2_rule_2(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction bincount_shapes_2 = {/*has_unknowns=*/true, [](of::ShapeCall& call) {
+  if (!call[1].present && call.takes(0, {{0, of::i32}, {3, of::i64}}) &&
+      bincount_shapes_2_rule(call))
+      return;
+  if (!call[1].present && call.takes(1, {{0, of::i64}, {3, of::i64}}) &&
+      bincount_shapes_2_rule(call))
+      return;
+  if (call[1].present && call.takes(2, {{0, of::i32}, {1, of::f32}, {3, of::f32}}) &&
+      bincount_shapes_2_rule_2(call))
+      return;
+  if (call[1].present && call.takes(3, {{0, of::i32}, {1, of::f64}, {3, of::f64}}) &&
+      bincount_shapes_2_rule_2(call))
+      return;
+  if (call[1].present && call.takes(4, {{0, of::i64}, {1, of::f32}, {3, of::f32}}) &&
+      bincount_shapes_2_rule_2(call))
+      return;
+  if (call[1].present && call.takes(5, {{0, of::i64}, {1, of::f64}, {3, of::f64}}) &&
+      bincount_shapes_2_rule_2(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction embedding_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::boolean}, {1, of::i32}, {5, of::boolean}}) &&
-          embedding_shapes_rule(call))
-        return;
-      if (call.takes(1, {{0, of::boolean}, {1, of::i64}, {5, of::boolean}}) &&
-          embedding_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::u8}, {1, of::i32}, {5, of::u8}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::u8}, {1, of::i64}, {5, of::u8}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(4, {{0, of::i8}, {1, of::i32}, {5, of::i8}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(5, {{0, of::i8}, {1, of::i64}, {5, of::i8}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(6, {{0, of::i16}, {1, of::i32}, {5, of::i16}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(7, {{0, of::i16}, {1, of::i64}, {5, of::i16}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(8, {{0, of::i32}, {1, of::i32}, {5, of::i32}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(9, {{0, of::i32}, {1, of::i64}, {5, of::i32}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(10, {{0, of::i64}, {1, of::i32}, {5, of::i64}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(11, {{0, of::i64}, {1, of::i64}, {5, of::i64}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(12, {{0, of::f16}, {1, of::i32}, {5, of::f16}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(13, {{0, of::f16}, {1, of::i64}, {5, of::f16}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(14, {{0, of::bf16}, {1, of::i32}, {5, of::bf16}}) &&
-          embedding_shapes_rule(call))
-        return;
-      if (call.takes(15, {{0, of::bf16}, {1, of::i64}, {5, of::bf16}}) &&
-          embedding_shapes_rule(call))
-        return;
-      if (call.takes(16, {{0, of::f32}, {1, of::i32}, {5, of::f32}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(17, {{0, of::f32}, {1, of::i64}, {5, of::f32}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(18, {{0, of::f64}, {1, of::i32}, {5, of::f64}}) && embedding_shapes_rule(call))
-        return;
-      if (call.takes(19, {{0, of::f64}, {1, of::i64}, {5, of::f64}}) && embedding_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction embedding_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::boolean}, {1, of::i32}, {5, of::boolean}}) &&
+      embedding_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::boolean}, {1, of::i64}, {5, of::boolean}}) &&
+      embedding_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::u8}, {1, of::i32}, {5, of::u8}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::u8}, {1, of::i64}, {5, of::u8}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(4, {{0, of::i8}, {1, of::i32}, {5, of::i8}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(5, {{0, of::i8}, {1, of::i64}, {5, of::i8}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(6, {{0, of::i16}, {1, of::i32}, {5, of::i16}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(7, {{0, of::i16}, {1, of::i64}, {5, of::i16}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(8, {{0, of::i32}, {1, of::i32}, {5, of::i32}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(9, {{0, of::i32}, {1, of::i64}, {5, of::i32}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(10, {{0, of::i64}, {1, of::i32}, {5, of::i64}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(11, {{0, of::i64}, {1, of::i64}, {5, of::i64}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(12, {{0, of::f16}, {1, of::i32}, {5, of::f16}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(13, {{0, of::f16}, {1, of::i64}, {5, of::f16}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(14, {{0, of::bf16}, {1, of::i32}, {5, of::bf16}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(15, {{0, of::bf16}, {1, of::i64}, {5, of::bf16}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(16, {{0, of::f32}, {1, of::i32}, {5, of::f32}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(17, {{0, of::f32}, {1, of::i64}, {5, of::f32}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(18, {{0, of::f64}, {1, of::i32}, {5, of::f64}}) && embedding_shapes_rule(call))
+      return;
+  if (call.takes(19, {{0, of::f64}, {1, of::i64}, {5, of::f64}}) && embedding_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction embedding_backward_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::f16}, {1, of::i32}, {4, of::f16}}) &&
-          embedding_backward_shapes_rule(call))
-        return;
-      if (call.takes(1, {{0, of::f16}, {1, of::i64}, {4, of::f16}}) &&
-          embedding_backward_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::bf16}, {1, of::i32}, {4, of::bf16}}) &&
-          embedding_backward_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::bf16}, {1, of::i64}, {4, of::bf16}}) &&
-          embedding_backward_shapes_rule(call))
-        return;
-      if (call.takes(4, {{0, of::f32}, {1, of::i32}, {4, of::f32}}) &&
-          embedding_backward_shapes_rule(call))
-        return;
-      if (call.takes(5, {{0, of::f32}, {1, of::i64}, {4, of::f32}}) &&
-          embedding_backward_shapes_rule(call))
-        return;
-      if (call.takes(6, {{0, of::f64}, {1, of::i32}, {4, of::f64}}) &&
-          embedding_backward_shapes_rule(call))
-        return;
-      if (call.takes(7, {{0, of::f64}, {1, of::i64}, {4, of::f64}}) &&
-          embedding_backward_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction embedding_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {1, of::i32}, {4, of::f16}}) &&
+      embedding_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::f16}, {1, of::i64}, {4, of::f16}}) &&
+      embedding_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::bf16}, {1, of::i32}, {4, of::bf16}}) &&
+      embedding_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::bf16}, {1, of::i64}, {4, of::bf16}}) &&
+      embedding_backward_shapes_rule(call))
+      return;
+  if (call.takes(4, {{0, of::f32}, {1, of::i32}, {4, of::f32}}) &&
+      embedding_backward_shapes_rule(call))
+      return;
+  if (call.takes(5, {{0, of::f32}, {1, of::i64}, {4, of::f32}}) &&
+      embedding_backward_shapes_rule(call))
+      return;
+  if (call.takes(6, {{0, of::f64}, {1, of::i32}, {4, of::f64}}) &&
+      embedding_backward_shapes_rule(call))
+      return;
+  if (call.takes(7, {{0, of::f64}, {1, of::i64}, {4, of::f64}}) &&
+      embedding_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction embedding_bag_sum_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (!call[3].present &&
-          call.takes(0, {{0, of::f16}, {1, of::i32}, {2, of::i64}, {8, of::f16}}) &&
-          embedding_bag_sum_shapes_rule(call))
-        return;
-      if (!call[3].present &&
-          call.takes(1, {{0, of::f16}, {1, of::i64}, {2, of::i64}, {8, of::f16}}) &&
-          embedding_bag_sum_shapes_rule(call))
-        return;
-      if (!call[3].present &&
-          call.takes(2, {{0, of::bf16}, {1, of::i32}, {2, of::i64}, {8, of::bf16}}) &&
-          embedding_bag_sum_shapes_rule(call))
-        return;
-      if (!call[3].present &&
-          call.takes(3, {{0, of::bf16}, {1, of::i64}, {2, of::i64}, {8, of::bf16}}) &&
-          embedding_bag_sum_shapes_rule(call))
-        return;
-      if (!call[3].present &&
-          call.takes(4, {{0, of::f32}, {1, of::i32}, {2, of::i64}, {8, of::f32}}) &&
-          embedding_bag_sum_shapes_rule(call))
-        return;
-      if (!call[3].present &&
-          call.takes(5, {{0, of::f32}, {1, of::i64}, {2, of::i64}, {8, of::f32}}) &&
-          embedding_bag_sum_shapes_rule(call))
-        return;
-      if (!call[3].present &&
-          call.takes(6, {{0, of::f64}, {1, of::i32}, {2, of::i64}, {8, of::f64}}) &&
-          embedding_bag_sum_shapes_rule(call))
-        return;
-      if (!call[3].present &&
-          call.takes(7, {{0, of::f64}, {1, of::i64}, {2, of::i64}, {8, of::f64}}) &&
-          embedding_bag_sum_shapes_rule(call))
-        return;
-      if (call[3].present &&
-          call.takes(8, {{0, of::f16}, {1, of::i32}, {2, of::i64}, {3, of::f16}, {8, of::f16}}) &&
-          embedding_bag_sum_shapes_rule_2(call))
-        return;
-      if (call[3].present &&
-          call.takes(9, {{0, of::f16}, {1, of::i64}, {2, of::i64}, {3, of::f16}, {8, of::f16}}) &&
-          embedding_bag_sum_shapes_rule_2(call))
-        return;
-      if (call[3].present &&
-          call.takes(10,
-                     {{0, of::bf16}, {1, of::i32}, {2, of::i64}, {3, of::bf16}, {8, of::bf16}}) &&
-          embedding_bag_sum_shapes_rule_2(call))
-        return;
-      if (call[3].present &&
-          call.takes(11,
-                     {{0, of::bf16}, {1, of::i64}, {2, of::i64}, {3, of::bf16}, {8, of::bf16}}) &&
-          embedding_bag_sum_shapes_rule_2(call))
-        return;
-      if (call[3].present &&
-          call.takes(12, {{0, of::f32}, {1, of::i32}, {2, of::i64}, {3, of::f32}, {8, of::f32}}) &&
-          embedding_bag_sum_shapes_rule_2(call))
-        return;
-      if (call[3].present &&
-          call.takes(13, {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::f32}, {8, of::f32}}) &&
-          embedding_bag_sum_shapes_rule_2(call))
-        return;
-      if (call[3].present &&
-          call.takes(14, {{0, of::f64}, {1, of::i32}, {2, of::i64}, {3, of::f64}, {8, of::f64}}) &&
-          embedding_bag_sum_shapes_rule_2(call))
-        return;
-      if (call[3].present &&
-          call.takes(15, {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::f64}, {8, of::f64}}) &&
-          embedding_bag_sum_shapes_rule_2(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction embedding_bag_sum_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (!call[3].present && call.takes(0, {{0, of::f16}, {1, of::i32}, {2, of::i64}, {8, of::f16}}) &&
+      embedding_bag_sum_shapes_rule(call))
+      return;
+  if (!call[3].present && call.takes(1, {{0, of::f16}, {1, of::i64}, {2, of::i64}, {8, of::f16}}) &&
+      embedding_bag_sum_shapes_rule(call))
+      return;
+  if (!call[3].present &&
+      call.takes(2, {{0, of::bf16}, {1, of::i32}, {2, of::i64}, {8, of::bf16}}) &&
+      embedding_bag_sum_shapes_rule(call))
+      return;
+  if (!call[3].present &&
+      call.takes(3, {{0, of::bf16}, {1, of::i64}, {2, of::i64}, {8, of::bf16}}) &&
+      embedding_bag_sum_shapes_rule(call))
+      return;
+  if (!call[3].present && call.takes(4, {{0, of::f32}, {1, of::i32}, {2, of::i64}, {8, of::f32}}) &&
+      embedding_bag_sum_shapes_rule(call))
+      return;
+  if (!call[3].present && call.takes(5, {{0, of::f32}, {1, of::i64}, {2, of::i64}, {8, of::f32}}) &&
+      embedding_bag_sum_shapes_rule(call))
+      return;
+  if (!call[3].present && call.takes(6, {{0, of::f64}, {1, of::i32}, {2, of::i64}, {8, of::f64}}) &&
+      embedding_bag_sum_shapes_rule(call))
+      return;
+  if (!call[3].present && call.takes(7, {{0, of::f64}, {1, of::i64}, {2, of::i64}, {8, of::f64}}) &&
+      embedding_bag_sum_shapes_rule(call))
+      return;
+  if (call[3].present &&
+      call.takes(8, {{0, of::f16}, {1, of::i32}, {2, of::i64}, {3, of::f16}, {8, of::f16}}) &&
+      embedding_bag_sum_shapes_rule_2(call))
+      return;
+  if (call[3].present &&
+      call.takes(9, {{0, of::f16}, {1, of::i64}, {2, of::i64}, {3, of::f16}, {8, of::f16}}) &&
+      embedding_bag_sum_shapes_rule_2(call))
+      return;
+  if (call[3].present &&
+      call.takes(10, {{0, of::bf16}, {1, of::i32}, {2, of::i64}, {3, of::bf16}, {8, of::bf16}}) &&
+      embedding_bag_sum_shapes_rule_2(call))
+      return;
+  if (call[3].present &&
+      call.takes(11, {{0, of::bf16}, {1, of::i64}, {2, of::i64}, {3, of::bf16}, {8, of::bf16}}) &&
+      embedding_bag_sum_shapes_rule_2(call))
+      return;
+  if (call[3].present &&
+      call.takes(12, {{0, of::f32}, {1, of::i32}, {2, of::i64}, {3, of::f32}, {8, of::f32}}) &&
+      embedding_bag_sum_shapes_rule_2(call))
+      return;
+  if (call[3].present &&
+      call.takes(13, {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::f32}, {8, of::f32}}) &&
+      embedding_bag_sum_shapes_rule_2(call))
+      return;
+  if (call[3].present &&
+      call.takes(14, {{0, of::f64}, {1, of::i32}, {2, of::i64}, {3, of::f64}, {8, of::f64}}) &&
+      embedding_bag_sum_shapes_rule_2(call))
+      return;
+  if (call[3].present &&
+      call.takes(15, {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::f64}, {8, of::f64}}) &&
+      embedding_bag_sum_shapes_rule_2(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction embedding_bag_max_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::f16}, {1, of::i64}, {2, of::i64}, {5, of::f16}, {6, of::i64}}) &&
-          embedding_bag_max_shapes_rule(call))
-        return;
-      if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {2, of::i64}, {5, of::bf16}, {6, of::i64}}) &&
-          embedding_bag_max_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::f32}, {1, of::i64}, {2, of::i64}, {5, of::f32}, {6, of::i64}}) &&
-          embedding_bag_max_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::f64}, {1, of::i64}, {2, of::i64}, {5, of::f64}, {6, of::i64}}) &&
-          embedding_bag_max_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction embedding_bag_max_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {1, of::i64}, {2, of::i64}, {5, of::f16}, {6, of::i64}}) &&
+      embedding_bag_max_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {2, of::i64}, {5, of::bf16}, {6, of::i64}}) &&
+      embedding_bag_max_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {1, of::i64}, {2, of::i64}, {5, of::f32}, {6, of::i64}}) &&
+      embedding_bag_max_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {1, of::i64}, {2, of::i64}, {5, of::f64}, {6, of::i64}}) &&
+      embedding_bag_max_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction add_rows_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::f16}, {1, of::i64}, {2, of::i64}, {3, of::f32}, {5, of::f16}}) &&
-          add_rows_shapes_rule(call))
-        return;
-      if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {2, of::i64}, {3, of::f32}, {5, of::bf16}}) &&
-          add_rows_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::f32}, {5, of::f32}}) &&
-          add_rows_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::f64}, {5, of::f64}}) &&
-          add_rows_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction add_rows_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {1, of::i64}, {2, of::i64}, {3, of::f32}, {5, of::f16}}) &&
+      add_rows_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {2, of::i64}, {3, of::f32}, {5, of::bf16}}) &&
+      add_rows_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {1, of::i64}, {2, of::i64}, {3, of::f32}, {5, of::f32}}) &&
+      add_rows_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {1, of::i64}, {2, of::i64}, {3, of::f64}, {5, of::f64}}) &&
+      add_rows_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction dot_rows_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::f16}, {1, of::i64}, {2, of::f16}, {3, of::i64}, {4, of::f16}}) &&
-          dot_rows_shapes_rule(call))
-        return;
-      if (call.takes(1,
-                     {{0, of::bf16}, {1, of::i64}, {2, of::bf16}, {3, of::i64}, {4, of::bf16}}) &&
-          dot_rows_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::f32}, {1, of::i64}, {2, of::f32}, {3, of::i64}, {4, of::f32}}) &&
-          dot_rows_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::f64}, {1, of::i64}, {2, of::f64}, {3, of::i64}, {4, of::f64}}) &&
-          dot_rows_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction dot_rows_shapes = {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {1, of::i64}, {2, of::f16}, {3, of::i64}, {4, of::f16}}) &&
+      dot_rows_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {1, of::i64}, {2, of::bf16}, {3, of::i64}, {4, of::bf16}}) &&
+      dot_rows_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {1, of::i64}, {2, of::f32}, {3, of::i64}, {4, of::f32}}) &&
+      dot_rows_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {1, of::i64}, {2, of::f64}, {3, of::i64}, {4, of::f64}}) &&
+      dot_rows_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction upsample_nearest1d_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::u8}, {3, of::u8}}) && upsample_nearest1d_shapes_rule(call)) return;
-      if (call.takes(1, {{0, of::f16}, {3, of::f16}}) && upsample_nearest1d_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::bf16}, {3, of::bf16}}) && upsample_nearest1d_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::f32}, {3, of::f32}}) && upsample_nearest1d_shapes_rule(call))
-        return;
-      if (call.takes(4, {{0, of::f64}, {3, of::f64}}) && upsample_nearest1d_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction upsample_nearest1d_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::u8}, {3, of::u8}}) && upsample_nearest1d_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::f16}, {3, of::f16}}) && upsample_nearest1d_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::bf16}, {3, of::bf16}}) && upsample_nearest1d_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f32}, {3, of::f32}}) && upsample_nearest1d_shapes_rule(call)) return;
+  if (call.takes(4, {{0, of::f64}, {3, of::f64}}) && upsample_nearest1d_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction upsample_nearest1d_backward_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::f16}, {4, of::f16}}) &&
-          upsample_nearest1d_backward_shapes_rule(call))
-        return;
-      if (call.takes(1, {{0, of::bf16}, {4, of::bf16}}) &&
-          upsample_nearest1d_backward_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::f32}, {4, of::f32}}) &&
-          upsample_nearest1d_backward_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::f64}, {4, of::f64}}) &&
-          upsample_nearest1d_backward_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction upsample_nearest1d_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {4, of::f16}}) && upsample_nearest1d_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {4, of::bf16}}) &&
+      upsample_nearest1d_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {4, of::f32}}) && upsample_nearest1d_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {4, of::f64}}) && upsample_nearest1d_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction upsample_nearest2d_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::u8}, {4, of::u8}}) && upsample_nearest2d_shapes_rule(call)) return;
-      if (call.takes(1, {{0, of::f16}, {4, of::f16}}) && upsample_nearest2d_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::bf16}, {4, of::bf16}}) && upsample_nearest2d_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::f32}, {4, of::f32}}) && upsample_nearest2d_shapes_rule(call))
-        return;
-      if (call.takes(4, {{0, of::f64}, {4, of::f64}}) && upsample_nearest2d_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction upsample_nearest2d_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::u8}, {4, of::u8}}) && upsample_nearest2d_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::f16}, {4, of::f16}}) && upsample_nearest2d_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::bf16}, {4, of::bf16}}) && upsample_nearest2d_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f32}, {4, of::f32}}) && upsample_nearest2d_shapes_rule(call)) return;
+  if (call.takes(4, {{0, of::f64}, {4, of::f64}}) && upsample_nearest2d_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction upsample_nearest2d_backward_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::f16}, {5, of::f16}}) &&
-          upsample_nearest2d_backward_shapes_rule(call))
-        return;
-      if (call.takes(1, {{0, of::bf16}, {5, of::bf16}}) &&
-          upsample_nearest2d_backward_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::f32}, {5, of::f32}}) &&
-          upsample_nearest2d_backward_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::f64}, {5, of::f64}}) &&
-          upsample_nearest2d_backward_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction upsample_nearest2d_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {5, of::f16}}) && upsample_nearest2d_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {5, of::bf16}}) &&
+      upsample_nearest2d_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {5, of::f32}}) && upsample_nearest2d_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {5, of::f64}}) && upsample_nearest2d_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction upsample_nearest3d_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::u8}, {5, of::u8}}) && upsample_nearest3d_shapes_rule(call)) return;
-      if (call.takes(1, {{0, of::f16}, {5, of::f16}}) && upsample_nearest3d_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::bf16}, {5, of::bf16}}) && upsample_nearest3d_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::f32}, {5, of::f32}}) && upsample_nearest3d_shapes_rule(call))
-        return;
-      if (call.takes(4, {{0, of::f64}, {5, of::f64}}) && upsample_nearest3d_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction upsample_nearest3d_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::u8}, {5, of::u8}}) && upsample_nearest3d_shapes_rule(call)) return;
+  if (call.takes(1, {{0, of::f16}, {5, of::f16}}) && upsample_nearest3d_shapes_rule(call)) return;
+  if (call.takes(2, {{0, of::bf16}, {5, of::bf16}}) && upsample_nearest3d_shapes_rule(call)) return;
+  if (call.takes(3, {{0, of::f32}, {5, of::f32}}) && upsample_nearest3d_shapes_rule(call)) return;
+  if (call.takes(4, {{0, of::f64}, {5, of::f64}}) && upsample_nearest3d_shapes_rule(call)) return;
+  call.refuse_dtypes();
+}};
 
-extern const of::ShapeFunction upsample_nearest3d_backward_shapes = {
-    /*has_unknowns=*/false, [](of::ShapeCall& call) {
-      if (call.takes(0, {{0, of::f16}, {6, of::f16}}) &&
-          upsample_nearest3d_backward_shapes_rule(call))
-        return;
-      if (call.takes(1, {{0, of::bf16}, {6, of::bf16}}) &&
-          upsample_nearest3d_backward_shapes_rule(call))
-        return;
-      if (call.takes(2, {{0, of::f32}, {6, of::f32}}) &&
-          upsample_nearest3d_backward_shapes_rule(call))
-        return;
-      if (call.takes(3, {{0, of::f64}, {6, of::f64}}) &&
-          upsample_nearest3d_backward_shapes_rule(call))
-        return;
-      call.refuse_dtypes();
-    }};
+extern const of::ShapeFunction upsample_nearest3d_backward_shapes =
+    {/*has_unknowns=*/false, [](of::ShapeCall& call) {
+  if (call.takes(0, {{0, of::f16}, {6, of::f16}}) && upsample_nearest3d_backward_shapes_rule(call))
+      return;
+  if (call.takes(1, {{0, of::bf16}, {6, of::bf16}}) &&
+      upsample_nearest3d_backward_shapes_rule(call))
+      return;
+  if (call.takes(2, {{0, of::f32}, {6, of::f32}}) && upsample_nearest3d_backward_shapes_rule(call))
+      return;
+  if (call.takes(3, {{0, of::f64}, {6, of::f64}}) && upsample_nearest3d_backward_shapes_rule(call))
+      return;
+  call.refuse_dtypes();
+}};
 
 }  // namespace opforge_ops_formulas

@@ -49,12 +49,14 @@ of::Results index_select_self_gradient(const of::Values& call) {
   const int64_t dim = call.get<int64_t>(1);
   const of::Described index = call.get<of::Described>(2);
   const of::Described grad_result = call.get<of::Described>(4);
-  return of::Results(ops::index_add_op.call<Tensor>(
-      at::zeros_symint(std::vector<c10::SymInt>{},
-                       of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
-                                       self.options()))
-          .expand_symint(self.sym_sizes().vec()),
-      dim, index.tensor(), grad_result.tensor(), at::Scalar(1)));
+  return of::Results(
+      ops::index_add_op.call<Tensor>(
+          at::zeros_symint(
+              std::vector<c10::SymInt>{},
+              of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                              self.options()))
+              .expand_symint(self.sym_sizes().vec()),
+          dim, index.tensor(), grad_result.tensor(), at::Scalar(1)));
 }
 #endif
 
@@ -76,9 +78,8 @@ of::Results index_add_source_gradient(const of::Values& call) {
   const Tensor picked =
       ops::index_select_op.call<Tensor>(grad_result.tensor(), dim, index.tensor());
   return of::Results(
-      of::py::combine(alpha, at::Scalar(1), [](auto a, auto b) { return a == b; }).toBool()
-          ? picked
-          : picked.mul(alpha));
+      of::py::combine(alpha, at::Scalar(1), [](auto a, auto b) { return a == b; }).toBool() ? picked
+      : picked.mul(alpha));
 }
 #endif
 
@@ -93,13 +94,17 @@ of::Results gather_kernel(const of::Values& call) {
   }
   const int64_t rank = of::max<int64_t>(self.dim(), 1);
   if (!((of::py::multiply(call.op, -1, rank) <= dim) && (dim < rank))) {
-    of::refuse(call.op,
-               std::string(c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
-                                    of::py::str(self.sym_sizes().vec()))));
+    of::refuse(
+        call.op,
+        std::string(
+            c10::str("dimension "s, of::py::str(dim), " is out of range for shape "s,
+                     of::py::str(self.sym_sizes().vec()))));
   }
-  return of::Results(at::zeros_symint(
-      index.sym_sizes().vec(), of::py::options(std::optional<at::ScalarType>(),
-                                               std::optional<at::Device>(), self.options())));
+  return of::Results(
+      at::zeros_symint(
+          index.sym_sizes().vec(),
+          of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                          self.options())));
 }
 #endif
 
@@ -114,29 +119,30 @@ of::Results gather_self_gradient(const of::Values& call) {
   if (!sparse_grad) {
     return of::Results(
         (index.sym_numel() > 0)
-            ? ops::scatter_add_op.call<Tensor>(
-                  at::zeros_symint(std::vector<c10::SymInt>{},
-                                   of::py::options(std::optional<at::ScalarType>(),
-                                                   std::optional<at::Device>(), self.options()))
-                      .expand_symint(self.sym_sizes().vec()),
-                  dim, index.tensor(), grad_result.tensor())
-            : at::zeros_symint(std::vector<c10::SymInt>{},
-                               of::py::options(std::optional<at::ScalarType>(),
-                                               std::optional<at::Device>(), self.options()))
-                  .expand_symint(self.sym_sizes().vec()));
+        ? ops::scatter_add_op.call<Tensor>(
+            at::zeros_symint(
+                std::vector<c10::SymInt>{},
+                of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                                self.options()))
+                .expand_symint(self.sym_sizes().vec()),
+            dim, index.tensor(), grad_result.tensor())
+        : at::zeros_symint(
+            std::vector<c10::SymInt>{},
+            of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                            self.options()))
+            .expand_symint(self.sym_sizes().vec()));
   }
   if ((index.sym_numel() == 0) || (self.dim() == 0)) {
-    const Tensor nowhere =
-        at::zeros_symint(std::vector<c10::SymInt>{c10::SymInt(self.dim()), index.sym_numel()},
-                         of::py::options(std::optional<at::ScalarType>(),
-                                         std::optional<at::Device>(), index.options()));
+    const Tensor nowhere = at::zeros_symint(
+        std::vector<c10::SymInt>{c10::SymInt(self.dim()), index.sym_numel()},
+        of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                        index.options()));
     return of::Results(
-        (false ? of::py::sparse_coo(nowhere, grad_result.tensor().flatten(0, -1),
-                                    self.sym_sizes().vec())
-               : at::_sparse_coo_tensor_unsafe_symint(
-                     nowhere.to(at::kLong), grad_result.tensor().flatten(0, -1),
-                     self.sym_sizes().vec(),
-                     grad_result.tensor().flatten(0, -1).options().layout(at::kSparse))));
+        (false
+         ? of::py::sparse_coo(nowhere, grad_result.tensor().flatten(0, -1), self.sym_sizes().vec())
+         : at::_sparse_coo_tensor_unsafe_symint(
+             nowhere.to(at::kLong), grad_result.tensor().flatten(0, -1), self.sym_sizes().vec(),
+             grad_result.tensor().flatten(0, -1).options().layout(at::kSparse))));
   }
   const int64_t along =
       of::py::concrete(of::py::modulo(call.op, c10::SymInt(dim), c10::SymInt(self.dim())));
@@ -145,16 +151,18 @@ of::Results gather_self_gradient(const of::Values& call) {
     const int64_t bound = self.dim();
     for (int64_t axis = 0; axis < bound; ++axis) {
       items.push_back((axis == along) ? index.tensor() : [&]() -> Tensor {
-        const Tensor along_2 =
-            at::arange(at::Scalar(index.sym_size(axis)),
-                       of::py::options(std::optional<at::ScalarType>(),
-                                       std::optional<at::Device>(index.device())));
-        return along_2
-            .view_symint(of::py::symbolic(of::py::concatenate(
-                std::vector<int64_t>{-1},
-                of::py::repeat(
-                    std::vector<int64_t>{1},
-                    of::py::subtract(call.op, of::py::subtract(call.op, index.dim(), 1), axis)))))
+        const Tensor along_2 = at::arange(
+            at::Scalar(index.sym_size(axis)),
+            of::py::options(std::optional<at::ScalarType>(),
+                            std::optional<at::Device>(index.device())));
+        return along_2.view_symint(
+            of::py::symbolic(
+                of::py::concatenate(
+                    std::vector<int64_t>{-1},
+                    of::py::repeat(
+                        std::vector<int64_t>{1},
+                        of::py::subtract(call.op, of::py::subtract(call.op, index.dim(), 1),
+                                         axis)))))
             .expand_symint(index.sym_sizes().vec());
       }());
     }
@@ -178,15 +186,15 @@ of::Results gather_self_gradient(const of::Values& call) {
         std::vector<Tensor> items_3;
         for (int64_t i_2 = 0; i_2 < of::py::len(coordinates); ++i_2) {
           const Tensor each_2 = coordinates[i_2];
-          items_3.push_back(each_2.slice_symint(0, std::optional<c10::SymInt>(),
-                                                std::optional<c10::SymInt>(c10::SymInt(0)),
-                                                c10::SymInt(1)));
+          items_3.push_back(
+              each_2.slice_symint(0, std::optional<c10::SymInt>(),
+                                  std::optional<c10::SymInt>(c10::SymInt(0)), c10::SymInt(1)));
         }
         return items_3;
       }();
-      const Tensor values_3 =
-          values.slice_symint(0, std::optional<c10::SymInt>(),
-                              std::optional<c10::SymInt>(c10::SymInt(0)), c10::SymInt(1));
+      const Tensor values_3 = values.slice_symint(0, std::optional<c10::SymInt>(),
+                                                  std::optional<c10::SymInt>(c10::SymInt(0)),
+                                                  c10::SymInt(1));
       coordinates_2 = coordinates_3;
       values_2 = values_3;
     } else {
@@ -195,22 +203,25 @@ of::Results gather_self_gradient(const of::Values& call) {
     }
     const Tensor inside =
         of::py::item(call.op, coordinates_2, along)
-            .clamp(std::optional<at::Scalar>(at::Scalar(0)),
-                   std::optional<at::Scalar>(
-                       at::Scalar(of::py::subtract(call.op, of::py::item(call.op, shape, along), 1)
-                                      .max(c10::SymInt(0)))));
+            .clamp(
+                std::optional<at::Scalar>(at::Scalar(0)),
+                std::optional<at::Scalar>(
+                    at::Scalar(of::py::subtract(call.op, of::py::item(call.op, shape, along), 1)
+                               .max(c10::SymInt(0)))));
     const Tensor is_outside =
         inside.ne(of::py::item(call.op, coordinates_2, along))
-            .view_symint(of::py::concatenate(
-                std::vector<c10::SymInt>{inside.sym_size(0)},
-                of::py::symbolic(of::py::repeat(std::vector<int64_t>{1},
-                                                of::py::subtract(call.op, values_2.dim(), 1)))));
+            .view_symint(
+                of::py::concatenate(
+                    std::vector<c10::SymInt>{inside.sym_size(0)},
+                    of::py::symbolic(
+                        of::py::repeat(std::vector<int64_t>{1},
+                                       of::py::subtract(call.op, values_2.dim(), 1)))));
     coordinates_2[of::py::position(call.op, along, of::py::len(coordinates_2))] = inside;
     const Tensor values_4 = values_2.masked_fill(is_outside, at::Scalar(0));
-    return (false ? of::py::sparse_coo(at::stack(coordinates_2, 0), values_4, shape)
-                  : at::_sparse_coo_tensor_unsafe_symint(at::stack(coordinates_2, 0).to(at::kLong),
-                                                         values_4, shape,
-                                                         values_4.options().layout(at::kSparse)));
+    return (
+        false ? of::py::sparse_coo(at::stack(coordinates_2, 0), values_4, shape)
+        : at::_sparse_coo_tensor_unsafe_symint(at::stack(coordinates_2, 0).to(at::kLong), values_4,
+                                               shape, values_4.options().layout(at::kSparse)));
   }());
 }
 #endif
@@ -222,12 +233,14 @@ of::Results gather_self_gradient_2(const of::Values& call) {
   const int64_t dim = call.get<int64_t>(1);
   const of::Described index = call.get<of::Described>(2);
   const of::Described grad_result = call.get<of::Described>(4);
-  return of::Results(ops::scatter_add_op.call<Tensor>(
-      at::zeros_symint(std::vector<c10::SymInt>{},
-                       of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
-                                       self.options()))
-          .expand_symint(self.sym_sizes().vec()),
-      dim, index.tensor(), grad_result.tensor()));
+  return of::Results(
+      ops::scatter_add_op.call<Tensor>(
+          at::zeros_symint(
+              std::vector<c10::SymInt>{},
+              of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                              self.options()))
+              .expand_symint(self.sym_sizes().vec()),
+          dim, index.tensor(), grad_result.tensor()));
 }
 #endif
 
@@ -260,9 +273,11 @@ of::Results scatter_add_src_gradient(const of::Values& call) {
             of::py::subtract(call.op, of::py::item(call.op, shape, i), x_2.sym_size(i));
         const Tensor x_4 = at::cat(
             std::vector<Tensor>{
-                x_2, at::zeros_symint(rest_2,
-                                      of::py::options(std::optional<at::ScalarType>(),
-                                                      std::optional<at::Device>(), x_2.options()))},
+                x_2,
+                at::zeros_symint(
+                    rest_2,
+                    of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                                    x_2.options()))},
             i);
         x_3 = x_4;
       } else {
@@ -285,18 +300,22 @@ of::Results bincount_kernel(const of::Values& call) {
       0, "self"s,
       std::vector<at::ScalarType>{at::kByte, at::kChar, at::kShort, at::kInt, at::kLong});
   if (!(self.dim() == 1)) {
-    of::refuse(call.op, std::string(c10::str("the input must be 1-D, but its shape is "s,
-                                             of::py::str(self.sym_sizes().vec()))));
+    of::refuse(
+        call.op,
+        std::string(
+            c10::str("the input must be 1-D, but its shape is "s,
+                     of::py::str(self.sym_sizes().vec()))));
   }
   const Tensor values = (self.scalar_type() == at::kLong) ? self : self.to(at::kInt);
   if (!weights.has_value()) {
     return of::Results(ops::bincount_op.call<Tensor>(values, std::optional<Tensor>(), minlength));
   }
-  return of::Results(ops::bincount_op.call<Tensor>(
-      values,
-      std::optional<Tensor>(((*weights).scalar_type() == at::kFloat) ? (*weights)
-                                                                     : (*weights).to(at::kDouble)),
-      minlength));
+  return of::Results(
+      ops::bincount_op.call<Tensor>(
+          values,
+          std::optional<Tensor>(((*weights).scalar_type() == at::kFloat) ? (*weights)
+                                : (*weights).to(at::kDouble)),
+          minlength));
 }
 #endif
 
@@ -326,8 +345,9 @@ of::Results embedding_weight_gradient(const of::Values& call) {
         ops::embedding_backward_op.call<Tensor>(terms, rows, weight.sym_size(0), padding_idx));
   }
   const Tensor factors = at::ones_symint(
-      std::vector<c10::SymInt>{}, of::py::options(std::optional<at::ScalarType>(),
-                                                  std::optional<at::Device>(), terms.options()));
+      std::vector<c10::SymInt>{},
+      of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                      terms.options()));
   Tensor factors_2 = Tensor();
   if (scale_grad_by_freq) {
     const Tensor factors_3 = [&]() -> Tensor {
@@ -335,14 +355,13 @@ of::Results embedding_weight_gradient(const of::Values& call) {
       const c10::SymInt count = weight.sym_size(0);
       const at::ScalarType dtype = c10::promoteTypes(grad_result.scalar_type(), at::kFloat);
       const Tensor totals = ops::index_add_op.call<Tensor>(
-          at::zeros_symint(std::vector<c10::SymInt>{count},
-                           of::py::options(std::optional<at::ScalarType>(at::kLong),
-                                           std::optional<at::Device>(), rows.options())),
+          at::zeros_symint(
+              std::vector<c10::SymInt>{count},
+              of::py::options(std::optional<at::ScalarType>(at::kLong), std::optional<at::Device>(),
+                              rows.options())),
           0, rows, is_counted.to(at::kLong), at::Scalar(1));
-      return ops::index_select_op.call<Tensor>(totals, 0, rows)
-          .clamp_min(at::Scalar(1))
-          .to(dtype)
-          .reciprocal();
+      return ops::index_select_op.call<Tensor>(totals, 0, rows).clamp_min(at::Scalar(1))
+          .to(dtype).reciprocal();
     }();
     factors_2 = factors_3;
   } else {
@@ -351,27 +370,26 @@ of::Results embedding_weight_gradient(const of::Values& call) {
   if (!sparse) {
     const Tensor rows_2 =
         rows.to(at::kLong).masked_fill(rows.eq(at::Scalar(padding_idx)), at::Scalar(-1));
-    return of::Results(ops::add_rows_op.call<Tensor>(
-        terms,
-        [&]() -> Tensor {
-          const Tensor along =
-              at::arange(at::Scalar(rows_2.sym_size(0)),
-                         of::py::options(std::optional<at::ScalarType>(),
-                                         std::optional<at::Device>(rows_2.device())));
-          return along
-              .view_symint(of::py::symbolic(of::py::concatenate(
+    return of::Results(ops::add_rows_op.call<Tensor>(terms, [&]() -> Tensor {
+      const Tensor along = at::arange(
+          at::Scalar(rows_2.sym_size(0)),
+          of::py::options(std::optional<at::ScalarType>(),
+                          std::optional<at::Device>(rows_2.device())));
+      return along.view_symint(
+          of::py::symbolic(
+              of::py::concatenate(
                   std::vector<int64_t>{-1},
                   of::py::repeat(
                       std::vector<int64_t>{1},
                       of::py::subtract(call.op, of::py::subtract(call.op, rows_2.dim(), 1), 0)))))
-              .expand_symint(rows_2.sym_sizes().vec());
-        }(),
-        rows_2, factors_2, weight.sym_size(0)));
+          .expand_symint(rows_2.sym_sizes().vec());
+    }(), rows_2, factors_2, weight.sym_size(0)));
   }
   Tensor terms_2 = Tensor();
   if (scale_grad_by_freq) {
-    const Tensor terms_3 = of::maths::times(terms, factors_2.unsqueeze(1))
-                               .to(grad_result.device(), grad_result.scalar_type());
+    const Tensor terms_3 =
+        of::maths::times(terms, factors_2.unsqueeze(1))
+            .to(grad_result.device(), grad_result.scalar_type());
     terms_2 = terms_3;
   } else {
     terms_2 = terms;
@@ -400,15 +418,15 @@ of::Results embedding_weight_gradient(const of::Values& call) {
         const std::vector<Tensor> list = std::vector<Tensor>{coordinates};
         for (int64_t i = 0; i < of::py::len(list); ++i) {
           const Tensor each = list[i];
-          items.push_back(each.slice_symint(0, std::optional<c10::SymInt>(),
-                                            std::optional<c10::SymInt>(c10::SymInt(0)),
-                                            c10::SymInt(1)));
+          items.push_back(
+              each.slice_symint(0, std::optional<c10::SymInt>(),
+                                std::optional<c10::SymInt>(c10::SymInt(0)), c10::SymInt(1)));
         }
         return items;
       }();
-      const Tensor values_3 =
-          values.slice_symint(0, std::optional<c10::SymInt>(),
-                              std::optional<c10::SymInt>(c10::SymInt(0)), c10::SymInt(1));
+      const Tensor values_3 = values.slice_symint(0, std::optional<c10::SymInt>(),
+                                                  std::optional<c10::SymInt>(c10::SymInt(0)),
+                                                  c10::SymInt(1));
       coordinates_2 = coordinates_3;
       values_2 = values_3;
     } else {
@@ -417,22 +435,25 @@ of::Results embedding_weight_gradient(const of::Values& call) {
     }
     const Tensor inside =
         of::py::item(call.op, coordinates_2, 0)
-            .clamp(std::optional<at::Scalar>(at::Scalar(0)),
-                   std::optional<at::Scalar>(
-                       at::Scalar(of::py::subtract(call.op, of::py::item(call.op, shape, 0), 1)
-                                      .max(c10::SymInt(0)))));
+            .clamp(
+                std::optional<at::Scalar>(at::Scalar(0)),
+                std::optional<at::Scalar>(
+                    at::Scalar(of::py::subtract(call.op, of::py::item(call.op, shape, 0), 1)
+                               .max(c10::SymInt(0)))));
     const Tensor is_outside =
         inside.ne(of::py::item(call.op, coordinates_2, 0))
-            .view_symint(of::py::concatenate(
-                std::vector<c10::SymInt>{inside.sym_size(0)},
-                of::py::symbolic(of::py::repeat(std::vector<int64_t>{1},
-                                                of::py::subtract(call.op, values_2.dim(), 1)))));
+            .view_symint(
+                of::py::concatenate(
+                    std::vector<c10::SymInt>{inside.sym_size(0)},
+                    of::py::symbolic(
+                        of::py::repeat(std::vector<int64_t>{1},
+                                       of::py::subtract(call.op, values_2.dim(), 1)))));
     coordinates_2[of::py::position(call.op, 0, of::py::len(coordinates_2))] = inside;
     const Tensor values_4 = values_2.masked_fill(is_outside, at::Scalar(0));
-    return (false ? of::py::sparse_coo(at::stack(coordinates_2, 0), values_4, shape)
-                  : at::_sparse_coo_tensor_unsafe_symint(at::stack(coordinates_2, 0).to(at::kLong),
-                                                         values_4, shape,
-                                                         values_4.options().layout(at::kSparse)));
+    return (
+        false ? of::py::sparse_coo(at::stack(coordinates_2, 0), values_4, shape)
+        : at::_sparse_coo_tensor_unsafe_symint(at::stack(coordinates_2, 0).to(at::kLong), values_4,
+                                               shape, values_4.options().layout(at::kSparse)));
   }());
 }
 #endif
@@ -444,9 +465,9 @@ of::Results embedding_backward_upstream_gradient(const of::Values& call) {
   const c10::SymInt padding_idx = call.get<c10::SymInt>(3);
   const of::Described grad_result = call.get<of::Described>(5);
   return of::Results(
-      ops::embedding_op
-          .call<Tensor>(grad_result.tensor(), indices.tensor(), c10::SymInt(-1), false, false)
-          .masked_fill(indices.tensor().eq(at::Scalar(padding_idx)).unsqueeze(1), at::Scalar(0)));
+      ops::embedding_op.call<Tensor>(grad_result.tensor(), indices.tensor(), c10::SymInt(-1), false,
+                                     false)
+      .masked_fill(indices.tensor().eq(at::Scalar(padding_idx)).unsqueeze(1), at::Scalar(0)));
 }
 #endif
 
@@ -468,28 +489,36 @@ of::Results embedding_bag_kernel(const of::Values& call) {
                std::string(c10::str("mode must be sum, mean or max, not "s, of::py::str(mode))));
   }
   if (!(weight.dim() == 2)) {
-    of::refuse(call.op, std::string(c10::str("weight must be 2-D, but its shape is "s,
-                                             of::py::str(weight.sym_sizes().vec()))));
+    of::refuse(
+        call.op,
+        std::string(
+            c10::str("weight must be 2-D, but its shape is "s,
+                     of::py::str(weight.sym_sizes().vec()))));
   }
   [&]() -> std::monostate {
     if (!((indices.scalar_type() == at::kInt) || (indices.scalar_type() == at::kLong))) {
-      of::refuse(call.op,
-                 std::string(c10::str(of::py::str("indices"s), " must be int32 or int64, not "s,
-                                      of::py::str(indices.scalar_type()))));
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str(of::py::str("indices"s), " must be int32 or int64, not "s,
+                       of::py::str(indices.scalar_type()))));
     }
     return std::monostate();
   }();
   std::optional<Tensor> factors;
   if (per_sample_weights.has_value()) {
     if (!(mode == "sum"s)) {
-      of::refuse(call.op, std::string(c10::str("per_sample_weights needs the mode sum, not "s,
-                                               of::py::str(mode))));
+      of::refuse(
+          call.op,
+          std::string(c10::str("per_sample_weights needs the mode sum, not "s, of::py::str(mode))));
     }
     if (!((*per_sample_weights).sym_sizes().vec() == indices.sym_sizes().vec())) {
-      of::refuse(call.op,
-                 std::string(c10::str("per_sample_weights must have the shape of indices, "s,
-                                      of::py::str(indices.sym_sizes().vec()), ", not "s,
-                                      of::py::str((*per_sample_weights).sym_sizes().vec()))));
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("per_sample_weights must have the shape of indices, "s,
+                       of::py::str(indices.sym_sizes().vec()), ", not "s,
+                       of::py::str((*per_sample_weights).sym_sizes().vec()))));
     }
     const Tensor factors_2 = (*per_sample_weights).flatten(0, -1);
     factors = std::optional<Tensor>(factors_2);
@@ -500,31 +529,44 @@ of::Results embedding_bag_kernel(const of::Values& call) {
   c10::SymInt bags = c10::SymInt();
   if (!offsets.has_value()) {
     if (!(indices.dim() == 2)) {
-      of::refuse(call.op, std::string(c10::str("without offsets, indices must be 2-D, not "s,
-                                               of::py::str(indices.sym_sizes().vec()))));
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("without offsets, indices must be 2-D, not "s,
+                       of::py::str(indices.sym_sizes().vec()))));
     }
-    const Tensor starts_2 = at::arange(at::Scalar(indices.sym_size(0)),
-                                       of::py::options(std::optional<at::ScalarType>(),
-                                                       std::optional<at::Device>(indices.device())))
-                                .mul(at::Scalar(indices.sym_size(1)));
+    const Tensor starts_2 =
+        at::arange(
+            at::Scalar(indices.sym_size(0)),
+            of::py::options(std::optional<at::ScalarType>(),
+                            std::optional<at::Device>(indices.device())))
+            .mul(at::Scalar(indices.sym_size(1)));
     const c10::SymInt bags_2 = indices.sym_size(0);
     starts = starts_2;
     bags = bags_2;
   } else {
     if (!(indices.dim() == 1)) {
-      of::refuse(call.op, std::string(c10::str("with offsets, indices must be 1-D, not "s,
-                                               of::py::str(indices.sym_sizes().vec()))));
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("with offsets, indices must be 1-D, not "s,
+                       of::py::str(indices.sym_sizes().vec()))));
     }
     if (!((*offsets).dim() == 1)) {
-      of::refuse(call.op, std::string(c10::str("offsets must be 1-D, but its shape is "s,
-                                               of::py::str((*offsets).sym_sizes().vec()))));
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("offsets must be 1-D, but its shape is "s,
+                       of::py::str((*offsets).sym_sizes().vec()))));
     }
     [&]() -> std::monostate {
       const Tensor index = *offsets;
       if (!((index.scalar_type() == at::kInt) || (index.scalar_type() == at::kLong))) {
-        of::refuse(call.op,
-                   std::string(c10::str(of::py::str("offsets"s), " must be int32 or int64, not "s,
-                                        of::py::str(index.scalar_type()))));
+        of::refuse(
+            call.op,
+            std::string(
+                c10::str(of::py::str("offsets"s), " must be int32 or int64, not "s,
+                         of::py::str(index.scalar_type()))));
       }
       return std::monostate();
     }();
@@ -541,9 +583,11 @@ of::Results embedding_bag_kernel(const of::Values& call) {
   if (padding_idx.has_value()) {
     const c10::SymInt rows = weight.sym_size(0);
     if (!((of::py::multiply(call.op, -1, rows) <= (*padding_idx)) && ((*padding_idx) < rows))) {
-      of::refuse(call.op,
-                 std::string(c10::str("padding_idx "s, of::py::str(*padding_idx),
-                                      " is out of range for "s, of::py::str(rows), " rows"s)));
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("padding_idx "s, of::py::str(*padding_idx), " is out of range for "s,
+                       of::py::str(rows), " rows"s)));
     }
     const c10::SymInt padding_2 = of::py::modulo(call.op, *padding_idx, rows);
     padding = std::optional<c10::SymInt>(padding_2);
@@ -561,9 +605,9 @@ of::Results embedding_bag_kernel(const of::Values& call) {
       return std::get<0>(results);
     }());
   }
-  return of::Results(ops::embedding_bag_sum_op.call<Tensor>(weight, indices.flatten(0, -1), starts,
-                                                            factors, bags, padding, mode == "mean"s,
-                                                            scale_grad_by_freq));
+  return of::Results(
+      ops::embedding_bag_sum_op.call<Tensor>(weight, indices.flatten(0, -1), starts, factors, bags,
+                                             padding, mode == "mean"s, scale_grad_by_freq));
 }
 #endif
 
@@ -582,34 +626,29 @@ of::Results embedding_bag_sum_weight_gradient(const of::Values& call) {
   const at::ScalarType dtype = c10::promoteTypes(grad_result.scalar_type(), at::kFloat);
   const c10::SymInt rows = weight.sym_size(0);
   const Tensor bag = [&]() -> Tensor {
-    const Tensor found =
-        at::searchsorted(
-            offsets.tensor().contiguous(),
-            [&]() -> Tensor {
-              const Tensor along =
-                  at::arange(at::Scalar(indices.sym_size(0)),
-                             of::py::options(std::optional<at::ScalarType>(),
-                                             std::optional<at::Device>(indices.device())));
-              return along
-                  .view_symint(of::py::symbolic(of::py::concatenate(
-                      std::vector<int64_t>{-1},
-                      of::py::repeat(
-                          std::vector<int64_t>{1},
-                          of::py::subtract(call.op, of::py::subtract(call.op, indices.dim(), 1),
-                                           0)))))
-                  .expand_symint(indices.sym_sizes().vec());
-            }(),
-            false, true)
-            .sub(at::Scalar(1));
+    const Tensor found = at::searchsorted(offsets.tensor().contiguous(), [&]() -> Tensor {
+      const Tensor along = at::arange(
+          at::Scalar(indices.sym_size(0)),
+          of::py::options(std::optional<at::ScalarType>(),
+                          std::optional<at::Device>(indices.device())));
+      return along.view_symint(
+          of::py::symbolic(
+              of::py::concatenate(
+                  std::vector<int64_t>{-1},
+                  of::py::repeat(
+                      std::vector<int64_t>{1},
+                      of::py::subtract(call.op, of::py::subtract(call.op, indices.dim(), 1), 0)))))
+          .expand_symint(indices.sym_sizes().vec());
+    }(), false, true).sub(at::Scalar(1));
     const Tensor found_2 = found.masked_fill(found.ge(at::Scalar(bags)), at::Scalar(-1));
-    return (!padding_idx.has_value())
-               ? found_2
-               : found_2.masked_fill(indices.tensor().eq(at::Scalar(*padding_idx)), at::Scalar(-1));
+    return (!padding_idx.has_value()) ? found_2
+        : found_2.masked_fill(indices.tensor().eq(at::Scalar(*padding_idx)), at::Scalar(-1));
   }();
   const Tensor factors =
-      at::ones_symint(std::vector<c10::SymInt>{},
-                      of::py::options(std::optional<at::ScalarType>(dtype),
-                                      std::optional<at::Device>(), grad_result.options()))
+      at::ones_symint(
+          std::vector<c10::SymInt>{},
+          of::py::options(std::optional<at::ScalarType>(dtype), std::optional<at::Device>(),
+                          grad_result.options()))
           .expand_symint(indices.sym_sizes().vec());
   Tensor factors_2 = Tensor();
   if (per_sample_weights.has_value()) {
@@ -625,14 +664,13 @@ of::Results embedding_bag_sum_weight_gradient(const of::Values& call) {
       const Tensor is_counted = bag.ge(at::Scalar(0));
       const c10::SymInt count = of::py::add(call.op, bags, 1);
       const Tensor totals = ops::index_add_op.call<Tensor>(
-          at::zeros_symint(std::vector<c10::SymInt>{count},
-                           of::py::options(std::optional<at::ScalarType>(at::kLong),
-                                           std::optional<at::Device>(), keys.options())),
+          at::zeros_symint(
+              std::vector<c10::SymInt>{count},
+              of::py::options(std::optional<at::ScalarType>(at::kLong), std::optional<at::Device>(),
+                              keys.options())),
           0, keys, is_counted.to(at::kLong), at::Scalar(1));
-      return ops::index_select_op.call<Tensor>(totals, 0, keys)
-          .clamp_min(at::Scalar(1))
-          .to(dtype)
-          .reciprocal();
+      return ops::index_select_op.call<Tensor>(totals, 0, keys).clamp_min(at::Scalar(1))
+          .to(dtype).reciprocal();
     }());
     factors_4 = factors_5;
   } else {
@@ -645,21 +683,21 @@ of::Results embedding_bag_sum_weight_gradient(const of::Values& call) {
       const Tensor is_counted_2 = bag.ge(at::Scalar(0));
       const c10::SymInt count_2 = of::py::add(call.op, rows, 1);
       const Tensor totals_2 = ops::index_add_op.call<Tensor>(
-          at::zeros_symint(std::vector<c10::SymInt>{count_2},
-                           of::py::options(std::optional<at::ScalarType>(at::kLong),
-                                           std::optional<at::Device>(), keys_2.options())),
+          at::zeros_symint(
+              std::vector<c10::SymInt>{count_2},
+              of::py::options(std::optional<at::ScalarType>(at::kLong), std::optional<at::Device>(),
+                              keys_2.options())),
           0, keys_2, is_counted_2.to(at::kLong), at::Scalar(1));
-      return ops::index_select_op.call<Tensor>(totals_2, 0, keys_2)
-          .clamp_min(at::Scalar(1))
-          .to(dtype)
-          .reciprocal();
+      return ops::index_select_op.call<Tensor>(totals_2, 0, keys_2).clamp_min(at::Scalar(1))
+          .to(dtype).reciprocal();
     }());
     factors_6 = factors_7;
   } else {
     factors_6 = factors_4;
   }
-  return of::Results(ops::add_rows_op.call<Tensor>(
-      grad_result.tensor(), bag, indices.tensor().to(at::kLong), factors_6, rows));
+  return of::Results(
+      ops::add_rows_op.call<Tensor>(grad_result.tensor(), bag, indices.tensor().to(at::kLong),
+                                    factors_6, rows));
 }
 #endif
 
@@ -674,54 +712,42 @@ of::Results embedding_bag_sum_per_sample_weights_gradient(const of::Values& call
   const bool mean = call.get<bool>(6);
   const of::Described grad_result = call.get<of::Described>(9);
   const Tensor bag = [&]() -> Tensor {
-    const Tensor found =
-        at::searchsorted(
-            offsets.tensor().contiguous(),
-            [&]() -> Tensor {
-              const Tensor along =
-                  at::arange(at::Scalar(indices.sym_size(0)),
-                             of::py::options(std::optional<at::ScalarType>(),
-                                             std::optional<at::Device>(indices.device())));
-              return along
-                  .view_symint(of::py::symbolic(of::py::concatenate(
-                      std::vector<int64_t>{-1},
-                      of::py::repeat(
-                          std::vector<int64_t>{1},
-                          of::py::subtract(call.op, of::py::subtract(call.op, indices.dim(), 1),
-                                           0)))))
-                  .expand_symint(indices.sym_sizes().vec());
-            }(),
-            false, true)
-            .sub(at::Scalar(1));
+    const Tensor found = at::searchsorted(offsets.tensor().contiguous(), [&]() -> Tensor {
+      const Tensor along = at::arange(
+          at::Scalar(indices.sym_size(0)),
+          of::py::options(std::optional<at::ScalarType>(),
+                          std::optional<at::Device>(indices.device())));
+      return along.view_symint(
+          of::py::symbolic(
+              of::py::concatenate(
+                  std::vector<int64_t>{-1},
+                  of::py::repeat(
+                      std::vector<int64_t>{1},
+                      of::py::subtract(call.op, of::py::subtract(call.op, indices.dim(), 1), 0)))))
+          .expand_symint(indices.sym_sizes().vec());
+    }(), false, true).sub(at::Scalar(1));
     const Tensor found_2 = found.masked_fill(found.ge(at::Scalar(bags)), at::Scalar(-1));
-    return (!padding_idx.has_value())
-               ? found_2
-               : found_2.masked_fill(indices.tensor().eq(at::Scalar(*padding_idx)), at::Scalar(-1));
+    return (!padding_idx.has_value()) ? found_2
+        : found_2.masked_fill(indices.tensor().eq(at::Scalar(*padding_idx)), at::Scalar(-1));
   }();
   const Tensor dots = ops::dot_rows_op.call<Tensor>(grad_result.tensor(), bag, weight.tensor(),
                                                     indices.tensor().to(at::kLong));
-  return of::Results(
-      mean ? of::maths::times(
-                 dots,
-                 [&]() -> Tensor {
-                   const at::ScalarType dtype = grad_result.scalar_type();
-                   return [&]() -> Tensor {
-                     const Tensor keys = bag.add(at::Scalar(1));
-                     const Tensor is_counted = bag.ge(at::Scalar(0));
-                     const c10::SymInt count = of::py::add(call.op, bags, 1);
-                     const Tensor totals = ops::index_add_op.call<Tensor>(
-                         at::zeros_symint(
-                             std::vector<c10::SymInt>{count},
-                             of::py::options(std::optional<at::ScalarType>(at::kLong),
-                                             std::optional<at::Device>(), keys.options())),
-                         0, keys, is_counted.to(at::kLong), at::Scalar(1));
-                     return ops::index_select_op.call<Tensor>(totals, 0, keys)
-                         .clamp_min(at::Scalar(1))
-                         .to(dtype)
-                         .reciprocal();
-                   }();
-                 }())
-           : dots);
+  return of::Results(mean ? of::maths::times(dots, [&]() -> Tensor {
+    const at::ScalarType dtype = grad_result.scalar_type();
+    return [&]() -> Tensor {
+      const Tensor keys = bag.add(at::Scalar(1));
+      const Tensor is_counted = bag.ge(at::Scalar(0));
+      const c10::SymInt count = of::py::add(call.op, bags, 1);
+      const Tensor totals = ops::index_add_op.call<Tensor>(
+          at::zeros_symint(
+              std::vector<c10::SymInt>{count},
+              of::py::options(std::optional<at::ScalarType>(at::kLong), std::optional<at::Device>(),
+                              keys.options())),
+          0, keys, is_counted.to(at::kLong), at::Scalar(1));
+      return ops::index_select_op.call<Tensor>(totals, 0, keys).clamp_min(at::Scalar(1))
+          .to(dtype).reciprocal();
+    }();
+  }()) : dots);
 }
 #endif
 
@@ -741,20 +767,18 @@ of::Results embedding_bag_sum_result_tangent(const of::Values& call) {
   const Tensor tangent = ops::embedding_bag_sum_op.call<Tensor>(
       weight_t_.tensor(), indices.tensor(), offsets.tensor(),
       per_sample_weights ? std::optional<Tensor>((*per_sample_weights).tensor())
-                         : std::optional<Tensor>(),
+          : std::optional<Tensor>(),
       bags, padding_idx, mean, false);
   Tensor tangent_2 = Tensor();
   if (per_sample_weights_t_.has_value()) {
     const Tensor tangent_3 =
-        of::term(tangent, of::is_missing(weight_t_))
-            .add(of::term(
-                [&]() -> Tensor {
-                  const of::Described factors = *per_sample_weights_t_;
-                  return ops::embedding_bag_sum_op.call<Tensor>(
-                      weight.tensor(), indices.tensor(), offsets.tensor(),
-                      std::optional<Tensor>(factors.tensor()), bags, padding_idx, mean, false);
-                }(),
-                of::is_missing(per_sample_weights_t_)));
+        of::term(tangent, of::is_missing(weight_t_)).add(of::term([&]() -> Tensor {
+      const of::Described factors = *per_sample_weights_t_;
+      return ops::embedding_bag_sum_op.call<Tensor>(weight.tensor(), indices.tensor(),
+                                                    offsets.tensor(),
+                                                    std::optional<Tensor>(factors.tensor()), bags,
+                                                    padding_idx, mean, false);
+    }(), of::is_missing(per_sample_weights_t_)));
     tangent_2 = tangent_3;
   } else {
     tangent_2 = tangent;
@@ -776,17 +800,18 @@ of::Results embedding_bag_max_weight_gradient(const of::Values& call) {
   }
   const c10::SymInt rows = of::py::item(call.op, list, 0);
   const c10::SymInt width = of::py::item(call.op, list, 1);
-  return of::Results(of::term(
-      ops::scatter_add_op
-          .call<Tensor>(
-              at::zeros_symint(std::vector<c10::SymInt>{},
-                               of::py::options(std::optional<at::ScalarType>(),
-                                               std::optional<at::Device>(), grad_values.options()))
+  return of::Results(
+      of::term(
+          ops::scatter_add_op.call<Tensor>(
+              at::zeros_symint(
+                  std::vector<c10::SymInt>{},
+                  of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                                  grad_values.options()))
                   .expand_symint(std::vector<c10::SymInt>{of::py::add(call.op, rows, 1), width}),
               0, winners.tensor(), grad_values.tensor())
-          .slice_symint(0, std::optional<c10::SymInt>(), std::optional<c10::SymInt>(rows),
-                        c10::SymInt(1)),
-      of::is_missing(grad_values)));
+              .slice_symint(0, std::optional<c10::SymInt>(), std::optional<c10::SymInt>(rows),
+                            c10::SymInt(1)),
+          of::is_missing(grad_values)));
 }
 #endif
 
@@ -795,36 +820,33 @@ of::Results embedding_bag_max_weight_gradient(const of::Values& call) {
 of::Results embedding_bag_max_values_tangent(const of::Values& call) {
   const of::Described winners = call.get<of::Described>(6);
   const of::Described weight_t_ = call.get<of::Described>(7);
-  return of::Results(of::term(
-      ops::gather_op.call<Tensor>(
-          [&]() -> Tensor {
-            const c10::SymInt shape = of::py::add(call.op, weight_t_.sym_size(0), 1);
-            const int64_t bound = of::min<int64_t>(weight_t_.dim(), 1);
-            Tensor x = weight_t_.tensor();
-            for (int64_t i = 0; i < bound; ++i) {
-              Tensor x_2 = Tensor();
-              if (x.sym_size(i) != of::py::item(call.op, std::vector<c10::SymInt>{shape}, i)) {
-                const std::vector<c10::SymInt> rest = x.sym_sizes().vec();
-                std::vector<c10::SymInt> rest_2 = rest;
-                rest_2[of::py::position(call.op, i, of::py::len(rest_2))] = of::py::subtract(
-                    call.op, of::py::item(call.op, std::vector<c10::SymInt>{shape}, i),
-                    x.sym_size(i));
-                const Tensor x_3 = at::cat(
-                    std::vector<Tensor>{
-                        x, at::zeros_symint(
-                               rest_2, of::py::options(std::optional<at::ScalarType>(),
-                                                       std::optional<at::Device>(), x.options()))},
-                    i);
-                x_2 = x_3;
-              } else {
-                x_2 = x;
-              }
-              x = x_2;
-            }
-            return x;
-          }(),
-          0, winners.tensor()),
-      of::is_missing(weight_t_)));
+  return of::Results(of::term(ops::gather_op.call<Tensor>([&]() -> Tensor {
+    const c10::SymInt shape = of::py::add(call.op, weight_t_.sym_size(0), 1);
+    const int64_t bound = of::min<int64_t>(weight_t_.dim(), 1);
+    Tensor x = weight_t_.tensor();
+    for (int64_t i = 0; i < bound; ++i) {
+      Tensor x_2 = Tensor();
+      if (x.sym_size(i) != of::py::item(call.op, std::vector<c10::SymInt>{shape}, i)) {
+        const std::vector<c10::SymInt> rest = x.sym_sizes().vec();
+        std::vector<c10::SymInt> rest_2 = rest;
+        rest_2[of::py::position(call.op, i, of::py::len(rest_2))] = of::py::subtract(
+            call.op, of::py::item(call.op, std::vector<c10::SymInt>{shape}, i), x.sym_size(i));
+        const Tensor x_3 = at::cat(
+            std::vector<Tensor>{
+                x,
+                at::zeros_symint(
+                    rest_2,
+                    of::py::options(std::optional<at::ScalarType>(), std::optional<at::Device>(),
+                                    x.options()))},
+            i);
+        x_2 = x_3;
+      } else {
+        x_2 = x;
+      }
+      x = x_2;
+    }
+    return x;
+  }(), 0, winners.tensor()), of::is_missing(weight_t_)));
 }
 #endif
 
@@ -836,9 +858,9 @@ of::Results add_rows_source_gradient(const of::Values& call) {
   const of::Described to_rows = call.get<of::Described>(2);
   const of::Described factors = call.get<of::Described>(3);
   const of::Described grad_result = call.get<of::Described>(6);
-  return of::Results(ops::add_rows_op.call<Tensor>(grad_result.tensor(), to_rows.tensor(),
-                                                   from_rows.tensor(), factors.tensor(),
-                                                   source.sym_size(0)));
+  return of::Results(
+      ops::add_rows_op.call<Tensor>(grad_result.tensor(), to_rows.tensor(), from_rows.tensor(),
+                                    factors.tensor(), source.sym_size(0)));
 }
 #endif
 
@@ -849,8 +871,9 @@ of::Results add_rows_factors_gradient(const of::Values& call) {
   const of::Described from_rows = call.get<of::Described>(1);
   const of::Described to_rows = call.get<of::Described>(2);
   const of::Described grad_result = call.get<of::Described>(6);
-  return of::Results(ops::dot_rows_op.call<Tensor>(grad_result.tensor(), to_rows.tensor(),
-                                                   source.tensor(), from_rows.tensor()));
+  return of::Results(
+      ops::dot_rows_op.call<Tensor>(grad_result.tensor(), to_rows.tensor(), source.tensor(),
+                                    from_rows.tensor()));
 }
 #endif
 
@@ -866,12 +889,15 @@ of::Results add_rows_result_tangent(const of::Values& call) {
   const of::Described factors_t_ = call.get<of::Described>(9);
   const Tensor by_source = ops::add_rows_op.call<Tensor>(source_t_.tensor(), from_rows.tensor(),
                                                          to_rows.tensor(), factors.tensor(), rows);
-  return of::Results(of::term(
-      of::term(by_source, of::is_missing(source_t_))
-          .add(of::term(ops::add_rows_op.call<Tensor>(source.tensor(), from_rows.tensor(),
-                                                      to_rows.tensor(), factors_t_.tensor(), rows),
-                        of::is_missing(factors_t_))),
-      of::is_missing(source_t_) && of::is_missing(factors_t_)));
+  return of::Results(
+      of::term(
+          of::term(by_source, of::is_missing(source_t_))
+              .add(
+                  of::term(
+                      ops::add_rows_op.call<Tensor>(source.tensor(), from_rows.tensor(),
+                                                    to_rows.tensor(), factors_t_.tensor(), rows),
+                      of::is_missing(factors_t_))),
+          of::is_missing(source_t_) && of::is_missing(factors_t_)));
 }
 #endif
 
@@ -883,10 +909,11 @@ of::Results dot_rows_left_gradient(const of::Values& call) {
   const of::Described right = call.get<of::Described>(2);
   const of::Described right_rows = call.get<of::Described>(3);
   const of::Described grad_result = call.get<of::Described>(5);
-  return of::Results(ops::add_rows_op.call<Tensor>(
-      right.tensor(), right_rows.tensor(), left_rows.tensor(),
-      grad_result.tensor().to(c10::promoteTypes(grad_result.scalar_type(), at::kFloat)),
-      left.sym_size(0)));
+  return of::Results(
+      ops::add_rows_op.call<Tensor>(
+          right.tensor(), right_rows.tensor(), left_rows.tensor(),
+          grad_result.tensor().to(c10::promoteTypes(grad_result.scalar_type(), at::kFloat)),
+          left.sym_size(0)));
 }
 #endif
 
@@ -898,10 +925,11 @@ of::Results dot_rows_right_gradient(const of::Values& call) {
   const of::Described right = call.get<of::Described>(2);
   const of::Described right_rows = call.get<of::Described>(3);
   const of::Described grad_result = call.get<of::Described>(5);
-  return of::Results(ops::add_rows_op.call<Tensor>(
-      left.tensor(), left_rows.tensor(), right_rows.tensor(),
-      grad_result.tensor().to(c10::promoteTypes(grad_result.scalar_type(), at::kFloat)),
-      right.sym_size(0)));
+  return of::Results(
+      ops::add_rows_op.call<Tensor>(
+          left.tensor(), left_rows.tensor(), right_rows.tensor(),
+          grad_result.tensor().to(c10::promoteTypes(grad_result.scalar_type(), at::kFloat)),
+          right.sym_size(0)));
 }
 #endif
 
@@ -916,12 +944,15 @@ of::Results dot_rows_result_tangent(const of::Values& call) {
   const of::Described right_t_ = call.get<of::Described>(7);
   const Tensor by_left = ops::dot_rows_op.call<Tensor>(left_t_.tensor(), left_rows.tensor(),
                                                        right.tensor(), right_rows.tensor());
-  return of::Results(of::term(
-      of::term(by_left, of::is_missing(left_t_))
-          .add(of::term(ops::dot_rows_op.call<Tensor>(left.tensor(), left_rows.tensor(),
-                                                      right_t_.tensor(), right_rows.tensor()),
-                        of::is_missing(right_t_))),
-      of::is_missing(left_t_) && of::is_missing(right_t_)));
+  return of::Results(
+      of::term(
+          of::term(by_left, of::is_missing(left_t_))
+              .add(
+                  of::term(
+                      ops::dot_rows_op.call<Tensor>(left.tensor(), left_rows.tensor(),
+                                                    right_t_.tensor(), right_rows.tensor()),
+                      of::is_missing(right_t_))),
+          of::is_missing(left_t_) && of::is_missing(right_t_)));
 }
 #endif
 
@@ -962,32 +993,34 @@ of::Results stack_kernel(const of::Values& call) {
   for (int64_t i = 0; i < of::py::len(tensors); ++i) {
     const Tensor tensor = tensors[i];
     if (!(tensor.sym_sizes().vec() == shape)) {
-      of::refuse(call.op, std::string(c10::str("expects each tensor to be equal size, but got "s,
-                                               of::py::str(shape), " at entry 0 and "s,
-                                               of::py::str(tensor.sym_sizes().vec()), " at entry "s,
-                                               of::py::str(i))));
+      of::refuse(
+          call.op,
+          std::string(
+              c10::str("expects each tensor to be equal size, but got "s, of::py::str(shape),
+                       " at entry 0 and "s, of::py::str(tensor.sym_sizes().vec()), " at entry "s,
+                       of::py::str(i))));
     }
   }
   if ((0 <= dim) && (dim < of::py::len(shape))) {
     return of::Results(
         at::cat(tensors, dim)
-            .view_symint(of::py::concatenate(
+        .view_symint(
+            of::py::concatenate(
                 of::py::slice(call.op, shape, std::optional<int64_t>(), std::optional<int64_t>(dim),
                               1),
-                of::py::concatenate(std::vector<c10::SymInt>{c10::SymInt(of::py::len(tensors))},
-                                    of::py::slice(call.op, shape, std::optional<int64_t>(dim),
-                                                  std::optional<int64_t>(), 1)))));
+                of::py::concatenate(
+                    std::vector<c10::SymInt>{c10::SymInt(of::py::len(tensors))},
+                    of::py::slice(call.op, shape, std::optional<int64_t>(dim),
+                                  std::optional<int64_t>(), 1)))));
   }
-  return of::Results(at::cat(
-      [&]() -> std::vector<Tensor> {
-        std::vector<Tensor> items;
-        for (int64_t i_2 = 0; i_2 < of::py::len(tensors); ++i_2) {
-          const Tensor tensor_2 = tensors[i_2];
-          items.push_back(tensor_2.unsqueeze(dim));
-        }
-        return items;
-      }(),
-      dim));
+  return of::Results(at::cat([&]() -> std::vector<Tensor> {
+    std::vector<Tensor> items;
+    for (int64_t i_2 = 0; i_2 < of::py::len(tensors); ++i_2) {
+      const Tensor tensor_2 = tensors[i_2];
+      items.push_back(tensor_2.unsqueeze(dim));
+    }
+    return items;
+  }(), dim));
 }
 #endif
 
@@ -1008,8 +1041,9 @@ of::Results upsample_nearest1d_self_gradient(const of::Values& call) {
       of::py::of_length(call.op, "output_size"s, call.get<std::vector<c10::SymInt>>(1), 1);
   const std::optional<double> scales = call.get<std::optional<double>>(2);
   const of::Described grad_result = call.get<of::Described>(4);
-  return of::Results(ops::upsample_nearest1d_backward_op.call<Tensor>(
-      grad_result.tensor(), output_size, self.sym_sizes().vec(), scales));
+  return of::Results(
+      ops::upsample_nearest1d_backward_op.call<Tensor>(grad_result.tensor(), output_size,
+                                                       self.sym_sizes().vec(), scales));
 }
 #endif
 
@@ -1036,8 +1070,9 @@ of::Results upsample_nearest2d_self_gradient(const of::Values& call) {
   const std::optional<double> scales_h = call.get<std::optional<double>>(2);
   const std::optional<double> scales_w = call.get<std::optional<double>>(3);
   const of::Described grad_result = call.get<of::Described>(5);
-  return of::Results(ops::upsample_nearest2d_backward_op.call<Tensor>(
-      grad_result.tensor(), output_size, self.sym_sizes().vec(), scales_h, scales_w));
+  return of::Results(
+      ops::upsample_nearest2d_backward_op.call<Tensor>(grad_result.tensor(), output_size,
+                                                       self.sym_sizes().vec(), scales_h, scales_w));
 }
 #endif
 
@@ -1051,8 +1086,9 @@ of::Results upsample_nearest2d_backward_grad_output_gradient(const of::Values& c
   const std::optional<double> scales_h = call.get<std::optional<double>>(3);
   const std::optional<double> scales_w = call.get<std::optional<double>>(4);
   const of::Described grad_result = call.get<of::Described>(6);
-  return of::Results(ops::upsample_nearest2d_op.call<Tensor>(grad_result.tensor(), output_size,
-                                                             scales_h, scales_w));
+  return of::Results(
+      ops::upsample_nearest2d_op.call<Tensor>(grad_result.tensor(), output_size, scales_h,
+                                              scales_w));
 }
 #endif
 
@@ -1066,8 +1102,10 @@ of::Results upsample_nearest3d_self_gradient(const of::Values& call) {
   const std::optional<double> scales_h = call.get<std::optional<double>>(3);
   const std::optional<double> scales_w = call.get<std::optional<double>>(4);
   const of::Described grad_result = call.get<of::Described>(6);
-  return of::Results(ops::upsample_nearest3d_backward_op.call<Tensor>(
-      grad_result.tensor(), output_size, self.sym_sizes().vec(), scales_d, scales_h, scales_w));
+  return of::Results(
+      ops::upsample_nearest3d_backward_op.call<Tensor>(grad_result.tensor(), output_size,
+                                                       self.sym_sizes().vec(), scales_d, scales_h,
+                                                       scales_w));
 }
 #endif
 
@@ -1082,8 +1120,9 @@ of::Results upsample_nearest3d_backward_grad_output_gradient(const of::Values& c
   const std::optional<double> scales_h = call.get<std::optional<double>>(4);
   const std::optional<double> scales_w = call.get<std::optional<double>>(5);
   const of::Described grad_result = call.get<of::Described>(7);
-  return of::Results(ops::upsample_nearest3d_op.call<Tensor>(grad_result.tensor(), output_size,
-                                                             scales_d, scales_h, scales_w));
+  return of::Results(
+      ops::upsample_nearest3d_op.call<Tensor>(grad_result.tensor(), output_size, scales_d, scales_h,
+                                              scales_w));
 }
 #endif
 
