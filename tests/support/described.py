@@ -18,12 +18,12 @@ def subject(folder, ops, derivatives=None, library="lib", name=None):
 
 def calls(described, *profiles):
     """The arguments by name, of the samples at the most precise dtypes."""
-    found = samples.of(described, described.typings[0])
+    found = samples.of(described.typings[0])
     chosen = found.of(*profiles) if profiles else found.found
     assert chosen
-    return [described.named(sample.arguments) for sample in chosen]
+    return [sample.arguments for sample in chosen]
 
 
 def run(described, check, device="cpu"):
     for typing in described.typings:
-        registry.Case(described, typing, device, check).run()
+        registry.Case(typing, device, check).run()

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from opforge.testing.checks import registry
-from opforge.testing.op_under_test import Failure, OpUnderTest, Untested
+from opforge.testing.op_under_test import OpUnderTest
+from opforge.testing.outcomes import Failure, Untested
 from support.described import run, subject
 
 pytestmark = pytest.mark.compiled
@@ -73,7 +74,7 @@ def patched(monkeypatch, change):
     """Stands in for a faulty kernel."""
     call = OpUnderTest.call
     monkeypatch.setattr(
-        OpUnderTest, "call", lambda s, given: change(*given, *call(s, given))
+        OpUnderTest, "call", lambda s, given: change(given["self"], *call(s, given))
     )
 
 

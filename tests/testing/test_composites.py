@@ -25,7 +25,9 @@ def evaluate(tmp_path_factory):
         ops = f"- func: {name}{SIGNATURE}\n  composite: return {value}\n{others}"
         described = subject(tmp_path_factory.mktemp("ops"), ops, library="no_kernels")
         tensors = torch.tensor(NUMBERS, dtype=torch.float64).unbind()
-        return composites.run(described, tensors)[0].item()
+        return composites.run(described, dict(zip("abc", tensors, strict=True)))[
+            0
+        ].item()
 
     yield run
     del library

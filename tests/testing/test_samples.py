@@ -5,10 +5,9 @@ import math
 import pytest
 import torch
 
-from opforge.testing.generate import samples
-from opforge.testing.generate.arguments import Profile
-from opforge.testing.op_under_test import Untested
-from opforge.testing.oracle import expectations
+from opforge.testing.generate import samples, search
+from opforge.testing.generate.arguments import Profile, Recipe
+from opforge.testing.outcomes import Untested
 from support.described import calls, subject
 
 GATHER = """
@@ -35,15 +34,16 @@ CONSTANT = "- {name: f, x: non_differentiable}"
 
 def test_groups_places_and_indices_give_valid_calls_and_torchs_results(tmp_path):
     described = subject(tmp_path, GATHER)
-    found = samples.of(described, described.typings[0]).found
+    found = samples.of(described.typings[0]).found
     for sample in found:
-        assert torch.equal(sample.expected.values[0], torch.gather(*sample.arguments))
-    tensors = [sample.arguments[::2] for sample in found]
+        gathered = torch.gather(*sample.arguments.values())
+        assert torch.equal(sample.expected.values[0], gathered)
+    tensors = [(sample.arguments["x"], sample.arguments["index"]) for sample in found]
     assert any(x.dim() == 0 for x, _ in tensors)
     assert any(index.numel() == 0 for _, index in tensors)
     assert any(max(index.shape, default=0) > 16 for _, index in tensors)
     assert any(x.dim() > 2 and x.shape[0] > index.shape[0] > 0 for x, index in tensors)
-    assert {sample.arguments[1] < 0 for sample in found} == {True, False}
+    assert {sample.arguments["dim"] < 0 for sample in found} == {True, False}
 
 
 def test_samples_are_the_same_every_time(tmp_path):
@@ -93,7 +93,7 @@ def test_every_static_value_and_optional_argument_gets_a_call(tmp_path):
     seen = {(c["y"] is None, c["mode"], len(c["x"])) for c in calls(described)}
     kinds = [(True, "a"), (True, "b"), (False, "a")]
     assert seen == {(*kind, size) for kind in kinds for size in (7, 11)}
-    gaps = samples.of(described, described.typings[0]).gaps
+    gaps = samples.of(described.typings[0]).gaps()
     assert set(gaps) == {"no valid input was found for 'f' with y present, mode = 'b'"}
 
 
@@ -133,7 +133,7 @@ def test_an_op_that_takes_nothing_is_reported_with_the_reason(tmp_path):
 
 def bound(described, x):
     variant = described.typings[0].variants[0]
-    return expectations.expected(described, variant, [x])
+    return search.evaluated(Recipe(variant, {}), {"x": x}).expected
 
 
 def test_exact_arithmetic_gets_no_slack_and_maths_a_little(tmp_path):

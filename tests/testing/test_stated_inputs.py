@@ -9,7 +9,7 @@ import torch
 
 from opforge import project
 from opforge.testing.generate.arguments import Profile
-from opforge.testing.op_under_test import Failure, Untested
+from opforge.testing.outcomes import Failure, Untested
 from support.described import calls, subject
 from support.diagnostics import diagnostics
 from support.projects import ROOT, write_project

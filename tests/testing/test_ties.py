@@ -3,7 +3,8 @@
 import pytest
 
 from opforge import project
-from opforge.testing.op_under_test import Failure, ops_under_test
+from opforge.testing.op_under_test import ops_under_test
+from opforge.testing.outcomes import Failure
 from support.described import run
 from support.projects import FIXTURES
 

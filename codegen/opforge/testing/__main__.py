@@ -20,7 +20,7 @@ def main(folder: Path, progress: Path, options: list[str]) -> int:
         *("ops.yaml", "-c", os.devnull, "--rootdir=.", "--noconftest"),
         *("-p", "no:cacheprovider", "-p", "no:python", "-q", "--tb=no", "-rN"),
         "--disable-warnings",
-        *("-W", "ignore", "-W", "always::opforge.testing.op_under_test.Gap"),
+        *("-W", "ignore", "-W", "always::opforge.testing.outcomes.Gap"),
     ]
     summary = Summary(progress)
     status = pytest.main([*fixed, *options], plugins=[summary])

@@ -2,78 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from opforge import ir
 from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.frontend import inputs
 from opforge.ir.programs import Choice, Program
 from opforge.properties import determinism
-from opforge.properties.determinism import Causes, Pass
-from opforge.spec.declarations import BodyKind, Library, Op, Promotion
-from opforge.spec.diagnostics import Diagnostic, Span
+from opforge.spec.declarations import Library, Op, Promotion
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Schema
-
-Arguments: TypeAlias = Sequence[Any]
-"""In the schema's order."""
-
-
-REFUSALS = (RuntimeError, IndexError, ValueError, TypeError)
-"""What an op raises for arguments that it does not take."""
-
-
-class Invalid(Exception):
-    """Some arguments are not a valid call."""
-
-    def __init__(self, reason: str, statement: ir.Statement | None = None) -> None:
-        super().__init__(reason)
-        self.statement = statement
-
-
-class Failure(Exception):
-    """An op has failed a check. The text is ready to print."""
-
-    @classmethod
-    def at(cls, span: Span, message: str, *details: str) -> Self:
-        return cls("\n".join([str(Diagnostic(span, message)), *details]))
-
-
-class Untested(Failure):
-    """A check had nothing to look at, which is no pass."""
-
-
-class Inapplicable(Exception):
-    """An op does not promise what a check is about."""
-
-
-class Gap(UserWarning):
-    """Some calls of an op were not tested. Any further arguments name the dtypes."""
+from opforge.testing.tensors import Arguments, leaves, torch_dtype
 
 
 @dataclass(frozen=True, eq=False)
 class Variant:
     """One compiled kernel, or a composite at one dtype."""
 
-    dtype: DType
-    """That of the op's first variable, as the arguments have it."""
-    choices: Mapping[int, Choice] = field(default_factory=dict)
+    subject: OpUnderTest
+    types: tuple[DType, ...]
+    """Those of the op's dtype variables, as the arguments have them."""
+    choices: Mapping[str, Choice] = field(default_factory=dict)
     code: ir.Function | Program | None = None
-    dtypes: Mapping[str, DType] = field(default_factory=dict)
-    """For a shaped kernel, that of each tensor."""
+    declared: Mapping[str, DType] = field(default_factory=dict)
+    """For a shaped kernel, the dtype of each tensor."""
+
+    def dtype(self, name: str = "") -> DType:
+        """That of a tensor, or else of the op's first variable."""
+        return self.declared.get(name, self.types[0])
+
+    def converted(self, name: str, tensor: Tensor) -> Tensor:
+        """A composite's indices stay integers, and its weights stay floats."""
+        dtype = self.dtype(name)
+        if self.subject.is_composite and tensor.is_floating_point() != dtype.is_float:
+            return tensor
+        return tensor.to(torch_dtype(dtype))
 
 
 @dataclass(frozen=True, eq=False)
 class Typing:
-    """The variants that have the same dtypes."""
+    """The variants of an op that have the same dtypes."""
 
+    subject: OpUnderTest
     dtypes: tuple[DType, ...]
-    variants: tuple[Variant, ...]
+    variants: list[Variant]
 
     def __str__(self) -> str:
         return "-".join(dtype.torch_name for dtype in self.dtypes)
@@ -84,96 +62,95 @@ class Typing:
         return min((dtype.bits for dtype in self.dtypes if dtype.is_float), default=0)
 
 
-@dataclass(frozen=True, eq=False)
 class OpUnderTest:
-    library: Library
-    checked: CheckedOp
-    causes: Causes
-    callers: tuple[OpUnderTest, ...] = ()
-    """For a private op, the public ones that reach it."""
-
-    @property
-    def op(self) -> Op:
-        return self.checked.op
-
-    @property
-    def is_pointwise(self) -> bool:
-        return self.op.kind is BodyKind.POINTWISE
-
-    @property
-    def is_composite(self) -> bool:
-        return self.op.kind is BodyKind.COMPOSITE
-
-    @property
-    def has_entry(self) -> bool:
-        return self.op in self.library.derivatives
-
-    @property
-    def is_literal(self) -> bool:
-        """Whether every kernel does its body's arithmetic, step for step."""
-        return not self.op.handwritten
-
-    @cached_property
-    def rules(self) -> list[inputs.Rules]:
-        return inputs.read(self.op)
+    def __init__(
+        self, library: Library, checked: CheckedOp, causes: determinism.Causes
+    ) -> None:
+        self.library = library
+        self.checked = checked
+        self._causes = causes
+        self.op = checked.op
+        self.parameters = {each.name: each for each in self.op.schema.arguments}
+        self.tensors = [each.name for each in self.op.schema.tensors]
+        self.results = [each.name for each in self.op.schema.results]
+        self.is_pointwise = isinstance(checked, PointwiseOp)
+        self.is_composite = isinstance(checked, CompositeOp)
+        self.has_entry = self.op in library.derivatives
+        self.rules = inputs.read(self.op)
+        # For a private op, the public ones that reach it.
+        self.callers: list[OpUnderTest] = []
 
     @cached_property
     def typings(self) -> list[Typing]:
         """The most precise come first."""
         found: dict[tuple[DType, ...], list[Variant]] = {}
-        for dtypes, variant in _variants(self.checked):
-            found.setdefault(dtypes, []).append(variant)
-        every = [Typing(dtypes, tuple(each)) for dtypes, each in found.items()]
+        for variant in self._variants():
+            found.setdefault(variant.types, []).append(variant)
+        every = [Typing(self, *each) for each in found.items()]
         return sorted(every, key=lambda t: (-t.precision, -t.dtypes[0].bits))
 
+    def _variants(self) -> Iterator[Variant]:
+        op, names = self.op, list(self.parameters)
+        if isinstance(self.checked, PointwiseOp):
+            promotes = op.promotion is Promotion.INT_TO_FLOAT
+            for each in self.checked.forward.variants:
+                choices = {names[at]: choice for at, choice in each.case.choices}
+                if each.case.dtype.is_float or not promotes:
+                    yield Variant(self, (each.case.dtype,), choices, each.function)
+                if each.case.dtype is DType.f32 and promotes:
+                    yield Variant(self, (DType.i32,), choices, each.function)
+        elif isinstance(self.checked, ShapedOp):
+            for shaped in self.checked.kernel.variants:
+                choices = {names[at]: choice for at, choice in shaped.choices}
+                declared = {b.name: shaped.dtype(b) for b in shaped.program.buffers}
+                types = tuple(shaped.types.values())
+                yield Variant(self, types, choices, shaped.program, declared)
+        else:
+            for dtype in op.types[0].dtypes if op.declares_types else DType:
+                yield Variant(self, (dtype,))
+
     @property
-    def differentiable(self) -> list[int]:
-        """The positions of the arguments that have a gradient if they are floats."""
-        schema, entry = self.op.schema, self.library.entry(self.op)
+    def differentiable(self) -> list[str]:
+        """The arguments that have a gradient if they are floats."""
+        entry = self.library.entry(self.op)
         tensors = entry.covered
         if not (self.is_composite and self.has_entry):
             tensors += entry.unstated
-        return [at for at, each in enumerate(schema.arguments) if each in tensors]
+        return [name for name, each in self.parameters.items() if each in tensors]
 
-    def is_reproducible(self, which: Pass, device: str) -> bool:
-        return all(cause.device != device for cause in self.causes[self.op, which])
+    def with_gradients(self, arguments: Arguments) -> list[str]:
+        """Those that have one in this call."""
+        given = {name: leaves(arguments[name]) for name in self.differentiable}
+        return [
+            n for n, x in given.items() if x and all(map(torch.is_floating_point, x))
+        ]
+
+    def is_reproducible(self, which: determinism.Pass, device: str) -> bool:
+        return all(cause.device != device for cause in self._causes[self.op, which])
 
     def overload(self, schema: Schema) -> Any:
         packet = getattr(getattr(torch.ops, self.library.name), schema.name)
         return getattr(packet, schema.overload or "default")
 
-    def call(self, arguments: Arguments) -> list[Any]:
-        """The results of the op's own form, each a tensor or a list of them."""
-        return self.call_form(self.op.schema, self.named(arguments))
-
-    def call_form(self, schema: Schema, named: Mapping[str, Any]) -> list[Any]:
-        positional, keywords = spread(schema, named)
-        results = self.overload(schema)(*positional, **keywords)
-        return list(results) if len(schema.results) > 1 else [results]
-
-    def named(self, arguments: Arguments) -> dict[str, Any]:
-        names = (argument.name for argument in self.op.schema.arguments)
-        return dict(zip(names, arguments, strict=True))
+    def call(self, arguments: Arguments) -> list[Tensor]:
+        """The tensors that the op's own form returns."""
+        return leaves(self.overload(self.op.schema)(**arguments))
 
 
 def ops_under_test(library: Library, ops: Sequence[CheckedOp]) -> list[OpUnderTest]:
     """Those that the author declared. Derived ops are tested as their gradients."""
-    causes, declared = determinism.causes(ops), set(library.ops)
-    found = {c.op: OpUnderTest(library, c, causes) for c in ops if c.op in declared}
-    callees = {checked.op: _callees(checked) for checked in ops}
-    for caller in [each for op, each in found.items() if not _is_private(op)]:
+    causes, callees = determinism.causes(ops), {c.op: _callees(c) for c in ops}
+    found = [OpUnderTest(library, c, causes) for c in ops if c.op in library.ops]
+    private = {each.op: each for each in found if each.op.name.startswith("_")}
+    for caller in (each for each in found if each.op not in private):
         reached, pending = set[Op](), [caller.op]
         while pending:
             new = callees.get(pending.pop(), set()) - reached
             reached |= new
             pending += new
-        for op in filter(_is_private, reached & declared):
-            found[op] = replace(found[op], callers=(*found[op].callers, caller))
-    return list(found.values())
-
-
-def _is_private(op: Op) -> bool:
-    return op.name.startswith("_")
+        for op in reached & private.keys():
+            private[op].callers.append(caller)
+    return found
 
 
 def _callees(checked: CheckedOp) -> set[Op]:
@@ -184,35 +161,3 @@ def _callees(checked: CheckedOp) -> set[Op]:
     programs = [formula.program for formula in formulas]
     programs += [checked.body] if isinstance(checked, CompositeOp) else []
     return {op for program in programs for op in program.uses.ops}
-
-
-def spread(
-    schema: Schema, named: Mapping[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return (
-        tuple(named[a.name] for a in schema.arguments if not a.keyword_only),
-        {a.name: named[a.name] for a in schema.arguments if a.keyword_only},
-    )
-
-
-def _variants(checked: CheckedOp) -> list[tuple[tuple[DType, ...], Variant]]:
-    op, found = checked.op, list[tuple[tuple[DType, ...], Variant]]()
-    if isinstance(checked, PointwiseOp):
-        for each in checked.forward.variants:
-            own, choices = each.case.dtype, dict(each.case.choices)
-            given = [own]
-            if op.promotion is Promotion.INT_TO_FLOAT and not own.is_float:
-                continue
-            if op.promotion is Promotion.INT_TO_FLOAT and own is DType.f32:
-                given.append(DType.i32)
-            found += [((d,), Variant(d, choices, each.function)) for d in given]
-    elif isinstance(checked, ShapedOp):
-        for shaped in checked.kernel.variants:
-            dtypes = {b.name: shaped.dtype(b) for b in shaped.program.buffers}
-            types = tuple(shaped.types.values())
-            variant = Variant(types[0], dict(shaped.choices), shaped.program, dtypes)
-            found.append((types, variant))
-    else:
-        taken = op.types[0].dtypes if op.declares_types else tuple(DType)
-        found = [((dtype,), Variant(dtype)) for dtype in taken]
-    return found

@@ -17,14 +17,8 @@ import torch
 from opforge import project
 from opforge.spec.diagnostics import count
 from opforge.testing.checks import registry
-from opforge.testing.checks.registry import Case
-from opforge.testing.op_under_test import (
-    Failure,
-    Gap,
-    Inapplicable,
-    Untested,
-    ops_under_test,
-)
+from opforge.testing.op_under_test import ops_under_test
+from opforge.testing.outcomes import Failure, Gap, Inapplicable, Untested
 
 
 class Project(pytest.File):
@@ -40,7 +34,7 @@ class Project(pytest.File):
 
 
 class Item(pytest.Item):
-    def __init__(self, *, case: Case, **options: Any) -> None:
+    def __init__(self, *, case: registry.Case, **options: Any) -> None:
         super().__init__(**options)
         self.case = case
 
@@ -50,7 +44,7 @@ class Item(pytest.Item):
         except Inapplicable as reason:
             pytest.skip(str(reason))
 
-    def repr_failure(self, excinfo: Any, style: Any = None) -> Any:
+    def repr_failure(self, excinfo: Any, style: Any = None) -> str:
         if isinstance(excinfo.value, Failure):
             return str(excinfo.value)
         return "".join(traceback.format_exception(excinfo.value, limit=-8))
@@ -66,35 +60,29 @@ class Summary:
         self._progress = progress
         """Names the case that is running, in case that kills the process."""
         self._passed: set[str] = set()
-        self._failed: dict[str, dict[str, None]] = defaultdict(dict)
-        self._untested: dict[str, dict[str, None]] = defaultdict(dict)
+        self._checks: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+        """By verdict and op, those that did not pass."""
+        self._errors: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        """By headline, each case that has the error, with its whole report."""
         self._gaps: dict[str, dict[str, None]] = defaultdict(dict)
-        self._texts: dict[str, tuple[str, list[str]]] = {}
 
     @property
     def passed(self) -> set[str]:
-        return self._passed - {*self._failed, *self._untested}
+        return self._passed - {name for _, name in self._checks}
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Any:
         return Project.from_parent(parent, path=file_path)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: Item, call: pytest.CallInfo[None]) -> Any:
-        report = yield
-        name = item.case.subject.op.name
-        if report.passed and call.when == "call":
-            self._passed.add(name)
-        elif report.failed:
-            is_untested = call.excinfo and isinstance(call.excinfo.value, Untested)
-            (self._untested if is_untested else self._failed)[name][
-                item.case.check
-            ] = None
-            text = report.longreprtext
+    def pytest_runtest_makereport(self, item: Item, call: pytest.CallInfo[Any]) -> None:
+        name, raised = item.case.typing.subject.op.name, call.excinfo
+        if raised and not raised.errisinstance(pytest.skip.Exception):
+            verdict = "NOT TESTED" if raised.errisinstance(Untested) else "FAILED"
+            self._checks[verdict, name][item.case.check] = None
+            text = item.repr_failure(raised)
             headlines = [line for line in text.splitlines() if ": error: " in line]
-            self._texts.setdefault("\n".join(headlines) or text, (text, []))[1].append(
-                item.name
-            )
-        return report
+            self._errors["\n".join(headlines) or text].append((item.name, text))
+        elif call.when == "call" and not raised:
+            self._passed.add(name)
 
     def pytest_runtest_logstart(self, location: tuple[str, int, str]) -> None:
         self._progress.write_text(location[2])
@@ -106,17 +94,16 @@ class Summary:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         write = terminalreporter.write_line
-        for text, (first, *others) in self._texts.values():
+        for (case, text), *others in self._errors.values():
             more = f", and {count(len(others), 'more case')}" if others else ""
-            terminalreporter.section(first + more, sep="_", red=True)
+            terminalreporter.section(case + more, sep="_", red=True)
             write(text)
         terminalreporter.section("ops")
         for gap, typings in self._gaps.items():
             where = f" (at {', '.join(typings)})" if typings else ""
             write(f"note: {gap}{where}", yellow=True)
-        if self._failed:
+        if any(verdict == "FAILED" for verdict, _ in self._checks):
             write("If an op is not meant for the input shown, give it a key 'inputs'.")
-        for label, ops in (("FAILED", self._failed), ("NOT TESTED", self._untested)):
-            for name, which in ops.items():
-                write(f"{label} {name}: {', '.join(which)}", red=True)
+        for (verdict, name), checks in sorted(self._checks.items()):
+            write(f"{verdict} {name}: {', '.join(checks)}", red=True)
         write(f"{count(len(self.passed), 'op')} passed")

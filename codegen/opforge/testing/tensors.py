@@ -1,15 +1,20 @@
-"""Small things about tensors, and the ways to lay one out in memory."""
+"""Maps over the tensors in a call, and lays them out in memory in several ways."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opforge.spec.dtypes import DType
 
+Arguments: TypeAlias = dict[str, Any]
+"""By name, in the schema's order."""
+Function: TypeAlias = Callable[[Arguments], list[Tensor]]
+"""An op, or an oracle for it."""
 Layout: TypeAlias = Callable[[Tensor], Tensor]
 """Gives a new tensor with the same values."""
 
@@ -22,17 +27,17 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
-def leaves(value: Any) -> list[Tensor]:
-    """The tensors in a value, at any depth of lists."""
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in leaves(item)]
-    return [value] if isinstance(value, Tensor) else []
+def leaves(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [mapped(change, item) for item in value]
-    return change(value) if isinstance(value, Tensor) else value
+def mapped(change: Callable[[Tensor], Any], tree: Any) -> Any:
+    return tree_map_only(Tensor, change, tree)
+
+
+def with_leaves(tree: Any, tensors: Iterable[Tensor]) -> Any:
+    others = iter(tensors)
+    return mapped(lambda _: next(others), tree)
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -44,27 +49,23 @@ def on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().to_dense()
 
 
-def moved(value: Any, device: str, layout: Layout | None = None) -> Any:
-    """Copies, so that no call can change a sample."""
-    return mapped(lambda tensor: (layout or contiguous)(tensor.to(device)), value)
-
-
 def contiguous(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
-    back = [order.index(axis) for axis in range(tensor.dim())]
-    return contiguous(tensor.permute(order)).permute(back)
+def moved(tree: Any, device: str = "cpu", layout: Layout = contiguous) -> Any:
+    """Copies, so that no call can change a sample."""
+    return mapped(lambda tensor: layout(tensor.to(device)), tree)
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    return _in_order(tensor, list(range(tensor.dim()))[::-1])
+    backward = list(range(tensor.dim()))[::-1]
+    return contiguous(tensor.permute(backward)).permute(backward)
 
 
 def channels_last(tensor: Tensor) -> Tensor:
-    axes = list(range(tensor.dim()))
-    return _in_order(tensor, axes[:1] + axes[2:] + axes[1:2])
+    channels = 1 if tensor.dim() > 1 else 0
+    return contiguous(tensor.movedim(channels, -1)).movedim(-1, channels)
 
 
 def strided(tensor: Tensor) -> Tensor:

@@ -1,126 +1,147 @@
-"""Holds the in-place, `out=` and scalar forms to what the op itself must give."""
+"""Checks every form of an op: the values of those that `autogen` adds, and opcheck."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from itertools import product
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from opforge.spec import forms
 from opforge.spec.forms import Form, Mode
 from opforge.testing import tensors
-from opforge.testing.checks import calls, reports, values
-from opforge.testing.generate import samples
+from opforge.testing.checks import gradients, reports, values
+from opforge.testing.generate import directions, samples
 from opforge.testing.generate.arguments import Profile
-from opforge.testing.generate.search import Sample
-from opforge.testing.op_under_test import (
-    Inapplicable,
-    Invalid,
-    OpUnderTest,
-    Typing,
-    Untested,
-)
-from opforge.testing.oracle import expectations
-from opforge.testing.tensors import Layout, leaves, mapped, moved
+from opforge.testing.generate.search import Sample, evaluated
+from opforge.testing.op_under_test import Typing
+from opforge.testing.outcomes import Gap, Inapplicable, Invalid, Untested
+from opforge.testing.tensors import Arguments, Layout, leaves, mapped, moved
 
 _TYPICAL = (Profile.ORDINARY, Profile.CALLED)
 _PROFILES = (*_TYPICAL, Profile.TAIL, Profile.EMPTY, Profile.SCALAR)
+_LAYOUTS = (tensors.contiguous, tensors.strided, tensors.transposed)
+_QUICK = ("test_schema", "test_autograd_registration", "test_faketensor")
+_COMPILING = ("test_aot_dispatch_dynamic",)
 
 
-def check_forms(subject: OpUnderTest, typing: Typing, device: str) -> None:
-    found, schema = samples.of(subject, typing).of(*_PROFILES), subject.op.schema
-    target = leaves(subject.named(found[0].arguments)[forms.target(schema).name])[0]
-    every = forms.forms(subject.op)[1:]
-    if target.dtype != found[0].expected.values[0].dtype:
-        every = tuple(form for form in every if form.mode is not Mode.INPLACE)
+def check_forms(typing: Typing, device: str) -> None:
+    found, op = samples.of(typing).of(*_PROFILES), typing.subject.op
+    target = leaves(found[0].arguments[forms.target(op.schema).name])[0]
+    fits = target.dtype == found[0].expected.values[0].dtype
+    every = [f for f in forms.forms(op)[1:] if fits or f.mode is not Mode.INPLACE]
     if not every:
         raise Inapplicable(f"at {typing}, the result does not fit in place")
     for form in every:
-        fitting = list(suited(subject, form, found))
-        for sample in fitting:
-            for layout in (tensors.contiguous, tensors.strided, tensors.transposed):
-                _check(subject, form, sample, device, layout)
+        fitting = list(_suited(form, found))
+        for sample, layout in product(fitting, _LAYOUTS):
+            _check(form, sample, device, layout)
         if not any(sample.is_informative for sample in fitting):
             message = f"no valid input for '{form.schema.full_name}' could be made"
-            raise Untested.at(schema.span, message)
+            raise Untested.at(op.schema.span, message)
 
 
-def suited(subject: OpUnderTest, form: Form, found: list[Sample]) -> Iterator[Sample]:
-    """The samples that a form takes. A tensor that a number stands for is made 0-d."""
-    for sample in found:
-        if form.number:
-            if sample.profile not in _TYPICAL:
-                continue
-            named = subject.named(sample.arguments)
-            try:
-                sample = _with_number(subject, sample, named, form.number.name)
-            except Invalid:
-                continue
-        target = subject.named(sample.arguments)[forms.target(subject.op.schema).name]
-        result = sample.expected.values[0] if sample.expected.values else None
-        if form.mode is not Mode.INPLACE or (
-            result is not None
-            and (target.shape, target.dtype) == (result.shape, result.dtype)
-        ):
-            yield sample
-
-
-def _with_number(
-    subject: OpUnderTest, sample: Sample, named: dict[str, Any], name: str
-) -> Sample:
-    """Beside halves, the number has digits that no half holds, if the op allows it.
-
-    Failing all else, every tensor takes its first element, which is a valid call.
-    """
-
-    def changed(arguments: list[Any]) -> Sample:
-        wanted = expectations.expected(subject, sample.variant, arguments)
-        return replace(sample, arguments=arguments, expected=wanted)
-
-    number = {name: named[name].flatten()[0]}
-    if number[name].dtype in (torch.float16, torch.bfloat16):
-        with suppress(Invalid):
-            finer = {name: number[name].float() * (1 - 3 * 2**-13)}
-            return changed([*(named | finer).values()])
-    try:
-        return changed([*(named | number).values()])
-    except Invalid:
-        first = mapped(lambda t: t.flatten()[0].repeat(5), [*named.values()])
-        return changed([*(subject.named(first) | number).values()])
-
-
-def arguments_of(
-    subject: OpUnderTest, form: Form, sample: Sample, device: str, layout: Layout
-) -> dict[str, Any]:
-    named = subject.named(moved(sample.arguments, device, layout))
-    if form.number:
-        named[form.number.name] = named[form.number.name].item()
-    if form.mode is Mode.OUT:
-        # A contiguous call also shows that out= is resized.
-        is_bare = layout is tensors.contiguous
-        blanks = [
-            value.new_empty(0) if is_bare else torch.full_like(value, 55)
-            for value in sample.expected.values
-        ]
-        outs = moved(blanks, device, layout)
-        named |= zip(forms.out_names(form.functional), outs, strict=True)
-    return named
-
-
-def _check(
-    subject: OpUnderTest, form: Form, sample: Sample, device: str, layout: Layout
-) -> None:
-    name, given = form.schema.full_name, moved(sample.arguments, device, layout)
+def _check(form: Form, sample: Sample, device: str, layout: Layout) -> None:
+    subject, name = sample.subject, form.schema.full_name
+    given = moved(sample.arguments, device, layout)
     if not values.takes_layout(subject, given):
         return
-    named = arguments_of(subject, form, sample, device, layout)
-    with calls.guarded(subject, f"'{name}'", given):
-        results = subject.call_form(form.schema, named)
+    named = _arguments(form, sample, device, layout)
+    with reports.guarded(subject, given, f"'{name}'"):
+        results = leaves(subject.overload(form.schema)(**named))
     written = [named[a.name] for a in form.schema.arguments if "!" in (a.alias or "")]
     if any(a is not b for a, b in zip(results, written, strict=False)):
         message = f"'{name}' does not return the tensor that it writes"
         raise reports.failure(subject, message, given)
-    values.agrees(subject, sample, given, written or results, layout.__name__, name)
+    values.agrees(sample, given, written or results, layout.__name__, name)
+
+
+def check_opcheck(typing: Typing, device: str) -> None:
+    """Compiling is slow and cares little for dtypes, so only the first gets it."""
+    found, probes = samples.of(typing).typical, directions.at_samples(typing)
+    for form in forms.forms(typing.subject.op):
+        if not (sample := next(_suited(form, found), None)):
+            continue
+        plain, tracked = (_arguments(form, sample, device) for _ in range(2))
+        for name in probes if form.mode is Mode.FUNCTIONAL else ():
+            own = (p for p in probes[name] if p.sample.recipe is sample.recipe)
+            if any(p.expected and gradients.is_dense(p.sample, name) for p in own):
+                mapped(torch.Tensor.requires_grad_, tracked[name])
+        _opcheck(form, sample, tracked, _QUICK)
+        if typing is samples.first_typing(typing.subject) and sample.is_finite:
+            # For its backward, torch adds the results up in the dtype of the first.
+            can_sum = sample.expected.values[0].is_floating_point()
+            _opcheck(form, sample, tracked if can_sum else plain, _COMPILING)
+
+
+def _opcheck(
+    form: Form, sample: Sample, named: Arguments, tests: Sequence[str]
+) -> None:
+    subject, name, declared = (
+        sample.subject,
+        form.schema.full_name,
+        form.schema.arguments,
+    )
+    positional = tuple(named[a.name] for a in declared if not a.keyword_only)
+    keywords = {a.name: named[a.name] for a in declared if a.keyword_only}
+    try:
+        overload = subject.overload(form.schema)
+        torch.library.opcheck(overload, positional, keywords, test_utils=tests)
+    except Exception as error:
+        if not isinstance(error.__cause__, GuardOnDataDependentSymNode):
+            reason = str(error.__cause__ or error).partition("\n\n")[0]
+            message = f"opcheck of '{name}' fails"
+            raise reports.failure(subject, message, sample.arguments, reason) from None
+        warnings.warn(f"tracing '{name}' needs a size from its data", Gap, stacklevel=1)
+
+
+def _suited(form: Form, found: Iterable[Sample]) -> Iterator[Sample]:
+    """The samples that a form takes. A tensor that a number stands for is made 0-d."""
+    if form.number:
+        typical = (sample for sample in found if sample.profile in _TYPICAL)
+        found = filter(None, (_with_number(each, form.number.name) for each in typical))
+    for sample in found:
+        target = sample.arguments[forms.target(sample.subject.op.schema).name]
+        if form.mode is not Mode.INPLACE or any(
+            (target.shape, target.dtype) == (result.shape, result.dtype)
+            for result in sample.expected.values[:1]
+        ):
+            yield sample
+
+
+def _with_number(sample: Sample, name: str) -> Sample | None:
+    """Beside halves, the number has digits that no half holds, if the op allows it.
+
+    Failing all else, every tensor takes its first element, which is a valid call.
+    """
+    given, number = sample.arguments, sample.arguments[name].flatten()[0]
+    calls = [
+        (given, number),
+        (mapped(lambda t: t.flatten()[0].repeat(5), given), number),
+    ]
+    if number.dtype in (torch.float16, torch.bfloat16):
+        calls.insert(0, (given, number.float() * (1 - 3 * 2**-13)))
+    for arguments, value in calls:
+        with suppress(Invalid):
+            return evaluated(sample.recipe, arguments | {name: value})
+    return None
+
+
+def _arguments(
+    form: Form, sample: Sample, device: str, layout: Layout = tensors.misaligned
+) -> Arguments:
+    named: Arguments = moved(sample.arguments, device, layout)
+    if form.number:
+        named[form.number.name] = named[form.number.name].item()
+    if form.mode is Mode.OUT:
+        outs = zip(
+            forms.out_names(form.functional), sample.expected.values, strict=True
+        )
+        for name, value in outs:
+            # A contiguous call also shows that out= is resized.
+            shape = (0,) if layout is tensors.contiguous else value.shape
+            named[name] = layout(value.new_full(shape, 55, device=device))
+    return named

@@ -6,95 +6,96 @@ See Note [What a derivative is compared with].
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from opforge.compiled import PointwiseOp
 from opforge.spec.diagnostics import Span
-from opforge.testing.checks import calls, reports
-from opforge.testing.checks.directional_derivatives import (
-    DirectionalDerivative,
-    derivatives_to_check,
-)
-from opforge.testing.checks.ties import derivatives_at_ties
-from opforge.testing.op_under_test import (
-    Failure,
-    Inapplicable,
-    Invalid,
-    OpUnderTest,
-    Typing,
-    Untested,
-)
-from opforge.testing.oracle.differences import Differences, dot
-from opforge.testing.tensors import leaves, mapped, moved, transposed
+from opforge.testing import autograd, tensors
+from opforge.testing.checks import reports
+from opforge.testing.generate import directions
+from opforge.testing.generate.search import Sample
+from opforge.testing.op_under_test import Typing
+from opforge.testing.oracle.derivatives import DirectionalDerivative
+from opforge.testing.oracle.differences import Differences
+from opforge.testing.outcomes import REFUSALS, Failure, Inapplicable, Untested
+from opforge.testing.tensors import leaves, moved, with_leaves
 
 _SEARCHED_ELEMENTS = 24
 
 
 @dataclass(frozen=True)
 class _Mode:
+    """One way to have autograd compute u.Jv."""
+
     noun: str
-    measure: Callable[[DirectionalDerivative, str], float]
     is_forward: bool = False
+    is_joint: bool = False
+    create_graph: bool = False
 
+    def measure(self, probe: DirectionalDerivative, device: str) -> float:
+        sample, subject, name = probe.sample, probe.sample.subject, probe.name
+        is_turned = self.is_joint and not subject.is_composite
+        layout = tensors.transposed if is_turned else tensors.contiguous
+        given = moved(sample.arguments, device, layout)
+        if self.is_forward:
+            what = f"the tangent of '{subject.op.name}' for '{name}'"
+            with reports.guarded(subject, given, what):
+                return probe.forward(subject.call, given).value
+        others = subject.with_gradients(given) if self.is_joint else []
+        others = [n for n in others if n != name and is_dense(sample, n) is not None]
+        what = f"the gradient of '{name}' in '{subject.op.name}'"
+        with reports.guarded(subject, given, what):
+            found = probe.reverse(subject.call, given, others, self.create_graph)
+        return found.value if found else 0.0
 
-def _backward(
-    probe: DirectionalDerivative,
-    device: str,
-    create_graph: bool = False,
-    is_joint: bool = False,
-) -> float:
-    subject, others = probe.subject, list[int]()
-    layout = transposed if is_joint and not subject.is_composite else None
-    arguments = moved(probe.sample.arguments, device, layout)
-    if is_joint:
-        siblings = (replace(probe, position=at) for at in subject.differentiable)
-        others = [
-            each.position
-            for each in siblings
-            if each.position != probe.position and each.is_dense is not None
+    def admits(self, probe: DirectionalDerivative, value: float) -> bool:
+        estimates = [
+            probe.expected,
+            probe.expected_tangent if self.is_forward else None,
         ]
-    what = f"the gradient of '{probe.name}' in '{subject.op.name}'"
-    with calls.guarded(subject, what, arguments):
-        found = probe.gradient(subject.call, arguments, others, create_graph)
-    return dot(probe.direction, found) if found else 0.0
+        return any(each.admits(value) for each in estimates if each)
 
 
-def _forward(probe: DirectionalDerivative, device: str) -> float:
-    arguments = moved(probe.sample.arguments, device)
-    what = f"the tangent of '{probe.subject.op.name}' for '{probe.name}'"
-    with calls.guarded(probe.subject, what, arguments):
-        return dot(probe.seeds, probe.tangents(probe.subject.call, arguments))
+@lru_cache(maxsize=256)
+def is_dense(sample: Sample, name: str) -> bool | None:
+    """Of the op's own gradient for an argument. None if the backward raises."""
+    subject, seeds = sample.subject, directions.seeds_of(sample)
+    try:
+        _, found = autograd.vjp(subject.call, moved(sample.arguments), [name], seeds)
+    except REFUSALS:
+        return None
+    return not any(gradient.is_sparse for gradient in leaves(found))
 
 
-def check_backward(subject: OpUnderTest, typing: Typing, device: str) -> None:
-    modes = (
-        _Mode("gradient", _backward),
-        _Mode("gradient, beside the others,", partial(_backward, is_joint=True)),
-        _Mode("gradient under create_graph", partial(_backward, create_graph=True)),
-    )
-    _check(subject, typing, device, *modes)
+def check_backward(typing: Typing, device: str) -> None:
+    joint = _Mode("gradient, beside the others,", is_joint=True)
+    recorded = _Mode("gradient under create_graph", create_graph=True)
+    _check(typing, device, _Mode("gradient"), joint, recorded)
 
 
-def check_forward_mode(subject: OpUnderTest, typing: Typing, device: str) -> None:
-    checked = subject.checked
+def check_forward_mode(typing: Typing, device: str) -> None:
+    checked = typing.subject.checked
     own = None if isinstance(checked, PointwiseOp) else checked.derivatives
     if own and not (own.is_transposable or own.tangents or own.linear_results):
         raise Inapplicable("a formula detaches its gradient")
-    _check(subject, typing, device, _Mode("tangent", _forward, is_forward=True))
+    _check(typing, device, _Mode("tangent", is_forward=True))
 
 
-def _check(subject: OpUnderTest, typing: Typing, device: str, *modes: _Mode) -> None:
+def _probes(typing: Typing) -> dict[str, list[DirectionalDerivative]]:
+    if not (found := directions.at_samples(typing)):
+        raise Inapplicable(f"nothing has a gradient at {typing}")
+    return found
+
+
+def _check(typing: Typing, device: str, *modes: _Mode) -> None:
     problems: list[Failure] = []
-    is_finest = _is_finest(subject, typing)
-    for position, each in _applicable(subject, typing).items():
-        tied = (
-            derivatives_at_ties(subject, typing).get(position, []) if is_finest else []
-        )
+    is_finest = typing.precision >= max(typing.subject.typings[0].precision, 32)
+    for name, each in _probes(typing).items():
+        tied = directions.at_ties(typing).get(name, []) if is_finest else []
         try:
             for mode in modes:
                 _check_argument(each + tied, device, mode, is_finest)
@@ -105,99 +106,65 @@ def _check(subject: OpUnderTest, typing: Typing, device: str, *modes: _Mode) -> 
         raise kind("\n".join(map(str, problems)))
 
 
-def _applicable(
-    subject: OpUnderTest, typing: Typing
-) -> dict[int, list[DirectionalDerivative]]:
-    if not (found := derivatives_to_check(subject, typing)):
-        raise Inapplicable(f"nothing has a gradient at {typing}")
-    return found
-
-
-def _is_finest(subject: OpUnderTest, typing: Typing) -> bool:
-    return typing.precision >= max(subject.typings[0].precision, 32)
-
-
 def _check_argument(
     each: list[DirectionalDerivative], device: str, mode: _Mode, is_finest: bool
 ) -> None:
     """At a coarser dtype, rounding may take a sample across a kink, so most decide."""
-    subject, counted, wrong = each[0].subject, 0, []
+    op, counted, wrong = each[0].sample.subject.op, 0, []
     for probe in each:
-        if not probe.truth or (mode.is_forward and not probe.forward_truth):
+        if not probe.expected or (mode.is_forward and not probe.expected_tangent):
             continue
         value = mode.measure(probe, device)
-        if not math.isnan(value) and not _holds(probe, mode, value):
-            probe = probe.without_kinks()
+        if not math.isnan(value) and not mode.admits(probe, value):
+            probe = directions.without_kinks(probe)
             value = mode.measure(probe, device)
-        if not _is_informative(probe, value):
-            continue
-        counted += 1
-        wrong += [] if _holds(probe, mode, value) else [(probe, value)]
+        is_seeded = probe.expected and any(seed.any() for seed in probe.seeds)
+        if not probe.may_be_nan if math.isnan(value) else is_seeded:
+            counted += 1
+            wrong += [] if mode.admits(probe, value) else [(probe, value)]
         if wrong and is_finest:
             break
     if wrong and (is_finest or 2 * len(wrong) > counted):
         raise _failure(*wrong[0], device, mode)
-    if not counted and mode.is_forward and any(probe.truth for probe in each):
+    if not counted and mode.is_forward and any(probe.expected for probe in each):
         raise Inapplicable("something that the body calls has no forward mode")
     if not counted and is_finest:
         message = (
-            f"no input was found at which '{subject.op.name}' is smooth in "
-            f"'{each[0].name}'; state one under 'inputs'"
+            f"no input was found at which '{op.name}' is smooth in '{each[0].name}'"
         )
-        raise Untested.at(subject.op.schema.span, message)
-
-
-def _is_informative(probe: DirectionalDerivative, value: float) -> bool:
-    if math.isnan(value):
-        return not probe.may_be_nan
-    return bool(probe.truth) and any(seed.any() for seed in probe.seeds)
-
-
-def _holds(probe: DirectionalDerivative, mode: _Mode, value: float) -> bool:
-    truths = [probe.truth, probe.forward_truth if mode.is_forward else None]
-    return any(truth.admits(value) for truth in truths if truth)
-
-
-def _elements(
-    probe: DirectionalDerivative,
-) -> Iterator[tuple[tuple[int, ...], DirectionalDerivative]]:
-    """The derivative along one element at a time."""
-    first, *rest = probe.direction
-    for index in first.nonzero()[:_SEARCHED_ELEMENTS].tolist():
-        unit = torch.zeros_like(first)
-        unit[tuple(index)] = 1
-        direction = [unit, *map(torch.zeros_like, rest)]
-        yield tuple(index), replace(probe, direction=direction)
+        raise Untested.at(op.schema.span, f"{message}; state one under 'inputs'")
 
 
 def _failure(
     probe: DirectionalDerivative, value: float, device: str, mode: _Mode
 ) -> Failure:
-    subject, where, index = probe.subject, "along a random direction", None
-    for at, single in _elements(probe):
-        if single.truth and not _holds(
-            single, mode, own := mode.measure(single, device)
+    """It names one element of the argument, if the derivative by one is wrong."""
+    subject, given, name = probe.sample.subject, probe.sample.arguments, probe.name
+    where, index = "along a random direction", None
+    for at in leaves(probe.direction)[0].nonzero()[:_SEARCHED_ELEMENTS].tolist():
+        single = replace(
+            probe, direction=tensors.mapped(torch.zeros_like, probe.direction)
+        )
+        leaves(single.direction)[0][tuple(at)] = 1
+        if single.expected and not mode.admits(
+            single, own := mode.measure(single, device)
         ):
-            probe, value, where = (single, own, f"by {probe.name}{list(at) or ''}")
-            shapes = {tensor.shape for tensor in leaves(probe.sample.arguments)}
-            index = at if len(shapes) == 1 else None
+            probe, value, where = single, own, f"by {name}{at or ''}"
+            index = tuple(at) if len({x.shape for x in leaves(given)}) == 1 else None
             break
-    assert probe.truth
+    assert probe.expected
     unseeded = ", with no weight on some," * any(not s.all() for s in probe.seeds)
-    truth = probe.truth
-    return reports.failure(
-        subject,
-        f"the {mode.noun} of '{subject.op.name}' for '{probe.name}' is wrong",
-        probe.sample.arguments,
+    message = f"the {mode.noun} of '{subject.op.name}' for '{name}' is wrong"
+    text = (
         f"The derivative of a weighted sum of the results{unseeded} {where} "
-        f"is {value:.6g}, but {truth.value:.6g} by {truth.source}.",
-        span=_formula(probe, mode),
-        index=index,
+        f"is {value:.6g}, but {probe.expected.value:.6g} by {probe.expected.source}."
     )
+    span = _formula(probe, mode)
+    return reports.failure(subject, message, given, text, span=span, index=index)
 
 
 def _formula(probe: DirectionalDerivative, mode: _Mode) -> Span | None:
-    entry = probe.subject.library.entry(probe.subject.op)
+    entry = probe.sample.subject.library.entry(probe.sample.subject.op)
     if mode.is_forward and entry.tangents:
         return entry.tangents[0].text.span
     for formula in entry.gradients:
@@ -206,33 +173,32 @@ def _formula(probe: DirectionalDerivative, mode: _Mode) -> Span | None:
     return None
 
 
-def check_gradcheck(subject: OpUnderTest, typing: Typing, device: str) -> None:
+def check_gradcheck(typing: Typing, device: str) -> None:
     """torch's own check, which also tries undefined gradients and a second backward."""
-    checked = 0
-    for each in _applicable(subject, typing).values():
+    op, checked = typing.subject.op, 0
+    for name, each in _probes(typing).items():
         errors = [_gradcheck(probe, device) for probe in filter(_is_plain, each[:4])]
         checked += len(errors)
         if errors and all(errors):
-            message = f"gradcheck of '{subject.op.name}' fails for '{each[0].name}'"
-            raise Failure.at(subject.op.schema.span, message, errors[0])
+            message = f"gradcheck of '{op.name}' fails for '{name}'"
+            raise Failure.at(op.schema.span, message, errors[0])
     if not checked:
         raise Inapplicable("no gradient is both dense and that of the op's own values")
 
 
 def _is_plain(probe: DirectionalDerivative) -> bool:
     """Whether differences of the compiled op are good enough to check anything by."""
-    subject, arguments = probe.subject, probe.sample.arguments
-    every = leaves([arguments[probe.position], probe.sample.expected.values])
-    if not probe.truth or not all(seed.all() for seed in probe.seeds if seed.any()):
+    sample = probe.sample
+    every = leaves([sample.arguments[probe.name], sample.expected.values])
+    if not probe.expected or not all(seed.all() for seed in probe.seeds if seed.any()):
         return False
     if any(t.is_floating_point() and t.dtype != torch.float64 for t in every):
         return False
     try:
-        compiled = Differences(lambda given: leaves(subject.call(given)), arguments)
-        found = compiled.along({probe.position: probe.direction})
-    except (Invalid, RuntimeError):
+        found, _ = probe.differenced(Differences(sample.subject.call, sample.arguments))
+    except REFUSALS:
         return False
-    return probe.truth.admits(dot(probe.seeds, found.values)) and bool(probe.is_dense)
+    return probe.expected.admits(found.value) and bool(is_dense(sample, probe.name))
 
 
 def _gradcheck(probe: DirectionalDerivative, device: str) -> str:
@@ -240,12 +206,11 @@ def _gradcheck(probe: DirectionalDerivative, device: str) -> str:
     given = moved(probe.sample.arguments, device)
 
     def function(*inputs: Tensor) -> tuple[Tensor, ...]:
-        fresh, arguments = iter(inputs), list(given)
-        arguments[probe.position] = mapped(lambda _: next(fresh), given[probe.position])
-        pairs = zip(leaves(probe.subject.call(arguments)), probe.seeds, strict=True)
+        arguments = given | {probe.name: with_leaves(probe.direction, inputs)}
+        pairs = zip(probe.sample.subject.call(arguments), probe.seeds, strict=True)
         return tuple(result for result, seed in pairs if seed.any())
 
-    inputs = tuple(x.requires_grad_() for x in leaves(given[probe.position]))
+    inputs = tuple(x.requires_grad_() for x in leaves(given[probe.name]))
     try:
         torch.autograd.gradcheck(function, inputs, fast_mode=True, nondet_tol=1e-9)
     except RuntimeError as error:

@@ -3,62 +3,51 @@
 from __future__ import annotations
 
 import ast
-from functools import cached_property
+
+from torch import Tensor
 
 from opforge.compiled import CompositeOp
 from opforge.spec.dtypes import BY_NAME, DType
 from opforge.testing.generate import domains
-from opforge.testing.generate.arguments import Profile, Sampler
-from opforge.testing.generate.domains import Domain
+from opforge.testing.generate.arguments import Profile, Recipe, Sampler
+from opforge.testing.tensors import torch_dtype
 
 
 class CompositeSampler(Sampler):
-    @cached_property
-    def _declared(self) -> dict[str, bool]:
-        """The sizes that `inputs` names, and whether each is a group."""
-        return {
-            name.id: isinstance(item, ast.Starred)
-            for rule in self.recipe.rules.values()
-            for item in rule.shape or ()
-            for name in ast.walk(item)
-            if isinstance(name, ast.Name)
-        }
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._first = self.subject.tensors[0]
+        for item in (
+            item for rule in recipe.rules.values() for item in rule.shape or ()
+        ):
+            names = (node.id for node in ast.walk(item) if isinstance(node, ast.Name))
+            self._declared |= dict.fromkeys(names, isinstance(item, ast.Starred))
 
-    def guesses(self) -> list[str]:
-        has_odd_sizes = self.recipe.round % 4 == 3
-        return [n for n in self.drawn if has_odd_sizes or n not in self.sizes]
-
-    def _has(self, name: str) -> bool:
-        return super()._has(name) or name in self._declared
-
-    def _is_group(self, name: str) -> bool:
-        return self._declared.get(name, False)
+    def _converted(self, name: str, tensor: Tensor) -> Tensor:
+        if self.recipe.rules[name].dtype:
+            return tensor.to(torch_dtype(self._dtype(name)))
+        return super()._converted(name, tensor)
 
     def _dtype(self, name: str) -> DType:
-        own, rule = self.recipe.variant.dtype, self.recipe.rules.get(name)
+        """The likeliest, until that has failed."""
+        own, rule = super()._dtype(name), self.recipe.rules.get(name)
         if rule and rule.dtype:
             return BY_NAME.get(rule.dtype, own)
-        checked, op = self.subject.checked, self.subject.op
-        assert isinstance(checked, CompositeOp)
-        is_index = name in checked.body.uses.indices
-        if name == op.schema.tensors[0].name and (op.declares_types or not is_index):
+        assert isinstance(self.subject.checked, CompositeOp)
+        is_index = name in self.subject.checked.body.uses.indices
+        if name == self._first and (self.subject.op.declares_types or not is_index):
             return own
+        likely = [DType.i64] * 4 + [own] * 2 if is_index else [own] * 24
         others = [DType.i64, DType.bool, DType.i32, DType.f32]
-        if is_index:
-            return self._pick(f"{name}:dtype", [DType.i64] * 4 + [own, own, *others])
-        return self._pick(f"{name}:dtype", [own] * 24 + others)
-
-    def _pick(self, name: str, choices: list[DType]) -> DType:
-        """The first, until that has failed."""
-        random = self._random(name)
-        return random.choice(choices) if name in self.recipe.retries else choices[0]
+        retried = self._random(f"{name}:dtype").choice(likely + others)
+        return retried if f"{name}:dtype" in self.recipe.retries else likely[0]
 
     def _shape(self, name: str) -> tuple[int, ...]:
         rule = self.recipe.rules.get(name)
         if not rule or rule.shape is None:
             return self._guess(name)
         listed = ast.fix_missing_locations(ast.List([*rule.shape], ast.Load()))
-        sizes = self.evaluate(rule, listed)
+        sizes = self._evaluate(name, listed)
         if any(type(size) is not int for size in sizes):
             raise self._misfit(name, f"{sizes!r} is no shape")
         return tuple(max(size, 0) for size in sizes)
@@ -66,25 +55,22 @@ class CompositeSampler(Sampler):
     def _guess(self, name: str) -> tuple[int, ...]:
         """One shape for all, or parts of it, or ranks of their own over few sizes."""
         style = self._random("<style>").choice(("same", "square", "square", "parts"))
-        is_bare = self.recipe.profile is Profile.SCALAR
-        rank = self._random("<rank>").choice(
-            (0, 0, 1) if is_bare else (1, 2, 2, 2, 3, 4)
+        ranks = (
+            (0, 0, 1) if self.recipe.profile is Profile.SCALAR else (1, 2, 2, 2, 3, 4)
         )
-        if "<style>" not in self.recipe.retries:
-            style = "same"
+        rank, is_first = self._random("<rank>").choice(ranks), name == self._first
         shared = [self.value(f"<size {at}>") for at in range(rank)][::-1]
-        if style == "same":
+        if style == "same" or "<style>" not in self.recipe.retries:
             return tuple(shared)
         random = self._random(f"{name}:shape")
-        is_first = name == self.subject.op.schema.tensors[0].name
         own = rank if is_first else random.choice((rank, rank, 1, 1, 1, 2, 0))
         if style == "square":
             return (self.value("<size 0>"),) * min(own, 2) + (2,) * max(own - 2, 0)
         return tuple(shared if is_first else random.choices(shared or [1], k=own))
 
-    def _likely(self, name: str, dtype: DType) -> list[Domain]:
-        usual, first = super()._likely(name, dtype), self.subject.op.schema.tensors[0]
-        if not dtype.is_int or name == first.name:
+    def _likely(self, name: str, dtype: DType) -> list[domains.Domain]:
+        usual = super()._likely(name, dtype)
+        if not dtype.is_int or name == self._first:
             return usual
-        limit = min(self._shape(first.name), default=1)
+        limit = min(self._shape(self._first), default=1)
         return [domains.below(limit), *domains.offsets(limit), *usual]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from opforge.spec.dtypes import DType
-from opforge.testing.op_under_test import Invalid
+from opforge.testing.outcomes import Invalid
 from opforge.testing.tensors import torch_dtype
 
 Shape = Sequence[int]
@@ -23,9 +23,6 @@ Shape = Sequence[int]
 class Domain(ABC):
     @abstractmethod
     def draw(self, shape: Shape, dtype: DType, random: Random) -> Tensor: ...
-
-    def number(self, dtype: DType, random: Random) -> Any:
-        return self.draw((), dtype, random).item()
 
     def edges(self, specials: list[float]) -> list[float]:
         """The special values that any one element may be given."""
@@ -102,17 +99,10 @@ class OneOf(Domain):
     choices: tuple[Any, ...]
 
     def draw(self, shape: Shape, dtype: DType, random: Random) -> Tensor:
-        drawn = [
-            as_domain(choice).draw(shape, dtype, random)
-            for choice in self.choices
-            if choice is not None
-        ]
+        choices = (as_domain(each) for each in self.choices if each is not None)
+        drawn = [choice.draw(shape, dtype, random) for choice in choices]
         picks = (_uniform(shape, random) * len(drawn)).long()
         return torch.stack(drawn).gather(0, picks[None])[0]
-
-    def number(self, dtype: DType, random: Random) -> Any:
-        choice = random.choice(self.choices)
-        return choice.number(dtype, random) if isinstance(choice, Domain) else choice
 
     def edges(self, specials: list[float]) -> list[float]:
         inner = (choice for choice in self.choices if isinstance(choice, Domain))
@@ -146,6 +136,17 @@ class Spread(Domain):
 
 def as_domain(value: Any) -> Domain:
     return value if isinstance(value, Domain) else Just(value)
+
+
+def number(stated: Any, dtype: DType, random: Random) -> Any:
+    """A number or a list of them, with one drawn from each domain in what is stated."""
+    if isinstance(stated, list | tuple):
+        return [number(item, dtype, random) for item in stated]
+    if isinstance(stated, OneOf):
+        return number(random.choice(stated.choices), dtype, random)
+    return (
+        stated.draw((), dtype, random).item() if isinstance(stated, Domain) else stated
+    )
 
 
 def below(limit: int) -> Domain:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from random import Random
 
 import torch
@@ -15,42 +14,35 @@ from opforge.testing.tensors import torch_dtype
 
 # Every pair of this many values is tried.
 _POOL = 14
+_SHAPES = {
+    Profile.EMPTY: (2, 0, 3),
+    Profile.SCALAR: (),
+    Profile.TAIL: (TAILS[-1],),
+    Profile.ORDINARY: (2, 3, 4),
+}
 
 
 class PointwiseSampler(Sampler):
-    def _place(self, name: str) -> int:
-        return [tensor.name for tensor in self.subject.op.schema.tensors].index(name)
-
     def _shape(self, name: str) -> tuple[int, ...]:
-        match self.recipe.profile:
-            case Profile.EMPTY:
-                return (2, 0, 3)
-            case Profile.SCALAR:
-                return ()
-            case Profile.TAIL:
-                return (TAILS[-1],)
-            case Profile.BROADCAST:
-                return [(2, 1, 3), (5, 1), (), (3,)][self._place(name) % 4]
-            case Profile.ORDINARY:
-                return (2, 3, 4)
-        return (_POOL ** min(len(self.subject.op.schema.tensors), 2),)
+        tensors = self.subject.tensors
+        if self.recipe.profile is Profile.BROADCAST:
+            return [(2, 1, 3), (5, 1), (), (3,)][tensors.index(name) % 4]
+        return _SHAPES.get(self.recipe.profile, (_POOL ** min(len(tensors), 2),))
 
     def _specials(self, dtype: DType) -> list[float]:
-        plain = type(self)(self.subject, replace(self.recipe, profile=Profile.TIES))
         match self.recipe.profile:
             case Profile.SPECIAL:
-                return [math.inf, -math.inf, math.nan, -0.0, *plain._specials(dtype)]
+                return [
+                    math.inf,
+                    -math.inf,
+                    math.nan,
+                    -0.0,
+                    *self._round_numbers(dtype),
+                ]
             case Profile.EXTREME if dtype.is_float:
                 info = torch.finfo(torch_dtype(dtype))
-                sizes = [info.max, info.tiny, info.max**0.5, 100, info.tiny * info.eps]
-                return [
-                    0,
-                    3,
-                    1 + info.eps,
-                    info.eps,
-                    *sizes,
-                    *(-each for each in sizes),
-                ]
+                ends = [info.max, info.tiny, info.max**0.5, 100, info.tiny * info.eps]
+                return [0, 3, 1 + info.eps, info.eps, *ends, *(-end for end in ends)]
             case Profile.EXTREME:
                 return [*super()._specials(dtype), -1, 0, 1, 3]
         return super()._specials(dtype)
@@ -60,7 +52,9 @@ class PointwiseSampler(Sampler):
     ) -> Tensor:
         if len(pool) > _POOL:
             pool = pool[[0, 1, 2, 3, *random.sample(range(4, len(pool)), _POOL - 4)]]
-        pool, place = torch.cat([pool, values])[:_POOL], self._place(name)
+        pool, place = torch.cat([pool, values])[:_POOL], self.subject.tensors.index(
+            name
+        )
         if place < 2:
             return pool[torch.arange(len(values)) // _POOL**place % _POOL]
         return pool[random.choices(range(_POOL), k=len(values))]

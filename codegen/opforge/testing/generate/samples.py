@@ -2,46 +2,51 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from itertools import cycle, islice
+from random import Random
 
 import torch
-from torch import Tensor
 
-from opforge.ir.programs import Choice, Presence
-from opforge.testing.generate import recording, search
+from opforge.ir.programs import Presence
+from opforge.testing.generate import search
 from opforge.testing.generate.arguments import Profile, Recipe
-from opforge.testing.generate.search import Sample, Search
-from opforge.testing.op_under_test import (
-    Arguments,
-    Failure,
-    Inapplicable,
-    Invalid,
-    OpUnderTest,
-    Typing,
-    Untested,
-    Variant,
-)
-from opforge.testing.tensors import mapped, torch_dtype
+from opforge.testing.generate.recording import Recorder
+from opforge.testing.generate.search import Sample
+from opforge.testing.op_under_test import OpUnderTest, Typing, Variant
+from opforge.testing.outcomes import REFUSALS, Failure, Inapplicable, Untested
+from opforge.testing.tensors import Arguments
 
-# Ordinary calls at the most precise dtypes, and at the others.
-_THOROUGH, _BRIEF = 10, 3
-# The sizes that take a turn at being empty and long, likewise.
-_ALL_SIZES, _FEW_SIZES = 8, 3
+# Ordinary calls, and the sizes that take a turn at being empty and long.
+_THOROUGH, _BRIEF = (10, 8), (3, 3)
+_LARGE_VOLUMES = (1 << 9, 1 << 12, 1 << 15, 1 << 18)
+# A call that takes longer than this is large enough.
+_LARGE_SECONDS = 0.01
+_MOST_RESULTS = 100
 
 
-@dataclass(frozen=True)
 class Samples:
-    """Those of one typing."""
+    """Those of one typing. The most precise typings get the most."""
 
-    found: list[Sample]
-    reason: str
-    """Why a call was refused, if none was found."""
-    gaps: list[str]
-    """What the author should know was left out."""
+    def __init__(self, typing: Typing) -> None:
+        subject, first = typing.subject, typing.subject.typings[0]
+        is_thorough = typing is first or typing.precision == first.precision > 0
+        ordinary, sizes = _THOROUGH if is_thorough else _BRIEF
+        self._typing = typing
+        self.search = search.Search()
+        self.found: list[Sample] = []
+        for number, recipe in enumerate(self._recipes(ordinary, sizes)):
+            seeded = replace(recipe, seed=f"{subject.op.name}/{typing}/{number}")
+            self.found += filter(None, [self.search.find(seeded)])
+        for variant in (
+            typing.variants if subject.callers and not subject.op.inputs else ()
+        ):
+            called = islice(_recorded(subject).samples(variant), ordinary)
+            self.found += [sample for sample in called if sample.is_informative]
 
     def of(self, *profiles: Profile) -> list[Sample]:
         return [sample for sample in self.found if sample.profile in profiles]
@@ -51,148 +56,110 @@ class Samples:
         """A private op's formulas need hold only for what the library passes it."""
         return self.of(Profile.CALLED) or self.of(Profile.ORDINARY)
 
+    def gaps(self) -> Iterator[str]:
+        """What the author should know was left out."""
+        name, covered = self._typing.subject.op.name, {
+            s.recipe.variant for s in self.found
+        }
+        for variant in self._typing.variants:
+            if variant not in covered:
+                yield f"no valid input was found for '{name}' {_described(variant)}"
+        if self.search.flaw:
+            yield f"the backward of '{name}' refuses some inputs: {self.search.flaw}"
 
-def exist(subject: OpUnderTest, typing: Typing) -> bool:
-    return bool(_samples(subject, typing).found)
-
-
-def of(subject: OpUnderTest, typing: Typing) -> Samples:
-    """At least one is typical."""
-    samples, op = _samples(subject, typing), subject.op
-    if samples.found:
-        return samples
-    is_open = subject.is_composite and not op.declares_types
-    if is_open and any(exist(subject, other) for other in subject.typings):
-        raise Inapplicable(f"the body takes no {typing}")
-    message = f"no valid input for '{op.name}' could be made; state one under 'inputs'"
-    last = f"The last that was tried, at {typing}: {samples.reason}"
-    raise Untested.at(op.schema.span, message, last)
+    def _recipes(self, ordinary: int, sizes: int) -> Iterator[Recipe]:
+        """One for each variant and block of `inputs`. The rest follow those."""
+        typing, subject = self._typing, self._typing.subject
+        yield from (
+            Recipe(v, rules) for v in typing.variants for rules in subject.rules
+        )
+        if not self.found:
+            return
+        models = cycle([sample.recipe for sample in self.found])
+        yield from islice(models, max(ordinary - len(self.found), 0))
+        profiles = [Profile.SCALAR, Profile.TIES, Profile.SPECIAL]
+        has_ends = subject.is_pointwise or typing.dtypes[0].is_int
+        # Another algorithm than the interpreter's overflows elsewhere.
+        if has_ends and not subject.is_composite and not subject.op.handwritten:
+            profiles.append(Profile.EXTREME)
+        if subject.is_pointwise:
+            profiles += [Profile.EMPTY, Profile.TAIL, Profile.BROADCAST]
+        yield from (replace(next(models), profile=profile) for profile in profiles)
+        for size in list(self.search.sizes)[::-1][:sizes]:
+            for profile in (Profile.EMPTY, Profile.TAIL):
+                yield replace(next(models), profile=profile, focus=size)
 
 
 @lru_cache(maxsize=128)
-def _samples(subject: OpUnderTest, typing: Typing) -> Samples:
-    searcher, name = Search(subject), subject.op.name
-    count = _THOROUGH if _is_thorough(subject, typing) else _BRIEF
+def _samples(typing: Typing) -> Samples:
     try:
-        found = _drawn(searcher, typing, count) + _called(subject, typing, count)
+        return Samples(typing)
     except RecursionError:
         message = "this and the shapes of the arguments depend on each other"
-        raise Failure.at(subject.op.inputs[0].span, message) from None
-    gaps = [
-        f"no valid input was found for '{name}' {_described(subject, variant)}"
-        for variant in typing.variants
-        if all(sample.variant is not variant for sample in found)
-    ]
-    if searcher.flaw:
-        gaps.append(f"the backward of '{name}' refuses some inputs: {searcher.flaw}")
-    return Samples(found, searcher.reason, gaps)
+        raise Failure.at(typing.subject.op.inputs[0].span, message) from None
 
 
-def _is_thorough(subject: OpUnderTest, typing: Typing) -> bool:
-    first = subject.typings[0]
-    return typing is first or typing.precision == first.precision > 0
+def of(typing: Typing) -> Samples:
+    """At least one is typical."""
+    samples, subject, op = _samples(typing), typing.subject, typing.subject.op
+    if samples.found:
+        return samples
+    if subject.is_composite and not op.declares_types and first_typing(subject):
+        raise Inapplicable(f"the body takes no {typing}")
+    message = f"no valid input for '{op.name}' could be made; state one under 'inputs'"
+    last = f"The last that was tried, at {typing}: {samples.search.reason}"
+    raise Untested.at(op.schema.span, message, last)
 
 
-def _drawn(searcher: Search, typing: Typing, count: int) -> list[Sample]:
-    """One call for each variant and block of `inputs`, which the rest take after."""
-    subject, found = searcher.subject, list[Sample]()
-    seeds = (f"{subject.op.name}/{typing}/{number}" for number in range(1 << 30))
-
-    def add(recipe: Recipe) -> None:
-        found.extend(filter(None, [searcher.find(replace(recipe, seed=next(seeds)))]))
-
-    for variant in typing.variants:
-        for rules in subject.rules:
-            add(Recipe(variant, rules, Profile.ORDINARY, ""))
-    if found:
-        models = cycle([sample.recipe for sample in found])
-        for model in islice(models, max(count - len(found), 0)):
-            add(model)
-        for profile, focus in _edges(searcher, typing):
-            add(replace(next(models), profile=profile, focus=focus))
-    return found
+def first_typing(subject: OpUnderTest) -> Typing | None:
+    """The most precise one that has samples."""
+    return next((each for each in subject.typings if _samples(each).found), None)
 
 
-def _edges(searcher: Search, typing: Typing) -> Iterator[tuple[Profile, str | None]]:
-    subject = searcher.subject
-    profiles = [Profile.SCALAR, Profile.TIES, Profile.SPECIAL]
-    if subject.is_pointwise:
-        profiles += [Profile.EXTREME, Profile.EMPTY, Profile.TAIL, Profile.BROADCAST]
-    elif typing.dtypes[0].is_int and not subject.is_composite:
-        profiles.append(Profile.EXTREME)
-    if not subject.is_literal:  # Another algorithm overflows elsewhere.
-        profiles = [each for each in profiles if each is not Profile.EXTREME]
-    yield from ((profile, None) for profile in profiles)
-    count = _ALL_SIZES if _is_thorough(subject, typing) else _FEW_SIZES
-    for size in searcher.sizes[::-1][:count]:
-        yield from ((Profile.EMPTY, size), (Profile.TAIL, size))
-
-
-def _described(subject: OpUnderTest, variant: Variant) -> str:
-    names = [argument.name for argument in subject.op.schema.arguments]
+def _described(variant: Variant) -> str:
     fixed = [
-        f"{names[at]} {c.name.lower() if isinstance(c, Presence) else f'= {c!r}'}"
-        for at, c in variant.choices.items()
+        f"{name} {c.name.lower() if isinstance(c, Presence) else f'= {c!r}'}"
+        for name, c in variant.choices.items()
     ]
     return f"with {', '.join(fixed)}" if fixed else "at one of its static sizes"
 
 
 @lru_cache(maxsize=4)
-def _recorded(subject: OpUnderTest) -> list[Arguments]:
-    found: list[Arguments] = []
+def _recorded(subject: OpUnderTest) -> Recorder:
+    recorder = Recorder(subject)
     for caller in subject.callers:
-        with suppress(Failure, StopIteration):
-            typing = next(t for t in caller.typings if exist(caller, t))
-            for sample in of(caller, typing).typical:
-                found += recording.calls(caller, sample.arguments, subject)
-    return found
-
-
-def _called(subject: OpUnderTest, typing: Typing, count: int) -> list[Sample]:
-    """What the library's public ops pass to a private one, at these dtypes."""
-    found: list[Sample] = []
-    for variant in typing.variants if not subject.op.inputs else ():
-        own: list[Sample] = []
-        for number, arguments in enumerate(_recorded(subject)):
-            choices = variant.choices.items()
-            if len(own) < count and all(_is(arguments[at], c) for at, c in choices):
-                recipe = Recipe(variant, {}, Profile.CALLED, str(number))
-                given = _converted(subject, variant, arguments)
-                with suppress(Invalid):
-                    own.append(search.evaluated(subject, recipe, given))
-        found += [sample for sample in own if sample.is_informative]
-    return found
-
-
-def _is(argument: object, choice: Choice) -> bool:
-    if isinstance(choice, Presence):
-        return (argument is None) == (choice is Presence.ABSENT)
-    return argument == ([] if choice == () else choice)
-
-
-def _converted(
-    subject: OpUnderTest, variant: Variant, arguments: Arguments
-) -> Arguments:
-    def converted(name: str, value: object) -> object:
-        def change(tensor: Tensor) -> Tensor:
-            dtype = variant.dtypes.get(name, variant.dtype)
-            is_kept = (
-                subject.is_composite and tensor.is_floating_point() != dtype.is_float
-            )
-            return tensor if is_kept else tensor.to(torch_dtype(dtype))
-
-        return mapped(change, value)
-
-    return [converted(*each) for each in subject.named(arguments).items()]
+        with suppress(Failure):
+            for sample in (
+                of(typing).typical if (typing := first_typing(caller)) else ()
+            ):
+                recorder.watch(sample)
+    return recorder
 
 
 def repeated(sample: Sample, length: int) -> Sample:
-    """A pointwise sample with its elements over and over, and their results."""
-    shape = sample.expected.values[0].shape
-    picks = torch.arange(length) % shape.numel()
+    """A pointwise sample with its elements over and over."""
+    return sample.taken(torch.arange(length) % sample.expected.values[0].numel())
 
-    def resized(tensor: Tensor) -> Tensor:
-        return tensor.expand(shape).flatten()[picks]
 
-    arguments = mapped(resized, sample.arguments)
-    return Sample(sample.recipe, arguments, sample.expected.changed(resized))
+@lru_cache(maxsize=1)
+def large(typing: Typing) -> Arguments:
+    """A call that fills many threads and blocks. The interpreter does not see it."""
+    model = (of(typing).of(Profile.ORDINARY) or of(typing).typical)[0]
+    if typing.subject.is_pointwise:
+        return repeated(model, _LARGE_VOLUMES[-1] + 3).arguments
+    sampler, largest = search.sampler_for(model.recipe), model.arguments
+    if model.profile is Profile.CALLED or sampler.inferred.may_not_end:
+        return largest
+    sampler.arguments()
+    with suppress(*REFUSALS):
+        for volume in _LARGE_VOLUMES:
+            length = int(volume ** (1 / max(len(sampler.sizes), 1)))
+            recipe = replace(model.recipe, profile=Profile.LARGE, length=length)
+            arguments = search.screened(recipe, Random(0)).arguments()
+            started = time.process_time()
+            if len(typing.subject.call(arguments)) > _MOST_RESULTS:
+                break
+            largest = arguments
+            if time.process_time() - started > _LARGE_SECONDS:
+                break
+    return largest

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field, replace
 from random import Random
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from opforge import ir
-from opforge.testing.generate import recording
+from opforge.testing import autograd
+from opforge.testing.generate import input_inference
 from opforge.testing.generate.arguments import Profile, Recipe, Sampler
 from opforge.testing.generate.composite import CompositeSampler
 from opforge.testing.generate.kernel import KernelSampler
 from opforge.testing.generate.pointwise import PointwiseSampler
-from opforge.testing.op_under_test import (
-    REFUSALS,
-    Arguments,
-    Invalid,
-    OpUnderTest,
-    Variant,
-)
-from opforge.testing.oracle import expectations, interpreted, references
+from opforge.testing.oracle import composites, interpreted, references
 from opforge.testing.oracle.expectations import Expected
 from opforge.testing.oracle.interpreted import TooLong
 from opforge.testing.oracle.rounding import Bounded
-from opforge.testing.tensors import leaves, mapped
+from opforge.testing.outcomes import REFUSALS, Invalid
+from opforge.testing.tensors import Arguments, leaves, mapped, moved
 
 # These are for a search that starts from a call which has worked.
 _ROUNDS = 20
@@ -38,40 +32,41 @@ _FUSSY_ROUNDS = 8
 _LONG_CALLS = 3
 
 
-@dataclass(frozen=True)
 class Sample:
-    recipe: Recipe
-    arguments: Arguments
-    """With contiguous tensors on the CPU."""
-    expected: Expected
+    """A valid call, with contiguous tensors on the CPU, and what it should give."""
 
-    @property
-    def profile(self) -> Profile:
-        return self.recipe.profile
-
-    @property
-    def variant(self) -> Variant:
-        return self.recipe.variant
-
-    @property
-    def is_informative(self) -> bool:
+    def __init__(
+        self, recipe: Recipe, arguments: Arguments, expected: Expected
+    ) -> None:
+        self.recipe = recipe
+        self.arguments = arguments
+        self.expected = expected
+        self.profile = recipe.profile
+        self.subject = recipe.variant.subject
+        self.has_proxy = input_inference.of(recipe.variant).has_proxy
+        finite = [value.isfinite() for value in expected.values]
+        pairs = zip(finite, expected.errors, strict=True)
+        self.is_informative = any((f & error.isfinite()).any() for f, error in pairs)
         """Whether some number in the results could be wrong."""
-        pairs = zip(self.expected.values, self.expected.errors, strict=True)
-        return any((v.isfinite() & error.isfinite()).any() for v, error in pairs)
+        self.is_finite = self.is_informative and all(f.all() for f in finite)
 
-    @property
-    def is_finite(self) -> bool:
-        return self.is_informative and all(
-            v.isfinite().all() for v in self.expected.values
+    def taken(self, picks: Tensor) -> Sample:
+        """Of a pointwise op, the call with the elements at some flat positions."""
+        values, errors = self.expected.values, self.expected.errors
+        arguments, values, errors = mapped(
+            lambda tensor: tensor.expand(self.expected.values[0].shape).take(picks),
+            (self.arguments, values, errors),
         )
+        return Sample(self.recipe, arguments, Expected(values, errors))
 
 
 @dataclass
 class Search:
-    subject: OpUnderTest
+    """Finds calls of one op, and tries hardest for the first."""
+
     reason: str = "every result is empty or not finite"
     """Why the latest call was refused."""
-    sizes: list[str] = field(default_factory=list)
+    sizes: dict[str, None] = field(default_factory=dict)
     """The names of those that ordinary calls have had."""
     flaw: str = ""
     """An error of the backward, on guessed arguments that the forward took."""
@@ -80,137 +75,75 @@ class Search:
 
     def find(self, model: Recipe) -> Sample | None:
         """It starts from the model's domains, but now and then tries others first."""
-        random, is_composite = Random(model.seed), self.subject.is_composite
-        names = [tensor.name for tensor in self.subject.op.schema.tensors]
-        tried = {n: random.randrange(3) for n in names if random.random() < 0.4}
-        recipe = replace(model, domain_choices={**model.domain_choices, **tried})
-        recipe = recipe if self._has_found and not self._has_hung else model
-        best, long = None, 0
-        for number in range(self._effort * (_GUESSES if is_composite else _ROUNDS)):
+        recipe, random, subject = model, Random(model.seed), model.variant.subject
+        tried = {
+            n: random.randrange(3) for n in subject.tensors if random.random() < 0.4
+        }
+        if self._has_found and not self._has_hung:
+            recipe = replace(model, picks=model.picks | tried)
+        best, long, effort = None, 0, 1 if self._has_found else _FIRST_EFFORT
+        for number in range(effort * (_GUESSES if subject.is_composite else _ROUNDS)):
             try:
-                sampler = self.screened(replace(recipe, round=number), random)
+                sampler = screened(replace(recipe, round=number), random, effort)
             except Invalid as invalid:
                 self.reason = str(invalid) or self.reason
                 break
-            blamed = names
+            blamed = subject.tensors
             try:
-                sample = self.evaluated(sampler)
+                sample = drawn(sampler)
             except Invalid as invalid:
-                self.reason, blamed = str(invalid), _blamed(sampler, invalid) or names
+                self.reason, blamed = str(invalid), _blamed(sampler, invalid) or blamed
                 long += isinstance(invalid, TooLong)
                 self._has_hung |= bool(long)
             else:
-                is_wanted = sample.is_finite or model.profile is not Profile.ORDINARY
-                if not self._has_flaw(sample):
-                    if is_wanted:
-                        return self._accepted(sample, sampler)
-                    best = sample if sample.is_informative else best
-                elif not best and not self._has_found and sample.is_informative:
+                is_sound, is_ordinary = (
+                    self._is_sound(sample),
+                    sample.profile is Profile.ORDINARY,
+                )
+                if is_sound and (sample.is_finite or not is_ordinary):
+                    self._has_found = True
+                    self.sizes |= dict.fromkeys(sampler.sizes if is_ordinary else ())
+                    return sample
+                if sample.is_informative and (
+                    is_sound or not (best or self._has_found)
+                ):
                     best = sample
-            if long >= _LONG_CALLS * self._effort or (
-                best and not self.flaw and number > _FUSSY_ROUNDS
-            ):
+            will_do = best and not self.flaw and number > _FUSSY_ROUNDS
+            if will_do or long >= _LONG_CALLS * effort:
                 break
-            recipe = self._next(sampler, model, blamed, random, is_fresh=bool(long))
+            recipe = self._repicked(sampler.recipe, model, blamed, random)
+            if long or subject.is_composite or number % 3 == 2:
+                guesses = {
+                    name: 1 for name in _guesses(sampler) if random.random() < 0.7
+                }
+                retries = model.retries | guesses
+                recipe = replace(recipe, seed=f"{model.seed}#{number}", retries=retries)
         return best
 
-    @property
-    def _effort(self) -> int:
-        return 1 if self._has_found else _FIRST_EFFORT
-
-    def _accepted(self, sample: Sample, sampler: Sampler) -> Sample:
-        self._has_found = True
-        if sample.profile is Profile.ORDINARY:
-            self.sizes += [size for size in sampler.sizes if size not in self.sizes]
-        return sample
-
-    def _next(
-        self,
-        sampler: Sampler,
-        model: Recipe,
-        blamed: list[str],
-        random: Random,
-        is_fresh: bool,
+    def _repicked(
+        self, recipe: Recipe, model: Recipe, blamed: list[str], random: Random
     ) -> Recipe:
-        """Other domains for the blamed tensors, and at times other sizes too."""
-        recipe, domain_choices = sampler.recipe, dict(sampler.recipe.domain_choices)
+        """With other domains for the blamed tensors."""
+        picks = dict(recipe.picks)
         for name in blamed:
             if self._has_found and recipe.round % 4 < 2:
-                domain_choices[name] = model.domain_choices.get(name, 0)
+                picks[name] = model.picks.get(name, 0)
             elif len(blamed) == 1 and not self._has_found:
-                domain_choices[name] = domain_choices.get(name, 0) + 1
+                picks[name] = picks.get(name, 0) + 1
             elif len(blamed) == 1 or random.random() < 0.6:
-                domain_choices[name] = random.randrange(random.choice((3, 60)))
-        if not (is_fresh or self.subject.is_composite or recipe.round % 3 == 2):
-            return replace(recipe, domain_choices=domain_choices)
-        free = {name: 1 for name in sampler.guesses() if random.random() < 0.7}
-        seed, retries = f"{model.seed}#{recipe.round}", {**model.retries, **free}
-        return replace(
-            recipe, seed=seed, retries=retries, domain_choices=domain_choices
-        )
+                picks[name] = random.randrange(random.choice((3, 60)))
+        return replace(recipe, picks=picks)
 
-    def screened(self, recipe: Recipe, random: Random) -> Sampler:
-        """Changes a size or a number at a time, and keeps what gets no less far."""
-        best = sampler_for(self.subject, recipe)
-        progress, problem = best.screen()
-        for _ in range(self._effort * _REDRAWS):
-            if not problem or not best.drawn:
-                break
-            names = random.choices(best.drawn, k=random.choice((1, 1, 2, 3)))
-            retries = {name: random.getrandbits(30) for name in names}
-            changed = replace(best.recipe, retries={**best.recipe.retries, **retries})
-            sampler = sampler_for(self.subject, changed)
-            reached, other = sampler.screen()
-            if reached >= progress or not other:
-                best, progress, problem = sampler, reached, other
-        if problem:
-            raise problem
-        return best
-
-    def evaluated(self, sampler: Sampler) -> Sample:
-        subject, recipe, arguments = self.subject, sampler.recipe, sampler.arguments()
-        if subject.is_pointwise and len({t.shape for t in leaves(arguments)}) == 1:
-            return _repaired(subject, recipe, arguments)
-        return evaluated(subject, recipe, arguments)
-
-    def _has_flaw(self, sample: Sample) -> bool:
+    def _is_sound(self, sample: Sample) -> bool:
         """A composite may take more than its formulas were written for."""
-        subject = self.subject
-        if not subject.is_composite or not subject.has_entry or subject.op.inputs:
-            return False
-        try:
-            recording.run_forward_and_backward(subject, sample.arguments, subject.call)
-        except REFUSALS as error:
-            self.flaw = str(error).partition("\n")[0]
-            return True
-        return False
-
-
-def sampler_for(subject: OpUnderTest, recipe: Recipe) -> Sampler:
-    if subject.is_pointwise:
-        return PointwiseSampler(subject, recipe)
-    return (CompositeSampler if subject.is_composite else KernelSampler)(
-        subject, recipe
-    )
-
-
-def evaluated(subject: OpUnderTest, recipe: Recipe, arguments: Arguments) -> Sample:
-    """Raises `Invalid` unless the op takes these.
-
-    A composite's own checks say so, and Python or `reference` says what it gives.
-    """
-    try:
-        if subject.is_composite:
-            subject.call(arguments)
-    except REFUSALS as error:
-        raise Invalid(str(error).partition("\n")[0]) from None
-    try:
-        expected = expectations.expected(subject, recipe.variant, arguments)
-    except Invalid:
-        if not subject.is_composite or not subject.op.reference:
-            raise
-        expected = references.expected_from_reference(subject, arguments)
-    return Sample(recipe, arguments, expected)
+        subject, given = sample.subject, sample.arguments
+        if subject.is_composite and subject.has_entry and not subject.op.inputs:
+            try:
+                autograd.vjp(subject.call, moved(given), subject.with_gradients(given))
+            except REFUSALS as error:
+                self.flaw = str(error).partition("\n")[0]
+                return False
+        return True
 
 
 def _blamed(sampler: Sampler, invalid: Invalid) -> list[str]:
@@ -218,29 +151,86 @@ def _blamed(sampler: Sampler, invalid: Invalid) -> list[str]:
     failed = invalid.statement
     values = failed.subscripts if isinstance(failed, ir.Access) else ()
     values = (failed.condition,) if isinstance(failed, ir.Check) else values
-    tensors = sampler.subject.op.schema.tensors
-    return [t.name for t in tensors if t.name in sampler.inferred.sources(values)]
+    return [
+        t for t in sampler.subject.tensors if t in sampler.inferred.sources(*values)
+    ]
 
 
-def _repaired(subject: OpUnderTest, recipe: Recipe, arguments: list[Any]) -> Sample:
+def _guesses(sampler: Sampler) -> list[str]:
+    """The names whose first choice may be the wrong one. A kernel's are screened."""
+    has_odd_sizes = sampler.recipe.round % 4 == 3
+    names = sampler.drawn if sampler.subject.is_composite else []
+    return [name for name in names if has_odd_sizes or name not in sampler.sizes]
+
+
+def sampler_for(recipe: Recipe) -> Sampler:
+    if recipe.variant.subject.is_pointwise:
+        return PointwiseSampler(recipe)
+    return KernelSampler(recipe) if recipe.variant.code else CompositeSampler(recipe)
+
+
+def screened(recipe: Recipe, random: Random, effort: int = _FIRST_EFFORT) -> Sampler:
+    """Changes a size or a number at a time, and keeps what gets no less far."""
+    best = sampler_for(recipe)
+    progress, problem = best.screen()
+    for _ in range(effort * _REDRAWS):
+        if not problem or not best.drawn:
+            break
+        names = random.choices(best.drawn, k=random.choice((1, 1, 2, 3)))
+        retries = best.recipe.retries | {name: random.getrandbits(30) for name in names}
+        sampler = sampler_for(replace(recipe, retries=retries))
+        reached, other = sampler.screen()
+        if reached >= progress or not other:
+            best, progress, problem = sampler, reached, other
+    if problem:
+        raise problem
+    return best
+
+
+def drawn(sampler: Sampler) -> Sample:
+    arguments = sampler.arguments()
+    if sampler.subject.is_pointwise and len({t.shape for t in leaves(arguments)}) == 1:
+        return _repaired(sampler.recipe, arguments)
+    return evaluated(sampler.recipe, arguments)
+
+
+def evaluated(recipe: Recipe, arguments: Arguments) -> Sample:
+    """Raises `Invalid` unless the op takes these.
+
+    A composite's own checks say so, and Python or `reference` says what it gives.
+    """
+    subject = recipe.variant.subject
+    if not subject.is_composite:
+        arithmetic = Bounded(is_literal=not subject.op.handwritten)
+        return Sample(
+            recipe, arguments, interpreted.run(recipe.variant, arguments, arithmetic)
+        )
+    try:
+        subject.call(arguments)
+    except REFUSALS as error:
+        raise Invalid(str(error).partition("\n")[0]) from None
+    try:
+        return Sample(recipe, arguments, composites.expected(subject, arguments))
+    except Invalid:
+        if not subject.op.reference:
+            raise
+    values = references.run(subject, arguments)
+    return Sample(recipe, arguments, Expected(values, mapped(references.slack, values)))
+
+
+def _repaired(recipe: Recipe, arguments: Arguments) -> Sample:
     """Replaces the elements that a pointwise body refuses with others that it takes."""
-    op, variant = subject.op, recipe.variant
-    shape, rows = interpreted.elements(
-        op, variant, arguments, Bounded(subject.is_literal)
-    )
-    valid = {at: row for at, row in enumerate(rows) if not isinstance(row, Invalid)}
-    if recipe.profile is Profile.ORDINARY:
-        finite = {at: row for at, row in valid.items() if all(map(math.isfinite, row))}
-        valid = finite or valid
-    is_fussy = recipe.profile is Profile.ORDINARY and recipe.round < _FUSSY_ROUNDS
-    if is_fussy and any(isinstance(row, TooLong) for row in rows):
-        raise TooLong
-    if len(valid) < (len(rows) / 4 if is_fussy else min(len(rows), 1)):
-        refusals = (row for row in rows if isinstance(row, Invalid))
-        raise next(refusals, Invalid("hardly any result is finite"))
-    spares = list(valid)
-    picks = [at if at in valid else spares[at % len(spares)] for at in range(len(rows))]
-    results = interpreted.gathered(op, variant, shape, [valid[at] for at in picks])
-    chosen = torch.tensor(picks, dtype=torch.int64)
-    repaired = mapped(lambda tensor: tensor.flatten()[chosen].view(shape), arguments)
-    return Sample(recipe, repaired, expectations.from_interpreter(results))
+    arithmetic = Bounded(is_literal=not recipe.variant.subject.op.handwritten)
+    expected, refusals = interpreted.elementwise(recipe.variant, arguments, arithmetic)
+    is_finite = torch.stack(expected.values).isfinite().all(0)
+    count, is_ordinary = is_finite.numel(), recipe.profile is Profile.ORDINARY
+    valid = [at for at in range(count) if at not in refusals]
+    valid = [at for at in valid if not is_ordinary or is_finite.view(-1)[at]] or valid
+    is_fussy = is_ordinary and recipe.round < _FUSSY_ROUNDS
+    if is_fussy and (long := [e for e in refusals.values() if isinstance(e, TooLong)]):
+        raise long[0]
+    if len(valid) < (count / 4 if is_fussy else min(count, 1)):
+        raise next(iter(refusals.values()), Invalid("hardly any result is finite"))
+    picks = [at if at in valid else valid[at % len(valid)] for at in range(count)]
+    chosen = torch.tensor(picks, dtype=torch.int64).view(is_finite.shape)
+    return Sample(recipe, arguments, expected).taken(chosen)

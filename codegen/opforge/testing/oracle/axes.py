@@ -5,9 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from torch import Tensor
 
 from opforge import ir
-from opforge.testing.op_under_test import Invalid
+from opforge.testing.outcomes import Invalid
 
 
 @dataclass(frozen=True)
@@ -18,11 +22,16 @@ class Placed:
 
     @property
     def order(self) -> list[int]:
-        return [dimension for each in self.dimensions for dimension in each]
+        return list(chain(*self.dimensions))
 
     @property
     def lengths(self) -> list[int]:
         return [math.prod(self.shape[at] for at in each) for each in self.dimensions]
+
+    def unflatten(self, flat: Tensor) -> Tensor:
+        """The tensor whose elements these are, in the order of the declared axes."""
+        declared = flat.view([self.shape[at] for at in self.order])
+        return declared.movedim(tuple(range(len(self.shape))), self.order).contiguous()
 
 
 @dataclass
@@ -71,12 +80,8 @@ class Axes:
             for g, n in zip(buffer.groups, lengths, strict=True)
         ]
         dimensions = _dimensions(places, list(map(len, sizes)))
-        shape = {
-            at: size
-            for where, each in zip(dimensions, sizes, strict=True)
-            for at, size in zip(where, each, strict=True)
-        }
-        return Placed(tuple(shape[at] for at in sorted(shape)), dimensions)
+        placed = sorted(zip(chain(*dimensions), chain(*sizes), strict=True))
+        return Placed(tuple(size for _, size in placed), dimensions)
 
     def as_scalar(self, buffer: ir.Buffer) -> None:
         """Makes 0-d all the tensors that one with this declaration allows to be."""
@@ -90,15 +95,25 @@ class Axes:
         groups = enumerate(buffer.groups)
         return [at for at, g in groups if g and g.number not in self.groups]
 
-    def is_within(self, inner: int, outer: int) -> bool:
+    def is_within(self, inner: int, outer: Any) -> bool:
         part, whole = self.groups[inner], self.groups[outer]
         return len(part) == len(whole) and all(map(int.__le__, part, whole))
 
-    def position(self, index: int, inner: int, outer: int) -> int:
-        """Where a position in one group lies in another that it is within."""
+    def check_subview(self, subview: ir.Buffer) -> None:
+        for part, whole in zip(subview.groups, subview.root.groups, strict=True):
+            if part and whole and not self.is_within(part.number, whole.number):
+                raise Invalid(f"*{part.name} does not fit within *{whole.name}")
+
+    def in_base(self, subview: ir.Buffer, position: Sequence[int]) -> tuple[int, ...]:
+        """Where an element of a subview lies in the whole tensor."""
+        return tuple(map(self._index, position, subview.groups, subview.root.groups))
+
+    def _index(self, index: int, inner: ir.Group | None, outer: ir.Group | None) -> int:
+        if not inner or not outer:
+            return index
         found, stride = 0, 1
-        pairs = zip(self.groups[inner][::-1], self.groups[outer][::-1], strict=True)
-        for part, whole in pairs:
+        parts, wholes = self.groups[inner.number], self.groups[outer.number]
+        for part, whole in zip(parts[::-1], wholes[::-1], strict=True):
             index, digit = divmod(index, part)
             found, stride = found + digit * stride, stride * whole
         return found

@@ -11,9 +11,9 @@ import contextlib
 import copy
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial, reduce
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,26 +22,20 @@ from opforge.frontend import syntax
 from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES
 from opforge.ir import builtins
 from opforge.spec.dtypes import BY_NAME, DType
-from opforge.testing.op_under_test import Arguments, Invalid, OpUnderTest
-from opforge.testing.tensors import leaves, torch_dtype
+from opforge.testing.op_under_test import OpUnderTest
+from opforge.testing.oracle.expectations import Expected, near
+from opforge.testing.outcomes import Invalid
+from opforge.testing.tensors import Arguments, leaves, torch_dtype
 
 _MODULES = (torch, torch.nn.functional, torch.special, torch.linalg, torch.ops.aten)
+# Within torch's own functions, the order of a sum may change from call to call.
+_ULPS = 8
 
 
-def _sign_and_rest(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Splits off the whole half turns, which only change a sine's sign."""
+def _sinpi(x: Tensor, angle: Callable[[Tensor], Tensor] = torch.positive) -> Tensor:
+    """Splits off the whole half turns, which only change the sign."""
     whole = (x * 1.0).round()
-    return 1 - 2 * whole.remainder(2), x - whole
-
-
-def _sinpi(x: Tensor) -> Tensor:
-    sign, rest = _sign_and_rest(x)
-    return sign * torch.sin(math.pi * rest)
-
-
-def _cospi(x: Tensor) -> Tensor:
-    sign, rest = _sign_and_rest(x)
-    return sign * torch.sin(math.pi * (0.5 - rest.abs()))
+    return (1 - 2 * whole.remainder(2)) * torch.sin(math.pi * angle(x - whole))
 
 
 def _grad_as(value: Tensor, proxy: Tensor) -> Tensor:
@@ -52,23 +46,26 @@ def _grad_as(value: Tensor, proxy: Tensor) -> Tensor:
 _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "fma": lambda a, b, c: a * b + c,
     "sinpi": _sinpi,
-    "cospi": _cospi,
+    "cospi": partial(_sinpi, angle=lambda rest: 0.5 - rest.abs()),
     "grad_as": _grad_as,
 }
 
 
-def run(subject: OpUnderTest, arguments: Arguments) -> list[Any]:
-    """The results, each a tensor or a list of them, or `Invalid`."""
+def run(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
+    """Raises `Invalid` if the body does not take these."""
     first = leaves(arguments)[0].dtype
     try:
-        results = _function(subject, first)(*map(_plain, arguments))
+        return leaves(_function(subject, first)(*map(_plain, arguments.values())))
     except Exception as error:
         raise Invalid(f"as Python, the body raises {error!r}") from None
-    return list(results) if len(subject.op.schema.results) > 1 else [results]
+
+
+def expected(subject: OpUnderTest, arguments: Arguments) -> Expected:
+    return near(run(subject, arguments), _ULPS)
 
 
 @cache
-def _function(subject: OpUnderTest, first: torch.dtype) -> Callable[..., Any]:
+def _function(subject: OpUnderTest, first: torch.dtype) -> Any:
     library, op = subject.library, subject.op
     names = _built_in() | {op.types[0].name: first}
     for name in library.overloads:
@@ -83,12 +80,11 @@ def _function(subject: OpUnderTest, first: torch.dtype) -> Callable[..., Any]:
             # A constant that only scalar code can evaluate is of no use here.
             with contextlib.suppress(Exception):
                 _execute(statement, names)
-    parameters = ", ".join(argument.name for argument in op.schema.arguments)
-    [function] = ast.parse(f"def body({parameters}): pass").body
+    [function] = ast.parse(f"def body({', '.join(subject.parameters)}): pass").body
     assert isinstance(function, ast.FunctionDef)
     function.name, function.body = "<body>", syntax.parse(op.body).statements
     _execute(function, names)
-    return cast(Callable[..., Any], names[function.name])
+    return names[function.name]
 
 
 def _execute(statement: ast.stmt, names: dict[str, Any]) -> None:
@@ -103,41 +99,37 @@ class _Dialect(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
-        return ast.Call(_hook("call"), [node.func, *node.args], node.keywords)
+        return _hook("call", node.func, *node.args, keywords=node.keywords)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
-        owner = self.visit(node.value)
-        return ast.Call(_hook("attribute"), [owner, ast.Constant(node.attr)], [])
+        return _hook("attribute", self.visit(node.value), ast.Constant(node.attr))
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
         self.generic_visit(node)
-        node.value = ast.Call(_hook("plain"), [node.value], [])
+        node.value = _hook("plain", node.value)
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         old = ast.parse(ast.unparse(node.target), mode="eval").body
-        new = ast.Call(
-            _hook("update"),
-            [old, ast.BinOp(copy.deepcopy(old), node.op, node.value)],
-            [],
-        )
+        new = _hook("update", old, ast.BinOp(copy.deepcopy(old), node.op, node.value))
         return self.visit_Assign(ast.Assign([node.target], new))
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        """Its own tuple is the only one that does not become a list."""
+        is_tuple = isinstance(node.slice, ast.Tuple)
         self.generic_visit(node)
-        if isinstance(node.slice, ast.List) and hasattr(node.slice, "is_tuple"):
+        if is_tuple and isinstance(node.slice, ast.List):
             node.slice = ast.Tuple(node.slice.elts, ast.Load())
         return node
 
     def visit_Tuple(self, node: ast.Tuple) -> ast.expr:
-        self.generic_visit(node)
-        listed = ast.List(node.elts, node.ctx)
-        vars(listed)["is_tuple"] = True
-        return listed
+        return ast.List(list(map(self.visit, node.elts)), node.ctx)
 
 
-def _hook(name: str) -> ast.expr:
-    return ast.Name(f"<{name}>", ast.Load())
+def _hook(
+    name: str, *given: ast.expr, keywords: Iterable[ast.keyword] = ()
+) -> ast.expr:
+    return ast.Call(ast.Name(f"<{name}>", ast.Load()), list(given), list(keywords))
 
 
 def _built_in() -> dict[str, Any]:
@@ -213,16 +205,9 @@ def _maths(name: str, *values: Any) -> Any:
     [like] = tensors
     is_half = like.dtype in (torch.float16, torch.bfloat16)
     wide = like.float() if is_half else like
-    result = function(
-        *(
-            (
-                wide
-                if v is like
-                else wide.new_full((), v, dtype=torch.result_type(wide, v))
-            )
-            for v in values
-        )
-    )
+    [number] = [value for value in values if value is not like]
+    other = wide.new_full((), number, dtype=torch.result_type(wide, number))
+    result = function(*(wide if value is like else other for value in values))
     return result.to(like.dtype) if is_half else result
 
 

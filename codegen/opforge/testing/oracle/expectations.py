@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from opforge.testing.op_under_test import Arguments, OpUnderTest, Variant
-from opforge.testing.oracle import composites, interpreted
-from opforge.testing.oracle.interpreted import ResultValues
-from opforge.testing.oracle.rounding import Bounded, error_of
-from opforge.testing.tensors import leaves, mapped, on_host, torch_dtype
-
-# Within torch's own functions, the order of a sum may change from call to call.
-_COMPOSITE_ULPS = 8
+from opforge.testing.tensors import on_host
 
 
 @dataclass(frozen=True)
@@ -29,41 +22,13 @@ class Expected:
     is_doubtful: bool = False
     """Whether a right kernel may differ by more, so that only agreement counts."""
 
-    def changed(self, change: Callable[[Tensor], Tensor]) -> Expected:
-        values, errors = mapped(change, self.values), mapped(change, self.errors)
-        return replace(self, values=values, errors=errors)
 
-
-def expected(
-    subject: OpUnderTest,
-    variant: Variant,
-    arguments: Arguments,
-    is_literal: bool = True,
-) -> Expected:
-    """Raises `Invalid` for a call that the body refuses. See `Bounded` for the flag."""
-    if subject.is_composite:
-        return near(composites.run(subject, arguments), _COMPOSITE_ULPS)
-    arithmetic = Bounded(is_literal and subject.is_literal)
-    results = interpreted.run(subject.op, variant, arguments, arithmetic)
-    return replace(from_interpreter(results), is_doubtful=arithmetic.is_doubtful)
-
-
-def from_interpreter(results: Sequence[ResultValues]) -> Expected:
-    values, errors = [], []
-    for result in results:
-        numbers = torch.tensor(result.values, dtype=torch_dtype(result.dtype))
-        bounds = torch.tensor(list(map(error_of, result.values)), dtype=torch.float64)
-        values.append(numbers.reshape(result.shape))
-        errors.append(bounds.reshape(result.shape))
-    return Expected(values, errors)
-
-
-def near(results: Any, ulps: float, share: float = 0) -> Expected:
+def near(results: list[Tensor], ulps: float = 0, share: float = 0) -> Expected:
     """Allows each float tensor some units in the last place of its largest element.
 
     It also gets a `share` of that element.
     """
-    values = [on_host(tensor) for tensor in leaves(results)]
+    values = list(map(on_host, results))
     errors = [torch.zeros(value.shape, dtype=torch.float64) for value in values]
     for value, error in zip(values, errors, strict=True):
         if ulps and value.is_floating_point() and value.numel():
@@ -81,31 +46,29 @@ def wrong(actual: Tensor, value: Tensor, error: Tensor) -> Tensor:
     return ~(is_same | is_near | error.isinf())
 
 
-@dataclass(frozen=True)
-class Difference:
+class Mismatch(NamedTuple):
     text: str
-    index: tuple[int, ...] | None = None
+    element: tuple[int, ...] | None = None
 
 
-def difference(
-    results: Any, wanted: Expected, names: Sequence[str]
-) -> Difference | None:
+def mismatch(
+    results: list[Tensor], wanted: Expected, names: Sequence[str] = ()
+) -> Mismatch | None:
     """The first way in which some results are not as expected."""
-    found = [on_host(tensor) for tensor in leaves(results)]
-    if len(found) != len(wanted.values):
-        return Difference(f"there are {len(found)} results, not {len(wanted.values)}")
-    every = zip(found, wanted.values, wanted.errors, strict=True)
+    if len(results) != len(wanted.values):
+        return Mismatch(f"there are {len(results)} results, not {len(wanted.values)}")
+    every = zip(map(on_host, results), wanted.values, wanted.errors, strict=True)
     for at, (actual, value, error) in enumerate(every):
-        name = names[at] if len(names) == len(found) else f"result {at}"
+        name = names[at] if len(names) == len(results) else f"result {at}"
         if actual.dtype != value.dtype:
-            return Difference(f"{name} is {actual.dtype}, not {value.dtype}")
+            return Mismatch(f"{name} is {actual.dtype}, not {value.dtype}")
         if actual.shape != value.shape:
             shapes = f"{list(actual.shape)}, not {list(value.shape)}"
-            return Difference(f"{name} has shape {shapes}")
+            return Mismatch(f"{name} has shape {shapes}")
         if len(indices := wrong(actual, value, error).nonzero()):
             index = tuple(indices[0].tolist())
             allowed = f" ± {error[index].item():.2g}" if error[index] else ""
-            return Difference(
+            return Mismatch(
                 f"{name}{list(index) or ''} is {actual[index].item()}, "
                 f"not {value[index].item()}{allowed} "
                 f"({len(indices)} of {value.numel()} elements differ)",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -14,20 +13,16 @@ from torch import Tensor
 from opforge import ir
 from opforge.ir.builtins import Builtin
 from opforge.ir.interpreter import CheckFailed
-from opforge.ir.kernel_interpreter import (
-    Array,
-    OutOfRange,
-    Position,
-    ShapedMachine,
-    Unwritten,
-)
+from opforge.ir.kernel_interpreter import Array, OutOfRange, ShapedMachine, Unwritten
 from opforge.ir.numbers import Number
 from opforge.ir.programs import Program
-from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
-from opforge.testing.op_under_test import Arguments, Invalid, Variant
+from opforge.testing.op_under_test import Variant
 from opforge.testing.oracle.axes import Axes, Placed
-from opforge.testing.oracle.rounding import Arithmetic, approximate
+from opforge.testing.oracle.expectations import Expected
+from opforge.testing.oracle.rounding import Arithmetic, approximate, error_of
+from opforge.testing.outcomes import Invalid
+from opforge.testing.tensors import Arguments, leaves, mapped, torch_dtype
 
 # These bound the time of a test, and keep an endless loop from reaching a kernel.
 _CALL_STEPS = 150_000
@@ -37,26 +32,16 @@ _HALVINGS = 6
 
 
 class TooLong(Invalid):
-    def __init__(self) -> None:
-        super().__init__("it takes too many steps to interpret")
+    """The interpreter has run out of steps."""
 
 
-@dataclass(frozen=True)
-class ResultValues:
-    """A result, as the interpreter's numbers."""
-
-    dtype: DType
-    shape: tuple[int, ...]
-    values: Sequence[Number]
-
-
-class TensorInterpreter(ShapedMachine):
+class _Interpreter(ShapedMachine):
     """Also knows the shapes of groups, and gives up after some steps."""
 
     def __init__(
         self, variant: Variant, arguments: Arguments, arithmetic: Arithmetic, steps: int
     ) -> None:
-        self._given = list(arguments)
+        self._given = list(arguments.values())
         super().__init__(self._given)
         self._variant = variant
         self._arithmetic = arithmetic
@@ -70,31 +55,29 @@ class TensorInterpreter(ShapedMachine):
             self._values[var] = float(value) if var.type.is_float else value
         return self.block(function.body)
 
-    def result(self, name: str) -> ResultValues:
-        placed, dtype = self._placed[name], self._variant.dtypes[name]
-        flat = self.results()[name].flat()
-        order = placed.order
-        positions = torch.arange(len(flat)).reshape([placed.shape[at] for at in order])
-        positions = positions.permute([order.index(at) for at in range(len(order))])
-        values = []
-        for position in positions.flatten().tolist():
-            if (value := flat[position]) is None:
-                raise Invalid(f"an element of {name} is never written")
-            values.append(self._cast(value, dtype))
-        return ResultValues(dtype, placed.shape, values)
+    def result(self, name: str) -> tuple[Tensor, Tensor]:
+        """Its values, and their errors."""
+        flat, dtype = self.results()[name].flat(), self._variant.dtype(name)
+        written = [self._cast(value, dtype) for value in flat if value is not None]
+        if len(written) < len(flat):
+            raise Invalid(f"an element of {name} is never written")
+        values, errors = _tensors(written, self._arithmetic.held_as(dtype))
+        return self._placed[name].unflatten(values), self._placed[name].unflatten(
+            errors
+        )
 
     def _spend(self, steps: int) -> None:
         self._steps -= steps
         if self._steps < 0:
-            raise TooLong
+            raise TooLong("it takes too many steps to interpret")
 
     def _statement(self, statement: ir.Statement) -> None:
         try:
             if isinstance(statement, ir.Declare) and statement.buffer.base:
-                self._check_subview(statement.buffer)
+                self._axes.check_subview(statement.buffer)
             super()._statement(statement)
         except (CheckFailed, OutOfRange, Unwritten) as error:
-            raise Invalid(str(error), statement) from None
+            raise Invalid(error, statement) from None
 
     def _apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
         self._spend(1)
@@ -111,11 +94,9 @@ class TensorInterpreter(ShapedMachine):
         self._spend(max(stop - start, 0))
         return range(start, stop)
 
-    def _places(self, declared: ir.Declare) -> list[int | None]:
-        return [int(self._evaluate(at)) if at else None for at in declared.places]
-
     def _declare(self, declared: ir.Declare) -> None:
-        buffer, places = declared.buffer, self._places(declared)
+        buffer = declared.buffer
+        places = [int(self._evaluate(at)) if at else None for at in declared.places]
         if buffer.role is ir.Role.ARGUMENT:
             tensor = self._given[buffer.slot]
             placed = self._axes.match(buffer, places, tuple(tensor.shape))
@@ -127,31 +108,18 @@ class TensorInterpreter(ShapedMachine):
             self._placed[buffer.name] = self._axes.create(buffer, places, lengths)
         super()._declare(declared)
 
-    def _check_subview(self, subview: ir.Buffer) -> None:
-        for part, whole in zip(subview.groups, subview.root.groups, strict=True):
-            if part and whole and not self._axes.is_within(part.number, whole.number):
-                raise Invalid(f"*{part.name} does not fit within *{whole.name}")
-
-    def _position(self, access: ir.Access) -> Position:
+    def _position(self, access: ir.Access) -> tuple[int, ...]:
         position, buffer = super()._position(access), access.buffer
-        if not buffer.base:
-            return position
-        groups = zip(position, buffer.groups, buffer.base.groups, strict=True)
-        return tuple(
-            self._axes.position(at, part.number, whole.number) if part and whole else at
-            for at, part, whole in groups
-        )
+        return self._axes.in_base(buffer, position) if buffer.base else position
 
     def _load(self, access: ir.Access) -> Number:
-        value, buffer = super()._load(access), access.buffer
-        dtype = self._variant.dtypes[buffer.name]
-        if buffer.is_read_only or dtype is dtype.compute:
+        value, dtype = super()._load(access), self._variant.dtype(access.buffer.name)
+        if access.buffer.is_read_only or dtype is dtype.compute:
             return value
         return self._arithmetic.reloaded(value, dtype)
 
     def _read(self, read: ir.Read) -> Any:
         if read.field is ir.Field.WITHIN:
-            assert isinstance(read.detail, int)
             return self._axes.is_within(read.position, read.detail)
         try:
             value = super()._read(read)
@@ -161,69 +129,56 @@ class TensorInterpreter(ShapedMachine):
         return 0 if value is None else value
 
 
-def run(
-    op: Op, variant: Variant, arguments: Arguments, arithmetic: Arithmetic
-) -> list[ResultValues]:
+def run(variant: Variant, arguments: Arguments, arithmetic: Arithmetic) -> Expected:
     """The results of a call with CPU tensors, or `Invalid`."""
-    if isinstance(variant.code, Program):
-        interpreter = TensorInterpreter(variant, arguments, arithmetic, _CALL_STEPS)
-        interpreter.block(variant.code.body)
-        return [interpreter.result(result.name) for result in op.schema.results]
-    shape, rows = elements(op, variant, arguments, arithmetic)
-    valid = []
-    for row in rows:
-        if isinstance(row, Invalid):
-            raise row
-        valid.append(row)
-    return gathered(op, variant, shape, valid)
+    if not isinstance(variant.code, Program):
+        expected, refusals = elementwise(variant, arguments, arithmetic)
+        if refusals:
+            raise refusals[min(refusals)]
+        return expected
+    interpreter = _Interpreter(variant, arguments, arithmetic, _CALL_STEPS)
+    interpreter.block(variant.code.body)
+    values, errors = zip(*map(interpreter.result, variant.subject.results), strict=True)
+    return Expected(list(values), list(errors), arithmetic.is_doubtful)
 
 
-def gathered(
-    op: Op, variant: Variant, shape: tuple[int, ...], rows: list[list[Number]]
-) -> list[ResultValues]:
-    """The results of a pointwise op, from those of each element."""
-    dtype, count = _result_dtype(op, variant), len(op.schema.results)
-    return [
-        ResultValues(dtype, shape, [row[at] for row in rows]) for at in range(count)
-    ]
-
-
-def elements(
-    op: Op, variant: Variant, arguments: Arguments, arithmetic: Arithmetic
-) -> tuple[tuple[int, ...], list[list[Number] | Invalid]]:
-    """The shape of a pointwise call, and each element's results or why it has none."""
-    function, dtype = variant.code, _result_dtype(op, variant)
+def elementwise(
+    variant: Variant, arguments: Arguments, arithmetic: Arithmetic
+) -> tuple[Expected, dict[int, Invalid]]:
+    """The results of a pointwise call, and why some elements, left NaN, have none."""
+    function, count = variant.code, len(variant.subject.results)
     assert isinstance(function, ir.Function)
-    tensors = {at: a for at, a in enumerate(arguments) if isinstance(a, Tensor)}
+    dtype = variant.subject.op.result_dtype(function.dtype)
     try:
-        shape = tuple(reduce(torch.logical_or, tensors.values()).shape)
+        shape = reduce(torch.logical_or, leaves(arguments)).shape
     except RuntimeError as error:
-        raise Invalid(str(error)) from None
-    if not math.prod(shape):  # The checks on scalars still hold, so try one element.
-        ones = [a.new_ones(()) if isinstance(a, Tensor) else a for a in arguments]
-        run(op, variant, ones, Arithmetic())
-    columns = [tensor.expand(shape).flatten().tolist() for tensor in tensors.values()]
-    given, rows, long = list(arguments), list[list[Number] | Invalid](), 0
-    for values in zip(*columns, strict=True):
-        for position, value in zip(tensors, values, strict=True):
-            given[position] = value
+        raise Invalid(error) from None
+    if not shape.numel():  # The checks on scalars still hold, so try one element.
+        run(variant, mapped(lambda x: x.new_ones(()), arguments), Arithmetic())
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    columns = {name: x.expand(shape).flatten().tolist() for name, x in tensors.items()}
+    numbers, refusals, long = list[Number](), dict[int, Invalid](), 0
+    for at in range(shape.numel()):
+        given = arguments | {name: column[at] for name, column in columns.items()}
         steps = _ELEMENT_STEPS >> min(long, _HALVINGS)
         try:
-            results = TensorInterpreter(variant, given, arithmetic, steps).element(
-                function
-            )
+            results = _Interpreter(variant, given, arithmetic, steps).element(function)
         except Invalid as invalid:
-            long += isinstance(invalid, TooLong)
-            rows.append(invalid)
+            refusals[at], long = invalid, long + isinstance(invalid, TooLong)
+            numbers += [math.nan if dtype.is_float else 0] * count
         else:
             row = [arithmetic.cast(result, dtype) for result in results]
-            rows.append(
-                [approximate(0, math.inf)] * len(row) if arithmetic.is_doubtful else row
+            numbers += (
+                [approximate(0, math.inf)] * count if arithmetic.is_doubtful else row
             )
         arithmetic.is_doubtful = False
-    return shape, rows
+    values, errors = (
+        [flat[at::count].clone().view(shape) for at in range(count)]
+        for flat in _tensors(numbers, arithmetic.held_as(dtype))
+    )
+    return Expected(values, errors), refusals
 
 
-def _result_dtype(op: Op, variant: Variant) -> DType:
-    assert isinstance(variant.code, ir.Function)
-    return op.result_dtype(variant.code.dtype)
+def _tensors(numbers: list[Number], dtype: DType) -> tuple[Tensor, Tensor]:
+    errors = torch.tensor(list(map(error_of, numbers)), dtype=torch.float64)
+    return torch.tensor(numbers, dtype=torch_dtype(dtype)), errors

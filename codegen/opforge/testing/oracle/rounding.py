@@ -52,14 +52,17 @@ class Arithmetic:
     is_doubtful = False
     """Whether rounding alone may have decided a branch or an integer."""
 
+    def held_as(self, dtype: DType) -> DType:
+        return dtype
+
     def apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
-        return builtin.evaluate(values, dtype)
+        return builtin.evaluate(values, self.held_as(dtype))
 
     def accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
         return self.apply(way, terms, dtype)
 
     def cast(self, value: Number, to: DType) -> Number:
-        return numbers.convert(value, to)
+        return numbers.convert(value, self.held_as(to))
 
     def reloaded(self, value: Number, dtype: DType) -> Number:
         """A value that a kernel has stored as a half, or has kept as it was."""
@@ -81,11 +84,7 @@ class Bounded(Arithmetic):
             gap = abs(values[0] - values[-1]) if len(values) == 2 else math.inf
             self.is_doubtful |= any(errors) and gap <= 2 * sum(errors)
             return result
-        error = (
-            _propagated_error(builtin, values, errors, result, dtype)
-            if any(errors)
-            else 0.0
-        )
+        error = _propagated_error(builtin, values, errors, result, dtype)
         if not math.isfinite(result):
             return approximate(result, error)
         unit = _EPSILON[dtype] * abs(result)
@@ -103,9 +102,8 @@ class Bounded(Arithmetic):
         if way is not builtins.ADD or not all(map(math.isfinite, terms)):
             result = self.apply(way, terms, dtype)
             own = 2 * _EPSILON[dtype] * abs(result) + _TINY[dtype]
-            return approximate(
-                result, error_of(result) + (own if own < math.inf else 0)
-            )
+            error = error_of(result) + (own if math.isfinite(own) else 0)
+            return approximate(result, error)
         old, term = terms
         total = Total(way.evaluate(terms, dtype))
         total.inherited, total.mass, total.terms = (
@@ -121,7 +119,7 @@ class Bounded(Arithmetic):
 
     def cast(self, value: Number, to: DType) -> Number:
         result, error = numbers.convert(value, to), error_of(value)
-        near = _around(value, 2 * error) if error else ()
+        near = (value - 2 * error, value + 2 * error) if error else ()
         spread = _spread(result, (numbers.convert(each, to) for each in near))
         if not to.is_float:
             self.is_doubtful |= bool(spread) or error == math.inf
@@ -136,10 +134,6 @@ class Bounded(Arithmetic):
         stored = self.cast(value, dtype)
         error = max(error_of(value), error_of(stored) + _spread(value, [stored]))
         return approximate(value, error)
-
-
-def _around(value: Number, error: float) -> tuple[float, float]:
-    return value - error, value + error
 
 
 def _spread(value: Number, others: Iterable[Number]) -> float:
@@ -160,8 +154,8 @@ def _propagated_error(
     dtype: DType,
 ) -> float:
     """What the operands' errors can do to a result."""
-    if math.inf in errors:
-        return math.inf
+    if not any(errors) or math.inf in errors:
+        return max(errors)
     if math.isfinite(result) and builtin.name in ("+", "-"):
         return sum(errors)
     if math.isfinite(result) and builtin is builtins.MULTIPLY:
@@ -173,14 +167,9 @@ def _propagated_error(
         return math.inf
     if builtin.is_approximate and max(errors) > 0.1:
         return math.inf
-    return sum(
-        _spread(
-            result,
-            (
-                builtin.evaluate([*values[:at], near, *values[at + 1 :]], dtype)
-                for near in _around(values[at], error)
-            ),
-        )
-        for at, error in enumerate(errors)
-        if error
-    )
+    total = 0.0
+    for at, (value, error) in enumerate(zip(values, errors, strict=True)):
+        ends = (value - error, value + error) if error else ()
+        moved = ([*values[:at], end, *values[at + 1 :]] for end in ends)
+        total += _spread(result, (builtin.evaluate(each, dtype) for each in moved))
+    return total
