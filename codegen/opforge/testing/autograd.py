@@ -28,17 +28,14 @@ def vjp(
 
     A result whose seed is all zeros is left unused. With no seeds, all are used.
     """
-    inputs = mapped(
-        lambda x: x.detach().requires_grad_(), {name: arguments[name] for name in names}
-    )
+    named = {name: arguments[name] for name in names}
+    inputs = mapped(lambda x: x.detach().requires_grad_(), named)
     results = function(arguments | inputs)
     pairs = zip(results, seeds or map(_seed, results), strict=True)
-    used = [
-        (y, u.to(y)) for y, u in pairs if y.requires_grad and (u.any() or not seeds)
-    ]
+    used = [(y, u) for y, u in pairs if y.requires_grad and (u.any() or not seeds)]
     if not used:
         return results, {}
-    ys, us = zip(*used, strict=True)
+    ys, us = [y for y, _ in used], [u.to(y) for y, u in used]
     gradients = torch.autograd.grad(
         ys, leaves(inputs), us, create_graph=create_graph, materialize_grads=True
     )

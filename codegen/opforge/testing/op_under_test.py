@@ -18,7 +18,7 @@ from opforge.properties import determinism
 from opforge.spec.declarations import Library, Op, Promotion
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Schema
-from opforge.testing.tensors import Arguments, leaves, torch_dtype
+from opforge.testing.tensors import Arguments, leaves, mapped, torch_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +37,15 @@ class Variant:
         """That of a tensor, or else of the op's first variable."""
         return self.declared.get(name, self.types[0])
 
-    def converted(self, name: str, tensor: Tensor) -> Tensor:
-        """A composite's indices stay integers, and its weights stay floats."""
-        dtype = self.dtype(name)
-        if self.subject.is_composite and tensor.is_floating_point() != dtype.is_float:
-            return tensor
-        return tensor.to(torch_dtype(dtype))
+    def converted(self, name: str, value: Any) -> Any:
+        """An argument in its dtype. A composite's integers and floats stay so."""
+        dtype, is_composite = self.dtype(name), self.subject.is_composite
+
+        def convert(x: Tensor) -> Tensor:
+            stays = is_composite and x.is_floating_point() != dtype.is_float
+            return x if stays else x.to(torch_dtype(dtype))
+
+        return mapped(convert, value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,10 +123,8 @@ class OpUnderTest:
 
     def with_gradients(self, arguments: Arguments) -> list[str]:
         """Those that have one in this call."""
-        given = {name: leaves(arguments[name]) for name in self.differentiable}
-        return [
-            n for n, x in given.items() if x and all(map(torch.is_floating_point, x))
-        ]
+        given = ((name, leaves(arguments[name])) for name in self.differentiable)
+        return [n for n, xs in given if xs and all(x.is_floating_point() for x in xs)]
 
     def is_reproducible(self, which: determinism.Pass, device: str) -> bool:
         return all(cause.device != device for cause in self._causes[self.op, which])

@@ -40,8 +40,8 @@ def with_leaves(tree: Any, tensors: Iterable[Tensor]) -> Any:
     return mapped(lambda _: next(others), tree)
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
+def widened(tree: Any) -> Any:
+    return mapped(lambda x: x.double() if x.is_floating_point() else x, tree)
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -53,9 +53,9 @@ def contiguous(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def moved(tree: Any, device: str = "cpu", layout: Layout = contiguous) -> Any:
-    """Copies, so that no call can change a sample."""
-    return mapped(lambda tensor: layout(tensor.to(device)), tree)
+def copied(tree: Any, device: str | None = None, layout: Layout = contiguous) -> Any:
+    """Calls are made on copies, so that none can change a sample."""
+    return mapped(lambda tensor: layout(tensor.to(device=device)), tree)
 
 
 def transposed(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import product
 
@@ -19,13 +19,13 @@ from opforge.testing.generate.arguments import Profile
 from opforge.testing.generate.search import Sample, evaluated
 from opforge.testing.op_under_test import Typing
 from opforge.testing.outcomes import Gap, Inapplicable, Invalid, Untested
-from opforge.testing.tensors import Arguments, Layout, leaves, mapped, moved
+from opforge.testing.tensors import Arguments, Layout, copied, leaves, mapped
 
 _TYPICAL = (Profile.ORDINARY, Profile.CALLED)
 _PROFILES = (*_TYPICAL, Profile.TAIL, Profile.EMPTY, Profile.SCALAR)
 _LAYOUTS = (tensors.contiguous, tensors.strided, tensors.transposed)
 _QUICK = ("test_schema", "test_autograd_registration", "test_faketensor")
-_COMPILING = ("test_aot_dispatch_dynamic",)
+_COMPILING = "test_aot_dispatch_dynamic"
 
 
 def check_forms(typing: Typing, device: str) -> None:
@@ -46,7 +46,7 @@ def check_forms(typing: Typing, device: str) -> None:
 
 def _check(form: Form, sample: Sample, device: str, layout: Layout) -> None:
     subject, name = sample.subject, form.schema.full_name
-    given = moved(sample.arguments, device, layout)
+    given = copied(sample.arguments, device, layout)
     if not values.takes_layout(subject, given):
         return
     named = _arguments(form, sample, device, layout)
@@ -65,31 +65,26 @@ def check_opcheck(typing: Typing, device: str) -> None:
     for form in forms.forms(typing.subject.op):
         if not (sample := next(_suited(form, found), None)):
             continue
-        plain, tracked = (_arguments(form, sample, device) for _ in range(2))
+        tracked = _arguments(form, sample, device, tensors.misaligned)
+        plain = copied(tracked, device, tensors.misaligned)
         for name in probes if form.mode is Mode.FUNCTIONAL else ():
             own = (p for p in probes[name] if p.sample.recipe is sample.recipe)
             if any(p.expected and gradients.is_dense(p.sample, name) for p in own):
                 mapped(torch.Tensor.requires_grad_, tracked[name])
-        _opcheck(form, sample, tracked, _QUICK)
+        _opcheck(form, sample, tracked, *_QUICK)
         if typing is samples.first_typing(typing.subject) and sample.is_finite:
             # For its backward, torch adds the results up in the dtype of the first.
             can_sum = sample.expected.values[0].is_floating_point()
             _opcheck(form, sample, tracked if can_sum else plain, _COMPILING)
 
 
-def _opcheck(
-    form: Form, sample: Sample, named: Arguments, tests: Sequence[str]
-) -> None:
-    subject, name, declared = (
-        sample.subject,
-        form.schema.full_name,
-        form.schema.arguments,
-    )
-    positional = tuple(named[a.name] for a in declared if not a.keyword_only)
-    keywords = {a.name: named[a.name] for a in declared if a.keyword_only}
+def _opcheck(form: Form, sample: Sample, named: Arguments, *tests: str) -> None:
+    subject, name = sample.subject, form.schema.full_name
+    positional = [named[a.name] for a in form.schema.arguments if not a.keyword_only]
+    keywords = {a.name: named[a.name] for a in form.schema.arguments if a.keyword_only}
     try:
         overload = subject.overload(form.schema)
-        torch.library.opcheck(overload, positional, keywords, test_utils=tests)
+        torch.library.opcheck(overload, tuple(positional), keywords, test_utils=tests)
     except Exception as error:
         if not isinstance(error.__cause__, GuardOnDataDependentSymNode):
             reason = str(error.__cause__ or error).partition("\n\n")[0]
@@ -105,10 +100,8 @@ def _suited(form: Form, found: Iterable[Sample]) -> Iterator[Sample]:
         found = filter(None, (_with_number(each, form.number.name) for each in typical))
     for sample in found:
         target = sample.arguments[forms.target(sample.subject.op.schema).name]
-        if form.mode is not Mode.INPLACE or any(
-            (target.shape, target.dtype) == (result.shape, result.dtype)
-            for result in sample.expected.values[:1]
-        ):
+        first = [(y.shape, y.dtype) for y in sample.expected.values[:1]]
+        if form.mode is not Mode.INPLACE or first == [(target.shape, target.dtype)]:
             yield sample
 
 
@@ -118,29 +111,23 @@ def _with_number(sample: Sample, name: str) -> Sample | None:
     Failing all else, every tensor takes its first element, which is a valid call.
     """
     given, number = sample.arguments, sample.arguments[name].flatten()[0]
-    calls = [
-        (given, number),
-        (mapped(lambda t: t.flatten()[0].repeat(5), given), number),
-    ]
     if number.dtype in (torch.float16, torch.bfloat16):
-        calls.insert(0, (given, number.float() * (1 - 3 * 2**-13)))
-    for arguments, value in calls:
         with suppress(Invalid):
-            return evaluated(sample.recipe, arguments | {name: value})
+            finer = number.float() * (1 - 3 * 2**-13)
+            return evaluated(sample.recipe, given | {name: finer})
+    for others in (given, mapped(lambda x: x.flatten()[0].repeat(5), given)):
+        with suppress(Invalid):
+            return evaluated(sample.recipe, others | {name: number})
     return None
 
 
-def _arguments(
-    form: Form, sample: Sample, device: str, layout: Layout = tensors.misaligned
-) -> Arguments:
-    named: Arguments = moved(sample.arguments, device, layout)
+def _arguments(form: Form, sample: Sample, device: str, layout: Layout) -> Arguments:
+    named: Arguments = copied(sample.arguments, device, layout)
     if form.number:
         named[form.number.name] = named[form.number.name].item()
     if form.mode is Mode.OUT:
-        outs = zip(
-            forms.out_names(form.functional), sample.expected.values, strict=True
-        )
-        for name, value in outs:
+        names = forms.out_names(form.functional)
+        for name, value in zip(names, sample.expected.values, strict=True):
             # A contiguous call also shows that out= is resized.
             shape = (0,) if layout is tensors.contiguous else value.shape
             named[name] = layout(value.new_full(shape, 55, device=device))

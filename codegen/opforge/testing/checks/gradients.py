@@ -22,7 +22,7 @@ from opforge.testing.op_under_test import Typing
 from opforge.testing.oracle.derivatives import DirectionalDerivative
 from opforge.testing.oracle.differences import Differences
 from opforge.testing.outcomes import REFUSALS, Failure, Inapplicable, Untested
-from opforge.testing.tensors import leaves, moved, with_leaves
+from opforge.testing.tensors import copied, leaves, mapped, with_leaves
 
 _SEARCHED_ELEMENTS = 24
 
@@ -34,13 +34,13 @@ class _Mode:
     noun: str
     is_forward: bool = False
     is_joint: bool = False
-    create_graph: bool = False
+    records: bool = False
 
     def measure(self, probe: DirectionalDerivative, device: str) -> float:
         sample, subject, name = probe.sample, probe.sample.subject, probe.name
         is_turned = self.is_joint and not subject.is_composite
         layout = tensors.transposed if is_turned else tensors.contiguous
-        given = moved(sample.arguments, device, layout)
+        given = copied(sample.arguments, device, layout)
         if self.is_forward:
             what = f"the tangent of '{subject.op.name}' for '{name}'"
             with reports.guarded(subject, given, what):
@@ -49,15 +49,14 @@ class _Mode:
         others = [n for n in others if n != name and is_dense(sample, n) is not None]
         what = f"the gradient of '{name}' in '{subject.op.name}'"
         with reports.guarded(subject, given, what):
-            found = probe.reverse(subject.call, given, others, self.create_graph)
+            found = probe.reverse(
+                subject.call, given, *others, create_graph=self.records
+            )
         return found.value if found else 0.0
 
     def admits(self, probe: DirectionalDerivative, value: float) -> bool:
-        estimates = [
-            probe.expected,
-            probe.expected_tangent if self.is_forward else None,
-        ]
-        return any(each.admits(value) for each in estimates if each)
+        tangent = probe.expected_tangent if self.is_forward else None
+        return any(each.admits(value) for each in (probe.expected, tangent) if each)
 
 
 @lru_cache(maxsize=256)
@@ -65,15 +64,20 @@ def is_dense(sample: Sample, name: str) -> bool | None:
     """Of the op's own gradient for an argument. None if the backward raises."""
     subject, seeds = sample.subject, directions.seeds_of(sample)
     try:
-        _, found = autograd.vjp(subject.call, moved(sample.arguments), [name], seeds)
+        _, found = autograd.vjp(subject.call, copied(sample.arguments), [name], seeds)
     except REFUSALS:
         return None
     return not any(gradient.is_sparse for gradient in leaves(found))
 
 
+def runs(probe: DirectionalDerivative) -> bool:
+    """Whether the op's backward is meant to run at the sample, and does."""
+    return bool(probe.expected) and is_dense(probe.sample, probe.name) is not None
+
+
 def check_backward(typing: Typing, device: str) -> None:
     joint = _Mode("gradient, beside the others,", is_joint=True)
-    recorded = _Mode("gradient under create_graph", create_graph=True)
+    recorded = _Mode("gradient under create_graph", records=True)
     _check(typing, device, _Mode("gradient"), joint, recorded)
 
 
@@ -119,7 +123,8 @@ def _check_argument(
             probe = directions.without_kinks(probe)
             value = mode.measure(probe, device)
         is_seeded = probe.expected and any(seed.any() for seed in probe.seeds)
-        if not probe.may_be_nan if math.isnan(value) else is_seeded:
+        counts = not probe.may_be_nan if math.isnan(value) else is_seeded
+        if counts:
             counted += 1
             wrong += [] if mode.admits(probe, value) else [(probe, value)]
         if wrong and is_finest:
@@ -129,10 +134,9 @@ def _check_argument(
     if not counted and mode.is_forward and any(probe.expected for probe in each):
         raise Inapplicable("something that the body calls has no forward mode")
     if not counted and is_finest:
-        message = (
-            f"no input was found at which '{op.name}' is smooth in '{each[0].name}'"
-        )
-        raise Untested.at(op.schema.span, f"{message}; state one under 'inputs'")
+        where = f"at which '{op.name}' is smooth in '{each[0].name}'"
+        message = f"no input was found {where}; state one under 'inputs'"
+        raise Untested.at(op.schema.span, message)
 
 
 def _failure(
@@ -142,13 +146,10 @@ def _failure(
     subject, given, name = probe.sample.subject, probe.sample.arguments, probe.name
     where, index = "along a random direction", None
     for at in leaves(probe.direction)[0].nonzero()[:_SEARCHED_ELEMENTS].tolist():
-        single = replace(
-            probe, direction=tensors.mapped(torch.zeros_like, probe.direction)
-        )
+        single = replace(probe, direction=mapped(torch.zeros_like, probe.direction))
         leaves(single.direction)[0][tuple(at)] = 1
-        if single.expected and not mode.admits(
-            single, own := mode.measure(single, device)
-        ):
+        own = mode.measure(single, device)
+        if single.expected and not mode.admits(single, own):
             probe, value, where = single, own, f"by {name}{at or ''}"
             index = tuple(at) if len({x.shape for x in leaves(given)}) == 1 else None
             break
@@ -195,7 +196,7 @@ def _is_plain(probe: DirectionalDerivative) -> bool:
     if any(t.is_floating_point() and t.dtype != torch.float64 for t in every):
         return False
     try:
-        found, _ = probe.differenced(Differences(sample.subject.call, sample.arguments))
+        found = probe.differenced(Differences(sample.subject.call, sample.arguments))
     except REFUSALS:
         return False
     return probe.expected.admits(found.value) and bool(is_dense(sample, probe.name))
@@ -203,7 +204,7 @@ def _is_plain(probe: DirectionalDerivative) -> bool:
 
 def _gradcheck(probe: DirectionalDerivative, device: str) -> str:
     """What torch finds wrong."""
-    given = moved(probe.sample.arguments, device)
+    given = copied(probe.sample.arguments, device)
 
     def function(*inputs: Tensor) -> tuple[Tensor, ...]:
         arguments = given | {probe.name: with_leaves(probe.direction, inputs)}

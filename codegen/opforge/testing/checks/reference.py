@@ -16,7 +16,7 @@ from opforge.testing.oracle import expectations, interpreted, references
 from opforge.testing.oracle.expectations import Expected, Mismatch
 from opforge.testing.oracle.rounding import Bounded
 from opforge.testing.outcomes import Failure, Inapplicable, Invalid, Untested
-from opforge.testing.tensors import leaves, moved, on_host
+from opforge.testing.tensors import copied, leaves, on_host
 
 # What float64 may leave of an exact zero, as in sin(pi * x).
 _RESIDUE = 1e-14
@@ -34,7 +34,7 @@ def check_reference(typing: Typing, device: str) -> None:
         except Invalid as invalid:
             refusal = refusal or str(invalid)
             continue
-        with reports.guarded(subject, arguments := moved(given, device)):
+        with reports.guarded(subject, arguments := copied(given, device)):
             own = expectations.near(subject.call(arguments))
         found = _mismatch(sample, own, readings)
         if (

@@ -43,7 +43,7 @@ class Case:
 def cases(subjects: Iterable[OpUnderTest], devices: list[str]) -> Iterator[Case]:
     typings = (typing for subject in subjects for typing in subject.typings)
     for typing, device in product(typings, devices):
-        has_gradients = _may_have_gradients(typing)
+        has_gradients = typing.subject.differentiable and _may_have_floats(typing)
         applies = {
             "reference": typing.subject.op.reference,
             "forms": typing.subject.op.autogen,
@@ -55,10 +55,8 @@ def cases(subjects: Iterable[OpUnderTest], devices: list[str]) -> Iterator[Case]
         yield from (Case(typing, device, c) for c in CHECKS if applies.get(c, True))
 
 
-def _may_have_gradients(typing: Typing) -> bool:
+def _may_have_floats(typing: Typing) -> bool:
     """A kernel may name a float dtype in a declaration, whatever its variables are."""
     declared = (dtype for each in typing.variants for dtype in each.declared.values())
     is_real = any(dtype.is_float for dtype in (*typing.dtypes, *declared))
-    return bool(typing.subject.differentiable) and (
-        is_real or typing.subject.is_composite
-    )
+    return is_real or typing.subject.is_composite

@@ -18,14 +18,7 @@ from opforge.testing.generate.arguments import Profile
 from opforge.testing.op_under_test import OpUnderTest, Typing
 from opforge.testing.oracle.expectations import mismatch, near
 from opforge.testing.outcomes import Inapplicable
-from opforge.testing.tensors import (
-    Arguments,
-    contiguous,
-    leaves,
-    mapped,
-    moved,
-    on_host,
-)
+from opforge.testing.tensors import Arguments, copied, leaves, on_host
 
 _THREADS = 3
 # With atomics, or in torch's functions, another grid may round another way.
@@ -49,7 +42,7 @@ class _Run:
         self._first = self._outcome(self._names)
 
     def _outcome(self, names: list[str]) -> dict[str, Tensor]:
-        subject, arguments = self._subject, mapped(contiguous, self._given)
+        subject, arguments = self._subject, copied(self._given)
         with reports.guarded(subject, arguments):
             results, gradients = autograd.vjp(subject.call, arguments, names)
         found = {f"result {at}": result for at, result in enumerate(results)}
@@ -68,20 +61,12 @@ class _Run:
 
 
 def _runs(typing: Typing, device: str, with_backward: bool = True) -> Iterator[_Run]:
-    names = [
-        name
-        for name, each in directions.at_samples(typing).items()
-        if with_backward
-        and any(
-            p.expected and gradients.is_dense(p.sample, name) is not None for p in each
-        )
-    ]
-    called = samples.of(typing).of(Profile.CALLED)
-    yield _Run(
-        typing.subject, moved(samples.large(typing), device), [] if called else names
-    )
+    probes = directions.at_samples(typing) if with_backward else {}
+    names = [name for name, each in probes.items() if any(map(gradients.runs, each))]
+    large, called = samples.large(typing), samples.of(typing).of(Profile.CALLED)
+    yield _Run(typing.subject, copied(large, device), [] if called else names)
     if called:
-        yield _Run(typing.subject, moved(called[0].arguments, device), names)
+        yield _Run(typing.subject, copied(called[0].arguments, device), names)
 
 
 @contextmanager

@@ -49,15 +49,13 @@ def _shown(value: Any) -> str:
 
 
 @contextmanager
-def guarded(
-    subject: OpUnderTest, arguments: Arguments, what: str = ""
-) -> Iterator[None]:
+def guarded(subject: OpUnderTest, given: Arguments, what: str = "") -> Iterator[None]:
     """Around calls that must succeed. It also collects the faults of CUDA kernels."""
     try:
         yield
-        if any(tensor.is_cuda for tensor in leaves(arguments)):
+        if any(tensor.is_cuda for tensor in leaves(given)):
             torch.cuda.synchronize()
             sys.modules[subject.library.name].synchronize()
     except REFUSALS as error:
         message = f"{what or repr(subject.op.name)} raises on a valid call"
-        raise failure(subject, message, arguments, str(error)) from None
+        raise failure(subject, message, given, str(error)) from None

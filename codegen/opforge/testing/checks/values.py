@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
 
@@ -18,14 +17,7 @@ from opforge.testing.op_under_test import OpUnderTest, Typing
 from opforge.testing.oracle import composites, references
 from opforge.testing.oracle.expectations import Expected, mismatch, near
 from opforge.testing.outcomes import Gap, Invalid, Untested
-from opforge.testing.tensors import (
-    LAYOUTS,
-    Arguments,
-    contiguous,
-    leaves,
-    mapped,
-    moved,
-)
+from opforge.testing.tensors import LAYOUTS, Arguments, copied, leaves
 
 # Below, at and above the widths of vectors, and enough for several blocks.
 _LENGTHS = (1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 1027, 8195)
@@ -57,10 +49,10 @@ def check_values(typing: Typing, device: str) -> None:
 
 def _laid_out(arguments: Arguments, device: str) -> Iterator[tuple[str, Arguments]]:
     for layout in LAYOUTS:
-        yield layout.__name__.replace("_", "-"), moved(arguments, device, layout)
+        yield layout.__name__.replace("_", "-"), copied(arguments, device, layout)
     if len(leaves(arguments)) > 1:
         mixed = cycle(LAYOUTS[1::2] + LAYOUTS[::2])
-        yield "in several layouts", moved(arguments, device, lambda x: next(mixed)(x))
+        yield "in several layouts", copied(arguments, device, lambda x: next(mixed)(x))
 
 
 def agrees(
@@ -97,18 +89,8 @@ def _wanted(sample: Sample, arguments: Arguments, results: list[Tensor]) -> Expe
 
 def takes_layout(subject: OpUnderTest, arguments: Arguments) -> bool:
     """A composite's body may itself refuse some strides, as `view` does."""
-
-    def runs(given: Arguments) -> bool:
-        with suppress(Invalid):
-            composites.run(subject, given)
-            return True
-        return False
-
-    if (
-        not subject.is_composite
-        or runs(arguments)
-        or not runs(mapped(contiguous, arguments))
-    ):
+    refuses = subject.is_composite and not composites.takes(subject, arguments)
+    if not refuses or not composites.takes(subject, copied(arguments)):
         return True
     text = f"the body of '{subject.op.name}' refuses some strides"
     warnings.warn(text, Gap, stacklevel=1)

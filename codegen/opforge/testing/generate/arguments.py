@@ -21,14 +21,13 @@ from torch import Tensor
 from opforge.frontend.inputs import Rules
 from opforge.ir import builtins
 from opforge.ir.programs import Presence
-from opforge.spec.diagnostics import Diagnostic
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Kind, Parameter
 from opforge.testing.generate import domains, input_inference
 from opforge.testing.generate.domains import Domain, OneOf
 from opforge.testing.op_under_test import Variant
 from opforge.testing.outcomes import Failure, Invalid
-from opforge.testing.tensors import Arguments, leaves, mapped, moved
+from opforge.testing.tensors import Arguments, copied, leaves
 
 TAILS = (17, 19, 35, 67)
 # For a size that a check has refused: these have many divisors between them.
@@ -141,10 +140,10 @@ class Sampler(ABC):
         for name in (n for n in ast.walk(node) if isinstance(n, ast.Name)):
             if name in called and name.id in domains.FUNCTIONS:
                 names[name.id] = domains.FUNCTIONS[name.id]
+            elif name.id == own:
+                names[own] = self._default(own)
             elif name.id in known:
-                names[name.id] = (
-                    self._default(own) if name.id == own else self.value(name.id)
-                )
+                names[name.id] = self.value(name.id)
         try:
             with torch.random.fork_rng(devices=[]):
                 seed = f"{self.recipe.seed}/{own}/{self.recipe.round}"
@@ -154,9 +153,7 @@ class Sampler(ABC):
             raise self._raised(own, error) from None
 
     def _raised(self, name: str, error: Exception) -> Invalid:
-        return Invalid(
-            Diagnostic(self.recipe.rules[name].span, f"this raises {error!r}")
-        )
+        return Invalid(self._misfit(name, f"this raises {error!r}"))
 
     def _misfit(self, name: str, message: str) -> Failure:
         return Failure.at(self.recipe.rules[name].span, message)
@@ -180,9 +177,8 @@ class Sampler(ABC):
     def _number(self, name: str, parameter: Parameter) -> Any:
         random, default = self._random(name), parameter.default
         if parameter.kind is Kind.STR:
-            return random.choice(
-                [*self.inferred.words, *filter(None, [default])] or [""]
-            )
+            words = [*self.inferred.words, *filter(None, [default])]
+            return random.choice(words or [""])
         if parameter.kind is Kind.BOOL:
             return random.random() < 0.5
         if self._number_dtype(parameter.kind).is_float:
@@ -270,7 +266,8 @@ class Sampler(ABC):
             return None
         else:
             value = self._picked(name)
-        if isinstance(value, bool | int | float | Domain):
+        value = OneOf((value,)) if isinstance(value, int | float) else value
+        if isinstance(value, Domain):
             if not parameter.is_list:
                 return self._tensor(name, value)
             count = self._random(name).choice((1, 2, 3, 3))
@@ -281,21 +278,21 @@ class Sampler(ABC):
         elif not leaves(value) or isinstance(value, Tensor) == parameter.is_list:
             raise self._misfit(name, f"{value!r} is no value for {parameter.type_text}")
         value = list(value) if isinstance(value, tuple) else value
-        return moved(mapped(lambda tensor: self._converted(name, tensor), value))
+        return copied(self._converted(name, value))
 
-    def _converted(self, name: str, tensor: Tensor) -> Tensor:
-        """The author's own tensor, in the dtype that is being tested."""
-        return self.recipe.variant.converted(name, tensor)
+    def _converted(self, name: str, value: Any) -> Any:
+        """The author's own tensors, in the dtype that is being tested."""
+        return self.recipe.variant.converted(name, value)
 
     def _picked(self, name: str) -> Domain:
         likely = self._likely(name, self._dtype(name))
         return likely[self.recipe.picks.get(name, 0) % len(likely)]
 
-    def _tensor(self, name: str, given: Any = None, item: int = 0) -> Tensor:
+    def _tensor(self, name: str, given: Domain | None = None, item: int = 0) -> Tensor:
         recipe, dtype, shape = self.recipe, self._dtype(name), self._shape(name)
         random = Random(f"{recipe.seed}/{name}/{item}/{recipe.round}")
-        domain = self._picked(name) if given is None else domains.as_domain(given)
-        is_stated = given is not None and name in self._stated
+        domain = given or self._picked(name)
+        is_stated = given and name in self._stated
         try:
             values = domain.draw(shape, dtype, random)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:

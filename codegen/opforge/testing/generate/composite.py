@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import ast
-
-from torch import Tensor
+from itertools import chain
+from typing import Any
 
 from opforge.compiled import CompositeOp
 from opforge.spec.dtypes import BY_NAME, DType
 from opforge.testing.generate import domains
 from opforge.testing.generate.arguments import Profile, Recipe, Sampler
-from opforge.testing.tensors import torch_dtype
+from opforge.testing.tensors import mapped, torch_dtype
 
 
 class CompositeSampler(Sampler):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._first = self.subject.tensors[0]
-        for item in (
-            item for rule in recipe.rules.values() for item in rule.shape or ()
-        ):
+        for item in chain(*(rule.shape or () for rule in recipe.rules.values())):
             names = (node.id for node in ast.walk(item) if isinstance(node, ast.Name))
             self._declared |= dict.fromkeys(names, isinstance(item, ast.Starred))
 
-    def _converted(self, name: str, tensor: Tensor) -> Tensor:
+    def _converted(self, name: str, value: Any) -> Any:
         if self.recipe.rules[name].dtype:
-            return tensor.to(torch_dtype(self._dtype(name)))
-        return super()._converted(name, tensor)
+            return mapped(lambda x: x.to(torch_dtype(self._dtype(name))), value)
+        return super()._converted(name, value)
 
     def _dtype(self, name: str) -> DType:
         """The likeliest, until that has failed."""
@@ -55,10 +53,9 @@ class CompositeSampler(Sampler):
     def _guess(self, name: str) -> tuple[int, ...]:
         """One shape for all, or parts of it, or ranks of their own over few sizes."""
         style = self._random("<style>").choice(("same", "square", "square", "parts"))
-        ranks = (
-            (0, 0, 1) if self.recipe.profile is Profile.SCALAR else (1, 2, 2, 2, 3, 4)
-        )
-        rank, is_first = self._random("<rank>").choice(ranks), name == self._first
+        is_bare, is_first = self.recipe.profile is Profile.SCALAR, name == self._first
+        ranks = (0, 0, 1) if is_bare else (1, 2, 2, 2, 3, 4)
+        rank = self._random("<rank>").choice(ranks)
         shared = [self.value(f"<size {at}>") for at in range(rank)][::-1]
         if style == "same" or "<style>" not in self.recipe.retries:
             return tuple(shared)

@@ -46,7 +46,7 @@ def at_samples(typing: Typing) -> dict[str, list[DirectionalDerivative]]:
             found[probe.name].append(probe)
     # Once the reference has shown an untrue gradient, nothing else can judge one.
     for name, each in found.items():
-        if any(probe.by_reference and probe.by_reference[1] for probe in each):
+        if any(p.by_reference and not p.by_reference.is_true for p in each):
             found[name] = [probe for probe in each if probe.by_reference]
     return dict(found)
 
@@ -57,16 +57,14 @@ def at_ties(typing: Typing) -> dict[str, list[DirectionalDerivative]]:
     found: dict[str, list[DirectionalDerivative]] = {}
     models: dict[str, Recipe] = {}
     for name, each in at_samples(typing).items():
-        ordinary = [
-            p.sample.recipe for p in each if p.sample.profile is Profile.ORDINARY
-        ]
+        ordinary = [p.sample for p in each if p.sample.profile is Profile.ORDINARY]
         if ordinary and all(map(_is_true, each)):
             found[name] = []
-            models |= {recipe.seed: recipe for recipe in ordinary}
+            models |= {sample.recipe.seed: sample.recipe for sample in ordinary}
     for recipe in _tied(typing, list(models.values())):
         with suppress(Invalid):
             for probe in _at(search.drawn(search.sampler_for(recipe))):
-                if probe.name in found and probe.differences:
+                if probe.name in found:
                     found[probe.name] += _where_smooth(probe)
     return found
 
@@ -77,28 +75,19 @@ def without_kinks(probe: DirectionalDerivative) -> DirectionalDerivative:
     for names in (sample.subject.with_gradients(sample.arguments), [probe.name]):
         moving = {name: sample.arguments[name] for name in names}
         directions = [mapped(vector, moving) for _ in range(_KINK_DIRECTIONS)]
-        if probe.differences:
-            with suppress(Invalid):
-                return probe.within(probe.differences.differentiable(directions))
+        with suppress(Invalid):
+            return probe.within(probe.differences.differentiable(directions))
     return probe
 
 
 def _at(sample: Sample) -> Iterator[DirectionalDerivative]:
     """One for each argument that has a gradient."""
-    vector, seeds = partial(_vector, Random(sample.recipe.seed)), seeds_of(sample)
-    names, differences = sample.subject.with_gradients(sample.arguments), None
-    if not names or not any(seed.any() for seed in seeds):
-        return
-    with suppress(Invalid):
-        differences = of_body(sample.recipe.variant, sample.arguments, sample.has_proxy)
-    for name in names:
-        direction, may_be_nan = (
-            mapped(vector, sample.arguments[name]),
-            not sample.is_finite,
-        )
-        yield DirectionalDerivative(
-            sample, name, direction, seeds, differences, may_be_nan
-        )
+    random, given = Random(sample.recipe.seed), sample.arguments
+    if flattened(u := seeds_of(sample)).any():
+        body = of_body(sample.recipe.variant, given, sample.has_proxy)
+        for name in sample.subject.with_gradients(given):
+            v = mapped(partial(_vector, random), given[name])
+            yield DirectionalDerivative(sample, name, v, u, body, not sample.is_finite)
 
 
 def _vector(random: Random, like: Tensor) -> Tensor:
@@ -115,13 +104,11 @@ def seeds_of(sample: Sample) -> list[Tensor]:
         returned = subject.overload(schema)(**sample.arguments)
         parts = zip(names, returned if len(names) > 1 else [returned], strict=True)
         names = [name for name, part in parts for _ in leaves(part)]
-    constant = subject.library.entry(subject.op).constant_results
-    return [
-        _vector(random, y)
-        * y.isfinite()
-        * (y.is_floating_point() and n not in constant)
-        for n, y in zip(names, sample.expected.values, strict=True)
-    ]
+    constant, seeds = subject.library.entry(subject.op).constant_results, []
+    for name, value in zip(names, sample.expected.values, strict=True):
+        varies = value.is_floating_point() and name not in constant
+        seeds.append(_vector(random, value) * value.isfinite() * varies)
+    return seeds
 
 
 def _is_true(probe: DirectionalDerivative) -> bool:
@@ -152,7 +139,6 @@ def _where_smooth(probe: DirectionalDerivative) -> Iterator[DirectionalDerivativ
     outside a tensor-level formula's domain, and at any pole of torch's own.
     """
     subject, values = probe.sample.subject, probe.sample.expected.values
-    assert probe.differences
     try:
         smooth = probe.differences.smooth_along({probe.name: probe.direction})
     except Invalid:
@@ -163,7 +149,5 @@ def _where_smooth(probe: DirectionalDerivative) -> Iterator[DirectionalDerivativ
     seeded = [at for at, seed in enumerate(probe.seeds) if seed.any()]
     for results in [seeded, *([at] for at in seeded if len(subject.results) > 1)]:
         used = torch.isin(owners, torch.tensor(results))
-        may_be_nan = not subject.is_pointwise and not harmless[used].all()
-        yield replace(
-            probe.within(smooth & used), is_at_tie=True, may_be_nan=may_be_nan
-        )
+        excused = not subject.is_pointwise and not harmless[used].all()
+        yield replace(probe.within(smooth & used), is_at_tie=True, may_be_nan=excused)

@@ -99,22 +99,14 @@ class OneOf(Domain):
     choices: tuple[Any, ...]
 
     def draw(self, shape: Shape, dtype: DType, random: Random) -> Tensor:
-        choices = (as_domain(each) for each in self.choices if each is not None)
-        drawn = [choice.draw(shape, dtype, random) for choice in choices]
+        choices = (choice for choice in self.choices if choice is not None)
+        drawn = [tensor(choice, shape, dtype, random) for choice in choices]
         picks = (_uniform(shape, random) * len(drawn)).long()
         return torch.stack(drawn).gather(0, picks[None])[0]
 
     def edges(self, specials: list[float]) -> list[float]:
         inner = (choice for choice in self.choices if isinstance(choice, Domain))
         return [value for domain in inner for value in domain.edges(specials)]
-
-
-@dataclass(frozen=True)
-class Just(Domain):
-    value: Any
-
-    def draw(self, shape: Shape, dtype: DType, random: Random) -> Tensor:
-        return torch.full(shape, self.value, dtype=torch_dtype(dtype))
 
 
 @dataclass(frozen=True)
@@ -134,8 +126,11 @@ class Spread(Domain):
         return found
 
 
-def as_domain(value: Any) -> Domain:
-    return value if isinstance(value, Domain) else Just(value)
+def tensor(stated: Any, shape: Shape, dtype: DType, random: Random) -> Tensor:
+    """Drawn from a domain, or filled with a number."""
+    if isinstance(stated, Domain):
+        return stated.draw(shape, dtype, random)
+    return torch.full(shape, stated, dtype=torch_dtype(dtype))
 
 
 def number(stated: Any, dtype: DType, random: Random) -> Any:
@@ -144,9 +139,8 @@ def number(stated: Any, dtype: DType, random: Random) -> Any:
         return [number(item, dtype, random) for item in stated]
     if isinstance(stated, OneOf):
         return number(random.choice(stated.choices), dtype, random)
-    return (
-        stated.draw((), dtype, random).item() if isinstance(stated, Domain) else stated
-    )
+    is_domain = isinstance(stated, Domain)
+    return stated.draw((), dtype, random).item() if is_domain else stated
 
 
 def below(limit: int) -> Domain:
@@ -165,7 +159,7 @@ FUNCTIONS: dict[str, Callable[..., Domain]] = {
 def usual(dtype: DType, landmarks: tuple[float, ...]) -> list[Domain]:
     """What to try for a tensor that nothing is known of, the most general first."""
     if dtype is DType.bool:
-        return [Between(0, 1), Just(True), Just(False)]
+        return [Between(0, 1), Between(1, 1), Between(0, 0)]
     if dtype.is_int:
         whole = [Between(-9, 9), Between(0, 2), Between(-100, 100), Between(1, 9)]
         return [*whole, Between(0, 1), Rising(0, 9, is_closed=False)]
@@ -173,11 +167,6 @@ def usual(dtype: DType, landmarks: tuple[float, ...]) -> list[Domain]:
     ranges = [(0.1, 4), (0.05, 0.95), (-0.95, 0.95), (1.1, 6), (-4, -0.1)]
     marks = sorted({*landmarks, *(-mark for mark in landmarks)})
     return [*signed, *(Between(*each) for each in [*ranges, *pairwise(marks)])]
-
-
-def positions(limit: int) -> list[Domain]:
-    """For a subscript. A body may give the values on either side a meaning."""
-    return [below(limit), Between(-1, limit - 1), Between(0, limit)]
 
 
 def offsets(limit: int) -> list[Domain]:

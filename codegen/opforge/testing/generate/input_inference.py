@@ -50,9 +50,7 @@ class InferredInputs:
         return found
 
     def _constants(self, kind: type) -> list[Any]:
-        return list(
-            dict.fromkeys(each for each in self._compared if type(each) is kind)
-        )
+        return list(dict.fromkeys(x for x in self._compared if type(x) is kind))
 
     def _follow(self, block: ir.Block) -> None:
         for statement in block.statements:
@@ -86,9 +84,8 @@ class InferredInputs:
                 case ir.Call(builtins.GRAD_AS):
                     self.has_proxy = True
                 case ir.Call(call, given) if call.is_predicate or call in _LIMITING:
-                    self._compared += [
-                        x.value for x in given if isinstance(x, ir.Const)
-                    ]
+                    constants = (each for each in given if isinstance(each, ir.Const))
+                    self._compared += [constant.value for constant in constants]
 
     def _scan_text(self, subject: OpUnderTest) -> None:
         """Of a composite, with the helpers and the ops that it may reach."""
@@ -107,10 +104,8 @@ class InferredInputs:
                     self.has_proxy |= node.id == "grad_as"
                     pending += named.pop(node.id, [])
                 elif isinstance(node, ast.Compare):
-                    constants = (
-                        n for n in ast.walk(node) if isinstance(n, ast.Constant)
-                    )
-                    self._compared += [constant.value for constant in constants]
+                    found = (n for n in ast.walk(node) if isinstance(n, ast.Constant))
+                    self._compared += [constant.value for constant in found]
 
 
 of = cache(InferredInputs)

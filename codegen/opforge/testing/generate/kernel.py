@@ -60,9 +60,8 @@ class _Outline:
                 case ir.Assumption(ir.Call(_, (ir.Var(name), ir.Const(value)))):
                     self.fixed[name] = value
                 case ir.Let(var, value) if var in program.sizes:
-                    self.sources |= dict.fromkeys(
-                        _reads(ir.Field.SIZE, value), statement
-                    )
+                    for axis in _reads(ir.Field.SIZE, value):
+                        self.sources[axis] = statement
                 case ir.Check(ir.Call(builtins.EQUAL, (ir.Read() as read, size))):
                     self.sources |= dict.fromkeys(_reads(ir.Field.SIZE, read), size)
 
@@ -149,14 +148,14 @@ class KernelSampler(Sampler):
                 usual = [Between(0, 6), *usual]
         if dtype is DType.bool or not limits:
             return usual
+        limit = min(limits)
         if dtype.is_float:
-            return [Between(0, min(limits) * 0.99), *usual]
-        positions, offsets = domains.positions(min(limits)), domains.offsets(
-            min(limits)
-        )
+            return [Between(0, limit * 0.99), *usual]
+        # A body may give the values on either side of a subscript's range a meaning.
+        positions = [domains.below(limit), Between(-1, limit - 1), Between(0, limit)]
         if name in self.inferred.bounds:
-            return offsets + positions + usual
-        return positions + offsets + usual
+            return [*domains.offsets(limit), *positions, *usual]
+        return [*positions, *domains.offsets(limit), *usual]
 
     def _places(self, name: str) -> list[int | None]:
         places = self._outline.arguments[name].places

@@ -32,13 +32,8 @@ class PointwiseSampler(Sampler):
     def _specials(self, dtype: DType) -> list[float]:
         match self.recipe.profile:
             case Profile.SPECIAL:
-                return [
-                    math.inf,
-                    -math.inf,
-                    math.nan,
-                    -0.0,
-                    *self._round_numbers(dtype),
-                ]
+                not_finite = [math.inf, -math.inf, math.nan]
+                return [*not_finite, -0.0, *self._round_numbers(dtype)]
             case Profile.EXTREME if dtype.is_float:
                 info = torch.finfo(torch_dtype(dtype))
                 ends = [info.max, info.tiny, info.max**0.5, 100, info.tiny * info.eps]
@@ -52,9 +47,7 @@ class PointwiseSampler(Sampler):
     ) -> Tensor:
         if len(pool) > _POOL:
             pool = pool[[0, 1, 2, 3, *random.sample(range(4, len(pool)), _POOL - 4)]]
-        pool, place = torch.cat([pool, values])[:_POOL], self.subject.tensors.index(
-            name
-        )
-        if place < 2:
+        pool = torch.cat([pool, values])[:_POOL]
+        if (place := self.subject.tensors.index(name)) < 2:
             return pool[torch.arange(len(values)) // _POOL**place % _POOL]
         return pool[random.choices(range(_POOL), k=len(values))]

@@ -17,7 +17,7 @@ from opforge.testing.generate.search import Sample, evaluated
 from opforge.testing.op_under_test import OpUnderTest, Variant
 from opforge.testing.oracle import composites
 from opforge.testing.outcomes import REFUSALS, Invalid
-from opforge.testing.tensors import Arguments, mapped, moved
+from opforge.testing.tensors import Arguments, copied, mapped
 
 
 class Recorder(TorchDispatchMode):
@@ -32,7 +32,7 @@ class Recorder(TorchDispatchMode):
         if func is self._overload:
             given = {each.name: each.default_value for each in func._schema.arguments}
             given |= dict(zip(given, args, strict=False), **(kwargs or {}))
-            self._calls.append(moved(mapped(Tensor.detach, given)))
+            self._calls.append(copied(mapped(Tensor.detach, given)))
         return func(*args, **(kwargs or {}))
 
     def watch(self, sample: Sample) -> None:
@@ -41,18 +41,16 @@ class Recorder(TorchDispatchMode):
         names = caller.with_gradients(given)
         with self, suppress(*REFUSALS):
             if caller.is_composite:
-                autograd.vjp(partial(composites.run, caller), moved(given), names)
+                autograd.vjp(partial(composites.run, caller), copied(given), names)
             if caller.has_entry or not caller.is_composite:
-                autograd.vjp(caller.call, moved(given), names)
+                autograd.vjp(caller.call, copied(given), names)
 
     def samples(self, variant: Variant) -> Iterator[Sample]:
         """The calls so far that belong to a variant, but for their dtypes."""
         for number, call in enumerate(self._calls):
             if all(_is(call[name], choice) for name, choice in variant.choices.items()):
                 recipe = Recipe(variant, {}, Profile.CALLED, str(number))
-                given = {
-                    n: mapped(partial(variant.converted, n), call[n]) for n in call
-                }
+                given = {name: variant.converted(name, call[name]) for name in call}
                 with suppress(Invalid):
                     yield evaluated(recipe, given)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import cycle, islice
+from itertools import cycle, islice, product, starmap
 from random import Random
 
 import torch
@@ -42,9 +42,8 @@ class Samples:
         for number, recipe in enumerate(self._recipes(ordinary, sizes)):
             seeded = replace(recipe, seed=f"{subject.op.name}/{typing}/{number}")
             self.found += filter(None, [self.search.find(seeded)])
-        for variant in (
-            typing.variants if subject.callers and not subject.op.inputs else ()
-        ):
+        is_recorded = subject.callers and not subject.op.inputs
+        for variant in typing.variants if is_recorded else ():
             called = islice(_recorded(subject).samples(variant), ordinary)
             self.found += [sample for sample in called if sample.is_informative]
 
@@ -58,11 +57,9 @@ class Samples:
 
     def gaps(self) -> Iterator[str]:
         """What the author should know was left out."""
-        name, covered = self._typing.subject.op.name, {
-            s.recipe.variant for s in self.found
-        }
+        name = self._typing.subject.op.name
         for variant in self._typing.variants:
-            if variant not in covered:
+            if all(sample.recipe.variant is not variant for sample in self.found):
                 yield f"no valid input was found for '{name}' {_described(variant)}"
         if self.search.flaw:
             yield f"the backward of '{name}' refuses some inputs: {self.search.flaw}"
@@ -70,9 +67,7 @@ class Samples:
     def _recipes(self, ordinary: int, sizes: int) -> Iterator[Recipe]:
         """One for each variant and block of `inputs`. The rest follow those."""
         typing, subject = self._typing, self._typing.subject
-        yield from (
-            Recipe(v, rules) for v in typing.variants for rules in subject.rules
-        )
+        yield from starmap(Recipe, product(typing.variants, subject.rules))
         if not self.found:
             return
         models = cycle([sample.recipe for sample in self.found])
@@ -129,9 +124,8 @@ def _recorded(subject: OpUnderTest) -> Recorder:
     recorder = Recorder(subject)
     for caller in subject.callers:
         with suppress(Failure):
-            for sample in (
-                of(typing).typical if (typing := first_typing(caller)) else ()
-            ):
+            typing = first_typing(caller)
+            for sample in of(typing).typical if typing else ():
                 recorder.watch(sample)
     return recorder
 

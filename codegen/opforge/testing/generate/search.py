@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from random import Random
 
 import torch
@@ -20,7 +21,7 @@ from opforge.testing.oracle.expectations import Expected
 from opforge.testing.oracle.interpreted import TooLong
 from opforge.testing.oracle.rounding import Bounded
 from opforge.testing.outcomes import REFUSALS, Invalid
-from opforge.testing.tensors import Arguments, leaves, mapped, moved
+from opforge.testing.tensors import Arguments, copied, leaves, mapped
 
 # These are for a search that starts from a call which has worked.
 _ROUNDS = 20
@@ -53,11 +54,9 @@ class Sample:
     def taken(self, picks: Tensor) -> Sample:
         """Of a pointwise op, the call with the elements at some flat positions."""
         values, errors = self.expected.values, self.expected.errors
-        arguments, values, errors = mapped(
-            lambda tensor: tensor.expand(self.expected.values[0].shape).take(picks),
-            (self.arguments, values, errors),
-        )
-        return Sample(self.recipe, arguments, Expected(values, errors))
+        take = partial(mapped, lambda x: x.expand(values[0].shape).take(picks))
+        expected = Expected(take(values), take(errors))
+        return Sample(self.recipe, take(self.arguments), expected)
 
 
 @dataclass
@@ -76,9 +75,8 @@ class Search:
     def find(self, model: Recipe) -> Sample | None:
         """It starts from the model's domains, but now and then tries others first."""
         recipe, random, subject = model, Random(model.seed), model.variant.subject
-        tried = {
-            n: random.randrange(3) for n in subject.tensors if random.random() < 0.4
-        }
+        names, is_ordinary = subject.tensors, model.profile is Profile.ORDINARY
+        tried = {name: random.randrange(3) for name in names if random.random() < 0.4}
         if self._has_found and not self._has_hung:
             recipe = replace(model, picks=model.picks | tried)
         best, long, effort = None, 0, 1 if self._has_found else _FIRST_EFFORT
@@ -88,34 +86,27 @@ class Search:
             except Invalid as invalid:
                 self.reason = str(invalid) or self.reason
                 break
-            blamed = subject.tensors
             try:
-                sample = drawn(sampler)
+                sample, blamed = drawn(sampler), names
             except Invalid as invalid:
-                self.reason, blamed = str(invalid), _blamed(sampler, invalid) or blamed
+                self.reason, blamed = str(invalid), _blamed(sampler, invalid) or names
                 long += isinstance(invalid, TooLong)
                 self._has_hung |= bool(long)
             else:
-                is_sound, is_ordinary = (
-                    self._is_sound(sample),
-                    sample.profile is Profile.ORDINARY,
-                )
+                is_sound = self._is_sound(sample)
                 if is_sound and (sample.is_finite or not is_ordinary):
                     self._has_found = True
                     self.sizes |= dict.fromkeys(sampler.sizes if is_ordinary else ())
                     return sample
-                if sample.is_informative and (
-                    is_sound or not (best or self._has_found)
-                ):
+                is_only = not best and not self._has_found
+                if sample.is_informative and (is_sound or is_only):
                     best = sample
             will_do = best and not self.flaw and number > _FUSSY_ROUNDS
             if will_do or long >= _LONG_CALLS * effort:
                 break
             recipe = self._repicked(sampler.recipe, model, blamed, random)
             if long or subject.is_composite or number % 3 == 2:
-                guesses = {
-                    name: 1 for name in _guesses(sampler) if random.random() < 0.7
-                }
+                guesses = {n: 1 for n in _guesses(sampler) if random.random() < 0.7}
                 retries = model.retries | guesses
                 recipe = replace(recipe, seed=f"{model.seed}#{number}", retries=retries)
         return best
@@ -139,7 +130,7 @@ class Search:
         subject, given = sample.subject, sample.arguments
         if subject.is_composite and subject.has_entry and not subject.op.inputs:
             try:
-                autograd.vjp(subject.call, moved(given), subject.with_gradients(given))
+                autograd.vjp(subject.call, copied(given), subject.with_gradients(given))
             except REFUSALS as error:
                 self.flaw = str(error).partition("\n")[0]
                 return False
@@ -151,9 +142,8 @@ def _blamed(sampler: Sampler, invalid: Invalid) -> list[str]:
     failed = invalid.statement
     values = failed.subscripts if isinstance(failed, ir.Access) else ()
     values = (failed.condition,) if isinstance(failed, ir.Check) else values
-    return [
-        t for t in sampler.subject.tensors if t in sampler.inferred.sources(*values)
-    ]
+    sources = sampler.inferred.sources(*values)
+    return [name for name in sampler.subject.tensors if name in sources]
 
 
 def _guesses(sampler: Sampler) -> list[str]:
@@ -202,9 +192,8 @@ def evaluated(recipe: Recipe, arguments: Arguments) -> Sample:
     subject = recipe.variant.subject
     if not subject.is_composite:
         arithmetic = Bounded(is_literal=not subject.op.handwritten)
-        return Sample(
-            recipe, arguments, interpreted.run(recipe.variant, arguments, arithmetic)
-        )
+        expected = interpreted.run(recipe.variant, arguments, arithmetic)
+        return Sample(recipe, arguments, expected)
     try:
         subject.call(arguments)
     except REFUSALS as error:

@@ -60,6 +60,14 @@ def run(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
         raise Invalid(f"as Python, the body raises {error!r}") from None
 
 
+def takes(subject: OpUnderTest, arguments: Arguments) -> bool:
+    try:
+        run(subject, arguments)
+    except Invalid:
+        return False
+    return True
+
+
 def expected(subject: OpUnderTest, arguments: Arguments) -> Expected:
     return near(run(subject, arguments), _ULPS)
 
@@ -99,19 +107,19 @@ class _Dialect(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
-        return _hook("call", node.func, *node.args, keywords=node.keywords)
+        return _hook("call", [node.func, *node.args], node.keywords)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
-        return _hook("attribute", self.visit(node.value), ast.Constant(node.attr))
+        return _hook("attribute", [self.visit(node.value), ast.Constant(node.attr)])
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
         self.generic_visit(node)
-        node.value = _hook("plain", node.value)
+        node.value = _hook("plain", [node.value])
         return node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
         old = ast.parse(ast.unparse(node.target), mode="eval").body
-        new = _hook("update", old, ast.BinOp(copy.deepcopy(old), node.op, node.value))
+        new = _hook("update", [old, ast.BinOp(copy.deepcopy(old), node.op, node.value)])
         return self.visit_Assign(ast.Assign([node.target], new))
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
@@ -126,10 +134,8 @@ class _Dialect(ast.NodeTransformer):
         return ast.List(list(map(self.visit, node.elts)), node.ctx)
 
 
-def _hook(
-    name: str, *given: ast.expr, keywords: Iterable[ast.keyword] = ()
-) -> ast.expr:
-    return ast.Call(ast.Name(f"<{name}>", ast.Load()), list(given), list(keywords))
+def _hook(name: str, given: list[ast.expr], named: Iterable[Any] = ()) -> ast.expr:
+    return ast.Call(ast.Name(f"<{name}>", ast.Load()), given, list(named))
 
 
 def _built_in() -> dict[str, Any]:

@@ -12,11 +12,10 @@ A result at a kink proves nothing, and gets no seed. One that is smooth at a tie
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +25,7 @@ from opforge.testing.generate.search import Sample
 from opforge.testing.oracle import composites, references
 from opforge.testing.oracle.differences import Differences, flattened
 from opforge.testing.outcomes import REFUSALS, Invalid
-from opforge.testing.tensors import Arguments, Function, leaves, mapped, moved, widened
+from opforge.testing.tensors import Arguments, Function, copied, leaves, widened
 
 _CLOSENESS = {
     torch.float64: 2e-5,
@@ -38,30 +37,22 @@ _CLOSENESS = {
 _CLEAR = 0.03
 
 
-class Dot(NamedTuple):
-    """A dot product, or NaN if it is not finite."""
+@dataclass(frozen=True)
+class Estimate:
+    """Of u.Jv, which is NaN if it is not finite."""
 
     value: float
     size: float
-    """The sum of its terms' magnitudes."""
-
-
-def _dot(weights: Sequence[Tensor], vector: Tensor) -> Dot:
-    """Elements with no weight do not count, whatever they hold."""
-    flat = flattened(weights)
-    terms = (flat * vector).where(flat != 0, 0)
-    size = terms.abs().sum().item()
-    return Dot(terms.sum().item(), size) if size < math.inf else Dot(math.nan, math.nan)
-
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    allowance: float
-    source: str
+    """What its errors scale with: the magnitudes of its terms, and of the results."""
+    closeness: float
+    doubt: float = 0
+    """How far the two sides of a finite difference disagree."""
+    source: str = ""
+    is_true: bool = True
+    """False for a reference's gradient that is not the derivative of its values."""
 
     def admits(self, value: float) -> bool:
-        return abs(value - self.value) <= self.allowance
+        return abs(value - self.value) <= self.closeness * self.size + 2 * self.doubt
 
 
 @dataclass(frozen=True)
@@ -73,7 +64,7 @@ class DirectionalDerivative:
     direction: Any
     """A tensor or a list of them, as the argument is."""
     seeds: list[Tensor]
-    differences: Differences | None
+    differences: Differences
     may_be_nan: bool
     """Whether that is no fault, as elements with no seed may cause it."""
     is_at_tie: bool = False
@@ -86,117 +77,100 @@ class DirectionalDerivative:
         return replace(self, seeds=[u * part.view(u.shape) for u, part in pairs])
 
     def reverse(
-        self,
-        function: Function,
-        arguments: Arguments,
-        others: Sequence[str] = (),
-        create_graph: bool = False,
-    ) -> Dot | None:
+        self, function: Function, given: Arguments, *others: str, **options: bool
+    ) -> Estimate | None:
         """None if autograd finds no path. `others` get gradients in the same pass."""
         names = [self.name, *others]
-        _, found = autograd.vjp(function, arguments, names, self.seeds, create_graph)
-        if not found:
-            return None
-        return _dot(leaves(self.direction), flattened(leaves(found[self.name])))
+        if found := autograd.vjp(function, given, names, self.seeds, **options)[1]:
+            return self._sum(_terms(self.direction, found[self.name]))
+        return None
 
-    def forward(self, function: Function, arguments: Arguments) -> Dot:
-        tangents = autograd.jvp(function, arguments, {self.name: self.direction})
-        return _dot(self.seeds, flattened(tangents))
+    def forward(self, function: Function, given: Arguments) -> Estimate:
+        tangents = autograd.jvp(function, given, {self.name: self.direction})
+        return self._sum(_terms(self.seeds, tangents))
 
-    def differenced(self, differences: Differences) -> tuple[Dot, float]:
-        """By finite differences, with how far the two sides disagree."""
-        slopes = differences.along({self.name: self.direction})
-        return _dot(self.seeds, slopes.values), _dot(self.seeds, slopes.doubts).size
+    def differenced(self, differences: Differences) -> Estimate:
+        slopes, doubts = differences.along({self.name: self.direction})
+        doubt = _terms(self.seeds, doubts).abs().sum().item()
+        return replace(self._sum(_terms(self.seeds, slopes)), doubt=doubt)
 
-    @property
+    @cached_property
     def expected(self) -> Estimate | None:
-        if self._follows_calls:
-            return self._by_python
-        if self.by_reference and self.by_reference[1]:
-            return self.by_reference[0]
-        return self.by_differences
+        if not self._follows_calls:
+            stated = self.by_reference
+            return stated if stated and not stated.is_true else self.by_differences
+        body = partial(composites.run, self.sample.subject)
+        with suppress(*REFUSALS):
+            found = self.reverse(body, copied(self.sample.arguments)) or Estimate(
+                0, 0, 0
+            )
+            if not math.isnan(found.value):
+                return replace(found, source="autograd of its body as Python")
+        return None
 
     @cached_property
     def expected_tangent(self) -> Estimate | None:
         """As in torch, a tangent may be the true one where the gradient is not."""
         if not self._follows_calls:
             return self.by_differences
-        if self._by_python:
-            body = partial(composites.run, self.sample.subject)
-            with suppress(Invalid):
-                found = self.forward(body, moved(self.sample.arguments))
-                return self._estimate(found, self._by_python.source)
+        body = partial(composites.run, self.sample.subject)
+        with suppress(Invalid):
+            return self.forward(body, copied(self.sample.arguments))
         return None
 
     @cached_property
     def by_differences(self) -> Estimate | None:
-        if self.differences:
-            with suppress(Invalid):
-                found, doubt = self.differenced(self.differences)
-                if doubt <= _CLEAR * (found.size + self._floor):
-                    has_proxy = self.sample.has_proxy
-                    source = "the interpreter" if has_proxy else "finite differences"
-                    return self._estimate(found, source, 2 * doubt)
+        source = "the interpreter" if self.sample.has_proxy else "finite differences"
+        with suppress(Invalid):
+            found = self.differenced(self.differences)
+            if found.doubt <= _CLEAR * found.size:
+                return replace(found, source=source)
         return None
 
     @cached_property
-    def by_reference(self) -> tuple[Estimate, bool] | None:
-        """Of the first reading that autograd can follow, and whether it is untrue."""
-        sample = self.sample
-        if self.is_at_tie or self._follows_calls or sample.has_proxy:
+    def by_reference(self) -> Estimate | None:
+        """Of the first reading of the reference that autograd can follow."""
+        if self.is_at_tie or self._follows_calls or self.sample.has_proxy:
             return None
-        if not sample.subject.op.reference or not (own := self.by_differences):
+        if not self.sample.subject.op.reference or not (own := self.by_differences):
             return None
-        reference = partial(references.run, sample.subject)
-        for given in (mapped(widened, sample.arguments), sample.arguments):
+        reference = partial(references.run, self.sample.subject)
+        for given in (widened(self.sample.arguments), self.sample.arguments):
             with suppress(*REFUSALS):
-                if (found := self.reverse(reference, given)) and found.size < math.inf:
-                    value = found.value
-                    is_true = own.admits(value) or self._is_true(
-                        reference, given, value
-                    )
-                    return (
-                        self._estimate(found, "autograd of its reference"),
-                        not is_true,
-                    )
+                found = self.reverse(reference, given)
+                if found and not math.isnan(found.value):
+                    its_own = Differences(reference, given)
+                    is_true = own.admits(found.value) or self._agrees(its_own, found)
+                    source = "autograd of its reference"
+                    return replace(found, source=source, is_true=is_true)
         return None
 
-    def _is_true(self, function: Function, arguments: Arguments, value: float) -> bool:
+    def _agrees(self, differences: Differences, stated: Estimate) -> bool:
         """Whether a function's own finite differences agree with its autograd."""
         try:
-            found, doubt = self.differenced(Differences(function, arguments))
+            found = self.differenced(differences)
         except Invalid:
             return False
-        allowance = _CLOSENESS[torch.float64] * (found.size + self._floor) + 4 * doubt
-        return not abs(found.value - value) > allowance
+        allowance = _CLOSENESS[torch.float64] * found.size + 4 * found.doubt
+        return not abs(found.value - stated.value) > allowance
 
     @property
     def _follows_calls(self) -> bool:
-        subject = self.sample.subject
-        follows = self.sample.has_proxy or not subject.has_entry
-        return subject.is_composite and follows and not self.is_at_tie
+        follows = self.sample.has_proxy or not self.sample.subject.has_entry
+        return self.sample.subject.is_composite and follows and not self.is_at_tie
 
-    @cached_property
-    def _by_python(self) -> Estimate | None:
-        body = partial(composites.run, self.sample.subject)
-        source = "autograd of its body as Python"
-        try:
-            found = self.reverse(body, moved(self.sample.arguments))
-        except REFUSALS:
-            return None
-        if not found:
-            return Estimate(0.0, 0.0, source)
-        return None if math.isnan(found.value) else self._estimate(found, source)
-
-    def _estimate(self, found: Dot, source: str, doubt: float = 0) -> Estimate:
-        every = leaves([self.sample.arguments, self.sample.expected.values])
+    def _sum(self, terms: Tensor) -> Estimate:
+        results = self.sample.expected.values
+        every = leaves([self.sample.arguments, results])
         closeness = max(_CLOSENESS.get(tensor.dtype, 0) for tensor in every)
-        return Estimate(
-            found.value, closeness * (found.size + self._floor) + doubt, source
-        )
+        # A formula's terms may cancel, so even a zero is not held to be exact.
+        floor = 0.1 * _terms(self.seeds, flattened(results).abs() + 0.01).abs().sum()
+        size = floor + terms.abs().sum()
+        return Estimate(terms.sum().item(), size.item(), closeness)
 
-    @property
-    def _floor(self) -> float:
-        """A formula's terms may cancel, so even a zero is not held to be exact."""
-        sizes = flattened(self.sample.expected.values).abs() + 0.01
-        return 0.1 * _dot(self.seeds, sizes).size
+
+def _terms(weights: Any, tensors: Any) -> Tensor:
+    """Of a dot product. An element with no weight adds nothing, whatever it holds."""
+    flat = flattened(weights)
+    terms = (flat * flattened(tensors)).where(flat != 0, 0)
+    return terms.where(terms.isfinite(), math.nan)

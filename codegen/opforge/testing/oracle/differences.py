@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,6 @@ from opforge.testing.tensors import (
     Arguments,
     Function,
     leaves,
-    mapped,
     on_host,
     widened,
 )
@@ -71,46 +69,40 @@ class _Surrogate(_Wide):
         return result if to.is_float else self._kept(result)
 
 
-class Slopes(NamedTuple):
-    """Of the elements of all results, in one vector."""
-
-    values: Tensor
-    doubts: Tensor
-    """How far the two sides disagree: little, but at a kink, a jump or a pole."""
-
-
-def flattened(tensors: Sequence[Tensor]) -> Tensor:
-    """All their elements in one vector of doubles, on the CPU."""
-    vectors = [on_host(tensor).double().flatten() for tensor in tensors]
+def flattened(tree: Any) -> Tensor:
+    """All its tensors' elements in one vector of doubles, on the CPU."""
+    vectors = [on_host(tensor).double().flatten() for tensor in leaves(tree)]
     return torch.cat([torch.empty(0, dtype=torch.float64), *vectors])
 
 
 class Differences:
-    """Of one function about one point. A direction moves some of the arguments."""
+    """Of one function about one point, with all results' elements in one vector.
+
+    A direction moves some arguments. A step out of the domain raises `Invalid`.
+    """
 
     def __init__(self, function: Function, arguments: Arguments) -> None:
         self._function = function
         self._arguments = arguments
-        results = function(arguments)
-        self._shapes = [result.shape for result in results]
-        self._here = flattened(results)
-        self._noise = 8 * flattened([_unit_roundoff(result) for result in results])
 
-    def along(self, direction: Arguments, steps: float = 1) -> Slopes:
-        """Raises `Invalid` if a step leaves the op's domain."""
-        step = steps * _STEPS[self._coarsest(direction)]
-        low, here, high = (
-            self._at(direction, -step),
-            self._here,
-            self._at(direction, step),
-        )
-        doubts = (high - here - (here - low)).abs() + self._noise
-        return Slopes((high - low) / (2 * step), doubts / step)
+    @cached_property
+    def _results(self) -> list[Tensor]:
+        return self._function(self._arguments)
+
+    def along(self, direction: Arguments, steps: float = 1) -> tuple[Tensor, Tensor]:
+        """Each element's slope, and how far the two sides disagree about it.
+
+        That is little, but at a kink, a jump or a pole.
+        """
+        here, step = flattened(self._results), steps * _STEPS[self._coarsest(direction)]
+        low, high = self._at(direction, -step), self._at(direction, step)
+        noise = 8 * flattened([_roundoff(result) for result in self._results])
+        doubts = (high - here - (here - low)).abs() + noise
+        return (high - low) / (2 * step), doubts / step
 
     def smooth_along(self, direction: Arguments) -> Tensor:
         """The elements that have one finite slope along a direction."""
-        near, far = self.along(direction), self.along(direction, _LONGER)
-        return self._confirmed(direction, near, far.values)
+        return self._confirms(direction, self.along(direction, _LONGER)[0])
 
     def differentiable(self, directions: Sequence[Arguments]) -> Tensor:
         """The elements whose slopes add up as these directions do.
@@ -118,25 +110,24 @@ class Differences:
         Kinks can hide one another. The median of three equal numbers has the same slope
         on both sides of any line, and yet it has no gradient.
         """
-        found = torch.ones_like(self._here, dtype=torch.bool)
-        for (u, a), (v, b) in pairwise((each, self.along(each)) for each in directions):
-            both = tree_map(torch.add, u, v)
-            found &= self._confirmed(both, self.along(both), a.values + b.values)
-        return found
+        slopes = pairwise((each, self.along(each)[0]) for each in directions)
+        sums = ((tree_map(torch.add, u, v), a + b) for (u, a), (v, b) in slopes)
+        return torch.stack([self._confirms(*each) for each in sums]).all(0)
+
+    def _confirms(self, direction: Arguments, estimates: Tensor) -> Tensor:
+        """Where both sides agree with each other, and with some other estimates."""
+        slopes, doubts = self.along(direction)
+        sizes = slopes.abs() + flattened(self._results).abs() + 0.1
+        share = _SMOOTH[self._coarsest(direction)]
+        return doubts + (slopes - estimates).abs() < share * sizes
 
     def _at(self, direction: Arguments, distance: float) -> Tensor:
         start = {name: self._arguments[name] for name in direction}
         moved = tree_map(lambda x, v: x + distance * v.to(x.dtype), start, direction)
         results = self._function(self._arguments | moved)
-        if [result.shape for result in results] != self._shapes:
+        if [y.shape for y in results] != [y.shape for y in self._results]:
             raise Invalid("a small step changes a shape")
         return flattened(results)
-
-    def _confirmed(self, direction: Arguments, slopes: Slopes, other: Tensor) -> Tensor:
-        """Where both sides agree, and so does another estimate."""
-        doubts = slopes.doubts + (slopes.values - other).abs()
-        sizes = slopes.values.abs() + self._here.abs() + 0.1
-        return doubts < _SMOOTH[self._coarsest(direction)] * sizes
 
     def _coarsest(self, direction: Arguments) -> torch.dtype:
         dtypes = (x.dtype for name in direction for x in leaves(self._arguments[name]))
@@ -145,17 +136,16 @@ class Differences:
         return dtype
 
 
-def _unit_roundoff(result: Tensor) -> Tensor:
+def _roundoff(result: Tensor) -> Tensor:
     share = torch.finfo(result.dtype).eps if result.is_floating_point() else 0
     return share * result.double().abs()
 
 
 def of_body(variant: Variant, arguments: Arguments, has_proxy: bool) -> Differences:
-    subject, wide, tape = variant.subject, mapped(widened, arguments), list[Number]()
+    subject, wide, tape = variant.subject, widened(arguments), list[Number]()
     if subject.is_composite:
-        with suppress(Invalid):
-            return Differences(partial(composites.run, subject), wide)
-        return Differences(partial(composites.run, subject), arguments)
+        point = wide if composites.takes(subject, wide) else arguments
+        return Differences(partial(composites.run, subject), point)
 
     def results_of(given: Arguments) -> list[Tensor]:
         arithmetic = _Surrogate(tape) if has_proxy else _Wide()

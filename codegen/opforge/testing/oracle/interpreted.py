@@ -29,6 +29,7 @@ _CALL_STEPS = 150_000
 _ELEMENT_STEPS = 10_000
 # Each element that runs out of steps halves those of the rest, up to this many times.
 _HALVINGS = 6
+_ANYTHING = approximate(0, math.inf)
 
 
 class TooLong(Invalid):
@@ -62,9 +63,8 @@ class _Interpreter(ShapedMachine):
         if len(written) < len(flat):
             raise Invalid(f"an element of {name} is never written")
         values, errors = _tensors(written, self._arithmetic.held_as(dtype))
-        return self._placed[name].unflatten(values), self._placed[name].unflatten(
-            errors
-        )
+        unflatten = self._placed[name].unflatten
+        return unflatten(values), unflatten(errors)
 
     def _spend(self, steps: int) -> None:
         self._steps -= steps
@@ -168,9 +168,7 @@ def elementwise(
             numbers += [math.nan if dtype.is_float else 0] * count
         else:
             row = [arithmetic.cast(result, dtype) for result in results]
-            numbers += (
-                [approximate(0, math.inf)] * count if arithmetic.is_doubtful else row
-            )
+            numbers += [_ANYTHING] * count if arithmetic.is_doubtful else row
         arithmetic.is_doubtful = False
     values, errors = (
         [flat[at::count].clone().view(shape) for at in range(count)]

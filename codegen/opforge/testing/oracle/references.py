@@ -12,7 +12,7 @@ from torch import Tensor
 from opforge.frontend import syntax
 from opforge.testing.op_under_test import OpUnderTest
 from opforge.testing.outcomes import Invalid
-from opforge.testing.tensors import Arguments, leaves, mapped, moved, widened
+from opforge.testing.tensors import Arguments, copied, leaves, widened
 
 # A reference is another algorithm, and may well compute in float32.
 _CLOSENESS = 2e-5
@@ -23,7 +23,7 @@ def run(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
     """Raises `Invalid` if the reference does not take these."""
     assert subject.op.reference
     statements = syntax.parse(subject.op.reference).statements
-    names = {"torch": torch, "math": math, **moved(arguments)}
+    names = {"torch": torch, "math": math, **copied(arguments)}
     try:
         *before, last = statements
         if not isinstance(last, ast.Expr):
@@ -38,7 +38,7 @@ def run(subject: OpUnderTest, arguments: Arguments) -> list[Tensor]:
 def readings(subject: OpUnderTest, arguments: Arguments) -> list[list[Tensor]]:
     """In float64 and at the arguments' own dtypes, as far as it takes them."""
     try:
-        found = [run(subject, mapped(widened, arguments))]
+        found = [run(subject, widened(arguments))]
     except Invalid:
         return [run(subject, arguments)]
     with suppress(Invalid):

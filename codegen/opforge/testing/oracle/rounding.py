@@ -79,12 +79,12 @@ class Bounded(Arithmetic):
         result = builtin.evaluate(values, dtype)
         if not dtype.is_float:
             return result
-        errors = [error_of(value) for value in values]
         if builtin.is_predicate:
+            error = sum(map(error_of, values))
             gap = abs(values[0] - values[-1]) if len(values) == 2 else math.inf
-            self.is_doubtful |= any(errors) and gap <= 2 * sum(errors)
+            self.is_doubtful |= error != 0 and gap <= 2 * error
             return result
-        error = _propagated_error(builtin, values, errors, result, dtype)
+        error = _propagated(builtin, values, result, dtype)
         if not math.isfinite(result):
             return approximate(result, error)
         unit = _EPSILON[dtype] * abs(result)
@@ -106,14 +106,9 @@ class Bounded(Arithmetic):
             return approximate(result, error)
         old, term = terms
         total = Total(way.evaluate(terms, dtype))
-        total.inherited, total.mass, total.terms = (
-            (old.inherited, old.mass, old.terms)
-            if isinstance(old, Total)
-            else (error_of(old), abs(old), 1)
-        )
-        total.inherited += error_of(term)
-        total.mass += abs(term)
-        total.terms += 1
+        total.inherited = getattr(old, "inherited", error_of(old)) + error_of(term)
+        total.mass = getattr(old, "mass", abs(old)) + abs(term)
+        total.terms = getattr(old, "terms", 1) + 1
         total.error = total.inherited + total.terms * _EPSILON[dtype] * total.mass
         return total
 
@@ -146,14 +141,11 @@ def _spread(value: Number, others: Iterable[Number]) -> float:
     return worst
 
 
-def _propagated_error(
-    builtin: Builtin,
-    values: list[Number],
-    errors: list[float],
-    result: Number,
-    dtype: DType,
+def _propagated(
+    builtin: Builtin, values: list[Number], result: Number, dtype: DType
 ) -> float:
     """What the operands' errors can do to a result."""
+    errors = list(map(error_of, values))
     if not any(errors) or math.inf in errors:
         return max(errors)
     if math.isfinite(result) and builtin.name in ("+", "-"):
