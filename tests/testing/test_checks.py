@@ -93,6 +93,16 @@ def test_a_fault_in_one_layout_is_seen(square, monkeypatch, is_faulty, words):
         run(square(), "values")
 
 
+def test_a_kernel_that_writes_to_its_argument_is_seen(square, monkeypatch):
+    def spoil(x, y):
+        x.neg_()
+        return [y]
+
+    patched(monkeypatch, spoil)
+    with pytest.raises(Failure, match="has changed an argument"):
+        run(square(), "values")
+
+
 @pytest.mark.parametrize(
     ("noise", "words"),
     [

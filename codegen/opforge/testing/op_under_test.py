@@ -37,12 +37,13 @@ class Variant:
         """That of a tensor, or else of the op's first variable."""
         return self.declared.get(name, self.types[0])
 
-    def converted(self, name: str, value: Any) -> Any:
-        """An argument in its dtype. A composite's integers and floats stay so."""
-        dtype, is_composite = self.dtype(name), self.subject.is_composite
+    def converted(self, name: str, value: Any, stated: DType | None = None) -> Any:
+        """An argument in its dtype. Unless that is stated, indices stay integers."""
+        dtype = stated or self.dtype(name)
+        is_open = self.subject.is_composite and not stated
 
         def convert(x: Tensor) -> Tensor:
-            stays = is_composite and x.is_floating_point() != dtype.is_float
+            stays = is_open and x.is_floating_point() != dtype.is_float
             return x if stays else x.to(torch_dtype(dtype))
 
         return mapped(convert, value)

@@ -150,10 +150,7 @@ class Sampler(ABC):
                 torch.default_generator.manual_seed(Random(seed).getrandbits(32))
                 return eval(compile(ast.Expression(node), "<inputs>", "eval"), names)
         except Exception as error:
-            raise self._raised(own, error) from None
-
-    def _raised(self, name: str, error: Exception) -> Invalid:
-        return Invalid(self._misfit(name, f"this raises {error!r}"))
+            raise Invalid(self._misfit(own, f"this raises {error!r}")) from None
 
     def _misfit(self, name: str, message: str) -> Failure:
         return Failure.at(self.recipe.rules[name].span, message)
@@ -278,11 +275,8 @@ class Sampler(ABC):
         elif not leaves(value) or isinstance(value, Tensor) == parameter.is_list:
             raise self._misfit(name, f"{value!r} is no value for {parameter.type_text}")
         value = list(value) if isinstance(value, tuple) else value
-        return copied(self._converted(name, value))
-
-    def _converted(self, name: str, value: Any) -> Any:
-        """The author's own tensors, in the dtype that is being tested."""
-        return self.recipe.variant.converted(name, value)
+        declared = self._dtype(name) if self.recipe.rules[name].dtype else None
+        return copied(self.recipe.variant.converted(name, value, declared))
 
     def _picked(self, name: str) -> Domain:
         likely = self._likely(name, self._dtype(name))
@@ -298,7 +292,7 @@ class Sampler(ABC):
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             if not is_stated:
                 raise
-            raise self._raised(name, error) from None
+            raise Invalid(self._misfit(name, f"this raises {error!r}")) from None
         if dtype.is_float and (levels := recipe.levels.get(name)):
             levels = tuple(x for x in levels if not is_stated or x in domain.edges([x]))
             return OneOf(levels).draw(shape, dtype, random) if levels else values

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import ast
 from itertools import chain
-from typing import Any
 
 from opforge.compiled import CompositeOp
 from opforge.spec.dtypes import BY_NAME, DType
 from opforge.testing.generate import domains
 from opforge.testing.generate.arguments import Profile, Recipe, Sampler
-from opforge.testing.tensors import mapped, torch_dtype
 
 
 class CompositeSampler(Sampler):
@@ -20,11 +18,6 @@ class CompositeSampler(Sampler):
         for item in chain(*(rule.shape or () for rule in recipe.rules.values())):
             names = (node.id for node in ast.walk(item) if isinstance(node, ast.Name))
             self._declared |= dict.fromkeys(names, isinstance(item, ast.Starred))
-
-    def _converted(self, name: str, value: Any) -> Any:
-        if self.recipe.rules[name].dtype:
-            return mapped(lambda x: x.to(torch_dtype(self._dtype(name))), value)
-        return super()._converted(name, value)
 
     def _dtype(self, name: str) -> DType:
         """The likeliest, until that has failed."""
