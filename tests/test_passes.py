@@ -30,7 +30,7 @@ def test_a_pass_that_breaks_the_ir_is_named(tmp_path, monkeypatch):
     def forget_indices(stage):
         return [ir.Stage((), (), stage.body)]
 
-    monkeypatch.setattr(pipeline, "merge_tails", forget_indices)
+    monkeypatch.setattr(pipeline, "drop_unused_axes", forget_indices)
     with pytest.raises(InvalidIR, match=r"(?s)is not defined.*after forget_indices"):
         planned(tmp_path, OPS)
 

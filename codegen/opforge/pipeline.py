@@ -18,29 +18,26 @@ from dataclasses import dataclass, replace
 from typing import Concatenate, ParamSpec
 
 from opforge import ir
+from opforge.analysis import accesses
 from opforge.analysis.accesses import can_fail, stores
 from opforge.analysis.cost import block_cost
-from opforge.analysis.symbolic_int import Algebra
+from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.analysis.uniformity import Uniformity
 from opforge.analysis.vector_axes import choose_schedule
 from opforge.ir.builtins import Target
 from opforge.ir.plans import Launches, PointwisePlan, PointwisePlans, ShapedPlan
 from opforge.ir.programs import Derivatives, Kernel, Program
 from opforge.ir.remarks import Remark, recording
+from opforge.loops.fuse import fuse_reductions
 from opforge.loops.materialize import materialize_subscripts
+from opforge.loops.reorder import drop_unused_axes
 from opforge.loops.rfactor import split_reductions
-from opforge.loops.rfactor_columns import split_column_sums
 from opforge.lower import dynamic_shapes, init_elision
 from opforge.lower.bounds import insert_bounds_checks
-from opforge.lower.definite_init import ensure_initialized, host_checks
+from opforge.lower.definite_init import ensure_initialized
 from opforge.lower.hoist_checks import hoist_checks
 from opforge.lower.in_place import overwrite_target
-from opforge.lower.partition import (
-    drop_unused_axes,
-    hoist_invariants,
-    map_stages,
-    partition,
-)
+from opforge.lower.partition import hoist_invariants, partition
 from opforge.lower.shape_function import Symbols, extract_shape_function
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.licm import hoist_uniform_code
@@ -48,6 +45,7 @@ from opforge.opt.tail_merge import merge_tails
 from opforge.passes import PassManager
 from opforge.reduce import strategy, upcast
 from opforge.reduce.collisions import resolve_collisions
+from opforge.reduce.column_sums import split_column_sums
 from opforge.reduce.partial_upcast import find_partial_upcast
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.diagnostics import Diagnostic
@@ -65,7 +63,6 @@ from opforge.target.prefetch import prefetch_indexed_rows, prefetch_next_row
 from opforge.target.raw_copies import mark_raw_copies
 from opforge.target.register_pressure import serialize_lanes
 from opforge.target.speculation import speculate
-from opforge.target.vectorize import map_versions
 from opforge.target.version_loops import version_loops_on_cpu, version_loops_on_gpu
 
 _P = ParamSpec("_P")
@@ -88,7 +85,7 @@ def plan_shaped(op: Op, program: Program) -> ShapedPlan:
         message = "the results of a hand-written kernel cannot have sizes from data"
         raise Diagnostic(op.handwritten[0].span, message)
 
-    checked = host_checks(host.code)
+    checked = accesses.checked(*host.code.statements)
     host.run(ensure_initialized, sizes)
     with recording("resolve_collisions", host.remarks):
         bodies = resolve_collisions(host.code, sizes)
@@ -124,8 +121,9 @@ def _optimize(host: _Host, program: Program, checked: list[ir.Expr]) -> _Optimiz
         widened &= {s.buffer.root for s in stores(*host.code.statements) if s.combine}
     initial_state = InitialState.of(op, program, host.code)
     can_overwrite = host.run(overwrite_target, op, program)
-    host.on_stages(merge_tails)
+    host.on_bodies(merge_tails)
     host.on_stages(hoist_invariants)
+    host.run(fuse_reductions)
     host.run(init_elision.skip_overwritten_fills, sizes)
     host.on_stages(init_elision.delegate_fill)
     return _Optimized(host, program, widened, initial_state, can_overwrite)
@@ -167,10 +165,10 @@ def _plan_for_gpu(given: _Optimized, checked: list[ir.Expr]) -> Launches:
 
 
 def _schedule(host: _Host, sizes: frozenset[ir.Var]) -> None:
-    op, algebra = host.op, Algebra.of(host.code, sizes, wraps=True)
+    op, ints = host.op, SymbolicInts.of(host.code, sizes, wraps=True)
 
     def choose_vector_axes(stage: ir.Stage) -> list[ir.Statement]:
-        schedule = choose_schedule(algebra, stage, frozenset(op.layouts))
+        schedule = choose_schedule(ints, stage, frozenset(op.layouts))
         if op.is_rare:  # The scalar version alone compiles several times faster.
             schedule = replace(schedule, vector_axes=(), row_loops=frozenset())
         return [replace(stage, schedule=schedule)]
@@ -187,7 +185,6 @@ def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:
     host.run(allocate_scratch)
     host.on_stages(vectorize.create_versions)
     host.on_versions(_ALL, lower_reductions)
-    host.on_versions(_ROWS, vectorize.fuse_row_loops)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
     host.on_stages(vectorize.vectorize_axes_on_cpu)
     host.on_versions(_VECTORIZED, narrow_indices)
@@ -204,7 +201,6 @@ def _lower_for_gpu(host: _Host, state: InitialState) -> None:
     host.on_stages(vectorize.create_versions)
     host.on_versions(_ALL, tolerate_faults, initial=state)
     host.on_versions(_ALL, lower_reductions)
-    host.on_versions(_ROWS, vectorize.fuse_row_loops)
     host.on_versions(_ROWS, vectorize.elect_leader)
     host.on_versions(_ROWS, vectorize.vectorize_loops)
     host.on_stages(vectorize.vectorize_axes_on_gpu)
@@ -239,6 +235,8 @@ def plan_function(
 ) -> dict[Target, PointwisePlan]:
     inputs = function.inputs
     shared = PassManager.start(op, function, " and ".join(_PHASES[t] for t in targets))
+    if Target.TENSOR not in targets:
+        shared.run(merge_tails)
     prologue, hoisted = hoist_uniform_code(shared.code, inputs.values())
     shared.update("hoist_uniform_code", hoisted, prologue.statements)
     cost = block_cost(hoisted)
@@ -281,8 +279,14 @@ class _Host(PassManager):
     ) -> None:
         self.apply(
             pass_.__name__,
-            lambda host: map_stages(host, lambda s: pass_(s, *args, **kwargs)),
+            lambda host: ir.map_stages(host, lambda s: pass_(s, *args, **kwargs)),
         )
+
+    def on_bodies(self, pass_: Callable[[ir.Block], ir.Block]) -> None:
+        def change(stage: ir.Stage) -> list[ir.Statement]:
+            return [replace(stage, body=pass_(stage.body))]
+
+        self.apply(pass_.__name__, lambda host: ir.map_stages(host, change))
 
     def on_versions(
         self,
@@ -293,7 +297,9 @@ class _Host(PassManager):
     ) -> None:
         self.apply(
             pass_.__name__,
-            lambda host: map_versions(host, lambda v: pass_(v, *args, **kwargs), kinds),
+            lambda host: ir.map_versions(
+                host, lambda v: pass_(v, *args, **kwargs), kinds
+            ),
         )
 
 
@@ -323,4 +329,4 @@ class _Optimized:
 
 
 def _stages(body: ir.Block) -> list[ir.Stage]:
-    return [statement for statement in ir.walk(body) if isinstance(statement, ir.Stage)]
+    return ir.find(ir.Stage, *body.statements)

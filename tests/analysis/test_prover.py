@@ -7,16 +7,13 @@ import pytest
 
 from opforge import ir
 from opforge.analysis.prover import Facts
-from opforge.analysis.symbolic_int import Algebra
-from opforge.ir import builder as build
+from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
-from opforge.ir.index_math import ZERO, in_range, integer, less
 from opforge.ir.interpreter import Machine
-from opforge.spec.dtypes import DType
 
-N, M, K, I, J = (ir.Var(name, DType.i64) for name in "NMkij")  # noqa: E741
-LOOPS = ir.For(I, ZERO, N, ir.Block((ir.For(J, ZERO, M, ir.Block()),)))
-INSIDE = [less(ZERO, N), less(ZERO, M), in_range(I, ZERO, N), in_range(J, ZERO, M)]
+N, M, K, I, J = (ir.index(name) for name in "NMkij")  # noqa: E741
+LOOPS = ir.For(I, ir.ZERO, N, ir.Block((ir.For(J, ir.ZERO, M, ir.Block()),)))
+INSIDE = [N > 0, M > 0, ir.in_range(I, ir.ZERO, N), ir.in_range(J, ir.ZERO, M)]
 POINTS = [
     {N: n, M: m, I: i, J: j, K: k}
     for n, m, k in product((1, 2, 5), (1, 3), (-(2**63), -3, -1, 0, 1, 2, 2**63 - 1))
@@ -34,21 +31,21 @@ COMPARISONS = (
 
 def value(draw, depth):
     if not depth or draw.random() < 0.25:
-        return draw.choice([N, M, K, I, I, J, integer(draw.randint(-2, 4))])
+        return draw.choice([N, M, K, I, I, J, ir.integer(draw.randint(-2, 4))])
     a, b = value(draw, depth - 1), value(draw, depth - 1)
     if draw.random() < 0.1:
-        return build.select(condition(draw, 0), a, b)
+        return ir.select(condition(draw, 0), a, b)
     if draw.random() < 0.05:
-        return build.call(builtins.FUNCTIONS["abs"], a)
-    return build.call(draw.choice(OPERATIONS), a, b)
+        return ir.call(builtins.FUNCTIONS["abs"], a)
+    return ir.call(draw.choice(OPERATIONS), a, b)
 
 
 def condition(draw, depth):
     if depth and draw.random() < 0.1:
         a, b = condition(draw, depth - 1), condition(draw, depth - 1)
-        either = build.disjunction([a, b])
-        return draw.choice([build.conjunction(a, b), either, build.negation(either)])
-    return build.call(draw.choice(COMPARISONS), value(draw, depth), value(draw, 0))
+        either = ir.disjunction([a, b])
+        return draw.choice([a & b, either, ~either])
+    return ir.call(draw.choice(COMPARISONS), value(draw, depth), value(draw, 0))
 
 
 def holds(test, point):
@@ -60,8 +57,8 @@ def test_nothing_false_is_proved(seed):
     draw, proved = random.Random(seed), 0
     for _ in range(12):
         given = [condition(draw, 1) for _ in range(draw.randint(0, 2))]
-        algebra = Algebra.of(ir.Block((LOOPS,)), frozenset([N, M]), wraps=False)
-        facts = Facts(algebra).given(*INSIDE, *given)
+        ints = SymbolicInts.of(ir.Block((LOOPS,)), frozenset([N, M]), wraps=False)
+        facts = Facts(ints).given(*INSIDE, *given)
         points = [p for p in POINTS if all(holds(test, p) for test in given)]
         for goal in filter(facts.proves, (condition(draw, 3) for _ in range(12))):
             proved += 1

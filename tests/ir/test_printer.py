@@ -7,7 +7,6 @@ import pytest
 
 from opforge import ir
 from opforge.ir import builtins
-from opforge.ir.index_math import ONE, ZERO, integer, scratch
 from opforge.ir.printer import Printer, to_text
 from opforge.spec.dtypes import DType
 from support.diagnostics import one_op
@@ -15,7 +14,7 @@ from support.kernels import kernel_op
 from support.lowered import lowered
 from support.projects import write_project
 
-A, B = ir.Var("a", DType.i64), ir.Var("b", DType.i64)
+A, B = ir.index("a"), ir.index("b")
 NORM = """
     x: T[*M, N]
     result: T[*M]
@@ -75,9 +74,9 @@ def test_the_text_does_not_depend_on_the_identity_of_nodes(tmp_path):
 
 
 def test_variables_and_buffers_that_share_a_name_are_numbered():
-    declared, other = scratch("a", DType.i64, [A]), ir.Var("a", DType.i64)
+    declared, other = ir.declare(ir.scratch("a", DType.i64, [A])), ir.index("a")
     block = ir.Block(
-        (ir.Let(A, ONE), declared, ir.Load(other, declared.buffer, (A,))), (other, A)
+        (ir.Let(A, ir.ONE), declared, ir.Load(other, declared.buffer, (A,))), (other, A)
     )
     assert to_text(block) == text("""
         a: i64 = 1
@@ -90,8 +89,8 @@ def test_variables_and_buffers_that_share_a_name_are_numbered():
 @pytest.mark.parametrize(
     ("expr", "expected"),
     [
-        (call(builtins.ADD, A, call(builtins.ADD, B, ONE)), "a + (b + 1)"),
-        (call(builtins.POWER, integer(-2), A), "(-2) ** a"),
+        (call(builtins.ADD, A, call(builtins.ADD, B, ir.ONE)), "a + (b + 1)"),
+        (call(builtins.POWER, ir.integer(-2), A), "(-2) ** a"),
         (call(builtins.NEGATE, call(builtins.MAX, A, B)), "-max(a, b)"),
         (call(builtins.INVERT, A), "~a"),
         (call(builtins.INVERT, call(builtins.LESS, A, B)), "not (a < b)"),
@@ -109,21 +108,22 @@ def test_an_expression(expr, expected):
 
 def test_what_a_schedule_adds():
     keys, starts, order = (
-        scratch(name, DType.i64, [A], limit=B) for name in ("keys", "starts", "order")
+        ir.declare(ir.scratch(name, DType.i64, [A], limit=B))
+        for name in ("keys", "starts", "order")
     )
     i, j, key = (ir.Var(name, DType.i32) for name in ("i", "j", "key"))
-    store = ir.Store(starts.buffer, (key,), ONE, builtins.ADD, is_atomic=True)
+    store = ir.Store(starts.buffer, (key,), ir.ONE, builtins.ADD, is_atomic=True)
     lanes = (
         ir.Load(key, keys.buffer, (j,), call(builtins.LESS, j, i)),
         replace(store, collides=frozenset([j, i])),
     )
-    loop = ir.For(j, ZERO, A, ir.Block(lanes), ir.Order.LANES)
+    loop = ir.For(j, ir.ZERO, A, ir.Block(lanes), ir.Order.LANES)
     host = (
         keys,
-        ir.Stage((i,), (call(builtins.ADD, A, ONE),), ir.Block((loop,))),
+        ir.Stage((i,), (call(builtins.ADD, A, ir.ONE),), ir.Block((loop,))),
         ir.Stage((), (), ir.Block()),
         ir.Invert((ir.Inverse(keys.buffer, starts.buffer, order.buffer),)),
-        ir.Routine("fill", (order.buffer,), (ZERO,)),
+        ir.Routine("fill", (order.buffer,), (ir.ZERO,)),
     )
     assert to_text(ir.Block(host)) == text("""
         scratch keys: i64[a] up to b
@@ -139,9 +139,9 @@ def test_what_a_schedule_adds():
 
 
 def test_a_stage_with_versions_shows_those_in_place_of_its_body():
-    rows = scratch("rows", DType.i64, [A]).buffer
+    rows = ir.scratch("rows", DType.i64, [A])
     shared = replace(rows, space=ir.MemorySpace.SHARED)
-    i, later = ir.Var("i", DType.i64), ir.Var("later", DType.i64)
+    i, later = ir.index("i"), ir.index("later")
     store = ir.Store(shared, (i,), B, is_watched=True)
     body = (
         ir.Allocate(shared, home=rows),

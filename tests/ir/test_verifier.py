@@ -6,16 +6,15 @@ import pytest
 
 from opforge import ir
 from opforge.ir import builtins
-from opforge.ir.index_math import ONE, ZERO, scratch
 from opforge.ir.programs import Program
 from opforge.ir.verifier import InvalidIR, verify
 from opforge.spec.dtypes import DType
 
-N, INDEX = ir.Var("n", DType.i64), ir.Var("i", DType.i64)
+N, INDEX = ir.index("n"), ir.index("i")
 X, Y = ir.Var("x", DType.f32), ir.Var("y", DType.f32)
 FLOAT_ZERO = ir.Const(0.0, DType.f32)
 
-DECLARE = scratch("t", DType.f32, [N])
+DECLARE = ir.declare(ir.scratch("t", DType.f32, [N]))
 TEMPORARY = DECLARE.buffer
 ARGUMENT = replace(TEMPORARY, name="a", role=ir.Role.ARGUMENT, is_read_only=True)
 SUBVIEW = replace(ARGUMENT, name="part", base=ARGUMENT, is_read_only=False)
@@ -35,20 +34,20 @@ def call(builtin, *operands):
 
 
 LET = ir.Let(Y, X)
-LOAD = ir.Load(Y, ARGUMENT, (ZERO,))
-STORE = ir.Store(TEMPORARY, (ZERO,), X)
+LOAD = ir.Load(Y, ARGUMENT, (ir.ZERO,))
+STORE = ir.Store(TEMPORARY, (ir.ZERO,), X)
 BRANCH = ir.If(ir.TRUE, yielding(X), yielding(X), (Y,))
 WHILE = ir.Loop((Y,), (X,), yielding(ir.TRUE), yielding(Y))
-GRID = ir.For(INDEX, ZERO, N, block(), ir.Order.ANY)
+GRID = ir.For(INDEX, ir.ZERO, N, block(), ir.Order.ANY)
 SUM = replace(
-    GRID, body=yielding(X), carried=(Y,), initial=(FLOAT_ZERO,), combine=builtins.ADD
+    GRID, body=yielding(X), carried=(Y,), initial=(FLOAT_ZERO,), combine=(builtins.ADD,)
 )
-SCAN = replace(SUM, body=yielding(Y), order=ir.Order.SEQUENTIAL, combine=None)
+SCAN = replace(SUM, body=yielding(Y), order=ir.Order.SEQUENTIAL, combine=())
 STAGE = ir.Stage((INDEX,), (N,), block())
 USE_Y = ir.Check(call(builtins.LESS, Y, X), "")
 PREFETCH = ir.Prefetch(ARGUMENT, (N,), N, N)
 BY_LANE = ir.ForEachLane(block(LET), (Y,))
-TABLE = scratch("table", DType.i64, [N], limit=N)
+TABLE = ir.declare(ir.scratch("table", DType.i64, [N], limit=N))
 NARROW_LOAD = ir.Load(ir.Var("k", DType.i32), TABLE.buffer, (N,))
 
 
@@ -68,7 +67,7 @@ def test_the_body_of_a_while_loop_sees_the_variables_of_its_test():
 
 
 def test_each_version_of_a_stage_may_define_the_same_variables():
-    lowered = block(replace(SUM, combine=None), NARROW_LOAD)
+    lowered = block(replace(SUM, combine=()), NARROW_LOAD)
     verify(block(TABLE, versioned(block(LET), lowered)), OUTER)
 
 
@@ -128,7 +127,7 @@ ILL_FORMED = [
     ([ir.Declare(replace(SUBVIEW, base=TEMPORARY), ())], "'t' is not defined here"),
     ([replace(DECLARE, start=SUBVIEW)], "'part' is not defined here"),
     ([ir.Routine("fill", (TEMPORARY,))], "'t' is not defined here"),
-    ([replace(DECLARE, start=ONE)], "the initial value is i64, not f32"),
+    ([replace(DECLARE, start=ir.ONE)], "the initial value is i64, not f32"),
     ([replace(DECLARE, sizes=(X,))], "a size is f32, not an integer"),
     (
         [replace(DECLARE, buffer=replace(TEMPORARY, groups=()))],
@@ -157,17 +156,24 @@ ILL_FORMED = [
     ([replace(BY_LANE, body=block())], "'y' is not defined here"),
     ([replace(BY_LANE, results=()), USE_Y], "'y' is out of scope here"),
     # Reductions and stages.
-    ([replace(SUM, carried=(), initial=())], "a reduction carries one value, not 0"),
-    ([replace(SUM, initial=(X,))], "a reduction with '+' starts at 0"),
-    ([replace(SUM, combine=builtins.MAX)], "a reduction with 'max' starts at -inf"),
+    ([replace(SUM, carried=(), initial=())], "this reduction carries 1 value, not 0"),
+    ([replace(SUM, initial=(X,))], "a reduction with '+' starts at 0.0"),
+    ([replace(SUM, combine=(builtins.MAX,))], "a reduction with 'max' starts at -inf"),
+    (
+        [replace(SUM, combine=(ir.WINNER,))],
+        "a winner follows an extreme, or another winner",
+    ),
     ([replace(SUM, body=yielding(Y))], "'y' is not defined here"),
-    ([replace(SUM, combine=builtins.DIVIDE)], "'/' cannot combine values in any order"),
+    (
+        [replace(SUM, combine=(builtins.DIVIDE,))],
+        "'/' cannot combine values in any order",
+    ),
     (
         [DECLARE, replace(STORE, combine=builtins.SUBTRACT)],
         "'-' cannot combine values in any order",
     ),
     (
-        [replace(SUM, combine=None)],
+        [replace(SUM, combine=())],
         "a loop in any order can carry a value only as a reduction",
     ),
     (
@@ -198,7 +204,7 @@ def test_a_function_defines_its_inputs():
 
 
 def test_a_program_yields_nothing():
-    program = Program(yielding(ONE), (), frozenset())
+    program = Program(yielding(ir.ONE), (), frozenset())
     assert failure(program) == ["expected 0 yields, not 1:", "    yield 1"]
 
 

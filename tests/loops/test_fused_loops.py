@@ -2,17 +2,22 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
-from opforge import ir
+from opforge import ir, project
 from opforge.analysis.accesses import loads
+from opforge.ir import interpreter
 from opforge.ir.builtins import Target
 from opforge.ir.interpreter import CheckFailed
 from opforge.ir.kernel_interpreter import Array
+from opforge.ir.printer import to_text
 from support.gradients import assert_differentiates, derived_ops
 from support.kernels import assert_agrees, kernel_op, planned
+from support.passes import verifying
 from support.plan_machine import PlanMachine
+from support.projects import write_project
 
 NORM = """
 x: T[B, S, D]
@@ -143,6 +148,26 @@ def test_both_sides_of_a_branch_share_a_costly_call(tmp_path, value):
     assert [e.builtin.name for e in every if isinstance(e, ir.Call)].count("exp") == 1
     points = Array.of([7], [-800.0, -1.5, -0.0, 0.0, 0.25, 2.0, 800.0])
     assert assert_agrees(program, plan, [points], random.Random(0))
+
+
+def test_a_pointwise_op_shares_it_too(tmp_path):
+    text = """
+library: lib
+ops:
+- func: softplus(Tensor self) -> Tensor
+  types: {T: f64}
+  pointwise: |
+    return self + log1p(exp(-self)) if self > 0 else log1p(exp(self))
+"""
+    with verifying() as snapshots:
+        write_project(tmp_path, text)
+        project.check(tmp_path)
+    merged = next(s for s in snapshots if s.pass_name == "merge_tails")
+    assert [to_text(b).count("exp(") for b in (merged.before, merged.code)] == [2, 1]
+    function = replace(merged.source, body=merged.code)
+    for x in (-800.0, -1.5, -0.0, 0.25, 800.0):
+        expected = max(x, 0) + math.log1p(math.exp(-abs(x)))
+        assert interpreter.run(function, [x]) == (expected,)
 
 
 @pytest.mark.parametrize(

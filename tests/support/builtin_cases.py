@@ -20,7 +20,11 @@ def _expression(builtin):
 
 _ALL = dict.fromkeys(
     [*builtins.FUNCTIONS.values()]
-    + [value for value in vars(builtins).values() if isinstance(value, Builtin)]
+    + [
+        b
+        for name, b in vars(builtins).items()
+        if isinstance(b, Builtin) and name[0] != "_"
+    ]
 )
 FLOAT_CASES = [
     _expression(b) for b in _ALL if b.domain not in (Domain.INTEGERS, Domain.BITS)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from opforge import ir
-from opforge.ir import builtins
 from support.gradients import assert_differentiates, derived_ops
 from support.kernels import as_arrays, kernel_op
 
@@ -76,7 +75,6 @@ def test_only_an_extreme_that_matters_has_its_winner_sought(tmp_path, name):
     searches = [
         loop
         for loop in ir.walk(program.body)
-        if isinstance(loop, ir.For) and loop.combine is builtins.MIN
-        if not loop.carried[0].type.is_float
+        if isinstance(loop, ir.For) and ir.WINNER in loop.combine
     ]
     assert len(searches) == (name in LASTING)

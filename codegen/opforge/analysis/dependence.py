@@ -2,29 +2,83 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import combinations, combinations_with_replacement
+from itertools import combinations
+from statistics import mode
+from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.accesses import Site, ranges
+from opforge.analysis.accesses import Site, sites
 from opforge.analysis.polynomials import Atom, Polynomial
 from opforge.analysis.prover import Facts
-from opforge.analysis.symbolic_int import Algebra
+from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
 
 # Each run-time flag that a subscript depends on doubles the cases to try.
 _MAX_FLAGS = 4
 
+MayAlias: TypeAlias = Callable[[ir.Access, ir.Access], bool]
+
+
+def analyze_aliases(body: ir.Block, sizes: frozenset[ir.Var]) -> MayAlias:
+    """`may_meet`, for the accesses of one body."""
+    ints = SymbolicInts.of(body, sizes, wraps=True)
+    found = {site.access: site for site in sites(*body.statements)}
+    return lambda a, b: may_meet(ints, found[a], found[b])
+
+
+def never_meet(ints: SymbolicInts, found: Sequence[Site]) -> bool:
+    """Whether no element is reached twice by these accesses, in any order of events."""
+    return not any(may_meet(ints, *pair) for pair in candidate_pairs(ints, found))
+
+
+def may_meet(ints: SymbolicInts, a: Site, b: Site) -> bool:
+    """Whether two accesses, or two executions of one, may reach the same element."""
+    around = [*a.around, *b.around]
+    if any(isinstance(statement, ir.Loop) for statement in around):
+        return True
+    if (shared := shared_indices(ints, a, b, filter(ir.ranges, around))) is None:
+        return False
+    is_one_iteration = shared.issuperset(r.index for r in a.ranges + b.ranges)
+    return not (is_one_iteration and (a is b or are_alternatives(a, b)))
+
+
+def candidate_pairs(
+    ints: SymbolicInts, found: Sequence[Site]
+) -> Iterator[tuple[Site, Site]]:
+    """Each access with itself and the later ones, unless the GCD test parts them.
+
+    `y[n, 0]` and `y[n, 1]`, or `y[2 * n]` and `y[2 * n + 1]`, differ modulo their
+    coefficients. Grouping by that keeps a body of many such stores linear.
+    """
+    keys: list[tuple[int | None, ...]] = [()] * len(found)
+    for subscripts in zip(*(site.access.subscripts for site in found), strict=True):
+        values = list(map(ints.value, subscripts))
+        steps = [math.gcd(*(c for _, c in value.varying)) for value in values]
+        usual = mode(steps) or 2**64
+        for at, (value, step) in enumerate(zip(values, steps, strict=True)):
+            keys[at] += (None if step % usual else value.offset % usual,)
+    groups: dict[object, list[int]] = defaultdict(list)
+    for at, key in enumerate(keys):
+        groups[None if None in key else key].append(at)
+    for at, key in enumerate(keys):
+        others = (
+            range(len(found)) if None in key else sorted(groups[key] + groups[None])
+        )
+        yield from ((found[at], found[other]) for other in others if other >= at)
+
 
 def shared_indices(
-    algebra: Algebra, a: Site, b: Site, scope: Iterable[ir.Statement]
+    ints: SymbolicInts, a: Site, b: Site, scope: Iterable[ir.Statement]
 ) -> frozenset[ir.Var] | None:
     """The indices that must agree for the two to meet, or None if they never do.
 
     The variables of `scope` may differ between the two, and all others are the same.
     """
-    inner = {var for s in ir.within(*scope) for var in ir.introduced(s)}
+    inner = _introduced(*dict.fromkeys(scope))
     if a.access.buffer is not b.access.buffer:
         return frozenset()
     common = {r.index for r in a.ranges} & {r.index for r in b.ranges} & inner
@@ -32,25 +86,12 @@ def shared_indices(
     plain = frozenset(x for x, y in pairs if x is y and x in common)
     if plain == common and a.access is b.access:
         return frozenset(common)
-    return _Pair(a, b, inner, common).solve(algebra, frozenset(common & plain), 0)
+    return _Pair(a, b, inner, common).solve(ints, frozenset(common & plain), 0)
 
 
-def never_meet(algebra: Algebra, found: Sequence[Site]) -> bool:
-    """Whether no element is reached twice by these accesses, in any order of events."""
-    for a, b in combinations_with_replacement(found, 2):
-        loops = [
-            step.statement for step in (*a.path, *b.path) if ranges(step.statement)
-        ]
-        if any(isinstance(step.statement, ir.Loop) for step in a.path):
-            return False
-        shared = shared_indices(algebra, a, b, loops)
-        if shared is None:
-            continue
-        if not shared.issuperset(r.index for r in a.ranges + b.ranges):
-            return False
-        if a is not b and not are_alternatives(a, b):
-            return False
-    return True
+@lru_cache(maxsize=16)
+def _introduced(*scope: ir.Statement) -> frozenset[ir.Var]:
+    return frozenset(ir.definitions(*scope))
 
 
 def are_alternatives(a: Site, b: Site) -> bool:
@@ -60,22 +101,20 @@ def are_alternatives(a: Site, b: Site) -> bool:
 
 class _Pair:
     def __init__(
-        self, a: Site, b: Site, inner: set[ir.Var], common: set[ir.Var]
+        self, a: Site, b: Site, inner: frozenset[ir.Var], common: set[ir.Var]
     ) -> None:
         self._a, self._b, self._inner = a, b, inner
         self._common = [r.index for r in a.ranges if r.index in common]
 
     def solve(
-        self, here: Algebra, known: frozenset[ir.Var], flags: int
+        self, here: SymbolicInts, known: frozenset[ir.Var], flags: int
     ) -> frozenset[ir.Var] | None:
         there = here.elsewhere(self._inner - known)
         pairs = zip(self._a.access.subscripts, self._b.access.subscripts, strict=True)
         zeros = [here.value(x) - there.value(y) for x, y in pairs]
         if flags < _MAX_FLAGS and (flag := next(_flags(here, there, zeros), None)):
-            cases = (
-                self.solve(here.choosing(flag, x), known, flags + 1)
-                for x in (True, False)
-            )
+            sides = (here.choosing(flag, holds) for holds in (True, False))
+            cases = (self.solve(side, known, flags + 1) for side in sides)
             met = [case for case in cases if case is not None]
             return frozenset.intersection(*met) if met else None
         if any(zero.is_never_zero for zero in zeros):
@@ -94,11 +133,8 @@ class _Pair:
             and _is_pinned(facts, zeros, here.value(index), there.value(index))
         }
         if not found and not known.issuperset(self._common):
-            gaps = {
-                i: here.value(i) - there.value(i)
-                for i in self._common
-                if i not in known
-            }
+            loose = (index for index in self._common if index not in known)
+            gaps = {index: here.value(index) - there.value(index) for index in loose}
             if (equal := _by_substitution(facts, zeros, gaps)) is None:
                 return None
             found = equal
@@ -107,8 +143,8 @@ class _Pair:
 
 # The accesses of a stage are compared in pairs, and most stand under the same tests.
 @lru_cache(maxsize=128)
-def _facts(algebra: Algebra, *conditions: ir.Expr) -> Facts:
-    return Facts(algebra).given(*conditions)
+def _facts(ints: SymbolicInts, *conditions: ir.Expr) -> Facts:
+    return Facts(ints).given(*conditions)
 
 
 def _by_substitution(
@@ -126,10 +162,10 @@ def _by_substitution(
         pending = [zero.replaced(values) for zero in pending]
         gaps = {index: gap.replaced(values) for index, gap in gaps.items()}
     new = tuple(fact for fact in natural if fact not in facts.natural)
-    facts |= Facts(facts.algebra, new)
+    facts |= Facts(facts.ints, new)
 
     def refutes(*assumed: Polynomial) -> bool:
-        known = facts | Facts(facts.algebra, assumed)
+        known = facts | Facts(facts.ints, assumed)
         return any(known.is_natural(-fact - 1) for fact in (*assumed, *new))
 
     if refutes():
@@ -138,7 +174,7 @@ def _by_substitution(
 
 
 def _flags(
-    here: Algebra, there: Algebra, zeros: list[Polynomial]
+    here: SymbolicInts, there: SymbolicInts, zeros: list[Polynomial]
 ) -> Iterator[Polynomial]:
     """The conditions that subscripts choose by, and that both points share."""
     for atom in sorted(atom for zero in zeros for atom in zero.atoms):
@@ -151,7 +187,7 @@ def _undivided(facts: Facts, zeros: list[Polynomial]) -> list[Polynomial]:
     """Equal remainders have equal dividends, if close or with equal quotients."""
     divisions = []
     while pair := next(_equal_divisions(facts, zeros), None):
-        x, y = (facts.algebra.meanings[atom] for atom in pair)
+        x, y = (facts.ints.meanings[atom] for atom in pair)
         divisions.append((x.operation, x.operands[0] - y.operands[0], x.operands[1]))
         zeros = [zero.replaced({pair[1]: Polynomial.atom(pair[0])}) for zero in zeros]
     dividends = [
@@ -171,7 +207,7 @@ def _equal_divisions(
 ) -> Iterator[tuple[Atom, Atom]]:
     for zero in zeros:
         for a, b in combinations(sorted(zero.atoms), 2):
-            x, y = facts.algebra.meanings[a], facts.algebra.meanings[b]
+            x, y = facts.ints.meanings[a], facts.ints.meanings[b]
             if (
                 x.operation in (builtins.FLOOR_DIVIDE, builtins.MODULO)
                 and (x.operation, x.operands[1:]) == (y.operation, y.operands[1:])

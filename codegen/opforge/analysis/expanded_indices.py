@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from opforge import ir
-from opforge.analysis.accesses import Dependence, loads
+from opforge.analysis.accesses import loads
+from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.vector_axes import stride
-from opforge.ir import index_math as at
 
 
 @dataclass(frozen=True)
@@ -23,20 +23,20 @@ class Readers:
     def reading_at(self, body: ir.Block, place: ir.Expr) -> ir.Block:
         """The body, in which they read there instead of at the index."""
 
-        def change(s: ir.Statement) -> list[ir.Statement]:
-            if not isinstance(s, ir.Load) or s.var not in self.variables:
-                return [s]
-            element = (place if each is self.index else each for each in s.subscripts)
-            return [replace(s, subscripts=tuple(element))]
+        def change(load: ir.Load) -> list[ir.Statement]:
+            at = tuple(place if s is self.index else s for s in load.subscripts)
+            return [
+                replace(load, subscripts=at) if load.var in self.variables else load
+            ]
 
-        return ir.rewrite(body, change)
+        return ir.rewrite_each(ir.Load, body, change)
 
 
 def readers(
     stage: ir.Stage, index: ir.Var, served: Iterable[ir.Access]
 ) -> Readers | None:
     """Those that decide where the given accesses go, if there are any."""
-    used = Dependence(stage).sources(*(s for each in served for s in each.subscripts))
+    used = Dataflow(stage).sources(*(s for each in served for s in each.subscripts))
     found = [
         load
         for load in loads(stage)
@@ -44,8 +44,8 @@ def readers(
     ]
     if not found:
         return None
-    is_expanded = at.every(
-        at.equal(stride(load.buffer, axis), at.ZERO)
+    is_expanded = ir.every(
+        ir.equal(stride(load.buffer, axis), ir.ZERO)
         for load in found
         for axis, subscript in enumerate(load.subscripts)
         if subscript is index

@@ -9,10 +9,11 @@ from itertools import product
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from opforge import ir
-from opforge.ir import builder as build
+from opforge.analysis.dataflow import reachable
 from opforge.ir import builtins, trip_counts
 from opforge.ir.builtins import Builtin
 from opforge.ir.intrinsics import UNLESS_SYMBOLIC
+from opforge.ir.naming import describe
 from opforge.spec.dtypes import DType
 
 # What sizes and counters are taken to stay within while generating. The product of two
@@ -22,7 +23,7 @@ _SMALL = 2**31
 # that an infinite coordinate can still be clamped, but its multiples do.
 _COORDINATE = 2**62
 
-_ABS, _FMA = builtins.FUNCTIONS["abs"], builtins.FUNCTIONS["fma"]
+_FMA = builtins.FUNCTIONS["fma"]
 _End = TypeVar("_End")
 
 Stepped: TypeAlias = dict[ir.Expr, tuple[ir.Expr, ir.Expr]]
@@ -78,8 +79,8 @@ class _Intervals(ABC, Generic[_End]):
                 return self._hull(apply(builtin, *ends) for ends in product(a, b))
             case builtins.MODULO:
                 return self._hull([zero, *b])
-        if builtin is _ABS:
-            return self._hull([zero, *(apply(builtin, end) for end in a)])
+            case builtins.ABS:
+                return self._hull([zero, *(apply(builtin, end) for end in a)])
         return None
 
 
@@ -187,7 +188,7 @@ class OnHost(_Intervals[ir.Expr]):
         """`given` are the variables that hold sizes and arguments."""
         super().__init__(definitions, stepped)
         self._given = given
-        self._lets: dict[tuple[object, ...], ir.Let] = {}
+        self._lets: dict[object, ir.Let] = {}
         self._defined: set[ir.Var] = set()
         self._numbers: dict[object, ir.Const] = {}
         self._values: dict[ir.Expr, ir.Expr | None] = {}
@@ -195,11 +196,10 @@ class OnHost(_Intervals[ir.Expr]):
 
     def definitions(self, values: Iterable[ir.Expr]) -> list[ir.Let]:
         """What must run before some values are read, and was not asked for before."""
-        live = set(ir.variables(*values))
-        for let in reversed(self._lets.values()):
-            if let.var in live:
-                live.update(ir.variables(let.value))
-        live -= self._defined
+        reads = {let.var: ir.variables(let.value) for let in self._lets.values()}
+        live = (
+            reachable(ir.variables(*values), lambda v: reads.get(v, ())) - self._defined
+        )
         self._defined |= live
         return [let for let in self._lets.values() if let.var in live]
 
@@ -218,7 +218,7 @@ class OnHost(_Intervals[ir.Expr]):
 
     def _value(self, expr: ir.Expr) -> ir.Expr | None:
         if isinstance(expr, ir.Const):
-            return self._numbers.setdefault((repr(expr.value), expr.type), expr)
+            return self._bound(expr)
         if isinstance(expr, ir.Read) or expr in self._given:
             is_symbolic = expr.type in (DType.i64, DType.bool)
             return self._apply(UNLESS_SYMBOLIC, expr) if is_symbolic else expr
@@ -266,7 +266,7 @@ class OnHost(_Intervals[ir.Expr]):
         runs = self._apply(builtins.LESS, start.low, stop.high)
         ends = start.low, self._apply(builtins.SUBTRACT, stop.high, self._number(1))
         zero = self._number(0)
-        return Interval(*(self._bound(build.select(runs, end, zero)) for end in ends))
+        return Interval(*(self._bound(ir.select(runs, end, zero)) for end in ends))
 
     def _union(self, values: Iterable[ir.Expr]) -> Interval[ir.Expr] | None:
         each = list(map(self.of, values))
@@ -274,7 +274,7 @@ class OnHost(_Intervals[ir.Expr]):
         return self._hull(ends) if all(each) else None
 
     def _number(self, value: int) -> ir.Expr:
-        return self._bound(build.constant(value, DType.i64))
+        return self._bound(ir.constant(value, DType.i64))
 
     def _apply(self, builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
         match builtin, operands:
@@ -282,7 +282,7 @@ class OnHost(_Intervals[ir.Expr]):
                 return self._number(0)
             case builtins.ADD, (ir.Const(0), other) | (other, ir.Const(0)):
                 return other
-        return self._bound(build.call(builtin, *operands))
+        return self._bound(ir.call(builtin, *operands))
 
     def _bound(self, expr: ir.Expr) -> ir.Expr:
         """Equal expressions become one variable."""
@@ -290,8 +290,7 @@ class OnHost(_Intervals[ir.Expr]):
             return self._numbers.setdefault((repr(expr.value), expr.type), expr)
         if not (operands := ir.operands(expr)):
             return expr
-        key = getattr(expr, "builtin", None), getattr(expr, "to", None), *operands
-        name = "bound"
-        if isinstance(expr, ir.Call) and expr.builtin is UNLESS_SYMBOLIC:
-            name = f"plain_{getattr(operands[0], 'name', name)}"
-        return self._lets.setdefault(key, ir.Let(ir.Var(name, expr.type), expr)).var
+        is_plain = isinstance(expr, ir.Call) and expr.builtin is UNLESS_SYMBOLIC
+        name = f"plain_{describe(operands[0])}" if is_plain else "bound"
+        let = ir.Let(ir.Var(name, expr.type), expr)
+        return self._lets.setdefault(ir.structural_key(expr), let).var

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.effects import loaded_buffers, stored_buffers
+from opforge.analysis.accesses import loaded_buffers, stored_buffers, stores
+from opforge.analysis.dataflow import Dataflow
 from opforge.ir import builtins
-from opforge.ir.equality import structural_key
-from opforge.ir.index_math import ZERO
 
 Nest: TypeAlias = tuple[ir.For | ir.Loop, ...]
 """The loops around a statement, outermost first."""
@@ -39,33 +38,14 @@ def perfect_nest(loop: ir.For) -> tuple[ir.For, ...]:
 
 def scattered_buffers(stage: ir.Statement) -> set[ir.Buffer]:
     """The buffers that are stored into at data-dependent subscripts."""
-    data = _data_dependent(stage)
-    return {
-        store.buffer.root
-        for store in ir.within(stage)
-        if isinstance(store, ir.Store)
-        if not data.isdisjoint(ir.variables(*store.subscripts))
-    }
+    is_data = Dataflow(stage).is_data
+    return {store.buffer.root for store in stores(stage) if is_data(*store.subscripts)}
 
 
 def is_ragged(stage: ir.Statement) -> bool:
     """Whether a loop that stores has data-dependent bounds, such as offsets."""
-    data = _data_dependent(stage)
-    return any(
-        not data.isdisjoint(ir.variables(loop.start, loop.stop))
-        for loop in ir.within(stage)
-        if isinstance(loop, ir.For) and stored_buffers(loop)
-    )
-
-
-def _data_dependent(stage: ir.Statement) -> set[ir.Var]:
-    """The variables that are computed from the elements of tensors."""
-    found: set[ir.Var] = set()
-    for statement in ir.within(stage):
-        reads = ir.variables(*ir.expressions(statement))
-        if loaded_buffers(statement) or not found.isdisjoint(reads):
-            found.update(ir.defined(statement))
-    return found
+    is_data, loops = Dataflow(stage).is_data, ir.find(ir.For, stage)
+    return any(stores(loop) and is_data(loop.start, loop.stop) for loop in loops)
 
 
 def column_sums(body: ir.Block) -> dict[ir.Store, ir.For]:
@@ -76,9 +56,8 @@ def column_sums(body: ir.Block) -> dict[ir.Store, ir.For]:
     there, so that each row is read once.
     """
     reduces = any(isinstance(s, ir.For) and s.combine for s in body.statements)
-    if not reduces or stored_buffers(*body.statements) & loaded_buffers(
-        *body.statements
-    ):
+    is_reread = stored_buffers(*body.statements) & loaded_buffers(*body.statements)
+    if not reduces or is_reread:
         return {}
     every = [(s, nest) for s, nest in walk_with_nests(body) if isinstance(s, ir.Store)]
     along = {
@@ -86,17 +65,18 @@ def column_sums(body: ir.Block) -> dict[ir.Store, ir.For]:
         for store, nest in every
         for loop in nest
         if len(nest) == 1 and isinstance(loop, ir.For) and loop.is_grid
-        if store.subscripts[-1:] == (loop.index,)
-        and structural_key(loop.start) == structural_key(ZERO)
+        if store.subscripts[-1:] == (loop.index,) and ir.is_number(loop.start, 0)
     }
     rows = {
-        structural_key(loop.stop) for s, loop in along.items() if len(s.subscripts) > 1
+        ir.structural_key(loop.stop)
+        for s, loop in along.items()
+        if len(s.subscripts) > 1
     }
     return {
         store: loop
         for store, loop in along.items()
         if store.combine is builtins.ADD
         and len(store.subscripts) == 1
-        and structural_key(loop.stop) in rows
+        and ir.structural_key(loop.stop) in rows
         and sum(other.buffer.root is store.buffer for other, _ in every) == 1
     }

@@ -12,8 +12,7 @@ from itertools import count, islice
 
 from opforge import ir
 from opforge.analysis.polynomials import Atom, Polynomial
-from opforge.analysis.symbolic_int import Algebra, Meaning
-from opforge.ir import builder as build
+from opforge.analysis.symbolic_int import Meaning, SymbolicInts
 from opforge.ir import builtins
 
 # The eliminations that one question may try.
@@ -31,7 +30,7 @@ _OPPOSITES |= {opposite: builtin for builtin, opposite in _OPPOSITES.items()}
 class Facts:
     """What holds at some place in a body."""
 
-    algebra: Algebra
+    ints: SymbolicInts
     natural: tuple[Polynomial, ...] = ()
     """None of these is negative."""
     decided: frozenset[tuple[Polynomial, bool]] = frozenset()
@@ -39,7 +38,7 @@ class Facts:
 
     def __or__(self, other: Facts) -> Facts:
         natural = tuple(dict.fromkeys(self.natural + other.natural))
-        return Facts(self.algebra, natural, self.decided | other.decided)
+        return Facts(self.ints, natural, self.decided | other.decided)
 
     @property
     def is_contradictory(self) -> bool:
@@ -56,32 +55,27 @@ class Facts:
     def given(self, *conditions: ir.Expr) -> Facts:
         natural, decided = list(self.natural), set(self.decided)
         for whole in conditions:
-            for condition, holds in _parts(self.algebra, whole, True):
-                decided.add((self.algebra.value(condition), holds))
-                match _comparison(self.algebra, condition, holds):
+            for condition, holds in _parts(self.ints, whole, True):
+                decided.add((self.ints.value(condition), holds))
+                match _comparison(self.ints, condition, holds):
                     case builtins.NOT_EQUAL, gaps:
                         sides = (gap for gap in gaps if self.is_natural(gap))
                         natural += [gap - 1 for gap in sides]
                     case _, gaps:
                         natural += gaps
-        return Facts(self.algebra, tuple(dict.fromkeys(natural)), frozenset(decided))
+        return Facts(self.ints, tuple(dict.fromkeys(natural)), frozenset(decided))
 
     def proves(self, condition: ir.Expr, holds: bool = True) -> bool:
-        return all(
-            self._proves(*part) for part in _parts(self.algebra, condition, holds)
-        )
+        return all(self._proves(*part) for part in _parts(self.ints, condition, holds))
 
     def _proves(self, condition: ir.Expr, holds: bool) -> bool:
         if isinstance(condition, ir.Const):
             return condition.value == holds
-        if (self.algebra.value(condition), holds) in self.decided:
+        if (self.ints.value(condition), holds) in self.decided:
             return True
-        if isinstance(condition, ir.Call) and condition.builtin in (
-            builtins.AND,
-            builtins.OR,
-        ):
-            return any(self.proves(part, holds) for part in condition.operands)
-        match _comparison(self.algebra, condition, holds):
+        if getattr(condition, "builtin", None) in (builtins.AND, builtins.OR):
+            return any(self.proves(part, holds) for part in ir.operands(condition))
+        match _comparison(self.ints, condition, holds):
             case builtins.NOT_EQUAL, gaps:
                 return any(self.is_natural(gap - 1) for gap in gaps)
             case _, gaps:
@@ -105,20 +99,19 @@ class Facts:
             for fact in self._bounds(atom, patience):
                 split = fact.split(atom)
                 scale = (split[0].constant or 0) * sign if split else 0
-                if scale > 0 and self._natural(
-                    goal * scale - fact * slope * sign, patience
-                ):
+                eliminated = goal * scale - fact * slope * sign if scale > 0 else None
+                if eliminated and self._natural(eliminated, patience):
                     return True
-        return self._by_definition(self.algebra.meanings[atom], slope, rest, patience)
+        return self._by_definition(self.ints.meanings[atom], slope, rest, patience)
 
     def _is_evident(self, goal: Polynomial) -> bool:
-        meanings = self.algebra.meanings
+        meanings = self.ints.meanings
         return all(coefficient > 0 for _, coefficient in goal.terms) and all(
             meanings[atom].low is not None for atom in goal.atoms
         )
 
     def _bounds(self, atom: Atom, patience: Iterator[int]) -> Iterator[Polynomial]:
-        meaning, value = self.algebra.meanings[atom], Polynomial.atom(atom)
+        meaning, value = self.ints.meanings[atom], Polynomial.atom(atom)
         yield from self._about.get(atom, ())
         if meaning.low is not None:
             yield value - meaning.low
@@ -141,20 +134,20 @@ class Facts:
     ) -> bool:
         """Whether `slope * atom + rest` is natural, from what the atom is made of."""
         if atom.condition:
-            algebra, condition = atom.condition
-            tests = condition, build.negation(condition)
-            sides = [self | Facts(algebra).given(test) for test in tests]
+            ints, condition = atom.condition
+            tests = condition, ~condition
+            sides = [self | Facts(ints).given(test) for test in tests]
         elif atom.operation in builtins.EXTREMES:
             a, b = atom.operands
             gap = a - b if atom.operation is builtins.MAX else b - a
-            sides = [self | Facts(self.algebra, (fact,)) for fact in (gap, -gap)]
+            sides = [self | Facts(self.ints, (fact,)) for fact in (gap, -gap)]
         elif atom.operation is builtins.FLOOR_DIVIDE and (scale := slope.constant):
             dividend, divisor = atom.operands
             scaled = dividend * scale + rest * divisor
             # An integer above -1 is natural. Rounding down costs only a positive slope.
             slack = (divisor - 1) * (1 - max(scale, 0))
-            return self._natural(divisor - 1, patience) and self._natural(
-                scaled + slack, patience
+            return all(
+                self._natural(g, patience) for g in (divisor - 1, scaled + slack)
             )
         else:
             return False
@@ -165,27 +158,27 @@ class Facts:
 
 
 def _parts(
-    algebra: Algebra, condition: ir.Expr, holds: bool
+    ints: SymbolicInts, condition: ir.Expr, holds: bool
 ) -> Iterator[tuple[ir.Expr, bool]]:
     """Conditions that together say the same as one."""
-    condition = algebra.resolved(condition)
+    condition = ints.resolved(condition)
     if isinstance(condition, ir.Select):
-        condition = build.select(*ir.operands(condition))
-    for part, is_true in build.implied(condition, holds):
+        condition = ir.select(*ir.operands(condition))
+    for part, is_true in ir.implied(condition, holds):
         if part is condition:
             yield part, is_true
         else:
-            yield from _parts(algebra, part, is_true)
+            yield from _parts(ints, part, is_true)
 
 
 def _comparison(
-    algebra: Algebra, condition: ir.Expr, holds: bool
+    ints: SymbolicInts, condition: ir.Expr, holds: bool
 ) -> tuple[builtins.Builtin | None, tuple[Polynomial, ...]]:
     """A comparison of integers as values that are natural, or for `!=`, not zero."""
     match condition:
         case ir.Call(builtin, (a, b)) if builtin in _OPPOSITES and a.type.is_int:
             builtin = builtin if holds else _OPPOSITES[builtin]
-            gap = algebra.value(a) - algebra.value(b)
+            gap = ints.value(a) - ints.value(b)
         case _:
             return None, ()
     if builtin in (builtins.EQUAL, builtins.NOT_EQUAL):

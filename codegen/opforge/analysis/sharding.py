@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from opforge import ir
 from opforge.analysis.accesses import accesses, stores
 from opforge.ir import builtins
-from opforge.ir.index_math import is_number
 from opforge.ir.plans import Cut, Uncut
 from opforge.ir.programs import Program, ShapedKernel
 
@@ -43,12 +42,6 @@ def _cuts(program: Program) -> Iterator[Cut]:
             yield from _Size(program, size).cut()
 
 
-def _not_sizes(statement: ir.Statement) -> list[ir.Expr]:
-    if not isinstance(statement, ir.Declare):
-        return []
-    return [e for e in (*statement.places, statement.start) if isinstance(e, ir.Expr)]
-
-
 class _Size:
     def __init__(self, program: Program, size: ir.Var) -> None:
         self._program, self._size = program, size
@@ -57,11 +50,10 @@ class _Size:
             loop
             for loop in self._inner
             if isinstance(loop, ir.For) and loop.stop is size
-            if is_number(loop.start, 0) and not loop.carried
+            if ir.is_number(loop.start, 0) and not loop.carried
         ]
-        self._axes = {
-            b: b.shape.index(size) for b in program.buffers if size in b.shape
-        }
+        sized = (buffer for buffer in program.buffers if size in buffer.shape)
+        self._axes = {buffer: buffer.shape.index(size) for buffer in sized}
 
     def cut(self) -> Iterator[Cut]:
         looped = {store for loop in self._loops for store in stores(loop)}
@@ -103,7 +95,8 @@ class _Size:
                 own = [] if self._is_declaring(statement) else [statement.condition]
             elif statement in self._loops or isinstance(statement, ir.Declare):
                 own = [expr for expr in own if expr is not self._size]
-                own += _not_sizes(statement)
+                if isinstance(statement, ir.Declare):
+                    own += ir.expressions((statement.places, statement.start))
             elif isinstance(statement, ir.Access) and statement.buffer in self._axes:
                 del own[self._axes[statement.buffer]]
             yield from own
@@ -115,16 +108,13 @@ class _Size:
             case ir.Call(builtins.EQUAL, (ir.Read(field=ir.Field.SIZE), size)):
                 return size is self._size
             case ir.Call(builtins.GREATER_EQUAL, (size, least)):
-                return size is self._size and is_number(least, 0)
+                return size is self._size and ir.is_number(least, 0)
         return False
 
     def _is_sum(self, buffer: ir.Buffer, looped: set[ir.Store]) -> bool:
         """Whether a result starts at zero, and only the loops add to it."""
-        starts = [
-            s.start
-            for s in self._inner
-            if isinstance(s, ir.Declare) and s.buffer is buffer
-        ]
+        declared = ir.find(ir.Declare, *self._program.body.statements)
+        starts = (s.start for s in declared if s.buffer is buffer)
         own = accesses(*self._program.body.statements)
         return (
             buffer.role is ir.Role.RESULT

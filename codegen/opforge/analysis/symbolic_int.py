@@ -41,12 +41,12 @@ class Meaning:
     operation: builtins.Builtin | None = None
     """A `min`, `max`, `//` or `%` of the operands."""
     operands: tuple[Polynomial, ...] = ()
-    condition: tuple[Algebra, ir.Expr] | None = None
+    condition: tuple[SymbolicInts, ir.Expr] | None = None
     """If given, the atom is the first operand where this holds, and else the second."""
 
 
 @dataclass(frozen=True, eq=False)
-class Algebra:
+class SymbolicInts:
     definitions: Mapping[ir.Var, ir.Statement]
     sizes: frozenset[ir.Var]
     wraps: bool
@@ -56,28 +56,26 @@ class Algebra:
     _primed: frozenset[ir.Var] = frozenset()
     _chosen: Mapping[Polynomial, bool] = field(default_factory=dict)
     _values: dict[ir.Expr, Polynomial] = field(default_factory=dict, init=False)
-    _views: dict[Hashable, Algebra] = field(default_factory=dict, init=False)
+    _views: dict[Hashable, SymbolicInts] = field(default_factory=dict, init=False)
     """Those made from this one, which keep what they have worked out."""
 
     @staticmethod
-    def of(body: ir.Block, sizes: frozenset[ir.Var], *, wraps: bool) -> Algebra:
-        statements = list(ir.walk(body))
-        definitions = {var: s for s in statements for var in ir.introduced(s)}
-        algebra = Algebra(definitions, sizes, wraps)
-        declarations = (s for s in statements if isinstance(s, ir.Declare))
+    def of(body: ir.Block, sizes: frozenset[ir.Var], *, wraps: bool) -> SymbolicInts:
+        ints = SymbolicInts(ir.definitions(*body.statements), sizes, wraps)
+        declarations = ir.find(ir.Declare, *body.statements)
         for declared in (each for each in declarations if each.is_authored):
-            for size in map(algebra.value, declared.sizes):
+            for size in map(ints.value, declared.sizes):
                 if size.lone_atom:
-                    algebra.meanings[size.lone_atom].is_small = True
-        return algebra
+                    ints.meanings[size.lone_atom].is_small = True
+        return ints
 
-    def elsewhere(self, variables: Iterable[ir.Var]) -> Algebra:
+    def elsewhere(self, variables: Iterable[ir.Var]) -> SymbolicInts:
         """The same code at another point, where these variables have other values."""
         if (primed := frozenset(variables)) not in self._views:
             self._views[primed] = replace(self, _primed=primed)
         return self._views[primed]
 
-    def choosing(self, condition: Polynomial, holds: bool) -> Algebra:
+    def choosing(self, condition: Polynomial, holds: bool) -> SymbolicInts:
         if (condition, holds) not in self._views:
             chosen = {**self._chosen, condition: holds}
             self._views[condition, holds] = replace(self, _chosen=chosen)
@@ -88,9 +86,8 @@ class Algebra:
         match self.definitions.get(expr) if isinstance(expr, ir.Var) else None:
             case ir.Let(var, value) if var not in self.sizes:
                 return self.resolved(value)
-            case ir.If(condition, then, otherwise, results):
-                at = [result is expr for result in results].index(True)
-                return ir.Select(condition, then.yields[at], otherwise.yields[at])
+            case ir.If(condition) as branch:
+                return ir.Select(condition, *ir.incoming(branch, expr))
         return expr
 
     def value(self, expr: ir.Expr) -> Polynomial:
@@ -121,9 +118,7 @@ class Algebra:
                 meaning = Meaning(self._small(*operands[1:]), operands=operands[1:])
                 meaning.condition = self, condition
                 return self._atom(("select", expr.type), operands, meaning)
-            case ir.Call(trip_counts.TRIP_COUNT, bounds) if self.wraps or self._small(
-                *operands[:2]
-            ):
+            case ir.Call(trip_counts.TRIP_COUNT, bounds) if self._fits(*operands[:2]):
                 return self.value(trip_counts.unguarded(*bounds))
             case ir.Call(builtin) if expr.type is DType.i64:
                 return self._integer(builtin, operands)
@@ -139,16 +134,14 @@ class Algebra:
         is_small, last = self._small(*operands), operands[-1].constant
         if builtin in _RING and (is_small or self.wraps):
             expanded = _RING[builtin](*operands)
-            if len(expanded.terms) <= _MAX_TERMS and (
-                self.wraps or self._small(expanded)
-            ):
+            if len(expanded.terms) <= _MAX_TERMS and self._fits(expanded):
                 return expanded
         if builtin is builtins.SHIFT_RIGHT and last is not None and 0 <= last < 63:
             power = Polynomial.number(1 << last)
             builtin, operands = builtins.FLOOR_DIVIDE, (operands[0], power)
         elif builtin is builtins.AND and last and last > 0 and not last & (last + 1):
             builtin, operands = builtins.MODULO, (operands[0], operands[1] + 1)
-        elif builtin.name == "abs" and is_small:
+        elif builtin is builtins.ABS and is_small:
             builtin, operands = builtins.MAX, (operands[0], -operands[0])
         if builtin in _DIVISIONS and is_small and (parts := _divided(*operands)):
             return parts[_DIVISIONS.index(builtin)]
@@ -194,12 +187,13 @@ class Algebra:
             self._atoms[key], self.meanings[atom] = atom, meaning or Meaning()
         return Polynomial.atom(atom)
 
+    def _fits(self, *values: Polynomial) -> bool:
+        return self.wraps or self._small(*values)
+
     def _small(self, *values: Polynomial) -> bool:
         return all(
             value.degree <= 2
-            and all(
-                abs(coefficient) < _SMALL_CONSTANT for _, coefficient in value.terms
-            )
+            and all(abs(c) < _SMALL_CONSTANT for _, c in value.terms)
             and all(self.meanings[atom].is_small for atom in value.atoms)
             for value in values
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from opforge import ir
@@ -47,36 +47,26 @@ class Uniformity(Varying):
         return len(self._varying) > known
 
     def _varying_results(self, statement: ir.Statement) -> Iterable[ir.Var]:
+        decided: Collection[ir.Var] = ()
         match statement:
-            case ir.Load(var, _, subscripts) if any(map(self.varies, subscripts)):
-                yield var
-            case ir.For(index, start, stop, body, _, carried, initial):
-                if self.varies(start):
-                    yield index
-                uneven = self.varies(start) or self.varies(stop)
-                for var, first, later in zip(
-                    carried, initial, body.yields, strict=True
-                ):
-                    if uneven or self.varies(first) or self.varies(later):
-                        yield var
-            case ir.Invoke():
-                yield from statement.results
-            case ir.If(condition, then, otherwise, results):
-                for var, a, b in zip(
-                    results, then.yields, otherwise.yields, strict=True
-                ):
-                    if self.varies(ir.Select(condition, a, b)):
-                        yield var
-            case ir.Loop(carried, initial, test, body):
+            case ir.Load(var, _, subscripts):
+                return [var] if any(map(self.varies, subscripts)) else []
+            case ir.For(index, start) if self.varies(start):
+                return index, *statement.carried
+            case ir.If(test) | ir.For(stop=test):
+                decided = ir.defined(statement) if self.varies(test) else ()
+            case ir.Loop(carried, _, block):
                 # Elements that are still in a loop agree on its counter. They disagree
                 # only after it, having left at different times.
-                uneven = self.varies(test.yields[0])
-                for var, first, later in zip(
-                    carried, initial, body.yields, strict=True
-                ):
-                    escapes = uneven and var in self._escaping
-                    if escapes or self.varies(first) or self.varies(later):
-                        yield var
+                if self.varies(block.yields[0]):
+                    decided = self._escaping.intersection(carried)
+            case _:
+                return statement.results if isinstance(statement, ir.Invoke) else ()
+        return [
+            var
+            for var in ir.defined(statement)
+            if var in decided or any(map(self.varies, ir.incoming(statement, var)))
+        ]
 
 
 def _read_after_their_loop(block: ir.Block) -> set[ir.Var]:
@@ -93,10 +83,9 @@ def _read_after_their_loop(block: ir.Block) -> set[ir.Var]:
 def check_calls(function: ir.Function) -> None:
     """Refuses a call of an op that passes a varying value where it takes a number."""
     varies = Uniformity(function.body, function.inputs.values()).varies
-    for call in (s for s in ir.walk(function.body) if isinstance(s, ir.Invoke)):
-        for parameter, operand in zip(
-            call.op.schema.arguments, call.operands, strict=True
-        ):
-            if not parameter.is_tensor and any(map(varies, ir.items_of(operand))):
+    for call in ir.find(ir.Invoke, *function.body.statements):
+        parameters = call.op.schema.arguments
+        for parameter, operand in zip(parameters, call.operands, strict=True):
+            if not parameter.is_tensor and any(map(varies, ir.expressions(operand))):
                 message = f"'{parameter.name}' is not a tensor, so it cannot take one"
                 raise Diagnostic(call.span, message)

@@ -46,7 +46,6 @@ class Printer:
         self._on_host = True
 
     def name(self, var: ir.Var) -> str:
-        var = var.repeats or var
         if var not in self._variables:
             self._variables[var] = self._names.fresh(var.name)
         return self._variables[var]
@@ -116,13 +115,11 @@ class Printer:
             yield f"{self._declaration(var)} = {self._whole(first, self._varies(var))};"
 
     def _for(self, loop: ir.For) -> Iterator[str]:
+        body = ir.as_recurrence(loop).body
         yield from self._carried(loop)
         yield from self._for_header(loop)
-        yield from self._statements(loop.body)
-        yields = loop.body.yields
-        if loop.combine:
-            yields = (ir.Call(loop.combine, (*loop.carried, *yields)),)
-        yield from self._assign(loop.carried, yields)
+        yield from self._statements(body)
+        yield from self._assign(loop.carried, body.yields)
         yield self._for_footer(loop)
 
     def _for_footer(self, loop: ir.For) -> str:

@@ -9,7 +9,6 @@ from opforge import ir
 from opforge.emit import cpp
 from opforge.emit.point_printer import PointPrinter, combiner
 from opforge.ir.builtins import Target
-from opforge.ir.index_math import is_number
 from opforge.ir.plans import Launches
 from opforge.spec.dtypes import DType
 
@@ -161,7 +160,7 @@ class StagePrinter(PointPrinter):
             yield "stage.spoil_on_fault();"
         if launch.keeps_target:
             yield f"stage.keeps_target = {self._listed((launch.keeps_target,))};"
-        if not is_number(schedule.repeats, 1):
+        if not ir.is_number(schedule.repeats, 1):
             yield f"stage.repeats = {self._listed((schedule.repeats,))};"
         for guide in (guide for guide in schedule.guides if guide.buffer in used):
             axes = [guide.axes.get(index, -1) for index in stage.indices]

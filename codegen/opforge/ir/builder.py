@@ -1,13 +1,12 @@
-"""Collects statements, and builds expressions with constants folded."""
+"""Builds statements, and collects them into blocks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from opforge import ir
-from opforge.ir import builtins, numbers
-from opforge.ir.builtins import Builtin
+from opforge.ir.expr import *  # noqa: F403
 from opforge.spec.dtypes import DType
 
 
@@ -31,7 +30,7 @@ class Builder:
         return var
 
     def check(self, condition: ir.Expr, message: str, *values: ir.Expr) -> None:
-        if known(condition) is not True:
+        if ir.known(condition) is not True:
             self.emit(ir.Check(condition, message, values))
 
     @contextmanager
@@ -44,115 +43,35 @@ class Builder:
             self.statements = outer
 
 
-def known(condition: object) -> bool | None:
-    """A condition's value, if it is a constant."""
-    return bool(condition.value) if isinstance(condition, ir.Const) else None
+def when(condition: ir.Expr, *statements: ir.Statement) -> list[ir.Statement]:
+    if ir.known(condition):
+        return list(statements)
+    return [ir.If(condition, ir.Block(statements), ir.EMPTY, ())]
 
 
-def implied(condition: ir.Expr, holds: bool) -> Iterator[tuple[ir.Expr, bool]]:
-    """The simplest conditions that follow from one, each with whether it holds."""
-    builtin = condition.builtin if isinstance(condition, ir.Call) else None
-    if builtin is builtins.INVERT or builtin is (
-        builtins.AND if holds else builtins.OR
-    ):
-        for operand in ir.operands(condition):
-            yield from implied(operand, holds != (builtin is builtins.INVERT))
-    else:
-        yield condition, holds
+def nest(
+    loops: Sequence[ir.Range], *body: ir.Statement, order: ir.Order = ir.Order.ANY
+) -> tuple[ir.Statement, ...]:
+    """The loops come outermost first."""
+    for loop in reversed(loops):
+        body = (loop.loop(*body, order=order),)
+    return body
 
 
-def constant(value: numbers.Number, dtype: DType) -> ir.Const:
-    return ir.Const(numbers.convert(value, dtype), dtype.compute)
+def scratch(
+    name: str, dtype: DType, shape: Iterable[ir.Expr], limit: ir.Expr | None = None
+) -> ir.Buffer:
+    sizes = tuple(shape)
+    groups = (None,) * len(sizes)
+    return ir.Buffer(name, ir.Role.SCRATCH, dtype, dtype, sizes, groups, limit=limit)
 
 
-def call(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
-    expr = ir.Call(builtin, operands)
-    values = [operand.value for operand in operands if isinstance(operand, ir.Const)]
-    if len(values) == len(operands):
-        return ir.Const(builtin.evaluate(values, operands[0].type), expr.type)
-    match operands:
-        case [ir.Const(b, dtype), a] | [a, ir.Const(b, dtype)] if _is_neutral(
-            builtin, b, dtype
-        ):
-            return a
-        case [a, ir.Const(int(b), dtype)] if b > 0 and b.bit_count() == 1:
-            # No back end has vector division, and floor division is what bits do.
-            if builtin is builtins.MODULO:
-                return call(builtins.AND, a, constant(b - 1, dtype))
-            if builtin is builtins.FLOOR_DIVIDE:
-                return call(
-                    builtins.SHIFT_RIGHT, a, constant(b.bit_length() - 1, dtype)
-                )
-    return expr
-
-
-def _is_neutral(builtin: Builtin, value: numbers.Number, dtype: DType) -> bool:
-    if dtype is DType.bool:
-        return builtin is (builtins.AND if value else builtins.OR)
-    return builtin is builtins.MULTIPLY and value == 1
-
-
-def cast(value: ir.Expr, to: DType) -> ir.Expr:
-    if value.type is to:
-        return value
-    if isinstance(value, ir.Const):
-        return constant(value.value, to)
-    if to is DType.bool:
-        return call(builtins.NOT_EQUAL, value, constant(0, value.type))
-    if to is not to.compute:
-        value = cast(value, to.compute)
-    return ir.Cast(value, to)
-
-
-def negation(condition: ir.Expr) -> ir.Expr:
-    if isinstance(condition, ir.Call) and condition.builtin is builtins.INVERT:
-        return condition.operands[0]
-    return call(builtins.INVERT, condition)
-
-
-def conjunction(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    return select(a, b, ir.FALSE)
-
-
-def disjunction(conditions: Iterable[ir.Expr]) -> ir.Expr:
-    either: ir.Expr = ir.FALSE
-    for condition in conditions:
-        either = select(either, ir.TRUE, condition)
-    return either
-
-
-def select(condition: ir.Expr, then: ir.Expr, otherwise: ir.Expr) -> ir.Expr:
-    if (decided := known(condition)) is not None:
-        return then if decided else otherwise
-    if isinstance(then, ir.Undefined) or _are_same(then, otherwise):
-        return otherwise
-    if isinstance(otherwise, ir.Undefined):
-        return then
-    if then.type is not DType.bool:
-        return ir.Select(condition, then, otherwise)
-    match known(then), known(otherwise):
-        case (True, False):
-            return condition
-        case (False, True):
-            return negation(condition)
-        case (True, None):
-            return call(builtins.OR, condition, otherwise)
-        case (False, None):
-            return call(builtins.AND, negation(condition), otherwise)
-        case (None, True):
-            return call(builtins.OR, negation(condition), then)
-        case (None, False):
-            return call(builtins.AND, condition, then)
-    return ir.Select(condition, then, otherwise)
-
-
-def _are_same(a: ir.Expr, b: ir.Expr) -> bool:
-    if isinstance(a, ir.Const) and isinstance(b, ir.Const):
-        return repr(a.value) == repr(b.value)  # The zeros are equal, but differ.
-    return a is b
+def declare(buffer: ir.Buffer) -> ir.Declare:
+    return ir.Declare(buffer, (*buffer.shape, *filter(None, [buffer.limit])))
 
 
 def cost(*roots: ir.Expr) -> int:
+    """Roughly, instructions."""
     total, pending = 0, list(roots)
     while pending:
         if operands := ir.operands(expr := pending.pop()):

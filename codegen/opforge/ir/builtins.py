@@ -195,15 +195,20 @@ def _maths(
 ) -> Builtin:
     """A function of floats, one for each slope. By default it is the C library's."""
     spellings = spellings or _libm(name, len(slopes), vec=vec)
-    return Builtin(
-        name,
-        len(slopes),
-        Domain.FLOATS,
-        reference,
-        spellings,
-        cost,
-        is_approximate=True,
-        slopes=slopes,
+    builtin = Builtin(name, len(slopes), Domain.FLOATS, reference, spellings, cost)
+    return replace(builtin, is_approximate=True, slopes=slopes)
+
+
+def in_runtime(
+    name: str, arity: int, domain: Domain, reference: Callable[..., Any], cpp: str = ""
+) -> Builtin:
+    """One that the runtime defines for every back end, under this name or `cpp`."""
+    return Builtin(name, arity, domain, reference, runtime_function(cpp or name, arity))
+
+
+def _test(name: str, reference: Callable[[float], bool], cpp: str) -> Builtin:
+    return replace(
+        in_runtime(name, 1, Domain.FLOATS, reference, cpp), is_predicate=True
     )
 
 
@@ -232,8 +237,7 @@ def _extreme(name: str, beats: str, reference: Callable[..., Number]) -> Builtin
         f"0 if {second} else 0.5 * d if a == b else d",
         f"d if {second} else 0.5 * d if a == b else 0",
     )
-    spellings = runtime_function(name, 2)
-    return Builtin(name, 2, Domain.ANY, reference, spellings, slopes=slopes)
+    return in_runtime(name, 2, Domain.ANY, reference).with_slopes(*slopes)
 
 
 def _first_wins(extreme: Builtin, beats: str) -> Builtin:
@@ -272,14 +276,8 @@ ADD = _arithmetic("+", "add", operator.add).with_slopes("d", "d")
 SUBTRACT = _arithmetic("-", "subtract", operator.sub).with_slopes("d", "-d")
 MULTIPLY = _arithmetic("*", "multiply", operator.mul).with_slopes("d * b", "d * a")
 DIVIDE = Builtin(
-    "/",
-    2,
-    Domain.FLOATS,
-    numbers.divide,
-    _targets("{0} / {1}"),
-    cost=8,
-    slopes=("d / b", "-(d / b) * y"),
-)
+    "/", 2, Domain.FLOATS, numbers.divide, spelt("{0} / {1}"), cost=8
+).with_slopes("d / b", "-(d / b) * y")
 FLOOR_DIVIDE = _division("//", "floor_divide", numbers.floor_divide)
 MODULO = _division("%", "floor_modulo", numbers.floor_modulo).with_slopes(
     "d", "-d * (a // b)"
@@ -295,10 +293,7 @@ POWER = Builtin(
     },
     cost=80,
     is_approximate=True,
-    slopes=(
-        "d * b * a ** (b - 1)",
-        "d * y * log(1 if a == 0 and b >= 0 else a)",
-    ),
+    slopes=("d * b * a ** (b - 1)", "d * y * log(1 if a == 0 and b >= 0 else a)"),
 )
 NEGATE = Builtin(
     "-",
@@ -321,12 +316,8 @@ INVERT = Builtin(
     _targets(_spell("{T}(~{0})", boolean="!{0}"), "~{0}", "~{0}"),
     wraps=True,
 )
-SHIFT_LEFT = Builtin(
-    "<<", 2, Domain.INTEGERS, numbers.shift_left, runtime_function("shift_left", 2)
-)
-SHIFT_RIGHT = Builtin(
-    ">>", 2, Domain.INTEGERS, numbers.shift_right, runtime_function("shift_right", 2)
-)
+SHIFT_LEFT = in_runtime("<<", 2, Domain.INTEGERS, numbers.shift_left, "shift_left")
+SHIFT_RIGHT = in_runtime(">>", 2, Domain.INTEGERS, numbers.shift_right, "shift_right")
 
 EQUAL = _comparison("==", operator.eq)
 NOT_EQUAL = _comparison("!=", operator.ne)
@@ -342,14 +333,12 @@ MIN = _extreme("min", "<", lambda a, b: b if b < a or b != b else a)
 MAX = _extreme("max", ">", lambda a, b: b if b > a or b != b else a)
 _FIRST = {MAX: _first_wins(MAX, ">"), MIN: _first_wins(MIN, "<")}
 EXTREMES = (MAX, MIN, *_FIRST.values())
-GRAD_AS = Builtin(
-    "grad_as",
-    2,
-    Domain.FLOATS,
-    lambda value, proxy: value,
-    _targets("of::grad_as({0}, {1})"),
-    slopes=(None, "d"),
+GRAD_AS = in_runtime("grad_as", 2, Domain.FLOATS, lambda a, _: a).with_slopes(None, "d")
+ABS = in_runtime("abs", 1, Domain.NUMBERS, abs).with_slopes(
+    "d if a > 0 else -d if a < 0 else 0"
 )
+IS_NAN = _test("isnan", math.isnan, "is_nan")
+IS_INF = _test("isinf", math.isinf, "is_inf")
 ROUNDINGS = (
     _rounding("round", round, libm="rint"),
     _rounding("floor", math.floor),
@@ -362,14 +351,7 @@ _FUNCTIONS = (
     MAX,
     SQRT,
     *ROUNDINGS,
-    Builtin(
-        "abs",
-        1,
-        Domain.NUMBERS,
-        abs,
-        runtime_function("abs", 1),
-        slopes=("d if a > 0 else -d if a < 0 else 0",),
-    ),
+    ABS,
     _maths(
         "rsqrt",
         lambda x: numbers.divide(1.0, math.sqrt(x)),
@@ -389,13 +371,7 @@ _FUNCTIONS = (
     _maths("erf", math.erf, f"d * {_GAUSSIAN}", vec="error_function"),
     _maths("erfc", math.erfc, f"-d * {_GAUSSIAN}"),
     _maths("lgamma", _lgamma, _LGAMMA_SLOPE),
-    _maths(
-        "atan2",
-        math.atan2,
-        _ATAN2_SLOPE.format("v"),
-        _ATAN2_SLOPE.format("-u"),
-        cost=50,
-    ),
+    _maths("atan2", math.atan2, *map(_ATAN2_SLOPE.format, ("v", "-u")), cost=50),
     _of_half_turns("sinpi", numbers.sinpi, "d * pi * cospi(a)"),
     _of_half_turns("cospi", numbers.cospi, "-d * pi * sinpi(a)"),
     _maths(
@@ -408,13 +384,8 @@ _FUNCTIONS = (
     _division("fmod", "fmod", numbers.truncated_modulo).with_slopes(
         "d", "-d * copysign(abs(a) // abs(b), a * b)"
     ),
-    Builtin(
-        "fma",
-        3,
-        Domain.NUMBERS,
-        numbers.fused_multiply_add,
-        runtime_function("fma", 3),
-        slopes=("d * b", "d * a", "d"),
+    in_runtime("fma", 3, Domain.NUMBERS, numbers.fused_multiply_add).with_slopes(
+        "d * b", "d * a", "d"
     ),
     Builtin(
         "copysign",
@@ -422,24 +393,9 @@ _FUNCTIONS = (
         Domain.FLOATS,
         math.copysign,
         _libm("copysign", 2, vec="copysign"),
-        slopes=("0 if a == 0 else d if y == a else -d", None),
-    ),
-    Builtin(
-        "isnan",
-        1,
-        Domain.FLOATS,
-        math.isnan,
-        runtime_function("is_nan", 1),
-        is_predicate=True,
-    ),
-    Builtin(
-        "isinf",
-        1,
-        Domain.FLOATS,
-        math.isinf,
-        runtime_function("is_inf", 1),
-        is_predicate=True,
-    ),
+    ).with_slopes("0 if a == 0 else d if y == a else -d", None),
+    IS_NAN,
+    IS_INF,
     GRAD_AS,
 )
 
@@ -461,18 +417,12 @@ def identity(combine: Builtin, dtype: DType) -> Number:
 
 
 FUNCTIONS = {builtin.name: builtin for builtin in _FUNCTIONS}
-RULE_FUNCTIONS = {
-    # It is cheap beside its second operand, the sigmoid, whose exponential it shares.
-    "sigmoid_slope": Builtin(
-        "sigmoid_slope",
-        2,
-        Domain.FLOATS,
-        lambda a, y: y * _sigmoid(-a),
-        runtime_function("sigmoid_slope", 2),
-        cost=4,
-        is_approximate=True,
-        slopes=("-d * (y * tanh(0.5 * a))", None),
-    ),
-    **FUNCTIONS,
-}
+# It is cheap beside its second operand, the sigmoid, whose exponential it shares.
+_SIGMOID_SLOPE = replace(
+    in_runtime("sigmoid_slope", 2, Domain.FLOATS, lambda a, y: y * _sigmoid(-a)),
+    cost=4,
+    is_approximate=True,
+    slopes=("-d * (y * tanh(0.5 * a))", None),
+)
+RULE_FUNCTIONS = {_SIGMOID_SLOPE.name: _SIGMOID_SLOPE, **FUNCTIONS}
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}

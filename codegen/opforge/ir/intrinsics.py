@@ -5,10 +5,10 @@ import operator
 from dataclasses import replace
 
 from opforge.ir import builtins
-from opforge.ir.builtins import Builtin, Domain, runtime_function, spelt
+from opforge.ir.builtins import Builtin, Domain, in_runtime, runtime_function, spelt
 from opforge.ir.strong_zeros import STRONG
 
-ANY = Builtin("any", 1, Domain.BITS, bool, runtime_function("any", 1))
+ANY = in_runtime("any", 1, Domain.BITS, bool)
 """Whether a mask holds for some element."""
 
 INDICES = Builtin(
@@ -30,24 +30,16 @@ TAIL = Builtin(
 )
 """The lanes that the loop over an index has elements for."""
 
-RAMP = Builtin(
-    "ramp", 2, Domain.INTEGERS, lambda first, step: first, runtime_function("ramp", 2)
-)
+RAMP = in_runtime("ramp", 2, Domain.INTEGERS, lambda first, step: first)
 """A subscript that is `first` in lane 0, and rises by `step` with the loop's index."""
 
-DENSE = Builtin(
-    "dense", 1, Domain.INTEGERS, lambda first: first, runtime_function("dense", 1)
-)
+DENSE = in_runtime("dense", 1, Domain.INTEGERS, lambda first: first)
 """A ramp of step 1, along an axis whose stride a specialized loop knows to be 1."""
 
-KEY = Builtin(
-    "key", 2, Domain.INTEGERS, lambda key, later: key, runtime_function("key", 2)
-)
+KEY = in_runtime("key", 2, Domain.INTEGERS, lambda key, later: key)
 """A subscript from an index tensor. The access also prefetches the row `later`."""
 
-CURSOR = Builtin(
-    "cursor", 1, Domain.INTEGERS, lambda at: at, runtime_function("cursor", 1)
-)
+CURSOR = in_runtime("cursor", 1, Domain.INTEGERS, lambda at: at)
 """A subscript that steps along with the keys, so the access prefetches along it."""
 
 SPECULATIVE = {
@@ -60,14 +52,10 @@ SPECULATIVE = {
 }
 """For each operator with strong zeros, the one that a `Speculate` first tries plain."""
 
-LEADS = Builtin(
-    "leads", 1, Domain.BITS, bool, spelt("point.leads({0})"), is_predicate=True
-)
+LEADS = Builtin("leads", 1, Domain.BITS, bool, spelt("point.leads({0})"))
 """Its operand in one of the threads that share a point, and false in the others."""
 
-KEEPS = Builtin(
-    "keeps", 1, Domain.BITS, bool, spelt("point.keeps({0})"), is_predicate=True
-)
+KEEPS = Builtin("keeps", 1, Domain.BITS, bool, spelt("point.keeps({0})"))
 """Its operand in a call whose target must outlast a fault, and false in any other."""
 
 PEAK = replace(builtins.MAX, name="peak")
@@ -90,22 +78,16 @@ ACROSS = {
 }
 """Combines the lanes of all the threads that share a point."""
 
-CHUNKS = Builtin(
-    "chunks", 3, Domain.INTEGERS, lambda *_: 1, runtime_function("chunks", 3)
-)
+CHUNKS = in_runtime("chunks", 3, Domain.INTEGERS, lambda *_: 1)
 """The pieces to cut reductions into, given the points, their length and stride."""
 
-STRIPS = Builtin(
-    "strips", 2, Domain.INTEGERS, lambda *_: 1, runtime_function("strips", 2)
-)
+STRIPS = in_runtime("strips", 2, Domain.INTEGERS, lambda *_: 1)
 """The pieces to cut rows into, given their number and the columns that they sum."""
 
-SHARES = Builtin(
-    "shares", 3, Domain.INTEGERS, lambda *_: 1, runtime_function("shares", 3)
-)
+SHARES = in_runtime("shares", 3, Domain.INTEGERS, lambda *_: 1)
 """The threads for each point, given the points, the most that help, and the work."""
 
-OWNER = Builtin("owner", 2, Domain.INTEGERS, operator.mod, runtime_function("owner", 2))
+OWNER = in_runtime("owner", 2, Domain.INTEGERS, operator.mod)
 """Which of so many threads takes a key."""
 
 TIMES, REST = (
@@ -114,14 +96,10 @@ TIMES, REST = (
 )
 """The quotient and remainder of a position over a size, which have no signs to mind."""
 
-LEVELS = Builtin(
-    "levels", 1, Domain.INTEGERS, lambda _: 1, runtime_function("levels", 1)
-)
+LEVELS = in_runtime("levels", 1, Domain.INTEGERS, lambda _: 1)
 """The height of the tree of partial sums over so many sorted terms."""
 
-BIN_CHUNKS = Builtin(
-    "bin_chunks", 3, Domain.INTEGERS, lambda *_: 0, runtime_function("bin_chunks", 3)
-)
+BIN_CHUNKS = in_runtime("bin_chunks", 3, Domain.INTEGERS, lambda *_: 0)
 """How many private copies to sum in, given the terms, the elements and their bytes."""
 
 
@@ -129,21 +107,13 @@ def _binade(x: float) -> float:
     return math.ldexp(0.5, math.frexp(x)[1]) if math.isfinite(x) else x
 
 
-BINADE = Builtin("binade", 1, Domain.FLOATS, _binade, runtime_function("binade", 1))
+BINADE = in_runtime("binade", 1, Domain.FLOATS, _binade)
 """A power of two, above half of a number that is not negative. inf and NaN remain."""
 
-CONCRETE = Builtin(
-    "concrete", 1, Domain.ANY, lambda x: x, runtime_function("concrete", 1)
-)
+CONCRETE = in_runtime("concrete", 1, Domain.ANY, lambda x: x)
 """The value of a symbolic size, on which the compiled program then depends."""
 
-UNLESS_SYMBOLIC = Builtin(
-    "unless_symbolic",
-    1,
-    Domain.ANY,
-    lambda x: x,
-    runtime_function("unless_symbolic", 1),
-)
+UNLESS_SYMBOLIC = in_runtime("unless_symbolic", 1, Domain.ANY, lambda x: x)
 """A size, or zero while it is traced as a symbol. The program gains no guard."""
 
 SPREADS = frozenset({INDICES, TAIL, RAMP, DENSE})

@@ -37,17 +37,18 @@ class Array:
 
     @staticmethod
     def of(shape: Sequence[int], values: Iterable[Number]) -> Array:
-        positions = product(*map(range, shape))
+        positions = Array(tuple(shape)).positions()
         return Array(tuple(shape), dict(zip(positions, values, strict=True)))
+
+    def positions(self) -> Iterable[Position]:
+        return product(*map(range, self.shape))
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def flat(self) -> list[Number | None]:
-        return [
-            self.elements.get(position) for position in product(*map(range, self.shape))
-        ]
+        return list(map(self.elements.get, self.positions()))
 
 
 def run(program: Program, arguments: Sequence[Any]) -> dict[str, Array]:
@@ -75,13 +76,10 @@ class ShapedMachine(Machine):
             case ir.Declare(buffer):
                 if not buffer.base:
                     self._declare(statement)
-            case ir.Load(var, _, _, where):
-                is_read = self._evaluate(where)
-                self._values[var] = (
-                    self._load(statement)
-                    if is_read
-                    else self._evaluate(ir.Undefined(var.type))
-                )
+            case ir.Load(var, _, _, where) if self._evaluate(where):
+                self._values[var] = self._load(statement)
+            case ir.Load(var):
+                self._values[var] = self._evaluate(ir.Undefined(var.type))
             case ir.Store(buffer, _, value, combine):
                 if self._evaluate(statement.where):
                     new = self._evaluate(value)
@@ -109,20 +107,30 @@ class ShapedMachine(Machine):
                 copied = ir.Cast(ir.Const(value, start.type), buffer.type)
                 array.elements[position] = self._evaluate(copied)
         elif start:
-            array.elements = Array.of(
-                array.shape, [self._evaluate(start)] * array.size
-            ).elements
+            array.elements = dict.fromkeys(array.positions(), self._evaluate(start))
 
     def _for(self, loop: ir.For) -> None:
         self._assign(loop.carried, [self._evaluate(expr) for expr in loop.initial])
         for index in self._iterations(loop):
             self._values[loop.index] = index
             yielded = self.block(loop.body)
-            if loop.combine:
-                (total,) = loop.carried
-                terms = [self._values[total], *yielded]
-                yielded = [self._accumulate(loop.combine, terms, total.type)]
-            self._assign(loop.carried, yielded)
+            following = self._combine(loop, yielded) if loop.combine else yielded
+            self._assign(loop.carried, following)
+
+    def _combine(self, loop: ir.For, terms: list[Number]) -> list[Number]:
+        totals: list[Number] = []
+        rivals = both = [[self._values[var] for var in loop.carried], terms]
+        for at, (way, var) in enumerate(zip(loop.combine, loop.carried, strict=True)):
+            if way is ir.WINNER:
+                best = totals[-1]
+                rivals = [
+                    r for r in rivals if r[at - 1] == best or math.isnan(r[at - 1])
+                ]
+                totals.append(min(rival[at] for rival in rivals))
+            else:
+                rivals = both
+                totals.append(self._accumulate(way, [r[at] for r in both], var.type))
+        return totals
 
     def _accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
         return way.evaluate(terms, dtype)
@@ -141,11 +149,8 @@ class ShapedMachine(Machine):
         return position
 
     def _load(self, access: ir.Access) -> Number:
-        position, elements = (
-            self._position(access),
-            self._arrays[access.buffer.root].elements,
-        )
-        if position not in elements:
+        elements = self._arrays[access.buffer.root].elements
+        if (position := self._position(access)) not in elements:
             raise Unwritten(f"{access.buffer.name}{list(position)} has no value yet")
         return elements[position]
 

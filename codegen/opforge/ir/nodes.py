@@ -1,4 +1,4 @@
-"""The nodes of the IR.
+"""The statements of the IR. Its expressions are in `expr.py`.
 
 Note [The shape of the IR]
   - Each variable is assigned once. A branch or a loop hands values on by yielding.
@@ -13,144 +13,43 @@ Note [Versions of a stage]
   A stage's `body` says what each point does. The last passes compile it into `versions`
   (scalar, vectorized along an axis, vectorized over rows), of which the launcher picks
   one at each call. Only those are printed. The visitors enter the body and not the
-  versions, so a pass that works on versions goes through `vectorize.map_versions`.
+  versions, so a pass that works on versions goes through `map_versions`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TypeAlias, TypeVar, dataclass_transform
+from typing import TypeAlias
 
 from opforge.ir.builtins import Builtin
-from opforge.ir.numbers import Number
+from opforge.ir.expr import ONE, TRUE, Const, Expr, Var, node
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Span
 from opforge.spec.dtypes import DType
 
-_Node = TypeVar("_Node")
 
-
-@dataclass_transform(eq_default=False, frozen_default=True)
-def _common(node: type[_Node]) -> type[_Node]:
-    """For the nodes that every pass makes anew.
-
-    mypy keeps them frozen. Freezing them at run time would triple the cost of each.
-    """
-    return dataclass(eq=False, slots=True)(node)
-
-
-@_common
-class Var:
-    """Identified by the object. The name is the author's, and need not be unique."""
-
-    name: str
-    type: DType
-    repeats: Var | None = None
-    """One with the same value in another scope. The C++ gives both one name."""
-
-
-@_common
-class Const:
-    value: Number
-    type: DType
-
-
-@dataclass(frozen=True, eq=False)
-class Undefined:
-    """Yielded where nothing will read it, such as by a branch that has returned."""
-
-    type: DType
-
-
-class Field(Enum):
-    VALUE = auto()
-    ITEM = auto()
-    LENGTH = auto()
-    EQUALS = auto()
-    PRESENT = auto()
-    SIZE = auto()
-    """Of the declared axis `detail` of the tensor in slot `position`."""
-    STRIDE = auto()
-    WITHIN = auto()
-    """Whether group `position` is nowhere longer than group `detail`."""
-    OVERWRITTEN = auto()
-    """Whether a result is being written straight into this argument."""
-    SETTING = auto()
-    """The flag of the call itself that the name gives. See runtime/core/call.h."""
-    UNKNOWN = auto()
-    """A result's length that depends on data. `position` numbers these."""
-
-
-@dataclass(frozen=True, eq=False)
-class Read:
-    """A fact about an argument, other than a tensor's elements. Only the host has it.
-
-    Reading a `Scalar` as an integer type that cannot hold it fails the call.
-    """
-
-    position: int
-    name: str
-    type: DType
-    field: Field = Field.VALUE
-    detail: int | str | None = None
-
-
-@_common
-class Call:
-    builtin: Builtin
-    operands: tuple[Expr, ...]
-
-    @property
-    def type(self) -> DType:
-        return DType.bool if self.builtin.is_predicate else self.operands[-1].type
-
-
-@_common
-class Cast:
-    """To a half type, this rounds, and the value stays an f32."""
-
-    operand: Expr
-    to: DType
-
-    @property
-    def type(self) -> DType:
-        return self.to.compute
-
-
-@_common
-class Select:
-    """A choice between values that are cheap enough to compute both."""
-
-    condition: Expr
-    then: Expr
-    otherwise: Expr
-
-    @property
-    def type(self) -> DType:
-        return self.then.type
-
-
-Expr: TypeAlias = Var | Const | Undefined | Read | Call | Cast | Select
-
-TRUE = Const(True, DType.bool)
-FALSE = Const(False, DType.bool)
-
-
-@_common
+@node
 class Block:
     statements: tuple[Statement, ...] = ()
     yields: tuple[Expr, ...] = ()
 
+    @staticmethod
+    def of(*statements: Statement, yields: Iterable[Expr] = ()) -> Block:
+        return Block(statements, tuple(yields))
 
-@_common
+
+EMPTY = Block()
+
+
+@node
 class Let:
     var: Var
     value: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Check:
     """Fails the call unless the condition holds.
 
@@ -162,7 +61,7 @@ class Check:
     values: tuple[Expr, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Assumption(Check):
     """Unless it holds, the call belongs to another variant."""
 
@@ -170,7 +69,7 @@ class Assumption(Check):
     """Whether one serves every value, so that a symbolic size need not be settled."""
 
 
-@_common
+@node
 class If:
     """`results` take what the chosen block yields."""
 
@@ -180,7 +79,7 @@ class If:
     results: tuple[Var, ...]
 
 
-@_common
+@node
 class Loop:
     """Runs `body` while `test` yields true. The body sees the test's variables.
 
@@ -208,7 +107,7 @@ class Forwarded:
 Operand: TypeAlias = Expr | Forwarded | str | tuple[Expr, ...] | None
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Invoke:
     """A call of a library op that stays a call, so that autograd records it."""
 
@@ -221,7 +120,7 @@ class Invoke:
     """The elements that make the call. The others' results mean nothing."""
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Group:
     """Any number of axes, which the IR sees as one of length `count`."""
 
@@ -244,7 +143,7 @@ class MemorySpace(Enum):
     """On a GPU's chip, and seen only by the threads that share a point."""
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Buffer:
     """A tensor of a shaped kernel. Slots count arguments, results, then the rest."""
 
@@ -270,7 +169,7 @@ class Buffer:
         return self.base or self
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Declare:
     """Matches an argument with its axes, or makes a tensor that starts as `start`."""
 
@@ -286,7 +185,7 @@ class Declare:
     """Whether it is in the source. The compiler initializes and sizes its own."""
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Allocate:
     """Uninitialized memory in the buffer's space, until the end of the block."""
 
@@ -296,7 +195,7 @@ class Allocate:
     """The global buffer that it stands in for, and is written back to at the end."""
 
 
-@_common
+@node
 class Load:
     """Touches no memory unless `where` holds."""
 
@@ -305,8 +204,13 @@ class Load:
     subscripts: tuple[Expr, ...]
     where: Expr = TRUE
 
+    @staticmethod
+    def of(buffer: Buffer, subscripts: Iterable[Expr], name: str = "") -> Load:
+        var = Var(name or f"{buffer.name}_value", buffer.type)
+        return Load(var, buffer, tuple(subscripts))
 
-@_common
+
+@node
 class Store:
     """Writes an element, or with `combine` accumulates into it."""
 
@@ -327,7 +231,7 @@ class Store:
     """Whether a NaN stored here makes the enclosing `Speculate` run again."""
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Prefetch:
     """Requests what the subscripts address at `index + 1`, if that is below `stop`."""
 
@@ -337,7 +241,7 @@ class Prefetch:
     stop: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class LookAhead:
     """Guesses the key that a load will give some iterations later, for a prefetch."""
 
@@ -365,12 +269,12 @@ class Specialization(Enum):
     """That, and one that is several vectors wide, to overlap its inner loops."""
 
 
-@_common
+@node
 class For:
     """Runs `body` for each index from `start` up to `stop`, carrying as `Loop` does.
 
-    With `combine` it is a reduction: the one carried value starts as the identity, and
-    is combined with what each iteration yields.
+    With `combine` it is a reduction: each carried value starts as its identity, and is
+    combined with a term that each iteration yields. See `reductions.py`.
     """
 
     index: Var
@@ -380,15 +284,31 @@ class For:
     order: Order = Order.SEQUENTIAL
     carried: tuple[Var, ...] = ()
     initial: tuple[Expr, ...] = ()
-    combine: Builtin | None = None
+    combine: tuple[Builtin, ...] = ()
     specialization: Specialization = Specialization.NONE
 
     @property
     def is_grid(self) -> bool:
         return self.order is Order.ANY and not self.carried
 
+    @property
+    def range(self) -> Range:
+        return Range(self.index, self.start, self.stop)
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True)
+class Range:
+    """The header of a loop, or one axis of a stage."""
+
+    index: Var
+    start: Expr
+    stop: Expr
+
+    def loop(self, *statements: Statement, order: Order = Order.SEQUENTIAL) -> For:
+        return For(self.index, self.start, self.stop, Block(statements), order)
+
+
+@node
 class ForEachLane:
     """Runs a block of `Let`s to its end for one lane, and then for the next."""
 
@@ -397,7 +317,7 @@ class ForEachLane:
     """The body's variables that outlive it, as vectors. The others are scalars."""
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Speculate:
     """Runs `body` with its `SPECULATIVE` calls as plain arithmetic.
 
@@ -415,11 +335,7 @@ class LayoutGuide:
     axes: Mapping[Var, int]
 
 
-_ONE = Const(1, DType.i64)
-_EMPTY = Block()
-
-
-@dataclass(frozen=True, eq=False)
+@node
 class Schedule:
     """How a stage may run, and the sizes from which its launcher decides."""
 
@@ -437,11 +353,11 @@ class Schedule:
     """Matrices with a row for each point, each of whose elements has one thread."""
     is_split: bool = False
     """Whether its first axis is over chunks of reductions. See `loops/rfactor.py`."""
-    inner_length: Expr = _ONE
+    inner_length: Expr = ONE
     """The trip count of its longest inner loop, or an estimate."""
-    row_stride: Expr = _ONE
+    row_stride: Expr = ONE
     """The largest stride along which its row loops walk."""
-    repeats: Expr = _ONE
+    repeats: Expr = ONE
     """How often each point runs those loops."""
     index_bound: tuple[Expr, ...] = ()
     """Values whose magnitudes add up to a bound on every index that is narrowed."""
@@ -458,7 +374,7 @@ class VersionKind(Enum):
     """With the row loops vectorized. On a GPU, a team of threads shares each point."""
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Version:
     """One way to run a stage. See Note [Versions of a stage]."""
 
@@ -468,7 +384,7 @@ class Version:
     body: Block
     axis: int | None = None
     """The vectorized axis. The body has the loop over it."""
-    prologue: Block = _EMPTY
+    prologue: Block = EMPTY
     """What the host runs first."""
     vectors: frozenset[Var] = frozenset()
     """Once it is predicated, the variables that have a value for each lane."""
@@ -483,7 +399,7 @@ class Version:
     """Vectors that are loaded only to be stored, and so keep their bits."""
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class LaunchInfo:
     """What one back end's launcher is told about a stage, besides its schedule."""
 
@@ -503,7 +419,7 @@ class LaunchInfo:
     """Whether its points accumulate in sequential loops."""
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Stage:
     """One launch: `body` at every point of a grid. What is outside runs on the host."""
 
@@ -515,8 +431,16 @@ class Stage:
     """The last one serves any call."""
     launch: LaunchInfo | None = None
 
+    @staticmethod
+    def over(
+        axes: Sequence[Range], body: Block, schedule: Schedule | None = None
+    ) -> Stage:
+        """Each axis starts at zero. A schedule that is given here is final."""
+        indices, extents = (r.index for r in axes), (r.stop for r in axes)
+        return Stage(tuple(indices), tuple(extents), body, schedule)
 
-@dataclass(frozen=True, eq=False)
+
+@node
 class Inverse:
     """The positions at which `keys` holds each value. See runtime/core/inverse.h."""
 
@@ -525,12 +449,12 @@ class Inverse:
     order: Buffer
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Invert:
     inverses: tuple[Inverse, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Routine:
     """The host calls a function of the runtime, which works on whole tensors."""
 
@@ -550,7 +474,7 @@ Effect: TypeAlias = Check | Declare | Store | Invert | Routine | Allocate | Pref
 """A statement that matters even if nothing reads a variable of its."""
 
 
-@dataclass(frozen=True, eq=False)
+@node
 class Function:
     """Maps one element of each input, keyed by argument position, to the results'."""
 

@@ -71,12 +71,12 @@ class Launches:
 
     @property
     def stages(self) -> list[ir.Stage]:
-        return [s for s in ir.walk(self.host) if isinstance(s, ir.Stage)]
+        return ir.find(ir.Stage, *self.host.statements)
 
     @property
     def routines(self) -> set[str]:
         """What it calls in the runtime."""
-        return {s.name for s in ir.walk(self.host) if isinstance(s, ir.Routine)}
+        return {s.name for s in ir.find(ir.Routine, *self.host.statements)}
 
 
 @dataclass(frozen=True)

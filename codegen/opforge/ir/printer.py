@@ -24,7 +24,6 @@ from typing import assert_never
 from opforge import ir
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
-from opforge.ir.index_math import is_number
 from opforge.ir.programs import Program
 from opforge.spec.dtypes import DType
 
@@ -72,11 +71,9 @@ class Printer:
                 yield from self._suite(header, then)
                 if otherwise.statements or otherwise.yields:
                     yield from self._suite("else", otherwise)
-            case ir.Loop():
-                yield from self._suite(
-                    f"while{self._carried(statement)}", statement.test
-                )
-                yield from self._suite("do", statement.body)
+            case ir.Loop(test=test, body=body):
+                yield from self._suite(f"while{self._carried(statement)}", test)
+                yield from self._suite("do", body)
             case ir.For(index, start, stop, body, order):
                 header = f"for {self._index(index)} in {_LOOPS[order]}"
                 header += f"({self._list(start, stop)}){self._carried(statement)}"
@@ -105,9 +102,8 @@ class Printer:
             case ir.Allocate(buffer, sizes, home):
                 space = buffer.space.name.lower()
                 text = f"allocate {space} {self.name(buffer)}: {buffer.element}"
-                yield text + (
-                    f" for {self.name(home)}" if home else f"[{self._list(*sizes)}]"
-                )
+                text += f" for {self.name(home)}" if home else f"[{self._list(*sizes)}]"
+                yield text
             case ir.Prefetch(_, _, index, stop):
                 following = f"{self.name(index)} + 1 < {self._nested(stop)}"
                 yield f"prefetch {self._element(statement)} at {following}"
@@ -179,10 +175,11 @@ class Printer:
 
     def _carried(self, loop: ir.For | ir.Loop) -> str:
         pairs = zip(loop.carried, loop.initial, strict=False)
-        carried = ", ".join(f"{self._typed(v)} = {self.expr(e)}" for v, e in pairs)
+        carried = [f"{self._typed(v)} = {self.expr(e)}" for v, e in pairs]
         if isinstance(loop, ir.For) and loop.combine:
-            return f" reducing({loop.combine.name}, {carried})"
-        return f" carrying({carried})" if carried else ""
+            each = map("{}, {}".format, loop.combine, carried)
+            return f" reducing({'; '.join(each)})"
+        return f" carrying({', '.join(carried)})" if carried else ""
 
     def _read(self, read: ir.Read) -> str:
         argument = f"args[{read.position}]"
@@ -265,7 +262,7 @@ class Printer:
         if schedule.vector_axes:
             yield f"vector_axes=[{self._list(*schedule.vector_axes)}]"
         for name in ("inner_length", "row_stride", "repeats"):
-            if not is_number(value := getattr(schedule, name), 1):
+            if not ir.is_number(value := getattr(schedule, name), 1):
                 yield f"{name}={self.expr(value)}"
 
 

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 from opforge import ir
-from opforge.ir import builder as build
-from opforge.ir import builtins
-from opforge.ir.builtins import Builtin, Domain, runtime_function
+from opforge.ir.builtins import Domain, in_runtime
 from opforge.spec.dtypes import DType
-
-_ONE = build.constant(1, DType.i64)
 
 
 def _trip_count(start: int, stop: int, step: int) -> int:
@@ -18,44 +14,31 @@ def _trip_count(start: int, stop: int, step: int) -> int:
     return DType.i64.range[-1] if count > 0 else 0
 
 
-TRIP_COUNT = Builtin(
-    "passes", 3, Domain.INTEGERS, _trip_count, runtime_function("passes", 3)
-)
+TRIP_COUNT = in_runtime("trip_count", 3, Domain.INTEGERS, _trip_count, "passes")
 """`(stop - start) / step`, rounded up. It is zero or negative for an empty range.
 
 A count above i64 becomes the highest i64, and one below it becomes zero.
 """
 
 
-def trip_count(start: ir.Expr, stop: ir.Expr, step: ir.Expr = _ONE) -> ir.Expr:
-    match start, step:
-        case ir.Const(0), ir.Const(1):
-            return stop
-    return build.call(TRIP_COUNT, start, stop, step)
+def trip_count(start: ir.Expr, stop: ir.Expr, step: ir.Expr = ir.ONE) -> ir.Expr:
+    is_plain = ir.is_number(start, 0) and ir.is_number(step, 1)
+    return stop if is_plain else ir.call(TRIP_COUNT, start, stop, step)
 
 
 def unguarded(start: ir.Expr, stop: ir.Expr, step: ir.Expr) -> ir.Expr:
     """The same count in plain arithmetic, for bounds that are known to be small."""
-    match step:
-        case ir.Const(1):
-            return build.call(builtins.SUBTRACT, stop, start)
-        case ir.Const(-1):
-            return build.call(builtins.SUBTRACT, start, stop)
-    behind = build.call(builtins.SUBTRACT, start, stop)
-    return build.call(builtins.NEGATE, build.call(builtins.FLOOR_DIVIDE, behind, step))
+    if ir.is_number(step, 1):
+        return stop - start
+    return start - stop if ir.is_number(step, -1) else -((start - stop) // step)
 
 
 def next_index(index: ir.Expr, stop: ir.Expr, step: ir.Expr) -> ir.Expr:
     """The next iteration's index, or `stop` where adding the step would overflow."""
-    added = build.call(builtins.ADD, index, step)
+    added = index + step
     match stop, step:
         case _, ir.Const(1 | -1):
             return added
         case ir.Const(int(end)), ir.Const(int(by)) if end + by in DType.i64.range:
             return added
-    rising = build.call(builtins.GREATER, step, build.constant(0, DType.i64))
-    fell, rose = (
-        build.call(compare, added, index)
-        for compare in (builtins.LESS, builtins.GREATER)
-    )
-    return build.select(build.select(rising, fell, rose), stop, added)
+    return ir.select(ir.select(step > 0, added < index, added > index), stop, added)

@@ -6,8 +6,8 @@ A failure is a bug in the pass that made the IR, never a user's error. The rules
   - Each operand has the type that its node takes, and each value its variable's type.
   - A block yields one value, of the same type, for each result or carried variable.
   - A buffer is declared once, before its uses, and takes an integer for each axis.
-  - A reduction carries one value, which starts as the identity, and which its body
-    never reads. Any other loop that carries a value has an order.
+  - A reduction's values start as their identities, and its body never reads them. Any
+    other loop that carries a value has an order.
   - Nothing stores into a read-only buffer.
   - A stage launches nothing itself.
 
@@ -82,18 +82,18 @@ class _Verifier:
         is_launch = isinstance(statement, ir.Launch)
         if is_launch and any(isinstance(s, ir.Stage) for s in self._path[:-1]):
             self._fail("only the host can launch, and this is inside a stage")
+        if isinstance(statement, ir.Check | ir.If):
+            self._expect("the condition", statement.condition, DType.bool)
+        if isinstance(statement, ir.Access | ir.Invoke):
+            self._expect("the predicate", statement.where, DType.bool)
         match statement:
             case ir.Let(var, value):
                 self._expect("the value", value, var.type)
-                self._define(var)
-            case ir.Check(condition):
-                self._expect("the condition", condition, DType.bool)
-            case ir.If(condition, then, otherwise, results):
-                self._expect("the condition", condition, DType.bool)
+            case ir.Check() | ir.Invoke():
+                pass
+            case ir.If(_, then, otherwise, results):
                 for side in then, otherwise:
-                    with self._scope():
-                        self.block(side, results)
-                self._define(*results)
+                    self._inner(side, results)
             case ir.Loop(carried, initial, test, body):
                 self._match("initial value", initial, carried)
                 self._define(*carried)
@@ -102,9 +102,6 @@ class _Verifier:
                     self.block(body, carried)
             case ir.For():
                 self._for(statement)
-            case ir.Invoke(results=results, where=where):
-                self._expect("the predicate", where, DType.bool)
-                self._define(*results)
             case ir.Declare():
                 self._declare(statement)
             case ir.Load(var, buffer):
@@ -113,7 +110,6 @@ class _Verifier:
                     self._integers("the variable", [var])
                 else:
                     self._expect("the variable", var, buffer.type)
-                self._define(var)
             case ir.Store(buffer, _, value, combine):
                 self._access(statement)
                 self._expect("the value", value, buffer.type)
@@ -123,9 +119,7 @@ class _Verifier:
             case ir.Stage(indices, extents, body):
                 self._match("extent", extents, indices)
                 self._integers("an index", indices)
-                with self._scope():
-                    self._define(*indices)
-                    self.block(body, ())
+                self._inner(body, (), *indices)
                 for version in statement.versions:
                     self._version(version)
             case ir.Invert(inverses):
@@ -142,19 +136,24 @@ class _Verifier:
             case ir.Prefetch(index=index):
                 self._access(statement)
                 self._use(index)
-            case ir.LookAhead(var):
+            case ir.LookAhead():
                 self._access(statement)
-                self._define(var)
             case ir.ForEachLane(body, results):
                 with self._scope():
                     self.block(body, ())
                     self._use(*results)
                 self._visible.update(dict.fromkeys(results))
             case ir.Speculate(body):
-                with self._scope():
-                    self.block(body, ())
+                self._inner(body, ())
             case _:
                 assert_never(statement)
+        if not isinstance(statement, ir.Loop | ir.For | ir.ForEachLane):
+            self._define(*ir.defined(statement))
+
+    def _inner(self, block: ir.Block, results: Sequence[ir.Expr], *own: ir.Var) -> None:
+        with self._scope():
+            self._define(*own)
+            self.block(block, results)
 
     def _version(self, version: ir.Version) -> None:
         """It may define again the variables of the stage's body or other versions."""
@@ -162,10 +161,8 @@ class _Verifier:
         self._is_in_version = True
         with self._scope():
             self.block(version.prologue, ())
-            self._define(
-                *(i for n, i in enumerate(version.indices) if n != version.axis)
-            )
-            self.block(version.body, ())
+            own = (i for n, i in enumerate(version.indices) if n != version.axis)
+            self._inner(version.body, (), *own)
         self._defined, self._is_in_version = defined, False
 
     def _for(self, loop: ir.For) -> None:
@@ -174,24 +171,27 @@ class _Verifier:
             self._expect("a bound", bound, loop.index.type)
         self._match("initial value", loop.initial, loop.carried)
         if loop.combine:
-            self._reduction(loop, loop.combine)
+            self._reduction(loop)
         elif loop.carried and loop.order is ir.Order.ANY and not self._is_in_version:
             self._fail("a loop in any order can carry a value only as a reduction")
         # A reduction's value exists only after the loop.
         self._define(*(() if loop.combine else loop.carried))
-        with self._scope():
-            self._define(loop.index)
-            self.block(loop.body, loop.carried)
+        self._inner(loop.body, loop.carried, loop.index)
         self._define(*(loop.carried if loop.combine else ()))
 
-    def _reduction(self, loop: ir.For, combine: Builtin) -> None:
-        self._combiner(combine)
-        if len(loop.carried) != 1:
-            self._fail(f"a reduction carries one value, not {len(loop.carried)}")
-        [initial] = loop.initial
-        identity = builtins.identity(combine, initial.type)
-        if not isinstance(initial, ir.Const) or initial.value != identity:
-            self._fail(f"a reduction with '{combine}' starts at {identity}")
+    def _reduction(self, loop: ir.For) -> None:
+        if len(loop.carried) != len(loop.combine):
+            wanted = count(len(loop.combine), "value")
+            self._fail(f"this reduction carries {wanted}, not {len(loop.carried)}")
+        before = (None, *loop.combine)
+        for way, initial, last in zip(loop.combine, loop.initial, before, strict=False):
+            if way is not ir.WINNER:
+                self._combiner(way)
+            elif last not in (*builtins.EXTREMES, ir.WINNER):
+                self._fail("a winner follows an extreme, or another winner")
+            identity = ir.identity(way, initial.type).value
+            if not isinstance(initial, ir.Const) or initial.value != identity:
+                self._fail(f"a reduction with '{way}' starts at {identity}")
 
     def _combiner(self, combine: Builtin) -> None:
         if combine not in intrinsics.COMBINERS:
@@ -217,8 +217,6 @@ class _Verifier:
             wanted = count(len(buffer.shape), "subscript")
             self._fail(f"'{{}}' takes {wanted}, not {given}", buffer)
         self._integers("a subscript", access.subscripts)
-        if isinstance(access, ir.Access):
-            self._expect("the predicate", access.where, DType.bool)
 
     def _write(self, buffer: ir.Buffer) -> None:
         if buffer.root.is_read_only:
@@ -281,9 +279,8 @@ class _Verifier:
             if named in self._defined:
                 self._fail("'{}' is defined twice", named)
             if named.type is not named.type.compute:
-                self._fail(
-                    f"'{{}}' is {named.type}, which is not a compute type", named
-                )
+                problem = f"{named.type}, which is not a compute type"
+                self._fail(f"'{{}}' is {problem}", named)
             self._defined.add(named)
             self._visible[named] = None
 

@@ -1,53 +1,62 @@
-"""Walks and rebuilds the IR.
+"""Walks and rebuilds the IR, by a table of what each statement's fields hold.
 
-Every pass comes through these functions. They test for the common nodes first, and
-without `match`, which takes several times as long on classes.
+Every pass comes through these functions, so they test for the commonest nodes first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from types import UnionType
+from typing import Any, NamedTuple, TypeVar
 
-from opforge.ir.nodes import (
-    Allocate,
-    Block,
-    Call,
-    Cast,
-    Check,
-    Const,
-    Declare,
-    Expr,
-    For,
-    ForEachLane,
-    If,
-    Invert,
-    Invoke,
-    Let,
-    Load,
-    LookAhead,
-    Loop,
-    Operand,
-    Prefetch,
-    Routine,
-    Schedule,
-    Select,
-    Speculate,
-    Stage,
-    Statement,
-    Store,
-    Var,
+from opforge import ir
+from opforge.ir.expr import Call, Cast, Const, Expr, Select, Var, operands
+from opforge.ir.nodes import Block, Let, Statement
+
+_S = TypeVar("_S")
+
+
+class _Fields(NamedTuple):
+    reads: tuple[str, ...] = ()
+    """Expressions, or tuples and records of them, in the order of evaluation."""
+    holds: tuple[str, ...] = ()
+    """Blocks."""
+    defines: str = ""
+    """The variable or variables that it leaves to the statements after it."""
+    binds: str = ""
+    """Those that only its own blocks see."""
+
+
+class _Table(dict[type, _Fields]):
+    def __missing__(self, kind: type) -> _Fields:
+        """A kind of check has the fields of any other, and a number has none."""
+        self[kind] = self[ir.Check] if issubclass(kind, ir.Check) else _Fields()
+        return self[kind]
+
+
+_FIELDS = _Table(
+    {
+        ir.Let: _Fields(("value",), defines="var"),
+        ir.Check: _Fields(("condition", "values")),
+        ir.If: _Fields(("condition",), ("then", "otherwise"), "results"),
+        ir.Loop: _Fields(("initial",), ("test", "body"), "carried"),
+        ir.For: _Fields(("start", "stop", "initial"), ("body",), "carried", "index"),
+        ir.Invoke: _Fields(("operands", "where"), defines="results"),
+        ir.Declare: _Fields(("sizes", "places", "start")),
+        ir.Load: _Fields(("subscripts", "where"), defines="var"),
+        ir.Store: _Fields(("subscripts", "value", "where")),
+        ir.Stage: _Fields(("extents", "schedule"), ("body",), binds="indices"),
+        ir.Schedule: _Fields(("inner_length", "row_stride", "repeats", "index_bound")),
+        ir.Routine: _Fields(("values",)),
+        ir.Allocate: _Fields(("sizes",)),
+        ir.Prefetch: _Fields(("subscripts", "stop")),
+        ir.LookAhead: _Fields(("subscripts", "ownership"), defines="var"),
+        ir.ForEachLane: _Fields(holds=("body",), defines="results"),
+        ir.Speculate: _Fields(holds=("body",)),
+    }
 )
-
-
-def operands(expr: Expr) -> tuple[Expr, ...]:
-    if type(expr) is Call:
-        return expr.operands
-    if type(expr) is Cast:
-        return (expr.operand,)
-    if type(expr) is Select:
-        return (expr.condition, expr.then, expr.otherwise)
-    return ()
+_EXPRESSIONS = frozenset({Var, Const, Call, Cast, Select, ir.Read, ir.Undefined})
 
 
 def map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
@@ -60,11 +69,17 @@ def map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     return expr
 
 
+def with_values(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    """The expression with some of its variables replaced."""
+    if type(expr) is Var:
+        return values.get(expr, expr)
+    return map_operands(expr, lambda inner: with_values(inner, values))
+
+
 def subexpressions(*roots: Expr) -> Iterator[Expr]:
     pending = list(reversed(roots))
     while pending:
-        expr = pending.pop()
-        yield expr
+        yield (expr := pending.pop())
         pending += reversed(operands(expr))
 
 
@@ -80,93 +95,61 @@ def variables(*roots: Expr) -> list[Var]:
     return found[::-1]
 
 
-def expressions(statement: Statement) -> tuple[Expr, ...]:
-    """The expressions of a statement itself, without those of its blocks."""
-    if isinstance(statement, Let):
-        return (statement.value,)
-    match statement:
-        case Check():
-            return (statement.condition, *statement.values)
-        case If():
-            return (statement.condition,)
-        case Loop():
-            return statement.initial
-        case For():
-            return (statement.start, statement.stop, *statement.initial)
-        case Load():
-            return (*statement.subscripts, statement.where)
-        case Store():
-            return (*statement.subscripts, statement.value, statement.where)
-        case Stage(_, extents, _, schedule):
-            return extents + _launch_sizes(schedule) if schedule else extents
-        case Declare():
-            given = (*statement.sizes, *statement.places, statement.start)
-            return tuple(item for item in given if isinstance(item, Expr))
-        case Invert() | ForEachLane() | Speculate():
-            return ()
-        case Allocate():
-            return statement.sizes
-        case Prefetch():
-            return (*statement.subscripts, statement.stop)
-        case LookAhead():
-            return statement.subscripts + statement.ownership
-        case Routine():
-            return statement.values
-    items = (item for operand in statement.operands for item in items_of(operand))
-    return (*items, statement.where)
-
-
-def _launch_sizes(schedule: Schedule) -> tuple[Expr, ...]:
-    sizes = schedule.inner_length, schedule.row_stride, schedule.repeats
-    return sizes + schedule.index_bound
-
-
-def items_of(operand: Operand) -> tuple[Expr, ...]:
-    if isinstance(operand, tuple):
-        return operand
-    return (operand,) if isinstance(operand, Expr) else ()
+def expressions(owner: object) -> tuple[Expr, ...]:
+    """Those of a statement itself, without its blocks', or those of an operand."""
+    if type(owner) is Let:
+        return (owner.value,)
+    if type(owner) in _EXPRESSIONS:
+        return (owner,)  # type: ignore[return-value]
+    if type(owner) is not tuple:
+        owner = [getattr(owner, name) for name in _FIELDS[type(owner)].reads]
+    found: list[Any] = []
+    for part in owner:
+        found += [part] if type(part) in _EXPRESSIONS else expressions(part)
+    return tuple(found)
 
 
 def blocks(statement: Statement) -> tuple[Block, ...]:
-    if type(statement) is Let:
-        return ()
-    if type(statement) is If:
-        return (statement.then, statement.otherwise)
-    if type(statement) is Loop:
-        return (statement.test, statement.body)
-    if isinstance(statement, (For, Stage, ForEachLane, Speculate)):
-        return (statement.body,)
-    return ()
+    names = _FIELDS[type(statement)].holds
+    return tuple([getattr(statement, name) for name in names]) if names else ()
+
+
+def _variables_in(statement: Statement, field: str) -> tuple[Var, ...]:
+    found = getattr(statement, field) if field else ()
+    return found if type(found) is tuple else (found,)
 
 
 def defined(statement: Statement) -> tuple[Var, ...]:
     """The variables that a statement leaves to those after it."""
-    if type(statement) is Let or type(statement) is Load:
-        return (statement.var,)
-    if type(statement) is If or type(statement) is Invoke:
-        return statement.results
-    if type(statement) is Loop or type(statement) is For:
-        return statement.carried
-    if type(statement) is ForEachLane:
-        return statement.results
-    return (statement.var,) if type(statement) is LookAhead else ()
+    return _variables_in(statement, _FIELDS[type(statement)].defines)
 
 
 def introduced(statement: Statement) -> tuple[Var, ...]:
-    """Those that it defines, and those that only its own blocks see."""
-    if type(statement) is Let:
-        return (statement.var,)
-    if type(statement) is For:
-        return (statement.index, *statement.carried)
-    return statement.indices if isinstance(statement, Stage) else defined(statement)
+    """Those that only its own blocks see, and those that it defines."""
+    binds = _FIELDS[type(statement)].binds
+    own = defined(statement)
+    return _variables_in(statement, binds) + own if binds else own
 
 
-def incoming(statement: If | Loop | For, var: Expr) -> tuple[Expr, Expr]:
+def definitions(*statements: Statement) -> dict[Var, Statement]:
+    """Each variable that they introduce, at any depth."""
+    return {var: s for s in within(*statements) for var in introduced(s)}
+
+
+def incoming(statement: ir.If | ir.Loop | ir.For, var: Expr) -> tuple[Expr, Expr]:
     """What each side of a branch, or a loop's start and its body, give a variable."""
     at = defined(statement).index(var)
-    if isinstance(statement, If):
+    if isinstance(statement, ir.If):
         return statement.then.yields[at], statement.otherwise.yields[at]
     return statement.initial[at], statement.body.yields[at]
+
+
+def ranges(statement: Statement) -> list[ir.Range]:
+    """Those of a counted loop, or of a stage's axes."""
+    if isinstance(statement, ir.Stage):
+        pairs = zip(statement.indices, statement.extents, strict=True)
+        return [ir.Range(index, ir.ZERO, extent) for index, extent in pairs]
+    return [statement.range] if isinstance(statement, ir.For) else []
 
 
 def walk(block: Block) -> Iterator[Statement]:
@@ -183,6 +166,14 @@ def within(*statements: Statement) -> Iterator[Statement]:
                 pending += reversed(inner.statements)
 
 
+def find(kind: type[_S], *statements: Statement) -> list[_S]:
+    return [s for s in within(*statements) if isinstance(s, kind)]
+
+
+def contains(kinds: type | UnionType, *statements: Statement) -> bool:
+    return any(isinstance(s, kinds) for s in within(*statements))
+
+
 def all_expressions(block: Block) -> list[Expr]:
     """Every expression at any depth of a block, each as a root."""
     found: list[Expr] = []
@@ -193,94 +184,52 @@ def all_expressions(block: Block) -> list[Expr]:
     return [*found, *block.yields]
 
 
-def free_variables(block: Block) -> list[Var]:
-    local = {var for statement in walk(block) for var in introduced(statement)}
+def free_variables(code: Block | Statement) -> list[Var]:
+    block = code if isinstance(code, Block) else Block((code,))
+    local = definitions(*block.statements)
     used = dict.fromkeys(variables(*all_expressions(block)))
     return [var for var in used if var not in local]
 
 
+def _map_reads(owner: Any, change: Callable[[Expr], Expr]) -> dict[str, Any]:
+    def part(value: Any) -> Any:
+        if type(value) in _EXPRESSIONS:
+            return change(value)
+        if type(value) is tuple:
+            return tuple(map(part, value))
+        is_record = type(value) is ir.Schedule
+        return replace(value, **_map_reads(value, change)) if is_record else value
+
+    return {name: part(getattr(owner, name)) for name in _FIELDS[type(owner)].reads}
+
+
 def map_statement(
-    statement: Statement,
-    expr: Callable[[Expr], Expr],
-    block: Callable[[Block], Block],
+    statement: Statement, expr: Callable[[Expr], Expr], block: Callable[[Block], Block]
 ) -> Statement:
-    """A statement with its own expressions and its blocks changed, in order."""
-    if isinstance(statement, Let):
+    """A statement with its own expressions and then its blocks changed, in order."""
+    if type(statement) is Let:
         return Let(statement.var, expr(statement.value))
-    match statement:
-        case Check():
-            condition, *values = map(expr, expressions(statement))
-            return replace(statement, condition=condition, values=tuple(values))
-        case If():
-            condition = expr(statement.condition)
-            return If(
-                condition,
-                block(statement.then),
-                block(statement.otherwise),
-                statement.results,
-            )
-        case Loop():
-            initial = tuple(map(expr, statement.initial))
-            test = block(statement.test)
-            body = block(statement.body)
-            return replace(statement, initial=initial, test=test, body=body, over=None)
-        case For():
-            start, stop, *first = map(expr, expressions(statement))
-            body = block(statement.body)
-            return replace(
-                statement, start=start, stop=stop, initial=tuple(first), body=body
-            )
-        case Load():
-            *at, where = map(expr, expressions(statement))
-            return Load(statement.var, statement.buffer, tuple(at), where)
-        case Store():
-            *at, value, where = map(expr, expressions(statement))
-            return replace(statement, subscripts=tuple(at), value=value, where=where)
-        case Stage():
-            extents = tuple(map(expr, statement.extents))
-            if schedule := statement.schedule:
-                length, stride, repeats, *bound = map(expr, _launch_sizes(schedule))
-                schedule = replace(
-                    schedule,
-                    inner_length=length,
-                    row_stride=stride,
-                    repeats=repeats,
-                    index_bound=tuple(bound),
-                )
-            body = block(statement.body)
-            return replace(statement, extents=extents, body=body, schedule=schedule)
-        case Declare(sizes=sizes, places=places, start=begins):
-            return replace(
-                statement,
-                sizes=tuple(map(expr, sizes)),
-                places=tuple(place and expr(place) for place in places),
-                start=expr(begins) if isinstance(begins, Expr) else begins,
-            )
-        case Invert():
-            return statement
-        case Routine():
-            return replace(statement, values=tuple(map(expr, statement.values)))
-        case ForEachLane() | Speculate():
-            return replace(statement, body=block(statement.body))
-        case Allocate():
-            return replace(statement, sizes=tuple(map(expr, statement.sizes)))
-        case Prefetch():
-            *at, stop = map(expr, expressions(statement))
-            return replace(statement, subscripts=tuple(at), stop=stop)
-        case LookAhead(_, _, subscripts, ownership):
-            return replace(
-                statement,
-                subscripts=tuple(map(expr, subscripts)),
-                ownership=tuple(map(expr, ownership)),
-            )
+    fields = _map_reads(statement, expr)
+    for name in _FIELDS[type(statement)].holds:
+        fields[name] = block(getattr(statement, name))
+    if type(statement) is ir.Loop:
+        fields["over"] = None
+    return replace(statement, **fields)
 
-    def operand(item: Operand) -> Operand:
-        if isinstance(item, tuple):
-            return tuple(map(expr, item))
-        return expr(item) if isinstance(item, Expr) else item
 
-    changed = tuple(map(operand, statement.operands))
-    return replace(statement, operands=changed, where=expr(statement.where))
+def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
+    if not _FIELDS[type(statement)].holds:
+        return statement
+    return map_statement(statement, lambda expr: expr, change)
+
+
+def map_definitions(statement: _S, change: Callable[[Var], Var]) -> _S:
+    """A statement that introduces other variables. Their uses are left as they are."""
+    fields: dict[str, Any] = {}
+    for name in filter(None, _FIELDS[type(statement)][2:]):
+        own = getattr(statement, str(name))
+        fields[str(name)] = change(own) if type(own) is Var else tuple(map(change, own))
+    return replace(statement, **fields) if fields else statement  # type: ignore[type-var]
 
 
 def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
@@ -292,26 +241,47 @@ def map_expressions(block: Block, change: Callable[[Expr], Expr]) -> Block:
     return Block(statements, tuple(map(change, block.yields)))
 
 
-def substitute(block: Block, values: dict[Var, Expr]) -> Block:
-    def change(expr: Expr) -> Expr:
-        if type(expr) is Var:
-            return values.get(expr, expr)
-        return map_operands(expr, change)
-
-    return map_expressions(block, change) if values else block
+def substitute(block: Block, values: Mapping[Var, Expr]) -> Block:
+    return map_expressions(block, lambda e: with_values(e, values)) if values else block
 
 
 def rewrite(block: Block, change: Callable[[Statement], Iterable[Statement]]) -> Block:
     """A block with each statement, at any depth, replaced. Inner ones go first."""
     statements: list[Statement] = []
     for statement in block.statements:
-        statements += change(
-            map_blocks(statement, lambda inner: rewrite(inner, change))
-        )
+        statements += change(map_blocks(statement, lambda b: rewrite(b, change)))
     return Block(tuple(statements), block.yields)
 
 
-def map_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
-    if not blocks(statement):
-        return statement
-    return map_statement(statement, lambda expr: expr, change)
+def rewrite_each(
+    kind: type[_S], block: Block, change: Callable[[_S], Iterable[Statement]]
+) -> Block:
+    return rewrite(block, lambda s: change(s) if isinstance(s, kind) else [s])
+
+
+def without(kinds: type | UnionType, *statements: Statement) -> tuple[Statement, ...]:
+    kept = rewrite(Block(statements), lambda s: [] if isinstance(s, kinds) else [s])
+    return kept.statements
+
+
+def map_stages(host: Block, change: Callable[[ir.Stage], Iterable[Statement]]) -> Block:
+    """The host's code with each stage replaced. The stages' bodies are not entered."""
+    statements: list[Statement] = []
+    for statement in host.statements:
+        if isinstance(statement, ir.Stage):
+            statements += change(statement)
+        else:
+            statements.append(map_blocks(statement, lambda b: map_stages(b, change)))
+    return Block(tuple(statements), host.yields)
+
+
+def map_versions(
+    host: Block,
+    change: Callable[[ir.Version], ir.Version],
+    kinds: Collection[ir.VersionKind],
+) -> Block:
+    def in_stage(stage: ir.Stage) -> list[Statement]:
+        new = tuple(change(v) if v.kind in kinds else v for v in stage.versions)
+        return [stage if new == stage.versions else replace(stage, versions=new)]
+
+    return map_stages(host, in_stage)

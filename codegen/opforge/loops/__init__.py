@@ -1,1 +1,1 @@
-"""Loop transformations."""
+"""Loop transformations, which the other layers compose into schedules."""

@@ -1,105 +1,106 @@
-"""Evaluates a costly subscript of one index once for each value of that index."""
+"""Materialization: stores a value for each iteration, for other code to load.
+
+That pays where a value is costly, and is needed more often than it changes.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import reduce
+from dataclasses import dataclass, replace
 
 from opforge import ir
-from opforge.analysis.accesses import Dependence, Site, sites
+from opforge.analysis.accesses import Site, checked, sites
 from opforge.analysis.cost import block_cost
+from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.prover import Facts
-from opforge.analysis.symbolic_int import Algebra
-from opforge.ir import index_math as at
-from opforge.lower import partition
+from opforge.analysis.symbolic_int import SymbolicInts
+from opforge.loops.fuse import fuse_launches
 from opforge.opt.slicing import slice_values
 from opforge.spec.dtypes import DType
 
-# About a division. Anything cheaper is quicker to compute than to load.
-_WORTHWHILE = 25
+WORTH_STORING = 25
+"""About a division. Anything cheaper is quicker to compute than to load."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A buffer, and the subscripts of the current iteration's element."""
+
+    buffer: ir.Buffer
+    subscripts: tuple[ir.Expr, ...]
+
+    @staticmethod
+    def over(
+        loops: Sequence[ir.Range], name: str, dtype: DType, limit: ir.Expr | None = None
+    ) -> Table:
+        """The host must know the bounds of the loops."""
+        buffer = ir.scratch(name, dtype, map(ir.trip_count, loops), limit)
+        return Table(buffer, tuple(loop.index - loop.start for loop in loops))
+
+    def store(self, value: ir.Expr) -> ir.Store:
+        return ir.Store(self.buffer, self.subscripts, value)
+
+    def load(self, var: ir.Var) -> ir.Load:
+        return ir.Load(var, self.buffer, self.subscripts)
 
 
 def materialize_subscripts(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
-    algebra, everywhere = Algebra.of(body, sizes, wraps=False), list(sites(body))
+    """Evaluates a costly subscript of one index once for each value of that index."""
+    ints = SymbolicInts.of(body, sizes, wraps=False)
+    everywhere = list(sites(*body.statements))
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
-        dependence = Dependence(stage)
-        tables: dict[ir.Var, tuple[ir.Stage, ir.Load]] = {}
-        for site in (site for site in everywhere if site.is_inside(stage)):
-            for axis, subscript in enumerate(site.access.subscripts):
-                if not isinstance(subscript, ir.Var) or subscript in tables:
-                    continue
-                if table := _table(algebra, dependence, stage, site, axis):
-                    tables[subscript] = table
-        if not tables:
+        flow = Dataflow(stage)
+        fills: list[ir.Stage] = []
+        loads: dict[ir.Var, ir.Load] = {}
+        for site in (site for site in everywhere if stage in site.around):
+            for axis, var in enumerate(site.access.subscripts):
+                is_new = isinstance(var, ir.Var) and var not in loads
+                if is_new and (found := _tabulate(ints, flow, stage, site, axis)):
+                    assert isinstance(var, ir.Var)
+                    fills.append(found[0])
+                    loads[var] = found[1].load(replace(var))
+        if not loads:
             return [stage]
-        return [
-            *(at.declared(load.buffer) for _, load in tables.values()),
-            *fuse_launches([evaluation for evaluation, _ in tables.values()]),
-            replace(
-                stage,
-                body=_read_tables(stage.body, {v: t[1] for v, t in tables.items()}),
-            ),
-        ]
+        inner = ir.substitute(stage.body, {var: new.var for var, new in loads.items()})
+        inner = ir.rewrite(
+            inner, lambda s: [s, *filter(None, map(loads.get, ir.defined(s)))]
+        )
+        declared = (ir.declare(load.buffer) for load in loads.values())
+        return [*declared, *fuse_launches(fills), replace(stage, body=inner)]
 
-    return partition.map_stages(body, change)
+    return ir.map_stages(body, change)
 
 
-def fuse_launches(evaluations: Sequence[ir.Stage]) -> list[ir.Stage]:
-    """Stages of one axis each, as one launch."""
-    if len(evaluations) < 2:
-        return list(evaluations)
-    entry = ir.Var("entry", DType.i64)
-    statements: list[ir.Statement] = []
-    for stage in evaluations:
-        body = ir.substitute(stage.body, {stage.indices[0]: entry})
-        statements += at.when(at.less(entry, stage.extents[0]), *body.statements)
-    longest = reduce(at.larger, (stage.extents[0] for stage in evaluations))
-    return [ir.Stage((entry,), (longest,), ir.Block(tuple(statements)))]
-
-
-def _table(
-    algebra: Algebra, dependence: Dependence, stage: ir.Stage, site: Site, axis: int
-) -> tuple[ir.Stage, ir.Load] | None:
+def _tabulate(
+    ints: SymbolicInts, flow: Dataflow, stage: ir.Stage, site: Site, axis: int
+) -> tuple[ir.Stage, Table] | None:
+    """The stage that fills a table of one subscript, if that is worthwhile."""
     subscript, steps = site.access.subscripts[axis], site.steps_from(stage)
-    match list(dependence.sources(subscript)):
-        case [index] if dependence.is_fixed(index) and len(dependence.ranges) > 1:
-            loop, entry = dependence.ranges[index], ir.Var(index.name, DType.i64)
+    match list(flow.sources(subscript)):
+        case [index] if flow.is_fixed(index) and len(flow.ranges) > 1:
+            loop, entry = flow.ranges[index], ir.index(index.name)
         case _:
             return None
-    block = slice_values(steps, [subscript], {index: at.add(loop.start, entry)})
-    if block_cost(block) < _WORTHWHILE:
+    block = slice_values(steps, [subscript], {index: loop.start + entry})
+    if block_cost(block) < WORTH_STORING:
         return None
 
     size = site.access.buffer.shape[axis]
-    outside = site.path[: len(site.path) - len(steps)]
-    checked = [s.condition for s in steps[0].before if isinstance(s, ir.Check)]
-    facts = Facts(algebra).given(
-        *(condition for step in outside for condition in step.conditions),
-        *checked,
-        at.less(loop.start, loop.stop),
-        at.in_range(index, loop.start, loop.stop),
+    facts = Facts(ints).given(
+        *(
+            condition
+            for step in site.path[: -len(steps)]
+            for condition in step.conditions
+        ),
+        *checked(*steps[0].before),
+        loop.start < loop.stop,
+        ir.in_range(index, loop.start, loop.stop),
     )
-    fits = facts.proves(at.in_range(subscript, at.ZERO, size))
-    count, limit = at.trip_count(loop.start, loop.stop), at.subtract(size, at.ONE)
+    limit = size - 1 if facts.proves(ir.in_range(subscript, ir.ZERO, size)) else None
     name = f"{site.access.buffer.name}_at_{index.name}"
-    table = at.scratch(name, DType.i64, [count], limit if fits else None).buffer
-    stored = (*block.statements, ir.Store(table, (entry,), block.yields[0]))
-    load = ir.Load(
-        ir.Var(f"from_{index.name}", DType.i64),
-        table,
-        (at.subtract(index, loop.start),),
+    table = Table.over([loop], name, DType.i64, limit)
+    body = ir.Block.of(
+        *block.statements, ir.Store(table.buffer, (entry,), block.yields[0])
     )
-    return ir.Stage((entry,), (count,), ir.Block(stored)), load
-
-
-def _read_tables(body: ir.Block, loads: dict[ir.Var, ir.Load]) -> ir.Block:
-    def change(statement: ir.Statement) -> list[ir.Statement]:
-        return [
-            statement,
-            *(loads[var] for var in ir.defined(statement) if var in loads),
-        ]
-
-    loaded: dict[ir.Var, ir.Expr] = {var: load.var for var, load in loads.items()}
-    return ir.rewrite(ir.substitute(body, loaded), change)
+    return ir.Stage((entry,), table.buffer.shape, body), table

@@ -1,177 +1,161 @@
-"""Splits the long reductions of a few points into partial ones, for many threads.
+"""rfactor: a reduction's chunks leave partial results, which a second stage merges.
 
-The stage gains an axis of chunks, and runs once for each reduction: it leaves its
-partial results, which a small stage combines in order. A last run does the stores. With
-one chunk, only that last run takes place, and it computes every reduction itself. The
-chunks depend on sizes and strides alone, never on the number of threads.
+The chunks depend on sizes and strides alone, never on the number of threads, and are
+merged in a fixed order. So the bits do not change from run to run.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from opforge import ir
-from opforge.analysis.accesses import Dependence
-from opforge.ir import builder as build
-from opforge.ir import builtins, trip_counts
-from opforge.ir import index_math as at
-from opforge.ir.index_math import ONE, ZERO
+from opforge.analysis.dataflow import Dataflow
+from opforge.ir import trip_counts
+from opforge.ir.builtins import Builtin
 from opforge.ir.intrinsics import CHUNKS
 from opforge.ir.remarks import remark
-from opforge.spec.dtypes import DType
+from opforge.loops.split import chunk_size, split
 
 # A chunk of a row is a multiple of this many iterations, so each starts as aligned as
 # the first.
 _STEP = 64
 
 
+def merge_partials(
+    axes: Sequence[ir.Range],
+    chunks: ir.Range,
+    partials: Sequence[ir.Load],
+    ways: Sequence[Builtin],
+    finish: Callable[..., Iterable[ir.Statement]],
+) -> ir.Stage:
+    """A stage that reduces `partials` over the chunks. `finish` takes the totals."""
+    totals = [ir.Var(f"merged_{load.var.name}", load.var.type) for load in partials]
+    terms = ir.Block.of(*partials, yields=(load.var for load in partials))
+    body = ir.Block.of(ir.reduction(chunks, terms, totals, *ways), *finish(*totals))
+    along = ir.Schedule(row_loops=frozenset([chunks.index]), inner_length=chunks.stop)
+    is_dense = partials[0].subscripts[-1] is chunks.index
+    return ir.Stage.over(axes, body, along if is_dense else None)
+
+
 def split_reductions(stage: ir.Stage) -> list[ir.Statement]:
-    dependence = Dependence(stage)
+    """Spreads the long reductions of a few points over many threads.
+
+    The stage gains an axis of chunks, and runs in a phase for each reduction, which
+    leaves partial results. A last phase does the stores. With one chunk, only that
+    phase takes place, and it computes every reduction itself.
+    """
+    flow = Dataflow(stage)
     loops = [
         loop
         for loop in stage.body.statements
-        if isinstance(loop, ir.For)
-        and loop.order is ir.Order.ANY
-        and dependence.is_fixed(loop.index)
-        and not (isinstance(loop.stop, ir.Const) and loop.stop.value <= _STEP)
+        if isinstance(loop, ir.For) and loop.order is ir.Order.ANY
+        if flow.is_fixed(loop.index)
+        if not (isinstance(loop.stop, ir.Const) and loop.stop.value <= _STEP)
     ]
     reductions = [loop for loop in loops if loop.combine]
-    assert stage.schedule
-    if not reductions or not stage.schedule.is_shareable:
+    if not (reductions and stage.schedule and stage.schedule.is_shareable):
         return [stage]
     remark("cuts a few long reductions into chunks, added in order")
-    return _RFactor(stage, stage.schedule, loops, reductions).statements()
+    return _Phases(stage, stage.schedule, loops, reductions).statements()
 
 
 @dataclass
-class _RFactor:
+class _Phases:
     stage: ir.Stage
     schedule: ir.Schedule
     loops: list[ir.For]
     reductions: list[ir.For]
 
     def __post_init__(self) -> None:
-        self.chunks, self.phase, self.chunk = (
-            ir.Var(name, DType.i64) for name in ("chunks", "phase", "chunk")
+        self.chunks, self.phase, self.chunk = map(
+            ir.index, ("chunks", "phase", "chunk")
         )
-        self.is_split = at.less(ONE, self.chunks)
-        self.last = at.integer(len(self.reductions))
-        self.is_last = at.equal(self.phase, self.last)
-        self.declared: list[ir.Declare] = []
+        self.last = ir.integer(len(self.reductions))
+        self.is_split, self.is_last = self.chunks > 1, ir.equal(self.phase, self.last)
+        self.tables: list[ir.Buffer] = []
         self.merges: list[ir.Statement] = []
 
     def statements(self) -> list[ir.Statement]:
-        stage, schedule = self.stage, self.schedule
-        length, stride = schedule.inner_length, schedule.row_stride
-        longest = trip_counts.trip_count(
-            self.reductions[0].start, self.reductions[0].stop
-        )
-        if self.reductions[0].index not in schedule.row_loops:
-            stride = at.integer(2)
-        count = ir.Call(CHUNKS, (at.product(stage.extents), longest, stride))
+        schedule, first, chunks = self.schedule, self.reductions[0], self.chunks
+        length, is_row = schedule.inner_length, first.index in schedule.row_loops
+        stride = schedule.row_stride if is_row else ir.integer(2)
+        longest = trip_counts.trip_count(first.start, first.stop)
+        count = ir.Call(CHUNKS, (ir.product(self.stage.extents), longest, stride))
         has_grids = len(self.loops) > len(self.reductions)
-        taken = (
-            self.chunks if has_grids else build.select(self.is_last, ONE, self.chunks)
+        taken = chunks if has_grids else ir.select(self.is_last, ir.ONE, chunks)
+        length = length // chunks if is_row or not schedule.row_loops else length
+        chunked = ir.Stage.over(
+            [ir.Range(self.chunk, ir.ZERO, taken), *ir.ranges(self.stage)],
+            ir.Block.of(*self._body(self.stage.body.statements)),
+            replace(schedule, inner_length=length, is_split=True),
         )
-        if self.reductions[0].index in schedule.row_loops or not schedule.row_loops:
-            length = build.call(builtins.FLOOR_DIVIDE, length, self.chunks)
-        shared = replace(
-            stage,
-            indices=(self.chunk, *stage.indices),
-            extents=(taken, *stage.extents),
-            body=ir.Block(tuple(self._body(stage.body.statements))),
-            schedule=replace(schedule, inner_length=length, is_split=True),
-        )
-        phases = ir.For(
-            self.phase,
-            build.select(self.is_split, ZERO, self.last),
-            at.add(self.last, ONE),
-            ir.Block((shared, *self.merges)),
-        )
-        return [ir.Let(self.chunks, count), *self.declared, phases]
+        start = ir.select(self.is_split, ir.ZERO, self.last)
+        phases = ir.Range(self.phase, start, self.last + 1).loop(chunked, *self.merges)
+        return [ir.Let(chunks, count), *map(ir.declare, self.tables), phases]
 
     def _body(self, statements: tuple[ir.Statement, ...]) -> list[ir.Statement]:
+        is_leader = self.is_last & ir.equal(self.chunk, 0)
         done: list[ir.Statement] = []
-        for position, statement in enumerate(statements):
-            if not isinstance(statement, ir.For) or statement not in self.loops:
-                done += ir.rewrite(ir.Block((statement,)), self._once).statements
-            elif not statement.combine:
-                done += self._part(statement, self.is_last)
+        for at, each in enumerate(statements):
+            if not isinstance(each, ir.For) or each not in self.loops:
+                own = ir.Block.of(each)
+                own = ir.rewrite_each(ir.Store, own, lambda s: ir.when(is_leader, s))
+                done += own.statements
+            elif not each.combine:
+                done += self._share(each, self.is_last)
             else:
-                return done + self._reduction(statement, statements[position + 1 :])
+                return done + self._reduction(each, statements[at + 1 :])
         return done
 
-    def _once(self, statement: ir.Statement) -> list[ir.Statement]:
-        if not isinstance(statement, ir.Store):
-            return [statement]
-        return at.when(at.every([self.is_last, at.equal(self.chunk, ZERO)]), statement)
-
-    def _part(self, loop: ir.For, runs: ir.Expr) -> list[ir.Statement]:
-        """The chunk's share of a loop, which is empty unless it runs in this phase."""
-        unit = at.integer(_STEP) if loop.index in self.schedule.row_loops else ONE
-        step = at.multiply(self.chunks, unit)
-        rounded_up = at.add(
-            at.trip_count(loop.start, loop.stop), at.subtract(step, ONE)
-        )
-        steps = build.call(builtins.FLOOR_DIVIDE, rounded_up, step)
-        share, start, stop = (
-            ir.Var(name, DType.i64) for name in ("share", "start", "stop")
-        )
-        first = at.multiply(self.chunk, share)
-        last = at.smaller(at.add(start, share), loop.stop)
-        if not at.is_number(loop.start, 0):
-            # The loop may end near the highest i64, so nothing may pass its end.
-            first = at.smaller(first, at.trip_count(loop.start, loop.stop))
-            last = at.add(start, at.smaller(share, at.trip_count(start, loop.stop)))
-        return [
-            ir.Let(share, build.select(runs, at.multiply(steps, unit), ZERO)),
-            ir.Let(start, at.add(loop.start, first)),
-            ir.Let(stop, last),
-            replace(loop, start=start, stop=stop),
-        ]
+    def _share(self, loop: ir.For, runs: ir.Expr) -> list[ir.Statement]:
+        """The chunk's part of a loop, which is empty unless it runs in this phase."""
+        step = ir.integer(_STEP if loop.index in self.schedule.row_loops else 1)
+        builder, size = ir.Builder(), chunk_size(loop.range, self.chunks, step)
+        size = builder.bind(ir.select(runs, size, ir.ZERO), "share")
+        own = split(builder, loop.range, self.chunk, size)
+        return [*builder.statements, replace(loop, start=own.start, stop=own.stop)]
 
     def _reduction(
         self, loop: ir.For, rest: tuple[ir.Statement, ...]
     ) -> list[ir.Statement]:
-        (total,), points = loop.carried, self.stage.indices
-        number = at.integer(self.reductions.index(loop))
-        is_own = at.equal(self.phase, number)
-        size = build.select(self.is_split, self.chunks, ZERO)
-        flat = [build.select(self.is_split, ONE, ZERO)]
-        parts = at.scratch(
-            f"{total.name}_parts", total.type, [*self.stage.extents, size]
+        points, extents = self.stage.indices, self.stage.extents
+        is_own = ir.equal(self.phase, self.reductions.index(loop))
+        many, one = (
+            ir.select(self.is_split, n, ir.ZERO) for n in (self.chunks, ir.ONE)
         )
-        whole = at.scratch(
-            f"{total.name}_whole", total.type, [*flat, *self.stage.extents]
+        parts, wholes = (
+            [ir.scratch(f"{var.name}_{kind}", var.type, shape) for var in loop.carried]
+            for kind, shape in (("parts", [*extents, many]), ("whole", [one, *extents]))
         )
-        self.declared += [parts, whole]
-        self.merges += at.when(is_own, self._merge(loop, parts.buffer, whole.buffer))
+        self.tables += parts + wholes
+        self.merges += ir.when(is_own, self._merge(loop, parts, wholes))
 
-        own, merged = (
-            ir.Var(f"{kind}_{total.name}", total.type) for kind in ("own", "merged")
+        own = tuple(ir.Var(f"own_{var.name}", var.type) for var in loop.carried)
+        kept = (
+            ir.Store(p, (*points, self.chunk), v)
+            for p, v in zip(parts, own, strict=True)
         )
-        runs = build.select(self.is_split, is_own, ir.TRUE)
-        recalled = ir.Block(
-            (ir.Load(merged, whole.buffer, (ZERO, *points)),), (merged,)
-        )
-        chosen = ir.If(self.is_split, recalled, ir.Block((), (own,)), (total,))
-        kept = ir.Store(parts.buffer, (*points, self.chunk), own)
-        later = ir.Block((chosen, *self._body(rest)))
-        return [
-            *self._part(replace(loop, carried=(own,)), runs),
-            ir.If(is_own, ir.Block((kept,)), later, ()),
-        ]
+        merged = [ir.Load.of(whole, (ir.ZERO, *points)) for whole in wholes]
+        recalled = ir.Block.of(*merged, yields=(load.var for load in merged))
+        chosen = ir.If(self.is_split, recalled, ir.Block((), own), loop.carried)
+        later = ir.Block.of(chosen, *self._body(rest))
+        share = self._share(replace(loop, carried=own), ~self.is_split | is_own)
+        return [*share, ir.If(is_own, ir.Block.of(*kept), later, ())]
 
-    def _merge(self, loop: ir.For, parts: ir.Buffer, whole: ir.Buffer) -> ir.Stage:
-        points = tuple(ir.Var(index.name, index.type) for index in self.stage.indices)
-        chunk = ir.Var("chunk", DType.i64)
-        part, total = (ir.Var(name, parts.type) for name in ("part", "total"))
-        body = ir.Block((ir.Load(part, parts, (*points, chunk)),), (part,))
-        summed = replace(
-            loop, index=chunk, start=ZERO, stop=self.chunks, body=body, carried=(total,)
+    def _merge(
+        self, loop: ir.For, parts: list[ir.Buffer], wholes: list[ir.Buffer]
+    ) -> ir.Stage:
+        axes = [replace(r, index=replace(r.index)) for r in ir.ranges(self.stage)]
+        point, chunk = [axis.index for axis in axes], ir.index("chunk")
+        names = (var.name for var in loop.carried)
+        partials = list(
+            map(lambda p, name: ir.Load.of(p, (*point, chunk), name), parts, names)
         )
-        statements = summed, ir.Store(whole, (ZERO, *points), total)
-        schedule = ir.Schedule(
-            row_loops=frozenset([chunk]), is_shareable=True, inner_length=self.chunks
-        )
-        return ir.Stage(points, self.stage.extents, ir.Block(statements), schedule)
+
+        def finish(*totals: ir.Var) -> Iterable[ir.Statement]:
+            pairs = zip(wholes, totals, strict=True)
+            return (ir.Store(whole, (ir.ZERO, *point), total) for whole, total in pairs)
+
+        chunks = ir.Range(chunk, ir.ZERO, self.chunks)
+        return merge_partials(axes, chunks, partials, loop.combine, finish)

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import count
 
 from opforge import ir
 from opforge.analysis.accesses import entered
 from opforge.analysis.polynomials import Polynomial
 from opforge.analysis.prover import Facts
-from opforge.analysis.symbolic_int import Algebra
-from opforge.ir import builder as build
-from opforge.ir.index_math import ONE, ZERO, in_range, integer, less, subtract
+from opforge.analysis.symbolic_int import SymbolicInts
 
 
 def insert_bounds_checks(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
-    facts = Facts(Algebra.of(body, sizes, wraps=False))
+    facts = Facts(SymbolicInts.of(body, sizes, wraps=False))
     return _block(body, _Known(facts, facts, {}, is_host=True))
 
 
@@ -31,7 +30,7 @@ def _check(buffer: ir.Buffer, axis: int, subscript: ir.Expr) -> ir.Check:
     size = buffer.shape[axis]
     named = size.name if isinstance(size, ir.Var) else "its size"
     message = f"index {{}} is out of range for {buffer.name}, where {named} is {{}}"
-    return ir.Check(in_range(subscript, ZERO, size), message, (subscript, size))
+    return ir.Check(ir.in_range(subscript, ir.ZERO, size), message, (subscript, size))
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def _block(block: ir.Block, known: _Known) -> ir.Block:
 def _statement(statement: ir.Statement, known: _Known) -> list[ir.Statement]:
     match statement:
         case ir.Load(var, buffer) if buffer.is_read_only:
-            earlier = known.loaded.setdefault(known.facts.algebra.value(var), var)
+            earlier = known.loaded.setdefault(known.facts.ints.value(var), var)
             return [statement if earlier is var else ir.Let(var, earlier)]
         case ir.Store():
             is_safe = all(known.firm.proves(c.condition) for c in checks(statement))
@@ -80,12 +79,8 @@ def _statement(statement: ir.Statement, known: _Known) -> list[ir.Statement]:
             return [*taken.statements, *map(ir.Let, results, taken.yields)]
         case ir.For() if not known.is_host:
             return _loop(statement, known)
-    sides = iter(range(len(ir.blocks(statement))))
-    return [
-        ir.map_blocks(
-            statement, lambda b: _block(b, known.inside(statement, next(sides)))
-        )
-    ]
+    inside = (known.inside(statement, side) for side in count())
+    return [ir.map_blocks(statement, lambda inner: _block(inner, next(inside)))]
 
 
 def _loop(loop: ir.For, known: _Known) -> list[ir.Statement]:
@@ -98,10 +93,9 @@ def _loop(loop: ir.For, known: _Known) -> list[ir.Statement]:
         for check in checks(access) if isinstance(access, ir.Access) else ():
             subscript, size = check.values
             if subscript is loop.index and not inside.facts.proves(check.condition):
-                ends = less(integer(-1), loop.start), less(size, loop.stop)
-                fits = build.conjunction(ends[0], build.negation(ends[1]))
-                holds = build.select(less(loop.start, loop.stop), fits, ir.TRUE)
-                worst = build.select(ends[0], subtract(loop.stop, ONE), loop.start)
+                fits = (loop.start > -1) & ~(size < loop.stop)
+                holds = ir.select(loop.start < loop.stop, fits, ir.TRUE)
+                worst = ir.select(loop.start > -1, loop.stop - 1, loop.start)
                 ahead.append(ir.Check(holds, check.message, (worst, size)))
                 inside = inside.after(fits)
     return [*ahead, replace(loop, body=_block(loop.body, inside))]

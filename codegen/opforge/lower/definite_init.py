@@ -7,18 +7,25 @@ many as the tensor has elements, they fill it.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opforge import ir
-from opforge.analysis.accesses import Site, Step, accesses, entered, sites, stores
-from opforge.analysis.dependence import never_meet
+from opforge.analysis.accesses import (
+    Site,
+    Step,
+    accesses,
+    checked,
+    entered,
+    sites,
+    stores,
+)
+from opforge.analysis.dependence import candidate_pairs, may_meet
 from opforge.analysis.polynomials import Atom, Polynomial
 from opforge.analysis.prover import Facts
-from opforge.analysis.symbolic_int import Algebra
-from opforge.ir import builder as build
+from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
-from opforge.ir.index_math import ZERO, less
 from opforge.lower import partition, races
 from opforge.spec.diagnostics import Diagnostic
 
@@ -29,7 +36,7 @@ _MAX_FLAGS = 4
 
 def ensure_initialized(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
     """Refuses a tensor with gaps, and zeroes one that may be read with some."""
-    algebra = Algebra.of(body, sizes, wraps=True)
+    ints, statements = SymbolicInts.of(body, sizes, wraps=True), body.statements
 
     def with_zeros(declared: ir.Statement) -> list[ir.Statement]:
         if not isinstance(declared, ir.Declare) or not declared.is_authored:
@@ -37,10 +44,7 @@ def ensure_initialized(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
         buffer = declared.buffer
         if buffer.role is ir.Role.ARGUMENT:
             return [declared]
-        coverage, statements = (
-            Coverage(algebra, host_checks(body), buffer),
-            body.statements,
-        )
+        coverage = Coverage(ints, checked(*statements), buffer)
         first = next((at for at, s in enumerate(statements) if _reads(s, buffer)), None)
         if coverage.is_full(statements[:first]):
             return [declared]
@@ -56,13 +60,9 @@ def ensure_initialized(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
                 f"{cause}; give it a value to start with, "
                 f"as in '{buffer.name}: ... = 0'",
             )
-        return [declared, partition.fill_stage(buffer, build.constant(0, buffer.type))]
+        return [declared, partition.fill_stage(buffer, ir.constant(0, buffer.type))]
 
     return ir.Block(tuple(new for s in body.statements for new in with_zeros(s)))
-
-
-def host_checks(body: ir.Block) -> list[ir.Expr]:
-    return [s.condition for s in body.statements if isinstance(s, ir.Check)]
 
 
 def _reads(statement: ir.Statement, buffer: ir.Buffer) -> bool:
@@ -74,7 +74,7 @@ def _reads(statement: ir.Statement, buffer: ir.Buffer) -> bool:
 
 @dataclass(frozen=True)
 class Coverage:
-    algebra: Algebra
+    ints: SymbolicInts
     checked: Sequence[ir.Expr]
     """What the host has made sure of in any call that returns."""
     buffer: ir.Buffer
@@ -95,20 +95,16 @@ class Coverage:
         return all(self._taking(flag, way).is_full(statements) for way in (True, False))
 
     def _taking(self, flag: Polynomial, holds: bool) -> Coverage:
-        algebra = self.algebra.choosing(flag, holds)
-        return replace(self, algebra=algebra, flags={**self.flags, flag: holds})
+        ints = self.ints.choosing(flag, holds)
+        return replace(self, ints=ints, flags={**self.flags, flag: holds})
 
     def _undecided(self, block: ir.Block) -> Iterator[Polynomial]:
         """The conditions around the stores that are the same at every point."""
-        for site in sites(block):
-            if not self._counts(site.access):
-                continue
-            around = [step.statement for step in site.path]
-            loops = (s for s in around if ir.blocks(s) and not isinstance(s, ir.If))
-            inner = (var for s in ir.within(*loops) for var in ir.introduced(s))
-            elsewhere = self.algebra.elsewhere(inner)
-            for branch in (s for s in around if isinstance(s, ir.If)):
-                flag = _flag(self.algebra, branch.condition)[0]
+        for site in (s for s in sites(*block.statements) if self._counts(s.access)):
+            loops = [s for s in site.around if not isinstance(s, ir.If)]
+            for branch in (s for s in site.around if isinstance(s, ir.If)):
+                elsewhere = self.ints.elsewhere(ir.definitions(*loops))
+                flag = _flag(self.ints, branch.condition)[0]
                 is_fixed = flag == _flag(elsewhere, branch.condition)[0]
                 if is_fixed and flag not in self.flags:
                     yield flag
@@ -121,23 +117,29 @@ class Coverage:
         )
 
     def _fill(self, certain: list[Site]) -> bool:
-        elements = math.prod(map(self.algebra.value, self.buffer.shape), start=_ONE)
+        elements = math.prod(map(self.ints.value, self.buffer.shape), start=_ONE)
         if self.flags and not elements.terms:
             return True
         found = [site for site in certain if self._is_countable(site)]
-        for first in range(len(found)):
-            chosen: list[Site] = []
+        rivals: dict[Site, set[Site]] = defaultdict(set)
+        for a, b in candidate_pairs(self.ints, found):
+            if may_meet(self.ints, a, b):
+                rivals[b].add(a)
+        # A store that meets a later one may be what keeps that from being counted.
+        blockers = set().union(*(own - {site} for site, own in rivals.items()))
+        for first in 0, *(at + 1 for at, site in enumerate(found) if site in blockers):
+            chosen: set[Site] = set()
             missing = elements
             for site in found[first:]:
-                if never_meet(self.algebra, [*chosen, site]):
-                    chosen.append(site)
+                if site not in rivals[site] and chosen.isdisjoint(rivals[site]):
+                    chosen.add(site)
                     missing -= math.prod(self._extents(site), start=_ONE)
                     if self._is_zero(missing):
                         return True
         return False
 
     def _extents(self, site: Site) -> list[Polynomial]:
-        value = self.algebra.value
+        value = self.ints.value
         return [value(loop.stop) - value(loop.start) for loop in site.ranges]
 
     def _is_countable(self, site: Site) -> bool:
@@ -145,16 +147,12 @@ class Coverage:
         extents = self._extents(site)
         if not self.is_strict or len(extents) < 2:
             return True
-        filled = (less(ZERO, size) for size in self.buffer.shape)
-        facts = Facts(self.algebra).given(*self.checked, *filled)
+        filled = (size > 0 for size in self.buffer.shape)
+        facts = Facts(self.ints).given(*self.checked, *filled)
         natural = [extent for extent in extents if facts.is_natural(extent)]
-        sizes = list(map(self.algebra.value, self.buffer.shape))
-        doubtful = [
-            extent
-            for extent in extents
-            if extent not in natural and not any(extent * n in sizes for n in natural)
-        ]
-        return len(doubtful) < 2
+        sizes = list(map(self.ints.value, self.buffer.shape))
+        others = (extent for extent in extents if extent not in natural)
+        return sum(all(other * n not in sizes for n in natural) for other in others) < 2
 
     def _is_zero(self, value: Polynomial) -> bool:
         """Checks such as `N == M` and `C % groups == 0` say that counts are equal."""
@@ -163,13 +161,13 @@ class Coverage:
         return not value.terms
 
     def _equations(self) -> Iterator[dict[Atom, Polynomial]]:
-        natural = Facts(self.algebra).given(*self.checked).natural
+        natural = Facts(self.ints).given(*self.checked).natural
         for zero in (fact for fact in natural if -fact in natural):
-            meaning = self.algebra.meanings[zero.lone_atom] if zero.lone_atom else None
+            meaning = self.ints.meanings[zero.lone_atom] if zero.lone_atom else None
             if meaning and meaning.operation is builtins.MODULO:
                 dividend, divisor = meaning.operands
                 if dividend.lone_atom:
-                    whole = divisor * self.algebra.quotient(dividend, divisor)
+                    whole = divisor * self.ints.quotient(dividend, divisor)
                     yield {dividend.lone_atom: whole}
             else:
                 yield zero.solved()
@@ -189,7 +187,7 @@ class Coverage:
             elif isinstance(statement, ir.For | ir.Stage):
                 yield from self._certain(statement.body, inner, is_optional)
             elif isinstance(statement, ir.If):
-                flag, holds = _flag(self.algebra, statement.condition)
+                flag, holds = _flag(self.ints, statement.condition)
                 if flag in self.flags:
                     taken = ir.blocks(statement)[self.flags[flag] != holds]
                     yield from self._certain(taken, inner, is_optional)
@@ -202,7 +200,7 @@ class Coverage:
             return
         around = [condition for step in path for condition in step.conditions]
         for own, other in ((0, 1), (1, 0)):
-            facts = Facts(self.algebra).given(*around, *entered(branch, other))
+            facts = Facts(self.ints).given(*around, *entered(branch, other))
             for site in sides[own]:
                 if any(self._are_alike(facts, site, twin) for twin in sides[other]):
                     yield site
@@ -211,7 +209,7 @@ class Coverage:
         """Whether two stores reach the same elements, each in loops of its own."""
         if len(a.ranges) != len(b.ranges):
             return False
-        value, renamed = self.algebra.value, {}
+        value, renamed = self.ints.value, {}
         pairs = list(zip(a.access.subscripts, b.access.subscripts, strict=True))
         for x, y in zip(a.ranges, b.ranges, strict=True):
             renamed[max(value(y.index).atoms)] = value(x.index)
@@ -220,10 +218,10 @@ class Coverage:
         return all(facts.is_natural(gap) and facts.is_natural(-gap) for gap in gaps)
 
 
-def _flag(algebra: Algebra, condition: ir.Expr) -> tuple[Polynomial, bool]:
+def _flag(ints: SymbolicInts, condition: ir.Expr) -> tuple[Polynomial, bool]:
     """A condition without its negations, and which way that goes when it holds."""
-    condition = algebra.resolved(condition)
+    condition = ints.resolved(condition)
     if isinstance(condition, ir.Call) and condition.builtin is builtins.INVERT:
-        flag, holds = _flag(algebra, *condition.operands)
+        flag, holds = _flag(ints, *condition.operands)
         return flag, not holds
-    return algebra.value(condition), True
+    return ints.value(condition), True

@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.ir.index_math import ZERO
+from opforge.analysis.dataflow import reachable, split_dependent
 from opforge.spec.diagnostics import Diagnostic
 from opforge.spec.dtypes import DType
 
@@ -24,72 +24,55 @@ def behind_sizes(body: ir.Block) -> set[ir.Var]:
     Fetching these, and not the sizes, lets the host bound its grids by them too.
     """
     lets = {s.var: s.value for s in body.statements if isinstance(s, ir.Let)}
-    data: set[ir.Var] = set()
-    for statement in body.statements:
-        is_read = any(isinstance(s, ir.Access) for s in ir.within(statement))
-        if is_read or _depends(statement, data):
-            data.update(ir.defined(statement))
+    _, reading = split_dependent(body.statements, lambda s: ir.contains(ir.Access, s))
+    data = {var for statement in reading for var in ir.defined(statement)}
 
-    found: set[ir.Var] = set()
-    declared = (s for s in body.statements if isinstance(s, ir.Declare))
-    reached = {var for s in declared for var in ir.variables(*s.sizes)} & data
-    pending = list(reached)
-    while pending:
-        var = pending.pop()
-        parts = set(ir.variables(lets[var])) & data if var in lets else set()
-        if parts and all(part.type is DType.i64 for part in parts):
-            pending += parts - reached
-            reached |= parts
-        else:
-            found.add(var)
-    return found
+    def parts(var: ir.Var) -> set[ir.Var]:
+        own = data.intersection(ir.variables(lets[var])) if var in lets else set()
+        return own if all(part.type is DType.i64 for part in own) else set()
+
+    sizes = (size for s in ir.find(ir.Declare, *reading) for size in s.sizes)
+    reached = reachable(data.intersection(ir.variables(*sizes)), parts)
+    return {var for var in reached if not parts(var)}
 
 
 def drop_fetches(host: ir.Block) -> ir.Block:
     """What can run before any stage has, of host code that has none."""
-    data: set[ir.Var] = set()
+    early, late = split_dependent(host.statements, lambda s: isinstance(s, ir.Load))
+    data = {var for statement in late for var in ir.defined(statement)}
     unknown: dict[ir.Expr, ir.Expr] = {}
 
     def stand_in(size: ir.Expr, role: ir.Role) -> ir.Expr:
         if data.isdisjoint(ir.variables(size)):
             return size
-        if role is not ir.Role.RESULT:
-            return ZERO
         new = ir.Read(len(unknown), "length", DType.i64, ir.Field.UNKNOWN)
-        return unknown.setdefault(size, new)
+        return unknown.setdefault(size, new) if role is ir.Role.RESULT else ir.ZERO
 
     kept: list[ir.Statement] = []
-    for statement in host.statements:
-        if isinstance(statement, ir.Declare):
-            if data.intersection(ir.variables(*filter(None, statement.places))):
-                raise misplaced(statement)
-            sizes = (stand_in(size, statement.buffer.role) for size in statement.sizes)
-            kept.append(replace(statement, sizes=tuple(sizes)))
-        elif isinstance(statement, ir.Load) or _depends(statement, data):
-            data.update(ir.defined(statement))
-        else:
-            kept.append(statement)
-    return ir.Block(tuple(kept))
+    for each in host.statements:
+        if isinstance(each, ir.Declare):
+            if data.intersection(ir.variables(*ir.expressions(each.places))):
+                raise misplaced(each)
+            sizes = tuple(stand_in(size, each.buffer.role) for size in each.sizes)
+            kept.append(replace(each, sizes=sizes))
+        elif each in early:
+            kept.append(each)
+    return ir.Block.of(*kept)
 
 
 def misplaced(declared: ir.Declare) -> Diagnostic:
     assert declared.span
     message = f"'@' places an axis of '{declared.buffer.name}' by a tensor's values"
-    return Diagnostic(
-        declared.span, f"{message}, but only its length may depend on them"
-    )
+    message += ", but only its length may depend on them"
+    return Diagnostic(declared.span, message)
 
 
 def unknown_results(shapes: ir.Block) -> list[ir.Declare]:
-    return [
-        declared
-        for declared in shapes.statements
-        if isinstance(declared, ir.Declare)
-        and any(
-            isinstance(size, ir.Read) and size.field is ir.Field.UNKNOWN
-            for size in declared.sizes
-        )
-    ]
+    def is_unknown(size: ir.Expr) -> bool:
+        return isinstance(size, ir.Read) and size.field is ir.Field.UNKNOWN
+
+    declared = ir.find(ir.Declare, *shapes.statements)
+    return [each for each in declared if any(map(is_unknown, each.sizes))]
 
 
 def refuse_in_place(shapes: ir.Block) -> None:
@@ -102,9 +85,7 @@ def refuse_in_place(shapes: ir.Block) -> None:
 def drop_shape_checks(body: ir.Block) -> ir.Block:
     """Drops what the shape function has done: all that is ahead of the first fetch."""
     whole = body.statements
-    first = next(
-        (at for at, s in enumerate(whole) if isinstance(s, ir.Load)), len(whole)
-    )
+    first = next((n for n, s in enumerate(whole) if type(s) is ir.Load), len(whole))
     return ir.Block(_drop_checks(ir.Block(whole[:first])).statements + whole[first:])
 
 
@@ -116,7 +97,3 @@ def _drop_checks(body: ir.Block) -> ir.Block:
         and not (isinstance(s, ir.Declare) and s.buffer.slot >= 0)
     )
     return ir.Block(tuple(statements), body.yields)
-
-
-def _depends(statement: ir.Statement, data: set[ir.Var]) -> bool:
-    return bool(data) and not data.isdisjoint(ir.free_variables(ir.Block((statement,))))

@@ -13,6 +13,8 @@ from opforge.ir.programs import Program, ShapedKernel, ShapedVariant
 from opforge.spec.diagnostics import Span
 from opforge.spec.dtypes import DType
 
+_NODES = (ir.Var.__module__, ir.Let.__module__)
+
 
 def share_programs(kernel: ShapedKernel) -> ShapedKernel:
     by_case = {(v.choices, *v.types.values()): v for v in kernel.variants}
@@ -65,7 +67,7 @@ class _Comparison:
                 return len(a) == len(b) and all(map(self.same, a, b))
         if a is b or type(a) is not type(b) or isinstance(a, Span):
             return a == b
-        if not is_dataclass(a) or type(a).__module__ != ir.Var.__module__:
+        if not is_dataclass(a) or type(a).__module__ not in _NODES:
             return a == b
         return all(self.same(getattr(a, f.name), getattr(b, f.name)) for f in fields(a))
 
@@ -77,10 +79,8 @@ class _Comparison:
         others = iter(b.statements)
         for statement in a.statements:
             match statement:
-                case ir.Let(var, ir.Cast(operand, DType.i64)) if (
-                    operand in self._loaded
-                ):
-                    self._twins[var] = self._loaded[operand]
+                case ir.Let(var, ir.Cast(narrow, DType.i64)) if narrow in self._loaded:
+                    self._twins[var] = self._loaded[narrow]
                 case _ if not self.same(statement, next(others, None)):
                     return False
         return next(others, None) is None and self.same(a.yields, b.yields)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opforge import ir
-from opforge.analysis.accesses import Site, ranges, sites
-from opforge.analysis.dependence import shared_indices
-from opforge.analysis.symbolic_int import Algebra
+from opforge.analysis.accesses import Site, sites, stores
+from opforge.analysis.dependence import candidate_pairs, shared_indices
+from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.spec.diagnostics import Diagnostic
 
 
@@ -21,43 +21,41 @@ class Collision:
 
 
 def refuse_races(body: ir.Block, sizes: frozenset[ir.Var]) -> None:
-    algebra, everywhere = Algebra.of(body, sizes, wraps=True), list(sites(body))
-    for stage in (s for s in ir.walk(body) if isinstance(s, ir.Stage)):
-        accumulations(algebra, stage, [s for s in everywhere if s.is_inside(stage)])
+    ints, everywhere = SymbolicInts.of(body, sizes, wraps=True), list(
+        sites(*body.statements)
+    )
+    for stage in ir.find(ir.Stage, *body.statements):
+        accumulations(ints, stage, [s for s in everywhere if stage in s.around])
 
 
 def accumulations(
-    algebra: Algebra, stage: ir.Stage, own: list[Site]
+    ints: SymbolicInts, stage: ir.Stage, own: list[Site]
 ) -> list[Collision]:
     """A stage's collisions. Any but that of two like accumulations is an error."""
-    found = list(collisions(algebra, stage, own))
+    found = list(collisions(ints, stage, own))
     for collision in found:
         _refuse_race(collision)
     return found
 
 
 def collisions(
-    algebra: Algebra, stage: ir.Stage, own: list[Site]
+    ints: SymbolicInts, stage: ir.Stage, own: list[Site]
 ) -> Iterator[Collision]:
-    grids: list[ir.Statement] = [
-        s for s in ir.within(stage) if isinstance(s, ir.For) and s.order is ir.Order.ANY
-    ]
-    for grid in [stage, *grids]:
-        inside = [site for site in own if site.is_inside(grid)]
-        for position, store in enumerate(inside):
-            if not isinstance(store.access, ir.Store) or not ranges(grid):
-                continue
-            for at, other in enumerate(inside):
-                is_new = at >= position or isinstance(other.access, ir.Load)
-                if is_new and other.access.buffer.root is store.access.buffer.root:
-                    shared = shared_indices(algebra, store, other, [grid])
-                    loose = [
-                        r.index
-                        for r in ranges(grid)
-                        if shared is not None and r.index not in shared
-                    ]
-                    if loose:
-                        yield Collision(store, other, tuple(loose))
+    inner = (loop for loop in ir.find(ir.For, stage) if loop.order is ir.Order.ANY)
+    grids: list[ir.Statement] = [stage, *inner]
+    for grid in filter(ir.ranges, grids):
+        inside = [site for site in own if grid in site.around]
+        written = stores(*(site.access for site in inside))
+        for root in dict.fromkeys(store.buffer.root for store in written):
+            alike = [site for site in inside if site.access.buffer.root is root]
+            for pair in candidate_pairs(ints, alike):
+                store, other = sorted(pair, key=lambda s: isinstance(s.access, ir.Load))
+                if isinstance(store.access, ir.Load):
+                    continue
+                shared = shared_indices(ints, store, other, [grid])
+                indices = (r.index for r in ir.ranges(grid) if shared is not None)
+                if loose := tuple(i for i in indices if i not in (shared or ())):
+                    yield Collision(store, other, loose)
 
 
 def _refuse_race(collision: Collision) -> None:

@@ -7,13 +7,11 @@ from dataclasses import replace
 
 from opforge import ir
 from opforge.analysis.uniformity import Uniformity
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.intrinsics import CONCRETE, UNLESS_SYMBOLIC
 from opforge.ir.trip_counts import TRIP_COUNT
 from opforge.lower import bounds, dynamic_shapes
 from opforge.opt.dce import eliminate_dead_code
-from opforge.opt.slicing import without
 from opforge.spec.dtypes import DType
 
 _ON_SIZES = (
@@ -23,6 +21,7 @@ _ON_SIZES = (
     *(builtins.GREATER, builtins.GREATER_EQUAL, TRIP_COUNT, UNLESS_SYMBOLIC),
 )
 _ON_TRUTHS = (builtins.AND, builtins.OR, builtins.INVERT, UNLESS_SYMBOLIC)
+_SYMBOLIC = {DType.i64: _ON_SIZES, DType.bool: _ON_TRUTHS}
 
 
 class Symbols(Uniformity):
@@ -41,14 +40,12 @@ class Symbols(Uniformity):
 
 
 def extract_shape_function(host: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block:
-    def kept(statement: ir.Statement) -> list[ir.Statement]:
-        is_scratch = isinstance(statement, ir.Declare) and statement.buffer.slot < 0
-        return [] if is_scratch else [statement]
-
-    body = ir.rewrite(ir.Block(without(host.statements, ir.Stage)), kept)
-    body = eliminate_dead_code(
-        bounds.insert_bounds_checks(dynamic_shapes.drop_fetches(body), sizes)
+    body = ir.Block(ir.without(ir.Stage, *host.statements))
+    body = ir.rewrite_each(
+        ir.Declare, body, lambda s: [s] if s.buffer.slot >= 0 else []
     )
+    body = bounds.insert_bounds_checks(dynamic_shapes.drop_fetches(body), sizes)
+    body = eliminate_dead_code(body)
     return ir.rewrite(ir.map_expressions(body, _expr), _statement)
 
 
@@ -59,20 +56,15 @@ def _concrete(expr: ir.Expr) -> ir.Expr:
 def _expr(expr: ir.Expr) -> ir.Expr:
     expr = ir.map_operands(expr, _expr)
     match expr:
-        case ir.Call(builtins.SHIFT_RIGHT, (a, ir.Const(int(bits), DType.i64))) if (
-            0 <= bits < 63
+        case ir.Call(builtin, (a, ir.Const(int(n), DType.i64))) if (
+            builtin is builtins.SHIFT_RIGHT and 0 <= n < 63
         ):
-            return ir.Call(
-                builtins.FLOOR_DIVIDE, (a, build.constant(1 << bits, DType.i64))
-            )
+            return ir.Call(builtins.FLOOR_DIVIDE, (a, ir.integer(1 << n)))
         case ir.Call(
-            builtins.AND, (a, ir.Const(int(low), DType.i64))
-        ) if 0 < low < 2**62 and not low & (low + 1):
-            return ir.Call(builtins.MODULO, (a, build.constant(low + 1, DType.i64)))
-        case ir.Call(builtin, (a, *_)) if builtin in {
-            DType.i64: _ON_SIZES,
-            DType.bool: _ON_TRUTHS,
-        }.get(a.type, ()):
+            builtins.AND, (a, ir.Const(int(n), DType.i64))
+        ) if 0 < n < 2**62 and not n & (n + 1):
+            return ir.Call(builtins.MODULO, (a, ir.integer(n + 1)))
+        case ir.Call(builtin, (a, *_)) if builtin in _SYMBOLIC.get(a.type, ()):
             return expr
         case ir.Select(condition):
             return replace(expr, condition=_concrete(condition))
@@ -89,7 +81,6 @@ def _statement(statement: ir.Statement) -> list[ir.Statement]:
         case ir.If() | ir.Assumption(has_general=False):
             return [replace(statement, condition=_concrete(statement.condition))]
         case ir.Declare(places=places):
-            return [
-                replace(statement, places=tuple(at and _concrete(at) for at in places))
-            ]
+            places = tuple(place and _concrete(place) for place in places)
+            return [replace(statement, places=places)]
     return [statement]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 
 from opforge import ir
-from opforge.ir import builder as build
+from opforge.ir.naming import describe
 from opforge.opt.cse import number_values
 
 UNNAMED = "part"
@@ -20,7 +20,7 @@ _MAX_INLINED = 12
 
 def flatten(block: ir.Block) -> ir.Block:
     """Binds every float operation to a variable, and numbers the values."""
-    builder = build.Builder()
+    builder = ir.Builder()
 
     def operation(expr: ir.Expr) -> ir.Expr:
         return ir.map_operands(expr, named)
@@ -41,8 +41,9 @@ def flatten(block: ir.Block) -> ir.Block:
 
 
 def inline_temporaries(block: ir.Block) -> ir.Block:
-    """Substitutes each unnamed value that has one use back into that use."""
+    """Substitutes each unnamed value that has one use into it, and names the others."""
     uses = Counter(ir.variables(*ir.all_expressions(block)))
+    named: dict[ir.Var, ir.Var] = {}
 
     def inlined(inner: ir.Block) -> ir.Block:
         waiting: dict[ir.Var, ir.Let] = {}
@@ -52,18 +53,20 @@ def inline_temporaries(block: ir.Block) -> ir.Block:
             if isinstance(value, ir.Var) and value in waiting:
                 moved.add(waiting[value])
                 return waiting[value].value
+            if isinstance(value, ir.Var):
+                return named.get(value, value)
             return ir.map_operands(value, expr)
 
         statements = []
         for statement in inner.statements:
-            statements.append(new := ir.map_statement(statement, expr, inlined))
-            if (
-                isinstance(new, ir.Let)
-                and new.var.name.endswith(UNNAMED)
-                and uses[new.var] == 1
-                and len(list(ir.subexpressions(new.value))) <= _MAX_INLINED
-            ):
-                waiting[new.var] = new
+            new = ir.map_statement(statement, expr, inlined)
+            if isinstance(new, ir.Let) and new.var.name.endswith(UNNAMED):
+                is_short = len(list(ir.subexpressions(new.value))) <= _MAX_INLINED
+                old, own = new.var, ir.Var(describe(new.value), new.var.type)
+                named[old], new = own, ir.Let(own, new.value)
+                if uses[old] == 1 and is_short:
+                    waiting[old] = new
+            statements.append(new)
         yields = tuple(map(expr, inner.yields))
         return ir.Block(tuple(s for s in statements if s not in moved), yields)
 

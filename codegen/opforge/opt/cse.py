@@ -9,12 +9,10 @@ assignment, by giving each later definition a new variable, so such a pass ends 
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from opforge import ir
-from opforge.ir import builder as build
-from opforge.ir.equality import structural_key
-from opforge.opt.dead_stores import eliminate_dead_stores
+from opforge.opt.dce import eliminate_dead_stores
 
 
 def simplify(block: ir.Block, results: Collection[ir.Buffer] | None = None) -> ir.Block:
@@ -24,7 +22,7 @@ def simplify(block: ir.Block, results: Collection[ir.Buffer] | None = None) -> i
 
 def number_values(block: ir.Block) -> ir.Block:
     """Removes repeated expressions, repeated loads of read-only buffers, and copies."""
-    return _ValueNumbering(set(), {}, {}).block(block)
+    return _Scope(set()).block(block)
 
 
 def rename_definitions(statement: ir.Statement, variables: set[ir.Var]) -> ir.Statement:
@@ -32,54 +30,36 @@ def rename_definitions(statement: ir.Statement, variables: set[ir.Var]) -> ir.St
     if variables.isdisjoint(ir.defined(statement)):
         return statement
     if isinstance(statement, ir.Let):
-        return ir.Let(ir.Var(statement.var.name, statement.var.type), statement.value)
-    return (
-        _ValueNumbering(set(variables), {}, {})
-        .block(ir.Block((statement,)))
-        .statements[0]
-    )
+        return ir.Let(replace(statement.var), statement.value)
+    return _Scope(set(variables)).block(ir.Block.of(statement)).statements[0]
 
 
-class _ValueNumbering:
-    """One scope. A variable keeps its identity where it is first defined."""
+@dataclass
+class _Scope:
+    """A variable keeps its identity where it is first defined."""
 
-    def __init__(
-        self,
-        seen: set[ir.Var],
-        replacements: dict[ir.Var, ir.Expr],
-        available: dict[Hashable, ir.Var],
-    ) -> None:
-        self._seen, self._replacements, self._available = seen, replacements, available
+    seen: set[ir.Var]
+    replacements: dict[ir.Var, ir.Expr] = field(default_factory=dict)
+    available: dict[Hashable, ir.Var] = field(default_factory=dict)
 
     def block(self, block: ir.Block) -> ir.Block:
         statements = [new for s in block.statements if (new := self._statement(s))]
-        return ir.Block(tuple(statements), tuple(map(self._expr, block.yields)))
+        return ir.Block.of(*statements, yields=map(self._expr, block.yields))
 
-    def _inner(self) -> _ValueNumbering:
-        return _ValueNumbering(
-            self._seen, dict(self._replacements), dict(self._available)
-        )
+    def _inner(self) -> _Scope:
+        return _Scope(self.seen, dict(self.replacements), dict(self.available))
 
     def _expr(self, expr: ir.Expr) -> ir.Expr:
         if isinstance(expr, ir.Var):
-            return self._replacements.get(expr, expr)
+            return self.replacements.get(expr, expr)
         if isinstance(expr, ir.Select):
-            return build.select(*map(self._expr, ir.operands(expr)))
+            return ir.select(*map(self._expr, ir.operands(expr)))
         return ir.map_operands(expr, self._expr)
 
     def _define(self, var: ir.Var) -> ir.Var:
-        own = ir.Var(var.name, var.type) if var in self._seen else var
-        self._seen.add(var)
-        self._replacements[var] = own
+        own = self.replacements[var] = replace(var) if var in self.seen else var
+        self.seen.add(var)
         return own
-
-    def _define_once(self, var: ir.Var, value: Hashable) -> ir.Var | None:
-        """The variable to define, unless another has the value already."""
-        if value in self._available:
-            self._replacements[var] = self._available[value]
-            return None
-        self._available[value] = self._define(var)
-        return self._available[value]
 
     def _statement(self, statement: ir.Statement) -> ir.Statement | None:
         if isinstance(statement, ir.For | ir.Loop):
@@ -87,31 +67,25 @@ class _ValueNumbering:
         new = ir.map_statement(statement, self._expr, lambda b: self._inner().block(b))
         match new:
             case ir.Let(var, ir.Var() | ir.Const() as value):
-                self._replacements[var] = value
+                self.replacements[var] = value
                 return None
             case ir.Let(var, value):
-                own = self._define_once(var, structural_key(value))
-                return ir.Let(own, value) if own else None
+                key = ir.structural_key(value)
             case ir.Load(var, buffer, subscripts) if buffer.is_read_only:
-                own = self._define_once(var, (buffer, *map(structural_key, subscripts)))
-                return replace(new, var=own) if own else None
-            case ir.Load(var):
-                return replace(new, var=self._define(var))
-            case ir.If() | ir.Invoke():
-                return replace(new, results=tuple(map(self._define, new.results)))
-        return new
+                key = buffer, *map(ir.structural_key, subscripts)
+            case _:
+                return ir.map_definitions(new, self._define)
+        if key in self.available:
+            self.replacements[var] = self.available[key]
+            return None
+        own = self.available[key] = self._define(var)
+        return new if own is var else replace(new, var=own)
 
-    def _loop(self, loop: ir.For | ir.Loop) -> ir.Statement:
-        initial = tuple(map(self._expr, loop.initial))
-        if isinstance(loop, ir.For):
-            loop = replace(
-                loop, start=self._expr(loop.start), stop=self._expr(loop.stop)
-            )
-        carried = tuple(map(self._define, loop.carried))
+    def _loop(self, given: ir.For | ir.Loop) -> ir.Statement:
+        loop = ir.map_statement(given, self._expr, lambda block: block)
+        assert isinstance(loop, ir.For | ir.Loop)
+        loop = replace(loop, carried=tuple(map(self._define, loop.carried)))
         inner = self._inner()
         if isinstance(loop, ir.For):
             loop = replace(loop, index=inner._define(loop.index))
-        else:
-            loop = replace(loop, test=inner.block(loop.test))
-        body = inner.block(loop.body)
-        return replace(loop, carried=carried, initial=initial, body=body)
+        return ir.map_blocks(loop, inner.block)

@@ -2,59 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import Step, stores
+from opforge.analysis.accesses import Step, accesses, can_fail, stored_buffers
+from opforge.analysis.dataflow import split_dependent
 from opforge.opt.dce import eliminate_dead_code
 
 
-def clone(block: ir.Block, values: Mapping[ir.Var, ir.Expr]) -> ir.Block:
+def clone(block: ir.Block, values: Mapping[ir.Var, ir.Expr] = {}) -> ir.Block:
     """A copy with new variables of its own, and with `values` for some others."""
-    new: dict[ir.Var, ir.Var] = {}
-    own = _introduced(block)
-    for var in sorted(own, key=lambda var: var.repeats is not None):
-        new[var] = ir.Var(var.name, var.type, var.repeats and new.get(var.repeats))
-    return _rename(block, new, values)
+    new = {var: ir.Var(var.name, var.type) for var in ir.definitions(*block.statements)}
+    renamed = ir.substitute(block, {**values, **new})
+    return ir.rewrite(renamed, lambda s: [ir.map_definitions(s, new.__getitem__)])
 
 
-def repeat(block: ir.Block) -> ir.Block:
-    """A copy with new variables, which computes the same values in another scope."""
-    own = _introduced(block)
-    return _rename(block, {v: replace(v, repeats=v.repeats or v) for v in own}, {})
-
-
-def _introduced(block: ir.Block) -> list[ir.Var]:
-    return [var for statement in ir.walk(block) for var in ir.introduced(statement)]
-
-
-def _rename(
-    block: ir.Block, new: Mapping[ir.Var, ir.Var], values: Mapping[ir.Var, ir.Expr]
-) -> ir.Block:
-    def renamed(s: ir.Statement) -> list[ir.Statement]:
-        own = tuple(new[var] for var in ir.defined(s))
-        match s:
-            case ir.Let() | ir.Load():
-                return [replace(s, var=own[0])]
-            case ir.If() | ir.Invoke():
-                return [replace(s, results=own)]
-            case ir.Loop():
-                return [replace(s, carried=own)]
-            case ir.For():
-                return [replace(s, index=new[s.index], carried=own)]
-            case ir.Stage():
-                return [replace(s, indices=tuple(new[index] for index in s.indices))]
-        return [s]
-
-    return ir.rewrite(ir.substitute(block, {**values, **new}), renamed)
-
-
-def without(
-    statements: Iterable[ir.Statement], *kinds: type
-) -> tuple[ir.Statement, ...]:
-    block = ir.Block(tuple(statements))
-    return ir.rewrite(block, lambda s: [] if isinstance(s, kinds) else [s]).statements
+def clone_stage(stage: ir.Stage) -> ir.Stage:
+    """Its schedule must name no index."""
+    own = {index: replace(index) for index in stage.indices}
+    return replace(stage, indices=tuple(own.values()), body=clone(stage.body, own))
 
 
 def slice_values(
@@ -66,29 +33,25 @@ def slice_values(
     whatever the conditions on the way.
     """
     before = (statement for step in steps[1:] for statement in step.before)
-    block = ir.Block(without(before, ir.Store, ir.Check), tuple(results))
+    block = ir.Block(ir.without(ir.Store | ir.Check, *before), tuple(results))
     return clone(eliminate_dead_code(block), indices)
 
 
 def split_invariant(
     body: ir.Block, *indices: ir.Var
-) -> tuple[tuple[ir.Statement, ...], tuple[ir.Statement, ...]]:
+) -> tuple[list[ir.Statement], list[ir.Statement]]:
     """The statements that can run once for all values of some indices, and the rest."""
-    written = {store.buffer.root for store in stores(*body.statements)}
-    inside = set(indices)
-    ahead: list[ir.Statement] = []
-    rest: list[ir.Statement] = []
-    is_guarded = False
-    for statement in body.statements:
-        inner = list(ir.within(statement))
-        stays = (
-            not inside.isdisjoint(ir.free_variables(ir.Block((statement,))))
-            or any(isinstance(s, ir.Access) and s.buffer.root in written for s in inner)
-            or (is_guarded and not isinstance(statement, ir.Let))
-        )
-        (rest if stays else ahead).append(statement)
-        if stays:
-            inside.update(ir.defined(statement))
-            # What follows a check may rest on it.
-            is_guarded |= any(isinstance(s, ir.Check) for s in inner)
-    return tuple(ahead), tuple(rest)
+    written = stored_buffers(*body.statements)
+
+    def is_ordered(statement: ir.Statement) -> bool:
+        return any(access.buffer.root in written for access in accesses(statement))
+
+    _, rest = split_dependent(body.statements, is_ordered, indices)
+    # What follows a check may rest on it.
+    first = next((body.statements.index(s) for s in rest if can_fail(s)), None)
+    guarded = set(body.statements[first:] if first is not None else ())
+    return split_dependent(
+        body.statements,
+        lambda s: is_ordered(s) or (s in guarded and not isinstance(s, ir.Let)),
+        indices,
+    )

@@ -8,20 +8,16 @@ sides start with is likewise made once.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import replace
 from difflib import SequenceMatcher
 
 from opforge import ir
-from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.ir.equality import structural_key
 from opforge.opt import anf
 from opforge.opt.cse import number_values
 
 # Costs: of a call that is worth pairing, and of one that is worth a branch.
 _SLOW, _COSTLY = 8, 30
 
-_ABS = builtins.FUNCTIONS["abs"]
 # These give the same for either zero.
 _BLIND_TO_ZEROS = {builtins.FUNCTIONS[name] for name in ("exp", "sigmoid", "erfc")}
 _IS_ABOVE = {
@@ -32,25 +28,22 @@ _IS_ABOVE = {
 }
 
 
-def merge_tails(stage: ir.Stage) -> list[ir.Statement]:
-    if any(map(_common_loads, ir.walk(stage.body))):
-        ahead = ir.rewrite(stage.body, lambda s: [*_common_loads(s), s])
-        stage = replace(stage, body=number_values(ahead))
-    branches = (s for s in ir.walk(stage.body) if isinstance(s, ir.If))
+def merge_tails(body: ir.Block) -> ir.Block:
+    branches = ir.find(ir.If, *body.statements)
+    if any(map(_common_loads, branches)):
+        body = number_values(
+            ir.rewrite_each(ir.If, body, lambda s: [*_common_loads(s), s])
+        )
     if not any(_costly(b.then) & _costly(b.otherwise) for b in branches):
-        return [stage]
-    body = anf.flatten(stage.body)
-    pairing = _TailMerger(
-        {s.var: s.value for s in ir.walk(body) if isinstance(s, ir.Let)}
-    )
-    body = number_values(ir.rewrite(body, pairing.flattened))
-    return [replace(stage, body=anf.inline_temporaries(body))]
+        return body
+    flat = anf.flatten(body)
+    merger = _TailMerger({s.var: s.value for s in ir.find(ir.Let, *flat.statements)})
+    flat = ir.rewrite_each(ir.If, flat, merger.flattened)
+    return anf.inline_temporaries(number_values(flat)) if merger.has_merged else body
 
 
-def _common_loads(branch: ir.Statement) -> list[ir.Load]:
+def _common_loads(branch: ir.If) -> list[ir.Load]:
     """Those that both sides start with, and so may come before the branch, unmasked."""
-    if not isinstance(branch, ir.If):
-        return []
     ours, theirs = map(_first_loads, ir.blocks(branch))
     return [load for element, load in ours.items() if element in theirs]
 
@@ -60,7 +53,7 @@ def _first_loads(side: ir.Block) -> dict[Hashable, ir.Load]:
     for load in side.statements:
         if not isinstance(load, ir.Load) or not load.buffer.is_read_only:
             break
-        found[load.buffer, *map(structural_key, load.subscripts)] = load
+        found[load.buffer, *map(ir.structural_key, load.subscripts)] = load
     return found
 
 
@@ -81,29 +74,28 @@ def _slow_calls(side: ir.Block) -> list[tuple[ir.Let, ir.Call]]:
 
 class _TailMerger:
     def __init__(self, values: dict[ir.Var, ir.Expr]) -> None:
-        self._values = values
+        self._values, self.has_merged = values, False
 
-    def flattened(self, branch: ir.Statement) -> list[ir.Statement]:
+    def flattened(self, branch: ir.If) -> list[ir.Statement]:
         """Both sides as one, if they only compute and have most in common."""
         sides = ir.blocks(branch)
         inside = [statement for side in sides for statement in side.statements]
-        if not isinstance(branch, ir.If) or not all(type(s) is ir.Let for s in inside):
+        if not all(type(s) is ir.Let for s in inside):
             return [branch]
         ours, theirs = map(_slow_calls, sides)
-        left, right = (
-            [(c.builtin, c.type) for _, c in calls] for calls in (ours, theirs)
-        )
+        left, right = ([(c.builtin, c.type) for _, c in s] for s in (ours, theirs))
         pairs = [
             (ours[a + step], theirs[b + step])
             for a, b, length in SequenceMatcher(None, left, right).get_matching_blocks()
             for step in range(length)
         ]
         shared = sum(call.builtin.cost for (_, call), _ in pairs)
-        apart = build.cost(*ir.all_expressions(ir.Block(tuple(inside)))) - 2 * shared
+        apart = ir.cost(*ir.all_expressions(ir.Block(tuple(inside)))) - 2 * shared
         if shared < _COSTLY or apart > shared:
             return [branch]
 
-        builder, waiting = build.Builder(), [list(side.statements) for side in sides]
+        self.has_merged = True
+        builder, waiting = ir.Builder(), [list(side.statements) for side in sides]
         for (first, call), (second, twin) in pairs:
             for statements, let in zip(waiting, (first, second), strict=True):
                 while (statement := statements.pop(0)) is not let:
@@ -115,7 +107,7 @@ class _TailMerger:
             builder.emit(ir.Let(first.var, ir.Call(call.builtin, tuple(operands))))
             builder.emit(ir.Let(second.var, first.var))
         yields = zip(branch.then.yields, branch.otherwise.yields, strict=True)
-        chosen = (build.select(branch.condition, *two) for two in yields)
+        chosen = (ir.select(branch.condition, *two) for two in yields)
         results = map(ir.Let, branch.results, chosen)
         return [*builder.statements, *waiting[0], *waiting[1], *results]
 
@@ -129,10 +121,10 @@ class _TailMerger:
             ):
                 (z, sign), (x, own), (y, other) = map(self._signed, (tested, a, b))
                 if x is y is z and own != other:
-                    size = build.call(_ABS, z)
+                    size = ir.call(builtins.ABS, z)
                     is_positive = (own == sign) == _IS_ABOVE[order]
-                    return size if is_positive else build.call(builtins.NEGATE, size)
-        return build.select(condition, a, b)
+                    return size if is_positive else -size
+        return ir.select(condition, a, b)
 
     def _meaning(self, value: ir.Expr) -> ir.Expr:
         return self._values.get(value, value) if isinstance(value, ir.Var) else value

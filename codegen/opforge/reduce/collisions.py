@@ -13,10 +13,9 @@ from functools import partial
 from opforge import ir
 from opforge.analysis.accesses import sites
 from opforge.analysis.loop_nests import column_sums
-from opforge.analysis.symbolic_int import Algebra
+from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir.builtins import Target
 from opforge.ir.remarks import remark
-from opforge.lower import partition
 from opforge.lower.races import Collision, accumulations
 from opforge.reduce import scatter_to_gather
 
@@ -25,12 +24,14 @@ def resolve_collisions(
     body: ir.Block, sizes: frozenset[ir.Var]
 ) -> dict[Target, ir.Block]:
     """Mostly the same block for both back ends."""
-    algebra, everywhere = Algebra.of(body, sizes, wraps=True), list(sites(body))
+    ints, everywhere = SymbolicInts.of(body, sizes, wraps=True), list(
+        sites(*body.statements)
+    )
     taken: list[scatter_to_gather.Gather] = []
 
     def resolve(stage: ir.Stage, *, may_search: bool) -> list[ir.Statement]:
-        own = [site for site in everywhere if site.is_inside(stage)]
-        found = accumulations(algebra, stage, own)
+        own = [site for site in everywhere if stage in site.around]
+        found = accumulations(ints, stage, own)
         gathered: list[scatter_to_gather.Gather] = []
         is_for_strips = {c.store.access for c in found} <= column_sums(
             stage.body
@@ -40,7 +41,7 @@ def resolve_collisions(
             gather = (
                 None
                 if is_for_strips
-                else scatter_to_gather.convert_to_gather(algebra, stage, accesses)
+                else scatter_to_gather.convert_to_gather(ints, stage, accesses)
             )
             if gather and (may_search or not gather.searches):
                 gathered.append(gather)
@@ -52,11 +53,11 @@ def resolve_collisions(
             *(gather.stage for gather in gathered),
         ]
 
-    on_cpu = on_gpu = partition.map_stages(body, partial(resolve, may_search=True))
+    on_cpu = on_gpu = ir.map_stages(body, partial(resolve, may_search=True))
     _remark_on_gathers(taken, Target.CUDA)
     if any(gather.searches for gather in taken):
         taken.clear()
-        on_cpu = partition.map_stages(body, partial(resolve, may_search=False))
+        on_cpu = ir.map_stages(body, partial(resolve, may_search=False))
     _remark_on_gathers(taken, Target.SIMD)
     return {Target.SIMD: on_cpu, Target.CUDA: on_gpu}
 

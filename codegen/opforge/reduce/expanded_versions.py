@@ -10,10 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from opforge import ir
-from opforge.analysis.accesses import Range, stores
+from opforge.analysis.accesses import stores
 from opforge.analysis.expanded_indices import Readers, readers
-from opforge.ir import builder as build
-from opforge.ir import index_math as at
 
 
 @dataclass(frozen=True)
@@ -21,14 +19,14 @@ class Expansion(Readers):
     keys: ir.Var
     row: ir.Var
 
-    def loops(self, start: ir.Expr, stop: ir.Expr) -> tuple[Range, Range]:
+    def loops(self, start: ir.Expr, stop: ir.Expr) -> tuple[ir.Range, ir.Range]:
         """In place of a loop that has at least one iteration."""
-        last = build.select(self.is_expanded, at.add(start, at.ONE), stop)
-        length = build.select(self.is_expanded, at.subtract(stop, start), at.ONE)
-        return Range(self.keys, start, last), Range(self.row, at.ZERO, length)
+        last = ir.select(self.is_expanded, start + 1, stop)
+        length = ir.select(self.is_expanded, stop - start, ir.ONE)
+        return ir.Range(self.keys, start, last), ir.Range(self.row, ir.ZERO, length)
 
     def applied(self, body: ir.Block) -> ir.Block:
-        whole = ir.Let(self.index, at.add(self.keys, self.row))
+        whole = ir.Let(self.index, self.keys + self.row)
         return ir.Block((whole, *self.reading_at(body, self.keys).statements))
 
 

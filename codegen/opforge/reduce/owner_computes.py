@@ -10,17 +10,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import Dependence, Range, loads, ranges, stores
-from opforge.analysis.vector_axes import scheduled_stage, stride
-from opforge.ir import builder as build
+from opforge.analysis.accesses import loads, stores
+from opforge.analysis.dataflow import Dataflow
+from opforge.analysis.vector_axes import stride
 from opforge.ir import builtins
-from opforge.ir import index_math as at
-from opforge.ir.index_math import ONE, ZERO
 from opforge.ir.intrinsics import OWNER, SHARES
 from opforge.ir.remarks import Slowdown, names, remark
+from opforge.loops.reorder import serialize
 from opforge.opt.slicing import clone, split_invariant
 from opforge.reduce.expanded_versions import expansion
-from opforge.spec.dtypes import DType
 
 # A thread's slice of a row is a multiple of this many elements. With short ones, each
 # core's prefetcher keeps taking the next lines away from the other.
@@ -31,18 +29,13 @@ _SHORT_ROW = 16
 
 def serialize_collisions(stage: ir.Stage) -> ir.Stage:
     """The other axes remain the stage's own."""
-    colliding, body = _sequential(stage)
-    for loop in reversed(ranges(stage)):
-        if loop.index in colliding:
-            body = ir.Block((ir.For(loop.index, ZERO, loop.stop, body),))
-    kept = [loop for loop in ranges(stage) if loop.index not in colliding]
-    return ir.Stage(tuple(r.index for r in kept), tuple(r.stop for r in kept), body)
+    return serialize(stage, {i for store in stores(stage) for i in store.collides})
 
 
 def stream_rows(stage: ir.Stage) -> list[ir.Statement]:
     """The loops nest as the author wrote them, so a row is added a vector at a time."""
     colliding, body = _sequential(stage)
-    loops = ranges(stage)
+    loops = ir.ranges(stage)
     first = next((n for n, r in enumerate(loops) if r.index in colliding), len(loops))
     remark_on_order(stage, is_slow=False)
     if all(loop.index in colliding for loop in loops[first:]):
@@ -51,15 +44,17 @@ def stream_rows(stage: ir.Stage) -> list[ir.Statement]:
     launch = _Stream(stage, colliding, loops[:first], loops[first:]).statements(body)
     # A loop of one iteration for each term would double the time.
     lengths = (loop.stop for loop in loops[first:] if loop.index not in colliding)
-    plain = clone(ir.Block((serialize_collisions(stage),)), {}).statements[0]
+    plain = clone(ir.Block((serialize_collisions(stage),))).statements[0]
     assert isinstance(plain, ir.Stage)
-    terms = at.product(loop.stop for loop in loops if loop.index in colliding)
-    lean = scheduled_stage(
-        ranges(plain), plain.body.statements, ir.Schedule(repeats=terms)
+    terms = ir.product(loop.stop for loop in loops if loop.index in colliding)
+    lean = ir.Stage.over(
+        ir.ranges(plain),
+        ir.Block.of(*plain.body.statements),
+        ir.Schedule(repeats=terms),
     )
-    has_rows = at.less(ONE, at.product(lengths))
+    has_rows = ir.product(lengths) > 1
     choice = ir.If(has_rows, ir.Block(tuple(launch)), ir.Block((lean,)), ())
-    return at.when(at.every(at.less(ZERO, extent) for extent in stage.extents), choice)
+    return ir.when(ir.every(extent > 0 for extent in stage.extents), choice)
 
 
 def remark_on_order(stage: ir.Stage, *, is_slow: bool) -> None:
@@ -91,13 +86,13 @@ class _Stream:
         self,
         stage: ir.Stage,
         colliding: set[ir.Var],
-        outer: list[Range],
-        inner: list[Range],
+        outer: list[ir.Range],
+        inner: list[ir.Range],
     ) -> None:
         self._stage, self._colliding = stage, colliding
         self._outer, self._inner = outer, inner
-        self._host = build.Builder(binds_reads=True)
-        self._work = self._host.bind(at.product(stage.extents), "terms")
+        self._host = ir.Builder(binds_reads=True)
+        self._work = self._host.bind(ir.product(stage.extents), "terms")
 
     def statements(self, body: ir.Block) -> list[ir.Statement]:
         free = [loop for loop in self._inner if loop.index not in self._colliding]
@@ -110,68 +105,70 @@ class _Stream:
             if place == len(loops) - 1:
                 loops[place:] = found.loops(loops[place].start, loops[place].stop)
                 body, row = found.applied(body), found.row
-                length = build.select(flag, length, ONE)
+                length = ir.select(flag, length, ir.ONE)
 
         for loop in reversed(loops):
             body = self._loop(loop, body, length if loop.index is row else None)
-        repeats = at.product(r.stop for r in self._inner if r is not free[-1])
+        repeats = ir.product(r.stop for r in self._inner if r is not free[-1])
         if found:
-            repeats = at.multiply(repeats, build.select(flag, ONE, width))
+            repeats = repeats * ir.select(flag, ir.ONE, width)
         schedule = ir.Schedule(
             row_loops=frozenset([row]),
             inner_length=length,
             row_stride=self._stride(free[-1].index),
             repeats=repeats,
         )
-        stage = scheduled_stage(self._outer, (*ahead, *body.statements), schedule)
+        stage = ir.Stage.over(
+            self._outer, ir.Block.of(*(*ahead, *body.statements)), schedule
+        )
         return [*self._host.statements, stage]
 
-    def _shared(self, name: str, most: ir.Expr) -> Range:
+    def _shared(self, name: str, most: ir.Expr) -> ir.Range:
         """A new axis, along which threads divide the elements."""
-        points = at.product(loop.stop for loop in self._outer)
+        points = ir.product(loop.stop for loop in self._outer)
         count = self._host.bind(ir.Call(SHARES, (points, most, self._work)), "shares")
-        self._outer.append(Range(ir.Var(name, DType.i64), ZERO, count))
+        self._outer.append(ir.Range(ir.index(name), ir.ZERO, count))
         return self._outer[-1]
 
-    def _slice(self, loop: Range) -> tuple[list[ir.Statement], Range, ir.Expr]:
+    def _slice(self, loop: ir.Range) -> tuple[list[ir.Statement], ir.Range, ir.Expr]:
         """What finds a thread's part of a loop, that part, and its usual length."""
         # Only the last axis is likely to be dense, and so to need whole cache lines.
-        step = at.integer(_SLICE) if loop is self._inner[-1] else ONE
+        step = ir.integer(_SLICE) if loop is self._inner[-1] else ir.ONE
         steps = self._host.bind(_ceil_divide(loop.stop, step), "steps")
         axis = self._shared("slice", steps)
-        rounded = at.multiply(_ceil_divide(steps, axis.stop), step)
-        width = self._host.bind(at.smaller(rounded, loop.stop), "width")
-        start, stop = ir.Var("start", DType.i64), ir.Var("stop", DType.i64)
+        rounded = _ceil_divide(steps, axis.stop) * step
+        width = self._host.bind(ir.minimum(rounded, loop.stop), "width")
+        start, stop = ir.index("start"), ir.index("stop")
         ahead: list[ir.Statement] = [
-            ir.Let(start, at.multiply(axis.index, width)),
-            ir.Let(stop, at.smaller(at.add(start, width), loop.stop)),
+            ir.Let(start, axis.index * width),
+            ir.Let(stop, ir.minimum(start + width, loop.stop)),
         ]
         # Rounding can leave the last slices empty, and a slice must have an iteration.
         count = self._host.bind(_ceil_divide(loop.stop, width), "slices")
         self._outer[-1] = replace(axis, stop=count)
-        return ahead, Range(loop.index, start, stop), width
+        return ahead, ir.Range(loop.index, start, stop), width
 
-    def _loop(self, loop: Range, body: ir.Block, length: ir.Expr | None) -> ir.Block:
+    def _loop(self, loop: ir.Range, body: ir.Block, length: ir.Expr | None) -> ir.Block:
         """`length` is given for the row."""
         order = ir.Order.SEQUENTIAL if loop.index in self._colliding else ir.Order.ANY
         if length is None:
             return ir.Block((ir.For(loop.index, loop.start, loop.stop, body, order),))
         ahead, rest = split_invariant(body, loop.index)
-        row = ir.For(loop.index, loop.start, loop.stop, ir.Block(rest), order)
-        return ir.Block((*ahead, *at.when(self._is_own(ahead, length), row)))
+        row = ir.For(loop.index, loop.start, loop.stop, ir.Block.of(*rest), order)
+        return ir.Block((*ahead, *ir.when(self._is_own(ahead, length), row)))
 
-    def _is_own(self, ahead: tuple[ir.Statement, ...], length: ir.Expr) -> ir.Expr:
+    def _is_own(self, ahead: list[ir.Statement], length: ir.Expr) -> ir.Expr:
         """Whether a row falls to this thread, if its key is known ahead of it."""
         store, *others = stores(self._stage)
         known = {var for statement in ahead for var in ir.defined(statement)}
-        is_data = Dependence(self._stage).is_data
+        is_data = Dataflow(self._stage).is_data
         keys = [key for key in store.subscripts if key in known and is_data(key)]
         is_read = any(x.buffer.root is store.buffer.root for x in loads(self._stage))
         if others or is_read or not keys:
             return ir.TRUE
-        is_short = at.less(length, at.integer(_SHORT_ROW))
-        part = self._shared("part", build.select(is_short, ONE, self._work))
-        return at.equal(ir.Call(OWNER, (keys[0], part.stop)), part.index)
+        is_short = length < _SHORT_ROW
+        part = self._shared("part", ir.select(is_short, ir.ONE, self._work))
+        return ir.equal(ir.Call(OWNER, (keys[0], part.stop)), part.index)
 
     def _stride(self, index: ir.Var) -> ir.Expr:
         strides = (
@@ -179,10 +176,10 @@ class _Stream:
             for store in stores(self._stage)
             if index in store.subscripts and store.buffer.role is not ir.Role.SCRATCH
         )
-        return next(strides, ONE)
+        return next(strides, ir.ONE)
 
 
 def _ceil_divide(count: ir.Expr, by: ir.Expr) -> ir.Expr:
-    if at.is_number(by, 1):
+    if ir.is_number(by, 1):
         return count
-    return at.add(build.call(builtins.FLOOR_DIVIDE, at.subtract(count, ONE), by), ONE)
+    return ir.call(builtins.FLOOR_DIVIDE, count - 1, by) + 1

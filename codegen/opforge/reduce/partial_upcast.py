@@ -10,7 +10,6 @@ from collections import Counter
 
 from opforge import ir
 from opforge.analysis.accesses import accesses, loads, stores
-from opforge.ir import index_math as at
 from opforge.ir.plans import PartialUpcast
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
@@ -47,7 +46,7 @@ def _starts_exactly(declared: ir.Declare) -> bool:
     start = declared.start
     if isinstance(start, ir.Buffer):
         return start.element == declared.buffer.element
-    return start is not None and at.is_number(start, 0)
+    return start is not None and ir.is_number(start, 0)
 
 
 def _only_accumulates(host: ir.Block, root: ir.Buffer) -> bool:

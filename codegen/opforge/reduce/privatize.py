@@ -10,15 +10,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import Range, Site, ranges
-from opforge.analysis.vector_axes import scheduled_stage
-from opforge.ir import builder as build
+from opforge.analysis.accesses import Site
 from opforge.ir import builtins
-from opforge.ir import index_math as at
-from opforge.ir.index_math import ZERO
 from opforge.ir.intrinsics import BIN_CHUNKS
+from opforge.loops.rfactor import merge_partials
 from opforge.opt.slicing import clone
-from opforge.spec.dtypes import DType
 
 
 def suits(stage: ir.Stage, site: Site) -> bool:
@@ -31,39 +27,41 @@ def privatize_or(
     stage: ir.Stage, store: ir.Store, otherwise: list[ir.Statement]
 ) -> list[ir.Statement]:
     """For a stage that has points, and no other store."""
-    buffer, host = store.buffer, build.Builder()
-    elements = host.bind(at.product(buffer.shape), "cells")
-    terms = at.product(stage.extents)
-    size = at.integer(buffer.type.bits // 8)
+    buffer, host = store.buffer, ir.Builder()
+    elements = host.bind(ir.product(buffer.shape), "cells")
+    terms = ir.product(stage.extents)
+    size = ir.integer(buffer.type.bits // 8)
     chunks = host.bind(ir.Call(BIN_CHUNKS, (terms, elements, size)), "chunks")
-    parts = at.scratch("bins", buffer.type, [elements, chunks])
+    parts = ir.declare(ir.scratch("bins", buffer.type, [elements, chunks]))
 
-    element = at.number(store.subscripts, buffer.shape), ZERO
+    element = ir.linearize(store.subscripts, buffer.shape), ir.ZERO
     added = replace(store, buffer=parts.buffer, subscripts=element, is_atomic=True)
     body = ir.rewrite(stage.body, lambda s: [added if s is store else s])
-    binning = scheduled_stage(
-        ranges(stage), body.statements, ir.Schedule(is_binned=True)
+    binning = ir.Stage.over(
+        ir.ranges(stage), ir.Block.of(*body.statements), ir.Schedule(is_binned=True)
     )
     merging = _merge_stage(store, parts.buffer, chunks)
-    binned = ir.Block((parts, *clone(ir.Block((binning,)), {}).statements, merging))
-    choice = ir.If(at.less(ZERO, chunks), binned, ir.Block(tuple(otherwise)), ())
+    binned = ir.Block((parts, *clone(ir.Block((binning,))).statements, merging))
+    choice = ir.If(chunks > 0, binned, ir.Block(tuple(otherwise)), ())
     return [*host.statements, choice]
 
 
 def _merge_stage(store: ir.Store, parts: ir.Buffer, chunks: ir.Expr) -> ir.Stage:
     buffer, combine = store.buffer, store.combine
     assert combine
-    loops = [Range(ir.Var("cell", DType.i64), ZERO, size) for size in buffer.shape]
-    element, chunk = tuple(loop.index for loop in loops), ir.Var("chunk", DType.i64)
-    part, total = ir.Var("part", buffer.type), ir.Var("total", buffer.type)
-    nothing = build.constant(builtins.identity(combine, buffer.type), buffer.type)
-    load = ir.Load(part, parts, (at.number(element, buffer.shape), chunk))
-    body = ir.Block((load,), (part,))
-    summed = ir.For(
-        chunk, ZERO, chunks, body, ir.Order.ANY, (total,), (nothing,), combine
+    axes, chunk = ir.axes_over(buffer.shape), ir.Range(
+        ir.index("chunk"), ir.ZERO, chunks
     )
-    # Adding a zero would change the sign of a negative one.
-    is_touched = build.call(builtins.NOT_EQUAL, total, nothing)
-    updated = at.when(is_touched, ir.Store(buffer, element, total, combine))
-    schedule = ir.Schedule(row_loops=frozenset([chunk]), inner_length=chunks)
-    return scheduled_stage(loops, [summed, *updated], schedule)
+    element = tuple(axis.index for axis in axes)
+    partial = ir.Load.of(
+        parts, (ir.linearize(element, buffer.shape), chunk.index), "bin"
+    )
+
+    def finish(total: ir.Var) -> list[ir.Statement]:
+        # Adding a zero would change the sign of a negative one.
+        is_touched = ir.call(
+            builtins.NOT_EQUAL, total, ir.identity(combine, total.type)
+        )
+        return ir.when(is_touched, ir.Store(buffer, element, total, combine))
+
+    return merge_partials(axes, chunk, [partial], [combine], finish)

@@ -14,18 +14,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import (
-    Dependence,
-    Range,
-    Site,
-    Step,
-    entered,
-    ranges,
-    sites,
-    stores,
-)
-from opforge.ir import index_math as at
-from opforge.ir.index_math import ONE, ZERO
+from opforge.analysis.accesses import Site, Step, entered, sites, stores
+from opforge.analysis.dataflow import Dataflow
 from opforge.lower import bounds
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone, split_invariant
@@ -36,23 +26,21 @@ Statements = Sequence[ir.Statement]
 
 def interchange_ragged(stage: ir.Stage) -> list[ir.Statement] | None:
     """For a stage that only accumulates. None if its loops are of another shape."""
-    dependence, everywhere = Dependence(stage), list(sites(ir.Block((stage,))))
+    flow, everywhere = Dataflow(stage), list(sites(stage))
     store = next(site for site in everywhere if isinstance(site.access, ir.Store))
     depth = next(
-        (n for n, step in enumerate(store.path) if n and ranges(step.statement)), 0
+        (n for n, step in enumerate(store.path) if n and ir.ranges(step.statement)), 0
     )
     steps, loop = store.path[1 : depth + 1], store.path[depth].statement
     if not isinstance(loop, ir.For) or loop.carried or not _is_all(stage, steps):
         return None
     tested = (condition for step in steps for condition in step.conditions)
-    deciding = dependence.sources(*tested) & set(stage.indices)
-    walked = next((s for s in everywhere if _walks(dependence, s, loop)), None)
-    if len(deciding) != 1 or not walked or dependence.is_fixed(loop.index):
+    deciding = flow.sources(*tested) & set(stage.indices)
+    walked = next((s for s in everywhere if _walks(flow, s, loop)), None)
+    if len(deciding) != 1 or not walked or flow.is_fixed(loop.index):
         return None
     [segment] = deciding
-    elements = dependence.sources(
-        *(s for each in stores(stage) for s in each.subscripts)
-    )
+    elements = flow.sources(*(s for each in stores(stage) for s in each.subscripts))
     return (
         None if segment in elements else _Interchange(stage, segment, steps).of(walked)
     )
@@ -69,12 +57,12 @@ def _is_all(stage: ir.Stage, steps: Sequence[Step]) -> bool:
     )
 
 
-def _walks(dependence: Dependence, site: Site, loop: ir.For) -> bool:
+def _walks(flow: Dataflow, site: Site, loop: ir.For) -> bool:
     """Whether an access uses the index in every iteration, and so bounds it."""
-    if not site.is_inside(loop) or loop.index not in site.access.subscripts:
+    if loop not in site.around or loop.index not in site.access.subscripts:
         return False
     return all(
-        isinstance(step.statement, ir.For) and dependence.is_fixed(step.statement.index)
+        isinstance(step.statement, ir.For) and flow.is_fixed(step.statement.index)
         for step in site.steps_from(loop)[1:-1]
     )
 
@@ -98,15 +86,15 @@ class _Interchange:
         launches = *self._noting(walked, window_bounds), self._by_item(
             items, window_bounds
         )
-        has_points = at.every(at.less(ZERO, n) for n in self._stage.extents)
-        return at.when(has_points, *launches)
+        has_points = ir.every(n > 0 for n in self._stage.extents)
+        return ir.when(has_points, *launches)
 
     def _reaching(self, inner: Statements) -> list[ir.Statement]:
         """In place of the loop."""
         statements = [*self._steps[-1].before, *inner]
         for step in reversed(self._steps[:-1]):
-            taken = at.every(entered(step.statement, step.side))
-            statements = [*step.before, *at.when(taken, *statements)]
+            taken = ir.every(entered(step.statement, step.side))
+            statements = [*step.before, *ir.when(taken, *statements)]
         return statements
 
     def _noting(self, walked: Site, window_bounds: WindowBounds) -> list[ir.Statement]:
@@ -114,14 +102,14 @@ class _Interchange:
         checks = tuple(c for c in bounds.checks(walked.access) if c.values[0] is item)
         ends = (
             check
-            for end in (loop.start, at.subtract(loop.stop, ONE))
+            for end in (loop.start, loop.stop - 1)
             for check in ir.substitute(ir.Block(checks), {item: end}).statements
         )
         inner = (step.statement for step in walked.steps_from(loop))
-        is_read = at.every(at.less(r.start, r.stop) for s in inner for r in ranges(s))
-        noting = window_bounds.marking(segment, Range(item, loop.start, loop.stop))
+        is_read = ir.every(r.start < r.stop for s in inner for r in ir.ranges(s))
+        noting = window_bounds.marking(segment, ir.Range(item, loop.start, loop.stop))
         own = ir.Var(segment.name, segment.type)
-        reaching = ir.Block(tuple(self._reaching([*at.when(is_read, *ends), noting])))
+        reaching = ir.Block(tuple(self._reaching([*ir.when(is_read, *ends), noting])))
         return window_bounds.launches(
             own, clone(eliminate_dead_code(reaching), {segment: own})
         )
@@ -132,7 +120,7 @@ class _Interchange:
         first, last = (load.var for load in read)
 
         def by_segment(inner: Statements) -> list[ir.Statement]:
-            inside = at.when(at.in_range(item, loop.start, loop.stop), *inner)
+            inside = ir.when(ir.in_range(item, loop.start, loop.stop), *inner)
             body = ir.Block(tuple(self._reaching(inside)))
             return [ir.For(self._segment, first, last, body)]
 
@@ -146,7 +134,7 @@ class _Interchange:
         before = ir.within(*(s for step in self._steps for s in step.before))
         own = {self._segment, *(var for s in before for var in ir.defined(s))}
         sunk = _sink_segment_loop(ir.rewrite(loop.body, remarked), own, by_segment)
-        body = *read, *at.when(at.less(first, last), *sunk)
+        body = *read, *ir.when(first < last, *sunk)
         place = stage.indices.index(self._segment)
         return ir.Stage(
             (*stage.indices[:place], item, *stage.indices[place + 1 :]),

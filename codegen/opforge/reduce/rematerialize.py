@@ -10,20 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import (
-    Dependence,
-    Range,
-    Site,
-    entered,
-    loads,
-    ranges,
-    stores,
-)
-from opforge.ir import builder as build
+from opforge.analysis.accesses import Site, entered, loads, stores
+from opforge.analysis.dataflow import Dataflow
 from opforge.ir import builtins
-from opforge.ir import index_math as at
 from opforge.opt.dce import eliminate_dead_code
-from opforge.opt.slicing import clone, without
+from opforge.opt.slicing import clone
 from opforge.reduce.preimage import Guard, Layer, Preimage
 from opforge.spec.dtypes import DType
 
@@ -36,7 +27,7 @@ def replace_stores(
     """The stage with each of its stores replaced, and with the spills."""
 
     def spills(statement: ir.Statement, *, each_iteration: bool) -> list[ir.Statement]:
-        own = {r.index for r in ranges(statement)}
+        own = {r.index for r in ir.ranges(statement)}
         return [
             store
             for store in spilled
@@ -59,12 +50,12 @@ class Terms:
     def __init__(
         self,
         stage: ir.Stage,
-        dependence: Dependence,
+        flow: Dataflow,
         combine: builtins.Builtin,
         dtype: DType,
     ) -> None:
-        self._stage, self._dependence, self._combine = stage, dependence, combine
-        self._identity = build.constant(builtins.identity(combine, dtype), dtype)
+        self._stage, self._flow, self._combine = stage, flow, combine
+        self._identity = ir.constant(builtins.identity(combine, dtype), dtype)
         self._written = {store.buffer.root for store in stores(stage)}
         self._spills: dict[tuple[ir.Var, int], ir.Store] = {}
         self._unavailable: set[ir.Buffer] = set()
@@ -84,44 +75,42 @@ class Terms:
         """The code that yields all that one store adds to an element."""
         layers = list(preimage.layers)
         steps = site.steps_from(self._stage)
-        every = [loop for step in steps for loop in ranges(step.statement)]
-        around: list[Range] = []
+        every = [loop for step in steps for loop in ir.ranges(step.statement)]
+        around: list[ir.Range] = []
         for depth, step in enumerate(steps):
             before = (s for s in step.before if depth and s not in preimage.settled)
-            for statement in without(before, ir.Store):
+            for statement in ir.without(ir.Store, *before):
                 layers += self._recalled(
                     statement, around, is_innermost=around == every
                 )
             if isinstance(step.statement, ir.If) and step not in preimage.settled:
                 layers += map(Guard, entered(step.statement, step.side))
-            for loop in ranges(step.statement):
+            for loop in ir.ranges(step.statement):
                 around.append(loop)
                 if loop.index in preimage.unchecked:
-                    layers.append(Guard(at.in_range(loop.index, loop.start, loop.stop)))
+                    layers.append(Guard(ir.in_range(loop.index, loop.start, loop.stop)))
                 elif loop.index not in preimage.solved:
                     layers.append(loop)
             if isinstance(step.statement, ir.For):
                 layers += [self._spilled(var, around) for var in step.statement.carried]
-        return clone(eliminate_dead_code(self.nested(layers, value)), {})
+        return clone(eliminate_dead_code(self.nested(layers, value)))
 
     def _recalled(
-        self, statement: ir.Statement, around: list[Range], is_innermost: bool
+        self, statement: ir.Statement, around: list[ir.Range], is_innermost: bool
     ) -> list[Layer]:
         is_lost = any(load.buffer.root in self._written for load in loads(statement))
         is_slow = any(isinstance(s, ir.For | ir.Loop) for s in ir.within(statement))
-        is_sized = all(self._dependence.is_fixed(loop.index) for loop in around)
+        is_sized = all(self._flow.is_fixed(loop.index) for loop in around)
         if is_lost or (is_slow and is_sized and not is_innermost):
             return [self._spilled(var, around) for var in ir.defined(statement)]
         return [statement]
 
-    def _spilled(self, var: ir.Var, around: list[Range]) -> ir.Load:
-        shape = (at.trip_count(loop.start, loop.stop) for loop in around)
-        element = tuple(at.subtract(loop.index, loop.start) for loop in around)
-        kept = ir.Store(
-            at.scratch(f"{var.name}_kept", var.type, shape).buffer, element, var
-        )
+    def _spilled(self, var: ir.Var, around: list[ir.Range]) -> ir.Load:
+        shape = (ir.trip_count(loop) for loop in around)
+        element = tuple(loop.index - loop.start for loop in around)
+        kept = ir.Store(ir.scratch(f"{var.name}_kept", var.type, shape), element, var)
         kept = self._spills.setdefault((var, len(around)), kept)
-        if not all(self._dependence.is_fixed(loop.index) for loop in around):
+        if not all(self._flow.is_fixed(loop.index) for loop in around):
             self._unavailable.add(kept.buffer)
         return ir.Load(var, kept.buffer, element)
 
@@ -137,14 +126,8 @@ class Terms:
                 statements, value = [
                     ir.If(layer.condition, inner, nothing, (total,))
                 ], total
-            elif isinstance(layer, Range):
-                loop = ir.For(layer.index, layer.start, layer.stop, inner, ir.Order.ANY)
-                loop = replace(
-                    loop,
-                    carried=(total,),
-                    initial=(self._identity,),
-                    combine=self._combine,
-                )
+            elif isinstance(layer, ir.Range):
+                loop = ir.reduction(layer, inner, [total], self._combine)
                 statements, value = [loop], total
             else:
                 statements.insert(0, layer)

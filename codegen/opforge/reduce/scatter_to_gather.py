@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from opforge import ir
-from opforge.analysis.accesses import Dependence, Site, ranges
-from opforge.analysis.symbolic_int import Algebra
-from opforge.ir import index_math as at
-from opforge.loops import materialize
+from opforge.analysis.accesses import Site
+from opforge.analysis.dataflow import Dataflow
+from opforge.analysis.symbolic_int import SymbolicInts
+from opforge.loops.fuse import fuse_launches
 from opforge.lower import bounds
 from opforge.reduce.preimage import Solver
 from opforge.reduce.rematerialize import Terms, replace_stores
-from opforge.spec.dtypes import DType
 
 
 @dataclass(frozen=True)
@@ -29,15 +28,15 @@ class Gather:
 
 
 def convert_to_gather(
-    algebra: Algebra, stage: ir.Stage, accesses: list[Site]
+    ints: SymbolicInts, stage: ir.Stage, accesses: list[Site]
 ) -> Gather | None:
     first = accesses[0].access
     if not isinstance(first, ir.Store) or not first.combine:
         return None
-    buffer, dependence = first.buffer, Dependence(stage)
+    buffer, flow = first.buffer, Dataflow(stage)
     names = (s.name if isinstance(s, ir.Var) else "cell" for s in first.subscripts)
-    element = tuple(ir.Var(name, DType.i64) for name in names)
-    terms = Terms(stage, dependence, first.combine, buffer.type)
+    element = tuple(ir.index(name) for name in names)
+    terms = Terms(stage, flow, first.combine, buffer.type)
     blocks, preimages = [], []
     for site in accesses:
         store, steps = site.access, site.steps_from(stage)
@@ -48,8 +47,8 @@ def convert_to_gather(
             return None
         if any(isinstance(step.statement, ir.Loop) for step in steps):
             return None
-        loops = [loop for step in steps for loop in ranges(step.statement)]
-        preimage = Solver(algebra, dependence, steps, store, loops, element).preimage()
+        loops = [loop for step in steps for loop in ir.ranges(step.statement)]
+        preimage = Solver(ints, flow, steps, store, loops, element).preimage()
         if not preimage:
             return None
         blocks.append(terms.total(site, preimage, store.value))
@@ -63,9 +62,9 @@ def convert_to_gather(
     found = [table for preimage in preimages for table in preimage.tables]
     ahead: list[ir.Statement] = [
         *(statement for preimage in preimages for statement in preimage.ahead),
-        *(at.declared(store.buffer) for store in spills),
+        *(ir.declare(store.buffer) for store in spills),
         *(declared for table in found for declared in table.declared),
-        *materialize.fuse_launches([table.evaluation for table in found]),
+        *fuse_launches([table.evaluation for table in found]),
     ]
     if found:
         ahead.append(ir.Invert(tuple(table.inverse for table in found)))

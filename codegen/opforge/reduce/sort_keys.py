@@ -11,22 +11,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opforge import ir
-from opforge.analysis.accesses import (
-    Dependence,
-    Range,
-    Site,
-    Step,
-    entered,
-    loads,
-    ranges,
-    stores,
-)
+from opforge.analysis.accesses import Site, Step, entered, loads, stores
+from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.prover import Facts
-from opforge.ir import index_math as at
-from opforge.ir.index_math import ZERO
 from opforge.reduce.expanded_versions import Expansion
 
-Passage = ir.Statement | Step | Range
+Passage = ir.Statement | Step | ir.Range
 """On the way to a store: a statement, one side of a branch, or a loop."""
 
 
@@ -37,20 +27,20 @@ class Axis:
     key: ir.Expr
     size: ir.Expr
     """Above every value of `key`."""
-    row: Range | None = None
+    row: ir.Range | None = None
 
 
 @dataclass(frozen=True)
 class SortKey:
     site: Site
     axes: tuple[Axis, ...]
-    loops: tuple[Range, ...]
+    loops: tuple[ir.Range, ...]
     """The key's. The host knows their bounds."""
     prefix: tuple[Passage, ...]
     """The start of the way. It gives the key, and tests no other loop's index."""
 
     @property
-    def rows(self) -> list[Range]:
+    def rows(self) -> list[ir.Range]:
         return [axis.row for axis in self.axes if axis.row]
 
 
@@ -58,15 +48,15 @@ def find_sort_key(
     facts: Facts, stage: ir.Stage, site: Site, expansions: Sequence[Expansion]
 ) -> SortKey | None:
     """None if the keys cannot be listed ahead. `facts` are the host's."""
-    steps, dependence = site.steps_from(stage), Dependence(stage)
+    steps, flow = site.steps_from(stage), Dataflow(stage)
     if any(isinstance(step.statement, ir.Loop) for step in steps):
         return None
     way = list(_way(steps))
-    loops = {passage.index: passage for passage in way if isinstance(passage, Range)}
+    loops = {passage.index: passage for passage in way if isinstance(passage, ir.Range)}
     unknown = _unknown(stage, steps)
-    axes = list(_axes(facts, dependence, site.access, loops, expansions))
+    axes = list(_axes(facts, flow, site.access, loops, expansions))
     while True:
-        used, end = _needs(dependence, way, [axis.key for axis in axes])
+        used, end = _needs(flow, way, [axis.key for axis in axes])
         lost = [n for n, axis in enumerate(axes) if axis.row and axis.row.index in used]
         if not lost:
             break
@@ -74,10 +64,10 @@ def find_sort_key(
             axes[n] = Axis(site.access.subscripts[n], site.access.buffer.shape[n])
 
     own = tuple(loop for loop in loops.values() if loop.index in used)
-    if used & unknown or not all(dependence.is_fixed(loop.index) for loop in own):
+    if used & unknown or not all(flow.is_fixed(loop.index) for loop in own):
         return None
     unknown |= loops.keys() - used
-    while end < len(way) and unknown.isdisjoint(dependence.sources(*tests(way[end]))):
+    while end < len(way) and unknown.isdisjoint(flow.sources(*tests(way[end]))):
         end += 1
     return SortKey(site, tuple(axes), own, tuple(way[:end]))
 
@@ -89,8 +79,8 @@ def tests(passage: Passage) -> list[ir.Expr]:
             return [condition]
         case Step(_, branch, side):
             return entered(branch, side)
-        case Range(_, start, stop):
-            return [at.less(start, stop)]
+        case ir.Range(_, start, stop):
+            return [start < stop]
     return []
 
 
@@ -98,7 +88,7 @@ def _way(steps: Sequence[Step]) -> Iterator[Passage]:
     for depth, step in enumerate(steps):
         yield from step.before if depth else ()
         yield from (
-            [step] if isinstance(step.statement, ir.If) else ranges(step.statement)
+            [step] if isinstance(step.statement, ir.If) else ir.ranges(step.statement)
         )
 
 
@@ -119,9 +109,9 @@ def _unknown(stage: ir.Stage, steps: Sequence[Step]) -> set[ir.Var]:
 
 def _axes(
     facts: Facts,
-    dependence: Dependence,
+    flow: Dataflow,
     store: ir.Access,
-    loops: dict[ir.Var, Range],
+    loops: dict[ir.Var, ir.Range],
     expansions: Sequence[Expansion],
 ) -> Iterator[Axis]:
     """With a row loop wherever one may be. Its index must need no check."""
@@ -131,21 +121,21 @@ def _axes(
     ):
         axis = Axis(subscript, size)
         if isinstance(subscript, ir.Var) and subscript in split.keys() | loops.keys():
-            whole = facts.algebra.definitions[subscript]
-            [loop] = (r for r in ranges(whole) if r.index is subscript)
-            inside = facts.given(at.in_range(subscript, loop.start, loop.stop))
-            is_safe = group or inside.proves(at.in_range(subscript, ZERO, size))
+            whole = facts.ints.definitions[subscript]
+            [loop] = (r for r in ir.ranges(whole) if r.index is subscript)
+            inside = facts.given(ir.in_range(subscript, loop.start, loop.stop))
+            is_safe = group or inside.proves(ir.in_range(subscript, ir.ZERO, size))
             if not is_safe or store.subscripts.count(subscript) > 1:
                 pass
             elif found := split.get(subscript):
                 axis = Axis(found.keys, loops[found.keys].stop, loops[found.row])
-            elif dependence.is_fixed(subscript) and at.is_number(loop.start, 0):
-                axis = Axis(ZERO, at.ONE, loop)
+            elif flow.is_fixed(subscript) and ir.is_number(loop.start, 0):
+                axis = Axis(ir.ZERO, ir.ONE, loop)
         yield axis
 
 
 def _needs(
-    dependence: Dependence, way: list[Passage], keys: list[ir.Expr]
+    flow: Dataflow, way: list[Passage], keys: list[ir.Expr]
 ) -> tuple[frozenset[ir.Var], int]:
     """What the keys are computed from, and how much of the way that takes.
 
@@ -153,9 +143,9 @@ def _needs(
     """
     wanted, end = set(ir.variables(*keys)), 0
     for position, passage in enumerate(way, start=1):
-        if isinstance(passage, Range):
+        if isinstance(passage, ir.Range):
             end = position if passage.index in wanted else end
         elif not isinstance(passage, Step):
             end = end if wanted.isdisjoint(ir.defined(passage)) else position
     conditions = (test for passage in way[:end] for test in tests(passage))
-    return dependence.sources(*keys, *conditions), end
+    return flow.sources(*keys, *conditions), end

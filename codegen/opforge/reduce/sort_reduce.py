@@ -12,15 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opforge import ir
-from opforge.analysis.accesses import Dependence, Range, Step, digits
-from opforge.analysis.vector_axes import scheduled_stage
-from opforge.ir import builder as build
+from opforge.analysis.accesses import Step
+from opforge.analysis.dataflow import Dataflow
 from opforge.ir import builtins
-from opforge.ir import index_math as at
-from opforge.ir.index_math import ONE, ZERO
 from opforge.ir.intrinsics import LEVELS, REST, TIMES
 from opforge.opt.dce import eliminate_dead_code
-from opforge.opt.slicing import clone, without
+from opforge.opt.slicing import clone
 from opforge.reduce.preimage import Layer, Preimage
 from opforge.reduce.rematerialize import Terms
 from opforge.reduce.sort_keys import SortKey, tests
@@ -43,11 +40,14 @@ class SortedSum:
 def sort_and_reduce(stage: ir.Stage, keyed: SortKey) -> SortedSum | None:
     store = keyed.site.access
     assert isinstance(store, ir.Store) and store.combine
-    terms = Terms(stage, Dependence(stage), store.combine, store.buffer.type)
-    position = ir.Var("position", DType.i64)
+    terms = Terms(stage, Dataflow(stage), store.combine, store.buffer.type)
+    position = ir.index("position")
     passed = {p for p in keyed.prefix if isinstance(p, ir.Check | Step)}
     preimage = Preimage(
-        [ir.Let(*pair) for pair in digits(position, keyed.loops, TIMES, REST).items()],
+        [
+            ir.Let(*pair)
+            for pair in ir.delinearize(position, keyed.loops, TIMES, REST).items()
+        ],
         {loop.index for loop in (*keyed.loops, *keyed.rows)},
         settled=set(passed),
     )
@@ -61,12 +61,12 @@ def sort_and_reduce(stage: ir.Stage, keyed: SortKey) -> SortedSum | None:
         return None
     summing = _SortReduce(keyed, store, terms, position, term).statements()
     checks = frozenset(p for p in passed if isinstance(p, ir.Check))
-    ahead = tuple(at.declared(spill.buffer) for spill in spills)
+    ahead = tuple(ir.declare(spill.buffer) for spill in spills)
     return SortedSum(ahead, tuple(summing), spills, checks)
 
 
 def _var(name: str) -> ir.Var:
-    return ir.Var(name, DType.i64)
+    return ir.index(name)
 
 
 @dataclass
@@ -79,26 +79,22 @@ class _SortReduce:
     """Yields what the key's loops add in the iteration numbered `position`."""
 
     def __post_init__(self) -> None:
-        host = self.host = build.Builder()
-        trip_count = (loop.trip_count for loop in self.keyed.loops)
-        self.count = host.bind(at.product(trip_count), "terms")
-        self.elements = host.bind(at.product(a.size for a in self.keyed.axes), "cells")
+        host = self.host = ir.Builder()
+        trip_count = (ir.trip_count(loop) for loop in self.keyed.loops)
+        self.count = host.bind(ir.product(trip_count), "terms")
+        self.elements = host.bind(ir.product(a.size for a in self.keyed.axes), "cells")
         self.levels = host.bind(ir.Call(LEVELS, (self.count,)), "levels")
-        self.runs = host.bind(at.smaller(self.count, self.elements), "runs")
-        row = (loop.trip_count for loop in self.keyed.rows)
+        self.runs = host.bind(ir.minimum(self.count, self.elements), "runs")
+        row = (ir.trip_count(loop) for loop in self.keyed.rows)
         declared = (
-            at.scratch("keys", DType.i64, [self.count], self.elements),
-            at.scratch("order", DType.i64, [self.count], self.count),
-            at.scratch("firsts", DType.i64, [self.runs], self.count),
-            at.scratch("lasts", DType.i64, [self.runs], self.count),
-            at.scratch(
-                "blocks", self.store.buffer.type, [at.halved(self.count, _BITS), *row]
-            ),
+            ir.scratch("keys", DType.i64, [self.count], self.elements),
+            ir.scratch("order", DType.i64, [self.count], self.count),
+            ir.scratch("firsts", DType.i64, [self.runs], self.count),
+            ir.scratch("lasts", DType.i64, [self.runs], self.count),
+            ir.scratch("blocks", self.store.buffer.type, [self.count >> _BITS, *row]),
         )
-        host.statements += declared
-        self.keys, self.order, self.firsts, self.lasts, self.blocks = (
-            declaration.buffer for declaration in declared
-        )
+        host.statements += map(ir.declare, declared)
+        self.keys, self.order, self.firsts, self.lasts, self.blocks = declared
 
     def statements(self) -> list[ir.Statement]:
         level, tables = _var("level"), (self.keys, self.order, self.firsts, self.lasts)
@@ -107,50 +103,55 @@ class _SortReduce:
             *self.host.statements,
             self._list_keys(),
             ir.Routine("sort_runs", tables, (self.elements,)),
-            *at.when(at.less(ZERO, self.levels), self._blocks(None)),
-            ir.For(level, ONE, self.levels, upper),
+            *ir.when(self.levels > 0, self._blocks(None)),
+            ir.For(level, ir.ONE, self.levels, upper),
             self._sum_runs(),
         ]
 
     def _list_keys(self) -> ir.Statement:
         """An iteration that never reaches the store has a key past the last element."""
         loops, axes = self.keyed.loops, self.keyed.axes
-        own = [Range(_var(loop.index.name), ZERO, loop.trip_count) for loop in loops]
+        own = [
+            ir.Range(_var(loop.index.name), ir.ZERO, ir.trip_count(loop))
+            for loop in loops
+        ]
         place = _var("position")
-        key = at.number((axis.key for axis in axes), (axis.size for axis in axes))
-        inside = (at.in_range(a.key, ZERO, a.size) for a in axes if not a.row)
-        statements = at.when(at.every(inside), ir.Store(self.keys, (place,), key))
+        key = ir.linearize((axis.key for axis in axes), (axis.size for axis in axes))
+        inside = (ir.in_range(a.key, ir.ZERO, a.size) for a in axes if not a.row)
+        statements = ir.when(ir.every(inside), ir.Store(self.keys, (place,), key))
         for passage in reversed(self.keyed.prefix):
             if isinstance(passage, ir.Check):
                 statements.insert(0, passage)
-            elif not isinstance(passage, Step | Range):
-                statements[:0] = without([passage], ir.Store)
+            elif not isinstance(passage, Step | ir.Range):
+                statements[:0] = ir.without(ir.Store, *[passage])
             elif passage not in loops:
-                statements = at.when(at.every(tests(passage)), *statements)
+                statements = ir.when(ir.every(tests(passage)), *statements)
         body = (
-            ir.Let(place, at.number((r.index for r in own), (r.stop for r in own))),
+            ir.Let(place, ir.linearize((r.index for r in own), (r.stop for r in own))),
             ir.Store(self.order, (place,), place),
             ir.Store(self.keys, (place,), self.elements),
             *(
-                ir.Let(loop.index, at.add(loop.start, fresh.index))
+                ir.Let(loop.index, loop.start + fresh.index)
                 for loop, fresh in zip(loops, own, strict=True)
             ),
             *_needed(statements),
         )
-        return scheduled_stage(
-            own, clone(eliminate_dead_code(ir.Block(body)), {}).statements
+        return ir.Stage.over(
+            own,
+            ir.Block.of(*clone(eliminate_dead_code(ir.Block(body))).statements),
+            ir.Schedule(),
         )
 
     def _stage(
-        self, axis: Range, body: Sequence[ir.Statement], lanes: bool
+        self, axis: ir.Range, body: Sequence[ir.Statement], lanes: bool
     ) -> ir.Stage:
         """Over one axis and the rows."""
-        rows = [Range(_var(r.index.name), ZERO, r.stop) for r in self.keyed.rows]
+        rows = [ir.Range(_var(r.index.name), ir.ZERO, r.stop) for r in self.keyed.rows]
         renamed = zip(self.keyed.rows, rows, strict=True)
         block = clone(ir.Block(tuple(body)), {a.index: b.index for a, b in renamed})
         is_dense = lanes and any(last.row for last in self.keyed.axes[-1:])
         schedule = ir.Schedule(vector_axes=(rows[-1].index,) if is_dense else ())
-        return scheduled_stage([axis, *rows], block.statements, schedule)
+        return ir.Stage.over([axis, *rows], ir.Block.of(*block.statements), schedule)
 
     def _terms(self, layers: list[Layer], rank: ir.Expr) -> ir.Block:
         """The total of the terms at some sorted ranks."""
@@ -171,46 +172,48 @@ class _SortReduce:
         """The lowest level, which is 0, sums terms. Any other sums the level below."""
         block, item, first = _var("block"), _var("item"), _var("first")
         low, high = _var("low_key"), _var("high_key")
-        height = at.add(level or ZERO, ONE)
-        items: list[Layer] = [Range(item, ZERO, at.integer(1 << _BITS))]
+        height = (level or ir.ZERO) + 1
+        items: list[Layer] = [ir.Range(item, ir.ZERO, ir.integer(1 << _BITS))]
         if level:
-            below = at.add(_scaled(block, ONE), item)
-            total = self._partials(items, below, at.subtract(level, ONE))
+            below = _scaled(block, ir.ONE) + item
+            total = self._partials(items, below, level - 1)
         else:
-            total = self._terms(items, at.add(first, item))
-        kept = ir.Store(self.blocks, self._slot(block, level or ZERO), total.yields[0])
-        last = at.subtract(_scaled(at.add(block, ONE), height), ONE)
-        is_one_run = at.every([at.equal(low, high), at.less(low, self.elements)])
+            total = self._terms(items, first + item)
+        kept = ir.Store(
+            self.blocks, self._slot(block, level or ir.ZERO), total.yields[0]
+        )
+        last = _scaled(block + 1, height) - 1
+        is_one_run = ir.every([ir.equal(low, high), low < self.elements])
         body = (
             ir.Let(first, _scaled(block, height)),
             ir.Load(low, self.keys, (first,)),
             ir.Load(high, self.keys, (last,)),
-            *at.when(is_one_run, *total.statements, kept),
+            *ir.when(is_one_run, *total.statements, kept),
         )
         count = _shrunk(self.count, height)
-        return self._stage(Range(block, ZERO, count), body, lanes=not level)
+        return self._stage(ir.Range(block, ir.ZERO, count), body, lanes=not level)
 
     def _sum_runs(self) -> ir.Stage:
         run, first, last, key, level = map(
             _var, ("run", "first", "last", "key", "level")
         )
-        direct = self._terms(*_ends(first, last, at.less(ZERO, self.levels)))
+        direct = self._terms(*_ends(first, last, self.levels > 0))
 
-        height, low, high = at.add(level, ONE), _var("low"), _var("high")
-        is_long = at.less(at.integer((1 << _BITS) - 1), at.subtract(last, first))
-        layers, item = _ends(low, high, at.less(height, self.levels))
+        height, low, high = level + 1, _var("low"), _var("high")
+        is_long = ir.integer((1 << _BITS) - 1) < last - first
+        layers, item = _ends(low, high, height < self.levels)
         layers[:0] = [
-            Range(level, ZERO, build.select(is_long, self.levels, ZERO)),
+            ir.Range(level, ir.ZERO, ir.select(is_long, self.levels, ir.ZERO)),
             ir.Let(low, _negated(_shrunk(_negated(first), height))),
             ir.Let(high, _shrunk(last, height)),
         ]
         blocks = self._partials(layers, item, level)
 
         axes = [(_var("cell"), axis) for axis in self.keyed.axes]
-        keyed = [Range(v, ZERO, a.size) for v, a in axes if a.key is not ZERO]
-        parts = digits(key, keyed, TIMES, REST)
+        keyed = [ir.Range(v, ir.ZERO, a.size) for v, a in axes if a.key is not ir.ZERO]
+        parts = ir.delinearize(key, keyed, TIMES, REST)
         element = (
-            at.add(parts.get(var, ZERO), axis.row.index if axis.row else ZERO)
+            parts.get(var, ir.ZERO) + (axis.row.index if axis.row else ir.ZERO)
             for var, axis in axes
         )
         total = self.terms.combined(direct.yields[0], blocks.yields[0])
@@ -223,9 +226,9 @@ class _SortReduce:
         body = (
             ir.Load(first, self.firsts, (run,)),
             ir.Load(last, self.lasts, (run,)),
-            *at.when(at.less(first, last), *updated),
+            *ir.when(first < last, *updated),
         )
-        return self._stage(Range(run, ZERO, self.runs), body, lanes=True)
+        return self._stage(ir.Range(run, ir.ZERO, self.runs), body, lanes=True)
 
 
 def _needed(statements: list[ir.Statement]) -> list[ir.Statement]:
@@ -242,7 +245,7 @@ def _needed(statements: list[ir.Statement]) -> list[ir.Statement]:
                 ir.defined(statement)
             ):
                 continue
-            live.update(ir.free_variables(ir.Block((statement,))))
+            live.update(ir.free_variables(statement))
             kept.insert(0, statement)
         return kept
 
@@ -254,33 +257,31 @@ def _ends(
 ) -> tuple[list[Layer], ir.Var]:
     """A loop over the items from `low` to `high` that no whole block covers."""
     begin, covered, step, item = map(_var, ("begin", "covered", "step", "item"))
-    mask = at.integer((1 << _BITS) - 1)
-    end = at.subtract(high, build.call(builtins.AND, high, mask))
+    mask = ir.integer((1 << _BITS) - 1)
+    end = high - ir.call(builtins.AND, high, mask)
     return [
-        ir.Let(begin, at.add(low, build.call(builtins.AND, _negated(low), mask))),
+        ir.Let(begin, low + ir.call(builtins.AND, _negated(low), mask)),
         ir.Let(
             covered,
-            build.select(has_blocks, at.larger(at.subtract(end, begin), ZERO), ZERO),
+            ir.select(has_blocks, ir.maximum(end - begin, ir.ZERO), ir.ZERO),
         ),
-        Range(step, low, at.subtract(high, covered)),
-        ir.Let(item, at.add(step, build.select(at.less(step, begin), ZERO, covered))),
+        ir.Range(step, low, high - covered),
+        ir.Let(item, step + ir.select(step < begin, ir.ZERO, covered)),
     ], item
 
 
 def _negated(value: ir.Expr) -> ir.Expr:
-    return build.call(builtins.NEGATE, value)
+    return ir.call(builtins.NEGATE, value)
 
 
 def _scaled(item: ir.Expr, levels: ir.Expr) -> ir.Expr:
     """Its first item, so many levels down."""
-    if at.is_number(levels, 0):
+    if ir.is_number(levels, 0):
         return item
-    if at.is_number(levels, 1):
-        return at.multiply(item, at.integer(1 << _BITS))
-    return build.call(builtins.SHIFT_LEFT, item, at.multiply(levels, at.integer(_BITS)))
+    if ir.is_number(levels, 1):
+        return item * ir.integer(1 << _BITS)
+    return ir.call(builtins.SHIFT_LEFT, item, levels * _BITS)
 
 
 def _shrunk(item: ir.Expr, levels: ir.Expr) -> ir.Expr:
-    return build.call(
-        builtins.SHIFT_RIGHT, item, at.multiply(levels, at.integer(_BITS))
-    )
+    return ir.call(builtins.SHIFT_RIGHT, item, levels * _BITS)

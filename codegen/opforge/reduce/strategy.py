@@ -18,14 +18,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from opforge import ir
-from opforge.analysis.accesses import accesses, loads, ranges, sites, stores
+from opforge.analysis.accesses import accesses, loads, sites, stores
 from opforge.analysis.prover import Facts
-from opforge.analysis.symbolic_int import Algebra
-from opforge.ir import builder as build
+from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir import builtins
-from opforge.ir import index_math as at
 from opforge.ir.remarks import Slowdown, names, remark
-from opforge.lower import partition
+from opforge.loops.reorder import drop_unused_axes
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone
 from opforge.reduce import owner_computes, privatize, ragged
@@ -66,7 +64,7 @@ def can_vary(*statements: ir.Statement) -> bool:
 
 
 def schedule_scatters_on_cpu(body: ir.Block) -> ir.Block:
-    return partition.map_stages(
+    return ir.map_stages(
         body, lambda s: owner_computes.stream_rows(s) if scatters(s) else [s]
     )
 
@@ -75,8 +73,8 @@ def schedule_scatters_on_gpu(
     body: ir.Block, sizes: frozenset[ir.Var], checked: list[ir.Expr], atomics: bool
 ) -> ir.Block:
     """`checked` holds on the host. `atomics` allows them for floats."""
-    body = partition.map_stages(body, _interchange_ragged)
-    facts = Facts(Algebra.of(body, sizes, wraps=False)).given(*checked)
+    body = ir.map_stages(body, _interchange_ragged)
+    facts = Facts(SymbolicInts.of(body, sizes, wraps=False)).given(*checked)
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
         if not scatters(stage):
@@ -88,12 +86,11 @@ def schedule_scatters_on_gpu(
         remark(f"accumulates into {buffers} by atomics, but not in deterministic mode")
         kept_apart = _schedule_reproducibly(facts, stage)
         quick = clone(
-            ir.Block((owner_computes.serialize_collisions(_make_atomic(stage, free)),)),
-            {},
+            ir.Block((owner_computes.serialize_collisions(_make_atomic(stage, free)),))
         )
         return [ir.If(_IS_DETERMINISTIC, ir.Block(tuple(kept_apart)), quick, ())]
 
-    return partition.map_stages(body, change)
+    return ir.map_stages(body, change)
 
 
 def _interchange_ragged(stage: ir.Stage) -> list[ir.Statement]:
@@ -127,9 +124,7 @@ def _make_atomic(stage: ir.Stage, chosen: list[ir.Store]) -> ir.Stage:
 
 def _schedule_reproducibly(facts: Facts, stage: ir.Stage) -> list[ir.Statement]:
     free = _only_accumulated(stage)
-    match [
-        site for site in sites(ir.Block((stage,))) if isinstance(site.access, ir.Store)
-    ]:
+    match [site for site in sites(stage) if isinstance(site.access, ir.Store)]:
         case [site] if free and privatize.suits(stage, site):
             remark(
                 f"where {free[0].buffer.name} has few cells, sums in shared memory, a "
@@ -139,7 +134,7 @@ def _schedule_reproducibly(facts: Facts, stage: ir.Stage) -> list[ir.Statement]:
             launches = privatize.privatize_or(stage, free[0], otherwise)
         case _:
             launches = _Strategy(facts, stage).statements()
-    return at.when(at.every(at.less(at.ZERO, n) for n in stage.extents), *launches)
+    return ir.when(ir.every(n > 0 for n in stage.extents), *launches)
 
 
 @dataclass
@@ -182,14 +177,14 @@ class _Strategy:
             )
 
     def _expand(self) -> tuple[list[ir.Statement], list[Expansion]]:
-        host, found = build.Builder(binds_reads=True), []
+        host, found = ir.Builder(binds_reads=True), []
         for index in self.stage.indices if scatters(self.stage) else ():
-            each, loops = expansion(self.stage, index), ranges(self.stage)
+            each, loops = expansion(self.stage, index), ir.ranges(self.stage)
             if not each or len(loops) >= MAX_AXES:
                 continue
             each = replace(each, is_expanded=host.bind(each.is_expanded, "is_expanded"))
             place = self.stage.indices.index(index)
-            loops[place : place + 1] = each.loops(at.ZERO, loops[place].stop)
+            loops[place : place + 1] = each.loops(ir.ZERO, loops[place].stop)
             extents = tuple(host.bind(loop.stop, "extent") for loop in loops)
             indices = tuple(loop.index for loop in loops)
             self.stage = ir.Stage(indices, extents, each.applied(self.stage.body))
@@ -203,7 +198,7 @@ class _Strategy:
         free = [store for store in _only_accumulated(stage) if not store.is_atomic]
         written = {store.buffer.root for store in stores(stage)}
         can_repeat = written.isdisjoint(load.buffer.root for load in loads(stage))
-        everywhere = {site.access: site for site in sites(ir.Block((stage,)))}
+        everywhere = {site.access: site for site in sites(stage)}
         for buffer in dict.fromkeys(store.buffer for store in free):
             own, found = [store for store in free if store.buffer is buffer], {}
             for store in own:
@@ -232,7 +227,7 @@ class _Strategy:
         if not stores(rest) and checks <= reported:
             return []
         owner_computes.remark_on_order(rest, is_slow=True)
-        return partition.drop_unused_axes(owner_computes.serialize_collisions(rest))
+        return drop_unused_axes(owner_computes.serialize_collisions(rest))
 
     def _second_stage(self) -> list[ir.Statement]:
         def instead(store: ir.Store) -> Iterable[ir.Statement]:
@@ -242,7 +237,6 @@ class _Strategy:
         if not self.fixed:
             return []
         adding = clone(
-            eliminate_dead_code(ir.Block((replace_stores(self.stage, instead, []),))),
-            {},
+            eliminate_dead_code(ir.Block((replace_stores(self.stage, instead, []),)))
         )
         return [*adding.statements, *(each.finishing() for each in self.fixed.values())]

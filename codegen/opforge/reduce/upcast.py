@@ -7,17 +7,17 @@ from itertools import combinations
 from opforge import ir
 from opforge.analysis.accesses import Site, sites, stores
 from opforge.analysis.dependence import are_alternatives, never_meet
-from opforge.analysis.symbolic_int import Algebra
+from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.spec.dtypes import DType
 
 
 def accumulated_in_memory(
     body: ir.Block, sizes: frozenset[ir.Var]
 ) -> frozenset[ir.Buffer]:
-    algebra = Algebra.of(body, sizes, wraps=True)
+    ints = SymbolicInts.of(body, sizes, wraps=True)
     adding = [
         site
-        for site in sites(body)
+        for site in sites(*body.statements)
         if isinstance(site.access, ir.Store) and site.access.combine
     ]
     roots = {store.buffer.root for store in stores(*body.statements) if store.combine}
@@ -25,14 +25,14 @@ def accumulated_in_memory(
         root
         for root in roots
         if root.type is DType.f32
-        and not never_meet(algebra, [s for s in adding if s.access.buffer.root is root])
+        and not never_meet(ints, [s for s in adding if s.access.buffer.root is root])
     )
 
 
 def is_updated_once(body: ir.Block, root: ir.Buffer) -> bool:
     """Whether the schedules that sum an element's terms apart have left one update."""
     adding: list[Site] = []
-    for site in sites(body):
+    for site in sites(*body.statements):
         store = site.access
         if isinstance(store, ir.Store) and store.combine and store.buffer.root is root:
             around = (step.statement for step in site.path)

@@ -9,12 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from opforge import ir
-from opforge.analysis.accesses import Range
-from opforge.analysis.vector_axes import scheduled_stage
-from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.ir import index_math as at
-from opforge.ir.index_math import ONE, ZERO
 from opforge.lower import partition
 from opforge.spec.dtypes import DType
 
@@ -28,36 +23,36 @@ class WindowBounds:
 
     @staticmethod
     def of(windows: ir.Expr, items: ir.Expr) -> WindowBounds:
-        tables = (at.scratch(name, DType.i64, [items]) for name in ("firsts", "lasts"))
-        return WindowBounds(windows, *(table.buffer for table in tables))
+        tables = (ir.scratch(name, DType.i64, [items]) for name in ("firsts", "lasts"))
+        return WindowBounds(windows, *tables)
 
-    def marking(self, window: ir.Expr, items: Range) -> ir.For:
+    def marking(self, window: ir.Expr, items: ir.Range) -> ir.For:
         """Leaves out the items that are out of range."""
         element = (items.index,)
         marks = (
             ir.Store(self.firsts, element, window, builtins.MIN, is_atomic=True),
-            ir.Store(
-                self.lasts, element, at.add(window, ONE), builtins.MAX, is_atomic=True
-            ),
+            ir.Store(self.lasts, element, window + 1, builtins.MAX, is_atomic=True),
         )
-        start = at.larger(items.start, ZERO)
-        stop = at.smaller(items.stop, *self.firsts.shape)
+        start = ir.maximum(items.start, ir.ZERO)
+        stop = ir.minimum(items.stop, *self.firsts.shape)
         return ir.For(items.index, start, stop, ir.Block(marks), ir.Order.ANY)
 
     def launches(self, window: ir.Var, body: ir.Block) -> list[ir.Statement]:
         """Fills the tables. `body` has the `marking` of one window."""
         rows = frozenset(s.index for s in ir.walk(body) if isinstance(s, ir.For))
-        length = build.call(builtins.FLOOR_DIVIDE, *self.firsts.shape, self.windows)
+        length = ir.call(builtins.FLOOR_DIVIDE, *self.firsts.shape, self.windows)
         schedule = ir.Schedule(row_loops=rows, inner_length=length)
         return [
-            *map(at.declared, (self.firsts, self.lasts)),
+            *map(ir.declare, (self.firsts, self.lasts)),
             partition.fill_stage(self.firsts, self.windows),
-            partition.fill_stage(self.lasts, ZERO),
-            scheduled_stage(
-                [Range(window, ZERO, self.windows)], body.statements, schedule
+            partition.fill_stage(self.lasts, ir.ZERO),
+            ir.Stage.over(
+                [ir.Range(window, ir.ZERO, self.windows)],
+                ir.Block.of(*body.statements),
+                schedule,
             ),
         ]
 
     def read(self, item: ir.Expr) -> tuple[ir.Load, ir.Load]:
-        first, last = ir.Var("first", DType.i64), ir.Var("last", DType.i64)
+        first, last = ir.index("first"), ir.index("last")
         return ir.Load(first, self.firsts, (item,)), ir.Load(last, self.lasts, (item,))

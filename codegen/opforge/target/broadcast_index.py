@@ -11,7 +11,6 @@ from dataclasses import replace
 from opforge import ir
 from opforge.analysis.accesses import loads
 from opforge.analysis.expanded_indices import readers
-from opforge.ir import index_math as at
 from opforge.opt.slicing import clone
 
 
@@ -23,9 +22,9 @@ def version_broadcast_index(stage: ir.Stage) -> list[ir.Statement]:
     along = [load for load in loads(stage) if load.subscripts[-1:] == (row,)]
     if not (found := readers(stage, row, along)):
         return [stage]
-    is_expanded = at.every([at.less(at.ONE, length), found.is_expanded])
-    body = found.reading_at(stage.body, at.ZERO)
-    [copy] = clone(ir.Block((replace(stage, body=body),)), {}).statements
+    is_expanded = ir.every([length > 1, found.is_expanded])
+    body = found.reading_at(stage.body, ir.ZERO)
+    [copy] = clone(ir.Block((replace(stage, body=body),))).statements
     assert isinstance(copy, ir.Stage)
     rows = replace(copy, schedule=ir.Schedule(vector_axes=copy.indices[-1:]))
     return [ir.If(is_expanded, ir.Block((rows,)), ir.Block((stage,)), ())]

@@ -10,8 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from opforge import ir
-from opforge.analysis.accesses import Dependence, can_fail, loads, stores
-from opforge.lower import partition
+from opforge.analysis.accesses import can_fail, loads, stores
+from opforge.analysis.dataflow import Dataflow
 from opforge.target.fault_tolerance import can_mark
 
 
@@ -33,7 +33,7 @@ def mark_untraced_checks(body: ir.Block) -> ir.Block:
             return [stage]
         return [replace(stage, body=ir.rewrite(stage.body, untraced))]
 
-    return partition.map_stages(body, change)
+    return ir.map_stages(body, change)
 
 
 def raises_alarm(stage: ir.Stage) -> bool:
@@ -44,20 +44,18 @@ def _is_traced(stage: ir.Stage, reread: frozenset[ir.Buffer]) -> bool:
     # What is read again may be an integer, or be compared, and so lose its NaN.
     if any(store.buffer.root in reread for store in stores(stage)):
         return False
-    dependence = Dependence(stage)
+    flow = Dataflow(stage)
     return all(
-        can_mark(store) and not dependence.is_data(*store.subscripts)
+        can_mark(store) and not flow.is_data(*store.subscripts)
         for store in stores(stage)
         if store.buffer.type.is_float
-    ) and _Flow(stage, dependence).shows(
-        stage.body, has_failed=False, is_followed=False
-    )
+    ) and _Flow(stage, flow).shows(stage.body, has_failed=False, is_followed=False)
 
 
 @dataclass(frozen=True)
 class _Flow:
     stage: ir.Stage
-    dependence: Dependence
+    flow: Dataflow
 
     def shows(self, block: ir.Block, has_failed: bool, is_followed: bool) -> bool:
         """Whether each fault in a block reaches a float store, and misses none.
@@ -80,7 +78,7 @@ class _Flow:
         if has_failed and _has_floats(outer) and self._follows_data(outer):
             return False
         if isinstance(outer, ir.For) and outer.combine and can_fail(outer):
-            is_seen = is_seen and self._keeps_nan(*outer.carried)
+            is_seen = is_seen and all(map(self._keeps_nan, outer.carried))
         elif isinstance(outer, ir.For) and not outer.carried:
             is_seen = False  # A fault ends with its iteration.
         return all(self.shows(side, has_failed, is_seen) for side in ir.blocks(outer))
@@ -88,13 +86,13 @@ class _Flow:
     def _follows_data(self, outer: ir.Statement) -> bool:
         """A point that has failed reads nothing, so it may go the wrong way here."""
         if isinstance(outer, ir.For):
-            return self.dependence.is_data(outer.start, outer.stop)
-        return not isinstance(outer, ir.If) or self.dependence.is_data(outer.condition)
+            return self.flow.is_data(outer.start, outer.stop)
+        return not isinstance(outer, ir.If) or self.flow.is_data(outer.condition)
 
     def _keeps_nan(self, total: ir.Var) -> bool:
         """Whether a reduction is of floats, and never reaches a test or an integer."""
         every = ir.subexpressions(*ir.all_expressions(self.stage.body))
-        return total.type.is_float and total not in self.dependence.sources(
+        return total.type.is_float and total not in self.flow.sources(
             *(value for value in every if not value.type.is_float)
         )
 

@@ -12,10 +12,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from opforge import ir
-from opforge.analysis.accesses import Dependence, can_fail
-from opforge.ir import builder as build
+from opforge.analysis.accesses import can_fail
+from opforge.analysis.dataflow import Dataflow
 from opforge.ir.intrinsics import KEEPS
 from opforge.ir.programs import Program
 from opforge.lower.in_place import target_and_result
@@ -50,8 +51,8 @@ class InitialState:
 
 
 def tolerate_faults(version: ir.Version, initial: InitialState) -> ir.Version:
-    dependence = Dependence(ir.Stage(version.indices, version.extents, version.body))
-    body, _ = _FaultTolerance(dependence, initial).block(version.body, ir.TRUE)
+    flow = Dataflow(ir.Stage(version.indices, version.extents, version.body))
+    body, _ = _FaultTolerance(flow, initial).block(version.body, ir.TRUE)
     return replace(version, body=body)
 
 
@@ -74,7 +75,7 @@ def _start(spare: ir.Const | ir.Buffer, element: tuple[ir.Expr, ...]) -> ir.Bloc
 
 @dataclass(frozen=True)
 class _FaultTolerance:
-    dependence: Dependence
+    flow: Dataflow
     initial_state: InitialState
 
     def block(self, block: ir.Block, sound: ir.Expr) -> tuple[ir.Block, ir.Expr]:
@@ -97,13 +98,13 @@ class _FaultTolerance:
         match statement:
             case ir.Check(condition):
                 first = replace(
-                    statement, condition=build.select(sound, condition, ir.TRUE)
+                    statement, condition=ir.select(sound, condition, ir.TRUE)
                 )
-                return [first, ir.Let(flag, build.conjunction(sound, condition))], flag
+                return [first, ir.Let(flag, sound & condition)], flag
             case ir.Store() if sound is not ir.TRUE and self._is_marked(statement):
                 return self._marking(statement, sound), sound
             case ir.Load() | ir.Store():
-                where = build.conjunction(sound, statement.where)
+                where = sound & statement.where
                 return [replace(statement, where=where)], sound
             case ir.If(condition, then, otherwise, results) if can_fail(statement):
                 sides = self._reporting(then, sound), self._reporting(otherwise, sound)
@@ -122,9 +123,9 @@ class _FaultTolerance:
         return bool(store.spare) or (can_mark(store) and needs_value)
 
     def _marking(self, store: ir.Store, sound: ir.Expr) -> list[ir.Statement]:
-        dtype, failed = store.value.type, build.negation(sound)
-        mark = build.constant(math.nan if dtype.is_float else 0, dtype)
-        value = build.select(sound, store.value, mark)
+        dtype, failed = store.value.type, ~sound
+        mark = ir.constant(math.nan if dtype.is_float else 0, dtype)
+        value = ir.select(sound, store.value, mark)
         is_target = store.buffer.root is self.initial_state.target
         keeps = ir.Call(KEEPS, (failed,)) if is_target else ir.FALSE
         if store.spare and (is_target or not dtype.is_float):
@@ -134,27 +135,27 @@ class _FaultTolerance:
             starts = keeps if dtype.is_float else failed
             choice = ir.If(starts, start, ir.Block((), (value,)), (chosen,))
             return [choice, replace(store, value=chosen)]
-        where = build.conjunction(store.where, build.negation(keeps))
+        where = store.where & ~keeps
         return [replace(store, value=value, where=where)]
 
     def _lost_term(self, identity: ir.Expr, sound: ir.Expr) -> ir.Expr:
         """It is left out where a NaN could be added to the caller's own values."""
         if not identity.type.is_float:
             return identity
-        nan = build.constant(math.nan, identity.type)
+        nan = ir.constant(math.nan, identity.type)
         if (
             not self.initial_state.target
             or self.initial_state.target in self.initial_state.fresh
         ):
             return nan
-        return build.select(ir.Call(KEEPS, (build.negation(sound),)), identity, nan)
+        return ir.select(ir.Call(KEEPS, (~sound,)), identity, nan)
 
     def _for(self, loop: ir.For, sound: ir.Expr) -> tuple[list[ir.Statement], ir.Expr]:
         # Bad data can make a loop all but endless, so it ends with the first fault.
-        if self.dependence.is_data(loop.start, loop.stop):
+        if self.flow.is_data(loop.start, loop.stop):
             if can_fail(loop) and loop.order is not ir.Order.LANES:
                 return self._loop(as_loop(loop), sound)
-            loop = replace(loop, stop=build.select(sound, loop.stop, loop.start))
+            loop = replace(loop, stop=ir.select(sound, loop.stop, loop.start))
         if loop.carried and not loop.combine and can_fail(loop):
             flag = _flag()
             body = self._reporting(loop.body, flag)
@@ -162,8 +163,9 @@ class _FaultTolerance:
             return [replace(loop, body=body, carried=carried, initial=initial)], flag
         body, after = self.block(loop.body, sound)
         if loop.combine and can_fail(loop):
-            (term,), lost = body.yields, self._lost_term(loop.initial[0], after)
-            body = replace(body, yields=(build.select(after, term, lost),))
+            lost = (self._lost_term(identity, after) for identity in loop.initial)
+            terms = map(partial(ir.select, after), body.yields, lost)
+            body = replace(body, yields=tuple(terms))
         return [replace(loop, body=body)], sound
 
     def _loop(
@@ -175,7 +177,7 @@ class _FaultTolerance:
             return self._loop(_move_test_inside(loop), sound)
         flag = _flag()
         test = self.block(loop.test, flag)[0]
-        test = replace(test, yields=(build.conjunction(flag, *test.yields),))
+        test = replace(test, yields=(ir.conjunction(flag, *test.yields),))
         body = self._reporting(loop.body, ir.TRUE)
         return [
             ir.Loop((*loop.carried, flag), (*loop.initial, sound), test, body)

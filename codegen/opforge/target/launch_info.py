@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import can_fail, stores
-from opforge.analysis.cost import block_cost, has_loop, held_values
+from opforge.analysis.accesses import can_fail, has_loop, stores
+from opforge.analysis.cost import block_cost, held_values
 from opforge.ir.builtins import Target
 from opforge.reduce.strategy import scatters
 from opforge.target.fault_attribution import raises_alarm
@@ -20,7 +20,7 @@ def describe_launch(
     launch = ir.LaunchInfo(
         cost=block_cost(body, trip_count=1),
         held_values=held_values(body),
-        has_loop=has_loop(body),
+        has_loop=has_loop(stage),
         can_fail=fails,
         raises_alarm=raises_alarm(stage),
         keeps_target=keeps_target if fails else None,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
+from opforge.ir.builtins import Builtin
 from opforge.ir.intrinsics import ACROSS
 from opforge.opt.dce import eliminate_dead_code
 
@@ -26,33 +27,33 @@ def _lower_reductions(block: ir.Block) -> ir.Block:
                 statements.append(ir.Load(old, buffer, element, statement.where))
                 updated = ir.Call(combine, (old, value))
                 statements.append(replace(statement, value=updated, combine=None))
-            case ir.For(
-                carried=(total,), order=ir.Order.LANES, combine=combine
-            ) if combine:
-                own = ir.Var(f"{total.name}_lanes", total.type)
-                statements.append(
-                    _accumulating_loop(replace(statement, carried=(own,)))
+            case ir.For(order=ir.Order.LANES) if statement.combine:
+                own = tuple(
+                    ir.Var(f"{v.name}_lanes", v.type) for v in statement.carried
                 )
-                statements.append(ir.Let(total, ir.Call(ACROSS[combine], (own,))))
-            case ir.For(combine=combine) if combine:
+                across = ir.Builder()
+                totals = ir.combine_parts(across, statement, [own], _across_lanes)
+                statements.append(_accumulating_loop(replace(statement, carried=own)))
+                statements += across.statements
+                statements += map(ir.Let, statement.carried, totals)
+            case ir.For() if statement.combine:
                 statements.append(_accumulating_loop(statement))
             case _:
                 statements.append(ir.map_blocks(statement, _lower_reductions))
     return ir.Block(tuple(statements), block.yields)
 
 
+def _across_lanes(way: Builtin, lanes: ir.Expr) -> ir.Expr:
+    return ir.Call(ACROSS[way], (lanes,))
+
+
 def _accumulating_loop(loop: ir.For) -> ir.For:
-    """Nested reductions share one accumulator, which spares registers."""
-    assert loop.combine
-    body = loop.body
-    match body.statements:
+    """Nested reductions share their accumulators, which spares registers."""
+    body = ir.as_recurrence(loop).body
+    match loop.body.statements:
         case [*before, ir.For(combine=loop.combine) as inner] if (
-            inner.carried == body.yields and inner.order is not ir.Order.LANES
+            inner.carried == loop.body.yields and inner.order is not ir.Order.LANES
         ):
-            body = replace(
-                body, statements=(*before, replace(inner, initial=loop.carried))
-            )
-        case _:
-            total = ir.Call(loop.combine, (*loop.carried, *body.yields))
-            body = replace(body, yields=(total,))
-    return replace(loop, body=_lower_reductions(body), combine=None)
+            shared = replace(inner, initial=loop.carried)
+            body = ir.Block.of(*before, shared, yields=inner.carried)
+    return replace(loop, body=_lower_reductions(body), combine=())

@@ -9,11 +9,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import ranges
 from opforge.analysis.polynomials import Monomial, Polynomial
-from opforge.ir import builder as build
 from opforge.ir import builtins, trip_counts
-from opforge.ir import index_math as at
 from opforge.ir.intrinsics import INDICES, RAMP, REST, TIMES
 from opforge.spec.dtypes import DType
 
@@ -36,7 +33,7 @@ _SHRINKING = (
 def bound_indices(stage: ir.Stage) -> list[ir.Statement]:
     """Gives a stage's schedule the bound that its launcher checks."""
     assert stage.schedule
-    host = build.Builder(binds_reads=True)
+    host = ir.Builder(binds_reads=True)
     extents = tuple(host.bind(extent, "extent") for extent in stage.extents)
     bound = _Narrowing(replace(stage, extents=extents)).terms()
     schedule = replace(stage.schedule, index_bound=tuple(bound))
@@ -77,11 +74,11 @@ class _Narrowing:
         hosts = list(self._hosts)
         found: list[ir.Expr] = []
         for monomial, coefficient in largest.items():
-            plain = at.product(hosts[atom] for atom in monomial)
+            plain = ir.product(hosts[atom] for atom in monomial)
             if monomial:
                 found.append(plain)
             if scale := min(coefficient - bool(monomial), _LIMIT):
-                found.append(at.multiply(at.integer(scale), plain))
+                found.append(ir.integer(scale) * plain)
         return found
 
     def host_twins(self) -> list[ir.Statement]:
@@ -93,7 +90,7 @@ class _Narrowing:
         return self._twins.setdefault(var, ir.Var(var.name, DType.i32))
 
     def _visit(self, statement: ir.Statement) -> None:
-        for loop in ranges(statement):
+        for loop in ir.ranges(statement):
             start, stop = self._bound(loop.start), self._bound(loop.stop)
             if isinstance(statement, ir.Stage):
                 stop = stop or self._host(loop.stop)
@@ -165,9 +162,7 @@ class _Narrowing:
         def tidied(expr: ir.Expr) -> ir.Expr:
             """What is wanted wide, and was so to begin with, needs no round trip."""
             if isinstance(expr, ir.Cast) and expr.to is DType.i64:
-                return hosts.get(expr.operand) or build.cast(
-                    tidied(expr.operand), expr.to
-                )
+                return hosts.get(expr.operand) or ir.cast(tidied(expr.operand), expr.to)
             return ir.map_operands(expr, tidied)
 
         body = self._block(body)
@@ -228,7 +223,7 @@ class _Narrowing:
         inner = ir.operands(expr)
         if inner and all(map(self._is_narrow, inner)):
             if isinstance(expr, ir.Cast):
-                return build.cast(self._narrowed(expr.operand), expr.to)
+                return ir.cast(self._narrowed(expr.operand), expr.to)
             if isinstance(expr, ir.Call) and (
                 expr.builtin.is_predicate or expr.builtin is RAMP
             ):
@@ -242,7 +237,7 @@ class _Narrowing:
             case ir.Var():
                 return self.twin(expr)
             case ir.Const(value):
-                return build.constant(value, DType.i32)
+                return ir.constant(value, DType.i32)
             case ir.Undefined():
                 return ir.Undefined(DType.i32)
             case ir.Call(trip_counts.TRIP_COUNT, bounds):

@@ -11,9 +11,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from opforge import ir
-from opforge.analysis.cost import block_cost, has_loop
+from opforge.analysis.accesses import has_loop
+from opforge.analysis.cost import block_cost
 from opforge.analysis.uniformity import Uniformity
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.intrinsics import ANY, TAIL
 from opforge.opt.dce import eliminate_dead_code
@@ -64,7 +64,7 @@ class _Predication:
             case ir.Check(
                 condition
             ) if active is not self.tail or self.uniformity.varies(condition):
-                weakened = build.select(active, condition, ir.TRUE)
+                weakened = ir.select(active, condition, ir.TRUE)
                 return [replace(statement, condition=weakened)]
             case ir.Invoke():
                 return [replace(statement, where=active)]
@@ -88,31 +88,29 @@ class _Predication:
             access.var
         )
         if is_shared and (is_masked or self.uniformity.varies(where)):
-            where = ir.Call(ANY, (build.conjunction(active, where),))
+            where = ir.Call(ANY, (active & where,))
         elif is_masked:
-            where = build.conjunction(active, where)
+            where = active & where
         return replace(access, where=where)
 
     def _lanes(self, loop: ir.For) -> ir.For:
         tail = ir.Var("exists", DType.bool)
         body = replace(self, tail=tail).block(loop.body, tail)
         yields = tuple(
-            build.select(tail, later, var)
+            ir.select(tail, later, var)
             for var, later in zip(loop.carried, body.yields, strict=True)
         )
         statements = (ir.Let(tail, ir.Call(TAIL, (loop.index,))), *body.statements)
         return replace(loop, body=ir.Block(statements, yields))
 
     def _branch(self, branch: ir.If, active: ir.Expr) -> list[ir.Statement]:
-        builder = build.Builder()
+        builder = ir.Builder()
         condition = builder.bind(branch.condition, "condition")
         values = []
-        for side, taken in zip(
-            ir.blocks(branch), (condition, build.negation(condition)), strict=True
-        ):
-            lanes = builder.bind(build.conjunction(active, taken), "active")
+        for side, taken in zip(ir.blocks(branch), (condition, ~condition), strict=True):
+            lanes = builder.bind(active & taken, "active")
             masked = self.block(side, lanes)
-            if has_loop(side) or block_cost(side) > self.skip_above:
+            if has_loop(*side.statements) or block_cost(side) > self.skip_above:
                 results = tuple(ir.Var(var.name, var.type) for var in branch.results)
                 nothing = tuple(ir.Undefined(var.type) for var in results)
                 skipped = ir.Block((), nothing)
@@ -122,16 +120,16 @@ class _Predication:
                 builder.statements += masked.statements
                 values.append(masked.yields)
         for result, a, b in zip(branch.results, *values, strict=True):
-            builder.emit(ir.Let(result, build.select(condition, a, b)))
+            builder.emit(ir.Let(result, ir.select(condition, a, b)))
         return builder.statements
 
     def _loop(self, loop: ir.Loop, active: ir.Expr) -> ir.Loop:
         entering, running = ir.Var("live", DType.bool), ir.Var("active", DType.bool)
         test = self.block(loop.test, entering)
-        again = ir.Let(running, build.conjunction(entering, test.yields[0]))
+        again = ir.Let(running, entering & test.yields[0])
         body = self.block(loop.body, running)
         yields = [
-            build.select(running, later, var) if self._must_stand_still(var) else later
+            ir.select(running, later, var) if self._must_stand_still(var) else later
             for var, later in zip(loop.carried, body.yields, strict=True)
         ]
         return ir.Loop(
@@ -148,17 +146,14 @@ class _Predication:
 
 
 def as_loop(loop: ir.For) -> ir.Loop:
-    index, body = loop.index, loop.body
+    index, body = loop.index, ir.as_recurrence(loop).body
     test = ir.Block((), (ir.Call(builtins.LESS, (index, loop.stop)),))
-    following = ir.Call(builtins.ADD, (index, build.constant(1, index.type)))
-    yields = body.yields
-    if loop.combine:
-        yields = (ir.Call(loop.combine, (*loop.carried, *yields)),)
+    following = ir.Call(builtins.ADD, (index, ir.constant(1, index.type)))
     return ir.Loop(
         (index, *loop.carried),
         (loop.start, *loop.initial),
         test,
-        ir.Block(body.statements, (following, *yields)),
+        ir.Block(body.statements, (following, *body.yields)),
     )
 
 

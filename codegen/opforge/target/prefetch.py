@@ -8,7 +8,6 @@ from opforge import ir
 from opforge.analysis.accesses import accesses, loads, stores
 from opforge.ir.intrinsics import CURSOR, DENSE, KEY, OWNER
 from opforge.ir.lanes import is_ramp
-from opforge.spec.dtypes import DType
 
 
 def prefetch_next_row(version: ir.Version) -> ir.Version:
@@ -50,7 +49,7 @@ def prefetch_indexed_rows(version: ir.Version) -> ir.Version:
     }
     look_aheads: dict[ir.Statement, ir.LookAhead] = {
         load: ir.LookAhead(
-            ir.Var(f"later_{load.buffer.name}", DType.i64),
+            ir.index(f"later_{load.buffer.name}"),
             load.buffer,
             load.subscripts,
             (load.var, threads[load]) if load in threads else (),

@@ -11,7 +11,6 @@ from dataclasses import replace
 from opforge import ir
 from opforge.analysis.uniformity import Uniformity
 from opforge.ir import builtins
-from opforge.ir import index_math as at
 from opforge.ir.intrinsics import INDICES, RAMP
 from opforge.spec.dtypes import DType
 
@@ -20,7 +19,7 @@ Ramp = tuple[ir.Expr, ir.Expr]
 
 def insert_ramps(loop: ir.For) -> ir.For:
     first = ir.Var(f"{loop.index.name}_first", loop.index.type)
-    ramps = _Ramps(Uniformity(loop.body, [loop.index]), {loop.index: (first, at.ONE)})
+    ramps = _Ramps(Uniformity(loop.body, [loop.index]), {loop.index: (first, ir.ONE)})
     body = ramps.block(loop.body)
     spread = ir.Let(loop.index, ir.Call(INDICES, (first,)))
     return replace(
@@ -45,7 +44,7 @@ class _Ramps:
                 and self._varies(statement.var)
                 and (ramp := self._ramp(statement.value))
             ):
-                first = ir.Var(f"{statement.var.name}_first", DType.i64)
+                first = ir.index(f"{statement.var.name}_first")
                 statements.append(ir.Let(first, ramp[0]))
                 self._known[statement.var] = first, ramp[1]
         return ir.Block(tuple(statements), block.yields)
@@ -58,18 +57,18 @@ class _Ramps:
         if expr.type is not DType.i64:
             return None
         if not self._varies(expr):
-            return expr, at.ZERO
+            return expr, ir.ZERO
         if isinstance(expr, ir.Var):
             return self._known.get(expr)
         match expr, [self._ramp(operand) for operand in ir.operands(expr)]:
             case ir.Call(builtins.ADD), [(a, da), (b, db)]:
-                return at.add(a, b), at.add(da, db)
+                return a + b, da + db
             case ir.Call(builtins.SUBTRACT), [(a, da), (b, db)]:
-                return at.subtract(a, b), at.subtract(da, db)
+                return a - b, da - db
             case ir.Call(builtins.NEGATE), [(a, da)]:
-                return at.subtract(at.ZERO, a), at.subtract(at.ZERO, da)
-            case ir.Call(builtins.MULTIPLY), [(a, da), (b, db)] if at.ZERO in (da, db):
-                return at.multiply(a, b), at.add(at.multiply(da, b), at.multiply(a, db))
+                return ir.ZERO - a, ir.ZERO - da
+            case ir.Call(builtins.MULTIPLY), [(a, da), (b, db)] if ir.ZERO in (da, db):
+                return a * b, da * b + a * db
             case ir.Select(condition), [_, (a, da), (b, db)] if not self._varies(
                 condition
             ):

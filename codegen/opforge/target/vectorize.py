@@ -6,21 +6,17 @@ and the launcher picks one. See Note [Versions of a stage].
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import accesses, ranges, stores
+from opforge.analysis.accesses import accesses, stores
 from opforge.analysis.cost import block_cost
 from opforge.analysis.uniformity import Uniformity
 from opforge.ir import VersionKind
-from opforge.ir.index_math import ZERO
 from opforge.ir.intrinsics import LEADS
 from opforge.ir.lanes import is_ramp, is_vector_loop
 from opforge.ir.remarks import Slowdown, names, remark
-from opforge.loops import fuse
 from opforge.loops.unroll_and_jam import COPIES, can_jam, unroll_and_jam
-from opforge.lower.partition import map_stages
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import split_invariant
 from opforge.target.ramps import insert_ramps
@@ -31,20 +27,6 @@ _MAX_JAMMED_COST = 120
 _ONE_THREAD = Slowdown(
     "a loop that is in no grid runs on one thread", "write it as a reduction or a grid"
 )
-
-
-def map_versions(
-    host: ir.Block,
-    change: Callable[[ir.Version], ir.Version],
-    kinds: Collection[VersionKind],
-) -> ir.Block:
-    """The host's code with each version of those kinds changed."""
-
-    def in_stage(stage: ir.Stage) -> list[ir.Statement]:
-        new = tuple(change(v) if v.kind in kinds else v for v in stage.versions)
-        return [stage if new == stage.versions else replace(stage, versions=new)]
-
-    return map_stages(host, in_stage)
 
 
 def create_versions(stage: ir.Stage) -> list[ir.Statement]:
@@ -63,10 +45,6 @@ def create_versions(stage: ir.Stage) -> list[ir.Statement]:
         body = ir.rewrite(stage.body, mark)
         versions.insert(0, replace(versions[0], kind=VersionKind.ROWS, body=body))
     return [replace(stage, versions=tuple(versions))]
-
-
-def fuse_row_loops(version: ir.Version) -> ir.Version:
-    return replace(version, body=fuse.fuse_vector_loops(version.body))
 
 
 def elect_leader(version: ir.Version) -> ir.Version:
@@ -133,19 +111,21 @@ def _describe(stage: ir.Stage, lanes: str) -> str:
 def _along(scalar: ir.Version, index: ir.Var) -> ir.Version:
     axis = scalar.indices.index(index)
     ahead, rest = split_invariant(scalar.body, index)
-    loop = ir.For(index, ZERO, scalar.extents[axis], ir.Block(rest), ir.Order.LANES)
+    loop = ir.For(
+        index, ir.ZERO, scalar.extents[axis], ir.Block.of(*rest), ir.Order.LANES
+    )
     body = ir.Block((*ahead, loop))
     return vectorize_loops(replace(scalar, kind=VersionKind.AXIS, axis=axis, body=body))
 
 
 def _jam(stage: ir.Stage, version: ir.Version) -> ir.Version:
-    scalar, loops = stage.versions[-1], list(enumerate(ranges(stage)))
+    scalar, loops = stage.versions[-1], list(enumerate(ir.ranges(stage)))
     assert version.axis is not None
     if block_cost(scalar.body, trip_count=1) > _MAX_JAMMED_COST:
         return version
     # In a contiguous tensor, an axis after the dense one has length 1.
     for axis, loop in [*reversed(loops[: version.axis]), *loops[version.axis + 1 :]]:
-        if can_jam(scalar.body, loop.index):
+        if can_jam(scalar.body, loop):
             body = unroll_and_jam(scalar.body, loop)
             jammed = replace(scalar, body=body, jammed_axis=axis, jammed_points=COPIES)
             return _along(jammed, stage.indices[version.axis])

@@ -14,7 +14,6 @@ from opforge import ir
 from opforge.analysis.accesses import accesses
 from opforge.analysis.cost import block_cost
 from opforge.ir import Specialization, builtins
-from opforge.ir import index_math as at
 from opforge.ir.intrinsics import DENSE, RAMP, TAIL
 from opforge.ir.lanes import Varying, is_ramp, is_vector_loop
 from opforge.ir.strong_zeros import STRONG
@@ -80,7 +79,7 @@ def _unit_steps(
     for access in accesses(loop):
         match [(axis, s) for axis, s in enumerate(access.subscripts) if varies(s)]:
             case [(axis, ir.Call(builtin, (first, step)))] if builtin is RAMP:
-                if at.is_number(step, 1):
+                if ir.is_number(step, 1):
                     yield access, axis, first
 
 

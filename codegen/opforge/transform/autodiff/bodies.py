@@ -19,12 +19,11 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.aliasing import analyze_aliases
-from opforge.ir import builder as build
+from opforge.analysis.dependence import analyze_aliases
 from opforge.ir import builtins
 from opforge.opt import anf
 from opforge.opt.cse import number_values, rename_definitions
-from opforge.opt.dead_stores import eliminate_dead_stores
+from opforge.opt.dce import eliminate_dead_stores
 from opforge.passes import PassManager
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
@@ -193,6 +192,6 @@ def _check_or_bind_sizes(
             unknown.remove(size)
             found.append(ir.Let(size, given))
         elif not buffer.groups[axis]:
-            fits = build.call(builtins.EQUAL, given, size)
+            fits = ir.call(builtins.EQUAL, given, size)
             found.append(ir.Check(fits, message, (given, size)))
     return found

@@ -13,7 +13,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from opforge import ir
-from opforge.ir import builder as build
 from opforge.ir.builtins import Builtin, Domain, spelt
 from opforge.ir.programs import Case, Derivatives, Gradient, Kernel, Variant
 from opforge.spec import schema
@@ -79,7 +78,7 @@ class _Functions:
 
     def _gradient(self, at: int) -> ir.If:
         def scaled(builtin: Builtin) -> ir.Block:
-            builder = build.Builder()
+            builder = ir.Builder()
             builder.emit(let := ir.Let(ir.Var("y", self._dtype), self._call(builtin)))
             found = rules.apply_slope(builder, let, at, self._seed)
             return ir.Block(tuple(builder.statements), (found,))

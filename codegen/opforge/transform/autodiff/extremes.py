@@ -2,8 +2,7 @@
 
 The whole derivative goes to the first term that attains the extreme:
 
-    peak = max(x[i] for i in grid(N))
-    winner = min(i for i in grid(N) if x[i] == peak)
+    peak, winner = the largest x[i] for i in grid(N), and its first i
     result = grad_as(peak, sum(x[i] for i in grid(N) if i == winner))
 """
 
@@ -11,14 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
 
 from opforge import ir
-from opforge.analysis.effects import loaded_buffers
+from opforge.analysis.accesses import loaded_buffers
 from opforge.analysis.loop_nests import Nest, walk_with_nests
-from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.ir.index_math import ZERO, subtract
+from opforge.ir.builtins import Builtin
 from opforge.spec.dtypes import DType
 from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Location
@@ -26,7 +23,7 @@ from opforge.transform.autodiff.loop_builders import for_each_element
 from opforge.transform.autodiff.shadows import Shadows
 from opforge.transform.autodiff.tape import Tapes
 
-_NO_INDEX = build.constant(builtins.identity(builtins.MIN, DType.i64), DType.i64)
+_NO_INDEX = ir.constant(builtins.identity(builtins.MIN, DType.i64), DType.i64)
 
 
 def lower_to_sums(
@@ -49,12 +46,11 @@ def _lower_reductions(
     statements: list[ir.Statement] = []
     for loop in block.statements:
         match loop:
-            case ir.For(carried=(result,), combine=combine) if (
+            case ir.For(carried=(result,), combine=(combine,)) if (
                 combine in builtins.EXTREMES and result in active
             ):
                 nest = _window_nest(loop, tapes)
-                is_scanned = len(nest) > 1 or not _is_reproducible(loop)
-                statements += _lower_reduction(nest, inside(nest[-1].body), is_scanned)
+                statements += _lower_reduction(nest, inside(nest[-1].body))
             case _:
                 statements.append(ir.map_blocks(loop, inside))
     return ir.Block(tuple(statements), block.yields)
@@ -63,7 +59,7 @@ def _lower_reductions(
 def _window_nest(loop: ir.For, tapes: Tapes) -> list[ir.For]:
     """A reduction, with its further `for` clauses if none runs over a whole axis.
 
-    Those have few terms, so one sequential scan is faster than several reductions.
+    Those have few terms, so one search is faster than one for each clause.
     """
     match loop.body.statements[-1:]:
         case [ir.For(carried=loop.body.yields, combine=loop.combine) as inner] if not (
@@ -73,92 +69,40 @@ def _window_nest(loop: ir.For, tapes: Tapes) -> list[ir.For]:
     return [loop]
 
 
-def _is_nan(value: ir.Expr) -> ir.Expr:
-    return build.call(builtins.FUNCTIONS["isnan"], value)
-
-
-def _attains(term: ir.Expr, extreme: ir.Expr) -> ir.Expr:
-    return build.disjunction([build.call(builtins.EQUAL, term, extreme), _is_nan(term)])
-
-
 def _is_reproducible(statement: ir.Statement) -> bool:
     """Whether a second run gives the same bits: a schedule may reorder a sum."""
     return not any(
         isinstance(loop, ir.For)
-        and loop.combine in (builtins.ADD, builtins.MULTIPLY)
+        and loop.combine in [(builtins.ADD,), (builtins.MULTIPLY,)]
         and loop.carried[0].type.is_float
         for loop in ir.within(statement)
     )
 
 
-def _lower_reduction(
-    nest: Sequence[ir.For], body: ir.Block, is_scanned: bool
-) -> list[ir.Statement]:
+def _lower_reduction(nest: Sequence[ir.For], body: ir.Block) -> list[ir.Statement]:
     """`body` is that of the innermost loop."""
-    (result,), (term,), loop = nest[0].carried, body.yields, nest[0]
-    extreme, winning, chosen = (
-        ir.Var(name, result.type) for name in (result.name, "winning", "term")
-    )
-    winners = tuple(ir.Var("winner", DType.i64) for _ in nest)
-    if is_scanned:
-        firsts = (*loop.initial, *(_NO_INDEX for _ in nest))
-        search = [_argmax_scan(nest, 0, body, (extreme, *winners), firsts)]
-    else:
-        place = build.select(_attains(term, extreme), loop.index, _NO_INDEX)
-        first = replace(loop, body=replace(body, yields=(place,)), combine=builtins.MIN)
-        search = [
-            replace(loop, body=body, carried=(extreme,)),
-            replace(first, carried=winners, initial=(_NO_INDEX,)),
-        ]
-    pairs = zip(nest, winners, strict=True)
-    wins = (build.call(builtins.EQUAL, each.index, winner) for each, winner in pairs)
-    nothing = ir.Block((), (rules.zero(result.type),))
-    branch = ir.If(reduce(build.conjunction, wins), body, nothing, (chosen,))
+    (result,), indices = nest[0].carried, [loop.index for loop in nest]
+    extreme, winners = replace(result), [ir.index(f"winning_{i.name}") for i in indices]
+    placed = replace(body, yields=(*body.yields, *indices))
+    ways = *nest[0].combine, *[ir.WINNER] * len(nest)
+    winning, chosen = (ir.Var(name, result.type) for name in ("winning", "term"))
+    wins = ir.every(map(ir.equal, indices, winners))
+    branch = ir.If(wins, body, ir.Block((), (rules.zero(result.type),)), (chosen,))
     return [
-        *search,
-        _sum_over(nest, ir.Block((branch,), (chosen,)), winning),
+        _reduce_over(nest, placed, [extreme, *winners], *ways),
+        _reduce_over(nest, ir.Block((branch,), (chosen,)), [winning], builtins.ADD),
         ir.Let(result, ir.Call(builtins.GRAD_AS, (extreme, winning))),
     ]
 
 
-def _sum_over(nest: Sequence[ir.For], body: ir.Block, total: ir.Var) -> ir.For:
+def _reduce_over(
+    nest: Sequence[ir.For], terms: ir.Block, totals: list[ir.Var], *ways: Builtin
+) -> ir.For:
     loop, *inner = nest
     if inner:
-        part = ir.Var(total.name, total.type)
-        summed = _sum_over(inner, body, part)
-        body = ir.Block((*loop.body.statements[:-1], summed), (part,))
-    loop = replace(loop, body=body, combine=builtins.ADD)
-    return replace(loop, carried=(total,), initial=(rules.zero(total.type),))
-
-
-def _argmax_scan(
-    nest: Sequence[ir.For],
-    depth: int,
-    body: ir.Block,
-    carried: tuple[ir.Var, ...],
-    initial: tuple[ir.Expr, ...],
-) -> ir.For:
-    """Carries the extreme so far, and its index in each loop."""
-    loop = nest[depth]
-    if nest[depth + 1 :]:
-        own = tuple(ir.Var(var.name, var.type) for var in carried)
-        inner = _argmax_scan(nest, depth + 1, body, own, carried)
-        body = ir.Block((*loop.body.statements[:-1], inner), own)
-    else:
-        (term,), (extreme, winner, *_) = body.yields, carried
-        beats = builtins.GREATER if loop.combine is builtins.MAX else builtins.LESS
-        better = build.disjunction([build.call(beats, term, extreme), _is_nan(term)])
-        overtakes = build.conjunction(build.negation(_is_nan(extreme)), better)
-        is_first = build.call(builtins.EQUAL, winner, _NO_INDEX)
-        test = ir.Let(
-            ir.Var("leads", DType.bool), build.disjunction([is_first, overtakes])
-        )
-        pairs = zip((term, *(each.index for each in nest)), carried, strict=True)
-        yields = tuple(build.select(test.var, new, old) for new, old in pairs)
-        body = ir.Block((*body.statements, test), yields)
-    return ir.For(
-        loop.index, loop.start, loop.stop, body, carried=carried, initial=initial
-    )
+        part = _reduce_over(inner, terms, [replace(var) for var in totals], *ways)
+        terms = ir.Block((*loop.body.statements[:-1], part), part.carried)
+    return ir.reduction(loop.range, terms, totals, *ways)
 
 
 def _lower_accumulation(
@@ -182,13 +126,13 @@ def _lower_accumulation(
 
 def _linear_index(nest: Nest, tapes: Tapes) -> ir.Expr | None:
     """The number of an iteration, in the order that Python would run them."""
-    rank: ir.Expr = ZERO
+    rank: ir.Expr = ir.ZERO
     for loop in nest:
         if isinstance(loop, ir.Loop) or not (count := tapes.trip_count(loop)):
             return None
-        earlier = build.call(builtins.MULTIPLY, rank, count)
-        own = subtract(loop.index, loop.start)
-        rank = own if rank is ZERO else build.call(builtins.ADD, earlier, own)
+        earlier = ir.call(builtins.MULTIPLY, rank, count)
+        own = loop.index - loop.start
+        rank = own if rank is ir.ZERO else ir.call(builtins.ADD, earlier, own)
     return rank
 
 
@@ -206,8 +150,8 @@ class _ScatteredExtreme:
         extremes, some_extremes = self._temporary("extreme", target.type)
         winners, some_winners = self._temporary("winner", DType.i64)
         old, extreme = ir.Var("old", target.type), ir.Var("extreme", target.type)
-        winner = ir.Var("winner", DType.i64)
-        stays = build.constant(-1, DType.i64)
+        winner = ir.index("winner")
+        stays = ir.constant(-1, DType.i64)
 
         def each_element(
             body: Callable[[tuple[ir.Var, ...]], list[ir.Statement]],
@@ -220,15 +164,15 @@ class _ScatteredExtreme:
             return ir.Store(buffer, tuple(at), value, span=store.span)
 
         def kept(at: tuple[ir.Var, ...]) -> list[ir.Statement]:
-            wins = _attains(old, extreme)
+            wins = ir.attains(old, extreme)
             return [
                 ir.Load(extreme, extremes, at),
-                put(winners, at, build.select(wins, stays, _NO_INDEX)),
-                put(target, at, build.select(wins, old, rules.zero(target.type))),
+                put(winners, at, ir.select(wins, stays, _NO_INDEX)),
+                put(target, at, ir.select(wins, old, rules.zero(target.type))),
             ]
 
         claim = replace(put(some_winners, subscripts, rank), combine=builtins.MIN)
-        has_won = build.call(builtins.EQUAL, winner, rank)
+        has_won = ir.call(builtins.EQUAL, winner, rank)
         return [
             *self._declared,
             *each_element(lambda at: [put(extremes, at, old)]),
@@ -236,7 +180,7 @@ class _ScatteredExtreme:
             *each_element(kept),
             *self._replace_store(
                 ir.Load(extreme, some_extremes, subscripts),
-                _when(_attains(term, extreme), claim),
+                _when(ir.attains(term, extreme), claim),
             ),
             *self._replace_store(
                 ir.Load(winner, some_winners, subscripts),

@@ -15,17 +15,17 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from opforge import ir
-from opforge.analysis.aliasing import MayAlias
-from opforge.analysis.effects import loaded_buffers, stored_buffers
+from opforge.analysis.accesses import loaded_buffers, stored_buffers
+from opforge.analysis.dependence import MayAlias
 from opforge.analysis.loop_nests import (
     column_sums,
     perfect_nest,
     scattered_buffers,
     walk_with_nests,
 )
-from opforge.ir import builder as build
+from opforge.loops.fission import filter_stores
 from opforge.opt.cse import simplify
-from opforge.opt.dead_stores import eliminate_dead_stores, filter_stores
+from opforge.opt.dce import eliminate_dead_stores
 from opforge.transform.autodiff.loop_builders import wrap_in_loops
 from opforge.transform.autodiff.tape import Tapes
 
@@ -108,7 +108,7 @@ def _colliding_stores(
 
 def _values_to_spill(statements: tuple[ir.Statement, ...]) -> list[ir.Var]:
     """The last costly values that more than one term depends on."""
-    reads = {s: ir.free_variables(ir.Block((s,))) for s in statements}
+    reads = {s: ir.free_variables(s) for s in statements}
     slices: dict[ir.Var, set[ir.Statement]] = defaultdict(set)
     for statement in statements:
         own = {statement}.union(*(slices[var] for var in reads[statement]))
@@ -137,6 +137,4 @@ def _cost(statement: ir.Statement) -> int:
     if any(isinstance(s, ir.For | ir.Loop) for s in ir.within(statement)):
         return _COSTLY
     floats = (e for e in ir.all_expressions(ir.Block((statement,))) if e.type.is_float)
-    return build.cost(*floats) + sum(
-        isinstance(s, ir.Load) for s in ir.within(statement)
-    )
+    return ir.cost(*floats) + sum(isinstance(s, ir.Load) for s in ir.within(statement))

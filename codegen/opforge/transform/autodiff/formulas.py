@@ -22,7 +22,6 @@ from opforge.frontend.scalar.expressions import Context
 from opforge.frontend.scalar.frames import run_code
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import Namespace, Value
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.programs import Derivatives, Gradient, Kernel
 from opforge.spec.declarations import Formula, Op
@@ -199,7 +198,7 @@ class _Mode:
 
 
 def _with_strong_zero(
-    builder: build.Builder, value: ir.Expr, seeds: list[ir.Var], name: str
+    builder: ir.Builder, value: ir.Expr, seeds: list[ir.Var], name: str
 ) -> ir.Expr:
     """A formula's value, or 0 for a NaN where all its seeds are 0.
 
@@ -208,16 +207,16 @@ def _with_strong_zero(
     if not seeds or value in seeds:
         return value
     value, nothing = builder.bind(value, name), rules.zero(value.type)
-    tests = [build.call(builtins.EQUAL, seed, nothing) for seed in seeds]
-    is_nan = build.call(builtins.FUNCTIONS["isnan"], value)
-    return build.select(reduce(build.conjunction, tests, is_nan), nothing, value)
+    tests = [ir.call(builtins.EQUAL, seed, nothing) for seed in seeds]
+    is_nan = ir.call(builtins.FUNCTIONS["isnan"], value)
+    return ir.select(reduce(ir.conjunction, tests, is_nan), nothing, value)
 
 
 def _emit_if_wanted(
-    builder: build.Builder, flags: list[ir.Read], name: str, body: ir.Block
+    builder: ir.Builder, flags: list[ir.Read], name: str, body: ir.Block
 ) -> tuple[ir.Var, ...]:
     """What a block yields, computed only if one of the flags is set."""
     results = tuple(ir.Var(name, value.type) for value in body.yields)
     skipped = ir.Block((), tuple(ir.Undefined(var.type) for var in results))
-    builder.emit(ir.If(build.disjunction(flags), body, skipped, results))
+    builder.emit(ir.If(ir.disjunction(flags), body, skipped, results))
     return results

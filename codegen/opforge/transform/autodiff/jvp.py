@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from opforge import ir
-from opforge.ir import builder as build
+from opforge.ir import builtins
 from opforge.opt import anf
 from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Location
@@ -37,7 +37,7 @@ class _ForwardMode:
         shadows: Mapping[ir.Buffer, ir.Buffer],
     ) -> None:
         self._active, self._tangents, self._shadows = active, tangents, shadows
-        self._builder = build.Builder()
+        self._builder = ir.Builder()
 
     def block(self, block: ir.Block, flags: list[bool]) -> ir.Block:
         """Yields, after its own values, the tangents of the flagged ones."""
@@ -89,24 +89,15 @@ class _ForwardMode:
                 emit(
                     ir.If(condition, *sides, results + self._define_tangents(*results))
                 )
-            case ir.For(combine=combine, carried=carried) if combine:
-                emit(statement)
-                if any(flags):
-                    body = self.block(statement.body, flags)
-                    terms = replace(body, yields=body.yields[1:])
-                    emit(
-                        replace(
-                            statement,
-                            body=terms,
-                            carried=self._define_tangents(*carried),
-                        )
-                    )
             case ir.For() | ir.Loop():
                 initial = self._with_tangents(statement.initial, flags)
                 carried = statement.carried + self._define_tangents(*statement.carried)
                 if isinstance(statement, ir.Loop):
                     test = self.block(statement.test, [False])
                     statement = replace(statement, test=test)
+                elif ways := statement.combine:
+                    ways += (builtins.ADD,) * sum(flags)
+                    statement = replace(statement, combine=ways)
                 body = self.block(statement.body, flags)
                 emit(replace(statement, carried=carried, initial=initial, body=body))
             case _:
@@ -115,15 +106,13 @@ class _ForwardMode:
     def _let(self, let: ir.Let) -> None:
         operands, value = ir.operands(let.value), let.value
         if isinstance(value, ir.Select):
-            tangent = build.select(value.condition, *map(self._tangent, operands[1:]))
+            tangent = ir.select(value.condition, *map(self._tangent, operands[1:]))
         else:
             terms = [
                 rules.apply_slope(self._builder, let, at, self._tangent(operands[at]))
                 for at in rules.differentiable_operands(value)
                 if operands[at] in self._tangents
             ]
-            tangent = build.cast(
-                rules.add_up(terms) or self._tangent(value), let.var.type
-            )
+            tangent = ir.cast(rules.add_up(terms) or self._tangent(value), let.var.type)
         name = anf.UNNAMED if let.var.name == anf.UNNAMED else f"d_{let.var.name}"
         self._tangents[let.var] = self._builder.bind(tangent, name)

@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from opforge import ir
-from opforge.analysis.effects import loaded_buffers
-from opforge.ir.index_math import ZERO
+from opforge.analysis.accesses import loaded_buffers
 from opforge.ir.programs import Presence, Program, ShapedKernel, ShapedVariant
-from opforge.opt.dead_stores import eliminate_dead_stores
+from opforge.opt.dce import eliminate_dead_stores
 from opforge.spec.declarations import Op
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Kind, Parameter
@@ -271,7 +270,7 @@ def _assign_slots(op: Op, block: ir.Block, sizes: frozenset[ir.Var]) -> Program:
     schema = op.schema
     slots = {p.name: at for at, p in enumerate(schema.arguments + schema.results)}
     made = {s.buffer.name for s in block.statements if isinstance(s, ir.Declare)}
-    empty = ir.Buffer("", ir.Role.RESULT, DType.f32, DType.f32, (ZERO,), (None,))
+    empty = ir.Buffer("", ir.Role.RESULT, DType.f32, DType.f32, (ir.ZERO,), (None,))
     unused = (
         ir.Declare(replace(empty, name=r.name), empty.shape, (), rules.zero(empty.type))
         for r in schema.results

@@ -6,18 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opforge import ir
-from opforge.ir import builtins
-from opforge.ir.index_math import ZERO
-from opforge.spec.dtypes import DType
 
 
 def reduction_to_scan(loop: ir.For) -> ir.For:
     """Rewrites a reduction as a sequential loop that carries the running total."""
-    assert loop.combine
-    step = builtins.reduction_step(loop.combine, loop.carried[0].type)
-    total = ir.Call(step, (*loop.carried, *loop.body.yields))
-    body = replace(loop.body, yields=(total,))
-    return replace(loop, body=body, order=ir.Order.SEQUENTIAL, combine=None)
+    return replace(ir.as_recurrence(loop), order=ir.Order.SEQUENTIAL)
 
 
 def wrap_in_loops(
@@ -34,9 +27,9 @@ def for_each_element(
     buffer: ir.Buffer, body: Callable[[tuple[ir.Var, ...]], Sequence[ir.Statement]]
 ) -> Sequence[ir.Statement]:
     """Builds a grid over a buffer. `body` gives the statements for some subscripts."""
-    subscripts = tuple(ir.Var("cell", DType.i64) for _ in buffer.shape)
+    subscripts = tuple(ir.index("cell") for _ in buffer.shape)
     loops = [
-        ir.For(index, ZERO, size, ir.Block(), ir.Order.ANY)
+        ir.For(index, ir.ZERO, size, ir.Block(), ir.Order.ANY)
         for index, size in zip(subscripts, buffer.shape, strict=True)
     ]
     return [wrap_in_loops(loops, body(subscripts))] if loops else body(subscripts)

@@ -11,7 +11,6 @@ from dataclasses import replace
 from opforge import ir
 from opforge.frontend.environment import Environment
 from opforge.frontend.scalar.variants import lower_op
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.programs import Derivatives, Kernel
 from opforge.spec.declarations import Op
@@ -51,7 +50,7 @@ def define(
 def _apply_mask(kernel: Kernel) -> Kernel:
     def predicated(function: ir.Function) -> ir.Function:
         mask, body = function.inputs[len(kernel.op.schema.arguments) - 1], function.body
-        is_set = build.call(builtins.NOT_EQUAL, mask, rules.zero(mask.type))
+        is_set = ir.call(builtins.NOT_EQUAL, mask, rules.zero(mask.type))
         zeros = ir.Block((), tuple(rules.zero(value.type) for value in body.yields))
         results = tuple(ir.Var("value", value.type) for value in body.yields)
         branch = ir.If(is_set, body, zeros, results)

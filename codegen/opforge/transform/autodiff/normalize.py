@@ -11,16 +11,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from opforge import ir
-from opforge.analysis.effects import loaded_buffers, stored_buffers
+from opforge.analysis.accesses import loaded_buffers, stored_buffers
 from opforge.analysis.loop_nests import is_sequential, walk_with_nests
 from opforge.frontend.kernel import grids
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.body_builder import BodyBuilder
 from opforge.frontend.values import Range
-from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.ir.equality import structural_key
-from opforge.ir.index_math import ZERO
 from opforge.ir.programs import Program
 from opforge.opt import anf
 from opforge.opt.cse import number_values
@@ -159,7 +156,7 @@ def _expand_initializer(statement: ir.Statement) -> list[ir.Statement]:
         if not isinstance(start, ir.Buffer):
             return [ir.Store(buffer, subscripts, start, span=span)]
         load = ir.Load(ir.Var(f"{start.name}_value", start.type), start, subscripts)
-        value = build.cast(load.var, buffer.type)
+        value = ir.cast(load.var, buffer.type)
         return [load, ir.Store(buffer, subscripts, value, span=span)]
 
     return [replace(statement, start=None), *for_each_element(buffer, fill)]
@@ -175,7 +172,7 @@ def _split_off_host(body: ir.Block) -> tuple[tuple[ir.Statement, ...], ir.Block]
             buffer = statement.buffer
             is_host = buffer.role is ir.Role.ARGUMENT and not buffer.base
         else:
-            is_host = data.isdisjoint(ir.free_variables(ir.Block((statement,))))
+            is_host = data.isdisjoint(ir.free_variables(statement))
             is_host &= not any(isinstance(s, ir.Access) for s in ir.within(statement))
         if is_host:
             host.append(statement)
@@ -193,7 +190,7 @@ def _drop_data_checks(work: ir.Block) -> ir.Block:
     tainted: set[ir.Var] = set()
 
     def kept(statement: ir.Statement) -> list[ir.Statement]:
-        reads = ir.free_variables(ir.Block((statement,)))
+        reads = ir.free_variables(statement)
         is_tainted = not tainted.isdisjoint(reads) or any(
             buffer.type.is_float or not buffer.is_read_only
             for buffer in loaded_buffers(statement)
@@ -237,7 +234,9 @@ def _serialize_non_sums(work: ir.Block, active: frozenset[Location]) -> ir.Block
                     builtins.reduction_step(combine, buffer.type), (old.var, value)
                 )
                 return [old, replace(statement, value=new, combine=None)]
-            case ir.For(carried=(total,), combine=builtins.MULTIPLY) if total in active:
+            case ir.For(carried=(total,), combine=(builtins.MULTIPLY,)) if (
+                total in active
+            ):
                 return [reduction_to_scan(statement)]
             case ir.For(index) if index in serialized:
                 return [replace(statement, order=ir.Order.SEQUENTIAL)]
@@ -262,18 +261,18 @@ def _hoist_input_loads(work: ir.Block, inputs: Collection[ir.Buffer]) -> ir.Bloc
     Their adjoints then add up in a variable, and are stored once.
     """
     stops = {
-        loop.index: structural_key(loop.stop)
+        loop.index: ir.structural_key(loop.stop)
         for loop in ir.walk(work)
         if isinstance(loop, ir.For)
-        and structural_key(loop.start) == structural_key(ZERO)
+        and ir.structural_key(loop.start) == ir.structural_key(ir.ZERO)
     }
 
     def is_safe(subscript: ir.Expr, size: ir.Expr) -> bool:
         if isinstance(subscript, ir.Const) and isinstance(size, ir.Const):
             return 0 <= subscript.value < size.value
-        return isinstance(subscript, ir.Var) and stops.get(subscript) == structural_key(
-            size
-        )
+        return isinstance(subscript, ir.Var) and stops.get(
+            subscript
+        ) == ir.structural_key(size)
 
     def change(statement: ir.Statement) -> list[ir.Statement]:
         is_scan = isinstance(statement, ir.For) and is_sequential(statement)

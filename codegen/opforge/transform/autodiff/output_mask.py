@@ -14,10 +14,8 @@ from itertools import groupby
 from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.effects import stored_buffers
+from opforge.analysis.accesses import stored_buffers
 from opforge.analysis.loop_nests import is_ragged, scattered_buffers
-from opforge.ir import builder as build
-from opforge.ir.index_math import ZERO
 from opforge.opt.cse import number_values
 from opforge.transform.autodiff import rules
 
@@ -70,7 +68,7 @@ class _OutputMask:
                 return self._shrink_unwanted(number_values(work))
 
     def _wants(self, needs: _Needs) -> ir.Expr:
-        return build.disjunction(f for b, f in self._flags.items() if b in needs)
+        return ir.disjunction(f for b, f in self._flags.items() if b in needs)
 
     def _demand(self, needs: _Needs, *values: ir.Expr) -> None:
         for var in ir.variables(*values):
@@ -136,9 +134,9 @@ class _OutputMask:
                     statement, lambda b: self._block(b, runs, wanted)
                 )
             case ir.For(start=start, stop=stop, combine=combine) if combine:
-                body = self._block(statement.body, needs, [needs])
+                body = self._block(statement.body, needs, [needs] * len(combine))
                 if needs != known:
-                    stop = build.select(self._wants(needs), stop, start)
+                    stop = ir.select(self._wants(needs), stop, start)
                 statement, runs = replace(statement, stop=stop, body=body), known
             case ir.For(body=body, is_grid=True) if statement in self._skipped:
                 statement = replace(statement, body=self._block(body, runs, []))
@@ -191,7 +189,7 @@ class _OutputMask:
             if not buffer.base:
                 size = buffer.shape[axis]
                 name = size.name if isinstance(size, ir.Var) else "size"
-                chosen = ir.Select(self._wants(needs), size, ZERO)
+                chosen = ir.Select(self._wants(needs), size, ir.ZERO)
                 sizes[root] = ir.Let(ir.Var(name, size.type), chosen)
             shape = (*buffer.shape[:axis], sizes[root].var, *buffer.shape[axis + 1 :])
             new[buffer] = replace(buffer, shape=shape, base=new.get(root))
@@ -212,4 +210,4 @@ class _OutputMask:
 
 def _is_cheap(statements: tuple[ir.Statement, ...]) -> bool:
     values = [s.value for s in statements if isinstance(s, ir.Let)]
-    return len(values) == len(statements) and build.cost(*values) < _CHEAP
+    return len(values) == len(statements) and ir.cost(*values) < _CHEAP

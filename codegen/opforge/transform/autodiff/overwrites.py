@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from functools import cache
 
 from opforge import ir
-from opforge.analysis.aliasing import MayAlias
+from opforge.analysis.dependence import MayAlias
 from opforge.analysis.loop_nests import is_sequential, perfect_nest, walk_with_nests
-from opforge.ir.index_math import ZERO
 from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Location
 
@@ -106,7 +105,7 @@ class Overwrites:
         loops = perfect_nest(outermost)
         return (
             store in loops[-1].body.statements
-            and all(loop.is_grid and loop.start is ZERO for loop in loops)
+            and all(loop.is_grid and loop.start is ir.ZERO for loop in loops)
             and tuple(loop.index for loop in loops) == store.subscripts
             and tuple(loop.stop for loop in loops) == store.buffer.root.shape
         )

@@ -14,10 +14,9 @@ from opforge.frontend.scalar.expressions import Context
 from opforge.frontend.scalar.frames import run_op
 from opforge.frontend.values import Value
 from opforge.ir import builtins
-from opforge.ir.equality import structural_key
 from opforge.ir.programs import Kernel
 from opforge.opt import anf
-from opforge.opt.dead_stores import eliminate_dead_stores
+from opforge.opt.dce import eliminate_dead_stores
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Report
 from opforge.spec.schema import Parameter
@@ -67,7 +66,7 @@ def emit_gradient(
     terms = [
         tangent if len(grads) == 1 else rules.chain(builtins.MULTIPLY, grad, tangent)
         for tangent, grad in zip(body.yields, grads, strict=True)
-        if structural_key(tangent) != structural_key(rules.zero(tangent.type))
+        if ir.structural_key(tangent) != ir.structural_key(rules.zero(tangent.type))
     ]
     body = replace(body, yields=(rules.add_up(terms) or rules.zero(given.type),))
     body = anf.inline_temporaries(
@@ -92,11 +91,10 @@ def saved_tensors(
             body = eliminate_dead_stores(
                 replace(function.body, yields=(function.body.yields[at],))
             )
-            read, last = ir.free_variables(body), body.statements[-1]
+            read = ir.free_variables(body)
             saves.update(
                 p for p, var in function.inputs.items() if var in read and p < declared
             )
-            value = last.then.yields[0] if isinstance(last, ir.If) else None
-            seeds = (p for p, var in function.inputs.items() if var is value)
+            seeds = (p for p, var in function.inputs.items() if var in body.yields)
             passes.add(next((p - declared for p in seeds if p >= declared), None))
     return tuple(sorted(saves)), passes.pop() if len(passes) == 1 else None

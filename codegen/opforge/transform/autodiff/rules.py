@@ -13,9 +13,7 @@ from functools import cache
 
 from opforge import ir
 from opforge.frontend.scalar.expressions import OPERATORS
-from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.ir.builder import Builder
 from opforge.ir.strong_zeros import STRONG
 from opforge.opt.cse import simplify
 from opforge.spec.dtypes import DType
@@ -32,11 +30,11 @@ WITH_SLOPE = builtins.Builtin(
 
 
 def zero(dtype: DType) -> ir.Expr:
-    return build.constant(0, dtype)
+    return ir.constant(0, dtype)
 
 
 def one(dtype: DType) -> ir.Expr:
-    return build.constant(1, dtype)
+    return ir.constant(1, dtype)
 
 
 def detach(value: ir.Expr) -> ir.Expr:
@@ -47,7 +45,7 @@ def chain(operator: builtins.Builtin, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """A product or a quotient in the chain rule, with strong zeros if it needs them."""
     constants = (each.value for each in (a, b) if isinstance(each, ir.Const))
     is_safe = any(0 < abs(value) < math.inf for value in constants)
-    return build.call(operator if is_safe else STRONG[operator], a, b)
+    return ir.call(operator if is_safe else STRONG[operator], a, b)
 
 
 def add_up(terms: Iterable[ir.Expr]) -> ir.Expr | None:
@@ -58,9 +56,9 @@ def add_up(terms: Iterable[ir.Expr]) -> ir.Expr | None:
             case None, _:
                 found = term
             case _, ir.Call(builtins.NEGATE, (negated,)):
-                found = build.call(builtins.SUBTRACT, found, negated)
+                found = ir.call(builtins.SUBTRACT, found, negated)
             case _:
-                found = build.call(builtins.ADD, found, term)
+                found = ir.call(builtins.ADD, found, term)
     return found
 
 
@@ -101,13 +99,15 @@ def sources(value: ir.Expr) -> list[ir.Var]:
     ]
 
 
-def apply_slope(builder: Builder, let: ir.Let, position: int, seed: ir.Expr) -> ir.Expr:
+def apply_slope(
+    builder: ir.Builder, let: ir.Let, position: int, seed: ir.Expr
+) -> ir.Expr:
     """`seed` times the partial derivative for one operand, in the seed's type."""
     value = let.value
     if isinstance(value, ir.Select):
         nothing = zero(seed.type)
         sides = (seed, nothing) if position == 1 else (nothing, seed)
-        return build.select(value.condition, *sides)
+        return ir.select(value.condition, *sides)
     if not isinstance(value, ir.Call):
         return seed
     names = dict(zip("abc", value.operands, strict=False)) | {"y": let.var, "d": seed}
@@ -134,15 +134,15 @@ def _has_seed(node: ast.expr) -> bool:
 
 def _build(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
     def call(builtin: builtins.Builtin, *nodes: ast.expr) -> ir.Expr:
-        return build.call(builtin, *(_build(each, names) for each in nodes))
+        return ir.call(builtin, *(_build(each, names) for each in nodes))
 
     match node:
         case ast.Name(name) if name in names:
             return names[name]
         case ast.Name(name):
-            return build.constant(builtins.CONSTANTS[name], names["y"].type)
+            return ir.constant(builtins.CONSTANTS[name], names["y"].type)
         case ast.Constant(int(number) | float(number)):
-            return build.constant(number, names["y"].type)
+            return ir.constant(number, names["y"].type)
         case ast.UnaryOp(op, operand):
             return call(OPERATORS[type(op)], operand)
         case ast.BinOp(left, ast.Mult() | ast.Div() as op, right) if _has_seed(node):
@@ -155,5 +155,5 @@ def _build(node: ast.expr, names: dict[str, ir.Expr]) -> ir.Expr:
         case ast.Call(ast.Name(name), operands):
             return call(builtins.RULE_FUNCTIONS[name], *operands)
         case ast.IfExp(test, then, otherwise):
-            return build.select(*(_build(n, names) for n in (test, then, otherwise)))
+            return ir.select(*(_build(n, names) for n in (test, then, otherwise)))
     raise ValueError(f"a slope cannot contain {ast.unparse(node)}")

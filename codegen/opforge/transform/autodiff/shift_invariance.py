@@ -14,11 +14,9 @@ from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.ir import builtins
-from opforge.ir.equality import structural_key
 from opforge.opt.cse import rename_definitions
 from opforge.transform.autodiff import rules
 from opforge.transform.autodiff.activity import Location
-from opforge.transform.autodiff.loop_builders import reduction_to_scan
 
 _EXP, _LOG = builtins.FUNCTIONS["exp"], builtins.FUNCTIONS["log"]
 
@@ -47,7 +45,7 @@ def _gives_extreme(statement: ir.Statement, known: set[ir.Var]) -> bool:
     """Also where it only chooses between an earlier one and a default."""
     for each in ir.within(statement) if ir.defined(statement) else ():
         match each:
-            case ir.For(combine=used) | ir.Let(value=ir.Call(used)) if (
+            case ir.For(combine=(used, *_)) | ir.Let(value=ir.Call(used)) if (
                 used in builtins.EXTREMES
             ):
                 return True
@@ -92,7 +90,7 @@ class _Slope:
         if not isinstance(factor, ir.Var | ir.Read):
             raise _Unknown
         powers = Counter(dict(self.powers))
-        powers[structural_key(factor)] += power
+        powers[ir.structural_key(factor)] += power
         return replace(self, powers=frozenset(p for p in powers.items() if p[1]))
 
 
@@ -123,7 +121,7 @@ class _Slopes:
 
     def _loop(self, loop: ir.For) -> list[_Slope]:
         """Guesses the carried values' slopes from one iteration, and checks that."""
-        body = (reduction_to_scan(loop) if loop.combine else loop).body
+        body = ir.as_recurrence(loop).body
         if not loop.carried:
             return self.block(body)
         firsts = dict(zip(loop.carried, loop.initial, strict=True))

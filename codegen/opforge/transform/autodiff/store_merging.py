@@ -9,11 +9,8 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.effects import loaded_buffers, stored_buffers
-from opforge.ir import builder as build
+from opforge.analysis.accesses import loaded_buffers, stored_buffers
 from opforge.ir import builtins
-from opforge.ir.equality import structural_key
-from opforge.ir.index_math import ZERO
 from opforge.opt.cse import number_values
 from opforge.transform.autodiff import rules
 
@@ -57,7 +54,9 @@ def _fuse_loops(block: ir.Block, only_adds: Callable[[ir.Statement], bool]) -> i
 
 def _extents(loop: ir.For) -> list[Hashable]:
     """The bounds of a grid, and of a grid in it that has only values beside it."""
-    own: list[Hashable] = [(structural_key(loop.start), structural_key(loop.stop))]
+    own: list[Hashable] = [
+        (ir.structural_key(loop.start), ir.structural_key(loop.stop))
+    ]
     match [s for s in loop.body.statements if not isinstance(s, ir.Let | ir.Load)]:
         case [ir.For(is_grid=True) as inner]:
             return own + _extents(inner)
@@ -99,14 +98,16 @@ def _as_loop_term(store: ir.Store, loop: ir.For) -> ir.Store | None:
             continue
         axes = zip(store.subscripts, other.subscripts, store.buffer.shape, strict=True)
         match [
-            axis for axis in axes if structural_key(axis[0]) != structural_key(axis[1])
+            axis
+            for axis in axes
+            if ir.structural_key(axis[0]) != ir.structural_key(axis[1])
         ]:
             case [(place, loop.index, size)] if _extents(loop) == [
-                (structural_key(ZERO), structural_key(size))
+                (ir.structural_key(ir.ZERO), ir.structural_key(size))
             ]:
-                is_here = build.call(builtins.EQUAL, loop.index, place)
+                is_here = ir.call(builtins.EQUAL, loop.index, place)
                 nothing = rules.zero(store.value.type)
-                return replace(other, value=build.select(is_here, store.value, nothing))
+                return replace(other, value=ir.select(is_here, store.value, nothing))
     return None
 
 
@@ -120,7 +121,7 @@ def _merge_same_element(
             statement, lambda b: _merge_same_element(b, only_adds)
         )
         if isinstance(statement, ir.Store) and only_adds(statement):
-            subscripts = statement.buffer, *map(structural_key, statement.subscripts)
+            subscripts = statement.buffer, *map(ir.structural_key, statement.subscripts)
             if earlier := waiting.get(subscripts):
                 statements.remove(earlier)
                 total = rules.add_up([earlier.value, statement.value])

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 from opforge import ir
 from opforge.analysis.loop_nests import Nest, is_sequential
-from opforge.ir import builder as build
 from opforge.ir import builtins, trip_counts
-from opforge.ir.index_math import ONE, ZERO, subtract
 
 _MONOTONIC = (builtins.ADD, builtins.SUBTRACT, builtins.MIN, builtins.MAX)
 
@@ -46,7 +44,7 @@ class Tapes:
         count = self._on_host(trip_counts.trip_count(loop.start, loop.stop))
         if count is None or count in self._sizes:
             return count
-        return build.call(builtins.MAX, count, ZERO)
+        return ir.call(builtins.MAX, count, ir.ZERO)
 
     def is_over_axis(self, loop: ir.For) -> bool:
         return self.trip_count(loop) in self._sizes
@@ -67,13 +65,13 @@ class Tapes:
             if isinstance(loop, ir.Loop):
                 return None
             if count := self.trip_count(loop):
-                subscripts.append(subtract(loop.index, loop.start))
+                subscripts.append(loop.index - loop.start)
             elif count := self._indexed_axis_size(loop, nest):
                 subscripts.append(loop.index)
                 role = ir.Role.TEMPORARY  # Its subscripts are checked.
             elif not is_data and (ends := self._triangular_range(loop)):
-                count = build.call(builtins.MAX, subtract(ends[1], ends[0]), ZERO)
-                subscripts.append(subtract(loop.index, ends[0]))
+                count = ir.call(builtins.MAX, ends[1] - ends[0], ir.ZERO)
+                subscripts.append(loop.index - ends[0])
                 role = ir.Role.TEMPORARY
             else:
                 return None
@@ -116,7 +114,7 @@ class Tapes:
                 return self._bound(value, is_upper)
             case ir.For(index, start, stop) if index is expr:
                 end = self._bound(stop if is_upper else start, is_upper)
-                return end and (subtract(end, ONE) if is_upper else end)
+                return end and (end - 1 if is_upper else end)
             case ir.Select(_, a, b):
                 either = builtins.MAX if is_upper else builtins.MIN
                 return self._bound(ir.Call(either, (a, b)), is_upper)
@@ -126,7 +124,7 @@ class Tapes:
                 first = self._bound(a, is_upper)
                 second = self._bound(b, is_upper != (builtin is builtins.SUBTRACT))
                 if first and second:
-                    return build.call(builtin, first, second)
+                    return ir.call(builtin, first, second)
                 if builtin is (builtins.MIN if is_upper else builtins.MAX):
                     return first or second
         return None

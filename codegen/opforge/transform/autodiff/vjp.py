@@ -14,14 +14,12 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.aliasing import analyze_aliases
-from opforge.analysis.effects import loaded_buffers, stored_buffers
+from opforge.analysis.accesses import loaded_buffers, stored_buffers
+from opforge.analysis.dependence import analyze_aliases
 from opforge.analysis.loop_nests import Nest, is_sequential
-from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.ir.index_math import ONE, subtract
 from opforge.opt.cse import simplify
-from opforge.opt.dead_stores import eliminate_dead_stores, remove_stores
+from opforge.opt.dce import eliminate_dead_stores
 from opforge.spec.diagnostics import Diagnostic
 from opforge.transform.autodiff import rules, shadows
 from opforge.transform.autodiff.normalize import NormalForm
@@ -51,7 +49,7 @@ class _ReverseMode:
         self._normal, self._active = normal, normal.active()
         may_alias = analyze_aliases(normal.whole, normal.sizes)
         self._overwrites = Overwrites(normal.work, self._active, may_alias)
-        self._builder, self._tapes = build.Builder(), normal.tapes()
+        self._builder, self._tapes = ir.Builder(), normal.tapes()
         self._gradients = {declared.buffer for declared in gradients.values()}
         self._adjoints, self._cleared = shadows.Shadows(), shadows.Shadows()
         """Where a tensor's adjoint is, and where a store that overwrites clears it."""
@@ -150,7 +148,9 @@ class _ReverseMode:
                 return [self._load_tapes[load.var].load(load.var)]
             return [load]
 
-        return ir.rewrite(ir.Block(remove_stores(statements)), from_tape).statements
+        return ir.rewrite(
+            ir.Block(ir.without(ir.Store, *statements)), from_tape
+        ).statements
 
     def _scan_tapes(
         self, statements: Iterable[ir.Statement], nest: Nest
@@ -197,7 +197,7 @@ class _ReverseMode:
 
     def _accumulate(self, terms: _Terms, value: ir.Expr, term: ir.Expr | None) -> None:
         if term and isinstance(value, ir.Var) and value in self._active:
-            terms[value].append(build.cast(term, value.type))
+            terms[value].append(ir.cast(term, value.type))
 
     def _take_adjoint(self, terms: _Terms, var: ir.Var) -> ir.Expr | None:
         total = rules.add_up(terms.pop(var, ()))
@@ -340,7 +340,7 @@ class _ReverseMode:
     ) -> None:
         """Runs backward. `carried` has each variable's initial and next value."""
         turn = ir.Var(f"{loop.index.name}_back", loop.index.type)
-        index = subtract(subtract(loop.stop, ONE), subtract(turn, loop.start))
+        index = loop.stop - 1 - (turn - loop.start)
         yields = tuple(value for _, value in carried.values())
         body = ir.Block((ir.Let(loop.index, index), *statements), yields)
         initial = tuple(first for first, _ in carried.values())
@@ -361,16 +361,15 @@ class _ReverseMode:
             return ir.For(loop.index, loop.start, loop.stop, body, ir.Order.ANY)
 
         def summed(var: ir.Var, body: ir.Block) -> ir.For:
-            total, first = ir.Var(f"d_{var.name}", var.type), rules.zero(var.type)
+            total = ir.Var(f"d_{var.name}", var.type)
             self._accumulate(terms, var, total)
-            reduction = replace(over(body), combine=builtins.ADD)
-            return replace(reduction, carried=(total,), initial=(first,))
+            return ir.reduction(loop.range, body, [total], builtins.ADD)
 
         emit = self._builder.emit
         needed = eliminate_dead_stores(ir.Block(statements, tuple(outer.values())), ())
         if not stored_buffers(*needed.statements):
             for var, term in outer.items():
-                emit(summed(var, ir.Block(remove_stores(statements), (term,))))
+                emit(summed(var, ir.Block(ir.without(ir.Store, *statements), (term,))))
             return emit(over(ir.Block(statements)))
 
         # The terms rest on the body's own stores, so it runs once and leaves them.
