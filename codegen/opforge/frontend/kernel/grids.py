@@ -11,11 +11,8 @@ from opforge.frontend import syntax, values
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.statements import Statements
 from opforge.frontend.values import Grid, LoweringError, Range, Unusable, Value
-from opforge.ir import builder as build
 from opforge.ir import builtins, trip_counts
-from opforge.ir.index_math import ZERO, is_number
 from opforge.spec.diagnostics import count
-from opforge.spec.dtypes import DType
 
 _NOT_CARRIED = Unusable(
     "is assigned in a grid loop, which carries nothing between its passes or out "
@@ -47,19 +44,19 @@ def bounds(arithmetic: Arithmetic, over: Range) -> tuple[ir.Expr, ir.Expr, ir.Ex
 
 
 def to_counted_loop(arithmetic: Arithmetic, over: Range, name: str) -> CountedLoop:
-    builder, call = arithmetic.builder, build.call
+    builder, call = arithmetic.builder, ir.call
     start, stop, step = bounds(arithmetic, over)
-    if is_number(step, 1):
-        index = ir.Var(name, DType.i64)
+    if ir.is_number(step, 1):
+        index = ir.index(name)
         return CountedLoop(index, start, stop, index)
-    index = ir.Var(f"{name}_pass", DType.i64)
+    index = ir.index(f"{name}_pass")
     trips = builder.bind(trip_counts.trip_count(start, stop, step), "passes")
-    if is_number(step, -1):
+    if ir.is_number(step, -1):
         value = call(builtins.SUBTRACT, start, index)
     else:
         value = call(builtins.ADD, start, call(builtins.MULTIPLY, step, index))
     builder.stepped[value] = start, stop
-    return CountedLoop(index, ZERO, trips, value)
+    return CountedLoop(index, ir.ZERO, trips, value)
 
 
 def axes_of(
@@ -76,8 +73,8 @@ def axes_of(
             loops.append(to_counted_loop(arithmetic, axis, name))
             items.append(loops[-1].value)
         else:
-            index = ir.Var(name, DType.i64)
-            loops.append(CountedLoop(index, ZERO, axis.count, index))
+            index = ir.index(name)
+            loops.append(CountedLoop(index, ir.ZERO, axis.count, index))
             items.append(values.GroupIndex(index, axis))
     is_single = len(items) == 1 and isinstance(target, ast.Name)
     return loops, items[0] if is_single else tuple(items)

@@ -14,10 +14,8 @@ from opforge.frontend.scalar import unrolling
 from opforge.frontend.scalar.branches import Branch
 from opforge.frontend.scalar.statements import Statements
 from opforge.frontend.values import Grid, Literal, LoweringError, Range, Special, Value
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
-from opforge.ir.index_math import every, less
 from opforge.spec.dtypes import DType
 
 # A range with constant bounds and no more iterations than this may be unrolled.
@@ -55,12 +53,12 @@ def lower(frame: Statements, kind: str, node: ast.Call) -> Value:
             return inner.condition(generator.elt)
         value = inner.arithmetic.settle(inner.evaluate(generator.elt))
         counts = not value.type.is_float and kind in ("sum", "prod")
-        return build.cast(value, DType.i64) if counts else value
+        return ir.cast(value, DType.i64) if counts else value
 
     clauses = generator.generators
     total = _Reduction(*_REDUCTIONS[kind], term, generator).over(frame, clauses)
     if kind in ("any", "all"):
-        return total or build.constant(kind == "all", DType.bool)
+        return total or ir.constant(kind == "all", DType.bool)
     if kind in ("sum", "prod"):
         return total or Literal(int(kind == "prod"))
 
@@ -109,12 +107,12 @@ class _Reduction:
             if total is None:
                 return None
             if total is ir.TRUE and self.combine is builtins.MAX:
-                return every(less(loop.start, loop.stop) for loop in loops)
+                return ir.every(loop.start < loop.stop for loop in loops)
             for loop in reversed(loops):
                 each = loop.around(ir.Block(tuple(statements), (total,)))
                 total, first = ir.Var(self.name, total.type), self._identity(total.type)
                 each = replace(each, carried=(total,), initial=(first,))
-                statements = [replace(each, combine=self.combine)]
+                statements = [replace(each, combine=(self.combine,))]
             frame.builder.emit(statements[0])
             return total
 
@@ -132,7 +130,7 @@ class _Reduction:
             return self.over(frame, rest)
         condition = frame.condition(tests[0])
         passed = partial(self._filtered, frame, tests[1:], rest)
-        if (decided := build.known(condition)) is not None:
+        if (decided := ir.known(condition)) is not None:
             return passed() if decided else None
         branch = Branch(frame.arithmetic, condition)
         if term := branch.side(True, passed):
@@ -141,4 +139,4 @@ class _Reduction:
         return term
 
     def _identity(self, dtype: DType) -> ir.Expr:
-        return build.constant(builtins.identity(self.combine, dtype), dtype)
+        return ir.constant(builtins.identity(self.combine, dtype), dtype)

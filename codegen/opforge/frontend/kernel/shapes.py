@@ -10,9 +10,7 @@ from opforge.frontend import syntax
 from opforge.frontend.kernel.accesses import Tensors
 from opforge.frontend.scalar.statements import Statements
 from opforge.frontend.values import LoweringError, describe
-from opforge.ir import builder as build
 from opforge.ir import builtins
-from opforge.ir.index_math import ZERO, equal, integer
 from opforge.spec.diagnostics import suggestion
 from opforge.spec.dtypes import DType
 from opforge.spec.limits import MAX_AXES
@@ -150,7 +148,7 @@ class _Declaration:
         given = ir.Read(slot, f"{self.name}_size", DType.i64, ir.Field.SIZE, axis)
         match item:
             case ast.Starred(ast.Name(name)) if unbound:
-                groups.append(ir.Group(name, len(groups), ir.Var(name, DType.i64)))
+                groups.append(ir.Group(name, len(groups), ir.index(name)))
                 frame.builder.emit(ir.Let(groups[-1].count, given))
                 frame.scope.names[name] = groups[-1]
         if isinstance(item, ast.Starred):
@@ -161,7 +159,7 @@ class _Declaration:
             self._solve(item, given)
         size = self._integer(item, f"{self.name}_size")
         if not unbound:
-            self._expect(equal(given, size), item, "= {}", size, given)
+            self._expect(ir.equal(given, size), item, "= {}", size, given)
         return size
 
     def _solve(self, item: ast.expr, given: ir.Expr) -> None:
@@ -178,28 +176,30 @@ class _Declaration:
                     raise self.frame.code.error(item, _UNSOLVED)
             other = self._integer(old, "part")
             if isinstance(op, ast.Mult):
-                is_positive = build.call(builtins.GREATER, other, ZERO)
-                is_exact = equal(build.call(builtins.MODULO, value, other), ZERO)
-                divides = build.conjunction(is_positive, is_exact)
+                is_positive = ir.call(builtins.GREATER, other, ir.ZERO)
+                is_exact = ir.equal(ir.call(builtins.MODULO, value, other), ir.ZERO)
+                divides = is_positive & is_exact
                 self._expect(divides, item, "divisible by {}", other, given)
-            node, value = new, build.call(_INVERSES[type(op)], value, other)
+            node, value = new, ir.call(_INVERSES[type(op)], value, other)
         if value is not given:
             self._expect(_is_natural(value), item, f"and {node.id} >= 0", given)
         self._name(node.id, value)
 
     def _name(self, name: str, value: ir.Expr) -> None:
         builder, names = self.frame.builder, self.frame.scope.names
-        var = names[name] = self.tensors.sizes[name] = ir.Var(name, DType.i64)
+        var = names[name] = self.tensors.sizes[name] = ir.index(name)
         builder.emit(ir.Let(var, value))
         for static in (s for s in self.tensors.op.statics if s.name == name):
             if not static.others:
                 listed = ", ".join(map(str, static.values))
                 message = f"the size {name} of {self.name} must be one of {listed}"
-                allowed = (equal(var, integer(int(each))) for each in static.values)
-                builder.check(build.disjunction(allowed), message + ", not {}", var)
+                allowed = (
+                    ir.equal(var, ir.integer(int(each))) for each in static.values
+                )
+                builder.check(ir.disjunction(allowed), message + ", not {}", var)
             if name in self.tensors.fixed:
-                fixed = names[name] = integer(self.tensors.fixed[name])
-                builder.emit(ir.Assumption(equal(var, fixed), "", (), static.others))
+                fixed = names[name] = ir.integer(self.tensors.fixed[name])
+                builder.emit(ir.Assumption(ir.equal(var, fixed), "", (), static.others))
 
     def _expect(
         self, holds: ir.Expr, item: ast.expr, demand: str, *shown: ir.Expr
@@ -223,7 +223,7 @@ class _Declaration:
         message += "but has size {} where that has size {}"
         for own, other in zip(buffer.shape, value.shape, strict=True):
             if own is not other:
-                builder.check(equal(own, other), message, own, other)
+                builder.check(ir.equal(own, other), message, own, other)
         return value
 
 
@@ -251,7 +251,7 @@ def _size_and_place(item: ast.expr) -> tuple[ast.expr, ast.expr | None]:
 
 
 def _is_natural(value: ir.Expr) -> ir.Expr:
-    return build.call(builtins.GREATER_EQUAL, value, ZERO)
+    return ir.call(builtins.GREATER_EQUAL, value, ir.ZERO)
 
 
 def _escaped(text: str) -> str:

@@ -32,9 +32,7 @@ from opforge.frontend.values import (
     Value,
     map_leaves,
 )
-from opforge.ir import builder as build
 from opforge.ir import builtins, trip_counts
-from opforge.ir.index_math import ZERO, less
 from opforge.spec.diagnostics import Report
 from opforge.spec.dtypes import DType
 
@@ -74,14 +72,14 @@ def _end_iteration(frame: Statements) -> None:
 def _while(frame: Statements, node: ast.While) -> None:
     test, assigned = partial(frame.condition, node.test), syntax.bound_names(node.body)
     with frame.builder.block():
-        entered = build.known(test())
+        entered = ir.known(test())
     if entered is False:
         return
     loop = _Loop(frame, assigned, test, partial(_run_body, frame, node), bool(entered))
     span = frame.code.span(node.test)
     frame.builder.emit(replace(loop.lower(), span=span, is_while=True))
     if entered and isinstance(node.test, ast.Constant) and not syntax.breaks(node.body):
-        if build.known(frame.scope.names[RETURNED]) is False:
+        if ir.known(frame.scope.names[RETURNED]) is False:
             message = "this loop never ends; it needs a 'break' or a 'return'"
             raise LoweringError(message)
         frame.scope.names[RETURNED] = ir.TRUE
@@ -118,9 +116,9 @@ def _over_range(frame: Statements, node: ast.For, over: Range) -> None:
 
     def test() -> ir.Expr:
         index = arithmetic.settle(scope.names[counter])
-        rising = build.call(builtins.GREATER, step, ZERO)
-        above = build.call(builtins.GREATER, index, stop)
-        return build.select(rising, less(index, stop), above)
+        rising = ir.call(builtins.GREATER, step, ir.ZERO)
+        above = ir.call(builtins.GREATER, index, stop)
+        return ir.select(rising, index < stop, above)
 
     def iteration() -> None:
         _run_body(frame, node, index := arithmetic.settle(scope.names[counter]))
@@ -185,7 +183,7 @@ class _Loop:
         frame.scope.names = before | self._visible(carried)
         try:
             with builder.block() as statements, builder.naming("again"):
-                going = build.negation(frame.arithmetic.truth(frame.scope.names[STOP]))
+                going = ~frame.arithmetic.truth(frame.scope.names[STOP])
                 again = frame.choose(going, self.test, lambda: ir.FALSE)
                 condition = frame.arithmetic.truth(again)
         finally:
@@ -250,7 +248,7 @@ class _Loop:
 
     def _is_carried(self, name: str, after: _Names) -> bool:
         if name in FLAGS:
-            return build.known(after[name]) is not False
+            return ir.known(after[name]) is not False
         if isinstance(after.get(name, UNREACHED), Unusable):
             return False
         if self._is_new(name):

@@ -20,10 +20,8 @@ from itertools import islice, product
 
 from opforge import ir
 from opforge.analysis.intervals import Interval, OnHost, Static, Stepped
-from opforge.ir import builder as build
 from opforge.ir import builtins, trip_counts
 from opforge.ir.builtins import Builtin
-from opforge.ir.index_math import ZERO, every, integer, less
 from opforge.spec.dtypes import DType
 
 _I64 = DType.i64.range
@@ -146,7 +144,7 @@ class _OverflowChecks:
     ) -> None:
         seen: set[ir.Expr] = set()
         if found := [c for value in values for c in self._conditions(value, use, seen)]:
-            check = ir.Check(every(found), use.message)
+            check = ir.Check(ir.every(found), use.message)
             self._added.setdefault(place, []).append(check)
 
     def _conditions(
@@ -166,10 +164,10 @@ class _OverflowChecks:
                 if expr in (loop.carried[1:] if is_counted else loop.carried):
                     self._check_at_definition(loop, expr, use)
             case ir.Select(condition, a, b):
-                for value, test in ((a, condition), (b, build.negation(condition))):
+                for value, test in ((a, condition), (b, ~condition)):
                     inner = replace(use, guards=(*use.guards, test))
                     if needed := list(self._conditions(value, inner, set(seen))):
-                        yield build.select(test, every(needed), ir.TRUE)
+                        yield ir.select(test, ir.every(needed), ir.TRUE)
             case ir.Call(builtin, operands) as call if builtin not in _HASHES:
                 inner = replace(use, is_reduced=True) if builtin in _REDUCING else use
                 for operand in operands:
@@ -212,14 +210,14 @@ class _OverflowChecks:
             return
         first, last = map(self._host.value, (loop.start, loop.stop))
         if first and last:
-            few = less(trip_counts.trip_count(first, last), integer(_TOO_MANY))
+            few = trip_counts.trip_count(first, last) < _TOO_MANY
             self._check_on_host(few, _Use("a loop has 2**62 passes or more", guards))
 
     def _check_on_host(self, condition: ir.Expr, use: _Use) -> None:
         known = dict.fromkeys(filter(None, map(self._host.value, use.guards)))
-        reached = every(known)
-        holds = build.select(reached, condition, ir.TRUE)
-        if not build.known(holds):
+        reached = ir.every(known)
+        holds = ir.select(reached, condition, ir.TRUE)
+        if not ir.known(holds):
             key = repr(holds), *ir.variables(holds)
             self._on_host.setdefault(key, ir.Check(holds, use.message))
 
@@ -236,7 +234,7 @@ def _sides(
         return [(block, guards) for block in ir.blocks(statement)]
     return [
         (statement.then, (*guards, statement.condition)),
-        (statement.otherwise, (*guards, build.negation(statement.condition))),
+        (statement.otherwise, (*guards, ~statement.condition)),
     ]
 
 
@@ -253,7 +251,7 @@ def _corners(
 
 def _fits(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
     """Whether an i64 operation gives its true value."""
-    call, result = build.call, build.call(builtin, *operands)
+    call, result = ir.call, ir.call(builtin, *operands)
     a, b = operands[0], operands[-1]
     commutes = builtin in (builtins.ADD, builtins.MULTIPLY)
     match builtin, (b, a) if commutes and isinstance(a, ir.Const) else (a, b):
@@ -268,17 +266,19 @@ def _fits(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
         case builtins.ADD | builtins.SUBTRACT, _:
             # It has moved from `a` the way that `b` points.
             against = builtins.LESS if builtin is builtins.ADD else builtins.GREATER
-            sign = call(builtins.GREATER_EQUAL, b, ZERO)
+            sign = call(builtins.GREATER_EQUAL, b, ir.ZERO)
             return call(builtins.XOR, call(against, result, a), sign)
         case builtins.SHIFT_LEFT, _:
             return call(builtins.EQUAL, call(builtins.SHIFT_RIGHT, result, b), a)
     # A wrapped result is off by 2**64 or more, which even an f32 estimate shows.
-    estimate = call(builtin, *(build.cast(each, DType.f32) for each in operands))
-    error = call(builtins.SUBTRACT, estimate, build.cast(result, DType.f32))
-    return less(call(_ABS, error), build.constant(2**62, DType.f32))
+    estimate = call(builtin, *(ir.cast(each, DType.f32) for each in operands))
+    error = call(builtins.SUBTRACT, estimate, ir.cast(result, DType.f32))
+    return call(_ABS, error) < ir.constant(2**62, DType.f32)
 
 
 def _within(value: ir.Expr, low: int, high: int) -> ir.Expr:
     tests = (builtins.GREATER_EQUAL, low), (builtins.LESS_EQUAL, high)
     binding = [(compare, end) for compare, end in tests if _I64[0] < end < _I64[-1]]
-    return every(build.call(compare, value, integer(end)) for compare, end in binding)
+    return ir.every(
+        ir.call(compare, value, ir.integer(end)) for compare, end in binding
+    )

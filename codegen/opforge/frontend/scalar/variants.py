@@ -20,7 +20,6 @@ from opforge.frontend.scalar.expressions import Context, Results
 from opforge.frontend.scalar.frames import run_op
 from opforge.frontend.scalar.overflows import insert_overflow_checks
 from opforge.frontend.values import Value
-from opforge.ir.index_math import integer
 from opforge.ir.programs import Case, Choice, Kernel, Presence, Program, Variant
 from opforge.spec import limits
 from opforge.spec.declarations import BodyKind, Op
@@ -156,7 +155,7 @@ def argument_value(
     if choice is Presence.ABSENT:
         return None
     if not isinstance(choice, Presence):
-        return integer(choice) if type(choice) is int else op_calls.constant(choice)
+        return ir.integer(choice) if type(choice) is int else op_calls.constant(choice)
     if parameter.is_list:
         listed = values.ListArgument(position, name, _ITEM_TYPES.get(kind, DType.i64))
         if parameter.length is None:
