@@ -13,7 +13,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
   const int64_t minlength = call[2].as<int64_t>();
   const int64_t E_ = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool uniform = 0 < E_;
+  const bool E_above_0_ = 0 < E_;
   const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
@@ -22,15 +22,15 @@ void bincount_kernel_2_stages(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform_2 = phase == 0;
-    const bool uniform_3 = 1 < chunks;
-    const bool uniform_4 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -50,10 +50,10 @@ void bincount_kernel_2_stages(const of::Call& call) {
         const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const auto self_value = of::load(self, lanes, true, of::dense(e_first));
@@ -62,18 +62,18 @@ void bincount_kernel_2_stages(const of::Call& call) {
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
           });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform_2) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int32_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               top.set(top_2);
             }
           }
@@ -81,26 +81,26 @@ void bincount_kernel_2_stages(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int32_t own_largest = int32_t{-2147483648};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int32_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             own_largest = of::max(own_largest, self_value);
           }
-          if (uniform_2) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int64_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               top.set(top_2);
             }
           }
@@ -117,24 +117,25 @@ void bincount_kernel_2_stages(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int32_t, Tile> total_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
+            Vec<int32_t, Tile> merged_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
+              const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes =
+                  of::where(exists, of::max(merged_largest_lanes, largest), merged_largest_lanes);
             });
-            const int32_t total = point.across(of::Largest(), total_lanes);
-            largest_whole.set(total, int32_t{0});
+            const int32_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t total = int32_t{-2147483648};
+            int32_t merged_largest = int32_t{-2147483648};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int32_t largest = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -181,15 +182,15 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform = phase == 0;
-    const bool uniform_2 = 1 < chunks;
-    const bool uniform_3 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -209,10 +210,10 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
@@ -221,17 +222,17 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
           });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int32_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               largest.set(largest_2);
             }
           }
@@ -239,25 +240,25 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int64_t own_largest = int64_t{INT64_MIN};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int64_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             own_largest = of::max(own_largest, self_value);
           }
-          if (uniform) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int64_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               largest.set(largest_2);
             }
           }
@@ -274,24 +275,25 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int64_t, Tile> total_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
+            Vec<int64_t, Tile> merged_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
+              const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes =
+                  of::where(exists, of::max(merged_largest_lanes, largest_2), merged_largest_lanes);
             });
-            const int64_t total = point.across(of::Largest(), total_lanes);
-            largest_whole.set(total, int32_t{0});
+            const int64_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t total = int64_t{INT64_MIN};
+            int64_t merged_largest = int64_t{INT64_MIN};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int64_t largest_2 = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest_2);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -331,7 +333,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
   const int64_t minlength = call[2].as<int64_t>();
   const int64_t E_ = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool uniform = 0 < E_;
+  const bool E_above_0_ = 0 < E_;
   const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
@@ -340,15 +342,15 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform_2 = phase == 0;
-    const bool uniform_3 = 1 < chunks;
-    const bool uniform_4 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -368,10 +370,10 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const auto self_value = of::load(self, lanes, true, of::dense(e_first));
@@ -380,18 +382,18 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
           });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform_2) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int32_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               top.set(top_2);
             }
           }
@@ -399,26 +401,26 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int32_t own_largest = int32_t{-2147483648};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int32_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             own_largest = of::max(own_largest, self_value);
           }
-          if (uniform_2) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int64_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               top.set(top_2);
             }
           }
@@ -435,24 +437,25 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int32_t, Tile> total_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
+            Vec<int32_t, Tile> merged_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
+              const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes =
+                  of::where(exists, of::max(merged_largest_lanes, largest), merged_largest_lanes);
             });
-            const int32_t total = point.across(of::Largest(), total_lanes);
-            largest_whole.set(total, int32_t{0});
+            const int32_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t total = int32_t{-2147483648};
+            int32_t merged_largest = int32_t{-2147483648};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int32_t largest = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -493,7 +496,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
   const int64_t minlength = call[2].as<int64_t>();
   const int64_t E_ = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool uniform = 0 < E_;
+  const bool E_above_0_ = 0 < E_;
   const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
@@ -502,15 +505,15 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform_2 = phase == 0;
-    const bool uniform_3 = 1 < chunks;
-    const bool uniform_4 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -530,10 +533,10 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const auto self_value = of::load(self, lanes, true, of::dense(e_first));
@@ -542,18 +545,18 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
           });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform_2) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int32_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               top.set(top_2);
             }
           }
@@ -561,26 +564,26 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int32_t own_largest = int32_t{-2147483648};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int32_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             own_largest = of::max(own_largest, self_value);
           }
-          if (uniform_2) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int64_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               top.set(top_2);
             }
           }
@@ -597,24 +600,25 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int32_t, Tile> total_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
+            Vec<int32_t, Tile> merged_largest_lanes = Vec<int32_t, Tile>(int32_t{-2147483648});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
+              const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes =
+                  of::where(exists, of::max(merged_largest_lanes, largest), merged_largest_lanes);
             });
-            const int32_t total = point.across(of::Largest(), total_lanes);
-            largest_whole.set(total, int32_t{0});
+            const int32_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t total = int32_t{-2147483648};
+            int32_t merged_largest = int32_t{-2147483648};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int32_t largest = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -663,15 +667,15 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform = phase == 0;
-    const bool uniform_2 = 1 < chunks;
-    const bool uniform_3 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -691,10 +695,10 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
@@ -703,17 +707,17 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
           });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int32_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               largest.set(largest_2);
             }
           }
@@ -721,25 +725,25 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int64_t own_largest = int64_t{INT64_MIN};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int64_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             own_largest = of::max(own_largest, self_value);
           }
-          if (uniform) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int64_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               largest.set(largest_2);
             }
           }
@@ -756,24 +760,25 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int64_t, Tile> total_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
+            Vec<int64_t, Tile> merged_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
+              const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes =
+                  of::where(exists, of::max(merged_largest_lanes, largest_2), merged_largest_lanes);
             });
-            const int64_t total = point.across(of::Largest(), total_lanes);
-            largest_whole.set(total, int32_t{0});
+            const int64_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t total = int64_t{INT64_MIN};
+            int64_t merged_largest = int64_t{INT64_MIN};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int64_t largest_2 = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest_2);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -823,15 +828,15 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform = phase == 0;
-    const bool uniform_2 = 1 < chunks;
-    const bool uniform_3 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -851,10 +856,10 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const bool is_dense = self.strides[0] == 1;
         stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
             const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
@@ -863,17 +868,17 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
                 of::where(exists, of::max(own_largest_lanes, self_value), own_largest_lanes);
           });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int32_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               largest.set(largest_2);
             }
           }
@@ -881,25 +886,25 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
       } else {
         stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int64_t own_largest = int64_t{INT64_MIN};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int64_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             own_largest = of::max(own_largest, self_value);
           }
-          if (uniform) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int64_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               largest.set(largest_2);
             }
           }
@@ -916,24 +921,25 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int64_t, Tile> total_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
+            Vec<int64_t, Tile> merged_largest_lanes = Vec<int64_t, Tile>(int64_t{INT64_MIN});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = lanes.mask();
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = of::where(exists, of::max(total_lanes, part), total_lanes);
+              const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes =
+                  of::where(exists, of::max(merged_largest_lanes, largest_2), merged_largest_lanes);
             });
-            const int64_t total = point.across(of::Largest(), total_lanes);
-            largest_whole.set(total, int32_t{0});
+            const int64_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>([=] (const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t total = int64_t{INT64_MIN};
+            int64_t merged_largest = int64_t{INT64_MIN};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int64_t largest_2 = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest_2);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }

@@ -56,7 +56,7 @@ void embedding_bag_max_stages(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[4].present;
+  const bool not_has_padding_idx = !call[4].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<of::i64, 1>(call, 1);
@@ -103,7 +103,7 @@ void embedding_bag_max_stages(const of::Call& call) {
             const int64_t later_indices = of::later(indices, e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
-            if (uniform || (indices_value != padding_idx)) {
+            if (not_has_padding_idx || (indices_value != padding_idx)) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const auto weight_value = of::load(weight, lanes, true,
@@ -123,7 +123,8 @@ void embedding_bag_max_stages(const of::Call& call) {
               best_2 = best;
               winner_2 = winner;
             }
-            const bool is_first_2 = !(uniform || (indices_value != padding_idx)) && is_first;
+            const bool is_first_2 =
+                !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
             best = best_2;
             winner = winner_2;
             is_first = is_first_2;
@@ -155,7 +156,7 @@ void embedding_bag_max_stages(const of::Call& call) {
           const int64_t indices_value = indices.get(e);
           T best_2{};
           int64_t winner_2{};
-          if (uniform || (indices_value != padding_idx)) {
+          if (not_has_padding_idx || (indices_value != padding_idx)) {
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const T weight_value = weight.get(indices_value, d);
             const T best_3 =
@@ -172,7 +173,8 @@ void embedding_bag_max_stages(const of::Call& call) {
             best_2 = best;
             winner_2 = winner;
           }
-          const bool is_first_2 = !(uniform || (indices_value != padding_idx)) && is_first;
+          const bool is_first_2 =
+              !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
           best = best_2;
           winner = winner_2;
           is_first = is_first_2;
@@ -235,7 +237,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[4].present;
+  const bool not_has_padding_idx = !call[4].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<of::i64, 1>(call, 1);
@@ -282,7 +284,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
             const int64_t later_indices = of::later(indices, e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
-            if (uniform || (indices_value != padding_idx)) {
+            if (not_has_padding_idx || (indices_value != padding_idx)) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const auto weight_value = of::load(weight, lanes, true,
@@ -302,7 +304,8 @@ void embedding_bag_max_stages_2(const of::Call& call) {
               best_2 = best;
               winner_2 = winner;
             }
-            const bool is_first_2 = !(uniform || (indices_value != padding_idx)) && is_first;
+            const bool is_first_2 =
+                !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
             best = best_2;
             winner = winner_2;
             is_first = is_first_2;
@@ -334,7 +337,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
           const int64_t indices_value = indices.get(e);
           T best_2{};
           int64_t winner_2{};
-          if (uniform || (indices_value != padding_idx)) {
+          if (not_has_padding_idx || (indices_value != padding_idx)) {
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const T weight_value = weight.get(indices_value, d);
             const T best_3 =
@@ -351,7 +354,8 @@ void embedding_bag_max_stages_2(const of::Call& call) {
             best_2 = best;
             winner_2 = winner;
           }
-          const bool is_first_2 = !(uniform || (indices_value != padding_idx)) && is_first;
+          const bool is_first_2 =
+              !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
           best = best_2;
           winner = winner_2;
           is_first = is_first_2;

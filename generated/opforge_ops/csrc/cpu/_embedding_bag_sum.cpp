@@ -57,7 +57,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[5].present;
+  const bool not_has_padding_idx = !call[5].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
@@ -94,7 +94,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
-          if (uniform) {
+          if (not_has_padding_idx) {
             point.require(
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
                 fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
@@ -170,7 +170,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
         const int64_t count = of::subtract(start_stop, offsets_value);
         T total{};
         int64_t count_2{};
-        if (uniform) {
+        if (not_has_padding_idx) {
           point.require(
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
@@ -276,7 +276,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[5].present;
+  const bool not_has_padding_idx = !call[5].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
@@ -313,7 +313,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
-          if (uniform) {
+          if (not_has_padding_idx) {
             point.require(
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
                 fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
@@ -389,7 +389,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
         const int64_t count = of::subtract(start_stop, offsets_value);
         T total{};
         int64_t count_2{};
-        if (uniform) {
+        if (not_has_padding_idx) {
           point.require(
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
@@ -495,7 +495,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[5].present;
+  const bool not_has_padding_idx = !call[5].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
@@ -534,7 +534,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
-          if (uniform) {
+          if (not_has_padding_idx) {
             point.require(
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
                 fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
@@ -612,7 +612,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
         const int64_t count = of::subtract(start_stop, offsets_value);
         T total{};
         int64_t count_2{};
-        if (uniform) {
+        if (not_has_padding_idx) {
           point.require(
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
@@ -720,7 +720,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[5].present;
+  const bool not_has_padding_idx = !call[5].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
@@ -759,7 +759,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
-          if (uniform) {
+          if (not_has_padding_idx) {
             point.require(
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
                 fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
@@ -837,7 +837,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
         const int64_t count = of::subtract(start_stop, offsets_value);
         T total{};
         int64_t count_2{};
-        if (uniform) {
+        if (not_has_padding_idx) {
           point.require(
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);

@@ -18,8 +18,8 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
           8.881784197001252e-16 * of::cast<double>(OW_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(W_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
   auto w_starts = of::table(call, 2, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
   auto w_order = of::table(call, 3, of::max(OW_, int64_t{0}),
@@ -31,7 +31,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
     stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
-      if (uniform) {
+      if (factor_condition) {
         const int64_t source_2 =
             of::cast<int64_t>(::floor(of::cast<double>(w) / factor * 1.0000000000000009));
         source = source_2;
@@ -44,12 +44,12 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
                 of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
-      const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
+      const int64_t from_w = of::max(of::min(source, W_minus_1_), int64_t{0});
       w_targets.set(from_w, w);
     });
   }
   of::invert(call, {{w_targets, w_starts, w_order}});
-  const int64_t uniform_3 = of::add(W_, int64_t{1});
+  const int64_t W_plus_1_ = of::add(W_, int64_t{1});
   {
     const auto grad_output = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 4);
@@ -57,12 +57,12 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/24);
     stage.follow(result, {0, 1, 2});
     stage.narrow(
-        {N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), uniform_3,
+        {N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), W_plus_1_,
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
         w_starts, w_order, grad_output, result);
     const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 2) {
-      const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t W_2 = of::cast<int32_t>(W_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
@@ -73,7 +73,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         const int32_t c_2 = of::add(c, int32_t{1});
         const int32_t c_3 = of::add(c, int32_t{2});
         const int32_t c_4 = of::add(c, int32_t{3});
-        const int32_t w_is_shuffled = w_starts.get(uniform_4);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -139,7 +139,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         });
       }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
-      const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
@@ -148,7 +148,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         const int32_t from_w = point[2];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(uniform_4);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
@@ -181,7 +181,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         const int64_t from_w = point[2];
         const int64_t w_first = w_starts.get(from_w);
         const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
-        const int64_t w_is_shuffled = w_starts.get(uniform_3);
+        const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
         T total = 0.0f;
         for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
           int64_t w_source{};
@@ -219,8 +219,8 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
           8.881784197001252e-16 * of::cast<T>(OW_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(W_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   const auto w_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OW_, int64_t{0})});
   auto w_starts = of::table(call, 2, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
   auto w_order = of::table(call, 3, of::max(OW_, int64_t{0}),
@@ -232,7 +232,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
     stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
-      if (uniform) {
+      if (factor_condition) {
         const int64_t source_2 =
             of::cast<int64_t>(::floor(of::cast<T>(w) / factor * 1.0000000000000009));
         source = source_2;
@@ -245,12 +245,12 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
                 of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
-      const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
+      const int64_t from_w = of::max(of::min(source, W_minus_1_), int64_t{0});
       w_targets.set(from_w, w);
     });
   }
   of::invert(call, {{w_targets, w_starts, w_order}});
-  const int64_t uniform_3 = of::add(W_, int64_t{1});
+  const int64_t W_plus_1_ = of::add(W_, int64_t{1});
   {
     const auto grad_output = of::open<kT, 3>(call, 0);
     const auto result = of::open<kT, 3>(call, 4);
@@ -258,12 +258,12 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {N_, C_, W_}, /*inner_length=*/int64_t{1}, /*cost=*/24);
     stage.follow(result, {0, 1, 2});
     stage.narrow(
-        {N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), uniform_3,
+        {N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), W_plus_1_,
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
         w_starts, w_order, grad_output, result);
     const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
     if (form == 2) {
-      const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t W_2 = of::cast<int32_t>(W_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
@@ -274,7 +274,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         const int32_t c_2 = of::add(c, int32_t{1});
         const int32_t c_3 = of::add(c, int32_t{2});
         const int32_t c_4 = of::add(c, int32_t{3});
-        const int32_t w_is_shuffled = w_starts.get(uniform_4);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
@@ -340,7 +340,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         });
       }, {/*axis=*/1, /*points=*/4});
     } else if (form == 1) {
-      const int32_t uniform_4 = of::cast<int32_t>(uniform_3);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const bool is_dense = grad_output.strides[1] == 1 && result.strides[1] == 1;
@@ -349,7 +349,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         const int32_t from_w = point[2];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(uniform_4);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
@@ -382,7 +382,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         const int64_t from_w = point[2];
         const int64_t w_first = w_starts.get(from_w);
         const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
-        const int64_t w_is_shuffled = w_starts.get(uniform_3);
+        const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
         T total = 0.0;
         for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
           int64_t w_source{};

@@ -13,7 +13,7 @@ void index_add_stages(const of::Call& call) {
   const int64_t N_ = call.tensors->size(0, 1);
   const int64_t Z_ = call.tensors->size(0, 2);
   const int64_t E_ = call.tensors->size(2, 0);
-  const bool uniform = call[4].as<int64_t>() != 0;
+  const bool alpha_is_not_0 = call[4].as<int64_t>() != 0;
   if (!call.is_fresh) {
     if ((0 < A_) && (0 < Z_)) {
       {
@@ -105,8 +105,8 @@ void index_add_stages(const of::Call& call) {
                   const auto old_result = of::load(result, lanes, true, a,
                                                    of::key(index_value, later_index),
                                                    of::dense(z_first));
-                  of::store(result, lanes, true, of::max(old_result, source_value & uniform), a,
-                            of::key(index_value, later_index), of::dense(z_first));
+                  of::store(result, lanes, true, of::max(old_result, source_value & alpha_is_not_0),
+                            a, of::key(index_value, later_index), of::dense(z_first));
                 });
               }
             }
@@ -125,7 +125,8 @@ void index_add_stages(const of::Call& call) {
                 for (int64_t z = start; z < stop; ++z) {
                   const bool source_value = source.get(a, e, z);
                   const bool old_result = result.get(a, index_value, z);
-                  result.set(of::max(old_result, source_value && uniform), a, index_value, z);
+                  result.set(of::max(old_result, source_value && alpha_is_not_0), a, index_value,
+                             z);
                 }
               }
             }
@@ -150,7 +151,7 @@ void index_add_stages(const of::Call& call) {
             const int64_t index_value = index.get(e);
             point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const bool old_result = result.get(a, index_value, z);
-            result.set(of::max(old_result, source_value && uniform), a, index_value, z);
+            result.set(of::max(old_result, source_value && alpha_is_not_0), a, index_value, z);
           }
         });
       }

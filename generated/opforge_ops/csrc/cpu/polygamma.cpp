@@ -11,62 +11,62 @@ void polygamma_f32(const of::Call& call) {
   call.require(call[0].as<int64_t>() >= 0, "the order n must not be negative");
   const double scale = ::exp(::lgamma(of::cast<double>(call[0].as<int64_t>()) + 1.0) /
                              (of::cast<double>(call[0].as<int64_t>()) + 1.0));
-  const bool uniform = call[0].as<int64_t>() == 0;
-  const bool uniform_2 = call[0].as<int64_t>() == 1;
+  const bool n_is_0 = call[0].as<int64_t>() == 0;
+  const bool n_is_1 = call[0].as<int64_t>() == 1;
   const bool odd = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
   const double far = (of::cast<double>(call[0].as<int64_t>()) + 8.0) * 0.5;
-  const bool uniform_3 = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
+  const bool n_and_1_is_1 = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
   const int64_t bits = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const double order = of::cast<double>(call[0].as<int64_t>());
-  const double uniform_4 = 0.5 * order;
-  const double uniform_5 = (order + 0.0) * (order + 1.0);
-  const double uniform_6 = (order + 2.0) * (order + 3.0);
-  const double uniform_7 = (order + 4.0) * (order + 5.0);
-  const double uniform_8 = (order + 6.0) * (order + 7.0);
-  const double uniform_9 = (order + 8.0) * (order + 9.0);
-  const double uniform_10 = (order + 10.0) * (order + 11.0);
-  const double uniform_11 = (order + 12.0) * (order + 13.0);
-  const double uniform_12 = (order + 14.0) * (order + 15.0);
+  const double order_times_0_5 = 0.5 * order;
+  const double rising_product = (order + 0.0) * (order + 1.0);
+  const double rising_product_2 = (order + 2.0) * (order + 3.0);
+  const double rising_product_3 = (order + 4.0) * (order + 5.0);
+  const double rising_product_4 = (order + 6.0) * (order + 7.0);
+  const double rising_product_5 = (order + 8.0) * (order + 9.0);
+  const double rising_product_6 = (order + 10.0) * (order + 11.0);
+  const double rising_product_7 = (order + 12.0) * (order + 13.0);
+  const double rising_product_8 = (order + 14.0) * (order + 15.0);
   const int64_t bits_2 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const double uniform_13 = scale / order;
+  const double scale_over_order = scale / order;
   const double order_2 = of::cast<double>(call[0].as<int64_t>());
   const bool even = int64_t(call[0].as<int64_t>() & int64_t{1}) == 0;
-  const double uniform_14 = order_2 + 4.0;
-  const double uniform_15 = 2.0 * (order_2 + 1.0);
+  const double order_plus_4 = order_2 + 4.0;
+  const double order_plus_1_times_2 = 2.0 * (order_2 + 1.0);
   const int64_t n = call[0].as<int64_t>();
   const double far_2 = (of::cast<double>(call[0].as<int64_t>()) + 8.0) * 0.5;
   const int64_t bits_3 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const double order_3 = of::cast<double>(call[0].as<int64_t>());
-  const double uniform_16 = 0.5 * order_3;
-  const double uniform_17 = (order_3 + 0.0) * (order_3 + 1.0);
-  const double uniform_18 = (order_3 + 2.0) * (order_3 + 3.0);
-  const double uniform_19 = (order_3 + 4.0) * (order_3 + 5.0);
-  const double uniform_20 = (order_3 + 6.0) * (order_3 + 7.0);
-  const double uniform_21 = (order_3 + 8.0) * (order_3 + 9.0);
-  const double uniform_22 = (order_3 + 10.0) * (order_3 + 11.0);
-  const double uniform_23 = (order_3 + 12.0) * (order_3 + 13.0);
-  const double uniform_24 = (order_3 + 14.0) * (order_3 + 15.0);
+  const double order_times_0_5_2 = 0.5 * order_3;
+  const double rising_product_9 = (order_3 + 0.0) * (order_3 + 1.0);
+  const double rising_product_10 = (order_3 + 2.0) * (order_3 + 3.0);
+  const double rising_product_11 = (order_3 + 4.0) * (order_3 + 5.0);
+  const double rising_product_12 = (order_3 + 6.0) * (order_3 + 7.0);
+  const double rising_product_13 = (order_3 + 8.0) * (order_3 + 9.0);
+  const double rising_product_14 = (order_3 + 10.0) * (order_3 + 11.0);
+  const double rising_product_15 = (order_3 + 12.0) * (order_3 + 13.0);
+  const double rising_product_16 = (order_3 + 14.0) * (order_3 + 15.0);
   const int64_t bits_4 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const double uniform_25 = scale / order_3;
+  const double scale_over_order_2 = scale / order_3;
   const double far_3 = (of::cast<double>(call[0].as<int64_t>()) + 8.0) * 0.5;
   const int64_t bits_5 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const double order_4 = of::cast<double>(call[0].as<int64_t>());
-  const double uniform_26 = 0.5 * order_4;
-  const double uniform_27 = (order_4 + 0.0) * (order_4 + 1.0);
-  const double uniform_28 = (order_4 + 2.0) * (order_4 + 3.0);
-  const double uniform_29 = (order_4 + 4.0) * (order_4 + 5.0);
-  const double uniform_30 = (order_4 + 6.0) * (order_4 + 7.0);
-  const double uniform_31 = (order_4 + 8.0) * (order_4 + 9.0);
-  const double uniform_32 = (order_4 + 10.0) * (order_4 + 11.0);
-  const double uniform_33 = (order_4 + 12.0) * (order_4 + 13.0);
-  const double uniform_34 = (order_4 + 14.0) * (order_4 + 15.0);
+  const double order_times_0_5_3 = 0.5 * order_4;
+  const double rising_product_17 = (order_4 + 0.0) * (order_4 + 1.0);
+  const double rising_product_18 = (order_4 + 2.0) * (order_4 + 3.0);
+  const double rising_product_19 = (order_4 + 4.0) * (order_4 + 5.0);
+  const double rising_product_20 = (order_4 + 6.0) * (order_4 + 7.0);
+  const double rising_product_21 = (order_4 + 8.0) * (order_4 + 9.0);
+  const double rising_product_22 = (order_4 + 10.0) * (order_4 + 11.0);
+  const double rising_product_23 = (order_4 + 12.0) * (order_4 + 13.0);
+  const double rising_product_24 = (order_4 + 14.0) * (order_4 + 15.0);
   const int64_t bits_6 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const double uniform_35 = scale / order_4;
-  const bool uniform_36 = !odd;
+  const double scale_over_order_3 = scale / order_4;
+  const bool not_odd = !odd;
   using Loop = of::Pointwise<T, T, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false>;
   const auto body = [=](const Vec<T> self, Vec<T>& result) {
     Vec<T> value{};
-    if (uniform) {
+    if (n_is_0) {
       const Vec<bool, T> reflect = self < 0.0f;
       const Vec<T> value_2 = of::where(reflect, -self, self);
       const Vec<T> shift = of::where(reflect, Vec<T>(1.0f), Vec<T>(-0.0f));
@@ -122,7 +122,7 @@ void polygamma_f32(const of::Call& call) {
       value = digamma_4;
     } else {
       Vec<T> value_3{};
-      if (uniform_2) {
+      if (n_is_1) {
         const Vec<bool, T> condition_3 = self < 0.0f;
         const Vec<T> value_4 = of::where(condition_3, 1.0f - self, self);
         const Vec<T> bounded = of::min(value_4, Vec<T>(100000000.0f));
@@ -174,7 +174,7 @@ void polygamma_f32(const of::Call& call) {
           Vec<double, T> scaled_zeta_2{};
           if (of::any(active_4)) {
             const Vec<double, T> ratio = scale / y;
-            const Vec<double, T> product = uniform_3 ? ratio : Vec<double, T>(1.0);
+            const Vec<double, T> product = n_and_1_is_1 ? ratio : Vec<double, T>(1.0);
             Vec<double, T> base = ratio;
             Vec<double, T> product_2 = product;
             int64_t bits_7 = bits;
@@ -220,33 +220,33 @@ void polygamma_f32(const of::Call& call) {
         if (of::any(condition_7)) {
           const Vec<double, T> t_3 = 1.0 / y;
           const Vec<double, T> series =
-              of::fma(Vec<double, T>(uniform_4), t_3, Vec<double, T>(1.0));
-          const Vec<double, T> rising = uniform_5 * (t_3 * t_3);
+              of::fma(Vec<double, T>(order_times_0_5), t_3, Vec<double, T>(1.0));
+          const Vec<double, T> rising = rising_product * (t_3 * t_3);
           const Vec<double, T> series_2 =
               of::fma(Vec<double, T>(0.08333333333333333), rising, series);
-          const Vec<double, T> rising_2 = rising * (uniform_6 * (t_3 * t_3));
+          const Vec<double, T> rising_2 = rising * (rising_product_2 * (t_3 * t_3));
           const Vec<double, T> series_3 =
               of::fma(Vec<double, T>(-0.001388888888888889), rising_2, series_2);
-          const Vec<double, T> rising_3 = rising_2 * (uniform_7 * (t_3 * t_3));
+          const Vec<double, T> rising_3 = rising_2 * (rising_product_3 * (t_3 * t_3));
           const Vec<double, T> series_4 =
               of::fma(Vec<double, T>(3.306878306878307e-05), rising_3, series_3);
-          const Vec<double, T> rising_4 = rising_3 * (uniform_8 * (t_3 * t_3));
+          const Vec<double, T> rising_4 = rising_3 * (rising_product_4 * (t_3 * t_3));
           const Vec<double, T> series_5 =
               of::fma(Vec<double, T>(-8.267195767195768e-07), rising_4, series_4);
-          const Vec<double, T> rising_5 = rising_4 * (uniform_9 * (t_3 * t_3));
+          const Vec<double, T> rising_5 = rising_4 * (rising_product_5 * (t_3 * t_3));
           const Vec<double, T> series_6 =
               of::fma(Vec<double, T>(2.08767569878681e-08), rising_5, series_5);
-          const Vec<double, T> rising_6 = rising_5 * (uniform_10 * (t_3 * t_3));
+          const Vec<double, T> rising_6 = rising_5 * (rising_product_6 * (t_3 * t_3));
           const Vec<double, T> series_7 =
               of::fma(Vec<double, T>(-5.284190138687493e-10), rising_6, series_6);
-          const Vec<double, T> rising_7 = rising_6 * (uniform_11 * (t_3 * t_3));
+          const Vec<double, T> rising_7 = rising_6 * (rising_product_7 * (t_3 * t_3));
           const Vec<double, T> series_8 =
               of::fma(Vec<double, T>(1.3382536530684679e-11), rising_7, series_7);
-          const Vec<double, T> rising_8 = rising_7 * (uniform_12 * (t_3 * t_3));
+          const Vec<double, T> rising_8 = rising_7 * (rising_product_8 * (t_3 * t_3));
           const Vec<double, T> series_9 =
               of::fma(Vec<double, T>(-3.3896802963225827e-13), rising_8, series_8);
           const Vec<double, T> base_3 = scale * t_3;
-          const Vec<double, T> product_5 = uniform_3 ? base_3 : Vec<double, T>(1.0);
+          const Vec<double, T> product_5 = n_and_1_is_1 ? base_3 : Vec<double, T>(1.0);
           Vec<double, T> base_4 = base_3;
           Vec<double, T> product_6 = product_5;
           int64_t bits_9 = bits_2;
@@ -264,7 +264,7 @@ void polygamma_f32(const of::Call& call) {
             product_6 = product_7;
             bits_9 = bits_10;
           }
-          scaled_zeta_3 = total_30 + product_6 * (uniform_13 * series_9);
+          scaled_zeta_3 = total_30 + product_6 * (scale_over_order * series_9);
         }
         const Vec<double, T> scaled_zeta_4 = of::where(condition_7, scaled_zeta_3, scaled_zeta);
         const Vec<bool, T> condition_8 = x_3 < 0.0;
@@ -273,7 +273,7 @@ void polygamma_f32(const of::Call& call) {
           const Vec<double, T> r_3 = x_3 - of::vectorized<&of::F64::round>(x_3);
           const Vec<double, T> a = of::abs(r_3);
           const Vec<double, T> h = 0.5 - a;
-          const Vec<bool, T> condition_9 = even & (h * uniform_14 < 0.03);
+          const Vec<bool, T> condition_9 = even & (h * order_plus_4 < 0.03);
           const Vec<bool, T> active_5 = condition_8 & condition_9;
           Vec<double, T> two_sided_zeta{};
           if (of::any(active_5)) {
@@ -282,7 +282,7 @@ void polygamma_f32(const of::Call& call) {
             Vec<double, T> total_35{};
             if (of::any(active_6)) {
               const Vec<double, T> step = h / scale;
-              const Vec<double, T> weight = uniform_15 * step;
+              const Vec<double, T> weight = order_plus_1_times_2 * step;
               int64_t j = int64_t{1};
               Vec<double, T> total_36 = Vec<double, T>(0.0);
               Vec<double, T> weight_2 = weight;
@@ -441,7 +441,7 @@ void polygamma_f32(const of::Call& call) {
               Vec<double, T> scaled_zeta_9{};
               if (of::any(active_9)) {
                 const Vec<double, T> ratio_3 = scale / y_9;
-                const Vec<double, T> product_17 = uniform_3 ? ratio_3 : Vec<double, T>(1.0);
+                const Vec<double, T> product_17 = n_and_1_is_1 ? ratio_3 : Vec<double, T>(1.0);
                 Vec<double, T> base_11 = ratio_3;
                 Vec<double, T> product_18 = product_17;
                 int64_t bits_17 = bits_3;
@@ -488,33 +488,33 @@ void polygamma_f32(const of::Call& call) {
             if (of::any(active_10)) {
               const Vec<double, T> t_5 = 1.0 / y_9;
               const Vec<double, T> series_19 =
-                  of::fma(Vec<double, T>(uniform_16), t_5, Vec<double, T>(1.0));
-              const Vec<double, T> rising_17 = uniform_17 * (t_5 * t_5);
+                  of::fma(Vec<double, T>(order_times_0_5_2), t_5, Vec<double, T>(1.0));
+              const Vec<double, T> rising_17 = rising_product_9 * (t_5 * t_5);
               const Vec<double, T> series_20 =
                   of::fma(Vec<double, T>(0.08333333333333333), rising_17, series_19);
-              const Vec<double, T> rising_18 = rising_17 * (uniform_18 * (t_5 * t_5));
+              const Vec<double, T> rising_18 = rising_17 * (rising_product_10 * (t_5 * t_5));
               const Vec<double, T> series_21 =
                   of::fma(Vec<double, T>(-0.001388888888888889), rising_18, series_20);
-              const Vec<double, T> rising_19 = rising_18 * (uniform_19 * (t_5 * t_5));
+              const Vec<double, T> rising_19 = rising_18 * (rising_product_11 * (t_5 * t_5));
               const Vec<double, T> series_22 =
                   of::fma(Vec<double, T>(3.306878306878307e-05), rising_19, series_21);
-              const Vec<double, T> rising_20 = rising_19 * (uniform_20 * (t_5 * t_5));
+              const Vec<double, T> rising_20 = rising_19 * (rising_product_12 * (t_5 * t_5));
               const Vec<double, T> series_23 =
                   of::fma(Vec<double, T>(-8.267195767195768e-07), rising_20, series_22);
-              const Vec<double, T> rising_21 = rising_20 * (uniform_21 * (t_5 * t_5));
+              const Vec<double, T> rising_21 = rising_20 * (rising_product_13 * (t_5 * t_5));
               const Vec<double, T> series_24 =
                   of::fma(Vec<double, T>(2.08767569878681e-08), rising_21, series_23);
-              const Vec<double, T> rising_22 = rising_21 * (uniform_22 * (t_5 * t_5));
+              const Vec<double, T> rising_22 = rising_21 * (rising_product_14 * (t_5 * t_5));
               const Vec<double, T> series_25 =
                   of::fma(Vec<double, T>(-5.284190138687493e-10), rising_22, series_24);
-              const Vec<double, T> rising_23 = rising_22 * (uniform_23 * (t_5 * t_5));
+              const Vec<double, T> rising_23 = rising_22 * (rising_product_15 * (t_5 * t_5));
               const Vec<double, T> series_26 =
                   of::fma(Vec<double, T>(1.3382536530684679e-11), rising_23, series_25);
-              const Vec<double, T> rising_24 = rising_23 * (uniform_24 * (t_5 * t_5));
+              const Vec<double, T> rising_24 = rising_23 * (rising_product_16 * (t_5 * t_5));
               const Vec<double, T> series_27 =
                   of::fma(Vec<double, T>(-3.3896802963225827e-13), rising_24, series_26);
               const Vec<double, T> base_13 = scale * t_5;
-              const Vec<double, T> product_21 = uniform_3 ? base_13 : Vec<double, T>(1.0);
+              const Vec<double, T> product_21 = n_and_1_is_1 ? base_13 : Vec<double, T>(1.0);
               Vec<double, T> base_14 = base_13;
               Vec<double, T> product_22 = product_21;
               int64_t bits_19 = bits_4;
@@ -532,7 +532,7 @@ void polygamma_f32(const of::Call& call) {
                 product_22 = product_23;
                 bits_19 = bits_20;
               }
-              scaled_zeta_10 = total_42 + product_22 * (uniform_25 * series_27);
+              scaled_zeta_10 = total_42 + product_22 * (scale_over_order_2 * series_27);
             }
             const Vec<double, T> scaled_zeta_11 =
                 of::where(condition_12, scaled_zeta_10, scaled_zeta_8);
@@ -560,7 +560,7 @@ void polygamma_f32(const of::Call& call) {
                 Vec<double, T> scaled_zeta_13{};
                 if (of::any(active_13)) {
                   const Vec<double, T> ratio_4 = scale / y_13;
-                  const Vec<double, T> product_25 = uniform_3 ? ratio_4 : Vec<double, T>(1.0);
+                  const Vec<double, T> product_25 = n_and_1_is_1 ? ratio_4 : Vec<double, T>(1.0);
                   Vec<double, T> base_16 = ratio_4;
                   Vec<double, T> product_26 = product_25;
                   int64_t bits_21 = bits_5;
@@ -607,33 +607,33 @@ void polygamma_f32(const of::Call& call) {
               if (of::any(active_14)) {
                 const Vec<double, T> t_6 = 1.0 / y_13;
                 const Vec<double, T> series_28 =
-                    of::fma(Vec<double, T>(uniform_26), t_6, Vec<double, T>(1.0));
-                const Vec<double, T> rising_25 = uniform_27 * (t_6 * t_6);
+                    of::fma(Vec<double, T>(order_times_0_5_3), t_6, Vec<double, T>(1.0));
+                const Vec<double, T> rising_25 = rising_product_17 * (t_6 * t_6);
                 const Vec<double, T> series_29 =
                     of::fma(Vec<double, T>(0.08333333333333333), rising_25, series_28);
-                const Vec<double, T> rising_26 = rising_25 * (uniform_28 * (t_6 * t_6));
+                const Vec<double, T> rising_26 = rising_25 * (rising_product_18 * (t_6 * t_6));
                 const Vec<double, T> series_30 =
                     of::fma(Vec<double, T>(-0.001388888888888889), rising_26, series_29);
-                const Vec<double, T> rising_27 = rising_26 * (uniform_29 * (t_6 * t_6));
+                const Vec<double, T> rising_27 = rising_26 * (rising_product_19 * (t_6 * t_6));
                 const Vec<double, T> series_31 =
                     of::fma(Vec<double, T>(3.306878306878307e-05), rising_27, series_30);
-                const Vec<double, T> rising_28 = rising_27 * (uniform_30 * (t_6 * t_6));
+                const Vec<double, T> rising_28 = rising_27 * (rising_product_20 * (t_6 * t_6));
                 const Vec<double, T> series_32 =
                     of::fma(Vec<double, T>(-8.267195767195768e-07), rising_28, series_31);
-                const Vec<double, T> rising_29 = rising_28 * (uniform_31 * (t_6 * t_6));
+                const Vec<double, T> rising_29 = rising_28 * (rising_product_21 * (t_6 * t_6));
                 const Vec<double, T> series_33 =
                     of::fma(Vec<double, T>(2.08767569878681e-08), rising_29, series_32);
-                const Vec<double, T> rising_30 = rising_29 * (uniform_32 * (t_6 * t_6));
+                const Vec<double, T> rising_30 = rising_29 * (rising_product_22 * (t_6 * t_6));
                 const Vec<double, T> series_34 =
                     of::fma(Vec<double, T>(-5.284190138687493e-10), rising_30, series_33);
-                const Vec<double, T> rising_31 = rising_30 * (uniform_33 * (t_6 * t_6));
+                const Vec<double, T> rising_31 = rising_30 * (rising_product_23 * (t_6 * t_6));
                 const Vec<double, T> series_35 =
                     of::fma(Vec<double, T>(1.3382536530684679e-11), rising_31, series_34);
-                const Vec<double, T> rising_32 = rising_31 * (uniform_34 * (t_6 * t_6));
+                const Vec<double, T> rising_32 = rising_31 * (rising_product_24 * (t_6 * t_6));
                 const Vec<double, T> series_36 =
                     of::fma(Vec<double, T>(-3.3896802963225827e-13), rising_32, series_35);
                 const Vec<double, T> base_18 = scale * t_6;
-                const Vec<double, T> product_29 = uniform_3 ? base_18 : Vec<double, T>(1.0);
+                const Vec<double, T> product_29 = n_and_1_is_1 ? base_18 : Vec<double, T>(1.0);
                 Vec<double, T> base_19 = base_18;
                 Vec<double, T> product_30 = product_29;
                 int64_t bits_23 = bits_6;
@@ -651,7 +651,7 @@ void polygamma_f32(const of::Call& call) {
                   product_30 = product_31;
                   bits_23 = bits_24;
                 }
-                scaled_zeta_14 = total_46 + product_30 * (uniform_35 * series_36);
+                scaled_zeta_14 = total_46 + product_30 * (scale_over_order_3 * series_36);
               }
               const Vec<double, T> scaled_zeta_15 =
                   of::where(condition_15, scaled_zeta_14, scaled_zeta_12);
@@ -669,7 +669,7 @@ void polygamma_f32(const of::Call& call) {
           }
           const Vec<double, T> two_sided_zeta_6 =
               of::where(condition_9, two_sided_zeta, two_sided_zeta_2);
-          const Vec<bool, T> condition_16 = (r_3 < 0.0) & uniform_36;
+          const Vec<bool, T> condition_16 = (r_3 < 0.0) & not_odd;
           const Vec<double, T> whole = -two_sided_zeta_6;
           const Vec<double, T> whole_2 = of::where(condition_16, whole, two_sided_zeta_6);
           const Vec<bool, T> condition_17 = of::is_inf(whole_2);
@@ -704,62 +704,62 @@ void polygamma_f64(const of::Call& call) {
   call.require(call[0].as<int64_t>() >= 0, "the order n must not be negative");
   const T scale = ::exp(::lgamma(of::cast<T>(call[0].as<int64_t>()) + 1.0) /
                         (of::cast<T>(call[0].as<int64_t>()) + 1.0));
-  const bool uniform = call[0].as<int64_t>() == 0;
-  const bool uniform_2 = call[0].as<int64_t>() == 1;
+  const bool n_is_0 = call[0].as<int64_t>() == 0;
+  const bool n_is_1 = call[0].as<int64_t>() == 1;
   const bool odd = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
   const T far = (of::cast<T>(call[0].as<int64_t>()) + 8.0) * 1.2;
-  const bool uniform_3 = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
+  const bool n_and_1_is_1 = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
   const int64_t bits = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const T order = of::cast<T>(call[0].as<int64_t>());
-  const T uniform_4 = 0.5 * order;
-  const T uniform_5 = (order + 0.0) * (order + 1.0);
-  const T uniform_6 = (order + 2.0) * (order + 3.0);
-  const T uniform_7 = (order + 4.0) * (order + 5.0);
-  const T uniform_8 = (order + 6.0) * (order + 7.0);
-  const T uniform_9 = (order + 8.0) * (order + 9.0);
-  const T uniform_10 = (order + 10.0) * (order + 11.0);
-  const T uniform_11 = (order + 12.0) * (order + 13.0);
-  const T uniform_12 = (order + 14.0) * (order + 15.0);
+  const T order_times_0_5 = 0.5 * order;
+  const T rising_product = (order + 0.0) * (order + 1.0);
+  const T rising_product_2 = (order + 2.0) * (order + 3.0);
+  const T rising_product_3 = (order + 4.0) * (order + 5.0);
+  const T rising_product_4 = (order + 6.0) * (order + 7.0);
+  const T rising_product_5 = (order + 8.0) * (order + 9.0);
+  const T rising_product_6 = (order + 10.0) * (order + 11.0);
+  const T rising_product_7 = (order + 12.0) * (order + 13.0);
+  const T rising_product_8 = (order + 14.0) * (order + 15.0);
   const int64_t bits_2 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const T uniform_13 = scale / order;
+  const T scale_over_order = scale / order;
   const T order_2 = of::cast<T>(call[0].as<int64_t>());
   const bool even = int64_t(call[0].as<int64_t>() & int64_t{1}) == 0;
-  const T uniform_14 = order_2 + 4.0;
-  const T uniform_15 = 2.0 * (order_2 + 1.0);
+  const T order_plus_4 = order_2 + 4.0;
+  const T order_plus_1_times_2 = 2.0 * (order_2 + 1.0);
   const int64_t n = call[0].as<int64_t>();
   const T far_2 = (of::cast<T>(call[0].as<int64_t>()) + 8.0) * 1.2;
   const int64_t bits_3 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const T order_3 = of::cast<T>(call[0].as<int64_t>());
-  const T uniform_16 = 0.5 * order_3;
-  const T uniform_17 = (order_3 + 0.0) * (order_3 + 1.0);
-  const T uniform_18 = (order_3 + 2.0) * (order_3 + 3.0);
-  const T uniform_19 = (order_3 + 4.0) * (order_3 + 5.0);
-  const T uniform_20 = (order_3 + 6.0) * (order_3 + 7.0);
-  const T uniform_21 = (order_3 + 8.0) * (order_3 + 9.0);
-  const T uniform_22 = (order_3 + 10.0) * (order_3 + 11.0);
-  const T uniform_23 = (order_3 + 12.0) * (order_3 + 13.0);
-  const T uniform_24 = (order_3 + 14.0) * (order_3 + 15.0);
+  const T order_times_0_5_2 = 0.5 * order_3;
+  const T rising_product_9 = (order_3 + 0.0) * (order_3 + 1.0);
+  const T rising_product_10 = (order_3 + 2.0) * (order_3 + 3.0);
+  const T rising_product_11 = (order_3 + 4.0) * (order_3 + 5.0);
+  const T rising_product_12 = (order_3 + 6.0) * (order_3 + 7.0);
+  const T rising_product_13 = (order_3 + 8.0) * (order_3 + 9.0);
+  const T rising_product_14 = (order_3 + 10.0) * (order_3 + 11.0);
+  const T rising_product_15 = (order_3 + 12.0) * (order_3 + 13.0);
+  const T rising_product_16 = (order_3 + 14.0) * (order_3 + 15.0);
   const int64_t bits_4 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const T uniform_25 = scale / order_3;
+  const T scale_over_order_2 = scale / order_3;
   const T far_3 = (of::cast<T>(call[0].as<int64_t>()) + 8.0) * 1.2;
   const int64_t bits_5 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const T order_4 = of::cast<T>(call[0].as<int64_t>());
-  const T uniform_26 = 0.5 * order_4;
-  const T uniform_27 = (order_4 + 0.0) * (order_4 + 1.0);
-  const T uniform_28 = (order_4 + 2.0) * (order_4 + 3.0);
-  const T uniform_29 = (order_4 + 4.0) * (order_4 + 5.0);
-  const T uniform_30 = (order_4 + 6.0) * (order_4 + 7.0);
-  const T uniform_31 = (order_4 + 8.0) * (order_4 + 9.0);
-  const T uniform_32 = (order_4 + 10.0) * (order_4 + 11.0);
-  const T uniform_33 = (order_4 + 12.0) * (order_4 + 13.0);
-  const T uniform_34 = (order_4 + 14.0) * (order_4 + 15.0);
+  const T order_times_0_5_3 = 0.5 * order_4;
+  const T rising_product_17 = (order_4 + 0.0) * (order_4 + 1.0);
+  const T rising_product_18 = (order_4 + 2.0) * (order_4 + 3.0);
+  const T rising_product_19 = (order_4 + 4.0) * (order_4 + 5.0);
+  const T rising_product_20 = (order_4 + 6.0) * (order_4 + 7.0);
+  const T rising_product_21 = (order_4 + 8.0) * (order_4 + 9.0);
+  const T rising_product_22 = (order_4 + 10.0) * (order_4 + 11.0);
+  const T rising_product_23 = (order_4 + 12.0) * (order_4 + 13.0);
+  const T rising_product_24 = (order_4 + 14.0) * (order_4 + 15.0);
   const int64_t bits_6 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const T uniform_35 = scale / order_4;
-  const bool uniform_36 = !odd;
+  const T scale_over_order_3 = scale / order_4;
+  const bool not_odd = !odd;
   using Loop = of::Pointwise<T, T, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false>;
   const auto body = [=](const Vec<T> self, Vec<T>& result) {
     Vec<T> value{};
-    if (uniform) {
+    if (n_is_0) {
       const Vec<bool, T> reflect = self < 0.0;
       const Vec<T> value_2 = of::where(reflect, -self, self);
       const Vec<T> shift = of::where(reflect, Vec<T>(1.0), Vec<T>(-0.0));
@@ -837,7 +837,7 @@ void polygamma_f64(const of::Call& call) {
       value = digamma_4;
     } else {
       Vec<T> value_3{};
-      if (uniform_2) {
+      if (n_is_1) {
         const Vec<bool, T> condition_3 = self < 0.0;
         const Vec<T> value_4 = of::where(condition_3, 1.0 - self, self);
         const Vec<T> bounded = of::min(value_4, Vec<T>(100000000.0));
@@ -905,7 +905,7 @@ void polygamma_f64(const of::Call& call) {
           Vec<T> scaled_zeta_2{};
           if (of::any(active_4)) {
             const Vec<T> ratio = scale / y;
-            const Vec<T> product = uniform_3 ? ratio : Vec<T>(1.0);
+            const Vec<T> product = n_and_1_is_1 ? ratio : Vec<T>(1.0);
             Vec<T> base = ratio;
             Vec<T> product_2 = product;
             int64_t bits_7 = bits;
@@ -950,25 +950,25 @@ void polygamma_f64(const of::Call& call) {
         Vec<T> scaled_zeta_3{};
         if (of::any(condition_7)) {
           const Vec<T> t_3 = 1.0 / y;
-          const Vec<T> series = of::fma(Vec<T>(uniform_4), t_3, Vec<T>(1.0));
-          const Vec<T> rising = uniform_5 * (t_3 * t_3);
+          const Vec<T> series = of::fma(Vec<T>(order_times_0_5), t_3, Vec<T>(1.0));
+          const Vec<T> rising = rising_product * (t_3 * t_3);
           const Vec<T> series_2 = of::fma(Vec<T>(0.08333333333333333), rising, series);
-          const Vec<T> rising_2 = rising * (uniform_6 * (t_3 * t_3));
+          const Vec<T> rising_2 = rising * (rising_product_2 * (t_3 * t_3));
           const Vec<T> series_3 = of::fma(Vec<T>(-0.001388888888888889), rising_2, series_2);
-          const Vec<T> rising_3 = rising_2 * (uniform_7 * (t_3 * t_3));
+          const Vec<T> rising_3 = rising_2 * (rising_product_3 * (t_3 * t_3));
           const Vec<T> series_4 = of::fma(Vec<T>(3.306878306878307e-05), rising_3, series_3);
-          const Vec<T> rising_4 = rising_3 * (uniform_8 * (t_3 * t_3));
+          const Vec<T> rising_4 = rising_3 * (rising_product_4 * (t_3 * t_3));
           const Vec<T> series_5 = of::fma(Vec<T>(-8.267195767195768e-07), rising_4, series_4);
-          const Vec<T> rising_5 = rising_4 * (uniform_9 * (t_3 * t_3));
+          const Vec<T> rising_5 = rising_4 * (rising_product_5 * (t_3 * t_3));
           const Vec<T> series_6 = of::fma(Vec<T>(2.08767569878681e-08), rising_5, series_5);
-          const Vec<T> rising_6 = rising_5 * (uniform_10 * (t_3 * t_3));
+          const Vec<T> rising_6 = rising_5 * (rising_product_6 * (t_3 * t_3));
           const Vec<T> series_7 = of::fma(Vec<T>(-5.284190138687493e-10), rising_6, series_6);
-          const Vec<T> rising_7 = rising_6 * (uniform_11 * (t_3 * t_3));
+          const Vec<T> rising_7 = rising_6 * (rising_product_7 * (t_3 * t_3));
           const Vec<T> series_8 = of::fma(Vec<T>(1.3382536530684679e-11), rising_7, series_7);
-          const Vec<T> rising_8 = rising_7 * (uniform_12 * (t_3 * t_3));
+          const Vec<T> rising_8 = rising_7 * (rising_product_8 * (t_3 * t_3));
           const Vec<T> series_9 = of::fma(Vec<T>(-3.3896802963225827e-13), rising_8, series_8);
           const Vec<T> base_3 = scale * t_3;
-          const Vec<T> product_5 = uniform_3 ? base_3 : Vec<T>(1.0);
+          const Vec<T> product_5 = n_and_1_is_1 ? base_3 : Vec<T>(1.0);
           Vec<T> base_4 = base_3;
           Vec<T> product_6 = product_5;
           int64_t bits_9 = bits_2;
@@ -986,7 +986,7 @@ void polygamma_f64(const of::Call& call) {
             product_6 = product_7;
             bits_9 = bits_10;
           }
-          scaled_zeta_3 = total_66 + product_6 * (uniform_13 * series_9);
+          scaled_zeta_3 = total_66 + product_6 * (scale_over_order * series_9);
         }
         const Vec<T> scaled_zeta_4 = of::where(condition_7, scaled_zeta_3, scaled_zeta);
         const Vec<bool, T> condition_8 = self < 0.0;
@@ -995,7 +995,7 @@ void polygamma_f64(const of::Call& call) {
           const Vec<T> r_3 = self - of::vectorized<&of::F64::round>(self);
           const Vec<T> a = of::abs(r_3);
           const Vec<T> h = 0.5 - a;
-          const Vec<bool, T> condition_9 = even & (h * uniform_14 < 0.03);
+          const Vec<bool, T> condition_9 = even & (h * order_plus_4 < 0.03);
           const Vec<bool, T> active_5 = condition_8 & condition_9;
           Vec<T> two_sided_zeta{};
           if (of::any(active_5)) {
@@ -1004,7 +1004,7 @@ void polygamma_f64(const of::Call& call) {
             Vec<T> total_71{};
             if (of::any(active_6)) {
               const Vec<T> step = h / scale;
-              const Vec<T> weight = uniform_15 * step;
+              const Vec<T> weight = order_plus_1_times_2 * step;
               int64_t j = int64_t{1};
               Vec<T> total_72 = Vec<T>(0.0);
               Vec<T> weight_2 = weight;
@@ -1158,7 +1158,7 @@ void polygamma_f64(const of::Call& call) {
               Vec<T> scaled_zeta_9{};
               if (of::any(active_9)) {
                 const Vec<T> ratio_3 = scale / y_9;
-                const Vec<T> product_17 = uniform_3 ? ratio_3 : Vec<T>(1.0);
+                const Vec<T> product_17 = n_and_1_is_1 ? ratio_3 : Vec<T>(1.0);
                 Vec<T> base_11 = ratio_3;
                 Vec<T> product_18 = product_17;
                 int64_t bits_17 = bits_3;
@@ -1204,29 +1204,29 @@ void polygamma_f64(const of::Call& call) {
             Vec<T> scaled_zeta_10{};
             if (of::any(active_10)) {
               const Vec<T> t_5 = 1.0 / y_9;
-              const Vec<T> series_19 = of::fma(Vec<T>(uniform_16), t_5, Vec<T>(1.0));
-              const Vec<T> rising_17 = uniform_17 * (t_5 * t_5);
+              const Vec<T> series_19 = of::fma(Vec<T>(order_times_0_5_2), t_5, Vec<T>(1.0));
+              const Vec<T> rising_17 = rising_product_9 * (t_5 * t_5);
               const Vec<T> series_20 = of::fma(Vec<T>(0.08333333333333333), rising_17, series_19);
-              const Vec<T> rising_18 = rising_17 * (uniform_18 * (t_5 * t_5));
+              const Vec<T> rising_18 = rising_17 * (rising_product_10 * (t_5 * t_5));
               const Vec<T> series_21 = of::fma(Vec<T>(-0.001388888888888889), rising_18, series_20);
-              const Vec<T> rising_19 = rising_18 * (uniform_19 * (t_5 * t_5));
+              const Vec<T> rising_19 = rising_18 * (rising_product_11 * (t_5 * t_5));
               const Vec<T> series_22 = of::fma(Vec<T>(3.306878306878307e-05), rising_19, series_21);
-              const Vec<T> rising_20 = rising_19 * (uniform_20 * (t_5 * t_5));
+              const Vec<T> rising_20 = rising_19 * (rising_product_12 * (t_5 * t_5));
               const Vec<T> series_23 =
                   of::fma(Vec<T>(-8.267195767195768e-07), rising_20, series_22);
-              const Vec<T> rising_21 = rising_20 * (uniform_21 * (t_5 * t_5));
+              const Vec<T> rising_21 = rising_20 * (rising_product_13 * (t_5 * t_5));
               const Vec<T> series_24 = of::fma(Vec<T>(2.08767569878681e-08), rising_21, series_23);
-              const Vec<T> rising_22 = rising_21 * (uniform_22 * (t_5 * t_5));
+              const Vec<T> rising_22 = rising_21 * (rising_product_14 * (t_5 * t_5));
               const Vec<T> series_25 =
                   of::fma(Vec<T>(-5.284190138687493e-10), rising_22, series_24);
-              const Vec<T> rising_23 = rising_22 * (uniform_23 * (t_5 * t_5));
+              const Vec<T> rising_23 = rising_22 * (rising_product_15 * (t_5 * t_5));
               const Vec<T> series_26 =
                   of::fma(Vec<T>(1.3382536530684679e-11), rising_23, series_25);
-              const Vec<T> rising_24 = rising_23 * (uniform_24 * (t_5 * t_5));
+              const Vec<T> rising_24 = rising_23 * (rising_product_16 * (t_5 * t_5));
               const Vec<T> series_27 =
                   of::fma(Vec<T>(-3.3896802963225827e-13), rising_24, series_26);
               const Vec<T> base_13 = scale * t_5;
-              const Vec<T> product_21 = uniform_3 ? base_13 : Vec<T>(1.0);
+              const Vec<T> product_21 = n_and_1_is_1 ? base_13 : Vec<T>(1.0);
               Vec<T> base_14 = base_13;
               Vec<T> product_22 = product_21;
               int64_t bits_19 = bits_4;
@@ -1244,7 +1244,7 @@ void polygamma_f64(const of::Call& call) {
                 product_22 = product_23;
                 bits_19 = bits_20;
               }
-              scaled_zeta_10 = total_78 + product_22 * (uniform_25 * series_27);
+              scaled_zeta_10 = total_78 + product_22 * (scale_over_order_2 * series_27);
             }
             const Vec<T> scaled_zeta_11 = of::where(condition_12, scaled_zeta_10, scaled_zeta_8);
             const Vec<bool, T> condition_13 = of::is_inf(scaled_zeta_11);
@@ -1271,7 +1271,7 @@ void polygamma_f64(const of::Call& call) {
                 Vec<T> scaled_zeta_13{};
                 if (of::any(active_13)) {
                   const Vec<T> ratio_4 = scale / y_13;
-                  const Vec<T> product_25 = uniform_3 ? ratio_4 : Vec<T>(1.0);
+                  const Vec<T> product_25 = n_and_1_is_1 ? ratio_4 : Vec<T>(1.0);
                   Vec<T> base_16 = ratio_4;
                   Vec<T> product_26 = product_25;
                   int64_t bits_21 = bits_5;
@@ -1317,32 +1317,32 @@ void polygamma_f64(const of::Call& call) {
               Vec<T> scaled_zeta_14{};
               if (of::any(active_14)) {
                 const Vec<T> t_6 = 1.0 / y_13;
-                const Vec<T> series_28 = of::fma(Vec<T>(uniform_26), t_6, Vec<T>(1.0));
-                const Vec<T> rising_25 = uniform_27 * (t_6 * t_6);
+                const Vec<T> series_28 = of::fma(Vec<T>(order_times_0_5_3), t_6, Vec<T>(1.0));
+                const Vec<T> rising_25 = rising_product_17 * (t_6 * t_6);
                 const Vec<T> series_29 = of::fma(Vec<T>(0.08333333333333333), rising_25, series_28);
-                const Vec<T> rising_26 = rising_25 * (uniform_28 * (t_6 * t_6));
+                const Vec<T> rising_26 = rising_25 * (rising_product_18 * (t_6 * t_6));
                 const Vec<T> series_30 =
                     of::fma(Vec<T>(-0.001388888888888889), rising_26, series_29);
-                const Vec<T> rising_27 = rising_26 * (uniform_29 * (t_6 * t_6));
+                const Vec<T> rising_27 = rising_26 * (rising_product_19 * (t_6 * t_6));
                 const Vec<T> series_31 =
                     of::fma(Vec<T>(3.306878306878307e-05), rising_27, series_30);
-                const Vec<T> rising_28 = rising_27 * (uniform_30 * (t_6 * t_6));
+                const Vec<T> rising_28 = rising_27 * (rising_product_20 * (t_6 * t_6));
                 const Vec<T> series_32 =
                     of::fma(Vec<T>(-8.267195767195768e-07), rising_28, series_31);
-                const Vec<T> rising_29 = rising_28 * (uniform_31 * (t_6 * t_6));
+                const Vec<T> rising_29 = rising_28 * (rising_product_21 * (t_6 * t_6));
                 const Vec<T> series_33 =
                     of::fma(Vec<T>(2.08767569878681e-08), rising_29, series_32);
-                const Vec<T> rising_30 = rising_29 * (uniform_32 * (t_6 * t_6));
+                const Vec<T> rising_30 = rising_29 * (rising_product_22 * (t_6 * t_6));
                 const Vec<T> series_34 =
                     of::fma(Vec<T>(-5.284190138687493e-10), rising_30, series_33);
-                const Vec<T> rising_31 = rising_30 * (uniform_33 * (t_6 * t_6));
+                const Vec<T> rising_31 = rising_30 * (rising_product_23 * (t_6 * t_6));
                 const Vec<T> series_35 =
                     of::fma(Vec<T>(1.3382536530684679e-11), rising_31, series_34);
-                const Vec<T> rising_32 = rising_31 * (uniform_34 * (t_6 * t_6));
+                const Vec<T> rising_32 = rising_31 * (rising_product_24 * (t_6 * t_6));
                 const Vec<T> series_36 =
                     of::fma(Vec<T>(-3.3896802963225827e-13), rising_32, series_35);
                 const Vec<T> base_18 = scale * t_6;
-                const Vec<T> product_29 = uniform_3 ? base_18 : Vec<T>(1.0);
+                const Vec<T> product_29 = n_and_1_is_1 ? base_18 : Vec<T>(1.0);
                 Vec<T> base_19 = base_18;
                 Vec<T> product_30 = product_29;
                 int64_t bits_23 = bits_6;
@@ -1360,7 +1360,7 @@ void polygamma_f64(const of::Call& call) {
                   product_30 = product_31;
                   bits_23 = bits_24;
                 }
-                scaled_zeta_14 = total_82 + product_30 * (uniform_35 * series_36);
+                scaled_zeta_14 = total_82 + product_30 * (scale_over_order_3 * series_36);
               }
               const Vec<T> scaled_zeta_15 = of::where(condition_15, scaled_zeta_14, scaled_zeta_12);
               Vec<T> two_sided_zeta_4{};
@@ -1376,7 +1376,7 @@ void polygamma_f64(const of::Call& call) {
             two_sided_zeta_2 = two_sided_zeta_5;
           }
           const Vec<T> two_sided_zeta_6 = of::where(condition_9, two_sided_zeta, two_sided_zeta_2);
-          const Vec<bool, T> condition_16 = (r_3 < 0.0) & uniform_36;
+          const Vec<bool, T> condition_16 = (r_3 < 0.0) & not_odd;
           const Vec<T> whole = -two_sided_zeta_6;
           const Vec<T> whole_2 = of::where(condition_16, whole, two_sided_zeta_6);
           const Vec<bool, T> condition_17 = of::is_inf(whole_2);

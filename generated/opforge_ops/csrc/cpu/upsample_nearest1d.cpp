@@ -18,8 +18,8 @@ void upsample_nearest1d_stages(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<double>(W_) - of::cast<double>(OW_)) <=
           8.881784197001252e-16 * of::cast<double>(OW_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(W_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
@@ -28,7 +28,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
     stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
-      if (uniform) {
+      if (factor_condition) {
         const int64_t source_2 =
             of::cast<int64_t>(::floor(of::cast<double>(w) / factor * 1.0000000000000009));
         source = source_2;
@@ -41,7 +41,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
                 of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
-      const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
+      const int64_t from_w = of::max(of::min(source, W_minus_1_), int64_t{0});
       self_at_w.set(from_w, w);
     });
   }
@@ -122,8 +122,8 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<T>(W_) - of::cast<T>(OW_)) <=
           8.881784197001252e-16 * of::cast<T>(OW_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(W_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   auto self_at_w = of::table(call, 1, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
   const int64_t extent = of::max(OW_, int64_t{0});
   {
@@ -132,7 +132,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
     stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t w = point[0];
       int64_t source{};
-      if (uniform) {
+      if (factor_condition) {
         const int64_t source_2 =
             of::cast<int64_t>(::floor(of::cast<T>(w) / factor * 1.0000000000000009));
         source = source_2;
@@ -145,7 +145,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
                 of::add(of::shift_left(of::floor_modulo(high, OW_), int64_t{20}), low), OW_));
         source = source_3;
       }
-      const int64_t from_w = of::max(of::min(source, uniform_2), int64_t{0});
+      const int64_t from_w = of::max(of::min(source, W_minus_1_), int64_t{0});
       self_at_w.set(from_w, w);
     });
   }

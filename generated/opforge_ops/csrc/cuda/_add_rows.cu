@@ -72,37 +72,36 @@ void add_rows_stages(const of::Call& call) {
           const int32_t D_2 = of::cast<int32_t>(D_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<2, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
+            const int32_t element = point[0];
+            const int32_t d = point[1];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(bins, lanes, true,
-                                         of::add(of::multiply(cell, D_2), cell_2),
-                                         of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+              const auto bin = of::load(bins, lanes, true, of::add(of::multiply(element, D_2), d),
+                                        of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0f) {
-              const T old_result = result.get(cell, cell_2);
-              if (point.leads(true)) result.set(old_result + total, cell, cell_2);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0f) {
+              const T old_result = result.get(element, d);
+              if (point.leads(true)) result.set(old_result + merged_bin, element, d);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            T total = 0.0f;
+            const int64_t element = point[0];
+            const int64_t d = point[1];
+            T merged_bin = 0.0f;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
-              total = total + part;
+              const T bin = bins.get(of::add(of::multiply(element, D_), d), chunk);
+              merged_bin = merged_bin + bin;
             }
-            if (total != 0.0f) {
-              const T old_result = result.get(cell, cell_2);
-              result.set(old_result + total, cell, cell_2);
+            if (merged_bin != 0.0f) {
+              const T old_result = result.get(element, d);
+              result.set(old_result + merged_bin, element, d);
             }
           });
         }
@@ -117,7 +116,7 @@ void add_rows_stages(const of::Call& call) {
       auto lasts = of::table(call, 5, runs, terms);
       const auto blocks = of::scratch<of::kDType<T>, 2>(
           call, 6, {of::shift_right(terms, int64_t{5}), of::max(D_, int64_t{0})});
-      const bool uniform = 0 < D_;
+      const bool D_above_0_ = 0 < D_;
       const int64_t extent = of::max(E_, int64_t{0});
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
@@ -133,7 +132,7 @@ void add_rows_stages(const of::Call& call) {
           const int64_t e = point[0];
           order.set(e, e);
           keys.set(rows, e);
-          if (uniform) {
+          if (D_above_0_) {
             const int64_t from_rows_value = from_rows.get(e);
             bool condition{};
             if (from_rows_value >= 0) {
@@ -223,9 +222,10 @@ void add_rows_stages(const of::Call& call) {
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_2 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_3 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_4 = of::multiply(level, int64_t{5});
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
         const int64_t extent_3 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
@@ -236,23 +236,26 @@ void add_rows_stages(const of::Call& call) {
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
             const int64_t d = point[1];
-            const int64_t first = of::shift_left(block, uniform_2);
+            const int64_t first = of::shift_left(block, level_plus_1_times_5);
             const int64_t low_key = keys.get(first);
             const int64_t high_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_2), int64_t{1}));
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
             if ((low_key == high_key) && (low_key < rows)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
                 const T part = blocks.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_3), d);
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5),
+                    d);
                 total = total + part;
               }
-              blocks.set(total, of::shift_left(block, uniform_4), d);
+              blocks.set(total, of::shift_left(block, level_times_5), d);
             }
           });
         }
       }
-      const bool uniform_5 = 0 < levels;
+      const bool levels_above_0 = 0 < levels;
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
         const auto factors = of::open<of::kDType<T>, 1>(call, 3);
@@ -280,7 +283,7 @@ void add_rows_stages(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_5
+                    levels_above_0
                         ? of::max(
                             of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
                             int32_t{0})
@@ -344,7 +347,7 @@ void add_rows_stages(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_5
+                  levels_above_0
                       ? of::max(
                           of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
                           int64_t{0})
@@ -459,37 +462,36 @@ void add_rows_stages_2(const of::Call& call) {
           const int32_t D_2 = of::cast<int32_t>(D_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<2, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
+            const int32_t element = point[0];
+            const int32_t d = point[1];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(bins, lanes, true,
-                                         of::add(of::multiply(cell, D_2), cell_2),
-                                         of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+              const auto bin = of::load(bins, lanes, true, of::add(of::multiply(element, D_2), d),
+                                        of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0) {
-              const T old_result = result.get(cell, cell_2);
-              if (point.leads(true)) result.set(old_result + total, cell, cell_2);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0) {
+              const T old_result = result.get(element, d);
+              if (point.leads(true)) result.set(old_result + merged_bin, element, d);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            T total = 0.0;
+            const int64_t element = point[0];
+            const int64_t d = point[1];
+            T merged_bin = 0.0;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(of::add(of::multiply(cell, D_), cell_2), chunk);
-              total = total + part;
+              const T bin = bins.get(of::add(of::multiply(element, D_), d), chunk);
+              merged_bin = merged_bin + bin;
             }
-            if (total != 0.0) {
-              const T old_result = result.get(cell, cell_2);
-              result.set(old_result + total, cell, cell_2);
+            if (merged_bin != 0.0) {
+              const T old_result = result.get(element, d);
+              result.set(old_result + merged_bin, element, d);
             }
           });
         }
@@ -504,7 +506,7 @@ void add_rows_stages_2(const of::Call& call) {
       auto lasts = of::table(call, 5, runs, terms);
       const auto blocks = of::scratch<of::kDType<T>, 2>(
           call, 6, {of::shift_right(terms, int64_t{5}), of::max(D_, int64_t{0})});
-      const bool uniform = 0 < D_;
+      const bool D_above_0_ = 0 < D_;
       const int64_t extent = of::max(E_, int64_t{0});
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
@@ -520,7 +522,7 @@ void add_rows_stages_2(const of::Call& call) {
           const int64_t e = point[0];
           order.set(e, e);
           keys.set(rows, e);
-          if (uniform) {
+          if (D_above_0_) {
             const int64_t from_rows_value = from_rows.get(e);
             bool condition{};
             if (from_rows_value >= 0) {
@@ -610,9 +612,10 @@ void add_rows_stages_2(const of::Call& call) {
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_2 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_3 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_4 = of::multiply(level, int64_t{5});
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
         const int64_t extent_3 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
@@ -623,23 +626,26 @@ void add_rows_stages_2(const of::Call& call) {
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
             const int64_t d = point[1];
-            const int64_t first = of::shift_left(block, uniform_2);
+            const int64_t first = of::shift_left(block, level_plus_1_times_5);
             const int64_t low_key = keys.get(first);
             const int64_t high_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_2), int64_t{1}));
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
             if ((low_key == high_key) && (low_key < rows)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
                 const T part = blocks.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_3), d);
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5),
+                    d);
                 total = total + part;
               }
-              blocks.set(total, of::shift_left(block, uniform_4), d);
+              blocks.set(total, of::shift_left(block, level_times_5), d);
             }
           });
         }
       }
-      const bool uniform_5 = 0 < levels;
+      const bool levels_above_0 = 0 < levels;
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
         const auto factors = of::open<of::kDType<T>, 1>(call, 3);
@@ -667,7 +673,7 @@ void add_rows_stages_2(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_5
+                    levels_above_0
                         ? of::max(
                             of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
                             int32_t{0})
@@ -731,7 +737,7 @@ void add_rows_stages_2(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_5
+                  levels_above_0
                       ? of::max(
                           of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
                           int64_t{0})

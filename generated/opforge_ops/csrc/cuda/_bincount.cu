@@ -13,7 +13,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
   const int64_t minlength = call[2].as<int64_t>();
   const int64_t E_ = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool uniform = 0 < E_;
+  const bool E_above_0_ = 0 < E_;
   const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
@@ -22,15 +22,15 @@ void bincount_kernel_2_stages(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform_2 = phase == 0;
-    const bool uniform_3 = 1 < chunks;
-    const bool uniform_4 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -50,10 +50,10 @@ void bincount_kernel_2_stages(const of::Call& call) {
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             const auto self_value = of::load(self, lanes, true, of::dense(e_first));
@@ -68,18 +68,18 @@ void bincount_kernel_2_stages(const of::Call& call) {
                     : own_largest_lanes[lane]);
           });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform_2) {
+          if (phase_is_0) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int32_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               if (point.leads(true)) top.set(top_2);
             }
           }
@@ -88,27 +88,27 @@ void bincount_kernel_2_stages(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int32_t own_largest = int32_t{-2147483648};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int32_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             const bool is_sound = self_value >= 0;
             own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
           }
-          if (uniform_2) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int64_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               top.set(top_2);
             }
           }
@@ -125,27 +125,28 @@ void bincount_kernel_2_stages(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{-2147483648});
+            Vec<int32_t, Tile> merged_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes = OF_LANES(
                   int32_t,
-                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::max(merged_largest_lanes[lane], largest[lane])
+                      : merged_largest_lanes[lane]);
             });
-            const int32_t total = point.across(of::Largest(), total_lanes);
-            if (point.leads(true)) largest_whole.set(total, int32_t{0});
+            const int32_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t total = int32_t{-2147483648};
+            int32_t merged_largest = int32_t{-2147483648};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int32_t largest = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -190,34 +191,35 @@ void bincount_kernel_2_stages(const of::Call& call) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{0});
+            const int32_t element = point[0];
+            Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
                   int64_t,
-                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const int64_t total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const int64_t old_result = result.get(cell);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell);
+            const int64_t merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const int64_t old_result = result.get(element);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), element);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            int64_t total = int64_t{0};
+            const int64_t element = point[0];
+            int64_t merged_bin = int64_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const int64_t part = bins.get(cell, chunk);
-              total = of::add(total, part);
+              const int64_t bin = bins.get(element, chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const int64_t old_result = result.get(cell);
-              result.set(of::add(old_result, total), cell);
+            if (merged_bin != 0) {
+              const int64_t old_result = result.get(element);
+              result.set(of::add(old_result, merged_bin), element);
             }
           });
         }
@@ -285,15 +287,15 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform = phase == 0;
-    const bool uniform_2 = 1 < chunks;
-    const bool uniform_3 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -313,10 +315,10 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
@@ -331,17 +333,17 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
                     : own_largest_lanes[lane]);
           });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform) {
+          if (phase_is_0) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int32_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               if (point.leads(true)) largest.set(largest_2);
             }
           }
@@ -350,26 +352,26 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int64_t own_largest = int64_t{INT64_MIN};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int64_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             const bool is_sound = self_value >= 0;
             own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
           }
-          if (uniform) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int64_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               largest.set(largest_2);
             }
           }
@@ -386,27 +388,28 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
+            Vec<int64_t, Tile> merged_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes = OF_LANES(
                   int64_t,
-                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::max(merged_largest_lanes[lane], largest_2[lane])
+                      : merged_largest_lanes[lane]);
             });
-            const int64_t total = point.across(of::Largest(), total_lanes);
-            if (point.leads(true)) largest_whole.set(total, int32_t{0});
+            const int64_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t total = int64_t{INT64_MIN};
+            int64_t merged_largest = int64_t{INT64_MIN};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int64_t largest_2 = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest_2);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -452,34 +455,35 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{0});
+            const int32_t element = point[0];
+            Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
                   int64_t,
-                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const int64_t total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const int64_t old_result = result.get(cell);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell);
+            const int64_t merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const int64_t old_result = result.get(element);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), element);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            int64_t total = int64_t{0};
+            const int64_t element = point[0];
+            int64_t merged_bin = int64_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const int64_t part = bins.get(cell, chunk);
-              total = of::add(total, part);
+              const int64_t bin = bins.get(element, chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const int64_t old_result = result.get(cell);
-              result.set(of::add(old_result, total), cell);
+            if (merged_bin != 0) {
+              const int64_t old_result = result.get(element);
+              result.set(of::add(old_result, merged_bin), element);
             }
           });
         }
@@ -540,7 +544,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
   const int64_t minlength = call[2].as<int64_t>();
   const int64_t E_ = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool uniform = 0 < E_;
+  const bool E_above_0_ = 0 < E_;
   const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
@@ -549,15 +553,15 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform_2 = phase == 0;
-    const bool uniform_3 = 1 < chunks;
-    const bool uniform_4 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -578,10 +582,10 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             const auto self_value = of::load(self, lanes, true, of::dense(e_first));
@@ -596,18 +600,18 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
                     : own_largest_lanes[lane]);
           });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform_2) {
+          if (phase_is_0) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int32_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               if (point.leads(true)) top.set(top_2);
             }
           }
@@ -616,27 +620,27 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int32_t own_largest = int32_t{-2147483648};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int32_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             const bool is_sound = self_value >= 0;
             own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
           }
-          if (uniform_2) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int64_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               top.set(top_2);
             }
           }
@@ -653,27 +657,28 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{-2147483648});
+            Vec<int32_t, Tile> merged_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes = OF_LANES(
                   int32_t,
-                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::max(merged_largest_lanes[lane], largest[lane])
+                      : merged_largest_lanes[lane]);
             });
-            const int32_t total = point.across(of::Largest(), total_lanes);
-            if (point.leads(true)) largest_whole.set(total, int32_t{0});
+            const int32_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t total = int32_t{-2147483648};
+            int32_t merged_largest = int32_t{-2147483648};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int32_t largest = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -720,33 +725,33 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
+            const int32_t element = point[0];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0f) {
-              const T old_result = result.get(cell);
-              if (point.leads(true)) result.set(old_result + total, cell);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0f) {
+              const T old_result = result.get(element);
+              if (point.leads(true)) result.set(old_result + merged_bin, element);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            T total = 0.0f;
+            const int64_t element = point[0];
+            T merged_bin = 0.0f;
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T part = bins.get(cell, chunk);
-              total = total + part;
+              const T bin = bins.get(element, chunk);
+              merged_bin = merged_bin + bin;
             }
-            if (total != 0.0f) {
-              const T old_result = result.get(cell);
-              result.set(old_result + total, cell);
+            if (merged_bin != 0.0f) {
+              const T old_result = result.get(element);
+              result.set(old_result + merged_bin, element);
             }
           });
         }
@@ -812,9 +817,10 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_6 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_7 = of::multiply(level, int64_t{5});
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
         const int64_t extent_4 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
@@ -824,23 +830,25 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::shift_left(block, uniform_5);
+            const int64_t first = of::shift_left(block, level_plus_1_times_5);
             const int64_t low_key = keys.get(first);
             const int64_t high_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
             if ((low_key == high_key) && (low_key < result_size)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
                 const T part = blocks.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6));
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5));
                 total = total + part;
               }
-              blocks.set(total, of::shift_left(block, uniform_7));
+              blocks.set(total, of::shift_left(block, level_times_5));
             }
           });
         }
       }
-      const bool uniform_8 = 0 < levels;
+      const bool levels_above_0 = 0 < levels;
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto result = of::open<kW, 1>(call, 3);
@@ -857,7 +865,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             const int64_t key = keys.get(first);
             const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
             const int64_t covered =
-                uniform_8
+                levels_above_0
                     ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
                               int64_t{0})
                     : int64_t{0};
@@ -909,7 +917,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
   const int64_t minlength = call[2].as<int64_t>();
   const int64_t E_ = call.tensors->size(0, 0);
   const auto top = of::scratch<of::i64, 0>(call, 1, {});
-  const bool uniform = 0 < E_;
+  const bool E_above_0_ = 0 < E_;
   const int64_t chunks = of::chunks(int64_t{1}, E_, call.tensors->stride(0, 0));
   const auto largest_parts = of::scratch<of::i32, 1>(call, 2, {1 < chunks ? chunks : int64_t{0}});
   const auto largest_whole =
@@ -918,15 +926,15 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform_2 = phase == 0;
-    const bool uniform_3 = 1 < chunks;
-    const bool uniform_4 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -947,10 +955,10 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int32_t, Tile> own_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             const auto self_value = of::load(self, lanes, true, of::dense(e_first));
@@ -965,18 +973,18 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
                     : own_largest_lanes[lane]);
           });
           const int32_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform_2) {
+          if (phase_is_0) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int32_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               if (point.leads(true)) top.set(top_2);
             }
           }
@@ -985,27 +993,27 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int32_t own_largest = int32_t{-2147483648};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int32_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             const bool is_sound = self_value >= 0;
             own_largest = of::max(own_largest, is_sound ? self_value : int32_t{-2147483648});
           }
-          if (uniform_2) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int32_t largest{};
-            if (uniform_3) {
-              const int32_t merged_largest = largest_whole.get(int64_t{0});
-              largest = merged_largest;
+            if (chunks_above_1) {
+              const int32_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest = largest_whole_value;
             } else {
               largest = own_largest;
             }
-            const int64_t top_2 = of::cast<int64_t>(uniform ? largest : int32_t{-1});
-            if (uniform_4 && (chunk == 0)) {
+            const int64_t top_2 = of::cast<int64_t>(E_above_0_ ? largest : int32_t{-1});
+            if (phase_is_1 && (chunk == 0)) {
               top.set(top_2);
             }
           }
@@ -1022,27 +1030,28 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{-2147483648});
+            Vec<int32_t, Tile> merged_largest_lanes = OF_LANES(int32_t, int32_t{-2147483648});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              const auto largest = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes = OF_LANES(
                   int32_t,
-                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::max(merged_largest_lanes[lane], largest[lane])
+                      : merged_largest_lanes[lane]);
             });
-            const int32_t total = point.across(of::Largest(), total_lanes);
-            if (point.leads(true)) largest_whole.set(total, int32_t{0});
+            const int32_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int32_t total = int32_t{-2147483648};
+            int32_t merged_largest = int32_t{-2147483648};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int32_t largest = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -1089,33 +1098,33 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
+            const int32_t element = point[0];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0) {
-              const T old_result = result.get(cell);
-              if (point.leads(true)) result.set(old_result + total, cell);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0) {
+              const T old_result = result.get(element);
+              if (point.leads(true)) result.set(old_result + merged_bin, element);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            T total = 0.0;
+            const int64_t element = point[0];
+            T merged_bin = 0.0;
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T part = bins.get(cell, chunk);
-              total = total + part;
+              const T bin = bins.get(element, chunk);
+              merged_bin = merged_bin + bin;
             }
-            if (total != 0.0) {
-              const T old_result = result.get(cell);
-              result.set(old_result + total, cell);
+            if (merged_bin != 0.0) {
+              const T old_result = result.get(element);
+              result.set(old_result + merged_bin, element);
             }
           });
         }
@@ -1181,9 +1190,10 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_6 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_7 = of::multiply(level, int64_t{5});
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
         const int64_t extent_4 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
@@ -1193,23 +1203,25 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::shift_left(block, uniform_5);
+            const int64_t first = of::shift_left(block, level_plus_1_times_5);
             const int64_t low_key = keys.get(first);
             const int64_t high_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
             if ((low_key == high_key) && (low_key < result_size)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
                 const T part = blocks.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6));
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5));
                 total = total + part;
               }
-              blocks.set(total, of::shift_left(block, uniform_7));
+              blocks.set(total, of::shift_left(block, level_times_5));
             }
           });
         }
       }
-      const bool uniform_8 = 0 < levels;
+      const bool levels_above_0 = 0 < levels;
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto result = of::open<kW, 1>(call, 3);
@@ -1226,7 +1238,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
             const int64_t key = keys.get(first);
             const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
             const int64_t covered =
-                uniform_8
+                levels_above_0
                     ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
                               int64_t{0})
                     : int64_t{0};
@@ -1286,15 +1298,15 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform = phase == 0;
-    const bool uniform_2 = 1 < chunks;
-    const bool uniform_3 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -1315,10 +1327,10 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
@@ -1333,17 +1345,17 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
                     : own_largest_lanes[lane]);
           });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform) {
+          if (phase_is_0) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int32_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               if (point.leads(true)) largest.set(largest_2);
             }
           }
@@ -1352,26 +1364,26 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int64_t own_largest = int64_t{INT64_MIN};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int64_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             const bool is_sound = self_value >= 0;
             own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
           }
-          if (uniform) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int64_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               largest.set(largest_2);
             }
           }
@@ -1388,27 +1400,28 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
+            Vec<int64_t, Tile> merged_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes = OF_LANES(
                   int64_t,
-                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::max(merged_largest_lanes[lane], largest_2[lane])
+                      : merged_largest_lanes[lane]);
             });
-            const int64_t total = point.across(of::Largest(), total_lanes);
-            if (point.leads(true)) largest_whole.set(total, int32_t{0});
+            const int64_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t total = int64_t{INT64_MIN};
+            int64_t merged_largest = int64_t{INT64_MIN};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int64_t largest_2 = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest_2);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -1456,33 +1469,33 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
+            const int32_t element = point[0];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0f) {
-              const T old_result = result.get(cell);
-              if (point.leads(true)) result.set(old_result + total, cell);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0f) {
+              const T old_result = result.get(element);
+              if (point.leads(true)) result.set(old_result + merged_bin, element);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            T total = 0.0f;
+            const int64_t element = point[0];
+            T merged_bin = 0.0f;
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T part = bins.get(cell, chunk);
-              total = total + part;
+              const T bin = bins.get(element, chunk);
+              merged_bin = merged_bin + bin;
             }
-            if (total != 0.0f) {
-              const T old_result = result.get(cell);
-              result.set(old_result + total, cell);
+            if (merged_bin != 0.0f) {
+              const T old_result = result.get(element);
+              result.set(old_result + merged_bin, element);
             }
           });
         }
@@ -1548,9 +1561,10 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_4 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_5 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_6 = of::multiply(level, int64_t{5});
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
         const int64_t extent_4 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
@@ -1560,23 +1574,25 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::shift_left(block, uniform_4);
+            const int64_t first = of::shift_left(block, level_plus_1_times_5);
             const int64_t low_key = keys.get(first);
             const int64_t high_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_4), int64_t{1}));
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
             if ((low_key == high_key) && (low_key < result_size)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
                 const T part = blocks.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_5));
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5));
                 total = total + part;
               }
-              blocks.set(total, of::shift_left(block, uniform_6));
+              blocks.set(total, of::shift_left(block, level_times_5));
             }
           });
         }
       }
-      const bool uniform_7 = 0 < levels;
+      const bool levels_above_0 = 0 < levels;
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto result = of::open<kW, 1>(call, 3);
@@ -1593,7 +1609,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             const int64_t key = keys.get(first);
             const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
             const int64_t covered =
-                uniform_7
+                levels_above_0
                     ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
                               int64_t{0})
                     : int64_t{0};
@@ -1653,15 +1669,15 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
     const int64_t share =
         !(1 < chunks) || (phase == 0)
             ? of::multiply(
-                of::floor_divide(
-                    of::add(of::max(E_, int64_t{0}),
-                            of::subtract(of::multiply(chunks, int64_t{64}), int64_t{1})),
-                    of::multiply(chunks, int64_t{64})),
+                of::add(
+                    of::floor_divide(of::subtract(of::max(E_, int64_t{0}), int64_t{1}),
+                                     of::multiply(chunks, int64_t{64})),
+                    int64_t{1}),
                 int64_t{64})
             : int64_t{0};
-    const bool uniform = phase == 0;
-    const bool uniform_2 = 1 < chunks;
-    const bool uniform_3 = phase == 1;
+    const bool phase_is_0 = phase == 0;
+    const bool chunks_above_1 = 1 < chunks;
+    const bool phase_is_1 = phase == 1;
     const int64_t extent = phase == 1 ? int64_t{1} : chunks;
     {
       const auto self = of::open<kI, 1>(call, 0);
@@ -1682,10 +1698,10 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         const bool is_dense = stage.is_packed(self, 0);
         stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
           const int32_t chunk = point[0];
-          const int32_t start = of::multiply(chunk, share_2);
-          const int32_t stop = of::min(of::add(start, share_2), E_2);
+          const int32_t e_start = of::multiply(chunk, share_2);
+          const int32_t e_stop = of::min(of::add(e_start, share_2), E_2);
           Vec<int64_t, Tile> own_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
-          point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+          point.lanes(e_start, e_stop).each(is_dense, [&](const auto lanes) {
             const int32_t e_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
             const auto self_value = of::widened(of::load(self, lanes, true, of::dense(e_first)));
@@ -1700,17 +1716,17 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
                     : own_largest_lanes[lane]);
           });
           const int64_t own_largest = point.across(of::Largest(), own_largest_lanes);
-          if (uniform) {
+          if (phase_is_0) {
             if (point.leads(true)) largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int32_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int32_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               if (point.leads(true)) largest.set(largest_2);
             }
           }
@@ -1719,26 +1735,26 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t chunk = point[0];
-          const int64_t start = of::multiply(chunk, share);
-          const int64_t stop = of::min(of::add(start, share), E_);
+          const int64_t e_start = of::multiply(chunk, share);
+          const int64_t e_stop = of::min(of::add(e_start, share), E_);
           int64_t own_largest = int64_t{INT64_MIN};
-          for (int64_t e = start; e < stop; ++e) {
+          for (int64_t e = e_start; e < e_stop; ++e) {
             const int64_t self_value = self.get(e);
             point.require(self_value >= 0, fault, self_value);
             const bool is_sound = self_value >= 0;
             own_largest = of::max(own_largest, is_sound ? self_value : int64_t{INT64_MIN});
           }
-          if (uniform) {
+          if (phase_is_0) {
             largest_parts.set(own_largest, chunk);
           } else {
             int64_t largest_2{};
-            if (uniform_2) {
-              const int64_t merged_largest = largest_whole.get(int64_t{0});
-              largest_2 = merged_largest;
+            if (chunks_above_1) {
+              const int64_t largest_whole_value = largest_whole.get(int64_t{0});
+              largest_2 = largest_whole_value;
             } else {
               largest_2 = own_largest;
             }
-            if (uniform_3 && (chunk == 0)) {
+            if (phase_is_1 && (chunk == 0)) {
               largest.set(largest_2);
             }
           }
@@ -1755,27 +1771,28 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
-            Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
+            Vec<int64_t, Tile> merged_largest_lanes = OF_LANES(int64_t, int64_t{INT64_MIN});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(largest_parts, lanes, true, of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              const auto largest_2 = of::load(largest_parts, lanes, true, of::dense(chunk_first));
+              merged_largest_lanes = OF_LANES(
                   int64_t,
-                  exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::max(merged_largest_lanes[lane], largest_2[lane])
+                      : merged_largest_lanes[lane]);
             });
-            const int64_t total = point.across(of::Largest(), total_lanes);
-            if (point.leads(true)) largest_whole.set(total, int32_t{0});
+            const int64_t merged_largest = point.across(of::Largest(), merged_largest_lanes);
+            if (point.leads(true)) largest_whole.set(merged_largest, int32_t{0});
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<0, Tile, of::kScalar>& point) {
-            int64_t total = int64_t{INT64_MIN};
+            int64_t merged_largest = int64_t{INT64_MIN};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t part = largest_parts.get(chunk);
-              total = of::max(total, part);
+              const int64_t largest_2 = largest_parts.get(chunk);
+              merged_largest = of::max(merged_largest, largest_2);
             }
-            largest_whole.set(total, int64_t{0});
+            largest_whole.set(merged_largest, int64_t{0});
           });
         }
       }
@@ -1823,33 +1840,33 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
+            const int32_t element = point[0];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(bins, lanes, true, cell, of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0) {
-              const T old_result = result.get(cell);
-              if (point.leads(true)) result.set(old_result + total, cell);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0) {
+              const T old_result = result.get(element);
+              if (point.leads(true)) result.set(old_result + merged_bin, element);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            T total = 0.0;
+            const int64_t element = point[0];
+            T merged_bin = 0.0;
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T part = bins.get(cell, chunk);
-              total = total + part;
+              const T bin = bins.get(element, chunk);
+              merged_bin = merged_bin + bin;
             }
-            if (total != 0.0) {
-              const T old_result = result.get(cell);
-              result.set(old_result + total, cell);
+            if (merged_bin != 0.0) {
+              const T old_result = result.get(element);
+              result.set(old_result + merged_bin, element);
             }
           });
         }
@@ -1915,9 +1932,10 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_4 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_5 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_6 = of::multiply(level, int64_t{5});
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
         const int64_t extent_4 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
@@ -1927,23 +1945,25 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::shift_left(block, uniform_4);
+            const int64_t first = of::shift_left(block, level_plus_1_times_5);
             const int64_t low_key = keys.get(first);
             const int64_t high_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_4), int64_t{1}));
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
             if ((low_key == high_key) && (low_key < result_size)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
                 const T part = blocks.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_5));
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5));
                 total = total + part;
               }
-              blocks.set(total, of::shift_left(block, uniform_6));
+              blocks.set(total, of::shift_left(block, level_times_5));
             }
           });
         }
       }
-      const bool uniform_7 = 0 < levels;
+      const bool levels_above_0 = 0 < levels;
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto result = of::open<kW, 1>(call, 3);
@@ -1960,7 +1980,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
             const int64_t key = keys.get(first);
             const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
             const int64_t covered =
-                uniform_7
+                levels_above_0
                     ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
                               int64_t{0})
                     : int64_t{0};

@@ -73,7 +73,7 @@ void embedding_bag_max_stages(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[4].present;
+  const bool not_has_padding_idx = !call[4].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<of::i64, 1>(call, 1);
@@ -122,7 +122,7 @@ void embedding_bag_max_stages(const of::Call& call) {
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
             bool is_sound_3{};
-            if (uniform || (indices_value != padding_idx)) {
+            if (not_has_padding_idx || (indices_value != padding_idx)) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
@@ -146,7 +146,8 @@ void embedding_bag_max_stages(const of::Call& call) {
               winner_2 = winner;
               is_sound_3 = true;
             }
-            const bool is_first_2 = !(uniform || (indices_value != padding_idx)) && is_first;
+            const bool is_first_2 =
+                !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
             e = of::add(e, int64_t{1});
             best = best_2;
             winner = winner_2;
@@ -187,7 +188,7 @@ void embedding_bag_max_stages(const of::Call& call) {
           T best_2{};
           int64_t winner_2{};
           bool is_sound_3{};
-          if (uniform || (indices_value != padding_idx)) {
+          if (not_has_padding_idx || (indices_value != padding_idx)) {
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
             const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
@@ -207,7 +208,8 @@ void embedding_bag_max_stages(const of::Call& call) {
             winner_2 = winner;
             is_sound_3 = true;
           }
-          const bool is_first_2 = !(uniform || (indices_value != padding_idx)) && is_first;
+          const bool is_first_2 =
+              !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
           e = of::add(e, int64_t{1});
           best = best_2;
           winner = winner_2;
@@ -289,7 +291,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[4].present;
+  const bool not_has_padding_idx = !call[4].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<of::i64, 1>(call, 1);
@@ -338,7 +340,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
             bool is_sound_3{};
-            if (uniform || (indices_value != padding_idx)) {
+            if (not_has_padding_idx || (indices_value != padding_idx)) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
@@ -362,7 +364,8 @@ void embedding_bag_max_stages_2(const of::Call& call) {
               winner_2 = winner;
               is_sound_3 = true;
             }
-            const bool is_first_2 = !(uniform || (indices_value != padding_idx)) && is_first;
+            const bool is_first_2 =
+                !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
             e = of::add(e, int64_t{1});
             best = best_2;
             winner = winner_2;
@@ -403,7 +406,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
           T best_2{};
           int64_t winner_2{};
           bool is_sound_3{};
-          if (uniform || (indices_value != padding_idx)) {
+          if (not_has_padding_idx || (indices_value != padding_idx)) {
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
             const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
@@ -423,7 +426,8 @@ void embedding_bag_max_stages_2(const of::Call& call) {
             winner_2 = winner;
             is_sound_3 = true;
           }
-          const bool is_first_2 = !(uniform || (indices_value != padding_idx)) && is_first;
+          const bool is_first_2 =
+              !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
           e = of::add(e, int64_t{1});
           best = best_2;
           winner = winner_2;

@@ -74,7 +74,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[5].present;
+  const bool not_has_padding_idx = !call[5].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
@@ -110,7 +110,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
           Vec<T, Tile> total{};
           int64_t count_2{};
           bool is_sound{};
-          if (uniform) {
+          if (not_has_padding_idx) {
             point.require(
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
                 fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
@@ -203,7 +203,7 @@ void embedding_bag_sum_stages(const of::Call& call) {
         T total{};
         int64_t count_2{};
         bool is_sound{};
-        if (uniform) {
+        if (not_has_padding_idx) {
           point.require(
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
@@ -345,7 +345,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[5].present;
+  const bool not_has_padding_idx = !call[5].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
@@ -381,7 +381,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           Vec<T, Tile> total{};
           int64_t count_2{};
           bool is_sound{};
-          if (uniform) {
+          if (not_has_padding_idx) {
             point.require(
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
                 fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
@@ -474,7 +474,7 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
         T total{};
         int64_t count_2{};
         bool is_sound{};
-        if (uniform) {
+        if (not_has_padding_idx) {
           point.require(
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
@@ -616,7 +616,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[5].present;
+  const bool not_has_padding_idx = !call[5].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
@@ -654,7 +654,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           Vec<T, Tile> total{};
           int64_t count_2{};
           bool is_sound{};
-          if (uniform) {
+          if (not_has_padding_idx) {
             point.require(
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
                 fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
@@ -751,7 +751,7 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
         T total{};
         int64_t count_2{};
         bool is_sound{};
-        if (uniform) {
+        if (not_has_padding_idx) {
           point.require(
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
@@ -895,7 +895,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
       });
     }
   }
-  const bool uniform = !call[5].present;
+  const bool not_has_padding_idx = !call[5].present;
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
     const auto indices = of::open<kI, 1>(call, 1);
@@ -933,7 +933,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           Vec<T, Tile> total{};
           int64_t count_2{};
           bool is_sound{};
-          if (uniform) {
+          if (not_has_padding_idx) {
             point.require(
                 !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
                 fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
@@ -1030,7 +1030,7 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
         T total{};
         int64_t count_2{};
         bool is_sound{};
-        if (uniform) {
+        if (not_has_padding_idx) {
           point.require(
               !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
               -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);

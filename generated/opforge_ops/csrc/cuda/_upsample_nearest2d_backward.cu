@@ -20,14 +20,14 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<double>(H_) - of::cast<double>(OH_)) <=
           8.881784197001252e-16 * of::cast<double>(OH_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(H_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
   const double factor_2 = !call[4].present ? 0.0 : call[4].as<double>();
   const bool is_ratio_2 =
       of::abs(factor_2 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
           8.881784197001252e-16 * of::cast<double>(OW_);
-  const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t uniform_4 = of::subtract(W_, int64_t{1});
+  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   const auto h_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
   auto h_starts = of::table(call, 2, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
   auto h_order = of::table(call, 3, of::max(OH_, int64_t{0}),
@@ -36,17 +36,17 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
   auto w_starts = of::table(call, 5, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
   auto w_order = of::table(call, 6, of::max(OW_, int64_t{0}),
                            of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
-  const int64_t uniform_5 = of::max(OH_, int64_t{0});
-  const int64_t uniform_6 = of::max(OW_, int64_t{0});
+  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64, /*cost=*/232, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
-      if (entry < uniform_5) {
+      if (entry < max_OH_0) {
         int64_t source{};
-        if (uniform) {
+        if (factor_condition) {
           const int64_t source_2 =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor * 1.0000000000000009));
           source = source_2;
@@ -59,12 +59,12 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high, OH_), int64_t{20}), low), OH_));
           source = source_3;
         }
-        const int64_t from_h = of::max(of::min(source, uniform_2), int64_t{0});
+        const int64_t from_h = of::max(of::min(source, H_minus_1_), int64_t{0});
         h_targets.set(from_h, entry);
       }
-      if (entry < uniform_6) {
+      if (entry < max_OW_0) {
         int64_t source_4{};
-        if (uniform_3) {
+        if (factor_condition_2) {
           const int64_t source_5 =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
           source_4 = source_5;
@@ -77,14 +77,14 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_2, OW_), int64_t{20}), low_2), OW_));
           source_4 = source_6;
         }
-        const int64_t from_w = of::max(of::min(source_4, uniform_4), int64_t{0});
+        const int64_t from_w = of::max(of::min(source_4, W_minus_1_), int64_t{0});
         w_targets.set(from_w, entry);
       }
     });
   }
   of::invert(call, {{h_targets, h_starts, h_order}, {w_targets, w_starts, w_order}});
-  const int64_t uniform_7 = of::add(W_, int64_t{1});
-  const int64_t uniform_8 = of::add(H_, int64_t{1});
+  const int64_t W_plus_1_ = of::add(W_, int64_t{1});
+  const int64_t H_plus_1_ = of::add(H_, int64_t{1});
   {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
@@ -93,15 +93,15 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow(
-        {N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), uniform_7,
-         of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_8,
+        {N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), W_plus_1_,
+         of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), H_plus_1_,
          of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
         w_starts, h_starts, h_order, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
-      const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
-      const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
+      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
@@ -111,10 +111,10 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int32_t from_w = point[3];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(uniform_9);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(uniform_10);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0f);
@@ -159,8 +159,8 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         }
       });
     } else if (form == 0) {
-      const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
-      const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
+      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
@@ -170,10 +170,10 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int32_t from_w = point[3];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(uniform_9);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(uniform_10);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t n_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0f);
@@ -225,10 +225,10 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int64_t from_w = point[3];
         const int64_t w_first = w_starts.get(from_w);
         const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
-        const int64_t w_is_shuffled = w_starts.get(uniform_7);
+        const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
         const int64_t h_first = h_starts.get(from_h);
         const int64_t h_last = h_starts.get(of::add(from_h, int64_t{1}));
-        const int64_t h_is_shuffled = h_starts.get(uniform_8);
+        const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
         T total = 0.0f;
         for (int64_t h_rank = h_first; h_rank < h_last; ++h_rank) {
           int64_t h_source{};
@@ -285,14 +285,14 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<T>(H_) - of::cast<T>(OH_)) <=
           8.881784197001252e-16 * of::cast<T>(OH_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(H_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
   const T factor_2 = !call[4].present ? 0.0 : call[4].as<T>();
   const bool is_ratio_2 =
       of::abs(factor_2 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
           8.881784197001252e-16 * of::cast<T>(OW_);
-  const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t uniform_4 = of::subtract(W_, int64_t{1});
+  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   const auto h_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OH_, int64_t{0})});
   auto h_starts = of::table(call, 2, of::add(H_, int64_t{2}), of::max(OH_, int64_t{0}));
   auto h_order = of::table(call, 3, of::max(OH_, int64_t{0}),
@@ -301,17 +301,17 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
   auto w_starts = of::table(call, 5, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
   auto w_order = of::table(call, 6, of::max(OW_, int64_t{0}),
                            of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
-  const int64_t uniform_5 = of::max(OH_, int64_t{0});
-  const int64_t uniform_6 = of::max(OW_, int64_t{0});
+  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64, /*cost=*/232, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
-      if (entry < uniform_5) {
+      if (entry < max_OH_0) {
         int64_t source{};
-        if (uniform) {
+        if (factor_condition) {
           const int64_t source_2 =
               of::cast<int64_t>(::floor(of::cast<T>(entry) / factor * 1.0000000000000009));
           source = source_2;
@@ -324,12 +324,12 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high, OH_), int64_t{20}), low), OH_));
           source = source_3;
         }
-        const int64_t from_h = of::max(of::min(source, uniform_2), int64_t{0});
+        const int64_t from_h = of::max(of::min(source, H_minus_1_), int64_t{0});
         h_targets.set(from_h, entry);
       }
-      if (entry < uniform_6) {
+      if (entry < max_OW_0) {
         int64_t source_4{};
-        if (uniform_3) {
+        if (factor_condition_2) {
           const int64_t source_5 =
               of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_2 * 1.0000000000000009));
           source_4 = source_5;
@@ -342,14 +342,14 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_2, OW_), int64_t{20}), low_2), OW_));
           source_4 = source_6;
         }
-        const int64_t from_w = of::max(of::min(source_4, uniform_4), int64_t{0});
+        const int64_t from_w = of::max(of::min(source_4, W_minus_1_), int64_t{0});
         w_targets.set(from_w, entry);
       }
     });
   }
   of::invert(call, {{h_targets, h_starts, h_order}, {w_targets, w_starts, w_order}});
-  const int64_t uniform_7 = of::add(W_, int64_t{1});
-  const int64_t uniform_8 = of::add(H_, int64_t{1});
+  const int64_t W_plus_1_ = of::add(W_, int64_t{1});
+  const int64_t H_plus_1_ = of::add(H_, int64_t{1});
   {
     const auto grad_output = of::open<kT, 4>(call, 0);
     const auto result = of::open<kT, 4>(call, 5);
@@ -358,15 +358,15 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                              /*can_fail=*/false);
     stage.follow(result, {0, 1, 2, 3});
     stage.narrow(
-        {N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), uniform_7,
-         of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_8,
+        {N_, int64_t{2}, C_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), W_plus_1_,
+         of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), H_plus_1_,
          of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
         w_starts, h_starts, h_order, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
-      const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
-      const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
+      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
@@ -376,10 +376,10 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int32_t from_w = point[3];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(uniform_9);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(uniform_10);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0);
@@ -424,8 +424,8 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         }
       });
     } else if (form == 0) {
-      const int32_t uniform_9 = of::cast<int32_t>(uniform_7);
-      const int32_t uniform_10 = of::cast<int32_t>(uniform_8);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
+      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
@@ -435,10 +435,10 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int32_t from_w = point[3];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(uniform_9);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(uniform_10);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t n_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0);
@@ -490,10 +490,10 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int64_t from_w = point[3];
         const int64_t w_first = w_starts.get(from_w);
         const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
-        const int64_t w_is_shuffled = w_starts.get(uniform_7);
+        const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
         const int64_t h_first = h_starts.get(from_h);
         const int64_t h_last = h_starts.get(of::add(from_h, int64_t{1}));
-        const int64_t h_is_shuffled = h_starts.get(uniform_8);
+        const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
         T total = 0.0;
         for (int64_t h_rank = h_first; h_rank < h_last; ++h_rank) {
           int64_t h_source{};

@@ -22,20 +22,20 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
           8.881784197001252e-16 * of::cast<double>(OD_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(D_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t D_minus_1_ = of::subtract(D_, int64_t{1});
   const double factor_2 = !call[4].present ? 0.0 : call[4].as<double>();
   const bool is_ratio_2 =
       of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
           8.881784197001252e-16 * of::cast<double>(OH_);
-  const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t uniform_4 = of::subtract(H_, int64_t{1});
+  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
+  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
   const double factor_3 = !call[5].present ? 0.0 : call[5].as<double>();
   const bool is_ratio_3 =
       of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
           8.881784197001252e-16 * of::cast<double>(OW_);
-  const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
-  const int64_t uniform_6 = of::subtract(W_, int64_t{1});
+  const bool factor_condition_3 = (factor_3 > 0.0) && !is_ratio_3;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
   auto d_starts = of::table(call, 2, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
   auto d_order = of::table(call, 3, of::max(OD_, int64_t{0}),
@@ -48,9 +48,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
   auto w_starts = of::table(call, 8, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
   auto w_order = of::table(call, 9, of::max(OW_, int64_t{0}),
                            of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
-  const int64_t uniform_7 = of::max(OD_, int64_t{0});
-  const int64_t uniform_8 = of::max(OH_, int64_t{0});
-  const int64_t uniform_9 = of::max(OW_, int64_t{0});
+  const int64_t max_OD_0 = of::max(OD_, int64_t{0});
+  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
@@ -58,9 +58,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
-      if (entry < uniform_7) {
+      if (entry < max_OD_0) {
         int64_t source{};
-        if (uniform) {
+        if (factor_condition) {
           const int64_t source_2 =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor * 1.0000000000000009));
           source = source_2;
@@ -73,12 +73,12 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high, OD_), int64_t{20}), low), OD_));
           source = source_3;
         }
-        const int64_t from_d = of::max(of::min(source, uniform_2), int64_t{0});
+        const int64_t from_d = of::max(of::min(source, D_minus_1_), int64_t{0});
         d_targets.set(from_d, entry);
       }
-      if (entry < uniform_8) {
+      if (entry < max_OH_0) {
         int64_t source_4{};
-        if (uniform_3) {
+        if (factor_condition_2) {
           const int64_t source_5 =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
           source_4 = source_5;
@@ -91,12 +91,12 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_2, OH_), int64_t{20}), low_2), OH_));
           source_4 = source_6;
         }
-        const int64_t from_h = of::max(of::min(source_4, uniform_4), int64_t{0});
+        const int64_t from_h = of::max(of::min(source_4, H_minus_1_), int64_t{0});
         h_targets.set(from_h, entry);
       }
-      if (entry < uniform_9) {
+      if (entry < max_OW_0) {
         int64_t source_7{};
-        if (uniform_5) {
+        if (factor_condition_3) {
           const int64_t source_8 =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_3 * 1.0000000000000009));
           source_7 = source_8;
@@ -109,7 +109,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_3, OW_), int64_t{20}), low_3), OW_));
           source_7 = source_9;
         }
-        const int64_t from_w = of::max(of::min(source_7, uniform_6), int64_t{0});
+        const int64_t from_w = of::max(of::min(source_7, W_minus_1_), int64_t{0});
         w_targets.set(from_w, entry);
       }
     });
@@ -118,9 +118,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
       call,
       {{d_targets, d_starts, d_order}, {h_targets, h_starts, h_order},
        {w_targets, w_starts, w_order}});
-  const int64_t uniform_10 = of::add(W_, int64_t{1});
-  const int64_t uniform_11 = of::add(H_, int64_t{1});
-  const int64_t uniform_12 = of::add(D_, int64_t{1});
+  const int64_t W_plus_1_ = of::add(W_, int64_t{1});
+  const int64_t H_plus_1_ = of::add(H_, int64_t{1});
+  const int64_t D_plus_1_ = of::add(D_, int64_t{1});
   {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
@@ -130,17 +130,17 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
     stage.follow(result, {0, 1, 2, 3, 4});
     stage.narrow(
         {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-         uniform_10, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_11,
-         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), uniform_12,
+         W_plus_1_, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), H_plus_1_,
+         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), D_plus_1_,
          of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_, OD_},
         w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
-      const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
-      const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
-      const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
+      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
+      const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OD_2 = of::cast<int32_t>(OD_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
@@ -152,13 +152,13 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
         const int32_t from_w = point[4];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(uniform_13);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(uniform_14);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         const int32_t d_first = d_starts.get(from_d);
         const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
-        const int32_t d_is_shuffled = d_starts.get(uniform_15);
+        const int32_t d_is_shuffled = d_starts.get(D_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0f);
@@ -220,9 +220,9 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
         }
       });
     } else if (form == 0) {
-      const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
-      const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
-      const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
+      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
+      const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t OD_2 = of::cast<int32_t>(OD_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
@@ -234,13 +234,13 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
         const int32_t from_w = point[4];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(uniform_13);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(uniform_14);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         const int32_t d_first = d_starts.get(from_d);
         const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
-        const int32_t d_is_shuffled = d_starts.get(uniform_15);
+        const int32_t d_is_shuffled = d_starts.get(D_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t n_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0f);
@@ -310,13 +310,13 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
         const int64_t from_w = point[4];
         const int64_t w_first = w_starts.get(from_w);
         const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
-        const int64_t w_is_shuffled = w_starts.get(uniform_10);
+        const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
         const int64_t h_first = h_starts.get(from_h);
         const int64_t h_last = h_starts.get(of::add(from_h, int64_t{1}));
-        const int64_t h_is_shuffled = h_starts.get(uniform_11);
+        const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
         const int64_t d_first = d_starts.get(from_d);
         const int64_t d_last = d_starts.get(of::add(from_d, int64_t{1}));
-        const int64_t d_is_shuffled = d_starts.get(uniform_12);
+        const int64_t d_is_shuffled = d_starts.get(D_plus_1_);
         T total = 0.0f;
         for (int64_t d_rank = d_first; d_rank < d_last; ++d_rank) {
           int64_t d_source{};
@@ -392,20 +392,20 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
           8.881784197001252e-16 * of::cast<T>(OD_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(D_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t D_minus_1_ = of::subtract(D_, int64_t{1});
   const T factor_2 = !call[4].present ? 0.0 : call[4].as<T>();
   const bool is_ratio_2 =
       of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
           8.881784197001252e-16 * of::cast<T>(OH_);
-  const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t uniform_4 = of::subtract(H_, int64_t{1});
+  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
+  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
   const T factor_3 = !call[5].present ? 0.0 : call[5].as<T>();
   const bool is_ratio_3 =
       of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
           8.881784197001252e-16 * of::cast<T>(OW_);
-  const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
-  const int64_t uniform_6 = of::subtract(W_, int64_t{1});
+  const bool factor_condition_3 = (factor_3 > 0.0) && !is_ratio_3;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   const auto d_targets = of::scratch<of::i64, 1>(call, 1, {of::max(OD_, int64_t{0})});
   auto d_starts = of::table(call, 2, of::add(D_, int64_t{2}), of::max(OD_, int64_t{0}));
   auto d_order = of::table(call, 3, of::max(OD_, int64_t{0}),
@@ -418,9 +418,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
   auto w_starts = of::table(call, 8, of::add(W_, int64_t{2}), of::max(OW_, int64_t{0}));
   auto w_order = of::table(call, 9, of::max(OW_, int64_t{0}),
                            of::subtract(of::max(OW_, int64_t{0}), int64_t{1}));
-  const int64_t uniform_7 = of::max(OD_, int64_t{0});
-  const int64_t uniform_8 = of::max(OH_, int64_t{0});
-  const int64_t uniform_9 = of::max(OW_, int64_t{0});
+  const int64_t max_OD_0 = of::max(OD_, int64_t{0});
+  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
@@ -428,9 +428,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
-      if (entry < uniform_7) {
+      if (entry < max_OD_0) {
         int64_t source{};
-        if (uniform) {
+        if (factor_condition) {
           const int64_t source_2 =
               of::cast<int64_t>(::floor(of::cast<T>(entry) / factor * 1.0000000000000009));
           source = source_2;
@@ -443,12 +443,12 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high, OD_), int64_t{20}), low), OD_));
           source = source_3;
         }
-        const int64_t from_d = of::max(of::min(source, uniform_2), int64_t{0});
+        const int64_t from_d = of::max(of::min(source, D_minus_1_), int64_t{0});
         d_targets.set(from_d, entry);
       }
-      if (entry < uniform_8) {
+      if (entry < max_OH_0) {
         int64_t source_4{};
-        if (uniform_3) {
+        if (factor_condition_2) {
           const int64_t source_5 =
               of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_2 * 1.0000000000000009));
           source_4 = source_5;
@@ -461,12 +461,12 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_2, OH_), int64_t{20}), low_2), OH_));
           source_4 = source_6;
         }
-        const int64_t from_h = of::max(of::min(source_4, uniform_4), int64_t{0});
+        const int64_t from_h = of::max(of::min(source_4, H_minus_1_), int64_t{0});
         h_targets.set(from_h, entry);
       }
-      if (entry < uniform_9) {
+      if (entry < max_OW_0) {
         int64_t source_7{};
-        if (uniform_5) {
+        if (factor_condition_3) {
           const int64_t source_8 =
               of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_3 * 1.0000000000000009));
           source_7 = source_8;
@@ -479,7 +479,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_3, OW_), int64_t{20}), low_3), OW_));
           source_7 = source_9;
         }
-        const int64_t from_w = of::max(of::min(source_7, uniform_6), int64_t{0});
+        const int64_t from_w = of::max(of::min(source_7, W_minus_1_), int64_t{0});
         w_targets.set(from_w, entry);
       }
     });
@@ -488,9 +488,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
       call,
       {{d_targets, d_starts, d_order}, {h_targets, h_starts, h_order},
        {w_targets, w_starts, w_order}});
-  const int64_t uniform_10 = of::add(W_, int64_t{1});
-  const int64_t uniform_11 = of::add(H_, int64_t{1});
-  const int64_t uniform_12 = of::add(D_, int64_t{1});
+  const int64_t W_plus_1_ = of::add(W_, int64_t{1});
+  const int64_t H_plus_1_ = of::add(H_, int64_t{1});
+  const int64_t D_plus_1_ = of::add(D_, int64_t{1});
   {
     const auto grad_output = of::open<kT, 5>(call, 0);
     const auto result = of::open<kT, 5>(call, 6);
@@ -500,17 +500,17 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
     stage.follow(result, {0, 1, 2, 3, 4});
     stage.narrow(
         {N_, int64_t{2}, C_, D_, H_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}),
-         uniform_10, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), uniform_11,
-         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), uniform_12,
+         W_plus_1_, of::max(OH_, int64_t{0}), of::max(OH_, int64_t{0}), H_plus_1_,
+         of::max(OD_, int64_t{0}), of::max(OD_, int64_t{0}), D_plus_1_,
          of::subtract(of::max(OD_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_, OD_},
         w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
     const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
     if (form == 1) {
-      const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
-      const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
-      const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
+      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
+      const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OD_2 = of::cast<int32_t>(OD_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
@@ -522,13 +522,13 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
         const int32_t from_w = point[4];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(uniform_13);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(uniform_14);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         const int32_t d_first = d_starts.get(from_d);
         const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
-        const int32_t d_is_shuffled = d_starts.get(uniform_15);
+        const int32_t d_is_shuffled = d_starts.get(D_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0);
@@ -590,9 +590,9 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
         }
       });
     } else if (form == 0) {
-      const int32_t uniform_13 = of::cast<int32_t>(uniform_10);
-      const int32_t uniform_14 = of::cast<int32_t>(uniform_11);
-      const int32_t uniform_15 = of::cast<int32_t>(uniform_12);
+      const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
+      const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
+      const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t OD_2 = of::cast<int32_t>(OD_);
       const int32_t OH_2 = of::cast<int32_t>(OH_);
@@ -604,13 +604,13 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
         const int32_t from_w = point[4];
         const int32_t w_first = w_starts.get(from_w);
         const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
-        const int32_t w_is_shuffled = w_starts.get(uniform_13);
+        const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         const int32_t h_first = h_starts.get(from_h);
         const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
-        const int32_t h_is_shuffled = h_starts.get(uniform_14);
+        const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         const int32_t d_first = d_starts.get(from_d);
         const int32_t d_last = d_starts.get(of::add(from_d, int32_t{1}));
-        const int32_t d_is_shuffled = d_starts.get(uniform_15);
+        const int32_t d_is_shuffled = d_starts.get(D_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t n_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0);
@@ -680,13 +680,13 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
         const int64_t from_w = point[4];
         const int64_t w_first = w_starts.get(from_w);
         const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
-        const int64_t w_is_shuffled = w_starts.get(uniform_10);
+        const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
         const int64_t h_first = h_starts.get(from_h);
         const int64_t h_last = h_starts.get(of::add(from_h, int64_t{1}));
-        const int64_t h_is_shuffled = h_starts.get(uniform_11);
+        const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
         const int64_t d_first = d_starts.get(from_d);
         const int64_t d_last = d_starts.get(of::add(from_d, int64_t{1}));
-        const int64_t d_is_shuffled = d_starts.get(uniform_12);
+        const int64_t d_is_shuffled = d_starts.get(D_plus_1_);
         T total = 0.0;
         for (int64_t d_rank = d_first; d_rank < d_last; ++d_rank) {
           int64_t d_source{};

@@ -16,7 +16,7 @@ void index_add_stages(const of::Call& call) {
   if (!call.tensors->overwritten(0)) {
     of::copy(call, {/*result*/ 5, kT}, {/*self*/ 0, kT});
   }
-  const bool uniform = call[4].as<int64_t>() != 0;
+  const bool alpha_is_not_0 = call[4].as<int64_t>() != 0;
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
     const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
@@ -45,7 +45,7 @@ void index_add_stages(const of::Call& call) {
           if (is_sound)
               term = {
                   int(of::add(of::multiply(of::add(of::multiply(a, N_), index_value), Z_), z)),
-                  source_value && uniform};
+                  source_value && alpha_is_not_0};
         });
       }
       {
@@ -60,44 +60,44 @@ void index_add_stages(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<bool, Tile> total_lanes = OF_LANES(bool, false);
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<bool, Tile> merged_bin_lanes = OF_LANES(bool, false);
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  bool, exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  bool,
+                  exists[lane] ? of::max(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const bool total = point.across(of::Largest(), total_lanes);
-            if (total != false) {
-              const bool old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::max(old_result, total), cell, cell_2, cell_3);
+            const bool merged_bin = point.across(of::Largest(), merged_bin_lanes);
+            if (merged_bin != false) {
+              const bool old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::max(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            bool total = false;
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            bool merged_bin = false;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const bool part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::max(total, part);
+              const bool bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::max(merged_bin, bin);
             }
-            if (total != false) {
-              const bool old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::max(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != false) {
+              const bool old_result = result.get(a, n, z);
+              result.set(of::max(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -130,7 +130,7 @@ void index_add_stages(const of::Call& call) {
               const auto source_value =
                   of::load(source, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
               of::store(of::atomic(result, of::Largest()), lanes, is_sound,
-                        OF_LANES(bool, source_value[lane] && uniform), a, index_value,
+                        OF_LANES(bool, source_value[lane] && alpha_is_not_0), a, index_value,
                         of::ramp(z_first, int32_t{1}));
             }
           });
@@ -155,7 +155,7 @@ void index_add_stages(const of::Call& call) {
               const Vec<bool, Tile> is_sound =
                   OF_LANES(bool, (index_value[lane] >= 0) && (index_value[lane] < N_));
               of::store(of::atomic(result, of::Largest()), lanes, is_sound,
-                        OF_LANES(bool, source_value[lane] && uniform), a, index_value, z);
+                        OF_LANES(bool, source_value[lane] && alpha_is_not_0), a, index_value, z);
             }
           });
         } else {
@@ -169,7 +169,8 @@ void index_add_stages(const of::Call& call) {
             point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
             const bool is_sound = (index_value >= 0) && (index_value < N_);
             if (is_sound)
-                of::atomic(result, of::Largest()).set(source_value && uniform, a, index_value, z);
+                of::atomic(result, of::Largest())
+                    .set(source_value && alpha_is_not_0, a, index_value, z);
           });
         }
       }
@@ -232,44 +233,44 @@ void index_add_stages_2(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  T,
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const T old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            T total = T{0};
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            T merged_bin = T{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::add(total, part);
+              const T bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != 0) {
+              const T old_result = result.get(a, n, z);
+              result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -405,44 +406,44 @@ void index_add_stages_3(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  T,
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const T old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            T total = T{0};
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            T merged_bin = T{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::add(total, part);
+              const T bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != 0) {
+              const T old_result = result.get(a, n, z);
+              result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -578,44 +579,44 @@ void index_add_stages_4(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  T,
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const T old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            T total = T{0};
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            T merged_bin = T{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::add(total, part);
+              const T bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != 0) {
+              const T old_result = result.get(a, n, z);
+              result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -751,45 +752,44 @@ void index_add_stages_5(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{0});
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<int32_t, Tile> merged_bin_lanes = OF_LANES(int32_t, int32_t{0});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              merged_bin_lanes = OF_LANES(
                   int32_t,
-                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const int32_t total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const int32_t old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            const int32_t merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const int32_t old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            int32_t total = int32_t{0};
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            int32_t merged_bin = int32_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::add(total, part);
+              const int32_t bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const int32_t old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != 0) {
+              const int32_t old_result = result.get(a, n, z);
+              result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -926,45 +926,44 @@ void index_add_stages_6(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{0});
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              merged_bin_lanes = OF_LANES(
                   int64_t,
-                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const int64_t total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const int64_t old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            const int64_t merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const int64_t old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            int64_t total = int64_t{0};
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            int64_t merged_bin = int64_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::add(total, part);
+              const int64_t bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const int64_t old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != 0) {
+              const int64_t old_result = result.get(a, n, z);
+              result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -1102,44 +1101,42 @@ void index_add_stages_7(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0f) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(old_result + total, cell, cell_2, cell_3);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0f) {
+              const T old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            T total = 0.0f;
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            T merged_bin = 0.0f;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = total + part;
+              const T bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = merged_bin + bin;
             }
-            if (total != 0.0f) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              result.set(old_result + total, cell, cell_2, cell_3);
+            if (merged_bin != 0.0f) {
+              const T old_result = result.get(a, n, z);
+              result.set(old_result + merged_bin, a, n, z);
             }
           });
         }
@@ -1155,8 +1152,8 @@ void index_add_stages_7(const of::Call& call) {
       const auto blocks = of::scratch<of::kDType<T>, 3>(
           call, 6,
           {of::shift_right(terms, int64_t{5}), of::max(A_, int64_t{0}), of::max(Z_, int64_t{0})});
-      const bool uniform = 0 < A_;
-      const bool uniform_2 = 0 < Z_;
+      const bool A_above_0_ = 0 < A_;
+      const bool Z_above_0_ = 0 < Z_;
       const int64_t extent = of::max(E_, int64_t{0});
       {
         const auto index = of::open<kI, 1>(call, 2);
@@ -1171,8 +1168,8 @@ void index_add_stages_7(const of::Call& call) {
           const int64_t e = point[0];
           order.set(e, e);
           keys.set(N_, e);
-          if (uniform) {
-            if (uniform_2) {
+          if (A_above_0_) {
+            if (Z_above_0_) {
               const int64_t index_value = index.get(e);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               const bool is_sound = (index_value >= 0) && (index_value < N_);
@@ -1244,9 +1241,10 @@ void index_add_stages_7(const of::Call& call) {
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_3 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_4 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_5 = of::multiply(level, int64_t{5});
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
         const int64_t extent_3 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
@@ -1258,24 +1256,26 @@ void index_add_stages_7(const of::Call& call) {
             const int64_t block = point[0];
             const int64_t a = point[1];
             const int64_t z = point[2];
-            const int64_t first = of::shift_left(block, uniform_3);
+            const int64_t first = of::shift_left(block, level_plus_1_times_5);
             const int64_t low_key = keys.get(first);
             const int64_t high_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_3), int64_t{1}));
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
             if ((low_key == high_key) && (low_key < N_)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
                 const T part = blocks.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_4), a,
-                    z);
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5),
+                    a, z);
                 total = total + part;
               }
-              blocks.set(total, of::shift_left(block, uniform_5), a, z);
+              blocks.set(total, of::shift_left(block, level_times_5), a, z);
             }
           });
         }
       }
-      const bool uniform_6 = 0 < levels;
+      const bool levels_above_0 = 0 < levels;
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
@@ -1303,7 +1303,7 @@ void index_add_stages_7(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_6
+                    levels_above_0
                         ? of::max(
                             of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
                             int32_t{0})
@@ -1366,7 +1366,7 @@ void index_add_stages_7(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_6
+                  levels_above_0
                       ? of::max(
                           of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
                           int64_t{0})
@@ -1468,44 +1468,42 @@ void index_add_stages_8(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(old_result + total, cell, cell_2, cell_3);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0) {
+              const T old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            T total = 0.0;
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            T merged_bin = 0.0;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = total + part;
+              const T bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = merged_bin + bin;
             }
-            if (total != 0.0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              result.set(old_result + total, cell, cell_2, cell_3);
+            if (merged_bin != 0.0) {
+              const T old_result = result.get(a, n, z);
+              result.set(old_result + merged_bin, a, n, z);
             }
           });
         }
@@ -1521,8 +1519,8 @@ void index_add_stages_8(const of::Call& call) {
       const auto blocks = of::scratch<of::kDType<T>, 3>(
           call, 6,
           {of::shift_right(terms, int64_t{5}), of::max(A_, int64_t{0}), of::max(Z_, int64_t{0})});
-      const bool uniform = 0 < A_;
-      const bool uniform_2 = 0 < Z_;
+      const bool A_above_0_ = 0 < A_;
+      const bool Z_above_0_ = 0 < Z_;
       const int64_t extent = of::max(E_, int64_t{0});
       {
         const auto index = of::open<kI, 1>(call, 2);
@@ -1537,8 +1535,8 @@ void index_add_stages_8(const of::Call& call) {
           const int64_t e = point[0];
           order.set(e, e);
           keys.set(N_, e);
-          if (uniform) {
-            if (uniform_2) {
+          if (A_above_0_) {
+            if (Z_above_0_) {
               const int64_t index_value = index.get(e);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               const bool is_sound = (index_value >= 0) && (index_value < N_);
@@ -1610,9 +1608,10 @@ void index_add_stages_8(const of::Call& call) {
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_3 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_4 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_5 = of::multiply(level, int64_t{5});
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
         const int64_t extent_3 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
@@ -1624,24 +1623,26 @@ void index_add_stages_8(const of::Call& call) {
             const int64_t block = point[0];
             const int64_t a = point[1];
             const int64_t z = point[2];
-            const int64_t first = of::shift_left(block, uniform_3);
+            const int64_t first = of::shift_left(block, level_plus_1_times_5);
             const int64_t low_key = keys.get(first);
             const int64_t high_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_3), int64_t{1}));
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
             if ((low_key == high_key) && (low_key < N_)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
                 const T part = blocks.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_4), a,
-                    z);
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5),
+                    a, z);
                 total = total + part;
               }
-              blocks.set(total, of::shift_left(block, uniform_5), a, z);
+              blocks.set(total, of::shift_left(block, level_times_5), a, z);
             }
           });
         }
       }
-      const bool uniform_6 = 0 < levels;
+      const bool levels_above_0 = 0 < levels;
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
@@ -1669,7 +1670,7 @@ void index_add_stages_8(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_6
+                    levels_above_0
                         ? of::max(
                             of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
                             int32_t{0})
@@ -1732,7 +1733,7 @@ void index_add_stages_8(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_6
+                  levels_above_0
                       ? of::max(
                           of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
                           int64_t{0})

@@ -10,64 +10,64 @@ void polygamma_f32(const of::Call& call) {
   call.require(call[0].as<int64_t>() >= 0, "the order n must not be negative");
   const double scale = ::exp(::lgamma(of::cast<double>(call[0].as<int64_t>()) + 1.0) /
                              (of::cast<double>(call[0].as<int64_t>()) + 1.0));
-  const bool uniform = call[0].as<int64_t>() == 0;
-  const bool uniform_2 = call[0].as<int64_t>() == 1;
+  const bool n_is_0 = call[0].as<int64_t>() == 0;
+  const bool n_is_1 = call[0].as<int64_t>() == 1;
   const bool odd = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
   const double far = (of::cast<double>(call[0].as<int64_t>()) + 8.0) * 0.5;
-  const bool uniform_3 = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
+  const bool n_and_1_is_1 = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
   const int64_t bits = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const double order = of::cast<double>(call[0].as<int64_t>());
-  const double uniform_4 = 0.5 * order;
-  const double uniform_5 = (order + 0.0) * (order + 1.0);
-  const double uniform_6 = (order + 2.0) * (order + 3.0);
-  const double uniform_7 = (order + 4.0) * (order + 5.0);
-  const double uniform_8 = (order + 6.0) * (order + 7.0);
-  const double uniform_9 = (order + 8.0) * (order + 9.0);
-  const double uniform_10 = (order + 10.0) * (order + 11.0);
-  const double uniform_11 = (order + 12.0) * (order + 13.0);
-  const double uniform_12 = (order + 14.0) * (order + 15.0);
+  const double order_times_0_5 = 0.5 * order;
+  const double rising_product = (order + 0.0) * (order + 1.0);
+  const double rising_product_2 = (order + 2.0) * (order + 3.0);
+  const double rising_product_3 = (order + 4.0) * (order + 5.0);
+  const double rising_product_4 = (order + 6.0) * (order + 7.0);
+  const double rising_product_5 = (order + 8.0) * (order + 9.0);
+  const double rising_product_6 = (order + 10.0) * (order + 11.0);
+  const double rising_product_7 = (order + 12.0) * (order + 13.0);
+  const double rising_product_8 = (order + 14.0) * (order + 15.0);
   const int64_t bits_2 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const double uniform_13 = scale / order;
+  const double scale_over_order = scale / order;
   const double order_2 = of::cast<double>(call[0].as<int64_t>());
   const bool even = int64_t(call[0].as<int64_t>() & int64_t{1}) == 0;
-  const double uniform_14 = order_2 + 4.0;
-  const double uniform_15 = 2.0 * (order_2 + 1.0);
+  const double order_plus_4 = order_2 + 4.0;
+  const double order_plus_1_times_2 = 2.0 * (order_2 + 1.0);
   const int64_t n = call[0].as<int64_t>();
   const double far_2 = (of::cast<double>(call[0].as<int64_t>()) + 8.0) * 0.5;
   const int64_t bits_3 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const double order_3 = of::cast<double>(call[0].as<int64_t>());
-  const double uniform_16 = 0.5 * order_3;
-  const double uniform_17 = (order_3 + 0.0) * (order_3 + 1.0);
-  const double uniform_18 = (order_3 + 2.0) * (order_3 + 3.0);
-  const double uniform_19 = (order_3 + 4.0) * (order_3 + 5.0);
-  const double uniform_20 = (order_3 + 6.0) * (order_3 + 7.0);
-  const double uniform_21 = (order_3 + 8.0) * (order_3 + 9.0);
-  const double uniform_22 = (order_3 + 10.0) * (order_3 + 11.0);
-  const double uniform_23 = (order_3 + 12.0) * (order_3 + 13.0);
-  const double uniform_24 = (order_3 + 14.0) * (order_3 + 15.0);
+  const double order_times_0_5_2 = 0.5 * order_3;
+  const double rising_product_9 = (order_3 + 0.0) * (order_3 + 1.0);
+  const double rising_product_10 = (order_3 + 2.0) * (order_3 + 3.0);
+  const double rising_product_11 = (order_3 + 4.0) * (order_3 + 5.0);
+  const double rising_product_12 = (order_3 + 6.0) * (order_3 + 7.0);
+  const double rising_product_13 = (order_3 + 8.0) * (order_3 + 9.0);
+  const double rising_product_14 = (order_3 + 10.0) * (order_3 + 11.0);
+  const double rising_product_15 = (order_3 + 12.0) * (order_3 + 13.0);
+  const double rising_product_16 = (order_3 + 14.0) * (order_3 + 15.0);
   const int64_t bits_4 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const double uniform_25 = scale / order_3;
+  const double scale_over_order_2 = scale / order_3;
   const double far_3 = (of::cast<double>(call[0].as<int64_t>()) + 8.0) * 0.5;
   const int64_t bits_5 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const double order_4 = of::cast<double>(call[0].as<int64_t>());
-  const double uniform_26 = 0.5 * order_4;
-  const double uniform_27 = (order_4 + 0.0) * (order_4 + 1.0);
-  const double uniform_28 = (order_4 + 2.0) * (order_4 + 3.0);
-  const double uniform_29 = (order_4 + 4.0) * (order_4 + 5.0);
-  const double uniform_30 = (order_4 + 6.0) * (order_4 + 7.0);
-  const double uniform_31 = (order_4 + 8.0) * (order_4 + 9.0);
-  const double uniform_32 = (order_4 + 10.0) * (order_4 + 11.0);
-  const double uniform_33 = (order_4 + 12.0) * (order_4 + 13.0);
-  const double uniform_34 = (order_4 + 14.0) * (order_4 + 15.0);
+  const double order_times_0_5_3 = 0.5 * order_4;
+  const double rising_product_17 = (order_4 + 0.0) * (order_4 + 1.0);
+  const double rising_product_18 = (order_4 + 2.0) * (order_4 + 3.0);
+  const double rising_product_19 = (order_4 + 4.0) * (order_4 + 5.0);
+  const double rising_product_20 = (order_4 + 6.0) * (order_4 + 7.0);
+  const double rising_product_21 = (order_4 + 8.0) * (order_4 + 9.0);
+  const double rising_product_22 = (order_4 + 10.0) * (order_4 + 11.0);
+  const double rising_product_23 = (order_4 + 12.0) * (order_4 + 13.0);
+  const double rising_product_24 = (order_4 + 14.0) * (order_4 + 15.0);
   const int64_t bits_6 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const double uniform_35 = scale / order_4;
-  const bool uniform_36 = !odd;
+  const double scale_over_order_3 = scale / order_4;
+  const bool not_odd = !odd;
   using Loop =
       of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
                     /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     T value{};
-    if (uniform) {
+    if (n_is_0) {
       const bool reflect = self < 0.0f;
       T value_2{};
       if (reflect) {
@@ -122,7 +122,7 @@ void polygamma_f32(const of::Call& call) {
       value = digamma;
     } else {
       T value_3{};
-      if (uniform_2) {
+      if (n_is_1) {
         T value_4{};
         if (self < 0.0f) {
           value_4 = 1.0f - self;
@@ -182,7 +182,7 @@ void polygamma_f32(const of::Call& call) {
             y_2 = y;
           } else {
             const double ratio = scale / y;
-            const double product = uniform_3 ? ratio : 1.0;
+            const double product = n_and_1_is_1 ? ratio : 1.0;
             double base = ratio;
             double product_2 = product;
             int64_t bits_7 = bits;
@@ -225,25 +225,25 @@ void polygamma_f32(const of::Call& call) {
         double scaled_zeta_3{};
         if (!returned) {
           const double t_3 = 1.0 / y;
-          const double series = of::fma(uniform_4, t_3, 1.0);
-          const double rising = uniform_5 * (t_3 * t_3);
+          const double series = of::fma(order_times_0_5, t_3, 1.0);
+          const double rising = rising_product * (t_3 * t_3);
           const double series_2 = of::fma(0.08333333333333333, rising, series);
-          const double rising_2 = rising * (uniform_6 * (t_3 * t_3));
+          const double rising_2 = rising * (rising_product_2 * (t_3 * t_3));
           const double series_3 = of::fma(-0.001388888888888889, rising_2, series_2);
-          const double rising_3 = rising_2 * (uniform_7 * (t_3 * t_3));
+          const double rising_3 = rising_2 * (rising_product_3 * (t_3 * t_3));
           const double series_4 = of::fma(3.306878306878307e-05, rising_3, series_3);
-          const double rising_4 = rising_3 * (uniform_8 * (t_3 * t_3));
+          const double rising_4 = rising_3 * (rising_product_4 * (t_3 * t_3));
           const double series_5 = of::fma(-8.267195767195768e-07, rising_4, series_4);
-          const double rising_5 = rising_4 * (uniform_9 * (t_3 * t_3));
+          const double rising_5 = rising_4 * (rising_product_5 * (t_3 * t_3));
           const double series_6 = of::fma(2.08767569878681e-08, rising_5, series_5);
-          const double rising_6 = rising_5 * (uniform_10 * (t_3 * t_3));
+          const double rising_6 = rising_5 * (rising_product_6 * (t_3 * t_3));
           const double series_7 = of::fma(-5.284190138687493e-10, rising_6, series_6);
-          const double rising_7 = rising_6 * (uniform_11 * (t_3 * t_3));
+          const double rising_7 = rising_6 * (rising_product_7 * (t_3 * t_3));
           const double series_8 = of::fma(1.3382536530684679e-11, rising_7, series_7);
-          const double rising_8 = rising_7 * (uniform_12 * (t_3 * t_3));
+          const double rising_8 = rising_7 * (rising_product_8 * (t_3 * t_3));
           const double series_9 = of::fma(-3.3896802963225827e-13, rising_8, series_8);
           const double base_3 = scale * t_3;
-          const double product_5 = uniform_3 ? base_3 : 1.0;
+          const double product_5 = n_and_1_is_1 ? base_3 : 1.0;
           double base_4 = base_3;
           double product_6 = product_5;
           int64_t bits_9 = bits_2;
@@ -261,7 +261,7 @@ void polygamma_f32(const of::Call& call) {
             product_6 = product_7;
             bits_9 = bits_10;
           }
-          scaled_zeta_3 = total_30 + product_6 * (uniform_13 * series_9);
+          scaled_zeta_3 = total_30 + product_6 * (scale_over_order * series_9);
         } else {
           scaled_zeta_3 = scaled_zeta;
         }
@@ -271,11 +271,11 @@ void polygamma_f32(const of::Call& call) {
           const double a = of::abs(r_3);
           const double h = 0.5 - a;
           double two_sided_zeta{};
-          if (even && (h * uniform_14 < 0.03)) {
+          if (even && (h * order_plus_4 < 0.03)) {
             double total_34{};
             if (h > 0.0) {
               const double step = h / scale;
-              const double weight = uniform_15 * step;
+              const double weight = order_plus_1_times_2 * step;
               int64_t j = int64_t{1};
               double total_35 = 0.0;
               double weight_2 = weight;
@@ -432,7 +432,7 @@ void polygamma_f32(const of::Call& call) {
                 y_10 = y_9;
               } else {
                 const double ratio_3 = scale / y_9;
-                const double product_17 = uniform_3 ? ratio_3 : 1.0;
+                const double product_17 = n_and_1_is_1 ? ratio_3 : 1.0;
                 double base_11 = ratio_3;
                 double product_18 = product_17;
                 int64_t bits_17 = bits_3;
@@ -475,25 +475,25 @@ void polygamma_f32(const of::Call& call) {
             double scaled_zeta_9{};
             if (!returned_7) {
               const double t_5 = 1.0 / y_9;
-              const double series_19 = of::fma(uniform_16, t_5, 1.0);
-              const double rising_17 = uniform_17 * (t_5 * t_5);
+              const double series_19 = of::fma(order_times_0_5_2, t_5, 1.0);
+              const double rising_17 = rising_product_9 * (t_5 * t_5);
               const double series_20 = of::fma(0.08333333333333333, rising_17, series_19);
-              const double rising_18 = rising_17 * (uniform_18 * (t_5 * t_5));
+              const double rising_18 = rising_17 * (rising_product_10 * (t_5 * t_5));
               const double series_21 = of::fma(-0.001388888888888889, rising_18, series_20);
-              const double rising_19 = rising_18 * (uniform_19 * (t_5 * t_5));
+              const double rising_19 = rising_18 * (rising_product_11 * (t_5 * t_5));
               const double series_22 = of::fma(3.306878306878307e-05, rising_19, series_21);
-              const double rising_20 = rising_19 * (uniform_20 * (t_5 * t_5));
+              const double rising_20 = rising_19 * (rising_product_12 * (t_5 * t_5));
               const double series_23 = of::fma(-8.267195767195768e-07, rising_20, series_22);
-              const double rising_21 = rising_20 * (uniform_21 * (t_5 * t_5));
+              const double rising_21 = rising_20 * (rising_product_13 * (t_5 * t_5));
               const double series_24 = of::fma(2.08767569878681e-08, rising_21, series_23);
-              const double rising_22 = rising_21 * (uniform_22 * (t_5 * t_5));
+              const double rising_22 = rising_21 * (rising_product_14 * (t_5 * t_5));
               const double series_25 = of::fma(-5.284190138687493e-10, rising_22, series_24);
-              const double rising_23 = rising_22 * (uniform_23 * (t_5 * t_5));
+              const double rising_23 = rising_22 * (rising_product_15 * (t_5 * t_5));
               const double series_26 = of::fma(1.3382536530684679e-11, rising_23, series_25);
-              const double rising_24 = rising_23 * (uniform_24 * (t_5 * t_5));
+              const double rising_24 = rising_23 * (rising_product_16 * (t_5 * t_5));
               const double series_27 = of::fma(-3.3896802963225827e-13, rising_24, series_26);
               const double base_13 = scale * t_5;
-              const double product_21 = uniform_3 ? base_13 : 1.0;
+              const double product_21 = n_and_1_is_1 ? base_13 : 1.0;
               double base_14 = base_13;
               double product_22 = product_21;
               int64_t bits_19 = bits_4;
@@ -511,7 +511,7 @@ void polygamma_f32(const of::Call& call) {
                 product_22 = product_23;
                 bits_19 = bits_20;
               }
-              scaled_zeta_9 = total_40 + product_22 * (uniform_25 * series_27);
+              scaled_zeta_9 = total_40 + product_22 * (scale_over_order_2 * series_27);
             } else {
               scaled_zeta_9 = scaled_zeta_7;
             }
@@ -539,7 +539,7 @@ void polygamma_f32(const of::Call& call) {
                   y_14 = y_13;
                 } else {
                   const double ratio_4 = scale / y_13;
-                  const double product_25 = uniform_3 ? ratio_4 : 1.0;
+                  const double product_25 = n_and_1_is_1 ? ratio_4 : 1.0;
                   double base_16 = ratio_4;
                   double product_26 = product_25;
                   int64_t bits_21 = bits_5;
@@ -582,25 +582,25 @@ void polygamma_f32(const of::Call& call) {
               double scaled_zeta_12{};
               if (!returned_10) {
                 const double t_6 = 1.0 / y_13;
-                const double series_28 = of::fma(uniform_26, t_6, 1.0);
-                const double rising_25 = uniform_27 * (t_6 * t_6);
+                const double series_28 = of::fma(order_times_0_5_3, t_6, 1.0);
+                const double rising_25 = rising_product_17 * (t_6 * t_6);
                 const double series_29 = of::fma(0.08333333333333333, rising_25, series_28);
-                const double rising_26 = rising_25 * (uniform_28 * (t_6 * t_6));
+                const double rising_26 = rising_25 * (rising_product_18 * (t_6 * t_6));
                 const double series_30 = of::fma(-0.001388888888888889, rising_26, series_29);
-                const double rising_27 = rising_26 * (uniform_29 * (t_6 * t_6));
+                const double rising_27 = rising_26 * (rising_product_19 * (t_6 * t_6));
                 const double series_31 = of::fma(3.306878306878307e-05, rising_27, series_30);
-                const double rising_28 = rising_27 * (uniform_30 * (t_6 * t_6));
+                const double rising_28 = rising_27 * (rising_product_20 * (t_6 * t_6));
                 const double series_32 = of::fma(-8.267195767195768e-07, rising_28, series_31);
-                const double rising_29 = rising_28 * (uniform_31 * (t_6 * t_6));
+                const double rising_29 = rising_28 * (rising_product_21 * (t_6 * t_6));
                 const double series_33 = of::fma(2.08767569878681e-08, rising_29, series_32);
-                const double rising_30 = rising_29 * (uniform_32 * (t_6 * t_6));
+                const double rising_30 = rising_29 * (rising_product_22 * (t_6 * t_6));
                 const double series_34 = of::fma(-5.284190138687493e-10, rising_30, series_33);
-                const double rising_31 = rising_30 * (uniform_33 * (t_6 * t_6));
+                const double rising_31 = rising_30 * (rising_product_23 * (t_6 * t_6));
                 const double series_35 = of::fma(1.3382536530684679e-11, rising_31, series_34);
-                const double rising_32 = rising_31 * (uniform_34 * (t_6 * t_6));
+                const double rising_32 = rising_31 * (rising_product_24 * (t_6 * t_6));
                 const double series_36 = of::fma(-3.3896802963225827e-13, rising_32, series_35);
                 const double base_18 = scale * t_6;
-                const double product_29 = uniform_3 ? base_18 : 1.0;
+                const double product_29 = n_and_1_is_1 ? base_18 : 1.0;
                 double base_19 = base_18;
                 double product_30 = product_29;
                 int64_t bits_23 = bits_6;
@@ -618,7 +618,7 @@ void polygamma_f32(const of::Call& call) {
                   product_30 = product_31;
                   bits_23 = bits_24;
                 }
-                scaled_zeta_12 = total_43 + product_30 * (uniform_35 * series_36);
+                scaled_zeta_12 = total_43 + product_30 * (scale_over_order_3 * series_36);
               } else {
                 scaled_zeta_12 = scaled_zeta_10;
               }
@@ -633,7 +633,7 @@ void polygamma_f32(const of::Call& call) {
             two_sided_zeta = two_sided_zeta_2;
           }
           double whole{};
-          if ((r_3 < 0.0) && uniform_36) {
+          if ((r_3 < 0.0) && not_odd) {
             const double whole_2 = -two_sided_zeta;
             whole = whole_2;
           } else {
@@ -678,64 +678,64 @@ void polygamma_f64(const of::Call& call) {
   call.require(call[0].as<int64_t>() >= 0, "the order n must not be negative");
   const T scale = ::exp(::lgamma(of::cast<T>(call[0].as<int64_t>()) + 1.0) /
                         (of::cast<T>(call[0].as<int64_t>()) + 1.0));
-  const bool uniform = call[0].as<int64_t>() == 0;
-  const bool uniform_2 = call[0].as<int64_t>() == 1;
+  const bool n_is_0 = call[0].as<int64_t>() == 0;
+  const bool n_is_1 = call[0].as<int64_t>() == 1;
   const bool odd = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
   const T far = (of::cast<T>(call[0].as<int64_t>()) + 8.0) * 1.2;
-  const bool uniform_3 = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
+  const bool n_and_1_is_1 = int64_t(call[0].as<int64_t>() & int64_t{1}) == 1;
   const int64_t bits = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const T order = of::cast<T>(call[0].as<int64_t>());
-  const T uniform_4 = 0.5 * order;
-  const T uniform_5 = (order + 0.0) * (order + 1.0);
-  const T uniform_6 = (order + 2.0) * (order + 3.0);
-  const T uniform_7 = (order + 4.0) * (order + 5.0);
-  const T uniform_8 = (order + 6.0) * (order + 7.0);
-  const T uniform_9 = (order + 8.0) * (order + 9.0);
-  const T uniform_10 = (order + 10.0) * (order + 11.0);
-  const T uniform_11 = (order + 12.0) * (order + 13.0);
-  const T uniform_12 = (order + 14.0) * (order + 15.0);
+  const T order_times_0_5 = 0.5 * order;
+  const T rising_product = (order + 0.0) * (order + 1.0);
+  const T rising_product_2 = (order + 2.0) * (order + 3.0);
+  const T rising_product_3 = (order + 4.0) * (order + 5.0);
+  const T rising_product_4 = (order + 6.0) * (order + 7.0);
+  const T rising_product_5 = (order + 8.0) * (order + 9.0);
+  const T rising_product_6 = (order + 10.0) * (order + 11.0);
+  const T rising_product_7 = (order + 12.0) * (order + 13.0);
+  const T rising_product_8 = (order + 14.0) * (order + 15.0);
   const int64_t bits_2 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const T uniform_13 = scale / order;
+  const T scale_over_order = scale / order;
   const T order_2 = of::cast<T>(call[0].as<int64_t>());
   const bool even = int64_t(call[0].as<int64_t>() & int64_t{1}) == 0;
-  const T uniform_14 = order_2 + 4.0;
-  const T uniform_15 = 2.0 * (order_2 + 1.0);
+  const T order_plus_4 = order_2 + 4.0;
+  const T order_plus_1_times_2 = 2.0 * (order_2 + 1.0);
   const int64_t n = call[0].as<int64_t>();
   const T far_2 = (of::cast<T>(call[0].as<int64_t>()) + 8.0) * 1.2;
   const int64_t bits_3 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const T order_3 = of::cast<T>(call[0].as<int64_t>());
-  const T uniform_16 = 0.5 * order_3;
-  const T uniform_17 = (order_3 + 0.0) * (order_3 + 1.0);
-  const T uniform_18 = (order_3 + 2.0) * (order_3 + 3.0);
-  const T uniform_19 = (order_3 + 4.0) * (order_3 + 5.0);
-  const T uniform_20 = (order_3 + 6.0) * (order_3 + 7.0);
-  const T uniform_21 = (order_3 + 8.0) * (order_3 + 9.0);
-  const T uniform_22 = (order_3 + 10.0) * (order_3 + 11.0);
-  const T uniform_23 = (order_3 + 12.0) * (order_3 + 13.0);
-  const T uniform_24 = (order_3 + 14.0) * (order_3 + 15.0);
+  const T order_times_0_5_2 = 0.5 * order_3;
+  const T rising_product_9 = (order_3 + 0.0) * (order_3 + 1.0);
+  const T rising_product_10 = (order_3 + 2.0) * (order_3 + 3.0);
+  const T rising_product_11 = (order_3 + 4.0) * (order_3 + 5.0);
+  const T rising_product_12 = (order_3 + 6.0) * (order_3 + 7.0);
+  const T rising_product_13 = (order_3 + 8.0) * (order_3 + 9.0);
+  const T rising_product_14 = (order_3 + 10.0) * (order_3 + 11.0);
+  const T rising_product_15 = (order_3 + 12.0) * (order_3 + 13.0);
+  const T rising_product_16 = (order_3 + 14.0) * (order_3 + 15.0);
   const int64_t bits_4 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const T uniform_25 = scale / order_3;
+  const T scale_over_order_2 = scale / order_3;
   const T far_3 = (of::cast<T>(call[0].as<int64_t>()) + 8.0) * 1.2;
   const int64_t bits_5 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
   const T order_4 = of::cast<T>(call[0].as<int64_t>());
-  const T uniform_26 = 0.5 * order_4;
-  const T uniform_27 = (order_4 + 0.0) * (order_4 + 1.0);
-  const T uniform_28 = (order_4 + 2.0) * (order_4 + 3.0);
-  const T uniform_29 = (order_4 + 4.0) * (order_4 + 5.0);
-  const T uniform_30 = (order_4 + 6.0) * (order_4 + 7.0);
-  const T uniform_31 = (order_4 + 8.0) * (order_4 + 9.0);
-  const T uniform_32 = (order_4 + 10.0) * (order_4 + 11.0);
-  const T uniform_33 = (order_4 + 12.0) * (order_4 + 13.0);
-  const T uniform_34 = (order_4 + 14.0) * (order_4 + 15.0);
+  const T order_times_0_5_3 = 0.5 * order_4;
+  const T rising_product_17 = (order_4 + 0.0) * (order_4 + 1.0);
+  const T rising_product_18 = (order_4 + 2.0) * (order_4 + 3.0);
+  const T rising_product_19 = (order_4 + 4.0) * (order_4 + 5.0);
+  const T rising_product_20 = (order_4 + 6.0) * (order_4 + 7.0);
+  const T rising_product_21 = (order_4 + 8.0) * (order_4 + 9.0);
+  const T rising_product_22 = (order_4 + 10.0) * (order_4 + 11.0);
+  const T rising_product_23 = (order_4 + 12.0) * (order_4 + 13.0);
+  const T rising_product_24 = (order_4 + 14.0) * (order_4 + 15.0);
   const int64_t bits_6 = of::shift_right(call[0].as<int64_t>(), int64_t{1});
-  const T uniform_35 = scale / order_4;
-  const bool uniform_36 = !odd;
+  const T scale_over_order_3 = scale / order_4;
+  const bool not_odd = !odd;
   using Loop =
       of::Pointwise<Storage, Storage, /*kInputs=*/1, /*kResults=*/1, /*kCanFail=*/false,
                     /*kIsHeavy=*/true>;
   const auto body = [=] __device__(const T self, T& result) -> of::Status {
     T value{};
-    if (uniform) {
+    if (n_is_0) {
       const bool reflect = self < 0.0;
       T value_2{};
       if (reflect) {
@@ -810,7 +810,7 @@ void polygamma_f64(const of::Call& call) {
       value = digamma;
     } else {
       T value_3{};
-      if (uniform_2) {
+      if (n_is_1) {
         T value_4{};
         if (self < 0.0) {
           value_4 = 1.0 - self;
@@ -885,7 +885,7 @@ void polygamma_f64(const of::Call& call) {
             y_2 = y;
           } else {
             const T ratio = scale / y;
-            const T product = uniform_3 ? ratio : 1.0;
+            const T product = n_and_1_is_1 ? ratio : 1.0;
             T base = ratio;
             T product_2 = product;
             int64_t bits_7 = bits;
@@ -928,25 +928,25 @@ void polygamma_f64(const of::Call& call) {
         T scaled_zeta_3{};
         if (!returned) {
           const T t_3 = 1.0 / y;
-          const T series = of::fma(uniform_4, t_3, 1.0);
-          const T rising = uniform_5 * (t_3 * t_3);
+          const T series = of::fma(order_times_0_5, t_3, 1.0);
+          const T rising = rising_product * (t_3 * t_3);
           const T series_2 = of::fma(0.08333333333333333, rising, series);
-          const T rising_2 = rising * (uniform_6 * (t_3 * t_3));
+          const T rising_2 = rising * (rising_product_2 * (t_3 * t_3));
           const T series_3 = of::fma(-0.001388888888888889, rising_2, series_2);
-          const T rising_3 = rising_2 * (uniform_7 * (t_3 * t_3));
+          const T rising_3 = rising_2 * (rising_product_3 * (t_3 * t_3));
           const T series_4 = of::fma(3.306878306878307e-05, rising_3, series_3);
-          const T rising_4 = rising_3 * (uniform_8 * (t_3 * t_3));
+          const T rising_4 = rising_3 * (rising_product_4 * (t_3 * t_3));
           const T series_5 = of::fma(-8.267195767195768e-07, rising_4, series_4);
-          const T rising_5 = rising_4 * (uniform_9 * (t_3 * t_3));
+          const T rising_5 = rising_4 * (rising_product_5 * (t_3 * t_3));
           const T series_6 = of::fma(2.08767569878681e-08, rising_5, series_5);
-          const T rising_6 = rising_5 * (uniform_10 * (t_3 * t_3));
+          const T rising_6 = rising_5 * (rising_product_6 * (t_3 * t_3));
           const T series_7 = of::fma(-5.284190138687493e-10, rising_6, series_6);
-          const T rising_7 = rising_6 * (uniform_11 * (t_3 * t_3));
+          const T rising_7 = rising_6 * (rising_product_7 * (t_3 * t_3));
           const T series_8 = of::fma(1.3382536530684679e-11, rising_7, series_7);
-          const T rising_8 = rising_7 * (uniform_12 * (t_3 * t_3));
+          const T rising_8 = rising_7 * (rising_product_8 * (t_3 * t_3));
           const T series_9 = of::fma(-3.3896802963225827e-13, rising_8, series_8);
           const T base_3 = scale * t_3;
-          const T product_5 = uniform_3 ? base_3 : 1.0;
+          const T product_5 = n_and_1_is_1 ? base_3 : 1.0;
           T base_4 = base_3;
           T product_6 = product_5;
           int64_t bits_9 = bits_2;
@@ -964,7 +964,7 @@ void polygamma_f64(const of::Call& call) {
             product_6 = product_7;
             bits_9 = bits_10;
           }
-          scaled_zeta_3 = total_66 + product_6 * (uniform_13 * series_9);
+          scaled_zeta_3 = total_66 + product_6 * (scale_over_order * series_9);
         } else {
           scaled_zeta_3 = scaled_zeta;
         }
@@ -974,11 +974,11 @@ void polygamma_f64(const of::Call& call) {
           const T a = of::abs(r_3);
           const T h = 0.5 - a;
           T two_sided_zeta{};
-          if (even && (h * uniform_14 < 0.03)) {
+          if (even && (h * order_plus_4 < 0.03)) {
             T total_70{};
             if (h > 0.0) {
               const T step = h / scale;
-              const T weight = uniform_15 * step;
+              const T weight = order_plus_1_times_2 * step;
               int64_t j = int64_t{1};
               T total_71 = 0.0;
               T weight_2 = weight;
@@ -1130,7 +1130,7 @@ void polygamma_f64(const of::Call& call) {
                 y_10 = y_9;
               } else {
                 const T ratio_3 = scale / y_9;
-                const T product_17 = uniform_3 ? ratio_3 : 1.0;
+                const T product_17 = n_and_1_is_1 ? ratio_3 : 1.0;
                 T base_11 = ratio_3;
                 T product_18 = product_17;
                 int64_t bits_17 = bits_3;
@@ -1173,25 +1173,25 @@ void polygamma_f64(const of::Call& call) {
             T scaled_zeta_9{};
             if (!returned_7) {
               const T t_5 = 1.0 / y_9;
-              const T series_19 = of::fma(uniform_16, t_5, 1.0);
-              const T rising_17 = uniform_17 * (t_5 * t_5);
+              const T series_19 = of::fma(order_times_0_5_2, t_5, 1.0);
+              const T rising_17 = rising_product_9 * (t_5 * t_5);
               const T series_20 = of::fma(0.08333333333333333, rising_17, series_19);
-              const T rising_18 = rising_17 * (uniform_18 * (t_5 * t_5));
+              const T rising_18 = rising_17 * (rising_product_10 * (t_5 * t_5));
               const T series_21 = of::fma(-0.001388888888888889, rising_18, series_20);
-              const T rising_19 = rising_18 * (uniform_19 * (t_5 * t_5));
+              const T rising_19 = rising_18 * (rising_product_11 * (t_5 * t_5));
               const T series_22 = of::fma(3.306878306878307e-05, rising_19, series_21);
-              const T rising_20 = rising_19 * (uniform_20 * (t_5 * t_5));
+              const T rising_20 = rising_19 * (rising_product_12 * (t_5 * t_5));
               const T series_23 = of::fma(-8.267195767195768e-07, rising_20, series_22);
-              const T rising_21 = rising_20 * (uniform_21 * (t_5 * t_5));
+              const T rising_21 = rising_20 * (rising_product_13 * (t_5 * t_5));
               const T series_24 = of::fma(2.08767569878681e-08, rising_21, series_23);
-              const T rising_22 = rising_21 * (uniform_22 * (t_5 * t_5));
+              const T rising_22 = rising_21 * (rising_product_14 * (t_5 * t_5));
               const T series_25 = of::fma(-5.284190138687493e-10, rising_22, series_24);
-              const T rising_23 = rising_22 * (uniform_23 * (t_5 * t_5));
+              const T rising_23 = rising_22 * (rising_product_15 * (t_5 * t_5));
               const T series_26 = of::fma(1.3382536530684679e-11, rising_23, series_25);
-              const T rising_24 = rising_23 * (uniform_24 * (t_5 * t_5));
+              const T rising_24 = rising_23 * (rising_product_16 * (t_5 * t_5));
               const T series_27 = of::fma(-3.3896802963225827e-13, rising_24, series_26);
               const T base_13 = scale * t_5;
-              const T product_21 = uniform_3 ? base_13 : 1.0;
+              const T product_21 = n_and_1_is_1 ? base_13 : 1.0;
               T base_14 = base_13;
               T product_22 = product_21;
               int64_t bits_19 = bits_4;
@@ -1209,7 +1209,7 @@ void polygamma_f64(const of::Call& call) {
                 product_22 = product_23;
                 bits_19 = bits_20;
               }
-              scaled_zeta_9 = total_76 + product_22 * (uniform_25 * series_27);
+              scaled_zeta_9 = total_76 + product_22 * (scale_over_order_2 * series_27);
             } else {
               scaled_zeta_9 = scaled_zeta_7;
             }
@@ -1237,7 +1237,7 @@ void polygamma_f64(const of::Call& call) {
                   y_14 = y_13;
                 } else {
                   const T ratio_4 = scale / y_13;
-                  const T product_25 = uniform_3 ? ratio_4 : 1.0;
+                  const T product_25 = n_and_1_is_1 ? ratio_4 : 1.0;
                   T base_16 = ratio_4;
                   T product_26 = product_25;
                   int64_t bits_21 = bits_5;
@@ -1280,25 +1280,25 @@ void polygamma_f64(const of::Call& call) {
               T scaled_zeta_12{};
               if (!returned_10) {
                 const T t_6 = 1.0 / y_13;
-                const T series_28 = of::fma(uniform_26, t_6, 1.0);
-                const T rising_25 = uniform_27 * (t_6 * t_6);
+                const T series_28 = of::fma(order_times_0_5_3, t_6, 1.0);
+                const T rising_25 = rising_product_17 * (t_6 * t_6);
                 const T series_29 = of::fma(0.08333333333333333, rising_25, series_28);
-                const T rising_26 = rising_25 * (uniform_28 * (t_6 * t_6));
+                const T rising_26 = rising_25 * (rising_product_18 * (t_6 * t_6));
                 const T series_30 = of::fma(-0.001388888888888889, rising_26, series_29);
-                const T rising_27 = rising_26 * (uniform_29 * (t_6 * t_6));
+                const T rising_27 = rising_26 * (rising_product_19 * (t_6 * t_6));
                 const T series_31 = of::fma(3.306878306878307e-05, rising_27, series_30);
-                const T rising_28 = rising_27 * (uniform_30 * (t_6 * t_6));
+                const T rising_28 = rising_27 * (rising_product_20 * (t_6 * t_6));
                 const T series_32 = of::fma(-8.267195767195768e-07, rising_28, series_31);
-                const T rising_29 = rising_28 * (uniform_31 * (t_6 * t_6));
+                const T rising_29 = rising_28 * (rising_product_21 * (t_6 * t_6));
                 const T series_33 = of::fma(2.08767569878681e-08, rising_29, series_32);
-                const T rising_30 = rising_29 * (uniform_32 * (t_6 * t_6));
+                const T rising_30 = rising_29 * (rising_product_22 * (t_6 * t_6));
                 const T series_34 = of::fma(-5.284190138687493e-10, rising_30, series_33);
-                const T rising_31 = rising_30 * (uniform_33 * (t_6 * t_6));
+                const T rising_31 = rising_30 * (rising_product_23 * (t_6 * t_6));
                 const T series_35 = of::fma(1.3382536530684679e-11, rising_31, series_34);
-                const T rising_32 = rising_31 * (uniform_34 * (t_6 * t_6));
+                const T rising_32 = rising_31 * (rising_product_24 * (t_6 * t_6));
                 const T series_36 = of::fma(-3.3896802963225827e-13, rising_32, series_35);
                 const T base_18 = scale * t_6;
-                const T product_29 = uniform_3 ? base_18 : 1.0;
+                const T product_29 = n_and_1_is_1 ? base_18 : 1.0;
                 T base_19 = base_18;
                 T product_30 = product_29;
                 int64_t bits_23 = bits_6;
@@ -1316,7 +1316,7 @@ void polygamma_f64(const of::Call& call) {
                   product_30 = product_31;
                   bits_23 = bits_24;
                 }
-                scaled_zeta_12 = total_79 + product_30 * (uniform_35 * series_36);
+                scaled_zeta_12 = total_79 + product_30 * (scale_over_order_3 * series_36);
               } else {
                 scaled_zeta_12 = scaled_zeta_10;
               }
@@ -1331,7 +1331,7 @@ void polygamma_f64(const of::Call& call) {
             two_sided_zeta = two_sided_zeta_2;
           }
           T whole{};
-          if ((r_3 < 0.0) && uniform_36) {
+          if ((r_3 < 0.0) && not_odd) {
             const T whole_2 = -two_sided_zeta;
             whole = whole_2;
           } else {

@@ -59,44 +59,44 @@ void scatter_add_stages(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<bool, Tile> total_lanes = OF_LANES(bool, false);
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<bool, Tile> merged_bin_lanes = OF_LANES(bool, false);
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  bool, exists[lane] ? of::max(total_lanes[lane], part[lane]) : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  bool,
+                  exists[lane] ? of::max(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const bool total = point.across(of::Largest(), total_lanes);
-            if (total != false) {
-              const bool old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::max(old_result, total), cell, cell_2, cell_3);
+            const bool merged_bin = point.across(of::Largest(), merged_bin_lanes);
+            if (merged_bin != false) {
+              const bool old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::max(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            bool total = false;
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            bool merged_bin = false;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const bool part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::max(total, part);
+              const bool bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::max(merged_bin, bin);
             }
-            if (total != false) {
-              const bool old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::max(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != false) {
+              const bool old_result = result.get(a, n, z);
+              result.set(of::max(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -235,44 +235,44 @@ void scatter_add_stages_2(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  T,
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const T old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            T total = T{0};
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            T merged_bin = T{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::add(total, part);
+              const T bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != 0) {
+              const T old_result = result.get(a, n, z);
+              result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -411,44 +411,44 @@ void scatter_add_stages_3(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, T{0});
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, T{0});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
-                  T, exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  T,
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const T old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            T total = T{0};
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            T merged_bin = T{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::add(total, part);
+              const T bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != 0) {
+              const T old_result = result.get(a, n, z);
+              result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -587,45 +587,44 @@ void scatter_add_stages_4(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<int32_t, Tile> total_lanes = OF_LANES(int32_t, int32_t{0});
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<int32_t, Tile> merged_bin_lanes = OF_LANES(int32_t, int32_t{0});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              merged_bin_lanes = OF_LANES(
                   int32_t,
-                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const int32_t total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const int32_t old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            const int32_t merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const int32_t old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            int32_t total = int32_t{0};
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            int32_t merged_bin = int32_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::add(total, part);
+              const int32_t bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const int32_t old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != 0) {
+              const int32_t old_result = result.get(a, n, z);
+              result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -764,45 +763,44 @@ void scatter_add_stages_5(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<int64_t, Tile> total_lanes = OF_LANES(int64_t, int64_t{0});
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes = OF_LANES(
+              merged_bin_lanes = OF_LANES(
                   int64_t,
-                  exists[lane] ? of::add(total_lanes[lane], part[lane]) : total_lanes[lane]);
+                  exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
+                      : merged_bin_lanes[lane]);
             });
-            const int64_t total = point.across(of::Sum(), total_lanes);
-            if (total != 0) {
-              const int64_t old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            const int64_t merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0) {
+              const int64_t old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            int64_t total = int64_t{0};
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            int64_t merged_bin = int64_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = of::add(total, part);
+              const int64_t bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = of::add(merged_bin, bin);
             }
-            if (total != 0) {
-              const int64_t old_result = result.get(cell, cell_2, cell_3);
-              result.set(of::add(old_result, total), cell, cell_2, cell_3);
+            if (merged_bin != 0) {
+              const int64_t old_result = result.get(a, n, z);
+              result.set(of::add(old_result, merged_bin), a, n, z);
             }
           });
         }
@@ -942,44 +940,42 @@ void scatter_add_stages_6(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0f) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(old_result + total, cell, cell_2, cell_3);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0f) {
+              const T old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            T total = 0.0f;
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            T merged_bin = 0.0f;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = total + part;
+              const T bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = merged_bin + bin;
             }
-            if (total != 0.0f) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              result.set(old_result + total, cell, cell_2, cell_3);
+            if (merged_bin != 0.0f) {
+              const T old_result = result.get(a, n, z);
+              result.set(old_result + merged_bin, a, n, z);
             }
           });
         }
@@ -1005,10 +1001,10 @@ void scatter_add_stages_6(const of::Call& call) {
           call, 6,
           {of::shift_right(terms, int64_t{5}), of::max(extent_2, int64_t{0}),
            of::max(extent_4, int64_t{0})});
-      const int64_t uniform = of::max(E_, int64_t{0});
-      const int64_t uniform_2 = of::max(extent_3, int64_t{0});
-      const bool uniform_3 = 0 < extent_2;
-      const bool uniform_4 = 0 < extent_4;
+      const int64_t max_E_0 = of::max(E_, int64_t{0});
+      const int64_t max_extent_0 = of::max(extent_3, int64_t{0});
+      const bool extent_above_0 = 0 < extent_2;
+      const bool extent_above_0_2 = 0 < extent_4;
       const int64_t extent_5 = of::max(extent, int64_t{0});
       const int64_t extent_6 = of::max(E_, int64_t{0});
       const int64_t extent_7 = of::max(extent_3, int64_t{0});
@@ -1027,11 +1023,11 @@ void scatter_add_stages_6(const of::Call& call) {
           const int64_t e = point[1];
           const int64_t z_key = point[2];
           const int64_t position =
-              of::add(of::multiply(of::add(of::multiply(a_key, uniform), e), uniform_2), z_key);
+              of::add(of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_extent_0), z_key);
           order.set(position, position);
           keys.set(cells_2, position);
-          if (uniform_3) {
-            if (uniform_4) {
+          if (extent_above_0) {
+            if (extent_above_0_2) {
               const int64_t index_value = index.get(a_key, e, z_key);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               const bool is_sound = (index_value >= 0) && (index_value < N_);
@@ -1122,9 +1118,10 @@ void scatter_add_stages_6(const of::Call& call) {
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_6 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_7 = of::multiply(level, int64_t{5});
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
         const int64_t extent_9 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
@@ -1136,24 +1133,26 @@ void scatter_add_stages_6(const of::Call& call) {
             const int64_t block = point[0];
             const int64_t a_row = point[1];
             const int64_t z_row = point[2];
-            const int64_t first = of::shift_left(block, uniform_5);
+            const int64_t first = of::shift_left(block, level_plus_1_times_5);
             const int64_t low_key = keys.get(first);
             const int64_t high_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
             if ((low_key == high_key) && (low_key < cells_2)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
                 const T part = blocks.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6),
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5),
                     a_row, z_row);
                 total = total + part;
               }
-              blocks.set(total, of::shift_left(block, uniform_7), a_row, z_row);
+              blocks.set(total, of::shift_left(block, level_times_5), a_row, z_row);
             }
           });
         }
       }
-      const bool uniform_8 = 0 < levels;
+      const bool levels_above_0 = 0 < levels;
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
@@ -1184,7 +1183,7 @@ void scatter_add_stages_6(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_8
+                    levels_above_0
                         ? of::max(
                             of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
                             int32_t{0})
@@ -1256,7 +1255,7 @@ void scatter_add_stages_6(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_8
+                  levels_above_0
                       ? of::max(
                           of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
                           int64_t{0})
@@ -1367,44 +1366,42 @@ void scatter_add_stages_7(const of::Call& call) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
-            const int32_t cell = point[0];
-            const int32_t cell_2 = point[1];
-            const int32_t cell_3 = point[2];
-            Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
+            const int32_t a = point[0];
+            const int32_t n = point[1];
+            const int32_t z = point[2];
+            Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto part = of::load(
+              const auto bin = of::load(
                   bins, lanes, true,
-                  of::add(
-                      of::multiply(of::cast<int64_t>(of::add(of::multiply(cell, N_2), cell_2)), Z_),
-                      of::cast<int64_t>(cell_3)),
+                  of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
+                          of::cast<int64_t>(z)),
                   of::dense(chunk_first));
-              total_lanes =
-                  OF_LANES(T, exists[lane] ? total_lanes[lane] + part[lane] : total_lanes[lane]);
+              merged_bin_lanes = OF_LANES(
+                  T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
-            const T total = point.across(of::Sum(), total_lanes);
-            if (total != 0.0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              if (point.leads(true)) result.set(old_result + total, cell, cell_2, cell_3);
+            const T merged_bin = point.across(of::Sum(), merged_bin_lanes);
+            if (merged_bin != 0.0) {
+              const T old_result = result.get(a, n, z);
+              if (point.leads(true)) result.set(old_result + merged_bin, a, n, z);
             }
           });
         } else {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
-            const int64_t cell = point[0];
-            const int64_t cell_2 = point[1];
-            const int64_t cell_3 = point[2];
-            T total = 0.0;
+            const int64_t a = point[0];
+            const int64_t n = point[1];
+            const int64_t z = point[2];
+            T merged_bin = 0.0;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T part = bins.get(
-                  of::add(of::multiply(of::add(of::multiply(cell, N_), cell_2), Z_), cell_3),
-                  chunk);
-              total = total + part;
+              const T bin =
+                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              merged_bin = merged_bin + bin;
             }
-            if (total != 0.0) {
-              const T old_result = result.get(cell, cell_2, cell_3);
-              result.set(old_result + total, cell, cell_2, cell_3);
+            if (merged_bin != 0.0) {
+              const T old_result = result.get(a, n, z);
+              result.set(old_result + merged_bin, a, n, z);
             }
           });
         }
@@ -1430,10 +1427,10 @@ void scatter_add_stages_7(const of::Call& call) {
           call, 6,
           {of::shift_right(terms, int64_t{5}), of::max(extent_2, int64_t{0}),
            of::max(extent_4, int64_t{0})});
-      const int64_t uniform = of::max(E_, int64_t{0});
-      const int64_t uniform_2 = of::max(extent_3, int64_t{0});
-      const bool uniform_3 = 0 < extent_2;
-      const bool uniform_4 = 0 < extent_4;
+      const int64_t max_E_0 = of::max(E_, int64_t{0});
+      const int64_t max_extent_0 = of::max(extent_3, int64_t{0});
+      const bool extent_above_0 = 0 < extent_2;
+      const bool extent_above_0_2 = 0 < extent_4;
       const int64_t extent_5 = of::max(extent, int64_t{0});
       const int64_t extent_6 = of::max(E_, int64_t{0});
       const int64_t extent_7 = of::max(extent_3, int64_t{0});
@@ -1452,11 +1449,11 @@ void scatter_add_stages_7(const of::Call& call) {
           const int64_t e = point[1];
           const int64_t z_key = point[2];
           const int64_t position =
-              of::add(of::multiply(of::add(of::multiply(a_key, uniform), e), uniform_2), z_key);
+              of::add(of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_extent_0), z_key);
           order.set(position, position);
           keys.set(cells_2, position);
-          if (uniform_3) {
-            if (uniform_4) {
+          if (extent_above_0) {
+            if (extent_above_0_2) {
               const int64_t index_value = index.get(a_key, e, z_key);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               const bool is_sound = (index_value >= 0) && (index_value < N_);
@@ -1547,9 +1544,10 @@ void scatter_add_stages_7(const of::Call& call) {
         }
       }
       for (int64_t level = int64_t{1}; level < levels; ++level) {
-        const int64_t uniform_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_6 = of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
-        const int64_t uniform_7 = of::multiply(level, int64_t{5});
+        const int64_t level_plus_1_times_5 = of::multiply(of::add(level, int64_t{1}), int64_t{5});
+        const int64_t level_minus_1_times_5 =
+            of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
+        const int64_t level_times_5 = of::multiply(level, int64_t{5});
         const int64_t extent_9 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
@@ -1561,24 +1559,26 @@ void scatter_add_stages_7(const of::Call& call) {
             const int64_t block = point[0];
             const int64_t a_row = point[1];
             const int64_t z_row = point[2];
-            const int64_t first = of::shift_left(block, uniform_5);
+            const int64_t first = of::shift_left(block, level_plus_1_times_5);
             const int64_t low_key = keys.get(first);
             const int64_t high_key = keys.get(
-                of::subtract(of::shift_left(of::add(block, int64_t{1}), uniform_5), int64_t{1}));
+                of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
+                             int64_t{1}));
             if ((low_key == high_key) && (low_key < cells_2)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
                 const T part = blocks.get(
-                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item), uniform_6),
+                    of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
+                                   level_minus_1_times_5),
                     a_row, z_row);
                 total = total + part;
               }
-              blocks.set(total, of::shift_left(block, uniform_7), a_row, z_row);
+              blocks.set(total, of::shift_left(block, level_times_5), a_row, z_row);
             }
           });
         }
       }
-      const bool uniform_8 = 0 < levels;
+      const bool levels_above_0 = 0 < levels;
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
@@ -1609,7 +1609,7 @@ void scatter_add_stages_7(const of::Call& call) {
                 const int32_t key = keys.get(first);
                 const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
                 const int32_t covered =
-                    uniform_8
+                    levels_above_0
                         ? of::max(
                             of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
                             int32_t{0})
@@ -1681,7 +1681,7 @@ void scatter_add_stages_7(const of::Call& call) {
               const int64_t key = keys.get(first);
               const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
               const int64_t covered =
-                  uniform_8
+                  levels_above_0
                       ? of::max(
                           of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
                           int64_t{0})

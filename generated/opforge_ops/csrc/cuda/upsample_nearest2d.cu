@@ -20,27 +20,27 @@ void upsample_nearest2d_stages(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<double>(H_) - of::cast<double>(OH_)) <=
           8.881784197001252e-16 * of::cast<double>(OH_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(H_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
   const double factor_2 = !call[3].present ? 0.0 : call[3].as<double>();
   const bool is_ratio_2 =
       of::abs(factor_2 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
           8.881784197001252e-16 * of::cast<double>(OW_);
-  const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t uniform_4 = of::subtract(W_, int64_t{1});
+  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
   auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
-  const int64_t uniform_5 = of::max(OH_, int64_t{0});
-  const int64_t uniform_6 = of::max(OW_, int64_t{0});
+  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64, /*cost=*/232, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
-      if (entry < uniform_5) {
+      if (entry < max_OH_0) {
         int64_t source{};
-        if (uniform) {
+        if (factor_condition) {
           const int64_t source_2 =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor * 1.0000000000000009));
           source = source_2;
@@ -53,12 +53,12 @@ void upsample_nearest2d_stages(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high, OH_), int64_t{20}), low), OH_));
           source = source_3;
         }
-        const int64_t from_h = of::max(of::min(source, uniform_2), int64_t{0});
+        const int64_t from_h = of::max(of::min(source, H_minus_1_), int64_t{0});
         self_at_h.set(from_h, entry);
       }
-      if (entry < uniform_6) {
+      if (entry < max_OW_0) {
         int64_t source_4{};
-        if (uniform_3) {
+        if (factor_condition_2) {
           const int64_t source_5 =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
           source_4 = source_5;
@@ -71,7 +71,7 @@ void upsample_nearest2d_stages(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_2, OW_), int64_t{20}), low_2), OW_));
           source_4 = source_6;
         }
-        const int64_t from_w = of::max(of::min(source_4, uniform_4), int64_t{0});
+        const int64_t from_w = of::max(of::min(source_4, W_minus_1_), int64_t{0});
         self_at_w.set(from_w, entry);
       }
     });
@@ -146,27 +146,27 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<T>(H_) - of::cast<T>(OH_)) <=
           8.881784197001252e-16 * of::cast<T>(OH_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(H_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
   const T factor_2 = !call[3].present ? 0.0 : call[3].as<T>();
   const bool is_ratio_2 =
       of::abs(factor_2 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
           8.881784197001252e-16 * of::cast<T>(OW_);
-  const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t uniform_4 = of::subtract(W_, int64_t{1});
+  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   auto self_at_h = of::table(call, 1, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
   auto self_at_w = of::table(call, 2, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
-  const int64_t uniform_5 = of::max(OH_, int64_t{0});
-  const int64_t uniform_6 = of::max(OW_, int64_t{0});
+  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(OH_, int64_t{0}), of::max(OW_, int64_t{0}));
   {
     using Tile = of::Tile<of::i64, /*cost=*/232, /*values=*/0>;
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
-      if (entry < uniform_5) {
+      if (entry < max_OH_0) {
         int64_t source{};
-        if (uniform) {
+        if (factor_condition) {
           const int64_t source_2 =
               of::cast<int64_t>(::floor(of::cast<T>(entry) / factor * 1.0000000000000009));
           source = source_2;
@@ -179,12 +179,12 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high, OH_), int64_t{20}), low), OH_));
           source = source_3;
         }
-        const int64_t from_h = of::max(of::min(source, uniform_2), int64_t{0});
+        const int64_t from_h = of::max(of::min(source, H_minus_1_), int64_t{0});
         self_at_h.set(from_h, entry);
       }
-      if (entry < uniform_6) {
+      if (entry < max_OW_0) {
         int64_t source_4{};
-        if (uniform_3) {
+        if (factor_condition_2) {
           const int64_t source_5 =
               of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_2 * 1.0000000000000009));
           source_4 = source_5;
@@ -197,7 +197,7 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_2, OW_), int64_t{20}), low_2), OW_));
           source_4 = source_6;
         }
-        const int64_t from_w = of::max(of::min(source_4, uniform_4), int64_t{0});
+        const int64_t from_w = of::max(of::min(source_4, W_minus_1_), int64_t{0});
         self_at_w.set(from_w, entry);
       }
     });

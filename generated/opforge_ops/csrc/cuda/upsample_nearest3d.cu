@@ -22,26 +22,26 @@ void upsample_nearest3d_stages(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<double>(D_) - of::cast<double>(OD_)) <=
           8.881784197001252e-16 * of::cast<double>(OD_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(D_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t D_minus_1_ = of::subtract(D_, int64_t{1});
   const double factor_2 = !call[3].present ? 0.0 : call[3].as<double>();
   const bool is_ratio_2 =
       of::abs(factor_2 * of::cast<double>(H_) - of::cast<double>(OH_)) <=
           8.881784197001252e-16 * of::cast<double>(OH_);
-  const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t uniform_4 = of::subtract(H_, int64_t{1});
+  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
+  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
   const double factor_3 = !call[4].present ? 0.0 : call[4].as<double>();
   const bool is_ratio_3 =
       of::abs(factor_3 * of::cast<double>(W_) - of::cast<double>(OW_)) <=
           8.881784197001252e-16 * of::cast<double>(OW_);
-  const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
-  const int64_t uniform_6 = of::subtract(W_, int64_t{1});
+  const bool factor_condition_3 = (factor_3 > 0.0) && !is_ratio_3;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   auto self_at_d = of::table(call, 1, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
   auto self_at_h = of::table(call, 2, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
   auto self_at_w = of::table(call, 3, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
-  const int64_t uniform_7 = of::max(OD_, int64_t{0});
-  const int64_t uniform_8 = of::max(OH_, int64_t{0});
-  const int64_t uniform_9 = of::max(OW_, int64_t{0});
+  const int64_t max_OD_0 = of::max(OD_, int64_t{0});
+  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
@@ -49,9 +49,9 @@ void upsample_nearest3d_stages(const of::Call& call) {
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
-      if (entry < uniform_7) {
+      if (entry < max_OD_0) {
         int64_t source{};
-        if (uniform) {
+        if (factor_condition) {
           const int64_t source_2 =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor * 1.0000000000000009));
           source = source_2;
@@ -64,12 +64,12 @@ void upsample_nearest3d_stages(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high, OD_), int64_t{20}), low), OD_));
           source = source_3;
         }
-        const int64_t from_d = of::max(of::min(source, uniform_2), int64_t{0});
+        const int64_t from_d = of::max(of::min(source, D_minus_1_), int64_t{0});
         self_at_d.set(from_d, entry);
       }
-      if (entry < uniform_8) {
+      if (entry < max_OH_0) {
         int64_t source_4{};
-        if (uniform_3) {
+        if (factor_condition_2) {
           const int64_t source_5 =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_2 * 1.0000000000000009));
           source_4 = source_5;
@@ -82,12 +82,12 @@ void upsample_nearest3d_stages(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_2, OH_), int64_t{20}), low_2), OH_));
           source_4 = source_6;
         }
-        const int64_t from_h = of::max(of::min(source_4, uniform_4), int64_t{0});
+        const int64_t from_h = of::max(of::min(source_4, H_minus_1_), int64_t{0});
         self_at_h.set(from_h, entry);
       }
-      if (entry < uniform_9) {
+      if (entry < max_OW_0) {
         int64_t source_7{};
-        if (uniform_5) {
+        if (factor_condition_3) {
           const int64_t source_8 =
               of::cast<int64_t>(::floor(of::cast<double>(entry) / factor_3 * 1.0000000000000009));
           source_7 = source_8;
@@ -100,7 +100,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_3, OW_), int64_t{20}), low_3), OW_));
           source_7 = source_9;
         }
-        const int64_t from_w = of::max(of::min(source_7, uniform_6), int64_t{0});
+        const int64_t from_w = of::max(of::min(source_7, W_minus_1_), int64_t{0});
         self_at_w.set(from_w, entry);
       }
     });
@@ -184,26 +184,26 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
   const bool is_ratio =
       of::abs(factor * of::cast<T>(D_) - of::cast<T>(OD_)) <=
           8.881784197001252e-16 * of::cast<T>(OD_);
-  const bool uniform = (factor > 0.0) && !is_ratio;
-  const int64_t uniform_2 = of::subtract(D_, int64_t{1});
+  const bool factor_condition = (factor > 0.0) && !is_ratio;
+  const int64_t D_minus_1_ = of::subtract(D_, int64_t{1});
   const T factor_2 = !call[3].present ? 0.0 : call[3].as<T>();
   const bool is_ratio_2 =
       of::abs(factor_2 * of::cast<T>(H_) - of::cast<T>(OH_)) <=
           8.881784197001252e-16 * of::cast<T>(OH_);
-  const bool uniform_3 = (factor_2 > 0.0) && !is_ratio_2;
-  const int64_t uniform_4 = of::subtract(H_, int64_t{1});
+  const bool factor_condition_2 = (factor_2 > 0.0) && !is_ratio_2;
+  const int64_t H_minus_1_ = of::subtract(H_, int64_t{1});
   const T factor_3 = !call[4].present ? 0.0 : call[4].as<T>();
   const bool is_ratio_3 =
       of::abs(factor_3 * of::cast<T>(W_) - of::cast<T>(OW_)) <=
           8.881784197001252e-16 * of::cast<T>(OW_);
-  const bool uniform_5 = (factor_3 > 0.0) && !is_ratio_3;
-  const int64_t uniform_6 = of::subtract(W_, int64_t{1});
+  const bool factor_condition_3 = (factor_3 > 0.0) && !is_ratio_3;
+  const int64_t W_minus_1_ = of::subtract(W_, int64_t{1});
   auto self_at_d = of::table(call, 1, of::max(OD_, int64_t{0}), of::subtract(D_, int64_t{1}));
   auto self_at_h = of::table(call, 2, of::max(OH_, int64_t{0}), of::subtract(H_, int64_t{1}));
   auto self_at_w = of::table(call, 3, of::max(OW_, int64_t{0}), of::subtract(W_, int64_t{1}));
-  const int64_t uniform_7 = of::max(OD_, int64_t{0});
-  const int64_t uniform_8 = of::max(OH_, int64_t{0});
-  const int64_t uniform_9 = of::max(OW_, int64_t{0});
+  const int64_t max_OD_0 = of::max(OD_, int64_t{0});
+  const int64_t max_OH_0 = of::max(OH_, int64_t{0});
+  const int64_t max_OW_0 = of::max(OW_, int64_t{0});
   const int64_t extent = of::max(of::max(of::max(OD_, int64_t{0}), of::max(OH_, int64_t{0})),
                                  of::max(OW_, int64_t{0}));
   {
@@ -211,9 +211,9 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
     of::Stage<1, Tile> stage(call, {extent}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
       const int64_t entry = point[0];
-      if (entry < uniform_7) {
+      if (entry < max_OD_0) {
         int64_t source{};
-        if (uniform) {
+        if (factor_condition) {
           const int64_t source_2 =
               of::cast<int64_t>(::floor(of::cast<T>(entry) / factor * 1.0000000000000009));
           source = source_2;
@@ -226,12 +226,12 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high, OD_), int64_t{20}), low), OD_));
           source = source_3;
         }
-        const int64_t from_d = of::max(of::min(source, uniform_2), int64_t{0});
+        const int64_t from_d = of::max(of::min(source, D_minus_1_), int64_t{0});
         self_at_d.set(from_d, entry);
       }
-      if (entry < uniform_8) {
+      if (entry < max_OH_0) {
         int64_t source_4{};
-        if (uniform_3) {
+        if (factor_condition_2) {
           const int64_t source_5 =
               of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_2 * 1.0000000000000009));
           source_4 = source_5;
@@ -244,12 +244,12 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_2, OH_), int64_t{20}), low_2), OH_));
           source_4 = source_6;
         }
-        const int64_t from_h = of::max(of::min(source_4, uniform_4), int64_t{0});
+        const int64_t from_h = of::max(of::min(source_4, H_minus_1_), int64_t{0});
         self_at_h.set(from_h, entry);
       }
-      if (entry < uniform_9) {
+      if (entry < max_OW_0) {
         int64_t source_7{};
-        if (uniform_5) {
+        if (factor_condition_3) {
           const int64_t source_8 =
               of::cast<int64_t>(::floor(of::cast<T>(entry) / factor_3 * 1.0000000000000009));
           source_7 = source_8;
@@ -262,7 +262,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
                   of::add(of::shift_left(of::floor_modulo(high_3, OW_), int64_t{20}), low_3), OW_));
           source_7 = source_9;
         }
-        const int64_t from_w = of::max(of::min(source_7, uniform_6), int64_t{0});
+        const int64_t from_w = of::max(of::min(source_7, W_minus_1_), int64_t{0});
         self_at_w.set(from_w, entry);
       }
     });
