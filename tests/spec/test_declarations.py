@@ -50,6 +50,8 @@ def test_a_bad_schema(tmp_path, func, underlined, message):
         ("autogen: [scalar]", "scalar", "two or more tensors"),
         ("promote: widest", "widest", "expected one of default, int_to_float"),
         ("promote: int_to_float", "int_to_float", "needs a float"),
+        ("grad_order: 3", "3", "expected one of 0, 1, 2"),
+        ("grad_order: true", "true", "expected one of 0, 1, 2"),
         ("doc: [a, b]", "[a, b]", "must be text"),
         ("static: {n: [1]}", "n", "no argument 'n'"),
         ("reference: torch.abs(x", "(", "invalid syntax"),
@@ -172,6 +174,24 @@ def test_included_files_add_ops_and_may_not_form_a_cycle(tmp_path):
     (tmp_path / "more.yaml").write_text("include: [ops.yaml]")
     found = only(diagnostics(tmp_path, "library: lib\ninclude: [more.yaml]"))
     assert found[0] == "more.yaml" and "ops.yaml -> more.yaml -> ops.yaml" in found[3]
+
+
+@pytest.mark.parametrize(
+    ("key", "inherited"), [("", 2), ("grad_order: 0", 0), ("grad_order: 1", 1)]
+)
+def test_an_ops_own_grad_order_wins_over_the_librarys(tmp_path, key, inherited):
+    (tmp_path / "more.yaml").write_text(FLOAT_OP.replace("library: lib", ""))
+    ops = f"library: lib\ninclude: more.yaml\n{key}\nops:" + "".join(
+        f"\n- {{func: g{n}(Tensor x) -> Tensor, composite: return x, grad_order: {n}}}"
+        for n in range(3)
+    )
+    library, _ = project.check(write_project(tmp_path, ops, "- {name: g0, x: grad}"))
+    assert [op.grad_order for op in library.ops] == [inherited, 0, 1, 2]
+
+
+def test_a_bad_grad_order_of_the_library(tmp_path):
+    found = only(diagnostics(tmp_path, FLOAT_OP + "grad_order: -1"))
+    assert found[1:3] == (9, "-1") and "expected one of 0, 1, 2" in found[3]
 
 
 def test_autogen_names_forms_as_aten_does(tmp_path):

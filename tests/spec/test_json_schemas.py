@@ -56,8 +56,10 @@ def test_every_file_of_the_repository_is_valid(path):
         OP + "  promote: widest",
         OP + "  autocast: [lower]",
         OP + "  static: [n]",
+        OP + "  grad_order: 3",
+        OP + "grad_order: 1.5",
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_both_refuse_a_wrong_ops_file(tmp_path, ops):
     assert faults("ops", ops) and diagnostics(tmp_path, ops, "- {name: f, x: grad}")

@@ -12,6 +12,8 @@ from opforge.spec.dtypes import DType
 from opforge.spec.schema import Kind, Parameter, Schema
 from opforge.spec.text import Text
 
+MAX_GRAD_ORDER = 2
+
 
 class BodyKind(Enum):
     POINTWISE = "pointwise"
@@ -97,6 +99,8 @@ class Op:
     replaces: str | None = None
     """The ATen op that it stands in for."""
     handwritten: tuple[Handwritten, ...] = ()
+    grad_order: int = MAX_GRAD_ORDER
+    """The highest derivative to generate."""
     is_rare: bool = False
     """Whether it runs so seldom that compiling quickly matters more than running so."""
 

@@ -10,7 +10,13 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
-from opforge.spec.declarations import Autocast, Autogen, BodyKind, Promotion
+from opforge.spec.declarations import (
+    MAX_GRAD_ORDER,
+    Autocast,
+    Autogen,
+    BodyKind,
+    Promotion,
+)
 from opforge.spec.dtypes import GROUPS
 
 Shape: TypeAlias = Mapping[str, object]
@@ -29,6 +35,7 @@ class Key:
 TEXT: Shape = {"type": "string"}
 SCALAR: Shape = {"type": ["string", "number", "boolean", "null"]}
 """Text that YAML may take for something else, such as the formula `0`."""
+_ORDER: Shape = {"enum": list(range(MAX_GRAD_ORDER + 1))}
 
 
 def word(known: Iterable[str | Enum]) -> Shape:
@@ -122,6 +129,9 @@ OP = {
         word(["atomic"]),
         bodies=(BodyKind.KERNEL,),
     ),
+    "grad_order": Key(
+        "The highest derivative to generate. The library's if left out.", _ORDER
+    ),
     "replaces": Key("The ATen op that override() routes to this one.", TEXT),
     "handwritten": Key(
         "Kernels that run instead of the body, by device.",
@@ -167,6 +177,11 @@ LIBRARY = {
         "The name of the Python package, and of the namespace in torch.ops. "
         "ops.yaml needs it, and a file that it includes has none.",
         TEXT,
+    ),
+    "grad_order": Key(
+        "The highest derivative to generate for an op that does not say, in ops.yaml "
+        f"and all that it includes. {MAX_GRAD_ORDER} if left out.",
+        _ORDER,
     ),
     **INCLUDED,
 }

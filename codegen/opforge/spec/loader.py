@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opforge.spec import document, forms, keys, op_entries
 from opforge.spec import schema as schemas
-from opforge.spec.declarations import Library, Op
+from opforge.spec.declarations import MAX_GRAD_ORDER, Library, Op
 from opforge.spec.derivative_entries import read_derivatives
 from opforge.spec.diagnostics import Diagnostic, Report
 from opforge.spec.document import Field, Node
@@ -34,6 +34,7 @@ def load(folder: Path, report: Report) -> Library:
     with report.recovering():
         root = document.read(folder / "ops.yaml", "ops.yaml", report)
         fields = root.fields("ops.yaml", keys.LIBRARY)
+        contents.grad_order = op_entries.grad_order(fields, MAX_GRAD_ORDER, report)
         contents.add(fields, (folder / "ops.yaml",))
         name = _library_name(root, fields)
     _check_replacements(contents.ops, report)
@@ -90,6 +91,7 @@ class _Contents:
 
     folder: Path
     report: Report
+    grad_order: int = MAX_GRAD_ORDER
     helpers: list[Text] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     broken: set[str] = field(default_factory=set)
@@ -145,7 +147,9 @@ class _Contents:
         func = fields["func"].value.text("a schema")
         try:
             schema = schemas.parse(func)
-            op = op_entries.read_op(schema, fields, self.folder, self.report)
+            op = op_entries.read_op(
+                schema, fields, self.folder, self.grad_order, self.report
+            )
         except Exception:
             self.broken.update(re.findall(r"^\s*(?:\w+::)?(\w+)", func.value))
             raise

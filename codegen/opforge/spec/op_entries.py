@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from opforge.spec import aten, forms, handwritten, keys
 from opforge.spec.declarations import (
+    MAX_GRAD_ORDER,
     Autocast,
     Autogen,
     BodyKind,
@@ -48,7 +49,11 @@ _E = TypeVar("_E", bound=Enum)
 
 
 def read_op(
-    schema: Schema, fields: dict[str, Field], folder: Path, report: Report
+    schema: Schema,
+    fields: dict[str, Field],
+    folder: Path,
+    library_order: int,
+    report: Report,
 ) -> Op:
     """The op of an entry. A key with an error counts as absent, where it can."""
 
@@ -100,6 +105,7 @@ def read_op(
         layouts=layouts,
         declares_types="types" in fields,
         inputs=tuple(inputs or ()),
+        grad_order=grad_order(fields, library_order, report),
         allows_atomics=order == "atomic",
         replaces=optional("replaces", lambda node: aten.replaced(node, schema)),
         handwritten=optional("handwritten", lambda n: handwritten.read(n, folder))
@@ -109,6 +115,21 @@ def read_op(
         message = "int_to_float needs a float among the op's types"
         report.add(fields["promote"].value.span, message)
     return op
+
+
+def grad_order(fields: dict[str, Field], default: int, report: Report) -> int:
+    """That of an op's entry or of ops.yaml."""
+    if "grad_order" in fields:
+        with report.recovering():
+            orders = [str(order) for order in range(MAX_GRAD_ORDER + 1)]
+            node = fields["grad_order"].value
+            if (order := node.text("'grad_order'").value) in orders:
+                return int(order)
+            message = (
+                f"unknown grad_order '{order}'; expected one of {', '.join(orders)}"
+            )
+            raise Diagnostic(node.span, message)
+    return default
 
 
 def _body_kind(schema: Schema, fields: dict[str, Field], report: Report) -> BodyKind:
