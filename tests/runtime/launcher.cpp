@@ -23,18 +23,18 @@ Nest nest_of(const int64_t* extents, const int64_t* strides, int64_t row, bool i
   return nest;
 }
 
-template <class Passes, class Visit>
-void each_lane(Passes passes, Visit visit) {
-  for (const auto lanes : passes) {
+template <class Iterations, class Visit>
+void each_lane(Iterations iterations, Visit visit) {
+  for (const auto lanes : iterations) {
     for (int lane = 0; lane < Tile::kLanes; ++lane) {
       if (lanes.has(lane)) visit(lanes.index(lanes.first, lane));
     }
   }
 }
 
-template <int kForm>
+template <int kVersion>
 void play(const Nest& nest, const cuda::Launch& launch, std::vector<int>& visits) {
-  const cuda::Mapping<kAxes, Tile, kForm> mapping(nest, launch);
+  const cuda::Mapping<kAxes, Tile, kVersion> mapping(nest, launch);
   const int64_t row = nest.inner_length;
   const auto at_point = [&](auto point, int rank) {
     int64_t at[kAxes];
@@ -43,12 +43,12 @@ void play(const Nest& nest, const cuda::Launch& launch, std::vector<int>& visits
       for (int axis = 0; axis < kAxes; ++axis) nest.call.require(at[axis] < nest.extents[axis], "");
       ++visits.at(((at[0] * nest.extents[1] + at[1]) * nest.extents[2] + at[2]) * row + inner);
     };
-    if constexpr (kForm == kRows)
+    if constexpr (kVersion == kRows)
       each_lane(mapping.row(0, int(row), rank), visit);
-    else if constexpr (kForm == kScalar)
+    else if constexpr (kVersion == kScalar)
       visit(0);
     else
-      each_lane(mapping.along(point), [&](int64_t index) { at[kForm] = index, visit(0); });
+      each_lane(mapping.along(point), [&](int64_t index) { at[kVersion] = index, visit(0); });
   };
   for (unsigned block = 0; block < launch.blocks; ++block) {
     for (int thread = 0; thread < launch.threads; ++thread)
@@ -78,26 +78,26 @@ void play_copy(const cuda::Geometry& geometry, const cuda::Limits& limits, const
 
 // The number of elements that were not visited exactly once, or -1 if a visit strayed.
 extern "C" int64_t stage_misses(const int64_t* extents, const int64_t* strides, int64_t row,
-                                bool is_aligned, int form, int64_t max_blocks) try {
+                                bool is_aligned, int version, int64_t max_blocks) try {
   const Nest nest = nest_of(extents, strides, row, is_aligned);
-  const cuda::Launch launch = cuda::plan_launch(nest, form, {max_blocks});
+  const cuda::Launch launch = cuda::plan_launch(nest, version, {max_blocks});
   std::vector<int> visits(nest.points() * row);
   constexpr decltype(&play<0>) kPlays[] = {play<kRows>, play<kScalar>, play<0>, play<1>, play<2>};
-  kPlays[form - kRows](nest, launch, visits);
+  kPlays[version - kRows](nest, launch, visits);
   return visits.size() - std::count(visits.begin(), visits.end(), 1);
 } catch (const std::exception&) {
   return -1;
 }
 
-// Gives the form, the blocks, the points, and the last point's place along each axis.
+// Gives the version, the blocks, the points, and the last point's place along each axis.
 extern "C" void stage_launch(const int64_t* extents, const int64_t* strides, int64_t* out) {
   const Nest nest = nest_of(extents, strides, 1, true);
-  const int form = cuda::choose_form(nest, {{2, true}}, 1, {});
-  const cuda::Launch launch = cuda::plan_launch(nest, form, {});
-  out[0] = form, out[1] = launch.blocks, out[2] = launch.points;
+  const int version = cuda::choose_version(nest, {{2, true}}, 1, {});
+  const cuda::Launch launch = cuda::plan_launch(nest, version, {});
+  out[0] = version, out[1] = launch.blocks, out[2] = launch.points;
   for (int axis = 0; axis < kAxes; ++axis) {
     out[3 + axis] =
-        form == kScalar
+        version == kScalar
             ? cuda::Mapping<kAxes, Tile, kScalar>(nest, launch).place(launch.points - 1, axis)
             : cuda::Mapping<kAxes, Tile, 2>(nest, launch).place(launch.points - 1, axis);
   }

@@ -62,15 +62,15 @@ def dense_strides(sizes, order):
 @example((1, 70_001, 3), [2, 1, 0], 1, 1, False, 3)
 @example((1, 1, 2**22), [2, 1, 0], 2, 1, True, 1)
 def test_a_stage_visits_each_element_once(
-    launcher, extents, order, form, row, is_aligned, blocks
+    launcher, extents, order, version, row, is_aligned, blocks
 ):
-    row = row if form == ROWS else 1
+    row = row if version == ROWS else 1
     assume(math.prod(extents) * row <= 2**22)
     strides = array(dense_strides(extents, order))
     given_row, limit = ctypes.c_int64(row), ctypes.c_int64(blocks)
     assert (
         launcher.stage_misses(
-            array(extents), strides, given_row, is_aligned, form, limit
+            array(extents), strides, given_row, is_aligned, version, limit
         )
         == 0
     )
@@ -82,10 +82,10 @@ def test_a_stage_visits_each_element_once(
 def test_a_huge_stage_reaches_its_last_point(launcher, extents, order):
     out = array([0] * 6)
     launcher.stage_launch(array(extents), array(dense_strides(extents, order)), out)
-    form, blocks, points, *last = out
-    sizes = [*extents[:2], extents[2] if form == SCALAR else -(-extents[2] // LANES)]
+    version, blocks, points, *last = out
+    sizes = [*extents[:2], extents[2] if version == SCALAR else -(-extents[2] // LANES)]
     assert points == math.prod(sizes)
-    assert form == SCALAR or points < 2**31
+    assert version == SCALAR or points < 2**31
     assert 1 <= blocks <= MAX_BLOCKS
     assert last == [size - 1 for size in sizes]
 

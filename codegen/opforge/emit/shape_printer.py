@@ -63,7 +63,7 @@ class ShapePrinter(Printer):
                 )
         given = [str(buffer.slot), cpp.literal(buffer.name), f"{{{', '.join(axes)}}}"]
         if buffer.base:
-            return f"call.corner({', '.join(given)}, /*base=*/{buffer.base.slot});"
+            return f"call.subview({', '.join(given)}, /*base=*/{buffer.base.slot});"
         if buffer.role is ir.Role.ARGUMENT:
             return f"call.match({', '.join(given)}, {cpp.literal(declared.text)});"
         if like := self._op.layouts.get(buffer.name):

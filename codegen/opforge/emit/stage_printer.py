@@ -12,7 +12,7 @@ from opforge.ir.builtins import Target
 from opforge.ir.plans import Launches
 from opforge.spec.dtypes import DType
 
-_RESERVED = ("stage", "form", "point", "lanes", "lane", "term", "is_dense", "chain")
+_RESERVED = ("stage", "version", "point", "lanes", "lane", "term", "is_dense", "chain")
 
 
 class StagePrinter(PointPrinter):
@@ -180,9 +180,9 @@ class StagePrinter(PointPrinter):
         yield f"stage.narrow({', '.join([bound, *map(self._buffer, used)])});"
         pairs = (f"{{{_label(v)}, {cpp.literal(v.is_regular)}}}" for v in offers)
         stride = f"/*row_stride=*/{self._listed((stage.schedule.row_stride,))}"
-        yield f"const int form = stage.choose({{{', '.join(pairs)}}}, {stride});"
+        yield f"const int version = stage.choose({{{', '.join(pairs)}}}, {stride});"
         for version in offers:
-            yield f"if (form == {_label(version)}) {{"
+            yield f"if (version == {_label(version)}) {{"
             yield from [*self._run(version), "} else"]
         yield from ["{", *self._run(fallback), "}"]
 

@@ -14,7 +14,7 @@ def _trip_count(start: int, stop: int, step: int) -> int:
     return DType.i64.range[-1] if count > 0 else 0
 
 
-TRIP_COUNT = in_runtime("trip_count", 3, Domain.INTEGERS, _trip_count, "passes")
+TRIP_COUNT = in_runtime("trip_count", 3, Domain.INTEGERS, _trip_count)
 """`(stop - start) / step`, rounded up. It is zero or negative for an empty range.
 
 A count above i64 becomes the highest i64, and one below it becomes zero.

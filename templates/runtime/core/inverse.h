@@ -12,9 +12,9 @@ namespace of {
 // the keys were sorted already: `order` is then the identity, and is left unwritten.
 struct Inverse {
   OF_INLINE int64_t count() const { return keys.footprint.span; }
-  OF_INLINE int64_t cells() const { return starts.footprint.span - 2; }
+  OF_INLINE int64_t elements() const { return starts.footprint.span - 2; }
 
-  // Those outside [0, cells) belong to no cell.
+  // Those outside [0, elements) belong to no element.
   View<i64, 1> keys;
   Table starts;
   Table order;

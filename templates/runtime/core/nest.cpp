@@ -57,32 +57,37 @@ void Nest::order(int* sorted) const {
   std::sort(sorted, sorted + axes, [&](int a, int b) { return key(a) < key(b); });
 }
 
-int Nest::best(std::initializer_list<Offer> offers, int64_t row_stride, const Taste& taste) const {
+int Nest::best(std::initializer_list<Offer> offers, int64_t row_stride,
+               const CostWeights& weights) const {
   if (!is_narrow || points() == 0) return kScalar;
-  int form = kScalar;
-  double top = taste.scalar / width;
+  int version = kScalar;
+  double top = weights.scalar / width;
   const bool has_dense_axis = std::any_of(offers.begin(), offers.end(), [&](Offer offer) {
-    return offer.is_regular && offer.form >= 0 && strides[offer.form] == 1;
+    return offer.is_regular && offer.version >= 0 && strides[offer.version] == 1;
   });
   for (const Offer& offer : offers) {
     if (!offer.is_regular && largest_span > INT32_MAX) continue;
-    const bool is_rows = offer.form == kRows;
-    const int64_t length = is_rows ? inner_length : extents[offer.form];
+    const bool is_rows = offer.version == kRows;
+    const int64_t length = is_rows ? inner_length : extents[offer.version];
     double score = double(length) / double(divide_up(length, width) * width);
     if (is_rows) {
-      const double row = has_dense_axis && !offer.is_regular ? taste.gathered_row : taste.row;
-      score *= row_stride > 1 ? taste.strided / 2 : length < taste.short_row ? taste.strided : row;
+      const double row = has_dense_axis && !offer.is_regular ? weights.gathered_row : weights.row;
+      score *= row_stride > 1               ? weights.strided / 2
+               : length < weights.short_row ? weights.strided
+                                            : row;
     } else {
-      score *= is_dense(offer.form) && (inner_length == 1 || strides[offer.form] <= 1)
+      score *= is_dense(offer.version) && (inner_length == 1 || strides[offer.version] <= 1)
                    ? 1
-                   : taste.strided;
+                   : weights.strided;
     }
-    if (!is_rows && !is_aligned && is_dense(offer.form) && length < 32 * width)
-      score *= taste.ragged;
-    score *= offer.is_regular ? 1 : is_aligned ? taste.irregular : taste.irregular_and_unaligned;
-    if (score > top) form = offer.form, top = score;
+    if (!is_rows && !is_aligned && is_dense(offer.version) && length < 32 * width)
+      score *= weights.ragged;
+    score *= offer.is_regular ? 1
+             : is_aligned     ? weights.irregular
+                              : weights.irregular_and_unaligned;
+    if (score > top) version = offer.version, top = score;
   }
-  return form;
+  return version;
 }
 
 }  // namespace of

@@ -1,4 +1,4 @@
-// The loops of a stage as its launcher sees them, and the choice among its forms.
+// The loops of a stage as its launcher sees them, and the choice among its versions.
 #pragma once
 
 #include <algorithm>
@@ -8,25 +8,25 @@
 
 namespace of {
 
-// A form is the axis that its lanes run along, or one of these.
+// A version is the axis that its lanes run along, or one of these.
 constexpr int kScalar = -1;
 constexpr int kRows = -2;
 
 struct Offer {
-  int form;
+  int version;
   // Whether all lanes step evenly through memory.
   bool is_regular;
 };
 
-// How a device values the forms. A form's score is the share of its lanes that have work,
+// How a device values the versions. A version's score is the share of its lanes that have work,
 // times the factors that apply.
-struct Taste {
+struct CostWeights {
   double strided, irregular, irregular_and_unaligned;
   // For a dense axis of a few vectors, which are not aligned.
   double ragged;
   // For inner loops along a dense row, and for those that gather though an axis is dense.
   double row, gathered_row;
-  // The score of the scalar form, times the number of lanes.
+  // The score of the scalar version, times the number of lanes.
   double scalar;
   // Inner loops that are shorter than this are not worth running as lanes.
   int64_t short_row;
@@ -43,14 +43,15 @@ struct Nest {
     follow(view.data, size_of(kType), kRank, view.strides, moves.begin());
   }
 
-  // The forms with lanes have 32-bit indices. None of those is larger than the sum of `terms`.
+  // The versions with lanes have 32-bit indices. None of those is larger than the sum of `terms`.
   template <class... Views>
   void narrow(std::initializer_list<int64_t> terms, const Views&... views) {
     is_narrow = fits(terms) && (views.footprint.is_narrow && ...);
     largest_span = std::max({int64_t{0}, views.footprint.span...});
   }
 
-  int best(std::initializer_list<Offer> offers, int64_t row_stride, const Taste& taste) const;
+  int best(std::initializer_list<Offer> offers, int64_t row_stride,
+           const CostWeights& weights) const;
 
   // The axes, from the one with the smallest stride.
   void order(int* axes_out) const;
@@ -68,10 +69,10 @@ struct Nest {
   int64_t inner_length;
   // How often a point runs its inner loop.
   int64_t repeats = 1;
-  // Roughly, the instructions of one pass.
+  // Roughly, the instructions of one iteration.
   int cost;
   bool is_narrow = false;
-  // Among the tensors that the forms with lanes use.
+  // Among the tensors that the versions with lanes use.
   int64_t largest_span = 0;
   // Whether every row of the tensors followed starts where 16 bytes can be moved at once.
   bool is_aligned = true;

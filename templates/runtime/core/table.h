@@ -5,7 +5,7 @@
 
 namespace of {
 
-// The narrow forms of a stage see only the low halves of the entries, as a tensor of int32. The
+// The narrow versions of a stage see only the low halves of the entries, as a tensor of int32. The
 // high halves follow those in memory, if any entry can need them.
 struct Table : View<i32, 1> {
   Table() = default;

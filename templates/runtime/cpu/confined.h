@@ -11,7 +11,7 @@ namespace of {
 // that `keys` lists. See reduce/partial_upcast.py.
 struct Reach {
   Unopened table;
-  // The slot of which the table is a corner, or its own.
+  // The slot of which the table is a subview, or its own.
   int whole;
   int rank, axis;
   Unopened keys;
@@ -62,7 +62,7 @@ class Confined final : Workspace {
   template <bool kWidens>
   void move_slices() const;
   template <bool kWidens, DType kHalf>
-  void move(int axis, uint16_t* cells, float* sums) const;
+  void move(int axis, uint16_t* elements, float* sums) const;
 
   const Call& call_;
   Workspace& real_;

@@ -8,12 +8,12 @@
 
 namespace of {
 
-// The passes of a loop that runs as lanes, for a range-based `for`.
+// The iterations of a loop that runs as lanes, for a range-based `for`.
 template <class Index, class T>
-struct Passes {
+struct Iterations {
   Index at, stop;
 
-  OF_INLINE Passes begin() const { return *this; }
+  OF_INLINE Iterations begin() const { return *this; }
   OF_INLINE Index end() const { return stop; }
   OF_INLINE bool operator!=(Index) const { return at < stop; }
   OF_INLINE void operator++() { at += kLanes<T>; }
@@ -38,9 +38,9 @@ struct Passes {
 };
 
 // What a body knows about the point that it computes.
-template <int kAxes, class T, int kForm>
+template <int kAxes, class T, int kVersion>
 struct Point {
-  using Index = std::conditional_t<kForm == kScalar, int64_t, int32_t>;
+  using Index = std::conditional_t<kVersion == kScalar, int64_t, int32_t>;
 
   const char* op;
   Index at[kAxes + !kAxes];
@@ -50,11 +50,11 @@ struct Point {
   OF_INLINE Index operator[](int axis) const { return at[axis]; }
 
   // A stretch of the stage's own axis, or all of an inner loop.
-  OF_INLINE Passes<Index, T> lanes() const {
-    return {at[kForm], std::min(at[kForm] + stretch, extent)};
+  OF_INLINE Iterations<Index, T> lanes() const {
+    return {at[kVersion], std::min(at[kVersion] + stretch, extent)};
   }
   template <class Bound>
-  OF_INLINE Passes<Bound, T> lanes(Bound start, std::type_identity_t<Bound> stop) const {
+  OF_INLINE Iterations<Bound, T> lanes(Bound start, std::type_identity_t<Bound> stop) const {
     return {start, stop};
   }
 
@@ -96,44 +96,44 @@ class Stage : public Nest {
       : Nest(call, kAxes, extents.data(), kLanes<T>, inner_length, cost) {}
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
-    return best(offers, row_stride, cost <= kLightCost || adds_in_order ? kLightTaste : kTaste);
+    return best(offers, row_stride, cost <= kLightCost || adds_in_order ? kLightWeights : kWeights);
   }
 
-  // Whether a point adds to cells again and again. Strided lanes would move each both ways.
+  // Whether a point adds to elements again and again. Strided lanes would move each both ways.
   bool adds_in_order = false;
 
-  template <int kForm, class Body>
+  template <int kVersion, class Body>
   void run(const Body& body, Jam jam = {}) const {
-    run_walks(*this, kForm, jam, &body, visit<kForm, Body>);
+    run_walks(*this, kVersion, jam, &body, visit<kVersion, Body>);
   }
 
  private:
   // A gather costs about as much as moving its lanes one by one, but arithmetic still gains.
-  static constexpr Taste kTaste = {.strided = 0.3,
-                                   .irregular = 0.9,
-                                   .irregular_and_unaligned = 0.9,
-                                   .ragged = 1,
-                                   .row = 4,
-                                   .gathered_row = 0.1,
-                                   .scalar = 0.5,
-                                   .short_row = 6};
+  static constexpr CostWeights kWeights = {.strided = 0.3,
+                                           .irregular = 0.9,
+                                           .irregular_and_unaligned = 0.9,
+                                           .ragged = 1,
+                                           .row = 4,
+                                           .gathered_row = 0.1,
+                                           .scalar = 0.5,
+                                           .short_row = 6};
   // With little arithmetic nothing gains, and a partial vector costs as much as several points.
   static constexpr int kLightCost = 20;
-  static constexpr Taste kLightTaste = {.strided = 0.1,
-                                        .irregular = 0.9,
-                                        .irregular_and_unaligned = 0.9,
-                                        .ragged = 1,
-                                        .row = 4,
-                                        .gathered_row = 0.1,
-                                        .scalar = 3.5,
-                                        .short_row = 6};
+  static constexpr CostWeights kLightWeights = {.strided = 0.1,
+                                                .irregular = 0.9,
+                                                .irregular_and_unaligned = 0.9,
+                                                .ragged = 1,
+                                                .row = 4,
+                                                .gathered_row = 0.1,
+                                                .scalar = 3.5,
+                                                .short_row = 6};
 
-  template <int kForm, class Body>
+  template <int kVersion, class Body>
   [[gnu::flatten]] static void visit(const void* erased, Walk& walk, int64_t steps) {
     // A local copy cannot alias the results, so it stays in registers.
     const Body body = *static_cast<const Body*>(erased);
-    Point<kAxes, T, kForm> point{walk.op};
-    if constexpr (kForm >= 0) point.stretch = walk.stretch, point.extent = walk.extent;
+    Point<kAxes, T, kVersion> point{walk.op};
+    if constexpr (kVersion >= 0) point.stretch = walk.stretch, point.extent = walk.extent;
     while (steps > 0) {
       OF_REPEAT(axis, kAxes, point.at[axis] = walk.at[axis]);
       const Walk::Leg leg = walk.advance(steps);

@@ -29,11 +29,12 @@ Walk::Leg Walk::advance(int64_t limit) {
   return {runs, length};
 }
 
-void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visit) {
+void run_walks(const Nest& nest, int version, Jam jam, const void* body, Visit visit) {
   if (nest.points() == 0) return;
   int order[kMaxLoops];
   nest.order(order);
-  if (form >= 0) std::stable_partition(order, order + nest.axes, [&](int a) { return a == form; });
+  if (version >= 0)
+    std::stable_partition(order, order + nest.axes, [&](int a) { return a == version; });
 
   Walk start{.op = nest.call.op};
   double cost = double(nest.cost) * double(nest.inner_length) * double(nest.repeats) * jam.points;
@@ -42,7 +43,7 @@ void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visi
     const int axis = order[i];
     const int64_t extent = nest.extents[axis];
     int64_t step = axis == jam.axis ? jam.points : 1;
-    if (axis == form) {
+    if (axis == version) {
       step = std::max<int64_t>(kThreadCost / cost / nest.width, 4) * nest.width;
       cost *= std::min(step, extent);
       start.stretch = step, start.extent = extent;

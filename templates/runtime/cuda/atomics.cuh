@@ -1,4 +1,4 @@
-// Accumulates into a cell that other threads may be updating.
+// Accumulates into an element that other threads may be updating.
 #pragma once
 
 #include "runtime/cuda/lanes.cuh"

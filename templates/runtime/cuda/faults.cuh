@@ -22,7 +22,7 @@ struct Reporter {
   template <int kCount>
   __device__ __forceinline__ void report(const char* message, const Shown* values,
                                          const char* const* names = nullptr) {
-    if (alarm.cell) *alarm.cell = alarm.serial;
+    if (alarm.flag) *alarm.flag = alarm.serial;
     volatile int& state = record->state;
     const bool is_first = !has_reported && state == FaultRecord::kEmpty &&
                           atomicCAS(&record->state, FaultRecord::kEmpty, FaultRecord::kClaimed) ==

@@ -26,16 +26,16 @@ __device__ bool is_shuffled(const Inverse& table, int64_t first, int64_t step) {
 }
 
 __device__ void find_starts(const Inverse& table, bool is_ordered, int64_t first, int64_t step) {
-  for (int64_t cell = first; cell <= table.cells(); cell += step) {
+  for (int64_t element = first; element <= table.elements(); element += step) {
     int64_t low = 0, high = table.count();
     while (low < high) {
       const int64_t middle = low + (high - low) / 2;
-      if (table.keys.data[is_ordered ? table.order.get(middle) : middle] < cell)
+      if (table.keys.data[is_ordered ? table.order.get(middle) : middle] < element)
         low = middle + 1;
       else
         high = middle;
     }
-    table.starts.set(low, cell);
+    table.starts.set(low, element);
   }
 }
 
@@ -64,18 +64,18 @@ __global__ void invert_sorted(const Inverse table) {
   cuda::await_turn();
   const int64_t first = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
-  if (is_shuffled(table, first, step)) table.starts.set(1, table.cells() + 1);
+  if (is_shuffled(table, first, step)) table.starts.set(1, table.elements() + 1);
   find_starts(table, /*is_ordered=*/false, first, step);
 }
 
-OF_INLINE bool is_small(const Inverse& table) { return table.count() + table.cells() <= kSmall; }
+OF_INLINE bool is_small(const Inverse& table) { return table.count() + table.elements() <= kSmall; }
 
 // A block for each table does what is left.
 __global__ void __launch_bounds__(kWideBlock) invert_rest(const Batch batch) {
   cuda::await_turn();
   for (int number = blockIdx.x; number < batch.size; number += gridDim.x) {
     const Inverse table = batch.inverses[number];
-    const int64_t flag = table.cells() + 1;
+    const int64_t flag = table.elements() + 1;
     const bool sorts = __syncthreads_or(
         is_small(table) ? is_shuffled(table, threadIdx.x, blockDim.x) : table.starts.data[flag]);
     if (threadIdx.x == 0) table.starts.set(sorts, flag);
@@ -93,9 +93,9 @@ void invert(const Call& call, std::initializer_list<Inverse> inverses) {
   Batch batch{};
   for (const Inverse& table : inverses) {
     if (!is_small(table)) {
-      cudaMemsetAsync(table.starts.data + table.cells() + 1, 0, sizeof(int32_t), stream);
+      cudaMemsetAsync(table.starts.data + table.elements() + 1, 0, sizeof(int32_t), stream);
       const unsigned blocks =
-          cuda::grid_size(table.cells() + table.count(), cuda::kThreads, limits);
+          cuda::grid_size(table.elements() + table.count(), cuda::kThreads, limits);
       cuda::launch(call, invert_sorted, {blocks, cuda::kThreads}, table);
     }
     batch.inverses[batch.size++] = table;

@@ -8,23 +8,25 @@ namespace {
 // About as many threads as a large GPU runs at once.
 constexpr int64_t kManyThreads = 1 << 18;
 
-// Neighbouring threads follow the dense axis whatever the form, so strided lanes cost little.
-constexpr Taste kTaste = {.strided = 0.7,
-                          .irregular = 0.9,
-                          .irregular_and_unaligned = 0.5,
-                          .ragged = 0.3,
-                          .row = 4,
-                          .gathered_row = 0.5,
-                          .scalar = 1,
-                          .short_row = 16};
+// Neighbouring threads follow the dense axis whatever the version, so strided lanes cost little.
+constexpr CostWeights kWeights = {.strided = 0.7,
+                                  .irregular = 0.9,
+                                  .irregular_and_unaligned = 0.5,
+                                  .ragged = 0.3,
+                                  .row = 4,
+                                  .gathered_row = 0.5,
+                                  .scalar = 1,
+                                  .short_row = 16};
 
 // The vectors that a thread takes of a row, if there are rows enough.
-constexpr int kPassesOfRow = 4;
+constexpr int kIterationsOfRow = 4;
 
-// Where no form's lanes are neighbours, each lane works through memory of its own. If that is many
-// elements for each point, the cache loses a sector before its lane has read it all.
+// Where no version's lanes are neighbours, each lane works through memory of its own. If that is
+// many elements for each point, the cache loses a sector before its lane has read it all.
 bool would_thrash(const Nest& nest, std::initializer_list<Offer> offers) {
-  const auto is_dense = [&](Offer offer) { return offer.form >= 0 && nest.is_dense(offer.form); };
+  const auto is_dense = [&](Offer offer) {
+    return offer.version >= 0 && nest.is_dense(offer.version);
+  };
   return nest.largest_span / 16 >= nest.points() &&
          std::none_of(offers.begin(), offers.end(), is_dense);
 }
@@ -52,46 +54,47 @@ int64_t levels(int64_t terms) {
   return count;
 }
 
-int64_t bin_chunks(int64_t terms, int64_t cells, int64_t element_size) {
-  if (cells <= 0 || cells > cuda::kBinBytes / element_size) return 0;
-  // A chunk should take longer over its terms than over clearing and writing its cells.
-  return std::clamp<int64_t>(terms / std::max<int64_t>(8 * cells, 1024), 1,
+int64_t bin_chunks(int64_t terms, int64_t elements, int64_t element_size) {
+  if (elements <= 0 || elements > cuda::kBinBytes / element_size) return 0;
+  // A chunk should take longer over its terms than over clearing and writing its elements.
+  return std::clamp<int64_t>(terms / std::max<int64_t>(8 * elements, 1024), 1,
                              kManyThreads / cuda::kBinThreads);
 }
 
 namespace cuda {
 
-int choose_form(const Nest& nest, std::initializer_list<Offer> offers, int64_t row_stride,
-                const Limits& limits) {
+int choose_version(const Nest& nest, std::initializer_list<Offer> offers, int64_t row_stride,
+                   const Limits& limits) {
   Nest judged = nest;
   judged.largest_span = 0;  // Even a gather's offsets are 64-bit here.
-  Taste taste = kTaste;
+  CostWeights weights = kWeights;
   // Few points leave the device idle unless each has a team, even one that gathers.
-  if (nest.points() < kManyThreads / 2) taste.gathered_row = taste.row;
-  const int form = limits.allows_32bit ? judged.best(offers, row_stride, taste) : kScalar;
-  if (form >= 0 && would_thrash(nest, offers)) return kScalar;
-  return form == kScalar || plan_launch(nest, form, limits).points <= INT32_MAX ? form : kScalar;
+  if (nest.points() < kManyThreads / 2) weights.gathered_row = weights.row;
+  const int version = limits.allows_32bit ? judged.best(offers, row_stride, weights) : kScalar;
+  if (version >= 0 && would_thrash(nest, offers)) return kScalar;
+  return version == kScalar || plan_launch(nest, version, limits).points <= INT32_MAX ? version
+                                                                                      : kScalar;
 }
 
-Launch plan_launch(const Nest& nest, int form, const Limits& limits) {
+Launch plan_launch(const Nest& nest, int version, const Limits& limits) {
   Launch launch{.points = 1, .threads = kThreads};
-  launch.is_spaced = form >= 0
-                         ? nest.is_dense(form) && !(nest.is_aligned && nest.strides[form] <= 1)
-                         : !nest.is_aligned;
+  launch.is_spaced =
+      version >= 0 ? nest.is_dense(version) && !(nest.is_aligned && nest.strides[version] <= 1)
+                   : !nest.is_aligned;
   int order[kMaxLoops];
   nest.order(order);
   for (int i = 0; i < nest.axes; ++i) {
     const int axis = order[i];
     launch.divisors[axis] = launch.points;
-    launch.sizes[axis] = divide_up(nest.extents[axis], axis == form ? nest.width : 1);
+    launch.sizes[axis] = divide_up(nest.extents[axis], axis == version ? nest.width : 1);
     launch.points *= launch.sizes[axis];
   }
-  if (form == kRows) {
+  if (version == kRows) {
     const int64_t vectors = divide_up(nest.inner_length, nest.width);
     int team = 1;
     for (; team < kThreads && team < vectors; team *= 2, ++launch.team_bits) {
       const bool fills_sectors = team >= 8, fills_device = launch.points * team >= kManyThreads;
-      if (fills_sectors && fills_device && team * kPassesOfRow >= vectors) break;
+      if (fills_sectors && fills_device && team * kIterationsOfRow >= vectors) break;
     }
     if (team > kSquad) launch.threads = team;
   }

@@ -54,18 +54,18 @@ __device__ int64_t search(const Table& keys, int64_t low, int64_t high, int64_t 
   return low;
 }
 
-// With no more cells than keys, each cell has a run. Otherwise each rank has, unless it
+// With no more elements than keys, each element has a run. Otherwise each rank has, unless it
 // continues the one before.
 struct FindRun {
   Table keys, firsts, lasts;
-  int64_t count, cells;
+  int64_t count, elements;
 
   __device__ void operator()(int64_t run) const {
-    const bool is_by_cell = cells <= count;
-    const int64_t key = is_by_cell ? run : keys.get(run);
-    const int64_t first = is_by_cell ? search(keys, 0, count, key) : run;
+    const bool is_by_element = elements <= count;
+    const int64_t key = is_by_element ? run : keys.get(run);
+    const int64_t first = is_by_element ? search(keys, 0, count, key) : run;
     int64_t last = first;
-    if (is_by_cell || (key < cells && (run == 0 || keys.get(run - 1) != key))) {
+    if (is_by_element || (key < elements && (run == 0 || keys.get(run - 1) != key))) {
       // Most runs are short, so the search widens from the start.
       int64_t reach = 1;
       while (first + reach < count && keys.get(first + reach) <= key) reach *= 2;
@@ -102,11 +102,11 @@ struct Counts {
   }
 };
 
-// A squad for each key, and then one for each cell if the runs go by cell. See FindRun.
+// A squad for each key, and then one for each element if the runs go by element. See FindRun.
 struct Rank {
   const int32_t *keys, *order;
   int32_t *sorted_keys, *sorted_order, *firsts, *lasts;
-  int count, cells;
+  int count, elements;
 
   __device__ void operator()(int64_t thread) const {
     const int place = thread / cuda::kSquad;
@@ -119,17 +119,18 @@ struct Rank {
     if (is_key) sorted_keys[rank] = key, sorted_order[rank] = position;
     if (!is_key)
       firsts[key] = counts.below, lasts[key] = end;
-    else if (cells > count)
-      firsts[rank] = rank, lasts[rank] = counts.earlier == 0 && key < cells ? end : rank;
+    else if (elements > count)
+      firsts[rank] = rank, lasts[rank] = counts.earlier == 0 && key < elements ? end : rank;
   }
 };
 
 void rank_few(const Call& call, Table& keys, Table& order, const Table& firsts, const Table& lasts,
-              int cells) {
+              int elements) {
   const int count = keys.footprint.span;
   auto* sorted = static_cast<int32_t*>(call.tensors->scratch(0, 2 * count * sizeof(int32_t)));
-  each(call, (count + (cells <= count ? cells : 0)) * cuda::kSquad,
-       Rank{keys.data, order.data, sorted, sorted + count, firsts.data, lasts.data, count, cells});
+  each(call, (count + (elements <= count ? elements : 0)) * cuda::kSquad,
+       Rank{keys.data, order.data, sorted, sorted + count, firsts.data, lasts.data, count,
+            elements});
   keys.data = sorted, order.data = sorted + count;
 }
 
@@ -151,8 +152,8 @@ template <class Word>
 class Sorter {
  public:
   // Without arrays to start from, it makes its own.
-  Sorter(const Call& call, int64_t count, int64_t cells, Word* given_keys, Word* given_order)
-      : call_(call), count_(count), bits_(64 - __builtin_clzll(cells)) {
+  Sorter(const Call& call, int64_t count, int64_t elements, Word* given_keys, Word* given_order)
+      : call_(call), count_(count), bits_(64 - __builtin_clzll(elements)) {
     run();
     constexpr int64_t kAlignment = 256;
     const int64_t array = divide_up(count * sizeof(Word), kAlignment) * kAlignment;
@@ -182,8 +183,9 @@ class Sorter {
   size_t bytes_ = 0;
 };
 
-void sort_narrow(const Call& call, Table& keys, Table& order, int64_t cells) {
-  Sorter<uint32_t> sorter(call, keys.footprint.span, cells, reinterpret_cast<uint32_t*>(keys.data),
+void sort_narrow(const Call& call, Table& keys, Table& order, int64_t elements) {
+  Sorter<uint32_t> sorter(call, keys.footprint.span, elements,
+                          reinterpret_cast<uint32_t*>(keys.data),
                           reinterpret_cast<uint32_t*>(order.data));
   sorter.run();
   keys.data = reinterpret_cast<int32_t*>(sorter.keys.Current());
@@ -191,9 +193,9 @@ void sort_narrow(const Call& call, Table& keys, Table& order, int64_t cells) {
 }
 
 // A table keeps the halves of its entries apart, and CUB needs them whole.
-void sort_wide(const Call& call, const Table& keys, const Table& order, int64_t cells) {
+void sort_wide(const Call& call, const Table& keys, const Table& order, int64_t elements) {
   const int64_t count = keys.footprint.span;
-  Sorter<uint64_t> sorter(call, count, cells, nullptr, nullptr);
+  Sorter<uint64_t> sorter(call, count, elements, nullptr, nullptr);
   each(call, count, Repack<false>{keys, order, sorter.keys.Current(), sorter.order.Current()});
   sorter.run();
   each(call, count, Repack<true>{keys, order, sorter.keys.Current(), sorter.order.Current()});
@@ -202,16 +204,16 @@ void sort_wide(const Call& call, const Table& keys, const Table& order, int64_t 
 }  // namespace
 
 void sort_runs(const Call& call, Table& keys, Table& order, const Table& firsts, const Table& lasts,
-               int64_t cells) {
+               int64_t elements) {
   const int64_t count = keys.footprint.span;
-  if (count == 0 || cells == 0) return;
+  if (count == 0 || elements == 0) return;
   if (keys.highs || order.highs || !cuda::Limits::current().allows_32bit)
-    sort_wide(call, keys, order, cells);
+    sort_wide(call, keys, order, elements);
   else if (count <= kFewKeys)
-    return rank_few(call, keys, order, firsts, lasts, cells);
+    return rank_few(call, keys, order, firsts, lasts, elements);
   else
-    sort_narrow(call, keys, order, cells);
-  each(call, firsts.footprint.span, FindRun{keys, firsts, lasts, count, cells});
+    sort_narrow(call, keys, order, elements);
+  each(call, firsts.footprint.span, FindRun{keys, firsts, lasts, count, elements});
 }
 
 }  // namespace of

@@ -24,9 +24,9 @@ struct Room {
 };
 
 // What a body knows about the point that it computes.
-template <int kAxes, class T, int kForm>
+template <int kAxes, class T, int kVersion>
 struct Point {
-  using Mapping = cuda::Mapping<kAxes, T, kForm>;
+  using Mapping = cuda::Mapping<kAxes, T, kVersion>;
 
   const Mapping& mapping;
   typename Mapping::Number number;
@@ -48,8 +48,8 @@ struct Point {
     return failed && reporter.keeps_target;
   }
 
-  // Stands in for a matrix of which the point uses only its own row, and each cell in one thread.
-  // The row starts with no values.
+  // Stands in for a matrix of which the point uses only its own row, and each element in one
+  // thread. The row starts with no values.
   template <DType kType>
   __device__ __forceinline__ auto borrow(const View<kType, 2>& matrix, Room room) const {
     extern __shared__ uint4 rooms[];
@@ -65,8 +65,8 @@ struct Point {
   __device__ __forceinline__ void give_back(const View<kType, 2>& matrix, Room room) const {
     const auto row = borrow(matrix, room);
     for (const auto own : lanes(0, room.pitch ? room.length : 0)) {
-      const auto cells = ramp(own.first, 1);
-      store(matrix, own, true, load(row, own, true, 0, cells), (*this)[0], cells);
+      const auto elements = ramp(own.first, 1);
+      store(matrix, own, true, load(row, own, true, 0, elements), (*this)[0], elements);
     }
   }
 
@@ -108,7 +108,7 @@ struct Point {
     Chain</*kIsGuarded=*/false> plain;
     body(plain);
     bool has_nan = plain.has_nan();
-    if constexpr (kForm == kRows) {
+    if constexpr (kVersion == kRows) {
       has_nan = 1 << mapping.team_bits > cuda::kSquad
                     ? __syncthreads_or(has_nan)
                     : across(Sum(), each_lane<int, T>([&](int) { return has_nan; }));
@@ -157,15 +157,15 @@ class Stage : public Nest {
         can_fail_(can_fail) {}
 
   int choose(std::initializer_list<Offer> offers, int64_t row_stride) const {
-    return cuda::choose_form(*this, offers, row_stride, limits_);
+    return cuda::choose_version(*this, offers, row_stride, limits_);
   }
 
-  template <int kForm, class Body>
+  template <int kVersion, class Body>
   void run(const Body& body) const {
     if (points() == 0) return;
-    using Own = Point<kAxes, T, kForm>;
-    const cuda::Launch launch = cuda::plan_launch(*this, kForm, limits_);
-    cuda::launch(call, cuda::stage_kernel<Own, (kForm == kScalar ? 1 : T::kBlocks), Body>,
+    using Own = Point<kAxes, T, kVersion>;
+    const cuda::Launch launch = cuda::plan_launch(*this, kVersion, limits_);
+    cuda::launch(call, cuda::stage_kernel<Own, (kVersion == kScalar ? 1 : T::kBlocks), Body>,
                  {launch.blocks, launch.threads, size_t(reserved_)},
                  typename Own::Mapping(*this, launch), reporter(), body);
   }
@@ -181,7 +181,7 @@ class Stage : public Nest {
     return holds;
   }
 
-  // For the form with rows, and a dense matrix that has a row for each point.
+  // For the version with rows, and a dense matrix that has a row for each point.
   template <DType kType>
   Room reserve(const View<kType, 2>& matrix) {
     if (points() == 0) return {};
@@ -204,12 +204,12 @@ class Stage : public Nest {
   void bin(const View<kType, 2>& bins, Combine combine, const Body& body) const {
     using Own = Point<kAxes, T, kScalar>;
     const int chunks = bins.strides[0] ? bins.strides[0] : bins.footprint.span;
-    const int cells = bins.footprint.span / chunks;
-    const size_t bytes = cells * sizeof(Loaded<kType>) * (cuda::kBinThreads / cuda::kSquad);
+    const int elements = bins.footprint.span / chunks;
+    const size_t bytes = elements * sizeof(Loaded<kType>) * (cuda::kBinThreads / cuda::kSquad);
     const cuda::Launch launch = cuda::plan_launch(*this, kScalar, limits_);
     cuda::launch(call, cuda::bin_kernel<Own, kType, Combine, Body>,
                  {cuda::grid_size(chunks, 1, limits_), cuda::kBinThreads, bytes},
-                 typename Own::Mapping(*this, launch), reporter(), bins, cells, chunks, combine,
+                 typename Own::Mapping(*this, launch), reporter(), bins, elements, chunks, combine,
                  body);
   }
 

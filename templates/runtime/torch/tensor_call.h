@@ -74,7 +74,7 @@ Tensor floor_modulo(Tensor a, Tensor b);
 Tensor floor_divide(Tensor a, Tensor b);
 Tensor shift_left(Tensor a, Tensor count);
 Tensor shift_right(Tensor a, Tensor count);
-Tensor passes(Tensor start, Tensor stop, Tensor step);
+Tensor trip_count(Tensor start, Tensor stop, Tensor step);
 Tensor power(Tensor base, Tensor exponent);
 
 }  // namespace of

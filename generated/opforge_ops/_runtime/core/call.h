@@ -161,9 +161,9 @@ struct Argument {
 
 class Workspace;
 
-// How a CUDA kernel tells a later one of the same call about a fault: it writes `serial` to `cell`.
+// How a CUDA kernel tells a later one of the same call about a fault: it writes `serial` to `flag`.
 struct Alarm {
-  uint64_t* cell = nullptr;
+  uint64_t* flag = nullptr;
   uint64_t serial = 0;
 };
 

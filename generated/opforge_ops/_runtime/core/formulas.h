@@ -141,7 +141,7 @@ OF_INLINE V shift_right(V a, V count) {
 // (stop - start) / step, rounded up, where the difference may not fit. A count above the type
 // becomes its highest value, and one below it becomes zero.
 template <class V>
-OF_INLINE V passes(V start, V stop, V step) {
+OF_INLINE V trip_count(V start, V stop, V step) {
   const V zero = constant<V>(0), one = constant<V>(1);
   const V whole = subtract(floor_divide(stop, step), floor_divide(start, step));
   const V rest = subtract(floor_modulo(stop, step), floor_modulo(start, step));

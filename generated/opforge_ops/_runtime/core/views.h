@@ -99,7 +99,7 @@ struct View {
     }
   }
 
-  // An address, moved along an axis. Only the narrow forms of a stage have 32-bit subscripts.
+  // An address, moved along an axis. Only the narrow versions of a stage have 32-bit subscripts.
   OF_INLINE Stored<kType>* moved(Stored<kType>* address, int axis, int32_t count) const {
     if constexpr (kIsGlobal)
       return advanced(address, count, narrow_strides[axis]);

@@ -92,24 +92,24 @@ Strided Confined::open(int slot, DType dtype) {
 
 template <bool kWidens>
 void Confined::move_slices() const {
-  auto* const cells = static_cast<uint16_t*>(table_.data);
+  auto* const elements = static_cast<uint16_t*>(table_.data);
   auto* const sums = static_cast<float*>(sums_.data);
-  reach_.table.dtype == f16 ? move<kWidens, f16>(0, cells, sums)
-                            : move<kWidens, bf16>(0, cells, sums);
+  reach_.table.dtype == f16 ? move<kWidens, f16>(0, elements, sums)
+                            : move<kWidens, bf16>(0, elements, sums);
 }
 
 template <bool kWidens, DType kHalf>
-void Confined::move(int axis, uint16_t* cells, float* sums) const {
+void Confined::move(int axis, uint16_t* elements, float* sums) const {
   if (axis == reach_.rank) {
     if constexpr (kWidens)
-      *sums = from_half<kHalf>(*cells);
+      *sums = from_half<kHalf>(*elements);
     else
-      *cells = to_half<kHalf>(*sums);
+      *elements = to_half<kHalf>(*sums);
     return;
   }
   const int64_t length = table_.sizes[axis], stride = table_.strides[axis];
   const auto descend = [&](int64_t at, int64_t place) {
-    move<kWidens, kHalf>(axis + 1, cells + at * stride, sums + place * sums_.strides[axis]);
+    move<kWidens, kHalf>(axis + 1, elements + at * stride, sums + place * sums_.strides[axis]);
   };
   if (axis == reach_.axis) {
     for (int64_t i = 0; i < std::ssize(slices_); ++i)
@@ -120,9 +120,9 @@ void Confined::move(int axis, uint16_t* cells, float* sums) const {
   const bool is_row = axis == reach_.rank - 1 && stride == 1;
   for (; is_row && at + kLanes<float> <= length; at += kLanes<float>) {
     if constexpr (kWidens)
-      load_dense<kHalf, float>(cells + at).store(sums + at);
+      load_dense<kHalf, float>(elements + at).store(sums + at);
     else
-      store_dense<kHalf>(Vec<float>::load(sums + at), cells + at);
+      store_dense<kHalf>(Vec<float>::load(sums + at), elements + at);
   }
   for (; at < length; ++at) descend(at, at);
 }

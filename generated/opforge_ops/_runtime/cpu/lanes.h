@@ -37,7 +37,7 @@ OF_INLINE Vec<U, T> lane_numbers() {
   return Vec<U, T>::load(kCounting<U, kLanes<T>>.data());
 }
 
-// One pass of a loop that runs as lanes.
+// One iteration of a loop that runs as lanes.
 template <class Index, class T>
 struct Lanes {
   using Tile = T;

@@ -39,9 +39,9 @@ struct Jam {
 
 using Visit = void (*)(const void* body, Walk& walk, int64_t steps);
 
-void run_walks(const Nest& nest, int form, Jam jam, const void* body, Visit visit);
+void run_walks(const Nest& nest, int version, Jam jam, const void* body, Visit visit);
 
-// How many threads should divide each point's cells, of the `most` that could. `work` counts
+// How many threads should divide each point's elements, of the `most` that could. `work` counts
 // the terms of all points. Results do not depend on the answer.
 int64_t shares(int64_t points, int64_t most, int64_t work);
 

@@ -20,7 +20,7 @@ constexpr bool kIsBroad = false;
 template <class T>
 constexpr bool kIsBroad<Broad<T>> = true;
 
-// A pass in which every lane exists, and every `Dense` subscript has a stride of one.
+// An iteration in which every lane exists, and every `Dense` subscript has a stride of one.
 template <class Index, class T>
 struct WholeLanes : Lanes<Index, T> {
   OF_INLINE Vec<bool, T> mask() const { return true; }

@@ -7,14 +7,14 @@
 namespace of::cuda {
 namespace {
 
-// Calls take cells in turn. No two calls have one serial number, so a cell needs no clearing.
-constexpr int kCells = 1024;
-__device__ uint64_t cells[kCells];
+// Calls take flags in turn. No two calls have one serial number, so a flag needs no clearing.
+constexpr int kFlags = 1024;
+__device__ uint64_t flags[kFlags];
 
 // It nearly always has nothing to do, so one block is quickest.
 __global__ void spoil_kernel(const Alarm alarm, const Floats tensor, bool is_last) {
   await_turn();
-  if (*alarm.cell != alarm.serial) return;
+  if (*alarm.flag != alarm.serial) return;
   int64_t count = 1;
   for (int axis = 0; axis < tensor.axes; ++axis) count *= tensor.axis[axis].size;
   for (int64_t number = threadIdx.x; number < count; number += blockDim.x) {
@@ -26,7 +26,7 @@ __global__ void spoil_kernel(const Alarm alarm, const Floats tensor, bool is_las
     for (int part = 0; part < tensor.element_size / 2; ++part) parts[part] = 0xffff;
   }
   __syncthreads();
-  if (is_last && threadIdx.x == 0) *alarm.cell = 0;
+  if (is_last && threadIdx.x == 0) *alarm.flag = 0;
 }
 
 }  // namespace
@@ -34,17 +34,17 @@ __global__ void spoil_kernel(const Alarm alarm, const Floats tensor, bool is_las
 Alarm alarm_of(const Call& call) {
   static std::atomic<uint64_t> calls{0};
   static std::atomic<void*> addresses[kMaxDevices];
-  if (call.alarm.cell) return call.alarm;
+  if (call.alarm.flag) return call.alarm;
   std::atomic<void*>& first = addresses[current_device(call.op)];
   if (!first) {
     const BesideCapture allowed;
     void* found = nullptr;
-    cudaGetSymbolAddress(&found, cells);
+    cudaGetSymbolAddress(&found, flags);
     check_launch(call.op);
     first = found;
   }
   const uint64_t serial = ++calls;
-  return call.alarm = {static_cast<uint64_t*>(first.load()) + serial % kCells, serial};
+  return call.alarm = {static_cast<uint64_t*>(first.load()) + serial % kFlags, serial};
 }
 
 void spoil(const Call& call, const Floats& tensor, bool is_last) {

@@ -141,7 +141,8 @@ __device__ __forceinline__ auto any(const Mask& mask) -> decltype(bool(mask[0]))
   return found;
 }
 
-// The loop's index as a subscript. In a whole pass, the launcher has found its packets aligned.
+// The loop's index as a subscript. In a whole iteration, the launcher has found its packets
+// aligned.
 template <class Index>
 struct Dense : Ramp<Index> {};
 
@@ -174,7 +175,7 @@ __device__ __forceinline__ void access(const View<kType, kRank, kIsGlobal>& view
                                        const Subscripts&... subscripts) {
   using Packet = Packet<kType, T>;
   using Address = Stored<kType>*;
-  // What does not change from pass to pass comes first, so that it is computed once.
+  // What does not change between iterations comes first, so that it is computed once.
   Address first = view.data;
   each_axis(
       [&](int axis, auto at) {

@@ -2,7 +2,7 @@
 // How a stage is laid over CUDA threads. This is plain arithmetic, which the host can run.
 //
 // A *team* of threads takes one point at a time. Points are numbered, and a kernel strides over
-// the numbers, so any grid covers them all. A team is one thread, except in the form with rows.
+// the numbers, so any grid covers them all. A team is one thread, except in the version with rows.
 #pragma once
 
 #include "runtime/core/nest.h"
@@ -19,12 +19,12 @@ int64_t strips(int64_t rows, int64_t columns);
 // The levels of blocks over so many sorted terms. See opforge's reduce/sort_reduce.py.
 int64_t levels(int64_t terms);
 
-// The chunks to sum terms in, each with its own copy of the cells. Zero if those do not fit.
-int64_t bin_chunks(int64_t terms, int64_t cells, int64_t element_size);
+// The chunks to sum terms in, each with its own copy of the elements. Zero if those do not fit.
+int64_t bin_chunks(int64_t terms, int64_t elements, int64_t element_size);
 
-// One pass of a loop that runs as lanes. `T` gives their number, and how many make a packet,
+// One iteration of a loop that runs as lanes. `T` gives their number, and how many make a packet,
 // which one instruction can move. Between a thread's packets lie those of its neighbours.
-// In a whole pass every lane exists, and each packet starts at a multiple of its length.
+// In a whole iteration every lane exists, and each packet starts at a multiple of its length.
 template <class Index, class T, bool kIsWhole = false>
 struct Lanes {
   Index first;
@@ -43,13 +43,13 @@ struct Lanes {
   OF_INLINE bool has(int lane) const { return kIsWhole || lane == 0 || offset(lane) < left; }
 };
 
-// The passes that one thread makes, for a range-based `for`.
+// The iterations that one thread makes, for a range-based `for`.
 template <class Index, class T>
-struct Passes {
+struct Iterations {
   Index at, stop;
   int32_t spacing, gap;
 
-  OF_INLINE Passes begin() const { return *this; }
+  OF_INLINE Iterations begin() const { return *this; }
   OF_INLINE Index end() const { return stop; }
   OF_INLINE bool operator!=(Index) const { return at < stop; }
   OF_INLINE void operator++() { at += gap * (T::kLanes / T::kPacket); }
@@ -66,9 +66,9 @@ struct Passes {
   }
 };
 
-// The same for a single pass. Compilers would spend registers on speeding up a second.
+// The same for a single iteration. Compilers would spend registers on speeding up a second.
 template <class Index, class T>
-struct OnePass {
+struct OneIteration {
   Lanes<Index, T> lanes;
 
   OF_INLINE const Lanes<Index, T>* begin() const { return &lanes; }
@@ -77,7 +77,7 @@ struct OnePass {
 
 namespace cuda {
 
-// A block of a binned stage. Each squad has its own copy of the cells, in shared memory.
+// A block of a binned stage. Each squad has its own copy of the elements, in shared memory.
 constexpr int kBinThreads = 128;
 constexpr int kBinBytes = 48 * 1024 / (kBinThreads / kSquad);
 
@@ -93,20 +93,20 @@ struct Launch {
   bool is_spaced;
 };
 
-int choose_form(const Nest& nest, std::initializer_list<Offer> offers, int64_t row_stride,
-                const Limits& limits);
+int choose_version(const Nest& nest, std::initializer_list<Offer> offers, int64_t row_stride,
+                   const Limits& limits);
 
-Launch plan_launch(const Nest& nest, int form, const Limits& limits);
+Launch plan_launch(const Nest& nest, int version, const Limits& limits);
 
 // What a kernel needs of a launch.
-template <int kAxes, class T, int kForm>
+template <int kAxes, class T, int kVersion>
 struct Mapping {
-  using Index = std::conditional_t<kForm == kScalar, int64_t, int32_t>;
+  using Index = std::conditional_t<kVersion == kScalar, int64_t, int32_t>;
   using Number = std::make_unsigned_t<Index>;
 
   Mapping(const Nest& nest, const Launch& launch)
       : points(launch.points),
-        extent(kForm >= 0 ? nest.extents[kForm < 0 ? 0 : kForm] : 0),
+        extent(kVersion >= 0 ? nest.extents[kVersion < 0 ? 0 : kVersion] : 0),
         team_bits(launch.team_bits),
         is_spaced(launch.is_spaced) {
     for (int axis = 0; axis < kAxes; ++axis) {
@@ -119,7 +119,7 @@ struct Mapping {
   template <class Visit>
   OF_INLINE void for_each(unsigned block, unsigned blocks, unsigned thread, unsigned threads,
                           Visit visit) const {
-    const int bits = kForm == kRows ? team_bits : 0;
+    const int bits = kVersion == kRows ? team_bits : 0;
     const Number teams = threads >> bits;
     for (Number point = block * teams + (thread >> bits); point < points; point += blocks * teams)
       visit(point, int(thread & ((1 << bits) - 1)));
@@ -130,18 +130,18 @@ struct Mapping {
     return rest - sizes[axis].divide(rest) * sizes[axis].divisor;
   }
 
-  OF_INLINE OnePass<Index, T> along(Number point) const {
-    return {*shared(Index{0}, extent, place(point, kForm), sizes[kForm].divisor)};
+  OF_INLINE OneIteration<Index, T> along(Number point) const {
+    return {*shared(Index{0}, extent, place(point, kVersion), sizes[kVersion].divisor)};
   }
 
   template <class Bound>
-  OF_INLINE Passes<Bound, T> row(Bound start, Bound stop, int rank) const {
+  OF_INLINE Iterations<Bound, T> row(Bound start, Bound stop, int rank) const {
     return shared(start, stop, rank, 1 << team_bits);
   }
 
-  // The passes of one among some threads that share a loop.
+  // The iterations of one among some threads that share a loop.
   template <class Bound>
-  OF_INLINE Passes<Bound, T> shared(Bound start, Bound stop, int rank, int threads) const {
+  OF_INLINE Iterations<Bound, T> shared(Bound start, Bound stop, int rank, int threads) const {
     return {start + rank * (is_spaced ? 1 : T::kPacket), stop, is_spaced ? threads : 1,
             threads * T::kPacket};
   }

@@ -108,7 +108,7 @@ void launch(const Kernels& kernels, Call& call, at::Device device) {
 }
 
 void spoil_if_alarmed(const Call& call, c10::ArrayRef<Tensor> results) {
-  if (!call.alarm.cell || call.is_in_place) return;
+  if (!call.alarm.flag || call.is_in_place) return;
   c10::SmallVector<cuda::Floats, 1> floats;
   for (const Tensor& result : results) {
     if (!result.is_floating_point() || result.numel() == 0) continue;

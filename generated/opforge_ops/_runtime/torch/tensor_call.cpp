@@ -104,7 +104,7 @@ Tensor floor_divide(Tensor a, Tensor b) {
   return at::where(flips, -a, a.div(nonzero(b).masked_fill(flips, 1), "floor"));
 }
 
-Tensor passes(Tensor start, Tensor stop, Tensor step) {
+Tensor trip_count(Tensor start, Tensor stop, Tensor step) {
   const Tensor whole = of::floor_divide(stop, step) - of::floor_divide(start, step);
   const Tensor rest = floor_modulo(stop, step) - floor_modulo(start, step);
   const Tensor count = whole + (rest.sign() * step.sign() > 0);

@@ -48,9 +48,9 @@ void add_rows_stages(const of::Call& call) {
             {slices, int64_t{1}, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), D_, E_, N_, rows},
             from_rows, to_rows, factors, source, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -205,9 +205,9 @@ void add_rows_stages_2(const of::Call& call) {
             {slices, int64_t{1}, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), D_, E_, N_, rows},
             from_rows, to_rows, factors, source, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);

@@ -43,8 +43,9 @@ void bincount_kernel_2_stages(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, top);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
@@ -112,8 +113,8 @@ void bincount_kernel_2_stages(const of::Call& call) {
         using Tile = of::Tile<of::i32>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
@@ -203,8 +204,9 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, largest);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
@@ -270,8 +272,8 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         using Tile = of::Tile<of::i64>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
@@ -363,8 +365,9 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, top);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
@@ -432,8 +435,8 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         using Tile = of::Tile<of::i32>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
@@ -526,8 +529,9 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, top);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
@@ -595,8 +599,8 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         using Tile = of::Tile<of::i32>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
@@ -688,8 +692,9 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, largest);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
@@ -755,8 +760,8 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         using Tile = of::Tile<of::i64>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {
@@ -849,8 +854,9 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, largest);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = self.strides[0] == 1;
@@ -916,8 +922,8 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         using Tile = of::Tile<of::i64>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*cost=*/6);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = largest_parts.strides[0] == 1;
           stage.template run<of::kRows>([=] (const of::Point<0, Tile, of::kRows>& point) {

@@ -46,9 +46,9 @@ void embedding_backward_stages(const of::Call& call) {
             {slices, int64_t{1}, shares_2, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), D_, E_, rows, padding_idx},
             indices, upstream, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -169,9 +169,9 @@ void embedding_backward_stages_2(const of::Call& call) {
             {slices, int64_t{1}, shares_2, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), D_, E_, rows, padding_idx},
             indices, upstream, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);

@@ -27,8 +27,8 @@ void embedding_bag_sum_stages(const of::Call& call) {
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
+    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    if (version == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const bool is_dense = offsets.strides[0] == 1;
@@ -70,8 +70,8 @@ void embedding_bag_sum_stages(const of::Call& call) {
                              /*cost=*/65);
     stage.follow(result, {0, 1});
     stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
@@ -246,8 +246,8 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
+    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    if (version == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const bool is_dense = offsets.strides[0] == 1;
@@ -289,8 +289,8 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
                              /*cost=*/65);
     stage.follow(result, {0, 1});
     stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
@@ -465,8 +465,8 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
+    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    if (version == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const bool is_dense = offsets.strides[0] == 1;
@@ -510,8 +510,8 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
     stage.follow(result, {0, 1});
     stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
                  per_sample_weights, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
@@ -690,8 +690,8 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
+    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    if (version == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const bool is_dense = offsets.strides[0] == 1;
@@ -735,8 +735,8 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
     stage.follow(result, {0, 1});
     stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
                  per_sample_weights, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);

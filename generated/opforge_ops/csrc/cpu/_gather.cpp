@@ -23,8 +23,8 @@ void gather_kernel_2_stages(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t N_2 = of::cast<int32_t>(N_);
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
@@ -63,8 +63,8 @@ void gather_kernel_2_stages(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
@@ -83,7 +83,7 @@ void gather_kernel_2_stages(const of::Call& call) {
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
-      } else if (form == 1) {
+      } else if (version == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
@@ -135,8 +135,8 @@ void gather_kernel_2_stages_2(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t N_2 = of::cast<int32_t>(N_);
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
@@ -175,8 +175,8 @@ void gather_kernel_2_stages_2(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
@@ -195,7 +195,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
-      } else if (form == 1) {
+      } else if (version == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
@@ -246,8 +246,8 @@ void gather_kernel_2_stages_3(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t N_2 = of::cast<int32_t>(N_);
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
@@ -286,8 +286,8 @@ void gather_kernel_2_stages_3(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
@@ -306,7 +306,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
-      } else if (form == 1) {
+      } else if (version == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;
@@ -357,8 +357,8 @@ void gather_kernel_2_stages_4(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t N_2 = of::cast<int32_t>(N_);
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
@@ -398,8 +398,8 @@ void gather_kernel_2_stages_4(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
       stage.follow(result, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-      const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1 && result.strides[2] == 1;
@@ -419,7 +419,7 @@ void gather_kernel_2_stages_4(const of::Call& call) {
             of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
           });
         });
-      } else if (form == 1) {
+      } else if (version == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1 && result.strides[1] == 1;

@@ -60,8 +60,8 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         {N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), W_plus_1_,
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
         w_starts, w_order, grad_output, result);
-    const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t W_2 = of::cast<int32_t>(W_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
@@ -138,7 +138,7 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
@@ -261,8 +261,8 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         {N_, int64_t{2}, C_, W_, of::max(OW_, int64_t{0}), of::max(OW_, int64_t{0}), W_plus_1_,
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_},
         w_starts, w_order, grad_output, result);
-    const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t W_2 = of::cast<int32_t>(W_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);
@@ -339,7 +339,7 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const int32_t OW_2 = of::cast<int32_t>(OW_);

@@ -97,8 +97,8 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
          of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
         w_starts, h_starts, h_order, w_order, grad_output, result);
-    const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 3) {
+    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 3) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t W_2 = of::cast<int32_t>(W_);
@@ -217,7 +217,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
@@ -421,8 +421,8 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
          of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
         w_starts, h_starts, h_order, w_order, grad_output, result);
-    const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 3) {
+    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 3) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t W_2 = of::cast<int32_t>(W_);
@@ -541,7 +541,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);

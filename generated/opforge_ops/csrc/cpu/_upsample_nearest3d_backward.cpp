@@ -135,8 +135,8 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
          of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_, OD_},
         w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
-    const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 4) {
+    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 4) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
@@ -301,7 +301,7 @@ void upsample_nearest3d_backward_stages(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
@@ -589,8 +589,8 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
          of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_, OD_},
         w_starts, h_starts, d_starts, d_order, h_order, w_order, grad_output, result);
-    const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 4) {
+    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 4) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);
@@ -751,7 +751,7 @@ void upsample_nearest3d_backward_stages_2(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t D_plus_1_2 = of::cast<int32_t>(D_plus_1_);

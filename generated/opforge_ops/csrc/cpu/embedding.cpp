@@ -21,8 +21,8 @@ void embedding_stages(const of::Call& call) {
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
@@ -69,8 +69,8 @@ void embedding_stages_2(const of::Call& call) {
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
@@ -116,8 +116,8 @@ void embedding_stages_3(const of::Call& call) {
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
@@ -163,8 +163,8 @@ void embedding_stages_4(const of::Call& call) {
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;

@@ -23,8 +23,8 @@ void index_add_stages(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
         stage.follow(index, {0});
         stage.narrow({E_, int64_t{1}, N_}, index);
-        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
-        if (form == 0) {
+        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (version == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
@@ -79,9 +79,9 @@ void index_add_stages(const of::Call& call) {
             {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
             index, source, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -178,8 +178,8 @@ void index_add_stages_2(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
         stage.follow(index, {0});
         stage.narrow({E_, int64_t{1}, N_}, index);
-        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
-        if (form == 0) {
+        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (version == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
@@ -234,9 +234,9 @@ void index_add_stages_2(const of::Call& call) {
             {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
             index, source, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -333,8 +333,8 @@ void index_add_stages_3(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
         stage.follow(index, {0});
         stage.narrow({E_, int64_t{1}, N_}, index);
-        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
-        if (form == 0) {
+        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (version == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
@@ -389,9 +389,9 @@ void index_add_stages_3(const of::Call& call) {
             {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
             index, source, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -487,8 +487,8 @@ void index_add_stages_4(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
         stage.follow(index, {0});
         stage.narrow({E_, int64_t{1}, N_}, index);
-        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
-        if (form == 0) {
+        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (version == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
@@ -543,9 +543,9 @@ void index_add_stages_4(const of::Call& call) {
             {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
             index, source, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -641,8 +641,8 @@ void index_add_stages_5(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
         stage.follow(index, {0});
         stage.narrow({E_, int64_t{1}, N_}, index);
-        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
-        if (form == 0) {
+        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (version == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
@@ -697,9 +697,9 @@ void index_add_stages_5(const of::Call& call) {
             {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_, alpha},
             index, source, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -800,8 +800,8 @@ void index_add_stages_6(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
         stage.follow(index, {0});
         stage.narrow({E_, int64_t{1}, N_}, index);
-        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
-        if (form == 0) {
+        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (version == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
@@ -856,9 +856,9 @@ void index_add_stages_6(const of::Call& call) {
             {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
             index, source, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -954,8 +954,8 @@ void index_add_stages_7(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
         stage.follow(index, {0});
         stage.narrow({E_, int64_t{1}, N_}, index);
-        const int form = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
-        if (form == 0) {
+        const int version = stage.choose({{0, true}}, /*row_stride=*/int64_t{1});
+        if (version == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = index.strides[0] == 1;
@@ -1010,9 +1010,9 @@ void index_add_stages_7(const of::Call& call) {
             {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
              of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
             index, source, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);

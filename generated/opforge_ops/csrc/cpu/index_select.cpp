@@ -22,8 +22,8 @@ void index_select_stages(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
@@ -40,7 +40,7 @@ void index_select_stages(const of::Call& call) {
           of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
         });
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t A_2 = of::cast<int32_t>(A_);
@@ -105,8 +105,8 @@ void index_select_stages_2(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
@@ -123,7 +123,7 @@ void index_select_stages_2(const of::Call& call) {
           of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
         });
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t A_2 = of::cast<int32_t>(A_);
@@ -187,8 +187,8 @@ void index_select_stages_3(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
@@ -205,7 +205,7 @@ void index_select_stages_3(const of::Call& call) {
           of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
         });
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t A_2 = of::cast<int32_t>(A_);
@@ -269,8 +269,8 @@ void index_select_stages_4(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/12);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const bool is_dense = self.strides[2] == 1 && result.strides[2] == 1;
@@ -288,7 +288,7 @@ void index_select_stages_4(const of::Call& call) {
           of::store(of::bits(result), lanes, true, self_value, a, e, of::dense(z_first));
         });
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t A_2 = of::cast<int32_t>(A_);

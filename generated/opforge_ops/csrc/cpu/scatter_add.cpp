@@ -21,8 +21,8 @@ void scatter_add_stages(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
       stage.follow(index, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
@@ -38,7 +38,7 @@ void scatter_add_stages(const of::Call& call) {
                           N_2);
           });
         });
-      } else if (form == 1) {
+      } else if (version == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
@@ -100,9 +100,9 @@ void scatter_add_stages(const of::Call& call) {
              of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
              Z_, E_, N_},
             index, src, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -207,8 +207,8 @@ void scatter_add_stages_2(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
       stage.follow(index, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
@@ -224,7 +224,7 @@ void scatter_add_stages_2(const of::Call& call) {
                           N_2);
           });
         });
-      } else if (form == 1) {
+      } else if (version == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
@@ -286,9 +286,9 @@ void scatter_add_stages_2(const of::Call& call) {
              of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
              Z_, E_, N_},
             index, src, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -392,8 +392,8 @@ void scatter_add_stages_3(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
       stage.follow(index, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
@@ -409,7 +409,7 @@ void scatter_add_stages_3(const of::Call& call) {
                           N_2);
           });
         });
-      } else if (form == 1) {
+      } else if (version == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
@@ -471,9 +471,9 @@ void scatter_add_stages_3(const of::Call& call) {
              of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
              Z_, E_, N_},
             index, src, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -577,8 +577,8 @@ void scatter_add_stages_4(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
       stage.follow(index, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
@@ -594,7 +594,7 @@ void scatter_add_stages_4(const of::Call& call) {
                           N_2);
           });
         });
-      } else if (form == 1) {
+      } else if (version == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
@@ -656,9 +656,9 @@ void scatter_add_stages_4(const of::Call& call) {
              of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
              Z_, E_, N_},
             index, src, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -767,8 +767,8 @@ void scatter_add_stages_5(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
       stage.follow(index, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
@@ -784,7 +784,7 @@ void scatter_add_stages_5(const of::Call& call) {
                           N_2);
           });
         });
-      } else if (form == 1) {
+      } else if (version == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
@@ -846,9 +846,9 @@ void scatter_add_stages_5(const of::Call& call) {
              of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
              Z_, E_, N_},
             index, src, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -953,8 +953,8 @@ void scatter_add_stages_6(const of::Call& call) {
       of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*cost=*/6);
       stage.follow(index, {0, 1, 2});
       stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index);
-      const int form = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
-      if (form == 2) {
+      const int version = stage.choose({{2, true}, {1, true}}, /*row_stride=*/int64_t{1});
+      if (version == 2) {
         const int32_t Z_2 = of::cast<int32_t>(Z_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[2] == 1;
@@ -970,7 +970,7 @@ void scatter_add_stages_6(const of::Call& call) {
                           N_2);
           });
         });
-      } else if (form == 1) {
+      } else if (version == 1) {
         const int32_t E_2 = of::cast<int32_t>(E_);
         const int32_t N_2 = of::cast<int32_t>(N_);
         const bool is_dense = index.strides[1] == 1;
@@ -1032,9 +1032,9 @@ void scatter_add_stages_6(const of::Call& call) {
              of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
              Z_, E_, N_},
             index, src, result);
-        const int form =
+        const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
-        if (form == of::kRows) {
+        if (version == of::kRows) {
           const int32_t width_2 = of::cast<int32_t>(width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);

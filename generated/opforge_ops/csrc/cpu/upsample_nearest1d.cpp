@@ -52,8 +52,8 @@ void upsample_nearest1d_stages(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/9);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);
-    const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[2] == 1;
@@ -82,7 +82,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
@@ -156,8 +156,8 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*cost=*/9);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);
-    const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[2] == 1;
@@ -186,7 +186,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {

@@ -85,8 +85,8 @@ void upsample_nearest2d_stages(const of::Call& call) {
     stage.narrow(
         {N_, int64_t{1}, C_, OH_, OW_, of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
         self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 3) {
+    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 3) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[3] == 1;
@@ -120,7 +120,7 @@ void upsample_nearest2d_stages(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<4, Tile, 1>& point) {
@@ -231,8 +231,8 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
     stage.narrow(
         {N_, int64_t{1}, C_, OH_, OW_, of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
         self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 3) {
+    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 3) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[3] == 1;
@@ -266,7 +266,7 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<4, Tile, 1>& point) {

@@ -116,8 +116,8 @@ void upsample_nearest3d_stages(const of::Call& call) {
         {N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
          of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
         self_at_d, self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 4) {
+    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[4] == 1;
@@ -157,7 +157,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<5, Tile, 1>& point) {
@@ -303,8 +303,8 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
         {N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
          of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
         self_at_d, self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 4) {
+    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self_at_w.strides[0] == 1 && result.strides[4] == 1;
@@ -344,7 +344,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
           }
         });
       }, {/*axis=*/1, /*points=*/4});
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       const bool is_dense = self.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<5, Tile, 1>& point) {

@@ -66,8 +66,8 @@ void add_rows_stages(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {rows, D_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1});
         stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t D_2 = of::cast<int32_t>(D_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -171,8 +171,8 @@ void add_rows_stages(const of::Call& call) {
           stage.narrow(
               {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, D_, rows, terms}, keys,
               order, from_rows, factors, source, blocks);
-          const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-          if (form == 1) {
+          const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+          if (version == 1) {
             const int32_t D_2 = of::cast<int32_t>(D_);
             const int32_t rows_2 = of::cast<int32_t>(rows);
             stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
@@ -269,8 +269,8 @@ void add_rows_stages(const of::Call& call) {
             {runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
              of::multiply(int64_t{4}, levels)},
             firsts, lasts, keys, order, from_rows, factors, source, blocks, result);
-        const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-        if (form == 1) {
+        const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+        if (version == 1) {
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t levels_2 = of::cast<int32_t>(levels);
           stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
@@ -456,8 +456,8 @@ void add_rows_stages_2(const of::Call& call) {
         of::Stage<2, Tile> stage(call, {rows, D_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1});
         stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t D_2 = of::cast<int32_t>(D_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -561,8 +561,8 @@ void add_rows_stages_2(const of::Call& call) {
           stage.narrow(
               {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, D_, rows, terms}, keys,
               order, from_rows, factors, source, blocks);
-          const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-          if (form == 1) {
+          const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+          if (version == 1) {
             const int32_t D_2 = of::cast<int32_t>(D_);
             const int32_t rows_2 = of::cast<int32_t>(rows);
             stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
@@ -659,8 +659,8 @@ void add_rows_stages_2(const of::Call& call) {
             {runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
              of::multiply(int64_t{4}, levels)},
             firsts, lasts, keys, order, from_rows, factors, source, blocks, result);
-        const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-        if (form == 1) {
+        const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+        if (version == 1) {
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t levels_2 = of::cast<int32_t>(levels);
           stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {

@@ -43,8 +43,9 @@ void bincount_kernel_2_stages(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, top);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = stage.is_packed(self, 0);
@@ -120,8 +121,8 @@ void bincount_kernel_2_stages(const of::Call& call) {
         using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
@@ -186,8 +187,8 @@ void bincount_kernel_2_stages(const of::Call& call) {
                                  /*can_fail=*/false);
         stage.follow(result, {0});
         stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
@@ -234,8 +235,8 @@ void bincount_kernel_2_stages(const of::Call& call) {
         stage.follow(result, {0});
         stage.space_lanes();
         stage.narrow({E_, int64_t{1}, result_size}, self, result);
-        const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-        if (form == 0) {
+        const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+        if (version == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t result_size_2 = of::cast<int32_t>(result_size);
           stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
@@ -308,8 +309,9 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, largest);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = stage.is_packed(self, 0);
@@ -383,8 +385,8 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
@@ -450,8 +452,8 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
                                  /*can_fail=*/false);
         stage.follow(result, {0});
         stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
@@ -498,8 +500,8 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         stage.follow(result, {0});
         stage.space_lanes();
         stage.narrow({E_, int64_t{1}, result_size}, self, result);
-        const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-        if (form == 0) {
+        const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+        if (version == 0) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t result_size_2 = of::cast<int32_t>(result_size);
           stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
@@ -575,8 +577,9 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, top);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = stage.is_packed(self, 0);
@@ -652,8 +655,8 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
@@ -720,8 +723,8 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
                                  /*can_fail=*/false);
         stage.follow(result, {0});
         stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
@@ -948,8 +951,9 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, top);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = stage.is_packed(self, 0);
@@ -1025,8 +1029,8 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         using Tile = of::Tile<of::i32, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
@@ -1093,8 +1097,8 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
                                  /*can_fail=*/false);
         stage.follow(result, {0});
         stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
@@ -1320,8 +1324,9 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, largest);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = stage.is_packed(self, 0);
@@ -1395,8 +1400,8 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
@@ -1464,8 +1469,8 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
                                  /*can_fail=*/false);
         stage.follow(result, {0});
         stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
@@ -1691,8 +1696,9 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           {extent, int64_t{1}, share, of::multiply(int64_t{2}, share), of::multiply(extent, share),
            of::multiply(extent, share), E_},
           self, largest_parts, largest_whole, largest);
-      const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
-      if (form == of::kRows) {
+      const int version =
+          stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(0, 0));
+      if (version == of::kRows) {
         const int32_t share_2 = of::cast<int32_t>(share);
         const int32_t E_2 = of::cast<int32_t>(E_);
         const bool is_dense = stage.is_packed(self, 0);
@@ -1766,8 +1772,8 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         using Tile = of::Tile<of::i64, /*cost=*/6, /*values=*/1, /*has_loop=*/true>;
         of::Stage<0, Tile> stage(call, {}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.narrow({chunks, int64_t{1}}, largest_parts, largest_whole);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const bool is_dense = stage.is_packed(largest_parts, 0);
           stage.template run<of::kRows>([=] __device__(const of::Point<0, Tile, of::kRows>& point) {
@@ -1835,8 +1841,8 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
                                  /*can_fail=*/false);
         stage.follow(result, {0});
         stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
           const bool is_dense = stage.is_packed(bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {

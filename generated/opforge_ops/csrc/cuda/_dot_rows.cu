@@ -27,10 +27,10 @@ void dot_rows_stages(const of::Call& call) {
     stage.follow(left, {0});
     stage.follow(result, {0});
     stage.narrow({E_, int64_t{1}, D_, M_, N_}, left_rows, right_rows, left, right, result);
-    const int form = stage.choose(
+    const int version = stage.choose(
         {{0, false}, {of::kRows, true}},
         /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
-    if (form == 0) {
+    if (version == 0) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t M_2 = of::cast<int32_t>(M_);
@@ -91,7 +91,7 @@ void dot_rows_stages(const of::Call& call) {
                     of::ramp(e_first, int32_t{1}));
         }
       });
-    } else if (form == of::kRows) {
+    } else if (version == of::kRows) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t M_2 = of::cast<int32_t>(M_);
       const int32_t N_2 = of::cast<int32_t>(N_);
@@ -189,10 +189,10 @@ void dot_rows_stages_2(const of::Call& call) {
     stage.follow(left, {0});
     stage.follow(result, {0});
     stage.narrow({E_, int64_t{1}, D_, M_, N_}, left_rows, right_rows, left, right, result);
-    const int form = stage.choose(
+    const int version = stage.choose(
         {{0, false}, {of::kRows, true}},
         /*row_stride=*/of::max(call.tensors->stride(0, 1), call.tensors->stride(2, 1)));
-    if (form == 0) {
+    if (version == 0) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t M_2 = of::cast<int32_t>(M_);
@@ -253,7 +253,7 @@ void dot_rows_stages_2(const of::Call& call) {
                     of::ramp(e_first, int32_t{1}));
         }
       });
-    } else if (form == of::kRows) {
+    } else if (version == of::kRows) {
       const int32_t D_2 = of::cast<int32_t>(D_);
       const int32_t M_2 = of::cast<int32_t>(M_);
       const int32_t N_2 = of::cast<int32_t>(N_);

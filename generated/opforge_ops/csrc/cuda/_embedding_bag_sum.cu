@@ -28,8 +28,8 @@ void embedding_bag_sum_stages(const of::Call& call) {
     stage.spoil_on_fault();
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
+    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    if (version == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
@@ -87,8 +87,8 @@ void embedding_bag_sum_stages(const of::Call& call) {
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
@@ -299,8 +299,8 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
     stage.spoil_on_fault();
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
+    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    if (version == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
@@ -358,8 +358,8 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
                              /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
@@ -570,8 +570,8 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
     stage.spoil_on_fault();
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
+    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    if (version == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
@@ -631,8 +631,8 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
     stage.follow(result, {0, 1});
     stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
                  per_sample_weights, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);
@@ -849,8 +849,8 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
     stage.spoil_on_fault();
     stage.follow(offsets, {0});
     stage.narrow({S_, int64_t{2}, E_}, offsets);
-    const int form = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
-    if (form == 0) {
+    const int version = stage.choose({{0, false}}, /*row_stride=*/int64_t{1});
+    if (version == 0) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       stage.template run<0>([=] __device__(const of::Point<1, Tile, 0>& point) {
@@ -910,8 +910,8 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
     stage.follow(result, {0, 1});
     stage.narrow({bags, int64_t{2}, D_, S_, E_, V_, padding_idx}, offsets, indices, weight,
                  per_sample_weights, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t S_2 = of::cast<int32_t>(S_);
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t D_2 = of::cast<int32_t>(D_);

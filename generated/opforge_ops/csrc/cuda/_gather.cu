@@ -22,8 +22,8 @@ void gather_kernel_2_stages(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -46,7 +46,7 @@ void gather_kernel_2_stages(const of::Call& call) {
                     of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -101,8 +101,8 @@ void gather_kernel_2_stages_2(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -125,7 +125,7 @@ void gather_kernel_2_stages_2(const of::Call& call) {
                     e, of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -179,8 +179,8 @@ void gather_kernel_2_stages_3(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -204,7 +204,7 @@ void gather_kernel_2_stages_3(const of::Call& call) {
                     of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -259,8 +259,8 @@ void gather_kernel_2_stages_4(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -284,7 +284,7 @@ void gather_kernel_2_stages_4(const of::Call& call) {
                     of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -340,8 +340,8 @@ void gather_kernel_2_stages_5(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -365,7 +365,7 @@ void gather_kernel_2_stages_5(const of::Call& call) {
                     of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -421,8 +421,8 @@ void gather_kernel_2_stages_6(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -446,7 +446,7 @@ void gather_kernel_2_stages_6(const of::Call& call) {
                     of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {

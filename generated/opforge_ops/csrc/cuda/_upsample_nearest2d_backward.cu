@@ -98,8 +98,8 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
          of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
         w_starts, h_starts, h_order, w_order, grad_output, result);
-    const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
@@ -158,7 +158,7 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                     of::ramp(c_first, int32_t{1}), from_h, from_w);
         }
       });
-    } else if (form == 0) {
+    } else if (version == 0) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t N_2 = of::cast<int32_t>(N_);
@@ -363,8 +363,8 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
          of::subtract(of::max(OH_, int64_t{0}), int64_t{1}),
          of::subtract(of::max(OW_, int64_t{0}), int64_t{1}), OW_, OH_},
         w_starts, h_starts, h_order, w_order, grad_output, result);
-    const int form = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}, {0, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t C_2 = of::cast<int32_t>(C_);
@@ -423,7 +423,7 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                     of::ramp(c_first, int32_t{1}), from_h, from_w);
         }
       });
-    } else if (form == 0) {
+    } else if (version == 0) {
       const int32_t W_plus_1_2 = of::cast<int32_t>(W_plus_1_);
       const int32_t H_plus_1_2 = of::cast<int32_t>(H_plus_1_);
       const int32_t N_2 = of::cast<int32_t>(N_);

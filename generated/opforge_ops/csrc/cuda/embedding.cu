@@ -21,8 +21,8 @@ void embedding_stages(const of::Call& call) {
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
@@ -69,8 +69,8 @@ void embedding_stages_2(const of::Call& call) {
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
@@ -116,8 +116,8 @@ void embedding_stages_3(const of::Call& call) {
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
@@ -164,8 +164,8 @@ void embedding_stages_4(const of::Call& call) {
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
@@ -213,8 +213,8 @@ void embedding_stages_5(const of::Call& call) {
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
@@ -262,8 +262,8 @@ void embedding_stages_6(const of::Call& call) {
     of::Stage<2, Tile> stage(call, {B_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1});
     stage.narrow({B_, int64_t{1}, D_, V_}, indices, weight, result);
-    const int form = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 1) {
+    const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 1) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       const int32_t D_2 = of::cast<int32_t>(D_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {

@@ -54,8 +54,8 @@ void index_add_stages(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -115,8 +115,8 @@ void index_add_stages(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -134,7 +134,7 @@ void index_add_stages(const of::Call& call) {
                         of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -227,8 +227,8 @@ void index_add_stages_2(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -288,8 +288,8 @@ void index_add_stages_2(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -307,7 +307,7 @@ void index_add_stages_2(const of::Call& call) {
                         of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -400,8 +400,8 @@ void index_add_stages_3(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -461,8 +461,8 @@ void index_add_stages_3(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -480,7 +480,7 @@ void index_add_stages_3(const of::Call& call) {
                         of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -573,8 +573,8 @@ void index_add_stages_4(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -634,8 +634,8 @@ void index_add_stages_4(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -653,7 +653,7 @@ void index_add_stages_4(const of::Call& call) {
                         of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -746,8 +746,8 @@ void index_add_stages_5(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -807,8 +807,8 @@ void index_add_stages_5(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -826,7 +826,7 @@ void index_add_stages_5(const of::Call& call) {
                         of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -920,8 +920,8 @@ void index_add_stages_6(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -981,8 +981,8 @@ void index_add_stages_6(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_, alpha}, source, index, result);
-        const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t N_2 = of::cast<int32_t>(N_);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -1000,7 +1000,7 @@ void index_add_stages_6(const of::Call& call) {
                         of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -1095,8 +1095,8 @@ void index_add_stages_7(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -1192,8 +1192,8 @@ void index_add_stages_7(const of::Call& call) {
           stage.narrow(
               {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, A_, Z_, N_, terms}, keys,
               order, source, blocks);
-          const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-          if (form == 2) {
+          const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+          if (version == 2) {
             const int32_t Z_2 = of::cast<int32_t>(Z_);
             const int32_t N_2 = of::cast<int32_t>(N_);
             stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -1288,8 +1288,8 @@ void index_add_stages_7(const of::Call& call) {
             {runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_, levels,
              of::multiply(int64_t{4}, levels)},
             firsts, lasts, keys, order, source, blocks, result);
-        const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t levels_2 = of::cast<int32_t>(levels);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -1462,8 +1462,8 @@ void index_add_stages_8(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -1559,8 +1559,8 @@ void index_add_stages_8(const of::Call& call) {
           stage.narrow(
               {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, A_, Z_, N_, terms}, keys,
               order, source, blocks);
-          const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-          if (form == 2) {
+          const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+          if (version == 2) {
             const int32_t Z_2 = of::cast<int32_t>(Z_);
             const int32_t N_2 = of::cast<int32_t>(N_);
             stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -1655,8 +1655,8 @@ void index_add_stages_8(const of::Call& call) {
             {runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_, levels,
              of::multiply(int64_t{4}, levels)},
             firsts, lasts, keys, order, source, blocks, result);
-        const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t levels_2 = of::cast<int32_t>(levels);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {

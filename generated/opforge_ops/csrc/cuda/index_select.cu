@@ -22,8 +22,8 @@ void index_select_stages(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -40,7 +40,7 @@ void index_select_stages(const of::Call& call) {
                     of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -95,8 +95,8 @@ void index_select_stages_2(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -113,7 +113,7 @@ void index_select_stages_2(const of::Call& call) {
                     of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -167,8 +167,8 @@ void index_select_stages_3(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -186,7 +186,7 @@ void index_select_stages_3(const of::Call& call) {
                     of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -241,8 +241,8 @@ void index_select_stages_4(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -260,7 +260,7 @@ void index_select_stages_4(const of::Call& call) {
                     of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -316,8 +316,8 @@ void index_select_stages_5(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -334,7 +334,7 @@ void index_select_stages_5(const of::Call& call) {
                     a, e, of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -390,8 +390,8 @@ void index_select_stages_6(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.follow(result, {0, 1, 2});
     stage.narrow({A_, int64_t{1}, E_, Z_, N_}, index, self, result);
-    const int form = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, true}, {1, false}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t N_2 = of::cast<int32_t>(N_);
       const int32_t Z_2 = of::cast<int32_t>(Z_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -409,7 +409,7 @@ void index_select_stages_6(const of::Call& call) {
                     of::ramp(z_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t E_2 = of::cast<int32_t>(E_);
       const int32_t N_2 = of::cast<int32_t>(N_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {

@@ -53,8 +53,8 @@ void scatter_add_stages(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -114,8 +114,8 @@ void scatter_add_stages(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -139,7 +139,7 @@ void scatter_add_stages(const of::Call& call) {
                         index_value, of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -229,8 +229,8 @@ void scatter_add_stages_2(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -290,8 +290,8 @@ void scatter_add_stages_2(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -315,7 +315,7 @@ void scatter_add_stages_2(const of::Call& call) {
                         of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -405,8 +405,8 @@ void scatter_add_stages_3(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -466,8 +466,8 @@ void scatter_add_stages_3(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -491,7 +491,7 @@ void scatter_add_stages_3(const of::Call& call) {
                         of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -581,8 +581,8 @@ void scatter_add_stages_4(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -642,8 +642,8 @@ void scatter_add_stages_4(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -667,7 +667,7 @@ void scatter_add_stages_4(const of::Call& call) {
                         of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -757,8 +757,8 @@ void scatter_add_stages_5(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -818,8 +818,8 @@ void scatter_add_stages_5(const of::Call& call) {
         stage.follow(result, {0, 1, 2});
         stage.space_lanes();
         stage.narrow({A_, int64_t{1}, E_, Z_, N_}, src, index, result);
-        const int form = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, false}, {1, false}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
@@ -843,7 +843,7 @@ void scatter_add_stages_5(const of::Call& call) {
                         of::ramp(z_first, int32_t{1}));
             }
           });
-        } else if (form == 1) {
+        } else if (version == 1) {
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
@@ -934,8 +934,8 @@ void scatter_add_stages_6(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -1056,8 +1056,8 @@ void scatter_add_stages_6(const of::Call& call) {
               {extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2, extent_4,
                cells_2, terms, extent_3, E_},
               keys, order, src, blocks);
-          const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-          if (form == 2) {
+          const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+          if (version == 2) {
             const int32_t extent_9 = of::cast<int32_t>(extent_4);
             const int32_t cells_3 = of::cast<int32_t>(cells_2);
             const int32_t extent_10 = of::cast<int32_t>(extent_3);
@@ -1165,8 +1165,8 @@ void scatter_add_stages_6(const of::Call& call) {
             {runs, int64_t{125}, extent_2, extent_4, terms, of::multiply(int64_t{5}, terms),
              cells_2, extent_3, E_, levels, of::multiply(int64_t{4}, levels), N_},
             firsts, lasts, keys, order, src, blocks, result);
-        const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t extent_10 = of::cast<int32_t>(extent_4);
           const int32_t extent_11 = of::cast<int32_t>(extent_3);
           const int32_t E_2 = of::cast<int32_t>(E_);
@@ -1360,8 +1360,8 @@ void scatter_add_stages_7(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
         stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
-        const int form = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
-        if (form == of::kRows) {
+        const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
+        if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
           const bool is_dense = stage.is_packed(bins, 1);
@@ -1482,8 +1482,8 @@ void scatter_add_stages_7(const of::Call& call) {
               {extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2, extent_4,
                cells_2, terms, extent_3, E_},
               keys, order, src, blocks);
-          const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-          if (form == 2) {
+          const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+          if (version == 2) {
             const int32_t extent_9 = of::cast<int32_t>(extent_4);
             const int32_t cells_3 = of::cast<int32_t>(cells_2);
             const int32_t extent_10 = of::cast<int32_t>(extent_3);
@@ -1591,8 +1591,8 @@ void scatter_add_stages_7(const of::Call& call) {
             {runs, int64_t{125}, extent_2, extent_4, terms, of::multiply(int64_t{5}, terms),
              cells_2, extent_3, E_, levels, of::multiply(int64_t{4}, levels), N_},
             firsts, lasts, keys, order, src, blocks, result);
-        const int form = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
-        if (form == 2) {
+        const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
+        if (version == 2) {
           const int32_t extent_10 = of::cast<int32_t>(extent_4);
           const int32_t extent_11 = of::cast<int32_t>(extent_3);
           const int32_t E_2 = of::cast<int32_t>(E_);

@@ -52,8 +52,8 @@ void upsample_nearest1d_stages(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);
-    const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
         const int32_t n = point[0];
@@ -65,7 +65,7 @@ void upsample_nearest1d_stages(const of::Call& call) {
           of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
@@ -138,8 +138,8 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
     of::Stage<3, Tile> stage(call, {N_, C_, OW_}, /*inner_length=*/int64_t{1}, /*can_fail=*/false);
     stage.follow(result, {0, 1, 2});
     stage.narrow({N_, int64_t{1}, C_, OW_, of::subtract(W_, int64_t{1})}, self_at_w, self, result);
-    const int form = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 2) {
+    const int version = stage.choose({{2, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 2) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
         const int32_t n = point[0];
@@ -151,7 +151,7 @@ void upsample_nearest1d_stages_2(const of::Call& call) {
           of::store(result, lanes, true, self_value, n, c, of::ramp(w_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];

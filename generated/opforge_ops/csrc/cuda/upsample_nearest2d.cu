@@ -86,8 +86,8 @@ void upsample_nearest2d_stages(const of::Call& call) {
     stage.narrow(
         {N_, int64_t{1}, C_, OH_, OW_, of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
         self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 3) {
+    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 3) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<3>([=] __device__(const of::Point<4, Tile, 3>& point) {
         const int32_t n = point[0];
@@ -101,7 +101,7 @@ void upsample_nearest2d_stages(const of::Call& call) {
           of::store(result, lanes, true, self_value, n, c, h, of::ramp(w_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=] __device__(const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];
@@ -212,8 +212,8 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
     stage.narrow(
         {N_, int64_t{1}, C_, OH_, OW_, of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
         self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 3) {
+    const int version = stage.choose({{3, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 3) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<3>([=] __device__(const of::Point<4, Tile, 3>& point) {
         const int32_t n = point[0];
@@ -227,7 +227,7 @@ void upsample_nearest2d_stages_2(const of::Call& call) {
           of::store(result, lanes, true, self_value, n, c, h, of::ramp(w_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=] __device__(const of::Point<4, Tile, 1>& point) {
         const int32_t n = point[0];

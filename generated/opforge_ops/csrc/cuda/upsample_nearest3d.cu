@@ -116,8 +116,8 @@ void upsample_nearest3d_stages(const of::Call& call) {
         {N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
          of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
         self_at_d, self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 4) {
+    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
         const int32_t n = point[0];
@@ -133,7 +133,7 @@ void upsample_nearest3d_stages(const of::Call& call) {
           of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];
@@ -278,8 +278,8 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
         {N_, int64_t{1}, C_, OD_, OH_, OW_, of::subtract(D_, int64_t{1}),
          of::subtract(H_, int64_t{1}), of::subtract(W_, int64_t{1})},
         self_at_d, self_at_h, self_at_w, self, result);
-    const int form = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
-    if (form == 4) {
+    const int version = stage.choose({{4, false}, {1, true}}, /*row_stride=*/int64_t{1});
+    if (version == 4) {
       const int32_t OW_2 = of::cast<int32_t>(OW_);
       stage.template run<4>([=] __device__(const of::Point<5, Tile, 4>& point) {
         const int32_t n = point[0];
@@ -295,7 +295,7 @@ void upsample_nearest3d_stages_2(const of::Call& call) {
           of::store(result, lanes, true, self_value, n, c, d, h, of::ramp(w_first, int32_t{1}));
         }
       });
-    } else if (form == 1) {
+    } else if (version == 1) {
       const int32_t C_2 = of::cast<int32_t>(C_);
       stage.template run<1>([=] __device__(const of::Point<5, Tile, 1>& point) {
         const int32_t n = point[0];

@@ -62,7 +62,7 @@ bool gather_shapes_2_rule(of::ShapeCall& call) {
   call.require(call.within(2, 0) && call.within(3, 1),
                "index must have the input's rank, and be no larger but along dim");
   call.create(3, "result", {of::group(2), of::axis(E_), of::group(3)});
-  call.corner(4, "self", {of::group(2), of::axis(), of::group(3)}, /*base=*/0);
+  call.subview(4, "self", {of::group(2), of::axis(), of::group(3)}, /*base=*/0);
   return true;
 }
 
@@ -81,8 +81,8 @@ bool scatter_add_shapes_rule(of::ShapeCall& call) {
   call.require(call.within(2, 4) && ((E_ <= M_) && call.within(3, 5)),
                "index must have the rank of src, and be no larger (E = {}, M = {})", E_, M_);
   call.create(4, "result", {of::group(0), of::axis(N_), of::group(1)});
-  call.corner(5, "src", {of::group(2), of::axis(), of::group(3)}, /*base=*/3);
-  call.corner(6, "result", {of::group(2), of::axis(), of::group(3)}, /*base=*/4);
+  call.subview(5, "src", {of::group(2), of::axis(), of::group(3)}, /*base=*/3);
+  call.subview(6, "result", {of::group(2), of::axis(), of::group(3)}, /*base=*/4);
   return true;
 }
 

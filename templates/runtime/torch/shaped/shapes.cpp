@@ -238,7 +238,7 @@ void Shapes::create(int position, const char* name, Pattern pattern, int like) {
   }
 }
 
-void Shapes::corner(int position, const char* name, Pattern pattern, int base) {
+void Shapes::subview(int position, const char* name, Pattern pattern, int base) {
   slots_.resize(std::max<size_t>(slots_.size(), position + 1));
   Slot& slot = slots_[position] = slots_[base];
   slot.base = base;

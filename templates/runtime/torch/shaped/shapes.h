@@ -23,7 +23,7 @@ struct Slot {
   // The tensor's dimensions, in the order of the declared axes.
   c10::DimVector dimensions;
   c10::SmallVector<Axis, 4> axes;
-  // The argument whose stride order it takes, and the slot of which it is a corner.
+  // The argument whose stride order it takes, and the slot of which it is a subview.
   int like = -1, base = -1;
 };
 
@@ -50,7 +50,7 @@ class Shapes final : public ShapeCall {
   [[noreturn]] void refuse_dtypes() const override;
   void match(int slot, const char* name, Pattern pattern, const char* text) override;
   void create(int slot, const char* name, Pattern pattern, int like) override;
-  void corner(int slot, const char* name, Pattern pattern, int base) override;
+  void subview(int slot, const char* name, Pattern pattern, int base) override;
   Size size(int slot, int axis) const override { return slots_[slot].axes[axis].size; }
   Size unknown(int number) override;
   Truth within(int inner, int outer) const override;

@@ -45,9 +45,9 @@ Size floor_modulo(Size a, Size b) {
   return b.value.maybe_as_int() == 0 ? Size() : Size(a.value % b.value);
 }
 
-Size passes(Size start, Size stop, Size step) {
+Size trip_count(Size start, Size stop, Size step) {
   if (are_plain(start, stop) && step.value.maybe_as_int())
-    return passes(concrete(start), concrete(stop), concrete(step));
+    return trip_count(concrete(start), concrete(stop), concrete(step));
   return negate(floor_divide(subtract(start, stop), step));
 }
 

@@ -51,7 +51,7 @@ Size multiply(Size a, Size b);
 Size negate(Size a);
 Size floor_divide(Size a, Size b);
 Size floor_modulo(Size a, Size b);
-Size passes(Size start, Size stop, Size step);
+Size trip_count(Size start, Size stop, Size step);
 Size min(Size a, Size b);
 Size max(Size a, Size b);
 

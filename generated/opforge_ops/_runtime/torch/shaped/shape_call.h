@@ -43,7 +43,7 @@ class ShapeCall {
   // Describes a new tensor, with the stride order of the argument `like` if that is given.
   virtual void create(int slot, const char* name, Pattern pattern, int like = -1) = 0;
   // Describes the part of another slot's tensor that shorter groups reach.
-  virtual void corner(int slot, const char* name, Pattern pattern, int base) = 0;
+  virtual void subview(int slot, const char* name, Pattern pattern, int base) = 0;
 
   virtual Size size(int slot, int axis) const = 0;
   // Stands for a result's length that depends on data.
