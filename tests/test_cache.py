@@ -186,6 +186,13 @@ def test_a_helper_counts_however_its_name_is_spelt(lib):
         assert project.render(lib.save(), Cache()) == project.render(lib.folder)
 
 
+def test_a_derived_op_is_renamed_when_its_name_is_freed(lib):
+    derived = "csrc/cpu/_k_derived_backward.cpp"
+    assert derived not in project.render(lib.save(), Cache())[1]
+    del lib.ops["_k_derived_backward"]
+    assert derived in project.render(lib.save(), Cache())[1]
+
+
 def test_an_edit_of_arithmetic_leaves_the_glue_alone(lib):
     _, before = project.render(lib.save())
     lib.ops["k"] = {"kernel": ROWS.format("inner(x[n]) * 7")}

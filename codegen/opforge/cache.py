@@ -24,7 +24,7 @@ import jinja2
 
 from opforge.emit.rendering import TEMPLATES
 
-# Beside those of the latest run. An entry takes about 10 kB.
+# Beside those of the latest run. A kernel's entry takes some 25 kB.
 _SPARE_ENTRIES = 2_000
 
 _T = TypeVar("_T")

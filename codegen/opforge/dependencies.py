@@ -25,9 +25,11 @@ _WORD = re.compile(r"\\.|([\w\x80-\U0010ffff]+)")
 
 class Dependencies:
     def __init__(self, environment: Environment) -> None:
-        library = self._library = environment.library
+        library = environment.library
+        self._ops = library.overloads
         self._settings = _describe(replace(library, helpers=(), ops=(), derivatives={}))
         self._positions = {op: at for at, op in enumerate(library.ops)}
+        self._private = sorted(n for n in library.overloads if n.startswith("_"))
         # A helper and several overloads may share a name.
         self._definitions: dict[str, str] = defaultdict(str)
         for name, helper in environment.helpers.items():
@@ -46,9 +48,7 @@ class Dependencies:
     def ops(self, op: Op) -> list[Op]:
         """The op and all that it may call, in the library's order."""
         names = reachable(op.schema.name, self._uses)
-        found = (
-            each for name in names for each in self._library.overloads.get(name, ())
-        )
+        found = (each for name in names for each in self._ops.get(name, ()))
         return sorted(found, key=self._positions.__getitem__)
 
     def inputs(self, op: Op) -> list[object]:
@@ -56,9 +56,7 @@ class Dependencies:
         name = op.schema.name
         used = sorted(reachable(name, self._uses))
         # The ops that are derived from it keep clear of these names.
-        rivals = [
-            n for n in sorted(self._library.overloads) if n.startswith(f"_{name}_")
-        ]
+        rivals = [other for other in self._private if other.startswith(f"_{name}_")]
         return [self._settings, op.name, rivals, [self._definitions[n] for n in used]]
 
 

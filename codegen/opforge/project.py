@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -111,7 +110,7 @@ class _Project:
         builtins: set[str] = set()
 
         def run(sources: object, compile_op: _Compile) -> None:
-            @functools.cache
+            @lru_cache
             def checked() -> list[CheckedOp]:
                 ops = compile_op()
                 if any(report):
@@ -147,7 +146,7 @@ class _Project:
                     formulas = differentiate_composite(self._programs, op)
                     return [CompositeOp(op, body, formulas)]
                 case BodyKind.KERNEL if kernel := self._kernels[op]:
-                    return [*_check_shaped(self._programs, kernel)]
+                    return _check_shaped(self._programs, kernel)
         raise AlreadyReported
 
     def _lower(self, ops: list[Op]) -> None:
@@ -174,7 +173,7 @@ def _check_pointwise(names: Environment, op: Op, report: Report) -> PointwiseOp:
     return PointwiseOp(forward, derivatives, plan_pointwise(forward, derivatives))
 
 
-def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[ShapedOp]:
+def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[CheckedOp]:
     """The op, and the private ones that differentiate it."""
     op, plans = kernel.op, _plans(kernel)
     (_, formulas), *derived = differentiate_kernel(programs, kernel)

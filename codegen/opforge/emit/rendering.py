@@ -22,6 +22,7 @@ _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
+    auto_reload=False,  # The cache takes its digest of the templates once.
 )
 _ENVIRONMENT.filters.update(cpp=cpp.literal, laid_out=layout.python)
 

@@ -37,10 +37,6 @@ def of(graph: CallGraph, overloads: Sequence[Op]) -> Verdicts:
     }
 
 
-def is_reproducible(verdicts: Verdicts) -> bool:
-    return all(set(passes.values()) == {REPRODUCIBLE} for passes in verdicts.values())
-
-
 def _verdict(causes: set[Cause], device: str) -> str:
     causes = {cause for cause in causes if cause.device == device}
     clauses = [
@@ -52,7 +48,8 @@ def _verdict(causes: set[Cause], device: str) -> str:
 
 
 def paragraph(verdicts: Verdicts) -> str:
-    if is_reproducible(verdicts):
+    every = {verdict for passes in verdicts.values() for verdict in passes.values()}
+    if every == {REPRODUCIBLE}:
         return "Determinism: reproducible on the CPU and CUDA, forward and backward."
     sentences = []
     for which, subject in _PASS_NAMES.items():
@@ -62,6 +59,6 @@ def paragraph(verdicts: Verdicts) -> str:
             where = "" if is_shared else f" on {_DEVICE_NAMES[device]}"
             if verdict != REPRODUCIBLE:
                 sentences.append(f"{subject}{where} {verdict}.")
-    if any(REPRODUCIBLE in each.values() for each in verdicts.values()):
+    if REPRODUCIBLE in every:
         sentences.append("The rest is reproducible.")
     return " ".join(["Determinism:", *dict.fromkeys(sentences)])
