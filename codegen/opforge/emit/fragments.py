@@ -44,7 +44,7 @@ def fragment(
     result = Fragment(determinism.calls(ops), list(set(runtime_files.needs(ops))))
     names = _RecordedNames(avoided)
     callee_names = cpp.Names(symbol.removeprefix("ops::") for symbol in avoided)
-    code = tensor_code.File(library, _symbols=callee_names)
+    code = tensor_code.File(library, symbols=callee_names)
     for checked in ops:
         with limits.enforced(checked.op):
             _Printer(library, result, names, code).add(checked)

@@ -41,7 +41,7 @@ class File:
     functions: list[FunctionView] = field(default_factory=list)
     headers: set[str] = field(default_factory=set)
     callees: dict[str, CalleeView] = field(default_factory=dict)
-    _symbols: cpp.Names = field(default_factory=cpp.Names)
+    symbols: cpp.Names = field(default_factory=cpp.Names)
 
     def add(self, name: str, summary: str, program: Program) -> None:
         printer = _Printer(self, program)
@@ -52,7 +52,7 @@ class File:
 
     def symbol(self, callee: Schema) -> str:
         if callee.full_name not in self.callees:
-            symbol = self._symbols.fresh(f"{callee.full_name}_op")
+            symbol = self.symbols.fresh(f"{callee.full_name}_op")
             name = f"{self.library}::{callee.name}"
             self.callees[callee.full_name] = CalleeView(symbol, name, callee.overload)
         return self.callees[callee.full_name].symbol
