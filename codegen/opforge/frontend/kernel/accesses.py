@@ -50,8 +50,8 @@ class Tensors:
         last = len(self.op.schema.arguments + self.op.schema.results) - 1
         return max([last, *(buffer.slot for buffer in self.buffers)]) + 1
 
-    def load(self, buffer: ir.Buffer, at: Value) -> ir.Expr:
-        var = ir.Var(f"{buffer.name}_value", buffer.type)
+    def load(self, buffer: ir.Buffer, at: Value, name: str | None) -> ir.Expr:
+        var = ir.Var(name or f"{buffer.name}_value", buffer.type)
         self.arithmetic.builder.emit(ir.Load(var, *self._locate(buffer, at)))
         return self.arithmetic.builder.widening.read(var, buffer.name)
 

@@ -49,8 +49,8 @@ def to_counted_loop(arithmetic: Arithmetic, over: Range, name: str) -> CountedLo
     if ir.is_number(step, 1):
         index = ir.index(name)
         return CountedLoop(index, start, stop, index)
-    index = ir.index(f"{name}_pass")
-    trips = builder.bind(trip_counts.trip_count(start, stop, step), "passes")
+    index = ir.index(f"{name}_iteration")
+    trips = builder.bind(trip_counts.trip_count(start, stop, step), f"{name}_count")
     if ir.is_number(step, -1):
         value = call(builtins.SUBTRACT, start, index)
     else:

@@ -21,14 +21,14 @@ from opforge.spec.dtypes import DType
 # A range with constant bounds and no more iterations than this may be unrolled.
 _SHORT = 8
 
-# How each combines its terms, and what the result is called.
+# How each combines its terms, and what the result is called if the author does not say.
 _REDUCTIONS = {
     "sum": (builtins.ADD, "total"),
     "prod": (builtins.MULTIPLY, "product"),
     "max": (builtins.MAX, "largest"),
     "min": (builtins.MIN, "smallest"),
-    "any": (builtins.MAX, "largest"),
-    "all": (builtins.MIN, "smallest"),
+    "any": (builtins.MAX, "any_holds"),
+    "all": (builtins.MIN, "all_hold"),
 }
 _Generator = ast.GeneratorExp | ast.ListComp
 
@@ -55,14 +55,15 @@ def lower(frame: Statements, kind: str, node: ast.Call) -> Value:
         counts = not value.type.is_float and kind in ("sum", "prod")
         return ir.cast(value, DType.i64) if counts else value
 
-    clauses = generator.generators
-    total = _Reduction(*_REDUCTIONS[kind], term, generator).over(frame, clauses)
+    clauses, (combine, name) = generator.generators, _REDUCTIONS[kind]
+    name = name if keywords else frame.labels.get(node, name)
+    total = _Reduction(combine, name, term, generator).over(frame, clauses)
     if kind in ("any", "all"):
         return total or ir.constant(kind == "all", DType.bool)
     if kind in ("sum", "prod"):
         return total or Literal(int(kind == "prod"))
 
-    search = _Reduction(builtins.MAX, "largest", lambda _: ir.TRUE, generator)
+    search = _Reduction(builtins.MAX, "has_terms", lambda _: ir.TRUE, generator)
     has_terms = search.over(frame, clauses)
     if keywords:
         default = partial(frame.evaluate, keywords["default"])

@@ -174,7 +174,7 @@ class _Declaration:
                     new, old = (a, b) if self._unbound(a) else (b, a)
                 case _:
                     raise self.frame.code.error(item, _UNSOLVED)
-            other = self._integer(old, "part")
+            other = self._integer(old, "factor" if type(op) is ast.Mult else "offset")
             if isinstance(op, ast.Mult):
                 is_positive = ir.call(builtins.GREATER, other, ir.ZERO)
                 is_exact = ir.equal(ir.call(builtins.MODULO, value, other), ir.ZERO)

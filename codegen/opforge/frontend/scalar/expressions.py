@@ -93,6 +93,8 @@ class Expressions(ABC):
         self.scope = scope
         self.assigning: Collection[str] = ()
         """The names that the running statement gives new values."""
+        self.labels: dict[ast.expr, str] = {}
+        """The author's names for the expressions that are assigned whole."""
 
     @abstractmethod
     def call(self, node: ast.Call) -> Value: ...
@@ -198,7 +200,7 @@ class Expressions(ABC):
             case ast.Subscript(base, index):
                 whole, at = evaluate(base), evaluate(index)
                 if isinstance(whole, ir.Buffer) and self.context.tensors:
-                    return self.context.tensors.load(whole, at)
+                    return self.context.tensors.load(whole, at, self.labels.get(node))
                 return sequences.item(arithmetic, whole, at)
             case ast.Attribute(base, name):
                 return self._attribute(evaluate(base), name)

@@ -23,7 +23,7 @@ from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Diagnostic, count
 from opforge.spec.dtypes import DType
 
-_ACCUMULATORS = {"sum": (0, ast.Add()), "prod": (1, ast.Mult())}
+_ACCUMULATORS = {"sum": ("total", 0, ast.Add()), "prod": ("product", 1, ast.Mult())}
 
 
 class Frame(Statements):
@@ -118,8 +118,8 @@ class Frame(Statements):
 
     def _accumulate(self, name: str, generator: ast.GeneratorExp) -> Value:
         """Runs `sum(e for ...)` as the loop that it abbreviates."""
-        start, operator = _ACCUMULATORS[name]
-        total = ast.Name(f"<{name}>", ast.Store())
+        label, start, operator = _ACCUMULATORS[name]
+        total = ast.Name(f"<{label}>", ast.Store())
         body: ast.stmt = ast.AugAssign(total, operator, generator.elt)
         for clause in reversed(generator.generators):
             for test in reversed(clause.ifs):

@@ -182,7 +182,7 @@ class _Loop:
 
         frame.scope.names = before | self._visible(carried)
         try:
-            with builder.block() as statements, builder.naming("again"):
+            with builder.block() as statements, builder.naming("continues"):
                 going = ~frame.arithmetic.truth(frame.scope.names[STOP])
                 again = frame.choose(going, self.test, lambda: ir.FALSE)
                 condition = frame.arithmetic.truth(again)

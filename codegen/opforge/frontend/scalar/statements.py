@@ -13,6 +13,7 @@ import ast
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Self
 
 from opforge import ir
@@ -101,6 +102,7 @@ class Statements(Expressions):
             case ast.Assign() | ast.AugAssign() if update := _as_update(node):
                 self._update(*update)
             case ast.Assign(targets, value):
+                self.labels.update(_labels(targets[0], value))
                 assigned = self._assigned(syntax.bound_names(targets[:1]), value)
                 for target in targets:
                     self.assign(target, assigned)
@@ -285,3 +287,11 @@ def _as_update(
             others = [e for e in (a, b) if ast.unparse(e) != ast.unparse(element)]
             return (element, op, others[0]) if len(others) == 1 else None
     return None
+
+
+def _labels(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, str]]:
+    match target, value:
+        case ast.Name(name), _:
+            yield value, name
+        case ast.Tuple(targets), ast.Tuple(items) if len(targets) == len(items):
+            yield from chain.from_iterable(map(_labels, targets, items))
