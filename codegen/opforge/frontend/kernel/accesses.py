@@ -10,7 +10,6 @@ from opforge import ir
 from opforge.frontend.scalar import sequences
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.values import GroupIndex, LoweringError, Scope, Value, describe
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
 from opforge.spec.declarations import Op
@@ -78,7 +77,7 @@ class Tensors:
             combine = _ON_BOOLS.get(combine, combine)
         if combine is builtins.SUBTRACT:
             # Only now, since a narrower operand would wrap in its own type.
-            combine, stored = builtins.ADD, build.call(builtins.NEGATE, stored)
+            combine, stored = builtins.ADD, ir.call(builtins.NEGATE, stored)
         self.arithmetic.builder.emit(ir.Store(*place, stored, combine, span))
 
     def element(self, buffer: ir.Buffer, value: Value) -> ir.Expr:
@@ -136,5 +135,5 @@ def compare_groups(op: ast.cmpop, a: ir.Group, b: ir.Group) -> ir.Expr:
         case ast.GtE():
             return within(b, a)
         case ast.Eq():
-            return build.conjunction(within(a, b), within(b, a))
+            return ir.conjunction(within(a, b), within(b, a))
     raise LoweringError("groups of axes compare with <=, >=, == and !=")

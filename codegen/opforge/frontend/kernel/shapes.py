@@ -139,7 +139,7 @@ class _Declaration:
             return self._group(item)
         size = self._integer(item, f"{self.name}_size")
         claim = f"{self.name} would have shape {self.text}, but {ast.unparse(item)} is "
-        self.frame.builder.check(_is_natural(size), _escaped(claim) + "{}", size)
+        self.frame.builder.check(size >= ir.ZERO, _escaped(claim) + "{}", size)
         return size
 
     def _bind(self, item: ast.expr, slot: int, axis: int) -> ir.Group | ir.Expr:
@@ -182,7 +182,7 @@ class _Declaration:
                 self._expect(divides, item, "divisible by {}", other, given)
             node, value = new, ir.call(_INVERSES[type(op)], value, other)
         if value is not given:
-            self._expect(_is_natural(value), item, f"and {node.id} >= 0", given)
+            self._expect(value >= ir.ZERO, item, f"and {node.id} >= 0", given)
         self._name(node.id, value)
 
     def _name(self, name: str, value: ir.Expr) -> None:
@@ -248,10 +248,6 @@ def _size_and_place(item: ast.expr) -> tuple[ast.expr, ast.expr | None]:
             # Python reads `N + M @ dim` as `N + (M @ dim)`.
             return ast.copy_location(ast.BinOp(left, op, parts[0]), item), parts[1]
     return item, None
-
-
-def _is_natural(value: ir.Expr) -> ir.Expr:
-    return ir.call(builtins.GREATER_EQUAL, value, ir.ZERO)
 
 
 def _escaped(text: str) -> str:

@@ -92,7 +92,7 @@ class Arithmetic:
         """A number as an expression of the given type."""
         self.builder.depends_on_half |= dtype is not dtype.compute
         if isinstance(value := number(value), Literal):
-            return build.constant(value.value, dtype)
+            return ir.constant(value.value, dtype)
         if isinstance(value, Weak):
             widens = dtype is DType.i64 and value.default.is_int and not value.is_whole
             adapts = dtype.is_float or widens or (value.integers and dtype.is_int)
@@ -102,7 +102,7 @@ class Arithmetic:
             elif value.is_whole:
                 self.builder.check(value.is_whole, NEGATIVE_EXPONENT)
             value = self.builder.bind(built, value.name) if value.name else built
-        return build.cast(value, dtype)
+        return ir.cast(value, dtype)
 
     def yielded(self, value: Value, dtype: DType) -> ir.Expr:
         """As `coerce`, for a branch or a loop, which may have no number to hand on."""
@@ -204,7 +204,7 @@ class Arithmetic:
         self, builtin: Builtin, values: Sequence[Numeric], operands: list[ir.Expr]
     ) -> ir.Expr:
         """The operation on `values`, which `operands` give in its type."""
-        result = build.call(builtin, *operands)
+        result = ir.call(builtin, *operands)
         if is_narrow(dtype := result.type):
             literals = (integer for value in values for integer in integers(value))
             if builtin in OVERFLOWING or any(n not in dtype.range for n in literals):
@@ -234,12 +234,12 @@ class Arithmetic:
         count = self.coerce(exponent, dtype)
         natural = self.test(builtins.GREATER_EQUAL, count, Literal(0))
         power = self._weak(builtins.POWER, [base, count], dtype)
-        is_whole = build.conjunction(natural, power.is_whole or ir.TRUE)
+        is_whole = ir.conjunction(natural, power.is_whole or ir.TRUE)
         power = replace(power, is_whole=is_whole)
         if isinstance(exponent, Literal) and not wholeness([base]):
             return self.settle(power)
         estimate = power.build(DType.f64)
-        if isinstance(estimate, ir.Const) and build.known(is_whole):
+        if isinstance(estimate, ir.Const) and ir.known(is_whole):
             fits = dtype.range.start < estimate.value < dtype.range.stop
             return self.settle(power) if fits else power
         return power
@@ -273,16 +273,16 @@ def integers(value: Value) -> tuple[int, ...]:
 def wholeness(values: Sequence[Numeric]) -> ir.Expr | None:
     """Whether the powers of integers in some values are whole, if there are any."""
     each = [v.is_whole for v in values if isinstance(v, Weak) and v.is_whole]
-    return reduce(build.conjunction, each) if each else None
+    return reduce(ir.conjunction, each) if each else None
 
 
 def _exact_if_whole(value: Weak, real: ir.Expr) -> ir.Expr:
     """`pow` may round even `10 ** 3` wrongly, so the i64 stands wherever it can."""
     assert value.is_whole
-    size = build.call(builtins.FUNCTIONS["abs"], real)
-    fits = build.call(builtins.LESS, size, build.constant(2**62, real.type))
-    exact = build.cast(value.build(DType.i64), real.type)
-    return build.select(build.conjunction(value.is_whole, fits), exact, real)
+    size = ir.call(builtins.FUNCTIONS["abs"], real)
+    fits = ir.call(builtins.LESS, size, ir.constant(2**62, real.type))
+    exact = ir.cast(value.build(DType.i64), real.type)
+    return ir.select(ir.conjunction(value.is_whole, fits), exact, real)
 
 
 def _evaluate(builtin: Builtin, values: list[int | float]) -> Numeric:
@@ -299,7 +299,7 @@ def _evaluate(builtin: Builtin, values: list[int | float]) -> Numeric:
     if exact:
         result = builtin.reference(*values)
     else:
-        doubles = [build.constant(value, DType.f64).value for value in values]
+        doubles = [ir.constant(value, DType.f64).value for value in values]
         result = builtin.evaluate(doubles, DType.f64)
     if builtin.is_predicate:
         return ir.TRUE if result else ir.FALSE

@@ -35,7 +35,7 @@ class Branch:
     def side(self, holds: bool, action: Callable[[], _Result]) -> _Result:
         builder = self._arithmetic.builder
         outer = builder.presence
-        builder.presence = outer | dict(build.implied(self._condition, holds))
+        builder.presence = outer | dict(ir.implied(self._condition, holds))
         try:
             with builder.block() as self._sides[holds]:
                 result = action()
@@ -109,11 +109,11 @@ class Branch:
 
         def choice(wanted: DType) -> ir.Expr:
             then, otherwise = (arithmetic.part(v, wanted, dtype) for v in (a, b))
-            return build.select(condition, then, otherwise)
+            return ir.select(condition, then, otherwise)
 
         if dtype.is_int and wholeness([a, b]):
             x, y = (wholeness([value]) or ir.TRUE for value in (a, b))
-            return Weak(dtype, choice, is_whole=build.select(condition, x, y))
+            return Weak(dtype, choice, is_whole=ir.select(condition, x, y))
         typed = [value for value in (a, b) if isinstance(value, ir.Expr)]
         if not typed:
             xs, ys = integers(a), integers(b)

@@ -24,7 +24,6 @@ from opforge.frontend.scalar.arithmetic import Arithmetic, integers
 from opforge.frontend.scalar.branches import Branch
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import LoweringError, Numeric, Scope, Value, describe
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.spec import dtypes
 from opforge.spec.declarations import Op
@@ -123,7 +122,7 @@ class Expressions(ABC):
         self, condition: ir.Expr, then: Callable[[], Value], orelse: Callable[[], Value]
     ) -> Value:
         """A conditional expression. Only the side that is taken runs."""
-        if (decided := build.known(condition)) is not None:
+        if (decided := ir.known(condition)) is not None:
             return then() if decided else orelse()
         branch = Branch(self.arithmetic, condition)
         a, b = branch.side(True, then), branch.side(False, orelse)
@@ -175,7 +174,7 @@ class Expressions(ABC):
             case ast.Tuple(items) | ast.List(items):
                 return tuple(self.evaluate_all(items))
             case ast.UnaryOp(ast.Not(), operand):
-                return build.negation(self.condition(operand))
+                return ir.negation(self.condition(operand))
             case ast.UnaryOp(ast.UAdd(), operand):
                 return values.number(evaluate(operand))
             case ast.UnaryOp(op, operand):
@@ -256,17 +255,17 @@ class Expressions(ABC):
         if isinstance(a, Numeric) and isinstance(b, Numeric) and type(op) in OPERATORS:
             return self.arithmetic.test(OPERATORS[type(op)], a, b)
         if type(op) in _NEGATED:
-            return build.negation(self._compare(_NEGATED[type(op)], a, b))
+            return ir.negation(self._compare(_NEGATED[type(op)], a, b))
         if isinstance(op, ast.In):
             is_a = partial(
                 self._compare, ast.Eq(), self.arithmetic.name(a, "candidate")
             )
-            return build.disjunction(map(is_a, sequences.items(b)))
+            return ir.disjunction(map(is_a, sequences.items(b)))
         if isinstance(op, ast.Eq) and isinstance(a, tuple) and isinstance(b, tuple):
             if len(a) != len(b):
                 return ir.FALSE
             differences = map(partial(self._compare, ast.NotEq()), a, b)
-            return build.negation(build.disjunction(differences))
+            return ir.negation(ir.disjunction(differences))
         if isinstance(a, ir.Group) and isinstance(b, ir.Group):
             return accesses.compare_groups(op, a, b)
         if isinstance(a, DType) and isinstance(b, DType) and a.compute is b.compute:
@@ -275,7 +274,7 @@ class Expressions(ABC):
         if isinstance(op, ast.Eq | ast.Is):
             match (b, a) if isinstance(a, str | None) else (a, b):
                 case values.OptionalArgument(present), None:
-                    return build.negation(present)
+                    return ir.negation(present)
                 case values.TextArgument(position, name), str(text):
                     return ir.Read(position, name, DType.bool, ir.Field.EQUALS, text)
                 case (_, None) | (None, _) | (DType(), DType()) | (str(), str()):

@@ -16,7 +16,6 @@ from opforge.frontend.scalar.statements import Statements
 from opforge.frontend.scalar.widening import is_narrow
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import LoweringError, Scope, Special, Value, describe
-from opforge.ir import builder as build
 from opforge.ir.builtins import Builtin
 from opforge.spec import limits
 from opforge.spec.declarations import Op
@@ -112,7 +111,7 @@ class Frame(Statements):
         return tuple(found)
 
     def _filter_holds(self, test: ast.expr) -> bool:
-        if (decided := build.known(self.condition(test))) is None:
+        if (decided := ir.known(self.condition(test))) is None:
             raise LoweringError("only sum() and prod() take an 'if' on run-time values")
         return decided
 

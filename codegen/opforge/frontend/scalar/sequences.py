@@ -15,7 +15,6 @@ from opforge.frontend.values import (
     Value,
     describe,
 )
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.spec import limits
 from opforge.spec.diagnostics import count
@@ -130,7 +129,7 @@ def _chosen_item(
     builder, test = arithmetic.builder, arithmetic.test
     builder.widening.indices.append(at)
     at = builder.bind(at, "index")
-    inside = build.conjunction(
+    inside = ir.conjunction(
         test(builtins.GREATER_EQUAL, at, Literal(0)),
         test(builtins.LESS, at, Literal(len(value))),
     )

@@ -23,7 +23,6 @@ from opforge.frontend.scalar.branches import UNREACHED, Branch
 from opforge.frontend.scalar.expressions import OPERATORS, Context, Expressions
 from opforge.frontend.syntax import Code
 from opforge.frontend.values import LoweringError, Scope, Unusable, Value, located
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
 from opforge.spec.diagnostics import AlreadyReported, Diagnostic
@@ -60,7 +59,7 @@ class Statements(Expressions):
         if VALUE not in names and not syntax.returns_a_value(statements):
             return None
         with located(self.code, statements[-1]):
-            if not build.known(names[RETURNED]):
+            if not ir.known(names[RETURNED]):
                 raise LoweringError(f"missing return: {subject} can end without one")
             return values.usable(names[VALUE], f"what {subject} returns")
 
@@ -72,7 +71,7 @@ class Statements(Expressions):
             else:
                 with self.recovering(statement):
                     self.statement(statement)
-            may_have_jumped = build.known(self.scope.names[SKIP]) is not False
+            may_have_jumped = ir.known(self.scope.names[SKIP]) is not False
             if may_have_jumped and (guarded := list(rest)):
                 self.unless(SKIP, partial(self.run, guarded))
 
@@ -209,9 +208,9 @@ class Statements(Expressions):
         with self.recovering(node.test), self.builder.naming("condition"):
             condition = self.condition(node.test)
         then, orelse = node.body, node.orelse
-        if build.known(condition) is None and syntax.always_exits(then):
+        if ir.known(condition) is None and syntax.always_exits(then):
             orelse = [*orelse, *rest]
-        elif build.known(condition) is None and syntax.always_exits(orelse):
+        elif ir.known(condition) is None and syntax.always_exits(orelse):
             then = [*then, *rest]
         self.branch(condition, partial(self.run, then), partial(self.run, orelse))
 
@@ -227,13 +226,13 @@ class Statements(Expressions):
             self.scope.names.pop(VALUE, None)
             action()
 
-        clear = build.negation(self.arithmetic.truth(self.scope.names[flag]))
+        clear = ir.negation(self.arithmetic.truth(self.scope.names[flag]))
         self.branch(clear, running, jumped)
 
     def branch(
         self, condition: ir.Expr, then: Callable[[], None], orelse: Callable[[], None]
     ) -> None:
-        if (decided := build.known(condition)) is not None:
+        if (decided := ir.known(condition)) is not None:
             (then if decided else orelse)()
             return
         before, branch = self.scope.names, Branch(self.arithmetic, condition)
@@ -263,9 +262,9 @@ class Statements(Expressions):
         """The value that one side of a branch hands on."""
         if name == VALUE or name in FLAGS:
             return names.get(name, UNREACHED)
-        if build.known(names[RETURNED]):
+        if ir.known(names[RETURNED]):
             return UNREACHED
-        if name not in names and build.known(names[SKIP]) and self.partial is not None:
+        if name not in names and ir.known(names[SKIP]) and self.partial is not None:
             self.partial.add(name)
             return UNREACHED
         return names.get(name, Unusable("is not assigned on every path to here"))
