@@ -41,20 +41,18 @@ void dot_rows_stages(const of::Call& call) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto left_rows_value = of::load(left_rows, lanes, true, of::dense(e_first));
-          const auto right_rows_value = of::load(right_rows, lanes, true, of::dense(e_first));
-          const Vec<bool, Tile> condition = (left_rows_value >= 0) & (right_rows_value >= 0);
+          const auto i = of::load(left_rows, lanes, true, of::dense(e_first));
+          const auto j = of::load(right_rows, lanes, true, of::dense(e_first));
+          const Vec<bool, Tile> condition = (i >= 0) & (j >= 0);
           const Vec<bool, Tile> active = exists & condition;
           Vec<T, Tile> value{};
           if (of::any(active)) {
             Vec<T, Tile> total = Vec<T, Tile>(0.0f);
             for (int32_t d = int32_t{0}; d < D_2; ++d) {
-              point.require(~active | ((left_rows_value >= 0) & (left_rows_value < M_)), fault,
-                            left_rows_value, M_2);
-              const auto left_value = of::load(left, lanes, active, left_rows_value, d);
-              point.require(~active | ((right_rows_value >= 0) & (right_rows_value < N_)), fault_2,
-                            right_rows_value, N_2);
-              const auto right_value = of::load(right, lanes, active, right_rows_value, d);
+              point.require(~active | ((i >= 0) & (i < M_)), fault, i, M_2);
+              const auto left_value = of::load(left, lanes, active, i, d);
+              point.require(~active | ((j >= 0) & (j < N_)), fault_2, j, N_2);
+              const auto right_value = of::load(right, lanes, active, j, d);
               total = total + left_value * right_value;
             }
             value = total;
@@ -70,26 +68,22 @@ void dot_rows_stages(const of::Call& call) {
       const bool is_dense = left.strides[1] == 1 && right.strides[1] == 1;
       stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
-        const int64_t left_rows_value = left_rows.get(e);
+        const int64_t i = left_rows.get(e);
         const int64_t later_left_rows = of::later(left_rows, e);
-        const int64_t right_rows_value = right_rows.get(e);
+        const int64_t j = right_rows.get(e);
         const int64_t later_right_rows = of::later(right_rows, e);
         T value{};
-        if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
+        if ((i >= 0) && (j >= 0)) {
           Vec<T, Tile> total_lanes = Vec<T, Tile>(0.0f);
           point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
             const int32_t d_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
-                          M_2);
-            const auto left_value = of::load(left, lanes, true,
-                                             of::key(left_rows_value, later_left_rows),
-                                             of::dense(d_first));
-            point.require((right_rows_value >= 0) && (right_rows_value < N_), fault_2,
-                          right_rows_value, N_2);
-            const auto right_value = of::load(right, lanes, true,
-                                              of::key(right_rows_value, later_right_rows),
-                                              of::dense(d_first));
+            point.require((i >= 0) && (i < M_), fault, i, M_2);
+            const auto left_value =
+                of::load(left, lanes, true, of::key(i, later_left_rows), of::dense(d_first));
+            point.require((j >= 0) && (j < N_), fault_2, j, N_2);
+            const auto right_value =
+                of::load(right, lanes, true, of::key(j, later_right_rows), of::dense(d_first));
             total_lanes = of::where(exists, total_lanes + left_value * right_value, total_lanes);
           });
           const T total = point.across(of::Sum(), total_lanes);
@@ -102,18 +96,16 @@ void dot_rows_stages(const of::Call& call) {
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
-        const int64_t left_rows_value = left_rows.get(e);
-        const int64_t right_rows_value = right_rows.get(e);
+        const int64_t i = left_rows.get(e);
+        const int64_t j = right_rows.get(e);
         T value{};
-        if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
+        if ((i >= 0) && (j >= 0)) {
           T total = 0.0f;
           for (int64_t d = int64_t{0}; d < D_; ++d) {
-            point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
-                          M_);
-            const T left_value = left.get(left_rows_value, d);
-            point.require((right_rows_value >= 0) && (right_rows_value < N_), fault_2,
-                          right_rows_value, N_);
-            const T right_value = right.get(right_rows_value, d);
+            point.require((i >= 0) && (i < M_), fault, i, M_);
+            const T left_value = left.get(i, d);
+            point.require((j >= 0) && (j < N_), fault_2, j, N_);
+            const T right_value = right.get(j, d);
             total = total + left_value * right_value;
           }
           value = total;
@@ -162,20 +154,18 @@ void dot_rows_stages_2(const of::Call& call) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto left_rows_value = of::load(left_rows, lanes, true, of::dense(e_first));
-          const auto right_rows_value = of::load(right_rows, lanes, true, of::dense(e_first));
-          const Vec<bool, Tile> condition = (left_rows_value >= 0) & (right_rows_value >= 0);
+          const auto i = of::load(left_rows, lanes, true, of::dense(e_first));
+          const auto j = of::load(right_rows, lanes, true, of::dense(e_first));
+          const Vec<bool, Tile> condition = (i >= 0) & (j >= 0);
           const Vec<bool, Tile> active = exists & condition;
           Vec<T, Tile> value{};
           if (of::any(active)) {
             Vec<T, Tile> total = Vec<T, Tile>(0.0);
             for (int32_t d = int32_t{0}; d < D_2; ++d) {
-              point.require(~active | ((left_rows_value >= 0) & (left_rows_value < M_)), fault,
-                            left_rows_value, M_2);
-              const auto left_value = of::load(left, lanes, active, left_rows_value, d);
-              point.require(~active | ((right_rows_value >= 0) & (right_rows_value < N_)), fault_2,
-                            right_rows_value, N_2);
-              const auto right_value = of::load(right, lanes, active, right_rows_value, d);
+              point.require(~active | ((i >= 0) & (i < M_)), fault, i, M_2);
+              const auto left_value = of::load(left, lanes, active, i, d);
+              point.require(~active | ((j >= 0) & (j < N_)), fault_2, j, N_2);
+              const auto right_value = of::load(right, lanes, active, j, d);
               total = total + left_value * right_value;
             }
             value = total;
@@ -191,26 +181,22 @@ void dot_rows_stages_2(const of::Call& call) {
       const bool is_dense = left.strides[1] == 1 && right.strides[1] == 1;
       stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
-        const int64_t left_rows_value = left_rows.get(e);
+        const int64_t i = left_rows.get(e);
         const int64_t later_left_rows = of::later(left_rows, e);
-        const int64_t right_rows_value = right_rows.get(e);
+        const int64_t j = right_rows.get(e);
         const int64_t later_right_rows = of::later(right_rows, e);
         T value{};
-        if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
+        if ((i >= 0) && (j >= 0)) {
           Vec<T, Tile> total_lanes = Vec<T, Tile>(0.0);
           point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
             const int32_t d_first = lanes.first;
             const Vec<bool, Tile> exists = lanes.mask();
-            point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
-                          M_2);
-            const auto left_value = of::load(left, lanes, true,
-                                             of::key(left_rows_value, later_left_rows),
-                                             of::dense(d_first));
-            point.require((right_rows_value >= 0) && (right_rows_value < N_), fault_2,
-                          right_rows_value, N_2);
-            const auto right_value = of::load(right, lanes, true,
-                                              of::key(right_rows_value, later_right_rows),
-                                              of::dense(d_first));
+            point.require((i >= 0) && (i < M_), fault, i, M_2);
+            const auto left_value =
+                of::load(left, lanes, true, of::key(i, later_left_rows), of::dense(d_first));
+            point.require((j >= 0) && (j < N_), fault_2, j, N_2);
+            const auto right_value =
+                of::load(right, lanes, true, of::key(j, later_right_rows), of::dense(d_first));
             total_lanes = of::where(exists, total_lanes + left_value * right_value, total_lanes);
           });
           const T total = point.across(of::Sum(), total_lanes);
@@ -223,18 +209,16 @@ void dot_rows_stages_2(const of::Call& call) {
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
-        const int64_t left_rows_value = left_rows.get(e);
-        const int64_t right_rows_value = right_rows.get(e);
+        const int64_t i = left_rows.get(e);
+        const int64_t j = right_rows.get(e);
         T value{};
-        if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
+        if ((i >= 0) && (j >= 0)) {
           T total = 0.0;
           for (int64_t d = int64_t{0}; d < D_; ++d) {
-            point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
-                          M_);
-            const T left_value = left.get(left_rows_value, d);
-            point.require((right_rows_value >= 0) && (right_rows_value < N_), fault_2,
-                          right_rows_value, N_);
-            const T right_value = right.get(right_rows_value, d);
+            point.require((i >= 0) && (i < M_), fault, i, M_);
+            const T left_value = left.get(i, d);
+            point.require((j >= 0) && (j < N_), fault_2, j, N_);
+            const T right_value = right.get(j, d);
             total = total + left_value * right_value;
           }
           value = total;

@@ -18,10 +18,9 @@ void embedding_bag_max_stages(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
     stage.follow(offsets, {0});
@@ -37,22 +36,22 @@ void embedding_bag_max_stages(const of::Call& call) {
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
-          point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-          point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
+          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
+          point.require(~exists | (previous <= offset), fault_2, previous, offset);
+          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
         });
       });
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        point.require(offsets_value <= offsets_value_2, fault_2, offsets_value_2);
-        point.require(offsets_value_2 <= E_, fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        point.require(previous <= offset, fault_2, previous, offset);
+        point.require(offset <= E_, fault_3, offset, E_);
       });
     }
   }
@@ -81,50 +80,44 @@ void embedding_bag_max_stages(const of::Call& call) {
           weight.strides[1] == 1 && values.strides[1] == 1 && winners.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        point.require(
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-            -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_2);
+        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> best = Vec<T, Tile>(0.0f);
           Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(V_);
           bool is_first = true;
-          for (int64_t e = offsets_value; e < start_stop; ++e) {
-            const int64_t indices_value = indices.get(e);
+          for (int64_t e = start; e < start_stop; ++e) {
+            const int64_t row = indices.get(e);
             const int64_t later_indices = of::later(indices, e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
-            if (not_has_padding_idx || (indices_value != padding_idx)) {
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const auto weight_value = of::load(weight, lanes, true,
-                                                 of::key(indices_value, later_indices),
-                                                 of::dense(d_first));
+            if (not_has_padding_idx || (row != padding_idx)) {
+              point.require((row >= 0) && (row < V_), fault_2, row, V_2);
+              const auto value =
+                  of::load(weight, lanes, true, of::key(row, later_indices), of::dense(d_first));
               const Vec<T, Tile> best_3 = of::where(
-                  (is_first | (weight_value > best)) |
-                      (of::is_nan(weight_value) & ~of::is_nan(best)),
-                  weight_value, best);
+                  (is_first | (value > best)) | (of::is_nan(value) & ~of::is_nan(best)), value,
+                  best);
               const Vec<int64_t, Tile> winner_3 = of::where(
-                  (is_first | (weight_value > best)) |
-                      (of::is_nan(weight_value) & ~of::is_nan(best)),
-                  Vec<int64_t, Tile>(indices_value), winner);
+                  (is_first | (value > best)) | (of::is_nan(value) & ~of::is_nan(best)),
+                  Vec<int64_t, Tile>(row), winner);
               best_2 = best_3;
               winner_2 = winner_3;
             } else {
               best_2 = best;
               winner_2 = winner;
             }
-            const bool is_first_2 =
-                !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
+            const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
             best = best_2;
             winner = winner_2;
             is_first = is_first_2;
@@ -137,44 +130,40 @@ void embedding_bag_max_stages(const of::Call& call) {
       stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        point.require(
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-            -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
+        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
         T best = 0.0f;
         int64_t winner = V_;
         bool is_first = true;
-        for (int64_t e = offsets_value; e < start_stop; ++e) {
-          const int64_t indices_value = indices.get(e);
+        for (int64_t e = start; e < start_stop; ++e) {
+          const int64_t row = indices.get(e);
           T best_2{};
           int64_t winner_2{};
-          if (not_has_padding_idx || (indices_value != padding_idx)) {
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const T weight_value = weight.get(indices_value, d);
+          if (not_has_padding_idx || (row != padding_idx)) {
+            point.require((row >= 0) && (row < V_), fault_2, row, V_);
+            const T value = weight.get(row, d);
             const T best_3 =
-                (is_first || (weight_value > best)) ||
-                    (of::is_nan(weight_value) && !of::is_nan(best))
-                    ? weight_value : best;
+                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? value
+                    : best;
             const int64_t winner_3 =
-                (is_first || (weight_value > best)) ||
-                    (of::is_nan(weight_value) && !of::is_nan(best))
-                    ? indices_value : winner;
+                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? row
+                    : winner;
             best_2 = best_3;
             winner_2 = winner_3;
           } else {
             best_2 = best;
             winner_2 = winner;
           }
-          const bool is_first_2 =
-              !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
+          const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
           best = best_2;
           winner = winner_2;
           is_first = is_first_2;
@@ -199,10 +188,9 @@ void embedding_bag_max_stages_2(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
     stage.follow(offsets, {0});
@@ -218,22 +206,22 @@ void embedding_bag_max_stages_2(const of::Call& call) {
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
-          point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-          point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
+          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
+          point.require(~exists | (previous <= offset), fault_2, previous, offset);
+          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
         });
       });
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        point.require(offsets_value <= offsets_value_2, fault_2, offsets_value_2);
-        point.require(offsets_value_2 <= E_, fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        point.require(previous <= offset, fault_2, previous, offset);
+        point.require(offset <= E_, fault_3, offset, E_);
       });
     }
   }
@@ -262,50 +250,44 @@ void embedding_bag_max_stages_2(const of::Call& call) {
           weight.strides[1] == 1 && values.strides[1] == 1 && winners.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        point.require(
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-            -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_2);
+        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> best = Vec<T, Tile>(0.0);
           Vec<int64_t, Tile> winner = Vec<int64_t, Tile>(V_);
           bool is_first = true;
-          for (int64_t e = offsets_value; e < start_stop; ++e) {
-            const int64_t indices_value = indices.get(e);
+          for (int64_t e = start; e < start_stop; ++e) {
+            const int64_t row = indices.get(e);
             const int64_t later_indices = of::later(indices, e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
-            if (not_has_padding_idx || (indices_value != padding_idx)) {
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const auto weight_value = of::load(weight, lanes, true,
-                                                 of::key(indices_value, later_indices),
-                                                 of::dense(d_first));
+            if (not_has_padding_idx || (row != padding_idx)) {
+              point.require((row >= 0) && (row < V_), fault_2, row, V_2);
+              const auto value =
+                  of::load(weight, lanes, true, of::key(row, later_indices), of::dense(d_first));
               const Vec<T, Tile> best_3 = of::where(
-                  (is_first | (weight_value > best)) |
-                      (of::is_nan(weight_value) & ~of::is_nan(best)),
-                  weight_value, best);
+                  (is_first | (value > best)) | (of::is_nan(value) & ~of::is_nan(best)), value,
+                  best);
               const Vec<int64_t, Tile> winner_3 = of::where(
-                  (is_first | (weight_value > best)) |
-                      (of::is_nan(weight_value) & ~of::is_nan(best)),
-                  Vec<int64_t, Tile>(indices_value), winner);
+                  (is_first | (value > best)) | (of::is_nan(value) & ~of::is_nan(best)),
+                  Vec<int64_t, Tile>(row), winner);
               best_2 = best_3;
               winner_2 = winner_3;
             } else {
               best_2 = best;
               winner_2 = winner;
             }
-            const bool is_first_2 =
-                !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
+            const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
             best = best_2;
             winner = winner_2;
             is_first = is_first_2;
@@ -318,44 +300,40 @@ void embedding_bag_max_stages_2(const of::Call& call) {
       stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        point.require(
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-            -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
+        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
         T best = 0.0;
         int64_t winner = V_;
         bool is_first = true;
-        for (int64_t e = offsets_value; e < start_stop; ++e) {
-          const int64_t indices_value = indices.get(e);
+        for (int64_t e = start; e < start_stop; ++e) {
+          const int64_t row = indices.get(e);
           T best_2{};
           int64_t winner_2{};
-          if (not_has_padding_idx || (indices_value != padding_idx)) {
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const T weight_value = weight.get(indices_value, d);
+          if (not_has_padding_idx || (row != padding_idx)) {
+            point.require((row >= 0) && (row < V_), fault_2, row, V_);
+            const T value = weight.get(row, d);
             const T best_3 =
-                (is_first || (weight_value > best)) ||
-                    (of::is_nan(weight_value) && !of::is_nan(best))
-                    ? weight_value : best;
+                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? value
+                    : best;
             const int64_t winner_3 =
-                (is_first || (weight_value > best)) ||
-                    (of::is_nan(weight_value) && !of::is_nan(best))
-                    ? indices_value : winner;
+                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? row
+                    : winner;
             best_2 = best_3;
             winner_2 = winner_3;
           } else {
             best_2 = best;
             winner_2 = winner;
           }
-          const bool is_first_2 =
-              !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
+          const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
           best = best_2;
           winner = winner_2;
           is_first = is_first_2;

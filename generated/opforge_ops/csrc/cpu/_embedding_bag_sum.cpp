@@ -19,10 +19,9 @@ void embedding_bag_sum_stages(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
     stage.follow(offsets, {0});
@@ -38,22 +37,22 @@ void embedding_bag_sum_stages(const of::Call& call) {
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
-          point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-          point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
+          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
+          point.require(~exists | (previous <= offset), fault_2, previous, offset);
+          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
         });
       });
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        point.require(offsets_value <= offsets_value_2, fault_2, offsets_value_2);
-        point.require(offsets_value_2 <= E_, fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        point.require(previous <= offset, fault_2, previous, offset);
+        point.require(offset <= E_, fault_3, offset, E_);
       });
     }
   }
@@ -79,48 +78,44 @@ void embedding_bag_sum_stages(const of::Call& call) {
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
           if (not_has_padding_idx) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
-            for (int64_t e = offsets_value; e < start_stop; ++e) {
+            for (int64_t e = start; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
               const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value = of::load(weight, lanes, true,
-                                                 of::key(indices_value, later_indices),
-                                                 of::dense(d_first));
-              const Vec<T, Tile> total_3 = total_2 + weight_value;
+              const auto value = of::load(weight, lanes, true,
+                                          of::key(indices_value, later_indices),
+                                          of::dense(d_first));
+              const Vec<T, Tile> total_3 = total_2 + value;
               total_2 = total_3;
             }
             total = total_2;
             count_2 = count;
           } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
             int64_t count_3 = count;
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
-            for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
+            for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
               const int64_t later_indices_2 = of::later(indices, e_2);
               Vec<T, Tile> total_5{};
@@ -132,10 +127,10 @@ void embedding_bag_sum_stages(const of::Call& call) {
               } else {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
-                const auto weight_value_2 = of::load(weight, lanes, true,
-                                                     of::key(indices_value_2, later_indices_2),
-                                                     of::dense(d_first));
-                const Vec<T, Tile> total_6 = total_4 + weight_value_2;
+                const auto value_2 = of::load(weight, lanes, true,
+                                              of::key(indices_value_2, later_indices_2),
+                                              of::dense(d_first));
+                const Vec<T, Tile> total_6 = total_4 + value_2;
                 total_5 = total_6;
                 count_4 = count_3;
               }
@@ -145,52 +140,50 @@ void embedding_bag_sum_stages(const of::Call& call) {
             total = total_4;
             count_2 = count_3;
           }
-          Vec<T, Tile> value{};
+          Vec<T, Tile> value_3{};
           if (mean) {
-            value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+            value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
           } else {
-            value = total;
+            value_3 = total;
           }
-          of::store(result, lanes, true, value, b, of::dense(d_first));
+          of::store(result, lanes, true, value_3, b, of::dense(d_first));
         });
       });
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         if (not_has_padding_idx) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
           T total_2 = 0.0f;
-          for (int64_t e = offsets_value; e < start_stop; ++e) {
+          for (int64_t e = start; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const T weight_value = weight.get(indices_value, d);
-            const T total_3 = total_2 + weight_value;
+            const T value = weight.get(indices_value, d);
+            const T total_3 = total_2 + value;
             total_2 = total_3;
           }
           total = total_2;
           count_2 = count;
         } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
           int64_t count_3 = count;
           T total_4 = 0.0f;
-          for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
+          for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
             const int64_t indices_value_2 = indices.get(e_2);
             T total_5{};
             int64_t count_4{};
@@ -201,8 +194,8 @@ void embedding_bag_sum_stages(const of::Call& call) {
             } else {
               point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                             indices_value_2, V_);
-              const T weight_value_2 = weight.get(indices_value_2, d);
-              const T total_6 = total_4 + weight_value_2;
+              const T value_2 = weight.get(indices_value_2, d);
+              const T total_6 = total_4 + value_2;
               total_5 = total_6;
               count_4 = count_3;
             }
@@ -212,13 +205,13 @@ void embedding_bag_sum_stages(const of::Call& call) {
           total = total_4;
           count_2 = count_3;
         }
-        T value{};
+        T value_3{};
         if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value = total;
+          value_3 = total;
         }
-        result.set(value, b, d);
+        result.set(value_3, b, d);
       });
     }
   }
@@ -238,10 +231,9 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
     stage.follow(offsets, {0});
@@ -257,22 +249,22 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
-          point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-          point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
+          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
+          point.require(~exists | (previous <= offset), fault_2, previous, offset);
+          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
         });
       });
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        point.require(offsets_value <= offsets_value_2, fault_2, offsets_value_2);
-        point.require(offsets_value_2 <= E_, fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        point.require(previous <= offset, fault_2, previous, offset);
+        point.require(offset <= E_, fault_3, offset, E_);
       });
     }
   }
@@ -298,48 +290,44 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
           if (not_has_padding_idx) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-            for (int64_t e = offsets_value; e < start_stop; ++e) {
+            for (int64_t e = start; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
               const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value = of::load(weight, lanes, true,
-                                                 of::key(indices_value, later_indices),
-                                                 of::dense(d_first));
-              const Vec<T, Tile> total_3 = total_2 + weight_value;
+              const auto value = of::load(weight, lanes, true,
+                                          of::key(indices_value, later_indices),
+                                          of::dense(d_first));
+              const Vec<T, Tile> total_3 = total_2 + value;
               total_2 = total_3;
             }
             total = total_2;
             count_2 = count;
           } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
             int64_t count_3 = count;
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-            for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
+            for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
               const int64_t later_indices_2 = of::later(indices, e_2);
               Vec<T, Tile> total_5{};
@@ -351,10 +339,10 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
               } else {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
-                const auto weight_value_2 = of::load(weight, lanes, true,
-                                                     of::key(indices_value_2, later_indices_2),
-                                                     of::dense(d_first));
-                const Vec<T, Tile> total_6 = total_4 + weight_value_2;
+                const auto value_2 = of::load(weight, lanes, true,
+                                              of::key(indices_value_2, later_indices_2),
+                                              of::dense(d_first));
+                const Vec<T, Tile> total_6 = total_4 + value_2;
                 total_5 = total_6;
                 count_4 = count_3;
               }
@@ -364,52 +352,50 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
             total = total_4;
             count_2 = count_3;
           }
-          Vec<T, Tile> value{};
+          Vec<T, Tile> value_3{};
           if (mean) {
-            value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+            value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
           } else {
-            value = total;
+            value_3 = total;
           }
-          of::store(result, lanes, true, value, b, of::dense(d_first));
+          of::store(result, lanes, true, value_3, b, of::dense(d_first));
         });
       });
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         if (not_has_padding_idx) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
           T total_2 = 0.0;
-          for (int64_t e = offsets_value; e < start_stop; ++e) {
+          for (int64_t e = start; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const T weight_value = weight.get(indices_value, d);
-            const T total_3 = total_2 + weight_value;
+            const T value = weight.get(indices_value, d);
+            const T total_3 = total_2 + value;
             total_2 = total_3;
           }
           total = total_2;
           count_2 = count;
         } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
           int64_t count_3 = count;
           T total_4 = 0.0;
-          for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
+          for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
             const int64_t indices_value_2 = indices.get(e_2);
             T total_5{};
             int64_t count_4{};
@@ -420,8 +406,8 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
             } else {
               point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                             indices_value_2, V_);
-              const T weight_value_2 = weight.get(indices_value_2, d);
-              const T total_6 = total_4 + weight_value_2;
+              const T value_2 = weight.get(indices_value_2, d);
+              const T total_6 = total_4 + value_2;
               total_5 = total_6;
               count_4 = count_3;
             }
@@ -431,13 +417,13 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           total = total_4;
           count_2 = count_3;
         }
-        T value{};
+        T value_3{};
         if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value = total;
+          value_3 = total;
         }
-        result.set(value, b, d);
+        result.set(value_3, b, d);
       });
     }
   }
@@ -457,10 +443,9 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
     stage.follow(offsets, {0});
@@ -476,22 +461,22 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
-          point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-          point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
+          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
+          point.require(~exists | (previous <= offset), fault_2, previous, offset);
+          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
         });
       });
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        point.require(offsets_value <= offsets_value_2, fault_2, offsets_value_2);
-        point.require(offsets_value_2 <= E_, fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        point.require(previous <= offset, fault_2, previous, offset);
+        point.require(offset <= E_, fault_3, offset, E_);
       });
     }
   }
@@ -519,49 +504,45 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
           if (not_has_padding_idx) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
-            for (int64_t e = offsets_value; e < start_stop; ++e) {
+            for (int64_t e = start; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
               const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value = of::load(weight, lanes, true,
-                                                 of::key(indices_value, later_indices),
-                                                 of::dense(d_first));
+              const auto value = of::load(weight, lanes, true,
+                                          of::key(indices_value, later_indices),
+                                          of::dense(d_first));
               const T per_sample_weights_value = per_sample_weights.get(e);
-              const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * weight_value;
+              const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * value;
               total_2 = total_3;
             }
             total = total_2;
             count_2 = count;
           } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
             int64_t count_3 = count;
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
-            for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
+            for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
               const int64_t later_indices_2 = of::later(indices, e_2);
               Vec<T, Tile> total_5{};
@@ -573,11 +554,11 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
               } else {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
-                const auto weight_value_2 = of::load(weight, lanes, true,
-                                                     of::key(indices_value_2, later_indices_2),
-                                                     of::dense(d_first));
+                const auto value_2 = of::load(weight, lanes, true,
+                                              of::key(indices_value_2, later_indices_2),
+                                              of::dense(d_first));
                 const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-                const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
+                const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * value_2;
                 total_5 = total_6;
                 count_4 = count_3;
               }
@@ -587,53 +568,51 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
             total = total_4;
             count_2 = count_3;
           }
-          Vec<T, Tile> value{};
+          Vec<T, Tile> value_3{};
           if (mean) {
-            value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+            value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
           } else {
-            value = total;
+            value_3 = total;
           }
-          of::store(result, lanes, true, value, b, of::dense(d_first));
+          of::store(result, lanes, true, value_3, b, of::dense(d_first));
         });
       });
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         if (not_has_padding_idx) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
           T total_2 = 0.0f;
-          for (int64_t e = offsets_value; e < start_stop; ++e) {
+          for (int64_t e = start; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const T weight_value = weight.get(indices_value, d);
+            const T value = weight.get(indices_value, d);
             const T per_sample_weights_value = per_sample_weights.get(e);
-            const T total_3 = total_2 + per_sample_weights_value * weight_value;
+            const T total_3 = total_2 + per_sample_weights_value * value;
             total_2 = total_3;
           }
           total = total_2;
           count_2 = count;
         } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
           int64_t count_3 = count;
           T total_4 = 0.0f;
-          for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
+          for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
             const int64_t indices_value_2 = indices.get(e_2);
             T total_5{};
             int64_t count_4{};
@@ -644,9 +623,9 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
             } else {
               point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                             indices_value_2, V_);
-              const T weight_value_2 = weight.get(indices_value_2, d);
+              const T value_2 = weight.get(indices_value_2, d);
               const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-              const T total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
+              const T total_6 = total_4 + per_sample_weights_value_2 * value_2;
               total_5 = total_6;
               count_4 = count_3;
             }
@@ -656,13 +635,13 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           total = total_4;
           count_2 = count_3;
         }
-        T value{};
+        T value_3{};
         if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value = total;
+          value_3 = total;
         }
-        result.set(value, b, d);
+        result.set(value_3, b, d);
       });
     }
   }
@@ -682,10 +661,9 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*cost=*/13);
     stage.follow(offsets, {0});
@@ -701,22 +679,22 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           const Vec<bool, Tile> exists = lanes.mask();
           const Vec<int32_t, Tile> s = lanes.indices(s_first);
           const Vec<int32_t, Tile> index = of::max(s - 1, Vec<int32_t, Tile>(int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 = of::load(offsets, lanes, true, of::dense(s_first));
-          point.require(~exists | ((s > 0) | (offsets_value_2 == 0)), fault, s, offsets_value_2);
-          point.require(~exists | (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-          point.require(~exists | (offsets_value_2 <= E_), fault_3, offsets_value_2, E_2);
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::dense(s_first));
+          point.require(~exists | ((s > 0) | (offset == 0)), fault, s, offset);
+          point.require(~exists | (previous <= offset), fault_2, previous, offset);
+          point.require(~exists | (offset <= E_), fault_3, offset, E_2);
         });
       });
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        point.require(offsets_value <= offsets_value_2, fault_2, offsets_value_2);
-        point.require(offsets_value_2 <= E_, fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        point.require(previous <= offset, fault_2, previous, offset);
+        point.require(offset <= E_, fault_3, offset, E_);
       });
     }
   }
@@ -744,49 +722,45 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
       const bool is_dense = weight.strides[1] == 1 && result.strides[1] == 1;
       stage.template run<1>([=] (const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
           if (not_has_padding_idx) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
             Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
-            for (int64_t e = offsets_value; e < start_stop; ++e) {
+            for (int64_t e = start; e < start_stop; ++e) {
               const int64_t indices_value = indices.get(e);
               const int64_t later_indices = of::later(indices, e);
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
-              const auto weight_value = of::load(weight, lanes, true,
-                                                 of::key(indices_value, later_indices),
-                                                 of::dense(d_first));
+              const auto value = of::load(weight, lanes, true,
+                                          of::key(indices_value, later_indices),
+                                          of::dense(d_first));
               const T per_sample_weights_value = per_sample_weights.get(e);
-              const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * weight_value;
+              const Vec<T, Tile> total_3 = total_2 + per_sample_weights_value * value;
               total_2 = total_3;
             }
             total = total_2;
             count_2 = count;
           } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
             int64_t count_3 = count;
             Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-            for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
+            for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
               const int64_t indices_value_2 = indices.get(e_2);
               const int64_t later_indices_2 = of::later(indices, e_2);
               Vec<T, Tile> total_5{};
@@ -798,11 +772,11 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
               } else {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
-                const auto weight_value_2 = of::load(weight, lanes, true,
-                                                     of::key(indices_value_2, later_indices_2),
-                                                     of::dense(d_first));
+                const auto value_2 = of::load(weight, lanes, true,
+                                              of::key(indices_value_2, later_indices_2),
+                                              of::dense(d_first));
                 const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-                const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
+                const Vec<T, Tile> total_6 = total_4 + per_sample_weights_value_2 * value_2;
                 total_5 = total_6;
                 count_4 = count_3;
               }
@@ -812,53 +786,51 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
             total = total_4;
             count_2 = count_3;
           }
-          Vec<T, Tile> value{};
+          Vec<T, Tile> value_3{};
           if (mean) {
-            value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+            value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
           } else {
-            value = total;
+            value_3 = total;
           }
-          of::store(result, lanes, true, value, b, of::dense(d_first));
+          of::store(result, lanes, true, value_3, b, of::dense(d_first));
         });
       });
     } else {
       stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         if (not_has_padding_idx) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
           T total_2 = 0.0;
-          for (int64_t e = offsets_value; e < start_stop; ++e) {
+          for (int64_t e = start; e < start_stop; ++e) {
             const int64_t indices_value = indices.get(e);
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const T weight_value = weight.get(indices_value, d);
+            const T value = weight.get(indices_value, d);
             const T per_sample_weights_value = per_sample_weights.get(e);
-            const T total_3 = total_2 + per_sample_weights_value * weight_value;
+            const T total_3 = total_2 + per_sample_weights_value * value;
             total_2 = total_3;
           }
           total = total_2;
           count_2 = count;
         } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
           int64_t count_3 = count;
           T total_4 = 0.0;
-          for (int64_t e_2 = offsets_value; e_2 < start_stop; ++e_2) {
+          for (int64_t e_2 = start; e_2 < start_stop; ++e_2) {
             const int64_t indices_value_2 = indices.get(e_2);
             T total_5{};
             int64_t count_4{};
@@ -869,9 +841,9 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
             } else {
               point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                             indices_value_2, V_);
-              const T weight_value_2 = weight.get(indices_value_2, d);
+              const T value_2 = weight.get(indices_value_2, d);
               const T per_sample_weights_value_2 = per_sample_weights.get(e_2);
-              const T total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
+              const T total_6 = total_4 + per_sample_weights_value_2 * value_2;
               total_5 = total_6;
               count_4 = count_3;
             }
@@ -881,13 +853,13 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           total = total_4;
           count_2 = count_3;
         }
-        T value{};
+        T value_3{};
         if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value = total;
+          value_3 = total;
         }
-        result.set(value, b, d);
+        result.set(value_3, b, d);
       });
     }
   }

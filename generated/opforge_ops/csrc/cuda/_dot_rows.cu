@@ -39,43 +39,29 @@ void dot_rows_stages(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto left_rows_value =
-              of::load(left_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-          const auto right_rows_value =
-              of::load(right_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-          const Vec<bool, Tile> condition =
-              OF_LANES(bool, (left_rows_value[lane] >= 0) && (right_rows_value[lane] >= 0));
+          const auto i = of::load(left_rows, lanes, true, of::ramp(e_first, int32_t{1}));
+          const auto j = of::load(right_rows, lanes, true, of::ramp(e_first, int32_t{1}));
+          const Vec<bool, Tile> condition = OF_LANES(bool, (i[lane] >= 0) && (j[lane] >= 0));
           const Vec<bool, Tile> active = OF_LANES(bool, exists[lane] && condition[lane]);
           Vec<T, Tile> value{};
           bool is_sound{};
           if (of::any(active)) {
             Vec<T, Tile> total = OF_LANES(T, 0.0f);
             for (int32_t d = int32_t{0}; d < D_2; ++d) {
+              point.require(OF_LANES(bool, !active[lane] || ((i[lane] >= 0) && (i[lane] < M_))),
+                            fault, i, M_2);
+              const Vec<bool, Tile> is_sound_2 = OF_LANES(bool, (i[lane] >= 0) && (i[lane] < M_));
+              const auto left_value =
+                  of::load(left, lanes, OF_LANES(bool, active[lane] && is_sound_2[lane]), i, d);
               point.require(
                   OF_LANES(
                       bool,
-                      !active[lane] ||
-                          ((left_rows_value[lane] >= 0) && (left_rows_value[lane] < M_))),
-                  fault, left_rows_value, M_2);
-              const Vec<bool, Tile> is_sound_2 =
-                  OF_LANES(bool, (left_rows_value[lane] >= 0) && (left_rows_value[lane] < M_));
-              const auto left_value = of::load(left, lanes,
-                                               OF_LANES(bool, active[lane] && is_sound_2[lane]),
-                                               left_rows_value, d);
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !active[lane] ||
-                          (!is_sound_2[lane] ||
-                           ((right_rows_value[lane] >= 0) && (right_rows_value[lane] < N_)))),
-                  fault_2, right_rows_value, N_2);
-              const Vec<bool, Tile> is_sound_3 = OF_LANES(
-                  bool,
-                  is_sound_2[lane] &&
-                      ((right_rows_value[lane] >= 0) && (right_rows_value[lane] < N_)));
-              const auto right_value = of::load(right, lanes,
-                                                OF_LANES(bool, active[lane] && is_sound_3[lane]),
-                                                right_rows_value, d);
+                      !active[lane] || (!is_sound_2[lane] || ((j[lane] >= 0) && (j[lane] < N_)))),
+                  fault_2, j, N_2);
+              const Vec<bool, Tile> is_sound_3 =
+                  OF_LANES(bool, is_sound_2[lane] && ((j[lane] >= 0) && (j[lane] < N_)));
+              const auto right_value =
+                  of::load(right, lanes, OF_LANES(bool, active[lane] && is_sound_3[lane]), j, d);
               total = OF_LANES(
                   T,
                   total[lane] +
@@ -98,26 +84,21 @@ void dot_rows_stages(const of::Call& call) {
       const bool is_dense = stage.is_packed(left, 1) && stage.is_packed(right, 1);
       stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
-        const int64_t left_rows_value = left_rows.get(e);
-        const int64_t right_rows_value = right_rows.get(e);
+        const int64_t i = left_rows.get(e);
+        const int64_t j = right_rows.get(e);
         T value{};
         bool is_sound{};
-        if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
+        if ((i >= 0) && (j >= 0)) {
           Vec<T, Tile> total_lanes = OF_LANES(T, 0.0f);
           point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
             const int32_t d_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
-                          M_2);
-            const bool is_sound_2 = (left_rows_value >= 0) && (left_rows_value < M_);
-            const auto left_value =
-                of::load(left, lanes, is_sound_2, left_rows_value, of::dense(d_first));
-            point.require(!is_sound_2 || ((right_rows_value >= 0) && (right_rows_value < N_)),
-                          fault_2, right_rows_value, N_2);
-            const bool is_sound_3 =
-                is_sound_2 && ((right_rows_value >= 0) && (right_rows_value < N_));
-            const auto right_value =
-                of::load(right, lanes, is_sound_3, right_rows_value, of::dense(d_first));
+            point.require((i >= 0) && (i < M_), fault, i, M_2);
+            const bool is_sound_2 = (i >= 0) && (i < M_);
+            const auto left_value = of::load(left, lanes, is_sound_2, i, of::dense(d_first));
+            point.require(!is_sound_2 || ((j >= 0) && (j < N_)), fault_2, j, N_2);
+            const bool is_sound_3 = is_sound_2 && ((j >= 0) && (j < N_));
+            const auto right_value = of::load(right, lanes, is_sound_3, j, of::dense(d_first));
             total_lanes = OF_LANES(
                 T,
                 exists[lane]
@@ -137,22 +118,19 @@ void dot_rows_stages(const of::Call& call) {
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
-        const int64_t left_rows_value = left_rows.get(e);
-        const int64_t right_rows_value = right_rows.get(e);
+        const int64_t i = left_rows.get(e);
+        const int64_t j = right_rows.get(e);
         T value{};
         bool is_sound{};
-        if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
+        if ((i >= 0) && (j >= 0)) {
           T total = 0.0f;
           for (int64_t d = int64_t{0}; d < D_; ++d) {
-            point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
-                          M_);
-            const bool is_sound_2 = (left_rows_value >= 0) && (left_rows_value < M_);
-            const T left_value = is_sound_2 ? left.get(left_rows_value, d) : 0;
-            point.require(!is_sound_2 || ((right_rows_value >= 0) && (right_rows_value < N_)),
-                          fault_2, right_rows_value, N_);
-            const bool is_sound_3 =
-                is_sound_2 && ((right_rows_value >= 0) && (right_rows_value < N_));
-            const T right_value = is_sound_3 ? right.get(right_rows_value, d) : 0;
+            point.require((i >= 0) && (i < M_), fault, i, M_);
+            const bool is_sound_2 = (i >= 0) && (i < M_);
+            const T left_value = is_sound_2 ? left.get(i, d) : 0;
+            point.require(!is_sound_2 || ((j >= 0) && (j < N_)), fault_2, j, N_);
+            const bool is_sound_3 = is_sound_2 && ((j >= 0) && (j < N_));
+            const T right_value = is_sound_3 ? right.get(j, d) : 0;
             total = total + (is_sound_3 ? left_value * right_value : of::kNan<float>);
           }
           value = total;
@@ -201,43 +179,29 @@ void dot_rows_stages_2(const of::Call& call) {
         for (const auto lanes : point.lanes()) {
           const int32_t e_first = lanes.first;
           const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-          const auto left_rows_value =
-              of::load(left_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-          const auto right_rows_value =
-              of::load(right_rows, lanes, true, of::ramp(e_first, int32_t{1}));
-          const Vec<bool, Tile> condition =
-              OF_LANES(bool, (left_rows_value[lane] >= 0) && (right_rows_value[lane] >= 0));
+          const auto i = of::load(left_rows, lanes, true, of::ramp(e_first, int32_t{1}));
+          const auto j = of::load(right_rows, lanes, true, of::ramp(e_first, int32_t{1}));
+          const Vec<bool, Tile> condition = OF_LANES(bool, (i[lane] >= 0) && (j[lane] >= 0));
           const Vec<bool, Tile> active = OF_LANES(bool, exists[lane] && condition[lane]);
           Vec<T, Tile> value{};
           bool is_sound{};
           if (of::any(active)) {
             Vec<T, Tile> total = OF_LANES(T, 0.0);
             for (int32_t d = int32_t{0}; d < D_2; ++d) {
+              point.require(OF_LANES(bool, !active[lane] || ((i[lane] >= 0) && (i[lane] < M_))),
+                            fault, i, M_2);
+              const Vec<bool, Tile> is_sound_2 = OF_LANES(bool, (i[lane] >= 0) && (i[lane] < M_));
+              const auto left_value =
+                  of::load(left, lanes, OF_LANES(bool, active[lane] && is_sound_2[lane]), i, d);
               point.require(
                   OF_LANES(
                       bool,
-                      !active[lane] ||
-                          ((left_rows_value[lane] >= 0) && (left_rows_value[lane] < M_))),
-                  fault, left_rows_value, M_2);
-              const Vec<bool, Tile> is_sound_2 =
-                  OF_LANES(bool, (left_rows_value[lane] >= 0) && (left_rows_value[lane] < M_));
-              const auto left_value = of::load(left, lanes,
-                                               OF_LANES(bool, active[lane] && is_sound_2[lane]),
-                                               left_rows_value, d);
-              point.require(
-                  OF_LANES(
-                      bool,
-                      !active[lane] ||
-                          (!is_sound_2[lane] ||
-                           ((right_rows_value[lane] >= 0) && (right_rows_value[lane] < N_)))),
-                  fault_2, right_rows_value, N_2);
-              const Vec<bool, Tile> is_sound_3 = OF_LANES(
-                  bool,
-                  is_sound_2[lane] &&
-                      ((right_rows_value[lane] >= 0) && (right_rows_value[lane] < N_)));
-              const auto right_value = of::load(right, lanes,
-                                                OF_LANES(bool, active[lane] && is_sound_3[lane]),
-                                                right_rows_value, d);
+                      !active[lane] || (!is_sound_2[lane] || ((j[lane] >= 0) && (j[lane] < N_)))),
+                  fault_2, j, N_2);
+              const Vec<bool, Tile> is_sound_3 =
+                  OF_LANES(bool, is_sound_2[lane] && ((j[lane] >= 0) && (j[lane] < N_)));
+              const auto right_value =
+                  of::load(right, lanes, OF_LANES(bool, active[lane] && is_sound_3[lane]), j, d);
               total = OF_LANES(
                   T,
                   total[lane] +
@@ -260,26 +224,21 @@ void dot_rows_stages_2(const of::Call& call) {
       const bool is_dense = stage.is_packed(left, 1) && stage.is_packed(right, 1);
       stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
         const int32_t e = point[0];
-        const int64_t left_rows_value = left_rows.get(e);
-        const int64_t right_rows_value = right_rows.get(e);
+        const int64_t i = left_rows.get(e);
+        const int64_t j = right_rows.get(e);
         T value{};
         bool is_sound{};
-        if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
+        if ((i >= 0) && (j >= 0)) {
           Vec<T, Tile> total_lanes = OF_LANES(T, 0.0);
           point.lanes(int32_t{0}, D_2).each(is_dense, [&](const auto lanes) {
             const int32_t d_first = lanes.first;
             const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-            point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
-                          M_2);
-            const bool is_sound_2 = (left_rows_value >= 0) && (left_rows_value < M_);
-            const auto left_value =
-                of::load(left, lanes, is_sound_2, left_rows_value, of::dense(d_first));
-            point.require(!is_sound_2 || ((right_rows_value >= 0) && (right_rows_value < N_)),
-                          fault_2, right_rows_value, N_2);
-            const bool is_sound_3 =
-                is_sound_2 && ((right_rows_value >= 0) && (right_rows_value < N_));
-            const auto right_value =
-                of::load(right, lanes, is_sound_3, right_rows_value, of::dense(d_first));
+            point.require((i >= 0) && (i < M_), fault, i, M_2);
+            const bool is_sound_2 = (i >= 0) && (i < M_);
+            const auto left_value = of::load(left, lanes, is_sound_2, i, of::dense(d_first));
+            point.require(!is_sound_2 || ((j >= 0) && (j < N_)), fault_2, j, N_2);
+            const bool is_sound_3 = is_sound_2 && ((j >= 0) && (j < N_));
+            const auto right_value = of::load(right, lanes, is_sound_3, j, of::dense(d_first));
             total_lanes = OF_LANES(
                 T,
                 exists[lane]
@@ -299,22 +258,19 @@ void dot_rows_stages_2(const of::Call& call) {
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t e = point[0];
-        const int64_t left_rows_value = left_rows.get(e);
-        const int64_t right_rows_value = right_rows.get(e);
+        const int64_t i = left_rows.get(e);
+        const int64_t j = right_rows.get(e);
         T value{};
         bool is_sound{};
-        if ((left_rows_value >= 0) && (right_rows_value >= 0)) {
+        if ((i >= 0) && (j >= 0)) {
           T total = 0.0;
           for (int64_t d = int64_t{0}; d < D_; ++d) {
-            point.require((left_rows_value >= 0) && (left_rows_value < M_), fault, left_rows_value,
-                          M_);
-            const bool is_sound_2 = (left_rows_value >= 0) && (left_rows_value < M_);
-            const T left_value = is_sound_2 ? left.get(left_rows_value, d) : 0;
-            point.require(!is_sound_2 || ((right_rows_value >= 0) && (right_rows_value < N_)),
-                          fault_2, right_rows_value, N_);
-            const bool is_sound_3 =
-                is_sound_2 && ((right_rows_value >= 0) && (right_rows_value < N_));
-            const T right_value = is_sound_3 ? right.get(right_rows_value, d) : 0;
+            point.require((i >= 0) && (i < M_), fault, i, M_);
+            const bool is_sound_2 = (i >= 0) && (i < M_);
+            const T left_value = is_sound_2 ? left.get(i, d) : 0;
+            point.require(!is_sound_2 || ((j >= 0) && (j < N_)), fault_2, j, N_);
+            const bool is_sound_3 = is_sound_2 && ((j >= 0) && (j < N_));
+            const T right_value = is_sound_3 ? right.get(j, d) : 0;
             total = total + (is_sound_3 ? left_value * right_value : of::kNan<double>);
           }
           value = total;

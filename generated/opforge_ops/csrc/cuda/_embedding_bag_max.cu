@@ -18,10 +18,9 @@ void embedding_bag_max_stages(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.spoil_on_fault();
@@ -38,38 +37,33 @@ void embedding_bag_max_stages(const of::Call& call) {
           const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
           const Vec<int32_t, Tile> index =
               OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
+                        fault, s, offset);
+          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offsets_value_2[lane] == 0))),
-              fault, s, offsets_value_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
-          point.require(
-              OF_LANES(
-                  bool,
-                  !exists[lane] ||
-                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
-              fault_2, offsets_value_2);
+              OF_LANES(bool,
+                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
+              fault_2, previous, offset);
           const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
+              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offsets_value_2[lane] <= E_))),
-              fault_3, offsets_value_2, E_2);
+              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
+              offset, E_2);
         }
       });
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        const bool is_sound = (s > 0) || (offsets_value_2 == 0);
-        point.require(!is_sound || (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-        const bool is_sound_2 = is_sound && (offsets_value <= offsets_value_2);
-        point.require(!is_sound_2 || (offsets_value_2 <= E_), fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        const bool is_sound = (s > 0) || (offset == 0);
+        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
+        const bool is_sound_2 = is_sound && (previous <= offset);
+        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
       });
     }
   }
@@ -96,48 +90,45 @@ void embedding_bag_max_stages(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        point.require(
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-            -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_2);
-        const bool is_sound =
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
+        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+        const bool is_sound = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
         for (const auto lanes : point.lanes()) {
           const int32_t d_first = lanes.first;
-          int64_t e = offsets_value;
+          int64_t e = start;
           Vec<T, Tile> best = OF_LANES(T, 0.0f);
           Vec<int64_t, Tile> winner = OF_LANES(int64_t, V_);
           bool is_first = true;
           bool is_sound_2 = is_sound;
           while (is_sound_2 && (e < start_stop)) {
-            const int64_t indices_value = indices.get(e);
+            const int64_t row = indices.get(e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
             bool is_sound_3{};
-            if (not_has_padding_idx || (indices_value != padding_idx)) {
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-              const auto weight_value =
-                  of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
+            if (not_has_padding_idx || (row != padding_idx)) {
+              point.require((row >= 0) && (row < V_), fault_2, row, V_2);
+              const bool is_sound_4 = (row >= 0) && (row < V_);
+              const auto value =
+                  of::load(weight, lanes, is_sound_4, row, of::ramp(d_first, int32_t{1}));
               const Vec<T, Tile> best_3 = OF_LANES(
                   T,
-                  (is_first || (weight_value[lane] > best[lane])) ||
-                      (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
-                      ? weight_value[lane] : best[lane]);
+                  (is_first || (value[lane] > best[lane])) ||
+                      (of::is_nan(value[lane]) && !of::is_nan(best[lane]))
+                      ? value[lane] : best[lane]);
               const Vec<int64_t, Tile> winner_3 = OF_LANES(
                   int64_t,
-                  (is_first || (weight_value[lane] > best[lane])) ||
-                      (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
-                      ? indices_value : winner[lane]);
+                  (is_first || (value[lane] > best[lane])) ||
+                      (of::is_nan(value[lane]) && !of::is_nan(best[lane]))
+                      ? row : winner[lane]);
               best_2 = best_3;
               winner_2 = winner_3;
               is_sound_3 = is_sound_4;
@@ -146,8 +137,7 @@ void embedding_bag_max_stages(const of::Call& call) {
               winner_2 = winner;
               is_sound_3 = true;
             }
-            const bool is_first_2 =
-                !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
+            const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
             e = of::add(e, int64_t{1});
             best = best_2;
             winner = winner_2;
@@ -164,42 +154,38 @@ void embedding_bag_max_stages(const of::Call& call) {
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        point.require(
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-            -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-        const bool is_sound =
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-        int64_t e = offsets_value;
+        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+        const bool is_sound = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+        int64_t e = start;
         T best = 0.0f;
         int64_t winner = V_;
         bool is_first = true;
         bool is_sound_2 = is_sound;
         while (is_sound_2 && (e < start_stop)) {
-          const int64_t indices_value = indices.get(e);
+          const int64_t row = indices.get(e);
           T best_2{};
           int64_t winner_2{};
           bool is_sound_3{};
-          if (not_has_padding_idx || (indices_value != padding_idx)) {
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
+          if (not_has_padding_idx || (row != padding_idx)) {
+            point.require((row >= 0) && (row < V_), fault_2, row, V_);
+            const bool is_sound_4 = (row >= 0) && (row < V_);
+            const T value = is_sound_4 ? weight.get(row, d) : 0;
             const T best_3 =
-                (is_first || (weight_value > best)) ||
-                    (of::is_nan(weight_value) && !of::is_nan(best))
-                    ? weight_value : best;
+                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? value
+                    : best;
             const int64_t winner_3 =
-                (is_first || (weight_value > best)) ||
-                    (of::is_nan(weight_value) && !of::is_nan(best))
-                    ? indices_value : winner;
+                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? row
+                    : winner;
             best_2 = best_3;
             winner_2 = winner_3;
             is_sound_3 = is_sound_4;
@@ -208,8 +194,7 @@ void embedding_bag_max_stages(const of::Call& call) {
             winner_2 = winner;
             is_sound_3 = true;
           }
-          const bool is_first_2 =
-              !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
+          const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
           e = of::add(e, int64_t{1});
           best = best_2;
           winner = winner_2;
@@ -236,10 +221,9 @@ void embedding_bag_max_stages_2(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.spoil_on_fault();
@@ -256,38 +240,33 @@ void embedding_bag_max_stages_2(const of::Call& call) {
           const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
           const Vec<int32_t, Tile> index =
               OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
+                        fault, s, offset);
+          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offsets_value_2[lane] == 0))),
-              fault, s, offsets_value_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
-          point.require(
-              OF_LANES(
-                  bool,
-                  !exists[lane] ||
-                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
-              fault_2, offsets_value_2);
+              OF_LANES(bool,
+                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
+              fault_2, previous, offset);
           const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
+              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offsets_value_2[lane] <= E_))),
-              fault_3, offsets_value_2, E_2);
+              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
+              offset, E_2);
         }
       });
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        const bool is_sound = (s > 0) || (offsets_value_2 == 0);
-        point.require(!is_sound || (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-        const bool is_sound_2 = is_sound && (offsets_value <= offsets_value_2);
-        point.require(!is_sound_2 || (offsets_value_2 <= E_), fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        const bool is_sound = (s > 0) || (offset == 0);
+        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
+        const bool is_sound_2 = is_sound && (previous <= offset);
+        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
       });
     }
   }
@@ -314,48 +293,45 @@ void embedding_bag_max_stages_2(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        point.require(
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-            -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_2);
-        const bool is_sound =
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
+        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+        const bool is_sound = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
         for (const auto lanes : point.lanes()) {
           const int32_t d_first = lanes.first;
-          int64_t e = offsets_value;
+          int64_t e = start;
           Vec<T, Tile> best = OF_LANES(T, 0.0);
           Vec<int64_t, Tile> winner = OF_LANES(int64_t, V_);
           bool is_first = true;
           bool is_sound_2 = is_sound;
           while (is_sound_2 && (e < start_stop)) {
-            const int64_t indices_value = indices.get(e);
+            const int64_t row = indices.get(e);
             Vec<T, Tile> best_2{};
             Vec<int64_t, Tile> winner_2{};
             bool is_sound_3{};
-            if (not_has_padding_idx || (indices_value != padding_idx)) {
-              point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
-                            V_2);
-              const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-              const auto weight_value =
-                  of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
+            if (not_has_padding_idx || (row != padding_idx)) {
+              point.require((row >= 0) && (row < V_), fault_2, row, V_2);
+              const bool is_sound_4 = (row >= 0) && (row < V_);
+              const auto value =
+                  of::load(weight, lanes, is_sound_4, row, of::ramp(d_first, int32_t{1}));
               const Vec<T, Tile> best_3 = OF_LANES(
                   T,
-                  (is_first || (weight_value[lane] > best[lane])) ||
-                      (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
-                      ? weight_value[lane] : best[lane]);
+                  (is_first || (value[lane] > best[lane])) ||
+                      (of::is_nan(value[lane]) && !of::is_nan(best[lane]))
+                      ? value[lane] : best[lane]);
               const Vec<int64_t, Tile> winner_3 = OF_LANES(
                   int64_t,
-                  (is_first || (weight_value[lane] > best[lane])) ||
-                      (of::is_nan(weight_value[lane]) && !of::is_nan(best[lane]))
-                      ? indices_value : winner[lane]);
+                  (is_first || (value[lane] > best[lane])) ||
+                      (of::is_nan(value[lane]) && !of::is_nan(best[lane]))
+                      ? row : winner[lane]);
               best_2 = best_3;
               winner_2 = winner_3;
               is_sound_3 = is_sound_4;
@@ -364,8 +340,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
               winner_2 = winner;
               is_sound_3 = true;
             }
-            const bool is_first_2 =
-                !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
+            const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
             e = of::add(e, int64_t{1});
             best = best_2;
             winner = winner_2;
@@ -382,42 +357,38 @@ void embedding_bag_max_stages_2(const of::Call& call) {
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        point.require(
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-            -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-        const bool is_sound =
-            !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-        int64_t e = offsets_value;
+        point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                      -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+        const bool is_sound = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+        int64_t e = start;
         T best = 0.0;
         int64_t winner = V_;
         bool is_first = true;
         bool is_sound_2 = is_sound;
         while (is_sound_2 && (e < start_stop)) {
-          const int64_t indices_value = indices.get(e);
+          const int64_t row = indices.get(e);
           T best_2{};
           int64_t winner_2{};
           bool is_sound_3{};
-          if (not_has_padding_idx || (indices_value != padding_idx)) {
-            point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
-            const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
+          if (not_has_padding_idx || (row != padding_idx)) {
+            point.require((row >= 0) && (row < V_), fault_2, row, V_);
+            const bool is_sound_4 = (row >= 0) && (row < V_);
+            const T value = is_sound_4 ? weight.get(row, d) : 0;
             const T best_3 =
-                (is_first || (weight_value > best)) ||
-                    (of::is_nan(weight_value) && !of::is_nan(best))
-                    ? weight_value : best;
+                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? value
+                    : best;
             const int64_t winner_3 =
-                (is_first || (weight_value > best)) ||
-                    (of::is_nan(weight_value) && !of::is_nan(best))
-                    ? indices_value : winner;
+                (is_first || (value > best)) || (of::is_nan(value) && !of::is_nan(best)) ? row
+                    : winner;
             best_2 = best_3;
             winner_2 = winner_3;
             is_sound_3 = is_sound_4;
@@ -426,8 +397,7 @@ void embedding_bag_max_stages_2(const of::Call& call) {
             winner_2 = winner;
             is_sound_3 = true;
           }
-          const bool is_first_2 =
-              !(not_has_padding_idx || (indices_value != padding_idx)) && is_first;
+          const bool is_first_2 = !(not_has_padding_idx || (row != padding_idx)) && is_first;
           e = of::add(e, int64_t{1});
           best = best_2;
           winner = winner_2;

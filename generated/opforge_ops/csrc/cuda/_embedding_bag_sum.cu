@@ -19,10 +19,9 @@ void embedding_bag_sum_stages(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.spoil_on_fault();
@@ -39,38 +38,33 @@ void embedding_bag_sum_stages(const of::Call& call) {
           const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
           const Vec<int32_t, Tile> index =
               OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
+                        fault, s, offset);
+          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offsets_value_2[lane] == 0))),
-              fault, s, offsets_value_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
-          point.require(
-              OF_LANES(
-                  bool,
-                  !exists[lane] ||
-                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
-              fault_2, offsets_value_2);
+              OF_LANES(bool,
+                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
+              fault_2, previous, offset);
           const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
+              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offsets_value_2[lane] <= E_))),
-              fault_3, offsets_value_2, E_2);
+              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
+              offset, E_2);
         }
       });
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        const bool is_sound = (s > 0) || (offsets_value_2 == 0);
-        point.require(!is_sound || (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-        const bool is_sound_2 = is_sound && (offsets_value <= offsets_value_2);
-        point.require(!is_sound_2 || (offsets_value_2 <= E_), fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        const bool is_sound = (s > 0) || (offset == 0);
+        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
+        const bool is_sound_2 = is_sound && (previous <= offset);
+        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
       });
     }
   }
@@ -95,29 +89,26 @@ void embedding_bag_sum_stages(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         for (const auto lanes : point.lanes()) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
           bool is_sound{};
           if (not_has_padding_idx) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_2 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e = offsets_value;
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+            const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+            int64_t e = start;
             Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
             bool is_sound_3 = is_sound_2;
             while (is_sound_3 && (e < start_stop)) {
@@ -125,9 +116,9 @@ void embedding_bag_sum_stages(const of::Call& call) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-              const auto weight_value =
+              const auto value =
                   of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
-              const Vec<T, Tile> total_3 = OF_LANES(T, total_2[lane] + weight_value[lane]);
+              const Vec<T, Tile> total_3 = OF_LANES(T, total_2[lane] + value[lane]);
               e = of::add(e, int64_t{1});
               total_2 = total_3;
               is_sound_3 = is_sound_4;
@@ -136,13 +127,10 @@ void embedding_bag_sum_stages(const of::Call& call) {
             count_2 = count;
             is_sound = is_sound_3;
           } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_5 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e_2 = offsets_value;
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+            const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+            int64_t e_2 = start;
             int64_t count_3 = count;
             Vec<T, Tile> total_4 = OF_LANES(T, 0.0f);
             bool is_sound_6 = is_sound_5;
@@ -160,9 +148,9 @@ void embedding_bag_sum_stages(const of::Call& call) {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
                 const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-                const auto weight_value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
-                                                     of::ramp(d_first, int32_t{1}));
-                const Vec<T, Tile> total_6 = OF_LANES(T, total_4[lane] + weight_value_2[lane]);
+                const auto value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
+                                              of::ramp(d_first, int32_t{1}));
+                const Vec<T, Tile> total_6 = OF_LANES(T, total_4[lane] + value_2[lane]);
                 total_5 = total_6;
                 count_4 = count_3;
                 is_sound_7 = is_sound_8;
@@ -176,13 +164,13 @@ void embedding_bag_sum_stages(const of::Call& call) {
             count_2 = count_3;
             is_sound = is_sound_6;
           }
-          Vec<T, Tile> value{};
+          Vec<T, Tile> value_3{};
           if (mean) {
-            value = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
+            value_3 = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
           } else {
-            value = total;
+            value_3 = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<float>), b,
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value_3[lane] : of::kNan<float>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
@@ -190,34 +178,32 @@ void embedding_bag_sum_stages(const of::Call& call) {
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         bool is_sound{};
         if (not_has_padding_idx) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_2 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e = offsets_value;
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+          const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          int64_t e = start;
           T total_2 = 0.0f;
           bool is_sound_3 = is_sound_2;
           while (is_sound_3 && (e < start_stop)) {
             const int64_t indices_value = indices.get(e);
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
-            const T total_3 = total_2 + weight_value;
+            const T value = is_sound_4 ? weight.get(indices_value, d) : 0;
+            const T total_3 = total_2 + value;
             e = of::add(e, int64_t{1});
             total_2 = total_3;
             is_sound_3 = is_sound_4;
@@ -226,12 +212,10 @@ void embedding_bag_sum_stages(const of::Call& call) {
           count_2 = count;
           is_sound = is_sound_3;
         } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_5 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e_2 = offsets_value;
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+          const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          int64_t e_2 = start;
           int64_t count_3 = count;
           T total_4 = 0.0f;
           bool is_sound_6 = is_sound_5;
@@ -249,8 +233,8 @@ void embedding_bag_sum_stages(const of::Call& call) {
               point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                             indices_value_2, V_);
               const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-              const T weight_value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
-              const T total_6 = total_4 + weight_value_2;
+              const T value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
+              const T total_6 = total_4 + value_2;
               total_5 = total_6;
               count_4 = count_3;
               is_sound_7 = is_sound_8;
@@ -264,13 +248,13 @@ void embedding_bag_sum_stages(const of::Call& call) {
           count_2 = count_3;
           is_sound = is_sound_6;
         }
-        T value{};
+        T value_3{};
         if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value = total;
+          value_3 = total;
         }
-        result.set(is_sound ? value : of::kNan<float>, b, d);
+        result.set(is_sound ? value_3 : of::kNan<float>, b, d);
       });
     }
   }
@@ -290,10 +274,9 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.spoil_on_fault();
@@ -310,38 +293,33 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
           const Vec<int32_t, Tile> index =
               OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
+                        fault, s, offset);
+          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offsets_value_2[lane] == 0))),
-              fault, s, offsets_value_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
-          point.require(
-              OF_LANES(
-                  bool,
-                  !exists[lane] ||
-                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
-              fault_2, offsets_value_2);
+              OF_LANES(bool,
+                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
+              fault_2, previous, offset);
           const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
+              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offsets_value_2[lane] <= E_))),
-              fault_3, offsets_value_2, E_2);
+              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
+              offset, E_2);
         }
       });
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        const bool is_sound = (s > 0) || (offsets_value_2 == 0);
-        point.require(!is_sound || (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-        const bool is_sound_2 = is_sound && (offsets_value <= offsets_value_2);
-        point.require(!is_sound_2 || (offsets_value_2 <= E_), fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        const bool is_sound = (s > 0) || (offset == 0);
+        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
+        const bool is_sound_2 = is_sound && (previous <= offset);
+        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
       });
     }
   }
@@ -366,29 +344,26 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         for (const auto lanes : point.lanes()) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
           bool is_sound{};
           if (not_has_padding_idx) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_2 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e = offsets_value;
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+            const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+            int64_t e = start;
             Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
             bool is_sound_3 = is_sound_2;
             while (is_sound_3 && (e < start_stop)) {
@@ -396,9 +371,9 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-              const auto weight_value =
+              const auto value =
                   of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
-              const Vec<T, Tile> total_3 = OF_LANES(T, total_2[lane] + weight_value[lane]);
+              const Vec<T, Tile> total_3 = OF_LANES(T, total_2[lane] + value[lane]);
               e = of::add(e, int64_t{1});
               total_2 = total_3;
               is_sound_3 = is_sound_4;
@@ -407,13 +382,10 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
             count_2 = count;
             is_sound = is_sound_3;
           } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_5 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e_2 = offsets_value;
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+            const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+            int64_t e_2 = start;
             int64_t count_3 = count;
             Vec<T, Tile> total_4 = OF_LANES(T, 0.0);
             bool is_sound_6 = is_sound_5;
@@ -431,9 +403,9 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
                 const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-                const auto weight_value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
-                                                     of::ramp(d_first, int32_t{1}));
-                const Vec<T, Tile> total_6 = OF_LANES(T, total_4[lane] + weight_value_2[lane]);
+                const auto value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
+                                              of::ramp(d_first, int32_t{1}));
+                const Vec<T, Tile> total_6 = OF_LANES(T, total_4[lane] + value_2[lane]);
                 total_5 = total_6;
                 count_4 = count_3;
                 is_sound_7 = is_sound_8;
@@ -447,48 +419,46 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
             count_2 = count_3;
             is_sound = is_sound_6;
           }
-          Vec<T, Tile> value{};
+          Vec<T, Tile> value_3{};
           if (mean) {
-            value = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
+            value_3 = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
           } else {
-            value = total;
+            value_3 = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<double>), b,
-                    of::ramp(d_first, int32_t{1}));
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value_3[lane] : of::kNan<double>),
+                    b, of::ramp(d_first, int32_t{1}));
         }
       });
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         bool is_sound{};
         if (not_has_padding_idx) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_2 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e = offsets_value;
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+          const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          int64_t e = start;
           T total_2 = 0.0;
           bool is_sound_3 = is_sound_2;
           while (is_sound_3 && (e < start_stop)) {
             const int64_t indices_value = indices.get(e);
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
-            const T total_3 = total_2 + weight_value;
+            const T value = is_sound_4 ? weight.get(indices_value, d) : 0;
+            const T total_3 = total_2 + value;
             e = of::add(e, int64_t{1});
             total_2 = total_3;
             is_sound_3 = is_sound_4;
@@ -497,12 +467,10 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           count_2 = count;
           is_sound = is_sound_3;
         } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_5 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e_2 = offsets_value;
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+          const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          int64_t e_2 = start;
           int64_t count_3 = count;
           T total_4 = 0.0;
           bool is_sound_6 = is_sound_5;
@@ -520,8 +488,8 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
               point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                             indices_value_2, V_);
               const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-              const T weight_value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
-              const T total_6 = total_4 + weight_value_2;
+              const T value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
+              const T total_6 = total_4 + value_2;
               total_5 = total_6;
               count_4 = count_3;
               is_sound_7 = is_sound_8;
@@ -535,13 +503,13 @@ void embedding_bag_sum_stages_2(const of::Call& call) {
           count_2 = count_3;
           is_sound = is_sound_6;
         }
-        T value{};
+        T value_3{};
         if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value = total;
+          value_3 = total;
         }
-        result.set(is_sound ? value : of::kNan<double>, b, d);
+        result.set(is_sound ? value_3 : of::kNan<double>, b, d);
       });
     }
   }
@@ -561,10 +529,9 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.spoil_on_fault();
@@ -581,38 +548,33 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
           const Vec<int32_t, Tile> index =
               OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
+                        fault, s, offset);
+          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offsets_value_2[lane] == 0))),
-              fault, s, offsets_value_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
-          point.require(
-              OF_LANES(
-                  bool,
-                  !exists[lane] ||
-                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
-              fault_2, offsets_value_2);
+              OF_LANES(bool,
+                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
+              fault_2, previous, offset);
           const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
+              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offsets_value_2[lane] <= E_))),
-              fault_3, offsets_value_2, E_2);
+              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
+              offset, E_2);
         }
       });
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        const bool is_sound = (s > 0) || (offsets_value_2 == 0);
-        point.require(!is_sound || (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-        const bool is_sound_2 = is_sound && (offsets_value <= offsets_value_2);
-        point.require(!is_sound_2 || (offsets_value_2 <= E_), fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        const bool is_sound = (s > 0) || (offset == 0);
+        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
+        const bool is_sound_2 = is_sound && (previous <= offset);
+        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
       });
     }
   }
@@ -639,29 +601,26 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         for (const auto lanes : point.lanes()) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
           bool is_sound{};
           if (not_has_padding_idx) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_2 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e = offsets_value;
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+            const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+            int64_t e = start;
             Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
             bool is_sound_3 = is_sound_2;
             while (is_sound_3 && (e < start_stop)) {
@@ -669,11 +628,11 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-              const auto weight_value =
+              const auto value =
                   of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
               const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
               const Vec<T, Tile> total_3 =
-                  OF_LANES(T, total_2[lane] + per_sample_weights_value * weight_value[lane]);
+                  OF_LANES(T, total_2[lane] + per_sample_weights_value * value[lane]);
               e = of::add(e, int64_t{1});
               total_2 = total_3;
               is_sound_3 = is_sound_4;
@@ -682,13 +641,10 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
             count_2 = count;
             is_sound = is_sound_3;
           } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_5 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e_2 = offsets_value;
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+            const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+            int64_t e_2 = start;
             int64_t count_3 = count;
             Vec<T, Tile> total_4 = OF_LANES(T, 0.0f);
             bool is_sound_6 = is_sound_5;
@@ -706,11 +662,11 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
                 const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-                const auto weight_value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
-                                                     of::ramp(d_first, int32_t{1}));
+                const auto value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
+                                              of::ramp(d_first, int32_t{1}));
                 const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
                 const Vec<T, Tile> total_6 =
-                    OF_LANES(T, total_4[lane] + per_sample_weights_value_2 * weight_value_2[lane]);
+                    OF_LANES(T, total_4[lane] + per_sample_weights_value_2 * value_2[lane]);
                 total_5 = total_6;
                 count_4 = count_3;
                 is_sound_7 = is_sound_8;
@@ -724,13 +680,13 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
             count_2 = count_3;
             is_sound = is_sound_6;
           }
-          Vec<T, Tile> value{};
+          Vec<T, Tile> value_3{};
           if (mean) {
-            value = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
+            value_3 = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
           } else {
-            value = total;
+            value_3 = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<float>), b,
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value_3[lane] : of::kNan<float>), b,
                     of::ramp(d_first, int32_t{1}));
         }
       });
@@ -738,35 +694,33 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         bool is_sound{};
         if (not_has_padding_idx) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_2 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e = offsets_value;
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+          const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          int64_t e = start;
           T total_2 = 0.0f;
           bool is_sound_3 = is_sound_2;
           while (is_sound_3 && (e < start_stop)) {
             const int64_t indices_value = indices.get(e);
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
+            const T value = is_sound_4 ? weight.get(indices_value, d) : 0;
             const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
-            const T total_3 = total_2 + per_sample_weights_value * weight_value;
+            const T total_3 = total_2 + per_sample_weights_value * value;
             e = of::add(e, int64_t{1});
             total_2 = total_3;
             is_sound_3 = is_sound_4;
@@ -775,12 +729,10 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           count_2 = count;
           is_sound = is_sound_3;
         } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_5 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e_2 = offsets_value;
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+          const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          int64_t e_2 = start;
           int64_t count_3 = count;
           T total_4 = 0.0f;
           bool is_sound_6 = is_sound_5;
@@ -798,9 +750,9 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
               point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                             indices_value_2, V_);
               const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-              const T weight_value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
+              const T value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
               const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
-              const T total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
+              const T total_6 = total_4 + per_sample_weights_value_2 * value_2;
               total_5 = total_6;
               count_4 = count_3;
               is_sound_7 = is_sound_8;
@@ -814,13 +766,13 @@ void embedding_bag_sum_stages_3(const of::Call& call) {
           count_2 = count_3;
           is_sound = is_sound_6;
         }
-        T value{};
+        T value_3{};
         if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value = total;
+          value_3 = total;
         }
-        result.set(is_sound ? value : of::kNan<float>, b, d);
+        result.set(is_sound ? value_3 : of::kNan<float>, b, d);
       });
     }
   }
@@ -840,10 +792,9 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
   const int64_t S_ = call.tensors->size(2, 0);
   {
     const auto offsets = of::open<of::i64, 1>(call, 2);
-    const char* fault = "offsets must start at 0 (s = {}, offsets_value = {})";
-    const char* fault_2 = "offsets must not decrease (offsets_value = {})";
-    const char* fault_3 =
-        "offsets must not pass the number of indices (offsets_value = {}, E = {})";
+    const char* fault = "offsets must start at 0 (s = {}, offset = {})";
+    const char* fault_2 = "offsets must not decrease (previous = {}, offset = {})";
+    const char* fault_3 = "offsets must not pass the number of indices (offset = {}, E = {})";
     using Tile = of::Tile<of::i64, /*cost=*/13, /*values=*/2>;
     of::Stage<1, Tile> stage(call, {S_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
     stage.spoil_on_fault();
@@ -860,38 +811,33 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           const Vec<int32_t, Tile> s = OF_LANES(int32_t, lanes.index(s_first, lane));
           const Vec<int32_t, Tile> index =
               OF_LANES(int32_t, of::max(of::subtract(s[lane], int32_t{1}), int32_t{0}));
-          const auto offsets_value = of::load(offsets, lanes, true, index);
-          const auto offsets_value_2 =
-              of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          const auto previous = of::load(offsets, lanes, true, index);
+          const auto offset = of::load(offsets, lanes, true, of::ramp(s_first, int32_t{1}));
+          point.require(OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offset[lane] == 0))),
+                        fault, s, offset);
+          const Vec<bool, Tile> is_sound = OF_LANES(bool, (s[lane] > 0) || (offset[lane] == 0));
           point.require(
-              OF_LANES(bool, !exists[lane] || ((s[lane] > 0) || (offsets_value_2[lane] == 0))),
-              fault, s, offsets_value_2);
-          const Vec<bool, Tile> is_sound =
-              OF_LANES(bool, (s[lane] > 0) || (offsets_value_2[lane] == 0));
-          point.require(
-              OF_LANES(
-                  bool,
-                  !exists[lane] ||
-                      (!is_sound[lane] || (offsets_value[lane] <= offsets_value_2[lane]))),
-              fault_2, offsets_value_2);
+              OF_LANES(bool,
+                       !exists[lane] || (!is_sound[lane] || (previous[lane] <= offset[lane]))),
+              fault_2, previous, offset);
           const Vec<bool, Tile> is_sound_2 =
-              OF_LANES(bool, is_sound[lane] && (offsets_value[lane] <= offsets_value_2[lane]));
+              OF_LANES(bool, is_sound[lane] && (previous[lane] <= offset[lane]));
           point.require(
-              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offsets_value_2[lane] <= E_))),
-              fault_3, offsets_value_2, E_2);
+              OF_LANES(bool, !exists[lane] || (!is_sound_2[lane] || (offset[lane] <= E_))), fault_3,
+              offset, E_2);
         }
       });
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
         const int64_t s = point[0];
         const int64_t index = of::max(of::subtract(s, int64_t{1}), int64_t{0});
-        const int64_t offsets_value = offsets.get(index);
-        const int64_t offsets_value_2 = offsets.get(s);
-        point.require((s > 0) || (offsets_value_2 == 0), fault, s, offsets_value_2);
-        const bool is_sound = (s > 0) || (offsets_value_2 == 0);
-        point.require(!is_sound || (offsets_value <= offsets_value_2), fault_2, offsets_value_2);
-        const bool is_sound_2 = is_sound && (offsets_value <= offsets_value_2);
-        point.require(!is_sound_2 || (offsets_value_2 <= E_), fault_3, offsets_value_2, E_);
+        const int64_t previous = offsets.get(index);
+        const int64_t offset = offsets.get(s);
+        point.require((s > 0) || (offset == 0), fault, s, offset);
+        const bool is_sound = (s > 0) || (offset == 0);
+        point.require(!is_sound || (previous <= offset), fault_2, previous, offset);
+        const bool is_sound_2 = is_sound && (previous <= offset);
+        point.require(!is_sound_2 || (offset <= E_), fault_3, offset, E_);
       });
     }
   }
@@ -918,29 +864,26 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
       const int32_t V_2 = of::cast<int32_t>(V_);
       stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
         const int32_t b = point[0];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int32_t{1}) < S_2) {
           const int32_t index = of::add(b, int32_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         for (const auto lanes : point.lanes()) {
           const int32_t d_first = lanes.first;
           Vec<T, Tile> total{};
           int64_t count_2{};
           bool is_sound{};
           if (not_has_padding_idx) {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_2 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e = offsets_value;
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+            const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+            int64_t e = start;
             Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
             bool is_sound_3 = is_sound_2;
             while (is_sound_3 && (e < start_stop)) {
@@ -948,11 +891,11 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
               point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value,
                             V_2);
               const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-              const auto weight_value =
+              const auto value =
                   of::load(weight, lanes, is_sound_4, indices_value, of::ramp(d_first, int32_t{1}));
               const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
               const Vec<T, Tile> total_3 =
-                  OF_LANES(T, total_2[lane] + per_sample_weights_value * weight_value[lane]);
+                  OF_LANES(T, total_2[lane] + per_sample_weights_value * value[lane]);
               e = of::add(e, int64_t{1});
               total_2 = total_3;
               is_sound_3 = is_sound_4;
@@ -961,13 +904,10 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
             count_2 = count;
             is_sound = is_sound_3;
           } else {
-            point.require(
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)),
-                fault, -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value,
-                E_2);
-            const bool is_sound_5 =
-                !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-            int64_t e_2 = offsets_value;
+            point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                          -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_2);
+            const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+            int64_t e_2 = start;
             int64_t count_3 = count;
             Vec<T, Tile> total_4 = OF_LANES(T, 0.0);
             bool is_sound_6 = is_sound_5;
@@ -985,11 +925,11 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
                 point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                               indices_value_2, V_2);
                 const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-                const auto weight_value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
-                                                     of::ramp(d_first, int32_t{1}));
+                const auto value_2 = of::load(weight, lanes, is_sound_8, indices_value_2,
+                                              of::ramp(d_first, int32_t{1}));
                 const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
                 const Vec<T, Tile> total_6 =
-                    OF_LANES(T, total_4[lane] + per_sample_weights_value_2 * weight_value_2[lane]);
+                    OF_LANES(T, total_4[lane] + per_sample_weights_value_2 * value_2[lane]);
                 total_5 = total_6;
                 count_4 = count_3;
                 is_sound_7 = is_sound_8;
@@ -1003,49 +943,47 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
             count_2 = count_3;
             is_sound = is_sound_6;
           }
-          Vec<T, Tile> value{};
+          Vec<T, Tile> value_3{};
           if (mean) {
-            value = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
+            value_3 = OF_LANES(T, total[lane] / of::cast<T>(of::max(count_2, int64_t{1})));
           } else {
-            value = total;
+            value_3 = total;
           }
-          of::store(result, lanes, true, OF_LANES(T, is_sound ? value[lane] : of::kNan<double>), b,
-                    of::ramp(d_first, int32_t{1}));
+          of::store(result, lanes, true, OF_LANES(T, is_sound ? value_3[lane] : of::kNan<double>),
+                    b, of::ramp(d_first, int32_t{1}));
         }
       });
     } else {
       stage.template run<of::kScalar>([=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
         const int64_t b = point[0];
         const int64_t d = point[1];
-        const int64_t offsets_value = offsets.get(b);
+        const int64_t start = offsets.get(b);
         int64_t start_stop{};
         if (of::add(b, int64_t{1}) < S_) {
           const int64_t index = of::add(b, int64_t{1});
-          const int64_t offsets_value_2 = offsets.get(index);
-          start_stop = offsets_value_2;
+          const int64_t offsets_value = offsets.get(index);
+          start_stop = offsets_value;
         } else {
           start_stop = E_;
         }
-        const int64_t count = of::subtract(start_stop, offsets_value);
+        const int64_t count = of::subtract(start_stop, start);
         T total{};
         int64_t count_2{};
         bool is_sound{};
         if (not_has_padding_idx) {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_2 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e = offsets_value;
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+          const bool is_sound_2 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          int64_t e = start;
           T total_2 = 0.0;
           bool is_sound_3 = is_sound_2;
           while (is_sound_3 && (e < start_stop)) {
             const int64_t indices_value = indices.get(e);
             point.require((indices_value >= 0) && (indices_value < V_), fault_2, indices_value, V_);
             const bool is_sound_4 = (indices_value >= 0) && (indices_value < V_);
-            const T weight_value = is_sound_4 ? weight.get(indices_value, d) : 0;
+            const T value = is_sound_4 ? weight.get(indices_value, d) : 0;
             const T per_sample_weights_value = is_sound_4 ? per_sample_weights.get(e) : 0;
-            const T total_3 = total_2 + per_sample_weights_value * weight_value;
+            const T total_3 = total_2 + per_sample_weights_value * value;
             e = of::add(e, int64_t{1});
             total_2 = total_3;
             is_sound_3 = is_sound_4;
@@ -1054,12 +992,10 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           count_2 = count;
           is_sound = is_sound_3;
         } else {
-          point.require(
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop)), fault,
-              -1 < offsets_value ? of::subtract(start_stop, int64_t{1}) : offsets_value, E_);
-          const bool is_sound_5 =
-              !(offsets_value < start_stop) || ((-1 < offsets_value) && !(E_ < start_stop));
-          int64_t e_2 = offsets_value;
+          point.require(!(start < start_stop) || ((-1 < start) && !(E_ < start_stop)), fault,
+                        -1 < start ? of::subtract(start_stop, int64_t{1}) : start, E_);
+          const bool is_sound_5 = !(start < start_stop) || ((-1 < start) && !(E_ < start_stop));
+          int64_t e_2 = start;
           int64_t count_3 = count;
           T total_4 = 0.0;
           bool is_sound_6 = is_sound_5;
@@ -1077,9 +1013,9 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
               point.require((indices_value_2 >= 0) && (indices_value_2 < V_), fault_2,
                             indices_value_2, V_);
               const bool is_sound_8 = (indices_value_2 >= 0) && (indices_value_2 < V_);
-              const T weight_value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
+              const T value_2 = is_sound_8 ? weight.get(indices_value_2, d) : 0;
               const T per_sample_weights_value_2 = is_sound_8 ? per_sample_weights.get(e_2) : 0;
-              const T total_6 = total_4 + per_sample_weights_value_2 * weight_value_2;
+              const T total_6 = total_4 + per_sample_weights_value_2 * value_2;
               total_5 = total_6;
               count_4 = count_3;
               is_sound_7 = is_sound_8;
@@ -1093,13 +1029,13 @@ void embedding_bag_sum_stages_4(const of::Call& call) {
           count_2 = count_3;
           is_sound = is_sound_6;
         }
-        T value{};
+        T value_3{};
         if (mean) {
-          value = total / of::cast<T>(of::max(count_2, int64_t{1}));
+          value_3 = total / of::cast<T>(of::max(count_2, int64_t{1}));
         } else {
-          value = total;
+          value_3 = total;
         }
-        result.set(is_sound ? value : of::kNan<double>, b, d);
+        result.set(is_sound ? value_3 : of::kNan<double>, b, d);
       });
     }
   }
