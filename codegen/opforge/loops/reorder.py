@@ -18,14 +18,12 @@ def serialize(stage: ir.Stage, indices: Collection[ir.Var]) -> ir.Stage:
     """Runs some axes and inner grids in order. Such axes move inside the others."""
 
     def in_order(loop: ir.For) -> list[ir.Statement]:
-        return [
-            replace(loop, order=ir.Order.SEQUENTIAL) if loop.index in indices else loop
-        ]
+        order = ir.Order.SEQUENTIAL if loop.index in indices else loop.order
+        return [replace(loop, order=order)]
 
     inner = [axis for axis in ir.ranges(stage) if axis.index in indices]
-    body = ir.rewrite_each(
-        ir.For, ir.Block(ir.nest(inner, *stage.body.statements)), in_order
-    )
+    nested = ir.Block(ir.nest(inner, *stage.body.statements))
+    body = ir.rewrite_each(ir.For, nested, in_order)
     return ir.Stage.over([axis for axis in ir.ranges(stage) if axis not in inner], body)
 
 
@@ -39,19 +37,15 @@ def collapse_grids(stage: ir.Stage) -> list[ir.Statement]:
         ):
             # The checks ahead of an empty grid are still made.
             checks = drop_unused_axes(replace(stage, body=ir.Block.of(*before)))
-            if checks:
-                checks = ir.when(
-                    ~(start < stop), *clone(ir.Block.of(*checks)).statements
-                )
+            if checks := list(clone(ir.Block.of(*checks)).statements):
+                checks = ir.when(~(start < stop), *checks)
             if not ir.is_number(start, 0):
                 before.append(ir.Let(own := replace(index), start + index))
                 body = ir.substitute(body, {index: own})
             axis = ir.Range(index, ir.ZERO, trip_counts.trip_count(start, stop))
             inner = ir.Block.of(*before, *body.statements)
-            return [
-                *checks,
-                *collapse_grids(ir.Stage.over([*ir.ranges(stage), axis], inner)),
-            ]
+            whole = ir.Stage.over([*ir.ranges(stage), axis], inner)
+            return [*checks, *collapse_grids(whole)]
     return [stage]
 
 

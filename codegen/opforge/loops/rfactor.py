@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 
 from opforge import ir
 from opforge.analysis.dataflow import Dataflow
@@ -68,9 +69,8 @@ class _Phases:
     reductions: list[ir.For]
 
     def __post_init__(self) -> None:
-        self.chunks, self.phase, self.chunk = map(
-            ir.index, ("chunks", "phase", "chunk")
-        )
+        self.chunk, self.chunks = ir.index("chunk"), ir.index("chunks")
+        self.phase = ir.index("phase")
         self.last = ir.integer(len(self.reductions))
         self.is_split, self.is_last = self.chunks > 1, ir.equal(self.phase, self.last)
         self.tables: list[ir.Buffer] = []
@@ -121,9 +121,9 @@ class _Phases:
     ) -> list[ir.Statement]:
         points, extents = self.stage.indices, self.stage.extents
         is_own = ir.equal(self.phase, self.reductions.index(loop))
-        many, one = (
-            ir.select(self.is_split, n, ir.ZERO) for n in (self.chunks, ir.ONE)
-        )
+        # With one chunk, the tables have no elements.
+        many = ir.select(self.is_split, self.chunks, ir.ZERO)
+        one = ir.select(self.is_split, ir.ONE, ir.ZERO)
         parts, wholes = (
             [ir.scratch(f"{var.name}_{kind}", var.type, shape) for var in loop.carried]
             for kind, shape in (("parts", [*extents, many]), ("whole", [one, *extents]))
@@ -132,10 +132,7 @@ class _Phases:
         self.merges += ir.when(is_own, self._merge(loop, parts, wholes))
 
         own = tuple(ir.Var(f"own_{var.name}", var.type) for var in loop.carried)
-        kept = (
-            ir.Store(p, (*points, self.chunk), v)
-            for p, v in zip(parts, own, strict=True)
-        )
+        kept = map(ir.Store, parts, repeat((*points, self.chunk)), own)
         merged = [ir.Load.of(whole, (ir.ZERO, *points)) for whole in wholes]
         recalled = ir.Block.of(*merged, yields=(load.var for load in merged))
         chosen = ir.If(self.is_split, recalled, ir.Block((), own), loop.carried)
@@ -149,9 +146,7 @@ class _Phases:
         axes = [replace(r, index=replace(r.index)) for r in ir.ranges(self.stage)]
         point, chunk = [axis.index for axis in axes], ir.index("chunk")
         names = (var.name for var in loop.carried)
-        partials = list(
-            map(lambda p, name: ir.Load.of(p, (*point, chunk), name), parts, names)
-        )
+        partials = list(map(ir.Load.of, parts, repeat((*point, chunk)), names))
 
         def finish(*totals: ir.Var) -> Iterable[ir.Statement]:
             pairs = zip(wholes, totals, strict=True)

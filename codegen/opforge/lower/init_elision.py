@@ -8,15 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 from opforge import ir
-from opforge.analysis.accesses import (
-    Site,
-    accesses,
-    can_fail,
-    entered,
-    loads,
-    sites,
-    stores,
-)
+from opforge.analysis.accesses import Site, can_fail, entered, loads, sites, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.dependence import never_meet
 from opforge.analysis.symbolic_int import SymbolicInts
@@ -71,7 +63,7 @@ def fuse_fills(
     ints = SymbolicInts.of(body, sizes, wraps=True)
 
     def absorb(filling: ir.Statement, fill: Fill, user: ir.Stage) -> _Replacement:
-        own = [site for site in sites(user) if site.access.buffer.root is fill.buffer]
+        own = _sites(user, fill.buffer)
         writes = stores(*(site.access for site in own))
         # Where a GPU meets bad data, it leaves a zero or the starting value.
         is_zero = isinstance(fill.value, ir.Const) and fill.value.value == 0
@@ -95,15 +87,14 @@ def skip_overwritten_fills(body: ir.Block, sizes: frozenset[ir.Var]) -> ir.Block
     ints = SymbolicInts.of(body, sizes, wraps=True)
 
     def skip(filling: ir.Statement, fill: Fill, user: ir.Stage) -> _Replacement:
-        own = [site for site in sites(user) if site.access.buffer.root is fill.buffer]
+        own = _sites(user, fill.buffer)
         # After a fault, a point must have the starting value at hand.
         spare, read = fill.value, {load.buffer for load in loads(user)}
-        if not isinstance(spare, ir.Const | ir.Buffer) or not (
-            isinstance(spare, ir.Const) or spare in read
-        ):
+        if not isinstance(spare, ir.Const | ir.Buffer):
             return None
         count = sum(map(_times_run, own), start=ir.ZERO)
         is_plain = all(_is_plain_store(site.access) for site in own)
+        is_plain &= isinstance(spare, ir.Const) or spare in read
         if not (is_plain and Dataflow(user).is_host(count) and never_meet(ints, own)):
             return None
         sparing = _with_stores(user, fill.buffer, lambda s: [replace(s, spare=spare)])
@@ -124,15 +115,16 @@ def _elide_fills(
         if not fill:
             continue
         later = statements[statements.index(filling) + 1 :]
-        users = (
-            s for s in later if fill.buffer in (a.buffer.root for a in accesses(s))
-        )
-        user = next(users, None)
+        user = next((s for s in later if _sites(s, fill.buffer)), None)
         if isinstance(user, ir.Stage) and (new := elide(filling, fill, user)):
             place = statements.index(user)
             statements[place : place + 1] = new
             statements.remove(filling)
     return ir.Block.of(*statements)
+
+
+def _sites(statement: ir.Statement, root: ir.Buffer) -> list[Site]:
+    return [site for site in sites(statement) if site.access.buffer.root is root]
 
 
 def _is_plain_store(access: ir.Access) -> bool:
