@@ -61,9 +61,8 @@ class Dependencies:
 
 
 def _compiled_part(op: Op) -> Op:
-    """Without what only the docs and the tests read, and with no order by chance."""
-    types = (replace(v, listed=tuple(sorted(v.listed, key=str))) for v in op.types)
-    return replace(op, doc="", reference=None, inputs=(), types=tuple(types))
+    """Without what only the docs and the tests read."""
+    return replace(op, doc="", reference=None, inputs=())
 
 
 def _describe(declaration: object) -> str:

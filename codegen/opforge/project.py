@@ -177,7 +177,7 @@ def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[CheckedOp]:
     """The op, and the private ones that differentiate it."""
     op, plans = kernel.op, _plans(kernel)
     (_, formulas), *derived = differentiate_kernel(programs, kernel)
-    unstated = programs.environment.library.unstated(op)
+    unstated = programs.environment.library.entry(op).unstated
     with suggesting_formula(op, (t for t in unstated if t.name in kernel.floats)):
         private = [
             ShapedOp(each, _plans(each), own, cuts(each)) for each, own in derived

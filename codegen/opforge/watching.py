@@ -54,9 +54,9 @@ def _texts(node: document.Node, *keys: str) -> Iterator[str]:
     for item in node.one_or_more():
         with suppress(Diagnostic):
             if not keys:
-                yield item.text("a path").value
-            elif field := item.fields("an entry").get(keys[0]):
-                yield from _texts(field.value, *keys[1:])
+                yield item.text().value
+            elif field := item.fields().get(keys[0]):
+                yield from _texts(field, *keys[1:])
 
 
 def _are_current(stamps: dict[Path, _Stamp]) -> bool:

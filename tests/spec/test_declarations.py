@@ -29,6 +29,10 @@ def only(found):
         ("f(Tensor x, int n=0.5) -> Tensor", "int n=0.5", "not a default for int"),
         ("f(int n=1, Tensor x) -> Tensor", "Tensor x", "needs a default"),
         ("f(Tensor x, int[][] n) -> Tensor", "int[][] n", "unsupported type"),
+        ("f(Tensor x, int[0] n) -> Tensor", "int[0] n", "unsupported type"),
+        ("f(Tensor x, int(a) n) -> Tensor", "int(a) n", "unsupported type"),
+        ("f(Tensor x, str[] s) -> Tensor", "str[] s", "unsupported type"),
+        ("f(Tensor(ab) x) -> Tensor", "Tensor(ab) x", "unsupported type"),
         ("f(Tensor(a!) x) -> Tensor", "Tensor(a!) x", "autogen"),
         ("f(Tensor x) -> int", "int", "each result"),
         ("f(int x) -> Tensor", "f", "at least one Tensor"),
@@ -97,6 +101,7 @@ def test_a_bad_key(tmp_path, extra, underlined, message):
             "'n' is not a tensor",
         ),
         ("- name: f\n  x: at::mul(grad, y)\n  y: grad", 2, "at::", "looks like C++"),
+        ("- x: grad", 1, "x: grad", "needs 'name'"),
         ("- name: f(Tensor x) -> Tensor", 1, "f(Tensor x) -> Tensor", "schema differs"),
     ],
 )
@@ -135,6 +140,27 @@ def test_every_mistake_is_reported_in_one_run(tmp_path):
         ("derivatives.yaml", 4, "gradd"),
         ("derivatives.yaml", 5, "c"),
     ]
+
+
+def test_a_bad_schema_hides_no_mistake_under_another_key(tmp_path):
+    ops = one_op("return x", "f_(Tensor x) -> Tensor") + "  replaces: sigmod"
+    assert [found[2] for found in diagnostics(tmp_path, ops)] == ["f_", "sigmod"]
+
+
+@pytest.mark.parametrize(
+    ("func", "value", "form", "message"),
+    [
+        ("f(Tensor x) -> (Tensor, Tensor)", "x, x", "inplace", "with one result"),
+        ("f(Tensor(a) x) -> Tensor(a)", "x", "out", "a view or a list has no 'out'"),
+        ("f(Tensor[] x) -> Tensor", "x[0]", "inplace", "one tensor, not a list"),
+        ("f(Tensor x, Tensor y) -> Tensor", "x", "scalar", "only a pointwise op"),
+    ],
+)
+def test_a_form_that_an_op_cannot_have(tmp_path, func, value, form, message):
+    ops = one_op(f"return {value}", func).replace("pointwise", "composite")
+    ops += f"  autogen: {form}"
+    found = only(diagnostics(tmp_path, ops))
+    assert found[1:3] == (9, form) and message in found[3]
 
 
 @pytest.mark.parametrize(
@@ -190,8 +216,8 @@ def test_an_ops_own_grad_order_wins_over_the_librarys(tmp_path, key, inherited):
 
 
 def test_a_bad_grad_order_of_the_library(tmp_path):
-    found = only(diagnostics(tmp_path, FLOAT_OP + "grad_order: -1"))
-    assert found[1:3] == (9, "-1") and "expected one of 0, 1, 2" in found[3]
+    found = only(diagnostics(tmp_path, FLOAT_OP + "grad_order: 1.5"))
+    assert found[1:3] == (9, "1.5") and "expected one of 0, 1, 2" in found[3]
 
 
 def test_autogen_names_forms_as_aten_does(tmp_path):

@@ -8,7 +8,7 @@ from torchgen.model import BaseTy
 
 from opforge import project
 from opforge.spec.diagnostics import UserError, suggestion
-from opforge.spec.torch_names import torch_names
+from opforge.spec.torch_files import torch_names
 from support.projects import ROOT, write_project
 
 UNSUPPORTED = "torch has this name, but it is not supported here"

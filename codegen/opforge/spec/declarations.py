@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from enum import Enum
+from enum import StrEnum
 from functools import cached_property
 
 from opforge.spec.diagnostics import Span
@@ -12,28 +12,28 @@ from opforge.spec.dtypes import DType
 from opforge.spec.schema import Kind, Parameter, Schema
 from opforge.spec.text import Text
 
-MAX_GRAD_ORDER = 2
+GRAD_ORDERS = (0, 1, 2)
 
 
-class BodyKind(Enum):
+class BodyKind(StrEnum):
     POINTWISE = "pointwise"
     KERNEL = "kernel"
     COMPOSITE = "composite"
 
 
-class Promotion(Enum):
+class Promotion(StrEnum):
     DEFAULT = "default"
     INT_TO_FLOAT = "int_to_float"
     ALWAYS_BOOL = "always_bool"
 
 
-class Autocast(Enum):
+class Autocast(StrEnum):
     FLOAT32 = "float32"
     LOWER = "lower"
     PROMOTE = "promote"
 
 
-class Autogen(Enum):
+class Autogen(StrEnum):
     INPLACE = "inplace"
     OUT = "out"
     SCALAR = "scalar"
@@ -99,7 +99,7 @@ class Op:
     replaces: str | None = None
     """The ATen op that it stands in for."""
     handwritten: tuple[Handwritten, ...] = ()
-    grad_order: int = MAX_GRAD_ORDER
+    grad_order: int = max(GRAD_ORDERS)
     """The highest derivative to generate."""
     is_rare: bool = False
     """Whether it runs so seldom that compiling quickly matters more than running so."""
@@ -159,7 +159,7 @@ class Derivative:
     constant_results: frozenset[str] = frozenset()
     linear_results: frozenset[str] = frozenset()
     unstated: tuple[Parameter, ...] = ()
-    """The tensor arguments that have no key."""
+    """The tensor arguments that have no key, and were not meant to have one."""
 
     @property
     def covered(self) -> list[Parameter]:
@@ -184,10 +184,6 @@ class Library:
             return self.derivatives[op]
         unstated = () if op.schema.name in self.misnamed else op.schema.tensors
         return Derivative(op.schema.span, unstated=unstated)
-
-    def unstated(self, op: Op) -> tuple[Parameter, ...]:
-        """The tensors of which derivatives.yaml says nothing, and was not meant to."""
-        return self.entry(op).unstated
 
     @cached_property
     def overloads(self) -> Mapping[str, list[Op]]:

@@ -9,14 +9,14 @@ from opforge.spec import keys
 from opforge.spec import schema as schemas
 from opforge.spec.declarations import BodyKind, Derivative, Formula, Library, Op
 from opforge.spec.diagnostics import (
-    AlreadyReported,
     Diagnostic,
     Report,
     Span,
+    closest,
     count,
     suggestion,
 )
-from opforge.spec.document import Field, Node
+from opforge.spec.document import Node
 from opforge.spec.schema import Parameter
 from opforge.spec.text import Text
 
@@ -27,67 +27,55 @@ def read_derivatives(entries: list[Node], library: Library, report: Report) -> L
     meant: set[str] = set()
     for entry in entries:
         with report.recovering():
-            fields = entry.fields("an entry")
-            if "name" not in fields:
-                raise Diagnostic(entry.span, "this entry has no 'name'")
-            name = fields.pop("name").value.text("'name'")
-            op = _find(name, library, meant)
+            fields = entry.record(keys.DERIVATIVE, others=True).fields
+            name = fields.pop("name").text()
+            base = name.value.partition("(")[0].strip().partition(".")[0]
+            if base in library.broken:
+                continue
+            try:
+                op = _find(name, library.overloads.get(base, []), library)
+            except Diagnostic:
+                meant.update(closest(base, library.overloads))
+                raise
             if op in derivatives:
                 raise Diagnostic(name.span, f"'{op.name}' already has an entry")
             derivatives[op] = _derivative(op, name.span, fields, report)
     return replace(library, derivatives=derivatives, misnamed=frozenset(meant))
 
 
-def _find(name: Text, library: Library, meant: set[str]) -> Op:
-    """The op that an entry names. If none, `meant` gains the one that was meant."""
+def _find(name: Text, overloads: list[Op], library: Library) -> Op:
+    """The op that an entry names, among the overloads that it may mean."""
     wanted = name.value.partition("(")[0].strip()
-    base = wanted.partition(".")[0]
-    if base in library.broken:
-        raise AlreadyReported
-    overloads = library.overloads.get(base, [])
-    matches = [op for op in overloads if op.name == wanted]
-    if not matches and wanted == base:
-        matches = overloads
-    try:
-        if not matches:
-            hint = suggestion(
-                wanted, [*library.overloads, *(o.name for o in overloads)]
-            )
-            meant.update(re.findall(r"'(\w+)", hint))
-            raise Diagnostic(name.span, f"ops.yaml declares no op '{wanted}'{hint}")
-        if len(matches) > 1:
-            listed = ", ".join(op.name for op in matches)
-            raise Diagnostic(
-                name.span, f"'{wanted}' has overloads; name one of {listed}"
-            )
-        if "(" in name.value and schemas.parse(name) != matches[0].schema:
-            message = (
-                f"this schema differs from the one in ops.yaml: {matches[0].schema}"
-            )
-            raise Diagnostic(name.span, message)
-    except Diagnostic:
-        meant.add(base)
-        raise
-    return matches[0]
+    exact = [op for op in overloads if op.name == wanted]
+    match exact if exact or "." in wanted else overloads:
+        case []:
+            known = [*library.overloads, *(op.name for op in overloads)]
+            message = f"ops.yaml declares no op '{wanted}'{suggestion(wanted, known)}"
+        case [op] if "(" in name.value and schemas.parse(name) != op.schema:
+            message = f"this schema differs from the one in ops.yaml: {op.schema}"
+        case [op]:
+            return op
+        case several:
+            listed = ", ".join(op.name for op in several)
+            message = f"'{wanted}' has overloads; name one of {listed}"
+    raise Diagnostic(name.span, message)
 
 
 def _derivative(
-    op: Op, span: Span, fields: dict[str, Field], report: Report
+    op: Op, span: Span, fields: dict[str, Node], report: Report
 ) -> Derivative:
     gradients, tangents = [], []
-    covered: set[str] = set()
-    constant: set[str] = set()
-    linear: set[str] = set()
-    readable = 0
-    for field in fields.values():
+    covered, constant, linear = set[str](), set[str](), set[str]()
+    unreadable = set(fields)
+    for key, node in fields.items():
         with report.recovering():
-            if field.key.value == keys.MASK:
-                constant |= _masked_results(op, field.value)
-                readable += 1
+            if key == keys.MASK:
+                constant |= _masked_results(op, node)
+                unreadable.remove(key)
                 continue
-            targets = _targets(op, field.key, covered)
-            readable += 1
-            text = field.value.text("a formula")
+            targets = _targets(op, node.key, covered)
+            unreadable.remove(key)
+            text = node.text("a formula")
             word = text.value.strip()
             if targets[0] in op.schema.results:
                 if word == keys.NON_DIFFERENTIABLE:
@@ -101,20 +89,18 @@ def _derivative(
                 raise Diagnostic(text.span, message)
             elif word != keys.NON_DIFFERENTIABLE:
                 gradients.append(Formula(targets, text))
-    missing = tuple(t for t in op.schema.tensors if t.name not in covered)
-    if readable < len(fields):  # A misspelt key is one error, not two.
-        missing = ()
     is_constant = op.kind is BodyKind.POINTWISE and not op.can_be_differentiated
     if is_constant and (gradients or tangents):
         report.add(span, f"'{op.name}' never returns floats, so it has no derivative")
         gradients = tangents = []
+    missing = tuple(t for t in op.schema.tensors if t.name not in covered)
     return Derivative(
         span,
         gradients=tuple(gradients),
         tangents=tuple(tangents),
         constant_results=frozenset(constant),
         linear_results=frozenset(linear),
-        unstated=missing,
+        unstated=() if unreadable else missing,  # A misspelt key is one error, not two.
     )
 
 
@@ -138,8 +124,7 @@ def _targets(op: Op, key: Text, covered: set[str]) -> tuple[Parameter, ...]:
 
 
 def _masked_results(op: Op, node: Node) -> set[str]:
-    items = node.items(f"'{keys.MASK}'")
-    flags = [item.text("a flag").value.lower() for item in items]
+    flags = [item.text().value.lower() for item in node.items()]
     results = op.schema.results
     if len(flags) != len(results) or not set(flags) <= {"true", "false"}:
         wanted = count(len(results), "flag")

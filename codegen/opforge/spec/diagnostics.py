@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from opforge.spec.torch_names import torch_names
+from opforge.spec.torch_files import torch_names
 
 # A message shows at most this much of its line on either side of the column.
 _CONTEXT = 200
 # Among more known words than this, a suggestion comes from the likeliest.
 _COMPARED = 200
+_CONTROL = re.compile(r"[\0-\x08\n-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,13 +65,10 @@ class Diagnostic(Exception):
         rest = text[column - 1 : column - 1 + _CONTEXT]
         margin = "".join(c if c == "\t" else " " * _display_width(c) for c in before)
         width = sum(map(_display_width, rest[: self.span.end - self.span.start]))
-        shown = re.sub(
-            r"[\0-\x08\n-\x1f\x7f-\x9f\u2028\u2029]", "\ufffd", before + rest
-        )
-        return (
-            f"{self.span.source.name}:{line}:{column}: error: {visible(self.message)}\n"
-            f"{shown}\n{margin}{'^' * max(1, width)}"
-        )
+        shown = _CONTROL.sub("\ufffd", before + rest)
+        said = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in self.message)
+        heading = f"{self.span.source.name}:{line}:{column}: error: {said}"
+        return f"{heading}\n{shown}\n{margin}{'^' * max(1, width)}"
 
 
 def _display_width(character: str) -> int:
@@ -78,11 +76,6 @@ def _display_width(character: str) -> int:
     if unicodedata.category(character) in ("Mn", "Me", "Cf"):
         return 0
     return 2 if unicodedata.east_asian_width(character) in "WF" else 1
-
-
-def visible(text: str) -> str:
-    """One line, with escapes for the characters that cannot be seen."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 class AlreadyReported(Exception):
@@ -133,20 +126,26 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return nearest(word, known)
 
 
+def choices(word: str, known: Iterable[str]) -> str:
+    """Like `suggestion`, for a set that is small enough to list otherwise."""
+    words = list(known)
+    listed = f"; expected one of {', '.join(words)}"
+    return listed if _is_torchs(word) else nearest(word, words) or listed
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """Like `suggestion`, for a call's keyword, which cannot mean a torch function."""
+    return "".join(f"; did you mean '{meant}'?" for meant in closest(word, known))
+
+
+def closest(word: str, known: Iterable[str]) -> list[str]:
+    """The known word that it is most like, unless it is like none."""
     words = sorted(known)
     if len(words) > _COMPARED:
         # Comparing is slow, and a slip leaves the start or the end of a word whole.
         ends = _around(word[::-1], sorted(each[::-1] for each in words))
         words = [*_around(word, words), *(each[::-1] for each in ends)]
-    close = difflib.get_close_matches(word, words, n=1)
-    return f"; did you mean '{close[0]}'?" if close else ""
-
-
-def _is_torchs(word: str) -> bool:
-    # A single letter is more likely a variable than the method `t`.
-    return len(word) > 1 and word in torch_names()
+    return difflib.get_close_matches(word, words, n=1)
 
 
 def _around(word: str, ordered: list[str]) -> list[str]:
@@ -154,11 +153,9 @@ def _around(word: str, ordered: list[str]) -> list[str]:
     return ordered[max(at - _COMPARED // 8, 0) : at + _COMPARED // 8]
 
 
-def choices(word: str, known: Iterable[str]) -> str:
-    """Like `suggestion`, for a set that is small enough to list otherwise."""
-    words = list(known)
-    listed = f"; expected one of {', '.join(words)}"
-    return listed if _is_torchs(word) else nearest(word, words) or listed
+def _is_torchs(word: str) -> bool:
+    # A single letter is more likely a variable than the method `t`.
+    return len(word) > 1 and word in torch_names()
 
 
 def count(number: int, noun: str) -> str:

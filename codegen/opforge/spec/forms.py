@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from opforge.spec.declarations import Autogen, Op
+from opforge.spec.declarations import Autogen, BodyKind, Op
 from opforge.spec.schema import Kind, Parameter, Schema
 
 
@@ -38,6 +38,23 @@ def forms(op: Op) -> tuple[Form, ...]:
         if Autogen.OUT in op.autogen:
             found.append(Form(_out(base), Mode.OUT, base, number))
     return tuple(found)
+
+
+def obstacle(form: Autogen, schema: Schema, kind: BodyKind) -> str | None:
+    """Why an op cannot have a form, if it cannot."""
+    is_fresh = not any(result.alias or result.is_list for result in schema.results)
+    match form:
+        case Autogen.INPLACE if len(schema.results) != 1:
+            return "only an op with one result has an in-place form"
+        case Autogen.INPLACE | Autogen.OUT if not is_fresh:
+            return f"an op that returns a view or a list has no '{form}' form"
+        case Autogen.INPLACE if target(schema).is_list:
+            return "the in-place form overwrites one tensor, not a list"
+        case Autogen.SCALAR if kind is not BodyKind.POINTWISE:
+            return "only a pointwise op has 'scalar' forms"
+        case Autogen.SCALAR if len(required_tensors(schema)) < 2:
+            return "'scalar' needs two or more tensors, so that one remains"
+    return None
 
 
 def required_tensors(schema: Schema) -> list[Parameter]:

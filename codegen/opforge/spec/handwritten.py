@@ -8,7 +8,7 @@ from pathlib import Path
 from opforge.spec import keys
 from opforge.spec.declarations import Handwritten
 from opforge.spec.diagnostics import Diagnostic
-from opforge.spec.document import Field, Node
+from opforge.spec.document import Node
 
 _HEADERS = (".h", ".hpp", ".cuh")
 _COMPILED = {"cpu": (".cpp",), "cuda": (".cpp", ".cu")}
@@ -16,29 +16,25 @@ _COMPILED = {"cpu": (".cpp",), "cuda": (".cpp", ".cu")}
 
 def read(node: Node, folder: Path) -> tuple[Handwritten, ...]:
     """Paths are relative to `folder`, which is the project's."""
-    devices = node.fields("'handwritten'", _COMPILED)
-    return tuple(_kernel(device, field, folder) for device, field in devices.items())
+    return tuple(_kernel(each, folder) for each in node.fields(keys.DEVICES).values())
 
 
-def _kernel(device: str, field: Field, folder: Path) -> Handwritten:
-    fields = field.value.fields(f"'{device}'", keys.HANDWRITTEN)
-    if missing := [key for key in keys.HANDWRITTEN if key not in fields]:
-        raise Diagnostic(field.key.span, f"a hand-written kernel needs '{missing[0]}'")
-    function = fields["function"].value.text("'function'")
+def _kernel(node: Node, folder: Path) -> Handwritten:
+    device, fields = node.key.value, node.record(keys.HANDWRITTEN).fields
+    function = fields["function"].text()
     if not re.fullmatch(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*", function.value, re.ASCII):
-        raise Diagnostic(
-            function.span, f"'{function.value}' cannot name a C++ function"
-        )
-    items = fields["sources"].value.one_or_more()
+        message = f"'{function.value}' cannot name a C++ function"
+        raise Diagnostic(function.span, message)
+    items = fields["sources"].one_or_more()
     sources = dict(_source(item, device, folder) for item in items)
     if not next(iter(sources), "").endswith(_COMPILED[device]):
         message = "the first source defines the function, so it is not a header"
-        raise Diagnostic(fields["sources"].value.span, message)
-    return Handwritten(device, function.value, sources, field.key.span)
+        raise Diagnostic(fields["sources"].span, message)
+    return Handwritten(device, function.value, sources, node.key.span)
 
 
 def _source(node: Node, device: str, folder: Path) -> tuple[str, str]:
-    name, suffixes = node.text("a source"), _COMPILED[device] + _HEADERS
+    name, suffixes = node.text(), _COMPILED[device] + _HEADERS
     path = Path(name.value)
     if path.suffix not in suffixes:
         message = f"a source for '{device}' ends in one of {', '.join(suffixes)}"

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from enum import Enum
 from typing import TypeAlias
 
 from opforge.spec.declarations import (
-    MAX_GRAD_ORDER,
+    GRAD_ORDERS,
     Autocast,
     Autogen,
     BodyKind,
@@ -35,11 +34,10 @@ class Key:
 TEXT: Shape = {"type": "string"}
 SCALAR: Shape = {"type": ["string", "number", "boolean", "null"]}
 """Text that YAML may take for something else, such as the formula `0`."""
-_ORDER: Shape = {"enum": list(range(MAX_GRAD_ORDER + 1))}
 
 
-def word(known: Iterable[str | Enum]) -> Shape:
-    return {"enum": [each.value if isinstance(each, Enum) else each for each in known]}
+def word(known: Iterable[object]) -> Shape:
+    return {"enum": list(known)}
 
 
 def suggesting(words: Iterable[str], shape: Shape) -> Shape:
@@ -82,10 +80,12 @@ HANDWRITTEN = {
     ),
 }
 
-_DEVICES = {
+DEVICES = {
     device: Key(f"The kernel for {name} tensors.", record(HANDWRITTEN))
     for device, name in (("cpu", "CPU"), ("cuda", "CUDA"))
 }
+
+_COMPILED = (BodyKind.POINTWISE, BodyKind.KERNEL)
 
 OP = {
     "func": Key(
@@ -116,7 +116,7 @@ OP = {
         "Arguments or sizes, each with the values to compile separate kernels for. "
         "Without 'any', other values are errors.",
         mapping(one_or_more(suggesting(["any"], SCALAR))),
-        bodies=(BodyKind.POINTWISE, BodyKind.KERNEL),
+        bodies=_COMPILED,
     ),
     "layout": Key(
         "Results, each with the argument whose stride order it takes.",
@@ -130,13 +130,14 @@ OP = {
         bodies=(BodyKind.KERNEL,),
     ),
     "grad_order": Key(
-        "The highest derivative to generate. The library's if left out.", _ORDER
+        "The highest derivative to generate. The library's if left out.",
+        word(GRAD_ORDERS),
     ),
     "replaces": Key("The ATen op that override() routes to this one.", TEXT),
     "handwritten": Key(
         "Kernels that run instead of the body, by device.",
-        record(_DEVICES),
-        bodies=(BodyKind.POINTWISE, BodyKind.KERNEL),
+        record(DEVICES),
+        bodies=_COMPILED,
     ),
     "reference": Key(
         "A Python expression over the arguments and torch that says what the op "
@@ -153,11 +154,8 @@ OP = {
 
 def _with_body(body: BodyKind) -> Shape:
     unused = [name for name, key in OP.items() if body not in key.bodies]
-    others = [other.value for other in BodyKind if other is not body]
-    return {
-        "required": [body.value],
-        "properties": dict.fromkeys(others + unused, False),
-    }
+    others = [other for other in BodyKind if other is not body]
+    return {"required": [body], "properties": dict.fromkeys(others + unused, False)}
 
 
 INCLUDED = {
@@ -180,8 +178,8 @@ LIBRARY = {
     ),
     "grad_order": Key(
         "The highest derivative to generate for an op that does not say, in ops.yaml "
-        f"and all that it includes. {MAX_GRAD_ORDER} if left out.",
-        _ORDER,
+        f"and all that it includes. {max(GRAD_ORDERS)} if left out.",
+        word(GRAD_ORDERS),
     ),
     **INCLUDED,
 }

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from opforge.spec import document, forms, keys, op_entries
+from opforge.spec import document, forms, keys
 from opforge.spec import schema as schemas
-from opforge.spec.declarations import MAX_GRAD_ORDER, Library, Op
+from opforge.spec.declarations import GRAD_ORDERS, Library, Op
 from opforge.spec.derivative_entries import read_derivatives
 from opforge.spec.diagnostics import Diagnostic, Report
-from opforge.spec.document import Field, Node
+from opforge.spec.document import Node, Record
+from opforge.spec.op_entries import read_op
 from opforge.spec.text import Text
 
 MAX_INCLUDE_DEPTH = 100
@@ -29,31 +30,26 @@ _TAKEN_NAMES = """
 
 def load(folder: Path, report: Report) -> Library:
     """Reads what can be read, and reports the rest."""
-    contents = _Contents(folder, report)
-    name = ""
+    contents, name = _Contents(folder, report), ""
     with report.recovering():
         root = document.read(folder / "ops.yaml", "ops.yaml", report)
-        fields = root.fields("ops.yaml", keys.LIBRARY)
-        contents.grad_order = op_entries.grad_order(fields, MAX_GRAD_ORDER, report)
-        contents.add(fields, (folder / "ops.yaml",))
-        name = _library_name(root, fields)
-    _check_replacements(contents.ops, report)
-    library = Library(
-        name,
-        tuple(contents.helpers),
-        tuple(contents.ops),
-        {},
-        frozenset(contents.broken),
-        misnamed=frozenset(op.schema.name for op in contents.ops),
-    )
+        top = root.record(keys.LIBRARY)
+        contents.grad_order = top.word("grad_order", contents.grad_order)
+        contents.add(top.fields, (folder / "ops.yaml",))
+        name = _library_name(root, top.fields)
+    helpers, ops = tuple(contents.helpers), tuple(contents.ops)
+    library = Library(name, helpers, ops, {}, frozenset(contents.broken))
+    for op in library.overloads.get("override", ()):
+        if any(each.replaces for each in ops):
+            message = "the name 'override' is reserved in a library that has 'replaces'"
+            report.add(op.schema.span, message)
     with report.recovering():
-        path = folder / "derivatives.yaml"
-        entries = []
+        path, entries = folder / "derivatives.yaml", []
         if os.path.lexists(path):
-            entries = document.read(path, path.name, report).items(path.name)
-        if contents.complete:
-            library = read_derivatives(entries, library, report)
-    return library
+            entries = document.read(path, path.name, report).items()
+        if not contents.unread:
+            return read_derivatives(entries, library, report)
+    return replace(library, misnamed=frozenset(library.overloads))
 
 
 def can_name_library(name: str) -> bool:
@@ -62,27 +58,18 @@ def can_name_library(name: str) -> bool:
     return schemas.is_name(name) and not is_special and not is_taken
 
 
-def _library_name(root: Node, fields: dict[str, Field]) -> str:
+def _library_name(root: Node, fields: dict[str, Node]) -> str:
     if "library" not in fields:
-        raise Diagnostic(
-            root.span, "ops.yaml needs a name for the package: 'library: NAME'"
-        )
-    name = fields["library"].value.text("'library'")
+        message = "ops.yaml needs a name for the package: 'library: NAME'"
+        raise Diagnostic(root.span, message)
+    name = fields["library"].text()
     if not schemas.is_name(name.value):
         raise Diagnostic(name.span, f"'{name.value}' cannot name a Python package")
     schemas.check_length(name.value, name.span)
     if not can_name_library(name.value):
-        raise Diagnostic(
-            name.span, f"Python or torch already uses the name '{name.value}'"
-        )
+        message = f"Python or torch already uses the name '{name.value}'"
+        raise Diagnostic(name.span, message)
     return name.value
-
-
-def _check_replacements(ops: list[Op], report: Report) -> None:
-    for op in ops if any(op.replaces for op in ops) else ():
-        if op.schema.name == "override":
-            message = "the name 'override' is reserved in a library that has 'replaces'"
-            report.add(op.schema.span, message)
 
 
 @dataclass
@@ -91,37 +78,33 @@ class _Contents:
 
     folder: Path
     report: Report
-    grad_order: int = MAX_GRAD_ORDER
+    grad_order: int = max(GRAD_ORDERS)
     helpers: list[Text] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     broken: set[str] = field(default_factory=set)
+    unread: int = 1
+    """How many files were not read. An op that was not seen may be in one of them."""
     _registered: dict[str, Op] = field(default_factory=dict)
     _included: set[Path] = field(default_factory=set)
-    _unread: int = 1
 
-    @property
-    def complete(self) -> bool:
-        """Whether every file could be read, so that an op not seen does not exist."""
-        return self._unread == 0
-
-    def add(self, fields: dict[str, Field], chain: tuple[Path, ...]) -> None:
+    def add(self, fields: dict[str, Node], chain: tuple[Path, ...]) -> None:
         """Adds the file at the end of a chain of includes."""
-        if "include" in fields and not fields["include"].value.is_empty:
-            for item in fields["include"].value.one_or_more():
-                with self.report.recovering():
-                    self._include(item.text("an include"), chain)
-        if "helpers" in fields and not fields["helpers"].value.is_empty:
+        given = {key: node for key, node in fields.items() if not node.is_empty}
+        for item in given["include"].one_or_more() if "include" in given else ():
             with self.report.recovering():
-                self.helpers.append(fields["helpers"].value.text("'helpers'"))
-        for entry in fields["ops"].value.items("'ops'") if "ops" in fields else ():
+                self._include(item.text(), chain)
+        if "helpers" in given:
             with self.report.recovering():
-                self._add_op(entry)
-        self._unread -= 1
+                self.helpers.append(given["helpers"].text())
+        for entry in given["ops"].items() if "ops" in given else ():
+            with self.report.recovering():
+                self._add_op(entry.record(keys.OP))
+        self.unread -= 1
 
     def _include(self, name: Text, chain: tuple[Path, ...]) -> None:
         path = chain[-1].parent / name.value
         if not os.path.isfile(path):
-            self._unread += 1
+            self.unread += 1
             raise Diagnostic(name.span, f"there is no file '{name.value}' to include")
         if path.resolve() in (link.resolve() for link in chain):
             cycle = " -> ".join(link.name for link in (*chain, path))
@@ -129,27 +112,17 @@ class _Contents:
         if path.resolve() in self._included:
             return
         self._included.add(path.resolve())
-        self._unread += 1
+        self.unread += 1
         if len(chain) > MAX_INCLUDE_DEPTH:
             message = f"files include one another at most {MAX_INCLUDE_DEPTH} deep"
             raise Diagnostic(name.span, message)
-        shown = os.path.relpath(path, self.folder)
-        root = document.read(path, shown, self.report)
-        fields = {} if root.is_empty else root.fields(shown, keys.INCLUDED)
-        self.add(fields, (*chain, path))
+        root = document.read(path, os.path.relpath(path, self.folder), self.report)
+        self.add({} if root.is_empty else root.fields(keys.INCLUDED), (*chain, path))
 
-    def _add_op(self, entry: Node) -> None:
-        fields = entry.fields("an op", keys.OP)
-        if "func" not in fields:
-            raise Diagnostic(
-                entry.span, "this op has no schema; give it one under 'func'"
-            )
-        func = fields["func"].value.text("a schema")
+    def _add_op(self, entry: Record) -> None:
+        func = entry.fields["func"].text()
         try:
-            schema = schemas.parse(func)
-            op = op_entries.read_op(
-                schema, fields, self.folder, self.grad_order, self.report
-            )
+            op = read_op(schemas.parse(func), entry, self.folder, self.grad_order)
         except Exception:
             self.broken.update(re.findall(r"^\s*(?:\w+::)?(\w+)", func.value))
             raise

@@ -1,8 +1,4 @@
-"""PyTorch op schemas. This is the only module that touches `torchgen`.
-
-torchgen wants exact spacing and reports no positions, so a schema is cut into its
-name, arguments and results here, and torchgen reads one tidy piece at a time.
-"""
+"""PyTorch op schemas. torchgen's parser wants exact spacing, and gives no positions."""
 
 from __future__ import annotations
 
@@ -15,17 +11,20 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TypeAlias
 
-from torchgen import model
-
 from opforge.spec.diagnostics import Diagnostic, Span, choices
 from opforge.spec.text import Text
 
 Default: TypeAlias = bool | int | float | str | tuple[bool | int | float, ...] | None
 
-_SHAPE = re.compile(r"\s*(?P<name>[^(\s]+)\s*(?=\()")
+_HEAD = re.compile(r"\s*([^(\s]+)\s*(?=\()")
+_ARROW = re.compile(r"\s*->\s*(?=\S)")
 _TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\S""")
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PARAMETER = re.compile(r"(\w+)\b((?:\s*(?:\([^()]*\)|\[[^][]*\]|\?))*)\s*(\S*)")
+# What may follow the name of a type, as in `(a!)`, `(a -> *)`, `[2]` and `[]?`.
+_QUALIFIERS = re.compile(
+    r"(?:\((?P<alias>[a-z](?:\|[a-z])*!?(?: -> (?:\*|[a-z](?:\|[a-z])*))?)\))?"
+    r"(?P<list>\[(?P<length>[1-9][0-9]{0,19})?\])?(?P<optional>\?)?"
+)
 # Besides Python's keywords: two that torch's parser has, and one that cannot be bound.
 _KEYWORDS = (*keyword.kwlist, "Ellipsis", "NoneType", "__debug__")
 
@@ -128,7 +127,7 @@ class Schema:
 
 def is_name(word: str) -> bool:
     """Whether a word can name something in Python, C++ and torch's schemas alike."""
-    return bool(_NAME.fullmatch(word)) and word not in _KEYWORDS
+    return word.isascii() and word.isidentifier() and word not in _KEYWORDS
 
 
 def check_length(name: str, span: Span) -> None:
@@ -138,153 +137,119 @@ def check_length(name: str, span: Span) -> None:
 
 def parse(text: Text) -> Schema:
     source = text.value
-    head = _SHAPE.match(source)
-    if not head:
-        raise Diagnostic(text.span, "bad schema: expected 'name(arguments) -> results'")
-    name_span = text.part(*head.span("name"))
-    name, dot, overload = head["name"].partition(".")
+    if not (head := _HEAD.match(source)):
+        raise _bad(text.span, "expected 'name(arguments) -> results'")
+    span = text.part(*head.span(1))
+    name, dot, overload = head[1].partition(".")
     if not is_name(name) or (dot and not is_name(overload)):
         hint = "; leave out the namespace" if "::" in name else ""
-        message = f"bad schema: '{head['name']}' cannot name an op{hint}"
-        raise Diagnostic(name_span, message)
-    check_length(head["name"], name_span)
+        raise _bad(span, f"'{head[1]}' cannot name an op{hint}")
+    check_length(head[1], span)
 
-    argument_pieces, end = _split(text, head.end())
-    arrow = re.compile(r"\s*->\s*(?=\S)").match(source, end)
-    if not arrow:
-        message = "bad schema: expected '->' and the results after the arguments"
-        raise Diagnostic(text.part(end - 1, len(source)), message)
-    result_pieces, end = [(arrow.end(), len(source.rstrip()))], len(source)
+    given, end = _split(text, head.end())
+    if not (arrow := _ARROW.match(source, end)):
+        message = "expected '->' and the results after the arguments"
+        raise _bad(text.part(end - 1, len(source)), message)
+    returned, end = [text.piece(arrow.end(), len(source.rstrip()))], len(source)
     if source[arrow.end()] == "(":
-        result_pieces, end = _split(text, arrow.end())
+        returned, end = _split(text, arrow.end())
     if source[end:].strip():
-        raise Diagnostic(
-            text.part(end, len(source)), "bad schema: text after the results"
-        )
+        raise _bad(text.part(end, len(source)), "text after the results")
 
-    arguments, results = _arguments(text, argument_pieces), _results(
-        text, result_pieces
+    arguments = _arguments(given)
+    results = tuple(
+        _parameter(piece, "result" if len(returned) == 1 else f"result{position}")
+        for position, piece in enumerate(returned)
     )
-    seen: set[str] = set()
+    seen: dict[str, Parameter] = {}
     for parameter in arguments + results:
-        if parameter.name in seen:
-            message = f"bad schema: the name '{parameter.name}' is used twice"
-            raise Diagnostic(parameter.span, message)
-        seen.add(parameter.name)
-    return Schema(name, overload, arguments, results, name_span)
+        if seen.setdefault(parameter.name, parameter) is not parameter:
+            raise _bad(parameter.span, f"the name '{parameter.name}' is used twice")
+    return Schema(name, overload, arguments, results, span)
 
 
-def _split(text: Text, opening: int) -> tuple[list[tuple[int, int]], int]:
+def _bad(span: Span, message: str) -> Diagnostic:
+    return Diagnostic(span, f"bad schema: {message}")
+
+
+def _split(text: Text, opening: int) -> tuple[list[Text], int]:
     """The comma-separated pieces inside a bracket, and the position after it."""
-    pieces: list[tuple[int, int]] = []
+    pieces: list[Text] = []
     tokens: list[re.Match[str]] = []
     depth = 0
     for token in _TOKEN.finditer(text.value, opening + 1):
         if depth == 0 and token[0] in (",", ")"):
             if tokens:
-                pieces.append((tokens[0].start(), tokens[-1].end()))
+                pieces.append(text.piece(tokens[0].start(), tokens[-1].end()))
             elif pieces or token[0] == ",":
-                message = f"bad schema: nothing stands before this '{token[0]}'"
-                raise Diagnostic(text.part(*token.span()), message)
+                message = f"nothing stands before this '{token[0]}'"
+                raise _bad(text.part(*token.span()), message)
             if token[0] == ")":
                 return pieces, token.end()
             tokens = []
         else:
             depth += (token[0] in ("(", "[")) - (token[0] in (")", "]"))
             tokens.append(token)
-    raise Diagnostic(
-        text.part(opening, opening + 1), "bad schema: this '(' is not closed"
-    )
+    raise _bad(text.part(opening, opening + 1), "this '(' is not closed")
 
 
-def _arguments(text: Text, pieces: list[tuple[int, int]]) -> tuple[Parameter, ...]:
+def _arguments(pieces: list[Text]) -> tuple[Parameter, ...]:
     arguments: list[Parameter] = []
     keyword_only = False
-    for start, end in pieces:
-        piece, span = text.value[start:end], text.part(start, end)
-        if piece == "*" and not keyword_only:
+    for piece in pieces:
+        if piece.value == "*" and not keyword_only:
             keyword_only = True
             continue
-        declaration, equals, default = piece.partition("=")
-        parameter = _parameter(declaration, span, None)
-        parameter = replace(parameter, keyword_only=keyword_only)
+        declaration, equals, default = piece.value.partition("=")
+        parameter = _parameter(Text(declaration, piece.span), None)
         if equals:
             value = _default(default.strip(), parameter)
             parameter = replace(parameter, has_default=True, default=value)
         elif not keyword_only and arguments and arguments[-1].has_default:
             message = f"'{parameter.name}' needs a default, as it follows one that has"
-            raise Diagnostic(span, f"bad schema: {message}")
-        arguments.append(parameter)
+            raise _bad(piece.span, message)
+        arguments.append(replace(parameter, keyword_only=keyword_only))
     return tuple(arguments)
 
 
-def _results(text: Text, pieces: list[tuple[int, int]]) -> tuple[Parameter, ...]:
-    return tuple(
-        _parameter(
-            text.value[start:end],
-            text.part(start, end),
-            "result" if len(pieces) == 1 else f"result{position}",
-        )
-        for position, (start, end) in enumerate(pieces)
-    )
-
-
-def _parameter(piece: str, span: Span, unnamed: str | None) -> Parameter:
+def _parameter(piece: Text, unnamed: str | None) -> Parameter:
     """Reads `Type name`. Without a name, the parameter is called `unnamed`."""
-    parts = _PARAMETER.fullmatch(piece.strip())
-    name = parts and (parts[3] or unnamed)
-    if not parts or not name:
-        raise Diagnostic(span, f"bad schema: expected a type and a name, not '{piece}'")
+    span, parts = piece.span, _PARAMETER.fullmatch(piece.value.strip())
+    if not parts or not (name := parts[3] or unnamed):
+        raise _bad(span, f"expected a type and a name, not '{piece.value}'")
     if not is_name(name):
-        raise Diagnostic(
-            span, f"bad schema: '{name}' cannot be a name in Python and C++"
-        )
+        raise _bad(span, f"'{name}' cannot be a name in Python and C++")
     kinds = [kind.value for kind in Kind]
     if parts[1] not in kinds:
-        hint = choices(parts[1], kinds)
-        raise Diagnostic(span, f"bad schema: unsupported type '{parts[1]}'{hint}")
-    type_text = re.sub(r"\s", "", parts[1] + parts[2]).replace("->", " -> ")
-    unsupported = Diagnostic(span, f"bad schema: unsupported type '{type_text}'")
-    try:
-        parsed = model.Argument.parse(f"{type_text} {name}")
-    except (AssertionError, RuntimeError, ValueError):
-        raise unsupported from None
-    inner = parsed.type
-    if optional := isinstance(inner, model.OptionalType):
-        inner = inner.elem
-    sequence = inner if isinstance(inner, model.ListType) else None
-    if not isinstance(sequence.elem if sequence else inner, model.BaseType):
-        raise unsupported
-    if sequence and Kind(parts[1]) in (Kind.STR, Kind.SCALAR):
-        raise unsupported
-    if sequence and (sequence.size or 0) > MAX_LIST_LENGTH:
-        message = f"bad schema: a list's stated length is at most {MAX_LIST_LENGTH:,}"
-        raise Diagnostic(span, message)
-    return Parameter(
-        name,
-        Kind(parts[1]),
-        span,
-        optional=optional,
-        is_list=sequence is not None,
-        length=sequence.size if sequence else None,
-        alias=str(parsed.annotation) if parsed.annotation else None,
-        named=bool(parts[3]),
-    )
+        raise _bad(span, f"unsupported type '{parts[1]}'{choices(parts[1], kinds)}")
+    kind, rest = Kind(parts[1]), "".join(parts[2].split()).replace("->", " -> ")
+    if (
+        not (found := _QUALIFIERS.fullmatch(rest))
+        or (found["alias"] and kind is not Kind.TENSOR)
+        or (found["list"] and kind in (Kind.STR, Kind.SCALAR))
+    ):
+        raise _bad(span, f"unsupported type '{kind.value}{rest}'")
+    length = int(found["length"]) if found["length"] else None
+    if length and length > MAX_LIST_LENGTH:
+        raise _bad(span, f"a list's stated length is at most {MAX_LIST_LENGTH:,}")
+    optional, is_list, named = map(bool, (found["optional"], found["list"], parts[3]))
+    alias = found["alias"]
+    return Parameter(name, kind, span, optional, is_list, length, alias, named=named)
 
 
 def _default(text: str, parameter: Parameter) -> Default:
-    message = f"bad schema: '{text}' is not a default for {parameter.type_text}"
+    message = f"'{text}' is not a default for {parameter.type_text}"
     try:
         value = ast.literal_eval(text)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise Diagnostic(parameter.span, message) from None
+        raise _bad(parameter.span, message) from None
     default: Default = tuple(value) if isinstance(value, list) else value
     if not parameter.accepts(default) or default in (math.inf, -math.inf):
-        raise Diagnostic(parameter.span, message)
+        raise _bad(parameter.span, message)
     if isinstance(default, str) and not (default.isascii() and default.isprintable()):
-        raise Diagnostic(parameter.span, f"{message}: torch reads only printable ASCII")
+        raise _bad(parameter.span, f"{message}: torch reads only printable ASCII")
     if parameter.is_list and parameter.optional and default is not None:
-        raise Diagnostic(parameter.span, f"{message}: torch reads only None there")
+        raise _bad(parameter.span, f"{message}: torch reads only None there")
     if parameter.length and not isinstance(default, tuple | str | None):
         return (default,) * parameter.length
     return default

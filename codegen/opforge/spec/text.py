@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from opforge.spec.diagnostics import Source, Span
 
-_ESCAPE = re.compile(r"\\(u[dD][89abAB]..\\u.{4}|x..|u.{4}|U.{8}|.)", re.DOTALL)
+# Anchors, tags and comments, and then a block's header or an opening quote.
+_OPENING = re.compile(r"([&!]\S*(\s+(#[^\r\n]*)?)+)*([|>][^\r\n]*|['\"])?")
+# How a character of the value is written between each kind of quotes.
+_QUOTED: dict[str | None, str] = {
+    '"': r"(?s)\\(?P<escape>u[dD][89abAB]..\\u.{4}|x..|u.{4}|U.{8}|.)|\S",
+    "'": r"''|\S",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,9 @@ class Text:
         """Code of opforge's own, which stands in no YAML file."""
         return Text(value, Span(Source(name, value), 0, len(value)))
 
+    def piece(self, start: int, end: int) -> Text:
+        return Text(self.value[start:end], self.part(start, end))
+
     def part(self, start: int, end: int) -> Span:
         """Where `value[start:end]` stands in the file."""
         positions = self._positions
@@ -37,7 +47,7 @@ class Text:
     def _positions(self) -> list[int]:
         # Every style of scalar changes only white space and escapes, so the visible
         # characters of the value and of the file pair off in order.
-        visible = iter(self._visible_in_file())
+        visible = self._visible_in_file()
         positions: list[int] = []
         at = self.span.start - 1
         for character in self.value.rstrip():
@@ -45,22 +55,14 @@ class Text:
             positions.append(min(at, self.span.end))
         return positions
 
-    def _visible_in_file(self) -> list[int]:
+    def _visible_in_file(self) -> Iterator[int]:
         text = self.span.source.text
-        header = re.compile(r"([&!]\S*(\s+(#[^\r\n]*)?)+)*([|>][^\r\n]*|['\"])?")
-        opening = header.match(text, self.span.start)
+        opening = _OPENING.match(text, self.span.start)
         assert opening is not None
-        at, found = opening.end(), []
-        while at < self.span.end:
-            width, blank = 1, text[at].isspace()
-            if self.style == '"' and (escape := _ESCAPE.match(text, at)):
-                width, blank = len(escape[0]), _is_blank(escape[1])
-            elif self.style == "'" and text[at] == "'":
-                width = 2
-            if not blank:
-                found.append(at)
-            at += width
-        return found
+        character = re.compile(_QUOTED.get(self.style, r"\S"))
+        for found in character.finditer(text, opening.end(), self.span.end):
+            if not (found.lastgroup and _is_blank(found["escape"])):
+                yield found.start()
 
 
 def _is_blank(escape: str) -> bool:

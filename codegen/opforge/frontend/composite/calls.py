@@ -96,7 +96,7 @@ def _note_use(context: Context, op: Op, parameter: Parameter, value: ir.Expr) ->
     has_floats = any(result.name in floats for result in op.schema.results)
     is_float = has_floats and parameter.name in floats
     can_derive = op.can_be_differentiated if is_pointwise else is_float
-    is_derived = can_derive and parameter in library.unstated(op)
+    is_derived = can_derive and parameter in entry.unstated
     has_gradient = is_derived or parameter in entry.covered
     is_index = not has_gradient and not is_pointwise
     is_detached = not has_gradient or bool(entry.constant_results)
