@@ -9,7 +9,7 @@ from typing import TypeAlias
 from opforge.frontend.composite import context
 from opforge.frontend.composite.derivatives import TensorDerivatives
 from opforge.ir.plans import Cut, PointwisePlans, ShapedPlans
-from opforge.ir.programs import Derivatives, Kernel, ShapedKernel
+from opforge.ir.programs import Derivatives, Kernel, Refusal, ShapedKernel
 from opforge.spec.declarations import Op
 
 
@@ -18,6 +18,7 @@ class PointwiseOp:
     forward: Kernel
     derivatives: Derivatives | None
     plans: PointwisePlans
+    refusal: Refusal | None = None
 
     @property
     def op(self) -> Op:
@@ -31,6 +32,7 @@ class ShapedOp:
     derivatives: TensorDerivatives | None
     cuts: Sequence[Cut]
     """The ways in which it can be sharded."""
+    refusal: Refusal | None = None
 
     @property
     def op(self) -> Op:
@@ -42,6 +44,7 @@ class CompositeOp:
     op: Op
     body: context.Program
     derivatives: TensorDerivatives | None
+    refusal: Refusal | None = None
 
 
 CheckedOp: TypeAlias = PointwiseOp | ShapedOp | CompositeOp

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opforge import ir
 from opforge.compiled import CheckedOp, PointwiseOp
@@ -15,6 +15,7 @@ from opforge.pipeline import plan_pointwise
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import Report
 from opforge.transform.autodiff import builtin_op, masked_ops
+from opforge.transform.autodiff.refusals import refusal
 
 _BUILTINS = {
     each.name: each
@@ -55,7 +56,8 @@ def needs(ops: Iterable[CheckedOp]) -> Needs:
 
 
 def masked(environment: Environment, op: Op, report: Report) -> list[CheckedOp]:
-    return _planned(*masked_ops.define(environment, op, report))
+    [made] = _planned(*masked_ops.define(environment, op, report))
+    return [replace(made, refusal=refusal(environment, op))]
 
 
 def of_builtins(names: Collection[str]) -> list[CheckedOp]:

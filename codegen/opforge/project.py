@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TypeAlias
@@ -31,6 +32,7 @@ from opforge.spec.diagnostics import AlreadyReported, Report
 from opforge.spec.loader import load
 from opforge.transform.autodiff.activity import suggesting_formula
 from opforge.transform.autodiff.formulas import differentiate
+from opforge.transform.autodiff.refusals import refusal
 from opforge.transform.autodiff.shaped import differentiate_kernel
 from opforge.transform.autodiff.tensor_formulas import differentiate_composite
 
@@ -137,16 +139,19 @@ class _Project:
     def _compile(self, op: Op) -> list[CheckedOp]:
         """The op, and the private ones that differentiate it."""
         self._lower(self._dependencies.ops(op))
+        refused = refusal(self._names, op)
         with limits.enforced(op):
             match op.kind:
                 case BodyKind.POINTWISE:
-                    return [_check_pointwise(self._names, op, self._report)]
+                    checked = _check_pointwise(self._names, op, self._report)
+                    return [replace(checked, refusal=refused)]
                 case BodyKind.COMPOSITE:
                     body = self._programs.composite(op)
                     formulas = differentiate_composite(self._programs, op)
-                    return [CompositeOp(op, body, formulas)]
+                    return [CompositeOp(op, body, formulas, refused)]
                 case BodyKind.KERNEL if kernel := self._kernels[op]:
-                    return _check_shaped(self._programs, kernel)
+                    own, *private = _check_shaped(self._programs, kernel)
+                    return [replace(own, refusal=refused), *private]
         raise AlreadyReported
 
     def _lower(self, ops: list[Op]) -> None:

@@ -90,7 +90,8 @@ class _Printer:
                 self.code.add(own.kernel, f"The body of {op.name}.", checked.body)
                 formulas = self._formulas(op, checked.derivatives)
                 view = registration.view(op, None, own, formulas)
-        self.result.ops[op.name] = replace(view, waits=host_syncs.waits(checked))
+        waits = host_syncs.waits(checked)
+        self.result.ops[op.name] = replace(view, refusal=checked.refusal, waits=waits)
 
     def _pointwise(self, checked: PointwiseOp, own: Symbols) -> None:
         # A file for each kernel, so that forward and backward compile side by side.
@@ -141,7 +142,6 @@ class _Printer:
             return FormulaView(name, formula.targets, formula.saves)
 
         return FormulasView(
-            registration.node_name(op),
             tuple(add(formula, "gradient") for formula in rules.gradients),
             tuple(add(formula, "tangent") for formula in rules.tangents),
             replace(rules, gradients=(), tangents=()),

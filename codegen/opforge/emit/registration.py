@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from opforge.emit import cpp
 from opforge.frontend.composite.derivatives import TensorDerivatives
 from opforge.ir.plans import Cut, Uncut
-from opforge.ir.programs import Derivatives, Gradient
+from opforge.ir.programs import Derivatives, Gradient, Refusal
 from opforge.spec import forms
 from opforge.spec.declarations import Op, Promotion
 from opforge.spec.dtypes import DType
@@ -42,7 +42,6 @@ class FormView:
 
 @dataclass(frozen=True)
 class DerivativeView:
-    node_name: str
     gradients: tuple[Gradient, ...]
     constant_results: tuple[int, ...]
     backward: str
@@ -61,7 +60,6 @@ class FormulaView:
 class FormulasView:
     """The derivative of an op that is not pointwise."""
 
-    node_name: str
     backward: tuple[FormulaView, ...]
     forward: tuple[FormulaView, ...]
     rules: TensorDerivatives
@@ -83,6 +81,8 @@ class OpView:
     promotion: str
     autocast: str
     forms: tuple[FormView, ...]
+    node_name: str
+    grad_order: int
     derivative: DerivativeView | None
     formulas: FormulasView | None
     bases: tuple[int | None, ...]
@@ -90,6 +90,7 @@ class OpView:
     handwritten: dict[str, str]
     """By device, the function that gives its kernel."""
     cuts: list[str]
+    refusal: Refusal | None = None
     has_atomics: bool = False
     waits: bool = False
     """This and `has_atomics` follow from its callees, so they are filled in last."""
@@ -131,6 +132,8 @@ def view(
             )
             for form in every
         ),
+        _node_name(op),
+        op.grad_order,
         _derivative(op, derivatives, symbols) if derivatives else None,
         formulas,
         forms.bases(schema) if any(r.alias for r in schema.results) else (),
@@ -146,7 +149,7 @@ def _row(cut: Cut, slots: int) -> str:
     return f"{{{', '.join(map(str, words))}}}"
 
 
-def node_name(op: Op) -> str:
+def _node_name(op: Op) -> str:
     return (
         "".join(w[:1].upper() + w[1:] for w in op.schema.name.split("_")) + "Backward"
     )
@@ -156,7 +159,6 @@ def _derivative(op: Op, derivatives: Derivatives, symbols: Symbols) -> Derivativ
     results = [result.name for result in op.schema.results]
     tangents = derivatives.tangents
     return DerivativeView(
-        node_name(op),
         derivatives.gradients,
         derivatives.constant_results,
         symbols.backward,

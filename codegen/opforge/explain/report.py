@@ -159,6 +159,8 @@ class _Report:
     def _autograd(self, checked: CheckedOp) -> list[str]:
         schema, derivatives = checked.op.schema, checked.derivatives
         names = [parameter.name for parameter in schema.arguments + schema.results]
+        if checked.refusal:
+            return ["its grad_order is 0, so it saves nothing, and its backward raises"]
         if isinstance(checked, CompositeOp) and not derivatives:
             lines = ["no node of its own: each call inside saves what it needs"]
             for op in dict.fromkeys(checked.body.uses.ops):

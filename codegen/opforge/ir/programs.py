@@ -72,6 +72,14 @@ class Derivatives:
         return [self.recorded, self.tangents] if self.tangents else [self.recorded]
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """What an op of `grad_order` 0 would be differentiated by. Asking for it raises."""
+
+    inputs: tuple[int, ...]
+    constant_results: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     body: ir.Block

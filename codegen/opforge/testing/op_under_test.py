@@ -116,6 +116,8 @@ class OpUnderTest:
     @property
     def differentiable(self) -> list[str]:
         """The arguments that have a gradient if they are floats."""
+        if not self.op.grad_order:
+            return []
         entry = self.library.entry(self.op)
         tensors = entry.covered
         if not (self.is_composite and self.has_entry):

@@ -16,6 +16,9 @@ inline bool needs_grad(const Tensor& tensor) {
 // Whether some input that can have a gradient satisfies a predicate.
 bool any_differentiable(const Frame& frame, bool (*predicate)(const Tensor&));
 
+// Raises, unless no result of the call would have a tangent.
+void refuse_tangents(const Frame& frame);
+
 void run_out(const Frame& frame, c10::DispatchKeySet below);
 
 template <class Node>
@@ -39,7 +42,8 @@ void run_functional(const Frame& frame, c10::DispatchKeySet below) {
       torch::autograd::set_history(has_history ? result : Tensor(), node);
     });
   }
-  if (carries_tangent) Node::set_tangents(frame, std::move(arguments));
+  if (carries_tangent && op.grad_order == 0) refuse_tangents(frame);
+  if (carries_tangent && op.grad_order > 0) Node::set_tangents(frame, std::move(arguments));
   if (node) node->save_results(frame, /*is_inplace_on_view=*/false);
 }
 

@@ -1,8 +1,10 @@
 #include "runtime/torch/derivatives.h"
 
 #include "runtime/torch/arguments.h"
+#include "runtime/torch/autograd.h"
 #include "runtime/torch/layout.h"
 #include "runtime/torch/tensor_call.h"
+#include "runtime/torch/tensors/groups.h"
 
 namespace of {
 namespace {
@@ -34,7 +36,31 @@ c10::List<bool> flags(const std::vector<bool>& wanted) {
   return list;
 }
 
+struct RefusingHook : torch::autograd::FunctionPreHook {
+  explicit RefusingHook(const Op& op) : op(op) {}
+  variable_list operator()(const variable_list&) override { refuse_past_order(op); }
+  const Op& op;
+};
+
 }  // namespace
+
+void refuse_past_order(const Op& op) {
+  C10_THROW_ERROR(
+      NotImplementedError,
+      c10::str("'", op.name, "' has no ", op.grad_order ? "second " : "",
+               "derivative, since its grad_order is ", op.grad_order, "; raise that in ops.yaml"));
+}
+
+Tensor limit_order(const Op& op, Tensor derivative) {
+  if (op.grad_order > 1 || !is_followed(derivative)) return derivative;
+  if (any_layer(derivative, has_tangent)) refuse_past_order(op);
+  // The hooks need nodes of their own: a formula may hand back its seed.
+  derivative = derivative.layout() == at::kStrided ? derivative.alias() : derivative.clone();
+  for (const Tensor* layer = &derivative; layer; layer = wrapped_by_transform(*layer)) {
+    if (layer->grad_fn()) layer->grad_fn()->add_pre_hook(std::make_unique<RefusingHook>(op));
+  }
+  return derivative;
+}
 
 bool is_watched(const IValue& value) {
   if (!value.isTensor() || !value.toTensor().defined()) return false;

@@ -105,6 +105,7 @@ bool BackwardNode::needs(int position, const Wanted& wanted) const {
 }
 
 Request BackwardNode::unpack(Stack& tensors) {
+  if (functional_.op.grad_order == 0) refuse_past_order(functional_.op);
   Request request{functional_, inputs_, wanted(/*by_this_task=*/true)};
   for (const auto& [place, variable] : saved_) {
     if (!needs(place.position, request.wanted)) continue;
@@ -118,7 +119,9 @@ variable_list BackwardNode::apply(variable_list&& grads) {
   const std::lock_guard lock(mutex_);
   Stack tensors;
   const Request request = unpack(tensors);
-  return gradients(request, grads, tensors);
+  variable_list found = gradients(request, grads, tensors);
+  for (Tensor& gradient : found) gradient = limit_order(functional_.op, std::move(gradient));
+  return found;
 }
 
 void BackwardNode::release_variables() {
@@ -163,7 +166,8 @@ void PointwiseNode::set_tangents(const Frame& frame, Stack arguments) {
   const Tensors tangents = result_tangents(frame.overload, dtype, std::move(arguments));
   for (int i = 0; i < frame.op.results; ++i) {
     if (tangents[i].defined())
-      frame.result(i)._set_fw_grad(tangents[i], /*level=*/0, /*is_inplace_op=*/false);
+      frame.result(i)._set_fw_grad(limit_order(frame.op, tangents[i]), /*level=*/0,
+                                   /*is_inplace_op=*/false);
   }
 }
 

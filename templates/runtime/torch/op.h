@@ -114,6 +114,8 @@ struct Op {
   // For each result, the argument that it is a view of. Empty if none is a view.
   std::vector<std::optional<int>> bases;
   std::vector<Form> forms;
+  // The highest derivative that may be asked for. At 0, `derivative` has no code.
+  int grad_order = 2;
   std::optional<Derivative> derivative;
 };
 

@@ -47,7 +47,7 @@ def differentiate(
     outputs = [r.name for r in schema.results if r.name not in entry.constant_results]
     is_derived = outputs and op.can_be_differentiated and op in environment.bodies
     unstated = entry.unstated if is_derived else ()
-    if not entry.gradients and not unstated:
+    if not op.grad_order or not (entry.gradients or unstated):
         return None
     values = [parameter.name for parameter in schema.arguments + schema.results]
     reverse = _Mode(environment, op, report, Vocabulary.reverse(schema))

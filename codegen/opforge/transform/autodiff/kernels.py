@@ -99,7 +99,9 @@ def derive_kernels(
         lambda program: tangent(program).finalize(), [], wide
     )
     hessian = curvature = None
-    if any(backward(variant.program).has_second_derivative() for variant in wide):
+    if op.grad_order > 1 and any(
+        backward(v.program).has_second_derivative() for v in wide
+    ):
         hessian = signature(
             "hessian", [seeds, directions], only(changes, inputs)
         ).kernel(

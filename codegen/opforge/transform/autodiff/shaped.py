@@ -26,7 +26,7 @@ def differentiate_kernel(
     constant = entry.constant_results
     outputs = tuple(r for r in op.schema.results if r.name in floats - constant)
     unstated = tuple(t for t in entry.unstated if t.name in floats)
-    if not outputs or not unstated:
+    if not (op.grad_order and outputs and unstated):
         return [(kernel, stated if stated and stated.gradients else None)]
 
     covered, source = entry.covered, kernel

@@ -56,7 +56,7 @@ def differentiate_tensors(
     """
     schema, library = op.schema, programs.environment.library
     entry = library.derivatives.get(op)
-    if entry is None:
+    if entry is None or not op.grad_order:
         return None
     if any(result.name in floats for result in schema.results):
         missing = [f"'{t.name}'" for t in entry.unstated if t.name in floats]

@@ -34,7 +34,12 @@ from opforge.transform.autodiff.kernels import DerivedKernels
 from opforge.transform.autodiff.tensor_formulas import reverse_vocabulary
 from opforge.transform.autodiff.vocabulary import Vocabulary
 
-_NO_THIRD_ORDER = "has derivatives up to the second order"
+_ADVICE = "for more, give it formulas in derivatives.yaml"
+_NO_THIRD_ORDER = f"has derivatives up to the second order; {_ADVICE}"
+_FOREIGN = f"has no second derivative by '{{}}'; {_ADVICE}"
+_FIRST_ORDER_ONLY = (
+    "has no second derivative, since its grad_order is 1; raise that in ops.yaml"
+)
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,9 @@ class _Wiring:
                 self._per_input(w, derived.hessian, [*seeds, *v]),
                 *self._refusals(derived.inputs, _NO_THIRD_ORDER),
             ]
-        refused = self._refusals(foreign, "has no second derivative by '{}'")
+        refused = self._refusals(foreign, _FOREIGN)
+        if self._primal.grad_order < 2:
+            refused = self._refusals([*derived.inputs, *foreign], _FIRST_ORDER_ONLY)
         # With no formula, a tangent comes from the gradients, and so is refused too.
         return _derivatives(gradients + refused, [] if refused else tangents)
 
@@ -158,6 +165,8 @@ class _Wiring:
 
     def _second_derivative(self, operands: _Operands) -> list[TensorFormula]:
         """The gradients, by the inputs, of a first derivative."""
+        if self._primal.grad_order < 2:
+            return []
         if hessian := self._derived.hessian:
             return [self._per_input(self._inputs, hessian, operands)]
         return [self._builder([p]).finish(ir.constant(0)) for p in self._inputs]
@@ -165,10 +174,10 @@ class _Wiring:
     def _refusals(
         self, tensors: Collection[Parameter], reason: str
     ) -> list[TensorFormula]:
-        advice, found = "for more, give it formulas in derivatives.yaml", []
+        found = []
         for p, own in self._arguments.items():
             if p in tensors and p.name in self._derived.reads:
-                message = f"'{self._primal.name}' {reason.format(p.name)}; {advice}"
+                message = f"'{self._primal.name}' {reason.format(p.name)}"
                 builder = self._builder([own])
                 failure = iteration.check(ir.constant(False), ir.constant(message))
                 builder.block.append(failure)

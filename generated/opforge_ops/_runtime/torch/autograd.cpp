@@ -10,6 +10,15 @@ bool any_differentiable(const Frame& frame, bool (*predicate)(const Tensor&)) {
   return std::ranges::any_of(op.derivative->gradients, holds, &Derivative::Gradient::position);
 }
 
+void refuse_tangents(const Frame& frame) {
+  for (int i = 0; i < frame.op.results; ++i) {
+    each_tensor(frame.returned(i), [&](const Tensor& result, int) {
+      if (!is_constant_result(frame.op, i) && can_have_gradient(result))
+        refuse_past_order(frame.op);
+    });
+  }
+}
+
 void run_out(const Frame& frame, c10::DispatchKeySet below) {
   const Tensors targets = frame.target_tensors();
   if (any_differentiable(frame, needs_grad) || std::ranges::any_of(targets, needs_grad)) {

@@ -28,6 +28,11 @@ variable_list input_gradients(const Overload& functional, DType dtype, Stack val
 // The tangent of each result, given the op's arguments, which carry theirs, and results.
 Tensors result_tangents(const Overload& functional, DType dtype, Stack values);
 
+[[noreturn]] void refuse_past_order(const Op& op);
+
+// A gradient or a tangent of the op. At a grad_order of 1, differentiating it in turn raises.
+Tensor limit_order(const Op& op, Tensor derivative);
+
 inline bool is_constant_result(const Op& op, int result) {
   return std::ranges::count(op.derivative->constant_results, result);
 }

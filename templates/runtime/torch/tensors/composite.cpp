@@ -24,8 +24,9 @@ namespace {
 void run_composite(const Frame& frame, c10::DispatchKeySet) {
   const Op& op = frame.op;
   // Formulas are written for the dtypes of the arguments, so the body must keep to those.
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(op.derivative ? c10::autocast_dispatch_keyset
-                                                                     : c10::DispatchKeySet());
+  const bool has_formulas = op.derivative && op.grad_order > 0;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(has_formulas ? c10::autocast_dispatch_keyset
+                                                                    : c10::DispatchKeySet());
   // What a body makes from sizes alone is the same on every machine.
   const at::DTensorAllowImplicitReplication replicating;
   Groups results = op.composite(Values(op.name, &frame[0])).groups;

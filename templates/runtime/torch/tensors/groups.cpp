@@ -10,15 +10,12 @@
 #include "runtime/torch/autograd.h"
 
 namespace of {
-namespace {
 
 const Tensor* wrapped_by_transform(const Tensor& tensor) {
   if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor)) return &batched->value();
   if (const auto* tracked = at::functorch::maybeGetTensorWrapper(tensor)) return &tracked->value();
   return nullptr;
 }
-
-}  // namespace
 
 Group tensors_in(const IValue& value) {
   if (value.isTensorList()) return value.toTensorVector();

@@ -34,7 +34,8 @@ void FormulaNode::set_tangents(const Frame& frame, Stack arguments) {
   const Groups tangents = formula_tangents(frame.overload, std::move(arguments), results);
   for (int i = 0; i < frame.op.results; ++i) {
     each_tensor(results[i], [&](const Tensor& result, int item) {
-      if (item < std::ssize(tangents[i])) set_tangent(result, tangents[i][item]);
+      if (item < std::ssize(tangents[i]))
+        set_tangent(result, limit_order(frame.op, tangents[i][item]));
     });
   }
 }

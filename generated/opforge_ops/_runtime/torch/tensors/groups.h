@@ -18,6 +18,9 @@ inline std::optional<int> base_of(const Op& op, int result) {
   return op.bases.empty() ? std::nullopt : op.bases[result];
 }
 
+// The tensor that a level of torch.func has wrapped in this one, or null.
+const Tensor* wrapped_by_transform(const Tensor& tensor);
+
 // Whether a tensor, or one that torch.func has wrapped in it, satisfies a predicate.
 bool any_layer(const Tensor& tensor, bool (*predicate)(const Tensor&));
 
