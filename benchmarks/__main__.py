@@ -72,8 +72,8 @@ def run_rows(options: argparse.Namespace) -> None:
         raise SystemExit("\n  ".join(["These rows failed:", *failures]))
 
 
-def run_build() -> None:
-    for step in building.steps():
+def run_build(only: list[str]) -> None:
+    for step in building.steps(only):
         print(report.build_line(step), flush=True)
 
 
@@ -110,7 +110,7 @@ def main() -> None:
     # The profiler, which gauges CPU memory, would log each start and stop.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if options.suite == "build":
-        run_build()
+        run_build(options.only)
     elif options.suite == "chart":
         run_chart(options.runs, options.save)
     else:

@@ -71,5 +71,8 @@ class Table:
 
 
 def build_line(step: Step) -> str:
-    result = outcome(step.seconds <= step.limit)
-    return f"{step.name:<30}{step.seconds:>8.2f} s  at most {step.limit:g} s: {result}"
+    line = f"{step.name:<46}{round(step.figure, 2):>10,} {step.unit:<6}"
+    line += " " * 10 if step.seconds is None else f"{step.seconds:>8.1f} s"
+    if step.limit is None:
+        return line
+    return f"{line}  at most {step.limit:g}: {outcome(step.figure <= step.limit)}"

@@ -1,15 +1,18 @@
-"""Wheels work away from the checkout."""
+"""What an install from a git URL gives works away from the checkout.
 
+test_tutorial.py has the wheel with binaries.
+"""
+
+import re
 import shutil
-import subprocess
-import sys
 import zipfile
 
 import pytest
+from opforge.templates.runtime import toolchain
 
-from support.projects import ROOT, run_python
+from support.projects import ROOT, private_cache, run_python
 
-pytestmark = pytest.mark.compiled
+pytestmark = [pytest.mark.compiled, pytest.mark.xdist_group("wheel")]
 
 CHECK = """
 import sys, torch, opforge_ops
@@ -24,40 +27,43 @@ print(opforge_ops.remainder(torch.tensor([-7, 7]), 3).tolist())
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """The contents of a wheel that was built beside torch."""
+    """The contents of a wheel from an isolated build, which cannot import torch."""
     folder = tmp_path_factory.mktemp("wheel")
     ignored = shutil.ignore_patterns(".*", "_build", "build", "tests", "*.egg-info")
     shutil.copytree(ROOT, folder / "source", ignore=ignored)
-    options = [
-        "--no-build-isolation",
-        "--no-deps",
-        "--no-index",
-        "--quiet",
-        "-w",
-        folder,
-    ]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "wheel", *options, folder / "source"], check=True
-    )
+    code = """
+        import sys
+        sys.modules["torch"] = None
+        from setuptools import build_meta
+        build_meta.build_wheel("..")
+    """
+    run_python(code, cwd=folder / "source")
     shutil.rmtree(folder / "source")
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+    [path] = folder.glob("*-py3-none-any.whl")
+    with zipfile.ZipFile(path) as wheel:
         wheel.extractall(folder / "site")
     return folder / "site"
 
 
-@pytest.mark.xdist_group("wheel")
-@pytest.mark.parametrize(
-    "capability", [{}, {"ATEN_CPU_CAPABILITY": "default"}], ids=["host", "baseline"]
-)
-def test_the_library_runs_without_a_compiler(installed, capability):
-    env = {"CXX": "no-such-compiler", **capability}
-    assert (
-        run_python(CHECK, path=[installed], env=env, cwd=installed.parent).stdout
-        == "[2, 1]\n"
-    )
+def test_it_takes_any_supported_torch(installed):
+    [metadata] = installed.glob("*.dist-info/METADATA")
+    assert not re.search(r"(?m)^Requires-Dist: torch==[^;\n]*$", metadata.read_text())
 
 
-@pytest.mark.xdist_group("wheel")
+def test_the_library_compiles_only_what_is_called(installed, tmp_path):
+    env = {"OPFORGE_CACHE": private_cache(tmp_path / "cache"), "OPFORGE_ON_DEMAND": ""}
+    for capability in sorted({toolchain.capability().lower(), "default"}):
+        env["ATEN_CPU_CAPABILITY"] = capability
+        done = run_python(CHECK, path=[installed], env=env, cwd=installed.parent)
+        assert done.stdout == "[2, 1]\n"
+        found = tmp_path.glob(f"cache/*/torch-*/{capability}.*.so")
+        assert {path.suffixes[0] for path in found} == {
+            ".digamma_kernel",
+            ".digamma_backward",
+            ".remainder_Tensor_kernel",
+        }
+
+
 def test_the_generator_has_all_its_templates(installed):
     code = f"""
         import sys, opforge.cli, opforge.templates

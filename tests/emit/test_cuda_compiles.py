@@ -8,6 +8,7 @@ import pytest
 
 from opforge import project
 from opforge_ops._runtime import toolchain
+from support.joined import join_kernels
 from support.projects import ROOT, generate_library, write_project
 
 pytestmark = [
@@ -37,8 +38,13 @@ def test_every_kernel_compiles_without_a_warning(library, tmp_path):
         if library == "opforge_ops"
         else generate_library(library)
     )
-    kernels = [*package.glob("csrc/cuda/*.cu"), *package.glob("_runtime/cuda/*.cu")]
-    assert_compile(package, kernels, tmp_path)
+    kernels = package.glob("csrc/cuda/*.cu")
+    assert_compile(join_kernels(package, kernels, tmp_path), tmp_path)
+
+
+def test_the_runtime_compiles_without_a_warning(tmp_path):
+    (tmp_path / "runtime").symlink_to(ROOT / "templates/runtime")
+    assert_compile([*tmp_path.glob("runtime/cuda/*.cu")], tmp_path)
 
 
 def test_derived_kernels_compile_without_a_warning(tmp_path):
@@ -52,13 +58,12 @@ def test_derived_kernels_compile_without_a_warning(tmp_path):
     package, changes = project.generate(write_project(tmp_path / "project", ops))
     changes.apply()
     kernels = [path for each in patterns for path in package.glob(f"csrc/cuda/{each}")]
-    assert_compile(package, kernels, tmp_path)
+    assert_compile(join_kernels(package, kernels, tmp_path), tmp_path)
 
 
-def assert_compile(package, kernels, tmp_path):
-    (tmp_path / "runtime").symlink_to(package / "_runtime")
-    flags = [*toolchain.device_flags(), "-I.", "-arch=sm_90", "-Werror=all-warnings"]
-    subprocess.run(
-        [*toolchain.nvcc(), *flags, "-c", *kernels], cwd=tmp_path, check=True
-    )
-    assert len(list(tmp_path.glob("*.o"))) == len(kernels) > 1
+def assert_compile(sources, folder):
+    """-O is for the host's code. The device's is optimised whatever it says."""
+    flags = [flag for flag in toolchain.device_flags() if not flag.startswith("-O")]
+    flags += ["-I.", "-arch=sm_90", "-Werror=all-warnings"]
+    subprocess.run([*toolchain.nvcc(), *flags, "-c", *sources], cwd=folder, check=True)
+    assert len(list(folder.glob("*.o"))) == len(sources) > 0

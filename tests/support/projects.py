@@ -51,6 +51,22 @@ def ops_of(fixture):
     return {re.match(r"- func: (\w+)", op)[1]: header + op for op in ops}
 
 
+def without_repeats(real_ops):
+    """Leaves out variants that no test calls, which take most of the time to compile.
+
+    Their code is another variant's, for f16, another width or a weight's other dtype.
+    """
+    for many, few in [
+        ("T: floats", "T: [bf16, f32, f64]"),
+        ("[T, f32]}\n  static: {K: [2, 3", "[T]}\n  static: {K: [3"),
+        ("C: [T, f32]", "C: [T]"),
+        ("R: [T, f32]", "R: [T]"),
+    ]:
+        assert many in real_ops
+        real_ops = real_ops.replace(many, few)
+    return real_ops
+
+
 def generate_library(name):
     """Generates a fixture or an example, and returns the package's folder."""
     folder = BUILT / name
@@ -58,6 +74,9 @@ def generate_library(name):
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         copy_project(name, folder)
+        if name == "real_ops" and not os.environ.get("OPFORGE_TEST_KERNELS"):
+            ops = folder / "ops.yaml"
+            ops.write_text(without_repeats(ops.read_text()))
         package, changes = project.generate(folder)
         changes.apply()
     return package
