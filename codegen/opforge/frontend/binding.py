@@ -1,14 +1,17 @@
-"""Matches the arguments of a call with the parameters of a function or an op."""
+"""Calls, in code of either kind: which parameter takes which argument, and how deep."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from opforge.frontend.values import LoweringError
+from opforge.frontend import syntax
+from opforge.frontend.values import Closure, LoweringError
+from opforge.spec import limits
 from opforge.spec.diagnostics import count, nearest
 
 _V = TypeVar("_V")
+_RECURSION = "calls itself; the language has no recursion"
 
 
 class Parameter(Protocol):
@@ -46,3 +49,31 @@ def bind(
             raise LoweringError(f"the argument '{name}' is missing")
         given[name] = defaults[name]
     return given
+
+
+def bind_function(
+    function: Closure[Any],
+    defaults: Mapping[str, _V],
+    arguments: Sequence[_V],
+    keywords: Mapping[str, _V],
+) -> dict[str, _V]:
+    node, parameters = function.node, syntax.parameters(function.node)
+    if node.args.vararg or node.args.kwarg or node.decorator_list:
+        message = "a function takes no decorators, *args or **kwargs"
+        raise function.code.error(node, message)
+    if len({parameter.name for parameter in parameters}) < len(parameters):
+        raise function.code.error(node, "two parameters have the same name")
+    try:
+        return bind(parameters, defaults, arguments, keywords)
+    except LoweringError as error:
+        raise LoweringError(f"{node.name}(): {error}") from None
+
+
+def push(
+    stack: tuple[object, ...], callee: object, name: str, problem: str = _RECURSION
+) -> tuple[object, ...]:
+    """What is being inlined, outermost first, once this callee has been entered."""
+    if callee in stack:
+        raise LoweringError(f"'{name}' {problem}")
+    limits.check_call_depth(len(stack))
+    return (*stack, callee)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
+from typing import Any
 
 from opforge.frontend import syntax
 from opforge.frontend.composite import table as tensor_table
@@ -45,6 +46,7 @@ BUILT_IN: dict[str, Value] = {
 TENSOR_NAMES = ("torch", "int", "float", "list", "sorted", "all", "any")
 # What kernels have besides.
 KERNEL_NAMES = ("grid", "any", "all")
+_OWN = {BodyKind.KERNEL: KERNEL_NAMES, BodyKind.COMPOSITE: TENSOR_NAMES}
 
 _HINTS = {
     "float": "; cast with f32(x), f64(x) or the op's dtype variable",
@@ -67,12 +69,31 @@ class Constant:
 @dataclass
 class Environment:
     library: Library
-    helpers: dict[str, Closure | Constant] = field(default_factory=dict)
+    helpers: dict[str, Closure[Any] | Constant] = field(default_factory=dict)
     bodies: dict[Op, Code] = field(default_factory=dict)
     floats: dict[Op, frozenset[str]] = field(default_factory=dict)
     """For each kernel that has been lowered, the tensors that can be floats."""
     complete: bool = True
     """False if some helpers could not be parsed, so that any name may be one."""
+
+    def add_helpers(self, code: Code, report: Report) -> None:
+        for node in code.statements:
+            helper: Closure[Any] | Constant
+            match node:
+                case ast.FunctionDef():
+                    helper = Closure(node, code)
+                case ast.Assign():
+                    helper = Constant(node, code)
+                case ast.Expr(ast.Constant(str())):
+                    continue
+                case _:
+                    message = "helpers hold only functions and constants"
+                    report.add(code.span(node), message)
+                    continue
+            for name in syntax.bound_names([node]):
+                if self.helpers.setdefault(name, helper) is not helper:
+                    message = f"the helper '{name}' is already defined"
+                    report.add(code.span(node), message)
 
     def check_names(self, code: Code, given: Collection[str], report: Report) -> None:
         """Reports unknown names, also in code that no dtype reaches."""
@@ -105,7 +126,7 @@ def environment(library: Library, report: Report) -> Environment:
     for text in library.helpers:
         with report.recovering():
             parsed.append(syntax.parse(text))
-            _add_helpers(found.helpers, parsed[-1], report)
+            found.add_helpers(parsed[-1], report)
     found.complete = len(parsed) == len(library.helpers)
     variables = {"T", *(variable.name for op in library.ops for variable in op.types)}
     if any(op.kind is not BodyKind.POINTWISE for op in library.ops):
@@ -113,48 +134,23 @@ def environment(library: Library, report: Report) -> Environment:
     for code in parsed:
         found.check_names(code, variables, report)
     for op in library.ops:
+        declared = [a.name for a in op.schema.arguments] + [t.name for t in op.types]
         with report.recovering():
-            found.bodies[op] = syntax.parse(op.body)
-            found.check_names(found.bodies[op], _names_of(op), report)
+            found.bodies[op] = code = syntax.parse(op.body)
+            found.check_names(code, [*declared, *_OWN.get(op.kind, ())], report)
         with report.recovering():
             if op.reference:
                 syntax.parse(op.reference)
     return found
 
 
-def _names_of(op: Op) -> list[str]:
-    own = {BodyKind.KERNEL: KERNEL_NAMES, BodyKind.COMPOSITE: TENSOR_NAMES}
-    declared = [a.name for a in op.schema.arguments] + [t.name for t in op.types]
-    return [*declared, *own.get(op.kind, ())]
-
-
-def _add_helpers(
-    helpers: dict[str, Closure | Constant], code: Code, report: Report
-) -> None:
-    for node in code.statements:
-        helper: Closure | Constant
-        match node:
-            case ast.FunctionDef():
-                helper = Closure(node, code, None)
-            case ast.Assign():
-                helper = Constant(node, code)
-            case ast.Expr(ast.Constant(str())):
-                continue
-            case _:
-                report.add(code.span(node), "helpers hold only functions and constants")
-                continue
-        for name in syntax.bound_names([node]):
-            if helpers.setdefault(name, helper) is not helper:
-                report.add(code.span(node), f"the helper '{name}' is already defined")
-
-
 @cache
-def torch_functions() -> dict[str, Closure]:
+def torch_functions() -> dict[str, Closure[Value]]:
     """The torch functions that a formula may call, written in the language."""
     text = resources.files(__package__).joinpath("torch_functions.txt").read_text()
     code = Code(Text.standalone("<torch>", text), ast.parse(text).body, True)
     return {
-        node.name.removeprefix("torch_"): Closure(node, code, None)
+        node.name.removeprefix("torch_"): Closure(node, code)
         for node in code.statements
         if isinstance(node, ast.FunctionDef)
     }

@@ -67,13 +67,26 @@ def parse(text: Text) -> Code:
     for _ in range(MAX_NESTING):
         level = [child for node in level for child in ast.iter_child_nodes(node)]
         for node in level:
-            match node:
-                case ast.Constant(str(string)) if "\0" in string:
-                    message = "a string cannot hold '\\0', at which C++ would end it"
-                    raise code.error(node, message)
+            if isinstance(node, ast.expr) and (message := _mistake(node)):
+                raise code.error(node, message)
         if not level:
             return code
     raise Diagnostic(text.span, too_deep)
+
+
+def _mistake(node: ast.expr) -> str | None:
+    """What Python's parser lets through, and no code here can mean."""
+    match node:
+        case ast.Constant(str(string)) if "\0" in string:
+            return "a string cannot hold '\\0', at which C++ would end it"
+        case ast.Tuple(targets, ast.Store()) | ast.List(targets, ast.Store()):
+            if sum(isinstance(target, ast.Starred) for target in targets) > 1:
+                return "an assignment has at most one '*'"
+        case ast.Call(keywords=keywords):
+            words = [keyword.arg for keyword in keywords if keyword.arg]
+            for word in (word for word in words if words.count(word) > 1):
+                return f"'{word}' is given twice"
+    return None
 
 
 def _syntax_diagnostic(text: Text, error: SyntaxError) -> Diagnostic:
@@ -155,10 +168,6 @@ def size_names(nodes: Iterable[ast.AST]) -> list[str]:
     ]
 
 
-def local_names(function: ast.FunctionDef) -> frozenset[str]:
-    return frozenset(bound_names(function.body))
-
-
 @dataclass(frozen=True)
 class Parameter:
     name: str
@@ -184,14 +193,6 @@ def parameters(function: ast.FunctionDef) -> list[Parameter]:
 
 def defaults(function: ast.FunctionDef) -> dict[str, ast.expr]:
     return {p.name: p.default for p in parameters(function) if p.default}
-
-
-def check_callable(code: Code, function: ast.FunctionDef) -> None:
-    if function.args.vararg or function.args.kwarg or function.decorator_list:
-        raise code.error(function, "a function takes no decorators, *args or **kwargs")
-    names = [parameter.name for parameter in parameters(function)]
-    if len(set(names)) < len(names):
-        raise code.error(function, "two parameters have the same name")
 
 
 def free_names(

@@ -7,16 +7,19 @@ are resolved here, and leave no trace in the IR.
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 from opforge import ir
 from opforge.frontend.syntax import Code
 from opforge.ir.builtins import Builtin
 from opforge.spec.diagnostics import AlreadyReported
 from opforge.spec.dtypes import DType
+from opforge.spec.schema import Default
+
+_V = TypeVar("_V")
 
 
 class LoweringError(Exception):
@@ -30,6 +33,17 @@ def located(code: Code, node: ast.expr | ast.stmt) -> Iterator[None]:
         yield
     except LoweringError as error:
         raise code.error(node, str(error)) from None
+
+
+@contextmanager
+def scoped(owner: object, **attributes: object) -> Iterator[None]:
+    """Gives some attributes other values for a while."""
+    before = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
 
 
 @dataclass(frozen=True)
@@ -106,22 +120,30 @@ class Range:
 
 
 @dataclass(eq=False)
-class Scope:
+class Scope(Generic[_V]):
     """The names of one running function, inside those of the one that defined it."""
 
-    parent: Scope | None = None
-    local: frozenset[str] = frozenset()
-    names: dict[str, Value] = field(default_factory=dict)
+    parent: Scope[_V] | None = None
+    local: Collection[str] = ()
+    names: dict[str, _V] = field(default_factory=dict)
+
+    def owner(self, name: str) -> Scope[_V] | None:
+        """The innermost scope that has a name, or will. A global has none."""
+        if name in self.names or name in self.local:
+            return self
+        return self.parent and self.parent.owner(name)
 
 
 @dataclass(frozen=True, eq=False)
-class Closure:
+class Closure(Generic[_V]):
     node: ast.FunctionDef
     code: Code
-    scope: Scope | None
+    scope: Scope[_V] | None = None
     """None for a helper."""
-    defaults: Mapping[str, Value] = field(default_factory=dict)
+    defaults: Mapping[str, _V] = field(default_factory=dict)
     """As the `def` found them. A helper's are the same whenever they are evaluated."""
+    seen: int = 0
+    """In tensor code, how many changes in place there had been by then."""
 
 
 @dataclass(frozen=True)
@@ -156,13 +178,24 @@ class Unusable:
     reason: str | None = None
 
 
+UNASSIGNED = Unusable("may be read before it is assigned")
+
 Numeric: TypeAlias = ir.Expr | Literal | Weak
 Value: TypeAlias = (
     "Numeric | tuple[Value, ...] | str | DType | TextArgument | ListArgument"
-    " | Range | Closure | Builtin | Special | OpName | Namespace | Method | Unusable"
-    " | ir.Buffer | ir.Group | GroupIndex | Grid | OptionalArgument"
-    " | Undeclared | None"
+    " | Range | Closure[Value] | Builtin | Special | OpName | Namespace | Method | Grid"
+    " | ir.Buffer | ir.Group | GroupIndex | OptionalArgument | Undeclared | Unusable"
+    " | None"
 )
+
+
+def constant(value: Default) -> Value:
+    """A literal, a default or a static value, as a body sees it."""
+    if isinstance(value, tuple):
+        return tuple(map(constant, value))
+    if isinstance(value, bool):
+        return ir.TRUE if value else ir.FALSE
+    return Literal(value) if isinstance(value, int | float) else value
 
 
 def leaves(value: Value) -> list[Value]:

@@ -32,7 +32,7 @@ class Assignments(Expressions, ABC):
             )
         if identities:
             self.changes.append(sharing.Change(identities, name, self.code.span(node)))
-            self.scope.observe(self.changes[-1:], but=name)
+            self.observe(self.changes[-1:], but=name)
 
     def update(self, node: ast.AugAssign) -> None:
         """`a += b`, which changes a list or a tensor but replaces a number."""
@@ -68,7 +68,7 @@ class Assignments(Expressions, ABC):
         value = self.lookup(name)
         if not isinstance(value, ir.Expr) or not isinstance(value.type, types.Sequence):
             problem = "is not a list, and nothing else can be changed in place here"
-        elif name in self.scope.borrowed or name not in self.scope.names:
+        elif name in self.borrowed or name not in self.scope.names:
             problem = "belongs to other code; change a copy, from list()"
         else:
             return value
@@ -113,14 +113,13 @@ class Assignments(Expressions, ABC):
                     position = self.converter.expect(self.expression(index), types.INT)
                     self.edit(name, target, _STORE, value, position)
                 case _:
-                    raise LoweringError(
-                        "only names and the items of lists can be assigned"
-                    )
+                    message = "only names and the items of lists can be assigned"
+                    raise LoweringError(message)
 
     def _bind(self, name: str, value: ir.Expr) -> None:
         names, old = self.scope.names, self.scope.names.get(name)
         names[name] = held = ir.let(self.block, name, value)
-        self.scope.borrowed -= {name}
+        self.borrowed -= {name}
         if isinstance(held, ir.Var) and types.holds_tensors(held.type):
             held.shares = held.shares or sharing.new(0)
         if isinstance(old, ir.Expr):
@@ -129,9 +128,7 @@ class Assignments(Expressions, ABC):
 
     def unpack(self, value: ir.Expr, starred: list[bool]) -> list[ir.Expr]:
         """A value for each target. One that is starred takes a list."""
-        if (stars := sum(starred)) > 1:
-            raise LoweringError("an assignment has at most one '*'")
-        converter, needed = self.converter, len(starred) - stars
+        converter, stars, needed = self.converter, sum(starred), starred.count(False)
         wanted = "at least " * stars + count(needed, "value")
         problem = f"expected {wanted} to unpack, not "
         if isinstance(value.type, types.TupleOf):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -12,20 +10,8 @@ from opforge.frontend.composite import ir, sharing
 from opforge.frontend.composite.conversions import Converter
 from opforge.frontend.composite.records import Owner, TorchFunction
 from opforge.frontend.environment import Environment
-from opforge.frontend.syntax import Code
-from opforge.frontend.values import Unusable
+from opforge.frontend.values import Closure, Unusable
 from opforge.spec.declarations import Op
-
-
-@dataclass(frozen=True, eq=False)
-class Function:
-    node: ast.FunctionDef
-    code: Code
-    scope: Scope
-    defaults: Mapping[str, ir.Expr] = field(default_factory=dict)
-    """As the `def` found them. A helper's are the same whenever they are evaluated."""
-    seen: int = 0
-    """How many changes in place there had been by then."""
 
 
 @dataclass(frozen=True)
@@ -44,29 +30,8 @@ class TorchName:
     receiver: ir.Expr | None = None
 
 
-Value: TypeAlias = ir.Expr | Function | Global | TorchName | Unusable
+Value: TypeAlias = "ir.Expr | Closure[Value] | Global | TorchName | Unusable"
 Names: TypeAlias = dict[str, Value]
-
-
-@dataclass(eq=False)
-class Scope:
-    parent: Scope | None = None
-    names: Names = field(default_factory=dict)
-    local: frozenset[str] = frozenset()
-    borrowed: frozenset[str] = frozenset()
-    """A function's parameters. Python would show the caller a change to such a list."""
-
-    @contextmanager
-    def assuming(self, facts: Names) -> Iterator[None]:
-        """Whatever happens to the names meanwhile is forgotten afterwards."""
-        before, self.names = self.names, self.names | facts
-        yield
-        self.names = before
-
-    def observe(self, changes: list[sharing.Change], but: str = "") -> None:
-        """Makes the names stale whose values have been changed in place."""
-        for name in self.names.keys() - {but}:
-            self.names[name] = sharing.after(changes, self.names[name])
 
 
 @dataclass
@@ -98,10 +63,10 @@ class Context:
     op: Op
     composite: Callable[[Op], Program]
     """The body of a composite op that this code calls."""
-    globals: Scope = field(default_factory=Scope)
+    dtypes: Names = field(default_factory=dict)
     converter: Converter = field(default_factory=Converter)
     uses: Uses = field(default_factory=Uses)
-    entered: list[ast.AST] = field(default_factory=list)
+    stack: tuple[object, ...] = ()
     steps: int = 0
     seeds: tuple[ir.Var, ...] = ()
     """A formula's incoming gradients or tangents."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opforge.frontend.composite import ir, sharing, types
@@ -107,7 +107,10 @@ class Converter:
                 widened = map(self.widen, unpacked(block, value), others)
                 return ir.inline(block, ir.pack(*widened))
             case ListOf(), ListOf(item):
-                return _mapped(value, lambda each: self.widen(each, item))
+                held = ir.let(block, "list", value)
+                loop = ir.Loop([], ir.Var("i", type=INT), length(held))
+                made = collect(loop.body, self.widen(element(held, loop.index), item))
+                return ir.inline([*block, ir.Let(made, None), loop], made)
         assert wanted is types.TENSOR, (value.type, wanted)
         exact = self.widen(value, types.SCALAR)
         return ir.call("of::py::as_tensor({0})", wanted, exact)
@@ -181,11 +184,3 @@ def collect(block: ir.Block, item: ir.Expr) -> ir.Var:
     items = ir.Var("items", is_mutable=True, type=ListOf(item.type)).absorb(item)
     block.append(ir.call(ir.APPEND, types.NONE, items, item))
     return items
-
-
-def _mapped(value: ir.Expr, function: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
-    block: ir.Block = []
-    held = ir.let(block, "list", value)
-    loop = ir.Loop([], ir.Var("i", type=INT), length(held))
-    items = collect(loop.body, function(element(held, loop.index)))
-    return ir.inline([*block, ir.Let(items, None), loop], items)

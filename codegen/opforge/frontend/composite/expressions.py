@@ -5,22 +5,26 @@ from __future__ import annotations
 import ast
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from opforge.frontend.composite import ir, operators, seeds, sharing, subscripts, types
 from opforge.frontend.composite.attributes import attribute
 from opforge.frontend.composite.builtins import dtype
-from opforge.frontend.composite.context import Context, Global, Names, Scope, Value
+from opforge.frontend.composite.context import Context, Global, Names, Value
 from opforge.frontend.composite.signatures import Argument, Starred, concatenated
 from opforge.frontend.composite.table import FUNCTIONS
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import LoweringError, Unusable, located
+from opforge.frontend.values import (
+    UNASSIGNED,
+    LoweringError,
+    Scope,
+    Unusable,
+    located,
+    scoped,
+)
 from opforge.spec import dtypes, limits
-from opforge.spec.diagnostics import Diagnostic
-
-UNASSIGNED = Unusable("may be read before it is assigned")
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,13 @@ class Condition:
 
 
 class Expressions(ABC):
-    def __init__(self, context: Context, code: Code, scope: Scope) -> None:
+    def __init__(self, context: Context, code: Code, scope: Scope[Value]) -> None:
         self.context, self.code, self.scope = context, code, scope
         self.converter, self.changes = context.converter, context.changes
         self.first_change, self.first_serial = len(context.changes), sharing.now()
         self.block: ir.Block = []
+        self.borrowed: set[str] = set()
+        """The parameters. Python would show the caller a change to such a list."""
 
     @abstractmethod
     def call(self, node: ast.Call) -> ir.Expr: ...
@@ -57,14 +63,22 @@ class Expressions(ABC):
         seen = len(self.changes)
         with located(self.code, node):
             yield
-        if changes := self.changes[seen:]:
-            self.scope.observe(changes)
+        self.observe(self.changes[seen:])
+
+    def observe(self, changes: list[sharing.Change], but: str = "") -> None:
+        """Makes the names stale whose values have been changed in place."""
+        for name in self.scope.names.keys() - {but} if changes else ():
+            self.scope.names[name] = sharing.after(changes, self.scope.names[name])
+
+    def assuming(self, facts: Names) -> AbstractContextManager[None]:
+        """Whatever happens to the names meanwhile is forgotten afterwards."""
+        return scoped(self.scope, names=self.scope.names | facts)
 
     def current(self, node: ast.expr, value: ir.Expr, seen: int) -> ir.Expr:
         """A value that was worked out when there had been `seen` changes."""
         now = sharing.after(self.changes[seen:], value)
         if isinstance(now, Unusable):
-            raise Diagnostic(self.code.span(node), f"this {now.reason}")
+            raise self.code.error(node, f"this {now.reason}")
         return now
 
     def expressions(self, nodes: list[ast.expr], folds: bool = False) -> list[ir.Expr]:
@@ -78,7 +92,7 @@ class Expressions(ABC):
         if isinstance(value, Global) and value.name in dtypes.BY_NAME:
             return dtype(dtypes.BY_NAME[value.name])
         if not isinstance(value, ir.Expr):
-            raise Diagnostic(self.code.span(node), "expected a value, not a function")
+            raise self.code.error(node, "expected a value, not a function")
         return value if folds else self._fitting(node, value)
 
     def _fitting(self, node: ast.expr, value: ir.Expr) -> ir.Expr:
@@ -146,9 +160,7 @@ class Expressions(ABC):
         return sharing.copied(concatenated(self.converter, parts), is_list, twice)
 
     def lookup(self, name: str) -> Value:
-        scope: Scope | None = self.scope
-        while scope and name not in scope.names and name not in scope.local:
-            scope = scope.parent
+        scope = self.scope.owner(name)
         value = scope.names.get(name, UNASSIGNED) if scope else self.global_name(name)
         if scope is not self.scope:
             value = sharing.after(self.changes[self.first_change :], value)
@@ -183,7 +195,7 @@ class Expressions(ABC):
             tested = self.expression(node)
             if within and tested.type not in (types.BOOL, *types.TENSORS):
                 message = "outside a condition, 'and' and 'or' take bools; use 'if'"
-                raise Diagnostic(self.code.span(within), message)
+                raise self.code.error(within, message)
             return Condition(self.converter.truth(tested), _is_none(node, tested).fails)
 
     def _chain(
@@ -193,7 +205,7 @@ class Expressions(ABC):
         if len(nodes) == 1 or first.value == ir.constant(not is_and):
             return first
         known = first.holds if is_and else first.fails
-        with self.scope.assuming(known):
+        with self.assuming(known):
             rest = self._chain(op, nodes[1:], within)
         value = rest.value
         if not isinstance(first.value, ir.Const):
@@ -211,9 +223,8 @@ class Expressions(ABC):
             elif b == ir.NONE and len(node.ops) == 1:
                 test = _is_none(node.left, a)
             else:
-                raise LoweringError(
-                    "'is' only tests for None; compare values with '=='"
-                )
+                message = "'is' only tests for None; compare values with '=='"
+                raise LoweringError(message)
             return test.negated() if isinstance(op, ast.IsNot | ast.NotIn) else test
 
         def both(a: Condition, b: Condition) -> Condition:
@@ -226,7 +237,7 @@ class Expressions(ABC):
         test = self.condition(node.test)
 
         def side(holds: bool) -> ir.Expr:
-            with self.scope.assuming(test.holds if holds else test.fails):
+            with self.assuming(test.holds if holds else test.fails):
                 return self.expression(node.body if holds else node.orelse)
 
         if isinstance(test.value, ir.Const):

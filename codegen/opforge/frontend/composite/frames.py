@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from opforge.frontend import binding, syntax
+from opforge.frontend import syntax
+from opforge.frontend.binding import bind_function, push
 from opforge.frontend.composite import builtins, calls, ir, iteration, sharing, types
-from opforge.frontend.composite.context import Function, Global, Scope, TorchName, Value
+from opforge.frontend.composite.context import Global, TorchName, Value
 from opforge.frontend.composite.conversions import collect
 from opforge.frontend.composite.records import Owner
 from opforge.frontend.composite.signatures import Argument, Starred, plain
 from opforge.frontend.composite.statements import Statements
 from opforge.frontend.environment import BUILT_IN, TENSOR_NAMES, Constant
-from opforge.frontend.values import Closure, LoweringError
+from opforge.frontend.values import Closure, LoweringError, Scope, scoped
 from opforge.ir.builtins import CONSTANTS
-from opforge.spec import limits
 from opforge.spec.diagnostics import AlreadyReported, suggestion
+
+_CIRCULAR = "is defined in terms of itself"
 
 
 class Frame(Statements):
     def global_name(self, name: str) -> Value:
-        environment = self.context.environment
+        context, environment = self.context, self.context.environment
+        if name in context.dtypes:
+            return context.dtypes[name]
         match environment.helpers.get(name):
-            case Closure(node, code):
-                return Function(node, code, self.context.globals)
+            case Closure() as helper:
+                return helper
             case Constant(node, code):
-                frame = Frame(self.context, code, Scope(self.context.globals))
-                with self._entering(node, f"'{name}' is defined in terms of itself"):
+                frame = Frame(context, code, Scope())
+                with scoped(context, stack=push(context.stack, node, name, _CIRCULAR)):
                     frame.run([node])
                 value = frame.scope.names[name]
                 assert isinstance(value, ir.Expr)
@@ -54,7 +56,7 @@ class Frame(Statements):
         arguments = given[: len(given) - len(words)]
         keywords = dict(zip(words, plain(given[len(arguments) :]), strict=True))
         match function:
-            case Function():
+            case Closure():
                 return self._inline(function, plain(arguments), keywords)
             case TorchName(_, overloads, receiver) if overloads:
                 if receiver:
@@ -89,7 +91,7 @@ class Frame(Statements):
         if not self.changes[seen:]:
             return items
         # The next iteration reads what this one has changed.
-        self.scope.observe(self.changes[seen:])
+        self.observe(self.changes[seen:])
         return self._collect(item, fors)
 
     def _collect(self, item: ast.expr, fors: list[ast.comprehension]) -> ir.Expr:
@@ -117,37 +119,23 @@ class Frame(Statements):
         listed = ir.inline([ir.Let(items, None), *whole], items)
         return sharing.copied(listed, is_list=True, more=twice)
 
-    @contextmanager
-    def _entering(self, node: ast.AST, message: str) -> Iterator[None]:
-        if node in self.context.entered:
-            raise LoweringError(message)
-        self.context.entered.append(node)
-        limits.check_call_depth(len(self.context.entered))
-        yield
-        self.context.entered.pop()
-
-    def _default(self, function: Function, name: str, node: ast.expr) -> ir.Expr:
-        outside = Frame(self.context, function.code, function.scope)
-        if name in function.defaults:
-            return outside.current(node, function.defaults[name], function.seen)
+    def _default(self, function: Closure[Value], name: str, node: ast.expr) -> ir.Expr:
+        outside = Frame(self.context, function.code, Scope())
+        if isinstance(value := function.defaults.get(name), ir.Expr):
+            return outside.current(node, value, function.seen)
         return _kept(outside.expression(node))
 
     def _inline(
-        self, function: Function, arguments: list[ir.Expr], keywords: dict[str, ir.Expr]
+        self, function: Closure[Value], listed: list[ir.Expr], named: dict[str, ir.Expr]
     ) -> ir.Expr:
-        node = function.node
-        syntax.check_callable(function.code, node)
-        written = syntax.defaults(node).items()
+        node, written = function.node, syntax.defaults(function.node).items()
         defaults = {name: self._default(function, name, each) for name, each in written}
-        try:
-            given = binding.bind(syntax.parameters(node), defaults, arguments, keywords)
-        except LoweringError as error:
-            raise LoweringError(f"{node.name}(): {error}") from None
-        scope = Scope(function.scope, {}, syntax.local_names(node), frozenset(given))
+        given = bind_function(function, defaults, listed, named)
+        scope = Scope(function.scope, syntax.bound_names(node.body))
         frame = Frame(self.context, function.code, scope)
+        frame.borrowed = set(given)
         scope.names |= {name: ir.let(frame.block, name, v) for name, v in given.items()}
-        recursion = f"'{node.name}' calls itself; the language has no recursion"
-        with self._entering(node, recursion):
+        with scoped(self.context, stack=push(self.context.stack, node, node.name)):
             frame.run([*node.body, ast.copy_location(ast.Return(), node)])
         if not frame.returns:
             raise LoweringError(f"'{node.name}' never returns")

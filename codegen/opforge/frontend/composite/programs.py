@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 
 from opforge.frontend import syntax
 from opforge.frontend.composite import builtins, ir, seeds, sharing, types
-from opforge.frontend.composite.context import Context, Names, Program, Scope, Value
+from opforge.frontend.composite.context import Context, Names, Program, Value
 from opforge.frontend.composite.conversions import Converter, fits, mismatch, unpacked
 from opforge.frontend.composite.frames import Frame
 from opforge.frontend.composite.types import ListOf, Maybe, TupleOf, Type
 from opforge.frontend.environment import Environment
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import LoweringError, Unusable
+from opforge.frontend.values import LoweringError, Scope, Unusable
 from opforge.spec import limits
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Diagnostic, Report, count
@@ -102,10 +102,10 @@ class Programs:
         convert: Callable[[Converter, ir.Expr, Type], ir.Expr],
         seeded: Sequence[ir.Var] = (),
     ) -> Program:
-        context = Context(self.environment, op, self.composite, seeds=tuple(seeded))
-        context.globals.names |= _dtypes(op, inputs, carriers)
-        local = frozenset(syntax.bound_names(code.statements))
-        frame = Frame(context, code, Scope(context.globals, dict(names), local))
+        context = Context(self.environment, op, self.composite, stack=(op,))
+        context.dtypes, context.seeds = _dtypes(op, inputs, carriers), tuple(seeded)
+        local = syntax.bound_names(code.statements)
+        frame = Frame(context, code, Scope(None, local, dict(names)))
 
         def finish(value: ir.Expr) -> ir.Expr:
             items = _returned_items(frame, value, len(results), subject)

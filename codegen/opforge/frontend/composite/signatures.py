@@ -48,10 +48,6 @@ class Starred:
 Argument = ir.Expr | Starred
 
 
-class _WrongType(LoweringError):
-    """Says more than a wrong number of arguments does, when no overload fits."""
-
-
 def concatenated(converter: Converter, parts: Sequence[Argument]) -> ir.Expr:
     """The sequence `[a, *b, c]`."""
     for position, part in enumerate(parts):
@@ -84,6 +80,7 @@ def choose(
     """The first overload that takes the arguments, and them in its order and types."""
     problems: list[tuple[tuple[bool, int], LoweringError]] = []
     for overload, slots in overloads:
+        given: dict[str, ir.Expr] = {}
         values: list[ir.Expr] = []
         try:
             defaults = {slot.name: slot.default for slot in slots if slot.default}
@@ -92,7 +89,8 @@ def choose(
             for slot in slots:
                 values.append(_checked(slot, given[slot.name]))
         except LoweringError as problem:
-            problems.append(((isinstance(problem, _WrongType), len(values)), problem))
+            # The overload that came furthest says most, if none fits.
+            problems.append(((bool(given), len(values)), problem))
             continue
         return overload, [
             value if slot.annotation == "Like" else converter.widen(value, slot.type)
@@ -117,7 +115,7 @@ def _checked(slot: Slot, value: ir.Expr) -> ir.Expr:
     given, inner = types.present(value.type), types.present(slot.type)
     if given is types.BOOL and slot.annotation in _REFUSE_BOOLS:
         advice = "name the argument, or use int()"
-        raise _WrongType(f"expected {wanted}, not a bool; {advice}")
+        raise LoweringError(f"expected {wanted}, not a bool; {advice}")
     if fits(value.type, slot.type):
         return value
     if slot.repeats and isinstance(inner, ListOf):
@@ -126,4 +124,4 @@ def _checked(slot: Slot, value: ir.Expr) -> ir.Expr:
         if isinstance(slot.type, Maybe) and fits(value.type, Maybe(inner.item)):
             listed = ir.list_of(given, [ir.unwrap(value)] * slot.repeats)
             return ir.call("{0} ? {T}({1}) : {T}()", Maybe(listed.type), value, listed)
-    raise _WrongType(str(mismatch(value.type, wanted)))
+    raise mismatch(value.type, wanted)

@@ -15,10 +15,17 @@ from dataclasses import dataclass
 from opforge.frontend import syntax
 from opforge.frontend.composite import conversions, ir, iteration, sharing, types
 from opforge.frontend.composite.assignments import LIST_METHODS, Assignments
-from opforge.frontend.composite.context import Context, Function, Global, Names, Scope
-from opforge.frontend.composite.expressions import UNASSIGNED
+from opforge.frontend.composite.context import Context, Global, Names, Value
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import LoweringError, Unusable, located
+from opforge.frontend.values import (
+    UNASSIGNED,
+    Closure,
+    LoweringError,
+    Scope,
+    Unusable,
+    located,
+    scoped,
+)
 
 _BREAK, _CONTINUE = ir.call("break", types.NONE), ir.call("continue", types.NONE)
 
@@ -37,7 +44,7 @@ class _Path:
 
 
 class Statements(Assignments, ABC):
-    def __init__(self, context: Context, code: Code, scope: Scope) -> None:
+    def __init__(self, context: Context, code: Code, scope: Scope[Value]) -> None:
         super().__init__(context, code, scope)
         self.returns: list[ir.Return] = []
         self.finish: Callable[[ir.Expr], ir.Expr] = lambda value: value
@@ -90,15 +97,14 @@ class Statements(Assignments, ABC):
                     for word, default in syntax.defaults(node).items()
                 }
                 scope, seen = self.scope, len(self.changes)
-                scope.names[name] = Function(node, self.code, scope, defaults, seen)
+                scope.names[name] = Closure(node, self.code, scope, defaults, seen)
             case ast.Expr(ast.Call() as call):
                 self._call_statement(call)
             case ast.Pass() | ast.Expr(ast.Constant(str())):
                 pass
             case ast.Expr():
-                raise LoweringError(
-                    "this value is not used; did you mean to return it?"
-                )
+                message = "this value is not used; did you mean to return it?"
+                raise LoweringError(message)
             case ast.Assert() | ast.Raise():
                 raise LoweringError('raise an error with check(condition, "message")')
             case _:
@@ -118,7 +124,7 @@ class Statements(Assignments, ABC):
                 self.scope.names |= test.holds
             case Global("check"), _:
                 raise LoweringError("check() takes a condition and a message")
-            case Function(), _:
+            case Closure(), _:
                 self.block.append(self.expression(node))
             case _:
                 advice = "did you mean to assign or return it?"
@@ -126,12 +132,9 @@ class Statements(Assignments, ABC):
 
     def _path(self, facts: Names, run: Callable[[], bool]) -> _Path:
         """Runs code apart."""
-        outer, self.block = self.block, []
-        with self.scope.assuming(facts):
+        with scoped(self, block=[]), self.assuming(facts):
             continues = run()
-            path = _Path(self.block, self.scope.names, continues)
-        self.block = outer
-        return path
+            return _Path(self.block, self.scope.names, continues)
 
     def _join(self, ends: list[_Path], merged: Names, start: Names | None) -> None:
         """Declares the variables in which paths meet, and has each path assign them."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from opforge import ir
 from opforge.frontend.scalar import sequences
 from opforge.frontend.scalar.arithmetic import Arithmetic
-from opforge.frontend.values import GroupIndex, LoweringError, Scope, Value, describe
+from opforge.frontend.values import GroupIndex, LoweringError, Value, describe
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin
 from opforge.spec.declarations import Op
@@ -28,8 +28,6 @@ class Tensors:
 
     op: Op
     arithmetic: Arithmetic
-    scope: Scope
-    """That of the body itself, and not of a function in it."""
     top: list[ir.Statement]
     """The statements that are under no run-time branch or loop."""
     fixed: Mapping[str, int]
@@ -40,10 +38,6 @@ class Tensors:
     """The lengths that have been bound to names, as the call gives them."""
     iterations: list[int] = field(default_factory=list)
     """For each load and store, those of the loops around it that can unroll."""
-
-    @property
-    def results(self) -> list[str]:
-        return [result.name for result in self.op.schema.results]
 
     def next_slot(self) -> int:
         last = len(self.op.schema.arguments + self.op.schema.results) - 1
@@ -77,7 +71,7 @@ class Tensors:
             combine = _ON_BOOLS.get(combine, combine)
         if combine is builtins.SUBTRACT:
             # Only now, since a narrower operand would wrap in its own type.
-            combine, stored = builtins.ADD, ir.call(builtins.NEGATE, stored)
+            combine, stored = builtins.ADD, -stored
         self.arithmetic.builder.emit(ir.Store(*place, stored, combine, span))
 
     def element(self, buffer: ir.Buffer, value: Value) -> ir.Expr:
@@ -135,5 +129,5 @@ def compare_groups(op: ast.cmpop, a: ir.Group, b: ir.Group) -> ir.Expr:
         case ast.GtE():
             return within(b, a)
         case ast.Eq():
-            return ir.conjunction(within(a, b), within(b, a))
+            return within(a, b) & within(b, a)
     raise LoweringError("groups of axes compare with <=, >=, == and !=")

@@ -21,16 +21,9 @@ _NOT_CARRIED = Unusable(
 
 
 @dataclass(frozen=True)
-class CountedLoop:
-    """A loop as `index` rising by one, and the `value` that the author's name takes."""
-
-    index: ir.Var
-    start: ir.Expr
-    stop: ir.Expr
+class CountedLoop(ir.Range):
     value: ir.Expr
-
-    def around(self, body: ir.Block) -> ir.For:
-        return ir.For(self.index, self.start, self.stop, body, ir.Order.ANY)
+    """What the author's name takes, as the index rises by one."""
 
 
 def bounds(arithmetic: Arithmetic, over: Range) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
@@ -44,7 +37,7 @@ def bounds(arithmetic: Arithmetic, over: Range) -> tuple[ir.Expr, ir.Expr, ir.Ex
 
 
 def to_counted_loop(arithmetic: Arithmetic, over: Range, name: str) -> CountedLoop:
-    builder, call = arithmetic.builder, ir.call
+    builder = arithmetic.builder
     start, stop, step = bounds(arithmetic, over)
     if ir.is_number(step, 1):
         index = ir.index(name)
@@ -52,9 +45,9 @@ def to_counted_loop(arithmetic: Arithmetic, over: Range, name: str) -> CountedLo
     index = ir.index(f"{name}_iteration")
     trips = builder.bind(trip_counts.trip_count(start, stop, step), f"{name}_count")
     if ir.is_number(step, -1):
-        value = call(builtins.SUBTRACT, start, index)
+        value = start - index
     else:
-        value = call(builtins.ADD, start, call(builtins.MULTIPLY, step, index))
+        value = ir.call(builtins.ADD, start, step * index)
     builder.stepped[value] = start, stop
     return CountedLoop(index, ir.ZERO, trips, value)
 
@@ -92,7 +85,7 @@ def lower(
         message = f"this grid needs {count(len(loops), 'name')}, not {len(names)}"
         raise frame.code.error(node.target, message)
     assigned = syntax.bound_names([node.target, *node.body])
-    assigned = [name for name in assigned if not frame.is_result(name)]
+    assigned = [name for name in assigned if name not in frame.results]
     outside = frame.scope.names | dict.fromkeys(assigned, _NOT_CARRIED)
     frame.scope.names = dict(outside)
     earlier = len(list(frame.context.report))
@@ -103,6 +96,4 @@ def lower(
         if len(list(frame.context.report)) > earlier:
             outside |= dict.fromkeys(assigned, Unusable())
         frame.scope.names = outside
-    for loop in reversed(loops):
-        statements = [loop.around(ir.Block(tuple(statements)))]
-    frame.builder.emit(statements[0])
+    frame.builder.emit(*ir.nest(loops, *statements))

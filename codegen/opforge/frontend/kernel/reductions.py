@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeGuard
 
@@ -108,12 +108,11 @@ class _Reduction:
             if total is None:
                 return None
             if total is ir.TRUE and self.combine is builtins.MAX:
-                return ir.every(loop.start < loop.stop for loop in loops)
+                return ir.has_iterations(loops)
             for loop in reversed(loops):
-                each = loop.around(ir.Block(tuple(statements), (total,)))
-                total, first = ir.Var(self.name, total.type), self._identity(total.type)
-                each = replace(each, carried=(total,), initial=(first,))
-                statements = [replace(each, combine=(self.combine,))]
+                terms = ir.Block.of(*statements, yields=[total])
+                total = ir.Var(self.name, total.type)
+                statements = [ir.reduction(loop, terms, [total], self.combine)]
             frame.builder.emit(statements[0])
             return total
 
@@ -135,9 +134,7 @@ class _Reduction:
             return passed() if decided else None
         branch = Branch(frame.arithmetic, condition)
         if term := branch.side(True, passed):
-            term = branch.result(term, self._identity(term.type), "term", term.type)
+            neutral = ir.identity(self.combine, term.type)
+            term = branch.result(term, neutral, "term", term.type)
             branch.emit()
         return term
-
-    def _identity(self, dtype: DType) -> ir.Expr:
-        return ir.constant(builtins.identity(self.combine, dtype), dtype)

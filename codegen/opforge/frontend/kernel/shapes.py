@@ -139,19 +139,19 @@ class _Declaration:
             return self._group(item)
         size = self._integer(item, f"{self.name}_size")
         claim = f"{self.name} would have shape {self.text}, but {ast.unparse(item)} is "
-        self.frame.builder.check(size >= ir.ZERO, _escaped(claim) + "{}", size)
+        self.frame.builder.check(size >= 0, _escaped(claim) + "{}", size)
         return size
 
     def _bind(self, item: ast.expr, slot: int, axis: int) -> ir.Group | ir.Expr:
         """Binds the size that an argument's axis is the first to name, or checks it."""
         frame, groups, unbound = self.frame, self.tensors.groups, self._unbound(item)
         given = ir.Read(slot, f"{self.name}_size", DType.i64, ir.Field.SIZE, axis)
-        match item:
-            case ast.Starred(ast.Name(name)) if unbound:
+        if isinstance(item, ast.Starred):
+            if unbound and isinstance(item.value, ast.Name):
+                name = item.value.id
                 groups.append(ir.Group(name, len(groups), ir.index(name)))
                 frame.builder.emit(ir.Let(groups[-1].count, given))
                 frame.scope.names[name] = groups[-1]
-        if isinstance(item, ast.Starred):
             return self._group(item)
         if len(unbound) > 1:
             raise frame.code.error(item, "one axis can give only one new size")
@@ -177,12 +177,11 @@ class _Declaration:
             other = self._integer(old, "factor" if type(op) is ast.Mult else "offset")
             if isinstance(op, ast.Mult):
                 is_positive = ir.call(builtins.GREATER, other, ir.ZERO)
-                is_exact = ir.equal(ir.call(builtins.MODULO, value, other), ir.ZERO)
-                divides = is_positive & is_exact
+                divides = is_positive & ir.equal(value % other, 0)
                 self._expect(divides, item, "divisible by {}", other, given)
             node, value = new, ir.call(_INVERSES[type(op)], value, other)
         if value is not given:
-            self._expect(value >= ir.ZERO, item, f"and {node.id} >= 0", given)
+            self._expect(value >= 0, item, f"and {node.id} >= 0", given)
         self._name(node.id, value)
 
     def _name(self, name: str, value: ir.Expr) -> None:
@@ -193,9 +192,7 @@ class _Declaration:
             if not static.others:
                 listed = ", ".join(map(str, static.values))
                 message = f"the size {name} of {self.name} must be one of {listed}"
-                allowed = (
-                    ir.equal(var, ir.integer(int(each))) for each in static.values
-                )
+                allowed = (ir.equal(var, int(each)) for each in static.values)
                 builder.check(ir.disjunction(allowed), message + ", not {}", var)
             if name in self.tensors.fixed:
                 fixed = names[name] = ir.integer(self.tensors.fixed[name])

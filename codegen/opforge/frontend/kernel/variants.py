@@ -109,9 +109,11 @@ def _program(
         raise code.error(node, "a kernel stores into its results, and does not return")
     sizes = syntax.size_names(code.statements)
     local = set(sizes).difference(context.types, context.environment.helpers, BUILT_IN)
-    scope = Scope(None, frozenset(syntax.bound_names(code.statements)) | local, names)
-    tensors = Tensors(op, context.arithmetic, scope, builder.statements, fixed)
-    Frame(replace(context, tensors=tensors), code, scope).run(code.statements)
+    scope = Scope(None, local.union(syntax.bound_names(code.statements)), names)
+    tensors = Tensors(op, context.arithmetic, builder.statements, fixed)
+    frame = Frame(replace(context, tensors=tensors), code, scope)
+    frame.results = [result.name for result in op.schema.results]
+    frame.run(code.statements)
     if any(context.report):
         raise AlreadyReported
 

@@ -19,7 +19,6 @@ from opforge.frontend.values import (
     describe,
     number,
 )
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.builtins import Builtin, Domain
 from opforge.spec import limits
@@ -163,7 +162,7 @@ class Arithmetic:
             return tuple(self.name(item, name) for item in value)
         if isinstance(value, Weak):
             built = value.build(value.default)
-            if build.cost(built) <= _MAX_WEAK_COST:
+            if ir.cost(built) <= _MAX_WEAK_COST:
                 return replace(value, name=name) if ir.operands(built) else value
             value = self.coerce(replace(value, name=None), value.default)
         return self.builder.bind(value, name) if isinstance(value, ir.Expr) else value
@@ -234,7 +233,7 @@ class Arithmetic:
         count = self.coerce(exponent, dtype)
         natural = self.test(builtins.GREATER_EQUAL, count, Literal(0))
         power = self._weak(builtins.POWER, [base, count], dtype)
-        is_whole = ir.conjunction(natural, power.is_whole or ir.TRUE)
+        is_whole = natural & (power.is_whole or ir.TRUE)
         power = replace(power, is_whole=is_whole)
         if isinstance(exponent, Literal) and not wholeness([base]):
             return self.settle(power)
@@ -273,16 +272,15 @@ def integers(value: Value) -> tuple[int, ...]:
 def wholeness(values: Sequence[Numeric]) -> ir.Expr | None:
     """Whether the powers of integers in some values are whole, if there are any."""
     each = [v.is_whole for v in values if isinstance(v, Weak) and v.is_whole]
-    return reduce(ir.conjunction, each) if each else None
+    return ir.every(each) if each else None
 
 
 def _exact_if_whole(value: Weak, real: ir.Expr) -> ir.Expr:
     """`pow` may round even `10 ** 3` wrongly, so the i64 stands wherever it can."""
     assert value.is_whole
-    size = ir.call(builtins.FUNCTIONS["abs"], real)
-    fits = ir.call(builtins.LESS, size, ir.constant(2**62, real.type))
+    fits = ir.call(builtins.FUNCTIONS["abs"], real) < 2**62
     exact = ir.cast(value.build(DType.i64), real.type)
-    return ir.select(ir.conjunction(value.is_whole, fits), exact, real)
+    return ir.select(value.is_whole & fits, exact, real)
 
 
 def _evaluate(builtin: Builtin, values: list[int | float]) -> Numeric:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 
 from opforge import ir
 from opforge.analysis.intervals import Stepped
 from opforge.frontend.scalar.widening import Widening
-from opforge.ir.builder import Builder
+from opforge.frontend.values import scoped
 from opforge.spec import limits
 from opforge.spec.declarations import Op
 
@@ -16,7 +16,7 @@ from opforge.spec.declarations import Op
 _TRIALS = 4
 
 
-class BodyBuilder(Builder):
+class BodyBuilder(ir.Builder):
     def __init__(
         self, *, binds_reads: bool = False, widened: frozenset[Hashable] = frozenset()
     ) -> None:
@@ -42,18 +42,8 @@ class BodyBuilder(Builder):
         self._steps += 1
         limits.check_steps(max(self.size, self._steps // _TRIALS))
 
-    @contextmanager
-    def naming(self, hint: str) -> Iterator[None]:
-        outer, self.hint = self.hint, hint
-        try:
-            yield
-        finally:
-            self.hint = outer
+    def naming(self, hint: str) -> AbstractContextManager[None]:
+        return scoped(self, hint=hint)
 
-    @contextmanager
-    def repeating(self, times: int) -> Iterator[None]:
-        outer, self.iterations = self.iterations, self.iterations * times
-        try:
-            yield
-        finally:
-            self.iterations = outer
+    def repeating(self, times: int) -> AbstractContextManager[None]:
+        return scoped(self, iterations=self.iterations * times)

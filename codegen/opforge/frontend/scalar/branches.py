@@ -9,7 +9,6 @@ from opforge import ir
 from opforge.frontend import values
 from opforge.frontend.scalar.arithmetic import Arithmetic, integers, wholeness
 from opforge.frontend.values import Literal, Numeric, Unusable, Value, Weak, describe
-from opforge.ir import builder as build
 from opforge.spec.dtypes import DType
 
 # Stands for a side that never reaches the code which reads the value.
@@ -34,14 +33,11 @@ class Branch:
 
     def side(self, holds: bool, action: Callable[[], _Result]) -> _Result:
         builder = self._arithmetic.builder
-        outer = builder.presence
-        builder.presence = outer | dict(ir.implied(self._condition, holds))
-        try:
-            with builder.block() as self._sides[holds]:
-                result = action()
-        finally:
-            builder.presence = outer
-        self._local.update(var for s in self._sides[holds] for var in ir.defined(s))
+        known = builder.presence | dict(ir.implied(self._condition, holds))
+        with values.scoped(builder, presence=known), builder.block() as statements:
+            result = action()
+        self._sides[holds] = statements
+        self._local.update(var for s in statements for var in ir.defined(s))
         return result
 
     def join(self, a: Value, b: Value, name: str) -> Value:
@@ -120,7 +116,7 @@ class Branch:
             return Weak(dtype, choice, xs + ys if xs and ys else None)
         # A float that is computed on one side stays in a branch, where the slope of
         # the side not taken cannot reach a derivative.
-        if build.cost(*typed) <= (0 if dtype.is_float else _SELECT_COST):
+        if ir.cost(*typed) <= (0 if dtype.is_float else _SELECT_COST):
             return choice(dtype)
         return None
 

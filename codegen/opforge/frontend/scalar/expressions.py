@@ -23,7 +23,7 @@ from opforge.frontend.scalar import sequences
 from opforge.frontend.scalar.arithmetic import Arithmetic, integers
 from opforge.frontend.scalar.branches import Branch
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import LoweringError, Numeric, Scope, Value, describe
+from opforge.frontend.values import UNASSIGNED, LoweringError, Numeric, Scope, Value
 from opforge.ir import builtins
 from opforge.spec import dtypes
 from opforge.spec.declarations import Op
@@ -53,7 +53,6 @@ OPERATORS: dict[type[ast.AST], builtins.Builtin] = {
     ast.GtE: builtins.GREATER_EQUAL,
 }
 _NEGATED = {ast.NotEq: ast.Eq(), ast.IsNot: ast.Is(), ast.NotIn: ast.In()}
-_UNASSIGNED = values.Unusable("may be read before it is assigned")
 
 
 Results: TypeAlias = tuple[ir.Expr, ...]
@@ -84,12 +83,9 @@ class Context:
 class Expressions(ABC):
     """The part of a running function that evaluates expressions."""
 
-    def __init__(self, context: Context, code: Code, scope: Scope) -> None:
-        self.context = context
-        self.arithmetic = context.arithmetic
-        self.builder = context.arithmetic.builder
-        self.code = code
-        self.scope = scope
+    def __init__(self, context: Context, code: Code, scope: Scope[Value]) -> None:
+        self.context, self.code, self.scope = context, code, scope
+        self.arithmetic, self.builder = context.arithmetic, context.arithmetic.builder
         self.assigning: Collection[str] = ()
         """The names that the running statement gives new values."""
         self.labels: dict[ast.expr, str] = {}
@@ -131,10 +127,8 @@ class Expressions(ABC):
         return value
 
     def lookup(self, name: str) -> Value:
-        scope: Scope | None = self.scope
-        while scope and name not in scope.names and name not in scope.local:
-            scope = scope.parent
-        value = scope.names.get(name, _UNASSIGNED) if scope else self._global(name)
+        scope = self.scope.owner(name)
+        value = scope.names.get(name, UNASSIGNED) if scope else self._global(name)
         match value:
             case values.OptionalArgument(present) if present in self.builder.presence:
                 return value.value if self.builder.presence[present] else None
@@ -163,18 +157,14 @@ class Expressions(ABC):
     def _evaluate(self, node: ast.expr) -> Value:
         evaluate, arithmetic = self.evaluate, self.arithmetic
         match node:
-            case ast.Constant(bool() as value):
-                return ir.TRUE if value else ir.FALSE
-            case ast.Constant(int() | float() as value):
-                return values.Literal(value)
-            case ast.Constant(str() | None as value):
-                return value
+            case ast.Constant(int() | float() | str() | None as value):
+                return values.constant(value)
             case ast.Name(name):
                 return self.lookup(name)
             case ast.Tuple(items) | ast.List(items):
                 return tuple(self.evaluate_all(items))
             case ast.UnaryOp(ast.Not(), operand):
-                return ir.negation(self.condition(operand))
+                return ~self.condition(operand)
             case ast.UnaryOp(ast.UAdd(), operand):
                 return values.number(evaluate(operand))
             case ast.UnaryOp(op, operand):
@@ -255,17 +245,13 @@ class Expressions(ABC):
         if isinstance(a, Numeric) and isinstance(b, Numeric) and type(op) in OPERATORS:
             return self.arithmetic.test(OPERATORS[type(op)], a, b)
         if type(op) in _NEGATED:
-            return ir.negation(self._compare(_NEGATED[type(op)], a, b))
+            return ~self._compare(_NEGATED[type(op)], a, b)
         if isinstance(op, ast.In):
-            is_a = partial(
-                self._compare, ast.Eq(), self.arithmetic.name(a, "candidate")
-            )
-            return ir.disjunction(map(is_a, sequences.items(b)))
+            a, items = self.arithmetic.name(a, "candidate"), sequences.items(b)
+            return ir.disjunction(self._compare(ast.Eq(), a, item) for item in items)
         if isinstance(op, ast.Eq) and isinstance(a, tuple) and isinstance(b, tuple):
-            if len(a) != len(b):
-                return ir.FALSE
             differences = map(partial(self._compare, ast.NotEq()), a, b)
-            return ir.negation(ir.disjunction(differences))
+            return ~ir.disjunction(differences) if len(a) == len(b) else ir.FALSE
         if isinstance(a, ir.Group) and isinstance(b, ir.Group):
             return accesses.compare_groups(op, a, b)
         if isinstance(a, DType) and isinstance(b, DType) and a.compute is b.compute:
@@ -274,14 +260,13 @@ class Expressions(ABC):
         if isinstance(op, ast.Eq | ast.Is):
             match (b, a) if isinstance(a, str | None) else (a, b):
                 case values.OptionalArgument(present), None:
-                    return ir.negation(present)
+                    return ~present
                 case values.TextArgument(position, name), str(text):
                     return ir.Read(position, name, DType.bool, ir.Field.EQUALS, text)
                 case (_, None) | (None, _) | (DType(), DType()) | (str(), str()):
                     return ir.TRUE if a == b else ir.FALSE
-        raise LoweringError(
-            f"cannot compare {describe(a)} with {describe(b)} like this"
-        )
+        operands = " with ".join(map(values.describe, (a, b)))
+        raise LoweringError(f"cannot compare {operands} like this")
 
     def _attribute(self, base: Value, name: str) -> Value:
         is_torch = isinstance(base, values.Namespace)
@@ -291,7 +276,7 @@ class Expressions(ABC):
             message = "a tensor has no attributes here; its declaration names its sizes"
             raise LoweringError(message)
         if not is_torch and not isinstance(base, Numeric):
-            raise LoweringError(f"{describe(base)} has no attributes")
+            raise LoweringError(f"{values.describe(base)} has no attributes")
         if is_torch and (name in dtypes.BY_NAME or name in builtins.CONSTANTS):
             return BUILT_IN[name]
         known: dict[str, Value] = {**builtins.FUNCTIONS, **torch_functions()}

@@ -15,14 +15,14 @@ from opforge.frontend.scalar.expressions import Context, Results
 from opforge.frontend.scalar.statements import Statements
 from opforge.frontend.scalar.widening import is_narrow
 from opforge.frontend.syntax import Code
-from opforge.frontend.values import LoweringError, Scope, Special, Value, describe
+from opforge.frontend.values import Closure, LoweringError, Scope, Special, Value
 from opforge.ir.builtins import Builtin
-from opforge.spec import limits
 from opforge.spec.declarations import Op
 from opforge.spec.diagnostics import AlreadyReported, Diagnostic, count
 from opforge.spec.dtypes import DType
 
 _ACCUMULATORS = {"sum": ("total", 0, ast.Add()), "prod": ("product", 1, ast.Mult())}
+_NO_KEYWORDS = "a built-in takes no keyword arguments"
 
 
 class Frame(Statements):
@@ -57,13 +57,15 @@ class Frame(Statements):
             return reductions.lower(self, function.name, node)
         match function, node.args:
             case Special("sum" | "prod" as kind), [ast.GeneratorExp() as generator]:
+                if node.keywords:
+                    raise LoweringError(_NO_KEYWORDS)
                 return self._accumulate(kind, generator)
         arguments = self.evaluate_all(node.args)
         keywords = {k.arg or "**": self.evaluate(k.value) for k in node.keywords}
         if isinstance(function, values.Method):
             arguments, function = [function.receiver, *arguments], function.function
         match function:
-            case values.Closure():
+            case Closure():
                 return self._inline(function, arguments, keywords)
             case values.OpName(name):
                 overloads = self.context.environment.library.overloads[name]
@@ -72,7 +74,7 @@ class Frame(Statements):
                 stated = tuple(self._as_stated(result, node) for result in results)
                 return stated if len(stated) > 1 else stated[0]
             case Builtin() | Special() | DType() if keywords:
-                raise LoweringError("a built-in takes no keyword arguments")
+                raise LoweringError(_NO_KEYWORDS)
             case Builtin():
                 return specials.call_builtin(self.arithmetic, function, arguments)
             case Special(name):
@@ -82,7 +84,7 @@ class Frame(Statements):
             case DType():
                 cast = self.arithmetic.coerce(arguments[0], function)
                 return self._as_stated(cast, node)
-        raise LoweringError(f"cannot call {describe(function)}")
+        raise LoweringError(f"cannot call {values.describe(function)}")
 
     def _as_stated(self, value: ir.Expr, node: ast.Call) -> Value:
         """A cast or an op wraps as its type says, even on the way to a subscript.
@@ -130,21 +132,16 @@ class Frame(Statements):
         return self.child().run_function(statements, f"this {name}")
 
     def _inline(
-        self, closure: values.Closure, listed: list[Value], named: dict[str, Value]
+        self, closure: Closure[Value], listed: list[Value], named: dict[str, Value]
     ) -> Value:
-        node = closure.node
-        syntax.check_callable(closure.code, node)
-        parameters = syntax.parameters(node)
+        node, local = closure.node, syntax.bound_names(closure.node.body)
         defaults = syntax.defaults(node) | dict(closure.defaults)
-        try:
-            given = binding.bind(parameters, defaults, listed, named)
-        except LoweringError as error:
-            raise LoweringError(f"{node.name}(): {error}") from None
-        context = self._entering(node, node.name)
-        local = syntax.local_names(node)
+        given = binding.bind_function(closure, defaults, listed, named)
+        stack = binding.push(self.context.stack, node, node.name)
+        context = replace(self.context, stack=stack)
         frame = Frame(context, closure.code, Scope(closure.scope, local))
         frame.result_name = node.name
-        for name in (parameter.name for parameter in parameters):
+        for name in (parameter.name for parameter in syntax.parameters(node)):
             if isinstance(value := given[name], ast.expr):
                 value = Frame(context, closure.code, Scope()).evaluate(value)
             frame.scope.names[name] = self.arithmetic.name(value, name)
@@ -167,8 +164,8 @@ class Frame(Statements):
         def run(context: Context, given: dict[str, Value], inlines: bool) -> Results:
             if not inlines:
                 return op_calls.invoke(callee, op, given, self.code.span(node))
-            context = replace(context, stack=self._entering(op, op.name).stack)
-            results = run_op(context, op, given, op.schema.name)
+            stack = binding.push(self.context.stack, op, op.name)
+            results = run_op(replace(context, stack=stack), op, given, op.schema.name)
             dtype = op.result_dtype(callee.dtype)
             return tuple(callee.coerce(result, dtype) for result in results)
 
@@ -178,12 +175,6 @@ class Frame(Statements):
         if own.around_calls:
             return own.around_calls(own, op, arguments, run)
         return run(own, arguments, own.inline_ops)
-
-    def _entering(self, function: object, name: str) -> Context:
-        if function in self.context.stack:
-            raise LoweringError(f"'{name}' calls itself; the language has no recursion")
-        limits.check_call_depth(len(self.context.stack))
-        return replace(self.context, stack=(*self.context.stack, function))
 
 
 def run_op(context: Context, op: Op, arguments: dict[str, Value], name: str) -> Results:
@@ -222,10 +213,12 @@ def run_code(
         items = value if isinstance(value, tuple) else (value,)
         if value is None or len(items) != wanted:
             due = count(wanted, "value")
-            raise LoweringError(f"{subject} returns {due}, not {describe(value)}")
+            raise LoweringError(
+                f"{subject} returns {due}, not {values.describe(value)}"
+            )
         return tuple(map(convert, items))
 
-    local = frozenset(syntax.bound_names(code.statements))
+    local = syntax.bound_names(code.statements)
     frame = Frame(context, code, Scope(None, local, dict(names)))
     frame.result_name, frame.finish = name, finish
     returned = frame.run_function(code.statements, subject)

@@ -31,6 +31,7 @@ from opforge.frontend.values import (
     Unusable,
     Value,
     map_leaves,
+    scoped,
 )
 from opforge.ir import builtins, trip_counts
 from opforge.spec.diagnostics import Report
@@ -136,9 +137,9 @@ def _over_range(frame: Statements, node: ast.For, over: Range) -> None:
     index, carried, initial = loop.carried[0], loop.carried[1:], loop.initial[1:]
     counted = grids.to_counted_loop(arithmetic, Range(start, stop, step), index.name)
     statements = ir.Let(index, counted.value), *loop.body.statements
-    each = counted.around(ir.Block(statements, loop.body.yields[1:]))
-    order = ir.Order.SEQUENTIAL
-    frame.builder.emit(replace(each, order=order, carried=carried, initial=initial))
+    body = ir.Block(statements, loop.body.yields[1:])
+    each = replace(counted.loop(), body=body, carried=carried, initial=initial)
+    frame.builder.emit(each)
 
 
 @dataclass(frozen=True)
@@ -180,14 +181,11 @@ class _Loop:
         for name in (name for name in carried if after[name] is not UNREACHED):
             values.usable(after[name], f"'{name}', which this loop carries,")
 
-        frame.scope.names = before | self._visible(carried)
-        try:
-            with builder.block() as statements, builder.naming("continues"):
-                going = ~frame.arithmetic.truth(frame.scope.names[STOP])
-                again = frame.choose(going, self.test, lambda: ir.FALSE)
-                condition = frame.arithmetic.truth(again)
-        finally:
-            frame.scope.names = before
+        seen = scoped(frame.scope, names=before | self._visible(carried))
+        with seen, builder.block() as statements, builder.naming("continues"):
+            going = ~frame.arithmetic.truth(frame.scope.names[STOP])
+            again = frame.choose(going, self.test, lambda: ir.FALSE)
+            condition = frame.arithmetic.truth(again)
         initial = self._inputs(carried, before)
         with builder.block() as last:
             yields = tuple(self._inputs(carried, after).values())
@@ -229,16 +227,12 @@ class _Loop:
 
     def _trial(self, types: _Names) -> _Trial:
         frame, found, carried = self.frame, Report(), self._variables(types)
-        report, frame.context.report = frame.context.report, found
-        frame.scope.names = self._before | self._visible(carried)
-        frame.scope.names.update(dict.fromkeys(FLAGS, ir.FALSE))
+        names = self._before | self._visible(carried) | dict.fromkeys(FLAGS, ir.FALSE)
         frame.builder.size = self._size
-        try:
+        with scoped(frame.context, report=found), scoped(frame.scope, names=names):
             with frame.builder.block() as body:
                 self.iteration()
             return _Trial(carried, body, frame.scope.names, found)
-        finally:
-            frame.context.report, frame.scope.names = report, self._before
 
     def _is_new(self, name: str) -> bool:
         return isinstance(self._before.get(name, UNREACHED), Unusable)

@@ -9,16 +9,7 @@ from opforge.frontend.values import Literal, LoweringError, Numeric, Value, numb
 from opforge.spec.declarations import BodyKind, Op, Promotion
 from opforge.spec.diagnostics import Span
 from opforge.spec.dtypes import DType
-from opforge.spec.schema import Default, Kind, Parameter
-
-
-def constant(value: Default) -> Value:
-    """A default or a static value, as the body sees the argument."""
-    if isinstance(value, tuple):
-        return tuple(map(constant, value))
-    if isinstance(value, bool):
-        return ir.TRUE if value else ir.FALSE
-    return Literal(value) if isinstance(value, int | float) else value
+from opforge.spec.schema import Kind, Parameter
 
 
 def bind(
@@ -30,10 +21,10 @@ def bind(
         "and code for single elements can call only pointwise ops"
     )
     for op in (op for op in overloads if op.kind is BodyKind.POINTWISE):
-        parameters = op.schema.arguments
-        defaults = {p.name: constant(p.default) for p in parameters if p.has_default}
+        taken = op.schema.arguments
+        defaults = {p.name: values.constant(p.default) for p in taken if p.has_default}
         try:
-            return op, binding.bind(parameters, defaults, arguments, keywords)
+            return op, binding.bind(taken, defaults, arguments, keywords)
         except LoweringError as error:
             problem = f"{op.schema}: {error}"
     raise LoweringError(problem)

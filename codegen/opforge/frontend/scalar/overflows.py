@@ -61,7 +61,7 @@ class _Use:
 class _OverflowChecks:
     def __init__(self, body: ir.Block, stepped: Stepped, has_host: bool) -> None:
         self._body, self._stepped, self._has_host = body, stepped, has_host
-        self._definitions = {v: s for s in ir.walk(body) for v in ir.introduced(s)}
+        self._definitions = ir.definitions(*body.statements)
         declared = (s.buffer for s in body.statements if isinstance(s, ir.Declare))
         sizes = (size for buffer in declared for size in buffer.shape)
         self._static = Static(self._definitions, stepped, sizes)
@@ -214,9 +214,8 @@ class _OverflowChecks:
             self._check_on_host(few, _Use("a loop has 2**62 passes or more", guards))
 
     def _check_on_host(self, condition: ir.Expr, use: _Use) -> None:
-        known = dict.fromkeys(filter(None, map(self._host.value, use.guards)))
-        reached = ir.every(known)
-        holds = ir.select(reached, condition, ir.TRUE)
+        guards = dict.fromkeys(filter(None, map(self._host.value, use.guards)))
+        holds = ir.select(ir.every(guards), condition, ir.TRUE)
         if not ir.known(holds):
             key = repr(holds), *ir.variables(holds)
             self._on_host.setdefault(key, ir.Check(holds, use.message))
@@ -266,19 +265,15 @@ def _fits(builtin: Builtin, *operands: ir.Expr) -> ir.Expr:
         case builtins.ADD | builtins.SUBTRACT, _:
             # It has moved from `a` the way that `b` points.
             against = builtins.LESS if builtin is builtins.ADD else builtins.GREATER
-            sign = call(builtins.GREATER_EQUAL, b, ir.ZERO)
-            return call(builtins.XOR, call(against, result, a), sign)
+            return call(builtins.XOR, call(against, result, a), b >= 0)
         case builtins.SHIFT_LEFT, _:
-            return call(builtins.EQUAL, call(builtins.SHIFT_RIGHT, result, b), a)
+            return ir.equal(result >> b, a)
     # A wrapped result is off by 2**64 or more, which even an f32 estimate shows.
     estimate = call(builtin, *(ir.cast(each, DType.f32) for each in operands))
-    error = call(builtins.SUBTRACT, estimate, ir.cast(result, DType.f32))
-    return call(_ABS, error) < ir.constant(2**62, DType.f32)
+    return call(_ABS, estimate - ir.cast(result, DType.f32)) < 2**62
 
 
 def _within(value: ir.Expr, low: int, high: int) -> ir.Expr:
-    tests = (builtins.GREATER_EQUAL, low), (builtins.LESS_EQUAL, high)
-    binding = [(compare, end) for compare, end in tests if _I64[0] < end < _I64[-1]]
-    return ir.every(
-        ir.call(compare, value, ir.integer(end)) for compare, end in binding
-    )
+    above = value >= low if low > _I64[0] else ir.TRUE
+    below = ir.call(builtins.LESS_EQUAL, value, ir.integer(high))
+    return above & below if high < _I64[-1] else above

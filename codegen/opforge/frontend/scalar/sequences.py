@@ -129,10 +129,7 @@ def _chosen_item(
     builder, test = arithmetic.builder, arithmetic.test
     builder.widening.indices.append(at)
     at = builder.bind(at, "index")
-    inside = ir.conjunction(
-        test(builtins.GREATER_EQUAL, at, Literal(0)),
-        test(builtins.LESS, at, Literal(len(value))),
-    )
+    inside = (at >= 0) & test(builtins.LESS, at, Literal(len(value)))
     builder.check(inside, "IndexError: tuple index out of range")
     chosen = value[0]
     for position, candidate in enumerate(value[1:], start=1):

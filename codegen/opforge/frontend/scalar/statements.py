@@ -10,7 +10,7 @@ condition. Statements then run under `if not SKIP`, and a loop tests `not STOP`.
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -35,11 +35,13 @@ FLAGS = (SKIP, STOP, RETURNED)
 class Statements(Expressions):
     """The part of a running function that carries out statements."""
 
-    def __init__(self, context: Context, code: Code, scope: Scope) -> None:
+    def __init__(self, context: Context, code: Code, scope: Scope[Value]) -> None:
         super().__init__(context, code, scope)
         self.partial: set[str] | None = None
         """In a loop, the names that an iteration leaves unassigned if it ends early."""
         self.result_name = "result"
+        self.results: Collection[str] = ()
+        """In a kernel's own body, the names of the op's results."""
         self.finish: Callable[[Value], Value] = lambda value: value
         """Checks and converts each returned value."""
         self._may_have_returned = False
@@ -142,16 +144,12 @@ class Statements(Expressions):
                 raise LoweringError("the language has no such statement")
 
     def _assigned(self, names: list[str], value: ast.expr) -> Value:
-        self.assigning = names
-        try:
-            with self.builder.naming("_".join(names)):
-                return self.evaluate(value)
-        finally:
-            self.assigning = ()
+        with values.scoped(self, assigning=names), self.builder.naming("_".join(names)):
+            return self.evaluate(value)
 
     def assign(self, target: ast.expr, value: Value) -> None:
         match target:
-            case ast.Name(name) if self.is_result(name):
+            case ast.Name(name) if name in self.results:
                 message = f"'{name}' is a tensor; store into its elements, as in"
                 raise self.code.error(target, f"{message} '{name}[i] = ...'")
             case ast.Name(name):
@@ -164,11 +162,6 @@ class Statements(Expressions):
                 self.assign(inner, value)
             case _:
                 self._store(target, value, None)
-
-    def is_result(self, name: str) -> bool:
-        tensors = self.context.tensors
-        results = tensors.results if tensors and self.scope is tensors.scope else ()
-        return name in results
 
     def _update(
         self, target: ast.Subscript, op: ast.operator | str, by: ast.expr
@@ -199,7 +192,6 @@ class Statements(Expressions):
                 items = sequences.items(value)
                 end = max(star, len(items) - (len(targets) - star - 1))
                 value = (*items[:star], items[star:end], *items[end:])
-                break
         return sequences.unpack(self.arithmetic, value, len(targets))
 
     def _if(self, node: ast.If, rest: Iterator[ast.stmt]) -> None:
@@ -226,8 +218,7 @@ class Statements(Expressions):
             self.scope.names.pop(VALUE, None)
             action()
 
-        clear = ir.negation(self.arithmetic.truth(self.scope.names[flag]))
-        self.branch(clear, running, jumped)
+        self.branch(~self.arithmetic.truth(self.scope.names[flag]), running, jumped)
 
     def branch(
         self, condition: ir.Expr, then: Callable[[], None], orelse: Callable[[], None]

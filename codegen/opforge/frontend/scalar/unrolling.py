@@ -13,12 +13,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeGuard, TypeVar
 
 from opforge.frontend import syntax
 from opforge.frontend.scalar import sequences
 from opforge.frontend.scalar.statements import Statements
-from opforge.frontend.values import LoweringError, Range, Value
+from opforge.frontend.values import LoweringError, Range, Value, scoped
 from opforge.spec import limits
 from opforge.spec.diagnostics import AlreadyReported, Diagnostic
 
@@ -54,18 +55,13 @@ def unroll(
         with builder.repeating(len(items := sequences.items(sequence))):
             return unrolled(items)
     with builder.repeating(len(indices[: limits.MAX_STEPS])):
-        names, size, outer = frame.scope.names, builder.size, builder.is_speculating
-        frame.scope.names, builder.is_speculating = dict(names), True
-        earlier = len(tensors.iterations)
-        try:
-            with builder.block() as statements:
+        names, size, earlier = frame.scope.names, builder.size, len(tensors.iterations)
+        frame.scope.names = dict(names)
+        with suppress(LoweringError, Diagnostic, AlreadyReported):
+            with scoped(builder, is_speculating=True), builder.block() as statements:
                 result = as_loop(sequence)
             if max(tensors.iterations[earlier:], default=0) > limits.UNROLLING_BUDGET:
                 builder.statements += statements
                 return result
-        except (LoweringError, Diagnostic, AlreadyReported):
-            pass
-        finally:
-            builder.is_speculating = outer
         frame.scope.names, builder.size = names, size
         return unrolled(sequences.items(sequence))

@@ -13,7 +13,7 @@ from typing import Generic, TypeAlias, TypeVar
 from opforge import ir
 from opforge.frontend import syntax, values
 from opforge.frontend.environment import Environment
-from opforge.frontend.scalar import op_calls, sequences
+from opforge.frontend.scalar import sequences
 from opforge.frontend.scalar.arithmetic import Arithmetic
 from opforge.frontend.scalar.body_builder import BodyBuilder
 from opforge.frontend.scalar.expressions import Context, Results
@@ -155,7 +155,7 @@ def argument_value(
     if choice is Presence.ABSENT:
         return None
     if not isinstance(choice, Presence):
-        return ir.integer(choice) if type(choice) is int else op_calls.constant(choice)
+        return ir.integer(choice) if type(choice) is int else values.constant(choice)
     if parameter.is_list:
         listed = values.ListArgument(position, name, _ITEM_TYPES.get(kind, DType.i64))
         if parameter.length is None:

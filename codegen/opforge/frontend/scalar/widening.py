@@ -18,10 +18,10 @@ from itertools import permutations
 from typing import TypeAlias
 
 from opforge import ir
+from opforge.analysis.dataflow import reachable
 from opforge.spec.dtypes import DType, promote
 
 _Node: TypeAlias = ir.Expr | ir.Buffer
-_Flow: TypeAlias = dict[_Node, list[_Node]]
 
 
 def is_narrow(dtype: DType) -> bool:
@@ -53,8 +53,13 @@ class Widening:
         if not self.wrapping:
             return self.widened
         flow = _origins(body)
-        positions = {expr for expr, _ in self._reached(flow, self.indices)}
-        positions.update(s.index for s in ir.walk(body) if isinstance(s, ir.For))
+
+        def inputs(node: _Node) -> list[_Node]:
+            return [each for each in flow.get(node) or _parts(node) if each.type.is_int]
+
+        indices: list[_Node] = [index for index in self.indices if index.type.is_int]
+        positions = reachable(indices, inputs)
+        positions.update(loop.index for loop in ir.find(ir.For, *body.statements))
         # In `while j < start + length`, the sum is as much a bound as in a range.
         compared = [
             side
@@ -63,29 +68,14 @@ class Widening:
             for side, other in permutations(expr.operands, 2)
             if other.type is DType.i64 and positions.intersection(ir.variables(other))
         ]
-        return self.widened | {
-            self._sources[expr]
-            for expr, wraps in self._reached(flow, [*self.indices, *compared])
-            if wraps and expr in self._sources
-        }
-
-    def _reached(self, flow: _Flow, roots: list[ir.Expr]) -> set[tuple[_Node, bool]]:
-        """What some integers are made from, and whether it can wrap on the way."""
-        pending: list[tuple[_Node, bool]] = [(root, False) for root in roots]
-        found: set[tuple[_Node, bool]] = set()
-        while pending:
-            node, wraps = pending.pop()
-            wraps |= node in self.wrapping
-            if node.type.is_int and (node, wraps) not in found:
-                found.add((node, wraps))
-                wraps &= node not in self._sources
-                pending += ((each, wraps) for each in flow.get(node) or _parts(node))
-        return found
+        wrapping = reachable([*indices, *compared], inputs) & self.wrapping
+        found = reachable(wrapping, lambda n: () if n in self._sources else inputs(n))
+        return self.widened | {self._sources[n] for n in found & self._sources.keys()}
 
 
-def _origins(body: ir.Block) -> _Flow:
+def _origins(body: ir.Block) -> dict[_Node, list[_Node]]:
     """What each variable is given, and what is stored into each tensor."""
-    flow: _Flow = defaultdict(list)
+    flow: dict[_Node, list[_Node]] = defaultdict(list)
     for statement in ir.walk(body):
         match statement:
             case ir.Let(var, value):
