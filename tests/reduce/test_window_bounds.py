@@ -18,7 +18,7 @@ from support.kernels import (
 )
 from support.plan_machine import PlanMachine
 
-# The loops, and the cell. A semicolon ends a line.
+# The loops, and the element. A semicolon ends a line.
 WINDOWS = [
     ("for i in grid(N):;for t in range(max(i - k, 0), min(i + n, M)):", "t"),
     ("for i in grid(N):;for t in range(i * M // N, -(-(i + 1) * M // N)):", "t"),
@@ -36,17 +36,17 @@ WINDOWS = [
 ]
 
 
-def windowed(folder, loops, cell, is_guarded=True):
-    lines = [*loops.split(";"), f"if 0 <= {cell} < M:"][: None if is_guarded else -1]
-    lines.append(f"result[{cell}] += self[i % N] * (t + 1)")
+def windowed(folder, loops, element, is_guarded=True):
+    lines = loops.split(";") + [f"if 0 <= {element} < M:"] * is_guarded
+    lines.append(f"result[{element}] += self[i % N] * (t + 1)")
     body = "\n".join("  " * depth + line for depth, line in enumerate(lines))
     return planned(folder, kernel_op(f"{DECLARATIONS}result: T[M] = 0\n{body}"))[:2]
 
 
 @pytest.mark.parametrize("is_guarded", [True, False])
-@pytest.mark.parametrize(("loops", "cell"), WINDOWS)
-def test_each_term_is_added_once(tmp_path, loops, cell, is_guarded):
-    program, plan = windowed(tmp_path, loops, cell, is_guarded)
+@pytest.mark.parametrize(("loops", "element"), WINDOWS)
+def test_each_term_is_added_once(tmp_path, loops, element, is_guarded):
+    program, plan = windowed(tmp_path, loops, element, is_guarded)
     draw = random.Random(0)
     calls = [[*random_arguments(draw)[:-1], draw.randint(-1, 4)] for _ in range(40)]
     outcomes = [assert_agrees(program, plan, call, draw) for call in calls]
@@ -54,9 +54,9 @@ def test_each_term_is_added_once(tmp_path, loops, cell, is_guarded):
 
 
 @pytest.mark.parametrize("target", [Target.SIMD, Target.CUDA])
-@pytest.mark.parametrize(("loops", "cell"), WINDOWS[:5] + WINDOWS[6:])
-def test_the_work_is_linear(tmp_path, loops, cell, target):
-    program, plan = windowed(tmp_path, loops, cell)
+@pytest.mark.parametrize(("loops", "element"), WINDOWS[:5] + WINDOWS[6:])
+def test_the_work_is_linear(tmp_path, loops, element, target):
+    program, plan = windowed(tmp_path, loops, element)
     size = 300
     x = Array.of([size], range(size))
     arguments = [x, x, Array((size, size)), 2, 3]
@@ -65,8 +65,8 @@ def test_the_work_is_linear(tmp_path, loops, cell, target):
     assert machine.run() == meaning(program, arguments, 100 * size)
 
 
-@pytest.mark.parametrize(("loops", "cell"), WINDOWS)
-def test_a_gpu_gathers_the_terms(tmp_path, loops, cell):
-    host = windowed(tmp_path, loops, cell)[1].launches[Target.CUDA].host
+@pytest.mark.parametrize(("loops", "element"), WINDOWS)
+def test_a_gpu_gathers_the_terms(tmp_path, loops, element):
+    host = windowed(tmp_path, loops, element)[1].launches[Target.CUDA].host
     stores = [s for s in ir.walk(host) if isinstance(s, ir.Store)]
     assert not any(s.collides or "peaks" in s.buffer.name for s in stores)

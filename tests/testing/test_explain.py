@@ -21,8 +21,8 @@ def sections(folder, name):
 @pytest.mark.parametrize(
     ("library", "name", "section", "words"),
     [
-        ("scatters", "rows", "Schedule on cpu", "gives each thread cells of its own"),
-        ("scatters", "rows", "Schedule on cuda", "sorts the terms by their cell"),
+        ("scatters", "rows", "Schedule on cpu", "gives each thread elements of its own"),
+        ("scatters", "rows", "Schedule on cuda", "sorts the terms by their element"),
         ("scatters", "rows", "Schedule on cuda", "atomics, whose order cannot matter"),
         ("scatters", "rows_", "Slow schedules", "^  none$"),
         ("scatters", "strokes", "Slow schedules", "cuda, forward: .* runs twice"),

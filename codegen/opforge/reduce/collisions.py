@@ -1,81 +1,70 @@
 """Decides what becomes of each accumulation whose points collide.
 
 It becomes a gather if its subscripts can be inverted. Otherwise it is marked, and left
-to `rfactor_columns` or `strategy`. So it is on the CPU if an element would have to
-search for its terms: adding them in order is several times faster there.
+to `column_sums` or `strategy`. So it is on the CPU if an element would have to search
+for its terms: adding them in order is several times faster there.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 from opforge import ir
-from opforge.analysis.accesses import sites
+from opforge.analysis.accesses import Site, sites
 from opforge.analysis.loop_nests import column_sums
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.ir.builtins import Target
-from opforge.ir.remarks import remark
-from opforge.lower.races import Collision, accumulations
-from opforge.reduce import scatter_to_gather
+from opforge.ir.remarks import names, remark
+from opforge.lower.races import accumulations
+from opforge.reduce.replacement import replace_stores, surround
+from opforge.reduce.scatter_to_gather import Gather, convert_to_gather
 
 
 def resolve_collisions(
     body: ir.Block, sizes: frozenset[ir.Var]
 ) -> dict[Target, ir.Block]:
     """Mostly the same block for both back ends."""
-    ints, everywhere = SymbolicInts.of(body, sizes, wraps=True), list(
-        sites(*body.statements)
-    )
-    taken: list[scatter_to_gather.Gather] = []
-
-    def resolve(stage: ir.Stage, *, may_search: bool) -> list[ir.Statement]:
-        own = [site for site in everywhere if stage in site.around]
-        found = accumulations(ints, stage, own)
-        gathered: list[scatter_to_gather.Gather] = []
-        is_for_strips = {c.store.access for c in found} <= column_sums(
-            stage.body
-        ).keys()
-        for buffer in dict.fromkeys(c.store.access.buffer.root for c in found):
-            accesses = [site for site in own if site.access.buffer.root is buffer]
-            gather = (
-                None
-                if is_for_strips
-                else scatter_to_gather.convert_to_gather(ints, stage, accesses)
-            )
-            if gather and (may_search or not gather.searches):
-                gathered.append(gather)
-                found = [c for c in found if c.store not in accesses]
-        taken.extend(gathered)
-        return [
-            *(statement for gather in gathered for statement in gather.ahead),
-            scatter_to_gather.remove_gathered(_mark_collisions(stage, found), gathered),
-            *(gather.stage for gather in gathered),
-        ]
-
-    on_cpu = on_gpu = ir.map_stages(body, partial(resolve, may_search=True))
-    _remark_on_gathers(taken, Target.CUDA)
-    if any(gather.searches for gather in taken):
-        taken.clear()
-        on_cpu = ir.map_stages(body, partial(resolve, may_search=False))
-    _remark_on_gathers(taken, Target.SIMD)
-    return {Target.SIMD: on_cpu, Target.CUDA: on_gpu}
+    ints = SymbolicInts.of(body, sizes, wraps=True)
+    everywhere = list(sites(*body.statements))
+    found = {
+        stage: _Collisions(ints, stage, [s for s in everywhere if stage in s.around])
+        for stage in ir.find(ir.Stage, *body.statements)
+    }
+    on_gpu = ir.map_stages(body, lambda stage: found[stage].resolve(Target.CUDA))
+    on_cpu = ir.map_stages(body, lambda stage: found[stage].resolve(Target.SIMD))
+    differ = any(gather.searches for each in found.values() for gather in each.gathers)
+    return {Target.SIMD: on_cpu if differ else on_gpu, Target.CUDA: on_gpu}
 
 
-def _remark_on_gathers(gathers: list[scatter_to_gather.Gather], target: Target) -> None:
-    for gather in gathers:
-        choice = f"each cell of {gather.buffer.name} sums its own terms"
-        if any(isinstance(statement, ir.Invert) for statement in gather.ahead):
-            choice = f"inverts the subscripts, so {choice}"
-        remark(choice, target=target)
+class _Collisions:
+    """Those of one stage, and the gathers that could replace them."""
 
+    def __init__(self, ints: SymbolicInts, stage: ir.Stage, own: list[Site]) -> None:
+        self.stage, self.found = stage, accumulations(ints, stage, own)
+        self.gathers: list[Gather] = []
+        colliding = [collision.store.access for collision in self.found]
+        if not set(colliding) <= column_sums(stage.body).keys():
+            for root in dict.fromkeys(store.buffer.root for store in colliding):
+                accesses = [site for site in own if site.access.buffer.root is root]
+                self.gathers += filter(None, [convert_to_gather(ints, stage, accesses)])
 
-def _mark_collisions(stage: ir.Stage, found: list[Collision]) -> ir.Stage:
-    def mark(statement: ir.Statement) -> list[ir.Statement]:
-        own = [c for c in found if statement in (c.store.access, c.other.access)]
-        if not own or not isinstance(statement, ir.Store):
-            return [statement]
-        indices = frozenset(index for collision in own for index in collision.indices)
-        return [replace(statement, collides=indices)]
+    def resolve(self, target: Target) -> list[ir.Statement]:
+        taken = [g for g in self.gathers if target is Target.CUDA or not g.searches]
+        for gather in taken:
+            name = names(store.buffer for store in gather.instead)
+            choice = f"each element of {name} sums its own terms"
+            if ir.contains(ir.Invert, *gather.ahead):
+                choice = f"inverts the subscripts, so {choice}"
+            remark(choice, target=target)
 
-    return replace(stage, body=ir.rewrite(stage.body, mark)) if found else stage
+        def mark(store: ir.Store) -> list[ir.Statement]:
+            own = [c for c in self.found if store in (c.store.access, c.other.access)]
+            if not own or any(store in gather.instead for gather in taken):
+                return [store]
+            indices = frozenset(i for collision in own for i in collision.indices)
+            return [replace(store, collides=indices)]
+
+        rest = self.stage
+        if self.found:
+            rest = replace(rest, body=ir.rewrite_each(ir.Store, rest.body, mark))
+        return surround([replace_stores(rest, *taken)], *taken) if taken else [rest]

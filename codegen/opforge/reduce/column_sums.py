@@ -14,9 +14,10 @@ from opforge.analysis.accesses import stores
 from opforge.analysis.loop_nests import column_sums
 from opforge.analysis.symbolic_int import SymbolicInts
 from opforge.analysis.vector_axes import choose_schedule
-from opforge.ir import builtins
+from opforge.ir.builtins import ADD
 from opforge.ir.intrinsics import STRIPS
 from opforge.ir.remarks import names, remark
+from opforge.loops.fission import filter_stores
 from opforge.loops.rfactor import merge_partials
 from opforge.loops.split import split
 
@@ -38,13 +39,13 @@ def _in_strips(ints: SymbolicInts, stage: ir.Stage) -> list[ir.Statement]:
     sums, host, point = column_sums(stage.body), ir.Builder(), ir.Builder()
     summed = names(store.buffer for store in sums)
     remark(f"sums {summed} over strips of rows, which are added in order")
-    others = ir.rewrite(stage.body, lambda s: [] if s in sums else [s])
+    others = ir.Block(filter_stores(stage.body.statements, lambda s: s not in sums))
     alone = choose_schedule(ints, replace(stage, body=others), frozenset())
 
     count = host.bind(ir.product(ir.maximum(n, 0) for n in stage.extents), "rows")
     first, *rest = (store.buffer.shape[0] for store in sums)
     strips = host.bind(ir.Call(STRIPS, (count, sum(rest, first))), "strips")
-    height = host.bind(ir.ceil_divide(count, strips), "height")
+    height = host.bind(ir.ceil_divide(count, strips), "strip_height")
     strip = ir.Range(ir.index("strip"), ir.ZERO, strips)
     rows = split(point, ir.Range(ir.index("row"), ir.ZERO, count), strip.index, height)
 
@@ -52,13 +53,10 @@ def _in_strips(ints: SymbolicInts, stage: ir.Stage) -> list[ir.Statement]:
     lanes, merges, private = set(alone.row_loops), [], []
     for store, loop in sums.items():
         buffer, column = store.buffer, replace(loop.index)
-        parts = ir.scratch(
-            f"{buffer.name}_strips", buffer.type, [strips, *buffer.shape]
-        )
+        shape = strips, *buffer.shape
+        parts = ir.scratch(f"{buffer.name}_strips", buffer.type, shape)
         host.emit(ir.declare(parts))
-        added[store] = ir.Store(
-            parts, (strip.index, loop.index), store.value, builtins.ADD
-        )
+        added[store] = ir.Store(parts, (strip.index, loop.index), store.value, ADD)
         # Lanes are dealt out as in the loop that adds, so an element has one thread.
         cleared = ir.Store(parts, (strip.index, column), ir.constant(0, buffer.type))
         point.statements += ir.nest([ir.Range(column, ir.ZERO, *buffer.shape)], cleared)
@@ -82,13 +80,11 @@ def _in_strips(ints: SymbolicInts, stage: ir.Stage) -> list[ir.Statement]:
 
 
 def _merge(buffer: ir.Buffer, parts: ir.Buffer) -> ir.Stage:
-    strips, columns = ir.Range(
-        ir.index("strip"), ir.ZERO, parts.shape[0]
-    ), ir.axes_over(buffer.shape)
-    column = (columns[0].index,)
-    partial = ir.Load.of(parts, (strips.index, *column), "strip_sum")
+    strips = ir.Range(ir.index("strip"), ir.ZERO, parts.shape[0])
+    [columns] = ir.axes_over(buffer.shape)
+    partial = ir.Load.of(parts, (strips.index, columns.index), "strip_sum")
 
     def finish(total: ir.Var) -> list[ir.Statement]:
-        return [ir.Store(buffer, column, total, builtins.ADD, is_safe=True)]
+        return [ir.Store(buffer, (columns.index,), total, ADD, is_safe=True)]
 
-    return merge_partials(columns, strips, [partial], [builtins.ADD], finish)
+    return merge_partials([columns], strips, [partial], [ADD], finish)

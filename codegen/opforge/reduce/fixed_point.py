@@ -12,122 +12,105 @@ axis, such as the channels, share their other subscripts, the tables have it las
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import repeat
+from dataclasses import replace
 
 from opforge import ir
+from opforge.analysis.accesses import stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.vector_axes import channel
 from opforge.ir import builtins
 from opforge.ir.intrinsics import BINADE, PEAK
+from opforge.ir.remarks import Slowdown, names, remark
+from opforge.opt.slicing import clone_stage
+from opforge.reduce.replacement import Replacement, replace_stores
 from opforge.spec.dtypes import DType
 
 _WORD = 2.0**30
 _NEGATIVE = 32
 """The bit at which the count of negative infinities starts."""
-
 _ABS, _ROUND, _IS_INF = (builtins.FUNCTIONS[name] for name in ("abs", "round", "isinf"))
+_RUNS_TWICE = Slowdown(
+    "the elements of a sum cannot be listed ahead, so the body runs twice and every "
+    "term is atomic",
+    "give the loops around the '+=' bounds that do not depend on data, or allow "
+    "'accumulate: atomic'",
+)
 
 
-@dataclass(frozen=True)
-class FixedPoint:
-    buffer: ir.Buffer
-    peaks: ir.Buffer
-    words: tuple[ir.Buffer, ...]
-    last: int
-    """The buffer's axis that the tables have last."""
+def sum_in_fixed_point(stage: ir.Stage, sums: list[ir.Store]) -> Replacement:
+    """The stage must be safe to run twice."""
+    choice = f"adds each term of {names(s.buffer for s in sums)} as a fixed-point"
+    remark(f"{choice} integer, scaled by its element's largest", _RUNS_TWICE)
+    tables: dict[ir.Buffer, _Tables] = {}
+    ahead: list[ir.Statement] = []
+    for store in sums:
+        if store.buffer not in tables:
+            own = tables[store.buffer] = _Tables(stage, store)
+            for table in own.peaks, *own.words:
+                ahead += ir.declare(table), ir.Routine("clear", (table,))
+    measuring = {store: [tables[store.buffer].measure(store)] for store in sums}
+    adding = {s: tables[s.buffer].add(s) if s in sums else [] for s in stores(stage)}
+    second = clone_stage(replace_stores(stage, Replacement(adding)))
+    finishing = (own.finish() for own in tables.values())
+    return Replacement(measuring, ahead, [second, *finishing])
 
-    @staticmethod
-    def of(stage: ir.Stage, store: ir.Store) -> FixedPoint:
+
+class _Tables:
+    def __init__(self, stage: ir.Stage, store: ir.Store) -> None:
         buffer, element = store.buffer, store.subscripts
         index = channel(Dataflow(stage), stage, element)
-        last = element.index(index) if index else len(element) - 1
-
-        def table(part: str, dtype: DType) -> ir.Buffer:
-            shape = _moved(buffer.shape, last)
-            return ir.scratch(f"{buffer.name}_{part}", dtype, shape)
-
+        self.buffer = buffer
+        self.last = element.index(index) if index else len(element) - 1
+        shape = self._permute(buffer.shape)
         parts = ("high", "low") if buffer.type is DType.f64 else ("sums",)
-        words = tuple(table(part, DType.i64) for part in parts)
-        return FixedPoint(buffer, table("peaks", buffer.type), words, last)
+        self.words = [ir.scratch(f"{buffer.name}_{p}", DType.i64, shape) for p in parts]
+        self.peaks = ir.scratch(f"{buffer.name}_peaks", buffer.type, shape)
 
-    def ahead(self) -> Iterator[ir.Statement]:
-        for table in (self.peaks, *self.words):
-            yield from (ir.declare(table), ir.Routine("clear", (table,)))
+    def _permute(self, values: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+        """From the order of the buffer's axes to that of the tables'."""
+        last = self.last
+        return *values[:last], *values[last + 1 :], *values[last : last + 1]
 
-    def measuring(self, store: ir.Store) -> ir.Store:
-        size, store = ir.call(_ABS, store.value), self._into_tables(store)
-        return replace(store, buffer=self.peaks, value=size, combine=PEAK)
+    def _atomic(self, store: ir.Store, table: ir.Buffer, value: ir.Expr) -> ir.Store:
+        entry = self._permute(store.subscripts)
+        store = replace(store, collides=frozenset(), is_atomic=True)
+        return replace(store, buffer=table, subscripts=entry, value=value)
 
-    def _into_tables(self, store: ir.Store) -> ir.Store:
-        element = _moved(store.subscripts, self.last)
-        return replace(store, subscripts=element, collides=frozenset(), is_atomic=True)
+    def measure(self, store: ir.Store) -> ir.Store:
+        size = ir.call(_ABS, store.value)
+        return replace(self._atomic(store, self.peaks, size), combine=PEAK)
 
-    def adding(self, store: ir.Store) -> list[ir.Statement]:
-        builder, peak = ir.Builder(), ir.Var("peak", self.buffer.type)
-        store = self._into_tables(store)
-        builder.emit(ir.Load(peak, self.peaks, store.subscripts))
-        term = builder.bind(store.value, "term")
-        counted = ir.select(
-            ir.equal(term, self._float(math.inf)),
-            ir.ONE,
-            ir.select(
-                ir.equal(term, self._float(-math.inf)),
-                ir.integer(1 << _NEGATIVE),
-                ir.ZERO,
-            ),
-        )
-        left = ir.call(builtins.DIVIDE, term, ir.Call(BINADE, (peak,)))
+    def add(self, store: ir.Store) -> list[ir.Statement]:
+        point, peak = ir.Builder(), ir.Var("peak", self.buffer.type)
+        point.emit(ir.Load(peak, self.peaks, self._permute(store.subscripts)))
+        term = point.bind(store.value, "term")
+        count = ir.select(ir.equal(term, -math.inf), ir.ONE << _NEGATIVE, ir.ZERO)
+        count = ir.select(ir.equal(term, math.inf), ir.ONE, count)
+        left, is_infinite = term / ir.Call(BINADE, (peak,)), ir.call(_IS_INF, peak)
         for word in self.words:
-            scaled = builder.bind(self._times(left, _WORD), "scaled")
-            whole = builder.bind(ir.call(_ROUND, scaled), "whole")
-            left = ir.call(builtins.SUBTRACT, scaled, whole)
-            value = ir.select(
-                ir.call(_IS_INF, peak), counted, ir.cast(whole, DType.i64)
-            )
-            builder.emit(replace(store, buffer=word, value=value))
-        return builder.statements
+            scaled = point.bind(left * _WORD, "scaled")
+            rounded = point.bind(ir.call(_ROUND, scaled), "rounded")
+            value = ir.select(is_infinite, count, ir.cast(rounded, DType.i64))
+            point.emit(self._atomic(store, word, value))
+            left = scaled - rounded
+        return point.statements
 
-    def finishing(self) -> ir.Stage:
-        dtype, builder = self.buffer.type, ir.Builder()
-        element = tuple(ir.index("cell") for _ in self.buffer.shape)
-        entry = _moved(element, self.last)
-        peak, sums = ir.Var("peak", dtype), [ir.index("sum") for _ in self.words]
-        total: ir.Expr = self._float(0.0)
-        for var, word in zip(reversed(sums), reversed(self.words), strict=True):
-            builder.emit(ir.Load(var, word, entry))
-            more = ir.call(builtins.ADD, total, ir.cast(var, dtype))
-            total = self._times(more, 1 / _WORD)
-        total = ir.call(builtins.MULTIPLY, total, ir.Call(BINADE, (peak,)))
-
-        positives = ir.call(builtins.AND, sums[0], ir.integer((1 << _NEGATIVE) - 1))
-        negatives = sums[0] >> _NEGATIVE
-        up, down = (
-            ir.select(ir.equal(count, ir.ZERO), self._float(0.0), self._float(math.inf))
-            for count in (positives, negatives)
-        )
-        infinite = ir.call(builtins.SUBTRACT, up, down)
-        total = ir.select(ir.call(_IS_INF, peak), infinite, total)
-        builder.emit(ir.Store(self.buffer, element, total, builtins.ADD))
-        is_touched = ir.call(builtins.NOT_EQUAL, peak, self._float(0.0))
-        body = ir.Load(peak, self.peaks, entry), *ir.when(
-            is_touched, *builder.statements
-        )
+    def finish(self) -> ir.Stage:
+        dtype, axes = self.buffer.type, ir.axes_over(self.buffer.shape)
+        zero, infinity = ir.constant(0, dtype), ir.constant(math.inf, dtype)
+        element = tuple(axis.index for axis in axes)
+        peak = ir.Load.of(self.peaks, self._permute(element), "peak")
+        words = [ir.Load.of(word, peak.subscripts) for word in reversed(self.words)]
+        finite: ir.Expr = zero
+        for word in words:
+            finite = (finite + ir.cast(word.var, dtype)) * (1 / _WORD)
+        finite *= ir.Call(BINADE, (peak.var,))
+        counts = words[-1].var % (1 << _NEGATIVE), words[-1].var >> _NEGATIVE
+        up, down = (ir.select(ir.equal(count, 0), zero, infinity) for count in counts)
+        total = ir.select(ir.call(_IS_INF, peak.var), up - down, finite)
+        update = ir.Store(self.buffer, element, total, builtins.ADD)
+        is_touched = ir.call(builtins.NOT_EQUAL, peak.var, zero)
+        body = ir.Block.of(peak, *ir.when(is_touched, *words, update))
         # Threads follow the buffer and lanes the tables, so both move whole pieces.
-        loops = map(ir.Range, element, repeat(ir.ZERO), self.buffer.shape)
-        return ir.Stage.over(
-            list(loops),
-            ir.Block.of(*body),
-            ir.Schedule(vector_axes=(element[self.last],) if element else ()),
-        )
-
-    def _float(self, value: float) -> ir.Const:
-        return ir.constant(value, self.buffer.type)
-
-    def _times(self, value: ir.Expr, factor: float) -> ir.Expr:
-        return ir.call(builtins.MULTIPLY, value, self._float(factor))
-
-
-def _moved(values: tuple[ir.Expr, ...], axis: int) -> tuple[ir.Expr, ...]:
-    return *values[:axis], *values[axis + 1 :], *values[axis : axis + 1]
+        lanes = element[self.last : self.last + 1]
+        return ir.Stage.over(axes, body, ir.Schedule(vector_axes=lanes))

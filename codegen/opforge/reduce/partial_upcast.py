@@ -19,18 +19,16 @@ def find_partial_upcast(
     op: Op, body: ir.Block, host: ir.Block, widened: frozenset[ir.Buffer]
 ) -> PartialUpcast | None:
     """`body` is as the author wrote it, and `host` is its schedule."""
-    declared = [s for s in body.statements if isinstance(s, ir.Declare)]
-    always = {each.buffer for each in declared}
-    sized_late = {s.buffer.root for s in ir.walk(host) if isinstance(s, ir.Declare)}
-    for each in declared:
-        root = each.buffer
+    declared = {s.buffer: s for s in body.statements if isinstance(s, ir.Declare)}
+    sized_late = {s.buffer.root for s in ir.find(ir.Declare, *host.statements)}
+    for root, each in declared.items():
         if (
             root in widened - sized_late
             and _may_be_half(op, root)
             and _starts_exactly(each)
             and _only_accumulates(host, root)
             and (found := _listed(body, root))
-            and {found.table, found.keys} <= always
+            and {found.table, found.keys} <= declared.keys()
         ):
             return found
     return None
@@ -77,9 +75,8 @@ def _listed(body: ir.Block, root: ir.Buffer) -> PartialUpcast | None:
                 values = (var for var in uses if origins.get(var) is keys)
                 plain = Counter([*subscripts, *casts])
                 is_alone = all(uses[var] == plain[var] for var in values)
-                return PartialUpcast(
-                    own[0].buffer, axis, keys, is_alone and _is_whole(body, keys)
-                )
+                may_renumber = is_alone and _is_whole(body, keys)
+                return PartialUpcast(own[0].buffer, axis, keys, may_renumber)
     return None
 
 

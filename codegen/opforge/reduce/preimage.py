@@ -9,34 +9,16 @@ whatever the function rounds.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opforge import ir
 from opforge.analysis.accesses import Step
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.symbolic_int import SymbolicInts
-from opforge.ir import builtins
 from opforge.opt.slicing import slice_values
+from opforge.reduce.paths import Guard, Layer
 from opforge.reduce.window_bounds import WindowBounds
 from opforge.spec.dtypes import DType
-
-
-@dataclass(frozen=True)
-class Guard:
-    condition: ir.Expr
-
-
-Layer = ir.Statement | Guard | ir.Range
-"""One step into a gather: a statement to run, a test to pass, or a loop to sum over."""
-
-
-@dataclass(frozen=True)
-class Table:
-    """The stage that evaluates a function, and the tensors that hold its inverse."""
-
-    declared: tuple[ir.Declare, ...]
-    evaluation: ir.Stage
-    inverse: ir.Inverse
 
 
 @dataclass
@@ -46,13 +28,12 @@ class Preimage:
     solved: set[ir.Var] = field(default_factory=set)
     unchecked: set[ir.Var] = field(default_factory=set)
     """Solved indices that may lie outside their loops."""
-    tables: list[Table] = field(default_factory=list)
     ahead: list[ir.Statement] = field(default_factory=list)
-    """What else the host must launch first."""
+    """What the host must do first."""
+    tables: dict[ir.Inverse, ir.Stage] = field(default_factory=dict)
+    """The functions that it must then invert, and the stage that evaluates each."""
     searches: bool = False
     """Whether finding a point takes more than one lookup and some additions."""
-    settled: set[ir.Statement | Step] = field(default_factory=set)
-    """The checks and branches on the way that these points are known to pass."""
 
 
 @dataclass(frozen=True)
@@ -62,95 +43,94 @@ class Solver:
     steps: Sequence[Step]
     """From the stage to the store."""
     store: ir.Store
-    loops: Sequence[ir.Range]
     element: Sequence[ir.Var]
+    found: Preimage = field(default_factory=Preimage)
 
     def preimage(self) -> Preimage | None:
-        subscripts, found = self.store.subscripts, Preimage()
-        if self.flow.is_data(*subscripts):
+        flow, subscripts = self.flow, self.store.subscripts
+        around = [step.statement for step in self.steps]
+        if flow.is_data(*subscripts) or any(isinstance(s, ir.Loop) for s in around):
             return None
-        # With such bounds, an element would try every iteration of the outer loops.
-        moving = self.flow.sources(*subscripts)
-        ragged = (r for r in self.loops if r.index in moving)
-        if any(self.flow.is_data(r.start, r.stop) for r in ragged):
-            return None
-        for axes in self._coupled():
-            used = self.flow.sources(*(subscripts[axis] for axis in axes))
-            loops = [loop for loop in self.loops if loop.index in used]
+        for axes, indices in self._coupled():
+            loops = [r for s in around for r in ir.ranges(s) if r.index in indices]
+            if any(flow.is_data(loop.start, loop.stop) for loop in loops):
+                return None  # An element would try every iteration of the outer loops.
             if not loops:
-                fixed = self._evaluated(found, subscripts[axes[0]], {})
-                found.layers.append(Guard(ir.equal(self.element[axes[0]], fixed)))
-            elif len(axes) > 1 or not self._solve(found, axes[0], loops):
-                if not all(self.flow.is_fixed(loop.index) for loop in loops):
+                is_met = ir.equal(self.element[axes[0]], self._evaluate(axes[0], {}))
+                self.found.layers.append(Guard(is_met))
+            elif len(axes) > 1 or not self._solve(axes[0], loops):
+                if not all(map(flow.is_fixed, indices)):
                     return None
-                self._tabulate(found, axes, loops)
-            found.solved.update(used)
-        return found
+                self._tabulate(axes, loops)
+            self.found.solved |= indices
+        return self.found
 
-    def _coupled(self) -> list[list[int]]:
-        """The axes, gathered so that no two sets share an index."""
-        sets: list[tuple[list[int], frozenset[ir.Var]]] = []
+    def _coupled(self) -> list[tuple[list[int], frozenset[ir.Var]]]:
+        """The axes and their indices, grouped so that no two groups share an index."""
+        groups: list[tuple[list[int], frozenset[ir.Var]]] = []
         for axis, subscript in enumerate(self.store.subscripts):
             axes, used = [axis], self.flow.sources(subscript)
-            for other in [other for other in sets if other[1] & used]:
-                sets.remove(other)
+            for other in [other for other in groups if other[1] & used]:
+                groups.remove(other)
                 axes, used = other[0] + axes, other[1] | used
-            sets.append((axes, used))
-        return [axes for axes, _ in sets]
+            groups.append((axes, used))
+        return groups
 
-    def _evaluated(
-        self, found: Preimage, value: ir.Expr, indices: dict[ir.Var, ir.Expr]
-    ) -> ir.Expr:
-        block = slice_values(self.steps, [value], indices)
-        found.layers += block.statements
+    def _evaluate(self, axis: int, indices: dict[ir.Var, ir.Expr]) -> ir.Expr:
+        block = slice_values(self.steps, [self.store.subscripts[axis]], indices)
+        self.found.layers += block.statements
         return block.yields[0]
 
-    def _slope(self, subscript: ir.Expr, index: ir.Var) -> int | None:
+    def _gap(self, axis: int, slope: int, indices: dict[ir.Var, ir.Expr]) -> ir.Expr:
+        """How far the element lies from the subscript, in the direction of a slope."""
+        element, reached = self.element[axis], self._evaluate(axis, indices)
+        return element - reached if slope > 0 else reached - element
+
+    def _slope(self, axis: int, index: ir.Var) -> int | None:
         here, there = self.ints, self.ints.elsewhere([index])
+        subscript = self.store.subscripts[axis]
         step = here.value(index) - there.value(index)
         change = here.value(subscript) - there.value(subscript)
         parts = change.split(max(here.value(index).atoms))
         return parts[0].constant if parts and change == parts[0] * step else None
 
-    def _solve(self, found: Preimage, axis: int, loops: list[ir.Range]) -> bool:
+    def _solve(self, axis: int, loops: list[ir.Range]) -> bool:
         """Solves for the outermost index, or for one whose bounds the host lacks."""
-        subscript, is_fixed = self.store.subscripts[axis], self.flow.is_fixed
+        layers, is_fixed = self.found.layers, self.flow.is_fixed
         pivot = next((loop for loop in loops if not is_fixed(loop.index)), loops[0])
         others = [loop for loop in loops if loop is not pivot]
-        slope = self._slope(subscript, pivot.index)
-        if not slope or not all(is_fixed(loop.index) for loop in others):
+        slope = self._slope(axis, pivot.index)
+        if not slope or not all(abs(slope) == 1 and is_fixed(r.index) for r in others):
             return False
-        if others and abs(slope) != 1:
-            return False
-        if self._slides(found, axis, pivot) or any(
-            self._spans(axis, loop) and not self._can_shorten(axis, pivot, loop)
-            for loop in others[-1:]
-        ):
-            if not self._bracket(found, axis, pivot, slope):
+        clips = others and self._should_clip(axis, pivot, others[-1])
+        is_long = others and not clips and self._spans(axis, others[-1])
+        if is_long or self._slides(axis, pivot):
+            if not self._bound_windows(axis, pivot, slope):
                 return False
-        elif others:
-            found.layers += others[:-1]
-            found.layers.append(self._shortened(found, axis, pivot, others[-1], slope))
-        rest = self._evaluated(found, subscript, {pivot.index: ir.ZERO})
-        gap = _signed_gap(self.element[axis], rest, slope)
+        elif clips:
+            layers += others[:-1]
+            loop, first, last = others[-1], pivot.start, pivot.stop - 1
+            own = 1 if self._slope(axis, loop.index) == 1 else -1
+            ends = (last, first) if own == slope else (first, last)
+            points = ({pivot.index: end, loop.index: ir.ZERO} for end in ends)
+            low, high = (self._gap(axis, own, point) for point in points)
+            self._enter(loop, low, high + 1)
+        else:
+            layers += others
+        gap = self._gap(axis, slope, {pivot.index: ir.ZERO})
         if abs(slope) != 1:
-            size = ir.integer(abs(slope))
-            found.layers.append(
-                Guard(ir.equal(ir.call(builtins.MODULO, gap, size), ir.ZERO))
-            )
-            gap = ir.call(builtins.FLOOR_DIVIDE, gap, size)
-        found.layers.append(ir.Let(pivot.index, gap))
-        found.unchecked.add(pivot.index)
+            layers.append(Guard(ir.equal(gap % abs(slope), 0)))
+        layers.append(ir.Let(pivot.index, gap // abs(slope)))
+        self.found.unchecked.add(pivot.index)
         return True
 
-    def _slides(self, found: Preimage, axis: int, loop: ir.Range) -> bool:
+    def _slides(self, axis: int, loop: ir.Range) -> bool:
         """Whether both ends of what a loop reaches move with an index that is open."""
         sources, subscripts = self.flow.sources, list(self.store.subscripts)
         own = subscripts.pop(axis)
-        settled = found.solved | sources(*subscripts) | {loop.index}
-        return not self.flow.is_fixed(loop.index) and all(
-            sources(own, end) - settled for end in (loop.start, loop.stop)
-        )
+        settled = self.found.solved | sources(*subscripts) | {loop.index}
+        moves = all(sources(own, end) - settled for end in (loop.start, loop.stop))
+        return moves and not self.flow.is_fixed(loop.index)
 
     def _spans(self, axis: int, loop: ir.Range) -> bool:
         """Whether a loop's length and that of the axis come from one number."""
@@ -164,118 +144,80 @@ class Solver:
             found |= (isinstance(let, ir.Let) and self._givens(let.value)) or {var}
         return found
 
-    def _can_shorten(self, axis: int, pivot: ir.Range, loop: ir.Range) -> bool:
-        """A short loop is better left whole: all lanes then have one trip count."""
-        may_be_long = loop.index in ir.introduced(self.steps[0].statement) or (
-            self._spans(axis, loop) and not self._spans(axis, pivot)
-        )
-        slope = self._slope(self.store.subscripts[axis], loop.index)
-        return may_be_long and slope in (1, -1) and self.flow.is_fixed(pivot.index)
+    def _should_clip(self, axis: int, pivot: ir.Range, loop: ir.Range) -> bool:
+        """Whether to keep only the iterations of a loop that the pivot can match.
 
-    def _bracket(self, found: Preimage, axis: int, loop: ir.Range, slope: int) -> bool:
-        subscript = self.store.subscripts[axis]
-        moving = self.flow.sources(subscript, loop.start, loop.stop)
-        index, *more = moving - {loop.index}
+        A short loop is better left whole: all lanes then have one trip count.
+        """
+        is_axis = loop.index in ir.introduced(self.steps[0].statement)
+        is_longer = self._spans(axis, loop) and not self._spans(axis, pivot)
+        may_clip = (is_axis or is_longer) and self.flow.is_fixed(pivot.index)
+        return may_clip and self._slope(axis, loop.index) in (1, -1)
+
+    def _enter(self, loop: ir.Range, low: ir.Expr, high: ir.Expr) -> None:
+        """Enters the part of a loop from `low` up to `high`."""
+        start, stop = (ir.index(f"{loop.index.name}_{e}") for e in ("start", "stop"))
+        self.found.layers += [
+            ir.Let(start, ir.maximum(loop.start, low)),
+            ir.Let(stop, ir.minimum(loop.stop, high)),
+            ir.Range(loop.index, start, stop),
+        ]
+
+    def _bound_windows(self, axis: int, loop: ir.Range, slope: int) -> bool:
+        subscript, found = self.store.subscripts[axis], self.found
+        ends = loop.start, loop.stop - 1
+        index, *more = self.flow.sources(subscript, *ends) - {loop.index}
         if more or not self.flow.is_fixed(index):
             return False
-        windows, window = self.flow.ranges[index], ir.index(index.name)
-        indices = {index: windows.start + window, loop.index: ir.ZERO}
-        ends = [loop.start, loop.stop - 1]
+        outer = self.flow.ranges[index]
+        windows = ir.Range(replace(index), ir.ZERO, ir.trip_count(outer))
+        indices = {index: outer.start + windows.index, loop.index: ir.ZERO}
         block = slice_values(self.steps, [subscript, *ends], indices)
-        rest, *ends = block.yields
-        low, high = (
-            rest + end * slope for end in (ends if slope > 0 else reversed(ends))
-        )
-        items = ir.Range(ir.index(loop.index.name), low, high + 1)
-        window_bounds = WindowBounds.of(
-            ir.trip_count(windows), self.store.buffer.shape[axis]
-        )
-        noting = ir.Block((*block.statements, window_bounds.marking(window, items)))
-        found.ahead += window_bounds.launches(window, noting)
+        origin, *reach = block.yields
+        low, high = (origin + n * slope for n in (reach if slope > 0 else reach[::-1]))
+        bounds = WindowBounds(windows, self.store.buffer.shape[axis])
+        marking = bounds.mark(ir.Range(replace(loop.index), low, high + 1))
+        found.ahead += bounds.launches(ir.Block.of(*block.statements, marking))
 
-        read = window_bounds.read(self.element[axis])
-        found.layers += read
-        first, last = (windows.start + load.var for load in read)
-        found.layers.append(_clipped(found, windows, first, last))
+        start, stop = bounds.load(self.element[axis])
+        found.layers += start, stop
+        self._enter(outer, outer.start + start.var, outer.start + stop.var)
         found.solved.add(index)
         found.searches = True
         return True
 
-    def _shortened(
-        self, found: Preimage, axis: int, pivot: ir.Range, loop: ir.Range, slope: int
-    ) -> ir.Range:
-        """Keeps only the iterations that the pivot can match."""
-        subscript = self.store.subscripts[axis]
-        own = self._slope(subscript, loop.index)
-        if not own or not self._can_shorten(axis, pivot, loop):
-            return loop
-        first, last = pivot.start, pivot.stop - 1
-        ends = (last, first) if own == slope else (first, last)
-        rests = (
-            self._evaluated(found, subscript, {pivot.index: end, loop.index: ir.ZERO})
-            for end in ends
-        )
-        low, high = (_signed_gap(self.element[axis], rest, own) for rest in rests)
-        return _clipped(found, loop, low, high + 1)
-
-    def _tabulate(
-        self, found: Preimage, axes: list[int], loops: list[ir.Range]
-    ) -> None:
+    def _tabulate(self, axes: list[int], loops: list[ir.Range]) -> None:
+        found, name = self.found, loops[0].index.name
         shape = [self.store.buffer.shape[axis] for axis in axes]
-        elements, name = ir.product(shape), loops[0].index.name
-        count = ir.product(map(ir.trip_count, loops))
-        declared = (
-            ir.scratch(f"{name}_targets", DType.i64, [count]),
-            ir.scratch(f"{name}_starts", DType.i64, [elements + 2], count),
-            ir.scratch(f"{name}_order", DType.i64, [count], count - 1),
-        )
-        keys, starts, order = declared
+        elements, count = ir.product(shape), ir.product(map(ir.trip_count, loops))
+        keys = ir.scratch(f"{name}_targets", DType.i64, [count])
+        starts = ir.scratch(f"{name}_starts", DType.i64, [elements + 2], count)
+        order = ir.scratch(f"{name}_order", DType.i64, [count], count - 1)
+        found.ahead += map(ir.declare, (keys, starts, order))
 
-        point = ir.index(name)
-        subscripts = [self.store.subscripts[axis] for axis in axes]
+        point, subscripts = ir.index(name), [self.store.subscripts[n] for n in axes]
         block = slice_values(self.steps, subscripts, ir.delinearize(point, loops))
         key = ir.linearize(block.yields, shape)
         if len(axes) > 1:
-            inside = ir.every(
-                map(ir.in_range, block.yields, [ir.ZERO] * len(axes), shape)
-            )
-            key = ir.select(inside, key, elements)
-        evaluation = ir.Block((*block.statements, ir.Store(keys, (point,), key)))
-        stage = ir.Stage((point,), (count,), evaluation)
-        found.tables.append(
-            Table(
-                tuple(map(ir.declare, declared)), stage, ir.Inverse(keys, starts, order)
-            )
-        )
+            inside = map(ir.in_range, block.yields, [ir.ZERO] * len(axes), shape)
+            key = ir.select(ir.every(inside), key, elements)
+        body = ir.Block.of(*block.statements, ir.Store(keys, (point,), key))
+        evaluation = ir.Stage((point,), (count,), body)
+        found.tables[ir.Inverse(keys, starts, order)] = evaluation
 
         own = ir.linearize([self.element[axis] for axis in axes], shape)
-        first, last, is_shuffled, rank, listed, source = (
-            ir.index(f"{name}_{part}")
-            for part in ("first", "last", "is_shuffled", "rank", "listed", "source")
-        )
-        lookup = ir.Block((ir.Load(listed, order, (rank,)),), (listed,))
-        found.layers[:0] = [
-            ir.Load(first, starts, (own,)),
-            ir.Load(last, starts, (own + 1,)),
-            ir.Load(is_shuffled, starts, (elements + 1,)),
-        ]
+        start = ir.Load.of(starts, [own], f"{name}_start")
+        stop = ir.Load.of(starts, [own + 1], f"{name}_stop")
+        is_shuffled = ir.Load.of(starts, [elements + 1], f"{name}_is_shuffled")
+        rank, position = ir.index(f"{name}_rank"), ir.index(f"{name}_position")
+        listed = ir.Load.of(order, [rank])
+        sides = ir.Block((), (rank,)), ir.Block((listed,), (listed.var,))
+        indices = ir.delinearize(position, loops)
+        found.layers[:0] = start, stop, is_shuffled
         found.layers += [
-            ir.Range(rank, first, last),
-            ir.If(
-                ir.equal(is_shuffled, ir.ZERO), ir.Block((), (rank,)), lookup, (source,)
-            ),
-            *(ir.Let(*pair) for pair in ir.delinearize(source, loops).items()),
+            ir.Range(rank, start.var, stop.var),
+            ir.If(ir.equal(is_shuffled.var, 0), *sides, (position,)),
+            *map(ir.Let, indices, indices.values()),
         ]
-        found.unchecked.update(loop.index for loop in loops)
+        found.unchecked.update(indices)
         found.searches |= len(loops) > 1
-
-
-def _clipped(found: Preimage, loop: ir.Range, first: ir.Expr, end: ir.Expr) -> ir.Range:
-    start, stop = ir.index("start"), ir.index("stop")
-    found.layers.append(ir.Let(start, ir.maximum(loop.start, first)))
-    found.layers.append(ir.Let(stop, ir.minimum(loop.stop, end)))
-    return ir.Range(loop.index, start, stop)
-
-
-def _signed_gap(element: ir.Expr, rest: ir.Expr, slope: int) -> ir.Expr:
-    return element - rest if slope > 0 else rest - element

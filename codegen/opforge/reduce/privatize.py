@@ -10,58 +10,45 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import Site
-from opforge.ir import builtins
+from opforge.analysis.accesses import stores
+from opforge.ir.builtins import NOT_EQUAL
 from opforge.ir.intrinsics import BIN_CHUNKS
+from opforge.ir.remarks import remark
 from opforge.loops.rfactor import merge_partials
-from opforge.opt.slicing import clone
+from opforge.opt.slicing import clone_stage
 
 
-def suits(stage: ir.Stage, site: Site) -> bool:
-    """Whether a point has at most one term."""
-    inner = (step.statement for step in site.steps_from(stage)[1:])
-    return not any(isinstance(statement, ir.For | ir.Loop) for statement in inner)
-
-
-def privatize_or(
-    stage: ir.Stage, store: ir.Store, otherwise: list[ir.Statement]
-) -> list[ir.Statement]:
-    """For a stage that has points, and no other store."""
+def privatize(stage: ir.Stage, otherwise: list[ir.Statement]) -> list[ir.Statement]:
+    """For a stage that has points. It applies if each has at most one term."""
+    store, *others = stores(stage)
+    loops = (s for s in ir.walk(stage.body) if isinstance(s, ir.For | ir.Loop))
+    if others or stores(*loops) or not (combine := store.combine):
+        return otherwise
     buffer, host = store.buffer, ir.Builder()
-    elements = host.bind(ir.product(buffer.shape), "cells")
-    terms = ir.product(stage.extents)
-    size = ir.integer(buffer.type.bits // 8)
-    chunks = host.bind(ir.Call(BIN_CHUNKS, (terms, elements, size)), "chunks")
-    parts = ir.declare(ir.scratch("bins", buffer.type, [elements, chunks]))
-
-    element = ir.linearize(store.subscripts, buffer.shape), ir.ZERO
-    added = replace(store, buffer=parts.buffer, subscripts=element, is_atomic=True)
-    body = ir.rewrite(stage.body, lambda s: [added if s is store else s])
-    binning = ir.Stage.over(
-        ir.ranges(stage), ir.Block.of(*body.statements), ir.Schedule(is_binned=True)
+    remark(
+        f"where {buffer.name} has few elements, sums in shared memory instead, a copy "
+        "for each fixed chunk"
     )
-    merging = _merge_stage(store, parts.buffer, chunks)
-    binned = ir.Block((parts, *clone(ir.Block((binning,))).statements, merging))
-    choice = ir.If(chunks > 0, binned, ir.Block(tuple(otherwise)), ())
-    return [*host.statements, choice]
+    elements = host.bind(ir.product(buffer.shape), "elements")
+    sizes = ir.product(stage.extents), elements, ir.integer(buffer.type.bits // 8)
+    chunks = host.bind(ir.Call(BIN_CHUNKS, sizes), "chunks")
+    bins = ir.scratch(f"{buffer.name}_bins", buffer.type, [elements, chunks])
 
+    entry = ir.linearize(store.subscripts, buffer.shape), ir.ZERO
+    added = replace(store, buffer=bins, subscripts=entry, is_atomic=True)
+    body = ir.rewrite_each(ir.Store, stage.body, lambda _: [added])
+    binning = replace(stage, body=body, schedule=ir.Schedule(is_binned=True))
 
-def _merge_stage(store: ir.Store, parts: ir.Buffer, chunks: ir.Expr) -> ir.Stage:
-    buffer, combine = store.buffer, store.combine
-    assert combine
-    axes, chunk = ir.axes_over(buffer.shape), ir.Range(
-        ir.index("chunk"), ir.ZERO, chunks
-    )
+    axes = ir.axes_over(buffer.shape)
     element = tuple(axis.index for axis in axes)
-    partial = ir.Load.of(
-        parts, (ir.linearize(element, buffer.shape), chunk.index), "bin"
-    )
+    chunk = ir.Range(ir.index("chunk"), ir.ZERO, chunks)
+    partial = ir.Load.of(bins, (ir.linearize(element, buffer.shape), chunk.index))
 
     def finish(total: ir.Var) -> list[ir.Statement]:
         # Adding a zero would change the sign of a negative one.
-        is_touched = ir.call(
-            builtins.NOT_EQUAL, total, ir.identity(combine, total.type)
-        )
+        is_touched = ir.call(NOT_EQUAL, total, ir.identity(combine, total.type))
         return ir.when(is_touched, ir.Store(buffer, element, total, combine))
 
-    return merge_partials(axes, chunk, [partial], [combine], finish)
+    merging = merge_partials(axes, chunk, [partial], [combine], finish)
+    binned = ir.Block.of(ir.declare(bins), clone_stage(binning), merging)
+    return [*host.statements, ir.If(chunks > 0, binned, ir.Block.of(*otherwise), ())]

@@ -1,7 +1,7 @@
 """Turns a loop over each segment's items into one over all, whose number is known.
 
     for b in grid(B):                   for j in grid(E):
-        for j in range(lo, hi):             for b in range(firsts[j], lasts[j]):
+        for j in range(lo, hi):             for b in range(starts[j], stops[j]):
             ...                                 if lo <= j < hi: ...
 
 The bounds are `window_bounds`. Where segments do not overlap, the inner loop has one
@@ -10,154 +10,108 @@ iteration.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from opforge import ir
-from opforge.analysis.accesses import Site, Step, entered, sites, stores
+from opforge.analysis.accesses import Site, sites, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.lower import bounds
 from opforge.opt.dce import eliminate_dead_code
 from opforge.opt.slicing import clone, split_invariant
+from opforge.reduce.paths import Layer, condition, flatten, follow
 from opforge.reduce.window_bounds import WindowBounds
 
-Statements = Sequence[ir.Statement]
 
-
-def interchange_ragged(stage: ir.Stage) -> list[ir.Statement] | None:
-    """For a stage that only accumulates. None if its loops are of another shape."""
+def interchange_ragged(stage: ir.Stage) -> list[ir.Statement]:
+    """For a stage that only accumulates. It stays if its loops are of another shape."""
     flow, everywhere = Dataflow(stage), list(sites(stage))
     store = next(site for site in everywhere if isinstance(site.access, ir.Store))
-    depth = next(
-        (n for n, step in enumerate(store.path) if n and ir.ranges(step.statement)), 0
-    )
-    steps, loop = store.path[1 : depth + 1], store.path[depth].statement
-    if not isinstance(loop, ir.For) or loop.carried or not _is_all(stage, steps):
-        return None
-    tested = (condition for step in steps for condition in step.conditions)
-    deciding = flow.sources(*tested) & set(stage.indices)
-    walked = next((s for s in everywhere if _walks(flow, s, loop)), None)
-    if len(deciding) != 1 or not walked or flow.is_fixed(loop.index):
-        return None
-    [segment] = deciding
+    loop = next((s for s in store.around if isinstance(s, ir.For)), None)
+    if not loop or loop.carried or flow.is_fixed(loop.index):
+        return [stage]
+    path = flatten(store.path)
+    path = path[len(stage.indices) : path.index(loop.range)]
+    deciding = flow.sources(loop.start, loop.stop, *map(condition, path))
     elements = flow.sources(*(s for each in stores(stage) for s in each.subscripts))
-    return (
-        None if segment in elements else _Interchange(stage, segment, steps).of(walked)
-    )
+    walked = next((site for site in everywhere if _walks(flow, site, loop)), None)
+    match [axis for axis in ir.ranges(stage) if axis.index in deciding]:
+        case [segments] if walked and segments.index not in elements:
+            if _only_leads_to(stage, path, loop):
+                return _Interchange(stage, segments, path, loop).launches(walked)
+    return [stage]
 
 
-def _is_all(stage: ir.Stage, steps: Sequence[Step]) -> bool:
+def _only_leads_to(stage: ir.Stage, path: list[Layer], loop: ir.For) -> bool:
     """Whether the stage does nothing but get to the loop, by steps cheap to repeat."""
-    loop = steps[-1].statement
-    on_the_way = {*ir.within(loop), *(s for step in steps for s in step.before)}
-    return all(
-        not isinstance(s, ir.Check | ir.Store | ir.For | ir.Loop)
-        or (s in on_the_way and (isinstance(s, ir.Check) or s in ir.within(loop)))
-        for s in ir.walk(stage.body)
-    )
+    allowed = {*ir.within(loop), *(s for s in path if isinstance(s, ir.Check))}
+    others = (s for s in ir.walk(stage.body) if s not in allowed)
+    return not any(isinstance(s, ir.Effect | ir.For | ir.Loop) for s in others)
 
 
 def _walks(flow: Dataflow, site: Site, loop: ir.For) -> bool:
     """Whether an access uses the index in every iteration, and so bounds it."""
     if loop not in site.around or loop.index not in site.access.subscripts:
         return False
-    return all(
-        isinstance(step.statement, ir.For) and flow.is_fixed(step.statement.index)
-        for step in site.steps_from(loop)[1:-1]
-    )
+    inner = site.around[site.around.index(loop) + 1 :]
+    return all(isinstance(s, ir.For) and flow.is_fixed(s.index) for s in inner)
 
 
+@dataclass(frozen=True)
 class _Interchange:
-    def __init__(self, stage: ir.Stage, segment: ir.Var, steps: Sequence[Step]) -> None:
-        loop = steps[-1].statement
-        assert isinstance(loop, ir.For)
-        self._stage, self._segment, self._steps, self._loop = (
-            stage,
-            segment,
-            steps,
-            loop,
-        )
-        self._count = stage.extents[stage.indices.index(segment)]
+    stage: ir.Stage
+    segments: ir.Range
+    path: list[Layer]
+    """From inside the stage to the loop."""
+    loop: ir.For
 
-    def of(self, walked: Site) -> list[ir.Statement]:
-        access, item = walked.access, self._loop.index
-        items = access.buffer.shape[access.subscripts.index(item)]
-        window_bounds = WindowBounds.of(self._count, items)
-        launches = *self._noting(walked, window_bounds), self._by_item(
-            items, window_bounds
-        )
-        has_points = ir.every(n > 0 for n in self._stage.extents)
-        return ir.when(has_points, *launches)
+    def launches(self, walked: Site) -> list[ir.Statement]:
+        loop, access, axes = self.loop, walked.access, ir.ranges(self.stage)
+        count = access.buffer.shape[access.subscripts.index(loop.index)]
+        segment = replace(self.segments.index)
+        windows = WindowBounds(replace(self.segments, index=segment), count)
+        marking = follow(self.path, *self._check_ends(walked), windows.mark(loop.range))
+        marks = eliminate_dead_code(ir.Block.of(*marking))
+        ahead = windows.launches(clone(marks, {self.segments.index: segment}))
 
-    def _reaching(self, inner: Statements) -> list[ir.Statement]:
-        """In place of the loop."""
-        statements = [*self._steps[-1].before, *inner]
-        for step in reversed(self._steps[:-1]):
-            taken = ir.every(entered(step.statement, step.side))
-            statements = [*step.before, *ir.when(taken, *statements)]
-        return statements
+        start, stop = windows.load(loop.index)
+        covering = ir.Range(self.segments.index, start.var, stop.var)
+        varying = {covering.index, *ir.definitions(*follow(self.path))}
+        body = ir.rewrite_each(ir.Store, loop.body, self._collide_along_items)
+        inner = ir.when(start.var < stop.var, *self._sink(covering, body, varying))
+        items = ir.Range(loop.index, ir.ZERO, count)
+        grid = [items if axis == self.segments else axis for axis in axes]
+        body = eliminate_dead_code(ir.Block.of(start, stop, *inner))
+        return ir.when(ir.has_iterations(axes), *ahead, ir.Stage.over(grid, body))
 
-    def _noting(self, walked: Site, window_bounds: WindowBounds) -> list[ir.Statement]:
-        loop, item, segment = self._loop, self._loop.index, self._segment
-        checks = tuple(c for c in bounds.checks(walked.access) if c.values[0] is item)
-        ends = (
-            check
-            for end in (loop.start, loop.stop - 1)
-            for check in ir.substitute(ir.Block(checks), {item: end}).statements
-        )
-        inner = (step.statement for step in walked.steps_from(loop))
-        is_read = ir.every(r.start < r.stop for s in inner for r in ir.ranges(s))
-        noting = window_bounds.marking(segment, ir.Range(item, loop.start, loop.stop))
-        own = ir.Var(segment.name, segment.type)
-        reaching = ir.Block(tuple(self._reaching([*ir.when(is_read, *ends), noting])))
-        return window_bounds.launches(
-            own, clone(eliminate_dead_code(reaching), {segment: own})
-        )
+    def _check_ends(self, walked: Site) -> list[ir.Statement]:
+        """No point will visit an item that is out of range, so this reports those."""
+        loop, item = self.loop, self.loop.index
+        own = (c for c in bounds.checks(walked.access) if c.values[0] is item)
+        checks, ends = ir.Block.of(*own), (loop.start, loop.stop - 1)
+        at_ends = (s for end in ends for s in clone(checks, {item: end}).statements)
+        loops = walked.ranges[walked.ranges.index(loop.range) :]
+        return ir.when(ir.has_iterations(loops), *at_ends)
 
-    def _by_item(self, items: ir.Expr, window_bounds: WindowBounds) -> ir.Stage:
-        stage, loop, item = self._stage, self._loop, self._loop.index
-        read = window_bounds.read(item)
-        first, last = (load.var for load in read)
+    def _collide_along_items(self, store: ir.Store) -> list[ir.Statement]:
+        item = self.loop.index
+        indices = store.collides - {self.segments.index, item}
+        indices |= {item}.difference(store.subscripts)
+        return [replace(store, collides=indices)]
 
-        def by_segment(inner: Statements) -> list[ir.Statement]:
-            inside = ir.when(ir.in_range(item, loop.start, loop.stop), *inner)
-            body = ir.Block(tuple(self._reaching(inside)))
-            return [ir.For(self._segment, first, last, body)]
+    def _sink(
+        self, covering: ir.Range, body: ir.Block, varying: set[ir.Var]
+    ) -> list[ir.Statement]:
+        """Puts the loop over segments around as little as it can, so keys are outside.
 
-        def remarked(statement: ir.Statement) -> list[ir.Statement]:
-            if not isinstance(statement, ir.Store):
-                return [statement]
-            indices = statement.collides - {self._segment, item}
-            indices |= set() if item in statement.subscripts else {item}
-            return [replace(statement, collides=indices)]
-
-        before = ir.within(*(s for step in self._steps for s in step.before))
-        own = {self._segment, *(var for s in before for var in ir.defined(s))}
-        sunk = _sink_segment_loop(ir.rewrite(loop.body, remarked), own, by_segment)
-        body = *read, *ir.when(first < last, *sunk)
-        place = stage.indices.index(self._segment)
-        return ir.Stage(
-            (*stage.indices[:place], item, *stage.indices[place + 1 :]),
-            (*stage.extents[:place], items, *stage.extents[place + 1 :]),
-            eliminate_dead_code(ir.Block(body)),
-        )
-
-
-def _sink_segment_loop(
-    body: ir.Block,
-    own: set[ir.Var],
-    by_segment: Callable[[Statements], list[ir.Statement]],
-) -> list[ir.Statement]:
-    """Puts the loop over segments around as little as it can, so that keys are outside.
-
-    `own` are the values that differ between segments.
-    """
-    ahead, rest = split_invariant(body, *own)
-    own = own | {var for statement in rest for var in ir.defined(statement)}
-    match rest:
-        case [
-            ir.If(_, inner, ir.Block(()), ()) | ir.For(body=inner, carried=()) as only
-        ] if own.isdisjoint(ir.variables(*ir.expressions(only))):
-            sunk = ir.Block(tuple(_sink_segment_loop(inner, own, by_segment)))
-            return [*ahead, ir.map_blocks(only, lambda b: sunk if b is inner else b)]
-    return [*ahead, *by_segment(rest)]
+        `varying` are the values that differ between segments.
+        """
+        ahead, rest = split_invariant(body, *varying)
+        varying = varying | {var for s in rest for var in ir.defined(s)}
+        match rest:
+            case [
+                ir.If(_, inner, ir.Block(()), ()) | ir.For(body=inner, carried=()) as s
+            ] if varying.isdisjoint(ir.variables(*ir.expressions(s))):
+                sunk = ir.Block.of(*self._sink(covering, inner, varying))
+                return [*ahead, ir.map_blocks(s, lambda b: sunk if b is inner else b)]
+        is_covered = ir.in_range(self.loop.index, self.loop.start, self.loop.stop)
+        return [*ahead, covering.loop(*follow(self.path, *ir.when(is_covered, *rest)))]

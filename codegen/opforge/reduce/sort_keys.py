@@ -7,17 +7,15 @@ it is computed at all, are the key's. Any other loop is summed inside a term.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from opforge import ir
-from opforge.analysis.accesses import Site, Step, entered, loads, stores
+from opforge.analysis.accesses import loaded_buffers, sites, stored_buffers
 from opforge.analysis.dataflow import Dataflow
 from opforge.analysis.prover import Facts
-from opforge.reduce.expanded_versions import Expansion
-
-Passage = ir.Statement | Step | ir.Range
-"""On the way to a store: a statement, one side of a branch, or a loop."""
+from opforge.reduce.expanded_indices import Expansion
+from opforge.reduce.paths import Guard, Layer, condition, flatten
 
 
 @dataclass(frozen=True)
@@ -32,12 +30,12 @@ class Axis:
 
 @dataclass(frozen=True)
 class SortKey:
-    site: Site
-    axes: tuple[Axis, ...]
-    loops: tuple[ir.Range, ...]
+    axes: list[Axis]
+    loops: list[ir.Range]
     """The key's. The host knows their bounds."""
-    prefix: tuple[Passage, ...]
-    """The start of the way. It gives the key, and tests no other loop's index."""
+    path: list[Layer]
+    prefix: list[Layer]
+    """The start of the path. It gives the key, and tests no other loop's index."""
 
     @property
     def rows(self) -> list[ir.Range]:
@@ -45,107 +43,68 @@ class SortKey:
 
 
 def find_sort_key(
-    facts: Facts, stage: ir.Stage, site: Site, expansions: Sequence[Expansion]
+    facts: Facts, stage: ir.Stage, store: ir.Store, expanded: Mapping[ir.Var, Expansion]
 ) -> SortKey | None:
     """None if the keys cannot be listed ahead. `facts` are the host's."""
-    steps, flow = site.steps_from(stage), Dataflow(stage)
-    if any(isinstance(step.statement, ir.Loop) for step in steps):
+    site = next(site for site in sites(stage) if site.access is store)
+    if any(isinstance(statement, ir.Loop) for statement in site.around):
         return None
-    way = list(_way(steps))
-    loops = {passage.index: passage for passage in way if isinstance(passage, ir.Range)}
-    unknown = _unknown(stage, steps)
-    axes = list(_axes(facts, flow, site.access, loops, expansions))
+    flow, path = Dataflow(stage), flatten(site.path)
+    axes = list(_axes(facts, flow, store, expanded))
     while True:
-        used, end = _needs(flow, way, [axis.key for axis in axes])
+        used, end = _needs(flow, path, [axis.key for axis in axes])
         lost = [n for n, axis in enumerate(axes) if axis.row and axis.row.index in used]
         if not lost:
             break
         for n in lost:
-            axes[n] = Axis(site.access.subscripts[n], site.access.buffer.shape[n])
+            axes[n] = Axis(store.subscripts[n], store.buffer.shape[n])
 
-    own = tuple(loop for loop in loops.values() if loop.index in used)
-    if used & unknown or not all(flow.is_fixed(loop.index) for loop in own):
+    # What the stage carries or overwrites exists only while it runs.
+    written, unknown = stored_buffers(stage), set[ir.Var]()
+    for statement in ir.walk(stage.body):
+        if statement in site.around or written & loaded_buffers(statement):
+            unknown.update(ir.defined(statement))
+    loops = [loop for loop in site.ranges if loop.index in used]
+    if used & unknown or not all(flow.is_fixed(loop.index) for loop in loops):
         return None
-    unknown |= loops.keys() - used
-    while end < len(way) and unknown.isdisjoint(flow.sources(*tests(way[end]))):
+    unknown |= {loop.index for loop in site.ranges} - used
+    while end < len(path) and unknown.isdisjoint(flow.sources(condition(path[end]))):
         end += 1
-    return SortKey(site, tuple(axes), own, tuple(way[:end]))
-
-
-def tests(passage: Passage) -> list[ir.Expr]:
-    """What must hold to get past it."""
-    match passage:
-        case ir.Check(condition):
-            return [condition]
-        case Step(_, branch, side):
-            return entered(branch, side)
-        case ir.Range(_, start, stop):
-            return [start < stop]
-    return []
-
-
-def _way(steps: Sequence[Step]) -> Iterator[Passage]:
-    for depth, step in enumerate(steps):
-        yield from step.before if depth else ()
-        yield from (
-            [step] if isinstance(step.statement, ir.If) else ir.ranges(step.statement)
-        )
-
-
-def _unknown(stage: ir.Stage, steps: Sequence[Step]) -> set[ir.Var]:
-    """The values that exist only while the stage itself runs."""
-    written = {store.buffer.root for store in stores(stage)}
-    around = (step.statement for step in steps)
-    return {
-        *(var for s in around if isinstance(s, ir.For) for var in s.carried),
-        *(
-            var
-            for statement in ir.walk(stage.body)
-            if any(load.buffer.root in written for load in loads(statement))
-            for var in ir.defined(statement)
-        ),
-    }
+    return SortKey(axes, loops, path, path[:end])
 
 
 def _axes(
-    facts: Facts,
-    flow: Dataflow,
-    store: ir.Access,
-    loops: dict[ir.Var, ir.Range],
-    expansions: Sequence[Expansion],
+    facts: Facts, flow: Dataflow, store: ir.Store, expanded: Mapping[ir.Var, Expansion]
 ) -> Iterator[Axis]:
     """With a row loop wherever one may be. Its index must need no check."""
-    split = {each.index: each for each in expansions}
-    for subscript, size, group in zip(
-        store.subscripts, store.buffer.shape, store.buffer.groups, strict=True
-    ):
+    rows: dict[ir.Expr, tuple[ir.Range, Axis]] = {
+        index: (loop, Axis(ir.ZERO, ir.ONE, loop))
+        for index, loop in flow.ranges.items()
+        if flow.is_fixed(index) and ir.is_number(loop.start, 0)
+    }
+    for index, each in expanded.items():
+        rows[index] = each.whole, Axis(each.keys.index, each.keys.stop, each.row)
+    shape, groups = store.buffer.shape, store.buffer.groups
+    for subscript, size, group in zip(store.subscripts, shape, groups, strict=True):
         axis = Axis(subscript, size)
-        if isinstance(subscript, ir.Var) and subscript in split.keys() | loops.keys():
-            whole = facts.ints.definitions[subscript]
-            [loop] = (r for r in ir.ranges(whole) if r.index is subscript)
+        if subscript in rows and store.subscripts.count(subscript) == 1:
+            loop, row = rows[subscript]
             inside = facts.given(ir.in_range(subscript, loop.start, loop.stop))
-            is_safe = group or inside.proves(ir.in_range(subscript, ir.ZERO, size))
-            if not is_safe or store.subscripts.count(subscript) > 1:
-                pass
-            elif found := split.get(subscript):
-                axis = Axis(found.keys, loops[found.keys].stop, loops[found.row])
-            elif flow.is_fixed(subscript) and ir.is_number(loop.start, 0):
-                axis = Axis(ir.ZERO, ir.ONE, loop)
+            if group or inside.proves(ir.in_range(subscript, ir.ZERO, size)):
+                axis = row
         yield axis
 
 
 def _needs(
-    flow: Dataflow, way: list[Passage], keys: list[ir.Expr]
+    flow: Dataflow, path: list[Layer], keys: list[ir.Expr]
 ) -> tuple[frozenset[ir.Var], int]:
-    """What the keys are computed from, and how much of the way that takes.
+    """What the keys are computed from, and how much of the path that takes.
 
     A load may be in range only thanks to the tests ahead of it, so those count too.
     """
     wanted, end = set(ir.variables(*keys)), 0
-    for position, passage in enumerate(way, start=1):
-        if isinstance(passage, ir.Range):
-            end = position if passage.index in wanted else end
-        elif not isinstance(passage, Step):
-            end = end if wanted.isdisjoint(ir.defined(passage)) else position
-    conditions = (test for passage in way[:end] for test in tests(passage))
-    return flow.sources(*keys, *conditions), end
+    for length, layer in enumerate(path, start=1):
+        if not isinstance(layer, Guard):
+            own = [layer.index] if isinstance(layer, ir.Range) else ir.defined(layer)
+            end = end if wanted.isdisjoint(own) else length
+    return flow.sources(*keys, *map(condition, path[:end])), end

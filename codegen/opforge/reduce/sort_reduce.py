@@ -8,280 +8,189 @@ alone, and each element is updated once, so halves round once without a float32 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import Step
-from opforge.analysis.dataflow import Dataflow
-from opforge.ir import builtins
 from opforge.ir.intrinsics import LEVELS, REST, TIMES
-from opforge.opt.dce import eliminate_dead_code
+from opforge.opt.dce import eliminate_dead_stores
 from opforge.opt.slicing import clone
-from opforge.reduce.preimage import Layer, Preimage
+from opforge.reduce.paths import Guard, Layer, follow, reduce_over
+from opforge.reduce.preimage import Preimage
 from opforge.reduce.rematerialize import Terms
-from opforge.reduce.sort_keys import SortKey, tests
+from opforge.reduce.replacement import Replacement
+from opforge.reduce.sort_keys import SortKey
 from opforge.spec.dtypes import DType
 
-# A block has 2**_BITS items. It is kBlockBits in runtime/cuda/nest.cpp.
+# It is kBlockBits in runtime/cuda/nest.cpp.
 _BITS = 5
+_BLOCK = 1 << _BITS
 
 
-@dataclass(frozen=True)
-class SortedSum:
-    ahead: tuple[ir.Statement, ...]
-    """What the host does before the original stage."""
-    summing: tuple[ir.Statement, ...]
-    spills: tuple[ir.Store, ...]
-    reported: frozenset[ir.Statement]
-    """The checks that it makes for every point."""
-
-
-def sort_and_reduce(stage: ir.Stage, keyed: SortKey) -> SortedSum | None:
-    store = keyed.site.access
-    assert isinstance(store, ir.Store) and store.combine
-    terms = Terms(stage, Dataflow(stage), store.combine, store.buffer.type)
-    position = ir.index("position")
-    passed = {p for p in keyed.prefix if isinstance(p, ir.Check | Step)}
-    preimage = Preimage(
-        [
-            ir.Let(*pair)
-            for pair in ir.delinearize(position, keyed.loops, TIMES, REST).items()
-        ],
-        {loop.index for loop in (*keyed.loops, *keyed.rows)},
-        settled=set(passed),
-    )
-    term = terms.total(keyed.site, preimage, store.value)
+def sort_and_reduce(
+    stage: ir.Stage, store: ir.Store, key: SortKey
+) -> Replacement | None:
+    terms, position = Terms(stage), ir.index("position")
+    indices = ir.delinearize(position, key.loops, TIMES, REST)
+    solved = {*indices, *(row.index for row in key.rows)}
+    point = Preimage([*map(ir.Let, indices, indices.values())], solved)
+    # A position that has a key has passed the tests on the way to it.
+    passed = {layer for layer in key.prefix if isinstance(layer, ir.Check | Guard)}
+    term = terms.total(store, [s for s in key.path if s not in passed], point)
     if spills := terms.spills(*term.statements):
         # The checks must be made again, and they may need spills of their own.
-        term = terms.total(keyed.site, replace(preimage, settled=set()), store.value)
+        term = terms.total(store, key.path, point)
         spills = terms.spills(*term.statements)
     if spills is None or not all(spill.value.type.is_float for spill in spills):
         # A point that fails spills nothing, and a stray integer may be a subscript.
         return None
-    summing = _SortReduce(keyed, store, terms, position, term).statements()
-    checks = frozenset(p for p in passed if isinstance(p, ir.Check))
-    ahead = tuple(ir.declare(spill.buffer) for spill in spills)
-    return SortedSum(ahead, tuple(summing), spills, checks)
+    launches = _SortedSum(store, key, position, term).launches()
+    checks = [layer for layer in passed if isinstance(layer, ir.Check)]
+    return Replacement({store: []}, after=launches, spills=spills, checks=checks)
 
 
-def _var(name: str) -> ir.Var:
-    return ir.index(name)
-
-
-@dataclass
-class _SortReduce:
-    keyed: SortKey
-    store: ir.Store
-    terms: Terms
-    position: ir.Var
-    term: ir.Block
-    """Yields what the key's loops add in the iteration numbered `position`."""
-
-    def __post_init__(self) -> None:
+class _SortedSum:
+    def __init__(
+        self, store: ir.Store, key: SortKey, position: ir.Var, term: ir.Block
+    ) -> None:
+        """`term` yields what the key's loops add in the iteration at `position`."""
+        assert store.combine
+        self.buffer, self.combine, self.key = store.buffer, store.combine, key
+        self.position, self.term = position, term
         host = self.host = ir.Builder()
-        trip_count = (ir.trip_count(loop) for loop in self.keyed.loops)
-        self.count = host.bind(ir.product(trip_count), "terms")
-        self.elements = host.bind(ir.product(a.size for a in self.keyed.axes), "cells")
-        self.levels = host.bind(ir.Call(LEVELS, (self.count,)), "levels")
-        self.runs = host.bind(ir.minimum(self.count, self.elements), "runs")
-        row = (ir.trip_count(loop) for loop in self.keyed.rows)
-        declared = (
-            ir.scratch("keys", DType.i64, [self.count], self.elements),
-            ir.scratch("order", DType.i64, [self.count], self.count),
-            ir.scratch("firsts", DType.i64, [self.runs], self.count),
-            ir.scratch("lasts", DType.i64, [self.runs], self.count),
-            ir.scratch("blocks", self.store.buffer.type, [self.count >> _BITS, *row]),
-        )
-        host.statements += map(ir.declare, declared)
-        self.keys, self.order, self.firsts, self.lasts, self.blocks = declared
+        lengths = map(ir.trip_count, key.loops)
+        count = self.count = host.bind(ir.product(lengths), "terms")
+        self.elements = host.bind(ir.product(a.size for a in key.axes), "elements")
+        self.levels = host.bind(ir.Call(LEVELS, (count,)), "levels")
+        self.runs = host.bind(ir.minimum(count, self.elements), "runs")
+        self.keys = ir.scratch("keys", DType.i64, [count], self.elements)
+        self.order = ir.scratch("order", DType.i64, [count], count)
+        self.starts = ir.scratch("run_starts", DType.i64, [self.runs], count)
+        self.stops = ir.scratch("run_stops", DType.i64, [self.runs], count)
+        shape = count >> _BITS, *map(ir.trip_count, key.rows)
+        self.sums = ir.scratch("block_sums", store.buffer.type, shape)
 
-    def statements(self) -> list[ir.Statement]:
-        level, tables = _var("level"), (self.keys, self.order, self.firsts, self.lasts)
-        upper = ir.Block((self._blocks(level),))
+    def launches(self) -> list[ir.Statement]:
+        tables = self.keys, self.order, self.starts, self.stops
+        upper = ir.Range(ir.index("level"), ir.ONE, self.levels)
         return [
             *self.host.statements,
+            *map(ir.declare, (*tables, self.sums)),
             self._list_keys(),
             ir.Routine("sort_runs", tables, (self.elements,)),
-            *ir.when(self.levels > 0, self._blocks(None)),
-            ir.For(level, ir.ONE, self.levels, upper),
+            *ir.when(self.levels > 0, self._sum_blocks(ir.ZERO)),
+            upper.loop(self._sum_blocks(upper.index)),
             self._sum_runs(),
         ]
 
-    def _list_keys(self) -> ir.Statement:
+    def _list_keys(self) -> ir.Stage:
         """An iteration that never reaches the store has a key past the last element."""
-        loops, axes = self.keyed.loops, self.keyed.axes
-        own = [
-            ir.Range(_var(loop.index.name), ir.ZERO, ir.trip_count(loop))
-            for loop in loops
-        ]
-        place = _var("position")
+        loops, axes, position = self.key.loops, self.key.axes, self.position
+        grid = [ir.Range(replace(r.index), ir.ZERO, ir.trip_count(r)) for r in loops]
+        pairs = zip(loops, grid, strict=True)
+        number = ir.linearize((r.index for r in grid), (r.stop for r in grid))
         key = ir.linearize((axis.key for axis in axes), (axis.size for axis in axes))
         inside = (ir.in_range(a.key, ir.ZERO, a.size) for a in axes if not a.row)
-        statements = ir.when(ir.every(inside), ir.Store(self.keys, (place,), key))
-        for passage in reversed(self.keyed.prefix):
-            if isinstance(passage, ir.Check):
-                statements.insert(0, passage)
-            elif not isinstance(passage, Step | ir.Range):
-                statements[:0] = ir.without(ir.Store, *[passage])
-            elif passage not in loops:
-                statements = ir.when(ir.every(tests(passage)), *statements)
-        body = (
-            ir.Let(place, ir.linearize((r.index for r in own), (r.stop for r in own))),
-            ir.Store(self.order, (place,), place),
-            ir.Store(self.keys, (place,), self.elements),
-            *(
-                ir.Let(loop.index, loop.start + fresh.index)
-                for loop, fresh in zip(loops, own, strict=True)
-            ),
-            *_needed(statements),
+        path = [layer for layer in self.key.prefix if layer not in loops]
+        keyed = ir.when(ir.every(inside), ir.Store(self.keys, (position,), key))
+        body = ir.Block.of(
+            ir.Let(position, number),
+            ir.Store(self.order, (position,), position),
+            ir.Store(self.keys, (position,), self.elements),
+            *(ir.Let(loop.index, loop.start + axis.index) for loop, axis in pairs),
+            *follow(path, *keyed),
         )
-        return ir.Stage.over(
-            own,
-            ir.Block.of(*clone(eliminate_dead_code(ir.Block(body))).statements),
-            ir.Schedule(),
-        )
+        # What only holds checks inside must go too, since it may need other indices.
+        body = eliminate_dead_stores(body, [self.keys, self.order])
+        return ir.Stage.over(grid, clone(body), ir.Schedule())
 
-    def _stage(
-        self, axis: ir.Range, body: Sequence[ir.Statement], lanes: bool
-    ) -> ir.Stage:
-        """Over one axis and the rows."""
-        rows = [ir.Range(_var(r.index.name), ir.ZERO, r.stop) for r in self.keyed.rows]
-        renamed = zip(self.keyed.rows, rows, strict=True)
-        block = clone(ir.Block(tuple(body)), {a.index: b.index for a, b in renamed})
-        is_dense = lanes and any(last.row for last in self.keyed.axes[-1:])
-        schedule = ir.Schedule(vector_axes=(rows[-1].index,) if is_dense else ())
-        return ir.Stage.over([axis, *rows], ir.Block.of(*block.statements), schedule)
-
-    def _terms(self, layers: list[Layer], rank: ir.Expr) -> ir.Block:
-        """The total of the terms at some sorted ranks."""
-        listed = ir.Load(self.position, self.order, (rank,))
-        inner = [*layers, listed, *self.term.statements]
-        return self.terms.nested(inner, self.term.yields[0])
-
-    def _partials(self, layers: list[Layer], item: ir.Expr, level: ir.Expr) -> ir.Block:
-        """A block's sum has overwritten that of its own first block."""
-        part = ir.Var("part", self.blocks.type)
-        load = ir.Load(part, self.blocks, self._slot(item, level))
-        return self.terms.nested([*layers, load], part)
-
-    def _slot(self, item: ir.Expr, level: ir.Expr) -> tuple[ir.Expr, ...]:
-        return _scaled(item, level), *(loop.index for loop in self.keyed.rows)
-
-    def _blocks(self, level: ir.Var | None) -> ir.Stage:
-        """The lowest level, which is 0, sums terms. Any other sums the level below."""
-        block, item, first = _var("block"), _var("item"), _var("first")
-        low, high = _var("low_key"), _var("high_key")
-        height = (level or ir.ZERO) + 1
-        items: list[Layer] = [ir.Range(item, ir.ZERO, ir.integer(1 << _BITS))]
-        if level:
-            below = _scaled(block, ir.ONE) + item
-            total = self._partials(items, below, level - 1)
+    def _sum_blocks(self, level: ir.Expr) -> ir.Stage:
+        """Level 0 sums terms. Any other sums the level below."""
+        block, item, start = map(ir.index, ("block", "item", "block_start"))
+        items: list[Layer] = [ir.Range(item, ir.ZERO, ir.integer(_BLOCK))]
+        if level is ir.ZERO:
+            total = self._terms(items, start + item)
         else:
-            total = self._terms(items, first + item)
-        kept = ir.Store(
-            self.blocks, self._slot(block, level or ir.ZERO), total.yields[0]
-        )
-        last = _scaled(block + 1, height) - 1
-        is_one_run = ir.every([ir.equal(low, high), low < self.elements])
-        body = (
-            ir.Let(first, _scaled(block, height)),
-            ir.Load(low, self.keys, (first,)),
-            ir.Load(high, self.keys, (last,)),
-            *ir.when(is_one_run, *total.statements, kept),
-        )
-        count = _shrunk(self.count, height)
-        return self._stage(ir.Range(block, ir.ZERO, count), body, lanes=not level)
+            total = self._blocks(items, block * _BLOCK + item, level - 1)
+        kept = ir.Store(self.sums, self._slot(block, level), total.yields[0])
+        height = level + 1
+        first = ir.Load.of(self.keys, [start], "first_key")
+        last = ir.Load.of(self.keys, [_descend(block + 1, height) - 1], "last_key")
+        is_one_run = ir.equal(first.var, last.var) & (first.var < self.elements)
+        summing = ir.when(is_one_run, *total.statements, kept)
+        located = ir.Let(start, _descend(block, height))
+        body = ir.Block.of(located, first, last, *summing)
+        blocks = ir.Range(block, ir.ZERO, self.count >> height * _BITS)
+        return self._over_rows(blocks, body, vectorize=level is ir.ZERO)
 
     def _sum_runs(self) -> ir.Stage:
-        run, first, last, key, level = map(
-            _var, ("run", "first", "last", "key", "level")
-        )
-        direct = self._terms(*_ends(first, last, self.levels > 0))
+        run, start, stop = map(ir.index, ("run", "run_start", "run_stop"))
+        terms = self._terms(*_uncovered(start, stop, self.levels > 0))
 
-        height, low, high = level + 1, _var("low"), _var("high")
-        is_long = ir.integer((1 << _BITS) - 1) < last - first
-        layers, item = _ends(low, high, height < self.levels)
-        layers[:0] = [
+        level, low, high = map(ir.index, ("level", "blocks_start", "blocks_stop"))
+        is_long, height = stop - start > _BLOCK - 1, level + 1
+        levels = (
             ir.Range(level, ir.ZERO, ir.select(is_long, self.levels, ir.ZERO)),
-            ir.Let(low, _negated(_shrunk(_negated(first), height))),
-            ir.Let(high, _shrunk(last, height)),
-        ]
-        blocks = self._partials(layers, item, level)
+            ir.Let(low, -(-start >> height * _BITS)),
+            ir.Let(high, stop >> height * _BITS),
+        )
+        items, block = _uncovered(low, high, height < self.levels)
+        blocks = self._blocks([*levels, *items], block, level)
 
-        axes = [(_var("cell"), axis) for axis in self.keyed.axes]
-        keyed = [ir.Range(v, ir.ZERO, a.size) for v, a in axes if a.key is not ir.ZERO]
+        key = ir.Load.of(self.keys, [start], "key")
+        total = ir.call(self.combine, *terms.yields, *blocks.yields)
+        update = ir.Store(self.buffer, self._element(key.var), total, self.combine)
+        body = ir.Block.of(
+            ir.Load(start, self.starts, (run,)),
+            ir.Load(stop, self.stops, (run,)),
+            *ir.when(start < stop, key, *terms.statements, *blocks.statements, update),
+        )
+        return self._over_rows(ir.Range(run, ir.ZERO, self.runs), body, vectorize=True)
+
+    def _element(self, key: ir.Expr) -> tuple[ir.Expr, ...]:
+        axes = ir.axes_over([axis.size for axis in self.key.axes])
+        keyed = [part for part in axes if part.stop is not ir.ONE]
         parts = ir.delinearize(key, keyed, TIMES, REST)
-        element = (
-            parts.get(var, ir.ZERO) + (axis.row.index if axis.row else ir.ZERO)
-            for var, axis in axes
+        return tuple(
+            parts.get(part.index, ir.ZERO) + (axis.row.index if axis.row else ir.ZERO)
+            for part, axis in zip(axes, self.key.axes, strict=True)
         )
-        total = self.terms.combined(direct.yields[0], blocks.yields[0])
-        updated = (
-            ir.Load(key, self.keys, (first,)),
-            *direct.statements,
-            *blocks.statements,
-            ir.Store(self.store.buffer, tuple(element), total, self.store.combine),
-        )
-        body = (
-            ir.Load(first, self.firsts, (run,)),
-            ir.Load(last, self.lasts, (run,)),
-            *ir.when(first < last, *updated),
-        )
-        return self._stage(ir.Range(run, ir.ZERO, self.runs), body, lanes=True)
+
+    def _over_rows(self, axis: ir.Range, body: ir.Block, vectorize: bool) -> ir.Stage:
+        own = {row.index: replace(row.index) for row in self.key.rows}
+        rows = [replace(row, index=own[row.index]) for row in self.key.rows]
+        is_dense = vectorize and any(last.row for last in self.key.axes[-1:])
+        schedule = ir.Schedule(vector_axes=(rows[-1].index,) if is_dense else ())
+        return ir.Stage.over([axis, *rows], clone(body, own), schedule)
+
+    def _terms(self, path: list[Layer], rank: ir.Expr) -> ir.Block:
+        """The total of the terms at some sorted ranks."""
+        term = ir.Load(self.position, self.order, (rank,)), *self.term.statements
+        return reduce_over([*path, *term], self.term.yields[0], self.combine)
+
+    def _blocks(self, path: list[Layer], block: ir.Expr, level: ir.Expr) -> ir.Block:
+        """The total of some blocks of one level."""
+        load = ir.Load.of(self.sums, self._slot(block, level), "block_sum")
+        return reduce_over([*path, load], load.var, self.combine)
+
+    def _slot(self, block: ir.Expr, level: ir.Expr) -> tuple[ir.Expr, ...]:
+        """A block's sum overwrites that of its own first block."""
+        return _descend(block, level), *(row.index for row in self.key.rows)
 
 
-def _needed(statements: list[ir.Statement]) -> list[ir.Statement]:
-    """Drops what only holds checks inside, since that may need the other indices."""
-    live: set[ir.Var] = set()
-
-    def visit(inner: Sequence[ir.Statement]) -> list[ir.Statement]:
-        kept: list[ir.Statement] = []
-        for position, statement in reversed(list(enumerate(inner))):
-            if position == len(inner) - 1 and isinstance(statement, ir.If):
-                then = ir.Block(tuple(visit(statement.then.statements)))
-                statement = replace(statement, then=then)
-            elif not isinstance(statement, ir.Effect) and live.isdisjoint(
-                ir.defined(statement)
-            ):
-                continue
-            live.update(ir.free_variables(statement))
-            kept.insert(0, statement)
-        return kept
-
-    return visit(statements)
-
-
-def _ends(
-    low: ir.Expr, high: ir.Expr, has_blocks: ir.Expr
+def _uncovered(
+    start: ir.Expr, stop: ir.Expr, has_blocks: ir.Expr
 ) -> tuple[list[Layer], ir.Var]:
-    """A loop over the items from `low` to `high` that no whole block covers."""
-    begin, covered, step, item = map(_var, ("begin", "covered", "step", "item"))
-    mask = ir.integer((1 << _BITS) - 1)
-    end = high - ir.call(builtins.AND, high, mask)
+    """A loop over the items of a range that no whole block covers, and its item."""
+    aligned, covered, step, item = map(ir.index, ("aligned", "covered", "step", "item"))
+    in_blocks = ir.maximum(stop - stop % _BLOCK - aligned, 0)
     return [
-        ir.Let(begin, low + ir.call(builtins.AND, _negated(low), mask)),
-        ir.Let(
-            covered,
-            ir.select(has_blocks, ir.maximum(end - begin, ir.ZERO), ir.ZERO),
-        ),
-        ir.Range(step, low, high - covered),
-        ir.Let(item, step + ir.select(step < begin, ir.ZERO, covered)),
+        ir.Let(aligned, start + -start % _BLOCK),
+        ir.Let(covered, ir.select(has_blocks, in_blocks, ir.ZERO)),
+        ir.Range(step, start, stop - covered),
+        ir.Let(item, step + ir.select(step < aligned, ir.ZERO, covered)),
     ], item
 
 
-def _negated(value: ir.Expr) -> ir.Expr:
-    return ir.call(builtins.NEGATE, value)
-
-
-def _scaled(item: ir.Expr, levels: ir.Expr) -> ir.Expr:
-    """Its first item, so many levels down."""
-    if ir.is_number(levels, 0):
-        return item
-    if ir.is_number(levels, 1):
-        return item * ir.integer(1 << _BITS)
-    return ir.call(builtins.SHIFT_LEFT, item, levels * _BITS)
-
-
-def _shrunk(item: ir.Expr, levels: ir.Expr) -> ir.Expr:
-    return ir.call(builtins.SHIFT_RIGHT, item, levels * _BITS)
+def _descend(block: ir.Expr, levels: ir.Expr) -> ir.Expr:
+    """A block's first item, so many levels down."""
+    return block * _BLOCK if ir.is_number(levels, 1) else block << levels * _BITS

@@ -15,29 +15,20 @@ def accumulated_in_memory(
     body: ir.Block, sizes: frozenset[ir.Var]
 ) -> frozenset[ir.Buffer]:
     ints = SymbolicInts.of(body, sizes, wraps=True)
-    adding = [
-        site
-        for site in sites(*body.statements)
-        if isinstance(site.access, ir.Store) and site.access.combine
-    ]
     roots = {store.buffer.root for store in stores(*body.statements) if store.combine}
-    return frozenset(
-        root
-        for root in roots
-        if root.type is DType.f32
-        and not never_meet(ints, [s for s in adding if s.access.buffer.root is root])
-    )
+    narrow = (root for root in roots if root.type is DType.f32)
+    return frozenset(r for r in narrow if not never_meet(ints, _updates(body, r)))
 
 
 def is_updated_once(body: ir.Block, root: ir.Buffer) -> bool:
     """Whether the schedules that sum an element's terms apart have left one update."""
-    adding: list[Site] = []
-    for site in sites(*body.statements):
-        store = site.access
-        if isinstance(store, ir.Store) and store.combine and store.buffer.root is root:
-            around = (step.statement for step in site.path)
-            is_repeated = any(isinstance(s, ir.For | ir.Loop) for s in around)
-            if is_repeated or store.collides or store.is_atomic:
-                return False
-            adding.append(site)
-    return all(are_alternatives(*pair) for pair in combinations(adding, 2))
+    updates = _updates(body, root)
+    return not (
+        any(isinstance(s, ir.For | ir.Loop) for site in updates for s in site.around)
+        or any(s.collides or s.is_atomic for s in stores(*(u.access for u in updates)))
+    ) and all(are_alternatives(*pair) for pair in combinations(updates, 2))
+
+
+def _updates(body: ir.Block, root: ir.Buffer) -> list[Site]:
+    own = (site for site in sites(*body.statements) if site.access.buffer.root is root)
+    return [s for s in own if isinstance(s.access, ir.Store) and s.access.combine]

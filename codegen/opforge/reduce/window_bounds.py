@@ -6,53 +6,41 @@ any order, so those between the two must still be tested. Only a GPU needs this.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from opforge import ir
 from opforge.ir import builtins
-from opforge.lower import partition
+from opforge.lower.partition import fill_stage
 from opforge.spec.dtypes import DType
 
 
-@dataclass(frozen=True)
 class WindowBounds:
-    windows: ir.Expr
-    firsts: ir.Buffer
-    lasts: ir.Buffer
-    """One past each item's last window."""
+    def __init__(self, windows: ir.Range, items: ir.Expr) -> None:
+        """The windows are numbered from zero."""
+        self._windows, self._items = windows, items
+        self._starts = ir.scratch("window_starts", DType.i64, [items])
+        self._stops = ir.scratch("window_stops", DType.i64, [items])
 
-    @staticmethod
-    def of(windows: ir.Expr, items: ir.Expr) -> WindowBounds:
-        tables = (ir.scratch(name, DType.i64, [items]) for name in ("firsts", "lasts"))
-        return WindowBounds(windows, *tables)
-
-    def marking(self, window: ir.Expr, items: ir.Range) -> ir.For:
-        """Leaves out the items that are out of range."""
-        element = (items.index,)
-        marks = (
-            ir.Store(self.firsts, element, window, builtins.MIN, is_atomic=True),
-            ir.Store(self.lasts, element, window + 1, builtins.MAX, is_atomic=True),
+    def mark(self, items: ir.Range) -> ir.For:
+        """Notes that the current window covers these, where they are in range."""
+        window, item = self._windows.index, (items.index,)
+        start, stop = ir.maximum(items.start, 0), ir.minimum(items.stop, self._items)
+        return ir.Range(items.index, start, stop).loop(
+            ir.Store(self._starts, item, window, builtins.MIN, is_atomic=True),
+            ir.Store(self._stops, item, window + 1, builtins.MAX, is_atomic=True),
+            order=ir.Order.ANY,
         )
-        start = ir.maximum(items.start, ir.ZERO)
-        stop = ir.minimum(items.stop, *self.firsts.shape)
-        return ir.For(items.index, start, stop, ir.Block(marks), ir.Order.ANY)
 
-    def launches(self, window: ir.Var, body: ir.Block) -> list[ir.Statement]:
-        """Fills the tables. `body` has the `marking` of one window."""
-        rows = frozenset(s.index for s in ir.walk(body) if isinstance(s, ir.For))
-        length = ir.call(builtins.FLOOR_DIVIDE, *self.firsts.shape, self.windows)
+    def launches(self, body: ir.Block) -> list[ir.Statement]:
+        """Fills the tables. `body` has the `mark` of one window."""
+        rows = frozenset(loop.index for loop in ir.find(ir.For, *body.statements))
+        length = self._items // self._windows.stop
         schedule = ir.Schedule(row_loops=rows, inner_length=length)
         return [
-            *map(ir.declare, (self.firsts, self.lasts)),
-            partition.fill_stage(self.firsts, self.windows),
-            partition.fill_stage(self.lasts, ir.ZERO),
-            ir.Stage.over(
-                [ir.Range(window, ir.ZERO, self.windows)],
-                ir.Block.of(*body.statements),
-                schedule,
-            ),
+            *map(ir.declare, (self._starts, self._stops)),
+            fill_stage(self._starts, self._windows.stop),
+            fill_stage(self._stops, ir.ZERO),
+            ir.Stage.over([self._windows], body, schedule),
         ]
 
-    def read(self, item: ir.Expr) -> tuple[ir.Load, ir.Load]:
-        first, last = ir.index("first"), ir.index("last")
-        return ir.Load(first, self.firsts, (item,)), ir.Load(last, self.lasts, (item,))
+    def load(self, item: ir.Expr) -> tuple[ir.Load, ir.Load]:
+        start = ir.Load.of(self._starts, [item], "window_start")
+        return start, ir.Load.of(self._stops, [item], "window_stop")
