@@ -42,7 +42,8 @@ def privatize(stage: ir.Stage, otherwise: list[ir.Statement]) -> list[ir.Stateme
     axes = ir.axes_over(buffer.shape)
     element = tuple(axis.index for axis in axes)
     chunk = ir.Range(ir.index("chunk"), ir.ZERO, chunks)
-    partial = ir.Load.of(bins, (ir.linearize(element, buffer.shape), chunk.index))
+    row = ir.linearize(element, buffer.shape)
+    partial = ir.Load.of(bins, (row, chunk.index), "bin")
 
     def finish(total: ir.Var) -> list[ir.Statement]:
         # Adding a zero would change the sign of a negative one.
