@@ -24,14 +24,14 @@ void add_rows_stages(const of::Call& call) {
       const int64_t terms = of::multiply(E_, D_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(int64_t{1}, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(int64_t{1}, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           D_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), slice_width), int64_t{1});
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
         const auto to_rows = of::open<of::i64, 1>(call, 2);
@@ -41,17 +41,18 @@ void add_rows_stages(const of::Call& call) {
         const char* fault = "index {} is out of range for source, where N is {}";
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<of::f32>;
-        of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/width, /*cost=*/30);
+        of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/slice_width, /*cost=*/30);
         stage.repeats = E_;
         stage.follow(result, {1});
         stage.narrow(
-            {slices, int64_t{1}, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), D_, E_, N_, rows},
+            {slices, int64_t{1}, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D_, E_, N_,
+             rows},
             from_rows, to_rows, factors, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -59,8 +60,8 @@ void add_rows_stages(const of::Call& call) {
           const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
           stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), D_2);
+            const int32_t d_start = of::multiply(slice, slice_width_2);
+            const int32_t d_stop = of::min(of::add(d_start, slice_width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
               const int64_t later_from_rows = of::later(from_rows, e);
@@ -71,7 +72,7 @@ void add_rows_stages(const of::Call& call) {
               } else {
                 condition = false;
               }
-              point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+              point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
                 const int32_t d_first = lanes.first;
                 if (condition) {
                   const T factors_value = factors.get(e);
@@ -96,8 +97,8 @@ void add_rows_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t slice = point[0];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), D_);
+            const int64_t d_start = of::multiply(slice, slice_width);
+            const int64_t d_stop = of::min(of::add(d_start, slice_width), D_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
               bool condition{};
@@ -107,7 +108,7 @@ void add_rows_stages(const of::Call& call) {
               } else {
                 condition = false;
               }
-              for (int64_t d = start; d < stop; ++d) {
+              for (int64_t d = d_start; d < d_stop; ++d) {
                 if (condition) {
                   const T factors_value = factors.get(e);
                   point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,
@@ -181,14 +182,14 @@ void add_rows_stages_2(const of::Call& call) {
       const int64_t terms = of::multiply(E_, D_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(int64_t{1}, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(int64_t{1}, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           D_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), slice_width), int64_t{1});
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
         const auto to_rows = of::open<of::i64, 1>(call, 2);
@@ -198,17 +199,18 @@ void add_rows_stages_2(const of::Call& call) {
         const char* fault = "index {} is out of range for source, where N is {}";
         const char* fault_2 = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/width, /*cost=*/30);
+        of::Stage<1, Tile> stage(call, {slices}, /*inner_length=*/slice_width, /*cost=*/30);
         stage.repeats = E_;
         stage.follow(result, {1});
         stage.narrow(
-            {slices, int64_t{1}, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), D_, E_, N_, rows},
+            {slices, int64_t{1}, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D_, E_, N_,
+             rows},
             from_rows, to_rows, factors, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 1));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -216,8 +218,8 @@ void add_rows_stages_2(const of::Call& call) {
           const bool is_dense = source.strides[1] == 1 && result.strides[1] == 1;
           stage.template run<of::kRows>([=] (const of::Point<1, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), D_2);
+            const int32_t d_start = of::multiply(slice, slice_width_2);
+            const int32_t d_stop = of::min(of::add(d_start, slice_width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
               const int64_t later_from_rows = of::later(from_rows, e);
@@ -228,7 +230,7 @@ void add_rows_stages_2(const of::Call& call) {
               } else {
                 condition = false;
               }
-              point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+              point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
                 const int32_t d_first = lanes.first;
                 if (condition) {
                   const T factors_value = factors.get(e);
@@ -253,8 +255,8 @@ void add_rows_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>([=] (const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t slice = point[0];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), D_);
+            const int64_t d_start = of::multiply(slice, slice_width);
+            const int64_t d_stop = of::min(of::add(d_start, slice_width), D_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t from_rows_value = from_rows.get(e);
               bool condition{};
@@ -264,7 +266,7 @@ void add_rows_stages_2(const of::Call& call) {
               } else {
                 condition = false;
               }
-              for (int64_t d = start; d < stop; ++d) {
+              for (int64_t d = d_start; d < d_stop; ++d) {
                 if (condition) {
                   const T factors_value = factors.get(e);
                   point.require((from_rows_value >= 0) && (from_rows_value < N_), fault,

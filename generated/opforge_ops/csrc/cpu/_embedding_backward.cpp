@@ -24,47 +24,48 @@ void embedding_backward_stages(const of::Call& call) {
       const int64_t terms = of::multiply(E_, D_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(int64_t{1}, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(int64_t{1}, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           D_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), width), int64_t{1});
-      const int64_t shares_2 = of::shares(slices, width < 16 ? int64_t{1} : terms, terms);
+          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), slice_width), int64_t{1});
+      const int64_t owners = of::shares(slices, slice_width < 16 ? int64_t{1} : terms, terms);
       {
         const auto indices = of::open<kI, 1>(call, 1);
         const auto upstream = of::open<kT, 2>(call, 0);
         const auto result = of::open<of::f32, 2>(call, 4);
         const char* fault = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<of::f32>;
-        of::Stage<2, Tile> stage(call, {slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        of::Stage<2, Tile> stage(call, {slices, owners}, /*inner_length=*/slice_width, /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {1, -1});
         stage.narrow(
-            {slices, int64_t{1}, shares_2, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), D_, E_, rows, padding_idx},
+            {slices, int64_t{1}, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D_, E_, rows,
+             padding_idx},
             indices, upstream, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
           const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
           stage.template run<of::kRows>([=] (const of::Point<2, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
-            const int32_t part = point[1];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), D_2);
+            const int32_t owner = point[1];
+            const int32_t d_start = of::multiply(slice, slice_width_2);
+            const int32_t d_stop = of::min(of::add(d_start, slice_width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t indices_value = indices.get(e);
               const int64_t later_indices =
-                  of::if_own(of::later(indices, e), indices_value, shares_2);
-              if (of::owner(indices_value, shares_2) == of::cast<int64_t>(part)) {
-                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+                  of::if_own(of::later(indices, e), indices_value, owners);
+              if (of::owner(indices_value, owners) == of::cast<int64_t>(owner)) {
+                point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t d_first = lanes.first;
                   if (indices_value != padding_idx) {
                     const auto upstream_value =
@@ -84,13 +85,13 @@ void embedding_backward_stages(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t slice = point[0];
-            const int64_t part = point[1];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), D_);
+            const int64_t owner = point[1];
+            const int64_t d_start = of::multiply(slice, slice_width);
+            const int64_t d_stop = of::min(of::add(d_start, slice_width), D_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t indices_value = indices.get(e);
-              if (of::owner(indices_value, shares_2) == part) {
-                for (int64_t d = start; d < stop; ++d) {
+              if (of::owner(indices_value, owners) == owner) {
+                for (int64_t d = d_start; d < d_stop; ++d) {
                   if (indices_value != padding_idx) {
                     const T upstream_value = upstream.get(e, d);
                     point.require((indices_value >= 0) && (indices_value < rows), fault,
@@ -147,47 +148,48 @@ void embedding_backward_stages_2(const of::Call& call) {
       const int64_t terms = of::multiply(E_, D_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(D_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(int64_t{1}, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(int64_t{1}, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           D_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), width), int64_t{1});
-      const int64_t shares_2 = of::shares(slices, width < 16 ? int64_t{1} : terms, terms);
+          of::add(of::floor_divide(of::subtract(D_, int64_t{1}), slice_width), int64_t{1});
+      const int64_t owners = of::shares(slices, slice_width < 16 ? int64_t{1} : terms, terms);
       {
         const auto indices = of::open<kI, 1>(call, 1);
         const auto upstream = of::open<kT, 2>(call, 0);
         const auto result = of::open<kT, 2>(call, 4);
         const char* fault = "index {} is out of range for result, where rows is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<2, Tile> stage(call, {slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        of::Stage<2, Tile> stage(call, {slices, owners}, /*inner_length=*/slice_width, /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {1, -1});
         stage.narrow(
-            {slices, int64_t{1}, shares_2, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), D_, E_, rows, padding_idx},
+            {slices, int64_t{1}, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), D_, E_, rows,
+             padding_idx},
             indices, upstream, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(4, 1));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t rows_2 = of::cast<int32_t>(rows);
           const bool is_dense = upstream.strides[1] == 1 && result.strides[1] == 1;
           stage.template run<of::kRows>([=] (const of::Point<2, Tile, of::kRows>& point) {
             const int32_t slice = point[0];
-            const int32_t part = point[1];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), D_2);
+            const int32_t owner = point[1];
+            const int32_t d_start = of::multiply(slice, slice_width_2);
+            const int32_t d_stop = of::min(of::add(d_start, slice_width_2), D_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t indices_value = indices.get(e);
               const int64_t later_indices =
-                  of::if_own(of::later(indices, e), indices_value, shares_2);
-              if (of::owner(indices_value, shares_2) == of::cast<int64_t>(part)) {
-                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+                  of::if_own(of::later(indices, e), indices_value, owners);
+              if (of::owner(indices_value, owners) == of::cast<int64_t>(owner)) {
+                point.lanes(d_start, d_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t d_first = lanes.first;
                   if (indices_value != padding_idx) {
                     const auto upstream_value =
@@ -207,13 +209,13 @@ void embedding_backward_stages_2(const of::Call& call) {
         } else {
           stage.template run<of::kScalar>([=] (const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t slice = point[0];
-            const int64_t part = point[1];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), D_);
+            const int64_t owner = point[1];
+            const int64_t d_start = of::multiply(slice, slice_width);
+            const int64_t d_stop = of::min(of::add(d_start, slice_width), D_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t indices_value = indices.get(e);
-              if (of::owner(indices_value, shares_2) == part) {
-                for (int64_t d = start; d < stop; ++d) {
+              if (of::owner(indices_value, owners) == owner) {
+                for (int64_t d = d_start; d < d_stop; ++d) {
                   if (indices_value != padding_idx) {
                     const T upstream_value = upstream.get(e, d);
                     point.require((indices_value >= 0) && (indices_value < rows), fault,

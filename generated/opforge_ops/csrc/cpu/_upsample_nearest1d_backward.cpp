@@ -77,39 +77,40 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
-          const auto w_last =
+          const auto w_start = of::load(w_starts, lanes, true, of::dense(from_w_first));
+          const auto w_stop =
               of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
-          Vec<int32_t, Tile> w_rank = w_first;
+          Vec<int32_t, Tile> w_rank = w_start;
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
           Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
           Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
           Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
           Vec<bool, Tile> live = exists;
           while (true) {
-            const Vec<bool, Tile> active = live & (w_rank < w_last);
+            const Vec<bool, Tile> active = live & (w_rank < w_stop);
             if (!of::any(active)) break;
-            Vec<int32_t, Tile> w_source{};
+            Vec<int32_t, Tile> w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const auto w_listed = of::load(w_order, lanes, active, w_rank);
-              w_source = w_listed;
+              const auto w_order_value = of::load(w_order, lanes, active, w_rank);
+              w_position = w_order_value;
             }
-            const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+            const Vec<bool, Tile> condition = (w_position >= 0) & (w_position < OW_2);
             const Vec<bool, Tile> active_2 = active & condition;
             Vec<T, Tile> total_5{};
             Vec<T, Tile> total_6{};
             Vec<T, Tile> total_7{};
             Vec<T, Tile> total_8{};
             if (of::any(active_2)) {
-              const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c, w_source);
+              const auto grad_output_value =
+                  of::load(grad_output, lanes, active_2, n, c, w_position);
               const auto grad_output_value_2 =
-                  of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, w_source);
+                  of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, w_position);
               const auto grad_output_value_3 =
-                  of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, w_source);
+                  of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, w_position);
               const auto grad_output_value_4 =
-                  of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, w_source);
+                  of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, w_position);
               total_5 = grad_output_value;
               total_6 = grad_output_value_2;
               total_7 = grad_output_value_3;
@@ -146,25 +147,25 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
       stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
-          for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-            int32_t w_source{};
+          for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            int32_t w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const int32_t w_listed = w_order.get(w_rank);
-              w_source = w_listed;
+              const int32_t w_order_value = w_order.get(w_rank);
+              w_position = w_order_value;
             }
             Vec<T, Tile> total_2{};
-            if ((w_source >= 0) && (w_source < OW_2)) {
+            if ((w_position >= 0) && (w_position < OW_2)) {
               const auto grad_output_value =
-                  of::load(grad_output, lanes, true, n, of::dense(c_first), w_source);
+                  of::load(grad_output, lanes, true, n, of::dense(c_first), w_position);
               total_2 = grad_output_value;
             } else {
               total_2 = Vec<T, Tile>(0.0f);
@@ -179,21 +180,21 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_w = point[2];
-        const int64_t w_first = w_starts.get(from_w);
-        const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
+        const int64_t w_start = w_starts.get(from_w);
+        const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
         const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
         T total = 0.0f;
-        for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-          int64_t w_source{};
+        for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+          int64_t w_position{};
           if (w_is_shuffled == 0) {
-            w_source = w_rank;
+            w_position = w_rank;
           } else {
-            const int64_t w_listed = w_order.get(w_rank);
-            w_source = w_listed;
+            const int64_t w_order_value = w_order.get(w_rank);
+            w_position = w_order_value;
           }
           T total_2{};
-          if ((w_source >= 0) && (w_source < OW_)) {
-            const T grad_output_value = grad_output.get(n, c, w_source);
+          if ((w_position >= 0) && (w_position < OW_)) {
+            const T grad_output_value = grad_output.get(n, c, w_position);
             total_2 = grad_output_value;
           } else {
             total_2 = 0.0f;
@@ -278,39 +279,40 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
-          const auto w_last =
+          const auto w_start = of::load(w_starts, lanes, true, of::dense(from_w_first));
+          const auto w_stop =
               of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
-          Vec<int32_t, Tile> w_rank = w_first;
+          Vec<int32_t, Tile> w_rank = w_start;
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
           Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
           Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
           Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
           Vec<bool, Tile> live = exists;
           while (true) {
-            const Vec<bool, Tile> active = live & (w_rank < w_last);
+            const Vec<bool, Tile> active = live & (w_rank < w_stop);
             if (!of::any(active)) break;
-            Vec<int32_t, Tile> w_source{};
+            Vec<int32_t, Tile> w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const auto w_listed = of::load(w_order, lanes, active, w_rank);
-              w_source = w_listed;
+              const auto w_order_value = of::load(w_order, lanes, active, w_rank);
+              w_position = w_order_value;
             }
-            const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+            const Vec<bool, Tile> condition = (w_position >= 0) & (w_position < OW_2);
             const Vec<bool, Tile> active_2 = active & condition;
             Vec<T, Tile> total_5{};
             Vec<T, Tile> total_6{};
             Vec<T, Tile> total_7{};
             Vec<T, Tile> total_8{};
             if (of::any(active_2)) {
-              const auto grad_output_value = of::load(grad_output, lanes, active_2, n, c, w_source);
+              const auto grad_output_value =
+                  of::load(grad_output, lanes, active_2, n, c, w_position);
               const auto grad_output_value_2 =
-                  of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, w_source);
+                  of::load(grad_output, lanes, active_2 & (c_2 < C_2), n, c_2, w_position);
               const auto grad_output_value_3 =
-                  of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, w_source);
+                  of::load(grad_output, lanes, active_2 & (c_3 < C_2), n, c_3, w_position);
               const auto grad_output_value_4 =
-                  of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, w_source);
+                  of::load(grad_output, lanes, active_2 & (c_4 < C_2), n, c_4, w_position);
               total_5 = grad_output_value;
               total_6 = grad_output_value_2;
               total_7 = grad_output_value_3;
@@ -347,25 +349,25 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
       stage.template run<1>([=] (const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
-          for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-            int32_t w_source{};
+          for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            int32_t w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const int32_t w_listed = w_order.get(w_rank);
-              w_source = w_listed;
+              const int32_t w_order_value = w_order.get(w_rank);
+              w_position = w_order_value;
             }
             Vec<T, Tile> total_2{};
-            if ((w_source >= 0) && (w_source < OW_2)) {
+            if ((w_position >= 0) && (w_position < OW_2)) {
               const auto grad_output_value =
-                  of::load(grad_output, lanes, true, n, of::dense(c_first), w_source);
+                  of::load(grad_output, lanes, true, n, of::dense(c_first), w_position);
               total_2 = grad_output_value;
             } else {
               total_2 = Vec<T, Tile>(0.0);
@@ -380,21 +382,21 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_w = point[2];
-        const int64_t w_first = w_starts.get(from_w);
-        const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
+        const int64_t w_start = w_starts.get(from_w);
+        const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
         const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
         T total = 0.0;
-        for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-          int64_t w_source{};
+        for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+          int64_t w_position{};
           if (w_is_shuffled == 0) {
-            w_source = w_rank;
+            w_position = w_rank;
           } else {
-            const int64_t w_listed = w_order.get(w_rank);
-            w_source = w_listed;
+            const int64_t w_order_value = w_order.get(w_rank);
+            w_position = w_order_value;
           }
           T total_2{};
-          if ((w_source >= 0) && (w_source < OW_)) {
-            const T grad_output_value = grad_output.get(n, c, w_source);
+          if ((w_position >= 0) && (w_position < OW_)) {
+            const T grad_output_value = grad_output.get(n, c, w_position);
             total_2 = grad_output_value;
           } else {
             total_2 = 0.0;

@@ -114,49 +114,49 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int32_t c_3 = of::add(c, int32_t{2});
         const int32_t c_4 = of::add(c, int32_t{3});
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_first = h_starts.get(from_h);
-        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_start = h_starts.get(from_h);
+        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
-          const auto w_last =
+          const auto w_start = of::load(w_starts, lanes, true, of::dense(from_w_first));
+          const auto w_stop =
               of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
           Vec<T, Tile> total_2 = Vec<T, Tile>(0.0f);
           Vec<T, Tile> total_3 = Vec<T, Tile>(0.0f);
           Vec<T, Tile> total_4 = Vec<T, Tile>(0.0f);
-          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-            int32_t h_source{};
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            int32_t h_position{};
             if (h_is_shuffled == 0) {
-              h_source = h_rank;
+              h_position = h_rank;
             } else {
-              const int32_t h_listed = h_order.get(h_rank);
-              h_source = h_listed;
+              const int32_t h_order_value = h_order.get(h_rank);
+              h_position = h_order_value;
             }
-            Vec<int32_t, Tile> w_rank = w_first;
+            Vec<int32_t, Tile> w_rank = w_start;
             Vec<T, Tile> total_5 = total;
             Vec<T, Tile> total_6 = total_2;
             Vec<T, Tile> total_7 = total_3;
             Vec<T, Tile> total_8 = total_4;
             Vec<bool, Tile> live = exists;
             while (true) {
-              const Vec<bool, Tile> active = live & (w_rank < w_last);
+              const Vec<bool, Tile> active = live & (w_rank < w_stop);
               if (!of::any(active)) break;
-              Vec<int32_t, Tile> w_source{};
+              Vec<int32_t, Tile> w_position{};
               if (w_is_shuffled == 0) {
-                w_source = w_rank;
+                w_position = w_rank;
               } else {
-                const auto w_listed = of::load(w_order, lanes, active, w_rank);
-                w_source = w_listed;
+                const auto w_order_value = of::load(w_order, lanes, active, w_rank);
+                w_position = w_order_value;
               }
               Vec<T, Tile> total_9{};
               Vec<T, Tile> total_10{};
               Vec<T, Tile> total_11{};
               Vec<T, Tile> total_12{};
-              if ((h_source >= 0) && (h_source < OH_2)) {
-                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+              if ((h_position >= 0) && (h_position < OH_2)) {
+                const Vec<bool, Tile> condition = (w_position >= 0) & (w_position < OW_2);
                 const Vec<bool, Tile> active_2 = active & condition;
                 Vec<T, Tile> total_13{};
                 Vec<T, Tile> total_14{};
@@ -164,16 +164,16 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
                 Vec<T, Tile> total_16{};
                 if (of::any(active_2)) {
                   const auto grad_output_value =
-                      of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
+                      of::load(grad_output, lanes, active_2, n, c, h_position, w_position);
                   const auto grad_output_value_2 = of::load(grad_output, lanes,
                                                             active_2 & (c_2 < C_2), n, c_2,
-                                                            h_source, w_source);
+                                                            h_position, w_position);
                   const auto grad_output_value_3 = of::load(grad_output, lanes,
                                                             active_2 & (c_3 < C_2), n, c_3,
-                                                            h_source, w_source);
+                                                            h_position, w_position);
                   const auto grad_output_value_4 = of::load(grad_output, lanes,
                                                             active_2 & (c_4 < C_2), n, c_4,
-                                                            h_source, w_source);
+                                                            h_position, w_position);
                   total_13 = grad_output_value;
                   total_14 = grad_output_value_2;
                   total_15 = grad_output_value_3;
@@ -228,39 +228,40 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
         const int32_t from_w = point[3];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_first = h_starts.get(from_h);
-        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_start = h_starts.get(from_h);
+        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0f);
-          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-            int32_t h_source{};
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            int32_t h_position{};
             if (h_is_shuffled == 0) {
-              h_source = h_rank;
+              h_position = h_rank;
             } else {
-              const int32_t h_listed = h_order.get(h_rank);
-              h_source = h_listed;
+              const int32_t h_order_value = h_order.get(h_rank);
+              h_position = h_order_value;
             }
             Vec<T, Tile> total_2 = total;
-            for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-              int32_t w_source{};
+            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+              int32_t w_position{};
               if (w_is_shuffled == 0) {
-                w_source = w_rank;
+                w_position = w_rank;
               } else {
-                const int32_t w_listed = w_order.get(w_rank);
-                w_source = w_listed;
+                const int32_t w_order_value = w_order.get(w_rank);
+                w_position = w_order_value;
               }
               Vec<T, Tile> total_3{};
-              if ((h_source >= 0) && (h_source < OH_2)) {
+              if ((h_position >= 0) && (h_position < OH_2)) {
                 Vec<T, Tile> total_4{};
-                if ((w_source >= 0) && (w_source < OW_2)) {
-                  const auto grad_output_value =
-                      of::load(grad_output, lanes, true, n, of::dense(c_first), h_source, w_source);
+                if ((w_position >= 0) && (w_position < OW_2)) {
+                  const auto grad_output_value = of::load(grad_output, lanes, true, n,
+                                                          of::dense(c_first), h_position,
+                                                          w_position);
                   total_4 = grad_output_value;
                 } else {
                   total_4 = Vec<T, Tile>(0.0f);
@@ -282,35 +283,35 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int64_t c = point[1];
         const int64_t from_h = point[2];
         const int64_t from_w = point[3];
-        const int64_t w_first = w_starts.get(from_w);
-        const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
+        const int64_t w_start = w_starts.get(from_w);
+        const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
         const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
-        const int64_t h_first = h_starts.get(from_h);
-        const int64_t h_last = h_starts.get(of::add(from_h, int64_t{1}));
+        const int64_t h_start = h_starts.get(from_h);
+        const int64_t h_stop = h_starts.get(of::add(from_h, int64_t{1}));
         const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
         T total = 0.0f;
-        for (int64_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-          int64_t h_source{};
+        for (int64_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+          int64_t h_position{};
           if (h_is_shuffled == 0) {
-            h_source = h_rank;
+            h_position = h_rank;
           } else {
-            const int64_t h_listed = h_order.get(h_rank);
-            h_source = h_listed;
+            const int64_t h_order_value = h_order.get(h_rank);
+            h_position = h_order_value;
           }
           T total_2 = total;
-          for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-            int64_t w_source{};
+          for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            int64_t w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const int64_t w_listed = w_order.get(w_rank);
-              w_source = w_listed;
+              const int64_t w_order_value = w_order.get(w_rank);
+              w_position = w_order_value;
             }
             T total_3{};
-            if ((h_source >= 0) && (h_source < OH_)) {
+            if ((h_position >= 0) && (h_position < OH_)) {
               T total_4{};
-              if ((w_source >= 0) && (w_source < OW_)) {
-                const T grad_output_value = grad_output.get(n, c, h_source, w_source);
+              if ((w_position >= 0) && (w_position < OW_)) {
+                const T grad_output_value = grad_output.get(n, c, h_position, w_position);
                 total_4 = grad_output_value;
               } else {
                 total_4 = 0.0f;
@@ -438,49 +439,49 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int32_t c_3 = of::add(c, int32_t{2});
         const int32_t c_4 = of::add(c, int32_t{3});
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_first = h_starts.get(from_h);
-        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_start = h_starts.get(from_h);
+        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         point.lanes().each(is_dense, [&](const auto lanes) {
           const int32_t from_w_first = lanes.first;
           const Vec<bool, Tile> exists = lanes.mask();
-          const auto w_first = of::load(w_starts, lanes, true, of::dense(from_w_first));
-          const auto w_last =
+          const auto w_start = of::load(w_starts, lanes, true, of::dense(from_w_first));
+          const auto w_stop =
               of::load(w_starts, lanes, true, of::dense(of::add(from_w_first, int32_t{1})));
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
           Vec<T, Tile> total_2 = Vec<T, Tile>(0.0);
           Vec<T, Tile> total_3 = Vec<T, Tile>(0.0);
           Vec<T, Tile> total_4 = Vec<T, Tile>(0.0);
-          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-            int32_t h_source{};
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            int32_t h_position{};
             if (h_is_shuffled == 0) {
-              h_source = h_rank;
+              h_position = h_rank;
             } else {
-              const int32_t h_listed = h_order.get(h_rank);
-              h_source = h_listed;
+              const int32_t h_order_value = h_order.get(h_rank);
+              h_position = h_order_value;
             }
-            Vec<int32_t, Tile> w_rank = w_first;
+            Vec<int32_t, Tile> w_rank = w_start;
             Vec<T, Tile> total_5 = total;
             Vec<T, Tile> total_6 = total_2;
             Vec<T, Tile> total_7 = total_3;
             Vec<T, Tile> total_8 = total_4;
             Vec<bool, Tile> live = exists;
             while (true) {
-              const Vec<bool, Tile> active = live & (w_rank < w_last);
+              const Vec<bool, Tile> active = live & (w_rank < w_stop);
               if (!of::any(active)) break;
-              Vec<int32_t, Tile> w_source{};
+              Vec<int32_t, Tile> w_position{};
               if (w_is_shuffled == 0) {
-                w_source = w_rank;
+                w_position = w_rank;
               } else {
-                const auto w_listed = of::load(w_order, lanes, active, w_rank);
-                w_source = w_listed;
+                const auto w_order_value = of::load(w_order, lanes, active, w_rank);
+                w_position = w_order_value;
               }
               Vec<T, Tile> total_9{};
               Vec<T, Tile> total_10{};
               Vec<T, Tile> total_11{};
               Vec<T, Tile> total_12{};
-              if ((h_source >= 0) && (h_source < OH_2)) {
-                const Vec<bool, Tile> condition = (w_source >= 0) & (w_source < OW_2);
+              if ((h_position >= 0) && (h_position < OH_2)) {
+                const Vec<bool, Tile> condition = (w_position >= 0) & (w_position < OW_2);
                 const Vec<bool, Tile> active_2 = active & condition;
                 Vec<T, Tile> total_13{};
                 Vec<T, Tile> total_14{};
@@ -488,16 +489,16 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
                 Vec<T, Tile> total_16{};
                 if (of::any(active_2)) {
                   const auto grad_output_value =
-                      of::load(grad_output, lanes, active_2, n, c, h_source, w_source);
+                      of::load(grad_output, lanes, active_2, n, c, h_position, w_position);
                   const auto grad_output_value_2 = of::load(grad_output, lanes,
                                                             active_2 & (c_2 < C_2), n, c_2,
-                                                            h_source, w_source);
+                                                            h_position, w_position);
                   const auto grad_output_value_3 = of::load(grad_output, lanes,
                                                             active_2 & (c_3 < C_2), n, c_3,
-                                                            h_source, w_source);
+                                                            h_position, w_position);
                   const auto grad_output_value_4 = of::load(grad_output, lanes,
                                                             active_2 & (c_4 < C_2), n, c_4,
-                                                            h_source, w_source);
+                                                            h_position, w_position);
                   total_13 = grad_output_value;
                   total_14 = grad_output_value_2;
                   total_15 = grad_output_value_3;
@@ -552,39 +553,40 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
         const int32_t from_w = point[3];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_first = h_starts.get(from_h);
-        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_start = h_starts.get(from_h);
+        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         point.lanes().template each</*kMayBeBroad=*/true>(is_dense, [&](const auto lanes) {
           using Tile = typename decltype(lanes)::Tile;
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = Vec<T, Tile>(0.0);
-          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-            int32_t h_source{};
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            int32_t h_position{};
             if (h_is_shuffled == 0) {
-              h_source = h_rank;
+              h_position = h_rank;
             } else {
-              const int32_t h_listed = h_order.get(h_rank);
-              h_source = h_listed;
+              const int32_t h_order_value = h_order.get(h_rank);
+              h_position = h_order_value;
             }
             Vec<T, Tile> total_2 = total;
-            for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-              int32_t w_source{};
+            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+              int32_t w_position{};
               if (w_is_shuffled == 0) {
-                w_source = w_rank;
+                w_position = w_rank;
               } else {
-                const int32_t w_listed = w_order.get(w_rank);
-                w_source = w_listed;
+                const int32_t w_order_value = w_order.get(w_rank);
+                w_position = w_order_value;
               }
               Vec<T, Tile> total_3{};
-              if ((h_source >= 0) && (h_source < OH_2)) {
+              if ((h_position >= 0) && (h_position < OH_2)) {
                 Vec<T, Tile> total_4{};
-                if ((w_source >= 0) && (w_source < OW_2)) {
-                  const auto grad_output_value =
-                      of::load(grad_output, lanes, true, n, of::dense(c_first), h_source, w_source);
+                if ((w_position >= 0) && (w_position < OW_2)) {
+                  const auto grad_output_value = of::load(grad_output, lanes, true, n,
+                                                          of::dense(c_first), h_position,
+                                                          w_position);
                   total_4 = grad_output_value;
                 } else {
                   total_4 = Vec<T, Tile>(0.0);
@@ -606,35 +608,35 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int64_t c = point[1];
         const int64_t from_h = point[2];
         const int64_t from_w = point[3];
-        const int64_t w_first = w_starts.get(from_w);
-        const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
+        const int64_t w_start = w_starts.get(from_w);
+        const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
         const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
-        const int64_t h_first = h_starts.get(from_h);
-        const int64_t h_last = h_starts.get(of::add(from_h, int64_t{1}));
+        const int64_t h_start = h_starts.get(from_h);
+        const int64_t h_stop = h_starts.get(of::add(from_h, int64_t{1}));
         const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
         T total = 0.0;
-        for (int64_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-          int64_t h_source{};
+        for (int64_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+          int64_t h_position{};
           if (h_is_shuffled == 0) {
-            h_source = h_rank;
+            h_position = h_rank;
           } else {
-            const int64_t h_listed = h_order.get(h_rank);
-            h_source = h_listed;
+            const int64_t h_order_value = h_order.get(h_rank);
+            h_position = h_order_value;
           }
           T total_2 = total;
-          for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-            int64_t w_source{};
+          for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            int64_t w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const int64_t w_listed = w_order.get(w_rank);
-              w_source = w_listed;
+              const int64_t w_order_value = w_order.get(w_rank);
+              w_position = w_order_value;
             }
             T total_3{};
-            if ((h_source >= 0) && (h_source < OH_)) {
+            if ((h_position >= 0) && (h_position < OH_)) {
               T total_4{};
-              if ((w_source >= 0) && (w_source < OW_)) {
-                const T grad_output_value = grad_output.get(n, c, h_source, w_source);
+              if ((w_position >= 0) && (w_position < OW_)) {
+                const T grad_output_value = grad_output.get(n, c, h_position, w_position);
                 total_4 = grad_output_value;
               } else {
                 total_4 = 0.0;

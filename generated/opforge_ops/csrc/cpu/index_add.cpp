@@ -56,33 +56,34 @@ void index_add_stages(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+      const int64_t owners =
+          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+                                 /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -90,15 +91,15 @@ void index_add_stages(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-              if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
@@ -115,14 +116,14 @@ void index_add_stages(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              if (of::owner(index_value, shares_2) == part) {
-                for (int64_t z = start; z < stop; ++z) {
+              if (of::owner(index_value, owners) == owner) {
+                for (int64_t z = z_start; z < z_stop; ++z) {
                   const bool source_value = source.get(a, e, z);
                   const bool old_result = result.get(a, index_value, z);
                   result.set(of::max(old_result, source_value && alpha_is_not_0), a, index_value,
@@ -211,33 +212,34 @@ void index_add_stages_2(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+      const int64_t owners =
+          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+                                 /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -245,15 +247,15 @@ void index_add_stages_2(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-              if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
@@ -270,14 +272,14 @@ void index_add_stages_2(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              if (of::owner(index_value, shares_2) == part) {
-                for (int64_t z = start; z < stop; ++z) {
+              if (of::owner(index_value, owners) == owner) {
+                for (int64_t z = z_start; z < z_stop; ++z) {
                   const T source_value = source.get(a, e, z);
                   const T old_result = result.get(a, index_value, z);
                   result.set(of::add(old_result, of::multiply(factor, source_value)), a,
@@ -366,33 +368,34 @@ void index_add_stages_3(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+      const int64_t owners =
+          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+                                 /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -400,15 +403,15 @@ void index_add_stages_3(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-              if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
@@ -425,14 +428,14 @@ void index_add_stages_3(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              if (of::owner(index_value, shares_2) == part) {
-                for (int64_t z = start; z < stop; ++z) {
+              if (of::owner(index_value, owners) == owner) {
+                for (int64_t z = z_start; z < z_stop; ++z) {
                   const T source_value = source.get(a, e, z);
                   const T old_result = result.get(a, index_value, z);
                   result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value,
@@ -520,33 +523,34 @@ void index_add_stages_4(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+      const int64_t owners =
+          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+                                 /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -554,15 +558,15 @@ void index_add_stages_4(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-              if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
@@ -579,14 +583,14 @@ void index_add_stages_4(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              if (of::owner(index_value, shares_2) == part) {
-                for (int64_t z = start; z < stop; ++z) {
+              if (of::owner(index_value, owners) == owner) {
+                for (int64_t z = z_start; z < z_stop; ++z) {
                   const int32_t source_value = source.get(a, e, z);
                   const int32_t old_result = result.get(a, index_value, z);
                   result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value,
@@ -674,33 +678,35 @@ void index_add_stages_5(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+      const int64_t owners =
+          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+                                 /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_, alpha},
+            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_,
+             alpha},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -708,15 +714,15 @@ void index_add_stages_5(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-              if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
                   const auto source_value = of::widened(
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first)));
@@ -733,14 +739,14 @@ void index_add_stages_5(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              if (of::owner(index_value, shares_2) == part) {
-                for (int64_t z = start; z < stop; ++z) {
+              if (of::owner(index_value, owners) == owner) {
+                for (int64_t z = z_start; z < z_stop; ++z) {
                   const int64_t source_value = source.get(a, e, z);
                   const int64_t old_result = result.get(a, index_value, z);
                   result.set(of::add(old_result, of::multiply(alpha, source_value)), a, index_value,
@@ -833,33 +839,34 @@ void index_add_stages_6(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+      const int64_t owners =
+          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<of::f32, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<of::f32>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+                                 /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -867,15 +874,15 @@ void index_add_stages_6(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-              if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
@@ -892,14 +899,14 @@ void index_add_stages_6(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              if (of::owner(index_value, shares_2) == part) {
-                for (int64_t z = start; z < stop; ++z) {
+              if (of::owner(index_value, owners) == owner) {
+                for (int64_t z = z_start; z < z_stop; ++z) {
                   const T source_value = source.get(a, e, z);
                   const T old_result = result.get(a, index_value, z);
                   result.set(old_result + alpha * source_value, a, index_value, z);
@@ -987,33 +994,34 @@ void index_add_stages_7(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
-      const int64_t shares_2 =
-          of::shares(of::multiply(A_, slices), width < 16 ? int64_t{1} : terms, terms);
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
+      const int64_t owners =
+          of::shares(of::multiply(A_, slices), slice_width < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 1>(call, 2);
         const auto source = of::open<kT, 3>(call, 3);
         const auto result = of::open<kT, 3>(call, 5);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2}, /*inner_length=*/width, /*cost=*/18);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners}, /*inner_length=*/slice_width,
+                                 /*cost=*/18);
         stage.repeats = E_;
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{1}, slices, shares_2, width, of::multiply(int64_t{2}, width),
-             of::multiply(slices, width), of::multiply(slices, width), Z_, E_, N_},
+            {A_, int64_t{1}, slices, owners, slice_width, of::multiply(int64_t{2}, slice_width),
+             of::multiply(slices, slice_width), of::multiply(slices, slice_width), Z_, E_, N_},
             index, source, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(5, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -1021,15 +1029,15 @@ void index_add_stages_7(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
               const int64_t index_value = index.get(e);
-              const int64_t later_index = of::if_own(of::later(index, e), index_value, shares_2);
+              const int64_t later_index = of::if_own(of::later(index, e), index_value, owners);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-              if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                point.lanes(start, stop).each(is_dense, [&](const auto lanes) {
+              if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                point.lanes(z_start, z_stop).each(is_dense, [&](const auto lanes) {
                   const int32_t z_first = lanes.first;
                   const auto source_value =
                       of::load(source, lanes, true, a, of::cursor(e), of::dense(z_first));
@@ -1046,14 +1054,14 @@ void index_add_stages_7(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
               const int64_t index_value = index.get(e);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-              if (of::owner(index_value, shares_2) == part) {
-                for (int64_t z = start; z < stop; ++z) {
+              if (of::owner(index_value, owners) == owner) {
+                for (int64_t z = z_start; z < z_stop; ++z) {
                   const T source_value = source.get(a, e, z);
                   const T old_result = result.get(a, index_value, z);
                   result.set(old_result + alpha * source_value, a, index_value, z);

@@ -73,37 +73,38 @@ void scatter_add_stages(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 = of::shares(
-          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
-          terms);
+      const int64_t owners = of::shares(
+          of::multiply(A_, slices),
+          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
-                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners},
+                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
+                                 /*cost=*/22);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
-             Z_, E_, N_},
+            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
+             of::multiply(slices, slice_width),
+             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
             index, src, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -111,18 +112,18 @@ void scatter_add_stages(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
-                   ++z_key) {
+              for (int32_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-                if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                     const int32_t z_row_first = lanes.first;
                     const int32_t z_first = of::add(z_key, z_row_first);
@@ -142,17 +143,18 @@ void scatter_add_stages(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
-              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
-                   ++z_key) {
+              for (int64_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                if (of::owner(index_value, shares_2) == part) {
+                if (of::owner(index_value, owners) == owner) {
                   for (int64_t z_row = int64_t{0};
-                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
+                       ++z_row) {
                     const int64_t z = of::add(z_key, z_row);
                     const bool src_value = src.get(a, e, z);
                     const bool old_result = result.get(a, index_value, z);
@@ -259,37 +261,38 @@ void scatter_add_stages_2(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 = of::shares(
-          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
-          terms);
+      const int64_t owners = of::shares(
+          of::multiply(A_, slices),
+          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
-                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners},
+                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
+                                 /*cost=*/22);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
-             Z_, E_, N_},
+            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
+             of::multiply(slices, slice_width),
+             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
             index, src, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -297,18 +300,18 @@ void scatter_add_stages_2(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
-                   ++z_key) {
+              for (int32_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-                if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                     const int32_t z_row_first = lanes.first;
                     const int32_t z_first = of::add(z_key, z_row_first);
@@ -328,17 +331,18 @@ void scatter_add_stages_2(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
-              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
-                   ++z_key) {
+              for (int64_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                if (of::owner(index_value, shares_2) == part) {
+                if (of::owner(index_value, owners) == owner) {
                   for (int64_t z_row = int64_t{0};
-                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
+                       ++z_row) {
                     const int64_t z = of::add(z_key, z_row);
                     const T src_value = src.get(a, e, z);
                     const T old_result = result.get(a, index_value, z);
@@ -444,37 +448,38 @@ void scatter_add_stages_3(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 = of::shares(
-          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
-          terms);
+      const int64_t owners = of::shares(
+          of::multiply(A_, slices),
+          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
-                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners},
+                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
+                                 /*cost=*/22);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
-             Z_, E_, N_},
+            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
+             of::multiply(slices, slice_width),
+             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
             index, src, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -482,18 +487,18 @@ void scatter_add_stages_3(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
-                   ++z_key) {
+              for (int32_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-                if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                     const int32_t z_row_first = lanes.first;
                     const int32_t z_first = of::add(z_key, z_row_first);
@@ -513,17 +518,18 @@ void scatter_add_stages_3(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
-              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
-                   ++z_key) {
+              for (int64_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                if (of::owner(index_value, shares_2) == part) {
+                if (of::owner(index_value, owners) == owner) {
                   for (int64_t z_row = int64_t{0};
-                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
+                       ++z_row) {
                     const int64_t z = of::add(z_key, z_row);
                     const int32_t src_value = src.get(a, e, z);
                     const int32_t old_result = result.get(a, index_value, z);
@@ -629,37 +635,38 @@ void scatter_add_stages_4(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 = of::shares(
-          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
-          terms);
+      const int64_t owners = of::shares(
+          of::multiply(A_, slices),
+          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
-                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners},
+                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
+                                 /*cost=*/22);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
-             Z_, E_, N_},
+            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
+             of::multiply(slices, slice_width),
+             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
             index, src, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -667,18 +674,18 @@ void scatter_add_stages_4(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
-                   ++z_key) {
+              for (int32_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-                if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                     const int32_t z_row_first = lanes.first;
                     const int32_t z_first = of::add(z_key, z_row_first);
@@ -698,17 +705,18 @@ void scatter_add_stages_4(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
-              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
-                   ++z_key) {
+              for (int64_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                if (of::owner(index_value, shares_2) == part) {
+                if (of::owner(index_value, owners) == owner) {
                   for (int64_t z_row = int64_t{0};
-                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
+                       ++z_row) {
                     const int64_t z = of::add(z_key, z_row);
                     const int64_t src_value = src.get(a, e, z);
                     const int64_t old_result = result.get(a, index_value, z);
@@ -819,37 +827,38 @@ void scatter_add_stages_5(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 = of::shares(
-          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
-          terms);
+      const int64_t owners = of::shares(
+          of::multiply(A_, slices),
+          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<of::f32, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<of::f32>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
-                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners},
+                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
+                                 /*cost=*/22);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
-             Z_, E_, N_},
+            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
+             of::multiply(slices, slice_width),
+             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
             index, src, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -857,18 +866,18 @@ void scatter_add_stages_5(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
-                   ++z_key) {
+              for (int32_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-                if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                     const int32_t z_row_first = lanes.first;
                     const int32_t z_first = of::add(z_key, z_row_first);
@@ -888,17 +897,18 @@ void scatter_add_stages_5(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
-              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
-                   ++z_key) {
+              for (int64_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                if (of::owner(index_value, shares_2) == part) {
+                if (of::owner(index_value, owners) == owner) {
                   for (int64_t z_row = int64_t{0};
-                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
+                       ++z_row) {
                     const int64_t z = of::add(z_key, z_row);
                     const T src_value = src.get(a, e, z);
                     const T old_result = result.get(a, index_value, z);
@@ -1005,37 +1015,38 @@ void scatter_add_stages_6(const of::Call& call) {
       const int64_t terms = of::multiply(of::multiply(A_, E_), Z_);
       const int64_t steps =
           of::add(of::shift_right(of::subtract(Z_, int64_t{1}), int64_t{9}), int64_t{1});
-      const int64_t shares = of::shares(A_, steps, terms);
-      const int64_t width = of::min(
+      const int64_t threads = of::shares(A_, steps, terms);
+      const int64_t slice_width = of::min(
           of::multiply(
-              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), shares), int64_t{1}),
+              of::add(of::floor_divide(of::subtract(steps, int64_t{1}), threads), int64_t{1}),
               int64_t{512}),
           Z_);
       const int64_t slices =
-          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), width), int64_t{1});
+          of::add(of::floor_divide(of::subtract(Z_, int64_t{1}), slice_width), int64_t{1});
       const bool is_expanded = call.tensors->stride(2, 2) == 0;
-      const int64_t shares_2 = of::shares(
-          of::multiply(A_, slices), (is_expanded ? width : int64_t{1}) < 16 ? int64_t{1} : terms,
-          terms);
+      const int64_t owners = of::shares(
+          of::multiply(A_, slices),
+          (is_expanded ? slice_width : int64_t{1}) < 16 ? int64_t{1} : terms, terms);
       {
         const auto index = of::open<kI, 3>(call, 2);
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kT>;
-        of::Stage<3, Tile> stage(call, {A_, slices, shares_2},
-                                 /*inner_length=*/is_expanded ? width : int64_t{1}, /*cost=*/22);
-        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : width);
+        of::Stage<3, Tile> stage(call, {A_, slices, owners},
+                                 /*inner_length=*/is_expanded ? slice_width : int64_t{1},
+                                 /*cost=*/22);
+        stage.repeats = of::multiply(E_, is_expanded ? int64_t{1} : slice_width);
         stage.follow(result, {0, 2, -1});
         stage.narrow(
-            {A_, int64_t{4}, slices, shares_2, width, of::multiply(int64_t{6}, width),
-             of::multiply(slices, width), of::multiply(int64_t{4}, of::multiply(slices, width)), Z_,
-             Z_, E_, N_},
+            {A_, int64_t{4}, slices, owners, slice_width, of::multiply(int64_t{6}, slice_width),
+             of::multiply(slices, slice_width),
+             of::multiply(int64_t{4}, of::multiply(slices, slice_width)), Z_, Z_, E_, N_},
             index, src, result);
         const int version =
             stage.choose({{of::kRows, true}}, /*row_stride=*/call.tensors->stride(6, 2));
         if (version == of::kRows) {
-          const int32_t width_2 = of::cast<int32_t>(width);
+          const int32_t slice_width_2 = of::cast<int32_t>(slice_width);
           const int32_t Z_2 = of::cast<int32_t>(Z_);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t N_2 = of::cast<int32_t>(N_);
@@ -1043,18 +1054,18 @@ void scatter_add_stages_6(const of::Call& call) {
           stage.template run<of::kRows>([=] (const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t slice = point[1];
-            const int32_t part = point[2];
-            const int32_t start = of::multiply(slice, width_2);
-            const int32_t stop = of::min(of::add(start, width_2), Z_2);
+            const int32_t owner = point[2];
+            const int32_t z_start = of::multiply(slice, slice_width_2);
+            const int32_t z_stop = of::min(of::add(z_start, slice_width_2), Z_2);
             for (int32_t e = int32_t{0}; e < E_2; ++e) {
-              for (int32_t z_key = start; z_key < (is_expanded ? of::add(start, int32_t{1}) : stop);
-                   ++z_key) {
+              for (int32_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int32_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 const int64_t later_index =
-                    of::if_own(of::later(index, a, e, z_key), index_value, shares_2);
+                    of::if_own(of::later(index, a, e, z_key), index_value, owners);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_2);
-                if (of::owner(index_value, shares_2) == of::cast<int64_t>(part)) {
-                  point.lanes(int32_t{0}, is_expanded ? of::subtract(stop, start) : int32_t{1})
+                if (of::owner(index_value, owners) == of::cast<int64_t>(owner)) {
+                  point.lanes(int32_t{0}, is_expanded ? of::subtract(z_stop, z_start) : int32_t{1})
                       .each(is_dense, [&](const auto lanes) {
                     const int32_t z_row_first = lanes.first;
                     const int32_t z_first = of::add(z_key, z_row_first);
@@ -1074,17 +1085,18 @@ void scatter_add_stages_6(const of::Call& call) {
           stage.template run<of::kScalar>([=] (const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t a = point[0];
             const int64_t slice = point[1];
-            const int64_t part = point[2];
-            const int64_t start = of::multiply(slice, width);
-            const int64_t stop = of::min(of::add(start, width), Z_);
+            const int64_t owner = point[2];
+            const int64_t z_start = of::multiply(slice, slice_width);
+            const int64_t z_stop = of::min(of::add(z_start, slice_width), Z_);
             for (int64_t e = int64_t{0}; e < E_; ++e) {
-              for (int64_t z_key = start; z_key < (is_expanded ? of::add(start, int64_t{1}) : stop);
-                   ++z_key) {
+              for (int64_t z_key = z_start;
+                   z_key < (is_expanded ? of::add(z_start, int64_t{1}) : z_stop); ++z_key) {
                 const int64_t index_value = index.get(a, e, z_key);
                 point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
-                if (of::owner(index_value, shares_2) == part) {
+                if (of::owner(index_value, owners) == owner) {
                   for (int64_t z_row = int64_t{0};
-                       z_row < (is_expanded ? of::subtract(stop, start) : int64_t{1}); ++z_row) {
+                       z_row < (is_expanded ? of::subtract(z_stop, z_start) : int64_t{1});
+                       ++z_row) {
                     const int64_t z = of::add(z_key, z_row);
                     const T src_value = src.get(a, e, z);
                     const T old_result = result.get(a, index_value, z);

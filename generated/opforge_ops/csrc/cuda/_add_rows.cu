@@ -16,10 +16,10 @@ void add_rows_stages(const of::Call& call) {
   const int64_t E_ = call.tensors->size(1, 0);
   of::fill(call, {/*result*/ 5, kT}, 0.0f);
   if ((0 < E_) && (0 < D_)) {
-    const int64_t cells = of::multiply(rows, D_);
-    const int64_t chunks = of::bin_chunks(of::multiply(E_, D_), cells, int64_t{4});
+    const int64_t elements = of::multiply(rows, D_);
+    const int64_t chunks = of::bin_chunks(of::multiply(E_, D_), elements, int64_t{4});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
         const auto to_rows = of::open<of::i64, 1>(call, 2);
@@ -30,8 +30,8 @@ void add_rows_stages(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*values=*/5>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(bins, {0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t e = point[0];
           const int64_t d = point[1];
@@ -65,12 +65,13 @@ void add_rows_stages(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1, /*has_loop=*/true>;
         of::Stage<2, Tile> stage(call, {rows, D_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1});
-        stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, bins, result);
+        stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t D_2 = of::cast<int32_t>(D_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<2, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             const int32_t d = point[1];
@@ -78,7 +79,8 @@ void add_rows_stages(const of::Call& call) {
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(bins, lanes, true, of::add(of::multiply(element, D_2), d),
+              const auto bin = of::load(result_bins, lanes, true,
+                                        of::add(of::multiply(element, D_2), d),
                                         of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
@@ -96,7 +98,7 @@ void add_rows_stages(const of::Call& call) {
             const int64_t d = point[1];
             T merged_bin = 0.0f;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin = bins.get(of::add(of::multiply(element, D_), d), chunk);
+              const T bin = result_bins.get(of::add(of::multiply(element, D_), d), chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != 0.0f) {
@@ -112,9 +114,9 @@ void add_rows_stages(const of::Call& call) {
       const int64_t runs = of::min(terms, rows);
       auto keys = of::table(call, 2, terms, rows);
       auto order = of::table(call, 3, terms, terms);
-      auto firsts = of::table(call, 4, runs, terms);
-      auto lasts = of::table(call, 5, runs, terms);
-      const auto blocks = of::scratch<of::kDType<T>, 2>(
+      auto run_starts = of::table(call, 4, runs, terms);
+      auto run_stops = of::table(call, 5, runs, terms);
+      const auto block_sums = of::scratch<of::kDType<T>, 2>(
           call, 6, {of::shift_right(terms, int64_t{5}), of::max(D_, int64_t{0})});
       const bool D_above_0_ = 0 < D_;
       const int64_t extent = of::max(E_, int64_t{0});
@@ -157,7 +159,7 @@ void add_rows_stages(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, firsts, lasts, rows);
+      of::sort_runs(call, keys, order, run_starts, run_stops, rows);
       if (0 < levels) {
         const int64_t extent_2 = of::shift_right(terms, int64_t{5});
         {
@@ -170,30 +172,30 @@ void add_rows_stages(const of::Call& call) {
           stage.follow(source, {0, 1});
           stage.narrow(
               {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, D_, rows, terms}, keys,
-              order, from_rows, factors, source, blocks);
+              order, from_rows, factors, source, block_sums);
           const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
           if (version == 1) {
             const int32_t D_2 = of::cast<int32_t>(D_);
             const int32_t rows_2 = of::cast<int32_t>(rows);
             stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
               const int32_t block = point[0];
-              const int32_t first = of::multiply(block, int32_t{32});
-              const int32_t low_key = keys.get(first);
-              const int32_t high_key = keys.get(
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t first_key = keys.get(block_start);
+              const int32_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
               for (const auto lanes : point.lanes()) {
                 const int32_t d_first = lanes.first;
-                if ((low_key == high_key) && (low_key < rows_2)) {
+                if ((first_key == last_key) && (first_key < rows_2)) {
                   Vec<T, Tile> total = OF_LANES(T, 0.0f);
                   for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(first, item));
+                    const int32_t position = order.get(of::add(block_start, item));
                     const int64_t from_rows_value = from_rows.get(position);
                     const T factors_value = factors.get(position);
                     const auto source_value = of::load(source, lanes, true, from_rows_value,
                                                        of::ramp(d_first, int32_t{1}));
                     total = OF_LANES(T, total[lane] + factors_value * source_value[lane]);
                   }
-                  of::store(blocks, lanes, true, total, block, of::ramp(d_first, int32_t{1}));
+                  of::store(block_sums, lanes, true, total, block, of::ramp(d_first, int32_t{1}));
                 }
               }
             });
@@ -202,20 +204,20 @@ void add_rows_stages(const of::Call& call) {
                 [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
               const int64_t block = point[0];
               const int64_t d = point[1];
-              const int64_t first = of::multiply(block, int64_t{32});
-              const int64_t low_key = keys.get(first);
-              const int64_t high_key = keys.get(
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t first_key = keys.get(block_start);
+              const int64_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if ((low_key == high_key) && (low_key < rows)) {
+              if ((first_key == last_key) && (first_key < rows)) {
                 T total = 0.0f;
                 for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                  const int64_t position = order.get(of::add(first, item));
+                  const int64_t position = order.get(of::add(block_start, item));
                   const int64_t from_rows_value = from_rows.get(position);
                   const T factors_value = factors.get(position);
                   const T source_value = source.get(from_rows_value, d);
                   total = total + factors_value * source_value;
                 }
-                blocks.set(total, block, d);
+                block_sums.set(total, block, d);
               }
             });
           }
@@ -236,21 +238,21 @@ void add_rows_stages(const of::Call& call) {
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
             const int64_t d = point[1];
-            const int64_t first = of::shift_left(block, level_plus_1_times_5);
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((low_key == high_key) && (low_key < rows)) {
+            if ((first_key == last_key) && (first_key < rows)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T part = blocks.get(
+                const T block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5),
                     d);
-                total = total + part;
+                total = total + block_sum;
               }
-              blocks.set(total, of::shift_left(block, level_times_5), d);
+              block_sums.set(total, of::shift_left(block, level_times_5), d);
             }
           });
         }
@@ -268,29 +270,31 @@ void add_rows_stages(const of::Call& call) {
         stage.narrow(
             {runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
              of::multiply(int64_t{4}, levels)},
-            firsts, lasts, keys, order, from_rows, factors, source, blocks, result);
+            run_starts, run_stops, keys, order, from_rows, factors, source, block_sums, result);
         const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
         if (version == 1) {
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t levels_2 = of::cast<int32_t>(levels);
           stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
             const int32_t run = point[0];
-            const int32_t first = firsts.get(run);
-            const int32_t last = lasts.get(run);
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
             for (const auto lanes : point.lanes()) {
               const int32_t d_first = lanes.first;
-              if (first < last) {
-                const int32_t key = keys.get(first);
-                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
+              if (run_start < run_stop) {
+                const int32_t key = keys.get(run_start);
+                const int32_t aligned =
+                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
                 const int32_t covered =
                     levels_above_0
                         ? of::max(
-                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                         aligned),
                             int32_t{0})
                         : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0f);
-                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
-                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
+                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
                   const int32_t position = order.get(item);
                   const int64_t from_rows_value = from_rows.get(position);
                   const T factors_value = factors.get(position);
@@ -300,31 +304,34 @@ void add_rows_stages(const of::Call& call) {
                 }
                 Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
                 for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
+                     level_2 < (31 < of::subtract(run_stop, run_start) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(
-                      of::shift_right(of::negate(first),
+                  const int32_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
                                       of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t high =
-                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
+                  const int32_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
+                  const int32_t aligned_2 =
+                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
                           ? of::max(
-                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                           begin_2),
+                              of::subtract(
+                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                  aligned_2),
                               int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
+                  for (int32_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                       ++step_2) {
                     const int32_t item_2 =
-                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
-                    const auto part = of::load(
-                        blocks, lanes, true,
+                        of::add(step_2, step_2 < aligned_2 ? int32_t{0} : covered_2);
+                    const auto block_sum = of::load(
+                        block_sums, lanes, true,
                         of::shift_left(of::cast<int64_t>(item_2),
                                        of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
                         of::ramp(d_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
+                    total_3 = OF_LANES(T, total_3[lane] + block_sum[lane]);
                   }
                   total_2 = total_3;
                 }
@@ -341,20 +348,22 @@ void add_rows_stages(const of::Call& call) {
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t run = point[0];
             const int64_t d = point[1];
-            const int64_t first = firsts.get(run);
-            const int64_t last = lasts.get(run);
-            if (first < last) {
-              const int64_t key = keys.get(first);
-              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
               const int64_t covered =
                   levels_above_0
                       ? of::max(
-                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
                           int64_t{0})
                       : int64_t{0};
               T total = 0.0f;
-              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
                 const int64_t position = order.get(item);
                 const int64_t from_rows_value = from_rows.get(position);
                 const T factors_value = factors.get(position);
@@ -363,25 +372,31 @@ void add_rows_stages(const of::Call& call) {
               }
               T total_2 = 0.0f;
               for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(
-                    of::shift_right(of::negate(first),
+                   level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level_2) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
                                     of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t high =
-                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+                const int64_t blocks_stop = of::shift_right(
+                    run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
                         ? of::max(
-                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
                             int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
-                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                  const T part =
-                      blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})), d);
-                  total_3 = total_3 + part;
+                for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                     ++step_2) {
+                  const int64_t item_2 =
+                      of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
+                  const T block_sum =
+                      block_sums.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})), d);
+                  total_3 = total_3 + block_sum;
                 }
                 total_2 = total_3;
               }
@@ -406,10 +421,10 @@ void add_rows_stages_2(const of::Call& call) {
   const int64_t E_ = call.tensors->size(1, 0);
   of::fill(call, {/*result*/ 5, kT}, 0.0);
   if ((0 < E_) && (0 < D_)) {
-    const int64_t cells = of::multiply(rows, D_);
-    const int64_t chunks = of::bin_chunks(of::multiply(E_, D_), cells, int64_t{8});
+    const int64_t elements = of::multiply(rows, D_);
+    const int64_t chunks = of::bin_chunks(of::multiply(E_, D_), elements, int64_t{8});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto from_rows = of::open<of::i64, 1>(call, 1);
         const auto to_rows = of::open<of::i64, 1>(call, 2);
@@ -420,8 +435,8 @@ void add_rows_stages_2(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/29, /*values=*/5>;
         of::Stage<2, Tile> stage(call, {E_, D_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(bins, {0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<2, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t e = point[0];
           const int64_t d = point[1];
@@ -455,12 +470,13 @@ void add_rows_stages_2(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/9, /*values=*/1, /*has_loop=*/true>;
         of::Stage<2, Tile> stage(call, {rows, D_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1});
-        stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, bins, result);
+        stage.narrow({rows, int64_t{1}, D_, D_, chunks, of::multiply(rows, D_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t D_2 = of::cast<int32_t>(D_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<2, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             const int32_t d = point[1];
@@ -468,7 +484,8 @@ void add_rows_stages_2(const of::Call& call) {
             point.lanes(int32_t{0}, chunks_2).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(bins, lanes, true, of::add(of::multiply(element, D_2), d),
+              const auto bin = of::load(result_bins, lanes, true,
+                                        of::add(of::multiply(element, D_2), d),
                                         of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
@@ -486,7 +503,7 @@ void add_rows_stages_2(const of::Call& call) {
             const int64_t d = point[1];
             T merged_bin = 0.0;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin = bins.get(of::add(of::multiply(element, D_), d), chunk);
+              const T bin = result_bins.get(of::add(of::multiply(element, D_), d), chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != 0.0) {
@@ -502,9 +519,9 @@ void add_rows_stages_2(const of::Call& call) {
       const int64_t runs = of::min(terms, rows);
       auto keys = of::table(call, 2, terms, rows);
       auto order = of::table(call, 3, terms, terms);
-      auto firsts = of::table(call, 4, runs, terms);
-      auto lasts = of::table(call, 5, runs, terms);
-      const auto blocks = of::scratch<of::kDType<T>, 2>(
+      auto run_starts = of::table(call, 4, runs, terms);
+      auto run_stops = of::table(call, 5, runs, terms);
+      const auto block_sums = of::scratch<of::kDType<T>, 2>(
           call, 6, {of::shift_right(terms, int64_t{5}), of::max(D_, int64_t{0})});
       const bool D_above_0_ = 0 < D_;
       const int64_t extent = of::max(E_, int64_t{0});
@@ -547,7 +564,7 @@ void add_rows_stages_2(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, firsts, lasts, rows);
+      of::sort_runs(call, keys, order, run_starts, run_stops, rows);
       if (0 < levels) {
         const int64_t extent_2 = of::shift_right(terms, int64_t{5});
         {
@@ -560,30 +577,30 @@ void add_rows_stages_2(const of::Call& call) {
           stage.follow(source, {0, 1});
           stage.narrow(
               {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, D_, rows, terms}, keys,
-              order, from_rows, factors, source, blocks);
+              order, from_rows, factors, source, block_sums);
           const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
           if (version == 1) {
             const int32_t D_2 = of::cast<int32_t>(D_);
             const int32_t rows_2 = of::cast<int32_t>(rows);
             stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
               const int32_t block = point[0];
-              const int32_t first = of::multiply(block, int32_t{32});
-              const int32_t low_key = keys.get(first);
-              const int32_t high_key = keys.get(
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t first_key = keys.get(block_start);
+              const int32_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
               for (const auto lanes : point.lanes()) {
                 const int32_t d_first = lanes.first;
-                if ((low_key == high_key) && (low_key < rows_2)) {
+                if ((first_key == last_key) && (first_key < rows_2)) {
                   Vec<T, Tile> total = OF_LANES(T, 0.0);
                   for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(first, item));
+                    const int32_t position = order.get(of::add(block_start, item));
                     const int64_t from_rows_value = from_rows.get(position);
                     const T factors_value = factors.get(position);
                     const auto source_value = of::load(source, lanes, true, from_rows_value,
                                                        of::ramp(d_first, int32_t{1}));
                     total = OF_LANES(T, total[lane] + factors_value * source_value[lane]);
                   }
-                  of::store(blocks, lanes, true, total, block, of::ramp(d_first, int32_t{1}));
+                  of::store(block_sums, lanes, true, total, block, of::ramp(d_first, int32_t{1}));
                 }
               }
             });
@@ -592,20 +609,20 @@ void add_rows_stages_2(const of::Call& call) {
                 [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
               const int64_t block = point[0];
               const int64_t d = point[1];
-              const int64_t first = of::multiply(block, int64_t{32});
-              const int64_t low_key = keys.get(first);
-              const int64_t high_key = keys.get(
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t first_key = keys.get(block_start);
+              const int64_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if ((low_key == high_key) && (low_key < rows)) {
+              if ((first_key == last_key) && (first_key < rows)) {
                 T total = 0.0;
                 for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                  const int64_t position = order.get(of::add(first, item));
+                  const int64_t position = order.get(of::add(block_start, item));
                   const int64_t from_rows_value = from_rows.get(position);
                   const T factors_value = factors.get(position);
                   const T source_value = source.get(from_rows_value, d);
                   total = total + factors_value * source_value;
                 }
-                blocks.set(total, block, d);
+                block_sums.set(total, block, d);
               }
             });
           }
@@ -626,21 +643,21 @@ void add_rows_stages_2(const of::Call& call) {
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
             const int64_t d = point[1];
-            const int64_t first = of::shift_left(block, level_plus_1_times_5);
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((low_key == high_key) && (low_key < rows)) {
+            if ((first_key == last_key) && (first_key < rows)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T part = blocks.get(
+                const T block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5),
                     d);
-                total = total + part;
+                total = total + block_sum;
               }
-              blocks.set(total, of::shift_left(block, level_times_5), d);
+              block_sums.set(total, of::shift_left(block, level_times_5), d);
             }
           });
         }
@@ -658,29 +675,31 @@ void add_rows_stages_2(const of::Call& call) {
         stage.narrow(
             {runs, int64_t{125}, D_, terms, of::multiply(int64_t{5}, terms), rows, levels,
              of::multiply(int64_t{4}, levels)},
-            firsts, lasts, keys, order, from_rows, factors, source, blocks, result);
+            run_starts, run_stops, keys, order, from_rows, factors, source, block_sums, result);
         const int version = stage.choose({{1, true}}, /*row_stride=*/int64_t{1});
         if (version == 1) {
           const int32_t D_2 = of::cast<int32_t>(D_);
           const int32_t levels_2 = of::cast<int32_t>(levels);
           stage.template run<1>([=] __device__(const of::Point<2, Tile, 1>& point) {
             const int32_t run = point[0];
-            const int32_t first = firsts.get(run);
-            const int32_t last = lasts.get(run);
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
             for (const auto lanes : point.lanes()) {
               const int32_t d_first = lanes.first;
-              if (first < last) {
-                const int32_t key = keys.get(first);
-                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
+              if (run_start < run_stop) {
+                const int32_t key = keys.get(run_start);
+                const int32_t aligned =
+                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
                 const int32_t covered =
                     levels_above_0
                         ? of::max(
-                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                         aligned),
                             int32_t{0})
                         : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0);
-                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
-                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
+                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
                   const int32_t position = order.get(item);
                   const int64_t from_rows_value = from_rows.get(position);
                   const T factors_value = factors.get(position);
@@ -690,31 +709,34 @@ void add_rows_stages_2(const of::Call& call) {
                 }
                 Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
                 for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
+                     level_2 < (31 < of::subtract(run_stop, run_start) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(
-                      of::shift_right(of::negate(first),
+                  const int32_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
                                       of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t high =
-                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
+                  const int32_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
+                  const int32_t aligned_2 =
+                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
                           ? of::max(
-                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                           begin_2),
+                              of::subtract(
+                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                  aligned_2),
                               int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
+                  for (int32_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                       ++step_2) {
                     const int32_t item_2 =
-                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
-                    const auto part = of::load(
-                        blocks, lanes, true,
+                        of::add(step_2, step_2 < aligned_2 ? int32_t{0} : covered_2);
+                    const auto block_sum = of::load(
+                        block_sums, lanes, true,
                         of::shift_left(of::cast<int64_t>(item_2),
                                        of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
                         of::ramp(d_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
+                    total_3 = OF_LANES(T, total_3[lane] + block_sum[lane]);
                   }
                   total_2 = total_3;
                 }
@@ -731,20 +753,22 @@ void add_rows_stages_2(const of::Call& call) {
               [=] __device__(const of::Point<2, Tile, of::kScalar>& point) {
             const int64_t run = point[0];
             const int64_t d = point[1];
-            const int64_t first = firsts.get(run);
-            const int64_t last = lasts.get(run);
-            if (first < last) {
-              const int64_t key = keys.get(first);
-              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
               const int64_t covered =
                   levels_above_0
                       ? of::max(
-                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
                           int64_t{0})
                       : int64_t{0};
               T total = 0.0;
-              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
                 const int64_t position = order.get(item);
                 const int64_t from_rows_value = from_rows.get(position);
                 const T factors_value = factors.get(position);
@@ -753,25 +777,31 @@ void add_rows_stages_2(const of::Call& call) {
               }
               T total_2 = 0.0;
               for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(
-                    of::shift_right(of::negate(first),
+                   level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level_2) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
                                     of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t high =
-                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+                const int64_t blocks_stop = of::shift_right(
+                    run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
                         ? of::max(
-                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
                             int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
-                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                  const T part =
-                      blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})), d);
-                  total_3 = total_3 + part;
+                for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                     ++step_2) {
+                  const int64_t item_2 =
+                      of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
+                  const T block_sum =
+                      block_sums.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})), d);
+                  total_3 = total_3 + block_sum;
                 }
                 total_2 = total_3;
               }

@@ -162,15 +162,15 @@ void bincount_kernel_2_stages(const of::Call& call) {
   if (0 < E_) {
     const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{8});
     if (0 < chunks_2) {
-      const auto bins = of::scratch<of::i64, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::i64, 2>(call, 4, {result_size, chunks_2});
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::i64, /*cost=*/10, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(bins, {0});
+        stage.follow(result_bins, {0});
         stage.bin(
-            bins, of::Sum(),
+            result_bins, of::Sum(),
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
           const int64_t e = point[0];
           const int32_t self_value = self.get(e);
@@ -186,18 +186,18 @@ void bincount_kernel_2_stages(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
+        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   int64_t,
                   exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
@@ -215,7 +215,7 @@ void bincount_kernel_2_stages(const of::Call& call) {
             const int64_t element = point[0];
             int64_t merged_bin = int64_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const int64_t bin = bins.get(element, chunk);
+              const int64_t bin = result_bins.get(element, chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -427,15 +427,15 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
   if (0 < E_) {
     const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{8});
     if (0 < chunks_2) {
-      const auto bins = of::scratch<of::i64, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::i64, 2>(call, 4, {result_size, chunks_2});
       {
         const auto self = of::open<kI, 1>(call, 0);
         const char* fault = "index {} is out of range for result, where result_size is {}";
         using Tile = of::Tile<of::i64, /*cost=*/9, /*values=*/1>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
-        stage.follow(bins, {0});
+        stage.follow(result_bins, {0});
         stage.bin(
-            bins, of::Sum(),
+            result_bins, of::Sum(),
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
           const int64_t e = point[0];
           const int64_t self_value = self.get(e);
@@ -451,18 +451,18 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
+        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             Vec<int64_t, Tile> merged_bin_lanes = OF_LANES(int64_t, int64_t{0});
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   int64_t,
                   exists[lane] ? of::add(merged_bin_lanes[lane], bin[lane])
@@ -480,7 +480,7 @@ void bincount_kernel_2_stages_2(const of::Call& call) {
             const int64_t element = point[0];
             int64_t merged_bin = int64_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const int64_t bin = bins.get(element, chunk);
+              const int64_t bin = result_bins.get(element, chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -696,7 +696,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
   if (0 < E_) {
     const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{4});
     if (0 < chunks_2) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
@@ -704,8 +704,8 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(bins, {0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t e = point[0];
           const T weights_value = weights.get(e);
@@ -722,18 +722,18 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
+        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
@@ -749,7 +749,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
             const int64_t element = point[0];
             T merged_bin = 0.0f;
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T bin = bins.get(element, chunk);
+              const T bin = result_bins.get(element, chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != 0.0f) {
@@ -765,9 +765,9 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
       const int64_t runs = of::min(terms, result_size);
       auto keys = of::table(call, 5, terms, result_size);
       auto order = of::table(call, 6, terms, terms);
-      auto firsts = of::table(call, 7, runs, terms);
-      auto lasts = of::table(call, 8, runs, terms);
-      const auto blocks =
+      auto run_starts = of::table(call, 7, runs, terms);
+      auto run_stops = of::table(call, 8, runs, terms);
+      const auto block_sums =
           of::scratch<of::kDType<T>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
       const int64_t extent_2 = of::max(E_, int64_t{0});
       {
@@ -791,7 +791,7 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, firsts, lasts, result_size);
+      of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
       if (0 < levels) {
         const int64_t extent_3 = of::shift_right(terms, int64_t{5});
         {
@@ -803,18 +803,18 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::multiply(block, int64_t{32});
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::multiply(block, int64_t{32});
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-            if ((low_key == high_key) && (low_key < result_size)) {
+            if ((first_key == last_key) && (first_key < result_size)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const int64_t position = order.get(of::add(first, item));
+                const int64_t position = order.get(of::add(block_start, item));
                 const T weights_value = weights.get(position);
                 total = total + weights_value;
               }
-              blocks.set(total, block);
+              block_sums.set(total, block);
             }
           });
         }
@@ -833,20 +833,20 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::shift_left(block, level_plus_1_times_5);
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((low_key == high_key) && (low_key < result_size)) {
+            if ((first_key == last_key) && (first_key < result_size)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T part = blocks.get(
+                const T block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5));
-                total = total + part;
+                total = total + block_sum;
               }
-              blocks.set(total, of::shift_left(block, level_times_5));
+              block_sums.set(total, of::shift_left(block, level_times_5));
             }
           });
         }
@@ -862,44 +862,52 @@ void bincount_kernel_2_stages_3(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t run = point[0];
-          const int64_t first = firsts.get(run);
-          const int64_t last = lasts.get(run);
-          if (first < last) {
-            const int64_t key = keys.get(first);
-            const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+          const int64_t run_start = run_starts.get(run);
+          const int64_t run_stop = run_stops.get(run);
+          if (run_start < run_stop) {
+            const int64_t key = keys.get(run_start);
+            const int64_t aligned =
+                of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
             const int64_t covered =
                 levels_above_0
-                    ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
-                              int64_t{0})
+                    ? of::max(
+                        of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                     aligned),
+                        int64_t{0})
                     : int64_t{0};
             T total = 0.0f;
-            for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-              const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+            for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+              const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
               const int64_t position = order.get(item);
               const T weights_value = weights.get(position);
               total = total + weights_value;
             }
             T total_2 = 0.0f;
             for (int64_t level_2 = int64_t{0};
-                 level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-              const int64_t low = of::negate(
-                  of::shift_right(of::negate(first),
+                 level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                 ++level_2) {
+              const int64_t blocks_start = of::negate(
+                  of::shift_right(of::negate(run_start),
                                   of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-              const int64_t high =
-                  of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-              const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+              const int64_t blocks_stop =
+                  of::shift_right(run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+              const int64_t aligned_2 =
+                  of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
               const int64_t covered_2 =
                   of::add(level_2, int64_t{1}) < levels
                       ? of::max(
-                          of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                          of::subtract(
+                              of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                              aligned_2),
                           int64_t{0})
                       : int64_t{0};
               T total_3 = total_2;
-              for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                const T part =
-                    blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
-                total_3 = total_3 + part;
+              for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                   ++step_2) {
+                const int64_t item_2 = of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
+                const T block_sum =
+                    block_sums.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
+                total_3 = total_3 + block_sum;
               }
               total_2 = total_3;
             }
@@ -1070,7 +1078,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
   if (0 < E_) {
     const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{8});
     if (0 < chunks_2) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
@@ -1078,8 +1086,8 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/13, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(bins, {0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t e = point[0];
           const T weights_value = weights.get(e);
@@ -1096,18 +1104,18 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
+        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
@@ -1123,7 +1131,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
             const int64_t element = point[0];
             T merged_bin = 0.0;
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T bin = bins.get(element, chunk);
+              const T bin = result_bins.get(element, chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != 0.0) {
@@ -1139,9 +1147,9 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
       const int64_t runs = of::min(terms, result_size);
       auto keys = of::table(call, 5, terms, result_size);
       auto order = of::table(call, 6, terms, terms);
-      auto firsts = of::table(call, 7, runs, terms);
-      auto lasts = of::table(call, 8, runs, terms);
-      const auto blocks =
+      auto run_starts = of::table(call, 7, runs, terms);
+      auto run_stops = of::table(call, 8, runs, terms);
+      const auto block_sums =
           of::scratch<of::kDType<T>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
       const int64_t extent_2 = of::max(E_, int64_t{0});
       {
@@ -1165,7 +1173,7 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, firsts, lasts, result_size);
+      of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
       if (0 < levels) {
         const int64_t extent_3 = of::shift_right(terms, int64_t{5});
         {
@@ -1177,18 +1185,18 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::multiply(block, int64_t{32});
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::multiply(block, int64_t{32});
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-            if ((low_key == high_key) && (low_key < result_size)) {
+            if ((first_key == last_key) && (first_key < result_size)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const int64_t position = order.get(of::add(first, item));
+                const int64_t position = order.get(of::add(block_start, item));
                 const T weights_value = weights.get(position);
                 total = total + weights_value;
               }
-              blocks.set(total, block);
+              block_sums.set(total, block);
             }
           });
         }
@@ -1207,20 +1215,20 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::shift_left(block, level_plus_1_times_5);
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((low_key == high_key) && (low_key < result_size)) {
+            if ((first_key == last_key) && (first_key < result_size)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T part = blocks.get(
+                const T block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5));
-                total = total + part;
+                total = total + block_sum;
               }
-              blocks.set(total, of::shift_left(block, level_times_5));
+              block_sums.set(total, of::shift_left(block, level_times_5));
             }
           });
         }
@@ -1236,44 +1244,52 @@ void bincount_kernel_2_stages_4(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t run = point[0];
-          const int64_t first = firsts.get(run);
-          const int64_t last = lasts.get(run);
-          if (first < last) {
-            const int64_t key = keys.get(first);
-            const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+          const int64_t run_start = run_starts.get(run);
+          const int64_t run_stop = run_stops.get(run);
+          if (run_start < run_stop) {
+            const int64_t key = keys.get(run_start);
+            const int64_t aligned =
+                of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
             const int64_t covered =
                 levels_above_0
-                    ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
-                              int64_t{0})
+                    ? of::max(
+                        of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                     aligned),
+                        int64_t{0})
                     : int64_t{0};
             T total = 0.0;
-            for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-              const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+            for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+              const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
               const int64_t position = order.get(item);
               const T weights_value = weights.get(position);
               total = total + weights_value;
             }
             T total_2 = 0.0;
             for (int64_t level_2 = int64_t{0};
-                 level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-              const int64_t low = of::negate(
-                  of::shift_right(of::negate(first),
+                 level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                 ++level_2) {
+              const int64_t blocks_start = of::negate(
+                  of::shift_right(of::negate(run_start),
                                   of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-              const int64_t high =
-                  of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-              const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+              const int64_t blocks_stop =
+                  of::shift_right(run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+              const int64_t aligned_2 =
+                  of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
               const int64_t covered_2 =
                   of::add(level_2, int64_t{1}) < levels
                       ? of::max(
-                          of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                          of::subtract(
+                              of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                              aligned_2),
                           int64_t{0})
                       : int64_t{0};
               T total_3 = total_2;
-              for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                const T part =
-                    blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
-                total_3 = total_3 + part;
+              for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                   ++step_2) {
+                const int64_t item_2 = of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
+                const T block_sum =
+                    block_sums.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
+                total_3 = total_3 + block_sum;
               }
               total_2 = total_3;
             }
@@ -1442,7 +1458,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
   if (0 < E_) {
     const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{4});
     if (0 < chunks_2) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
@@ -1450,8 +1466,8 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(bins, {0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t e = point[0];
           const T weights_value = weights.get(e);
@@ -1468,18 +1484,18 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
+        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0f);
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
@@ -1495,7 +1511,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
             const int64_t element = point[0];
             T merged_bin = 0.0f;
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T bin = bins.get(element, chunk);
+              const T bin = result_bins.get(element, chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != 0.0f) {
@@ -1511,9 +1527,9 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
       const int64_t runs = of::min(terms, result_size);
       auto keys = of::table(call, 5, terms, result_size);
       auto order = of::table(call, 6, terms, terms);
-      auto firsts = of::table(call, 7, runs, terms);
-      auto lasts = of::table(call, 8, runs, terms);
-      const auto blocks =
+      auto run_starts = of::table(call, 7, runs, terms);
+      auto run_stops = of::table(call, 8, runs, terms);
+      const auto block_sums =
           of::scratch<of::kDType<T>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
       const int64_t extent_2 = of::max(E_, int64_t{0});
       {
@@ -1537,7 +1553,7 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, firsts, lasts, result_size);
+      of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
       if (0 < levels) {
         const int64_t extent_3 = of::shift_right(terms, int64_t{5});
         {
@@ -1549,18 +1565,18 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::multiply(block, int64_t{32});
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::multiply(block, int64_t{32});
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-            if ((low_key == high_key) && (low_key < result_size)) {
+            if ((first_key == last_key) && (first_key < result_size)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const int64_t position = order.get(of::add(first, item));
+                const int64_t position = order.get(of::add(block_start, item));
                 const T weights_value = weights.get(position);
                 total = total + weights_value;
               }
-              blocks.set(total, block);
+              block_sums.set(total, block);
             }
           });
         }
@@ -1579,20 +1595,20 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::shift_left(block, level_plus_1_times_5);
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((low_key == high_key) && (low_key < result_size)) {
+            if ((first_key == last_key) && (first_key < result_size)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T part = blocks.get(
+                const T block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5));
-                total = total + part;
+                total = total + block_sum;
               }
-              blocks.set(total, of::shift_left(block, level_times_5));
+              block_sums.set(total, of::shift_left(block, level_times_5));
             }
           });
         }
@@ -1608,44 +1624,52 @@ void bincount_kernel_2_stages_5(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t run = point[0];
-          const int64_t first = firsts.get(run);
-          const int64_t last = lasts.get(run);
-          if (first < last) {
-            const int64_t key = keys.get(first);
-            const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+          const int64_t run_start = run_starts.get(run);
+          const int64_t run_stop = run_stops.get(run);
+          if (run_start < run_stop) {
+            const int64_t key = keys.get(run_start);
+            const int64_t aligned =
+                of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
             const int64_t covered =
                 levels_above_0
-                    ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
-                              int64_t{0})
+                    ? of::max(
+                        of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                     aligned),
+                        int64_t{0})
                     : int64_t{0};
             T total = 0.0f;
-            for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-              const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+            for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+              const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
               const int64_t position = order.get(item);
               const T weights_value = weights.get(position);
               total = total + weights_value;
             }
             T total_2 = 0.0f;
             for (int64_t level_2 = int64_t{0};
-                 level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-              const int64_t low = of::negate(
-                  of::shift_right(of::negate(first),
+                 level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                 ++level_2) {
+              const int64_t blocks_start = of::negate(
+                  of::shift_right(of::negate(run_start),
                                   of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-              const int64_t high =
-                  of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-              const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+              const int64_t blocks_stop =
+                  of::shift_right(run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+              const int64_t aligned_2 =
+                  of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
               const int64_t covered_2 =
                   of::add(level_2, int64_t{1}) < levels
                       ? of::max(
-                          of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                          of::subtract(
+                              of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                              aligned_2),
                           int64_t{0})
                       : int64_t{0};
               T total_3 = total_2;
-              for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                const T part =
-                    blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
-                total_3 = total_3 + part;
+              for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                   ++step_2) {
+                const int64_t item_2 = of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
+                const T block_sum =
+                    block_sums.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
+                total_3 = total_3 + block_sum;
               }
               total_2 = total_3;
             }
@@ -1814,7 +1838,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
   if (0 < E_) {
     const int64_t chunks_2 = of::bin_chunks(E_, result_size, int64_t{8});
     if (0 < chunks_2) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 4, {result_size, chunks_2});
       {
         const auto weights = of::open<kW, 1>(call, 1);
         const auto self = of::open<kI, 1>(call, 0);
@@ -1822,8 +1846,8 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         using Tile = of::Tile<of::kDType<T>, /*cost=*/12, /*values=*/2>;
         of::Stage<1, Tile> stage(call, {E_}, /*inner_length=*/int64_t{1}, /*can_fail=*/true);
         stage.spoil_on_fault();
-        stage.follow(bins, {0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<1, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t e = point[0];
           const T weights_value = weights.get(e);
@@ -1840,18 +1864,18 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         of::Stage<1, Tile> stage(call, {result_size}, /*inner_length=*/chunks_2,
                                  /*can_fail=*/false);
         stage.follow(result, {0});
-        stage.narrow({result_size, int64_t{1}, chunks_2}, bins, result);
+        stage.narrow({result_size, int64_t{1}, chunks_2}, result_bins, result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_3 = of::cast<int32_t>(chunks_2);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<1, Tile, of::kRows>& point) {
             const int32_t element = point[0];
             Vec<T, Tile> merged_bin_lanes = OF_LANES(T, 0.0);
             point.lanes(int32_t{0}, chunks_3).each(is_dense, [&](const auto lanes) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
-              const auto bin = of::load(bins, lanes, true, element, of::dense(chunk_first));
+              const auto bin = of::load(result_bins, lanes, true, element, of::dense(chunk_first));
               merged_bin_lanes = OF_LANES(
                   T, exists[lane] ? merged_bin_lanes[lane] + bin[lane] : merged_bin_lanes[lane]);
             });
@@ -1867,7 +1891,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
             const int64_t element = point[0];
             T merged_bin = 0.0;
             for (int64_t chunk = int64_t{0}; chunk < chunks_2; ++chunk) {
-              const T bin = bins.get(element, chunk);
+              const T bin = result_bins.get(element, chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != 0.0) {
@@ -1883,9 +1907,9 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
       const int64_t runs = of::min(terms, result_size);
       auto keys = of::table(call, 5, terms, result_size);
       auto order = of::table(call, 6, terms, terms);
-      auto firsts = of::table(call, 7, runs, terms);
-      auto lasts = of::table(call, 8, runs, terms);
-      const auto blocks =
+      auto run_starts = of::table(call, 7, runs, terms);
+      auto run_stops = of::table(call, 8, runs, terms);
+      const auto block_sums =
           of::scratch<of::kDType<T>, 1>(call, 9, {of::shift_right(terms, int64_t{5})});
       const int64_t extent_2 = of::max(E_, int64_t{0});
       {
@@ -1909,7 +1933,7 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, firsts, lasts, result_size);
+      of::sort_runs(call, keys, order, run_starts, run_stops, result_size);
       if (0 < levels) {
         const int64_t extent_3 = of::shift_right(terms, int64_t{5});
         {
@@ -1921,18 +1945,18 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::multiply(block, int64_t{32});
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::multiply(block, int64_t{32});
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-            if ((low_key == high_key) && (low_key < result_size)) {
+            if ((first_key == last_key) && (first_key < result_size)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const int64_t position = order.get(of::add(first, item));
+                const int64_t position = order.get(of::add(block_start, item));
                 const T weights_value = weights.get(position);
                 total = total + weights_value;
               }
-              blocks.set(total, block);
+              block_sums.set(total, block);
             }
           });
         }
@@ -1951,20 +1975,20 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
-            const int64_t first = of::shift_left(block, level_plus_1_times_5);
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((low_key == high_key) && (low_key < result_size)) {
+            if ((first_key == last_key) && (first_key < result_size)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T part = blocks.get(
+                const T block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5));
-                total = total + part;
+                total = total + block_sum;
               }
-              blocks.set(total, of::shift_left(block, level_times_5));
+              block_sums.set(total, of::shift_left(block, level_times_5));
             }
           });
         }
@@ -1980,44 +2004,52 @@ void bincount_kernel_2_stages_6(const of::Call& call) {
         stage.template run<of::kScalar>(
             [=] __device__(const of::Point<1, Tile, of::kScalar>& point) {
           const int64_t run = point[0];
-          const int64_t first = firsts.get(run);
-          const int64_t last = lasts.get(run);
-          if (first < last) {
-            const int64_t key = keys.get(first);
-            const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+          const int64_t run_start = run_starts.get(run);
+          const int64_t run_stop = run_stops.get(run);
+          if (run_start < run_stop) {
+            const int64_t key = keys.get(run_start);
+            const int64_t aligned =
+                of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
             const int64_t covered =
                 levels_above_0
-                    ? of::max(of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
-                              int64_t{0})
+                    ? of::max(
+                        of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                     aligned),
+                        int64_t{0})
                     : int64_t{0};
             T total = 0.0;
-            for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-              const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+            for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+              const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
               const int64_t position = order.get(item);
               const T weights_value = weights.get(position);
               total = total + weights_value;
             }
             T total_2 = 0.0;
             for (int64_t level_2 = int64_t{0};
-                 level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-              const int64_t low = of::negate(
-                  of::shift_right(of::negate(first),
+                 level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                 ++level_2) {
+              const int64_t blocks_start = of::negate(
+                  of::shift_right(of::negate(run_start),
                                   of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-              const int64_t high =
-                  of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-              const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+              const int64_t blocks_stop =
+                  of::shift_right(run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+              const int64_t aligned_2 =
+                  of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
               const int64_t covered_2 =
                   of::add(level_2, int64_t{1}) < levels
                       ? of::max(
-                          of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                          of::subtract(
+                              of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                              aligned_2),
                           int64_t{0})
                       : int64_t{0};
               T total_3 = total_2;
-              for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                const T part =
-                    blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
-                total_3 = total_3 + part;
+              for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                   ++step_2) {
+                const int64_t item_2 = of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
+                const T block_sum =
+                    block_sums.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})));
+                total_3 = total_3 + block_sum;
               }
               total_2 = total_3;
             }

@@ -68,24 +68,24 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0f);
-          for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-            int32_t w_source{};
+          for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            int32_t w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const int32_t w_listed = w_order.get(w_rank);
-              w_source = w_listed;
+              const int32_t w_order_value = w_order.get(w_rank);
+              w_position = w_order_value;
             }
             Vec<T, Tile> total_2{};
-            if ((w_source >= 0) && (w_source < OW_2)) {
+            if ((w_position >= 0) && (w_position < OW_2)) {
               const auto grad_output_value =
-                  of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
+                  of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_position);
               total_2 = grad_output_value;
             } else {
               total_2 = OF_LANES(T, 0.0f);
@@ -103,24 +103,24 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
       stage.template run<0>([=] __device__(const of::Point<3, Tile, 0>& point) {
         const int32_t c = point[1];
         const int32_t from_w = point[2];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t n_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0f);
-          for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-            int32_t w_source{};
+          for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            int32_t w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const int32_t w_listed = w_order.get(w_rank);
-              w_source = w_listed;
+              const int32_t w_order_value = w_order.get(w_rank);
+              w_position = w_order_value;
             }
             Vec<T, Tile> total_2{};
-            if ((w_source >= 0) && (w_source < OW_2)) {
+            if ((w_position >= 0) && (w_position < OW_2)) {
               const auto grad_output_value =
-                  of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, w_source);
+                  of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, w_position);
               total_2 = grad_output_value;
             } else {
               total_2 = OF_LANES(T, 0.0f);
@@ -136,21 +136,21 @@ void upsample_nearest1d_backward_stages(const of::Call& call) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_w = point[2];
-        const int64_t w_first = w_starts.get(from_w);
-        const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
+        const int64_t w_start = w_starts.get(from_w);
+        const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
         const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
         T total = 0.0f;
-        for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-          int64_t w_source{};
+        for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+          int64_t w_position{};
           if (w_is_shuffled == 0) {
-            w_source = w_rank;
+            w_position = w_rank;
           } else {
-            const int64_t w_listed = w_order.get(w_rank);
-            w_source = w_listed;
+            const int64_t w_order_value = w_order.get(w_rank);
+            w_position = w_order_value;
           }
           T total_2{};
-          if ((w_source >= 0) && (w_source < OW_)) {
-            const T grad_output_value = grad_output.get(n, c, w_source);
+          if ((w_position >= 0) && (w_position < OW_)) {
+            const T grad_output_value = grad_output.get(n, c, w_position);
             total_2 = grad_output_value;
           } else {
             total_2 = 0.0f;
@@ -226,24 +226,24 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
       stage.template run<1>([=] __device__(const of::Point<3, Tile, 1>& point) {
         const int32_t n = point[0];
         const int32_t from_w = point[2];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0);
-          for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-            int32_t w_source{};
+          for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            int32_t w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const int32_t w_listed = w_order.get(w_rank);
-              w_source = w_listed;
+              const int32_t w_order_value = w_order.get(w_rank);
+              w_position = w_order_value;
             }
             Vec<T, Tile> total_2{};
-            if ((w_source >= 0) && (w_source < OW_2)) {
+            if ((w_position >= 0) && (w_position < OW_2)) {
               const auto grad_output_value =
-                  of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_source);
+                  of::load(grad_output, lanes, true, n, of::ramp(c_first, int32_t{1}), w_position);
               total_2 = grad_output_value;
             } else {
               total_2 = OF_LANES(T, 0.0);
@@ -261,24 +261,24 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
       stage.template run<0>([=] __device__(const of::Point<3, Tile, 0>& point) {
         const int32_t c = point[1];
         const int32_t from_w = point[2];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t n_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0);
-          for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-            int32_t w_source{};
+          for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            int32_t w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const int32_t w_listed = w_order.get(w_rank);
-              w_source = w_listed;
+              const int32_t w_order_value = w_order.get(w_rank);
+              w_position = w_order_value;
             }
             Vec<T, Tile> total_2{};
-            if ((w_source >= 0) && (w_source < OW_2)) {
+            if ((w_position >= 0) && (w_position < OW_2)) {
               const auto grad_output_value =
-                  of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, w_source);
+                  of::load(grad_output, lanes, true, of::ramp(n_first, int32_t{1}), c, w_position);
               total_2 = grad_output_value;
             } else {
               total_2 = OF_LANES(T, 0.0);
@@ -294,21 +294,21 @@ void upsample_nearest1d_backward_stages_2(const of::Call& call) {
         const int64_t n = point[0];
         const int64_t c = point[1];
         const int64_t from_w = point[2];
-        const int64_t w_first = w_starts.get(from_w);
-        const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
+        const int64_t w_start = w_starts.get(from_w);
+        const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
         const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
         T total = 0.0;
-        for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-          int64_t w_source{};
+        for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+          int64_t w_position{};
           if (w_is_shuffled == 0) {
-            w_source = w_rank;
+            w_position = w_rank;
           } else {
-            const int64_t w_listed = w_order.get(w_rank);
-            w_source = w_listed;
+            const int64_t w_order_value = w_order.get(w_rank);
+            w_position = w_order_value;
           }
           T total_2{};
-          if ((w_source >= 0) && (w_source < OW_)) {
-            const T grad_output_value = grad_output.get(n, c, w_source);
+          if ((w_position >= 0) && (w_position < OW_)) {
+            const T grad_output_value = grad_output.get(n, c, w_position);
             total_2 = grad_output_value;
           } else {
             total_2 = 0.0;

@@ -109,39 +109,39 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
         const int32_t from_w = point[3];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_first = h_starts.get(from_h);
-        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_start = h_starts.get(from_h);
+        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0f);
-          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-            int32_t h_source{};
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            int32_t h_position{};
             if (h_is_shuffled == 0) {
-              h_source = h_rank;
+              h_position = h_rank;
             } else {
-              const int32_t h_listed = h_order.get(h_rank);
-              h_source = h_listed;
+              const int32_t h_order_value = h_order.get(h_rank);
+              h_position = h_order_value;
             }
             Vec<T, Tile> total_2 = total;
-            for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-              int32_t w_source{};
+            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+              int32_t w_position{};
               if (w_is_shuffled == 0) {
-                w_source = w_rank;
+                w_position = w_rank;
               } else {
-                const int32_t w_listed = w_order.get(w_rank);
-                w_source = w_listed;
+                const int32_t w_order_value = w_order.get(w_rank);
+                w_position = w_order_value;
               }
               Vec<T, Tile> total_3{};
-              if ((h_source >= 0) && (h_source < OH_2)) {
+              if ((h_position >= 0) && (h_position < OH_2)) {
                 Vec<T, Tile> total_4{};
-                if ((w_source >= 0) && (w_source < OW_2)) {
+                if ((w_position >= 0) && (w_position < OW_2)) {
                   const auto grad_output_value = of::load(grad_output, lanes, true, n,
-                                                          of::ramp(c_first, int32_t{1}), h_source,
-                                                          w_source);
+                                                          of::ramp(c_first, int32_t{1}), h_position,
+                                                          w_position);
                   total_4 = grad_output_value;
                 } else {
                   total_4 = OF_LANES(T, 0.0f);
@@ -168,39 +168,39 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int32_t c = point[1];
         const int32_t from_h = point[2];
         const int32_t from_w = point[3];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_first = h_starts.get(from_h);
-        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_start = h_starts.get(from_h);
+        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t n_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0f);
-          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-            int32_t h_source{};
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            int32_t h_position{};
             if (h_is_shuffled == 0) {
-              h_source = h_rank;
+              h_position = h_rank;
             } else {
-              const int32_t h_listed = h_order.get(h_rank);
-              h_source = h_listed;
+              const int32_t h_order_value = h_order.get(h_rank);
+              h_position = h_order_value;
             }
             Vec<T, Tile> total_2 = total;
-            for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-              int32_t w_source{};
+            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+              int32_t w_position{};
               if (w_is_shuffled == 0) {
-                w_source = w_rank;
+                w_position = w_rank;
               } else {
-                const int32_t w_listed = w_order.get(w_rank);
-                w_source = w_listed;
+                const int32_t w_order_value = w_order.get(w_rank);
+                w_position = w_order_value;
               }
               Vec<T, Tile> total_3{};
-              if ((h_source >= 0) && (h_source < OH_2)) {
+              if ((h_position >= 0) && (h_position < OH_2)) {
                 Vec<T, Tile> total_4{};
-                if ((w_source >= 0) && (w_source < OW_2)) {
+                if ((w_position >= 0) && (w_position < OW_2)) {
                   const auto grad_output_value = of::load(grad_output, lanes, true,
                                                           of::ramp(n_first, int32_t{1}), c,
-                                                          h_source, w_source);
+                                                          h_position, w_position);
                   total_4 = grad_output_value;
                 } else {
                   total_4 = OF_LANES(T, 0.0f);
@@ -223,35 +223,35 @@ void upsample_nearest2d_backward_stages(const of::Call& call) {
         const int64_t c = point[1];
         const int64_t from_h = point[2];
         const int64_t from_w = point[3];
-        const int64_t w_first = w_starts.get(from_w);
-        const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
+        const int64_t w_start = w_starts.get(from_w);
+        const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
         const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
-        const int64_t h_first = h_starts.get(from_h);
-        const int64_t h_last = h_starts.get(of::add(from_h, int64_t{1}));
+        const int64_t h_start = h_starts.get(from_h);
+        const int64_t h_stop = h_starts.get(of::add(from_h, int64_t{1}));
         const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
         T total = 0.0f;
-        for (int64_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-          int64_t h_source{};
+        for (int64_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+          int64_t h_position{};
           if (h_is_shuffled == 0) {
-            h_source = h_rank;
+            h_position = h_rank;
           } else {
-            const int64_t h_listed = h_order.get(h_rank);
-            h_source = h_listed;
+            const int64_t h_order_value = h_order.get(h_rank);
+            h_position = h_order_value;
           }
           T total_2 = total;
-          for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-            int64_t w_source{};
+          for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            int64_t w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const int64_t w_listed = w_order.get(w_rank);
-              w_source = w_listed;
+              const int64_t w_order_value = w_order.get(w_rank);
+              w_position = w_order_value;
             }
             T total_3{};
-            if ((h_source >= 0) && (h_source < OH_)) {
+            if ((h_position >= 0) && (h_position < OH_)) {
               T total_4{};
-              if ((w_source >= 0) && (w_source < OW_)) {
-                const T grad_output_value = grad_output.get(n, c, h_source, w_source);
+              if ((w_position >= 0) && (w_position < OW_)) {
+                const T grad_output_value = grad_output.get(n, c, h_position, w_position);
                 total_4 = grad_output_value;
               } else {
                 total_4 = 0.0f;
@@ -374,39 +374,39 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int32_t n = point[0];
         const int32_t from_h = point[2];
         const int32_t from_w = point[3];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_first = h_starts.get(from_h);
-        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_start = h_starts.get(from_h);
+        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t c_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0);
-          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-            int32_t h_source{};
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            int32_t h_position{};
             if (h_is_shuffled == 0) {
-              h_source = h_rank;
+              h_position = h_rank;
             } else {
-              const int32_t h_listed = h_order.get(h_rank);
-              h_source = h_listed;
+              const int32_t h_order_value = h_order.get(h_rank);
+              h_position = h_order_value;
             }
             Vec<T, Tile> total_2 = total;
-            for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-              int32_t w_source{};
+            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+              int32_t w_position{};
               if (w_is_shuffled == 0) {
-                w_source = w_rank;
+                w_position = w_rank;
               } else {
-                const int32_t w_listed = w_order.get(w_rank);
-                w_source = w_listed;
+                const int32_t w_order_value = w_order.get(w_rank);
+                w_position = w_order_value;
               }
               Vec<T, Tile> total_3{};
-              if ((h_source >= 0) && (h_source < OH_2)) {
+              if ((h_position >= 0) && (h_position < OH_2)) {
                 Vec<T, Tile> total_4{};
-                if ((w_source >= 0) && (w_source < OW_2)) {
+                if ((w_position >= 0) && (w_position < OW_2)) {
                   const auto grad_output_value = of::load(grad_output, lanes, true, n,
-                                                          of::ramp(c_first, int32_t{1}), h_source,
-                                                          w_source);
+                                                          of::ramp(c_first, int32_t{1}), h_position,
+                                                          w_position);
                   total_4 = grad_output_value;
                 } else {
                   total_4 = OF_LANES(T, 0.0);
@@ -433,39 +433,39 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int32_t c = point[1];
         const int32_t from_h = point[2];
         const int32_t from_w = point[3];
-        const int32_t w_first = w_starts.get(from_w);
-        const int32_t w_last = w_starts.get(of::add(from_w, int32_t{1}));
+        const int32_t w_start = w_starts.get(from_w);
+        const int32_t w_stop = w_starts.get(of::add(from_w, int32_t{1}));
         const int32_t w_is_shuffled = w_starts.get(W_plus_1_2);
-        const int32_t h_first = h_starts.get(from_h);
-        const int32_t h_last = h_starts.get(of::add(from_h, int32_t{1}));
+        const int32_t h_start = h_starts.get(from_h);
+        const int32_t h_stop = h_starts.get(of::add(from_h, int32_t{1}));
         const int32_t h_is_shuffled = h_starts.get(H_plus_1_2);
         for (const auto lanes : point.lanes()) {
           const int32_t n_first = lanes.first;
           Vec<T, Tile> total = OF_LANES(T, 0.0);
-          for (int32_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-            int32_t h_source{};
+          for (int32_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+            int32_t h_position{};
             if (h_is_shuffled == 0) {
-              h_source = h_rank;
+              h_position = h_rank;
             } else {
-              const int32_t h_listed = h_order.get(h_rank);
-              h_source = h_listed;
+              const int32_t h_order_value = h_order.get(h_rank);
+              h_position = h_order_value;
             }
             Vec<T, Tile> total_2 = total;
-            for (int32_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-              int32_t w_source{};
+            for (int32_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+              int32_t w_position{};
               if (w_is_shuffled == 0) {
-                w_source = w_rank;
+                w_position = w_rank;
               } else {
-                const int32_t w_listed = w_order.get(w_rank);
-                w_source = w_listed;
+                const int32_t w_order_value = w_order.get(w_rank);
+                w_position = w_order_value;
               }
               Vec<T, Tile> total_3{};
-              if ((h_source >= 0) && (h_source < OH_2)) {
+              if ((h_position >= 0) && (h_position < OH_2)) {
                 Vec<T, Tile> total_4{};
-                if ((w_source >= 0) && (w_source < OW_2)) {
+                if ((w_position >= 0) && (w_position < OW_2)) {
                   const auto grad_output_value = of::load(grad_output, lanes, true,
                                                           of::ramp(n_first, int32_t{1}), c,
-                                                          h_source, w_source);
+                                                          h_position, w_position);
                   total_4 = grad_output_value;
                 } else {
                   total_4 = OF_LANES(T, 0.0);
@@ -488,35 +488,35 @@ void upsample_nearest2d_backward_stages_2(const of::Call& call) {
         const int64_t c = point[1];
         const int64_t from_h = point[2];
         const int64_t from_w = point[3];
-        const int64_t w_first = w_starts.get(from_w);
-        const int64_t w_last = w_starts.get(of::add(from_w, int64_t{1}));
+        const int64_t w_start = w_starts.get(from_w);
+        const int64_t w_stop = w_starts.get(of::add(from_w, int64_t{1}));
         const int64_t w_is_shuffled = w_starts.get(W_plus_1_);
-        const int64_t h_first = h_starts.get(from_h);
-        const int64_t h_last = h_starts.get(of::add(from_h, int64_t{1}));
+        const int64_t h_start = h_starts.get(from_h);
+        const int64_t h_stop = h_starts.get(of::add(from_h, int64_t{1}));
         const int64_t h_is_shuffled = h_starts.get(H_plus_1_);
         T total = 0.0;
-        for (int64_t h_rank = h_first; h_rank < h_last; ++h_rank) {
-          int64_t h_source{};
+        for (int64_t h_rank = h_start; h_rank < h_stop; ++h_rank) {
+          int64_t h_position{};
           if (h_is_shuffled == 0) {
-            h_source = h_rank;
+            h_position = h_rank;
           } else {
-            const int64_t h_listed = h_order.get(h_rank);
-            h_source = h_listed;
+            const int64_t h_order_value = h_order.get(h_rank);
+            h_position = h_order_value;
           }
           T total_2 = total;
-          for (int64_t w_rank = w_first; w_rank < w_last; ++w_rank) {
-            int64_t w_source{};
+          for (int64_t w_rank = w_start; w_rank < w_stop; ++w_rank) {
+            int64_t w_position{};
             if (w_is_shuffled == 0) {
-              w_source = w_rank;
+              w_position = w_rank;
             } else {
-              const int64_t w_listed = w_order.get(w_rank);
-              w_source = w_listed;
+              const int64_t w_order_value = w_order.get(w_rank);
+              w_position = w_order_value;
             }
             T total_3{};
-            if ((h_source >= 0) && (h_source < OH_)) {
+            if ((h_position >= 0) && (h_position < OH_)) {
               T total_4{};
-              if ((w_source >= 0) && (w_source < OW_)) {
-                const T grad_output_value = grad_output.get(n, c, h_source, w_source);
+              if ((w_position >= 0) && (w_position < OW_)) {
+                const T grad_output_value = grad_output.get(n, c, h_position, w_position);
                 total_4 = grad_output_value;
               } else {
                 total_4 = 0.0;

@@ -18,11 +18,11 @@ void index_add_stages(const of::Call& call) {
   }
   const bool alpha_is_not_0 = call[4].as<int64_t>() != 0;
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{1});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::boolean, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::boolean, 2>(call, 1, {elements, chunks});
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
@@ -31,9 +31,9 @@ void index_add_stages(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
+        stage.follow(result_bins, {0, 0, 0});
         stage.bin(
-            bins, of::Largest(),
+            result_bins, of::Largest(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<bool>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -53,12 +53,13 @@ void index_add_stages(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -68,7 +69,7 @@ void index_add_stages(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -91,8 +92,8 @@ void index_add_stages(const of::Call& call) {
             const int64_t z = point[2];
             bool merged_bin = false;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const bool bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const bool bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::max(merged_bin, bin);
             }
             if (merged_bin != false) {
@@ -192,11 +193,11 @@ void index_add_stages_2(const of::Call& call) {
   }
   const T factor = of::cast<T>(of::cast<int64_t>(call[4].as<double>()));
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{1});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
@@ -205,8 +206,8 @@ void index_add_stages_2(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -226,12 +227,13 @@ void index_add_stages_2(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -241,7 +243,7 @@ void index_add_stages_2(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -264,8 +266,8 @@ void index_add_stages_2(const of::Call& call) {
             const int64_t z = point[2];
             T merged_bin = T{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const T bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -365,11 +367,11 @@ void index_add_stages_3(const of::Call& call) {
   }
   const T alpha = call[4].as<T>();
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{1});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
@@ -378,8 +380,8 @@ void index_add_stages_3(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -399,12 +401,13 @@ void index_add_stages_3(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -414,7 +417,7 @@ void index_add_stages_3(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -437,8 +440,8 @@ void index_add_stages_3(const of::Call& call) {
             const int64_t z = point[2];
             T merged_bin = T{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const T bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -538,11 +541,11 @@ void index_add_stages_4(const of::Call& call) {
   }
   const T alpha = call[4].as<T>();
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{2});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{2});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
@@ -551,8 +554,8 @@ void index_add_stages_4(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -572,12 +575,13 @@ void index_add_stages_4(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -587,7 +591,7 @@ void index_add_stages_4(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -610,8 +614,8 @@ void index_add_stages_4(const of::Call& call) {
             const int64_t z = point[2];
             T merged_bin = T{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const T bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -710,11 +714,11 @@ void index_add_stages_5(const of::Call& call) {
   }
   const int32_t alpha = call[4].as<int32_t>();
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{4});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{4});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::i32, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::i32, 2>(call, 1, {elements, chunks});
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
@@ -723,9 +727,9 @@ void index_add_stages_5(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
+        stage.follow(result_bins, {0, 0, 0});
         stage.bin(
-            bins, of::Sum(),
+            result_bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int32_t>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -745,12 +749,13 @@ void index_add_stages_5(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -760,7 +765,7 @@ void index_add_stages_5(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -783,8 +788,8 @@ void index_add_stages_5(const of::Call& call) {
             const int64_t z = point[2];
             int32_t merged_bin = int32_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const int32_t bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -884,11 +889,11 @@ void index_add_stages_6(const of::Call& call) {
   }
   const int64_t alpha = call[4].as<int64_t>();
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{8});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{8});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::i64, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::i64, 2>(call, 1, {elements, chunks});
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
@@ -897,9 +902,9 @@ void index_add_stages_6(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
+        stage.follow(result_bins, {0, 0, 0});
         stage.bin(
-            bins, of::Sum(),
+            result_bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -919,12 +924,13 @@ void index_add_stages_6(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -934,7 +940,7 @@ void index_add_stages_6(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -957,8 +963,8 @@ void index_add_stages_6(const of::Call& call) {
             const int64_t z = point[2];
             int64_t merged_bin = int64_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const int64_t bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -1059,11 +1065,11 @@ void index_add_stages_7(const of::Call& call) {
   }
   const T alpha = call[4].as<T>();
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{4});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{4});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
@@ -1073,8 +1079,8 @@ void index_add_stages_7(const of::Call& call) {
                                  /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -1094,12 +1100,13 @@ void index_add_stages_7(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -1109,7 +1116,7 @@ void index_add_stages_7(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -1130,8 +1137,8 @@ void index_add_stages_7(const of::Call& call) {
             const int64_t z = point[2];
             T merged_bin = 0.0f;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const T bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != 0.0f) {
@@ -1147,9 +1154,9 @@ void index_add_stages_7(const of::Call& call) {
       const int64_t runs = of::min(terms, N_);
       auto keys = of::table(call, 2, terms, N_);
       auto order = of::table(call, 3, terms, terms);
-      auto firsts = of::table(call, 4, runs, terms);
-      auto lasts = of::table(call, 5, runs, terms);
-      const auto blocks = of::scratch<of::kDType<T>, 3>(
+      auto run_starts = of::table(call, 4, runs, terms);
+      auto run_stops = of::table(call, 5, runs, terms);
+      const auto block_sums = of::scratch<of::kDType<T>, 3>(
           call, 6,
           {of::shift_right(terms, int64_t{5}), of::max(A_, int64_t{0}), of::max(Z_, int64_t{0})});
       const bool A_above_0_ = 0 < A_;
@@ -1180,7 +1187,7 @@ void index_add_stages_7(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, firsts, lasts, N_);
+      of::sort_runs(call, keys, order, run_starts, run_stops, N_);
       if (0 < levels) {
         const int64_t extent_2 = of::shift_right(terms, int64_t{5});
         {
@@ -1191,7 +1198,7 @@ void index_add_stages_7(const of::Call& call) {
           stage.follow(source, {1, 0, 2});
           stage.narrow(
               {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, A_, Z_, N_, terms}, keys,
-              order, source, blocks);
+              order, source, block_sums);
           const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
           if (version == 2) {
             const int32_t Z_2 = of::cast<int32_t>(Z_);
@@ -1199,21 +1206,22 @@ void index_add_stages_7(const of::Call& call) {
             stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
               const int32_t block = point[0];
               const int32_t a = point[1];
-              const int32_t first = of::multiply(block, int32_t{32});
-              const int32_t low_key = keys.get(first);
-              const int32_t high_key = keys.get(
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t first_key = keys.get(block_start);
+              const int32_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
               for (const auto lanes : point.lanes()) {
                 const int32_t z_first = lanes.first;
-                if ((low_key == high_key) && (low_key < N_2)) {
+                if ((first_key == last_key) && (first_key < N_2)) {
                   Vec<T, Tile> total = OF_LANES(T, 0.0f);
                   for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(first, item));
+                    const int32_t position = order.get(of::add(block_start, item));
                     const auto source_value =
                         of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
                     total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
                   }
-                  of::store(blocks, lanes, true, total, block, a, of::ramp(z_first, int32_t{1}));
+                  of::store(block_sums, lanes, true, total, block, a,
+                            of::ramp(z_first, int32_t{1}));
                 }
               }
             });
@@ -1223,18 +1231,18 @@ void index_add_stages_7(const of::Call& call) {
               const int64_t block = point[0];
               const int64_t a = point[1];
               const int64_t z = point[2];
-              const int64_t first = of::multiply(block, int64_t{32});
-              const int64_t low_key = keys.get(first);
-              const int64_t high_key = keys.get(
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t first_key = keys.get(block_start);
+              const int64_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if ((low_key == high_key) && (low_key < N_)) {
+              if ((first_key == last_key) && (first_key < N_)) {
                 T total = 0.0f;
                 for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                  const int64_t position = order.get(of::add(first, item));
+                  const int64_t position = order.get(of::add(block_start, item));
                   const T source_value = source.get(a, position, z);
                   total = total + alpha * source_value;
                 }
-                blocks.set(total, block, a, z);
+                block_sums.set(total, block, a, z);
               }
             });
           }
@@ -1256,21 +1264,21 @@ void index_add_stages_7(const of::Call& call) {
             const int64_t block = point[0];
             const int64_t a = point[1];
             const int64_t z = point[2];
-            const int64_t first = of::shift_left(block, level_plus_1_times_5);
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((low_key == high_key) && (low_key < N_)) {
+            if ((first_key == last_key) && (first_key < N_)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T part = blocks.get(
+                const T block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5),
                     a, z);
-                total = total + part;
+                total = total + block_sum;
               }
-              blocks.set(total, of::shift_left(block, level_times_5), a, z);
+              block_sums.set(total, of::shift_left(block, level_times_5), a, z);
             }
           });
         }
@@ -1287,7 +1295,7 @@ void index_add_stages_7(const of::Call& call) {
         stage.narrow(
             {runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_, levels,
              of::multiply(int64_t{4}, levels)},
-            firsts, lasts, keys, order, source, blocks, result);
+            run_starts, run_stops, keys, order, source, block_sums, result);
         const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
         if (version == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
@@ -1295,22 +1303,24 @@ void index_add_stages_7(const of::Call& call) {
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
             const int32_t run = point[0];
             const int32_t a = point[1];
-            const int32_t first = firsts.get(run);
-            const int32_t last = lasts.get(run);
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
             for (const auto lanes : point.lanes()) {
               const int32_t z_first = lanes.first;
-              if (first < last) {
-                const int32_t key = keys.get(first);
-                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
+              if (run_start < run_stop) {
+                const int32_t key = keys.get(run_start);
+                const int32_t aligned =
+                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
                 const int32_t covered =
                     levels_above_0
                         ? of::max(
-                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                         aligned),
                             int32_t{0})
                         : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0f);
-                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
-                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
+                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
                   const int32_t position = order.get(item);
                   const auto source_value =
                       of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
@@ -1318,31 +1328,34 @@ void index_add_stages_7(const of::Call& call) {
                 }
                 Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
                 for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
+                     level_2 < (31 < of::subtract(run_stop, run_start) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(
-                      of::shift_right(of::negate(first),
+                  const int32_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
                                       of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t high =
-                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
+                  const int32_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
+                  const int32_t aligned_2 =
+                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
                           ? of::max(
-                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                           begin_2),
+                              of::subtract(
+                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                  aligned_2),
                               int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
+                  for (int32_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                       ++step_2) {
                     const int32_t item_2 =
-                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
-                    const auto part = of::load(
-                        blocks, lanes, true,
+                        of::add(step_2, step_2 < aligned_2 ? int32_t{0} : covered_2);
+                    const auto block_sum = of::load(
+                        block_sums, lanes, true,
                         of::shift_left(of::cast<int64_t>(item_2),
                                        of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
                         a, of::ramp(z_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
+                    total_3 = OF_LANES(T, total_3[lane] + block_sum[lane]);
                   }
                   total_2 = total_3;
                 }
@@ -1360,45 +1373,53 @@ void index_add_stages_7(const of::Call& call) {
             const int64_t run = point[0];
             const int64_t a = point[1];
             const int64_t z = point[2];
-            const int64_t first = firsts.get(run);
-            const int64_t last = lasts.get(run);
-            if (first < last) {
-              const int64_t key = keys.get(first);
-              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
               const int64_t covered =
                   levels_above_0
                       ? of::max(
-                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
                           int64_t{0})
                       : int64_t{0};
               T total = 0.0f;
-              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
                 const int64_t position = order.get(item);
                 const T source_value = source.get(a, position, z);
                 total = total + alpha * source_value;
               }
               T total_2 = 0.0f;
               for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(
-                    of::shift_right(of::negate(first),
+                   level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level_2) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
                                     of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t high =
-                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+                const int64_t blocks_stop = of::shift_right(
+                    run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
                         ? of::max(
-                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
                             int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
-                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                  const T part =
-                      blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a, z);
-                  total_3 = total_3 + part;
+                for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                     ++step_2) {
+                  const int64_t item_2 =
+                      of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
+                  const T block_sum = block_sums.get(
+                      of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a, z);
+                  total_3 = total_3 + block_sum;
                 }
                 total_2 = total_3;
               }
@@ -1426,11 +1447,11 @@ void index_add_stages_8(const of::Call& call) {
   }
   const T alpha = call[4].as<T>();
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{8});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{8});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto source = of::open<kT, 3>(call, 3);
         const auto index = of::open<kI, 1>(call, 2);
@@ -1440,8 +1461,8 @@ void index_add_stages_8(const of::Call& call) {
                                  /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -1461,12 +1482,13 @@ void index_add_stages_8(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -1476,7 +1498,7 @@ void index_add_stages_8(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -1497,8 +1519,8 @@ void index_add_stages_8(const of::Call& call) {
             const int64_t z = point[2];
             T merged_bin = 0.0;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const T bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != 0.0) {
@@ -1514,9 +1536,9 @@ void index_add_stages_8(const of::Call& call) {
       const int64_t runs = of::min(terms, N_);
       auto keys = of::table(call, 2, terms, N_);
       auto order = of::table(call, 3, terms, terms);
-      auto firsts = of::table(call, 4, runs, terms);
-      auto lasts = of::table(call, 5, runs, terms);
-      const auto blocks = of::scratch<of::kDType<T>, 3>(
+      auto run_starts = of::table(call, 4, runs, terms);
+      auto run_stops = of::table(call, 5, runs, terms);
+      const auto block_sums = of::scratch<of::kDType<T>, 3>(
           call, 6,
           {of::shift_right(terms, int64_t{5}), of::max(A_, int64_t{0}), of::max(Z_, int64_t{0})});
       const bool A_above_0_ = 0 < A_;
@@ -1547,7 +1569,7 @@ void index_add_stages_8(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, firsts, lasts, N_);
+      of::sort_runs(call, keys, order, run_starts, run_stops, N_);
       if (0 < levels) {
         const int64_t extent_2 = of::shift_right(terms, int64_t{5});
         {
@@ -1558,7 +1580,7 @@ void index_add_stages_8(const of::Call& call) {
           stage.follow(source, {1, 0, 2});
           stage.narrow(
               {extent_2, of::multiply(int64_t{31}, extent_2), int64_t{65}, A_, Z_, N_, terms}, keys,
-              order, source, blocks);
+              order, source, block_sums);
           const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
           if (version == 2) {
             const int32_t Z_2 = of::cast<int32_t>(Z_);
@@ -1566,21 +1588,22 @@ void index_add_stages_8(const of::Call& call) {
             stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
               const int32_t block = point[0];
               const int32_t a = point[1];
-              const int32_t first = of::multiply(block, int32_t{32});
-              const int32_t low_key = keys.get(first);
-              const int32_t high_key = keys.get(
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t first_key = keys.get(block_start);
+              const int32_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
               for (const auto lanes : point.lanes()) {
                 const int32_t z_first = lanes.first;
-                if ((low_key == high_key) && (low_key < N_2)) {
+                if ((first_key == last_key) && (first_key < N_2)) {
                   Vec<T, Tile> total = OF_LANES(T, 0.0);
                   for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(first, item));
+                    const int32_t position = order.get(of::add(block_start, item));
                     const auto source_value =
                         of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
                     total = OF_LANES(T, total[lane] + alpha * source_value[lane]);
                   }
-                  of::store(blocks, lanes, true, total, block, a, of::ramp(z_first, int32_t{1}));
+                  of::store(block_sums, lanes, true, total, block, a,
+                            of::ramp(z_first, int32_t{1}));
                 }
               }
             });
@@ -1590,18 +1613,18 @@ void index_add_stages_8(const of::Call& call) {
               const int64_t block = point[0];
               const int64_t a = point[1];
               const int64_t z = point[2];
-              const int64_t first = of::multiply(block, int64_t{32});
-              const int64_t low_key = keys.get(first);
-              const int64_t high_key = keys.get(
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t first_key = keys.get(block_start);
+              const int64_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if ((low_key == high_key) && (low_key < N_)) {
+              if ((first_key == last_key) && (first_key < N_)) {
                 T total = 0.0;
                 for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                  const int64_t position = order.get(of::add(first, item));
+                  const int64_t position = order.get(of::add(block_start, item));
                   const T source_value = source.get(a, position, z);
                   total = total + alpha * source_value;
                 }
-                blocks.set(total, block, a, z);
+                block_sums.set(total, block, a, z);
               }
             });
           }
@@ -1623,21 +1646,21 @@ void index_add_stages_8(const of::Call& call) {
             const int64_t block = point[0];
             const int64_t a = point[1];
             const int64_t z = point[2];
-            const int64_t first = of::shift_left(block, level_plus_1_times_5);
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((low_key == high_key) && (low_key < N_)) {
+            if ((first_key == last_key) && (first_key < N_)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T part = blocks.get(
+                const T block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5),
                     a, z);
-                total = total + part;
+                total = total + block_sum;
               }
-              blocks.set(total, of::shift_left(block, level_times_5), a, z);
+              block_sums.set(total, of::shift_left(block, level_times_5), a, z);
             }
           });
         }
@@ -1654,7 +1677,7 @@ void index_add_stages_8(const of::Call& call) {
         stage.narrow(
             {runs, int64_t{125}, A_, Z_, terms, of::multiply(int64_t{5}, terms), N_, levels,
              of::multiply(int64_t{4}, levels)},
-            firsts, lasts, keys, order, source, blocks, result);
+            run_starts, run_stops, keys, order, source, block_sums, result);
         const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
         if (version == 2) {
           const int32_t Z_2 = of::cast<int32_t>(Z_);
@@ -1662,22 +1685,24 @@ void index_add_stages_8(const of::Call& call) {
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
             const int32_t run = point[0];
             const int32_t a = point[1];
-            const int32_t first = firsts.get(run);
-            const int32_t last = lasts.get(run);
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
             for (const auto lanes : point.lanes()) {
               const int32_t z_first = lanes.first;
-              if (first < last) {
-                const int32_t key = keys.get(first);
-                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
+              if (run_start < run_stop) {
+                const int32_t key = keys.get(run_start);
+                const int32_t aligned =
+                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
                 const int32_t covered =
                     levels_above_0
                         ? of::max(
-                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                         aligned),
                             int32_t{0})
                         : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0);
-                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
-                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
+                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
                   const int32_t position = order.get(item);
                   const auto source_value =
                       of::load(source, lanes, true, a, position, of::ramp(z_first, int32_t{1}));
@@ -1685,31 +1710,34 @@ void index_add_stages_8(const of::Call& call) {
                 }
                 Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
                 for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
+                     level_2 < (31 < of::subtract(run_stop, run_start) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(
-                      of::shift_right(of::negate(first),
+                  const int32_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
                                       of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t high =
-                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
+                  const int32_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
+                  const int32_t aligned_2 =
+                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
                           ? of::max(
-                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                           begin_2),
+                              of::subtract(
+                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                  aligned_2),
                               int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
+                  for (int32_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                       ++step_2) {
                     const int32_t item_2 =
-                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
-                    const auto part = of::load(
-                        blocks, lanes, true,
+                        of::add(step_2, step_2 < aligned_2 ? int32_t{0} : covered_2);
+                    const auto block_sum = of::load(
+                        block_sums, lanes, true,
                         of::shift_left(of::cast<int64_t>(item_2),
                                        of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
                         a, of::ramp(z_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
+                    total_3 = OF_LANES(T, total_3[lane] + block_sum[lane]);
                   }
                   total_2 = total_3;
                 }
@@ -1727,45 +1755,53 @@ void index_add_stages_8(const of::Call& call) {
             const int64_t run = point[0];
             const int64_t a = point[1];
             const int64_t z = point[2];
-            const int64_t first = firsts.get(run);
-            const int64_t last = lasts.get(run);
-            if (first < last) {
-              const int64_t key = keys.get(first);
-              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
               const int64_t covered =
                   levels_above_0
                       ? of::max(
-                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
                           int64_t{0})
                       : int64_t{0};
               T total = 0.0;
-              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
                 const int64_t position = order.get(item);
                 const T source_value = source.get(a, position, z);
                 total = total + alpha * source_value;
               }
               T total_2 = 0.0;
               for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(
-                    of::shift_right(of::negate(first),
+                   level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level_2) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
                                     of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t high =
-                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+                const int64_t blocks_stop = of::shift_right(
+                    run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
                         ? of::max(
-                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
                             int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
-                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                  const T part =
-                      blocks.get(of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a, z);
-                  total_3 = total_3 + part;
+                for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                     ++step_2) {
+                  const int64_t item_2 =
+                      of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
+                  const T block_sum = block_sums.get(
+                      of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a, z);
+                  total_3 = total_3 + block_sum;
                 }
                 total_2 = total_3;
               }

@@ -17,11 +17,11 @@ void scatter_add_stages(const of::Call& call) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{1});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::boolean, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::boolean, 2>(call, 1, {elements, chunks});
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
@@ -30,9 +30,9 @@ void scatter_add_stages(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
+        stage.follow(result_bins, {0, 0, 0});
         stage.bin(
-            bins, of::Largest(),
+            result_bins, of::Largest(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<bool>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -52,12 +52,13 @@ void scatter_add_stages(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -67,7 +68,7 @@ void scatter_add_stages(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -90,8 +91,8 @@ void scatter_add_stages(const of::Call& call) {
             const int64_t z = point[2];
             bool merged_bin = false;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const bool bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const bool bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::max(merged_bin, bin);
             }
             if (merged_bin != false) {
@@ -194,11 +195,11 @@ void scatter_add_stages_2(const of::Call& call) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{1});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{1});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
@@ -207,8 +208,8 @@ void scatter_add_stages_2(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -228,12 +229,13 @@ void scatter_add_stages_2(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -243,7 +245,7 @@ void scatter_add_stages_2(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -266,8 +268,8 @@ void scatter_add_stages_2(const of::Call& call) {
             const int64_t z = point[2];
             T merged_bin = T{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const T bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -370,11 +372,11 @@ void scatter_add_stages_3(const of::Call& call) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{2});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{2});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
@@ -383,8 +385,8 @@ void scatter_add_stages_3(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -404,12 +406,13 @@ void scatter_add_stages_3(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -419,7 +422,7 @@ void scatter_add_stages_3(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -442,8 +445,8 @@ void scatter_add_stages_3(const of::Call& call) {
             const int64_t z = point[2];
             T merged_bin = T{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const T bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -545,11 +548,11 @@ void scatter_add_stages_4(const of::Call& call) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{4});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{4});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::i32, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::i32, 2>(call, 1, {elements, chunks});
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
@@ -558,9 +561,9 @@ void scatter_add_stages_4(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
+        stage.follow(result_bins, {0, 0, 0});
         stage.bin(
-            bins, of::Sum(),
+            result_bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int32_t>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -580,12 +583,13 @@ void scatter_add_stages_4(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -595,7 +599,7 @@ void scatter_add_stages_4(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -618,8 +622,8 @@ void scatter_add_stages_4(const of::Call& call) {
             const int64_t z = point[2];
             int32_t merged_bin = int32_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int32_t bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const int32_t bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -721,11 +725,11 @@ void scatter_add_stages_5(const of::Call& call) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{8});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{8});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::i64, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::i64, 2>(call, 1, {elements, chunks});
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
@@ -734,9 +738,9 @@ void scatter_add_stages_5(const of::Call& call) {
         of::Stage<3, Tile> stage(call, {A_, E_, Z_}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
+        stage.follow(result_bins, {0, 0, 0});
         stage.bin(
-            bins, of::Sum(),
+            result_bins, of::Sum(),
             [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<int64_t>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -756,12 +760,13 @@ void scatter_add_stages_5(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -771,7 +776,7 @@ void scatter_add_stages_5(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -794,8 +799,8 @@ void scatter_add_stages_5(const of::Call& call) {
             const int64_t z = point[2];
             int64_t merged_bin = int64_t{0};
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const int64_t bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const int64_t bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = of::add(merged_bin, bin);
             }
             if (merged_bin != 0) {
@@ -898,11 +903,11 @@ void scatter_add_stages_6(const of::Call& call) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{4});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{4});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
@@ -912,8 +917,8 @@ void scatter_add_stages_6(const of::Call& call) {
                                  /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -933,12 +938,13 @@ void scatter_add_stages_6(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -948,7 +954,7 @@ void scatter_add_stages_6(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -969,8 +975,8 @@ void scatter_add_stages_6(const of::Call& call) {
             const int64_t z = point[2];
             T merged_bin = 0.0f;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const T bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != 0.0f) {
@@ -982,37 +988,37 @@ void scatter_add_stages_6(const of::Call& call) {
       }
     } else {
       const bool is_expanded = call.tensors->stride(2, 0) == 0;
-      const int64_t extent = is_expanded ? int64_t{1} : A_;
-      const int64_t extent_2 = is_expanded ? A_ : int64_t{1};
+      const int64_t a_key_count = is_expanded ? int64_t{1} : A_;
+      const int64_t a_row_count = is_expanded ? A_ : int64_t{1};
       const bool is_expanded_2 = call.tensors->stride(2, 2) == 0;
-      const int64_t extent_3 = is_expanded_2 ? int64_t{1} : Z_;
-      const int64_t extent_4 = is_expanded_2 ? Z_ : int64_t{1};
+      const int64_t z_key_count = is_expanded_2 ? int64_t{1} : Z_;
+      const int64_t z_row_count = is_expanded_2 ? Z_ : int64_t{1};
       const int64_t terms = of::multiply(
-          of::multiply(of::max(extent, int64_t{0}), of::max(E_, int64_t{0})),
-          of::max(extent_3, int64_t{0}));
-      const int64_t cells_2 = of::multiply(of::multiply(extent, N_), extent_3);
+          of::multiply(of::max(a_key_count, int64_t{0}), of::max(E_, int64_t{0})),
+          of::max(z_key_count, int64_t{0}));
+      const int64_t elements_2 = of::multiply(of::multiply(a_key_count, N_), z_key_count);
       const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, cells_2);
-      auto keys = of::table(call, 2, terms, cells_2);
+      const int64_t runs = of::min(terms, elements_2);
+      auto keys = of::table(call, 2, terms, elements_2);
       auto order = of::table(call, 3, terms, terms);
-      auto firsts = of::table(call, 4, runs, terms);
-      auto lasts = of::table(call, 5, runs, terms);
-      const auto blocks = of::scratch<of::kDType<T>, 3>(
+      auto run_starts = of::table(call, 4, runs, terms);
+      auto run_stops = of::table(call, 5, runs, terms);
+      const auto block_sums = of::scratch<of::kDType<T>, 3>(
           call, 6,
-          {of::shift_right(terms, int64_t{5}), of::max(extent_2, int64_t{0}),
-           of::max(extent_4, int64_t{0})});
+          {of::shift_right(terms, int64_t{5}), of::max(a_row_count, int64_t{0}),
+           of::max(z_row_count, int64_t{0})});
       const int64_t max_E_0 = of::max(E_, int64_t{0});
-      const int64_t max_extent_0 = of::max(extent_3, int64_t{0});
-      const bool extent_above_0 = 0 < extent_2;
-      const bool extent_above_0_2 = 0 < extent_4;
-      const int64_t extent_5 = of::max(extent, int64_t{0});
-      const int64_t extent_6 = of::max(E_, int64_t{0});
-      const int64_t extent_7 = of::max(extent_3, int64_t{0});
+      const int64_t max_z_key_count_0 = of::max(z_key_count, int64_t{0});
+      const bool a_row_count_above_0 = 0 < a_row_count;
+      const bool z_row_count_above_0 = 0 < z_row_count;
+      const int64_t extent = of::max(a_key_count, int64_t{0});
+      const int64_t extent_2 = of::max(E_, int64_t{0});
+      const int64_t extent_3 = of::max(z_key_count, int64_t{0});
       {
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kI, /*cost=*/26, /*values=*/1>;
-        of::Stage<3, Tile> stage(call, {extent_5, extent_6, extent_7}, /*inner_length=*/int64_t{1},
+        of::Stage<3, Tile> stage(call, {extent, extent_2, extent_3}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
@@ -1022,12 +1028,12 @@ void scatter_add_stages_6(const of::Call& call) {
           const int64_t a_key = point[0];
           const int64_t e = point[1];
           const int64_t z_key = point[2];
-          const int64_t position =
-              of::add(of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_extent_0), z_key);
+          const int64_t position = of::add(
+              of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
           order.set(position, position);
-          keys.set(cells_2, position);
-          if (extent_above_0) {
-            if (extent_above_0_2) {
+          keys.set(elements_2, position);
+          if (a_row_count_above_0) {
+            if (z_row_count_above_0) {
               const int64_t index_value = index.get(a_key, e, z_key);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               const bool is_sound = (index_value >= 0) && (index_value < N_);
@@ -1035,7 +1041,8 @@ void scatter_add_stages_6(const of::Call& call) {
                 if (is_sound)
                     keys.set(
                         of::add(
-                            of::multiply(of::add(of::multiply(a_key, N_), index_value), extent_3),
+                            of::multiply(of::add(of::multiply(a_key, N_), index_value),
+                                         z_key_count),
                             z_key),
                         position);
               }
@@ -1043,48 +1050,48 @@ void scatter_add_stages_6(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, firsts, lasts, cells_2);
+      of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
       if (0 < levels) {
-        const int64_t extent_8 = of::shift_right(terms, int64_t{5});
+        const int64_t extent_4 = of::shift_right(terms, int64_t{5});
         {
           const auto src = of::open<kT, 3>(call, 5);
           using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
+          of::Stage<3, Tile> stage(call, {extent_4, a_row_count, z_row_count},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.follow(src, {1, 0, 2});
           stage.narrow(
-              {extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2, extent_4,
-               cells_2, terms, extent_3, E_},
-              keys, order, src, blocks);
+              {extent_4, of::multiply(int64_t{31}, extent_4), int64_t{65}, a_row_count, z_row_count,
+               elements_2, terms, z_key_count, E_},
+              keys, order, src, block_sums);
           const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
           if (version == 2) {
-            const int32_t extent_9 = of::cast<int32_t>(extent_4);
-            const int32_t cells_3 = of::cast<int32_t>(cells_2);
-            const int32_t extent_10 = of::cast<int32_t>(extent_3);
+            const int32_t z_row_count_2 = of::cast<int32_t>(z_row_count);
+            const int32_t elements_3 = of::cast<int32_t>(elements_2);
+            const int32_t z_key_count_2 = of::cast<int32_t>(z_key_count);
             const int32_t E_2 = of::cast<int32_t>(E_);
             stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
               const int32_t block = point[0];
               const int32_t a_row = point[1];
-              const int32_t first = of::multiply(block, int32_t{32});
-              const int32_t low_key = keys.get(first);
-              const int32_t high_key = keys.get(
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t first_key = keys.get(block_start);
+              const int32_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
               for (const auto lanes : point.lanes()) {
                 const int32_t z_row_first = lanes.first;
-                if ((low_key == high_key) && (low_key < cells_3)) {
+                if ((first_key == last_key) && (first_key < elements_3)) {
                   Vec<T, Tile> total = OF_LANES(T, 0.0f);
                   for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(first, item));
-                    const int32_t z_key = of::rest(position, extent_10);
-                    const int32_t e = of::rest(of::times(position, extent_10), E_2);
-                    const int32_t a_key = of::times(of::times(position, extent_10), E_2);
+                    const int32_t position = order.get(of::add(block_start, item));
+                    const int32_t z_key = of::rest(position, z_key_count_2);
+                    const int32_t e = of::rest(of::times(position, z_key_count_2), E_2);
+                    const int32_t a_key = of::times(of::times(position, z_key_count_2), E_2);
                     const int32_t z_first = of::add(z_key, z_row_first);
                     const int32_t a = of::add(a_key, a_row);
                     const auto src_value =
                         of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
                     total = OF_LANES(T, total[lane] + src_value[lane]);
                   }
-                  of::store(blocks, lanes, true, total, block, a_row,
+                  of::store(block_sums, lanes, true, total, block, a_row,
                             of::ramp(z_row_first, int32_t{1}));
                 }
               }
@@ -1095,23 +1102,23 @@ void scatter_add_stages_6(const of::Call& call) {
               const int64_t block = point[0];
               const int64_t a_row = point[1];
               const int64_t z_row = point[2];
-              const int64_t first = of::multiply(block, int64_t{32});
-              const int64_t low_key = keys.get(first);
-              const int64_t high_key = keys.get(
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t first_key = keys.get(block_start);
+              const int64_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if ((low_key == high_key) && (low_key < cells_2)) {
+              if ((first_key == last_key) && (first_key < elements_2)) {
                 T total = 0.0f;
                 for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                  const int64_t position = order.get(of::add(first, item));
-                  const int64_t z_key = of::rest(position, extent_3);
-                  const int64_t e = of::rest(of::times(position, extent_3), E_);
-                  const int64_t a_key = of::times(of::times(position, extent_3), E_);
+                  const int64_t position = order.get(of::add(block_start, item));
+                  const int64_t z_key = of::rest(position, z_key_count);
+                  const int64_t e = of::rest(of::times(position, z_key_count), E_);
+                  const int64_t a_key = of::times(of::times(position, z_key_count), E_);
                   const int64_t z = of::add(z_key, z_row);
                   const int64_t a = of::add(a_key, a_row);
                   const T src_value = src.get(a, e, z);
                   total = total + src_value;
                 }
-                blocks.set(total, block, a_row, z_row);
+                block_sums.set(total, block, a_row, z_row);
               }
             });
           }
@@ -1122,32 +1129,32 @@ void scatter_add_stages_6(const of::Call& call) {
         const int64_t level_minus_1_times_5 =
             of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
         const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t extent_9 =
+        const int64_t extent_5 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
           using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_9, extent_2, extent_4},
+          of::Stage<3, Tile> stage(call, {extent_5, a_row_count, z_row_count},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
             const int64_t a_row = point[1];
             const int64_t z_row = point[2];
-            const int64_t first = of::shift_left(block, level_plus_1_times_5);
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((low_key == high_key) && (low_key < cells_2)) {
+            if ((first_key == last_key) && (first_key < elements_2)) {
               T total = 0.0f;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T part = blocks.get(
+                const T block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5),
                     a_row, z_row);
-                total = total + part;
+                total = total + block_sum;
               }
-              blocks.set(total, of::shift_left(block, level_times_5), a_row, z_row);
+              block_sums.set(total, of::shift_left(block, level_times_5), a_row, z_row);
             }
           });
         }
@@ -1157,44 +1164,46 @@ void scatter_add_stages_6(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
         using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {runs, extent_2, extent_4}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/false);
+        of::Stage<3, Tile> stage(call, {runs, a_row_count, z_row_count},
+                                 /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(src, {1, 0, 2});
         stage.follow(result, {1, 0, 2});
         stage.narrow(
-            {runs, int64_t{125}, extent_2, extent_4, terms, of::multiply(int64_t{5}, terms),
-             cells_2, extent_3, E_, levels, of::multiply(int64_t{4}, levels), N_},
-            firsts, lasts, keys, order, src, blocks, result);
+            {runs, int64_t{125}, a_row_count, z_row_count, terms, of::multiply(int64_t{5}, terms),
+             elements_2, z_key_count, E_, levels, of::multiply(int64_t{4}, levels), N_},
+            run_starts, run_stops, keys, order, src, block_sums, result);
         const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
         if (version == 2) {
-          const int32_t extent_10 = of::cast<int32_t>(extent_4);
-          const int32_t extent_11 = of::cast<int32_t>(extent_3);
+          const int32_t z_row_count_2 = of::cast<int32_t>(z_row_count);
+          const int32_t z_key_count_2 = of::cast<int32_t>(z_key_count);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t levels_2 = of::cast<int32_t>(levels);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
             const int32_t run = point[0];
             const int32_t a_row = point[1];
-            const int32_t first = firsts.get(run);
-            const int32_t last = lasts.get(run);
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
             for (const auto lanes : point.lanes()) {
               const int32_t z_row_first = lanes.first;
-              if (first < last) {
-                const int32_t key = keys.get(first);
-                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
+              if (run_start < run_stop) {
+                const int32_t key = keys.get(run_start);
+                const int32_t aligned =
+                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
                 const int32_t covered =
                     levels_above_0
                         ? of::max(
-                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                         aligned),
                             int32_t{0})
                         : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0f);
-                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
-                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
+                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
                   const int32_t position = order.get(item);
-                  const int32_t z_key = of::rest(position, extent_11);
-                  const int32_t e = of::rest(of::times(position, extent_11), E_2);
-                  const int32_t a_key = of::times(of::times(position, extent_11), E_2);
+                  const int32_t z_key = of::rest(position, z_key_count_2);
+                  const int32_t e = of::rest(of::times(position, z_key_count_2), E_2);
+                  const int32_t a_key = of::times(of::times(position, z_key_count_2), E_2);
                   const int32_t z_first = of::add(z_key, z_row_first);
                   const int32_t a = of::add(a_key, a_row);
                   const auto src_value =
@@ -1203,43 +1212,48 @@ void scatter_add_stages_6(const of::Call& call) {
                 }
                 Vec<T, Tile> total_2 = OF_LANES(T, 0.0f);
                 for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
+                     level_2 < (31 < of::subtract(run_stop, run_start) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(
-                      of::shift_right(of::negate(first),
+                  const int32_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
                                       of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t high =
-                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
+                  const int32_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
+                  const int32_t aligned_2 =
+                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
                           ? of::max(
-                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                           begin_2),
+                              of::subtract(
+                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                  aligned_2),
                               int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
+                  for (int32_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                       ++step_2) {
                     const int32_t item_2 =
-                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
-                    const auto part = of::load(
-                        blocks, lanes, true,
+                        of::add(step_2, step_2 < aligned_2 ? int32_t{0} : covered_2);
+                    const auto block_sum = of::load(
+                        block_sums, lanes, true,
                         of::shift_left(of::cast<int64_t>(item_2),
                                        of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
                         a_row, of::ramp(z_row_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
+                    total_3 = OF_LANES(T, total_3[lane] + block_sum[lane]);
                   }
                   total_2 = total_3;
                 }
                 const auto old_result = of::load(
-                    result, lanes, true, of::add(of::times(of::times(key, extent_11), N_2), a_row),
-                    of::rest(of::times(key, extent_11), N_2),
-                    of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
-                of::store(result, lanes, true,
-                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
-                          of::add(of::times(of::times(key, extent_11), N_2), a_row),
-                          of::rest(of::times(key, extent_11), N_2),
-                          of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
+                    result, lanes, true,
+                    of::add(of::times(of::times(key, z_key_count_2), N_2), a_row),
+                    of::rest(of::times(key, z_key_count_2), N_2),
+                    of::ramp(of::add(of::rest(key, z_key_count_2), z_row_first), int32_t{1}));
+                of::store(
+                    result, lanes, true,
+                    OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
+                    of::add(of::times(of::times(key, z_key_count_2), N_2), a_row),
+                    of::rest(of::times(key, z_key_count_2), N_2),
+                    of::ramp(of::add(of::rest(key, z_key_count_2), z_row_first), int32_t{1}));
               }
             }
           });
@@ -1249,24 +1263,26 @@ void scatter_add_stages_6(const of::Call& call) {
             const int64_t run = point[0];
             const int64_t a_row = point[1];
             const int64_t z_row = point[2];
-            const int64_t first = firsts.get(run);
-            const int64_t last = lasts.get(run);
-            if (first < last) {
-              const int64_t key = keys.get(first);
-              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
               const int64_t covered =
                   levels_above_0
                       ? of::max(
-                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
                           int64_t{0})
                       : int64_t{0};
               T total = 0.0f;
-              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
                 const int64_t position = order.get(item);
-                const int64_t z_key = of::rest(position, extent_3);
-                const int64_t e = of::rest(of::times(position, extent_3), E_);
-                const int64_t a_key = of::times(of::times(position, extent_3), E_);
+                const int64_t z_key = of::rest(position, z_key_count);
+                const int64_t e = of::rest(of::times(position, z_key_count), E_);
+                const int64_t a_key = of::times(of::times(position, z_key_count), E_);
                 const int64_t z = of::add(z_key, z_row);
                 const int64_t a = of::add(a_key, a_row);
                 const T src_value = src.get(a, e, z);
@@ -1274,35 +1290,42 @@ void scatter_add_stages_6(const of::Call& call) {
               }
               T total_2 = 0.0f;
               for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(
-                    of::shift_right(of::negate(first),
+                   level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level_2) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
                                     of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t high =
-                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+                const int64_t blocks_stop = of::shift_right(
+                    run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
                         ? of::max(
-                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
                             int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
-                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                  const T part = blocks.get(
+                for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                     ++step_2) {
+                  const int64_t item_2 =
+                      of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
+                  const T block_sum = block_sums.get(
                       of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a_row, z_row);
-                  total_3 = total_3 + part;
+                  total_3 = total_3 + block_sum;
                 }
                 total_2 = total_3;
               }
               const T old_result = result.get(
-                  of::add(of::times(of::times(key, extent_3), N_), a_row),
-                  of::rest(of::times(key, extent_3), N_), of::add(of::rest(key, extent_3), z_row));
+                  of::add(of::times(of::times(key, z_key_count), N_), a_row),
+                  of::rest(of::times(key, z_key_count), N_),
+                  of::add(of::rest(key, z_key_count), z_row));
               result.set(old_result + (total + total_2),
-                         of::add(of::times(of::times(key, extent_3), N_), a_row),
-                         of::rest(of::times(key, extent_3), N_),
-                         of::add(of::rest(key, extent_3), z_row));
+                         of::add(of::times(of::times(key, z_key_count), N_), a_row),
+                         of::rest(of::times(key, z_key_count), N_),
+                         of::add(of::rest(key, z_key_count), z_row));
             }
           });
         }
@@ -1324,11 +1347,11 @@ void scatter_add_stages_7(const of::Call& call) {
     of::copy(call, {/*result_2*/ 4, kT}, {/*self*/ 0, kT});
   }
   if (((0 < A_) && (0 < E_)) && (0 < Z_)) {
-    const int64_t cells = of::multiply(of::multiply(A_, N_), Z_);
+    const int64_t elements = of::multiply(of::multiply(A_, N_), Z_);
     const int64_t chunks =
-        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), cells, int64_t{8});
+        of::bin_chunks(of::multiply(of::multiply(A_, E_), Z_), elements, int64_t{8});
     if (0 < chunks) {
-      const auto bins = of::scratch<of::kDType<T>, 2>(call, 1, {cells, chunks});
+      const auto result_bins = of::scratch<of::kDType<T>, 2>(call, 1, {elements, chunks});
       {
         const auto src = of::open<kT, 3>(call, 5);
         const auto index = of::open<kI, 3>(call, 2);
@@ -1338,8 +1361,8 @@ void scatter_add_stages_7(const of::Call& call) {
                                  /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
-        stage.follow(bins, {0, 0, 0});
-        stage.bin(bins, of::Sum(),
+        stage.follow(result_bins, {0, 0, 0});
+        stage.bin(result_bins, of::Sum(),
                   [=] __device__(const of::Point<3, Tile, of::kScalar>& point, of::Term<T>& term) {
           const int64_t a = point[0];
           const int64_t e = point[1];
@@ -1359,12 +1382,13 @@ void scatter_add_stages_7(const of::Call& call) {
         using Tile = of::Tile<kT, /*cost=*/11, /*values=*/1, /*has_loop=*/true>;
         of::Stage<3, Tile> stage(call, {A_, N_, Z_}, /*inner_length=*/chunks, /*can_fail=*/false);
         stage.follow(result, {0, 1, 2});
-        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, bins, result);
+        stage.narrow({A_, int64_t{1}, N_, N_, Z_, chunks, of::multiply(A_, N_)}, result_bins,
+                     result);
         const int version = stage.choose({{of::kRows, true}}, /*row_stride=*/int64_t{1});
         if (version == of::kRows) {
           const int32_t chunks_2 = of::cast<int32_t>(chunks);
           const int32_t N_2 = of::cast<int32_t>(N_);
-          const bool is_dense = stage.is_packed(bins, 1);
+          const bool is_dense = stage.is_packed(result_bins, 1);
           stage.template run<of::kRows>([=] __device__(const of::Point<3, Tile, of::kRows>& point) {
             const int32_t a = point[0];
             const int32_t n = point[1];
@@ -1374,7 +1398,7 @@ void scatter_add_stages_7(const of::Call& call) {
               const int32_t chunk_first = lanes.first;
               const Vec<bool, Tile> exists = OF_LANES(bool, lanes.has(lane));
               const auto bin = of::load(
-                  bins, lanes, true,
+                  result_bins, lanes, true,
                   of::add(of::multiply(of::cast<int64_t>(of::add(of::multiply(a, N_2), n)), Z_),
                           of::cast<int64_t>(z)),
                   of::dense(chunk_first));
@@ -1395,8 +1419,8 @@ void scatter_add_stages_7(const of::Call& call) {
             const int64_t z = point[2];
             T merged_bin = 0.0;
             for (int64_t chunk = int64_t{0}; chunk < chunks; ++chunk) {
-              const T bin =
-                  bins.get(of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
+              const T bin = result_bins.get(
+                  of::add(of::multiply(of::add(of::multiply(a, N_), n), Z_), z), chunk);
               merged_bin = merged_bin + bin;
             }
             if (merged_bin != 0.0) {
@@ -1408,37 +1432,37 @@ void scatter_add_stages_7(const of::Call& call) {
       }
     } else {
       const bool is_expanded = call.tensors->stride(2, 0) == 0;
-      const int64_t extent = is_expanded ? int64_t{1} : A_;
-      const int64_t extent_2 = is_expanded ? A_ : int64_t{1};
+      const int64_t a_key_count = is_expanded ? int64_t{1} : A_;
+      const int64_t a_row_count = is_expanded ? A_ : int64_t{1};
       const bool is_expanded_2 = call.tensors->stride(2, 2) == 0;
-      const int64_t extent_3 = is_expanded_2 ? int64_t{1} : Z_;
-      const int64_t extent_4 = is_expanded_2 ? Z_ : int64_t{1};
+      const int64_t z_key_count = is_expanded_2 ? int64_t{1} : Z_;
+      const int64_t z_row_count = is_expanded_2 ? Z_ : int64_t{1};
       const int64_t terms = of::multiply(
-          of::multiply(of::max(extent, int64_t{0}), of::max(E_, int64_t{0})),
-          of::max(extent_3, int64_t{0}));
-      const int64_t cells_2 = of::multiply(of::multiply(extent, N_), extent_3);
+          of::multiply(of::max(a_key_count, int64_t{0}), of::max(E_, int64_t{0})),
+          of::max(z_key_count, int64_t{0}));
+      const int64_t elements_2 = of::multiply(of::multiply(a_key_count, N_), z_key_count);
       const int64_t levels = of::levels(terms);
-      const int64_t runs = of::min(terms, cells_2);
-      auto keys = of::table(call, 2, terms, cells_2);
+      const int64_t runs = of::min(terms, elements_2);
+      auto keys = of::table(call, 2, terms, elements_2);
       auto order = of::table(call, 3, terms, terms);
-      auto firsts = of::table(call, 4, runs, terms);
-      auto lasts = of::table(call, 5, runs, terms);
-      const auto blocks = of::scratch<of::kDType<T>, 3>(
+      auto run_starts = of::table(call, 4, runs, terms);
+      auto run_stops = of::table(call, 5, runs, terms);
+      const auto block_sums = of::scratch<of::kDType<T>, 3>(
           call, 6,
-          {of::shift_right(terms, int64_t{5}), of::max(extent_2, int64_t{0}),
-           of::max(extent_4, int64_t{0})});
+          {of::shift_right(terms, int64_t{5}), of::max(a_row_count, int64_t{0}),
+           of::max(z_row_count, int64_t{0})});
       const int64_t max_E_0 = of::max(E_, int64_t{0});
-      const int64_t max_extent_0 = of::max(extent_3, int64_t{0});
-      const bool extent_above_0 = 0 < extent_2;
-      const bool extent_above_0_2 = 0 < extent_4;
-      const int64_t extent_5 = of::max(extent, int64_t{0});
-      const int64_t extent_6 = of::max(E_, int64_t{0});
-      const int64_t extent_7 = of::max(extent_3, int64_t{0});
+      const int64_t max_z_key_count_0 = of::max(z_key_count, int64_t{0});
+      const bool a_row_count_above_0 = 0 < a_row_count;
+      const bool z_row_count_above_0 = 0 < z_row_count;
+      const int64_t extent = of::max(a_key_count, int64_t{0});
+      const int64_t extent_2 = of::max(E_, int64_t{0});
+      const int64_t extent_3 = of::max(z_key_count, int64_t{0});
       {
         const auto index = of::open<kI, 3>(call, 2);
         const char* fault = "index {} is out of range for result, where N is {}";
         using Tile = of::Tile<kI, /*cost=*/26, /*values=*/1>;
-        of::Stage<3, Tile> stage(call, {extent_5, extent_6, extent_7}, /*inner_length=*/int64_t{1},
+        of::Stage<3, Tile> stage(call, {extent, extent_2, extent_3}, /*inner_length=*/int64_t{1},
                                  /*can_fail=*/true);
         stage.spoil_on_fault();
         stage.keeps_target = call.is_in_place;
@@ -1448,12 +1472,12 @@ void scatter_add_stages_7(const of::Call& call) {
           const int64_t a_key = point[0];
           const int64_t e = point[1];
           const int64_t z_key = point[2];
-          const int64_t position =
-              of::add(of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_extent_0), z_key);
+          const int64_t position = of::add(
+              of::multiply(of::add(of::multiply(a_key, max_E_0), e), max_z_key_count_0), z_key);
           order.set(position, position);
-          keys.set(cells_2, position);
-          if (extent_above_0) {
-            if (extent_above_0_2) {
+          keys.set(elements_2, position);
+          if (a_row_count_above_0) {
+            if (z_row_count_above_0) {
               const int64_t index_value = index.get(a_key, e, z_key);
               point.require((index_value >= 0) && (index_value < N_), fault, index_value, N_);
               const bool is_sound = (index_value >= 0) && (index_value < N_);
@@ -1461,7 +1485,8 @@ void scatter_add_stages_7(const of::Call& call) {
                 if (is_sound)
                     keys.set(
                         of::add(
-                            of::multiply(of::add(of::multiply(a_key, N_), index_value), extent_3),
+                            of::multiply(of::add(of::multiply(a_key, N_), index_value),
+                                         z_key_count),
                             z_key),
                         position);
               }
@@ -1469,48 +1494,48 @@ void scatter_add_stages_7(const of::Call& call) {
           }
         });
       }
-      of::sort_runs(call, keys, order, firsts, lasts, cells_2);
+      of::sort_runs(call, keys, order, run_starts, run_stops, elements_2);
       if (0 < levels) {
-        const int64_t extent_8 = of::shift_right(terms, int64_t{5});
+        const int64_t extent_4 = of::shift_right(terms, int64_t{5});
         {
           const auto src = of::open<kT, 3>(call, 5);
           using Tile = of::Tile<kT, /*cost=*/65, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_8, extent_2, extent_4},
+          of::Stage<3, Tile> stage(call, {extent_4, a_row_count, z_row_count},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.follow(src, {1, 0, 2});
           stage.narrow(
-              {extent_8, of::multiply(int64_t{31}, extent_8), int64_t{65}, extent_2, extent_4,
-               cells_2, terms, extent_3, E_},
-              keys, order, src, blocks);
+              {extent_4, of::multiply(int64_t{31}, extent_4), int64_t{65}, a_row_count, z_row_count,
+               elements_2, terms, z_key_count, E_},
+              keys, order, src, block_sums);
           const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
           if (version == 2) {
-            const int32_t extent_9 = of::cast<int32_t>(extent_4);
-            const int32_t cells_3 = of::cast<int32_t>(cells_2);
-            const int32_t extent_10 = of::cast<int32_t>(extent_3);
+            const int32_t z_row_count_2 = of::cast<int32_t>(z_row_count);
+            const int32_t elements_3 = of::cast<int32_t>(elements_2);
+            const int32_t z_key_count_2 = of::cast<int32_t>(z_key_count);
             const int32_t E_2 = of::cast<int32_t>(E_);
             stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
               const int32_t block = point[0];
               const int32_t a_row = point[1];
-              const int32_t first = of::multiply(block, int32_t{32});
-              const int32_t low_key = keys.get(first);
-              const int32_t high_key = keys.get(
+              const int32_t block_start = of::multiply(block, int32_t{32});
+              const int32_t first_key = keys.get(block_start);
+              const int32_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int32_t{1}), int32_t{32}), int32_t{1}));
               for (const auto lanes : point.lanes()) {
                 const int32_t z_row_first = lanes.first;
-                if ((low_key == high_key) && (low_key < cells_3)) {
+                if ((first_key == last_key) && (first_key < elements_3)) {
                   Vec<T, Tile> total = OF_LANES(T, 0.0);
                   for (int32_t item = int32_t{0}; item < int32_t{32}; ++item) {
-                    const int32_t position = order.get(of::add(first, item));
-                    const int32_t z_key = of::rest(position, extent_10);
-                    const int32_t e = of::rest(of::times(position, extent_10), E_2);
-                    const int32_t a_key = of::times(of::times(position, extent_10), E_2);
+                    const int32_t position = order.get(of::add(block_start, item));
+                    const int32_t z_key = of::rest(position, z_key_count_2);
+                    const int32_t e = of::rest(of::times(position, z_key_count_2), E_2);
+                    const int32_t a_key = of::times(of::times(position, z_key_count_2), E_2);
                     const int32_t z_first = of::add(z_key, z_row_first);
                     const int32_t a = of::add(a_key, a_row);
                     const auto src_value =
                         of::load(src, lanes, true, a, e, of::ramp(z_first, int32_t{1}));
                     total = OF_LANES(T, total[lane] + src_value[lane]);
                   }
-                  of::store(blocks, lanes, true, total, block, a_row,
+                  of::store(block_sums, lanes, true, total, block, a_row,
                             of::ramp(z_row_first, int32_t{1}));
                 }
               }
@@ -1521,23 +1546,23 @@ void scatter_add_stages_7(const of::Call& call) {
               const int64_t block = point[0];
               const int64_t a_row = point[1];
               const int64_t z_row = point[2];
-              const int64_t first = of::multiply(block, int64_t{32});
-              const int64_t low_key = keys.get(first);
-              const int64_t high_key = keys.get(
+              const int64_t block_start = of::multiply(block, int64_t{32});
+              const int64_t first_key = keys.get(block_start);
+              const int64_t last_key = keys.get(
                   of::subtract(of::multiply(of::add(block, int64_t{1}), int64_t{32}), int64_t{1}));
-              if ((low_key == high_key) && (low_key < cells_2)) {
+              if ((first_key == last_key) && (first_key < elements_2)) {
                 T total = 0.0;
                 for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                  const int64_t position = order.get(of::add(first, item));
-                  const int64_t z_key = of::rest(position, extent_3);
-                  const int64_t e = of::rest(of::times(position, extent_3), E_);
-                  const int64_t a_key = of::times(of::times(position, extent_3), E_);
+                  const int64_t position = order.get(of::add(block_start, item));
+                  const int64_t z_key = of::rest(position, z_key_count);
+                  const int64_t e = of::rest(of::times(position, z_key_count), E_);
+                  const int64_t a_key = of::times(of::times(position, z_key_count), E_);
                   const int64_t z = of::add(z_key, z_row);
                   const int64_t a = of::add(a_key, a_row);
                   const T src_value = src.get(a, e, z);
                   total = total + src_value;
                 }
-                blocks.set(total, block, a_row, z_row);
+                block_sums.set(total, block, a_row, z_row);
               }
             });
           }
@@ -1548,32 +1573,32 @@ void scatter_add_stages_7(const of::Call& call) {
         const int64_t level_minus_1_times_5 =
             of::multiply(of::subtract(level, int64_t{1}), int64_t{5});
         const int64_t level_times_5 = of::multiply(level, int64_t{5});
-        const int64_t extent_9 =
+        const int64_t extent_5 =
             of::shift_right(terms, of::multiply(of::add(level, int64_t{1}), int64_t{5}));
         {
           using Tile = of::Tile<of::i64, /*cost=*/23, /*values=*/1, /*has_loop=*/true>;
-          of::Stage<3, Tile> stage(call, {extent_9, extent_2, extent_4},
+          of::Stage<3, Tile> stage(call, {extent_5, a_row_count, z_row_count},
                                    /*inner_length=*/int64_t{1}, /*can_fail=*/false);
           stage.template run<of::kScalar>(
               [=] __device__(const of::Point<3, Tile, of::kScalar>& point) {
             const int64_t block = point[0];
             const int64_t a_row = point[1];
             const int64_t z_row = point[2];
-            const int64_t first = of::shift_left(block, level_plus_1_times_5);
-            const int64_t low_key = keys.get(first);
-            const int64_t high_key = keys.get(
+            const int64_t block_start = of::shift_left(block, level_plus_1_times_5);
+            const int64_t first_key = keys.get(block_start);
+            const int64_t last_key = keys.get(
                 of::subtract(of::shift_left(of::add(block, int64_t{1}), level_plus_1_times_5),
                              int64_t{1}));
-            if ((low_key == high_key) && (low_key < cells_2)) {
+            if ((first_key == last_key) && (first_key < elements_2)) {
               T total = 0.0;
               for (int64_t item = int64_t{0}; item < int64_t{32}; ++item) {
-                const T part = blocks.get(
+                const T block_sum = block_sums.get(
                     of::shift_left(of::add(of::multiply(block, int64_t{32}), item),
                                    level_minus_1_times_5),
                     a_row, z_row);
-                total = total + part;
+                total = total + block_sum;
               }
-              blocks.set(total, of::shift_left(block, level_times_5), a_row, z_row);
+              block_sums.set(total, of::shift_left(block, level_times_5), a_row, z_row);
             }
           });
         }
@@ -1583,44 +1608,46 @@ void scatter_add_stages_7(const of::Call& call) {
         const auto src = of::open<kT, 3>(call, 5);
         const auto result = of::open<kT, 3>(call, 6);
         using Tile = of::Tile<kT, /*cost=*/146, /*values=*/2, /*has_loop=*/true>;
-        of::Stage<3, Tile> stage(call, {runs, extent_2, extent_4}, /*inner_length=*/int64_t{1},
-                                 /*can_fail=*/false);
+        of::Stage<3, Tile> stage(call, {runs, a_row_count, z_row_count},
+                                 /*inner_length=*/int64_t{1}, /*can_fail=*/false);
         stage.follow(src, {1, 0, 2});
         stage.follow(result, {1, 0, 2});
         stage.narrow(
-            {runs, int64_t{125}, extent_2, extent_4, terms, of::multiply(int64_t{5}, terms),
-             cells_2, extent_3, E_, levels, of::multiply(int64_t{4}, levels), N_},
-            firsts, lasts, keys, order, src, blocks, result);
+            {runs, int64_t{125}, a_row_count, z_row_count, terms, of::multiply(int64_t{5}, terms),
+             elements_2, z_key_count, E_, levels, of::multiply(int64_t{4}, levels), N_},
+            run_starts, run_stops, keys, order, src, block_sums, result);
         const int version = stage.choose({{2, true}}, /*row_stride=*/int64_t{1});
         if (version == 2) {
-          const int32_t extent_10 = of::cast<int32_t>(extent_4);
-          const int32_t extent_11 = of::cast<int32_t>(extent_3);
+          const int32_t z_row_count_2 = of::cast<int32_t>(z_row_count);
+          const int32_t z_key_count_2 = of::cast<int32_t>(z_key_count);
           const int32_t E_2 = of::cast<int32_t>(E_);
           const int32_t levels_2 = of::cast<int32_t>(levels);
           const int32_t N_2 = of::cast<int32_t>(N_);
           stage.template run<2>([=] __device__(const of::Point<3, Tile, 2>& point) {
             const int32_t run = point[0];
             const int32_t a_row = point[1];
-            const int32_t first = firsts.get(run);
-            const int32_t last = lasts.get(run);
+            const int32_t run_start = run_starts.get(run);
+            const int32_t run_stop = run_stops.get(run);
             for (const auto lanes : point.lanes()) {
               const int32_t z_row_first = lanes.first;
-              if (first < last) {
-                const int32_t key = keys.get(first);
-                const int32_t begin = of::add(first, int32_t(of::negate(first) & int32_t{31}));
+              if (run_start < run_stop) {
+                const int32_t key = keys.get(run_start);
+                const int32_t aligned =
+                    of::add(run_start, int32_t(of::negate(run_start) & int32_t{31}));
                 const int32_t covered =
                     levels_above_0
                         ? of::max(
-                            of::subtract(of::subtract(last, int32_t(last & int32_t{31})), begin),
+                            of::subtract(of::subtract(run_stop, int32_t(run_stop & int32_t{31})),
+                                         aligned),
                             int32_t{0})
                         : int32_t{0};
                 Vec<T, Tile> total = OF_LANES(T, 0.0);
-                for (int32_t step = first; step < of::subtract(last, covered); ++step) {
-                  const int32_t item = of::add(step, step < begin ? int32_t{0} : covered);
+                for (int32_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                  const int32_t item = of::add(step, step < aligned ? int32_t{0} : covered);
                   const int32_t position = order.get(item);
-                  const int32_t z_key = of::rest(position, extent_11);
-                  const int32_t e = of::rest(of::times(position, extent_11), E_2);
-                  const int32_t a_key = of::times(of::times(position, extent_11), E_2);
+                  const int32_t z_key = of::rest(position, z_key_count_2);
+                  const int32_t e = of::rest(of::times(position, z_key_count_2), E_2);
+                  const int32_t a_key = of::times(of::times(position, z_key_count_2), E_2);
                   const int32_t z_first = of::add(z_key, z_row_first);
                   const int32_t a = of::add(a_key, a_row);
                   const auto src_value =
@@ -1629,43 +1656,48 @@ void scatter_add_stages_7(const of::Call& call) {
                 }
                 Vec<T, Tile> total_2 = OF_LANES(T, 0.0);
                 for (int32_t level_2 = int32_t{0};
-                     level_2 < (31 < of::subtract(last, first) ? levels_2 : int32_t{0});
+                     level_2 < (31 < of::subtract(run_stop, run_start) ? levels_2 : int32_t{0});
                      ++level_2) {
-                  const int32_t low = of::negate(
-                      of::shift_right(of::negate(first),
+                  const int32_t blocks_start = of::negate(
+                      of::shift_right(of::negate(run_start),
                                       of::multiply(of::add(level_2, int32_t{1}), int32_t{5})));
-                  const int32_t high =
-                      of::shift_right(last, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
-                  const int32_t begin_2 = of::add(low, int32_t(of::negate(low) & int32_t{31}));
+                  const int32_t blocks_stop = of::shift_right(
+                      run_stop, of::multiply(of::add(level_2, int32_t{1}), int32_t{5}));
+                  const int32_t aligned_2 =
+                      of::add(blocks_start, int32_t(of::negate(blocks_start) & int32_t{31}));
                   const int32_t covered_2 =
                       of::add(level_2, int32_t{1}) < levels_2
                           ? of::max(
-                              of::subtract(of::subtract(high, int32_t(high & int32_t{31})),
-                                           begin_2),
+                              of::subtract(
+                                  of::subtract(blocks_stop, int32_t(blocks_stop & int32_t{31})),
+                                  aligned_2),
                               int32_t{0})
                           : int32_t{0};
                   Vec<T, Tile> total_3 = total_2;
-                  for (int32_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
+                  for (int32_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                       ++step_2) {
                     const int32_t item_2 =
-                        of::add(step_2, step_2 < begin_2 ? int32_t{0} : covered_2);
-                    const auto part = of::load(
-                        blocks, lanes, true,
+                        of::add(step_2, step_2 < aligned_2 ? int32_t{0} : covered_2);
+                    const auto block_sum = of::load(
+                        block_sums, lanes, true,
                         of::shift_left(of::cast<int64_t>(item_2),
                                        of::cast<int64_t>(of::multiply(level_2, int32_t{5}))),
                         a_row, of::ramp(z_row_first, int32_t{1}));
-                    total_3 = OF_LANES(T, total_3[lane] + part[lane]);
+                    total_3 = OF_LANES(T, total_3[lane] + block_sum[lane]);
                   }
                   total_2 = total_3;
                 }
                 const auto old_result = of::load(
-                    result, lanes, true, of::add(of::times(of::times(key, extent_11), N_2), a_row),
-                    of::rest(of::times(key, extent_11), N_2),
-                    of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
-                of::store(result, lanes, true,
-                          OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
-                          of::add(of::times(of::times(key, extent_11), N_2), a_row),
-                          of::rest(of::times(key, extent_11), N_2),
-                          of::ramp(of::add(of::rest(key, extent_11), z_row_first), int32_t{1}));
+                    result, lanes, true,
+                    of::add(of::times(of::times(key, z_key_count_2), N_2), a_row),
+                    of::rest(of::times(key, z_key_count_2), N_2),
+                    of::ramp(of::add(of::rest(key, z_key_count_2), z_row_first), int32_t{1}));
+                of::store(
+                    result, lanes, true,
+                    OF_LANES(T, old_result[lane] + (total[lane] + total_2[lane])),
+                    of::add(of::times(of::times(key, z_key_count_2), N_2), a_row),
+                    of::rest(of::times(key, z_key_count_2), N_2),
+                    of::ramp(of::add(of::rest(key, z_key_count_2), z_row_first), int32_t{1}));
               }
             }
           });
@@ -1675,24 +1707,26 @@ void scatter_add_stages_7(const of::Call& call) {
             const int64_t run = point[0];
             const int64_t a_row = point[1];
             const int64_t z_row = point[2];
-            const int64_t first = firsts.get(run);
-            const int64_t last = lasts.get(run);
-            if (first < last) {
-              const int64_t key = keys.get(first);
-              const int64_t begin = of::add(first, int64_t(of::negate(first) & int64_t{31}));
+            const int64_t run_start = run_starts.get(run);
+            const int64_t run_stop = run_stops.get(run);
+            if (run_start < run_stop) {
+              const int64_t key = keys.get(run_start);
+              const int64_t aligned =
+                  of::add(run_start, int64_t(of::negate(run_start) & int64_t{31}));
               const int64_t covered =
                   levels_above_0
                       ? of::max(
-                          of::subtract(of::subtract(last, int64_t(last & int64_t{31})), begin),
+                          of::subtract(of::subtract(run_stop, int64_t(run_stop & int64_t{31})),
+                                       aligned),
                           int64_t{0})
                       : int64_t{0};
               T total = 0.0;
-              for (int64_t step = first; step < of::subtract(last, covered); ++step) {
-                const int64_t item = of::add(step, step < begin ? int64_t{0} : covered);
+              for (int64_t step = run_start; step < of::subtract(run_stop, covered); ++step) {
+                const int64_t item = of::add(step, step < aligned ? int64_t{0} : covered);
                 const int64_t position = order.get(item);
-                const int64_t z_key = of::rest(position, extent_3);
-                const int64_t e = of::rest(of::times(position, extent_3), E_);
-                const int64_t a_key = of::times(of::times(position, extent_3), E_);
+                const int64_t z_key = of::rest(position, z_key_count);
+                const int64_t e = of::rest(of::times(position, z_key_count), E_);
+                const int64_t a_key = of::times(of::times(position, z_key_count), E_);
                 const int64_t z = of::add(z_key, z_row);
                 const int64_t a = of::add(a_key, a_row);
                 const T src_value = src.get(a, e, z);
@@ -1700,35 +1734,42 @@ void scatter_add_stages_7(const of::Call& call) {
               }
               T total_2 = 0.0;
               for (int64_t level_2 = int64_t{0};
-                   level_2 < (31 < of::subtract(last, first) ? levels : int64_t{0}); ++level_2) {
-                const int64_t low = of::negate(
-                    of::shift_right(of::negate(first),
+                   level_2 < (31 < of::subtract(run_stop, run_start) ? levels : int64_t{0});
+                   ++level_2) {
+                const int64_t blocks_start = of::negate(
+                    of::shift_right(of::negate(run_start),
                                     of::multiply(of::add(level_2, int64_t{1}), int64_t{5})));
-                const int64_t high =
-                    of::shift_right(last, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
-                const int64_t begin_2 = of::add(low, int64_t(of::negate(low) & int64_t{31}));
+                const int64_t blocks_stop = of::shift_right(
+                    run_stop, of::multiply(of::add(level_2, int64_t{1}), int64_t{5}));
+                const int64_t aligned_2 =
+                    of::add(blocks_start, int64_t(of::negate(blocks_start) & int64_t{31}));
                 const int64_t covered_2 =
                     of::add(level_2, int64_t{1}) < levels
                         ? of::max(
-                            of::subtract(of::subtract(high, int64_t(high & int64_t{31})), begin_2),
+                            of::subtract(
+                                of::subtract(blocks_stop, int64_t(blocks_stop & int64_t{31})),
+                                aligned_2),
                             int64_t{0})
                         : int64_t{0};
                 T total_3 = total_2;
-                for (int64_t step_2 = low; step_2 < of::subtract(high, covered_2); ++step_2) {
-                  const int64_t item_2 = of::add(step_2, step_2 < begin_2 ? int64_t{0} : covered_2);
-                  const T part = blocks.get(
+                for (int64_t step_2 = blocks_start; step_2 < of::subtract(blocks_stop, covered_2);
+                     ++step_2) {
+                  const int64_t item_2 =
+                      of::add(step_2, step_2 < aligned_2 ? int64_t{0} : covered_2);
+                  const T block_sum = block_sums.get(
                       of::shift_left(item_2, of::multiply(level_2, int64_t{5})), a_row, z_row);
-                  total_3 = total_3 + part;
+                  total_3 = total_3 + block_sum;
                 }
                 total_2 = total_3;
               }
               const T old_result = result.get(
-                  of::add(of::times(of::times(key, extent_3), N_), a_row),
-                  of::rest(of::times(key, extent_3), N_), of::add(of::rest(key, extent_3), z_row));
+                  of::add(of::times(of::times(key, z_key_count), N_), a_row),
+                  of::rest(of::times(key, z_key_count), N_),
+                  of::add(of::rest(key, z_key_count), z_row));
               result.set(old_result + (total + total_2),
-                         of::add(of::times(of::times(key, extent_3), N_), a_row),
-                         of::rest(of::times(key, extent_3), N_),
-                         of::add(of::rest(key, extent_3), z_row));
+                         of::add(of::times(of::times(key, z_key_count), N_), a_row),
+                         of::rest(of::times(key, z_key_count), N_),
+                         of::add(of::rest(key, z_key_count), z_row));
             }
           });
         }
