@@ -55,8 +55,8 @@ def check(folder: Path) -> tuple[Library, list[CheckedOp]]:
 
 def render(folder: Path, cache: Cache | None = None) -> tuple[str, dict[str, str]]:
     """The package's name, and each of its files by path."""
-    project, printed = _Project(folder), []
-    library, owners = project.library, dict[str, str]()
+    project, whole = _Project(folder), Fragment()
+    library, owners = project.library, whole.symbols
 
     def visit(sources: object, compile_op: _Compile) -> Needs:
         """An op is printed alone, and again if another has taken one of its symbols."""
@@ -70,8 +70,7 @@ def render(folder: Path, cache: Cache | None = None) -> tuple[str, dict[str, str
             own, needs = cache.get([sources, avoided], make) if cache else make()
             taken = [s for s, op in own.symbols.items() if owners.get(s, op) != op]
             if not taken:
-                owners.update(own.symbols)
-                printed.append(own)
+                whole.add(own)
                 return needs
             avoided += taken
 
@@ -80,7 +79,7 @@ def render(folder: Path, cache: Cache | None = None) -> tuple[str, dict[str, str
     finally:
         if cache:
             cache.prune()
-    return library.name, package.assemble(library, printed)
+    return library.name, package.assemble(library, whole)
 
 
 def generate(folder: Path, cache: Cache | None = None) -> tuple[Path, output.Changes]:
@@ -184,9 +183,7 @@ def _check_shaped(programs: Programs, kernel: ShapedKernel) -> list[CheckedOp]:
     (_, formulas), *derived = differentiate_kernel(programs, kernel)
     unstated = programs.environment.library.entry(op).unstated
     with suggesting_formula(op, (t for t in unstated if t.name in kernel.floats)):
-        private = [
-            ShapedOp(each, _plans(each), own, cuts(each)) for each, own in derived
-        ]
+        private = [ShapedOp(k, _plans(k), own, cuts(k)) for k, own in derived]
     return [ShapedOp(kernel, plans, formulas, cuts(kernel)), *private]
 
 

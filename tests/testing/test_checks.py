@@ -8,10 +8,12 @@ import os
 import pytest
 import torch
 
+from opforge import project
 from opforge.testing.checks import registry
-from opforge.testing.op_under_test import OpUnderTest
+from opforge.testing.op_under_test import OpUnderTest, ops_under_test
 from opforge.testing.outcomes import Failure, Untested
 from support.described import run, subject
+from support.projects import BUILT
 
 pytestmark = pytest.mark.compiled
 
@@ -243,6 +245,14 @@ def test_a_composite_is_held_to_its_body_as_python(tmp_path, composites, place):
             "values",
             place,
         )
+
+
+@pytest.mark.parametrize("check", ["backward", "forward_mode", "gradcheck"])
+def test_a_composite_is_not_blamed_for_what_torch_lacks(composites, check):
+    """torch cannot differentiate its `//`, and only some results need a gradient."""
+    found = ops_under_test(*project.check(BUILT / "composites"))
+    [described] = [each for each in found if each.op.name == "operators"]
+    registry.Case(described.typings[0], "cpu", check).run()
 
 
 PADDING = """

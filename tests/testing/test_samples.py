@@ -7,6 +7,7 @@ import torch
 
 from opforge.testing.generate import samples, search
 from opforge.testing.generate.arguments import Profile, Recipe
+from opforge.testing.op_under_test import OpUnderTest
 from opforge.testing.outcomes import Untested
 from support.described import calls, subject
 
@@ -95,6 +96,21 @@ def test_every_static_value_and_optional_argument_gets_a_call(tmp_path):
     assert seen == {(*kind, size) for kind in kinds for size in (7, 11)}
     gaps = samples.of(described.typings[0]).gaps()
     assert set(gaps) == {"no valid input was found for 'f' with y present, mode = 'b'"}
+
+
+@pytest.mark.parametrize(
+    ("result", "length"),
+    [
+        ("T[N]; for i in grid(N): result[i] = x[i]", 1 << 18),
+        ("T[N]; for i in grid(N): result[i] = sum(x[j] for j in range(N))", 1 << 12),
+        ("T[N]; for i in grid(N): result[i] = sum(x[j] for j in range(i))", 1 << 12),
+        ("T[N, N] = 0; for i in grid(N): result[i, i] = x[i]", 1 << 12),
+    ],
+)
+def test_a_large_call_is_sized_by_its_work(tmp_path, monkeypatch, result, length):
+    monkeypatch.setattr(OpUnderTest, "call", lambda *_: [])
+    described = kernel(tmp_path, "(Tensor x)", f"x: T[N]; result: {result}")
+    assert length <= len(samples.large(described.typings[0])["x"]) < length + 4
 
 
 def pointwise(folder, body, types="f32"):

@@ -23,8 +23,8 @@ _BACK_ENDS = {Target.SIMD: ("cpu", "cpp"), Target.CUDA: ("cuda", "cu")}
 
 @dataclass
 class Fragment:
-    calls: list[determinism.Calls]
-    runtime: list[BodyKind | str]
+    calls: list[determinism.Calls] = field(default_factory=list)
+    runtime: list[BodyKind | str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     ops: dict[str, OpView] = field(default_factory=dict)
     kernel_names: list[str] = field(default_factory=list)
@@ -32,9 +32,14 @@ class Fragment:
     shapes: list[shaped.ShapesView] = field(default_factory=list)
     functions: list[tensor_code.FunctionView] = field(default_factory=list)
     headers: list[str] = field(default_factory=list)
-    callees: list[tensor_code.CalleeView] = field(default_factory=list)
+    callees: dict[str, tensor_code.CalleeView] = field(default_factory=dict)
     symbols: dict[str, str] = field(default_factory=dict)
     """The C++ names that it takes in the glue, each with the op that it belongs to."""
+
+    def add(self, other: Fragment) -> None:
+        for name, own in vars(self).items():
+            extend = own.update if isinstance(own, dict) else own.extend
+            extend(getattr(other, name))
 
 
 def fragment(
@@ -48,15 +53,11 @@ def fragment(
     for checked in ops:
         with limits.enforced(checked.op):
             _Printer(library, result, names, code).add(checked)
-    symbols = dict.fromkeys(names.given, ops[0].op.name)
-    symbols |= {f"ops::{callee.symbol}": op for op, callee in code.callees.items()}
-    return replace(
-        result,
-        functions=code.functions,
-        headers=sorted(code.headers),
-        callees=list(code.callees.values()),
-        symbols=symbols,
-    )
+    result.symbols = dict.fromkeys(names.given, ops[0].op.name)
+    for op, callee in code.callees.items():
+        result.callees[callee.symbol] = callee
+        result.symbols[f"ops::{callee.symbol}"] = op
+    return replace(result, functions=code.functions, headers=sorted(code.headers))
 
 
 class _RecordedNames(cpp.Names):
@@ -95,21 +96,19 @@ class _Printer:
 
     def _pointwise(self, checked: PointwiseOp, own: Symbols) -> None:
         # A file for each kernel, so that forward and backward compile side by side.
-        compiled, plans = [
-            (checked.op.name, own.kernel, checked.forward)
-        ], checked.plans
+        plans, compiled = checked.plans, [("", own.kernel, checked.forward)]
         if derivatives := checked.derivatives:
-            stem, names = f"{checked.op.name}-backward", (own.backward, own.tangents)
-            compiled.append((stem, own.backward, derivatives.fused))
+            names = own.backward, own.tangents
+            compiled.append(("-backward", own.backward, derivatives.fused))
             self.result.formulas += [
                 kernels.view(kernel, plans, Target.TENSOR, name, self.names)
                 for name, kernel in zip(names, derivatives.as_tensor_ops, strict=False)
             ]
-        for stem, name, kernel in compiled:
+        for suffix, name, kernel in compiled:
             self.result.kernel_names.append(name)
             for target in _BACK_ENDS:
                 view = kernels.view(kernel, plans, target, name, cpp.Names())
-                self._add_file(target, stem, "kernel", view)
+                self._add_file(target, checked.op.name + suffix, "kernel", view)
 
     def _shaped(self, checked: ShapedOp, own: Symbols) -> None:
         kernel, plans = checked.kernel, checked.plans

@@ -38,9 +38,7 @@ class Changes:
 
     def apply(self) -> None:
         """Nothing is replaced until everything has been written."""
-        drafts = {
-            path: path.with_name(f".{path.name}.{os.getpid()}") for path in self.writes
-        }
+        drafts = {p: p.with_name(f".{p.name}.{os.getpid()}") for p in self.writes}
         try:
             for path, draft in drafts.items():
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +61,7 @@ def compare(package: Path, files: dict[str, str]) -> Changes:
         package / name: text.replace(BANNER, f"{BANNER} as {name}", 1).encode()
         for name, text in files.items()
     }
-    for name, text in schemas.render().items():
+    for name, text in schemas.files():
         wanted[package.parent / name] = text.encode()
     writes = {
         path: content

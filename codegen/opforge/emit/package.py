@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -14,24 +14,22 @@ from opforge.properties.determinism import CallGraph, Pass, Source
 from opforge.spec.declarations import Library
 
 
-def assemble(library: Library, fragments: Sequence[Fragment]) -> dict[str, str]:
-    """By path within the package."""
-    graph = CallGraph(calls for each in fragments for calls in each.calls)
-    ops = {name: view for each in fragments for name, view in each.ops.items()}
+def assemble(library: Library, whole: Fragment) -> dict[str, str]:
+    """By path within the package. `whole` holds the fragments of all its ops."""
+    name, graph = library.name, CallGraph(whole.calls)
+    module = python.Module(library, graph)
     entries = list(reference.entries(library, graph))
     return {
-        "__init__.py": render(
-            "python/__init__.py.jinja", module=python.Module(library, graph)
-        ),
+        "__init__.py": render("python/__init__.py.jinja", module=module),
         "REFERENCE.md": render(
-            "docs/REFERENCE.md.jinja", library=library.name, entries=entries
+            "docs/REFERENCE.md.jinja", library=name, entries=entries
         ),
         "py.typed": banner("py.typed", "ops.yaml"),
         ".gitignore": banner(".gitignore", "ops.yaml") + "_build/\n__pycache__/\n",
-        **{path: text for each in fragments for path, text in each.files.items()},
-        **dict(_glue(library.name, fragments, list(_with_callees(ops, graph)))),
-        **dict(_handwritten(library, ops)),
-        **runtime_files.needed_by({n for each in fragments for n in each.runtime}),
+        **whole.files,
+        **dict(glue(name, whole, list(_with_callees(whole.ops, graph)))),
+        **dict(_handwritten(library, whole.ops)),
+        **runtime_files.needed_by(set(whole.runtime)),
     }
 
 
@@ -43,30 +41,26 @@ def _with_callees(ops: dict[str, OpView], graph: CallGraph) -> Iterator[OpView]:
         yield replace(view, has_atomics=Source.ATOMICS in sources, waits=waits)
 
 
-def _glue(
-    library: str, fragments: Sequence[Fragment], ops: list[OpView]
-) -> Iterator[tuple[str, str]]:
+def glue(library: str, whole: Fragment, ops: list[OpView]) -> Iterator[tuple[str, str]]:
+    """The files that all the ops share."""
+
     def file(stem: str, **values: object) -> tuple[str, str]:
         template, namespace = f"torch/{stem}.cpp.jinja", f"{library}_formulas"
         text = render_cpp(template, library=library, namespace=namespace, **values)
         return f"csrc/torch/{stem}.cpp", text
 
-    if formulas := [formula for each in fragments for formula in each.formulas]:
-        yield file("formulas", kernels=formulas)
-    if shapes := [shape for each in fragments for shape in each.shapes]:
-        yield file("shapes", ops=shapes)
-    if functions := [function for each in fragments for function in each.functions]:
-        yield file(
-            "tensor_code",
-            headers=sorted({header for each in fragments for header in each.headers}),
-            callees={c.symbol: c for each in fragments for c in each.callees}.values(),
-            functions=functions,
-        )
+    if whole.formulas:
+        yield file("formulas", kernels=whole.formulas)
+    if whole.shapes:
+        yield file("shapes", ops=whole.shapes)
+    if functions := whole.functions:
+        headers, callees = sorted(set(whole.headers)), whole.callees.values()
+        yield file("tensor_code", headers=headers, callees=callees, functions=functions)
     yield file(
         "library",
-        kernel_names=[name for each in fragments for name in each.kernel_names],
-        formula_names=[formula.name for formula in formulas],
-        shape_names=[shape.name for shape in shapes],
+        kernel_names=whole.kernel_names,
+        formula_names=[formula.name for formula in whole.formulas],
+        shape_names=[shape.name for shape in whole.shapes],
         tensor_code_names=[function.name for function in functions],
         ops=ops,
     )

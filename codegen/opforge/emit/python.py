@@ -105,11 +105,9 @@ class Module:
         for form in every:
             tests = ["out is not None"] if form.mode is Mode.OUT else []
             if form.number:
-                is_tensor = self._unshadowed("isinstance")
-                number, tensor = python_name(op.schema, form.number), self._global(
-                    "Tensor"
-                )
-                tests.insert(0, f"not {is_tensor}({number}, {tensor})")
+                test, tensor = self._unshadowed("isinstance"), self._global("Tensor")
+                number = python_name(op.schema, form.number)
+                tests.insert(0, f"not {test}({number}, {tensor})")
             handle = self._handle(form.schema.name, form.schema.overload or "default")
             if not tests:
                 branches += self._without_defaults(op, form, handle)
@@ -211,15 +209,11 @@ class Module:
 
 def _literal(value: object) -> str:
     """Its `repr`, with black's quotes and exponents."""
-    return _REPR.sub(
-        lambda m: f'"{m[1]}"' if m[1] is not None else m[2] or "", repr(value)
-    )
+    return _REPR.sub(lambda m: m[2] or "" if m[1] is None else f'"{m[1]}"', repr(value))
 
 
 def _forms(op: Op, is_inplace: bool) -> list[Form]:
-    return [
-        form for form in forms.forms(op) if (form.mode is Mode.INPLACE) == is_inplace
-    ]
+    return [f for f in forms.forms(op) if (f.mode is Mode.INPLACE) == is_inplace]
 
 
 def _lists(every: Sequence[Form]) -> tuple[int | str, ...]:

@@ -15,6 +15,8 @@ from opforge.passes import Snapshot, observing
 from opforge.spec import limits
 from opforge.spec.diagnostics import count
 
+_ROLES = ("forward", "fused backward", "recorded backward", "tangents")
+
 
 def dump_ir(folder: Path, name: str) -> str:
     snapshots: list[Snapshot] = []
@@ -44,31 +46,20 @@ def _dump(checked: CheckedOp, snapshots: list[Snapshot]) -> Iterator[str]:
 
 def _title(checked: CheckedOp, source: Program | ir.Function) -> str:
     """Names the first variant that has this code, and counts the others."""
-    for role, variants in _users(checked, source.body).items():
-        if variants:
-            first = ", ".join(map("=".join, facts(checked.op, variants[0]).items()))
-            others = count(len(variants) - 1, "other variant")
-            return f"{role} for {first}" + f", shared by {others}" * (len(variants) > 1)
-    return "lowered again, with the derivatives that its callees state"
+    found = [(role, v) for role, v, body in _variants(checked) if body is source.body]
+    if not found:
+        return "lowered again, with the derivatives that its callees state"
+    role, first = found[0]
+    title = f"{role} for {', '.join(map('='.join, facts(checked.op, first).items()))}"
+    others = sum(own == role for own, _ in found[1:])
+    return f"{title}, shared by {count(others, 'other variant')}" if others else title
 
 
-def _users(
-    checked: CheckedOp, body: ir.Block
-) -> dict[str, list[Variant | ShapedVariant]]:
-    if isinstance(checked, ShapedOp):
-        return {
-            "kernel": [v for v in checked.kernel.variants if v.program.body is body]
-        }
-    assert isinstance(checked, PointwiseOp)
-    derivatives = checked.derivatives
-    kernels = {
-        "forward": checked.forward,
-        "fused backward": derivatives and derivatives.fused,
-        "recorded backward": derivatives and derivatives.recorded,
-        "tangents": derivatives and derivatives.tangents,
-    }
-    return {
-        role: [v for v in kernel.variants if v.function.body is body]
-        for role, kernel in kernels.items()
-        if kernel
-    }
+def _variants(op: CheckedOp) -> Iterator[tuple[str, Variant | ShapedVariant, ir.Block]]:
+    if isinstance(op, ShapedOp):
+        yield from (("kernel", v, v.program.body) for v in op.kernel.variants)
+    elif isinstance(op, PointwiseOp):
+        own = op.derivatives
+        kernels = [op.forward, *([own.fused, *own.as_tensor_ops] if own else ())]
+        for role, kernel in zip(_ROLES, kernels, strict=False):
+            yield from ((role, v, v.function.body) for v in kernel.variants)

@@ -7,7 +7,7 @@ that runs it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias
@@ -17,7 +17,6 @@ from opforge.frontend.composite.context import Program
 from opforge.frontend.composite.records import Determinism
 from opforge.ir.builtins import Target
 from opforge.properties.graphs import reachable
-from opforge.spec.declarations import Op
 
 DEVICES = {"cpu": Target.SIMD, "cuda": Target.CUDA}
 
@@ -53,7 +52,6 @@ class Step:
 
 Calls: TypeAlias = tuple[Step, list[Step | Cause]]
 """A step, and what it runs directly."""
-Causes: TypeAlias = Mapping[tuple[Op, Pass], frozenset[Cause]]
 
 
 class CallGraph:
@@ -77,13 +75,6 @@ def calls(ops: Iterable[CheckedOp]) -> list[Calls]:
         for checked in ops
         for which in Pass
     ]
-
-
-def causes(ops: Sequence[CheckedOp]) -> Causes:
-    graph = CallGraph(calls(ops))
-    return {
-        (c.op, which): graph.causes(c.op.name, which) for c in ops for which in Pass
-    }
 
 
 def _runs(checked: CheckedOp, which: Pass) -> Iterator[Step | Cause]:

@@ -19,15 +19,8 @@ def waits(checked: CheckedOp) -> bool:
 def fetch_count(checked: ShapedOp) -> int:
     """The most integers that one call reads back."""
     hosts = (plan.launches[Target.CUDA].host for plan in checked.plans.values())
-    return max(map(_fetch_count, hosts))
-
-
-def _fetch_count(block: ir.Block) -> int:
-    return sum(
-        isinstance(statement, ir.Load) + sum(map(_fetch_count, ir.blocks(statement)))
-        for statement in block.statements
-        if not isinstance(statement, ir.Stage)
-    )
+    outside = (ir.without(ir.Stage, *host.statements) for host in hosts)
+    return max(len(ir.find(ir.Load, *statements)) for statements in outside)
 
 
 def torch_functions(program: Program) -> list[str]:

@@ -14,8 +14,8 @@ from opforge import ir
 from opforge.compiled import CheckedOp, CompositeOp, PointwiseOp, ShapedOp
 from opforge.frontend import inputs
 from opforge.ir.programs import Choice, Program
-from opforge.properties import determinism
-from opforge.spec.declarations import Library, Op, Promotion
+from opforge.properties.determinism import CallGraph, Pass, calls
+from opforge.spec.declarations import Library, Promotion
 from opforge.spec.dtypes import DType
 from opforge.spec.schema import Schema
 from opforge.testing.tensors import Arguments, leaves, mapped, torch_dtype
@@ -67,12 +67,10 @@ class Typing:
 
 
 class OpUnderTest:
-    def __init__(
-        self, library: Library, checked: CheckedOp, causes: determinism.Causes
-    ) -> None:
+    def __init__(self, library: Library, checked: CheckedOp, graph: CallGraph) -> None:
         self.library = library
         self.checked = checked
-        self._causes = causes
+        self._graph = graph
         self.op = checked.op
         self.parameters = {each.name: each for each in self.op.schema.arguments}
         self.tensors = [each.name for each in self.op.schema.tensors]
@@ -129,8 +127,8 @@ class OpUnderTest:
         given = ((name, leaves(arguments[name])) for name in self.differentiable)
         return [n for n, xs in given if xs and all(x.is_floating_point() for x in xs)]
 
-    def is_reproducible(self, which: determinism.Pass, device: str) -> bool:
-        return all(cause.device != device for cause in self._causes[self.op, which])
+    def is_reproducible(self, which: Pass, device: str) -> bool:
+        return all(c.device != device for c in self._graph.causes(self.op.name, which))
 
     def overload(self, schema: Schema) -> Any:
         packet = getattr(getattr(torch.ops, self.library.name), schema.name)
@@ -143,25 +141,11 @@ class OpUnderTest:
 
 def ops_under_test(library: Library, ops: Sequence[CheckedOp]) -> list[OpUnderTest]:
     """Those that the author declared. Derived ops are tested as their gradients."""
-    causes, callees = determinism.causes(ops), {c.op: _callees(c) for c in ops}
-    found = [OpUnderTest(library, c, causes) for c in ops if c.op in library.ops]
-    private = {each.op: each for each in found if each.op.name.startswith("_")}
-    for caller in (each for each in found if each.op not in private):
-        reached, pending = set[Op](), [caller.op]
-        while pending:
-            new = callees.get(pending.pop(), set()) - reached
-            reached |= new
-            pending += new
-        for op in reached & private.keys():
-            private[op].callers.append(caller)
+    graph = CallGraph(calls(ops))
+    found = [OpUnderTest(library, c, graph) for c in ops if c.op in library.ops]
+    private = {each.op.name: each for each in found if each.op.name.startswith("_")}
+    for caller in (each for each in found if each.op.name not in private):
+        steps = (step for which in Pass for step in graph.steps(caller.op.name, which))
+        for name in private.keys() & {step.op for step in steps}:
+            private[name].callers.append(caller)
     return found
-
-
-def _callees(checked: CheckedOp) -> set[Op]:
-    """The ops that its body or its gradients call as ops."""
-    if isinstance(checked, PointwiseOp):
-        return set()
-    formulas = checked.derivatives.gradients if checked.derivatives else ()
-    programs = [formula.program for formula in formulas]
-    programs += [checked.body] if isinstance(checked, CompositeOp) else []
-    return {op for program in programs for op in program.uses.ops}

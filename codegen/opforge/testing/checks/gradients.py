@@ -204,14 +204,17 @@ def _is_plain(probe: DirectionalDerivative) -> bool:
 
 def _gradcheck(probe: DirectionalDerivative, device: str) -> str:
     """What torch finds wrong."""
-    given = copied(probe.sample.arguments, device)
+    given, call = copied(probe.sample.arguments, device), probe.sample.subject.call
+    inputs = tuple(x.requires_grad_() for x in leaves(given[probe.name]))
+    first = call(given)
+    seeded = [at for at, seed in enumerate(probe.seeds) if seed.any()]
+    # The fast mode mixes the results up, unless those that need no gradient come last.
+    seeded.sort(key=lambda at: not first[at].requires_grad)
 
     def function(*inputs: Tensor) -> tuple[Tensor, ...]:
-        arguments = given | {probe.name: with_leaves(probe.direction, inputs)}
-        pairs = zip(probe.sample.subject.call(arguments), probe.seeds, strict=True)
-        return tuple(result for result, seed in pairs if seed.any())
+        results = call(given | {probe.name: with_leaves(probe.direction, inputs)})
+        return tuple(results[at] for at in seeded)
 
-    inputs = tuple(x.requires_grad_() for x in leaves(given[probe.name]))
     try:
         torch.autograd.gradcheck(function, inputs, fast_mode=True, nondet_tol=1e-9)
     except RuntimeError as error:

@@ -12,7 +12,7 @@ from opforge.testing.generate import samples
 from opforge.testing.generate.arguments import Profile
 from opforge.testing.generate.search import Sample
 from opforge.testing.op_under_test import Typing
-from opforge.testing.oracle import expectations, interpreted, references
+from opforge.testing.oracle import expectations, references
 from opforge.testing.oracle.expectations import Expected, Mismatch
 from opforge.testing.oracle.rounding import Bounded
 from opforge.testing.outcomes import Failure, Inapplicable, Invalid, Untested
@@ -37,10 +37,8 @@ def check_reference(typing: Typing, device: str) -> None:
         with reports.guarded(subject, arguments := copied(given, device)):
             own = expectations.near(subject.call(arguments))
         found = _mismatch(sample, own, readings)
-        if (
-            found and not subject.is_composite
-        ):  # The body's own rounding may explain it.
-            bounds = interpreted.run(sample.recipe.variant, given, Bounded(False))
+        if found and not subject.is_composite:  # The body's rounding may explain it.
+            bounds = Bounded(sample.recipe.variant, given, is_literal=False).run()
             found = _mismatch(sample, Expected(own.values, bounds.errors), readings)
             if found and bounds.is_doubtful:
                 continue

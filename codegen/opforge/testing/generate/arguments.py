@@ -101,6 +101,10 @@ class Sampler(ABC):
         """How far the checks that need no data get, and what stops them."""
         return 0, None
 
+    def work(self) -> int:
+        """Roughly, the most steps that the call takes. Any two elements may meet."""
+        return max(math.prod(self._shape(name)) for name in self.subject.tensors) ** 2
+
     def arguments(self) -> Arguments:
         return {name: self.value(name) for name in self.subject.parameters}
 

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from random import Random
 from typing import Any
@@ -99,8 +100,12 @@ class OneOf(Domain):
     choices: tuple[Any, ...]
 
     def draw(self, shape: Shape, dtype: DType, random: Random) -> Tensor:
-        choices = (choice for choice in self.choices if choice is not None)
-        drawn = [tensor(choice, shape, dtype, random) for choice in choices]
+        fill = partial(torch.full, shape, dtype=torch_dtype(dtype))
+        drawn = [
+            each.draw(shape, dtype, random) if isinstance(each, Domain) else fill(each)
+            for each in self.choices
+            if each is not None
+        ]
         picks = (_uniform(shape, random) * len(drawn)).long()
         return torch.stack(drawn).gather(0, picks[None])[0]
 
@@ -124,13 +129,6 @@ class Spread(Domain):
             values = (centres * (1 + values / 4) / self.scale).where(is_moved, values)
         found: Tensor = (values * self.scale).to(torch_dtype(dtype))
         return found
-
-
-def tensor(stated: Any, shape: Shape, dtype: DType, random: Random) -> Tensor:
-    """Drawn from a domain, or filled with a number."""
-    if isinstance(stated, Domain):
-        return stated.draw(shape, dtype, random)
-    return torch.full(shape, stated, dtype=torch_dtype(dtype))
 
 
 def number(stated: Any, dtype: DType, random: Random) -> Any:

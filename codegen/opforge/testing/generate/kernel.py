@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from opforge import ir
+from opforge.analysis.accesses import sites
 from opforge.ir import builtins
 from opforge.ir.interpreter import CheckFailed, Machine, fact
 from opforge.ir.numbers import Number
@@ -33,6 +34,7 @@ class _Outline:
     """The top of a body."""
 
     def __init__(self, program: Program) -> None:
+        self.body = program.body.statements
         self.arguments: dict[str, ir.Declare] = {}
         self.groups: dict[str, tuple[ir.Group, str]] = {}
         """Each with the first argument that has it."""
@@ -43,11 +45,10 @@ class _Outline:
         """For each axis of an argument, the size that it binds, or what it equals."""
         self.fixed: dict[str, Number] = {}
         self.within = set(_reads(ir.Field.WITHIN, *ir.all_expressions(program.body)))
-        for statement in program.body.statements:
-            inner = list(ir.within(statement))
-            if not any(isinstance(s, ir.Access) for s in inner):
+        for statement in self.body:
+            if not ir.contains(ir.Access, statement):
                 self.definitions |= dict.fromkeys(ir.defined(statement), statement)
-                if any(isinstance(s, ir.Check) for s in inner):
+                if ir.contains(ir.Check, statement):
                     self.checks.append(statement)
             match statement:
                 case ir.Declare(buffer) if buffer.base:
@@ -131,6 +132,19 @@ class KernelSampler(Sampler):
         except Invalid as invalid:
             return passed, invalid
         return passed, None
+
+    def work(self) -> int:
+        """The elements that it makes, and the times that it loads and stores."""
+        body = self._outline.body
+        nests = [[r.stop - r.start for r in site.ranges] for site in sites(*body)]
+        nests += [list(declared.sizes) for declared in ir.find(ir.Declare, *body)]
+        return sum(math.prod(map(self._trips, nest)) for nest in nests)
+
+    def _trips(self, count: ir.Expr) -> int:
+        """One that an index or data decides is taken for the length of an axis."""
+        with suppress(_NeedsData):
+            return max(self._host.integer(count), 0)
+        return self.recipe.length
 
     def value(self, name: str) -> Any:
         if name in self._outline.groups:

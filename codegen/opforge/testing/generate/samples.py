@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -23,9 +22,8 @@ from opforge.testing.tensors import Arguments
 
 # Ordinary calls, and the sizes that take a turn at being empty and long.
 _THOROUGH, _BRIEF = (10, 8), (3, 3)
-_LARGE_VOLUMES = (1 << 9, 1 << 12, 1 << 15, 1 << 18)
-# A call that takes longer than this is large enough.
-_LARGE_SECONDS = 0.01
+_LARGE_VOLUMES = (1 << 18, 1 << 15, 1 << 12, 1 << 9)
+_MOST_WORK = 1 << 26
 _MOST_RESULTS = 100
 
 
@@ -140,20 +138,20 @@ def large(typing: Typing) -> Arguments:
     """A call that fills many threads and blocks. The interpreter does not see it."""
     model = (of(typing).of(Profile.ORDINARY) or of(typing).typical)[0]
     if typing.subject.is_pointwise:
-        return repeated(model, _LARGE_VOLUMES[-1] + 3).arguments
-    sampler, largest = search.sampler_for(model.recipe), model.arguments
+        return repeated(model, _LARGE_VOLUMES[0] + 3).arguments
+    sampler = search.sampler_for(model.recipe)
     if model.profile is Profile.CALLED or sampler.inferred.may_not_end:
-        return largest
+        return model.arguments
     sampler.arguments()
-    with suppress(*REFUSALS):
-        for volume in _LARGE_VOLUMES:
-            length = int(volume ** (1 / max(len(sampler.sizes), 1)))
-            recipe = replace(model.recipe, profile=Profile.LARGE, length=length)
-            arguments = search.screened(recipe, Random(0)).arguments()
-            started = time.process_time()
-            if len(typing.subject.call(arguments)) > _MOST_RESULTS:
-                break
-            largest = arguments
-            if time.process_time() - started > _LARGE_SECONDS:
-                break
-    return largest
+    for volume in _LARGE_VOLUMES:
+        length = int(volume ** (1 / max(len(sampler.sizes), 1)))
+        recipe = replace(model.recipe, profile=Profile.LARGE, length=length)
+        with suppress(*REFUSALS):
+            grown = search.screened(recipe, Random(0))
+            is_quick = grown.work() <= _MOST_WORK
+            if (
+                is_quick
+                and len(typing.subject.call(grown.arguments())) <= _MOST_RESULTS
+            ):
+                return grown.arguments()
+    return model.arguments

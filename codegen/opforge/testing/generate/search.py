@@ -16,7 +16,7 @@ from opforge.testing.generate.arguments import Profile, Recipe, Sampler
 from opforge.testing.generate.composite import CompositeSampler
 from opforge.testing.generate.kernel import KernelSampler
 from opforge.testing.generate.pointwise import PointwiseSampler
-from opforge.testing.oracle import composites, interpreted, references
+from opforge.testing.oracle import composites, references
 from opforge.testing.oracle.expectations import Expected
 from opforge.testing.oracle.interpreted import TooLong
 from opforge.testing.oracle.rounding import Bounded
@@ -191,9 +191,7 @@ def evaluated(recipe: Recipe, arguments: Arguments) -> Sample:
     """
     subject = recipe.variant.subject
     if not subject.is_composite:
-        arithmetic = Bounded(is_literal=not subject.op.handwritten)
-        expected = interpreted.run(recipe.variant, arguments, arithmetic)
-        return Sample(recipe, arguments, expected)
+        return Sample(recipe, arguments, Bounded(recipe.variant, arguments).run())
     try:
         subject.call(arguments)
     except REFUSALS as error:
@@ -209,8 +207,7 @@ def evaluated(recipe: Recipe, arguments: Arguments) -> Sample:
 
 def _repaired(recipe: Recipe, arguments: Arguments) -> Sample:
     """Replaces the elements that a pointwise body refuses with others that it takes."""
-    arithmetic = Bounded(is_literal=not recipe.variant.subject.op.handwritten)
-    expected, refusals = interpreted.elementwise(recipe.variant, arguments, arithmetic)
+    expected, refusals = Bounded(recipe.variant, arguments).elementwise()
     is_finite = torch.stack(expected.values).isfinite().all(0)
     count, is_ordinary = is_finite.numel(), recipe.profile is Profile.ORDINARY
     valid = [at for at in range(count) if at not in refusals]

@@ -12,6 +12,7 @@ A result at a kink proves nothing, and gets no seed. One that is smooth at a tie
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -99,24 +100,25 @@ class DirectionalDerivative:
         if not self._follows_calls:
             stated = self.by_reference
             return stated if stated and not stated.is_true else self.by_differences
-        body = partial(composites.run, self.sample.subject)
-        with suppress(*REFUSALS):
-            found = self.reverse(body, copied(self.sample.arguments)) or Estimate(
-                0, 0, 0
-            )
-            if not math.isnan(found.value):
-                return replace(found, source="autograd of its body as Python")
-        return None
+        found = self._by_body(self.reverse)
+        return None if not found or math.isnan(found.value) else found
 
     @cached_property
     def expected_tangent(self) -> Estimate | None:
         """As in torch, a tangent may be the true one where the gradient is not."""
-        if not self._follows_calls:
-            return self.by_differences
+        return (
+            self._by_body(self.forward) if self._follows_calls else self.by_differences
+        )
+
+    def _by_body(self, mode: Callable[..., Estimate | None]) -> Estimate | None:
+        """None if torch has no such derivative for something that the body calls."""
         body = partial(composites.run, self.sample.subject)
-        with suppress(Invalid):
-            return self.forward(body, copied(self.sample.arguments))
-        return None
+        try:
+            found = mode(body, copied(self.sample.arguments)) or Estimate(0, 0, 0)
+        except REFUSALS:
+            return None
+        source = "autograd of its body as Python"
+        return self.by_differences if self.is_at_tie else replace(found, source=source)
 
     @cached_property
     def by_differences(self) -> Estimate | None:
@@ -157,7 +159,7 @@ class DirectionalDerivative:
     @property
     def _follows_calls(self) -> bool:
         follows = self.sample.has_proxy or not self.sample.subject.has_entry
-        return self.sample.subject.is_composite and follows and not self.is_at_tie
+        return self.sample.subject.is_composite and follows
 
     def _sum(self, terms: Tensor) -> Estimate:
         results = self.sample.expected.values

@@ -16,16 +16,10 @@ from opforge.ir.builtins import Builtin
 from opforge.ir.numbers import Number
 from opforge.spec.dtypes import DType
 from opforge.testing.op_under_test import Variant
-from opforge.testing.oracle import composites, interpreted
-from opforge.testing.oracle.rounding import Arithmetic
+from opforge.testing.oracle import composites
+from opforge.testing.oracle.interpreted import Interpreter
 from opforge.testing.outcomes import Invalid
-from opforge.testing.tensors import (
-    Arguments,
-    Function,
-    leaves,
-    on_host,
-    widened,
-)
+from opforge.testing.tensors import Arguments, Function, leaves, on_host, widened
 
 _STEPS = {torch.float64: 1e-6, torch.float32: 2**-9}
 # The share of an element's slope that may be in doubt, for it to count as smooth.
@@ -34,10 +28,10 @@ _SMOOTH = {torch.float64: 1e-4, torch.float32: 3e-2}
 _LONGER = 16
 
 
-class _Wide(Arithmetic):
+class _Wide(Interpreter):
     """Every float is an f64, so that small steps are not lost in rounding."""
 
-    def held_as(self, dtype: DType) -> DType:
+    def _held_as(self, dtype: DType) -> DType:
         return DType.f64 if dtype.is_float else dtype
 
 
@@ -47,7 +41,8 @@ class _Surrogate(_Wide):
     That run fills the tape with its decisions, which the moved value must not change.
     """
 
-    def __init__(self, tape: list[Number]) -> None:
+    def __init__(self, variant: Variant, given: Arguments, tape: list[Number]) -> None:
+        super().__init__(variant, given)
         self._tape = tape
         self._replay: Iterator[Number] | None = iter(tape) if tape else None
 
@@ -57,15 +52,15 @@ class _Surrogate(_Wide):
         self._tape.append(value)
         return value
 
-    def apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
+    def _apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
         if builtin is builtins.GRAD_AS:
             return self._kept(values[0]) + (values[1] - self._kept(values[1]))
-        result = super().apply(builtin, values, dtype)
+        result = super()._apply(builtin, values, dtype)
         decides = builtin.is_predicate or builtin in builtins.ROUNDINGS
         return self._kept(result) if decides else result
 
-    def cast(self, value: Number, to: DType) -> Number:
-        result = super().cast(value, to)
+    def _cast(self, value: Number, to: DType) -> Number:
+        result = super()._cast(value, to)
         return result if to.is_float else self._kept(result)
 
 
@@ -148,9 +143,8 @@ def of_body(variant: Variant, arguments: Arguments, has_proxy: bool) -> Differen
         return Differences(partial(composites.run, subject), point)
 
     def results_of(given: Arguments) -> list[Tensor]:
-        arithmetic = _Surrogate(tape) if has_proxy else _Wide()
-        if subject.is_pointwise:  # One element that leaves the domain spoils no other.
-            return interpreted.elementwise(variant, given, arithmetic)[0].values
-        return interpreted.run(variant, given, arithmetic).values
+        body = _Surrogate(variant, given, tape) if has_proxy else _Wide(variant, given)
+        # One element that leaves the domain spoils no other.
+        return (body.elementwise()[0] if subject.is_pointwise else body.run()).values
 
     return Differences(results_of, wide)

@@ -9,7 +9,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opforge.ir.numbers import Number
 from opforge.testing.tensors import on_host
+
+
+class Approximate(float):
+    error: float
+
+
+def approximate(value: Number, error: float) -> Number:
+    if not error:
+        return float(value)
+    found = Approximate(value)
+    found.error = error
+    return found
+
+
+def error_of(value: Number) -> float:
+    return value.error if isinstance(value, Approximate) else 0.0
 
 
 @dataclass(frozen=True)

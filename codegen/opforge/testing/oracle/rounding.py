@@ -11,19 +11,19 @@ from collections.abc import Iterable
 
 import torch
 
+from opforge import ir
 from opforge.ir import builtins, numbers
 from opforge.ir.builtins import Builtin
 from opforge.ir.numbers import Number
 from opforge.spec.dtypes import FLOATS, DType
-from opforge.testing.tensors import torch_dtype
+from opforge.testing.op_under_test import Variant
+from opforge.testing.oracle.expectations import Approximate, approximate, error_of
+from opforge.testing.oracle.interpreted import Interpreter
+from opforge.testing.tensors import Arguments, torch_dtype
 
 _MATHS_ULPS = 8
 _EPSILON = {dtype: torch.finfo(torch_dtype(dtype)).eps for dtype in FLOATS}
 _TINY = {dtype: torch.finfo(torch_dtype(dtype)).tiny for dtype in FLOATS}
-
-
-class Approximate(float):
-    error: float
 
 
 class Total(Approximate):
@@ -34,55 +34,23 @@ class Total(Approximate):
     terms: int
 
 
-def approximate(value: Number, error: float) -> Number:
-    if not error:
-        return float(value)
-    found = Approximate(value)
-    found.error = error
-    return found
-
-
-def error_of(value: Number) -> float:
-    return value.error if isinstance(value, Approximate) else 0.0
-
-
-class Arithmetic:
-    """The interpreter's own arithmetic."""
-
-    is_doubtful = False
-    """Whether rounding alone may have decided a branch or an integer."""
-
-    def held_as(self, dtype: DType) -> DType:
-        return dtype
-
-    def apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
-        return builtin.evaluate(values, self.held_as(dtype))
-
-    def accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
-        return self.apply(way, terms, dtype)
-
-    def cast(self, value: Number, to: DType) -> Number:
-        return numbers.convert(value, self.held_as(to))
-
-    def reloaded(self, value: Number, dtype: DType) -> Number:
-        """A value that a kernel has stored as a half, or has kept as it was."""
-        return value
-
-
-class Bounded(Arithmetic):
+class Bounded(Interpreter):
     """Unless `is_literal`, a bound also covers the formula rounded in other ways."""
 
-    def __init__(self, is_literal: bool) -> None:
-        self._is_literal = is_literal
+    def __init__(
+        self, variant: Variant, given: Arguments, is_literal: bool = True
+    ) -> None:
+        super().__init__(variant, given)
+        self._is_literal = is_literal and not variant.subject.op.handwritten
 
-    def apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
-        result = builtin.evaluate(values, dtype)
+    def _apply(self, builtin: Builtin, values: list[Number], dtype: DType) -> Number:
+        result = super()._apply(builtin, values, dtype)
         if not dtype.is_float:
             return result
         if builtin.is_predicate:
             error = sum(map(error_of, values))
             gap = abs(values[0] - values[-1]) if len(values) == 2 else math.inf
-            self.is_doubtful |= error != 0 and gap <= 2 * error
+            self._is_doubtful |= error != 0 and gap <= 2 * error
             return result
         error = _propagated(builtin, values, result, dtype)
         if not math.isfinite(result):
@@ -96,11 +64,11 @@ class Bounded(Arithmetic):
             error += unit + (_TINY[dtype] * _EPSILON[dtype] if error else 0)
         return approximate(result, error)
 
-    def accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
+    def _accumulate(self, way: Builtin, terms: list[Number], dtype: DType) -> Number:
         if not dtype.is_float or way in builtins.EXTREMES:
-            return self.apply(way, terms, dtype)
+            return self._apply(way, terms, dtype)
         if way is not builtins.ADD or not all(map(math.isfinite, terms)):
-            result = self.apply(way, terms, dtype)
+            result = self._apply(way, terms, dtype)
             own = 2 * _EPSILON[dtype] * abs(result) + _TINY[dtype]
             error = error_of(result) + (own if math.isfinite(own) else 0)
             return approximate(result, error)
@@ -112,21 +80,24 @@ class Bounded(Arithmetic):
         total.error = total.inherited + total.terms * _EPSILON[dtype] * total.mass
         return total
 
-    def cast(self, value: Number, to: DType) -> Number:
+    def _cast(self, value: Number, to: DType) -> Number:
         result, error = numbers.convert(value, to), error_of(value)
         near = (value - 2 * error, value + 2 * error) if error else ()
         spread = _spread(result, (numbers.convert(each, to) for each in near))
         if not to.is_float:
-            self.is_doubtful |= bool(spread) or error == math.inf
+            self._is_doubtful |= bool(spread) or error == math.inf
             return result
         if not self._is_literal and math.isfinite(result):
             spread += _EPSILON[to] * (abs(result) + _TINY[to])
         return approximate(result, math.inf if error == math.inf else spread)
 
-    def reloaded(self, value: Number, dtype: DType) -> Number:
-        if isinstance(value, Total):
+    def _load(self, access: ir.Access) -> Number:
+        """A kernel may have stored the value as a half, or have kept it as it was."""
+        value, dtype = super()._load(access), self._variant.dtype(access.buffer.name)
+        is_exact = access.buffer.is_read_only or dtype is dtype.compute
+        if is_exact or isinstance(value, Total):
             return value
-        stored = self.cast(value, dtype)
+        stored = self._cast(value, dtype)
         error = max(error_of(value), error_of(stored) + _spread(value, [stored]))
         return approximate(value, error)
 
