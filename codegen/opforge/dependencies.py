@@ -38,8 +38,10 @@ class Dependencies:
             own = lines[first.lineno - 1 : node.end_lineno]
             self._definitions[name] += _describe(own)
         for op in library.ops:
+            # Only the docs and the tests read these.
+            compiled = replace(op, doc="", reference=None, inputs=())
             entry = library.derivatives.get(op)
-            self._definitions[op.schema.name] += _describe([_compiled_part(op), entry])
+            self._definitions[op.schema.name] += _describe([compiled, entry])
         self._uses = {
             name: [word for word in _words(text) if word in self._definitions]
             for name, text in self._definitions.items()
@@ -58,11 +60,6 @@ class Dependencies:
         # The ops that are derived from it keep clear of these names.
         rivals = [other for other in self._private if other.startswith(f"_{name}_")]
         return [self._settings, op.name, rivals, [self._definitions[n] for n in used]]
-
-
-def _compiled_part(op: Op) -> Op:
-    """Without what only the docs and the tests read."""
-    return replace(op, doc="", reference=None, inputs=())
 
 
 def _describe(declaration: object) -> str:

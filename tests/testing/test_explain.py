@@ -21,7 +21,12 @@ def sections(folder, name):
 @pytest.mark.parametrize(
     ("library", "name", "section", "words"),
     [
-        ("scatters", "rows", "Schedule on cpu", "gives each thread elements of its own"),
+        (
+            "scatters",
+            "rows",
+            "Schedule on cpu",
+            "gives each thread elements of its own",
+        ),
         ("scatters", "rows", "Schedule on cuda", "sorts the terms by their element"),
         ("scatters", "rows", "Schedule on cuda", "atomics, whose order cannot matter"),
         ("scatters", "rows_", "Slow schedules", "^  none$"),
@@ -34,7 +39,7 @@ def sections(folder, name):
         ("sized", "raster", "Synchronisations on cuda", "raster waits for 2 sizes"),
         ("sized", "repeat", "Synchronisations on cuda", "backward: torch.repeat_inter"),
         ("sized", "runs", "Slow schedules", "in no grid runs on one thread"),
-        ("shaped", "drift", "Slow schedules", "each pass of a loop"),
+        ("shaped", "drift", "Slow schedules", "each iteration of a loop"),
         ("shaped", "drift", "Slow schedules", "to avoid it, put the loop inside"),
         ("shaped", "drift", "Schedule on cpu", r"fills result  \[delegate_fill\]"),
         ("shaped", "softmax", "Slow schedules", "^  none$"),
