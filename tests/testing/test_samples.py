@@ -8,6 +8,7 @@ import torch
 from opforge.testing.generate import samples, search
 from opforge.testing.generate.arguments import Profile, Recipe
 from opforge.testing.op_under_test import OpUnderTest
+from opforge.testing.oracle import composites
 from opforge.testing.outcomes import Untested
 from support.described import calls, subject
 
@@ -111,6 +112,26 @@ def test_a_large_call_is_sized_by_its_work(tmp_path, monkeypatch, result, length
     monkeypatch.setattr(OpUnderTest, "call", lambda *_: [])
     described = kernel(tmp_path, "(Tensor x)", f"x: T[N]; result: {result}")
     assert length <= len(samples.large(described.typings[0])["x"]) < length + 4
+
+
+@pytest.mark.parametrize(
+    ("value", "least", "most"),
+    [
+        ("x.sum() * x", 1 << 17, 1 << 19),
+        ("x.reshape(-1, 1) * x.reshape(-1)", 256, 8192),
+    ],
+)
+def test_a_composite_grows_until_its_work_is_large(
+    tmp_path, monkeypatch, value, least, most
+):
+    monkeypatch.setattr(OpUnderTest, "call", composites.run)
+    library = torch.library.Library("growing", "DEF")
+    library.define("f(Tensor x) -> Tensor")
+    ops = f"- func: f(Tensor x) -> Tensor\n  composite: return {value}"
+    [typing, *_] = subject(tmp_path, ops, library="growing").typings
+    found = samples.large(typing)["x"].numel()
+    library._destroy()
+    assert least <= found <= most
 
 
 def pointwise(folder, body, types="f32"):

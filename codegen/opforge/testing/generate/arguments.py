@@ -102,8 +102,8 @@ class Sampler(ABC):
         return 0, None
 
     def work(self) -> int:
-        """Roughly, the most steps that the call takes. Any two elements may meet."""
-        return max(math.prod(self._shape(name)) for name in self.subject.tensors) ** 2
+        """The steps that the call is known to take, before it has been made."""
+        return 0
 
     def arguments(self) -> Arguments:
         return {name: self.value(name) for name in self.subject.parameters}

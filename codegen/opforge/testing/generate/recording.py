@@ -1,4 +1,4 @@
-"""Watches what a call and its backward pass to the library's private ops."""
+"""Watches the ops that a call dispatches: what they are given, and their work."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from opforge.testing.generate.search import Sample, evaluated
 from opforge.testing.op_under_test import OpUnderTest, Variant
 from opforge.testing.oracle import composites
 from opforge.testing.outcomes import REFUSALS, Invalid
-from opforge.testing.tensors import Arguments, copied, mapped
+from opforge.testing.tensors import Arguments, copied, leaves, mapped
 
 
 class Recorder(TorchDispatchMode):
@@ -53,6 +53,25 @@ class Recorder(TorchDispatchMode):
                 given = {name: variant.converted(name, call[name]) for name in call}
                 with suppress(Invalid):
                     yield evaluated(recipe, given)
+
+
+def steps(subject: OpUnderTest, arguments: Arguments) -> int:
+    """A composite's work. An op that is not torch's may combine any two elements."""
+    with _Counter() as counter:  # type: ignore[no-untyped-call]
+        composites.takes(subject, arguments)
+    return int(counter.steps)
+
+
+class _Counter(TorchDispatchMode):
+    steps = 0
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        results = func(*args, **(kwargs or {}))
+        size = max(map(Tensor.numel, leaves([args, results])), default=0)
+        self.steps += size if func.namespace == "aten" else size**2
+        return results
 
 
 def _is(argument: object, choice: Choice) -> bool:

@@ -14,7 +14,7 @@ import torch
 from opforge.ir.programs import Presence
 from opforge.testing.generate import search
 from opforge.testing.generate.arguments import Profile, Recipe
-from opforge.testing.generate.recording import Recorder
+from opforge.testing.generate.recording import Recorder, steps
 from opforge.testing.generate.search import Sample
 from opforge.testing.op_under_test import OpUnderTest, Typing, Variant
 from opforge.testing.outcomes import REFUSALS, Failure, Inapplicable, Untested
@@ -22,7 +22,7 @@ from opforge.testing.tensors import Arguments
 
 # Ordinary calls, and the sizes that take a turn at being empty and long.
 _THOROUGH, _BRIEF = (10, 8), (3, 3)
-_LARGE_VOLUMES = (1 << 18, 1 << 15, 1 << 12, 1 << 9)
+_LARGE_VOLUMES = (1 << 9, 1 << 12, 1 << 15, 1 << 18)
 _MOST_WORK = 1 << 26
 _MOST_RESULTS = 100
 
@@ -137,21 +137,23 @@ def repeated(sample: Sample, length: int) -> Sample:
 def large(typing: Typing) -> Arguments:
     """A call that fills many threads and blocks. The interpreter does not see it."""
     model = (of(typing).of(Profile.ORDINARY) or of(typing).typical)[0]
-    if typing.subject.is_pointwise:
-        return repeated(model, _LARGE_VOLUMES[0] + 3).arguments
+    if (subject := typing.subject).is_pointwise:
+        return repeated(model, _LARGE_VOLUMES[-1] + 3).arguments
     sampler = search.sampler_for(model.recipe)
     if model.profile is Profile.CALLED or sampler.inferred.may_not_end:
         return model.arguments
     sampler.arguments()
-    for volume in _LARGE_VOLUMES:
-        length = int(volume ** (1 / max(len(sampler.sizes), 1)))
-        recipe = replace(model.recipe, profile=Profile.LARGE, length=length)
-        with suppress(*REFUSALS):
-            grown = search.screened(recipe, Random(0))
-            is_quick = grown.work() <= _MOST_WORK
-            if (
-                is_quick
-                and len(typing.subject.call(grown.arguments())) <= _MOST_RESULTS
-            ):
-                return grown.arguments()
-    return model.arguments
+    largest = model.arguments
+    with suppress(*REFUSALS):
+        for volume in _LARGE_VOLUMES:
+            length = int(volume ** (1 / max(len(sampler.sizes), 1)))
+            recipe = replace(model.recipe, profile=Profile.LARGE, length=length)
+            if (grown := search.screened(recipe, Random(0))).work() > _MOST_WORK:
+                break
+            if len(subject.call(arguments := grown.arguments())) > _MOST_RESULTS:
+                break
+            largest = arguments
+            # The next call is 8 times as large, and its work may be quadratic.
+            if subject.is_composite and steps(subject, largest) * 64 > _MOST_WORK:
+                break
+    return largest
