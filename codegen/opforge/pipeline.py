@@ -63,7 +63,7 @@ from opforge.target.prefetch import prefetch_indexed_rows, prefetch_next_row
 from opforge.target.raw_copies import mark_raw_copies
 from opforge.target.register_pressure import serialize_lanes
 from opforge.target.speculation import speculate
-from opforge.target.version_loops import version_loops_on_cpu, version_loops_on_gpu
+from opforge.target.version_loops import version_loops
 
 _P = ParamSpec("_P")
 _ALL, _ROWS = tuple(ir.VersionKind), (ir.VersionKind.ROWS,)
@@ -189,7 +189,7 @@ def _lower_for_cpu(host: _Host, *, has_upcasts: bool) -> None:
     host.on_stages(vectorize.vectorize_axes_on_cpu)
     host.on_versions(_VECTORIZED, narrow_indices)
     host.on_versions(_VECTORIZED, predicate_version)
-    host.on_versions(_VECTORIZED, version_loops_on_cpu)
+    host.on_versions(_VECTORIZED, version_loops, Target.SIMD)
     host.on_versions(_VECTORIZED, prefetch_indexed_rows)
     if not has_upcasts:
         host.on_versions(_VECTORIZED, mark_raw_copies)
@@ -206,7 +206,7 @@ def _lower_for_gpu(host: _Host, state: InitialState) -> None:
     host.on_stages(vectorize.vectorize_axes_on_gpu)
     host.on_versions(_VECTORIZED, narrow_indices)
     host.on_versions(_VECTORIZED, predicate_version)
-    host.on_versions(_ROWS, version_loops_on_gpu)
+    host.on_versions(_ROWS, version_loops, Target.CUDA)
     host.on_versions(_VECTORIZED, serialize_lanes)
     host.on_versions(_ROWS, prefetch_next_row)
     host.on_stages(promote_to_shared_memory)

@@ -23,29 +23,30 @@ DERIVATIVES = "- {name: f, x: grad, y: grad}"
 
 
 def dispatched(folder):
-    """For each variant, the body that a call ends up in, and the number of files."""
+    """For each variant, the body that a call ends up in, and each file's text."""
     _, files = project.render(folder)
-    texts = [text for path, text in files.items() if path.startswith("csrc/cuda/")]
-    tables = {}
-    for text in texts:
-        name, listed = re.search(
-            r"void (\w+)\(.*\n.*kVariants.*\s*\{([^}]*)", text
-        ).groups()
-        tables[name] = text, re.findall(r"(\w+)(<.*?>)?", listed)
+    texts = {p: text for p, text in files.items() if p.startswith("csrc/cuda/")}
 
     def body(kernel, number):
-        text, table = tables[kernel]
-        name, dtypes = table[number]
-        if name in tables:
-            return body(name, number)
+        [text] = (t for t in texts.values() if re.search(rf"void {kernel}\(.*{{", t))
+        handed = re.search(r"variant >= (\d+)\) return (\w+)", text)
+        if handed and number >= int(handed[1]):
+            return body(handed[2], number)
+        table = re.search(r"kVariants\[\] =\s*\{([^}]*)", text)[1]
+        first = int(re.search(r"\[call.variant(?: - (\d+))?\]", text)[1] or 0)
+        name, dtypes = re.findall(r"(\w+)(<.*?>)", table)[number - first]
+        for header in re.findall(r'#include "(f\b.*)"', text):
+            text += texts[f"csrc/cuda/{header}"]
         return re.search(rf"(?s)void {name}\((.*?)\n}}", text)[1], dtypes
 
-    return [body("f_kernel", number) for number in range(12)], len(texts)
+    return [body("f_kernel", number) for number in range(12)], list(texts.values())
 
 
-def test_each_variant_runs_the_same_code(tmp_path, monkeypatch):
+def test_each_variant_runs_the_same_code_which_is_written_once(tmp_path, monkeypatch):
     folder = write_project(tmp_path, OPS, DERIVATIVES)
-    whole, files = dispatched(folder)
-    assert files == 1 and len(set(whole)) == 12
+    whole, [text] = dispatched(folder)
+    assert len(set(whole)) == 12
     monkeypatch.setattr(parts, "_MOST_WORK", 10)
-    assert dispatched(folder) == (whole, 3)
+    divided, texts = dispatched(folder)
+    assert divided == whole and len(texts) > 3
+    assert "".join(texts).count("template <") == text.count("template <")

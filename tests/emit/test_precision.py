@@ -22,7 +22,7 @@ OPS = f"""
 library: precision
 ops:
 - func: single(Tensor x, Tensor y, float a, Scalar s, int n) -> Tensor
-  types: {{T: [f16, bf16, f32]}}
+  types: {{T: [f16, bf16, f32, f64]}}
   pointwise: |
     total = {" + ".join(CALLS)}
     total += x**y + x**2.5 + x // y + x % 0.3 + T(x * 0.1)
@@ -54,6 +54,11 @@ def sources(tmp_path_factory):
     folder = write_project(tmp_path_factory.mktemp("precision"), OPS, DERIVATIVES)
     package, changes = project.generate(folder)
     changes.apply()
+    # f32 shares its template with f64, which is then left uninstantiated.
+    for path in package.glob("csrc/c*/single.*"):
+        text, routes = re.subn(r"if \(call.is\(of::f64\)\).*", "", path.read_text())
+        assert routes == 1 and "for f32, f64." in text
+        path.write_text(text)
     (folder / "src").symlink_to(package / "csrc")
     (folder / "src/runtime").symlink_to(package / "_runtime")
     return folder

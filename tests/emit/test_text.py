@@ -59,7 +59,21 @@ def test_prose_lists_and_code_are_left_as_they_are():
 
 
 @pytest.mark.parametrize(
-    "name", ["new", "errno", "M_PI", "M_SQRT1", "MACROS_H", "_1", "__", "größe", "call"]
+    "name",
+    [
+        "new",
+        "errno",
+        "M_PI",
+        "M_SQRT1",
+        "MACROS_H",
+        "_1",
+        "__",
+        "größe",
+        "call",
+        "I",
+        "T",
+        "L_tmpnam",
+    ],
 )
 def test_cpp_names_are_distinct_and_mean_nothing_else(name):
     names = cpp.Names()

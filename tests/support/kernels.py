@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from opforge import ir
+from opforge.emit.generics import FunctionTemplate, Instance
 from opforge.emit.shape_printer import ShapePrinter
 from opforge.emit.stage_printer import StagePrinter
 from opforge.frontend.environment import environment
@@ -82,7 +83,9 @@ def variant_for(kernel, arguments):
 def printed(plan, op):
     variables = {variable.name: f"k{variable.name}" for variable in op.types}
     stages = (
-        StagePrinter(plan.launches[target], None, target, variables).function()
+        StagePrinter(
+            FunctionTemplate(Instance(plan.launches[target], {})), target, variables
+        ).function()
         for target in (Target.SIMD, Target.CUDA)
     )
     return [ShapePrinter(op, plan).function(), *stages]

@@ -291,6 +291,6 @@ class OnHost(_Intervals[ir.Expr]):
         if not (operands := ir.operands(expr)):
             return expr
         is_plain = isinstance(expr, ir.Call) and expr.builtin is UNLESS_SYMBOLIC
-        name = f"plain_{describe(operands[0])}" if is_plain else "bound"
+        name = f"plain_{describe(operands[0])}" if is_plain else describe(expr)
         let = ir.Let(ir.Var(name, expr.type), expr)
         return self._lets.setdefault(ir.structural_key(expr), let).var

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from opforge.ir import numbers
@@ -24,13 +24,15 @@ _KEYWORDS = """
 # The macros and global types that `_RISKY` does not foresee.
 _MACROS = """
     errno linux unix stdin stdout stderr math_errhandling int_vector u_int
-    alloca offsetof isascii toascii issubnormal
+    alloca offsetof isascii toascii issubnormal I L_ctermid L_cuserid L_tmpnam P_tmpdir
 """
-_TEMPLATE_NAMES = "at body call cpu cuda formulas of std threadIdx blockIdx"
+_TEMPLATE_NAMES = "T at body call cpu cuda formulas of std threadIdx blockIdx"
 _RESERVED = frozenset(f"{_KEYWORDS} {_MACROS} {_TEMPLATE_NAMES}".split())
 
 # Macros and types start with a capital; these are the C library's families of others.
 _RISKY = re.compile(r"[A-Z].*|.*_t|(sa|si|st|sigev|sched|cuda)_.*|cuda[A-Z].*")
+# But none is as short as a size's name: N, OW or N_minus_1.
+_SIZE = re.compile(r"[A-Z]{1,2}(_[a-z]\w*)?")
 # Macros such as M_PI_2 and MACROS_H_ look like one of these with an ordinary suffix.
 _MACRO_LIKE = re.compile(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)+")
 
@@ -66,7 +68,8 @@ def _spellings(wanted: str) -> tuple[str, str]:
     base = f"v{base}" if base[0].isdigit() else base
     if _MACRO_LIKE.fullmatch(base):
         return f"{base}_v", f"{base}_v"
-    return f"{base}_" if base in _RESERVED or _RISKY.fullmatch(base) else base, base
+    is_risky = _RISKY.fullmatch(base) and not _SIZE.fullmatch(base)
+    return f"{base}_" if base in _RESERVED or is_risky else base, base
 
 
 @cache
@@ -98,8 +101,49 @@ def _shortest(exact: str, dtype: DType) -> str:
     return f"{next(r for r in rounded if numbers.convert(r, dtype) == value)!r}f"
 
 
-def integer_literal(value: int) -> str:
-    return "INT64_MIN" if value == -(2**63) else str(value)
+def constant(value: numbers.Number, dtype: DType) -> str:
+    if isinstance(value, float):
+        return float_literal(value, dtype)
+    return f"{type_name(dtype)}{{{literal(value)}}}" if dtype.is_int else literal(value)
+
+
+def generic_constant(
+    values: Sequence[numbers.Number], dtypes: Sequence[DType], scalar: str
+) -> str:
+    """One spelling that is exactly each value in its own type. Empty if there is none.
+
+    The compiler rounds the double in `T(0.1)`, so none is left at run time.
+    """
+    widest = values[dtypes.index(max(dtypes, key=lambda dtype: dtype.bits))]
+    texts = [repr(float(value)) for value in values]
+    whole = int(widest) if abs(widest) < 2**24 else 0
+    if set(texts) == {repr(float(whole))}:
+        return f"{scalar}{{{whole}}}"
+    if not all(dtype.is_float for dtype in dtypes):
+        return ""
+    if texts != [repr(numbers.convert(widest, dtype)) for dtype in dtypes]:
+        return ""
+    if not math.isfinite(widest):
+        return float_literal(widest, DType.f64).replace("double", scalar)
+    # Compilers warn of a conversion that overflows or underflows.
+    return f"{scalar}({widest!r})" if not widest or 1e-37 < abs(widest) < 1e38 else ""
+
+
+def arguments(*positional: object, **named: object) -> str:
+    """Each is C++ text or a number. A keyword becomes a comment: `/*cost=*/4`."""
+    labels = [""] * len(positional) + [f"/*{name}=*/" for name in named]
+    texts = (
+        x if isinstance(x, str) else literal(x) for x in (*positional, *named.values())
+    )
+    return ", ".join(map(str.__add__, labels, texts))
+
+
+def call(function: str, *positional: object, **named: object) -> str:
+    return f"{function}({arguments(*positional, **named)})"
+
+
+def braced(*items: object) -> str:
+    return f"{{{arguments(*items)}}}"
 
 
 def literal(value: object) -> str:
@@ -109,13 +153,13 @@ def literal(value: object) -> str:
         case bool():
             return str(value).lower()
         case int():
-            return integer_literal(value)
+            return "INT64_MIN" if value == -(2**63) else str(value)
         case float():
             return float_literal(value, DType.f64)
         case DType():
             return dtype_name(value)
         case tuple() | list():
-            return f"{{{', '.join(map(literal, value))}}}"
+            return braced(*map(literal, value))
     encoded = str(value).encode(errors="backslashreplace")
     escaped = re.sub(rb'["\\]|(?<=\?)\?', rb"\\\g<0>", encoded)
     printable = re.sub(rb"[^ -~]", lambda byte: b"\\%03o" % byte[0][0], escaped)

@@ -117,6 +117,10 @@ class _Printer:
             views = shaped.kernel_views(kernel, plans, target, own.kernel)
             for stem, view in views.items():
                 self._add_file(target, stem, "stages", view)
+            if view.header:
+                folder, _ = _BACK_ENDS[target]
+                text = render_cpp(f"{folder}/stages.h.jinja", kernel=view)
+                self.result.files[f"csrc/{folder}/{view.header}"] = text
         shapes = shaped.shapes_view(kernel, plans, own.shapes, self.names)
         self.result.shapes.append(shapes)
 

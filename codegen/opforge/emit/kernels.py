@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
-from opforge import ir
-from opforge.emit import cpp
+from opforge.emit import cpp, generics
 from opforge.emit.pointwise_printer import PointwisePrinter
 from opforge.ir.builtins import Target
-from opforge.ir.plans import PointwisePlan, PointwisePlans
+from opforge.ir.plans import PointwisePlans
 from opforge.ir.programs import Case, Choice, Kernel, Presence
 from opforge.spec.declarations import Op, Promotion
 from opforge.spec.dtypes import DType
 
+_Choices: TypeAlias = tuple[tuple[int, Choice], ...]
+
 
 @dataclass(frozen=True)
 class FunctionView:
+    name: str
+    summary: str
     prologue: str
     parameters: str
     body: str
     inputs: tuple[int, ...]
-    results: tuple[str, ...]
     can_fail: bool
     grain: int
     is_heavy: bool
-    name: str = ""
-    summary: str = ""
 
 
-@dataclass(frozen=True)
-class Route:
-    condition: str
-    function: str
-    type: str
-
-
-@dataclass(frozen=True)
-class Refusal:
+class Refusal(NamedTuple):
     condition: str
     position: int
     allowed: str
@@ -45,95 +39,67 @@ class Refusal:
 @dataclass(frozen=True)
 class KernelView:
     name: str
+    results: int
     returns_bool: bool
     functions: list[FunctionView]
     refusals: list[Refusal]
-    routes: list[Route]
+    routes: list[tuple[str, str]]
+    """A condition on the call, and the function to call if it is the first to hold."""
 
 
 def view(
     kernel: Kernel, plans: PointwisePlans, target: Target, name: str, names: cpp.Names
 ) -> KernelView:
-    """Cases whose code is the same, once the dtype is called T, share one function."""
-    groups: dict[FunctionView, list[Case]] = {}
-    printed: dict[ir.Block, FunctionView] = {}
-    for variant in kernel.variants:
-        if (body := variant.function.body) not in printed:
-            printed[body] = _function(kernel, plans[body, target], target)
-        groups.setdefault(printed[body], []).append(variant.case)
-
-    functions, called = [], {}
-    for function, cases in groups.items():
-        dtypes = list(dict.fromkeys(case.dtype for case in cases))
-        widths = {dtype.compute for dtype in dtypes}
-        label = (
-            dtypes[-1] if len(widths) == 1 else "float" if dtypes[0].is_float else "int"
-        )
-        own = names.fresh(f"{name.removesuffix('_kernel')}_{label}")
+    op, bodies = kernel.op, {v.case: v.function.body for v in kernel.variants}
+    own = {body: plans[body, target] for body in bodies.values()}
+    instances = {
+        b: generics.Instance(p, {"T": p.dtype.compute}) for b, p in own.items()
+    }
+    functions: list[FunctionView] = []
+    called: dict[Case, str] = {}
+    for template in generics.share(instances.values()):
+        cases = [
+            c for c, body in bodies.items() if instances[body] in template.instances
+        ]
+        dtypes, plan = dict.fromkeys(case.dtype for case in cases), template.plan
+        label = names.fresh(f"{name.removesuffix('_kernel')}_{generics.label(dtypes)}")
         listed = ", ".join(map(str, dtypes))
-        summary = f"{kernel.op.name}: {', '.join(kernel.results)} for {listed}."
-        functions.append(replace(function, name=own, summary=summary))
-        called.update(dict.fromkeys(cases, own))
+        listed = "; ".join([listed, *fixed(op, [case.choices for case in cases])])
+        summary = f"{op.name}: {', '.join(kernel.results)} for {listed}."
+        code = PointwisePrinter(template, target).function(kernel.results)
+        fields = *code, tuple(plan.inputs), plan.can_fail, plan.grain, plan.is_heavy
+        functions.append(FunctionView(label, summary, *fields))
+        called |= dict.fromkeys(cases, label)
 
     type_of = cpp.cuda_storage if target is Target.CUDA else cpp.type_name
-    merged: dict[tuple[str, str, str], list[DType]] = {}
-    # A route for a fixed value must come before the one that takes any value.
-    for case in sorted(called, key=lambda case: -fixed_values(case.choices)):
+    merged: dict[tuple[str, str], list[DType]] = {}
+    for case in sorted(called, key=lambda case: priority(case.choices)):
         tests = "".join(f" && {holds(*choice)}" for choice in case.choices)
-        merged.setdefault((tests, called[case], type_of(case.dtype)), []).append(
-            case.dtype
-        )
+        function = f"{called[case]}<{type_of(case.dtype)}>"
+        merged.setdefault((tests, function), []).append(case.dtype)
     routes = [
-        Route(
-            f"call.is({', '.join(map(cpp.dtype_name, dtypes))}){tests}", function, type_
-        )
-        for (tests, function, type_), dtypes in merged.items()
+        (cpp.call("call.is", *map(cpp.dtype_name, taken)) + tests, function)
+        for (tests, function), taken in merged.items()
     ]
-    returns_bool = kernel.op.promotion is Promotion.ALWAYS_BOOL
-    return KernelView(name, returns_bool, functions, refusals(kernel.op), routes)
-
-
-def _function(kernel: Kernel, plan: PointwisePlan, target: Target) -> FunctionView:
-    printer = PointwisePrinter(plan, target)
-    inputs = [
-        f"const {printer.type(var.type, True)} {printer.name(var)}"
-        for var in plan.inputs.values()
-    ]
-    if target is Target.TENSOR:
-        stores = [f"call.store({index}, {{}});" for index in range(len(kernel.results))]
-        prologue, body = printer.function(stores)
-        loads = [
-            f"{declaration} = call.input({position});"
-            for declaration, position in zip(inputs, plan.inputs, strict=True)
-        ]
-        return FunctionView(
-            prologue, "", "\n".join([*loads, body]), (), (), False, 0, False
-        )
-
-    results = [
-        ir.Var(name, value.type)
-        for name, value in zip(kernel.results, plan.body.yields, strict=True)
-    ]
-    outputs = [
-        f"{printer.type(var.type, True)}& {printer.name(var)}" for var in results
-    ]
-    prologue, body = printer.function(
-        [f"{printer.name(var)} = {{}};" for var in results]
-    )
-    return FunctionView(
-        prologue,
-        ", ".join(inputs + outputs),
-        body,
-        tuple(plan.inputs),
-        kernel.results,
-        plan.can_fail,
-        plan.grain,
-        plan.is_heavy,
+    is_bool = op.promotion is Promotion.ALWAYS_BOOL
+    return KernelView(
+        name, len(kernel.results), is_bool, functions, refusals(op), routes
     )
 
 
-def fixed_values(choices: tuple[tuple[int, Choice], ...]) -> int:
-    return sum(not isinstance(choice, Presence) for _, choice in choices)
+def fixed(op: Op, cases: Sequence[_Choices]) -> Iterator[str]:
+    """What some cases all take for granted, such as "bias is absent"."""
+    for position, choice in cases[0]:
+        if all((position, choice) in case for case in cases):
+            shown = (
+                choice.name.lower() if isinstance(choice, Presence) else ascii(choice)
+            )
+            yield f"{op.schema.arguments[position].name} is {shown}"
+
+
+def priority(choices: _Choices) -> int:
+    """A route for a fixed value must come before the one that takes any value."""
+    return -sum(not isinstance(choice, Presence) for _, choice in choices)
 
 
 def holds(position: int, choice: Choice) -> str:

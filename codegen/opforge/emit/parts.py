@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import math
+from itertools import accumulate
 
 from opforge import ir
 from opforge.ir.builtins import Target
 from opforge.ir.plans import ShapedPlan, ShapedPlans
-from opforge.ir.programs import Program, ShapedKernel
+from opforge.ir.programs import ShapedKernel
 
 # Vector accesses, on which compilers spend their time. nvcc takes about half a minute.
 _MOST_WORK = 500
 _SCALAR_WORK = 0.25
 
 
-def parts(kernel: ShapedKernel, plans: ShapedPlans) -> dict[str, list[Program]]:
-    """The programs of each file, by the file's stem."""
-    work = dict.fromkeys(plans, 0.0)
-    for variant in kernel.variants:
-        work[variant.program] += _work(plans[variant.program])
-    total = sum(work.values()) or 1
-    count, done = math.ceil(total / _MOST_WORK), 0.0
-    numbered: dict[int, list[Program]] = {}
-    for program, own in work.items():
-        numbered.setdefault(int(count * done / total), []).append(program)
-        done += own
-    return {
-        f"{kernel.op.name}-{number}" if number > 1 else kernel.op.name: programs
-        for number, programs in enumerate(numbered.values(), start=1)
-    }
+def parts(kernel: ShapedKernel, plans: ShapedPlans) -> list[range]:
+    """The numbers of the variants that each file instantiates."""
+    each = {program: _work(plan) for program, plan in plans.items()}
+    *before, total = accumulate((each[v.program] for v in kernel.variants), initial=0.0)
+    count = math.ceil(total / _MOST_WORK)
+    files = [int(count * done / (total or 1)) for done in before]
+    starts = [files.index(file) for file in dict.fromkeys(files)]
+    return list(map(range, starts, [*starts[1:], len(files)]))
 
 
 def _work(plan: ShapedPlan) -> float:

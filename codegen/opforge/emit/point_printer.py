@@ -3,39 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from opforge import ir
+from opforge.emit import cpp
+from opforge.emit.generics import FunctionTemplate
 from opforge.emit.printer import LOGIC, Code, Printer
-from opforge.ir import builder as build
 from opforge.ir import builtins
 from opforge.ir.builtins import Target
-from opforge.ir.intrinsics import COLLAPSES, COMBINERS, SPREADS
-from opforge.ir.lanes import Varying, is_ramp
+from opforge.ir.intrinsics import COLLAPSES, COMBINERS
+from opforge.ir.lanes import Varying, is_ramp, is_vector_loop
 from opforge.spec.dtypes import DType
-
-_HOST = ir.Version(ir.VersionKind.SCALAR, (), (), ir.Block())
 
 
 class PointPrinter(Printer):
-    def __init__(self, own: DType | None, target: Target) -> None:
-        super().__init__(own, target, Varying())
-        self._buffers: dict[ir.Buffer, str] = {}
+    _version: ir.Version
+
+    def __init__(self, template: FunctionTemplate[Any], target: Target) -> None:
+        super().__init__(template, target, Varying())
         self._messages: dict[str, str] = {}
-        self._version = _HOST
         self._lane_locals: set[ir.Var] = set()
         self._in_lanes = False
 
-    def type(self, dtype: DType, varies: bool) -> str:
-        scalar = super().type(dtype, False)
-        return f"Vec<{scalar}, Tile>" if varies else scalar
-
-    def _buffer(self, buffer: ir.Buffer) -> str:
-        if buffer not in self._buffers:
-            self._buffers[buffer] = self._names.fresh(buffer.name)
-        return self._buffers[buffer]
-
-    def _listed(self, values: tuple[ir.Expr, ...]) -> str:
-        return ", ".join(self._whole(value, self._varies(value)) for value in values)
+    def _vector(self, scalar: str) -> str:
+        return f"Vec<{scalar}, Tile>"
 
     def _point(self, version: ir.Version, block: ir.Block) -> Iterator[str]:
         """The point's indices, and a block that is all of the version's work."""
@@ -45,21 +36,7 @@ class PointPrinter(Printer):
             if index in used:
                 yield f"const {self._declaration(index)} = point[{axis}];"
         yield from self._statements(block)
-        self._version, self._on_host = _HOST, True
-
-    def _for_each_lane(self, loop: ir.ForEachLane) -> Iterator[str]:
-        lets = [s for s in loop.body.statements if isinstance(s, ir.Let)]
-        names = {let.var: self.name(let.var) for let in lets}
-        yield from (f"{self._declaration(var)};" for var in loop.results)
-        yield "OF_EACH_LANE {"
-        self._lane_locals = names.keys() - loop.results
-        for let in lets:
-            local = f"const {self.type(let.var.type, False)} {names[let.var]}"
-            is_result = let.var in loop.results
-            place = f"{names[let.var]}.lanes[lane]" if is_result else local
-            yield f"{place} = {self._expr(let.value).text};"
-        self._lane_locals = set()
-        yield "}"
+        self._on_host = True
 
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         match statement:
@@ -67,34 +44,36 @@ class PointPrinter(Printer):
                 holds = self._whole(
                     condition, any(map(self._varies, (condition, *values)))
                 )
-                given = [holds, self._messages[message], self._listed(values)]
-                yield f"point.require({', '.join(filter(None, given))});"
+                shown = self._wholes(*values)
+                yield cpp.call(
+                    "point.require", holds, self._messages[message], *shown
+                ) + ";"
             case ir.Load():
                 yield self._load(statement)
             case ir.Store():
                 yield self._store(statement)
             case ir.ForEachLane():
                 yield from self._for_each_lane(statement)
-            case ir.LookAhead():
-                yield self._look_ahead(statement)
-            case ir.Prefetch():
-                yield self._prefetch(statement)
+            case ir.LookAhead(var, buffer, subscripts, ownership):
+                guess = cpp.call("of::later", self._name(buffer), *self._at(subscripts))
+                if ownership:
+                    guess = cpp.call("of::if_own", guess, *self._wholes(*ownership))
+                yield f"const {self._declaration(var)} = {guess};"
+            case ir.Prefetch(buffer, subscripts, index, stop):
+                row = f"{self._name(index)} + 1"
+                at = (row if s is index else self._at((s,))[0] for s in subscripts)
+                request = cpp.call("of::prefetch", self._name(buffer), "lanes", *at)
+                yield f"if ({row} < {self._expr(stop).text}) {request};"
             case _:
                 yield from super()._statement(statement)
 
     def _for(self, loop: ir.For) -> Iterator[str]:
-        outer = self._in_lanes
-        self._in_lanes |= loop.order is ir.Order.LANES
-        yield from super()._for(loop)
-        self._in_lanes = outer
-
-    def _for_header(self, loop: ir.For) -> Iterator[str]:
-        if loop.order is not ir.Order.LANES:
-            yield from super()._for_header(loop)
+        if not is_vector_loop(loop):
+            yield from super()._for(loop)
             return
         is_inner = self._version.kind is ir.VersionKind.ROWS
-        bounds = self._listed((loop.start, loop.stop)) if is_inner else ""
-        vectors = f"point.lanes({bounds})"
+        bounds = self._wholes(loop.start, loop.stop) if is_inner else ()
+        vectors = cpp.call("point.lanes", *bounds)
         if loop.specialization is ir.Specialization.BROAD:
             each = "template each</*kMayBeBroad=*/true>"
             yield f"{vectors}.{each}(is_dense, [&](const auto lanes) {{"
@@ -104,96 +83,88 @@ class PointPrinter(Printer):
         else:
             yield f"for (const auto lanes : {vectors}) {{"
         yield f"const {self._declaration(loop.index)} = lanes.first;"
+        outer, self._in_lanes = self._in_lanes, True
+        yield from self._iteration(loop)
+        self._in_lanes = outer
+        yield "}" if loop.specialization is ir.Specialization.NONE else "});"
 
-    def _for_footer(self, loop: ir.For) -> str:
-        return "}" if loop.specialization is ir.Specialization.NONE else "});"
+    def _for_each_lane(self, loop: ir.ForEachLane) -> Iterator[str]:
+        yield from (f"{self._declaration(var)};" for var in loop.results)
+        yield "OF_EACH_LANE {"
+        lets = ir.find(ir.Let, *loop.body.statements)
+        self._lane_locals = {let.var for let in lets} - set(loop.results)
+        with self._scope():
+            for let in lets:
+                name, value = self._name(let.var), self._expr(let.value).text
+                if let.var in loop.results:
+                    yield f"{name}.lanes[lane] = {value};"
+                else:
+                    yield f"const {self._template.type(let.var)} {name} = {value};"
+        self._lane_locals = set()
+        yield "}"
 
-    def _subscripts(self, subscripts: tuple[ir.Expr, ...]) -> list[str]:
-        return [
-            self._expr(at).text if is_ramp(at) else self._listed((at,))
-            for at in subscripts
-        ]
-
-    def _look_ahead(self, ahead: ir.LookAhead) -> str:
-        given = [self._buffer(ahead.buffer), *self._subscripts(ahead.subscripts)]
-        guess = f"of::later({', '.join(given)})"
-        if ahead.ownership:
-            guess = f"of::if_own({guess}, {self._listed(ahead.ownership)})"
-        return f"const int64_t {self.name(ahead.var)} = {guess};"
-
-    def _prefetch(self, prefetch: ir.Prefetch) -> str:
-        row, subscripts = f"{self.name(prefetch.index)} + 1", prefetch.subscripts
-        spelt = zip(subscripts, self._subscripts(subscripts), strict=True)
-        given = ", ".join(row if at is prefetch.index else text for at, text in spelt)
-        call = f"of::prefetch({self._buffer(prefetch.buffer)}, lanes, {given});"
-        return f"if ({row} < {self._listed((prefetch.stop,))}) {call}"
+    def _at(self, subscripts: tuple[ir.Expr, ...]) -> list[str]:
+        return [self._whole(s, self._varies(s) and not is_ramp(s)) for s in subscripts]
 
     def _view(self, buffer: ir.Buffer, moved: ir.Expr) -> str:
-        name = self._buffer(buffer)
-        return f"of::bits({name})" if moved in self._version.raw else name
+        is_raw = not self._on_host and moved in self._version.raw
+        return f"of::bits({self._name(buffer)})" if is_raw else self._name(buffer)
 
     def _load(self, load: ir.Load) -> str:
-        buffer = self._view(load.buffer, load.var)
-        subscripts = self._subscripts(load.subscripts)
-        if self._varies(load.var):
-            given = ", ".join(["lanes", self._listed((load.where,)), *subscripts])
-            value = f"of::load({buffer}, {given})"
-            if load.var.type is DType.i64 and isinstance(load.buffer.element, str):
+        var, at = load.var, self._at(load.subscripts)
+        view = self._view(load.buffer, var)
+        if self._varies(var):
+            value = cpp.call("of::load", view, "lanes", *self._wholes(load.where), *at)
+            is_wide = set(self._template.types(var)) == {DType.i64}
+            if is_wide and isinstance(load.buffer.element, str):
                 value = f"of::widened({value})"  # See lower/index_widths.py.
-            return f"const auto {self.name(load.var)} = {value};"
-        value = f"{buffer}.get({', '.join(subscripts)})"
-        if not build.known(load.where):
+            return f"const auto {self._name(var)} = {value};"
+        value = cpp.call(f"{view}.get", *at)
+        if not ir.known(load.where):
             value = f"{self._expr(load.where).within(LOGIC)} ? {value} : 0"
-        return f"const {self._declaration(load.var)} = {value};"
+        return f"const {self._declaration(var)} = {value};"
 
     def _store(self, store: ir.Store) -> str:
-        buffer = self._view(store.buffer, store.value)
-        subscripts = self._subscripts(store.subscripts)
-        value = self._whole(store.value, self._in_lanes)
-        where = self._listed((store.where,))
+        view, at = self._view(store.buffer, store.value), self._at(store.subscripts)
+        value, [where] = self._whole(store.value, self._in_lanes), self._wholes(
+            store.where
+        )
+        lanes = ("lanes", where) if self._in_lanes else ()
         if store.is_watched:
-            lanes = f", lanes, {where}" if self._in_lanes else ""
-            value = f"chain.watch({value}{lanes})"
+            value = cpp.call("chain.watch", value, *lanes)
         if store.is_atomic:
-            buffer = f"of::atomic({buffer}, {combiner(store)})"
-        if self._in_lanes:
-            given = ", ".join([buffer, "lanes", where, value, *subscripts])
-            return f"of::store({given});"
-        test = "" if build.known(store.where) else f"if ({where}) "
+            view = f"of::atomic({view}, {combiner(store)})"
+        if lanes:
+            return cpp.call("of::store", view, *lanes, value, *at) + ";"
+        test = "" if ir.known(store.where) else f"if ({where}) "
         if self._version.kind is ir.VersionKind.BINNED:
-            return f"{test}term = {{int({subscripts[0]}), {value}}};"
-        return f"{test}{buffer}.set({', '.join([value, *subscripts])});"
+            return f"{test}term = {{int({at[0]}), {value}}};"
+        return test + cpp.call(f"{view}.set", value, *at) + ";"
 
     def _whole(self, expr: ir.Expr, varies: bool) -> str:
         """A CUDA thread's lanes are an array, and an expression is for one of them."""
         if not varies or self._target is not Target.CUDA:
             return super()._whole(expr, varies)
         if isinstance(expr, ir.Var) and self._varies(expr):
-            return self.name(expr)
-        return f"OF_LANES({self.type(expr.type, False)}, {self._expr(expr).text})"
+            return self._name(expr)
+        return f"OF_LANES({self._template.type(expr)}, {self._expr(expr).text})"
 
     def _expr(self, expr: ir.Expr) -> Code:
         if isinstance(expr, ir.Var) and self._in_cuda_kernel and self._varies(expr):
-            return Code(self.name(expr) + "[lane]" * (expr not in self._lane_locals))
+            return Code(self._name(expr) + "[lane]" * (expr not in self._lane_locals))
         return super()._expr(expr)
 
-    def _call(self, call: ir.Call) -> Code:
+    def _call(self, call: ir.Call, varies: bool) -> Code:
         builtin = call.builtin
         if builtin in COLLAPSES:
-            spelling = builtin.spellings[self._target].of(call.type)
+            spelling = builtin.spelling(self._target, call.type)
             return Code(spelling.format(self._whole(call.operands[0], varies=True)))
         is_maths = builtin.domain is builtins.Domain.FLOATS or builtin is builtins.POWER
-        if self._on_host or self._target is Target.CUDA or builtin in SPREADS:
-            return super()._call(call)
-        if (
-            is_maths
-            and call.type.is_float
-            and builtin.cost >= 30
-            and not self._varies(call)
-        ):
+        is_costly = is_maths and builtin.cost >= 30 and call.type.is_float
+        if is_costly and self._target is Target.SIMD and not (varies or self._on_host):
             # The C library rounds otherwise, and every version must give one value.
-            return Code(f"{self._applied(call, varies=True).text}[0]")
-        return super()._call(call)
+            return Code(f"{super()._call(call, varies=True).text}[0]")
+        return super()._call(call, varies)
 
 
 def combiner(store: ir.Store) -> str:

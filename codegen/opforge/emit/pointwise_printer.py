@@ -6,56 +6,73 @@ from collections.abc import Iterator, Sequence
 
 from opforge import ir
 from opforge.emit import cpp
+from opforge.emit.generics import FunctionTemplate
 from opforge.emit.printer import UNARY, Printer
 from opforge.ir.builtins import Target
 from opforge.ir.plans import PointwisePlan
 
 
 class PointwisePrinter(Printer):
-    def __init__(self, plan: PointwisePlan, target: Target) -> None:
-        super().__init__(plan.dtype.compute, target, plan.varying)
-        self._plan = plan
+    def __init__(
+        self, template: FunctionTemplate[PointwisePlan], target: Target
+    ) -> None:
+        super().__init__(template, target, template.plan.varying)
+        self._plan = template.plan
         self._faults: dict[str, str] = {}
 
-    def function(self, stores: Sequence[str]) -> tuple[str, str]:
-        """The prologue and the body. Each of `stores` has a `{}` for a result."""
-        prologue = list(self._statements(self._plan.prologue))
+    def function(self, results: Sequence[str]) -> tuple[str, str, str]:
+        """The prologue, the parameters and the body. Tensor ops have no parameters."""
+        plan, is_tensor = self._plan, self._target is Target.TENSOR
+        inputs = [
+            f"const {self._type(v, True)} {self._name(v)}" for v in plan.inputs.values()
+        ]
+        outputs = [] if is_tensor else list(map(self._names.fresh, results))
+        prologue = list(self._statements(plan.prologue))
+        if self._target is Target.CUDA:
+            checks = ir.find(ir.Check, *plan.body.statements)
+            for message in dict.fromkeys(check.message for check in checks):
+                name = self._faults[message] = self._names.fresh("fault")
+                prologue.append(f"const of::Fault {name}({cpp.literal(message)});")
         self._on_host = False
-        body = list(self._statements(self._plan.body))
-        for store, result in zip(stores, self._plan.body.yields, strict=True):
-            body.append(store.format(self._whole(result, varies=True)))
-        for message, name in self._faults.items():
-            prologue.append(f"const of::Fault {name}({cpp.literal(message)});")
-        return "\n".join(prologue), "\n".join(body)
+        body = list(self._statements(plan.body))
+        values = [self._whole(value, varies=True) for value in plan.body.yields]
+        if is_tensor:
+            loads = map("{} = call.input({});".format, inputs, plan.inputs)
+            stores = (f"call.store({at}, {value});" for at, value in enumerate(values))
+            return "\n".join(prologue), "", "\n".join([*loads, *body, *stores])
+        types = (self._type(value, varies=True) for value in plan.body.yields)
+        parameters = [*inputs, *map("{}& {}".format, types, outputs)]
+        body += map("{} = {};".format, outputs, values)
+        return "\n".join(prologue), ", ".join(parameters), "\n".join(body)
+
+    def _vector(self, scalar: str) -> str:
+        if self._target is Target.SIMD:
+            return "Vec<T>" if scalar == "T" else f"Vec<{scalar}, T>"
+        return "Tensor" if self._target is Target.TENSOR else scalar
 
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         if isinstance(statement, ir.Check):
-            yield self._check(statement)
+            yield self._check(statement.condition, statement.message)
         elif isinstance(statement, ir.Invoke):
             yield from self._invoke(statement)
         else:
             yield from super()._statement(statement)
 
-    def _check(self, check: ir.Check) -> str:
-        message = cpp.literal(check.message)
+    def _check(self, holds: ir.Expr, message: str) -> str:
         if self._on_host or self._target is Target.TENSOR:
-            return f"call.require({self._expr(check.condition).text}, {message});"
+            return f"call.require({self._expr(holds).text}, {cpp.literal(message)});"
         if self._target is Target.SIMD:
-            return f"of::require({self._whole(check.condition, True)}, {message});"
-        if check.message not in self._faults:
-            self._faults[check.message] = self._names.fresh("fault")
-        failed = f"!{self._expr(check.condition).within(UNARY)}"
-        return f"if ({failed}) return {self._faults[check.message]};"
+            return f"of::require({self._whole(holds, True)}, {cpp.literal(message)});"
+        return (
+            f"if (!{self._expr(holds).within(UNARY)}) return {self._faults[message]};"
+        )
 
     def _unassigned(self, branch: ir.If, var: ir.Var) -> str:
         # Unlike zero, an undefined tensor cannot be picked from or expanded.
         is_tensor = self._target is Target.TENSOR and self._varies(var)
-        is_partial = any(
-            isinstance(side.yields[branch.results.index(var)], ir.Undefined)
-            for side in ir.blocks(branch)
-        )
+        is_partial = ir.Undefined in map(type, ir.incoming(branch, var))
         if is_tensor and is_partial and var not in self._plan.body.yields:
-            return f" = {self._whole(ir.Undefined(var.type), True)}"
+            return f" = call.splat({self._template.type(var)}{{}})"
         return "{}"
 
     def _invoke(self, call: ir.Invoke) -> Iterator[str]:
@@ -66,18 +83,18 @@ class PointwisePrinter(Printer):
                 operands.append(f"call.forwarded({operand.position})")
             elif isinstance(operand, tuple):
                 item = {"float": "double", "bool": "bool"}.get(parameter.kind.value)
-                items = ", ".join(self._expr(expr).text for expr in operand)
-                operands.append(f"std::vector<{item or 'int64_t'}>{{{items}}}")
+                items = cpp.braced(*self._wholes(*operand))
+                operands.append(f"std::vector<{item or 'int64_t'}>{items}")
             elif isinstance(operand, ir.Expr):
-                operands.append(self._value(operand, parameter.is_tensor).text)
+                operands.append(self._whole(operand, parameter.is_tensor))
             else:
                 operands.append(cpp.literal(operand))
         if call.where is not ir.TRUE:
             schema = self._plan.masked[call.op]
             operands.append(self._whole(call.where, varies=True))
         target = map(cpp.literal, (schema.name, schema.overload))
-        arguments = [*target, cpp.dtype_name(call.dtype), f"{{{', '.join(operands)}}}"]
-        results = f"call.invoke({', '.join(arguments)})"
+        dtype = self._template.dtype(call, "dtype")
+        results = cpp.call("call.invoke", *target, dtype, cpp.braced(*operands))
         if len(call.results) > 1:
             name = self._names.fresh("results")
             yield f"const auto {name} = {results};"

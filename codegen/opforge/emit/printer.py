@@ -4,23 +4,37 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from opforge import ir
 from opforge.emit import cpp
+from opforge.emit.coalescing import reassignments, yielded_in_place
+from opforge.emit.generics import FunctionTemplate
 from opforge.ir.builtins import Target
 from opforge.ir.lanes import Varying
-from opforge.spec.dtypes import DType
 
-ATOM, UNARY, _PRODUCT, _SUM, _COMPARISON, LOGIC, _CHOICE = range(7)
-_PRECEDENCE = {
-    **dict.fromkeys(("*", "/"), _PRODUCT),
-    **dict.fromkeys(("+", "-"), _SUM),
-    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), _COMPARISON),
-    **dict.fromkeys(("&", "|", "^", "&&", "||"), LOGIC),
+ATOM, UNARY, _PRODUCT, _SUM, _COMPARISON, _AND, LOGIC, _CHOICE = range(8)
+# An operator's looseness, and the loosest operands that need no brackets on each side.
+# Readers misjudge how bitwise operators bind, so those get more than C++ requires.
+_OPERATORS = {
+    **dict.fromkeys(("*", "/"), (_PRODUCT, _PRODUCT, UNARY)),
+    **dict.fromkeys(("+", "-"), (_SUM, _SUM, _PRODUCT)),
+    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), (_COMPARISON, _SUM, _SUM)),
+    **dict.fromkeys(("&", "|", "^"), (LOGIC, _SUM, _SUM)),
+    "&&": (_AND, _AND, _COMPARISON),
+    "||": (LOGIC, _COMPARISON, _COMPARISON),
 }
 _INFIX = re.compile(r"\{0\} (\S+) \{1\}")
 _OPERAND = re.compile(r"(\(|, )\{(\d)\}(?=[,)])|\{(\d)\}")
+_ARGUMENT_FIELDS = {
+    ir.Field.VALUE: "as<{type}>()",
+    ir.Field.ITEM: "item<{type}>({detail})",
+    ir.Field.LENGTH: "length",
+    ir.Field.EQUALS: "is_text({detail})",
+    ir.Field.PRESENT: "present",
+}
 
 
 class Code(NamedTuple):
@@ -37,27 +51,34 @@ class Printer:
     _SHAPES = "call.tensors->"
     """What answers questions about the tensors of a shaped kernel."""
 
-    def __init__(self, own: DType | None, target: Target, varying: Varying) -> None:
-        self._own = own
-        self._target = target
-        self._varying = varying
-        self._names = cpp.Names()
-        self._variables: dict[ir.Var, str] = {}
+    def __init__(
+        self, template: FunctionTemplate[Any], target: Target, varying: Varying
+    ) -> None:
+        self._template, self._target, self._varying = template, target, varying
+        self._names = cpp.Names(template.aliases.values())
+        self._declared: dict[ir.Var | ir.Buffer, str] = {}
         self._on_host = True
 
-    def name(self, var: ir.Var) -> str:
-        if var not in self._variables:
-            self._variables[var] = self._names.fresh(var.name)
-        return self._variables[var]
+    def _name(self, named: ir.Var | ir.Buffer) -> str:
+        if named not in self._declared:
+            self._declared[named] = self._names.fresh(self._template.name(named))
+        return self._declared[named]
 
-    def type(self, dtype: DType, varies: bool) -> str:
-        """The op's own type is called T, so that dtypes with the same code share it."""
-        scalar = "T" if dtype is self._own else cpp.type_name(dtype)
-        if not varies or self._target is Target.CUDA:
-            return scalar
-        if self._target is Target.TENSOR:
-            return "Tensor"
-        return "Vec<T>" if scalar == "T" else f"Vec<{scalar}, T>"
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        """The names that are given inside are free again afterwards."""
+        outer = self._names, self._declared
+        self._names, self._declared = self._names.inner(), dict(self._declared)
+        yield
+        self._names, self._declared = outer
+
+    def _type(self, expr: ir.Expr, varies: bool = False) -> str:
+        scalar = self._template.type(expr)
+        return self._vector(scalar) if varies or self._varies(expr) else scalar
+
+    def _vector(self, scalar: str) -> str:
+        """The type of a value that varies."""
+        raise NotImplementedError
 
     @property
     def _in_cuda_kernel(self) -> bool:
@@ -67,29 +88,61 @@ class Printer:
         return not self._on_host and self._varying.varies(expr)
 
     def _declaration(self, var: ir.Var) -> str:
-        return f"{self.type(var.type, self._varies(var))} {self.name(var)}"
+        return f"{self._type(var)} {self._name(var)}"
 
-    def _statements(self, block: ir.Block) -> Iterator[str]:
-        for statement in block.statements:
-            yield from self._statement(statement)
+    def _statements(
+        self,
+        block: ir.Block,
+        results: Sequence[ir.Var] = (),
+        carried: Sequence[ir.Var] = (),
+    ) -> Iterator[str]:
+        """It may assign early the `results` of its branch, or what its loop carries."""
+        reused = yielded_in_place(block, results, self._type)
+        if not self._on_host:  # What reads the host's values is not all in the block.
+            reused |= reassignments(
+                block, carried, lambda v: f"{self._type(v)} {v.name}"
+            )
+        reassigned = set(reused.values())
+        for each in block.statements:
+            for var in filter(reused.__contains__, ir.defined(each)):
+                self._declared[var] = self._name(reused[var])
+            if not isinstance(each, ir.Let):
+                yield from self._statement(each)
+            elif each.var in reused:
+                yield f"{self._name(each.var)} = {self._given(each.var, each.value)};"
+            else:
+                qualifier = "" if each.var in reassigned else "const "
+                yield qualifier + self._definition(each.var, each.value)
+
+    def _definition(self, var: ir.Var, value: ir.Expr) -> str:
+        return f"{self._declaration(var)} = {self._given(var, value)};"
 
     def _statement(self, statement: ir.Statement) -> Iterator[str]:
         match statement:
-            case ir.Let(var, value):
-                text = self._whole(value, self._varies(var))
-                yield f"const {self._declaration(var)} = {text};"
             case ir.If():
                 yield from self._if(statement)
-            case ir.Loop():
-                yield from self._loop(statement)
-            case ir.For():
-                yield from self._for(statement)
+            case ir.Loop(carried, initial) | ir.For(carried=carried, initial=initial):
+                for var, first in zip(carried, initial, strict=True):
+                    if self._name(var) != self._given(var, first):
+                        yield self._definition(var, first)
+                with self._scope():
+                    if isinstance(statement, ir.For):
+                        yield from self._for(statement)
+                    else:
+                        yield from self._while(statement)
             case _:
                 raise TypeError(f"{type(self).__name__} cannot print {statement}")
+
+    def _given(self, var: ir.Var, value: ir.Expr) -> str:
+        """A value that is assigned to a variable."""
+        return self._whole(value, True) if self._varies(var) else self._bare(value).text
 
     def _whole(self, expr: ir.Expr, varies: bool) -> str:
         """An expression that stands alone, and not as an operand."""
         return self._value(expr, varies).text
+
+    def _wholes(self, *values: ir.Expr) -> list[str]:
+        return [self._whole(value, self._varies(value)) for value in values]
 
     def _unassigned(self, branch: ir.If, var: ir.Var) -> str:
         """How a branch's result is initialised."""
@@ -98,48 +151,35 @@ class Printer:
     def _if(self, branch: ir.If) -> Iterator[str]:
         for var in branch.results:
             yield f"{self._declaration(var)}{self._unassigned(branch, var)};"
-        condition = self._expr(branch.condition)
-        then, otherwise = (
-            [*self._statements(side), *self._assign(branch.results, side.yields)]
-            for side in ir.blocks(branch)
-        )
-        if then:
-            yield f"if ({condition.text}) {{"
-            yield from then + (["} else {"] if otherwise else [])
-        else:
-            yield f"if (!{condition.within(UNARY)}) {{"
-        yield from [*otherwise, "}"]
-
-    def _carried(self, loop: ir.Loop | ir.For) -> Iterator[str]:
-        for var, first in zip(loop.carried, loop.initial, strict=True):
-            yield f"{self._declaration(var)} = {self._whole(first, self._varies(var))};"
+        condition, sides = self._expr(branch.condition), []
+        for side in ir.blocks(branch):
+            with self._scope():
+                lines = list(self._statements(side, branch.results))
+                sides.append([*lines, *self._assign(branch.results, side.yields)])
+        then, otherwise = sides
+        yield f"if ({condition.text if then else f'!{condition.within(UNARY)}'}) {{"
+        yield from [*then, *["} else {"] * all(sides), *otherwise, "}"]
 
     def _for(self, loop: ir.For) -> Iterator[str]:
-        body = ir.as_recurrence(loop).body
-        yield from self._carried(loop)
-        yield from self._for_header(loop)
-        yield from self._statements(body)
-        yield from self._assign(loop.carried, body.yields)
-        yield self._for_footer(loop)
-
-    def _for_footer(self, loop: ir.For) -> str:
-        return "}"
-
-    def _for_header(self, loop: ir.For) -> Iterator[str]:
-        index, start = self.name(loop.index), self._expr(loop.start).text
-        test = f"{index} < {self._expr(loop.stop).within(_SUM)}"
+        index, start = self._name(loop.index), self._bare(loop.start).text
+        test = f"{index} < {self._bare(loop.stop).within(_SUM)}"
         yield f"for ({self._declaration(loop.index)} = {start}; {test}; ++{index}) {{"
+        yield from [*self._iteration(ir.as_recurrence(loop)), "}"]
 
-    def _loop(self, loop: ir.Loop) -> Iterator[str]:
-        yield from self._carried(loop)
-        test = list(self._statements(loop.test))
+    def _while(self, loop: ir.Loop) -> Iterator[str]:
+        read = ir.free_variables(loop.body)
+        test = list(
+            self._statements(replace(loop.test, yields=(*loop.test.yields, *read)))
+        )
         condition = self._expr(loop.test.yields[0])
         yield f"while ({'true' if test else condition.text}) {{"
         if test:
             yield from [*test, f"if (!{condition.within(UNARY)}) break;"]
-        yield from self._statements(loop.body)
+        yield from [*self._iteration(loop), "}"]
+
+    def _iteration(self, loop: ir.Loop | ir.For) -> Iterator[str]:
+        yield from self._statements(loop.body, carried=loop.carried)
         yield from self._assign(loop.carried, loop.body.yields)
-        yield "}"
 
     def _assign(
         self, variables: Sequence[ir.Var], values: Sequence[ir.Expr]
@@ -147,16 +187,15 @@ class Printer:
         """Assigns all at once: a variable that a later value reads is assigned last."""
         deferred = []
         for position, (var, value) in enumerate(zip(variables, values, strict=True)):
-            if value is var or isinstance(value, ir.Undefined):
+            text, name = self._given(var, value), self._name(var)
+            if text == name or isinstance(value, ir.Undefined):
                 continue
-            text = self._whole(value, self._varies(var))
-            if var in ir.variables(*values[position + 1 :]):
+            if name in map(self._name, ir.variables(*values[position + 1 :])):
                 later = self._names.fresh(f"next_{var.name}")
-                kind = self.type(var.type, self._varies(var))
-                yield f"const {kind} {later} = {text};"
-                deferred.append(f"{self.name(var)} = {later};")
+                yield f"const {self._type(var)} {later} = {text};"
+                deferred.append(f"{name} = {later};")
             else:
-                yield f"{self.name(var)} = {text};"
+                yield f"{name} = {text};"
         yield from deferred
 
     def _value(self, expr: ir.Expr, varies: bool) -> Code:
@@ -164,86 +203,66 @@ class Printer:
         code = self._expr(expr)
         if not varies or self._varies(expr) or self._target is Target.CUDA:
             return code
-        if self._target is Target.TENSOR:
-            return Code(f"call.splat({code.text})")
-        return Code(f"{self.type(expr.type, True)}({code.text})")
+        is_tensor = self._target is Target.TENSOR
+        spread = "call.splat" if is_tensor else self._type(expr, varies=True)
+        return Code(f"{spread}({code.text})")
+
+    def _bare(self, expr: ir.Expr) -> Code:
+        """An expression whose place gives it its type."""
+        return (
+            self._constant(expr, True) if type(expr) is ir.Const else self._expr(expr)
+        )
 
     def _expr(self, expr: ir.Expr) -> Code:
         match expr:
             case ir.Var():
-                return Code(self.name(expr))
+                return Code(self._name(expr))
             case ir.Call():
-                return self._call(expr)
+                return self._call(expr, any(map(self._varies, expr.operands)))
             case ir.Const():
                 return self._constant(expr)
-            case ir.Undefined(dtype):
-                return Code(f"{self.type(dtype, False)}{{}}")
+            case ir.Undefined():
+                return Code(f"{self._type(expr)}{{}}")
             case ir.Read():
-                return self._read(expr)
+                return Code(self._read(expr))
             case ir.Cast(operand, to) if to is not to.compute:
                 return Code(f"of::round_to<of::{to}>({self._expr(operand).text})")
-            case ir.Cast(operand, to):
-                scalar = self.type(to, False)
+            case ir.Cast(operand):
+                scalar = self._template.type(expr)
                 return Code(f"of::cast<{scalar}>({self._expr(operand).text})")
             case ir.Select(condition, then, otherwise):
-                test = self._expr(condition)
-                a, b = (
-                    self._value(side, self._varies(expr)) for side in (then, otherwise)
-                )
+                test, varies = self._expr(condition), self._varies(expr)
+                a, b = self._value(then, varies), self._value(otherwise, varies)
                 if self._varies(condition) and self._target is not Target.CUDA:
                     return Code(f"of::where({test.text}, {a.text}, {b.text})")
                 parts = (code.within(LOGIC) for code in (test, a, b))
                 return Code("{} ? {} : {}".format(*parts), _CHOICE)
 
     def _constant(self, constant: ir.Const, is_bare: bool = False) -> Code:
-        value = constant.value
-        if isinstance(value, float):
-            text = cpp.float_literal(value, constant.type)
-            if self._in_cuda_kernel and repr(value) == "-0.0":
-                text = f"of::negative_zero<{cpp.type_name(constant.type)}>"
-        elif isinstance(value, bool) or is_bare:
-            text = cpp.literal(value)
-        else:
-            text = f"{self.type(constant.type, False)}{{{cpp.literal(value)}}}"
+        if self._in_cuda_kernel and repr(constant.value) == "-0.0":
+            return Code(f"of::negative_zero<{self._type(constant)}>")
+        text = self._template.constant(constant, is_bare)
         return Code(text, UNARY if text.startswith("-") else ATOM)
 
-    def _read(self, read: ir.Read) -> Code:
-        argument, scalar = f"call[{read.position}]", self.type(read.type, False)
-        match read.field:
-            case ir.Field.VALUE:
-                return Code(f"{argument}.as<{scalar}>()")
-            case ir.Field.ITEM:
-                return Code(f"{argument}.item<{scalar}>({read.detail})")
-            case ir.Field.LENGTH:
-                return Code(f"{argument}.length")
-            case ir.Field.EQUALS:
-                return Code(f"{argument}.is_text({cpp.literal(read.detail)})")
-            case ir.Field.PRESENT:
-                return Code(f"{argument}.present")
-            case ir.Field.SETTING:
-                return Code(f"call.{read.name}")
-        given = (read.position, read.detail)
-        numbers = ", ".join(str(number) for number in given if number is not None)
-        return Code(f"{self._SHAPES}{read.field.name.lower()}({numbers})")
+    def _read(self, read: ir.Read) -> str:
+        if member := _ARGUMENT_FIELDS.get(read.field):
+            scalar, detail = self._template.type(read), cpp.literal(read.detail)
+            return f"call[{read.position}].{member.format(type=scalar, detail=detail)}"
+        if read.field is ir.Field.SETTING:
+            return f"call.{read.name}"
+        numbers = (n for n in (read.position, read.detail) if n is not None)
+        return cpp.call(self._SHAPES + read.field.name.lower(), *numbers)
 
-    def _call(self, call: ir.Call) -> Code:
-        return self._applied(call, any(map(self._varies, call.operands)))
-
-    def _applied(self, call: ir.Call, varies: bool) -> Code:
+    def _call(self, call: ir.Call, varies: bool) -> Code:
         target = self._target if varies or self._in_cuda_kernel else Target.HOST
-        dtype = call.operands[-1].type
-        spelling = call.builtin.spelling(target, dtype)
+        last = call.operands[-1]
+        is_generic = self._template.is_generic(last)
+        spelling = call.builtin.spelling(target, last.type, is_generic)
 
         if infix := _INFIX.fullmatch(spelling):
-            # Operators take a scalar on either side. Only sums and products go without
-            # brackets inside their own kind, since readers misjudge the others.
-            a, b = (
-                self._constant(e, True) if isinstance(e, ir.Const) else self._expr(e)
-                for e in call.operands
-            )
-            level = _PRECEDENCE[infix[1]]
-            left = a.within(level if level <= _SUM else _SUM)
-            return Code(f"{left} {infix[1]} {b.within(min(level - 1, _SUM))}", level)
+            a, b = map(self._bare, call.operands)  # Either may be a scalar.
+            level, left, right = _OPERATORS[infix[1]]
+            return Code(f"{a.within(left)} {infix[1]} {b.within(right)}", level)
 
         operands = [self._value(operand, varies) for operand in call.operands]
 
@@ -252,5 +271,5 @@ class Printer:
                 return found[1] + operands[int(found[2])].text
             return operands[int(found[3])].within(ATOM)
 
-        text = _OPERAND.sub(fill, spelling.replace("{T}", self.type(dtype, False)))
+        text = _OPERAND.sub(fill, spelling.replace("{T}", self._template.type(last)))
         return Code(text, UNARY if spelling[0] in "-~!" else ATOM)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from opforge.emit import cpp, kernels
+from opforge.emit import cpp, generics, kernels
 from opforge.emit.parts import parts
 from opforge.emit.shape_printer import ShapePrinter
 from opforge.emit.stage_printer import StagePrinter
 from opforge.ir.builtins import Target
-from opforge.ir.plans import ShapedPlans
-from opforge.ir.programs import Program, ShapedKernel, ShapedVariant
-from opforge.spec.dtypes import DType
-
-_NONE = "nullptr"
+from opforge.ir.plans import Launches, ShapedPlans
+from opforge.ir.programs import ShapedKernel, ShapedVariant
 
 
 @dataclass(frozen=True)
@@ -21,21 +18,20 @@ class Function:
     name: str
     body: str
     summary: str = ""
-    own: str | None = None
-    """The template parameter whose type the body calls T."""
-    can_fail: bool = False
-    can_overwrite: bool = False
 
 
 @dataclass(frozen=True)
 class KernelView:
     name: str
-    parameters: tuple[str, ...]
+    parameters: list[str]
     functions: list[Function]
+    header: str | None
+    """The file that has the functions, if several instantiate them."""
+    numbers: range
+    """Those of the variants that this file instantiates."""
     variants: list[str]
-    """What to call for each, in the order of their numbers."""
-    other_parts: tuple[str, ...] = ()
-    """The kernels in other files, which have some of the variants."""
+    next_part: str | None
+    """The kernel in another file, to which it hands on the later variants."""
 
 
 @dataclass(frozen=True)
@@ -51,98 +47,75 @@ class ShapesView:
 def kernel_views(
     kernel: ShapedKernel, plans: ShapedPlans, target: Target, name: str
 ) -> dict[str, KernelView]:
-    """By the stems of their files. The first hands on the variants of the others."""
-    divided = parts(kernel, plans)
-    first, *others = (
-        _view(kernel, {p: plans[p] for p in programs}, target, name)
-        for programs in divided.values()
-    )
-    others = [replace(v, name=f"{name}_part{n}") for n, v in enumerate(others, start=2)]
-    variants = [
-        next((view.name for view in others if view.variants[number] != _NONE), own)
-        for number, own in enumerate(first.variants)
-    ]
-    first = replace(first, variants=variants, other_parts=tuple(v.name for v in others))
-    return dict(zip(divided, (first, *others), strict=True))
+    """By the stems of their files."""
+    op, names = kernel.op, cpp.Names()
+    parameters = {each.name: names.fresh(f"k{each.name}") for each in op.types}
+    users: dict[generics.Instance[Launches], list[ShapedVariant]] = {}
+    for program, plan in plans.items():
+        own = [variant for variant in kernel.variants if variant.program is program]
+        users[_instance(plan.launches[target], own)] = own
 
+    functions, instantiated = [], {}
+    for template in generics.share(users):
+        served = {variant for each in template.instances for variant in users[each]}
+        own = [variant for variant in kernel.variants if variant in served]
+        dtypes = {n: dict.fromkeys(v.types[n] for v in own) for n in parameters}
+        label = names.fresh(f"{op.name}_{generics.label(dtypes[op.types[0].name])}")
+        listed = (f"{n} in {', '.join(map(str, each))}" for n, each in dtypes.items())
+        body = StagePrinter(template, target, parameters).function()
+        fixed = kernels.fixed(op, [variant.choices for variant in own])
+        summary = f"{op.name}, for {'; '.join([*listed, *fixed])}."
+        functions.append(Function(label, body, summary))
+        for variant in own:
+            given = cpp.arguments(*map(cpp.dtype_name, variant.types.values()))
+            instantiated[variant] = f"{label}<{given}>"
 
-def _view(
-    kernel: ShapedKernel, plans: ShapedPlans, target: Target, name: str
-) -> KernelView:
-    """Variants whose code is the same, but for their dtypes, share one function."""
-    names, op = cpp.Names(), kernel.op
-    parameters = {
-        variable.name: names.fresh(f"k{variable.name}") for variable in op.types
-    }
-    printed: dict[Program, Function] = {}
-    for variant in kernel.variants:
-        if variant.program in plans and variant.program not in printed:
-            launches = plans[variant.program].launches[target]
-            own = _own_variable(variant)
-            dtype = variant.types[own].compute if own else None
-            body = StagePrinter(launches, dtype, target, parameters).function()
-            own = parameters[own] if own else None
-            printed[variant.program] = Function(
-                "", body, "", own, launches.can_fail, launches.can_overwrite
-            )
-
-    functions: dict[Function, Function] = {}
-    for function in dict.fromkeys(printed.values()):
-        users = [v for v in kernel.variants if printed.get(v.program) == function]
-        dtypes = "; ".join(_choices(variable, users) for variable in parameters)
-        label = names.fresh(f"{name.removesuffix('_kernel')}_stages")
-        functions[function] = replace(
-            function, name=label, summary=f"{op.name}, for {dtypes}."
+    divided, views = parts(kernel, plans), {}
+    header = f"{op.name}-stages.h" if divided[1:] else None
+    for part, numbers in enumerate(divided, start=1):
+        views[f"{op.name}-{part}" if part > 1 else op.name] = KernelView(
+            f"{name}_part{part}" if part > 1 else name,
+            list(parameters.values()),
+            functions,
+            header,
+            numbers,
+            [instantiated[kernel.variants[number]] for number in numbers],
+            f"{name}_part{part + 1}" if divided[part:] else None,
         )
-    variants = [
-        _instance(functions[printed[v.program]], v) if v.program in plans else _NONE
-        for v in kernel.variants
-    ]
-    return KernelView(
-        name, tuple(parameters.values()), list(functions.values()), variants
-    )
+    return views
 
 
-def _choices(variable: str, variants: list[ShapedVariant]) -> str:
-    dtypes = dict.fromkeys(str(variant.types[variable]) for variant in variants)
-    return f"{variable} in {', '.join(dtypes)}"
-
-
-def _instance(function: Function, variant: ShapedVariant) -> str:
-    return f"{function.name}<{', '.join(map(cpp.dtype_name, variant.types.values()))}>"
-
-
-def _own_variable(variant: ShapedVariant) -> str | None:
-    """Index types keep their names, or the indices would be called T too."""
-    fitting = (
-        name
-        for name, dtype in variant.types.items()
-        if dtype not in (DType.bool, DType.i32, DType.i64)
-    )
-    return next(fitting, None)
+def _instance(
+    launches: Launches, variants: list[ShapedVariant]
+) -> generics.Instance[Launches]:
+    types = {
+        name: dtype.compute
+        for name, dtype in variants[0].types.items()
+        if all(variant.types[name].compute is dtype.compute for variant in variants)
+    }
+    dtypes = {v.dtype(buffer) for v in variants for buffer in v.program.buffers}
+    return generics.Instance(launches, types, any(d is not d.compute for d in dtypes))
 
 
 def shapes_view(
     kernel: ShapedKernel, plans: ShapedPlans, name: str, names: cpp.Names
 ) -> ShapesView:
     bodies = {p: ShapePrinter(kernel.op, plan).function() for p, plan in plans.items()}
-    functions = {
+    rules = {
         body: names.fresh(f"{name}_rule") for body in dict.fromkeys(bodies.values())
     }
     routes = []
-    # A route for a fixed value must come before the one that takes any value.
-    numbered = sorted(
-        enumerate(kernel.variants), key=lambda v: -kernels.fixed_values(v[1].choices)
-    )
-    for number, variant in numbered:
+    for variant in sorted(kernel.variants, key=lambda v: kernels.priority(v.choices)):
         declared = (buffer for buffer in variant.program.buffers if not buffer.base)
         dtypes = [(buffer.slot, variant.dtype(buffer)) for buffer in declared]
         tests = [
             *(kernels.holds(*choice) for choice in variant.choices),
-            f"call.takes({number}, {cpp.literal(dtypes)})",
-            f"{functions[bodies[variant.program]]}(call)",
+            f"call.takes({kernel.variants.index(variant)}, {cpp.literal(dtypes)})",
+            f"{rules[bodies[variant.program]]}(call)",
         ]
         routes.append(" && ".join(tests))
-    listed = [Function(label, body) for body, label in functions.items()]
+    functions = [Function(label, body) for body, label in rules.items()]
     has_unknowns = any(plan.has_dynamic_results for plan in plans.values())
-    return ShapesView(name, listed, kernels.refusals(kernel.op), routes, has_unknowns)
+    return ShapesView(
+        name, functions, kernels.refusals(kernel.op), routes, has_unknowns
+    )

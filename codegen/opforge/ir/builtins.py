@@ -48,8 +48,12 @@ class Spelling:
     f64: str
     integer: str
     boolean: str
+    floats: str
+    """For a template that has both precisions."""
 
-    def of(self, dtype: DType) -> str:
+    def of(self, dtype: DType, is_generic: bool = False) -> str:
+        if dtype.is_float and is_generic:
+            return self.floats
         if dtype.is_float:
             return self.f64 if dtype is DType.f64 else self.f32
         return self.integer if dtype.is_int else self.boolean
@@ -80,10 +84,10 @@ class Builtin:
     def __repr__(self) -> str:
         return self.name
 
-    def spelling(self, target: Target, dtype: DType) -> str:
+    def spelling(self, target: Target, dtype: DType, is_generic: bool = False) -> str:
         if target is Target.TENSOR and self.is_dispatched(dtype):
             return f'call.builtin("{self.name}", {_operands(self.arity)})'
-        return self.spellings[target].of(dtype)
+        return self.spellings[target].of(dtype, is_generic)
 
     def is_dispatched(self, dtype: DType) -> bool:
         """Whether tensors get it from a private op. See `builtin_op`."""
@@ -101,10 +105,13 @@ class Builtin:
         return numbers.convert(result, DType.bool if self.is_predicate else dtype)
 
 
-def _spell(
-    f32: str, f64: str | None = None, *, integer: str = "", boolean: str = ""
-) -> Spelling:
-    return Spelling(f32, f64 or f32, integer or f32, boolean or integer or f32)
+def _spell(text: str, *, integer: str = "", boolean: str = "") -> Spelling:
+    return Spelling(text, text, integer or text, boolean or integer or text, text)
+
+
+def _from_c(name: str, operands: str) -> Spelling:
+    generic = _spell(f"OF_LIBM({name}, {operands})")
+    return replace(generic, f32=f"::{name}f({operands})", f64=f"::{name}({operands})")
 
 
 def _targets(
@@ -145,12 +152,8 @@ def _libm(
 
     `vec` names the runtime's replacement where the method of `at::vec` will not do.
     """
-    operands, libm = _operands(arity), libm or name
-    method = [f"of::vectorized<&of::{p}::{name}>({operands})" for p in ("F32", "F64")]
-    return _targets(
-        _spell(f"::{libm}f({operands})", f"::{libm}({operands})"),
-        simd=f"of::{vec}({operands})" if vec else _spell(*method),
-    )
+    operands, simd = _operands(arity), vec or f"vectorized<&of::AtenVec<{{T}}>::{name}>"
+    return _targets(_from_c(libm or name, operands), simd=f"of::{simd}({operands})")
 
 
 def _arithmetic(symbol: str, name: str, reference: Callable[..., Any]) -> Builtin:
@@ -213,8 +216,7 @@ def _test(name: str, reference: Callable[[float], bool], cpp: str) -> Builtin:
 
 
 def _of_half_turns(name: str, reference: Callable[..., Any], slope: str) -> Builtin:
-    cuda = _spell(f"::{name}f({{0}})", f"::{name}({{0}})")
-    spellings = _targets(f"of::{name}({{0}})", cuda=cuda)
+    spellings = _targets(f"of::{name}({{0}})", cuda=_from_c(name, "{0}"))
     return _maths(name, reference, slope, spellings=spellings, cost=40)
 
 
@@ -288,7 +290,7 @@ POWER = Builtin(
     Domain.NUMBERS,
     numbers.power,
     {
-        target: _spell(floats.f32, floats.f64, integer="of::power({0}, {1})")
+        target: replace(floats, integer="of::power({0}, {1})")
         for target, floats in _libm("pow", 2).items()
     },
     cost=80,

@@ -10,12 +10,12 @@ from opforge import ir
 def allocate_scratch(host: ir.Block) -> ir.Block:
     """The other declarations remain, for results whose sizes the host has fetched."""
 
-    def change(s: ir.Statement) -> list[ir.Statement]:
-        if isinstance(s, ir.Declare) and s.buffer.role is ir.Role.SCRATCH:
-            return [ir.Allocate(s.buffer, s.sizes)]
-        return [s]
+    def allocate(s: ir.Declare) -> list[ir.Statement]:
+        return [
+            ir.Allocate(s.buffer, s.sizes) if s.buffer.role is ir.Role.SCRATCH else s
+        ]
 
-    return ir.rewrite(host, change)
+    return ir.rewrite_each(ir.Declare, host, allocate)
 
 
 def promote_to_shared_memory(stage: ir.Stage) -> list[ir.Statement]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from opforge import ir
-from opforge.analysis.accesses import can_fail, loads, stores
+from opforge.analysis.accesses import can_fail, loaded_buffers, stored_buffers, stores
 from opforge.analysis.dataflow import Dataflow
 from opforge.target.fault_tolerance import can_mark
 
@@ -21,35 +21,32 @@ class Untraced(ir.Check):
 
 def mark_untraced_checks(body: ir.Block) -> ir.Block:
     """The body, in which the checks of some stages have become `Untraced`."""
-    reread = frozenset(load.buffer.root for load in loads(*body.statements))
+    reread = loaded_buffers(*body.statements)
 
-    def untraced(statement: ir.Statement) -> list[ir.Statement]:
-        if isinstance(statement, ir.Check):
-            return [Untraced(statement.condition, statement.message, statement.values)]
-        return [statement]
+    def untraced(check: ir.Check) -> list[ir.Statement]:
+        return [Untraced(check.condition, check.message, check.values)]
 
     def change(stage: ir.Stage) -> list[ir.Statement]:
         if not can_fail(stage) or _is_traced(stage, reread):
             return [stage]
-        return [replace(stage, body=ir.rewrite(stage.body, untraced))]
+        return [replace(stage, body=ir.rewrite_each(ir.Check, stage.body, untraced))]
 
     return ir.map_stages(body, change)
 
 
 def raises_alarm(stage: ir.Stage) -> bool:
-    return any(isinstance(statement, Untraced) for statement in ir.within(stage))
+    return ir.contains(Untraced, stage)
 
 
-def _is_traced(stage: ir.Stage, reread: frozenset[ir.Buffer]) -> bool:
+def _is_traced(stage: ir.Stage, reread: set[ir.Buffer]) -> bool:
     # What is read again may be an integer, or be compared, and so lose its NaN.
-    if any(store.buffer.root in reread for store in stores(stage)):
+    if reread & stored_buffers(stage):
         return False
     flow = Dataflow(stage)
-    return all(
-        can_mark(store) and not flow.is_data(*store.subscripts)
-        for store in stores(stage)
-        if store.buffer.type.is_float
-    ) and _Flow(stage, flow).shows(stage.body, has_failed=False, is_followed=False)
+    floats = (store for store in stores(stage) if store.buffer.type.is_float)
+    if not all(can_mark(s) and not flow.is_data(*s.subscripts) for s in floats):
+        return False
+    return _Flow(stage, flow).shows(stage.body, has_failed=False, is_followed=False)
 
 
 @dataclass(frozen=True)
@@ -66,9 +63,8 @@ class _Flow:
             is_seen = is_followed or _has_floats(*block.statements[at + 1 :])
             if isinstance(statement, ir.Check) and not is_seen:
                 return False
-            if ir.blocks(statement) and not self._inside(
-                statement, has_failed, is_seen
-            ):
+            is_nested = bool(ir.blocks(statement))
+            if is_nested and not self._inside(statement, has_failed, is_seen):
                 return False
             has_failed = has_failed or can_fail(statement)
         return True

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 from opforge import ir
 from opforge.analysis.accesses import can_fail
@@ -24,6 +25,9 @@ from opforge.lower.init_elision import Fill
 from opforge.spec.declarations import Autogen, Op
 from opforge.spec.dtypes import DType
 from opforge.target.predicate import as_loop
+
+_Step: TypeAlias = tuple[list[ir.Statement], ir.Expr]
+"""What a statement becomes, and whether the point is still sound after it."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,8 @@ class InitialState:
             return InitialState(fresh)
         target, result = target_and_result(op, program)
         field = ir.Field.OVERWRITTEN if result in fresh else ir.Field.SETTING
-        return InitialState(
-            fresh, result, ir.Read(target.slot, "is_in_place", DType.bool, field)
-        )
+        is_kept = ir.Read(target.slot, "is_in_place", DType.bool, field)
+        return InitialState(fresh, result, is_kept)
 
 
 def tolerate_faults(version: ir.Version, initial: InitialState) -> ir.Version:
@@ -62,21 +65,10 @@ def can_mark(store: ir.Store) -> bool:
     return store.is_safe and not is_shared and store.buffer.role is not ir.Role.SCRATCH
 
 
-def _flag() -> ir.Var:
-    return ir.Var("is_sound", DType.bool)
-
-
-def _start(spare: ir.Const | ir.Buffer, element: tuple[ir.Expr, ...]) -> ir.Block:
-    if isinstance(spare, ir.Const):
-        return ir.Block((), (spare,))
-    load = ir.Load(ir.Var(f"{spare.name}_value", spare.type), spare, element)
-    return ir.Block((load,), (load.var,))
-
-
 @dataclass(frozen=True)
 class _FaultTolerance:
     flow: Dataflow
-    initial_state: InitialState
+    initial: InitialState
 
     def block(self, block: ir.Block, sound: ir.Expr) -> tuple[ir.Block, ir.Expr]:
         """The block, and whether the point is still sound at its end."""
@@ -91,34 +83,27 @@ class _FaultTolerance:
         changed, sound = self.block(block, sound)
         return ir.Block(changed.statements, (*changed.yields, sound))
 
-    def _statement(
-        self, statement: ir.Statement, sound: ir.Expr
-    ) -> tuple[list[ir.Statement], ir.Expr]:
-        flag = _flag()
+    def _statement(self, statement: ir.Statement, sound: ir.Expr) -> _Step:
+        flag = ir.Var("is_sound", DType.bool)
         match statement:
-            case ir.Check(condition):
-                first = replace(
-                    statement, condition=ir.select(sound, condition, ir.TRUE)
-                )
-                return [first, ir.Let(flag, sound & condition)], flag
+            case ir.Check(holds):
+                first = replace(statement, condition=ir.select(sound, holds, ir.TRUE))
+                return [first, ir.Let(flag, sound & holds)], flag
             case ir.Store() if sound is not ir.TRUE and self._is_marked(statement):
                 return self._marking(statement, sound), sound
             case ir.Load() | ir.Store():
-                where = sound & statement.where
-                return [replace(statement, where=where)], sound
+                return [replace(statement, where=sound & statement.where)], sound
             case ir.If(condition, then, otherwise, results) if can_fail(statement):
                 sides = self._reporting(then, sound), self._reporting(otherwise, sound)
                 return [ir.If(condition, *sides, (*results, flag))], flag
             case ir.For():
-                return self._for(statement, sound)
+                return self._for(statement, sound, flag)
             case ir.Loop():
-                return self._loop(statement, sound)
-        return [
-            ir.map_blocks(statement, lambda inner: self.block(inner, sound)[0])
-        ], sound
+                return self._loop(statement, sound, flag)
+        return [ir.map_blocks(statement, lambda b: self.block(b, sound)[0])], sound
 
     def _is_marked(self, store: ir.Store) -> bool:
-        is_blank = store.buffer.root in self.initial_state.fresh and not store.combine
+        is_blank = store.buffer.root in self.initial.fresh and not store.combine
         needs_value = store.buffer.type.is_float or is_blank
         return bool(store.spare) or (can_mark(store) and needs_value)
 
@@ -126,38 +111,36 @@ class _FaultTolerance:
         dtype, failed = store.value.type, ~sound
         mark = ir.constant(math.nan if dtype.is_float else 0, dtype)
         value = ir.select(sound, store.value, mark)
-        is_target = store.buffer.root is self.initial_state.target
+        is_target = store.buffer.root is self.initial.target
         keeps = ir.Call(KEEPS, (failed,)) if is_target else ir.FALSE
-        if store.spare and (is_target or not dtype.is_float):
-            chosen, start = ir.Var("value", dtype), _start(
-                store.spare, store.subscripts
-            )
-            starts = keeps if dtype.is_float else failed
-            choice = ir.If(starts, start, ir.Block((), (value,)), (chosen,))
-            return [choice, replace(store, value=chosen)]
-        where = store.where & ~keeps
-        return [replace(store, value=value, where=where)]
+        if not store.spare or (dtype.is_float and not is_target):
+            return [replace(store, value=value, where=store.where & ~keeps)]
+        if isinstance(store.spare, ir.Const):
+            start = ir.Block(yields=(store.spare,))
+        else:
+            load = ir.Load.of(store.spare, store.subscripts)
+            start = ir.Block.of(load, yields=[load.var])
+        chosen = ir.Var(f"new_{store.buffer.name}", dtype)
+        starts = keeps if dtype.is_float else failed
+        choice = ir.If(starts, start, ir.Block(yields=(value,)), (chosen,))
+        return [choice, replace(store, value=chosen)]
 
     def _lost_term(self, identity: ir.Expr, sound: ir.Expr) -> ir.Expr:
         """It is left out where a NaN could be added to the caller's own values."""
         if not identity.type.is_float:
             return identity
-        nan = ir.constant(math.nan, identity.type)
-        if (
-            not self.initial_state.target
-            or self.initial_state.target in self.initial_state.fresh
-        ):
+        nan, target = ir.constant(math.nan, identity.type), self.initial.target
+        if not target or target in self.initial.fresh:
             return nan
         return ir.select(ir.Call(KEEPS, (~sound,)), identity, nan)
 
-    def _for(self, loop: ir.For, sound: ir.Expr) -> tuple[list[ir.Statement], ir.Expr]:
+    def _for(self, loop: ir.For, sound: ir.Expr, flag: ir.Var) -> _Step:
         # Bad data can make a loop all but endless, so it ends with the first fault.
         if self.flow.is_data(loop.start, loop.stop):
             if can_fail(loop) and loop.order is not ir.Order.LANES:
-                return self._loop(as_loop(loop), sound)
+                return self._loop(as_loop(loop), sound, flag)
             loop = replace(loop, stop=ir.select(sound, loop.stop, loop.start))
         if loop.carried and not loop.combine and can_fail(loop):
-            flag = _flag()
             body = self._reporting(loop.body, flag)
             carried, initial = (*loop.carried, flag), (*loop.initial, sound)
             return [replace(loop, body=body, carried=carried, initial=initial)], flag
@@ -168,20 +151,16 @@ class _FaultTolerance:
             body = replace(body, yields=tuple(terms))
         return [replace(loop, body=body)], sound
 
-    def _loop(
-        self, loop: ir.Loop, sound: ir.Expr
-    ) -> tuple[list[ir.Statement], ir.Expr]:
+    def _loop(self, loop: ir.Loop, sound: ir.Expr, flag: ir.Var) -> _Step:
         if sound is ir.TRUE and not can_fail(loop):
             return [loop], sound
         if can_fail(*loop.test.statements):
-            return self._loop(_move_test_inside(loop), sound)
-        flag = _flag()
-        test = self.block(loop.test, flag)[0]
-        test = replace(test, yields=(ir.conjunction(flag, *test.yields),))
+            loop = _move_test_inside(loop)
+        test, _ = self.block(loop.test, flag)
+        test = replace(test, yields=(flag & test.yields[0],))
         body = self._reporting(loop.body, ir.TRUE)
-        return [
-            ir.Loop((*loop.carried, flag), (*loop.initial, sound), test, body)
-        ], flag
+        carried, initial = (*loop.carried, flag), (*loop.initial, sound)
+        return [ir.Loop(carried, initial, test, body)], flag
 
 
 def _move_test_inside(loop: ir.Loop) -> ir.Loop:

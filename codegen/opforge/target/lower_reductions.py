@@ -27,15 +27,12 @@ def _lower_reductions(block: ir.Block) -> ir.Block:
                 statements.append(ir.Load(old, buffer, element, statement.where))
                 updated = ir.Call(combine, (old, value))
                 statements.append(replace(statement, value=updated, combine=None))
-            case ir.For(order=ir.Order.LANES) if statement.combine:
-                own = tuple(
-                    ir.Var(f"{v.name}_lanes", v.type) for v in statement.carried
-                )
+            case ir.For(order=ir.Order.LANES, carried=carried) if statement.combine:
+                own = tuple(ir.Var(f"{var.name}_lanes", var.type) for var in carried)
                 across = ir.Builder()
                 totals = ir.combine_parts(across, statement, [own], _across_lanes)
                 statements.append(_accumulating_loop(replace(statement, carried=own)))
-                statements += across.statements
-                statements += map(ir.Let, statement.carried, totals)
+                statements += [*across.statements, *map(ir.Let, carried, totals)]
             case ir.For() if statement.combine:
                 statements.append(_accumulating_loop(statement))
             case _:

@@ -32,11 +32,11 @@ def grain(cost: int) -> int:
 def remark_on_launch(prologue: ir.Block, body: ir.Block, target: Target) -> None:
     if target is Target.SIMD:
         remark("one loop over vectors, on torch's threads")
-        if any(isinstance(s, ir.Loop) for s in ir.walk(body)):
+        if ir.contains(ir.Loop, *body.statements):
             remark("a loop runs until every lane of a vector has left it")
     elif target is Target.CUDA:
         remark("one kernel, which strides over the elements")
-    values = (s.value for s in ir.walk(prologue) if isinstance(s, ir.Let))
+    values = (let.value for let in ir.find(ir.Let, *prologue.statements))
     if not all(isinstance(value, ir.Read) for value in values):
         remark("what only the scalars decide is computed once, on the host")
     if can_fail(*body.statements):

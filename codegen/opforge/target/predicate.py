@@ -8,14 +8,16 @@ each check, call, load and store is confined to the elements that reach it.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from opforge import ir
 from opforge.analysis.accesses import has_loop
 from opforge.analysis.cost import block_cost
 from opforge.analysis.uniformity import Uniformity
-from opforge.ir import builtins
 from opforge.ir.intrinsics import ANY, TAIL
+from opforge.ir.naming import describe
 from opforge.opt.dce import eliminate_dead_code
 from opforge.spec.dtypes import DType
 
@@ -25,16 +27,12 @@ SKIP_ABOVE = 12
 
 def predicate_version(version: ir.Version) -> ir.Version:
     """Also drops what that leaves unused, and records which variables are vectors."""
-    body = eliminate_dead_code(
-        predicate(version.body, Uniformity(version.body, ()), SKIP_ABOVE)
-    )
-    prologue = eliminate_dead_code(
-        replace(version.prologue, yields=tuple(ir.free_variables(body)))
-    )
+    body = predicate(version.body, Uniformity(version.body, ()), SKIP_ABOVE)
+    body = eliminate_dead_code(body)
+    used = replace(version.prologue, yields=tuple(ir.free_variables(body)))
+    prologue = ir.Block(eliminate_dead_code(used).statements)
     vectors = frozenset(Uniformity(body, ()).variables)
-    return replace(
-        version, prologue=ir.Block(prologue.statements), body=body, vectors=vectors
-    )
+    return replace(version, prologue=prologue, body=body, vectors=vectors)
 
 
 def predicate(block: ir.Block, uniformity: Uniformity, skip_above: float) -> ir.Block:
@@ -50,81 +48,68 @@ class _Predication:
     """The lanes that the enclosing loop has elements for, which accesses know."""
 
     def block(self, block: ir.Block, active: ir.Expr) -> ir.Block:
-        statements = [
-            new for s in block.statements for new in self._statement(s, active)
-        ]
-        return ir.Block(tuple(statements), block.yields)
+        new = (each for s in block.statements for each in self._statement(s, active))
+        return ir.Block.of(*new, yields=block.yields)
 
-    def _statement(
-        self, statement: ir.Statement, active: ir.Expr
-    ) -> list[ir.Statement]:
-        match statement:
-            case ir.Let():
-                return [statement]
-            case ir.Check(
-                condition
-            ) if active is not self.tail or self.uniformity.varies(condition):
-                weakened = ir.select(active, condition, ir.TRUE)
-                return [replace(statement, condition=weakened)]
+    def _statement(self, old: ir.Statement, active: ir.Expr) -> list[ir.Statement]:
+        varies, is_masked = self.uniformity.varies, active is not self.tail
+        match old:
+            case ir.Check(holds) if is_masked or varies(holds):
+                return [replace(old, condition=ir.select(active, holds, ir.TRUE))]
             case ir.Invoke():
-                return [replace(statement, where=active)]
-            case ir.Load() | ir.Store():
-                return [self._access(statement, active)]
+                return [replace(old, where=active)]
+            case ir.Load(var) if not varies(var) and (is_masked or varies(old.where)):
+                return [replace(old, where=ir.Call(ANY, (active & old.where,)))]
+            case ir.Load() | ir.Store() if is_masked:
+                return [replace(old, where=active & old.where)]
             case ir.For(order=ir.Order.LANES):
-                return [self._lanes(statement)]
-            case ir.For(_, start, stop) if any(
-                map(self.uniformity.varies, (start, stop))
-            ):
-                return [self._loop(as_loop(statement), active)]
-            case ir.If(condition) if self.uniformity.varies(condition):
-                return self._branch(statement, active)
-            case ir.Loop(test=test) if self.uniformity.varies(test.yields[0]):
-                return [self._loop(statement, active)]
-        return [ir.map_blocks(statement, lambda inner: self.block(inner, active))]
-
-    def _access(self, access: ir.Access, active: ir.Expr) -> ir.Access:
-        where, is_masked = access.where, active is not self.tail
-        is_shared = isinstance(access, ir.Load) and not self.uniformity.varies(
-            access.var
-        )
-        if is_shared and (is_masked or self.uniformity.varies(where)):
-            where = ir.Call(ANY, (active & where,))
-        elif is_masked:
-            where = active & where
-        return replace(access, where=where)
+                return [self._lanes(old)]
+            case ir.For(_, start, stop) if varies(start) or varies(stop):
+                return [self._loop(as_loop(old), active)]
+            case ir.If(condition) if varies(condition):
+                return self._branch(old, active)
+            case ir.Loop(test=test) if varies(test.yields[0]):
+                return [self._loop(old, active)]
+        return [ir.map_blocks(old, lambda inner: self.block(inner, active))]
 
     def _lanes(self, loop: ir.For) -> ir.For:
         tail = ir.Var("exists", DType.bool)
         body = replace(self, tail=tail).block(loop.body, tail)
-        yields = tuple(
-            ir.select(tail, later, var)
-            for var, later in zip(loop.carried, body.yields, strict=True)
-        )
-        statements = (ir.Let(tail, ir.Call(TAIL, (loop.index,))), *body.statements)
-        return replace(loop, body=ir.Block(statements, yields))
+        yields = map(partial(ir.select, tail), body.yields, loop.carried)
+        first = ir.Let(tail, ir.Call(TAIL, (loop.index,)))
+        return replace(loop, body=ir.Block.of(first, *body.statements, yields=yields))
 
     def _branch(self, branch: ir.If, active: ir.Expr) -> list[ir.Statement]:
-        builder = ir.Builder()
-        condition = builder.bind(branch.condition, "condition")
-        values = []
-        for side, taken in zip(ir.blocks(branch), (condition, ~condition), strict=True):
-            lanes = builder.bind(active & taken, "active")
-            masked = self.block(side, lanes)
-            if has_loop(*side.statements) or block_cost(side) > self.skip_above:
-                results = tuple(ir.Var(var.name, var.type) for var in branch.results)
-                nothing = tuple(ir.Undefined(var.type) for var in results)
-                skipped = ir.Block((), nothing)
-                builder.emit(ir.If(ir.Call(ANY, (lanes,)), masked, skipped, results))
-                values.append(_defined(results, side.yields))
-            else:
-                builder.statements += masked.statements
-                values.append(masked.yields)
-        for result, a, b in zip(branch.results, *values, strict=True):
-            builder.emit(ir.Let(result, ir.select(condition, a, b)))
-        return builder.statements
+        builder, name = ir.Builder(), describe(branch.condition)
+        condition = builder.bind(branch.condition, name)
+        then = builder.bind(active & condition, f"if_{name}")
+        a = self._side(builder, branch.then, then, branch.results, "then")
+        otherwise = builder.bind(active & ~condition, f"unless_{name}")
+        b = self._side(builder, branch.otherwise, otherwise, branch.results, "else")
+        picked = map(partial(ir.select, condition), a, b)
+        return [*builder.statements, *map(ir.Let, branch.results, picked)]
+
+    def _side(
+        self,
+        builder: ir.Builder,
+        side: ir.Block,
+        lanes: ir.Expr,
+        results: tuple[ir.Var, ...],
+        word: str,
+    ) -> Sequence[ir.Expr]:
+        """Runs one side of a branch for some lanes, and gives what it yields."""
+        masked = self.block(side, lanes)
+        if not has_loop(*side.statements) and block_cost(side) <= self.skip_above:
+            builder.statements += masked.statements
+            return masked.yields
+        own = tuple(ir.Var(f"{var.name}_{word}", var.type) for var in results)
+        skipped = ir.Block.of(yields=(ir.Undefined(var.type) for var in results))
+        builder.emit(ir.If(ir.Call(ANY, (lanes,)), masked, skipped, own))
+        pairs = zip(own, side.yields, strict=True)
+        return [value if type(value) is ir.Undefined else var for var, value in pairs]
 
     def _loop(self, loop: ir.Loop, active: ir.Expr) -> ir.Loop:
-        entering, running = ir.Var("live", DType.bool), ir.Var("active", DType.bool)
+        entering, running = ir.Var("live", DType.bool), ir.Var("running", DType.bool)
         test = self.block(loop.test, entering)
         again = ir.Let(running, entering & test.yields[0])
         body = self.block(loop.body, running)
@@ -132,12 +117,9 @@ class _Predication:
             ir.select(running, later, var) if self._must_stand_still(var) else later
             for var, later in zip(loop.carried, body.yields, strict=True)
         ]
-        return ir.Loop(
-            (*loop.carried, entering),
-            (*loop.initial, active),
-            ir.Block((*test.statements, again), (ir.Call(ANY, (running,)),)),
-            ir.Block(body.statements, (*yields, running)),
-        )
+        test = ir.Block.of(*test.statements, again, yields=[ir.Call(ANY, (running,))])
+        body = replace(body, yields=(*yields, running))
+        return ir.Loop((*loop.carried, entering), (*loop.initial, active), test, body)
 
     def _must_stand_still(self, carried: ir.Var) -> bool:
         """Once its element has left the loop. A stray float might slow the others."""
@@ -147,20 +129,6 @@ class _Predication:
 
 def as_loop(loop: ir.For) -> ir.Loop:
     index, body = loop.index, ir.as_recurrence(loop).body
-    test = ir.Block((), (ir.Call(builtins.LESS, (index, loop.stop)),))
-    following = ir.Call(builtins.ADD, (index, ir.constant(1, index.type)))
-    return ir.Loop(
-        (index, *loop.carried),
-        (loop.start, *loop.initial),
-        test,
-        ir.Block(body.statements, (following, *body.yields)),
-    )
-
-
-def _defined(
-    results: tuple[ir.Var, ...], yields: tuple[ir.Expr, ...]
-) -> tuple[ir.Expr, ...]:
-    pairs = zip(results, yields, strict=True)
-    return tuple(
-        value if isinstance(value, ir.Undefined) else var for var, value in pairs
-    )
+    test = ir.Block(yields=(index < loop.stop,))
+    body = replace(body, yields=(index + 1, *body.yields))
+    return ir.Loop((index, *loop.carried), (loop.start, *loop.initial), test, body)

@@ -22,9 +22,8 @@ def insert_ramps(loop: ir.For) -> ir.For:
     ramps = _Ramps(Uniformity(loop.body, [loop.index]), {loop.index: (first, ir.ONE)})
     body = ramps.block(loop.body)
     spread = ir.Let(loop.index, ir.Call(INDICES, (first,)))
-    return replace(
-        loop, index=first, body=ir.Block((spread, *body.statements), body.yields)
-    )
+    body = replace(body, statements=(spread, *body.statements))
+    return replace(loop, index=first, body=body)
 
 
 class _Ramps:
@@ -39,11 +38,9 @@ class _Ramps:
                 subscripts = tuple(map(self._subscript, statement.subscripts))
                 statement = replace(statement, subscripts=subscripts)
             statements.append(ir.map_blocks(statement, self.block))
-            if (
-                isinstance(statement, ir.Let)
-                and self._varies(statement.var)
-                and (ramp := self._ramp(statement.value))
-            ):
+            if not isinstance(statement, ir.Let) or not self._varies(statement.var):
+                continue
+            if ramp := self._ramp(statement.value):
                 first = ir.index(f"{statement.var.name}_first")
                 statements.append(ir.Let(first, ramp[0]))
                 self._known[statement.var] = first, ramp[1]
@@ -69,8 +66,6 @@ class _Ramps:
                 return ir.ZERO - a, ir.ZERO - da
             case ir.Call(builtins.MULTIPLY), [(a, da), (b, db)] if ir.ZERO in (da, db):
                 return a * b, da * b + a * db
-            case ir.Select(condition), [_, (a, da), (b, db)] if not self._varies(
-                condition
-            ):
-                return ir.Select(condition, a, b), ir.Select(condition, da, db)
+            case ir.Select(test), [_, (a, da), (b, db)] if not self._varies(test):
+                return ir.Select(test, a, b), ir.Select(test, da, db)
         return None

@@ -35,7 +35,8 @@ def serialize_lanes(version: ir.Version) -> ir.Version:
     def serialize(run: list[ir.Statement]) -> Iterator[ir.Statement]:
         late = _last_lets(version.vectors, run)
         values = [let.value for let in late]
-        if len(late) < 2 or not any(map(_is_slow, ir.subexpressions(*values))):
+        costs = (call.builtin.cost for call in _calls(*values) if call.type.is_float)
+        if len(late) < 2 or max(costs, default=0) < _SLOW:
             yield from run
             return
         inside = Counter(ir.variables(*values))
@@ -51,24 +52,17 @@ def _last_lets(vectors: Set[ir.Var], run: list[ir.Statement]) -> tuple[ir.Let, .
     found: list[ir.Let] = []
     awaited: set[ir.Var] = set()
     for each in reversed(run):
-        if (
-            isinstance(each, ir.Let)
-            and each.var not in awaited
-            and each.var in vectors
-            and _is_elementwise(each)
-        ):
+        if type(each) is ir.Let and each.var not in awaited and _by_lane(each, vectors):
             found.append(each)
         else:
             awaited.update(ir.variables(*ir.expressions(each)))
     return tuple(reversed(found))
 
 
-def _is_elementwise(let: ir.Let) -> bool:
-    calls = (e.builtin for e in ir.subexpressions(let.value) if isinstance(e, ir.Call))
-    return (COLLAPSES | {RAMP}).isdisjoint(calls)
+def _by_lane(let: ir.Let, vectors: Set[ir.Var]) -> bool:
+    called = {call.builtin for call in _calls(let.value)}
+    return let.var in vectors and called.isdisjoint({RAMP, *COLLAPSES})
 
 
-def _is_slow(expr: ir.Expr) -> bool:
-    return (
-        isinstance(expr, ir.Call) and expr.type.is_float and expr.builtin.cost >= _SLOW
-    )
+def _calls(*values: ir.Expr) -> Iterator[ir.Call]:
+    return (each for each in ir.subexpressions(*values) if isinstance(each, ir.Call))

@@ -29,15 +29,13 @@ def speculate(version: ir.Version) -> ir.Version:
             return replace(value, builtin=SPECULATIVE[value.builtin])
         return value
 
-    def watch(s: ir.Statement) -> list[ir.Statement]:
-        if isinstance(s, ir.Store) and s.value.type.is_float:
-            return [replace(s, is_watched=True)]
-        return [s]
+    def watch(store: ir.Store) -> list[ir.Statement]:
+        return [replace(store, is_watched=store.value.type.is_float)]
 
-    changed = ir.rewrite(ir.map_expressions(version.body, expr), watch).statements
-    allocations = (s for s in changed if isinstance(s, ir.Allocate))
-    work = ir.Block(tuple(s for s in changed if not isinstance(s, ir.Allocate)))
-    return replace(version, body=ir.Block((*allocations, ir.Speculate(work))))
+    body = ir.rewrite_each(ir.Store, ir.map_expressions(version.body, expr), watch)
+    work = ir.Speculate(ir.Block(ir.without(ir.Allocate, *body.statements)))
+    allocations = ir.find(ir.Allocate, *body.statements)
+    return replace(version, body=ir.Block.of(*allocations, work))
 
 
 def _can_speculate(body: ir.Block) -> bool:
@@ -47,11 +45,8 @@ def _can_speculate(body: ir.Block) -> bool:
     if not has_guards or block_cost(body, trip_count=1) > _MAX_COST:
         return False
     # A point fills its shared memory before it reads it.
-    read = {
-        load.buffer.root
-        for load in loads(*body.statements)
-        if load.buffer.space is ir.MemorySpace.GLOBAL
-    }
+    read = {load.buffer for load in loads(*body.statements)}
+    reread = {each.root for each in read if each.space is ir.MemorySpace.GLOBAL}
     return not any(
-        store.combine or store.buffer.root in read for store in stores(*body.statements)
+        s.combine or s.buffer.root in reread for s in stores(*body.statements)
     )

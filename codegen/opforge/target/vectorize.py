@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opforge import ir
-from opforge.analysis.accesses import accesses, stores
+from opforge.analysis.accesses import accesses, has_loop, stores
 from opforge.analysis.cost import block_cost
 from opforge.analysis.uniformity import Uniformity
 from opforge.ir import VersionKind
@@ -34,15 +34,15 @@ def create_versions(stage: ir.Stage) -> list[ir.Statement]:
     assert stage.schedule
     row_loops = stage.schedule.row_loops
 
-    def mark(statement: ir.Statement) -> list[ir.Statement]:
-        if isinstance(statement, ir.For) and statement.index in row_loops:
-            return [replace(statement, order=ir.Order.LANES)]
-        return [statement]
+    def mark(loop: ir.For) -> list[ir.Statement]:
+        return [
+            replace(loop, order=ir.Order.LANES) if loop.index in row_loops else loop
+        ]
 
     kind = VersionKind.BINNED if stage.schedule.is_binned else VersionKind.SCALAR
     versions = [ir.Version(kind, stage.indices, stage.extents, stage.body)]
     if row_loops:
-        body = ir.rewrite(stage.body, mark)
+        body = ir.rewrite_each(ir.For, stage.body, mark)
         versions.insert(0, replace(versions[0], kind=VersionKind.ROWS, body=body))
     return [replace(stage, versions=tuple(versions))]
 
@@ -82,10 +82,9 @@ def vectorize_axes_on_gpu(stage: ir.Stage) -> list[ir.Statement]:
         others = [i for i in stage.schedule.guides[-1].axes if i not in axes]
         tried = added + [_along(scalar, index) for index in others[:2]]
         added = list(filter(_has_uniform_loops, tried)) or added
-    is_serial = not stage.indices and not stage.schedule.row_loops
-    has_loop = any(isinstance(s, ir.For | ir.Loop) for s in ir.walk(stage.body))
+    is_serial = not stage.indices and not stage.schedule.row_loops and has_loop(stage)
     # Where terms collide, `strategy` has said why they are taken in order.
-    is_slow = is_serial and has_loop and not any(s.collides for s in stores(stage))
+    is_slow = is_serial and not any(s.collides for s in stores(stage))
     stage = replace(stage, versions=(*added, *stage.versions))
     remark(_describe(stage, "lanes"), _ONE_THREAD if is_slow else None)
     return [stage]
@@ -111,10 +110,8 @@ def _describe(stage: ir.Stage, lanes: str) -> str:
 def _along(scalar: ir.Version, index: ir.Var) -> ir.Version:
     axis = scalar.indices.index(index)
     ahead, rest = split_invariant(scalar.body, index)
-    loop = ir.For(
-        index, ir.ZERO, scalar.extents[axis], ir.Block.of(*rest), ir.Order.LANES
-    )
-    body = ir.Block((*ahead, loop))
+    whole = ir.Range(index, ir.ZERO, scalar.extents[axis])
+    body = ir.Block.of(*ahead, whole.loop(*rest, order=ir.Order.LANES))
     return vectorize_loops(replace(scalar, kind=VersionKind.AXIS, axis=axis, body=body))
 
 
@@ -135,12 +132,10 @@ def _jam(stage: ir.Stage, version: ir.Version) -> ir.Version:
 def vectorize_loops(version: ir.Version) -> ir.Version:
     """Gives the index of each `LANES` loop a value in each lane."""
 
-    def change(statement: ir.Statement) -> list[ir.Statement]:
-        if isinstance(statement, ir.For) and is_vector_loop(statement):
-            return [insert_ramps(statement)]
-        return [statement]
+    def change(loop: ir.For) -> list[ir.Statement]:
+        return [insert_ramps(loop) if is_vector_loop(loop) else loop]
 
-    body = eliminate_dead_code(ir.rewrite(version.body, change))
+    body = eliminate_dead_code(ir.rewrite_each(ir.For, version.body, change))
     varies = Uniformity(body, ()).varies
     subscripts = (s for a in accesses(*body.statements) for s in a.subscripts)
     is_regular = all(is_ramp(s) or not varies(s) for s in subscripts)
@@ -149,5 +144,5 @@ def vectorize_loops(version: ir.Version) -> ir.Version:
 
 def _has_uniform_loops(version: ir.Version) -> bool:
     varies = Uniformity(version.body, ()).varies
-    loops = (s for s in ir.walk(version.body) if isinstance(s, ir.For))
+    loops = ir.find(ir.For, *version.body.statements)
     return not any(varies(loop.start) or varies(loop.stop) for loop in loops)
